@@ -1,0 +1,295 @@
+//! What a client and its agent say to each other.
+//!
+//! Each frame is a 4-byte big-endian length and one CBOR value with named fields.
+
+use std::time::Duration;
+
+use banyan_sched::{JobId, JobName, NodeId, Submission};
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::stream::StreamMessage;
+use crate::view::{Ended, JobDetail, JobInfo, LogPage, NodeInfo, Recovery, ServiceInfo, TreeEdge};
+
+/// The version of these messages.
+pub const PROTOCOL: u32 = 1;
+/// The longest frame on the socket.
+pub const MAX_FRAME_BYTES: usize = 1 << 20;
+/// The longest encoded [`Call`], which bounds a job's command and environment.
+pub const MAX_CALL_BYTES: usize = 768 << 10;
+/// The longest key of the key-value store.
+pub const MAX_KEY_BYTES: usize = 4 << 10;
+/// The longest value of the key-value store.
+pub const MAX_VALUE_BYTES: usize = 512 << 10;
+/// How long a call waits when there is no leader in reach.
+pub const LEADER_TIMEOUT: Duration = Duration::from_secs(30);
+/// An agent sends a client with calls outstanding something at least this often.
+pub const HEARTBEAT: Duration = Duration::from_secs(1);
+
+/// From a client.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum ToAgent {
+    /// Answered by one [`FromAgent::Reply`].
+    Call(Box<Call>),
+    /// The client no longer wants an answer. A change may still take effect.
+    Withdraw(CallId),
+    /// For a keeper of the foreground job that this connection submitted or attached to.
+    Stream(NodeId, StreamMessage),
+}
+
+/// From an agent.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum FromAgent {
+    /// The first frame.
+    Greeting {
+        /// The agent's [`PROTOCOL`].
+        protocol: u32,
+        /// Its node's name.
+        node: String,
+    },
+    /// The only frame, to a client that this agent does not serve.
+    Refusal(String),
+    /// The agent is alive.
+    Heartbeat,
+    /// News of a call that goes on.
+    Progress(CallId, Progress),
+    /// The end of a call.
+    Reply(Reply),
+    /// From a keeper of this connection's foreground job.
+    Stream(NodeId, StreamMessage),
+    /// The agent's path to the root has changed: stream messages may have been lost.
+    Rerouted,
+}
+
+/// Drawn at random for each call, and kept when the call is repeated through another agent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct CallId(pub u64, pub u64);
+
+/// A position in the replicated log.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Position(pub u64);
+
+/// A request, with what makes it take effect once however often it is sent.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Call {
+    /// Its identity.
+    pub id: CallId,
+    /// For a [`Change`]: a [`Reply::position`] received shortly before it was first sent.
+    /// If the instance no longer remembers changes that far back, it answers
+    /// [`ErrorKind::OutcomeUnknown`] instead of risking a second effect.
+    pub since: Position,
+    /// What is asked.
+    pub request: Request,
+}
+
+/// What a client may ask.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Answered once it is durable.
+    Change(Change),
+    /// Answered at once, from a state that has every change acknowledged before it.
+    Query(Query),
+    /// Answered when something has happened.
+    Await(Await),
+    /// One round trip through the tree to the named node: [`Response::Pong`].
+    Ping(String),
+    /// Makes this agent the only voter of a council whose majority is lost for good, or without
+    /// `force` only says what that would mean: [`Response::Recovery`].
+    Recover {
+        /// Whether to do it.
+        force: bool,
+    },
+}
+
+/// A request that alters the instance. Unless noted, the response is [`Response::Done`].
+/// Every `hosts` is a hostlist.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the variants describe their fields")]
+pub enum Change {
+    /// [`Response::Submitted`]. Follow a foreground job at once with [`Await::Attach`].
+    Submit(Box<Submission>),
+    /// Ends jobs: SIGTERM, and SIGKILL 10 s later. Jobs that have ended are left alone.
+    Cancel(Vec<JobName>),
+    /// Signals all processes of running jobs.
+    Signal { jobs: Vec<JobName>, signal: u8 },
+    /// Starts no more jobs there.
+    Drain { hosts: String, reason: Option<String> },
+    /// Undoes `Drain`.
+    Undrain { hosts: String },
+    /// Gives up on the tasks there.
+    NodeDown { hosts: String, reason: Option<String> },
+    /// Forgets nodes that are down.
+    NodeRemove { hosts: String },
+    /// Stores a value.
+    Put { key: String, value: Bytes },
+}
+
+/// A request that reads. A listing comes in pages: ask again with `from` set to [`Page::next`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the variants describe their fields")]
+pub enum Query {
+    /// [`Response::Done`], for the sake of its [`Reply::position`].
+    Position,
+    /// [`Response::Nodes`], in no useful order.
+    Nodes { from: u64 },
+    /// [`Response::Tree`].
+    Tree { from: u64 },
+    /// [`Response::Services`].
+    Services,
+    /// [`Response::Jobs`], by id: the named ones, or else the active ones, or `all`.
+    Jobs { named: Vec<JobName>, all: bool, from: u64 },
+    /// [`Response::Job`]. An array's id is refused with [`ErrorKind::IsArray`].
+    Job(JobName),
+    /// [`Response::Value`].
+    Get(String),
+}
+
+/// A request that waits, without a time limit while there is a leader.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the variants describe their fields")]
+pub enum Await {
+    /// [`Response::Done`] once `count` nodes are up and the council has its size.
+    /// [`Progress::Waiting`] says what is missing.
+    Nodes { count: u32 },
+    /// [`Response::Done`] once no job runs on the nodes of this hostlist.
+    Idle { hosts: String },
+    /// [`Response::Ended`] once all, or `any`, of the named jobs have ended. With no names,
+    /// the caller's background jobs.
+    Jobs { named: Vec<JobName>, any: bool },
+    /// Receives a foreground job's output on this connection: [`Progress::Started`] and, after
+    /// all output, [`Response::Ended`]. The job is cancelled if the connection closes first.
+    /// `serial` starts at 0 and grows with each new connection of the client.
+    Attach { job: JobId, serial: u32 },
+    /// [`Response::Logs`]: stored output from the byte `from` on. With `follow` it waits until
+    /// there is some, or the job has ended. An array's id is refused with [`ErrorKind::IsArray`].
+    Logs { job: JobName, from: u64, follow: bool },
+    /// [`Response::Done`] once `node` owns `service`.
+    MoveService { service: String, node: String },
+    /// [`Response::Stopping`] as the agents begin to exit.
+    Shutdown(RunningJobs),
+}
+
+/// What a shutdown does about running jobs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum RunningJobs {
+    /// It is refused if there are any.
+    Refuse,
+    /// It waits for them, and starts no more meanwhile.
+    Wait,
+    /// It cancels them.
+    Cancel,
+}
+
+/// News of a call that goes on.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Progress {
+    /// What the call is waiting for in the ordinary course of things, as a clause such as
+    /// `3 of 4 nodes are up; n2 is down`. Sent when it changes.
+    Waiting(String),
+    /// Trouble that the user should hear of, as a clause: no leader, or a lost node.
+    Notice(String),
+    /// The attached job has started.
+    Started {
+        /// Where rank 0 runs, and takes standard input.
+        first_node: NodeId,
+    },
+}
+
+/// The end of a call.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Reply {
+    /// Which call.
+    pub id: CallId,
+    /// A position that the log had reached; 0 if the agent answered by itself.
+    pub position: Position,
+    /// How it went.
+    pub result: Result<Response, Error>,
+}
+
+/// What a call gave.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Response {
+    /// Nothing more to say.
+    Done,
+    /// The job or array is queued.
+    Submitted {
+        /// Its id.
+        id: JobId,
+        /// For an exec: the node of each task, by rank.
+        nodes: Vec<String>,
+        /// For an exec: nodes left out because they are not up.
+        skipped: Vec<String>,
+    },
+    /// Some nodes.
+    Nodes(Page<NodeInfo>),
+    /// Some attached nodes.
+    Tree(Page<TreeEdge>),
+    /// All services.
+    Services(Vec<ServiceInfo>),
+    /// Some jobs.
+    Jobs(Page<JobInfo>),
+    /// One job in full.
+    Job(Box<JobDetail>),
+    /// The jobs have ended.
+    Ended(Box<Ended>),
+    /// Stored output.
+    Logs(LogPage),
+    /// A key's value, if it has one.
+    Value(Option<Bytes>),
+    /// The time of the round trip from the client's agent.
+    Pong(Duration),
+    /// The instance is stopping.
+    Stopping {
+        /// Nodes that did not confirm it, or whose tasks had not ended.
+        abandoned: Vec<String>,
+    },
+    /// What a recovery keeps.
+    Recovery(Recovery),
+}
+
+/// Part of a listing.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Page<T> {
+    /// This part.
+    pub items: Vec<T>,
+    /// Where the next begins, if there is one.
+    pub next: Option<u64>,
+}
+
+/// Why a call failed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    /// For programs.
+    pub kind: ErrorKind,
+    /// For people: one sentence. It may quote users' text, so escape it for a terminal.
+    pub message: String,
+}
+
+/// The kinds of [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ErrorKind {
+    /// A job, node or service of that name does not exist.
+    NotFound,
+    /// The id names an array where one job is needed.
+    IsArray,
+    /// There was no leader, or the node was out of reach. A change may yet take effect.
+    Unavailable,
+    /// The change is too old to tell whether it has taken effect.
+    OutcomeUnknown,
+    /// The request is wrong or cannot be met, and changed nothing.
+    #[serde(other)]
+    Refused,
+}
+
+impl Error {
+    /// An error of the given kind.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    /// An error of the kind [`ErrorKind::Refused`].
+    pub fn refused(message: impl ToString) -> Self {
+        Self::new(ErrorKind::Refused, message.to_string())
+    }
+}

@@ -1,0 +1,114 @@
+//! What the [`Keeper`](super::Keeper) and its driver tell each other.
+
+use banyan_api::stream::Channel;
+use banyan_sched::{AttemptId, Environment, Exit, Limit};
+use bstr::BString;
+use bytes::Bytes;
+
+/// What the driver reports. Anything about an attempt that the keeper has released is ignored.
+#[derive(Debug)]
+pub enum Input {
+    /// An agent has connected, in place of any other.
+    AgentConnected,
+    /// A frame from the agent.
+    Agent(Bytes),
+    /// The agent's connection has ended.
+    AgentGone,
+    /// The task of this rank could not be started. No `Exited` follows.
+    SpawnFailed(AttemptId, u32, SpawnError),
+    /// The task of this rank wrote something: at most [`MAX_READ_BYTES`], and never nothing.
+    Read(AttemptId, u32, Channel, Bytes),
+    /// The task of this rank has ended. Some of its output may be unread.
+    Exited(AttemptId, u32, Exit),
+    /// The answer to [`Output::Sweep`].
+    Swept(AttemptId),
+    /// One [`Output::WriteInput`] is done.
+    InputWritten(AttemptId),
+    /// The task takes no more input.
+    InputBroken(AttemptId),
+    /// One [`Output::WriteFiles`] is done, or failed for the reason given, which names the file.
+    FilesWritten(AttemptId, Result<(), String>),
+}
+
+/// The most bytes of one [`Input::Read`].
+pub const MAX_READ_BYTES: usize = 64 << 10;
+
+/// Why a task did not start, with the system's words for it.
+#[derive(Clone, Debug)]
+pub enum SpawnError {
+    /// The working directory cannot be entered.
+    Directory(String),
+    /// There is no such program.
+    NotFound,
+    /// The program cannot be run.
+    Other(String),
+}
+
+/// What the keeper wants done, in this order. None of it may block the driver's loop.
+#[derive(Debug)]
+pub enum Output {
+    /// A frame for the agent. It is dropped if there is none, or if too much waits for it.
+    Agent(Bytes),
+    /// Starts this node's tasks of an attempt.
+    Spawn(Box<Spawn>),
+    /// Signals every process of the attempt, also tasks that are still being started.
+    Signal(AttemptId, u8),
+    /// Every task has ended: kills what they left behind, reads their pipes dry (but not while
+    /// reading is paused), and answers [`Input::Swept`].
+    Sweep(AttemptId),
+    /// Stops reading the attempt's pipes.
+    PauseReading(AttemptId),
+    /// Reads them again.
+    ResumeReading(AttemptId),
+    /// Writes to the task that takes input, after any earlier writes.
+    WriteInput(AttemptId, Bytes),
+    /// Closes that task's input, after any earlier writes.
+    CloseInput(AttemptId),
+    /// Writes to the attempt's output files, after any earlier writes.
+    WriteFiles(AttemptId, FileWrites),
+    /// Frees whatever the driver holds for the attempt, which has no process left.
+    Release(AttemptId),
+    /// Ends the keeper's process.
+    Exit,
+}
+
+/// This node's tasks of one attempt.
+#[derive(Debug)]
+pub struct Spawn {
+    /// The attempt.
+    pub attempt: AttemptId,
+    /// The program, sought on the `PATH` of `environment`, and its arguments. Never empty.
+    pub command: Vec<BString>,
+    /// The working directory.
+    pub directory: BString,
+    /// The file mode creation mask.
+    pub umask: Option<u32>,
+    /// Soft resource limits.
+    pub limits: Vec<Limit>,
+    /// The variables of all tasks. Among them are `BANYAN_JOB_ID` and `BANYAN_ATTEMPT`.
+    pub environment: Environment,
+    /// The tasks.
+    pub tasks: Vec<Task>,
+}
+
+/// One task of a [`Spawn`].
+#[derive(Debug)]
+pub struct Task {
+    /// Its rank in the job.
+    pub rank: u32,
+    /// Further variables of its own.
+    pub environment: Environment,
+    /// Whether its standard input is a pipe from the keeper, and not `/dev/null`.
+    pub takes_input: bool,
+}
+
+/// Bytes for output files.
+#[derive(Debug)]
+pub struct FileWrites {
+    /// Whether a file is emptied when this attempt first names it. Writes always append.
+    pub truncate: bool,
+    /// The mask under which a missing file is created.
+    pub umask: Option<u32>,
+    /// Absolute paths and their bytes. With no bytes the file is only opened.
+    pub writes: Vec<(BString, Bytes)>,
+}

@@ -1,0 +1,3 @@
+//! The keeper.
+
+pub mod io;

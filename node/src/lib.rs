@@ -1,0 +1,4 @@
+//! One node of Banyan: the agent's [`core::Core`], the [`keeper::Keeper`], and their drivers.
+
+pub mod core;
+pub mod keeper;

@@ -1,0 +1,37 @@
+//! The encoding of everything that agents send or store: CBOR with named fields.
+//!
+//! A reader skips fields that it does not know, so a later release may add some.
+
+use bytes::Bytes;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+/// The longest frame that a connection carries: 1 MiB of payload and its envelopes.
+pub const MAX_FRAME_BYTES: usize = (1 << 20) + (128 << 10);
+
+/// Bytes that are not the encoding of the expected type.
+#[derive(Debug, thiserror::Error)]
+pub enum Malformed {
+    /// They do not decode.
+    #[error("{0}")]
+    Invalid(String),
+    /// They decode, but go on.
+    #[error("{0} bytes follow the message")]
+    Trailing(usize),
+}
+
+/// Encodes `value`.
+pub fn encode<T: Serialize>(value: &T) -> Bytes {
+    let mut bytes = Vec::with_capacity(128);
+    ciborium::into_writer(value, &mut bytes).expect("writing to memory cannot fail");
+    bytes.into()
+}
+
+/// Decodes exactly one value.
+pub fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> Result<T, Malformed> {
+    let value = ciborium::from_reader(&mut bytes).map_err(|e| Malformed::Invalid(e.to_string()))?;
+    match bytes.len() {
+        0 => Ok(value),
+        extra => Err(Malformed::Trailing(extra)),
+    }
+}

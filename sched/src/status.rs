@@ -1,0 +1,70 @@
+//! The words for where a job stands and how it ended.
+
+use serde::{Deserialize, Serialize};
+
+/// Wall-clock time in microseconds since 1970. It is shown to people and decides nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Timestamp(pub i64);
+
+/// Where a job stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum JobState {
+    /// In the queue.
+    Pending,
+    /// It holds cores, and its tasks may not all have ended.
+    Running,
+    /// Every task exited with 0.
+    Completed,
+    /// See its [`Cause`].
+    Failed,
+    /// A user ended it, or its client went away.
+    Cancelled,
+    /// It reached its time limit.
+    Timeout,
+}
+
+impl JobState {
+    /// Whether the state is final.
+    pub fn has_ended(self) -> bool {
+        !matches!(self, Self::Pending | Self::Running)
+    }
+}
+
+/// Why a job failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    /// A task exited with a status other than 0.
+    Exit,
+    /// A signal ended a task.
+    Signal,
+    /// A node was lost, with tasks on it.
+    NodeLost,
+    /// A task could not be started, or its output could not be written.
+    Launch,
+}
+
+/// How a task ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Exit {
+    /// It exited with this status.
+    Code(u8),
+    /// This signal ended it.
+    Signal(u8),
+}
+
+impl Exit {
+    /// The status as a shell gives it.
+    pub fn status(self) -> u8 {
+        match self {
+            Self::Code(code) => code,
+            Self::Signal(signal) => signal.saturating_add(128),
+        }
+    }
+
+    /// The one with the larger status, which stands for both.
+    pub fn worse(a: Option<Self>, b: Option<Self>) -> Option<Self> {
+        a.into_iter().chain(b).max_by_key(|exit| exit.status())
+    }
+}
