@@ -1,0 +1,223 @@
+//! The names of output files, with sbatch's replacement symbols such as `out-%j.txt`.
+
+use bstr::{BStr, BString, ByteSlice};
+
+use crate::JobId;
+
+/// The longest pattern, as no longer path can be opened.
+pub const MAX_PATTERN_BYTES: usize = 4095;
+/// The most digits that a number is padded to.
+const MAX_WIDTH: usize = 10;
+/// What sbatch gives for `%a` outside an array.
+const NO_INDEX: u32 = u32::MAX - 1;
+const SYMBOLS: &str = "AabJjNnstux";
+
+/// What the symbols stand for.
+#[derive(Clone, Copy, Debug)]
+pub struct Fields<'a> {
+    /// `%j` and `%J`.
+    pub job: JobId,
+    /// `%A` and `%a`; `%b` is the index's last digit.
+    pub array: Option<(JobId, u32)>,
+    /// `%x`.
+    pub name: &'a str,
+    /// `%u`.
+    pub user: &'a str,
+    /// `%N`.
+    pub node: &'a str,
+    /// `%n`: the node's place within the job.
+    pub node_index: u32,
+    /// `%t`: the task's rank.
+    pub task: u32,
+}
+
+/// A pattern that cannot name a file.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    /// It is empty.
+    #[error("the file name is empty")]
+    Empty,
+    /// It is too long.
+    #[error("the file name is longer than {MAX_PATTERN_BYTES} bytes")]
+    TooLong,
+    /// It has a byte that no path may.
+    #[error("the file name {0:?} contains a NUL byte")]
+    Nul(BString),
+    /// It has a letter after `%` that stands for nothing.
+    #[error("the file name {0:?} has the unknown symbol %{1}; write %% for a percent sign")]
+    Unknown(BString, char),
+}
+
+enum Piece<'a> {
+    Text(&'a [u8]),
+    Symbol { letter: char, width: usize },
+}
+
+/// Checks a pattern before a job is accepted.
+pub fn check(pattern: &BStr) -> Result<(), Error> {
+    if pattern.len() > MAX_PATTERN_BYTES {
+        return Err(Error::TooLong);
+    }
+    if pattern.iter().all(|&byte| byte == b'\\') {
+        return Err(Error::Empty);
+    }
+    if pattern.contains(&0) {
+        return Err(Error::Nul(pattern.into()));
+    }
+    pieces(pattern)
+        .into_iter()
+        .try_for_each(|piece| match piece {
+            Piece::Symbol { letter, .. } if !SYMBOLS.contains(letter) => {
+                Err(Error::Unknown(pattern.into(), letter))
+            }
+            _ => Ok(()),
+        })
+}
+
+/// The file name for one task.
+pub fn expand(pattern: &BStr, fields: &Fields) -> BString {
+    let mut path = BString::default();
+    for piece in pieces(pattern) {
+        match piece {
+            Piece::Text(text) => path.extend_from_slice(text),
+            Piece::Symbol { letter, width } => path.extend(fields.value(letter, width).bytes()),
+        }
+    }
+    path
+}
+
+fn pieces(pattern: &[u8]) -> Vec<Piece<'_>> {
+    // As in sbatch, a backslash anywhere turns all symbols off and is itself dropped.
+    if pattern.contains(&b'\\') {
+        return pattern.split_str("\\").map(Piece::Text).collect();
+    }
+    let mut pieces = Vec::new();
+    let mut rest = pattern;
+    while let Some((text, after)) = rest.split_once_str("%") {
+        pieces.push(Piece::Text(text));
+        let (digits, tail) =
+            after.split_at(after.iter().take_while(|b| b.is_ascii_digit()).count());
+        let (piece, next) = match tail {
+            [letter, next @ ..] if letter.is_ascii_alphabetic() => {
+                let width = digits.iter().fold(0, |width, digit| {
+                    (width * 10 + usize::from(digit - b'0')).min(MAX_WIDTH)
+                });
+                (
+                    Piece::Symbol {
+                        letter: char::from(*letter),
+                        width,
+                    },
+                    next,
+                )
+            }
+            _ => (Piece::Text(b"%"), after.strip_prefix(b"%").unwrap_or(after)),
+        };
+        pieces.push(piece);
+        rest = next;
+    }
+    pieces.push(Piece::Text(rest));
+    pieces
+}
+
+impl Fields<'_> {
+    fn value(&self, letter: char, width: usize) -> String {
+        let (array, index) = self.array.unwrap_or((self.job, NO_INDEX));
+        let number = match letter {
+            'A' => array.0,
+            'a' => index.into(),
+            'b' => (index % 10).into(),
+            'J' | 'j' => self.job.0,
+            'n' => self.node_index.into(),
+            't' => self.task.into(),
+            'N' => return component(self.node),
+            's' => return "batch".to_owned(),
+            'u' => return component(self.user),
+            'x' => return component(self.name),
+            _ => return format!("%{letter}"),
+        };
+        format!("{number:0width$}")
+    }
+}
+
+/// `text` as part of one file name, which can lead to no other directory.
+fn component(text: &str) -> String {
+    if text.chars().all(|c| c == '.') {
+        return "_".repeat(text.len().max(1));
+    }
+    text.replace(|c: char| c == '/' || c.is_control(), "_")
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    const FIELDS: Fields = Fields {
+        job: JobId(42),
+        array: Some((JobId(30), 12)),
+        name: "sim",
+        user: "ada",
+        node: "n3",
+        node_index: 1,
+        task: 5,
+    };
+
+    #[test]
+    fn symbols_are_replaced() {
+        for (pattern, path) in [
+            ("out-%j.txt", "out-42.txt"),
+            ("%A_%a.%b", "30_12.2"),
+            ("%u/%x/%N.%n.%t", "ada/sim/n3.1.5"),
+            ("%4j-%3x", "0042-sim"),
+            ("%99999999999999999999999t", "0000000005"),
+            ("100%%j", "100%j"),
+            ("50%.%", "50%.%"),
+            ("\\%j", "%j"),
+        ] {
+            assert_eq!(check(pattern.into()), Ok(()));
+            assert_eq!(expand(pattern.into(), &FIELDS), path);
+        }
+        assert_eq!(
+            expand(
+                "%A_%a".into(),
+                &Fields {
+                    array: None,
+                    ..FIELDS
+                }
+            ),
+            "42_4294967294"
+        );
+    }
+
+    #[test]
+    fn useless_patterns_are_refused() {
+        assert_eq!(check("".into()), Err(Error::Empty));
+        assert_eq!(check("a\0".into()), Err(Error::Nul("a\0".into())));
+        assert_eq!(check("%3q".into()), Err(Error::Unknown("%3q".into(), 'q')));
+        assert_eq!(check("a".repeat(4096).as_str().into()), Err(Error::TooLong));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn a_name_stays_one_harmless_component(name in "[./a%j\\n\\x00\\x1b\\u{9b}]{0,4}") {
+            let path = expand("%x".into(), &Fields { name: &name, ..FIELDS }).to_string();
+            prop_assert!(!["", ".", ".."].contains(&path.as_str()));
+            prop_assert!(!path.contains(|c: char| c == '/' || c.is_control()));
+        }
+
+        #[test]
+        fn doubled_percent_signs_are_literal(text in "[%jx4/é]{1,12}") {
+            let pattern = BString::from(text.replace('%', "%%"));
+            prop_assert_eq!(check(pattern.as_ref()), Ok(()));
+            prop_assert_eq!(expand(pattern.as_ref(), &FIELDS), text);
+        }
+    }
+}

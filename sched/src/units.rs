@@ -1,0 +1,286 @@
+//! Durations, sizes and array ranges, as users write them.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use crate::MAX_ARRAY_SIZE;
+
+/// The longest duration: ten years, which is safe to add to any clock.
+pub const MAX_DURATION: Duration = Duration::from_secs(3650 * 86_400);
+
+const SECOND_MS: u64 = 1000;
+const MINUTE_MS: u64 = 60 * SECOND_MS;
+const HOUR_MS: u64 = 60 * MINUTE_MS;
+const DAY_MS: u64 = 24 * HOUR_MS;
+const TIME_UNITS: [(&str, u64); 5] = [
+    ("d", DAY_MS),
+    ("h", HOUR_MS),
+    ("m", MINUTE_MS),
+    ("s", SECOND_MS),
+    ("ms", 1),
+];
+
+/// Text that is not a value of the expected kind.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    /// Not a duration.
+    #[error("{0:?} is not a duration such as 500ms, 90s, 5m, 2h, 1d, MM:SS, HH:MM:SS or D-HH:MM")]
+    Duration(String),
+    /// Past [`MAX_DURATION`].
+    #[error("{0:?} is longer than the limit of {limit}", limit = format_duration(MAX_DURATION))]
+    LongDuration(String),
+    /// Not a size.
+    #[error("{0:?} is not a size such as 4096, 512K, 10M, 2G or 1T")]
+    Size(String),
+    /// Not a part of an array's indices.
+    #[error("{0:?} is not an index or a rising range of indices, such as 7, 1-100 or 0-15:4")]
+    Range(String),
+    /// Past [`MAX_ARRAY_SIZE`].
+    #[error("an array may have at most {MAX_ARRAY_SIZE} members")]
+    LargeArray,
+    /// Slurm's `%N`.
+    #[error(
+        "this release cannot limit how many members of an array run at once; leave out the '%'"
+    )]
+    Throttle,
+}
+
+/// Reads a duration. A bare number is seconds.
+pub fn parse_duration(text: &str) -> Result<Duration, Error> {
+    duration(text, SECOND_MS)
+}
+
+/// Reads a job's time limit. As in Slurm, a bare number is minutes, and zero means no limit.
+pub fn parse_time_limit(text: &str) -> Result<Option<Duration>, Error> {
+    if ["unlimited", "infinite"]
+        .iter()
+        .any(|word| text.trim().eq_ignore_ascii_case(word))
+    {
+        return Ok(None);
+    }
+    duration(text, MINUTE_MS).map(|limit| Some(limit).filter(|limit| !limit.is_zero()))
+}
+
+fn duration(text: &str, bare_ms: u64) -> Result<Duration, Error> {
+    let plain = text.trim().to_ascii_lowercase();
+    let ms = if plain.contains([':', '-']) {
+        clock_ms(&plain)
+    } else {
+        scale(&plain, bare_ms).or_else(|| suffixed_ms(&plain))
+    };
+    match ms.map(Duration::from_millis) {
+        Some(duration) if duration <= MAX_DURATION => Ok(duration),
+        Some(_) => Err(Error::LongDuration(text.to_owned())),
+        None => Err(Error::Duration(text.to_owned())),
+    }
+}
+
+/// Reads `MM:SS`, `HH:MM:SS` or `D-HH[:MM[:SS]]`.
+fn clock_ms(text: &str) -> Option<u64> {
+    let (days, clock) = text
+        .split_once('-')
+        .map_or((None, text), |(a, b)| (Some(a), b));
+    let units: &[u64] = match (days, clock.split(':').count()) {
+        (None, 2) => &[MINUTE_MS, SECOND_MS],
+        (_, ..=3) => &[HOUR_MS, MINUTE_MS, SECOND_MS],
+        _ => return None,
+    };
+    let mut fields = days
+        .map(|days| (days, &DAY_MS))
+        .into_iter()
+        .chain(clock.split(':').zip(units));
+    fields.try_fold(0, |sum: u64, (digits, &unit)| {
+        Some(sum.saturating_add(scale(digits, unit)?))
+    })
+}
+
+/// Reads terms such as `1h30m`.
+fn suffixed_ms(mut text: &str) -> Option<u64> {
+    let mut sum: u64 = 0;
+    loop {
+        let (number, rest) = text.split_at(text.find(char::is_alphabetic)?);
+        let next = rest.trim_start_matches(char::is_alphabetic);
+        let suffix = &rest[..rest.len() - next.len()];
+        let (_, unit) = TIME_UNITS.iter().find(|(name, _)| *name == suffix)?;
+        sum = sum.saturating_add(scale(number.trim(), *unit)?);
+        if next.is_empty() {
+            return Some(sum);
+        }
+        text = next;
+    }
+}
+
+/// A decimal `number` of `unit`s. It is rounded up, so that only zero gives zero, and saturates.
+fn scale(number: &str, unit: u64) -> Option<u64> {
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    let digits = [whole, fraction].concat();
+    if digits.is_empty() || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
+        return None;
+    }
+    let divisor = 10u64.checked_pow(fraction.len().try_into().ok()?)?;
+    let scaled = digits
+        .parse()
+        .unwrap_or(u128::MAX)
+        .saturating_mul(unit.into());
+    Some(
+        scaled
+            .div_ceil(divisor.into())
+            .try_into()
+            .unwrap_or(u64::MAX),
+    )
+}
+
+/// Writes a duration to the millisecond, such as `30s`, `5m` or `1h30m`.
+pub fn format_duration(duration: Duration) -> String {
+    let mut rest = duration.as_millis();
+    let mut text = String::new();
+    for (suffix, unit) in TIME_UNITS {
+        let count = rest / u128::from(unit);
+        rest %= u128::from(unit);
+        if count > 0 {
+            text += &format!("{count}{suffix}");
+        }
+    }
+    if text.is_empty() {
+        "0s".to_owned()
+    } else {
+        text
+    }
+}
+
+/// Reads a size in bytes. `K`, `M`, `G` and `T` are powers of 1024, and may end in `B` or `iB`.
+pub fn parse_size(text: &str) -> Result<u64, Error> {
+    let plain = text.trim().to_ascii_lowercase();
+    let (number, suffix) = plain.split_at(plain.find(char::is_alphabetic).unwrap_or(plain.len()));
+    let unit: Option<u64> = match suffix {
+        "" | "b" => Some(1),
+        "k" | "kb" | "kib" => Some(1 << 10),
+        "m" | "mb" | "mib" => Some(1 << 20),
+        "g" | "gb" | "gib" => Some(1 << 30),
+        "t" | "tb" | "tib" => Some(1 << 40),
+        _ => None,
+    };
+    let bytes = unit.and_then(|unit| scale(number.trim_end(), unit));
+    bytes
+        .filter(|&bytes| bytes < u64::MAX)
+        .ok_or_else(|| Error::Size(text.to_owned()))
+}
+
+/// Reads the indices of an array, such as `1-100`, `0,6,16-32` or `0-15:4`. Gives each once, ascending.
+pub fn parse_array(text: &str) -> Result<Vec<u32>, Error> {
+    if text.contains('%') {
+        return Err(Error::Throttle);
+    }
+    let mut indices = BTreeSet::new();
+    // Counting repeats too bounds the work, not only the result.
+    let mut count = 0;
+    for part in text.split(',') {
+        let (first, last, step) = array_range(part).ok_or_else(|| Error::Range(part.to_owned()))?;
+        count += u64::from((last - first) / step) + 1;
+        if count > MAX_ARRAY_SIZE as u64 {
+            return Err(Error::LargeArray);
+        }
+        indices.extend((first..=last).step_by(step as usize));
+    }
+    Ok(indices.into_iter().collect())
+}
+
+fn array_range(text: &str) -> Option<(u32, u32, u32)> {
+    let (range, step) = text.split_once(':').unwrap_or((text, "1"));
+    let (first, last) = range.split_once('-').unwrap_or((range, range));
+    let [first, last, step] = [first, last, step].map(|number| number.trim().parse::<u32>().ok());
+    Some((first?, last?, step?)).filter(|&(first, last, step)| first <= last && step > 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    #[test]
+    fn durations_are_read_in_every_form() {
+        for (text, canonical) in [
+            ("500ms", "500ms"),
+            ("90s", "1m30s"),
+            ("90", "1m30s"),
+            ("0", "0s"),
+            ("1.5H", "1h30m"),
+            ("0.0001", "1ms"),
+            (" 1d 2h ", "1d2h"),
+            ("90:05", "1h30m5s"),
+            ("01:02:03", "1h2m3s"),
+            ("2-3", "2d3h"),
+            ("2-3:04", "2d3h4m"),
+            ("2-3:04:05", "2d3h4m5s"),
+        ] {
+            assert_eq!(format_duration(parse_duration(text).unwrap()), canonical);
+        }
+        for text in [
+            "", "s", "-5", "5x", "1h30", "1:", "1:2:3:4", "1-2-3", "1e3", "nan", ".",
+        ] {
+            assert_eq!(parse_duration(text), Err(Error::Duration(text.into())));
+        }
+        for text in ["3651d", &"9".repeat(50)] {
+            assert_eq!(parse_duration(text), Err(Error::LongDuration(text.into())));
+        }
+    }
+
+    #[test]
+    fn time_limits_follow_slurm() {
+        assert_eq!(parse_time_limit("5"), Ok(Some(Duration::from_secs(300))));
+        assert_eq!(parse_time_limit("5s"), Ok(Some(Duration::from_secs(5))));
+        assert_eq!(parse_time_limit("0"), Ok(None));
+        assert_eq!(parse_time_limit("UNLIMITED"), Ok(None));
+    }
+
+    #[test]
+    fn sizes_are_binary() {
+        for (text, bytes) in [
+            ("7", 7),
+            ("1k", 1024),
+            ("10M", 10 << 20),
+            ("1.5 GiB", 3 << 29),
+        ] {
+            assert_eq!(parse_size(text), Ok(bytes));
+        }
+        for text in ["", "M", "-1", "1P", "1,5M", "99999999999T"] {
+            assert_eq!(parse_size(text), Err(Error::Size(text.into())));
+        }
+    }
+
+    #[test]
+    fn arrays_are_sorted_and_bounded() {
+        assert_eq!(parse_array("9,0-8:4,4-5"), Ok(vec![0, 4, 5, 8, 9]));
+        assert_eq!(parse_array("1-100000").unwrap().len(), MAX_ARRAY_SIZE);
+        assert_eq!(parse_array("0-100000"), Err(Error::LargeArray));
+        assert_eq!(parse_array("0-4294967295"), Err(Error::LargeArray));
+        assert_eq!(parse_array("1-9%2"), Err(Error::Throttle));
+        for text in ["", "3-1", "1-9:0", "-1", "a"] {
+            assert_eq!(parse_array(text), Err(Error::Range(text.into())));
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn a_written_duration_reads_back(ms in 0..=3650 * DAY_MS) {
+            let duration = Duration::from_millis(ms);
+            prop_assert_eq!(parse_duration(&format_duration(duration)), Ok(duration));
+        }
+
+        #[test]
+        fn any_text_is_refused_or_within_limits(text in "[0-9]{0,22}[0-9.:,dmsTé -]{0,8}") {
+            prop_assert!(parse_duration(&text).unwrap_or_default() <= MAX_DURATION);
+            prop_assert!(parse_size(&text).unwrap_or_default() < u64::MAX);
+            let indices = parse_array(&text).unwrap_or_default();
+            prop_assert!(indices.len() <= MAX_ARRAY_SIZE && indices.is_sorted_by(|a, b| a < b));
+        }
+    }
+}
