@@ -1,0 +1,148 @@
+//! What a replica asks of its disk, and the answer.
+
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use crate::entry::Entry;
+use crate::stored::{Checkpoint, HardState};
+use crate::{MemberId, Stored};
+
+/// A cheap, frozen copy of the state that the log's commands have built.
+pub trait Image: Debug + Send + Sync {
+    /// The bytes that [`Output::Restore`](crate::Output::Restore) gives back. Called by whoever
+    /// writes the disk, so it may be slow.
+    fn encode(&self) -> Bytes;
+}
+
+impl Image for Bytes {
+    fn encode(&self) -> Bytes {
+        self.clone()
+    }
+}
+
+/// Ties an answer to one write of one replica.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Ticket {
+    pub member: MemberId,
+    /// Tells apart two replicas of one process that have the same id, as founders can.
+    pub run: u64,
+    pub number: u64,
+}
+
+/// One atomic change to the disk. Writes are carried out in the order they were given.
+#[derive(Debug)]
+pub struct Write {
+    pub(crate) ticket: Option<Ticket>,
+    pub(crate) action: Action,
+}
+
+#[derive(Debug)]
+pub(crate) enum Action {
+    SetAside,
+    Create(Stored),
+    Update(HardState, Update),
+}
+
+/// A change to an existing log. Making it twice does no harm.
+#[derive(Debug, Default)]
+pub(crate) struct Update {
+    /// Every stored entry from this index on gives way to `entries`.
+    pub replace_from: Option<u64>,
+    pub entries: Vec<Entry>,
+    /// Takes the place of the entries that it covers, after `entries` are added.
+    pub checkpoint: Option<(Checkpoint, Arc<dyn Image>)>,
+}
+
+impl Update {
+    /// Adds entries from `index` on, in place of any that are there.
+    pub fn append(&mut self, index: u64, entries: &[Entry]) {
+        let from = self.replace_from.map_or(index, |from| from.min(index));
+        self.replace_from = Some(from);
+        self.entries.truncate((index - from) as usize);
+        self.entries.extend_from_slice(entries);
+    }
+
+    /// Replaces the whole log by a leader's snapshot.
+    pub fn install(&mut self, checkpoint: Checkpoint, state: Bytes) {
+        self.replace_from = Some(checkpoint.index + 1);
+        self.entries.clear();
+        self.checkpoint = Some((checkpoint, Arc::new(state)));
+    }
+
+    pub fn encode_checkpoint(&self) -> Option<(Checkpoint, Bytes)> {
+        let (checkpoint, image) = self.checkpoint.as_ref()?;
+        Some((checkpoint.clone(), image.encode()))
+    }
+}
+
+/// Says that a [`Write`] is on disk.
+#[derive(Debug)]
+pub struct Written {
+    pub(crate) ticket: Option<Ticket>,
+    /// The checkpoint that the write held, encoded, in case a member is waiting for a snapshot.
+    pub(crate) checkpoint: Option<(Checkpoint, Bytes)>,
+}
+
+impl Write {
+    /// Moves the log out of the way, leaving none.
+    pub fn set_aside() -> Self {
+        Self {
+            ticket: None,
+            action: Action::SetAside,
+        }
+    }
+
+    /// About how many bytes of entries this writes. A checkpoint is not counted.
+    pub fn entry_bytes(&self) -> u64 {
+        match &self.action {
+            Action::Update(_, update) => update.entries.iter().map(Entry::weight_bytes).sum(),
+            Action::SetAside | Action::Create(_) => 0,
+        }
+    }
+
+    /// Does to a log in memory what [`LogFile::write`](crate::LogFile::write) does to a file.
+    pub fn apply_to(&self, disk: &mut Option<Stored>) -> Written {
+        let mut checkpoint = None;
+        match &self.action {
+            Action::SetAside => *disk = None,
+            Action::Create(stored) => *disk = Some(stored.clone()),
+            Action::Update(hard, update) => {
+                checkpoint = update.encode_checkpoint();
+                if let Some(stored) = disk {
+                    update_in_memory(stored, *hard, update, checkpoint.clone());
+                }
+            }
+        }
+        Written {
+            ticket: self.ticket,
+            checkpoint,
+        }
+    }
+}
+
+fn update_in_memory(
+    stored: &mut Stored,
+    hard: HardState,
+    update: &Update,
+    checkpoint: Option<(Checkpoint, Bytes)>,
+) {
+    stored.hard = hard;
+    let mut first = stored.checkpoint.index + 1;
+    if let Some(from) = update.replace_from {
+        if (first..=stored.last_index() + 1).contains(&from) {
+            stored.entries.truncate((from - first) as usize);
+        } else {
+            stored.entries.clear();
+            first = from;
+        }
+        stored.entries.extend_from_slice(&update.entries);
+    }
+    if let Some((checkpoint, state)) = checkpoint {
+        let covered = (checkpoint.index + 1).saturating_sub(first) as usize;
+        stored.entries.drain(..covered.min(stored.entries.len()));
+        stored.checkpoint = checkpoint;
+        stored.state = state;
+    }
+}
