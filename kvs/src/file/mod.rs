@@ -184,7 +184,7 @@ impl LogFile {
     }
 
     fn database_in(&self, file: File) -> Result<Database, redb::Error> {
-        let backend = FileBackend::new(file)?;
+        let backend = FileBackend::new(file);
         Ok(if self.durable {
             builder().create_with_backend(backend)?
         } else {
