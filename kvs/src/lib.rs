@@ -24,6 +24,8 @@ mod member;
 mod message;
 mod replica;
 mod stored;
+#[cfg(test)]
+mod tests;
 mod write;
 
 pub use entry::MAX_COMMAND_BYTES;
