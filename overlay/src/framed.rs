@@ -1,0 +1,255 @@
+//! Frames on a byte stream: a 4-byte big-endian length, then that many bytes.
+//!
+//! QUIC streams and local sockets share this. An idle stream holds no large buffer, however long
+//! its frames have been, because an agent has many streams and most are idle.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use bytes::{BufMut, Bytes};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::sync::{mpsc, watch};
+
+const HEADER_BYTES: usize = 4;
+/// Longer frames are read past the buffer, straight into their own memory.
+const READ_BUFFER_BYTES: usize = 4 << 10;
+/// Waiting frames are joined into one write of about this size.
+const BATCH_BYTES: usize = 32 << 10;
+
+/// Why no more frames can be read.
+#[derive(Debug, thiserror::Error)]
+pub enum ReadError {
+    /// The length was refused before any memory was set aside for it.
+    #[error("a frame of {length} bytes exceeds the limit of {limit}")]
+    Oversized {
+        /// The announced length.
+        length: usize,
+        /// The most that the reader takes.
+        limit: usize,
+    },
+    /// The stream broke, or ended within a frame.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+/// The receiving end of a stream of frames.
+pub struct Reader<R> {
+    stream: BufReader<R>,
+    limit: usize,
+}
+
+impl<R: AsyncRead + Unpin> Reader<R> {
+    /// Reads frames of at most `limit` bytes.
+    pub fn new(stream: R, limit: usize) -> Self {
+        let stream = BufReader::with_capacity(READ_BUFFER_BYTES, stream);
+        Self { stream, limit }
+    }
+
+    /// The next frame, or `None` at the end of the stream. Cancelling this loses the place.
+    pub async fn next(&mut self) -> Result<Option<Bytes>, ReadError> {
+        if self.stream.fill_buf().await?.is_empty() {
+            return Ok(None);
+        }
+        let (length, limit) = (self.stream.read_u32().await? as usize, self.limit);
+        if length > limit {
+            return Err(ReadError::Oversized { length, limit });
+        }
+        let mut frame = vec![0; length];
+        self.stream.read_exact(&mut frame).await?;
+        Ok(Some(frame.into()))
+    }
+
+    /// Passes each frame on, until the stream ends or nobody listens. A full channel stops the
+    /// reading, and its senders take turns, so a flood on one stream starves no other.
+    pub async fn forward<T>(
+        mut self,
+        to: &mpsc::Sender<T>,
+        wrap: impl Fn(Bytes) -> T,
+    ) -> Result<(), ReadError> {
+        while let Some(frame) = self.next().await? {
+            if to.send(wrap(frame)).await.is_err() {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Makes a queue of frames to be written, which is bounded in bytes by [`Outbox::push`].
+pub fn queue() -> (Outbox, Backlog) {
+    let (sender, receiver) = mpsc::unbounded_channel();
+    let (held, released) = watch::channel(());
+    let bytes = Arc::new(AtomicUsize::new(0));
+    let outbox = Outbox {
+        frames: sender,
+        bytes: bytes.clone(),
+        _held: held,
+    };
+    (
+        outbox,
+        Backlog {
+            frames: receiver,
+            bytes,
+            released,
+        },
+    )
+}
+
+/// The end of a [`queue`] that never waits. Dropping it ends the stream after the last frame.
+#[derive(Debug)]
+pub struct Outbox {
+    frames: mpsc::UnboundedSender<Bytes>,
+    bytes: Arc<AtomicUsize>,
+    _held: watch::Sender<()>,
+}
+
+/// A frame was not queued, because too much waits already.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Full;
+
+impl Outbox {
+    /// Queues a frame, unless more than `limit` bytes would then be waiting.
+    pub fn push(&self, frame: Bytes, limit: usize) -> Result<(), Full> {
+        let cost = cost(&frame);
+        if self.bytes.load(Ordering::Relaxed) + cost > limit {
+            return Err(Full);
+        }
+        self.bytes.fetch_add(cost, Ordering::Relaxed);
+        // If the writer has gone, its owner is about to report the broken stream.
+        let _ = self.frames.send(frame);
+        Ok(())
+    }
+}
+
+/// What a waiting frame counts for. Its place in the queue outweighs a tiny frame.
+fn cost(frame: &Bytes) -> usize {
+    frame.len() + size_of::<Bytes>()
+}
+
+/// The end of a [`queue`] that writes.
+#[derive(Debug)]
+pub struct Backlog {
+    frames: mpsc::UnboundedReceiver<Bytes>,
+    bytes: Arc<AtomicUsize>,
+    released: watch::Receiver<()>,
+}
+
+impl Backlog {
+    /// Completes once the [`Outbox`] is dropped, even if frames are stuck.
+    pub fn released(&self) -> impl Future<Output = ()> + use<> {
+        let mut released = self.released.clone();
+        async move { while released.changed().await.is_ok() {} }
+    }
+
+    /// Writes frames as they come, until the [`Outbox`] is dropped and all are written.
+    pub async fn write_to(mut self, stream: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
+        while let Some(first) = self.frames.recv().await {
+            let (batch, tail) = self.batch(first);
+            stream.write_all(&batch).await?;
+            stream.write_all(&tail).await?;
+        }
+        Ok(())
+    }
+
+    /// Joins waiting frames. The body of the one that does not fit is returned uncopied.
+    fn batch(&mut self, first: Bytes) -> (Vec<u8>, Bytes) {
+        let mut batch = Vec::with_capacity(HEADER_BYTES + first.len().min(BATCH_BYTES));
+        let mut next = Some(first);
+        while let Some(frame) = next {
+            self.bytes.fetch_sub(cost(&frame), Ordering::Relaxed);
+            batch.put_u32(frame.len() as u32);
+            if batch.len() + frame.len() > BATCH_BYTES {
+                return (batch, frame);
+            }
+            batch.extend_from_slice(&frame);
+            next = self.frames.try_recv().ok();
+        }
+        (batch, Bytes::new())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn block_on<T>(future: impl Future<Output = T>) -> T {
+        let runtime = tokio::runtime::Builder::new_current_thread().build();
+        runtime.unwrap().block_on(future)
+    }
+
+    async fn read_all(
+        stream: impl AsyncRead + Unpin,
+        limit: usize,
+    ) -> Result<Vec<Bytes>, ReadError> {
+        let mut reader = Reader::new(stream, limit);
+        let mut frames = Vec::new();
+        while let Some(frame) = reader.next().await? {
+            frames.push(frame);
+        }
+        Ok(frames)
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 64,
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn frames_survive_any_cutting_of_the_stream(
+            lengths in prop::collection::vec(prop_oneof![0..40usize, 0..2 * BATCH_BYTES], 0..12),
+            piece in 3..9000usize,
+        ) {
+            let frames: Vec<Bytes> = lengths
+                .iter()
+                .map(|&length| (0..length).map(|i| (i + length) as u8).collect())
+                .collect();
+            let (outbox, backlog) = queue();
+            for frame in &frames {
+                outbox.push(frame.clone(), usize::MAX).unwrap();
+            }
+            drop(outbox);
+            let (mut near, far) = tokio::io::duplex(piece);
+            let write = async move { backlog.write_to(&mut near).await.unwrap() };
+            let ((), read) = block_on(async { tokio::join!(write, read_all(far, 2 * BATCH_BYTES)) });
+            prop_assert_eq!(read.unwrap(), frames);
+        }
+    }
+
+    #[test]
+    fn a_frame_past_the_limit_is_refused_by_its_header() {
+        assert_eq!(block_on(read_all(&b"\0\0\0\x02ab"[..], 2)).unwrap(), ["ab"]);
+        let refused = block_on(read_all(&b"\0\0\0\x03"[..], 2));
+        assert!(matches!(
+            refused,
+            Err(ReadError::Oversized {
+                length: 3,
+                limit: 2
+            })
+        ));
+    }
+
+    #[test]
+    fn a_stream_that_ends_within_a_frame_is_an_error() {
+        for cut in [&b"\0\0"[..], b"\0\0\0\x02a"] {
+            assert!(matches!(block_on(read_all(cut, 9)), Err(ReadError::Io(_))));
+        }
+    }
+
+    #[test]
+    fn a_full_queue_has_room_again_once_it_is_written() {
+        let frame = Bytes::from(vec![0; 600]);
+        let (outbox, mut backlog) = queue();
+        assert_eq!(outbox.push(frame.clone(), 1000), Ok(()));
+        assert_eq!(outbox.push(frame.clone(), 1000), Err(Full));
+        let first = backlog.frames.try_recv().unwrap();
+        backlog.batch(first);
+        assert_eq!(outbox.push(frame, 1000), Ok(()));
+    }
+}
