@@ -1,4 +1,5 @@
 //! One node of Banyan: the agent's [`core::Core`], the [`keeper::Keeper`], and their drivers.
 
 pub mod core;
+pub mod driver;
 pub mod keeper;

@@ -1,0 +1,138 @@
+//! Starts an agent: claims its port, directory and socket, and gathers its [`Setup`].
+
+mod clients;
+mod disk;
+mod event_loop;
+mod keeper_link;
+mod state_dir;
+
+use std::io::ErrorKind;
+use std::net::UdpSocket;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+use banyan_overlay::PageCache;
+use banyan_overlay::quic::Transport;
+use banyan_sched::User;
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::sys::stat::{Mode, umask};
+use nix::unistd::Pid;
+
+use self::clients::Clients;
+use self::disk::Disk;
+use self::event_loop::{Sources, Termination};
+use self::keeper_link::{KeeperLink, Launcher};
+use self::state_dir::StateDir;
+use super::local::{KEEPER_SOCKET, MAX_SOCKET_PATH_BYTES};
+use super::process::{self, Inheritance};
+use super::{AgentOptions, Error, Listen, key_file};
+use crate::core::Setup;
+
+/// Runs an agent on this thread until it is told to stop. Its keeper and tasks live on.
+///
+/// It takes the process over: the umask, the limit on open files, SIGTERM and SIGINT.
+pub fn run_agent(options: AgentOptions) -> Result<(), Error> {
+    process::block_on(async {
+        let (setup, sources) = start(options).await?;
+        event_loop::run(setup, sources).await
+    })
+}
+
+/// Checks that a socket can have this path.
+pub fn check_socket_path(path: &Path) -> Result<(), Error> {
+    let path = absolute(path)?;
+    if path.as_os_str().len() > MAX_SOCKET_PATH_BYTES {
+        return Err(Error::SocketPathTooLong(path));
+    }
+    Ok(())
+}
+
+/// Checks that the path of a state directory leaves room for the sockets in it.
+pub fn check_state_dir(path: &Path) -> Result<(), Error> {
+    let path = absolute(path)?;
+    check_socket_path(&path.join(KEEPER_SOCKET)).map_err(|_| Error::StateDirTooLong(path))
+}
+
+async fn start(options: AgentOptions) -> Result<(Setup, Sources), Error> {
+    let termination = Termination::listen()?;
+    check_state_dir(&options.state_dir)?;
+    check_socket_path(&options.socket)?;
+    let (state_dir, socket) = (absolute(&options.state_dir)?, absolute(&options.socket)?);
+    let key = key_file::read_key(&options.key_file)?;
+
+    // Others must be able to pass through the directories, and to read none of the files.
+    let inheritance = Inheritance::set_aside(Mode::empty())?;
+    let state = StateDir::open(&state_dir, options.durable)?;
+    Clients::make_room(&socket)?;
+    umask(Mode::S_IRWXG | Mode::S_IRWXO);
+
+    let port = bind(options.listen)?;
+    let clients = Clients::listen(&socket).await?;
+    let memory = state.recall()?;
+    let (identity, boot) = state.next_boot()?;
+    let (disk, log) = Disk::open(state)?;
+    let launcher = Launcher {
+        state_dir,
+        command: options.keeper_command,
+        inheritance,
+    };
+    let keeper = KeeperLink::open(launcher).await?;
+    let network = Transport::new(port, &identity, key).map_err(Error::system("set up QUIC"))?;
+    let setup = Setup {
+        name: options.name,
+        peer: identity.peer(),
+        boot,
+        listen: network.address(),
+        seeds: options.seeds,
+        fresh: options.fresh,
+        cores: options.cores.map_or_else(usable_cores, Ok)?,
+        pid: std::process::id(),
+        user: user(),
+        socket: socket.into_os_string().into_vec().into(),
+        settings: options.settings,
+        memory,
+        log,
+        entropy: getrandom::u64().map_err(Error::system("draw random numbers"))?,
+        pages: PageCache::default(),
+    };
+    Ok((
+        setup,
+        Sources {
+            network,
+            clients,
+            keeper,
+            disk,
+            termination,
+        },
+    ))
+}
+
+fn absolute(path: &Path) -> Result<PathBuf, Error> {
+    std::path::absolute(path).map_err(Error::file("use the path", path))
+}
+
+fn bind(listen: Listen) -> Result<UdpSocket, Error> {
+    match listen {
+        Listen::Socket(socket) => Ok(socket),
+        Listen::Address(address) => UdpSocket::bind(address).map_err(|error| match error.kind() {
+            ErrorKind::AddrInUse => Error::PortInUse(address),
+            _ => Error::Listen(address, error),
+        }),
+    }
+}
+
+fn usable_cores() -> Result<u32, Error> {
+    let allowed = sched_getaffinity(Pid::from_raw(0)).map_err(Error::system("count the cores"))?;
+    Ok((0..CpuSet::count())
+        .filter(|&cpu| allowed.is_set(cpu) == Ok(true))
+        .count() as u32)
+}
+
+fn user() -> User {
+    let uid = nix::unistd::geteuid();
+    let known = nix::unistd::User::from_uid(uid).ok().flatten();
+    User {
+        uid: uid.as_raw(),
+        name: known.map_or_else(|| uid.to_string(), |user| user.name),
+    }
+}

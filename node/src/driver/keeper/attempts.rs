@@ -1,0 +1,356 @@
+//! The processes, pipes and files of all attempts: the keeper's outputs, and the inputs they cause.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use banyan_api::stream::Channel;
+use banyan_sched::{AttemptId, KeeperId};
+use bytes::Bytes;
+use nix::sys::stat::Mode;
+use nix::unistd::{Pid, getpid};
+use tokio::net::unix::pipe;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::{mpsc, watch};
+
+use super::lineage::{self, Lineage, MARK, Owner, SIGKILL};
+use super::pipes::{self, Flow, Tap};
+use super::spawn::{Program, Spawner};
+use super::{files, procfs, syscalls};
+use crate::driver::Error;
+use crate::driver::process::{Inheritance, sleep_until};
+use crate::keeper::{FileWrites, Input, Spawn, SpawnError, Task};
+
+/// Past this many unhandled reports, pipes take turns. So many reads may also follow a pause.
+const MAX_UNREAD_REPORTS: usize = 8;
+/// How many tasks of one attempt are started before anything else gets a turn.
+const STARTS_PER_TURN: usize = 4;
+/// How often a sweep looks again while processes are left.
+const SWEEP_INTERVAL: Duration = Duration::from_millis(10);
+/// After this, a sweep leaves behind what will not die.
+const SWEEP_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// From the tasks that serve pipes and files.
+pub enum Report {
+    Input(AttemptId, Input),
+    PipeClosed(AttemptId),
+}
+
+pub struct Attempts {
+    attempts: BTreeMap<AttemptId, Attempt>,
+    /// Attempts with tasks yet to start, which take turns.
+    launches: VecDeque<Launch>,
+    lineage: Lineage,
+    spawner: Spawner,
+    inheritance: Inheritance,
+    child_ended: Signal,
+    sweep_at: Option<Instant>,
+    ready: VecDeque<Input>,
+    sender: mpsc::Sender<Report>,
+    reports: mpsc::Receiver<Report>,
+}
+
+/// The two queues here are bounded by the keeper, which counts what is not yet answered.
+#[derive(Default)]
+struct Attempt {
+    phase: Phase,
+    flow: watch::Sender<Flow>,
+    open_pipes: usize,
+    input: Option<mpsc::UnboundedSender<Bytes>>,
+    files: Option<mpsc::UnboundedSender<FileWrites>>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Phase {
+    #[default]
+    Running,
+    Killing {
+        since: Instant,
+    },
+    Draining,
+    Swept,
+}
+
+struct Launch {
+    attempt: AttemptId,
+    program: Program,
+    tasks: VecDeque<Task>,
+    /// The reading end for the task that takes input.
+    input: Option<OwnedFd>,
+    /// What the attempt was sent while these tasks waited.
+    signals: Vec<u8>,
+}
+
+impl Attempts {
+    /// Makes this process the reaper of all its descendants.
+    pub fn new(keeper: KeeperId) -> Result<Self, Error> {
+        nix::sys::prctl::set_child_subreaper(true).map_err(Error::system("become a subreaper"))?;
+        let (sender, reports) = mpsc::channel(MAX_UNREAD_REPORTS);
+        Ok(Self {
+            attempts: BTreeMap::new(),
+            launches: VecDeque::new(),
+            lineage: Lineage::new(keeper),
+            spawner: Spawner::new().map_err(Error::system("prepare to start tasks"))?,
+            // Output files are created under each job's own mask.
+            inheritance: Inheritance::set_aside(Mode::empty())?,
+            child_ended: signal(SignalKind::child()).map_err(Error::system("handle signals"))?,
+            sweep_at: None,
+            ready: VecDeque::new(),
+            sender,
+            reports,
+        })
+    }
+
+    /// Does the work that is due until there is an input. Cancelling this loses nothing.
+    pub async fn next(&mut self) -> Input {
+        loop {
+            if let Some(input) = self.ready.pop_front() {
+                return input;
+            }
+            tokio::select! {
+                Some(report) = self.reports.recv() => self.digest(report),
+                _ = self.child_ended.recv() => self.reap(),
+                () = sleep_until(self.sweep_at) => self.continue_sweeps(),
+                () = tokio::task::yield_now(), if !self.launches.is_empty() => self.start_some(),
+            }
+        }
+    }
+
+    /// An input, if one is ready.
+    pub fn try_next(&mut self) -> Option<Input> {
+        while self.ready.is_empty() {
+            let report = self.reports.try_recv().ok()?;
+            self.digest(report);
+        }
+        self.ready.pop_front()
+    }
+
+    fn digest(&mut self, report: Report) {
+        match report {
+            Report::Input(id, input) if self.attempts.contains_key(&id) => {
+                self.ready.push_back(input)
+            }
+            Report::Input(..) => {}
+            Report::PipeClosed(id) => {
+                if let Some(attempt) = self.attempts.get_mut(&id) {
+                    attempt.open_pipes -= 1;
+                    self.ready.extend(attempt.finish_sweep(id));
+                }
+            }
+        }
+    }
+
+    pub fn spawn(&mut self, mut spawn: Spawn) {
+        let id = spawn.attempt;
+        spawn
+            .environment
+            .push((MARK.into(), self.lineage.found(id).into()));
+        let attempt = self.attempts.entry(id).or_default();
+        let prepared = Program::new(&spawn, self.inheritance).and_then(|program| {
+            let takes_input = spawn.tasks.iter().any(|task| task.takes_input);
+            let input = takes_input.then(|| attempt.open_input(id, &self.sender));
+            Ok((program, input.transpose()?))
+        });
+        match prepared {
+            Ok((program, input)) => {
+                let (tasks, signals) = (spawn.tasks.into(), Vec::new());
+                self.launches.push_back(Launch {
+                    attempt: id,
+                    program,
+                    tasks,
+                    input,
+                    signals,
+                });
+            }
+            Err(error) => self
+                .ready
+                .extend(spawn.tasks.iter().map(|task| failed(id, task, &error))),
+        }
+    }
+
+    fn start_some(&mut self) {
+        let Some(mut launch) = self.launches.pop_front() else {
+            return;
+        };
+        for _ in 0..STARTS_PER_TURN {
+            let Some(task) = launch.tasks.pop_front() else {
+                return;
+            };
+            match self.start(&mut launch, &task) {
+                Ok(pid) => {
+                    self.lineage.add_task(launch.attempt, task.rank, pid);
+                    launch
+                        .signals
+                        .iter()
+                        .for_each(|&signal| syscalls::kill(pid, signal));
+                }
+                Err(error) => self.ready.push_back(failed(launch.attempt, &task, &error)),
+            }
+        }
+        self.launches.push_back(launch);
+    }
+
+    fn start(&mut self, launch: &mut Launch, task: &Task) -> io::Result<Pid> {
+        let input = launch.input.take_if(|_| task.takes_input);
+        let attempt = self.attempts.entry(launch.attempt).or_default();
+        let mut tap = |channel| {
+            let (flow, reports) = (attempt.flow.subscribe(), self.sender.clone());
+            let tap = Tap {
+                attempt: launch.attempt,
+                rank: task.rank,
+                channel,
+                flow,
+                reports,
+            };
+            tap.open().inspect(|_| attempt.open_pipes += 1)
+        };
+        let (stdout, stderr) = (tap(Channel::Stdout)?, tap(Channel::Stderr)?);
+        let (input, output) = (
+            input.as_ref().map(AsFd::as_fd),
+            [stdout.as_fd(), stderr.as_fd()],
+        );
+        self.spawner
+            .start(&launch.program, &task.environment, input, output)
+    }
+
+    fn reap(&mut self) {
+        while let Some((child, exit)) = syscalls::reap() {
+            if let Some((id, rank)) = self.lineage.reaped(child) {
+                self.ready.push_back(match self.spawner.failure(child) {
+                    Some(error) => Input::SpawnFailed(id, rank, error),
+                    None => Input::Exited(id, rank, exit),
+                });
+            }
+        }
+        // What a sweep waits for may just have ended.
+        self.sweep_at = self.sweep_at.map(|_| Instant::now());
+    }
+
+    pub fn signal(&mut self, id: AttemptId, signal: u8) {
+        self.lineage.signal(id, signal);
+        if let Some(launch) = self.launches.iter_mut().find(|launch| launch.attempt == id) {
+            launch.signals.retain(|&earlier| earlier != signal);
+            launch.signals.push(signal);
+        }
+    }
+
+    pub fn sweep(&mut self, id: AttemptId) {
+        let now = Instant::now();
+        self.attempts.entry(id).or_default().phase = Phase::Killing { since: now };
+        self.sweep_at = Some(now);
+    }
+
+    fn continue_sweeps(&mut self) {
+        let now = Instant::now();
+        let mut orphans = self.lineage.orphans();
+        self.sweep_at = None;
+        for (&id, attempt) in &mut self.attempts {
+            let Phase::Killing { since } = attempt.phase else {
+                continue;
+            };
+            let left = orphans.remove(&Owner::Attempt(id)).unwrap_or_default();
+            let patience = match left.is_empty() {
+                false => SWEEP_TIMEOUT,
+                // In the middle of an exec or exit, a process shows no mark. It gets a second look.
+                true if orphans.contains_key(&Owner::Unknown) => SWEEP_INTERVAL,
+                true => Duration::ZERO,
+            };
+            if now < since + patience {
+                self.sweep_at = Some(now + SWEEP_INTERVAL);
+            } else {
+                if !left.is_empty() {
+                    tracing::warn!("{id} leaves {} processes that do not die", left.len());
+                }
+                self.lineage.forget(id);
+                attempt.phase = Phase::Draining;
+                attempt.flow.send_modify(|flow| flow.draining = true);
+                self.ready.extend(attempt.finish_sweep(id));
+            }
+            lineage::signal_trees(left, SIGKILL);
+        }
+        lineage::signal_trees(orphans.remove(&Owner::Nobody).unwrap_or_default(), SIGKILL);
+    }
+
+    pub fn pause_reading(&mut self, id: AttemptId, paused: bool) {
+        self.attempts
+            .entry(id)
+            .or_default()
+            .flow
+            .send_modify(|flow| flow.paused = paused);
+    }
+
+    pub fn write_input(&mut self, id: AttemptId, bytes: Bytes) {
+        let input = self
+            .attempts
+            .get(&id)
+            .and_then(|attempt| attempt.input.as_ref());
+        if input.is_none_or(|input| input.send(bytes).is_err()) {
+            self.ready.push_back(Input::InputBroken(id));
+        }
+    }
+
+    pub fn close_input(&mut self, id: AttemptId) {
+        if let Some(attempt) = self.attempts.get_mut(&id) {
+            attempt.input = None;
+        }
+    }
+
+    pub fn write_files(&mut self, id: AttemptId, writes: FileWrites) {
+        let files = self
+            .attempts
+            .entry(id)
+            .or_default()
+            .files
+            .get_or_insert_with(|| {
+                let (files, batches) = mpsc::unbounded_channel();
+                let umask = self.inheritance.umask.bits();
+                tokio::spawn(files::write(id, umask, batches, self.sender.clone()));
+                files
+            });
+        let _ = files.send(writes);
+    }
+
+    pub fn release(&mut self, id: AttemptId) {
+        self.attempts.remove(&id);
+        self.launches.retain(|launch| launch.attempt != id);
+        self.lineage.forget(id);
+    }
+
+    /// Kills every descendant of the keeper, and waits a while for them to end.
+    pub async fn kill_all(&mut self) {
+        let deadline = Instant::now() + SWEEP_TIMEOUT;
+        loop {
+            self.reap();
+            let children = procfs::children(getpid());
+            if children.is_empty() || Instant::now() >= deadline {
+                return;
+            }
+            lineage::signal_trees(children, SIGKILL);
+            let _ = tokio::time::timeout(SWEEP_INTERVAL, self.child_ended.recv()).await;
+        }
+    }
+}
+
+impl Attempt {
+    /// Returns the task's end of a new pipe for standard input.
+    fn open_input(&mut self, id: AttemptId, reports: &mpsc::Sender<Report>) -> io::Result<OwnedFd> {
+        let (reader, writer) = io::pipe()?;
+        let writer = pipe::Sender::from_owned_fd(writer.into())?;
+        let (input, pieces) = mpsc::unbounded_channel();
+        tokio::spawn(pipes::feed(id, writer, pieces, reports.clone()));
+        self.input = Some(input);
+        Ok(reader.into())
+    }
+
+    fn finish_sweep(&mut self, id: AttemptId) -> Option<Input> {
+        (self.phase == Phase::Draining && self.open_pipes == 0).then(|| {
+            self.phase = Phase::Swept;
+            Input::Swept(id)
+        })
+    }
+}
+
+fn failed(id: AttemptId, task: &Task, error: &io::Error) -> Input {
+    Input::SpawnFailed(id, task.rank, SpawnError::Other(error.to_string()))
+}

@@ -1,0 +1,178 @@
+//! Which process belongs to which attempt.
+//!
+//! The keeper is a subreaper, so each process of an attempt is below one of its children: a task,
+//! or an orphan. An orphan is known by a mark in its environment, or else by its session, or else
+//! by its age. One that has shed both mark and session is killed only when no other attempt is
+//! left that is old enough to have started it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use banyan_sched::{AttemptId, JobId, KeeperId};
+use nix::unistd::{Pid, getpgid, getpgrp, getpid};
+
+use super::{procfs, syscalls};
+
+/// The variable that holds the mark: `KEEPER.JOB.ATTEMPT`.
+pub const MARK: &str = "BANYAN_LINEAGE";
+pub const SIGKILL: u8 = libc::SIGKILL as u8;
+/// How often all processes are searched for those of a dead keeper, which may still be forking.
+const MAX_SEARCHES: usize = 8;
+
+pub struct Lineage {
+    keeper: KeeperId,
+    /// The tasks that have not been reaped, with their ranks.
+    tasks: BTreeMap<Pid, (AttemptId, u32)>,
+    families: BTreeMap<AttemptId, Family>,
+}
+
+/// An attempt that may have processes.
+struct Family {
+    /// In ticks since boot.
+    founded: u64,
+    /// The session of each task, which has the task's pid.
+    sessions: Vec<Pid>,
+}
+
+/// Whose an orphan is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Owner {
+    Attempt(AttemptId),
+    /// Its attempt is over.
+    Nobody,
+    Unknown,
+}
+
+impl Lineage {
+    pub fn new(keeper: KeeperId) -> Self {
+        Self {
+            keeper,
+            tasks: BTreeMap::new(),
+            families: BTreeMap::new(),
+        }
+    }
+
+    /// Begins an attempt, and gives the value of [`MARK`] for its tasks.
+    pub fn found(&mut self, attempt: AttemptId) -> String {
+        let family = Family {
+            founded: syscalls::ticks_since_boot(),
+            sessions: Vec::new(),
+        };
+        self.families.insert(attempt, family);
+        format!("{}.{}.{}", self.keeper.0, attempt.job, attempt.number)
+    }
+
+    pub fn add_task(&mut self, attempt: AttemptId, rank: u32, task: Pid) {
+        self.tasks.insert(task, (attempt, rank));
+        if let Some(family) = self.families.get_mut(&attempt) {
+            family.sessions.push(task);
+        }
+    }
+
+    /// Notes that a child was reaped, and says which task it was, if any.
+    pub fn reaped(&mut self, child: Pid) -> Option<(AttemptId, u32)> {
+        self.tasks.remove(&child)
+    }
+
+    pub fn forget(&mut self, attempt: AttemptId) {
+        self.families.remove(&attempt);
+    }
+
+    /// The keeper's children that are not tasks. Mostly there are none.
+    pub fn orphans(&self) -> BTreeMap<Owner, Vec<Pid>> {
+        let mut orphans = BTreeMap::<_, Vec<_>>::new();
+        for child in procfs::children(getpid()) {
+            if !self.tasks.contains_key(&child) {
+                orphans.entry(self.owner(child)).or_default().push(child);
+            }
+        }
+        orphans
+    }
+
+    fn owner(&self, orphan: Pid) -> Owner {
+        match mark_of(orphan).filter(|(keeper, _)| *keeper == self.keeper) {
+            Some((_, attempt)) if self.families.contains_key(&attempt) => {
+                return Owner::Attempt(attempt);
+            }
+            Some(_) => return Owner::Nobody,
+            None => {}
+        }
+        let Some(stat) = procfs::stat(orphan) else {
+            return Owner::Unknown;
+        };
+        let older = self
+            .families
+            .iter()
+            .filter(|(_, family)| family.founded <= stat.started);
+        let candidates: Vec<_> = older.collect();
+        // Pids are reused, so of two attempts that had this session, the later has it now.
+        let by_session = candidates
+            .iter()
+            .filter(|(_, family)| family.sessions.contains(&stat.session))
+            .max_by_key(|(_, family)| family.founded);
+        match (by_session, &candidates[..]) {
+            (Some((attempt, _)), _) | (None, [(attempt, _)]) => Owner::Attempt(**attempt),
+            (None, []) => Owner::Nobody,
+            (None, _) => Owner::Unknown,
+        }
+    }
+
+    /// Signals each process of an attempt once.
+    pub fn signal(&self, attempt: AttemptId, signal: u8) {
+        let mut roots = self
+            .orphans()
+            .remove(&Owner::Attempt(attempt))
+            .unwrap_or_default();
+        roots.extend(
+            self.tasks
+                .iter()
+                .filter(|(_, task)| task.0 == attempt)
+                .map(|(pid, _)| pid),
+        );
+        signal_trees(roots, signal);
+    }
+}
+
+/// Signals the given children of the keeper, and all below them.
+///
+/// A group lies within a session, and a session within an attempt. So it is safe to signal whole
+/// groups, which also reaches a child that is forked meanwhile.
+pub fn signal_trees(mut unvisited: Vec<Pid>, signal: u8) {
+    let mut groups = BTreeSet::new();
+    while let Some(process) = unvisited.pop() {
+        match getpgid(Some(process)) {
+            // A task so young that it has not yet left the keeper's group.
+            Ok(group) if group == getpgrp() => syscalls::kill(process, signal),
+            Ok(group) => {
+                groups.insert(group);
+                unvisited.extend(procfs::children(process));
+            }
+            Err(_) => {}
+        }
+    }
+    groups
+        .into_iter()
+        .for_each(|group| syscalls::kill_group(group, signal));
+}
+
+/// Kills the processes that bear the mark of a keeper that has died. This reads all of `/proc`.
+pub fn kill_heirs_of(dead: KeeperId) {
+    for _ in 0..MAX_SEARCHES {
+        let heirs = procfs::all().filter(|&pid| mark_of(pid).is_some_and(|mark| mark.0 == dead));
+        if heirs.map(|heir| syscalls::kill(heir, SIGKILL)).count() == 0 {
+            break;
+        }
+    }
+}
+
+fn mark_of(process: Pid) -> Option<(KeeperId, AttemptId)> {
+    let mark = procfs::variable(process, MARK)?;
+    let mut numbers = mark.split('.').map(|number| number.parse::<u64>().ok());
+    let (keeper, job) = (KeeperId(numbers.next()??), JobId(numbers.next()??));
+    Some((
+        keeper,
+        AttemptId {
+            job,
+            number: numbers.next()??.try_into().ok()?,
+        },
+    ))
+}

@@ -1,0 +1,125 @@
+//! Runs the [`Keeper`] against real processes, pipes and files.
+
+mod agent_link;
+mod attempts;
+mod files;
+mod lineage;
+mod pipes;
+mod procfs;
+mod spawn;
+mod syscalls;
+#[cfg(test)]
+mod tests;
+
+use std::fs;
+use std::ops::ControlFlow;
+use std::path::Path;
+use std::time::Instant;
+
+use banyan_sched::KeeperId;
+use futures_util::FutureExt;
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::agent_link::AgentLink;
+use self::attempts::Attempts;
+use super::Error;
+use super::process::{self, sleep_until};
+use crate::keeper::{Keeper, Output};
+
+/// Holds the id of the running keeper. If a new keeper finds it, the last one was killed.
+const ID_FILE: &str = "keeper.id";
+/// The most inputs that one turn takes from each source.
+const BATCH: usize = 64;
+
+/// Runs a keeper on this thread, for the agent that started this process.
+///
+/// SIGTERM ends it and all its tasks. So does the removal of the state directory, once no agent
+/// is connected.
+pub fn run_keeper(state_dir: &Path) -> Result<(), Error> {
+    let state_dir = std::path::absolute(state_dir).map_err(Error::file("use", state_dir))?;
+    // A keeper lives long, and must not keep a file system from being unmounted.
+    std::env::set_current_dir("/").map_err(Error::system("enter /"))?;
+    process::block_on(async {
+        let id = KeeperId(getrandom::u64().map_err(Error::system("draw random numbers"))?);
+        let mut agent = AgentLink::inherit(&state_dir)?;
+        let mut attempts = Attempts::new(id)?;
+        let id_file = state_dir.join(ID_FILE);
+        succeed(&id_file, id);
+        let outcome = serve(Keeper::new(Instant::now(), id), &mut agent, &mut attempts).await;
+        attempts.kill_all().await;
+        // No successor starts while the socket is open, so the file is not yet another's.
+        if agent.is_reachable() {
+            let _ = fs::remove_file(id_file);
+        }
+        agent.finish().await;
+        outcome
+    })
+}
+
+/// Clears away what a killed predecessor's tasks left, and notes this keeper's id for the next.
+fn succeed(id_file: &Path, id: KeeperId) {
+    if let Some(dead) = fs::read_to_string(id_file)
+        .ok()
+        .and_then(|text| text.parse().ok())
+    {
+        tokio::task::spawn_blocking(move || lineage::kill_heirs_of(KeeperId(dead)));
+    }
+    if let Err(error) = fs::write(id_file, id.0.to_string()) {
+        tracing::warn!("cannot write {}: {error}", id_file.display());
+    }
+}
+
+async fn serve(
+    mut keeper: Keeper,
+    agent: &mut AgentLink,
+    attempts: &mut Attempts,
+) -> Result<(), Error> {
+    let mut terminate = signal(SignalKind::terminate()).map_err(Error::system("handle signals"))?;
+    while obey(&mut keeper, agent, attempts).is_continue() {
+        let deadline = keeper.poll_timeout();
+        tokio::select! {
+            input = agent.next() => match input {
+                Some(input) => keeper.handle(Instant::now(), input),
+                None => break,
+            },
+            input = attempts.next() => keeper.handle(Instant::now(), input),
+            () = sleep_until(deadline) => {}
+            _ = terminate.recv() => break,
+        }
+        let now = Instant::now();
+        for input in std::iter::from_fn(|| agent.next().now_or_never().flatten()).take(BATCH) {
+            keeper.handle(now, input);
+        }
+        for input in std::iter::from_fn(|| attempts.try_next()).take(BATCH) {
+            keeper.handle(now, input);
+        }
+        if keeper
+            .poll_timeout()
+            .is_some_and(|deadline| deadline <= now)
+        {
+            keeper.handle_timeout(now);
+        }
+    }
+    Ok(())
+}
+
+/// Carries out all outputs, and breaks at [`Output::Exit`].
+fn obey(keeper: &mut Keeper, agent: &AgentLink, attempts: &mut Attempts) -> ControlFlow<()> {
+    let now = Instant::now();
+    while let Some(output) = keeper.poll_output(now) {
+        match output {
+            Output::Agent(frame) => agent.send(frame),
+            Output::Spawn(spawn) => attempts.spawn(*spawn),
+            Output::Signal(attempt, signal) => attempts.signal(attempt, signal),
+            Output::Sweep(attempt) => attempts.sweep(attempt),
+            Output::PauseReading(attempt) => attempts.pause_reading(attempt, true),
+            Output::ResumeReading(attempt) => attempts.pause_reading(attempt, false),
+            Output::WriteInput(attempt, bytes) => attempts.write_input(attempt, bytes),
+            Output::CloseInput(attempt) => attempts.close_input(attempt),
+            Output::WriteFiles(attempt, writes) => attempts.write_files(attempt, writes),
+            Output::Release(attempt) => attempts.release(attempt),
+            Output::Exit => return ControlFlow::Break(()),
+        }
+    }
+    ControlFlow::Continue(())
+}

@@ -1,0 +1,89 @@
+//! What `/proc` says about processes. Any of them may vanish at any moment.
+
+use std::fs;
+use std::sync::LazyLock;
+
+use bstr::ByteSlice;
+use nix::unistd::{Pid, getpid};
+
+/// Part of `/proc/PID/stat`.
+#[derive(Debug, PartialEq)]
+pub struct Stat {
+    pub parent: Pid,
+    pub session: Pid,
+    /// In ticks since boot.
+    pub started: u64,
+}
+
+pub fn stat(process: Pid) -> Option<Stat> {
+    parse_stat(&fs::read(format!("/proc/{process}/stat")).ok()?)
+}
+
+fn parse_stat(text: &[u8]) -> Option<Stat> {
+    // The command's name is in parentheses, and may hold anything.
+    let (_, after_name) = text.rsplit_once_str(")")?;
+    let fields: Vec<&str> = after_name.to_str().ok()?.split_ascii_whitespace().collect();
+    Some(Stat {
+        parent: pid(fields.get(1)?)?,
+        session: pid(fields.get(3)?)?,
+        started: fields.get(19)?.parse().ok()?,
+    })
+}
+
+/// A variable of the environment with which the process was started.
+pub fn variable(process: Pid, name: &str) -> Option<String> {
+    let environment = fs::read(format!("/proc/{process}/environ")).ok()?;
+    let mut entries = environment.split_str("\0");
+    let value =
+        entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))?;
+    String::from_utf8(value.to_vec()).ok()
+}
+
+/// Every process of the machine.
+pub fn all() -> impl Iterator<Item = Pid> {
+    numbered("/proc".into())
+}
+
+pub fn children(parent: Pid) -> Vec<Pid> {
+    /// The lists are an option of the kernel, which the usual distributions turn on.
+    static LISTED: LazyLock<bool> = LazyLock::new(|| {
+        fs::exists(format!("/proc/self/task/{}/children", getpid())).unwrap_or(false)
+    });
+    if !*LISTED {
+        return all()
+            .filter(|&pid| stat(pid).is_some_and(|stat| stat.parent == parent))
+            .collect();
+    }
+    let lists = numbered(format!("/proc/{parent}/task")).filter_map(|thread| {
+        fs::read_to_string(format!("/proc/{parent}/task/{thread}/children")).ok()
+    });
+    lists
+        .flat_map(|list| list.split(' ').filter_map(pid).collect::<Vec<_>>())
+        .collect()
+}
+
+fn numbered(directory: String) -> impl Iterator<Item = Pid> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    entries.filter_map(|entry| pid(entry.file_name().to_str()?))
+}
+
+fn pid(text: &str) -> Option<Pid> {
+    text.parse().ok().map(Pid::from_raw)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_command_name_cannot_pose_as_fields() {
+        let line = b"9 (a\xff) S 1 1 1) S 7 9 8 0 -1 4194304 90 0 0 0 0 0 0 0 20 0 1 0 1234 5 6\n";
+        let expected = Stat {
+            parent: Pid::from_raw(7),
+            session: Pid::from_raw(8),
+            started: 1234,
+        };
+        assert_eq!(parse_stat(line), Some(expected));
+        assert_eq!(parse_stat(&line[..40]), None);
+    }
+}

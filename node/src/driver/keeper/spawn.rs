@@ -1,0 +1,294 @@
+//! Starts tasks.
+//!
+//! The keeper forks and goes on at once. All that can hang on a file system happens in the child,
+//! where it stalls nobody else and where signals reach it. A child that fails says why on a pipe
+//! that all children share, and exits.
+
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::ffi::{CString, c_char};
+use std::fs::File;
+use std::io::{self, PipeReader, PipeWriter, Read};
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::ptr;
+
+use banyan_sched::{Environment, Limit};
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+use nix::sys::stat::{Mode, umask};
+use nix::unistd::{ForkResult, Pid, chdir, fork, getpid, getppid, setsid};
+
+use crate::driver::process::Inheritance;
+use crate::keeper::{Spawn, SpawnError};
+
+/// Where a child keeps the pipe for its failure: right after its standard streams.
+const FAILURE_FD: i32 = 3;
+/// The size of the kernel's signal set, which has a bit for each signal.
+const SIGNAL_SET_BYTES: usize = 8;
+
+unsafe extern "C" {
+    static mut environ: *const *const c_char;
+}
+
+/// What the tasks of an attempt share, in the form that the system wants.
+pub struct Program {
+    command: Vec<CString>,
+    directory: CString,
+    environment: Vec<CString>,
+    umask: Mode,
+    /// Soft and hard limits.
+    limits: Vec<(Resource, u64, u64)>,
+}
+
+impl Program {
+    pub fn new(spawn: &Spawn, inheritance: Inheritance) -> io::Result<Self> {
+        let command = spawn
+            .command
+            .iter()
+            .map(|word| text(word))
+            .collect::<io::Result<Vec<_>>>()?;
+        if command.is_empty() {
+            return Err(io::Error::other("the command is empty"));
+        }
+        let (soft, hard) = inheritance.open_files;
+        let mut limits = vec![(Resource::RLIMIT_NOFILE, soft, hard)];
+        limits.extend(spawn.limits.iter().filter_map(within_hard_limit));
+        Ok(Self {
+            command,
+            directory: text(&spawn.directory)?,
+            environment: entries(&spawn.environment)?,
+            umask: spawn
+                .umask
+                .map_or(inheritance.umask, Mode::from_bits_truncate),
+            limits,
+        })
+    }
+}
+
+fn text(bytes: &[u8]) -> io::Result<CString> {
+    CString::new(bytes)
+        .map_err(|_| io::Error::other("an argument, path or variable holds a NUL byte"))
+}
+
+fn entries(environment: &Environment) -> io::Result<Vec<CString>> {
+    // Of two values for a name the later counts, and a program would see the earlier.
+    let unique: BTreeMap<_, _> = environment
+        .iter()
+        .map(|(name, value)| (name, value))
+        .collect();
+    unique
+        .into_iter()
+        .map(|(name, value)| text(&[name, &b"="[..], value].concat()))
+        .collect()
+}
+
+/// `None` for a resource that this release does not know.
+fn within_hard_limit(limit: &Limit) -> Option<(Resource, u64, u64)> {
+    let resource = match limit.resource.as_str() {
+        "AS" => Resource::RLIMIT_AS,
+        "CORE" => Resource::RLIMIT_CORE,
+        "CPU" => Resource::RLIMIT_CPU,
+        "DATA" => Resource::RLIMIT_DATA,
+        "FSIZE" => Resource::RLIMIT_FSIZE,
+        "LOCKS" => Resource::RLIMIT_LOCKS,
+        "MEMLOCK" => Resource::RLIMIT_MEMLOCK,
+        "MSGQUEUE" => Resource::RLIMIT_MSGQUEUE,
+        "NICE" => Resource::RLIMIT_NICE,
+        "NOFILE" => Resource::RLIMIT_NOFILE,
+        "NPROC" => Resource::RLIMIT_NPROC,
+        "RSS" => Resource::RLIMIT_RSS,
+        "RTPRIO" => Resource::RLIMIT_RTPRIO,
+        "RTTIME" => Resource::RLIMIT_RTTIME,
+        "SIGPENDING" => Resource::RLIMIT_SIGPENDING,
+        "STACK" => Resource::RLIMIT_STACK,
+        _ => return None,
+    };
+    let (_, hard) = getrlimit(resource).ok()?;
+    Some((
+        resource,
+        limit.soft.map_or(hard, |soft| soft.min(hard)),
+        hard,
+    ))
+}
+
+fn pointers<'a>(strings: impl Iterator<Item = &'a CString>) -> Vec<*const c_char> {
+    strings
+        .map(|string| string.as_ptr())
+        .chain([ptr::null()])
+        .collect()
+}
+
+/// How far a child got.
+#[derive(Clone, Copy)]
+enum Step {
+    Prepare,
+    EnterDirectory,
+    Execute,
+}
+
+/// Starts tasks, and learns which of them failed to.
+pub struct Spawner {
+    null: File,
+    failures: (PipeReader, PipeWriter),
+    failed: BTreeMap<Pid, SpawnError>,
+}
+
+impl Spawner {
+    pub fn new() -> io::Result<Self> {
+        let failures = io::pipe()?;
+        fcntl(&failures.0, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+        Ok(Self {
+            null: File::open("/dev/null")?,
+            failures,
+            failed: BTreeMap::new(),
+        })
+    }
+
+    /// Forks a task with `own` variables on top of the program's. It dies with the calling thread.
+    pub fn start(
+        &self,
+        program: &Program,
+        own: &Environment,
+        input: Option<BorrowedFd>,
+        [stdout, stderr]: [BorrowedFd; 2],
+    ) -> io::Result<Pid> {
+        let own_entries = entries(own)?;
+        let shared = program.environment.iter().filter(|entry| {
+            let rest = |name: &[u8]| entry.as_bytes().strip_prefix(name);
+            !own.iter()
+                .any(|(name, _)| rest(name).is_some_and(|rest| rest.starts_with(b"=")))
+        });
+        let child = Child {
+            program,
+            keeper: getpid(),
+            arguments: pointers(program.command.iter()),
+            environment: pointers(shared.chain(&own_entries)),
+            streams: [
+                input.map_or(self.null.as_raw_fd(), |pipe| pipe.as_raw_fd()),
+                stdout.as_raw_fd(),
+                stderr.as_raw_fd(),
+            ],
+            failure_pipe: self.failures.1.as_raw_fd(),
+        };
+        // A signal for the child must wait until the keeper's handlers are gone from it.
+        let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+        // SAFETY: the child makes only system calls, on memory prepared above, and never returns.
+        let forked = unsafe { fork() }.map(|side| match side {
+            ForkResult::Child => child.run(),
+            ForkResult::Parent { child } => child,
+        });
+        mask.thread_set_mask()?;
+        Ok(forked?)
+    }
+
+    /// Why this child, which has been reaped, never ran its program.
+    pub fn failure(&mut self, child: Pid) -> Option<SpawnError> {
+        let mut record = [[0; 4]; 3];
+        // Writes this small are atomic, so the pipe holds whole records.
+        while self
+            .failures
+            .0
+            .read_exact(record.as_flattened_mut())
+            .is_ok()
+        {
+            let [pid, step, errno] = record.map(i32::from_ne_bytes);
+            let errno = Errno::from_raw(errno);
+            let error = if step == Step::EnterDirectory as i32 {
+                SpawnError::Directory(errno.desc().into())
+            } else if step == Step::Execute as i32 && errno == Errno::ENOENT {
+                SpawnError::NotFound
+            } else {
+                SpawnError::Other(errno.desc().into())
+            };
+            self.failed.insert(Pid::from_raw(pid), error);
+        }
+        self.failed.remove(&child)
+    }
+}
+
+/// All that a child needs. Another thread may have held a lock at the fork, so it cannot allocate.
+struct Child<'a> {
+    program: &'a Program,
+    keeper: Pid,
+    arguments: Vec<*const c_char>,
+    environment: Vec<*const c_char>,
+    streams: [i32; 3],
+    failure_pipe: i32,
+}
+
+impl Child<'_> {
+    fn run(&self) -> ! {
+        if let Err(errno) = self.arrange_descriptors() {
+            fail(self.failure_pipe, Step::Prepare, errno);
+        }
+        if let Err(errno) = self.leave_keeper_behind() {
+            fail(FAILURE_FD, Step::Prepare, errno);
+        }
+        if let Err(errno) = chdir(self.program.directory.as_c_str()) {
+            fail(FAILURE_FD, Step::EnterDirectory, errno);
+        }
+        // SAFETY: this process has one thread, and both arrays end with a null pointer and point to
+        // live strings. `execvp` takes PATH from `environ`, and searches it on the stack.
+        unsafe {
+            environ = self.environment.as_ptr();
+            libc::execvp(self.arguments[0], self.arguments.as_ptr());
+        }
+        fail(FAILURE_FD, Step::Execute, Errno::last())
+    }
+
+    fn arrange_descriptors(&self) -> nix::Result<()> {
+        // SAFETY: these calls take no pointer, and no owner of a descriptor runs in this process
+        // again. The sources are above 2, because Rust keeps the standard streams open.
+        unsafe {
+            for (target, source) in (0..).zip(self.streams) {
+                Errno::result(libc::dup2(source, target))?;
+            }
+            if self.failure_pipe != FAILURE_FD {
+                Errno::result(libc::dup3(self.failure_pipe, FAILURE_FD, libc::O_CLOEXEC))?;
+            }
+            // A child that hangs must not hold other tasks' pipes open. On kernels that lack this
+            // call, they close at the exec.
+            libc::syscall(libc::SYS_close_range, FAILURE_FD + 1, u32::MAX, 0);
+        }
+        Ok(())
+    }
+
+    fn leave_keeper_behind(&self) -> nix::Result<()> {
+        setsid()?;
+        nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
+        if getppid() != self.keeper {
+            return Err(Errno::ESRCH);
+        }
+        umask(self.program.umask);
+        for &(resource, soft, hard) in &self.program.limits {
+            setrlimit(resource, soft, hard)?;
+        }
+        let default = [0u64; 4];
+        for signal in 1..=8 * SIGNAL_SET_BYTES {
+            // SAFETY: zeroes are the kernel's `sigaction` for SIG_DFL, which is no larger than
+            // `default`. The C library's wrapper would skip the signals that it reserves.
+            unsafe {
+                libc::syscall(
+                    libc::SYS_rt_sigaction,
+                    signal,
+                    &default,
+                    0usize,
+                    SIGNAL_SET_BYTES,
+                )
+            };
+        }
+        SigSet::empty().thread_set_mask()
+    }
+}
+
+fn fail(pipe: i32, step: Step, errno: Errno) -> ! {
+    let record = [getpid().as_raw(), step as i32, errno as i32];
+    // SAFETY: the pointer and length are those of `record`, and `_exit` runs none of the keeper's code.
+    unsafe {
+        libc::write(pipe, record.as_ptr().cast(), size_of_val(&record));
+        libc::_exit(127)
+    }
+}

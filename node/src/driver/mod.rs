@@ -1,0 +1,57 @@
+//! Runs the agent's [`Core`](crate::core::Core) and the [`Keeper`](crate::keeper::Keeper)
+//! against the real network, disk, clock and processes.
+
+mod agent;
+mod error;
+mod keeper;
+mod key_file;
+mod local;
+mod process;
+
+use std::ffi::OsString;
+use std::net::{SocketAddr, UdpSocket};
+use std::path::PathBuf;
+
+pub use banyan_overlay::net::Address;
+
+pub use self::agent::{check_socket_path, check_state_dir, run_agent};
+pub use self::error::Error;
+pub use self::keeper::run_keeper;
+pub use self::key_file::write_key;
+pub use crate::core::Settings;
+
+/// How to run an agent.
+#[derive(Debug)]
+pub struct AgentOptions {
+    /// The node's name.
+    pub name: String,
+    /// A file written by [`write_key`].
+    pub key_file: PathBuf,
+    /// The `--join` list. If it is empty, the agent founds an instance alone.
+    pub seeds: Vec<Address>,
+    /// The UDP port for all traffic between agents.
+    pub listen: Listen,
+    /// Created if it is missing.
+    pub state_dir: PathBuf,
+    /// Where clients connect.
+    pub socket: PathBuf,
+    /// Schedulable cores; `None` is those that this process may run on.
+    pub cores: Option<u32>,
+    /// The settings of the instance, should this agent found it.
+    pub settings: Settings,
+    /// Whether writes to the state directory are synced.
+    pub durable: bool,
+    /// Whether the instance is known to be new, so that founders need not listen for an older one.
+    pub fresh: bool,
+    /// A command line that calls [`run_keeper`]. The state directory is appended to it.
+    pub keeper_command: Vec<OsString>,
+}
+
+/// An agent's UDP port.
+#[derive(Debug)]
+pub enum Listen {
+    /// An address to bind.
+    Address(SocketAddr),
+    /// A socket that is bound already, so that its port could be named before the agent started.
+    Socket(UdpSocket),
+}
