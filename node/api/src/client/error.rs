@@ -1,0 +1,86 @@
+//! Why a client got no answer, or not the one it wanted.
+
+use std::io;
+use std::path::PathBuf;
+
+use crate::message::{self, LEADER_TIMEOUT, MAX_CALL_BYTES, PROTOCOL};
+
+/// Why a call failed. It displays as one sentence, which may quote users' text.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The instance answered with an error.
+    #[error(transparent)]
+    Instance(#[from] message::Error),
+    /// Nothing listens at any of the sockets.
+    #[error(
+        "no agent answers at {}{}: {cause}; start one, or name its socket with --socket or BANYAN_SOCKET",
+        .socket.display(),
+        or_others(*.others)
+    )]
+    NoAgent {
+        /// The first socket tried.
+        socket: PathBuf,
+        /// How many more were tried.
+        others: usize,
+        /// What happened there.
+        cause: io::Error,
+    },
+    /// No agent came back, or began to speak, within [`LEADER_TIMEOUT`].
+    #[error(
+        "no agent has answered at {}{} for {} s; check that one is running",
+        .socket.display(),
+        or_others(*.others),
+        LEADER_TIMEOUT.as_secs()
+    )]
+    Silence {
+        /// The first socket tried.
+        socket: PathBuf,
+        /// How many more were tried.
+        others: usize,
+    },
+    /// The agent does not serve this client, for the reason given.
+    #[error("{0}")]
+    NotServed(String),
+    /// The agent is of an incompatible release.
+    #[error(
+        "the agent on {node} speaks protocol {protocol} and this client {PROTOCOL}; use the agent's release of banyan"
+    )]
+    Protocol {
+        /// Its node.
+        node: String,
+        /// Its protocol.
+        protocol: u32,
+    },
+    /// Agents greet the client, and hang up at its request.
+    #[error("the agent keeps closing the connection without an answer; see its log")]
+    HungUp,
+    /// The encoded request has this many bytes, which is too many.
+    #[error(
+        "the request takes {0} bytes, but the limit is {MAX_CALL_BYTES}; shorten its arguments or environment"
+    )]
+    TooLarge(usize),
+    /// The response is not of the kind that the request calls for.
+    #[error("the agent's answer does not fit the request; use the agent's release of banyan")]
+    Unexpected,
+    /// The system gave no random bytes for a call's id.
+    #[error("cannot get random bytes from the system: {0}")]
+    Random(#[from] getrandom::Error),
+}
+
+impl Error {
+    /// The kind of the instance's error, if the instance answered.
+    pub fn kind(&self) -> Option<message::ErrorKind> {
+        match self {
+            Self::Instance(error) => Some(error.kind),
+            _ => None,
+        }
+    }
+}
+
+fn or_others(count: usize) -> String {
+    match count {
+        0 => String::new(),
+        1 => " or the other socket".to_owned(),
+        _ => format!(" or the {count} other sockets"),
+    }
+}

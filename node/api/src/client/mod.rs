@@ -1,0 +1,266 @@
+//! A client that outlives its agent: it moves to another socket and repeats its calls there.
+
+mod connection;
+mod dial;
+mod error;
+mod foreground;
+mod link;
+mod listing;
+
+use std::ffi::OsStr;
+use std::future::poll_fn;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use banyan_sched::NodeId;
+use tokio::time::Instant;
+
+use self::dial::Absence;
+pub use self::error::Error;
+pub use self::foreground::{Foreground, ForegroundEvent};
+use self::link::{Link, LinkEvent};
+use crate::message::{
+    self, Await, Call, CallId, FromAgent, MAX_CALL_BYTES, Position, Progress, Query, Reply,
+    Request, Response, ToAgent,
+};
+use crate::stream::StreamMessage;
+
+/// Where an agent listens unless it is told otherwise.
+pub const DEFAULT_SOCKET: &str = "/run/banyan/agent.sock";
+/// The environment variable that lists a client's sockets, separated by `:`.
+pub const SOCKET_VARIABLE: &str = "BANYAN_SOCKET";
+/// How old a position may be to serve as a change's [`Call::since`].
+const POSITION_LIFETIME: Duration = Duration::from_secs(2);
+
+/// A client of one instance, through any of several agents. It needs a tokio runtime.
+///
+/// When its agent dies or falls silent, it turns to the next socket and repeats its calls, each of
+/// which takes effect once. If no agent is there at the first call, that call fails at once. Later
+/// calls wait [`LEADER_TIMEOUT`](message::LEADER_TIMEOUT) for an agent to come back.
+///
+/// ```no_run
+/// use banyan_api::Client;
+/// use banyan_api::message::{Change, Request};
+///
+/// # async fn example() -> Result<(), banyan_api::client::Error> {
+/// let mut client = Client::from_env().on_notice(|notice| eprintln!("{notice}"));
+/// for node in client.nodes().await? {
+///     println!("{} has {} free cores", node.name, node.free_cores);
+/// }
+/// let put = Change::Put { key: "greeting".into(), value: "hello".into() };
+/// client.call(Request::Change(put)).await?;
+/// # Ok(())
+/// # }
+/// ```
+pub struct Client {
+    link: Link,
+    calls: Vec<Outstanding>,
+    /// The latest position heard of, and when.
+    position: Option<(Position, Instant)>,
+    on_notice: Box<dyn FnMut(&str) + Send>,
+}
+
+struct Outstanding {
+    call: Call,
+    /// The query that is out instead, as long as `call` lacks its `since`.
+    position_query: Option<CallId>,
+}
+
+/// What a client hears while it has calls outstanding.
+enum Event {
+    Progress(CallId, Progress),
+    Reply(CallId, Result<Response, message::Error>),
+    Stream(NodeId, StreamMessage),
+    /// Stream messages may have been lost.
+    Rerouted,
+}
+
+impl Client {
+    /// A client of the agents at `sockets`, a list separated by `:`, or at [`DEFAULT_SOCKET`] if
+    /// that is empty. It connects at its first call.
+    pub fn new(sockets: impl AsRef<OsStr>) -> Self {
+        let mut sockets: Vec<PathBuf> = std::env::split_paths(&sockets).collect();
+        sockets.retain(|socket| !socket.as_os_str().is_empty());
+        if sockets.is_empty() {
+            sockets.push(DEFAULT_SOCKET.into());
+        }
+        Self {
+            link: Link::new(sockets),
+            calls: Vec::new(),
+            position: None,
+            on_notice: Box::new(|_| {}),
+        }
+    }
+
+    /// A client of the agents that [`SOCKET_VARIABLE`] names.
+    pub fn from_env() -> Self {
+        Self::new(std::env::var_os(SOCKET_VARIABLE).unwrap_or_default())
+    }
+
+    /// Makes the first call, too, wait for an agent to appear.
+    pub fn patient(mut self) -> Self {
+        self.link.absence = Absence::Wait;
+        self
+    }
+
+    /// Has `listener` told of every [`Progress::Notice`] during a [`Self::call`].
+    pub fn on_notice(mut self, listener: impl FnMut(&str) + Send + 'static) -> Self {
+        self.on_notice = Box::new(listener);
+        self
+    }
+
+    /// Makes a call. If the future is dropped, the next call withdraws this one.
+    pub async fn call(&mut self, request: Request) -> Result<Response, Error> {
+        self.watch(request, |_| {}).await
+    }
+
+    /// Like [`Self::call`], and passes on the news of the call meanwhile.
+    pub async fn watch(
+        &mut self,
+        request: Request,
+        mut on_progress: impl FnMut(Progress),
+    ) -> Result<Response, Error> {
+        self.withdraw_all();
+        self.begin(request)?;
+        loop {
+            match self.next_event().await? {
+                Event::Reply(_, result) => return Ok(result?),
+                Event::Progress(_, progress) => {
+                    if let Progress::Notice(notice) = &progress {
+                        (self.on_notice)(notice);
+                    }
+                    on_progress(progress);
+                }
+                Event::Stream(..) | Event::Rerouted => {}
+            }
+        }
+    }
+
+    /// The process id of the agent that the client is connected to.
+    pub fn agent_pid(&self) -> Option<i32> {
+        self.link.agent_pid()
+    }
+
+    /// Waits until that agent closes the connection.
+    pub async fn closed(&mut self) {
+        self.link.closed().await;
+    }
+
+    fn begin(&mut self, request: Request) -> Result<CallId, Error> {
+        let fresh = self
+            .position
+            .filter(|(_, heard)| heard.elapsed() < POSITION_LIFETIME);
+        let needs_position = fresh.is_none() && matches!(request, Request::Change(_));
+        let since = fresh.map(|(position, _)| position).unwrap_or_default();
+        let call = Call {
+            id: random_id()?,
+            since,
+            request,
+        };
+        // With the longest position, as the real one may not be known yet.
+        let longest = Call {
+            since: Position(u64::MAX),
+            ..call.clone()
+        };
+        let size = connection::encode(&ToAgent::Call(Box::new(longest))).len();
+        if size > MAX_CALL_BYTES {
+            return Err(Error::TooLarge(size));
+        }
+        let id = call.id;
+        let mut outstanding = Outstanding {
+            call,
+            position_query: needs_position.then(random_id).transpose()?,
+        };
+        outstanding.send(&mut self.link);
+        self.calls.push(outstanding);
+        Ok(id)
+    }
+
+    fn withdraw_all(&mut self) {
+        for outstanding in self.calls.drain(..) {
+            self.link.send(&ToAgent::Withdraw(outstanding.id_on_wire()));
+        }
+    }
+
+    /// Cancel-safe. Needs a call outstanding.
+    async fn next_event(&mut self) -> Result<Event, Error> {
+        loop {
+            let event = match poll_fn(|cx| self.link.poll(cx)).await? {
+                LinkEvent::Connected => {
+                    self.calls
+                        .iter_mut()
+                        .for_each(|call| call.send(&mut self.link));
+                    Some(Event::Rerouted)
+                }
+                LinkEvent::Frame(frame) => self.handle_frame(frame),
+            };
+            if let Some(event) = event {
+                return Ok(event);
+            }
+        }
+    }
+
+    fn handle_frame(&mut self, frame: FromAgent) -> Option<Event> {
+        match frame {
+            FromAgent::Progress(id, progress) => Some(Event::Progress(
+                self.calls[self.find(id)?].call.id,
+                progress,
+            )),
+            FromAgent::Reply(reply) => self.handle_reply(reply),
+            FromAgent::Stream(node, message) => Some(Event::Stream(node, message)),
+            FromAgent::Rerouted => Some(Event::Rerouted),
+            FromAgent::Greeting { .. } | FromAgent::Refusal(_) | FromAgent::Heartbeat => None,
+        }
+    }
+
+    fn handle_reply(
+        &mut self,
+        Reply {
+            id,
+            position,
+            result,
+        }: Reply,
+    ) -> Option<Event> {
+        let index = self.find(id)?;
+        if position != Position::default() {
+            self.position = Some((position, Instant::now()));
+        }
+        let outstanding = &mut self.calls[index];
+        if result.is_ok() && outstanding.position_query.take().is_some() {
+            outstanding.call.since = position;
+            outstanding.send(&mut self.link);
+            return None;
+        }
+        Some(Event::Reply(self.calls.remove(index).call.id, result))
+    }
+
+    fn find(&self, id: CallId) -> Option<usize> {
+        self.calls.iter().position(|call| call.id_on_wire() == id)
+    }
+}
+
+impl Outstanding {
+    fn id_on_wire(&self) -> CallId {
+        self.position_query.unwrap_or(self.call.id)
+    }
+
+    fn send(&mut self, link: &mut Link) {
+        let call = match self.position_query {
+            Some(id) => Call {
+                id,
+                since: Position::default(),
+                request: Request::Query(Query::Position),
+            },
+            None => self.call.clone(),
+        };
+        if link.send(&ToAgent::Call(Box::new(call)))
+            && let Request::Await(Await::Attach { serial, .. }) = &mut self.call.request
+        {
+            *serial += 1;
+        }
+    }
+}
+
+fn random_id() -> Result<CallId, Error> {
+    Ok(CallId(getrandom::u64()?, getrandom::u64()?))
+}
