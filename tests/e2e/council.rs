@@ -1,0 +1,159 @@
+//! The council mends itself, hands services over, and can be rebuilt from one survivor.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use banyan_tests::{Cluster, Counters, Launch, is_alive, wait_until};
+
+#[test]
+fn lost_voters_are_replaced_until_no_founder_is_left() {
+    let mut cluster = Cluster::up(6);
+    for founder in 0..3 {
+        cluster.run(&format!("kvs put key{founder} value")).ok();
+        cluster.crash(&[founder]);
+        wait_until("a full council of the living", || {
+            let voters = cluster.voters();
+            voters.len() == 3 && voters[0] > founder
+        });
+    }
+    for key in 0..3 {
+        assert_eq!(cluster.run(&format!("kvs get key{key}")).ok(), "value");
+    }
+}
+
+#[test]
+fn a_voter_with_a_damaged_log_names_it_and_gets_a_new_copy() {
+    let mut cluster = Cluster::up(3);
+    cluster.run("kvs put key value").ok();
+    cluster.kill(1);
+    cluster.write("n1/log", [0x55; 10_000]);
+    cluster.start_agent(1);
+    cluster.await_socket(1);
+    cluster.run_at(1, "nodes --wait 3").ok();
+    assert!(cluster.log(1).contains("n1/log is damaged"));
+    wait_until("n1 to lead", || {
+        cluster.run("service move kvs n1").status == 0
+    });
+    assert_eq!(cluster.run_at(1, "kvs get key").ok(), "value");
+}
+
+#[test]
+fn only_council_nodes_vote_or_own_services() {
+    let cluster = Cluster::plan(6).config("council_nodes = 'n[3-5]'").start();
+    cluster.await_voters(&[3, 4, 5]);
+    wait_until("the services to move", || {
+        ["kvs", "sched"]
+            .iter()
+            .all(|name| cluster.service(name).0 >= 3)
+    });
+    cluster
+        .run("service move sched n1")
+        .fails(1, &["n1", "council_nodes"]);
+}
+
+#[test]
+fn services_move_to_any_node_without_losing_or_repeating_a_request() {
+    let cluster = Cluster::up(5);
+    let moving = AtomicBool::new(true);
+    let submitted = std::thread::scope(|scope| {
+        let submitter = scope.spawn(|| {
+            let mut ids = vec![cluster.submit("true")];
+            while moving.load(Ordering::Relaxed) {
+                ids.push(cluster.submit("true"));
+            }
+            ids
+        });
+        let moves = scope.spawn(|| {
+            for (service, node) in [("sched", 4), ("kvs", 3), ("sched", 1), ("kvs", 4)] {
+                let (owner, epoch) = cluster.service(service);
+                cluster.run(&format!("service move {service} n{node}")).ok();
+                let moved = cluster.service(service);
+                assert!(
+                    moved.0 == node && (moved.1 > epoch || owner == node),
+                    "{service}: {moved:?}"
+                );
+            }
+        });
+        let outcome = moves.join();
+        moving.store(false, Ordering::Relaxed);
+        outcome.and(submitter.join()).unwrap()
+    });
+    cluster.run("wait --all").ok();
+    let listed: Vec<_> = cluster
+        .list("jobs --all")
+        .iter()
+        .map(|job| job["id"].as_u64().unwrap())
+        .collect();
+    assert_eq!(listed, submitted);
+}
+
+#[test]
+fn the_scheduler_fails_over_from_an_owner_outside_the_council() {
+    let mut cluster = Cluster::up(5);
+    cluster.run("service move sched n4").ok();
+    let (_, epoch) = cluster.service("sched");
+    cluster.crash(&[4]);
+    assert_eq!(cluster.run("run -w n3 echo hi").ok(), "hi\n");
+    let (owner, later) = cluster.service("sched");
+    assert!(owner != 4 && later > epoch);
+}
+
+#[test]
+fn without_a_quorum_tasks_run_on_and_clients_say_why_they_wait() {
+    let mut cluster = Cluster::plan(4).config("node_grace = '10s'").start();
+    let counters = Counters::prepare(&cluster, 1);
+    let id = cluster.submit(&format!("-w n3 {}", Counters::COMMAND));
+    let pids = counters.await_pids(&cluster);
+    cluster.crash(&[0, 1]);
+    let mut put = cluster.banyan_at(3, "kvs put key value").start();
+    put.await_stderr("leader");
+    assert!(!put.has_exited());
+    put.finish().exits(1);
+    assert!(is_alive(pids[0]));
+
+    cluster.start_agent(0);
+    counters.stop(&cluster);
+    cluster.run(&format!("wait {id}")).exits(Counters::STATUS);
+    counters
+        .check(&cluster, &cluster.run(&format!("logs {id}")).ok())
+        .unwrap();
+}
+
+#[test]
+fn a_survivor_rebuilds_a_lost_council_and_old_voters_rejoin_it() {
+    let mut cluster = Cluster::up(5);
+    let survivor = cluster.leader();
+    let lost: Vec<_> = cluster
+        .voters()
+        .into_iter()
+        .filter(|&voter| voter != survivor)
+        .collect();
+    cluster.run("kvs put key old").ok();
+    let counters = Counters::prepare(&cluster, 1);
+    let id = cluster.submit(&format!("-w n4 {}", Counters::COMMAND));
+    counters.await_pids(&cluster);
+    cluster.run_at(survivor, "recover --force").exits(1);
+
+    cluster.crash(&lost);
+    wait_until("a dry run", || {
+        cluster
+            .run_at(survivor, "recover")
+            .text()
+            .contains("May be lost")
+    });
+    cluster.run_at(survivor, "recover --force").ok();
+    assert_eq!(cluster.run_at(3, "kvs get key").ok(), "old");
+    cluster.run("kvs put key new").ok();
+    cluster.await_voters(&[survivor, 3, 4]);
+    assert!(
+        cluster.submit("true") > id + 1000,
+        "ids that may have been given are skipped"
+    );
+    counters.stop(&cluster);
+    cluster.run(&format!("wait {id}")).exits(Counters::STATUS);
+
+    lost.iter().for_each(|&node| cluster.start_agent(node));
+    cluster.await_up(5);
+    for node in lost {
+        assert_eq!(cluster.run_at(node, "kvs get key").ok(), "new");
+    }
+}
