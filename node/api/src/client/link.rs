@@ -1,7 +1,7 @@
 //! Staying connected to some agent, whichever die, stop or restart.
 
 use std::future::poll_fn;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
@@ -56,6 +56,14 @@ impl Link {
             .as_mut()
             .map(|connection| connection.send(message))
             .is_some()
+    }
+
+    pub(super) fn is_connected(&self) -> bool {
+        self.current.is_some() && self.dial.is_none()
+    }
+
+    pub(super) fn first_socket(&self) -> &Path {
+        &self.sockets[0]
     }
 
     pub(super) fn agent_pid(&self) -> Option<i32> {

@@ -9,7 +9,7 @@ mod listing;
 
 use std::ffi::OsStr;
 use std::future::poll_fn;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use banyan_sched::NodeId;
@@ -134,6 +134,16 @@ impl Client {
                 Event::Stream(..) | Event::Rerouted => {}
             }
         }
+    }
+
+    /// The first of the client's sockets.
+    pub fn first_socket(&self) -> &Path {
+        self.link.first_socket()
+    }
+
+    /// Whether an agent was answering when the client last looked.
+    pub fn is_connected(&self) -> bool {
+        self.link.is_connected()
     }
 
     /// The process id of the agent that the client is connected to.

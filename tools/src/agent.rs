@@ -1,0 +1,171 @@
+//! `agent`, `keygen`, and the keeper's entry point.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::stdin;
+use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+
+use banyan_api::client::DEFAULT_SOCKET;
+use banyan_node::driver::{self, Address, AgentOptions, Listen, Settings};
+use banyan_sched::hostlist;
+use clap::{Args, value_parser};
+use tracing::level_filters::LevelFilter;
+
+use crate::config::{self, Config};
+use crate::failure::{Context, Failure, Outcome};
+use crate::seeds;
+
+/// The name of the socket in a state directory that `--state-dir` names.
+pub const SOCKET_NAME: &str = "agent.sock";
+const DEFAULT_CONFIG: &str = "/etc/banyan/banyan.toml";
+const DEFAULT_KEY: &str = "/etc/banyan/key";
+const DEFAULT_STATE_DIR: &str = "/var/lib/banyan";
+const MAX_CORES: i64 = 1 << 16;
+const LOG_VARIABLE: &str = "BANYAN_LOG";
+
+/// One value to clap, which would take a plain `Vec` for a repeated option.
+type Seeds = Vec<Address>;
+
+#[derive(Args)]
+pub struct AgentArgs {
+    /// The cluster key, from `banyan keygen` [default: /etc/banyan/key]
+    #[arg(long, value_name = "FILE")]
+    key: Option<PathBuf>,
+    /// The seeds, the same on every node: a hostlist of host[:port] [default: found an instance alone]
+    #[arg(long, value_name = "ADDR[,ADDR...]", value_parser = seeds::parse_join)]
+    join: Option<Seeds>,
+    /// The node's name [default: the host's short name]
+    #[arg(long, value_parser = |name: &str| hostlist::check_name(name).map(|()| name.to_owned()))]
+    name: Option<String>,
+    /// The UDP address for all traffic between agents [default: 0.0.0.0:7475]
+    #[arg(long, value_name = "IP:PORT", value_parser = seeds::parse_listen)]
+    listen: Option<SocketAddr>,
+    /// Where the state is kept, and the socket DIR/agent.sock [default: /var/lib/banyan]
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    #[command(flatten)]
+    node: NodeOptions,
+    /// For `start`: standard input is the bound UDP socket
+    #[arg(long, hide = true)]
+    listen_on_stdin: bool,
+    /// For `start`: the state is not worth syncing
+    #[arg(long, hide = true)]
+    scratch: bool,
+    /// For `start`: the instance is new
+    #[arg(long, hide = true)]
+    fresh: bool,
+}
+
+/// The options that `start` hands on to its agents.
+#[derive(Args)]
+pub struct NodeOptions {
+    /// Schedulable cores on a node, whatever the hardware has; with 0 it takes no tasks
+    #[arg(long, value_name = "C", value_parser = value_parser!(u32).range(..=MAX_CORES))]
+    pub cores: Option<u32>,
+    /// Children of each node in the tree, in a new instance [default: 16]
+    #[arg(long, value_name = "K", value_parser = config::parse_fanout)]
+    pub fanout: Option<u32>,
+    /// A TOML file of settings; flags win over it
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+}
+
+pub fn keygen(file: &Path) -> Outcome {
+    Ok(driver::write_key(file)?)
+}
+
+pub fn keeper(state_dir: &Path) -> Outcome {
+    log_to_stderr()?;
+    Ok(driver::run_keeper(state_dir)?)
+}
+
+pub fn agent(args: AgentArgs, socket: Option<OsString>) -> Outcome {
+    let config = match &args.node.config {
+        Some(path) => Config::load(path)?,
+        None if args.state_dir.is_none() && Path::new(DEFAULT_CONFIG).exists() => {
+            Config::load(Path::new(DEFAULT_CONFIG))?
+        }
+        None => Config::default(),
+    };
+    let options = options(args, socket.map(PathBuf::from), config)?;
+    log_to_stderr()?;
+    Ok(driver::run_agent(options)?)
+}
+
+fn options(args: AgentArgs, socket: Option<PathBuf>, config: Config) -> Outcome<AgentOptions> {
+    let listen = if args.listen_on_stdin {
+        Listen::Socket(take_stdin_socket().cannot("take the socket on standard input")?)
+    } else {
+        Listen::Address(
+            args.listen
+                .or(config.listen)
+                .unwrap_or((Ipv4Addr::UNSPECIFIED, seeds::DEFAULT_PORT).into()),
+        )
+    };
+    let in_state_dir = args.state_dir.as_ref().map(|dir| dir.join(SOCKET_NAME));
+    Ok(AgentOptions {
+        name: args.name.map_or_else(host_name, Ok)?,
+        key_file: args.key.or(config.key).unwrap_or(DEFAULT_KEY.into()),
+        seeds: args.join.or(config.join).unwrap_or_default(),
+        listen,
+        state_dir: args
+            .state_dir
+            .or(config.state_dir)
+            .unwrap_or(DEFAULT_STATE_DIR.into()),
+        socket: socket
+            .or(in_state_dir)
+            .or(config.socket)
+            .unwrap_or(DEFAULT_SOCKET.into()),
+        cores: args.node.cores,
+        settings: Settings {
+            fanout: args.node.fanout.unwrap_or(config.settings.fanout),
+            ..config.settings
+        },
+        durable: !args.scratch,
+        fresh: args.fresh,
+        keeper_command: vec![own_binary()?.into(), "keeper".into()],
+    })
+}
+
+pub fn own_binary() -> Outcome<PathBuf> {
+    std::env::current_exe().cannot("find banyan's own binary through /proc")
+}
+
+/// Leaves `/dev/null` in its place, so that the keeper cannot inherit the port.
+fn take_stdin_socket() -> std::io::Result<UdpSocket> {
+    let socket = stdin().as_fd().try_clone_to_owned()?;
+    nix::unistd::dup2_stdin(File::open("/dev/null")?)?;
+    Ok(socket.into())
+}
+
+fn host_name() -> Outcome<String> {
+    let full = nix::unistd::gethostname().cannot("read the host's name")?;
+    let name = full
+        .to_string_lossy()
+        .split('.')
+        .next()
+        .unwrap_or_default()
+        .to_owned();
+    hostlist::check_name(&name)
+        .map_err(|error| Failure::new(format!("{error}; choose another with --name")))?;
+    Ok(name)
+}
+
+fn log_to_stderr() -> Outcome {
+    let level = match std::env::var(LOG_VARIABLE) {
+        Ok(level) => level
+            .parse()
+            .cannot(format!("use {LOG_VARIABLE}={level}"))?,
+        Err(_) => LevelFilter::INFO,
+    };
+    // Without the last setting, a closed standard error would end the agent with a panic.
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_max_level(level)
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
+    Ok(())
+}

@@ -1,0 +1,112 @@
+//! Writing to standard output and error, and making values fit to read there.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, BorrowedFd};
+
+use banyan_api::stream::Channel;
+use banyan_sched::Timestamp;
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use serde::Serialize;
+
+use crate::failure::{Failure, Outcome};
+
+/// Writes all of `bytes` without buffering.
+pub fn write(channel: Channel, bytes: &[u8]) -> io::Result<()> {
+    match channel {
+        Channel::Stdout => write_all(io::stdout().as_fd(), bytes),
+        Channel::Stderr => write_all(io::stderr().as_fd(), bytes),
+    }
+}
+
+fn write_all(fd: BorrowedFd, mut bytes: &[u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
+        let count = blocking(fd, PollFlags::POLLOUT, || nix::unistd::write(fd, bytes))?;
+        bytes = &bytes[count..];
+    }
+    Ok(())
+}
+
+/// Does `operation` as if `fd` blocked, which any process that shares it can have turned off.
+pub fn blocking(
+    fd: BorrowedFd,
+    readiness: PollFlags,
+    mut operation: impl FnMut() -> nix::Result<usize>,
+) -> nix::Result<usize> {
+    loop {
+        match operation() {
+            Err(Errno::EAGAIN) => _ = poll(&mut [PollFd::new(fd, readiness)], PollTimeout::NONE),
+            Err(Errno::EINTR) => {}
+            result => return result,
+        }
+    }
+}
+
+/// What a failed write means for the command. A reader that has left deserves no complaint.
+pub fn write_failure(error: &io::Error) -> Failure {
+    match error.kind() {
+        ErrorKind::BrokenPipe => Failure::signalled(libc::SIGPIPE),
+        _ => Failure::new(format!("cannot write the output: {error}")),
+    }
+}
+
+pub fn print(bytes: impl AsRef<[u8]>) -> Outcome {
+    write(Channel::Stdout, bytes.as_ref()).map_err(|error| write_failure(&error))
+}
+
+pub fn print_json(value: &impl Serialize) -> Outcome {
+    print(serde_json::to_string(value)? + "\n")
+}
+
+/// Writes one of Banyan's own sentences to standard error.
+pub fn warn(sentence: &str) {
+    // There is nowhere left to report that this failed.
+    let _ = write(
+        Channel::Stderr,
+        format!("banyan: {}\n", escape(sentence)).as_bytes(),
+    );
+}
+
+/// `text` without the characters that would steer a terminal or reorder a line.
+pub fn escape(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            escaped.extend(c.escape_default());
+        } else {
+            escaped.push(c);
+        }
+    }
+    escaped
+}
+
+/// The time in the user's zone, to the millisecond.
+pub fn local_time(time: Timestamp) -> String {
+    match jiff::Timestamp::from_microsecond(time.0) {
+        Ok(time) => time
+            .to_zoned(jiff::tz::TimeZone::system())
+            .strftime("%F %T%.3f")
+            .to_string(),
+        Err(_) => "out of range".to_owned(),
+    }
+}
+
+/// The word that stands for a state in JSON, so that tables use the same one.
+pub fn word(state: impl Serialize) -> String {
+    let value = serde_json::to_value(state).unwrap_or_default();
+    value.as_str().unwrap_or_default().to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_steering_characters_are_escaped() {
+        assert_eq!(
+            escape("a\x1b[2J\n\u{9b}\u{202e}"),
+            r"a\u{1b}[2J\n\u{9b}\u{202e}"
+        );
+        assert_eq!(escape("naïve \"日本\" \\"), "naïve \"日本\" \\");
+    }
+}

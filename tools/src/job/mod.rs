@@ -1,0 +1,15 @@
+//! The commands that queue, list and control jobs.
+
+mod control;
+mod list;
+mod logs;
+mod options;
+mod show;
+
+pub use control::{
+    CancelArgs, SignalArgs, SubmitArgs, WaitArgs, cancel, describe_end, signal, submit, wait,
+};
+pub use list::{JobsArgs, jobs};
+pub use logs::{LogsArgs, logs};
+pub use options::{JobOptions, inherit};
+pub use show::{ShowArgs, show};

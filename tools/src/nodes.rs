@@ -1,0 +1,152 @@
+//! `nodes`.
+
+use std::time::Duration;
+
+use banyan_api::Client;
+use banyan_api::client::Error;
+use banyan_api::message::{Await, ErrorKind, Progress, Request};
+use banyan_api::view::{NodeInfo, NodeState};
+use banyan_sched::{hostlist, units};
+use clap::Args;
+use clap::builder::styling::AnsiColor;
+use serde::Serialize;
+
+use crate::console;
+use crate::failure::{Failure, Outcome};
+use crate::table::{Cell, Table};
+
+/// The pause before asking again after an instance has said that it is unavailable.
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+#[derive(Args)]
+pub struct NodesArgs {
+    /// First wait until this many nodes are up and jobs are accepted
+    #[arg(long, value_name = "COUNT")]
+    wait: Option<u32>,
+    /// Give up waiting after this long, and say what is missing
+    #[arg(long, value_name = "DURATION", requires = "wait", value_parser = units::parse_duration)]
+    timeout: Option<Duration>,
+    /// Print one JSON document
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct NodeJson<'a> {
+    #[serde(flatten)]
+    node: &'a NodeInfo,
+    usage: &'static str,
+}
+
+pub async fn nodes(mut client: Client, args: NodesArgs) -> Outcome {
+    if let Some(count) = args.wait {
+        // An instance that is still forming has no leader, which is no news to one who waits.
+        client = client.patient().on_notice(|_| {});
+        wait_until_up(&mut client, count, args.timeout).await?;
+    }
+    let nodes = client.nodes().await?;
+    if args.json {
+        let nodes: Vec<_> = nodes
+            .iter()
+            .map(|node| NodeJson {
+                node,
+                usage: usage(node),
+            })
+            .collect();
+        return console::print_json(&nodes);
+    }
+    table(&nodes).print()
+}
+
+/// Waits for `count` nodes, through the absence of a leader and, up to `limit`, of an agent.
+pub async fn wait_until_up(client: &mut Client, count: u32, limit: Option<Duration>) -> Outcome {
+    let mut missing = None;
+    let wait = async {
+        loop {
+            let note = |progress| {
+                if let Progress::Waiting(clause) | Progress::Notice(clause) = progress {
+                    missing = Some(clause);
+                }
+            };
+            match client
+                .watch(Request::Await(Await::Nodes { count }), note)
+                .await
+            {
+                Err(Error::Silence { .. }) if limit.is_some() => {}
+                Err(error) if error.kind() == Some(ErrorKind::Unavailable) => {
+                    tokio::time::sleep(RETRY_PAUSE).await
+                }
+                result => return result.map(drop),
+            }
+        }
+    };
+    let Some(limit) = limit else {
+        return Ok(wait.await?);
+    };
+    if let Ok(result) = tokio::time::timeout(limit, wait).await {
+        return Ok(result?);
+    }
+    let missing = match (client.is_connected(), missing) {
+        (false, _) => format!("no agent answers at {}", client.first_socket().display()),
+        (true, missing) => missing.unwrap_or("the agent has found no leader".to_owned()),
+    };
+    Err(Failure::new(format!(
+        "gave up waiting after {}: {missing}",
+        units::format_duration(limit)
+    )))
+}
+
+fn usage(node: &NodeInfo) -> &'static str {
+    match node.free_cores {
+        free if free >= node.cores => "idle",
+        0 => "allocated",
+        _ => "mixed",
+    }
+}
+
+/// One row for each set of nodes that are alike.
+fn table(nodes: &[NodeInfo]) -> Table {
+    fn likeness(node: &NodeInfo) -> impl Ord {
+        (
+            node.state as u8,
+            node.drained,
+            usage(node),
+            !node.council,
+            &node.reason,
+        )
+    }
+    let mut nodes: Vec<_> = nodes.iter().collect();
+    nodes.sort_by(|a, b| likeness(a).cmp(&likeness(b)));
+    let mut table = Table::with_header([
+        "NODELIST", "NODES", "STATE", "USAGE", "CORES", "FREE", "COUNCIL", "REASON",
+    ]);
+    for group in nodes.chunk_by(|a, b| likeness(a) == likeness(b)) {
+        let total = |cores: fn(&NodeInfo) -> u32| {
+            group.iter().map(|node| u64::from(cores(node))).sum::<u64>()
+        };
+        let first = group[0];
+        table.push([
+            Cell::new(hostlist::fold(group.iter().map(|node| node.name.as_str()))),
+            Cell::new(group.len()),
+            state(first),
+            Cell::new(usage(first)),
+            Cell::new(total(|node| node.cores)),
+            Cell::new(total(|node| node.free_cores)),
+            Cell::new(if first.council { "yes" } else { "no" }),
+            Cell::new(first.reason.as_deref().unwrap_or_default()),
+        ]);
+    }
+    table
+}
+
+fn state(node: &NodeInfo) -> Cell {
+    let colour = match (node.state, node.drained) {
+        (NodeState::Up, false) => AnsiColor::Green,
+        (NodeState::Down, _) => AnsiColor::Red,
+        _ => AnsiColor::Yellow,
+    };
+    Cell::coloured(
+        console::word(node.state) + if node.drained { ",drained" } else { "" },
+        colour,
+    )
+}

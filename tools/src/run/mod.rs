@@ -1,0 +1,41 @@
+//! `run` and `exec`: jobs in the foreground.
+
+mod printer;
+mod session;
+pub mod signals;
+mod stdio;
+
+use std::ffi::OsString;
+
+use banyan_api::Client;
+use banyan_sched::JobKind;
+use clap::Args;
+use tokio::sync::mpsc;
+
+pub use self::printer::{Labels, Printer};
+use crate::cli;
+use crate::failure::Outcome;
+use crate::job::{self, JobOptions};
+
+#[derive(Args)]
+pub struct ExecArgs {
+    /// Only on these nodes [default: all that are up]
+    #[arg(short = 'w', long, value_name = "HOSTLIST", value_parser = cli::hosts)]
+    nodelist: Option<String>,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+pub async fn run(client: Client, options: JobOptions) -> Outcome {
+    let submission = options.into_submission(JobKind::Foreground)?;
+    session::attend(client, submission, stdio::spawn_reader()?).await
+}
+
+pub async fn exec(client: Client, args: ExecArgs) -> Outcome {
+    let mut submission = job::inherit(JobKind::Exec, args.command, None)?;
+    submission.spec.shape.hosts = args.nodelist;
+    // No node is first among equals, so none gets this process's input.
+    let (_, no_input) = mpsc::channel(1);
+    session::attend(client, submission, no_input).await
+}

@@ -1,0 +1,43 @@
+//! The system calls that have no safe wrapper.
+
+#![allow(unsafe_code, reason = "this module calls the system")]
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
+use nix::errno::Errno;
+use nix::sys::signal::{SigHandler, Signal};
+use nix::unistd::{ForkResult, Pid};
+
+/// Whether `signal` is ignored, as `nohup` arranges for SIGHUP.
+pub fn is_ignored(signal: Signal) -> bool {
+    // SAFETY: all zeros are a valid `sigaction`, and with no new action the call only fills it in.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal as i32, std::ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// Undoes an inherited ignoring of SIGCHLD, under which children's statuses would be lost.
+pub fn keep_child_statuses() -> nix::Result<()> {
+    // SAFETY: the default action runs no code of ours.
+    unsafe { nix::sys::signal::signal(Signal::SIGCHLD, SigHandler::SigDfl) }.map(drop)
+}
+
+/// Forks. Only `start` does so, before anything has made a thread or a runtime.
+pub fn fork() -> nix::Result<ForkResult> {
+    // SAFETY: the process has one thread, so no lock is held by a thread that the child lacks.
+    unsafe { nix::unistd::fork() }
+}
+
+/// Collects the child `pid`, or any child, if it has ended. Unlike nix's `waitpid`, this copes
+/// with one that a real-time signal ended.
+pub fn reap(pid: Option<Pid>) -> nix::Result<Option<(Pid, ExitStatus)>> {
+    let mut status = 0;
+    // SAFETY: `status` is valid for the write.
+    let ended = Errno::result(unsafe {
+        libc::waitpid(pid.map_or(-1, Pid::as_raw), &mut status, libc::WNOHANG)
+    })?;
+    Ok((ended > 0).then(|| (Pid::from_raw(ended), ExitStatus::from_raw(status))))
+}

@@ -1,0 +1,91 @@
+//! Aligned tables for people.
+
+use std::io::{IsTerminal, stdout};
+
+use clap::builder::styling::{AnsiColor, Style};
+use unicode_width::UnicodeWidthStr;
+
+use crate::console;
+use crate::failure::Outcome;
+
+pub struct Cell {
+    text: String,
+    style: Style,
+}
+
+impl Cell {
+    pub fn new(text: impl ToString) -> Self {
+        Self {
+            text: console::escape(&text.to_string()),
+            style: Style::new(),
+        }
+    }
+
+    pub fn coloured(text: impl ToString, colour: AnsiColor) -> Self {
+        Self {
+            style: colour.on_default(),
+            ..Self::new(text)
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Table {
+    rows: Vec<Vec<Cell>>,
+}
+
+impl Table {
+    pub fn with_header<const N: usize>(titles: [&str; N]) -> Self {
+        let header = titles.map(|title| Cell {
+            style: Style::new().bold(),
+            ..Cell::new(title)
+        });
+        Self {
+            rows: vec![header.into()],
+        }
+    }
+
+    pub fn push(&mut self, row: impl Into<Vec<Cell>>) {
+        self.rows.push(row.into());
+    }
+
+    pub fn print(&self) -> Outcome {
+        let declined = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
+        console::print(self.render(stdout().is_terminal() && !declined))
+    }
+
+    fn render(&self, colour: bool) -> String {
+        let mut widths = Vec::new();
+        for row in &self.rows {
+            widths.resize(widths.len().max(row.len()), 0);
+            for (width, cell) in widths.iter_mut().zip(row) {
+                *width = cell.text.width().max(*width);
+            }
+        }
+        let mut text = String::new();
+        for row in &self.rows {
+            for (cell, width) in row.iter().zip(&widths) {
+                let style = if colour { cell.style } else { Style::new() };
+                text += &format!("{style}{}{style:#}", cell.text);
+                text.extend(std::iter::repeat_n(' ', width - cell.text.width() + 2));
+            }
+            text.truncate(text.trim_end_matches(' ').len());
+            text.push('\n');
+        }
+        text
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn columns_align_by_width_on_screen() {
+        let mut table = Table::with_header(["NAME", "STATE"]);
+        table.push([Cell::new("日本語"), Cell::coloured("up", AnsiColor::Green)]);
+        table.push([Cell::new("a\n"), Cell::new("")]);
+        assert_eq!(table.render(false), "NAME    STATE\n日本語  up\na\\n\n");
+        assert!(table.render(true).contains("\x1b[32mup\x1b[0m"));
+    }
+}
