@@ -48,8 +48,16 @@ struct Source {
 impl Collector {
     /// Says that the first `written` bytes of `node` were written before this collector existed.
     pub fn resume(&mut self, node: NodeId, written: u64) {
-        let receipt = Receipt { written, received: written, limit: written, gap: false };
-        self.sources.entry(node).or_insert(Source { receipt, ..Source::default() });
+        let receipt = Receipt {
+            written,
+            received: written,
+            limit: written,
+            gap: false,
+        };
+        self.sources.entry(node).or_insert(Source {
+            receipt,
+            ..Source::default()
+        });
     }
 
     /// Takes a segment, and gives what is new in it.
@@ -79,7 +87,12 @@ impl Collector {
             self.creditors.entry(node).and_modify(|used| *used = now);
         }
         self.grant(now);
-        (!chunks.is_empty()).then_some(Delivery { node, offset, end, chunks })
+        (!chunks.is_empty()).then_some(Delivery {
+            node,
+            offset,
+            end,
+            chunks,
+        })
     }
 
     /// Says that `node`'s output is safe up to `end`.
@@ -104,15 +117,26 @@ impl Collector {
     fn grant(&mut self, now: Instant) {
         let mut held = 0;
         self.creditors.retain(|node, used| {
-            let Receipt { written, received, limit, .. } = self.sources[node].receipt;
+            let Receipt {
+                written,
+                received,
+                limit,
+                ..
+            } = self.sources[node].receipt;
             let unused = now >= *used + CREDIT_LIFETIME && written == received;
-            let holds = if unused { 0 } else { limit.saturating_sub(written) };
+            let holds = if unused {
+                0
+            } else {
+                limit.saturating_sub(written)
+            };
             held += holds;
             holds > 0
         });
         while let Some(&node) = self.queue.front() {
             let source = self.sources.entry(node).or_default();
-            let extra = source.wanted.saturating_sub(source.receipt.limit.max(source.receipt.written));
+            let extra = source
+                .wanted
+                .saturating_sub(source.receipt.limit.max(source.receipt.written));
             if held > 0 && held.saturating_add(extra) > BUDGET_BYTES {
                 break;
             }
@@ -122,6 +146,148 @@ impl Collector {
             self.queue.pop_front();
             self.creditors.insert(node, now);
             self.owed_receipts.insert(node);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::stream::Channel;
+
+    const A: NodeId = NodeId(0);
+    const B: NodeId = NodeId(1);
+
+    /// One chunk for each byte of a stream whose bytes are their own offsets.
+    fn segment(offsets: std::ops::Range<u8>) -> Segment {
+        let chunk = |offset| Chunk {
+            task: 0,
+            channel: Channel::Stdout,
+            bytes: vec![offset].into(),
+        };
+        Segment {
+            offset: offsets.start.into(),
+            wanted: offsets.end.into(),
+            chunks: offsets.map(chunk).collect(),
+        }
+    }
+
+    fn request(wanted: u64) -> Segment {
+        Segment {
+            offset: 0,
+            chunks: Vec::new(),
+            wanted,
+        }
+    }
+
+    fn receipts(collector: &mut Collector) -> BTreeMap<NodeId, Receipt> {
+        std::iter::from_fn(|| collector.poll_receipt()).collect()
+    }
+
+    #[test]
+    fn output_is_acknowledged_only_once_it_is_written() {
+        let (mut collector, now) = (Collector::default(), Instant::now());
+        let delivery = collector.receive(now, A, segment(0..3)).unwrap();
+        assert!(collector.receive(now, A, segment(0..3)).is_none());
+        assert_eq!(
+            receipts(&mut collector)[&A],
+            Receipt {
+                received: 3,
+                ..Receipt::default()
+            }
+        );
+        collector.written(now, A, delivery.end);
+        assert_eq!(receipts(&mut collector)[&A].written, 3);
+    }
+
+    #[test]
+    fn a_gap_is_reported_and_nothing_past_it_delivered() {
+        let (mut collector, now) = (Collector::default(), Instant::now());
+        collector.resume(A, 2);
+        assert!(collector.receive(now, A, segment(4..6)).is_none());
+        let receipt = receipts(&mut collector)[&A];
+        assert!(receipt.gap && receipt.received == 2);
+        let delivery = collector.receive(now, A, segment(0..6)).unwrap();
+        assert_eq!(
+            (delivery.offset, delivery.chunks),
+            (2, segment(2..6).chunks)
+        );
+    }
+
+    #[test]
+    fn credit_waits_for_the_writer() {
+        let (mut collector, now) = (Collector::default(), Instant::now());
+        collector.receive(
+            now,
+            A,
+            Segment {
+                wanted: BUDGET_BYTES,
+                ..segment(0..100)
+            },
+        );
+        // However long the writer takes, credit that is in use does not lapse.
+        let later = now + 10 * CREDIT_LIFETIME;
+        collector.receive(later, B, request(100));
+        let granted = receipts(&mut collector);
+        assert_eq!((granted[&A].limit, granted[&B].limit), (BUDGET_BYTES, 0));
+        collector.written(later, A, 100);
+        assert_eq!(receipts(&mut collector)[&B].limit, 100);
+    }
+
+    #[test]
+    fn a_dead_nodes_credit_returns_to_the_budget() {
+        let (mut collector, now) = (Collector::default(), Instant::now());
+        collector.receive(now, A, request(BUDGET_BYTES));
+        collector.receive(now, B, request(100));
+        assert_eq!(receipts(&mut collector)[&B].limit, 0);
+        collector.receive(now + CREDIT_LIFETIME, B, request(100));
+        assert_eq!(receipts(&mut collector)[&B].limit, 100);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn segments_in_any_order_give_each_stream_once(sent in vec((0..3u32, 0..20u8, 0..8u8), 0..60)) {
+            let (mut collector, now) = (Collector::default(), Instant::now());
+            let mut streams = vec![Vec::new(); 3];
+            let last_tries = (0..3).map(|node| (node, 0, 30));
+            for (node, start, length) in sent.into_iter().chain(last_tries) {
+                if let Some(delivery) = collector.receive(now, NodeId(node), segment(start..start + length)) {
+                    let stream = &mut streams[node as usize];
+                    prop_assert_eq!(delivery.offset, stream.len() as u64);
+                    stream.extend(delivery.chunks);
+                    prop_assert_eq!(delivery.end, stream.len() as u64);
+                }
+            }
+            prop_assert_eq!(streams, vec![segment(0..30).chunks; 3]);
+        }
+
+        #[test]
+        fn credit_stays_within_the_budget_and_reaches_everyone(wants in vec(1..1u64 << 20, 1..40)) {
+            let (mut collector, now) = (Collector::default(), Instant::now());
+            for (node, &wanted) in wants.iter().enumerate() {
+                collector.receive(now, NodeId(node as u32), request(wanted));
+            }
+            let mut served = 0;
+            for _ in &wants {
+                let granted = receipts(&mut collector);
+                let credit: u64 = granted.values().map(|receipt| receipt.limit - receipt.written).sum();
+                prop_assert!(credit <= BUDGET_BYTES);
+                served += credit;
+                for (node, receipt) in granted {
+                    collector.written(now, node, receipt.limit);
+                }
+            }
+            prop_assert_eq!(served, wants.iter().sum::<u64>());
         }
     }
 }

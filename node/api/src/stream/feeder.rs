@@ -55,7 +55,11 @@ impl Feeder {
         let before = (self.pieces.len(), self.written);
         self.closed |= closed;
         self.written = self.written.max(written.min(self.length));
-        while self.pieces.pop_front_if(|(offset, _)| *offset < received || self.closed).is_some() {
+        while self
+            .pieces
+            .pop_front_if(|(offset, _)| *offset < received || self.closed)
+            .is_some()
+        {
             self.sent = self.sent.saturating_sub(1);
         }
         if before != (self.pieces.len(), self.written) || self.closed {
@@ -80,11 +84,19 @@ impl Feeder {
             self.resend_at.get_or_insert(now + RESEND_AFTER);
         }
         if std::mem::take(&mut self.probe) {
-            return Some(Body::Input { offset: self.length, bytes: Bytes::new(), end: false });
+            return Some(Body::Input {
+                offset: self.length,
+                bytes: Bytes::new(),
+                end: false,
+            });
         }
         let (offset, bytes) = self.pieces.get(self.sent).cloned()?;
         self.sent += 1;
-        Some(Body::Input { offset, end: bytes.is_empty(), bytes })
+        Some(Body::Input {
+            offset,
+            end: bytes.is_empty(),
+            bytes,
+        })
     }
 
     /// When to call [`Self::poll_message`] again.
@@ -94,5 +106,106 @@ impl Feeder {
 
     fn is_waiting(&self) -> bool {
         !self.closed && (!self.pieces.is_empty() || self.written < self.length)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    /// The offset, length and end mark of each message that is due.
+    fn drain(feeder: &mut Feeder, now: Instant) -> Vec<(u64, usize, bool)> {
+        let summary = |body| match body {
+            Body::Input { offset, bytes, end } => (offset, bytes.len(), end),
+            other => panic!("{other:?} is not input"),
+        };
+        std::iter::from_fn(|| feeder.poll_message(now))
+            .map(summary)
+            .collect()
+    }
+
+    #[test]
+    fn what_is_not_received_is_sent_again() {
+        let (mut feeder, now) = (Feeder::default(), Instant::now());
+        feeder.push(vec![0; PIECE_BYTES + 1].into());
+        feeder.end();
+        let rest = [
+            (PIECE_BYTES as u64, 1, false),
+            (PIECE_BYTES as u64 + 1, 0, true),
+        ];
+        assert_eq!(
+            drain(&mut feeder, now),
+            [(0, PIECE_BYTES, false), rest[0], rest[1]]
+        );
+        feeder.handle_receipt(0, PIECE_BYTES as u64, false);
+        assert_eq!(drain(&mut feeder, now), []);
+        assert_eq!(feeder.poll_timeout(), Some(now + RESEND_AFTER));
+        assert_eq!(drain(&mut feeder, now + RESEND_AFTER), rest);
+    }
+
+    #[test]
+    fn a_full_window_is_probed_until_the_task_reads() {
+        let (mut feeder, now) = (Feeder::default(), Instant::now());
+        feeder.push(vec![0; WINDOW_BYTES as usize].into());
+        drain(&mut feeder, now);
+        feeder.handle_receipt(0, WINDOW_BYTES, false);
+        assert!(!feeder.has_room());
+        assert_eq!(drain(&mut feeder, now), []);
+        assert_eq!(
+            drain(&mut feeder, now + RESEND_AFTER),
+            [(WINDOW_BYTES, 0, false)]
+        );
+        feeder.handle_receipt(WINDOW_BYTES, WINDOW_BYTES, false);
+        assert_eq!(drain(&mut feeder, now + RESEND_AFTER), []);
+        assert!(feeder.has_room() && feeder.poll_timeout().is_none());
+    }
+
+    #[test]
+    fn a_task_that_closes_its_input_is_sent_no_more() {
+        let (mut feeder, now) = (Feeder::default(), Instant::now());
+        feeder.push("unread".into());
+        drain(&mut feeder, now);
+        feeder.handle_receipt(0, 0, true);
+        feeder.resend();
+        assert_eq!(drain(&mut feeder, now), []);
+        assert!(!feeder.has_room() && feeder.poll_timeout().is_none());
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn input_arrives_whole_over_a_lossy_path(
+            pieces in vec("[a-z]{1,4}", 0..12),
+            losses in vec(any::<bool>(), 0..60),
+        ) {
+            let (mut feeder, mut now) = (Feeder::default(), Instant::now());
+            pieces.iter().for_each(|piece| feeder.push(piece.clone().into()));
+            feeder.end();
+            let mut losses = losses.into_iter();
+            let (mut arrived, mut closed) = (Vec::new(), false);
+            for _ in 0..100 {
+                while let Some(Body::Input { offset, bytes, end }) = feeder.poll_message(now) {
+                    if losses.next() != Some(true) && offset == arrived.len() as u64 {
+                        arrived.extend_from_slice(&bytes);
+                        closed |= end;
+                    }
+                    if losses.next() != Some(true) {
+                        feeder.handle_receipt(arrived.len() as u64, arrived.len() as u64, closed);
+                    }
+                }
+                now = feeder.poll_timeout().unwrap_or(now);
+            }
+            prop_assert_eq!(arrived, pieces.concat().into_bytes());
+            prop_assert!(closed && feeder.poll_timeout().is_none());
+        }
     }
 }

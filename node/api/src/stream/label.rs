@@ -36,3 +36,61 @@ impl Labeller {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn labelled<'a>(writes: impl IntoIterator<Item = (u32, Channel, &'a str)>) -> String {
+        let (mut labeller, mut out) = (Labeller::default(), Vec::new());
+        for (task, channel, text) in writes {
+            let chunk = Chunk {
+                task,
+                channel,
+                bytes: text.to_owned().into(),
+            };
+            labeller.label(&task.to_string(), &chunk, &mut out);
+        }
+        labeller.finish(&mut out);
+        String::from_utf8(out).unwrap()
+    }
+
+    #[test]
+    fn a_line_in_pieces_gets_one_label() {
+        let writes = ["a", "b\n\nc", "d\r\n"].map(|text| (3, Channel::Stdout, text));
+        assert_eq!(labelled(writes), "3: ab\n3: \n3: cd\r\n");
+    }
+
+    #[test]
+    fn another_author_ends_an_unfinished_line() {
+        let writes = [
+            (0, Channel::Stdout, "a"),
+            (1, Channel::Stdout, "b"),
+            (1, Channel::Stderr, "c"),
+        ];
+        assert_eq!(labelled(writes), "0: a\n1: b\n1: c\n");
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn every_byte_stands_under_its_authors_label(writes in vec((0..3u32, "[a-c\\n]{1,6}"), 0..20)) {
+            let output = labelled(writes.iter().map(|(task, text)| (*task, Channel::Stdout, text.as_str())));
+            prop_assert!(output.lines().all(|line| line.get(1..3) == Some(": ")));
+            for task in 0..3 {
+                let written: String = writes.iter().filter(|write| write.0 == task).map(|write| &*write.1).collect();
+                let shown: String = output.lines().filter_map(|line| line.strip_prefix(&format!("{task}: "))).collect();
+                prop_assert_eq!(shown, written.replace('\n', ""));
+            }
+        }
+    }
+}
