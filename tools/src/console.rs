@@ -84,7 +84,7 @@ pub fn escape(text: &str) -> String {
 pub fn local_time(time: Timestamp) -> String {
     match jiff::Timestamp::from_microsecond(time.0) {
         Ok(time) => time
-            .to_zoned(jiff::tz::TimeZone::system())
+            .to_zoned_datetime(jiff::tz::TimeZone::system())
             .strftime("%F %T%.3f")
             .to_string(),
         Err(_) => "out of range".to_owned(),
