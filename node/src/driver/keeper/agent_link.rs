@@ -17,7 +17,7 @@ use tokio::sync::mpsc;
 use crate::driver::Error;
 use crate::driver::local::{self, KEEPER_SOCKET, MAX_KEEPER_QUEUE_BYTES};
 use crate::driver::process::sleep_until;
-use crate::keeper::Input;
+use crate::keeper::io::Input;
 
 /// Past this many unhandled frames, the agent waits.
 const MAX_UNREAD_FRAMES: usize = 64;

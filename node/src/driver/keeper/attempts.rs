@@ -20,7 +20,7 @@ use super::spawn::{Program, Spawner};
 use super::{files, procfs, syscalls};
 use crate::driver::Error;
 use crate::driver::process::{Inheritance, sleep_until};
-use crate::keeper::{FileWrites, Input, Spawn, SpawnError, Task};
+use crate::keeper::io::{FileWrites, Input, Spawn, SpawnError, Task};
 
 /// Past this many unhandled reports, pipes take turns. So many reads may also follow a pause.
 const MAX_UNREAD_REPORTS: usize = 8;

@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 
 use super::attempts::Report;
-use crate::keeper::{FileWrites, Input};
+use crate::keeper::io::{FileWrites, Input};
 
 /// Carries out each batch in turn, on a thread that no other attempt waits for.
 pub async fn write(

@@ -24,7 +24,8 @@ use self::agent_link::AgentLink;
 use self::attempts::Attempts;
 use super::Error;
 use super::process::{self, sleep_until};
-use crate::keeper::{Keeper, Output};
+use crate::keeper::Keeper;
+use crate::keeper::io::Output;
 
 /// Holds the id of the running keeper. If a new keeper finds it, the last one was killed.
 const ID_FILE: &str = "keeper.id";

@@ -11,7 +11,7 @@ use tokio::net::unix::pipe;
 use tokio::sync::{mpsc, watch};
 
 use super::attempts::Report;
-use crate::keeper::{Input, MAX_READ_BYTES};
+use crate::keeper::io::{Input, MAX_READ_BYTES};
 
 /// The most that an unprivileged process can make a pipe hold. A pipe that yields more after the
 /// sweep has a writer that escaped it, and is closed.

@@ -22,7 +22,7 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::{ForkResult, Pid, chdir, fork, getpid, getppid, setsid};
 
 use crate::driver::process::Inheritance;
-use crate::keeper::{Spawn, SpawnError};
+use crate::keeper::io::{Spawn, SpawnError};
 
 /// Where a child keeps the pipe for its failure: right after its standard streams.
 const FAILURE_FD: i32 = 3;

@@ -9,7 +9,7 @@ use banyan_sched::{AttemptId, Exit, JobId, Limit};
 use nix::unistd::Pid;
 
 use super::*;
-use crate::keeper::{FileWrites, Input, Spawn, SpawnError, Task};
+use crate::keeper::io::{FileWrites, Input, Spawn, SpawnError, Task};
 
 const A: AttemptId = AttemptId {
     job: JobId(1),
