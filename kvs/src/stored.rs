@@ -44,6 +44,9 @@ pub struct Stored {
 }
 
 impl Stored {
+    /// The term of a log in which nobody has yet stood for election.
+    pub const FOUNDING_TERM: u64 = FIRST_TERM;
+
     /// The log of a founder. Founders that are given the same `voters` agree.
     ///
     /// It begins at a checkpoint, so that a later member needs a snapshot, and learns the
