@@ -1,0 +1,97 @@
+//! The end of a run: asking the instance for all that it was given, as a user would.
+
+use std::time::Duration;
+
+use banyan_api::message::{Await, Query, Request, Response};
+use banyan_api::view::JobInfo;
+use banyan_sched::JobId;
+
+use super::{Invariant, Verdict};
+use crate::program::Transcript;
+use crate::{Net, millis, secs};
+
+/// Long enough for several graces of a lost node, and a queue behind them.
+const JOBS_DEADLINE: Duration = secs(600);
+const POLL_INTERVAL: Duration = millis(500);
+
+impl Net {
+    /// To be called when faults have stopped. Waits until the instance has settled and all jobs
+    /// and commands have ended, then reads back every job, output, value and drain.
+    pub fn audit(&mut self) -> Verdict {
+        self.settle()?;
+        let deadline = self.now() + JOBS_DEADLINE;
+        while let Some(unfinished) = self.unfinished()? {
+            Invariant::Recovery.require(self.now() < deadline, || unfinished)?;
+            self.run_for(POLL_INTERVAL)?;
+        }
+        let listing = self.jobs(true)?;
+        self.shared.ledger.jobs.check_listing(&listing)?;
+        listing
+            .iter()
+            .try_for_each(|info| self.audit_output(info))?;
+        for key in self.shared.ledger.registers.stored_keys() {
+            self.call(Request::Query(Query::Get(key)))?;
+        }
+        self.nodes()?;
+        self.settle().map(drop)
+    }
+
+    fn unfinished(&mut self) -> Verdict<Option<String>> {
+        if let Some(info) = self.jobs(false)?.first() {
+            return Ok(Some(format!(
+                "job {} stays {:?}: {:?}",
+                info.id, info.state, info.reason
+            )));
+        }
+        let mut commands = self.commands.iter().enumerate();
+        if let Some((id, command)) = commands.find(|(_, command)| command.outcome.is_none()) {
+            return Ok(Some(format!(
+                "command {id} never ends: {:.300}",
+                format!("{:?}", command.request)
+            )));
+        }
+        let held = self
+            .running()
+            .find_map(|node| Some((node, self.machines[node].held_attempt()?)));
+        Ok(held.map(|(node, attempt)| format!("n{node} never lets go of {attempt}")))
+    }
+
+    fn audit_output(&mut self, info: &JobInfo) -> Verdict {
+        let bytes = match self.shared.ledger.jobs.submission_of(info) {
+            Some(job) if job.to_file => self
+                .shared
+                .files
+                .get(format!("/{}", info.id).as_bytes())
+                .cloned()
+                .unwrap_or_default(),
+            Some(job) if !job.has_client() && job.program.lines > 0 => self.logs(info.id)?,
+            _ => return Ok(()),
+        };
+        let mut transcript = Transcript::default();
+        transcript
+            .add_lines(info.id, &bytes)
+            .map_err(|why| Invariant::WholeOutput.broken(why))?;
+        self.shared.ledger.tasks.check_output(info, &transcript)
+    }
+
+    fn logs(&mut self, job: JobId) -> Verdict<Vec<u8>> {
+        let (mut bytes, mut from) = (Vec::new(), 0);
+        loop {
+            let response = self.call(Request::Await(Await::Logs {
+                job: job.into(),
+                from,
+                follow: false,
+            }))?;
+            let Response::Logs(page) = response else {
+                panic!("{response:?} is no page of logs")
+            };
+            page.chunks
+                .iter()
+                .for_each(|chunk| bytes.extend_from_slice(&chunk.bytes));
+            if !page.more {
+                return Ok(bytes);
+            }
+            from = page.next;
+        }
+    }
+}

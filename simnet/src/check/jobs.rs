@@ -1,0 +1,119 @@
+//! Submissions, and what clients have been told of the jobs that came of them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use banyan_api::view::JobInfo;
+use banyan_sched::{Cause, JobId, JobKind, JobState};
+
+use super::tasks::Tasks;
+use super::{Invariant, Verdict, names};
+use crate::Job;
+use crate::job::Tag;
+
+#[derive(Default)]
+pub(crate) struct Jobs {
+    /// Those that were not refused.
+    submitted: BTreeMap<Tag, Job>,
+    acknowledged: BTreeMap<JobId, Tag>,
+    /// The first report of each job's end.
+    ends: BTreeMap<JobId, JobInfo>,
+    /// Jobs and arrays that a user has cancelled or signalled.
+    pub disturbed: BTreeSet<JobId>,
+    /// Nodes that have lost their tasks, or that an operator gave up on.
+    pub harmed: BTreeSet<String>,
+    /// Whether a node may have been out of reach for longer than a job waits for it.
+    pub grace_may_have_run_out: bool,
+}
+
+impl Jobs {
+    pub fn submit(&mut self, tag: Tag, job: Job) {
+        self.submitted.insert(tag, job);
+    }
+
+    pub fn refuse(&mut self, tag: Tag) {
+        self.submitted.remove(&tag);
+    }
+
+    pub fn acknowledge(&mut self, tag: Tag, id: JobId) -> Verdict {
+        let earlier = self.acknowledged.insert(id, tag);
+        Invariant::NothingLost.require(earlier.is_none(), || {
+            format!("two submissions were given the id {id}")
+        })
+    }
+
+    pub fn submission_of(&self, info: &JobInfo) -> Option<&Job> {
+        self.submitted.get(&info.name.parse().ok()?)
+    }
+
+    /// Judges what a client is told of a job.
+    pub fn observe(&mut self, info: &JobInfo, tasks: &Tasks) -> Verdict {
+        let id = info.id;
+        let job = self.submission_of(info);
+        let job = job.ok_or_else(|| {
+            Invariant::OnlyOnce.broken(format!("job {id} exists, but was refused"))
+        })?;
+        let may_repeat = job.kind == JobKind::Background { requeue: true };
+        Invariant::OnlyOnce.require(may_repeat || info.attempt <= 1, || {
+            format!("job {id} was requeued")
+        })?;
+        if !info.state.has_ended() {
+            return Ok(());
+        }
+        tasks.check_status(info)?;
+        Invariant::TrueStatus.require(self.has_excuse(job, info), || {
+            format!(
+                "job {id} on {} is {:?} for no reason: {:?}",
+                info.nodelist, info.state, info.reason
+            )
+        })?;
+        let first = self.ends.entry(id).or_insert_with(|| info.clone());
+        Invariant::NothingLost.require(first == info, || format!("{first:?} has become {info:?}"))
+    }
+
+    /// Judges a listing of all jobs, made when no submission is under way.
+    pub fn check_listing(&self, listing: &[JobInfo]) -> Verdict {
+        let mut batches = BTreeMap::<&str, (JobId, u32)>::new();
+        for info in listing {
+            let id = batch_of(info);
+            let (first, members) = batches.entry(&info.name).or_insert((id, 0));
+            Invariant::OnlyOnce.require(*first == id, || {
+                format!("one submission became jobs {first} and {id}")
+            })?;
+            *members += 1;
+        }
+        self.acknowledged.iter().try_for_each(|(&id, tag)| {
+            let Some(job) = self
+                .submitted
+                .get(tag)
+                .filter(|job| job.kind != JobKind::Exec)
+            else {
+                return Ok(());
+            };
+            let is_whole = batches.get(&*tag.to_string()) == Some(&(id, job.array.unwrap_or(1)));
+            Invariant::NothingLost.require(is_whole, || {
+                format!("job {id} was acknowledged, but is not listed")
+            })
+        })
+    }
+
+    fn has_excuse(&self, job: &Job, info: &JobInfo) -> bool {
+        match (info.state, info.cause) {
+            (JobState::Cancelled, _) => {
+                job.has_client() || self.disturbed.contains(&batch_of(info))
+            }
+            (JobState::Timeout, _) => job.time_limit.is_some(),
+            (_, Some(Cause::Launch)) => job.program.is_missing,
+            (_, Some(Cause::NodeLost)) => {
+                self.grace_may_have_run_out
+                    || names(&info.nodelist)
+                        .iter()
+                        .any(|name| self.harmed.contains(name))
+            }
+            _ => true,
+        }
+    }
+}
+
+fn batch_of(info: &JobInfo) -> JobId {
+    info.array.map_or(info.id, |(array, _)| array)
+}

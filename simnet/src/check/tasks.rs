@@ -1,0 +1,140 @@
+//! Every task that has ever started, and how it ended.
+
+use std::collections::BTreeMap;
+
+use banyan_api::view::JobInfo;
+use banyan_sched::{AttemptId, Cause, Exit, JobId, JobState};
+
+use super::{Invariant, Verdict};
+use crate::Node;
+use crate::job::Tag;
+use crate::program::{TaskId, Transcript};
+
+/// One node's tasks of an attempt, as its keeper starts them.
+pub(crate) struct Launch<'a> {
+    pub node: Node,
+    pub attempt: AttemptId,
+    pub tag: Tag,
+    /// The job's index, if it is in an array.
+    pub member: Option<usize>,
+    pub ranks: &'a [u32],
+    pub cores_per_task: u32,
+}
+
+#[derive(Default)]
+pub(crate) struct Tasks {
+    started: BTreeMap<TaskId, Task>,
+    busy_cores: BTreeMap<Node, u32>,
+    /// The job that each submission, or member of one, turned into.
+    jobs: BTreeMap<(Tag, Option<usize>), JobId>,
+}
+
+struct Task {
+    node: Node,
+    cores: u32,
+    /// Its end and how much it wrote, unless it runs or was lost with its keeper.
+    end: Option<(Exit, u64)>,
+}
+
+impl Tasks {
+    pub fn count(&self) -> usize {
+        self.started.len()
+    }
+
+    pub fn start(&mut self, launch: &Launch, node_cores: u32) -> Verdict {
+        let &Launch {
+            node,
+            attempt,
+            tag,
+            cores_per_task: cores,
+            ..
+        } = launch;
+        let job = *self.jobs.entry((tag, launch.member)).or_insert(attempt.job);
+        Invariant::OnlyOnce.require(job == attempt.job, || {
+            format!("one submission ran as jobs {job} and {}", attempt.job)
+        })?;
+        let busy = self.busy_cores.entry(node).or_default();
+        for &rank in launch.ranks {
+            let earlier = self.started.insert(
+                TaskId { attempt, rank },
+                Task {
+                    node,
+                    cores,
+                    end: None,
+                },
+            );
+            Invariant::OnlyOnce.require(earlier.is_none(), || {
+                format!("rank {rank} of {attempt} started again, on n{node}")
+            })?;
+            *busy += cores;
+        }
+        Invariant::NoCoreTwice.require(*busy <= node_cores, || {
+            format!("with {attempt}, n{node} runs tasks for {busy} of {node_cores} cores")
+        })
+    }
+
+    pub fn end(&mut self, id: TaskId, exit: Exit, bytes: u64) {
+        self.lose(id);
+        self.started
+            .entry(id)
+            .and_modify(|task| task.end = Some((exit, bytes)));
+    }
+
+    pub fn lose(&mut self, id: TaskId) {
+        if let Some(task) = self.started.get(&id) {
+            self.busy_cores
+                .entry(task.node)
+                .and_modify(|busy| *busy -= task.cores);
+        }
+    }
+
+    /// Fails if a job is said to have ended as its tasks did, and they did otherwise.
+    pub fn check_status(&self, info: &JobInfo) -> Verdict {
+        let mut worst = None;
+        for (id, end) in self.ends(info) {
+            let unfinished = || {
+                format!(
+                    "job {} is {:?}, but its rank {} has not ended",
+                    info.id, info.state, id.rank
+                )
+            };
+            let (exit, _) = end.ok_or_else(|| Invariant::TrueStatus.broken(unfinished()))?;
+            worst = Exit::worse(worst, Some(exit));
+        }
+        let is_true = worst.is_none_or(|worst| {
+            Some(worst) == info.exit && (worst.status() == 0) == (info.state == JobState::Completed)
+        });
+        Invariant::TrueStatus.require(is_true, || {
+            format!(
+                "job {} is {:?} with {:?}, but its tasks gave {worst:?}",
+                info.id, info.state, info.exit
+            )
+        })
+    }
+
+    /// Fails if a job ended as its tasks did, and its receiver lacks some of what they wrote.
+    pub fn check_output(&self, info: &JobInfo, transcript: &Transcript) -> Verdict {
+        self.ends(info).try_for_each(|(id, end)| {
+            let (written, received) = (end.map_or(0, |(_, bytes)| bytes), transcript.bytes_of(id));
+            Invariant::WholeOutput.require(written == received, || {
+                format!(
+                    "rank {} of {} wrote {written} bytes, of which {received} arrived",
+                    id.rank, id.attempt
+                )
+            })
+        })
+    }
+
+    /// The tasks of the job's last attempt, if nothing but they decided its end.
+    fn ends(&self, info: &JobInfo) -> impl Iterator<Item = (TaskId, Option<(Exit, u64)>)> {
+        let is_own_end = info.state == JobState::Completed
+            || matches!(info.cause, Some(Cause::Exit | Cause::Signal));
+        let attempt = AttemptId {
+            job: info.id,
+            number: info.attempt,
+        };
+        let ids =
+            (0..if is_own_end { info.tasks } else { 0 }).map(move |rank| TaskId { attempt, rank });
+        ids.map(|id| (id, self.started.get(&id).and_then(|task| task.end)))
+    }
+}

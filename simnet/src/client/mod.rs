@@ -1,0 +1,269 @@
+//! A model of one command of a user. It speaks the real messages of the agents' sockets.
+
+mod link;
+mod streams;
+
+use std::time::{Duration, Instant};
+
+use banyan_api::message::{
+    self, Await, Call, CallId, FromAgent, Position, Progress, Query, Reply, Request, Response,
+    ToAgent,
+};
+use banyan_api::stream::StreamMessage;
+use banyan_node::core::ClientId;
+use banyan_overlay::frame;
+use banyan_sched::{JobId, NodeId};
+use bytes::Bytes;
+
+use self::link::Link;
+use self::streams::Streams;
+use crate::agenda::{self, millis};
+use crate::machine::Machine;
+use crate::net::Shared;
+use crate::program::Transcript;
+use crate::{Invariant, Job, Node, Time};
+
+/// How often a client looks at its timers, and tries one more agent while it has none.
+const TICK: Duration = millis(250);
+
+/// Names a command that has been begun.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Id(pub(crate) usize);
+
+pub(crate) enum Event {
+    Tick,
+    Frame(ClientId, Bytes),
+    Closed(ClientId),
+}
+
+/// Why a command has no response.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Failure {
+    /// The instance answered with this.
+    Error(message::Error),
+    /// No agent spoke for as long as a client waits.
+    NoAgent,
+    /// The client itself was killed.
+    Killed,
+}
+
+pub(crate) struct Surroundings<'a> {
+    pub shared: &'a mut Shared,
+    pub machines: &'a mut [Machine],
+}
+
+impl Surroundings<'_> {
+    fn now(&self) -> Time {
+        self.shared.agenda.now()
+    }
+
+    fn instant(&self) -> Instant {
+        self.shared.origin + self.now()
+    }
+}
+
+/// A command, as far as it has come.
+pub struct Command {
+    /// How it ended. For a foreground job, that is the job's end.
+    pub outcome: Option<Result<Response, Failure>>,
+    /// The id that its submission was given.
+    pub job_id: Option<JobId>,
+    /// The news that it has had.
+    pub progress: Vec<Progress>,
+    pub(crate) request: Request,
+    pub(crate) job: Option<Job>,
+    pub(crate) began: Time,
+    pub(crate) transcript: Transcript,
+    id: Id,
+    link: Link,
+    /// A change is preceded by a query for its `since`, and a foreground job followed by an attach.
+    call: Call,
+    streams: Option<Streams>,
+    /// Stream messages that overtook the job's id.
+    early: Vec<(NodeId, StreamMessage)>,
+}
+
+fn new_call(shared: &mut Shared, since: Position, request: Request) -> Call {
+    Call {
+        id: CallId(shared.rng.u64(..), shared.rng.u64(..)),
+        since,
+        request,
+    }
+}
+
+impl Command {
+    pub(crate) fn new(
+        shared: &mut Shared,
+        id: Id,
+        sockets: Vec<Node>,
+        request: Request,
+        job: Option<Job>,
+    ) -> Self {
+        let now = shared.agenda.now();
+        shared
+            .agenda
+            .plan(now, agenda::Event::Client(id, Event::Tick));
+        let first = if let Request::Change(_) = request {
+            Request::Query(Query::Position)
+        } else {
+            request.clone()
+        };
+        Self {
+            outcome: None,
+            job_id: None,
+            progress: Vec::new(),
+            request,
+            job,
+            began: now,
+            transcript: Transcript::default(),
+            id,
+            link: Link::new(now, id, sockets),
+            call: new_call(shared, Position::default(), first),
+            streams: None,
+            early: Vec::new(),
+        }
+    }
+
+    /// How much output of its foreground job it has received.
+    pub fn output_bytes(&self) -> u64 {
+        self.transcript.total_bytes()
+    }
+
+    /// The trouble that it has been told of.
+    pub fn notices(&self) -> impl Iterator<Item = &str> {
+        self.progress.iter().filter_map(|news| {
+            if let Progress::Notice(text) = news {
+                Some(&**text)
+            } else {
+                None
+            }
+        })
+    }
+
+    pub(crate) fn handle(&mut self, around: &mut Surroundings, event: Event) {
+        match event {
+            _ if self.outcome.is_some() => return,
+            Event::Tick if self.link.tick(around) => {
+                around.shared.agenda.plan(
+                    around.now() + TICK,
+                    agenda::Event::Client(self.id, Event::Tick),
+                );
+            }
+            Event::Tick => return self.end(around, Err(Failure::NoAgent)),
+            Event::Closed(connection) => self.link.handle_closed(around, connection),
+            Event::Frame(connection, frame) if self.link.hear(around, connection) => {
+                self.handle_message(
+                    around,
+                    frame::decode(&frame).expect("an agent's frame decodes"),
+                );
+            }
+            Event::Frame(..) => {}
+        }
+        while let Some((node, message)) = self
+            .streams
+            .as_mut()
+            .and_then(|streams| streams.poll_message(around.instant()))
+        {
+            self.link.send(around, &ToAgent::Stream(node, message));
+        }
+    }
+
+    pub(crate) fn end(&mut self, around: &mut Surroundings, outcome: Result<Response, Failure>) {
+        if self.outcome.is_none() {
+            self.link.close(around);
+            (self.outcome, self.streams) = (Some(outcome), None);
+            let verdict = around
+                .shared
+                .ledger
+                .end(around.shared.agenda.now(), self.id, self);
+            around.shared.judge(verdict);
+        }
+    }
+
+    fn handle_message(&mut self, around: &mut Surroundings, message: FromAgent) {
+        if matches!(message, FromAgent::Greeting { .. } | FromAgent::Rerouted) {
+            self.streams
+                .iter_mut()
+                .for_each(|streams| streams.feeder.resend());
+        }
+        match message {
+            FromAgent::Greeting { .. } => {
+                if around.shared.renews_call_ids {
+                    self.call = new_call(around.shared, self.call.since, self.call.request.clone());
+                }
+                self.send_call(around);
+            }
+            FromAgent::Refusal(why) => {
+                self.end(around, Err(Failure::Error(message::Error::refused(why))))
+            }
+            FromAgent::Progress(id, progress) if id == self.call.id => {
+                if let (Progress::Started { first_node }, Some(streams)) =
+                    (&progress, &mut self.streams)
+                {
+                    streams.first_node = Some(*first_node);
+                }
+                self.progress.push(progress);
+            }
+            FromAgent::Reply(reply) if reply.id == self.call.id => {
+                self.link.confirm(around);
+                self.handle_reply(around, reply);
+            }
+            FromAgent::Stream(node, message) => {
+                self.link.confirm(around);
+                self.handle_stream(around, node, message);
+            }
+            FromAgent::Progress(..)
+            | FromAgent::Reply(_)
+            | FromAgent::Heartbeat
+            | FromAgent::Rerouted => {}
+        }
+    }
+
+    fn handle_reply(
+        &mut self,
+        around: &mut Surroundings,
+        Reply {
+            position, result, ..
+        }: Reply,
+    ) {
+        let next = match (result, &self.call.request, &self.request) {
+            (Ok(_), Request::Query(_), Request::Change(_)) => self.request.clone(),
+            (Ok(response @ Response::Submitted { id, .. }), ..) => {
+                self.job_id = Some(id);
+                let verdict = around.shared.ledger.jobs.acknowledge(self.id.0, id);
+                around.shared.judge(verdict);
+                let Some(job) = self.job.as_ref().filter(|job| job.has_client()) else {
+                    return self.end(around, Ok(response));
+                };
+                self.streams = Some(Streams::new(id, &job.program));
+                for (node, message) in std::mem::take(&mut self.early) {
+                    self.handle_stream(around, node, message);
+                }
+                Request::Await(Await::Attach { job: id, serial: 0 })
+            }
+            (result, ..) => return self.end(around, result.map_err(Failure::Error)),
+        };
+        self.call = new_call(around.shared, position, next);
+        self.send_call(around);
+    }
+
+    fn handle_stream(&mut self, around: &mut Surroundings, node: NodeId, message: StreamMessage) {
+        let Some(streams) = &mut self.streams else {
+            return self.early.push((node, message));
+        };
+        let verdict = streams.receive(around.instant(), node, message, &mut self.transcript);
+        around
+            .shared
+            .judge(verdict.map_err(|why| Invariant::WholeOutput.broken(why)));
+    }
+
+    fn send_call(&mut self, around: &mut Surroundings) {
+        if self
+            .link
+            .send(around, &ToAgent::Call(Box::new(self.call.clone())))
+            && let Request::Await(Await::Attach { serial, .. }) = &mut self.call.request
+        {
+            *serial += 1;
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Jobs for the simulated instance to run.
+
+use std::time::Duration;
+
+use banyan_sched::{JobKind, JobSpec, Process, Shape, Submission};
+
+use crate::{Node, Program, name_of};
+
+/// The variables by which a task knows its program, its submission, and the cores that it holds.
+pub(crate) const PROGRAM_VARIABLE: &str = "SIM_PROGRAM";
+pub(crate) const TAG_VARIABLE: &str = "SIM_TAG";
+pub(crate) const CORES_VARIABLE: &str = "SIM_CORES";
+
+/// Tells one submission from another, whatever ids the instance gives them.
+pub(crate) type Tag = usize;
+
+/// What a user would submit. By default it is one task in the background, and may be requeued.
+#[derive(Clone, Debug, Default)]
+pub struct Job {
+    /// What each task does.
+    pub program: Program,
+    /// How it is run.
+    pub kind: JobKind,
+    /// What it needs.
+    pub shape: Shape,
+    /// How long an attempt may run.
+    pub time_limit: Option<Duration>,
+    /// Whether its output goes to a file, on a file system that all nodes share.
+    pub to_file: bool,
+    /// How many members it has, if it is an array.
+    pub array: Option<u32>,
+}
+
+impl Job {
+    /// One task of `program`.
+    pub fn of(program: Program) -> Self {
+        Self {
+            program,
+            ..Self::default()
+        }
+    }
+
+    /// With one task on each of these nodes.
+    pub fn on(mut self, nodes: &[Node]) -> Self {
+        self.shape.hosts = Some(
+            nodes
+                .iter()
+                .map(|&node| name_of(node))
+                .collect::<Vec<_>>()
+                .join(","),
+        );
+        self.across(nodes.len())
+    }
+
+    /// With one task on each of any `count` nodes.
+    pub fn across(mut self, count: usize) -> Self {
+        self.shape.nodes = Some(count as u32);
+        self
+    }
+
+    /// With its output sent to the client, as `run` has it.
+    pub fn in_foreground(self) -> Self {
+        Self {
+            kind: JobKind::Foreground,
+            ..self
+        }
+    }
+
+    pub(crate) fn has_client(&self) -> bool {
+        !matches!(self.kind, JobKind::Background { .. })
+    }
+
+    pub(crate) fn to_submission(&self, tag: Tag) -> Submission {
+        let cores = if self.kind == JobKind::Exec {
+            0
+        } else {
+            self.shape.cores_per_task
+        };
+        let process = Process {
+            command: vec!["task".into()],
+            directory: "/".into(),
+            output: self.to_file.then(|| "%j".into()),
+            ..Process::default()
+        };
+        let (kind, shape, time_limit) = (self.kind, self.shape.clone(), self.time_limit);
+        Submission {
+            spec: JobSpec {
+                name: tag.to_string(),
+                kind,
+                shape,
+                time_limit,
+                process,
+            },
+            environment: vec![
+                (PROGRAM_VARIABLE.into(), self.program.to_variable()),
+                (TAG_VARIABLE.into(), tag.to_string().into()),
+                (CORES_VARIABLE.into(), cores.to_string().into()),
+            ],
+            array: self.array.map(|members| (0..members).collect()),
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! Runs the production agent and keeper in virtual time.
+//!
+//! Only the network, disks, clocks, tasks and clients are models. A run depends on nothing but its
+//! seed, so whatever it finds can be replayed. Start with [`Net`].
+//!
+//! ```
+//! use banyan_simnet::Net;
+//!
+//! let mut net = Net::booted(15, 2)?;
+//! net.put("greeting", "hello")?;
+//! net.crash(net.root());
+//! net.audit()?;
+//! # Ok::<(), banyan_simnet::Violation>(())
+//! ```
+
+mod agenda;
+mod check;
+mod client;
+mod job;
+mod machine;
+mod net;
+mod network;
+mod program;
+pub mod scenario;
+mod trace;
+
+pub use agenda::{Node, Time, millis, name_of, secs};
+pub use check::{Invariant, Verdict, Violation};
+pub use client::{Command, Failure, Id};
+pub use job::Job;
+pub use machine::DiskHealth;
+pub use net::{Config, Net};
+pub use network::{Traffic, Weather};
+pub use program::Program;

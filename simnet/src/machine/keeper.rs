@@ -1,0 +1,265 @@
+//! The driver of a machine's [`Keeper`].
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use banyan_node::core;
+use banyan_node::keeper::Keeper;
+use banyan_node::keeper::io::{FileWrites, Input, Output, Spawn};
+use banyan_sched::{AttemptId, KeeperId};
+use bstr::{BString, ByteSlice};
+
+use super::process::Process;
+use super::tasks::{Progress, Tasks};
+use super::{Event, Link, Machine, Role, Shared, agent};
+use crate::agenda::{self, micros, millis};
+use crate::check::Launch;
+use crate::job::{CORES_VARIABLE, PROGRAM_VARIABLE, TAG_VARIABLE};
+use crate::trace::Receiver;
+use crate::{Invariant, Program};
+
+const BATCH: usize = 64;
+const TURN_COST: Duration = micros(20);
+/// How long an agent waits before it starts another keeper.
+const RESTART_INTERVAL: Duration = millis(500);
+
+pub(crate) enum Work {
+    Connected(Link),
+    Input(Input),
+}
+
+pub(crate) struct KeeperProcess {
+    keeper: Keeper,
+    pub process: Process<Work>,
+    /// The connection that the keeper believes it has.
+    link: Option<Link>,
+    pub attempts: BTreeMap<AttemptId, Tasks>,
+    opened_files: BTreeSet<(AttemptId, BString)>,
+}
+
+impl Machine {
+    /// The agent reaches the keeper, which it starts if there is none.
+    pub(super) fn connect_keeper(&mut self, shared: &mut Shared) {
+        let (Some(agent), None) = (&mut self.agent, self.link) else {
+            return;
+        };
+        let now = self.clock.read(shared.agenda.now()).instant;
+        let keeper = self.keeper.get_or_insert_with(|| {
+            Box::new(KeeperProcess {
+                keeper: Keeper::new(now, KeeperId(self.rng.u64(..))),
+                process: Process::new(self.node, Role::Keeper, self.load, self.rng.fork()),
+                link: None,
+                attempts: BTreeMap::new(),
+                opened_files: BTreeSet::new(),
+            })
+        });
+        let link = Link(self.rng.u64(..));
+        self.link = Some(link);
+        keeper
+            .process
+            .push(&mut shared.agenda, Work::Connected(link));
+        agent
+            .process
+            .push(&mut shared.agenda, agent::Work::KeeperConnected(link));
+    }
+
+    /// Ends the keeper and its tasks.
+    pub fn kill_keeper(&mut self, shared: &mut Shared) {
+        let Some(keeper) = self.keeper.take() else {
+            return;
+        };
+        for task in keeper.attempts.values().flat_map(Tasks::running) {
+            shared.ledger.tasks.lose(task);
+        }
+        if let (Some(agent), Some(_)) = (&mut self.agent, self.link.take()) {
+            agent.process.push(
+                &mut shared.agenda,
+                agent::Work::Input(core::Input::KeeperGone),
+            );
+            let event = agenda::Event::Machine(self.node, Event::ConnectKeeper);
+            shared
+                .agenda
+                .plan(shared.agenda.now() + RESTART_INTERVAL, event);
+        }
+    }
+
+    pub(super) fn run_keeper(&mut self, shared: &mut Shared) {
+        let time = shared.agenda.now();
+        let now = self.clock.read(time).instant;
+        let Some(driver) = self.keeper.as_deref_mut() else {
+            return;
+        };
+        if !driver.process.begin_turn(time) {
+            return;
+        }
+        driver.feed(shared, now);
+        while let Some(output) = driver.keeper.poll_output(now) {
+            match output {
+                Output::Agent(frame) => {
+                    shared
+                        .trace
+                        .record(time, self.node, Receiver::Agent, &frame);
+                    if let Some(agent) = self
+                        .agent
+                        .as_mut()
+                        .filter(|_| self.link.is_some() && self.link == driver.link)
+                    {
+                        agent.process.push(
+                            &mut shared.agenda,
+                            agent::Work::Input(core::Input::Keeper(frame)),
+                        );
+                    }
+                }
+                Output::Spawn(spawn) => {
+                    let (attempt, tasks) = (
+                        spawn.attempt,
+                        spawn_tasks(shared, self.node, &spawn, &mut self.rng),
+                    );
+                    driver.attempts.insert(attempt, tasks);
+                }
+                Output::Exit => return self.kill_keeper(shared),
+                output => driver.obey(shared, output),
+            }
+        }
+        let timeout = driver
+            .keeper
+            .poll_timeout()
+            .map(|deadline| self.clock.fires(deadline));
+        let steps = driver
+            .attempts
+            .values()
+            .filter_map(|tasks| tasks.next_step(time));
+        let (deadline, busy_until) = (
+            steps.chain(timeout).min(),
+            driver.process.after(time, TURN_COST),
+        );
+        driver
+            .process
+            .end_turn(&mut shared.agenda, busy_until, deadline);
+    }
+}
+
+fn spawn_tasks(
+    shared: &mut Shared,
+    node: crate::Node,
+    spawn: &Spawn,
+    rng: &mut fastrand::Rng,
+) -> Tasks {
+    let variable = |name: &str| {
+        spawn
+            .environment
+            .iter()
+            .rfind(|(key, _)| key == name)
+            .map(|(_, value)| value)
+    };
+    let number = |name| variable(name).and_then(|value| value.to_str().ok()?.parse::<usize>().ok());
+    let program = variable(PROGRAM_VARIABLE).and_then(|text| Program::from_variable(text));
+    let (Some(program), Some(tag), Some(cores)) =
+        (program, number(TAG_VARIABLE), number(CORES_VARIABLE))
+    else {
+        panic!("{} lacks the environment that was submitted", spawn.attempt);
+    };
+    let ranks: Vec<_> = spawn.tasks.iter().map(|task| task.rank).collect();
+    tracing::debug!("starting ranks {ranks:?} of {}", spawn.attempt);
+    if !program.is_missing {
+        let (attempt, member) = (spawn.attempt, number("BANYAN_ARRAY_INDEX"));
+        let launch = Launch {
+            node,
+            attempt,
+            tag,
+            member,
+            ranks: &ranks,
+            cores_per_task: cores as u32,
+        };
+        let verdict = shared.ledger.tasks.start(&launch, shared.config.cores);
+        shared.judge(verdict);
+    }
+    Tasks::new(shared.agenda.now(), spawn.attempt, program, &ranks, rng)
+}
+
+impl KeeperProcess {
+    fn feed(&mut self, shared: &mut Shared, now: std::time::Instant) {
+        let count = self.process.inbox.len().min(BATCH);
+        for work in self.process.inbox.drain(..count) {
+            let input = match work {
+                Work::Connected(link) => {
+                    self.link = Some(link);
+                    Input::AgentConnected
+                }
+                Work::Input(input) => input,
+            };
+            self.keeper.handle(now, input);
+        }
+        let mut progress = Progress::default();
+        for tasks in self.attempts.values_mut() {
+            tasks.advance(shared.agenda.now(), &mut progress);
+        }
+        for (task, exit, bytes) in progress.ended {
+            shared.ledger.tasks.end(task, exit, bytes);
+        }
+        for input in progress.inputs {
+            self.keeper.handle(now, input);
+        }
+        if self
+            .keeper
+            .poll_timeout()
+            .is_some_and(|deadline| deadline <= now)
+        {
+            self.keeper.handle_timeout(now);
+        }
+    }
+
+    fn obey(&mut self, shared: &mut Shared, output: Output) {
+        let mut with =
+            |id, act: &mut dyn FnMut(&mut Tasks)| self.attempts.get_mut(&id).map_or((), act);
+        match output {
+            Output::Signal(id, signal) => with(id, &mut |tasks| tasks.signal(signal)),
+            Output::Sweep(id) => with(id, &mut Tasks::sweep),
+            Output::PauseReading(id) => with(id, &mut |tasks| tasks.is_paused = true),
+            Output::ResumeReading(id) => with(id, &mut |tasks| tasks.is_paused = false),
+            Output::CloseInput(id) => with(id, &mut Tasks::close_input),
+            Output::WriteInput(id, bytes) => with(id, &mut |tasks| {
+                shared.judge(
+                    tasks
+                        .write_input(&bytes)
+                        .map_err(|why| Invariant::WholeOutput.broken(why)),
+                );
+            }),
+            Output::WriteFiles(id, writes) => self.write_files(shared, id, writes),
+            Output::Release(id) => {
+                self.opened_files.retain(|(attempt, _)| *attempt != id);
+                let running = self
+                    .attempts
+                    .remove(&id)
+                    .and_then(|tasks| tasks.running().next());
+                assert!(
+                    running.is_none(),
+                    "the keeper let go of {running:?}, which still runs"
+                );
+            }
+            Output::Agent(_) | Output::Spawn(_) | Output::Exit => {
+                unreachable!("the machine obeys these")
+            }
+        }
+    }
+
+    fn write_files(
+        &mut self,
+        shared: &mut Shared,
+        id: AttemptId,
+        FileWrites {
+            truncate, writes, ..
+        }: FileWrites,
+    ) {
+        for (path, bytes) in writes {
+            let file = shared.files.entry(path.clone()).or_default();
+            if self.opened_files.insert((id, path)) && truncate {
+                file.clear();
+            }
+            file.extend_from_slice(&bytes);
+        }
+        self.process
+            .inbox
+            .push_back(Work::Input(Input::FilesWritten(id, Ok(()))));
+    }
+}

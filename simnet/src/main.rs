@@ -1,0 +1,117 @@
+//! `banyan-sim`: runs a scenario of the simulator.
+
+use std::io::{self, Write};
+use std::ops::Range;
+use std::process::ExitCode;
+
+use banyan_overlay::MAX_NODES;
+use banyan_simnet::scenario::{self, Report};
+use clap::{Parser, ValueEnum, value_parser};
+use tracing::Level;
+
+const DEFAULT_BOOT_NODES: usize = 64;
+
+/// Runs Banyan's agents in virtual time, and exits with 0 if every invariant held.
+///
+/// The same arguments give the same output, which ends in a digest of the whole trace.
+#[derive(Parser)]
+#[command(name = "banyan-sim", version)]
+struct Arguments {
+    scenario: Scenario,
+    /// How many nodes [default: 64 for boot; for chaos, the seed picks from 5 to 64]
+    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(1..=i64::from(MAX_NODES)))]
+    nodes: Option<u32>,
+    /// The seed of all random choices
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Run each seed from A up to but not including B, and report only those that fail
+    #[arg(long, value_name = "A..B", value_parser = parse_seeds, conflicts_with = "seed")]
+    seeds: Option<Range<u64>>,
+    /// Log to stderr: info for faults and commands, debug for more, trace for every frame
+    #[arg(long, value_name = "LEVEL")]
+    log: Option<Level>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Scenario {
+    /// A cold start, one job on all nodes, and a shutdown
+    Boot,
+    /// Random faults under a workload, then calm
+    Chaos,
+}
+
+fn parse_seeds(text: &str) -> Result<Range<u64>, &'static str> {
+    let range = text
+        .split_once("..")
+        .and_then(|(start, end)| Some(start.parse().ok()?..end.parse().ok()?));
+    range
+        .filter(|range| !range.is_empty())
+        .ok_or("give two rising numbers, as in 0..100")
+}
+
+fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    if let Some(level) = arguments.log {
+        tracing_subscriber::fmt()
+            .with_max_level(level)
+            .with_writer(io::stderr)
+            .without_time()
+            .with_target(false)
+            .init();
+    }
+    let out = &mut io::stdout().lock();
+    let passed = match arguments.seeds.clone() {
+        Some(seeds) => run_many(&arguments, seeds, out),
+        None => run_one(&arguments, out),
+    };
+    match passed {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
+        Err(error) => {
+            eprintln!("banyan-sim: cannot write the report: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(arguments: &Arguments, seed: u64) -> Report {
+    let nodes = arguments.nodes.map(|nodes| nodes as usize);
+    match arguments.scenario {
+        Scenario::Boot => scenario::boot(nodes.unwrap_or(DEFAULT_BOOT_NODES), seed),
+        Scenario::Chaos => scenario::chaos(nodes, seed),
+    }
+}
+
+fn run_one(arguments: &Arguments, out: &mut impl Write) -> io::Result<bool> {
+    let report = run(arguments, arguments.seed);
+    writeln!(out, "{}\ndigest {}", report.lines.join("\n"), report.digest)?;
+    Ok(report.verdict.is_ok())
+}
+
+fn run_many(arguments: &Arguments, seeds: Range<u64>, out: &mut impl Write) -> io::Result<bool> {
+    let (mut digests, mut failures) = (blake3::Hasher::new(), 0);
+    for seed in seeds.clone() {
+        name_in_panics(seed);
+        let report = run(arguments, seed);
+        digests.update(report.digest.as_bytes());
+        if let Err(violation) = report.verdict {
+            failures += 1;
+            writeln!(out, "seed {seed} FAILED: {violation}")?;
+        }
+    }
+    let count = seeds.end - seeds.start;
+    writeln!(
+        out,
+        "{} of {count} seeds passed\ndigest {:.32}",
+        count - failures,
+        digests.finalize().to_hex()
+    )?;
+    Ok(failures == 0)
+}
+
+/// A panic ends the whole process, so its message must say which seed to replay.
+fn name_in_panics(seed: u64) {
+    std::panic::set_hook(Box::new(move |panic| {
+        eprintln!("banyan-sim: seed {seed} {panic}")
+    }));
+}

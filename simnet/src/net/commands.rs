@@ -1,0 +1,211 @@
+//! What users do.
+
+use std::time::Duration;
+
+use banyan_api::message::{Await, Change, Page, Query, Request, Response};
+use banyan_api::view::{JobInfo, NodeInfo, ServiceInfo, TreeEdge};
+use banyan_sched::JobId;
+use bytes::Bytes;
+
+use super::Net;
+use crate::client::{Command, Failure, Id, Surroundings};
+use crate::{Invariant, Job, Node, Verdict, secs};
+
+/// How long a command that is waited for may take.
+const COMMAND_DEADLINE: Duration = secs(600);
+/// How many agents a client is given when any will do.
+const SOCKETS: usize = 3;
+
+/// Takes a response apart that must be of the given kind.
+macro_rules! expect {
+    ($response:expr, $kind:ident) => {
+        match $response {
+            Response::$kind(content) => content,
+            other => panic!("{other:?} is not {}", stringify!($kind)),
+        }
+    };
+}
+
+impl Net {
+    /// Begins a command whose client knows the sockets of these nodes.
+    pub fn begin(&mut self, sockets: &[Node], request: Request) -> Id {
+        self.note(format_args!(
+            "command {} through {sockets:?}: {request:?}",
+            self.commands.len()
+        ));
+        self.launch(sockets, request, None)
+    }
+
+    /// Begins a submission. In the foreground, the command goes on until the job ends.
+    pub fn begin_job(&mut self, sockets: &[Node], job: Job) -> Id {
+        self.note(format_args!(
+            "command {} through {sockets:?}: {job:?}",
+            self.commands.len()
+        ));
+        let submission = Box::new(job.to_submission(self.commands.len()));
+        self.launch(
+            sockets,
+            Request::Change(Change::Submit(submission)),
+            Some(job),
+        )
+    }
+
+    /// How far a command has come.
+    pub fn command(&self, id: Id) -> &Command {
+        &self.commands[id.0]
+    }
+
+    /// SIGKILL for a command's client.
+    pub fn kill_command(&mut self, id: Id) {
+        let mut around = Surroundings {
+            shared: &mut self.shared,
+            machines: &mut self.machines,
+        };
+        self.commands[id.0].end(&mut around, Err(Failure::Killed));
+    }
+
+    /// Waits for a command to end, well or not.
+    pub fn outcome(&mut self, id: Id) -> Verdict<Result<Response, Failure>> {
+        self.run_until(COMMAND_DEADLINE, "a command ends", |net| {
+            net.command(id).outcome.is_some()
+        })?;
+        self.run_for(Duration::ZERO)?;
+        Ok(self
+            .command(id)
+            .outcome
+            .clone()
+            .expect("the command has ended"))
+    }
+
+    /// Waits for a command that must succeed.
+    pub fn finish(&mut self, id: Id) -> Verdict<Response> {
+        self.outcome(id)?.map_err(|failure| {
+            Invariant::Recovery.broken(format!("command {} failed: {failure:?}", id.0))
+        })
+    }
+
+    /// Waits for a foreground job's command, or one that awaits a job, and gives that job.
+    pub fn finish_job(&mut self, id: Id) -> Verdict<JobInfo> {
+        Ok(expect!(self.finish(id)?, Ended)
+            .worst
+            .expect("a job has ended"))
+    }
+
+    /// Makes a call that must succeed, through any agent.
+    pub fn call(&mut self, request: Request) -> Verdict<Response> {
+        let id = self.begin(&self.any_sockets(), request);
+        self.finish(id)
+    }
+
+    /// Makes a change that must succeed.
+    pub fn change(&mut self, change: Change) -> Verdict {
+        self.call(Request::Change(change)).map(drop)
+    }
+
+    /// Stores a value.
+    pub fn put(&mut self, key: &str, value: &str) -> Verdict {
+        self.change(Change::Put {
+            key: key.to_owned(),
+            value: Bytes::copy_from_slice(value.as_bytes()),
+        })
+    }
+
+    /// Queues a background job.
+    pub fn submit(&mut self, job: Job) -> Verdict<JobId> {
+        let id = self.begin_job(&self.any_sockets(), job);
+        self.finish(id)?;
+        Ok(self.command(id).job_id.expect("the job was accepted"))
+    }
+
+    /// Runs a job in the foreground, to its end.
+    pub fn run(&mut self, job: Job) -> Verdict<JobInfo> {
+        let id = self.begin_job(&self.any_sockets(), job.in_foreground());
+        self.finish_job(id)
+    }
+
+    /// Waits for a job to end.
+    pub fn wait(&mut self, job: JobId) -> Verdict<JobInfo> {
+        let id = self.begin(
+            &self.any_sockets(),
+            Request::Await(Await::Jobs {
+                named: vec![job.into()],
+                any: false,
+            }),
+        );
+        self.finish_job(id)
+    }
+
+    /// Lists the active jobs, or all.
+    pub fn jobs(&mut self, all: bool) -> Verdict<Vec<JobInfo>> {
+        self.list(
+            |from| Query::Jobs {
+                named: Vec::new(),
+                all,
+                from,
+            },
+            |response| expect!(response, Jobs),
+        )
+    }
+
+    /// Lists the nodes.
+    pub fn nodes(&mut self) -> Verdict<Vec<NodeInfo>> {
+        self.list(
+            |from| Query::Nodes { from },
+            |response| expect!(response, Nodes),
+        )
+    }
+
+    /// Lists the tree.
+    pub fn tree(&mut self) -> Verdict<Vec<TreeEdge>> {
+        self.list(
+            |from| Query::Tree { from },
+            |response| expect!(response, Tree),
+        )
+    }
+
+    /// Lists the services.
+    pub fn services(&mut self) -> Verdict<Vec<ServiceInfo>> {
+        Ok(expect!(
+            self.call(Request::Query(Query::Services))?,
+            Services
+        ))
+    }
+
+    fn list<T>(
+        &mut self,
+        query: impl Fn(u64) -> Query,
+        page_of: impl Fn(Response) -> Page<T>,
+    ) -> Verdict<Vec<T>> {
+        let (mut items, mut next) = (Vec::new(), Some(0));
+        while let Some(from) = next {
+            let page = page_of(self.call(Request::Query(query(from)))?);
+            items.extend(page.items);
+            next = page.next;
+        }
+        Ok(items)
+    }
+
+    /// The last agents, as those are likely to be furthest from the root.
+    fn any_sockets(&self) -> Vec<Node> {
+        self.running()
+            .rev()
+            .filter(|&node| !self.machines[node].is_frozen())
+            .take(SOCKETS)
+            .collect()
+    }
+
+    fn launch(&mut self, sockets: &[Node], request: Request, job: Option<Job>) -> Id {
+        let id = Id(self.commands.len());
+        self.shared
+            .ledger
+            .begin(self.shared.agenda.now(), id, &request, job.as_ref());
+        self.commands.push(Command::new(
+            &mut self.shared,
+            id,
+            sockets.to_vec(),
+            request,
+            job,
+        ));
+        id
+    }
+}

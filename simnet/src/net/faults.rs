@@ -1,0 +1,143 @@
+//! What can be done to machines and to the network.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use banyan_node::core::Input;
+
+use super::Net;
+use crate::machine::{Load, Role};
+use crate::{DiskHealth, Node, Weather, name_of};
+
+impl Net {
+    /// Cuts the machine's power. Its agent, keeper and tasks are gone until [`Self::start`].
+    pub fn crash(&mut self, node: Node) {
+        self.kill_agent(node);
+        self.kill_keeper(node);
+        self.machines[node].disk.lose_power();
+    }
+
+    /// SIGKILL for the agent. Its tasks run on.
+    pub fn kill_agent(&mut self, node: Node) {
+        self.note(format_args!("the agent of n{node} is killed"));
+        let now = self.now();
+        self.machines[node].kill_agent(&mut self.shared, now);
+    }
+
+    /// SIGTERM for the agent.
+    pub fn terminate_agent(&mut self, node: Node) {
+        self.note(format_args!("the agent of n{node} is told to stop"));
+        self.machines[node].tell_agent(&mut self.shared.agenda, Input::Terminate);
+    }
+
+    /// SIGKILL for the keeper, whose tasks end with it.
+    pub fn kill_keeper(&mut self, node: Node) {
+        self.note(format_args!("the keeper of n{node} is killed"));
+        self.shared.ledger.jobs.harmed.insert(name_of(node));
+        self.machines[node].kill_keeper(&mut self.shared);
+    }
+
+    /// Crashes the machine and empties its state directory.
+    pub fn lose_disk(&mut self, node: Node) {
+        self.crash(node);
+        self.note(format_args!("n{node} loses its disk"));
+        self.machines[node].replace_disk();
+    }
+
+    /// Kills the agent, and gives the next one another port.
+    pub fn change_port(&mut self, node: Node) {
+        self.kill_agent(node);
+        self.note(format_args!("n{node} gets a new port"));
+        let address = &mut self.machines[node].address;
+        address.set_port(address.port() + 1);
+    }
+
+    /// SIGSTOP or SIGCONT for the agent.
+    pub fn set_frozen(&mut self, node: Node, is_frozen: bool) {
+        self.note(format_args!("the agent of n{node} is frozen: {is_frozen}"));
+        self.machines[node].set_frozen(&mut self.shared.agenda, Role::Agent, is_frozen);
+    }
+
+    /// SIGSTOP or SIGCONT for the keeper and its tasks.
+    pub fn set_keeper_frozen(&mut self, node: Node, is_frozen: bool) {
+        self.note(format_args!("the keeper of n{node} is frozen: {is_frozen}"));
+        self.machines[node].set_frozen(&mut self.shared.agenda, Role::Keeper, is_frozen);
+    }
+
+    /// Makes the machine share its CPU with `rivals`, and wait for it up to `lag` each time.
+    pub fn set_load(&mut self, node: Node, rivals: u32, lag: Duration) {
+        self.note(format_args!(
+            "n{node} has {rivals} rivals and lags by up to {lag:?}"
+        ));
+        self.machines[node].set_load(Load { rivals, lag });
+    }
+
+    /// Makes the machine's disk slow, full or sound.
+    pub fn set_disk(&mut self, node: Node, health: DiskHealth) {
+        self.note(format_args!("the disk of n{node} is {health:?}"));
+        self.machines[node]
+            .disk
+            .set_health(&mut self.shared.agenda, health);
+    }
+
+    /// Sets the machine's wall clock ahead of the true time, or behind it.
+    pub fn set_clock_offset(&mut self, node: Node, seconds: i64) {
+        self.note(format_args!("the clock of n{node} is off by {seconds} s"));
+        self.machines[node].clock.wall_offset_micros = seconds * 1_000_000;
+    }
+
+    /// Cuts these nodes off from all others, in both directions.
+    pub fn partition(&mut self, side: &[Node]) {
+        let rest: Vec<_> = self.all().filter(|node| !side.contains(node)).collect();
+        self.cut(side, &rest);
+        self.cut(&rest, side);
+    }
+
+    /// Drops every packet that goes from one of `from` to one of `to`.
+    pub fn cut(&mut self, from: &[Node], to: &[Node]) {
+        self.note(format_args!("nothing gets from {from:?} to {to:?}"));
+        let set = |nodes: &[Node]| nodes.iter().copied().collect::<BTreeSet<_>>();
+        self.shared.network.wires.cut(set(from), set(to));
+    }
+
+    /// Undoes every cut and partition.
+    pub fn heal(&mut self) {
+        self.note(format_args!("all cuts heal"));
+        self.shared.network.wires.heal();
+    }
+
+    /// Fails all of the agent's connections, with what they carry.
+    pub fn break_connections(&mut self, node: Node) {
+        self.note(format_args!("the connections of n{node} break"));
+        self.shared.network.break_connections(node);
+        self.deliver_arrivals();
+    }
+
+    /// Makes the whole network lose, repeat and delay packets.
+    pub fn set_weather(&mut self, weather: Weather) {
+        self.note(format_args!("{weather:?}"));
+        self.shared.network.wires.weather = weather;
+    }
+
+    /// Accepts from now on that a job may lose a node which was only out of reach for too long.
+    pub fn expect_long_outages(&mut self) {
+        self.shared.ledger.jobs.grace_may_have_run_out = true;
+    }
+
+    /// Breaks the protocols: frames between agents for which `bans` is true never arrive.
+    pub fn sabotage_network(&mut self, bans: fn(&[u8]) -> bool) {
+        self.shared.network.censor = Some(bans);
+    }
+
+    /// Breaks the syncing of the log: a crash undoes all that is written to it from now on.
+    pub fn sabotage_syncs(&mut self) {
+        self.machines
+            .iter_mut()
+            .for_each(|machine| machine.disk.stop_syncing());
+    }
+
+    /// Breaks the check for duplicates: a client that repeats a call gives it a new id.
+    pub fn sabotage_call_ids(&mut self) {
+        self.shared.renews_call_ids = true;
+    }
+}

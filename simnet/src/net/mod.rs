@@ -1,0 +1,268 @@
+//! The whole simulated cluster, and the passing of its time.
+
+mod commands;
+mod faults;
+mod views;
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use banyan_node::core::Settings;
+use banyan_overlay::PageCache;
+use banyan_overlay::net::Address;
+use bstr::BString;
+
+use crate::agenda::{Agenda, Event, millis};
+use crate::check::{Ledger, Watch};
+use crate::client::{Command, Surroundings};
+use crate::machine::Machine;
+use crate::network::Network;
+use crate::trace::Trace;
+use crate::{Invariant, Node, Time, Verdict, Violation, name_of};
+
+/// A condition that is awaited is looked at this often at first, and then ever less often.
+const MIN_POLL_INTERVAL: Duration = millis(2);
+const MAX_POLL_INTERVAL: Duration = millis(100);
+
+/// What a simulated cluster is made of.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// How many machines there are at first.
+    pub nodes: usize,
+    /// How many of the first of them make the `--join` list.
+    pub seeds: usize,
+    /// The cores of each.
+    pub cores: u32,
+    /// The instance's settings.
+    pub settings: Settings,
+    /// How far a machine's clock may run fast or slow, in parts per million.
+    pub max_drift_ppm: u16,
+    /// After how many bytes of entries a log is compacted, if sooner than in production.
+    pub compaction_bytes: Option<u64>,
+    /// The seed of all random choices.
+    pub seed: u64,
+}
+
+impl Config {
+    /// That many nodes of four cores, with the default settings but for `fanout`.
+    pub fn new(nodes: usize, fanout: u32) -> Self {
+        let settings = Settings {
+            fanout,
+            ..Settings::default()
+        };
+        Self {
+            nodes,
+            seeds: nodes.min(3),
+            cores: 4,
+            settings,
+            max_drift_ppm: 100,
+            compaction_bytes: None,
+            seed: 0,
+        }
+    }
+}
+
+/// What every machine and client acts upon.
+pub(crate) struct Shared {
+    pub config: Config,
+    pub agenda: Agenda,
+    pub network: Network,
+    pub trace: Trace,
+    pub ledger: Ledger,
+    pub pages: PageCache,
+    /// The file system of output files.
+    pub files: BTreeMap<BString, Vec<u8>>,
+    pub origin: Instant,
+    pub rng: fastrand::Rng,
+    /// Whether clients wrongly repeat a call under a new id.
+    pub renews_call_ids: bool,
+    violation: Option<Violation>,
+}
+
+impl Shared {
+    /// Ends the run if `verdict` is a violation.
+    pub fn judge(&mut self, verdict: Verdict) {
+        if self.violation.is_none() {
+            self.violation = verdict.err();
+        }
+    }
+}
+
+/// Machines, their network and their users, in virtual time.
+///
+/// Whatever lets time pass also checks the [`Invariant`]s, and stops at the first that is broken.
+pub struct Net {
+    pub(crate) shared: Shared,
+    pub(crate) machines: Vec<Machine>,
+    pub(crate) commands: Vec<Command>,
+    watch: Watch,
+}
+
+impl Net {
+    /// Machines on which nothing runs yet.
+    pub fn new(config: Config) -> Self {
+        let mut rng = fastrand::Rng::with_seed(config.seed);
+        let nodes = config.nodes;
+        let shared = Shared {
+            config,
+            agenda: Agenda::default(),
+            network: Network::new(rng.fork()),
+            trace: Trace::default(),
+            ledger: Ledger::default(),
+            pages: PageCache::default(),
+            files: BTreeMap::new(),
+            origin: Instant::now(),
+            rng,
+            renews_call_ids: false,
+            violation: None,
+        };
+        let mut net = Self {
+            shared,
+            machines: Vec::new(),
+            commands: Vec::new(),
+            watch: Watch::default(),
+        };
+        for _ in 0..nodes {
+            net.add_machine();
+        }
+        net
+    }
+
+    /// An instance of `nodes` nodes that has started and settled.
+    pub fn booted(nodes: usize, fanout: u32) -> Verdict<Self> {
+        Self::booted_with(Config::new(nodes, fanout))
+    }
+
+    /// An instance that has started and settled.
+    pub fn booted_with(config: Config) -> Verdict<Self> {
+        let mut net = Self::new(config);
+        net.all().for_each(|node| net.start(node));
+        net.settle()?;
+        Ok(net)
+    }
+
+    /// One more machine, on which nothing runs yet.
+    pub fn add_machine(&mut self) -> Node {
+        let (node, shared) = (self.machines.len(), &mut self.shared);
+        let machine = Machine::new(
+            node,
+            shared.origin,
+            shared.config.max_drift_ppm,
+            shared.rng.fork(),
+        );
+        shared
+            .network
+            .add_machine(name_of(node), machine.address.ip());
+        self.machines.push(machine);
+        node
+    }
+
+    /// Starts the machine's agent from its state directory, unless it runs already.
+    pub fn start(&mut self, node: Node) {
+        if !self.is_running(node) {
+            let _span = self.span(node);
+            tracing::debug!("the agent starts");
+            let seeds = self
+                .machines
+                .iter()
+                .take(self.shared.config.seeds)
+                .enumerate();
+            let seeds = seeds
+                .map(|(seed, machine)| Address::Named(name_of(seed), machine.address.port()))
+                .collect();
+            self.machines[node].start_agent(&mut self.shared, seeds);
+        }
+    }
+
+    /// The time since the simulation began.
+    pub fn now(&self) -> Time {
+        self.shared.agenda.now()
+    }
+
+    /// Stands for every frame that has been sent, and when.
+    pub fn digest(&self) -> String {
+        self.shared.trace.digest()
+    }
+
+    /// Lets time pass.
+    pub fn run_for(&mut self, time: Duration) -> Verdict {
+        let end = self.now() + time;
+        while self.shared.violation.is_none()
+            && let Some(event) = self.shared.agenda.advance(end)
+        {
+            self.handle(event);
+            self.deliver_arrivals();
+        }
+        self.shared.violation.clone().map_or(Ok(()), Err)
+    }
+
+    /// Lets time pass until `is_done`, and says how long that took. Fails after `limit`.
+    pub fn run_until(
+        &mut self,
+        limit: Duration,
+        what: &str,
+        mut is_done: impl FnMut(&Self) -> bool,
+    ) -> Verdict<Duration> {
+        self.run_while(limit, |net| {
+            (!is_done(net)).then(|| format!("no sign that {what}"))
+        })
+    }
+
+    /// Lets time pass for as long as `obstacle` names one. Fails after `limit`.
+    pub(crate) fn run_while(
+        &mut self,
+        limit: Duration,
+        mut obstacle: impl FnMut(&Self) -> Option<String>,
+    ) -> Verdict<Duration> {
+        let start = self.now();
+        while let Some(obstacle) = obstacle(self) {
+            let waited = self.now() - start;
+            Invariant::Recovery
+                .require(waited < limit, || format!("after {limit:?}, {obstacle}"))?;
+            self.run_for(
+                (waited / 16)
+                    .clamp(MIN_POLL_INTERVAL, MAX_POLL_INTERVAL)
+                    .min(limit - waited),
+            )?;
+        }
+        Ok(self.now() - start)
+    }
+
+    fn handle(&mut self, event: Event) {
+        match event {
+            Event::Network(event) => self.shared.network.handle(&mut self.shared.agenda, event),
+            Event::Machine(node, event) => {
+                let _span = self.span(node);
+                if self.machines[node].handle(&mut self.shared, event) {
+                    let verdict = self.watch.check(&self.machines, node, &self.shared.config);
+                    self.shared.judge(verdict);
+                }
+            }
+            Event::Client(id, event) => {
+                let _span =
+                    tracing::error_span!("", "{:.6} command {}", self.now().as_secs_f64(), id.0)
+                        .entered();
+                let mut around = Surroundings {
+                    shared: &mut self.shared,
+                    machines: &mut self.machines,
+                };
+                self.commands[id.0].handle(&mut around, event);
+            }
+        }
+    }
+
+    fn deliver_arrivals(&mut self) {
+        while let Some((node, arrival)) = self.shared.network.poll_arrival() {
+            self.machines[node].receive(&mut self.shared.agenda, arrival);
+        }
+    }
+
+    /// Marks what is logged with the time and the node.
+    fn span(&self, node: Node) -> tracing::span::EnteredSpan {
+        tracing::error_span!("", "{:.6} n{node}", self.now().as_secs_f64()).entered()
+    }
+
+    fn note(&self, what: std::fmt::Arguments) {
+        tracing::info!("{:.6} {what}", self.now().as_secs_f64());
+    }
+}

@@ -1,0 +1,177 @@
+//! Random commands of users and operators.
+
+use std::time::Duration;
+
+use banyan_api::message::{Await, Change, Query, Request};
+use banyan_sched::{JobKind, JobName};
+use fastrand::Rng;
+
+use crate::agenda::up_to;
+use crate::{Id, Job, Net, Node, Program, Verdict, millis, name_of, secs};
+
+const KEYS: [&str; 3] = ["a", "b", "c"];
+const SIGUSR1: u8 = 10;
+
+pub(super) struct Workload {
+    rng: Rng,
+    /// Jobs ask only for these nodes, or as many, so that all of them can end.
+    survivors: Vec<Node>,
+    submissions: Vec<Id>,
+    drains: Vec<Id>,
+}
+
+impl Workload {
+    pub fn new(survivors: Vec<Node>, rng: Rng) -> Self {
+        Self {
+            rng,
+            survivors,
+            submissions: Vec::new(),
+            drains: Vec::new(),
+        }
+    }
+
+    pub fn act(&mut self, net: &mut Net) {
+        let sockets: Vec<_> = (0..self.rng.u8(1..=3))
+            .map(|_| self.rng.usize(net.all()))
+            .collect();
+        match self.rng.u8(..30) {
+            0..10 => {
+                let job = self.draw_job(net);
+                self.submissions.push(net.begin_job(&sockets, job));
+            }
+            10 => self
+                .rng
+                .choice(&self.submissions)
+                .into_iter()
+                .for_each(|&id| net.kill_command(id)),
+            _ => {
+                let request = self.draw_request(net);
+                let is_drain = matches!(
+                    request,
+                    Request::Change(Change::Drain { .. } | Change::NodeDown { .. })
+                );
+                let id = net.begin(&sockets, request);
+                self.drains.extend(is_drain.then_some(id));
+            }
+        }
+    }
+
+    /// Waits for the drains that are under way, so that they can be undone.
+    pub fn finish_changes(&self, net: &mut Net) -> Verdict {
+        self.drains
+            .iter()
+            .try_for_each(|&id| net.outcome(id).map(drop))
+    }
+
+    fn draw_request(&mut self, net: &Net) -> Request {
+        let key = KEYS[self.rng.usize(..KEYS.len())].to_owned();
+        let hosts = name_of(self.survivors[self.rng.usize(..self.survivors.len())]);
+        let job = self
+            .rng
+            .choice(&self.submissions)
+            .and_then(|&id| net.command(id).job_id)
+            .map(JobName::from);
+        match (self.rng.u8(..24), job) {
+            (0, Some(job)) => Request::Change(Change::Cancel(vec![job])),
+            (1, Some(job)) => Request::Change(Change::Signal {
+                jobs: vec![job],
+                signal: SIGUSR1,
+            }),
+            (2 | 3, Some(job)) => Request::Await(Await::Jobs {
+                named: vec![job],
+                any: false,
+            }),
+            (4, _) => Request::Change(Change::Drain {
+                hosts,
+                reason: None,
+            }),
+            (5, _) => Request::Change(Change::Undrain { hosts }),
+            (6, _) if self.rng.bool() => Request::Change(Change::NodeDown {
+                hosts,
+                reason: None,
+            }),
+            (7, _) => {
+                let service = if self.rng.bool() { "kvs" } else { "sched" }.to_owned();
+                Request::Await(Await::MoveService {
+                    service,
+                    node: hosts,
+                })
+            }
+            (8, _) => Request::Query(Query::Nodes { from: 0 }),
+            (9, _) => Request::Query(Query::Jobs {
+                named: Vec::new(),
+                all: true,
+                from: 0,
+            }),
+            (10, _) if self.rng.bool() => Request::Ping(hosts),
+            (10, _) => Request::Query(Query::Tree { from: 0 }),
+            (11..17, _) => Request::Query(Query::Get(key)),
+            _ => Request::Change(Change::Put {
+                key,
+                value: net.commands.len().to_string().into(),
+            }),
+        }
+    }
+
+    fn draw_job(&mut self, net: &Net) -> Job {
+        let kind = match self.rng.u8(..10) {
+            0..4 => JobKind::Background { requeue: true },
+            4..6 => JobKind::Background { requeue: false },
+            6..9 => JobKind::Foreground,
+            _ => JobKind::Exec,
+        };
+        let mut job = Job {
+            kind,
+            ..Job::of(self.draw_program())
+        };
+        let widest = if self.one_in(4) {
+            self.survivors.len()
+        } else {
+            self.survivors.len().min(3)
+        };
+        let width = self.rng.usize(1..=widest);
+        if width > 3 {
+            job.program.lines = job.program.lines.min(100);
+        }
+        if self.one_in(4) {
+            self.rng.shuffle(&mut self.survivors);
+            job = job.on(&self.survivors[..width]);
+        } else if kind != JobKind::Exec {
+            job = job.across(width);
+            job.shape.tasks = Some(
+                self.rng
+                    .u32(width as u32..=width as u32 * net.shared.config.cores),
+            );
+        }
+        job.program.copies_input = kind == JobKind::Foreground && self.one_in(3);
+        job.to_file = kind != JobKind::Exec && self.one_in(4);
+        job.array = (!job.has_client() && width <= 2 && self.one_in(6)).then(|| self.rng.u32(1..6));
+        job.time_limit = self
+            .one_in(10)
+            .then(|| secs(1) + up_to(&mut self.rng, secs(2)));
+        job
+    }
+
+    fn draw_program(&mut self) -> Program {
+        let longest = [Duration::ZERO, millis(100), secs(1), secs(1), secs(5)][self.rng.usize(..5)];
+        let most_lines = if self.one_in(12) {
+            3000
+        } else {
+            [0, 4, 4, 200][self.rng.usize(..4)]
+        };
+        Program {
+            status: if self.one_in(6) {
+                self.rng.u8(1..100)
+            } else {
+                0
+            },
+            is_stubborn: self.one_in(12),
+            is_missing: self.one_in(30),
+            ..Program::lasting(up_to(&mut self.rng, longest), self.rng.u64(..=most_lines))
+        }
+    }
+
+    fn one_in(&mut self, count: u32) -> bool {
+        self.rng.u32(..count) == 0
+    }
+}

@@ -1,0 +1,78 @@
+//! The digest of everything that was said in a run, and frames in readable form for the log.
+
+use std::fmt;
+
+use ciborium::Value;
+
+use crate::{Node, Time};
+
+/// Longer strings and bytes are shown by their length.
+const MAX_SHOWN_BYTES: usize = 120;
+
+#[derive(Default)]
+pub(crate) struct Trace(blake3::Hasher);
+
+impl Trace {
+    /// Notes that `node` sent `frame` to `receiver`.
+    pub fn record(&mut self, now: Time, node: Node, receiver: Receiver, frame: &[u8]) {
+        tracing::trace!("to {receiver:?}: {}", Frame(frame));
+        let header = now.as_nanos() << 64 | (node as u128) << 32 | frame.len() as u128;
+        self.0.update(&header.to_le_bytes()).update(frame);
+    }
+
+    pub fn digest(&self) -> String {
+        self.0.finalize().to_hex()[..32].to_owned()
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+#[expect(dead_code, reason = "only the log reads the fields")]
+pub(crate) enum Receiver {
+    Node(Option<Node>),
+    Agent,
+    Keeper,
+    Client(usize),
+}
+
+/// Shows bytes as the CBOR that they hold, if they do.
+struct Frame<'a>(&'a [u8]);
+
+impl fmt::Display for Frame<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match banyan_overlay::frame::decode(self.0) {
+            Ok(value) => show(&value, f),
+            Err(_) if self.0.len() > 32 => write!(f, "<{} bytes>", self.0.len()),
+            Err(_) => self.0.iter().try_for_each(|byte| write!(f, "{byte:02x}")),
+        }
+    }
+}
+
+fn show(value: &Value, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    match value {
+        Value::Integer(number) => write!(f, "{}", i128::from(*number)),
+        Value::Bytes(bytes) => write!(f, "{}", Frame(bytes)),
+        Value::Text(text) if text.len() > MAX_SHOWN_BYTES => write!(f, "<{} bytes>", text.len()),
+        Value::Text(text) => write!(f, "{}", text.escape_debug()),
+        Value::Bool(truth) => write!(f, "{truth}"),
+        Value::Null => f.write_str("-"),
+        Value::Array(items) => {
+            f.write_str("[")?;
+            for (index, item) in items.iter().enumerate() {
+                f.write_str(if index > 0 { " " } else { "" })?;
+                show(item, f)?;
+            }
+            f.write_str("]")
+        }
+        Value::Map(fields) => {
+            f.write_str("{")?;
+            for (index, (key, item)) in fields.iter().enumerate() {
+                f.write_str(if index > 0 { " " } else { "" })?;
+                show(key, f)?;
+                f.write_str(":")?;
+                show(item, f)?;
+            }
+            f.write_str("}")
+        }
+        other => write!(f, "{other:?}"),
+    }
+}

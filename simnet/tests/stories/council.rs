@@ -1,0 +1,248 @@
+//! Losing voters, leaders and owners of services.
+
+use banyan_api::message::{Await, Change, ErrorKind, Request, Response};
+use banyan_sched::JobState;
+use banyan_simnet::{Config, DiskHealth, Failure, Job, Net, Program, Verdict, name_of, secs};
+
+use crate::{follower, put, workers};
+
+fn move_service(net: &mut Net, service: &str, node: usize) -> Verdict {
+    net.call(Request::Await(Await::MoveService {
+        service: service.to_owned(),
+        node: name_of(node),
+    }))
+    .map(drop)
+}
+
+fn owner(net: &mut Net, service: &str) -> Verdict<String> {
+    Ok(net
+        .services()?
+        .into_iter()
+        .find(|info| info.name == service)
+        .unwrap()
+        .owner)
+}
+
+/// A value, a drain, a job that has ended and one that waits.
+fn leave_things_to_lose(net: &mut Net) -> Verdict {
+    let drained = workers(net)[0];
+    net.put("k", "v")?;
+    net.run(Job::default())?;
+    net.change(Change::Drain {
+        hosts: name_of(drained),
+        reason: None,
+    })?;
+    net.submit(Job::of(Program::lasting(secs(5), 10))).map(drop)
+}
+
+#[test]
+fn writes_succeed_within_two_seconds_of_losing_the_root() -> Verdict {
+    for seed in 0..10 {
+        let mut net = Net::booted_with(Config {
+            seed,
+            ..Config::new(16, 4)
+        })?;
+        net.crash(net.root());
+        let began = net.now();
+        net.put("k", "v")?;
+        assert!(
+            net.now() - began < secs(2),
+            "seed {seed}: {:?}",
+            net.now() - began
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn the_council_outlives_all_its_first_voters() -> Verdict {
+    let mut net = Net::booted(8, 2)?;
+    leave_things_to_lose(&mut net)?;
+    for voter in net.voters() {
+        net.crash(voter);
+        net.settle()?;
+        assert!(!net.voters().contains(&voter));
+    }
+    net.audit()
+}
+
+#[test]
+fn a_voter_with_an_empty_disk_returns_as_a_new_member() -> Verdict {
+    let mut net = Net::booted(3, 2)?;
+    net.put("k", "v")?;
+    for voter in net.voters() {
+        net.lose_disk(voter);
+        net.start(voter);
+        net.settle()?;
+    }
+    net.audit()
+}
+
+#[test]
+fn nothing_is_lost_when_everything_loses_power() -> Verdict {
+    let mut net = Net::booted(8, 2)?;
+    leave_things_to_lose(&mut net)?;
+    net.all().for_each(|node| net.crash(node));
+    net.all().for_each(|node| net.start(node));
+    net.audit()
+}
+
+#[test]
+fn everything_restarts_on_new_ports_with_no_seed_in_the_council() -> Verdict {
+    let mut config = Config::new(9, 2);
+    config.settings.council_nodes = Some("n[5-8]".to_owned());
+    let mut net = Net::booted_with(config)?;
+    assert!(
+        net.voters().iter().all(|&voter| voter >= 5),
+        "{:?}",
+        net.voters()
+    );
+    leave_things_to_lose(&mut net)?;
+    for node in net.all() {
+        net.crash(node);
+        net.change_port(node);
+    }
+    net.all().for_each(|node| net.start(node));
+    net.audit()
+}
+
+#[test]
+fn seeds_that_lose_their_disks_found_no_second_instance() -> Verdict {
+    let mut config = Config::new(9, 2);
+    config.settings.council_nodes = Some("n[5-8]".to_owned());
+    let mut net = Net::booted_with(config)?;
+    net.put("k", "v")?;
+    (0..3).for_each(|seed| net.lose_disk(seed));
+    (0..3).for_each(|seed| net.start(seed));
+    net.audit()
+}
+
+#[test]
+fn a_voter_that_returns_from_a_partition_changes_no_epoch() -> Verdict {
+    let mut net = Net::booted(3, 2)?;
+    let before = net.services()?;
+    net.partition(&[follower(&net)]);
+    net.run_for(secs(20))?;
+    net.heal();
+    net.settle()?;
+    assert_eq!(net.services()?, before);
+    Ok(())
+}
+
+#[test]
+fn a_leader_with_a_full_disk_is_replaced() -> Verdict {
+    let mut net = Net::booted(5, 2)?;
+    let (stalled, began) = (net.root(), net.now());
+    net.set_disk(stalled, DiskHealth::Full);
+    net.put("k", "v")?;
+    assert!(net.now() - began < secs(5));
+    assert_ne!(net.root(), stalled);
+    net.set_disk(stalled, DiskHealth::Sound);
+    net.audit()
+}
+
+#[test]
+fn writes_resume_when_full_disks_have_room_again() -> Verdict {
+    let mut net = Net::booted(3, 2)?;
+    net.all()
+        .for_each(|node| net.set_disk(node, DiskHealth::Full));
+    let write = net.begin(&[0], put("k", "v"));
+    assert!(
+        matches!(net.outcome(write)?, Err(Failure::Error(error)) if error.kind == ErrorKind::Unavailable)
+    );
+    net.all()
+        .for_each(|node| net.set_disk(node, DiskHealth::Sound));
+    net.put("k", "w")?;
+    net.audit()
+}
+
+#[test]
+fn a_paused_root_drains_nothing_and_all_take_jobs_again() -> Verdict {
+    let mut net = Net::booted(8, 2)?;
+    let root = net.root();
+    net.set_frozen(root, true);
+    net.run_for(secs(20))?;
+    net.set_frozen(root, false);
+    net.settle()?;
+    assert!(net.nodes()?.iter().all(|node| !node.drained));
+    assert_eq!(
+        net.run(Job::default().across(8))?.state,
+        JobState::Completed
+    );
+    Ok(())
+}
+
+#[test]
+fn services_move_to_any_node_and_lose_no_request() -> Verdict {
+    let mut net = Net::booted(8, 2)?;
+    for (service, node) in [("sched", workers(&net)[0]), ("kvs", workers(&net)[1])] {
+        let commands = [
+            net.begin(&[7], put("k", "v")),
+            net.begin_job(&[6], Job::default().in_foreground()),
+        ];
+        move_service(&mut net, service, node)?;
+        assert_eq!(owner(&mut net, service)?, name_of(node));
+        commands
+            .into_iter()
+            .try_for_each(|command| net.finish(command).map(drop))?;
+    }
+    net.audit()
+}
+
+#[test]
+fn a_lost_scheduler_is_replaced_unaided() -> Verdict {
+    let mut net = Net::booted(8, 2)?;
+    let doomed = workers(&net)[0];
+    move_service(&mut net, "sched", doomed)?;
+    net.crash(doomed);
+    let job = Job::default().on(&workers(&net));
+    assert_eq!(net.run(job)?.state, JobState::Completed);
+    assert_ne!(owner(&mut net, "sched")?, name_of(doomed));
+    Ok(())
+}
+
+#[test]
+fn without_a_quorum_tasks_run_on_and_clients_say_why_they_wait() -> Verdict {
+    let mut net = Net::booted(6, 2)?;
+    let (voters, worker) = (net.voters(), workers(&net)[0]);
+    let job = net.submit(Job::of(Program::lasting(secs(90), 10)).on(&[worker]))?;
+    net.run_for(secs(1))?;
+    voters[..2].iter().for_each(|&voter| net.crash(voter));
+    let write = net.begin(&[worker], put("k", "v"));
+    assert!(
+        matches!(net.outcome(write)?, Err(Failure::Error(error)) if error.kind == ErrorKind::Unavailable)
+    );
+    assert!(
+        net.command(write)
+            .notices()
+            .any(|notice| notice.contains("leader"))
+    );
+    net.run_for(secs(120))?;
+    net.start(voters[0]);
+    let info = net.wait(job)?;
+    assert_eq!((info.state, info.attempt), (JobState::Completed, 1));
+    net.audit()
+}
+
+#[test]
+fn a_survivor_recovers_a_lost_council_and_old_voters_rejoin() -> Verdict {
+    let mut net = Net::booted(7, 2)?;
+    leave_things_to_lose(&mut net)?;
+    net.settle()?;
+    let survivor = follower(&net);
+    let lost: Vec<_> = net
+        .voters()
+        .into_iter()
+        .filter(|&voter| voter != survivor)
+        .collect();
+    lost.iter().for_each(|&voter| net.crash(voter));
+    net.run_for(secs(10))?;
+    let recover = net.begin(&[survivor], Request::Recover { force: true });
+    assert!(
+        matches!(net.finish(recover)?, Response::Recovery(recovery) if recovery.voters.len() == 2)
+    );
+    net.put("later", "v")?;
+    net.audit()?;
+    lost.iter().for_each(|&voter| net.start(voter));
+    net.audit()
+}

@@ -1,0 +1,55 @@
+//! A fixed sample of the scenarios, and the command that runs them.
+
+use std::process::Command;
+
+use banyan_simnet::scenario::{boot, chaos};
+
+fn sim(arguments: &str) -> (Option<i32>, String) {
+    let output = Command::new(env!("CARGO_BIN_EXE_banyan-sim"))
+        .args(arguments.split(' '))
+        .output()
+        .unwrap();
+    (
+        output.status.code(),
+        String::from_utf8(output.stdout).unwrap(),
+    )
+}
+
+#[test]
+fn instances_of_many_sizes_boot() {
+    for nodes in [1, 2, 3, 4, 17, 300] {
+        assert_eq!(boot(nodes, 1).verdict, Ok(()), "{nodes} nodes");
+    }
+}
+
+#[test]
+fn a_sample_of_chaos_passes() {
+    for seed in 0..200 {
+        assert_eq!(chaos(None, seed).verdict, Ok(()), "seed {seed}");
+    }
+}
+
+#[test]
+fn the_same_arguments_give_the_same_output() {
+    for scenario in ["boot", "chaos"] {
+        let run = |seed| sim(&format!("{scenario} --nodes 12 --seed {seed}"));
+        let (first, other) = (run(1), run(2));
+        assert_eq!(first.0, Some(0), "{}", first.1);
+        assert_eq!(first, run(1));
+        assert!(first.1.lines().last().unwrap().starts_with("digest "));
+        assert_ne!(first.1.lines().last(), other.1.lines().last());
+    }
+}
+
+#[test]
+fn bad_arguments_are_a_usage_error() {
+    for arguments in [
+        "calm",
+        "boot --nodes 0",
+        "boot --nodes 99999",
+        "chaos --seeds 5..5",
+        "chaos --seed x",
+    ] {
+        assert_eq!(sim(arguments), (Some(2), String::new()), "{arguments}");
+    }
+}
