@@ -18,7 +18,9 @@ impl Rank {
 
     /// This rank's proper ancestors below the root, nearest first.
     pub fn ancestors(self, fanout: u32) -> impl Iterator<Item = Rank> {
-        std::iter::successors(self.proper_parent(fanout), move |rank| rank.proper_parent(fanout))
+        std::iter::successors(self.proper_parent(fanout), move |rank| {
+            rank.proper_parent(fanout)
+        })
     }
 }
 
