@@ -34,8 +34,11 @@ impl FromStr for JobName {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        const EXPECTED: &str = "a job is named by its id, such as 7, or as a member of an array, such as 7_3";
-        let (id, index) = text.split_once('_').map_or((text, None), |(id, index)| (id, Some(index)));
+        const EXPECTED: &str =
+            "a job is named by its id, such as 7, or as a member of an array, such as 7_3";
+        let (id, index) = text
+            .split_once('_')
+            .map_or((text, None), |(id, index)| (id, Some(index)));
         Ok(Self {
             id: JobId(id.parse().map_err(|_| EXPECTED)?),
             index: index.map(str::parse).transpose().map_err(|_| EXPECTED)?,

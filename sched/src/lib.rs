@@ -1,12 +1,24 @@
 //! What jobs are, where they stand, and where they go. No I/O, and no knowledge of agents.
 
+mod fit;
 pub mod hostlist;
 mod id;
+mod job;
+mod layout;
 pub mod pattern;
+mod policy;
 mod spec;
 mod status;
+mod table;
 pub mod units;
 
+pub use fit::{Node, Unfit, check_fit, count};
 pub use id::{AttemptId, JobId, JobName, KeeperId, NodeId};
+pub use job::{Attempt, Client, Directive, Event, Job, Outcome, Phase, ShareEnd, Stamp, Trouble};
+pub use layout::{Layout, Share};
+pub use policy::{Placement, is_in_reach, schedule};
 pub use spec::*;
 pub use status::*;
+pub use table::{
+    Batch, Effect, JobTable, MAX_ACTIVE_JOBS, MAX_ATTEMPTS, MAX_ENDED_JOBS, QueueFull,
+};

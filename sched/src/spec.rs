@@ -5,6 +5,8 @@ use std::time::Duration;
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 
+use crate::pattern;
+
 /// The most members of one array.
 pub const MAX_ARRAY_SIZE: usize = 100_000;
 /// The most tasks of one job.
@@ -21,6 +23,56 @@ pub struct Submission {
     pub environment: Environment,
     /// The indices of an array, ascending.
     pub array: Option<Vec<u32>>,
+}
+
+impl Submission {
+    /// Refuses what no instance could run, with a sentence that says why.
+    pub fn check(&self) -> Result<(), String> {
+        let JobSpec {
+            name,
+            kind,
+            shape,
+            process,
+            ..
+        } = &self.spec;
+        let sizes = [shape.nodes, shape.tasks, Some(shape.cores_per_task)];
+        let texts = self
+            .environment
+            .iter()
+            .flat_map(|(name, value)| [name, value]);
+        let mut texts = texts.chain(&process.command).chain([&process.directory]);
+        let array = self.array.as_deref().unwrap_or(&[0]);
+        let fault = if process.command.is_empty() {
+            "the job has no command".into()
+        } else if name.len() > MAX_JOB_NAME_BYTES {
+            format!("a job's name has at most {MAX_JOB_NAME_BYTES} bytes")
+        } else if sizes
+            .iter()
+            .flatten()
+            .any(|size| !(1..=MAX_TASKS).contains(size))
+        {
+            format!("a job has from 1 to {MAX_TASKS} nodes, tasks and cores per task")
+        } else if shape.tasks.is_some() && shape.tasks < shape.nodes {
+            "the job has fewer tasks than nodes".into()
+        } else if !process.directory.starts_with(b"/") {
+            format!(
+                "the working directory {:?} is not absolute",
+                process.directory
+            )
+        } else if texts.any(|text| text.contains(&0)) {
+            "the job's command, directory or environment holds a NUL byte".into()
+        } else if !(1..=MAX_ARRAY_SIZE).contains(&array.len()) || !array.is_sorted_by(|a, b| a < b)
+        {
+            format!("an array has from 1 to {MAX_ARRAY_SIZE} indices, in ascending order")
+        } else if self.array.is_some() && !matches!(kind, JobKind::Background { .. }) {
+            "an array cannot run in the foreground".into()
+        } else {
+            let mut files = process.output.iter().chain(&process.error);
+            return files
+                .try_for_each(|file| pattern::check(file.as_ref()).map_err(|e| e.to_string()));
+        };
+        Err(fault)
+    }
 }
 
 /// Variables and their values, which need not be UTF-8.
@@ -78,7 +130,12 @@ pub struct Shape {
 
 impl Default for Shape {
     fn default() -> Self {
-        Self { nodes: None, tasks: None, cores_per_task: 1, hosts: None }
+        Self {
+            nodes: None,
+            tasks: None,
+            cores_per_task: 1,
+            hosts: None,
+        }
     }
 }
 
@@ -100,6 +157,13 @@ pub struct Process {
     pub output: Option<BString>,
     /// The pattern of the file for standard error.
     pub error: Option<BString>,
+}
+
+impl Process {
+    /// Whether any output goes to a file.
+    pub fn has_files(&self) -> bool {
+        self.output.is_some() || self.error.is_some()
+    }
 }
 
 /// A soft resource limit. A node lowers it to its own hard limit.

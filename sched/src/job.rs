@@ -1,0 +1,254 @@
+//! One job of the table, and its life.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{AttemptId, Cause, Exit, JobId, JobState, KeeperId, Layout, NodeId, Timestamp};
+
+/// How many of a job's events are kept, beside its first.
+const MAX_EVENTS: usize = 256;
+/// How many signals can be on their way to an attempt's nodes.
+const MAX_SIGNALS: usize = 16;
+
+/// When something was decided.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Stamp {
+    /// For people.
+    pub wall: Timestamp,
+    /// How long the instance has run, summed from the monotonic clocks of its leaders.
+    pub uptime: Duration,
+}
+
+/// A job, or one member of an array.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Job {
+    /// The id of its submission: its own, or its array's.
+    pub batch: JobId,
+    /// Its index in the array.
+    pub index: Option<u32>,
+    /// How many attempts have begun.
+    pub attempts: u32,
+    /// Where it stands.
+    pub phase: Phase,
+    /// The receiver of a foreground job's output, while there is one.
+    pub client: Option<Client>,
+    /// What has happened, oldest first.
+    pub events: Vec<(Timestamp, Event)>,
+}
+
+/// Where a foreground job's client is.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Client {
+    /// The node of its agent.
+    pub node: NodeId,
+    /// Grows as the client moves between agents.
+    pub serial: u32,
+}
+
+/// See [`Job::phase`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Phase {
+    /// In the queue.
+    Pending,
+    /// It holds cores.
+    Running(Box<Attempt>),
+    /// For good.
+    Ended(Outcome),
+}
+
+/// A job's current attempt.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Attempt {
+    /// Its id.
+    pub id: AttemptId,
+    /// Where it runs.
+    pub layout: Layout,
+    /// The names of those nodes, as a hostlist.
+    pub nodelist: String,
+    /// The instance's uptime when it began.
+    pub began: Duration,
+    /// The nodes whose tasks have neither ended nor been lost, with their keepers and held cores.
+    pub remaining: BTreeMap<NodeId, (KeeperId, u32)>,
+    /// The first node, if its tasks have ended but it remains to write the others' output to files.
+    pub idle_writer: Option<NodeId>,
+    /// What its nodes are to do.
+    pub directive: Directive,
+    /// The worst end of any task so far.
+    pub exit: Option<Exit>,
+    /// What has gone wrong, other than the tasks' own statuses.
+    pub trouble: Option<(Trouble, String)>,
+}
+
+impl Attempt {
+    /// Whether the report of this end would change anything.
+    pub fn is_news(&self, node: NodeId, end: &ShareEnd) -> bool {
+        self.remaining.contains_key(&node)
+            && (self.idle_writer != Some(node) || end.stops_writing())
+    }
+}
+
+/// All that an attempt's nodes have been told since it began. They need only the latest.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Directive {
+    /// Grows with every change.
+    pub revision: u32,
+    /// End the tasks.
+    pub stop: bool,
+    /// The node of the client, if there is one.
+    pub client: Option<NodeId>,
+    /// Nobody is left to write the output files.
+    pub files_lost: bool,
+    /// The log that knew which nodes had started their tasks is lost, so none may start now.
+    pub resume_only: bool,
+    /// The latest signals, each with the revision that added it.
+    pub signals: Vec<(u32, u8)>,
+}
+
+impl Directive {
+    pub(crate) fn add_signal(&mut self, signal: u8) {
+        if self.signals.len() == MAX_SIGNALS {
+            self.signals.remove(0);
+        }
+        self.signals.push((self.revision, signal));
+    }
+}
+
+/// Why an attempt cannot complete. A later variant overrides an earlier one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Trouble {
+    /// A task did not start. The others run on.
+    Spawn,
+    /// A node was lost.
+    NodeLost,
+    /// Its output could not be written.
+    Output,
+    /// It reached its time limit.
+    Timeout,
+    /// It was cancelled.
+    Cancelled,
+}
+
+/// How one node's tasks ended.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ShareEnd {
+    /// The worst end of any of them.
+    pub exit: Option<Exit>,
+    /// What went wrong there, as a clause.
+    pub trouble: Option<(Trouble, String)>,
+}
+
+impl ShareEnd {
+    pub(crate) fn stops_writing(&self) -> bool {
+        matches!(self.trouble, Some((Trouble::NodeLost | Trouble::Output, _)))
+    }
+}
+
+/// How a job ended.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Outcome {
+    /// Its final state.
+    pub state: JobState,
+    /// Why it failed.
+    pub cause: Option<Cause>,
+    /// What went wrong, as a clause.
+    pub reason: Option<String>,
+    /// The worst end of any task.
+    pub exit: Option<Exit>,
+}
+
+impl Outcome {
+    pub(crate) fn new(exit: Option<Exit>, trouble: Option<(Trouble, String)>) -> Self {
+        let (trouble, reason) = trouble.unzip();
+        let (state, cause) = match (trouble, exit) {
+            (Some(Trouble::Cancelled), _) => (JobState::Cancelled, None),
+            (Some(Trouble::Timeout), _) => (JobState::Timeout, None),
+            (Some(Trouble::NodeLost), _) => (JobState::Failed, Some(Cause::NodeLost)),
+            (Some(Trouble::Spawn | Trouble::Output), _) | (None, None) => {
+                (JobState::Failed, Some(Cause::Launch))
+            }
+            (None, Some(Exit::Code(0))) => (JobState::Completed, None),
+            (None, Some(Exit::Code(_))) => (JobState::Failed, Some(Cause::Exit)),
+            (None, Some(Exit::Signal(_))) => (JobState::Failed, Some(Cause::Signal)),
+        };
+        Self {
+            state,
+            cause,
+            reason,
+            exit,
+        }
+    }
+}
+
+/// Something that happened to a job.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Event {
+    /// It was accepted.
+    Submit,
+    /// An attempt began.
+    Start {
+        /// On how many nodes.
+        nodes: u32,
+        /// Which, as a hostlist.
+        nodelist: String,
+    },
+    /// A user sent this signal.
+    Signal(u8),
+    /// The named node, which has tasks of it, went down.
+    NodeDown(String),
+    /// The named node came back with those tasks.
+    NodeBack(String),
+    /// Something went wrong.
+    Trouble(Trouble, String),
+    /// It went back to the queue.
+    Requeue,
+    /// It ended.
+    End,
+}
+
+impl Job {
+    /// Where it stands.
+    pub fn state(&self) -> JobState {
+        match &self.phase {
+            Phase::Pending => JobState::Pending,
+            Phase::Running(_) => JobState::Running,
+            Phase::Ended(outcome) => outcome.state,
+        }
+    }
+
+    /// Its attempt, while it runs.
+    pub fn attempt(&self) -> Option<&Attempt> {
+        if let Phase::Running(attempt) = &self.phase {
+            Some(attempt)
+        } else {
+            None
+        }
+    }
+
+    /// When, on how many nodes and on which its attempt began, unless it is or was left pending.
+    pub fn last_start(&self) -> Option<(Timestamp, u32, &str)> {
+        let since_requeue = self
+            .events
+            .iter()
+            .rev()
+            .take_while(|(_, event)| !matches!(event, Event::Requeue));
+        since_requeue
+            .into_iter()
+            .find_map(|(time, event)| match event {
+                Event::Start { nodes, nodelist } => Some((*time, *nodes, nodelist.as_str())),
+                _ => None,
+            })
+    }
+
+    pub(crate) fn record(&mut self, stamp: Stamp, event: Event) {
+        let is_minor =
+            |event: &Event| !matches!(event, Event::Submit | Event::Start { .. } | Event::Requeue);
+        if self.events.len() > MAX_EVENTS
+            && let Some(oldest) = self.events.iter().position(|(_, event)| is_minor(event))
+        {
+            self.events.remove(oldest);
+        }
+        self.events.push((stamp.wall, event));
+    }
+}

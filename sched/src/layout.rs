@@ -1,0 +1,72 @@
+//! Which tasks of an attempt run where.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{KeeperId, NodeId};
+
+/// One node's part of an attempt.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Share {
+    /// The node.
+    pub node: NodeId,
+    /// The only keeper that may start these tasks.
+    pub keeper: KeeperId,
+    /// How many tasks; their ranks follow those of the share before.
+    pub tasks: u32,
+}
+
+/// The shares of an attempt in order of rank. Every node of a job reads all of them, so they are
+/// packed: node, tasks and keeper as 4, 4 and 8 big-endian bytes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Layout(#[serde(with = "serde_bytes")] Vec<u8>);
+
+impl Layout {
+    /// The shares.
+    pub fn shares(&self) -> impl ExactSizeIterator<Item = Share> + '_ {
+        self.0.as_chunks().0.iter().map(|&bytes| {
+            let packed = u128::from_be_bytes(bytes);
+            Share {
+                node: NodeId((packed >> 96) as u32),
+                tasks: (packed >> 64) as u32,
+                keeper: KeeperId(packed as u64),
+            }
+        })
+    }
+
+    /// The nodes.
+    pub fn nodes(&self) -> impl ExactSizeIterator<Item = NodeId> + '_ {
+        self.shares().map(|share| share.node)
+    }
+
+    /// The ranks of the tasks that this keeper is to start, if there are any.
+    pub fn ranks_of(&self, node: NodeId, keeper: KeeperId) -> Option<Range<u32>> {
+        let mut first = 0_u32;
+        self.shares().find_map(|share| {
+            let ranks = first..first.saturating_add(share.tasks);
+            first = ranks.end;
+            ((share.node, share.keeper) == (node, keeper) && !ranks.is_empty()).then_some(ranks)
+        })
+    }
+
+    /// How many tasks there are in all.
+    pub fn tasks(&self) -> u32 {
+        self.shares()
+            .fold(0, |sum, share| sum.saturating_add(share.tasks))
+    }
+}
+
+impl FromIterator<Share> for Layout {
+    fn from_iter<I: IntoIterator<Item = Share>>(shares: I) -> Self {
+        let pack = |Share {
+                        node,
+                        keeper,
+                        tasks,
+                    }| {
+            (u128::from(node.0) << 96 | u128::from(tasks) << 64 | u128::from(keeper.0))
+                .to_be_bytes()
+        };
+        Self(shares.into_iter().flat_map(pack).collect())
+    }
+}
