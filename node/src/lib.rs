@@ -3,3 +3,5 @@
 pub mod core;
 pub mod driver;
 pub mod keeper;
+pub mod protocol;
+pub mod state;

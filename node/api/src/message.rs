@@ -113,11 +113,17 @@ pub enum Change {
     /// Signals all processes of running jobs.
     Signal { jobs: Vec<JobName>, signal: u8 },
     /// Starts no more jobs there.
-    Drain { hosts: String, reason: Option<String> },
+    Drain {
+        hosts: String,
+        reason: Option<String>,
+    },
     /// Undoes `Drain`.
     Undrain { hosts: String },
     /// Gives up on the tasks there.
-    NodeDown { hosts: String, reason: Option<String> },
+    NodeDown {
+        hosts: String,
+        reason: Option<String>,
+    },
     /// Forgets nodes that are down.
     NodeRemove { hosts: String },
     /// Stores a value.
@@ -137,7 +143,11 @@ pub enum Query {
     /// [`Response::Services`].
     Services,
     /// [`Response::Jobs`], by id: the named ones, or else the active ones, or `all`.
-    Jobs { named: Vec<JobName>, all: bool, from: u64 },
+    Jobs {
+        named: Vec<JobName>,
+        all: bool,
+        from: u64,
+    },
     /// [`Response::Job`]. An array's id is refused with [`ErrorKind::IsArray`].
     Job(JobName),
     /// [`Response::Value`].
@@ -162,7 +172,11 @@ pub enum Await {
     Attach { job: JobId, serial: u32 },
     /// [`Response::Logs`]: stored output from the byte `from` on. With `follow` it waits until
     /// there is some, or the job has ended. An array's id is refused with [`ErrorKind::IsArray`].
-    Logs { job: JobName, from: u64, follow: bool },
+    Logs {
+        job: JobName,
+        from: u64,
+        follow: bool,
+    },
     /// [`Response::Done`] once `node` owns `service`.
     MoveService { service: String, node: String },
     /// [`Response::Stopping`] as the agents begin to exit.
@@ -285,7 +299,10 @@ pub enum ErrorKind {
 impl Error {
     /// An error of the given kind.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self {
+            kind,
+            message: message.into(),
+        }
     }
 
     /// An error of the kind [`ErrorKind::Refused`].

@@ -1,3 +1,246 @@
-//! The keeper.
+//! The keeper: it starts a node's tasks, and holds their output and status while the agent is away.
 
+mod files;
 pub mod io;
+mod launch;
+mod lines;
+mod outbox;
+mod run;
+mod stdin;
+mod streams;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::{Duration, Instant};
+
+use banyan_api::stream::StreamMessage;
+use banyan_overlay::frame;
+use banyan_sched::{AttemptId, KeeperId, NodeId};
+use tracing::warn;
+
+use crate::protocol::{
+    Authority, ForKeeper, FromKeeper, Inventory, Order, Routed, Site, ToKeeper, ToRoot,
+};
+pub use io::{Input, Output};
+pub(crate) use run::KILL_GRACE;
+use run::Run;
+
+/// How long a keeper that holds nothing waits for an agent. An order that names it may be on its
+/// way while the agent restarts.
+const LINGER: Duration = Duration::from_secs(3);
+/// How long a new keeper waits for the agent that started it.
+const FIRST_AGENT_TIMEOUT: Duration = Duration::from_secs(30);
+
+enum Agent {
+    Connected,
+    /// With the time from which the keeper may exit, until that has come.
+    Away(Option<Instant>),
+    Halted,
+}
+
+/// See the module. It does no I/O.
+pub struct Keeper {
+    id: KeeperId,
+    agent: Agent,
+    site: Option<Site>,
+    runs: BTreeMap<AttemptId, Run>,
+    /// Runs that may have something to send.
+    touched: BTreeSet<AttemptId>,
+    /// The highest authority that has told it to forget an attempt. An order from a lower one may
+    /// be for that attempt, and must not start it again.
+    floor: Authority,
+    owes_inventory: bool,
+    has_exited: bool,
+    outputs: VecDeque<Output>,
+}
+
+impl Keeper {
+    /// A keeper that holds nothing. `id` is random.
+    pub fn new(now: Instant, id: KeeperId) -> Self {
+        Self {
+            id,
+            agent: Agent::Away(Some(now + FIRST_AGENT_TIMEOUT)),
+            site: None,
+            runs: BTreeMap::new(),
+            touched: BTreeSet::new(),
+            floor: Authority::default(),
+            owes_inventory: false,
+            has_exited: false,
+            outputs: VecDeque::new(),
+        }
+    }
+
+    /// Takes what the driver reports.
+    pub fn handle(&mut self, now: Instant, input: Input) {
+        match input {
+            Input::AgentConnected | Input::AgentGone if matches!(self.agent, Agent::Halted) => {}
+            Input::AgentConnected => self.agent = Agent::Connected,
+            Input::AgentGone => self.agent = Agent::Away(Some(now + LINGER)),
+            Input::Agent(bytes) => match frame::decode(&bytes) {
+                Ok(message) => self.handle_agent(now, message),
+                Err(error) => warn!("ignoring a malformed message from the agent: {error}"),
+            },
+            Input::SpawnFailed(id, task, error) => self.with(id, |run, out| {
+                run.handle_spawn_failed(now, task, &error, out)
+            }),
+            Input::Read(id, task, channel, bytes) => {
+                self.with(id, |run, _| run.handle_read(now, task, channel, bytes))
+            }
+            Input::Exited(id, task, exit) => {
+                self.with(id, |run, out| run.handle_exited(task, exit, out))
+            }
+            Input::Swept(id) => self.with(id, |run, _| run.handle_swept()),
+            Input::InputWritten(id) => self.with(id, |run, _| run.stdin().handle_written()),
+            Input::InputBroken(id) => self.with(id, |run, _| run.stdin().handle_broken()),
+            Input::FilesWritten(id, result) => {
+                self.with(id, |run, out| run.handle_files_written(now, result, out))
+            }
+        }
+    }
+
+    /// Does what is due.
+    pub fn handle_timeout(&mut self, now: Instant) {
+        if let Agent::Away(exit_at) = &mut self.agent {
+            exit_at.take_if(|at| *at <= now);
+        }
+        for (&id, run) in self
+            .runs
+            .iter_mut()
+            .filter(|(_, run)| run.poll_timeout().is_some_and(|at| at <= now))
+        {
+            run.handle_timeout(now, &mut self.outputs);
+            self.touched.insert(id);
+        }
+    }
+
+    /// When to call [`Self::handle_timeout`].
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        let exit_at = if let Agent::Away(at) = self.agent {
+            at
+        } else {
+            None
+        };
+        self.runs
+            .values()
+            .filter_map(Run::poll_timeout)
+            .chain(exit_at)
+            .min()
+    }
+
+    /// The next thing for the driver to do.
+    pub fn poll_output(&mut self, now: Instant) -> Option<Output> {
+        if self.outputs.is_empty() {
+            self.flush(now);
+        }
+        self.outputs.pop_front()
+    }
+
+    fn flush(&mut self, now: Instant) {
+        for id in std::mem::take(&mut self.touched) {
+            let Some(run) = self.runs.get_mut(&id) else {
+                continue;
+            };
+            if run.is_done() {
+                self.runs.remove(&id);
+                self.outputs.push_back(Output::Release(id));
+            } else {
+                run.flush(now, &mut self.outputs);
+            }
+        }
+        if std::mem::take(&mut self.owes_inventory) {
+            let inventory = Inventory {
+                keeper: self.id,
+                attempts: self.runs.values().map(Run::held).collect(),
+            };
+            self.outputs
+                .push_back(Output::Agent(frame::encode(&FromKeeper::Inventory(
+                    inventory,
+                ))));
+        }
+        let is_unneeded =
+            self.runs.is_empty() && matches!(self.agent, Agent::Away(None) | Agent::Halted);
+        if is_unneeded && !std::mem::replace(&mut self.has_exited, true) {
+            self.outputs.push_back(Output::Exit);
+        }
+    }
+
+    fn with(&mut self, id: AttemptId, act: impl FnOnce(&mut Run, &mut VecDeque<Output>)) {
+        if let Some(run) = self.runs.get_mut(&id) {
+            act(run, &mut self.outputs);
+            self.touched.insert(id);
+        }
+    }
+
+    fn with_all(&mut self, act: impl Fn(&mut Run, &mut VecDeque<Output>)) {
+        self.runs
+            .values_mut()
+            .for_each(|run| act(run, &mut self.outputs));
+        self.touched.extend(self.runs.keys());
+    }
+
+    fn handle_agent(&mut self, now: Instant, message: ToKeeper) {
+        match message {
+            ToKeeper::Attached(site) => {
+                (self.site, self.owes_inventory) = (Some(site), true);
+                self.with_all(|run, _| run.resend(now));
+            }
+            ToKeeper::Recheck => self.owes_inventory = true,
+            ToKeeper::Halt => {
+                (self.agent, self.site) = (Agent::Halted, None);
+                self.with_all(|run, out| run.forget(None, out));
+            }
+            ToKeeper::Deliver(from, bytes) => match frame::decode(&bytes) {
+                Ok(ForKeeper::Run(authority, order)) => self.handle_order(now, authority, *order),
+                Ok(ForKeeper::Forget(authority, id)) => {
+                    self.floor = self.floor.max(authority);
+                    self.with(id, |run, out| run.forget(Some(authority), out));
+                }
+                Ok(ForKeeper::Stream(StreamMessage { attempt, body })) => {
+                    self.with(attempt, |run, out| run.handle_stream(now, from, body, out));
+                }
+                Err(error) => warn!("ignoring a malformed order: {error}"),
+            },
+        }
+    }
+
+    fn handle_order(&mut self, now: Instant, authority: Authority, order: Order) {
+        let id = order.attempt;
+        if let Some(run) = self.runs.get_mut(&id) {
+            run.direct(now, order.directive, &mut self.outputs);
+        } else {
+            let Some(site) = self.site.clone().filter(|_| authority >= self.floor) else {
+                return;
+            };
+            let Some(ranks) = order.layout.ranks_of(site.node, self.id) else {
+                // The order names an earlier keeper, so the root has yet to hear of this one.
+                return self.owes_inventory = true;
+            };
+            self.runs.insert(
+                id,
+                Run::new(now, authority, order, site, ranks, &mut self.outputs),
+            );
+        }
+        self.with(id, |run, out| {
+            out.push_back(post(
+                None,
+                false,
+                &Routed::Root(ToRoot::Holding(id, run.held().revision)),
+            ))
+        });
+    }
+}
+
+fn post(to: Option<NodeId>, bulk: bool, message: &Routed) -> Output {
+    Output::Agent(frame::encode(&FromKeeper::Send {
+        to,
+        bulk,
+        payload: frame::encode(message),
+    }))
+}
+
+fn post_to_keeper(node: NodeId, bulk: bool, message: StreamMessage) -> Output {
+    post(
+        Some(node),
+        bulk,
+        &Routed::Keeper(frame::encode(&ForKeeper::Stream(message))),
+    )
+}

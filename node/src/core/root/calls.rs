@@ -1,0 +1,118 @@
+//! Clients' calls at the leader: changes go through the log, and reads wait for a read index.
+
+use std::collections::BTreeMap;
+
+use banyan_api::message::{
+    Await, Call, CallId, Error, ErrorKind, Position, Query, Reply, Request, Response,
+};
+use banyan_overlay::Rank;
+use banyan_sched::User;
+
+use super::{Context, Root};
+use crate::core::post::Post;
+use crate::protocol::ToAgent;
+use crate::state::Command;
+
+/// Past this many reads that wait for a quorum, calls are dropped. Their agents repeat them.
+const MAX_READS: usize = 65_536;
+
+#[derive(Default)]
+pub struct Calls {
+    /// Changes in the log that are not yet applied, with the nodes that wait for them.
+    changing: BTreeMap<CallId, Rank>,
+    reading: BTreeMap<u64, (Rank, Call, User)>,
+    reads: u64,
+}
+
+pub fn reply(cx: &mut Context, to: Rank, id: CallId, result: Result<Response, Error>) {
+    let reply = Reply {
+        id,
+        position: Position(cx.state.index),
+        result,
+    };
+    cx.overlay.tell_agents(to, ToAgent::Reply(Box::new(reply)));
+}
+
+impl Root {
+    pub(super) fn handle_call(&mut self, cx: &mut Context, origin: Rank, call: Call, user: User) {
+        let Call { id, since, .. } = call;
+        if let Request::Await(Await::Attach { job, serial }) = call.request {
+            self.leases.renew(cx, job, origin, serial);
+        }
+        match call.request {
+            // Any position that the log has reached will do, so a deposed leader's is as good.
+            Request::Query(Query::Position) => reply(cx, origin, id, Ok(Response::Done)),
+            Request::Change(change) => {
+                if let Some(answer) = cx.state.answer(id) {
+                    reply(cx, origin, id, answer.clone());
+                } else if self.calls.changing.contains_key(&id)
+                    || cx.propose(Command::Change {
+                        id,
+                        since,
+                        user,
+                        origin,
+                        change,
+                    })
+                {
+                    self.calls.changing.insert(id, origin);
+                }
+            }
+            Request::Ping(name) => match cx.state.nodes.find(&name) {
+                Ok(rank) if cx.state.nodes.up().contains(rank) => {}
+                Ok(_) => reply(
+                    cx,
+                    origin,
+                    id,
+                    Err(Error::new(
+                        ErrorKind::Unavailable,
+                        format!("{name} is down"),
+                    )),
+                ),
+                Err(error) => reply(cx, origin, id, Err(error)),
+            },
+            Request::Await(_) if self.waiters.renew(cx.now, id, origin) => self.has_news = true,
+            Request::Query(_) | Request::Await(_) if self.calls.reading.len() < MAX_READS => {
+                self.calls.reads += 1;
+                self.calls
+                    .reading
+                    .insert(self.calls.reads, (origin, call, user));
+                cx.replica.read(self.calls.reads);
+            }
+            Request::Query(_) | Request::Await(_) | Request::Recover { .. } => {}
+        }
+    }
+
+    pub(super) fn handle_answer(
+        &mut self,
+        cx: &mut Context,
+        id: CallId,
+        answer: Result<Response, Error>,
+    ) {
+        if let Ok(Response::Submitted { id: job, .. }) = answer {
+            self.leases.open(cx.now, cx.state, job);
+        }
+        if let Some(origin) = self.calls.changing.remove(&id) {
+            reply(cx, origin, id, answer);
+        }
+    }
+
+    pub fn handle_readable(&mut self, cx: &mut Context, token: u64) {
+        let Some((origin, Call { id, request, .. }, user)) = self.calls.reading.remove(&token)
+        else {
+            return;
+        };
+        match request {
+            Request::Query(query) => reply(
+                cx,
+                origin,
+                id,
+                cx.state.query(&query, &self.presence.liveness()),
+            ),
+            Request::Await(wait) => match self.waiters.add(cx, id, origin, &user, wait) {
+                Ok(()) => self.has_news = true,
+                Err(error) => reply(cx, origin, id, Err(error)),
+            },
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! What the leader's parts act through.
+
+use std::time::Instant;
+
+use banyan_kvs::{MemberChange, Replica};
+use banyan_overlay::{Overlay, PeerId, RankSet, frame};
+use banyan_sched::{AttemptId, Stamp};
+
+use crate::core::book::AddressBook;
+use crate::core::post::Post;
+use crate::protocol::{Direct, ForKeeper};
+use crate::state::{Command, Entry, State};
+
+pub struct Context<'a> {
+    pub now: Instant,
+    pub stamp: Stamp,
+    pub state: &'a State,
+    pub replica: &'a mut Replica,
+    pub overlay: &'a mut Overlay<Direct>,
+    pub book: &'a AddressBook,
+}
+
+impl Context<'_> {
+    /// Says whether the log took it. If so, it is applied unless this leader falls first.
+    pub fn propose(&mut self, command: Command) -> bool {
+        self.replica.propose(frame::encode(&Entry {
+            stamp: self.stamp,
+            command,
+        }))
+    }
+
+    pub fn propose_change(&mut self, change: MemberChange, peer: Option<PeerId>) -> bool {
+        let command = Command::Council(change, peer);
+        self.replica.propose_change(
+            change,
+            frame::encode(&Entry {
+                stamp: self.stamp,
+                command,
+            }),
+        )
+    }
+
+    pub fn order_forget(&mut self, ranks: RankSet, attempt: AttemptId) {
+        self.overlay.tell_keepers(
+            ranks,
+            &ForKeeper::Forget(self.state.authority(), attempt),
+            false,
+        );
+    }
+}
+
+/// Keeps one concern to one entry at a time. What comes up meanwhile shares the next.
+#[derive(Default)]
+pub struct Gate {
+    index: u64,
+}
+
+impl Gate {
+    pub fn is_open(&self, cx: &Context) -> bool {
+        cx.replica.applied() >= self.index
+    }
+
+    /// Closes until all that has been proposed is applied.
+    pub fn close(&mut self, cx: &Context) {
+        self.index = cx.replica.last_index();
+    }
+
+    pub fn propose(&mut self, cx: &mut Context, command: Command) -> bool {
+        let is_taken = cx.propose(command);
+        if is_taken {
+            self.close(cx);
+        }
+        is_taken
+    }
+}

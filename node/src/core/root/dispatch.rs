@@ -1,0 +1,227 @@
+//! Orders to the keepers, repeated until they are confirmed, and the ends that come back.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use banyan_overlay::{Rank, RankSet};
+use banyan_sched::{Attempt, AttemptId, JobId, Layout, ShareEnd};
+
+use super::{Context, Gate};
+use crate::core::post::Post;
+use crate::protocol::{ForKeeper, Inventory, Order, node_of, rank_of};
+use crate::state::{Command, State};
+
+/// An order that was sent more recently than this is not repeated on the beat.
+const REPEAT_AFTER: Duration = Duration::from_millis(500);
+/// Bounds an entry: each end may carry a rank set and a path.
+const MAX_ENDS_PER_ENTRY: usize = 128;
+
+struct Unconfirmed {
+    /// Nodes that may lack the attempt's latest directive.
+    behind: RankSet,
+    /// Those that have not been heard to hold it at all, if it began under this leader.
+    unstarted: RankSet,
+    sent: Instant,
+}
+
+pub struct Dispatch {
+    unconfirmed: BTreeMap<JobId, Unconfirmed>,
+    /// Jobs with a directive that has not been sent.
+    directed: BTreeSet<JobId>,
+    /// Nodes with a new path, which get all that they have not confirmed.
+    rerouted: RankSet,
+    ends: BTreeMap<AttemptId, Vec<(RankSet, ShareEnd)>>,
+    gate: Gate,
+}
+
+fn remaining(attempt: &Attempt) -> RankSet {
+    attempt
+        .remaining
+        .keys()
+        .map(|&node| rank_of(node))
+        .collect()
+}
+
+impl Dispatch {
+    pub fn new(now: Instant, state: &State) -> Self {
+        let unconfirmed = state.jobs.running().map(|attempt| {
+            (
+                attempt.id.job,
+                Unconfirmed {
+                    behind: remaining(attempt),
+                    unstarted: RankSet::default(),
+                    sent: now,
+                },
+            )
+        });
+        let (directed, rerouted, ends, gate) = Default::default();
+        Self {
+            unconfirmed: unconfirmed.collect(),
+            directed,
+            rerouted,
+            ends,
+            gate,
+        }
+    }
+
+    /// Whether the node went silent before it was heard to have the attempt.
+    pub fn is_unstarted(&self, job: JobId, rank: Rank) -> bool {
+        self.unconfirmed
+            .get(&job)
+            .is_some_and(|unconfirmed| unconfirmed.unstarted.contains(rank))
+    }
+
+    pub fn handle_directed(&mut self, cx: &Context, job: JobId) {
+        let Some(attempt) = cx.state.jobs.get(job).and_then(|(job, _)| job.attempt()) else {
+            return;
+        };
+        let behind = remaining(attempt);
+        let unstarted = match self.unconfirmed.remove(&job) {
+            _ if attempt.directive.revision == 0 => behind.clone(),
+            known => known.map(|known| known.unstarted).unwrap_or_default(),
+        };
+        self.unconfirmed.insert(
+            job,
+            Unconfirmed {
+                behind,
+                unstarted,
+                sent: cx.now,
+            },
+        );
+        self.directed.insert(job);
+    }
+
+    pub fn handle_over(&mut self, cx: &mut Context, attempt: AttemptId, layout: &Layout) {
+        self.unconfirmed.remove(&attempt.job);
+        cx.order_forget(layout.nodes().map(rank_of).collect(), attempt);
+    }
+
+    pub fn handle_inventory(&mut self, cx: &Context, rank: Rank, inventory: &Inventory) {
+        inventory
+            .attempts
+            .iter()
+            .for_each(|held| self.confirm(cx, &rank.into(), held.attempt, Some(held.revision)));
+        self.rerouted.insert(rank);
+    }
+
+    pub fn handle_holding(
+        &mut self,
+        cx: &mut Context,
+        ranks: &RankSet,
+        id: AttemptId,
+        revision: u32,
+    ) {
+        match cx.state.jobs.attempt(id) {
+            Some(_) => self.confirm(cx, ranks, id, Some(revision)),
+            None => cx.order_forget(ranks.clone(), id),
+        }
+    }
+
+    pub fn handle_ended(
+        &mut self,
+        cx: &mut Context,
+        ranks: &RankSet,
+        id: AttemptId,
+        end: ShareEnd,
+    ) {
+        let Some(attempt) = cx.state.jobs.attempt(id) else {
+            return cx.order_forget(ranks.clone(), id);
+        };
+        self.confirm(cx, ranks, id, None);
+        let news: RankSet = ranks
+            .iter()
+            .filter(|&rank| attempt.is_news(node_of(rank), &end))
+            .collect();
+        if news.is_empty() {
+            return;
+        }
+        let ends = self.ends.entry(id).or_default();
+        match ends.iter_mut().find(|(_, known)| *known == end) {
+            Some((known, _)) => *known |= &news,
+            None => ends.push((news, end)),
+        }
+    }
+
+    /// `revision` is `None` for nodes that have ended, and need no directive any more.
+    fn confirm(&mut self, cx: &Context, ranks: &RankSet, id: AttemptId, revision: Option<u32>) {
+        let (Some(attempt), Some(unconfirmed)) =
+            (cx.state.jobs.attempt(id), self.unconfirmed.get_mut(&id.job))
+        else {
+            return;
+        };
+        unconfirmed.unstarted -= ranks;
+        if revision.is_none_or(|revision| revision == attempt.directive.revision) {
+            unconfirmed.behind -= ranks;
+        }
+        if unconfirmed.behind.is_empty() {
+            self.unconfirmed.remove(&id.job);
+        }
+    }
+
+    pub fn handle_beat(&mut self, cx: &Context) {
+        let overdue = self
+            .unconfirmed
+            .iter()
+            .filter(|(_, unconfirmed)| cx.now >= unconfirmed.sent + REPEAT_AFTER);
+        self.directed.extend(overdue.map(|(&job, _)| job));
+    }
+
+    pub fn settle(&mut self, cx: &mut Context) {
+        let (directed, rerouted) = (
+            std::mem::take(&mut self.directed),
+            std::mem::take(&mut self.rerouted),
+        );
+        if !rerouted.is_empty() {
+            for (&job, unconfirmed) in self
+                .unconfirmed
+                .iter()
+                .filter(|(job, _)| !directed.contains(job))
+            {
+                send_order(cx, job, &(&unconfirmed.behind & &rerouted));
+            }
+        }
+        for job in directed {
+            if let Some(unconfirmed) = self.unconfirmed.get_mut(&job) {
+                unconfirmed.sent = cx.now;
+                send_order(cx, job, &unconfirmed.behind);
+            }
+        }
+        // An end that the log does not take now is repeated by its keeper.
+        if !self.ends.is_empty() && self.gate.is_open(cx) {
+            let ends = std::mem::take(&mut self.ends).into_iter();
+            let ends: Vec<_> = ends
+                .flat_map(|(id, ends)| ends.into_iter().map(move |(ranks, end)| (id, ranks, end)))
+                .collect();
+            for ends in ends.chunks(MAX_ENDS_PER_ENTRY) {
+                self.gate.propose(cx, Command::Ended(ends.to_vec()));
+            }
+        }
+    }
+}
+
+/// Only a node whose share the log still counts may be told to run it.
+fn send_order(cx: &mut Context, id: JobId, ranks: &RankSet) -> Option<()> {
+    let (job, batch) = cx.state.jobs.get(id)?;
+    let attempt = job.attempt()?;
+    let ranks: RankSet = ranks
+        .iter()
+        .filter(|&rank| attempt.remaining.contains_key(&node_of(rank)))
+        .collect();
+    ranks.last()?;
+    let order = Order {
+        attempt: attempt.id,
+        array: job.index.map(|index| (job.batch, index)),
+        user: batch.user.clone(),
+        spec: batch.spec.clone(),
+        environment: cx.state.jobs.environment(batch)?.clone(),
+        layout: attempt.layout.clone(),
+        nodelist: attempt.nodelist.clone(),
+        directive: attempt.directive.clone(),
+    };
+    cx.overlay.tell_keepers(
+        ranks,
+        &ForKeeper::Run(cx.state.authority(), Box::new(order)),
+        false,
+    );
+    Some(())
+}

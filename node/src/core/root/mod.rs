@@ -1,0 +1,282 @@
+//! What only the leader does. All of it is soft state, which a new leader rebuilds from the log
+//! and from what the nodes and clients repeat.
+
+mod admission;
+mod calls;
+mod context;
+mod dispatch;
+mod grace;
+mod leases;
+mod presence;
+mod seats;
+mod services;
+mod shutdown;
+mod store;
+mod waiters;
+
+use std::time::{Duration, Instant};
+
+use banyan_kvs::MemberId;
+use banyan_overlay::{InstanceId, PeerId, RankSet};
+use banyan_sched::{Effect as JobEffect, Placement};
+
+use super::Settings;
+use crate::protocol::{Applicant, Direct, ToRoot, Verdict};
+use crate::state::{Command, Effect, Service, State};
+use admission::Admissions;
+use calls::Calls;
+pub use context::Context;
+use context::Gate;
+use dispatch::Dispatch;
+use grace::Graces;
+use leases::Leases;
+use presence::Presence;
+use seats::Seats;
+use services::Services;
+use shutdown::Shutdown;
+use store::OutputStore;
+use waiters::Waiters;
+
+/// The roster goes down the tree at most this often, and once more as seldom for each thousand
+/// nodes, so that a boot does not send every page to every node once for each entry.
+const PUBLISH_EVERY: Duration = Duration::from_millis(100);
+
+pub struct Root {
+    term: u64,
+    founding: Gate,
+    admissions: Admissions,
+    presence: Presence,
+    seats: Seats,
+    services: Services,
+    dispatch: Dispatch,
+    graces: Graces,
+    store: OutputStore,
+    leases: Leases,
+    calls: Calls,
+    waiters: Waiters,
+    shutdown: Option<Shutdown>,
+    /// The nodes that the scheduler may use: the usable ones, or none during a shutdown.
+    schedulable: RankSet,
+    /// When the roster may next be published, and whether that is awaited.
+    publish_at: (Instant, bool),
+    has_news: bool,
+}
+
+impl Root {
+    pub fn new(now: Instant, term: u64, state: &State) -> Self {
+        Self {
+            term,
+            founding: Gate::default(),
+            admissions: Admissions::default(),
+            presence: Presence::default(),
+            seats: Seats::new(now),
+            services: Services::new(now),
+            dispatch: Dispatch::new(now, state),
+            graces: Graces::default(),
+            store: OutputStore::default(),
+            leases: Leases::new(now, state),
+            calls: Calls::default(),
+            waiters: Waiters::default(),
+            shutdown: None,
+            schedulable: RankSet::default(),
+            publish_at: (now, false),
+            has_news: true,
+        }
+    }
+
+    pub fn term(&self) -> u64 {
+        self.term
+    }
+
+    pub fn schedulable(&self) -> &RankSet {
+        &self.schedulable
+    }
+
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        let publish_at = self.publish_at.1.then_some(self.publish_at.0);
+        let shutdown = self.shutdown.as_ref().and_then(Shutdown::poll_timeout);
+        [
+            publish_at,
+            shutdown,
+            self.presence.poll_timeout(),
+            self.seats.poll_timeout(),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
+    }
+
+    /// Founds the instance if need be, admits this agent, and makes it the root of the tree.
+    /// Gives the agent's own verdict when there is one.
+    pub fn take_seat(
+        &mut self,
+        cx: &mut Context,
+        founding: Option<(InstanceId, Settings)>,
+        own: Applicant,
+    ) -> Option<Verdict> {
+        if let Some((instance, settings)) = founding {
+            let founders = cx.replica.membership().voters.iter().copied().collect();
+            if self.founding.is_open(cx) {
+                self.founding.propose(
+                    cx,
+                    Command::Found {
+                        instance,
+                        settings,
+                        founders,
+                    },
+                );
+            }
+            return None;
+        }
+        cx.overlay
+            .rank()
+            .is_none()
+            .then(|| self.admissions.admit_self(cx, own))
+            .flatten()
+    }
+
+    pub fn handle_message(&mut self, cx: &mut Context, senders: &RankSet, message: ToRoot) {
+        let Some(from) = senders.last() else { return };
+        match message {
+            ToRoot::Call(call, user) => senders
+                .iter()
+                .for_each(|from| self.handle_call(cx, from, (*call).clone(), user.clone())),
+            ToRoot::Withdraw(call) => self.has_news |= self.waiters.withdraw(call),
+            ToRoot::Hangup(job, serial) => self.leases.handle_hangup(cx.now, job, serial),
+            ToRoot::Join(applicant) => self.admissions.handle_applicant(from, *applicant),
+            ToRoot::Defend(challenge) => admission::refuse_rival(cx, challenge, from),
+            ToRoot::Report(report) => {
+                if self.presence.handle_report(cx, from, &report) {
+                    self.dispatch.handle_inventory(cx, from, &report.inventory);
+                }
+                self.has_news = true;
+            }
+            ToRoot::Present => self
+                .shutdown
+                .iter_mut()
+                .for_each(|shutdown| shutdown.handle_present(senders)),
+            ToRoot::Holding(attempt, revision) => {
+                self.dispatch.handle_holding(cx, senders, attempt, revision)
+            }
+            ToRoot::Ended(attempt, end) => self.dispatch.handle_ended(cx, senders, attempt, end),
+            ToRoot::Stream(message) => senders
+                .iter()
+                .for_each(|from| self.store.handle_stream(cx, from, message.clone())),
+        }
+    }
+
+    pub fn handle_start(&mut self, cx: &mut Context, epoch: u64, placements: Vec<Placement>) {
+        if self.shutdown.is_none() {
+            cx.propose(Command::Start { epoch, placements });
+        }
+    }
+
+    pub fn handle_vacancy(&mut self, cx: &mut Context, member: MemberId, peer: PeerId) {
+        self.has_news |= self.seats.handle_vacancy(cx, member, peer);
+    }
+
+    /// Something outside the log has changed that the leader may be waiting for.
+    pub fn handle_change(&mut self) {
+        self.has_news = true;
+    }
+
+    pub fn handle_effects(&mut self, cx: &mut Context, effects: Vec<Effect>) {
+        self.has_news = true;
+        for effect in effects {
+            match effect {
+                Effect::Answer(call, answer) => self.handle_answer(cx, call, answer),
+                Effect::Stored(attempt, node) => self.store.handle_stored(cx, attempt, node),
+                Effect::GivenUp(rank) => self.presence.recheck(cx, rank),
+                Effect::Job(JobEffect::Directed(job)) => {
+                    self.dispatch.handle_directed(cx, job);
+                    self.waiters.handle_directed(job);
+                }
+                Effect::Job(JobEffect::Over(attempt, layout)) => {
+                    self.dispatch.handle_over(cx, attempt, &layout);
+                    self.store.handle_over(attempt);
+                }
+                Effect::Job(JobEffect::Ended(job)) => {
+                    self.leases.release(job);
+                    self.waiters.handle_ended(cx, job);
+                }
+                Effect::Job(JobEffect::Forgotten(_)) => {}
+            }
+        }
+    }
+
+    pub fn handle_pause(&mut self, cx: &mut Context) {
+        self.presence.handle_pause(cx.now);
+        self.services.handle_pause(cx.now);
+    }
+
+    pub fn handle_beat(&mut self, cx: &mut Context) {
+        self.has_news = true;
+        self.presence.handle_beat(cx);
+        self.dispatch.handle_beat(cx);
+        self.graces.handle_beat(cx, &self.dispatch);
+        self.leases.handle_beat(cx);
+        self.waiters.handle_beat(cx.now);
+        self.tell_scheduler(cx);
+    }
+
+    /// Acts on all that has happened since the last call.
+    pub fn settle(&mut self, cx: &mut Context) {
+        if cx.overlay.rank().is_none() {
+            return;
+        }
+        if !cx.overlay.is_root() {
+            cx.overlay.lead(cx.now, Some(self.term));
+        }
+        for (rank, contact) in self.admissions.settle(cx) {
+            self.presence.handle_admitted(rank, contact);
+        }
+        self.has_news |= self.presence.settle(cx);
+        self.dispatch.settle(cx);
+        self.publish(cx);
+        self.settle_shutdown(cx);
+        let schedulable = if self.shutdown.is_none() {
+            self.presence.usable().clone()
+        } else {
+            RankSet::default()
+        };
+        if std::mem::replace(&mut self.schedulable, schedulable) != self.schedulable {
+            self.tell_scheduler(cx);
+        }
+        if std::mem::take(&mut self.has_news)
+            || self.seats.poll_timeout().is_some_and(|at| at <= cx.now)
+        {
+            let moves = self.waiters.moves();
+            self.seats.settle(cx, self.presence.usable(), &moves);
+            self.services.settle(cx, &self.seats, &moves);
+            self.settle_waiters(cx);
+        }
+    }
+
+    fn publish(&mut self, cx: &mut Context) {
+        let roster = cx.state.nodes.roster();
+        let is_behind = roster.version() > cx.overlay.roster().version();
+        self.publish_at.1 = is_behind;
+        if is_behind && cx.now >= self.publish_at.0 {
+            cx.overlay.publish(roster);
+            self.publish_at = (
+                cx.now + PUBLISH_EVERY * (1 + cx.state.nodes.all().len() as u32 / 1000),
+                false,
+            );
+        }
+    }
+
+    fn tell_scheduler(&self, cx: &mut Context) {
+        let owner = cx
+            .state
+            .council
+            .owner(Service::Sched)
+            .and_then(|ownership| cx.state.nodes.get(ownership.owner));
+        if let Some((member, _)) = owner.filter(|(member, _)| member.up) {
+            cx.overlay.send_direct(
+                cx.now,
+                member.contact,
+                Direct::Usable(self.schedulable.clone()),
+            );
+        }
+    }
+}

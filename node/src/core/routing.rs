@@ -1,0 +1,109 @@
+//! Which part of the agent takes each message.
+
+use banyan_overlay::{Contact, Destination, RankSet, frame};
+use bytes::Bytes;
+use tracing::warn;
+
+use super::post::Post;
+use super::{Core, Now};
+use crate::protocol::{
+    Direct, FromKeeper, Report, Routed, Site, ToAgent, ToKeeper, ToRoot, node_of, rank_of,
+};
+
+impl Core {
+    pub(super) fn handle_direct(&mut self, now: Now, from: Contact, message: Direct) {
+        match message {
+            Direct::Join(applicant) => self.handle_applicant(now, from, *applicant),
+            Direct::Verdict(boot, verdict) => self.handle_verdict(now.instant, boot, *verdict),
+            Direct::Announce(announcement) => self.handle_announcement(now, from, announcement),
+            Direct::Referral { founded, council } => {
+                self.handle_referral(now.instant, founded, council)
+            }
+            Direct::Log(message) => self.handle_log_message(now.instant, from, message),
+            Direct::Invite => self.handle_invite(now.instant, from),
+            Direct::Dismiss(member) => self.handle_dismissal(now.instant, member),
+            Direct::Vacant(member) => {
+                self.with_root(now, |root, cx| root.handle_vacancy(cx, member, from.peer))
+            }
+            Direct::Start(epoch, placements) => {
+                self.with_root(now, |root, cx| root.handle_start(cx, epoch, placements))
+            }
+            Direct::Usable(usable) => {
+                if let Some(log) = &mut self.log {
+                    log.scheduler.set_usable(&usable);
+                }
+            }
+        }
+    }
+
+    pub(super) fn handle_packet(&mut self, now: Now, senders: &RankSet, payload: &Bytes) {
+        let Some(from) = senders.last() else { return };
+        let me = self.overlay.contact().peer;
+        match frame::decode(payload) {
+            Ok(Routed::Root(message)) => {
+                self.with_root(now, |root, cx| root.handle_message(cx, senders, message))
+            }
+            Ok(Routed::Keeper(bytes)) => self.tell_keeper(&ToKeeper::Deliver(node_of(from), bytes)),
+            Ok(Routed::Agent(message)) => match message {
+                ToAgent::Pending(call, progress) => {
+                    self.clients.handle_pending(now.instant, call, progress)
+                }
+                ToAgent::Reply(reply) => self.clients.handle_reply(*reply, &mut self.overlay),
+                ToAgent::Pong(call) => self.clients.handle_pong(now.instant, call),
+                ToAgent::Stream(message) => self.clients.handle_stream(node_of(from), message),
+                ToAgent::Verdict(applicant, verdict) => {
+                    self.pass_verdict(now.instant, applicant, verdict)
+                }
+                ToAgent::Challenge(challenge) if challenge.holder == me => {
+                    self.overlay.tell_root(ToRoot::Defend(challenge))
+                }
+                ToAgent::Rejoin(peer) if peer == me => self.lose_rank(now.instant),
+                ToAgent::Challenge(_) | ToAgent::Rejoin(_) => {}
+                ToAgent::Recheck => self.tell_keeper(&ToKeeper::Recheck),
+                ToAgent::RollCall => self.overlay.tell_root(ToRoot::Present),
+                ToAgent::Ping(call) => self.overlay.tell_agents(from, ToAgent::Pong(call)),
+            },
+            Err(error) => warn!("ignoring a malformed message from {from}: {error}"),
+        }
+    }
+
+    pub(super) fn handle_keeper(&mut self, bytes: &Bytes) {
+        match frame::decode(bytes) {
+            Ok(FromKeeper::Send { to, bulk, payload }) => {
+                self.overlay.send(
+                    to.map_or(Destination::Root, |node| {
+                        Destination::Ranks(rank_of(node).into())
+                    }),
+                    payload,
+                    bulk,
+                );
+            }
+            Ok(FromKeeper::Inventory(inventory)) => {
+                self.reports_sent += 1;
+                let (contact, parent) = (
+                    self.overlay.contact(),
+                    self.overlay.parent().map(|edge| edge.rank),
+                );
+                self.overlay.tell_root(ToRoot::Report(Box::new(Report {
+                    contact,
+                    serial: self.reports_sent,
+                    parent,
+                    inventory,
+                })));
+            }
+            Err(error) => warn!("ignoring a malformed message from the keeper: {error}"),
+        }
+    }
+
+    /// Makes the keeper say what it holds, which the root needs before it gives this node work.
+    pub(super) fn attach_keeper(&mut self) {
+        if let Some(rank) = self.overlay.rank() {
+            let site = Site {
+                node: node_of(rank),
+                name: self.name.clone(),
+                socket: self.socket.clone(),
+            };
+            self.tell_keeper(&ToKeeper::Attached(site));
+        }
+    }
+}

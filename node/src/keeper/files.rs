@@ -1,0 +1,127 @@
+//! The one writer of an attempt's output files.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ffi::OsStr;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
+use std::time::Instant;
+
+use banyan_api::stream::{Channel, Collector, Labeller, Receipt, Segment};
+use banyan_sched::pattern::{self, Fields};
+use banyan_sched::{NodeId, Process, hostlist};
+use bstr::BString;
+
+use super::io::FileWrites;
+use crate::protocol::Order;
+
+/// The pattern of the file that takes a channel, if one does.
+pub fn pattern_for(process: &Process, channel: Channel) -> Option<&BString> {
+    process
+        .error
+        .as_ref()
+        .filter(|_| channel == Channel::Stderr)
+        .or(process.output.as_ref())
+}
+
+pub struct Files {
+    /// Each node's position in the job, and its name.
+    nodes: BTreeMap<NodeId, (u32, String)>,
+    collector: Collector,
+    labellers: BTreeMap<BString, Labeller>,
+    /// For each write under way: whose output it is, and up to where.
+    writing: VecDeque<(NodeId, u64)>,
+}
+
+impl Files {
+    /// Also gives the write that opens the files of the first node, which is this one.
+    pub fn open(order: &Order, node: NodeId, tasks: u32) -> (Self, FileWrites) {
+        let names = hostlist::expand(&order.nodelist).unwrap_or_default();
+        let files = Self {
+            nodes: order.layout.nodes().zip((0..).zip(names)).collect(),
+            collector: Collector::default(),
+            labellers: BTreeMap::new(),
+            writing: [(node, 0)].into(),
+        };
+        let streams =
+            (0..tasks).flat_map(|task| [(task, Channel::Stdout), (task, Channel::Stderr)]);
+        let paths = streams.filter_map(|(task, channel)| files.path(order, node, task, channel));
+        let writes = writes(order, paths.map(|path| (path, Vec::new())).collect());
+        (files, writes)
+    }
+
+    pub fn handle_segment(
+        &mut self,
+        now: Instant,
+        order: &Order,
+        node: NodeId,
+        segment: Segment,
+    ) -> Option<FileWrites> {
+        let delivery = self.collector.receive(now, node, segment)?;
+        let mut contents: BTreeMap<BString, Vec<u8>> = BTreeMap::new();
+        for chunk in &delivery.chunks {
+            let Some(path) = self.path(order, node, chunk.task, chunk.channel) else {
+                continue;
+            };
+            let content = contents.entry(path.clone()).or_default();
+            if order.spec.process.label {
+                self.labellers.entry(path).or_default().label(
+                    &chunk.task.to_string(),
+                    chunk,
+                    content,
+                );
+            } else {
+                content.extend_from_slice(&chunk.bytes);
+            }
+        }
+        self.writing.push_back((node, delivery.end));
+        Some(writes(order, contents))
+    }
+
+    pub fn handle_written(&mut self, now: Instant) {
+        if let Some((node, end)) = self.writing.pop_front() {
+            self.collector.written(now, node, end);
+        }
+    }
+
+    pub fn poll_receipt(&mut self) -> Option<(NodeId, Receipt)> {
+        self.collector.poll_receipt()
+    }
+
+    fn path(&self, order: &Order, node: NodeId, task: u32, channel: Channel) -> Option<BString> {
+        let (process, (node_index, node)) = (&order.spec.process, self.nodes.get(&node)?);
+        let (job, array, name, user) = (
+            order.attempt.job,
+            order.array,
+            &order.spec.name,
+            &order.user.name,
+        );
+        let fields = Fields {
+            job,
+            array,
+            name,
+            user,
+            node,
+            node_index: *node_index,
+            task,
+        };
+        let name = pattern::expand(pattern_for(process, channel)?.as_ref(), &fields);
+        Some(
+            Path::new(OsStr::from_bytes(&process.directory))
+                .join(OsStr::from_bytes(&name))
+                .into_os_string()
+                .into_vec()
+                .into(),
+        )
+    }
+}
+
+fn writes(order: &Order, contents: BTreeMap<BString, Vec<u8>>) -> FileWrites {
+    FileWrites {
+        truncate: order.attempt.number == 1,
+        umask: order.spec.process.umask,
+        writes: contents
+            .into_iter()
+            .map(|(path, bytes)| (path, bytes.into()))
+            .collect(),
+    }
+}

@@ -1,0 +1,388 @@
+//! One attempt on this node, from its order until the log has its end.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use banyan_api::stream::{Body, Channel, Sink, StreamMessage};
+use banyan_sched::units::format_duration;
+use banyan_sched::{Directive, Exit, NodeId, ShareEnd, Trouble};
+
+use super::files::Files;
+use super::io::{Output, SpawnError};
+use super::stdin::Stdin;
+use super::streams::Streams;
+use super::{launch, post, post_to_keeper};
+use crate::protocol::{Authority, Held, Order, Routed, Site, ToAgent, ToRoot};
+
+const SIGKILL: u8 = 9;
+const SIGTERM: u8 = 15;
+/// The time between SIGTERM and SIGKILL.
+pub const KILL_GRACE: Duration = Duration::from_secs(10);
+/// A stopped attempt gives up output that nobody has taken for this long.
+const OUTPUT_PATIENCE: Duration = Duration::from_secs(30);
+/// An end is repeated after this, and then ever more slowly, until the whole attempt is over.
+const FIRST_REPEAT: Duration = Duration::from_secs(1);
+const SLOWEST_REPEAT: Duration = Duration::from_secs(8);
+
+enum Phase {
+    /// The output files are being opened.
+    Opening,
+    /// These tasks have not ended.
+    Running(BTreeSet<u32>),
+    Sweeping,
+    /// No process is left, but output is.
+    Flushing,
+    Ended {
+        report_at: Instant,
+        pause: Duration,
+    },
+}
+
+pub struct Run {
+    order: Order,
+    /// That of the order which began it. Nobody who knew less may end it.
+    authority: Authority,
+    site: Site,
+    ranks: Range<u32>,
+    phase: Phase,
+    end: ShareEnd,
+    streams: Streams,
+    stdin: Stdin,
+    files: Option<Files>,
+    time_limit_at: Option<Instant>,
+    kill_at: Option<Instant>,
+    /// Set once the attempt is stopping.
+    give_up_output_at: Option<Instant>,
+    is_forgotten: bool,
+}
+
+type Outputs = VecDeque<Output>;
+
+impl Run {
+    pub fn new(
+        now: Instant,
+        authority: Authority,
+        mut order: Order,
+        site: Site,
+        ranks: Range<u32>,
+        out: &mut Outputs,
+    ) -> Self {
+        let directive = std::mem::take(&mut order.directive);
+        let mut run = Self {
+            authority,
+            phase: Phase::Opening,
+            end: ShareEnd::default(),
+            streams: Streams::new(&order.spec),
+            stdin: Stdin::default(),
+            files: None,
+            time_limit_at: order
+                .spec
+                .time_limit
+                .and_then(|limit| now.checked_add(limit)),
+            kill_at: None,
+            give_up_output_at: None,
+            is_forgotten: false,
+            order,
+            site,
+            ranks,
+        };
+        if directive.resume_only {
+            run.end.trouble = Some((
+                Trouble::NodeLost,
+                "its tasks were not found after the council's recovery".into(),
+            ));
+            run.phase = Phase::Flushing;
+        } else if run.ranks.start == 0 && run.order.spec.process.has_files() {
+            let (files, writes) = Files::open(&run.order, run.site.node, run.ranks.end);
+            run.files = Some(files);
+            out.push_back(Output::WriteFiles(run.order.attempt, writes));
+        } else if !directive.stop {
+            run.spawn(out);
+        }
+        run.obey(now, directive, out);
+        run
+    }
+
+    pub fn held(&self) -> Held {
+        let is_alive = !matches!(self.phase, Phase::Flushing | Phase::Ended { .. });
+        Held {
+            attempt: self.order.attempt,
+            revision: self.order.directive.revision,
+            is_alive,
+        }
+    }
+
+    /// Whether nothing is left to hold.
+    pub fn is_done(&self) -> bool {
+        self.is_forgotten && !self.held().is_alive
+    }
+
+    pub fn direct(&mut self, now: Instant, directive: Directive, out: &mut Outputs) {
+        let known = &self.order.directive;
+        // A recovery may have lost revisions, and counts on from those that it kept.
+        if (directive.resume_only, directive.revision) > (known.resume_only, known.revision) {
+            self.obey(now, directive, out);
+        }
+    }
+
+    fn obey(&mut self, now: Instant, directive: Directive, out: &mut Outputs) {
+        let before = std::mem::replace(&mut self.order.directive, directive.clone());
+        for (_, signal) in directive
+            .signals
+            .into_iter()
+            .filter(|&(revision, _)| revision > before.revision)
+        {
+            self.signal(signal, out);
+        }
+        if directive.files_lost {
+            self.streams.abandon(Sink::File);
+        }
+        match directive.client {
+            None => self.streams.abandon(Sink::Client),
+            moved if moved != before.client => self.streams.resend(),
+            Some(_) => {}
+        }
+        if directive.stop {
+            self.stop(now, out);
+        }
+    }
+
+    /// Kills what is left, unless `authority` is too old to know of this attempt.
+    pub fn forget(&mut self, authority: Option<Authority>, out: &mut Outputs) {
+        if authority.is_none_or(|authority| authority >= self.authority) {
+            self.is_forgotten = true;
+            self.streams.abandon_all();
+            self.signal(SIGKILL, out);
+        }
+    }
+
+    pub fn resend(&mut self, now: Instant) {
+        self.streams.resend();
+        if let Phase::Ended { report_at, pause } = &mut self.phase {
+            (*report_at, *pause) = (now, FIRST_REPEAT);
+        }
+    }
+
+    pub fn handle_read(&mut self, now: Instant, task: u32, channel: Channel, bytes: bytes::Bytes) {
+        self.streams.handle_read(now, task, channel, bytes);
+    }
+
+    pub fn handle_spawn_failed(
+        &mut self,
+        now: Instant,
+        task: u32,
+        error: &SpawnError,
+        out: &mut Outputs,
+    ) {
+        let (exit, clause) = launch::explain(&self.order, error);
+        if self.end.trouble.is_none() {
+            let line = format!("banyan: {}: {clause}\n", self.site.name);
+            self.streams
+                .handle_read(now, task, Channel::Stderr, line.into());
+            self.end.trouble = Some((Trouble::Spawn, clause));
+        }
+        self.handle_exited(task, exit, out);
+    }
+
+    pub fn handle_exited(&mut self, task: u32, exit: Exit, out: &mut Outputs) {
+        let Phase::Running(alive) = &mut self.phase else {
+            return;
+        };
+        self.end.exit = Exit::worse(self.end.exit, Some(exit));
+        alive.remove(&task);
+        if alive.is_empty() {
+            self.phase = Phase::Sweeping;
+            out.push_back(Output::Sweep(self.order.attempt));
+        }
+    }
+
+    pub fn handle_swept(&mut self) {
+        if let Phase::Sweeping = self.phase {
+            self.streams.finish();
+            self.phase = Phase::Flushing;
+        }
+    }
+
+    pub fn stdin(&mut self) -> &mut Stdin {
+        &mut self.stdin
+    }
+
+    pub fn handle_files_written(
+        &mut self,
+        now: Instant,
+        result: Result<(), String>,
+        out: &mut Outputs,
+    ) {
+        let Some(files) = &mut self.files else { return };
+        if let Err(cause) = result {
+            self.files = None;
+            self.streams.abandon(Sink::File);
+            self.end.trouble = Some((Trouble::Output, cause));
+            self.stop(now, out);
+            return self.resend(now);
+        }
+        files.handle_written(now);
+        if let Phase::Opening = self.phase {
+            self.spawn(out);
+        }
+    }
+
+    pub fn handle_stream(&mut self, now: Instant, from: NodeId, body: Body, out: &mut Outputs) {
+        let attempt = self.order.attempt;
+        match body {
+            Body::Receipt(sink, receipt) => {
+                if self.streams.handle_receipt(sink, receipt) {
+                    self.give_up_output_at = self.give_up_output_at.map(|_| now + OUTPUT_PATIENCE);
+                }
+            }
+            Body::Output(Sink::File, segment) => {
+                let writes = self
+                    .files
+                    .as_mut()
+                    .and_then(|files| files.handle_segment(now, &self.order, from, segment));
+                out.extend(writes.map(|writes| Output::WriteFiles(attempt, writes)));
+            }
+            Body::Input { offset, bytes, end } => match self.phase {
+                Phase::Opening => {}
+                Phase::Running(_) => {
+                    out.extend(self.stdin.handle_input(attempt, offset, bytes, end))
+                }
+                _ => self.stdin.handle_broken(),
+            },
+            Body::Output(..) | Body::InputReceipt { .. } => {}
+        }
+    }
+
+    pub fn handle_timeout(&mut self, now: Instant, out: &mut Outputs) {
+        self.streams.handle_timeout(now);
+        let is_due = |at: &mut Instant| *at <= now;
+        if self.time_limit_at.take_if(is_due).is_some()
+            && matches!(self.phase, Phase::Opening | Phase::Running(_))
+        {
+            let limit = format_duration(self.order.spec.time_limit.unwrap_or_default());
+            self.end.trouble = Some((
+                Trouble::Timeout,
+                format!("it reached its time limit of {limit}"),
+            ));
+            self.stop(now, out);
+        }
+        if self.kill_at.take_if(is_due).is_some() {
+            self.signal(SIGKILL, out);
+        }
+        if self.give_up_output_at.take_if(is_due).is_some() {
+            self.streams.abandon_all();
+        }
+    }
+
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        let report_at = if let Phase::Ended { report_at, .. } = self.phase {
+            Some(report_at)
+        } else {
+            None
+        };
+        [
+            self.time_limit_at,
+            self.kill_at,
+            self.give_up_output_at,
+            report_at,
+            self.streams.poll_timeout(),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
+    }
+
+    /// Sends all that is ready.
+    pub fn flush(&mut self, now: Instant, out: &mut Outputs) {
+        let attempt = self.order.attempt;
+        while let Some((to, body)) = self.poll_stream(now) {
+            let (bulk, is_for_keeper) = match &body {
+                Body::Output(sink, _) => (true, *sink == Sink::File),
+                body => (false, matches!(body, Body::Receipt(..))),
+            };
+            if is_for_keeper && to == Some(self.site.node) {
+                self.handle_stream(now, self.site.node, body, out);
+                continue;
+            }
+            let message = StreamMessage { attempt, body };
+            out.push_back(match to {
+                Some(node) if is_for_keeper => post_to_keeper(node, bulk, message),
+                Some(_) => post(to, bulk, &Routed::Agent(ToAgent::Stream(message))),
+                None => post(to, bulk, &Routed::Root(ToRoot::Stream(message))),
+            });
+        }
+        match self.streams.poll_pause(now) {
+            Some(true) => out.push_back(Output::PauseReading(attempt)),
+            Some(false) => out.push_back(Output::ResumeReading(attempt)),
+            None => {}
+        }
+        if matches!(self.phase, Phase::Flushing) && self.streams.is_written() && !self.is_forgotten
+        {
+            self.phase = Phase::Ended {
+                report_at: now,
+                pause: FIRST_REPEAT,
+            };
+        }
+        if let Phase::Ended { report_at, pause } = &mut self.phase
+            && *report_at <= now
+        {
+            (*report_at, *pause) = (now + *pause, (*pause * 2).min(SLOWEST_REPEAT));
+            out.push_back(post(
+                None,
+                false,
+                &Routed::Root(ToRoot::Ended(attempt, self.end.clone())),
+            ));
+        }
+    }
+
+    /// The next stream message, and its node unless it is for the root.
+    fn poll_stream(&mut self, now: Instant) -> Option<(Option<NodeId>, Body)> {
+        let client = self.order.directive.client;
+        if let Some((node, receipt)) = self.files.as_mut().and_then(Files::poll_receipt) {
+            return Some((Some(node), Body::Receipt(Sink::File, receipt)));
+        }
+        if let Some(receipt) = self.stdin.poll_receipt().filter(|_| client.is_some()) {
+            return Some((client, receipt));
+        }
+        let (sink, segment) = self.streams.poll_segment(now)?;
+        let to = match sink {
+            Sink::Client => client,
+            Sink::File => self.order.layout.nodes().next(),
+            Sink::Store => None,
+        };
+        Some((to, Body::Output(sink, segment)))
+    }
+
+    fn spawn(&mut self, out: &mut Outputs) {
+        self.phase = Phase::Running(self.ranks.clone().collect());
+        out.push_back(Output::Spawn(Box::new(launch::spawn(
+            &self.order,
+            &self.site,
+            self.ranks.clone(),
+        ))));
+    }
+
+    /// Tasks that have yet to start count as ended by the signal.
+    fn signal(&mut self, signal: u8, out: &mut Outputs) {
+        match self.phase {
+            Phase::Opening => {
+                (self.end.exit, self.phase) = (Some(Exit::Signal(signal)), Phase::Flushing)
+            }
+            Phase::Running(_) => out.push_back(Output::Signal(self.order.attempt, signal)),
+            _ => {}
+        }
+    }
+
+    fn stop(&mut self, now: Instant, out: &mut Outputs) {
+        if self.give_up_output_at.is_some() {
+            return;
+        }
+        self.give_up_output_at = Some(now + KILL_GRACE + OUTPUT_PATIENCE);
+        if let Phase::Opening = self.phase {
+            self.phase = Phase::Flushing;
+        }
+        self.signal(SIGTERM, out);
+        self.kill_at = Some(now + KILL_GRACE);
+    }
+}

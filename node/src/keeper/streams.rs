@@ -1,0 +1,120 @@
+//! One attempt's output on this node, from its tasks' pipes to its sinks.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use banyan_api::stream::{Channel, Chunk, Receipt, Segment, Sink};
+use banyan_sched::{JobKind, JobSpec};
+use bytes::Bytes;
+
+use super::files::pattern_for;
+use super::lines::Lines;
+use super::outbox::Outbox;
+
+pub struct Streams {
+    stdout: Sink,
+    stderr: Sink,
+    lines: Lines,
+    /// A sink that is gone has no outbox, and its output is dropped.
+    outboxes: BTreeMap<Sink, Outbox>,
+    paused: bool,
+}
+
+impl Streams {
+    pub fn new(spec: &JobSpec) -> Self {
+        let [stdout, stderr] = [Channel::Stdout, Channel::Stderr].map(|channel| match spec.kind {
+            _ if pattern_for(&spec.process, channel).is_some() => Sink::File,
+            JobKind::Background { .. } => Sink::Store,
+            JobKind::Foreground | JobKind::Exec => Sink::Client,
+        });
+        let outboxes = [stdout, stderr]
+            .map(|sink| (sink, Outbox::default()))
+            .into();
+        Self {
+            stdout,
+            stderr,
+            lines: Lines::default(),
+            outboxes,
+            paused: false,
+        }
+    }
+
+    pub fn is_written(&self) -> bool {
+        self.outboxes.values().all(Outbox::is_empty)
+    }
+
+    pub fn handle_read(&mut self, now: Instant, task: u32, channel: Channel, bytes: Bytes) {
+        let chunk = self.lines.push(now, task, channel, bytes);
+        self.queue(chunk);
+    }
+
+    /// The pipes are dry.
+    pub fn finish(&mut self) {
+        let chunks = self.lines.release(None);
+        self.queue(chunks);
+    }
+
+    /// Says whether the sink has written more.
+    pub fn handle_receipt(&mut self, sink: Sink, receipt: Receipt) -> bool {
+        self.outboxes
+            .get_mut(&sink)
+            .is_some_and(|outbox| outbox.handle_receipt(receipt))
+    }
+
+    pub fn abandon(&mut self, sink: Sink) {
+        self.outboxes.remove(&sink);
+    }
+
+    pub fn abandon_all(&mut self) {
+        self.outboxes.clear();
+    }
+
+    pub fn resend(&mut self) {
+        self.outboxes.values_mut().for_each(Outbox::resend);
+    }
+
+    pub fn handle_timeout(&mut self, now: Instant) {
+        if !self.paused {
+            let chunks = self.lines.release(Some(now));
+            self.queue(chunks);
+        }
+    }
+
+    pub fn poll_segment(&mut self, now: Instant) -> Option<(Sink, Segment)> {
+        self.outboxes
+            .iter_mut()
+            .find_map(|(&sink, outbox)| Some((sink, outbox.poll_segment(now)?)))
+    }
+
+    /// Whether reading must now pause, or may resume, if that has changed.
+    pub fn poll_pause(&mut self, now: Instant) -> Option<bool> {
+        let is_full = self.outboxes.values().any(Outbox::is_full);
+        if std::mem::replace(&mut self.paused, is_full) == is_full {
+            return None;
+        }
+        self.lines.postpone(now);
+        Some(is_full)
+    }
+
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        let lines = self.lines.poll_timeout().filter(|_| !self.paused);
+        self.outboxes
+            .values()
+            .filter_map(Outbox::poll_timeout)
+            .chain(lines)
+            .min()
+    }
+
+    fn queue(&mut self, chunks: impl IntoIterator<Item = Chunk>) {
+        for chunk in chunks {
+            let sink = if chunk.channel == Channel::Stdout {
+                self.stdout
+            } else {
+                self.stderr
+            };
+            if let Some(outbox) = self.outboxes.get_mut(&sink) {
+                outbox.push(chunk);
+            }
+        }
+    }
+}

@@ -1,0 +1,304 @@
+//! What agents and keepers say to each other. Every message states a fact, and may be lost or
+//! come twice.
+
+use std::sync::Arc;
+
+use banyan_api::message::{Call, CallId, Progress, Reply};
+use banyan_api::stream::StreamMessage;
+use banyan_kvs::{self as kvs, MemberId};
+use banyan_overlay::net::Lane;
+use banyan_overlay::{Admission, Contact, Generation, InstanceId, PeerId, Rank, RankSet, Wire};
+use banyan_sched::{
+    AttemptId, Directive, Environment, JobId, JobSpec, KeeperId, Layout, NodeId, Placement,
+    ShareEnd, User,
+};
+use bstr::BString;
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+/// The job table's name for the holder of a rank.
+pub fn node_of(rank: Rank) -> NodeId {
+    NodeId(rank.0)
+}
+
+/// The overlay's name for a node.
+pub fn rank_of(node: NodeId) -> Rank {
+    Rank(node.0)
+}
+
+/// From one agent straight to another, for what must work without the tree.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Direct {
+    /// Asks for a rank. Answered by `Referral` at once, and by `Verdict` once the leader has one.
+    Join(Box<Applicant>),
+    /// The leader's answer to the applicant of this boot.
+    Verdict(u64, Box<Verdict>),
+    /// The sender holds this copy of the log. Answered by `Referral`.
+    Announce(Announcement),
+    /// Whether the sender knows of an instance, and which holders of the log it has heard from.
+    Referral {
+        /// Whether there is an instance, so that none must be founded.
+        founded: bool,
+        /// The holders.
+        council: Vec<(MemberId, Contact)>,
+    },
+    /// Between holders of the log.
+    Log(kvs::Message),
+    /// From the leader: hold a copy of the log, and announce it.
+    Invite,
+    /// This member has left the council for good.
+    Dismiss(MemberId),
+    /// The sender does not hold this member's log.
+    Vacant(MemberId),
+    /// From the leader to the owner of `sched`: the nodes that can be given jobs.
+    Usable(RankSet),
+    /// From the owner of `sched` in this epoch to the leader.
+    Start(u64, Vec<Placement>),
+}
+
+impl Wire for Direct {
+    fn lane(&self) -> Lane {
+        if matches!(self, Self::Log(message) if message.is_bulk()) {
+            Lane::Bulk
+        } else {
+            Lane::Control
+        }
+    }
+
+    fn expects_answer(&self) -> bool {
+        match self {
+            Self::Log(message) => message.expects_answer(),
+            message => matches!(message, Self::Join(_) | Self::Announce(_) | Self::Invite),
+        }
+    }
+}
+
+/// An agent that wants a rank.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Applicant {
+    /// Its node's name.
+    pub name: String,
+    /// Who and where it is.
+    pub contact: Contact,
+    /// Its schedulable cores.
+    pub cores: u32,
+    /// Its process id.
+    pub pid: u32,
+}
+
+/// See [`Direct::Announce`].
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Announcement {
+    /// The copy.
+    pub member: MemberId,
+    /// Where its holder listens.
+    pub contact: Contact,
+    /// Whether it belongs to an instance, and is not still founding one.
+    pub founded: bool,
+}
+
+/// The leader's answer to an [`Applicant`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Verdict {
+    /// It is a member.
+    Welcome {
+        /// Of this instance.
+        instance: InstanceId,
+        /// In this generation.
+        generation: Generation,
+        /// Its place.
+        admission: Admission,
+        /// A version of the roster that lists it.
+        roster: u64,
+        /// The voters.
+        council: Vec<Contact>,
+    },
+    /// It must exit, with this sentence.
+    Refused(String),
+}
+
+/// What travels through the tree.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Routed {
+    /// To the root.
+    Root(ToRoot),
+    /// To an agent.
+    Agent(ToAgent),
+    /// An encoded [`ForKeeper`], which agents pass on unread.
+    Keeper(Bytes),
+}
+
+/// See [`Routed::Root`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum ToRoot {
+    /// A client's call, repeated on each beat until it is answered.
+    Call(Box<Call>, User),
+    /// Nobody waits for this call any more.
+    Withdraw(CallId),
+    /// The client of a foreground job closed its connection of this serial.
+    Hangup(JobId, u32),
+    /// An applicant has asked the sender.
+    Join(Box<Applicant>),
+    /// The answer to [`ToAgent::Challenge`].
+    Defend(Challenge),
+    /// Who the sender is, and what it runs.
+    Report(Box<Report>),
+    /// The answer to [`ToAgent::RollCall`].
+    Present,
+    /// The keeper has this revision of the attempt's directive.
+    Holding(AttemptId, u32),
+    /// The keeper's tasks of the attempt have ended, and their output is written.
+    Ended(AttemptId, ShareEnd),
+    /// Output to be stored.
+    Stream(StreamMessage),
+}
+
+/// See [`Routed::Agent`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum ToAgent {
+    /// The leader holds this call, and has this to say of it.
+    Pending(CallId, Vec<Progress>),
+    /// The end of a call.
+    Reply(Box<Reply>),
+    /// To pass on to this applicant.
+    Verdict(Contact, Box<Verdict>),
+    /// Another agent wants the receiver's name, and gets it unless the holder answers.
+    Challenge(Challenge),
+    /// The root wants a [`Report`].
+    Recheck,
+    /// This agent no longer holds the rank that it uses.
+    Rejoin(PeerId),
+    /// The instance is about to stop.
+    RollCall,
+    /// Answered by `Pong`.
+    Ping(CallId),
+    /// The answer to `Ping`.
+    Pong(CallId),
+    /// For the client of a foreground job.
+    Stream(StreamMessage),
+}
+
+/// See [`ToAgent::Challenge`].
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Challenge {
+    /// Who has the name.
+    pub holder: PeerId,
+    /// Who wants it.
+    pub rival: Contact,
+    /// The node that the rival asked.
+    pub via: Rank,
+}
+
+/// See [`ToRoot::Report`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Report {
+    /// The agent.
+    pub contact: Contact,
+    /// Grows with each report of this boot.
+    pub serial: u64,
+    /// Its parent in the tree.
+    pub parent: Option<Rank>,
+    /// What its keeper holds.
+    pub inventory: Inventory,
+}
+
+/// What a keeper holds.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Inventory {
+    /// Which keeper.
+    pub keeper: KeeperId,
+    /// Its attempts.
+    pub attempts: Vec<Held>,
+}
+
+/// One attempt of an [`Inventory`].
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Held {
+    /// Which.
+    pub attempt: AttemptId,
+    /// The revision of its directive.
+    pub revision: u32,
+    /// Whether it may still have processes.
+    pub is_alive: bool,
+}
+
+/// How much of the log an order's sender had applied.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Authority {
+    /// The log's generation.
+    pub generation: Generation,
+    /// The index within it.
+    pub index: u64,
+}
+
+/// See [`Routed::Keeper`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum ForKeeper {
+    /// All that there is to know of an attempt. Answered by [`ToRoot::Holding`].
+    Run(Authority, Box<Order>),
+    /// The attempt is over for this node: kill whatever is left of it.
+    Forget(Authority, AttemptId),
+    /// From a sink, a client or another keeper.
+    Stream(StreamMessage),
+}
+
+/// See [`ForKeeper::Run`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Order {
+    /// Which attempt.
+    pub attempt: AttemptId,
+    /// Its job's array and index.
+    pub array: Option<(JobId, u32)>,
+    /// Whose job it is.
+    pub user: User,
+    /// What to run.
+    pub spec: Arc<JobSpec>,
+    /// In what environment.
+    pub environment: Arc<Environment>,
+    /// Where.
+    pub layout: Layout,
+    /// The names of those nodes.
+    pub nodelist: String,
+    /// What has been decided since.
+    pub directive: Directive,
+}
+
+/// From an agent to its keeper.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum ToKeeper {
+    /// Who the agent is. It has a new path: send an inventory, and all that is unacknowledged.
+    Attached(Site),
+    /// Send an inventory.
+    Recheck,
+    /// An encoded [`ForKeeper`] from this node.
+    Deliver(NodeId, Bytes),
+    /// The instance is stopping: kill everything, and exit.
+    Halt,
+}
+
+/// Where a keeper runs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Site {
+    /// The node.
+    pub node: NodeId,
+    /// Its name.
+    pub name: String,
+    /// The path of its agent's socket.
+    pub socket: BString,
+}
+
+/// From a keeper to its agent.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum FromKeeper {
+    /// What it holds.
+    Inventory(Inventory),
+    /// An encoded [`Routed`] for the tree.
+    Send {
+        /// The node, or else the root.
+        to: Option<NodeId>,
+        /// Whether it may wait behind control traffic.
+        bulk: bool,
+        /// The message.
+        payload: Bytes,
+    },
+}

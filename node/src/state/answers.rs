@@ -1,0 +1,48 @@
+//! The answers to recent changes, so that one that is sent again takes effect once.
+
+use banyan_api::message::{CallId, Error, ErrorKind, Position, Response};
+use imbl::{OrdMap, Vector};
+use serde::{Deserialize, Serialize};
+
+const MAX_ANSWERS: usize = 65_536;
+
+type Answer = Result<Response, Error>;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Answers {
+    by_call: OrdMap<CallId, Answer>,
+    /// With the indices of their entries, oldest first.
+    order: Vector<(u64, CallId)>,
+    /// A change at or before this index may have been forgotten.
+    forgotten_through: u64,
+}
+
+impl Answers {
+    pub fn get(&self, id: CallId) -> Option<&Answer> {
+        self.by_call.get(&id)
+    }
+
+    /// The answer, unless the change is certainly new.
+    pub fn recall(&self, id: CallId, since: Position) -> Option<Answer> {
+        let unknown = "the instance no longer knows whether this request took effect; check before you repeat it";
+        let is_too_old = since.0 < self.forgotten_through;
+        self.get(id)
+            .cloned()
+            .or_else(|| is_too_old.then(|| Err(Error::new(ErrorKind::OutcomeUnknown, unknown))))
+    }
+
+    pub fn remember(&mut self, index: u64, id: CallId, answer: Answer) {
+        self.by_call.insert(id, answer);
+        self.order.push_back((index, id));
+        if self.order.len() > MAX_ANSWERS
+            && let Some((index, oldest)) = self.order.pop_front()
+        {
+            self.by_call.remove(&oldest);
+            self.distrust_through(index);
+        }
+    }
+
+    pub fn distrust_through(&mut self, index: u64) {
+        self.forgotten_through = self.forgotten_through.max(index);
+    }
+}

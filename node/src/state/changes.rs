@@ -1,0 +1,214 @@
+//! What each of a client's changes does.
+
+use banyan_api::message::{Change, Error, MAX_KEY_BYTES, MAX_VALUE_BYTES, Response};
+use banyan_overlay::{Rank, RankSet};
+use banyan_sched::{
+    JobId, JobKind, JobName, Placement, Share, Submission, Trouble, User, check_fit,
+};
+use bytes::Bytes;
+
+use super::State;
+use super::nodes::Drain;
+use crate::protocol::node_of;
+
+/// Voters hold all keys and values in memory.
+const MAX_STORE_BYTES: u64 = 256 << 20;
+const MAX_REASON_BYTES: usize = 256;
+const LAST_SIGNAL: u8 = 64;
+
+impl State {
+    /// A change that fails changes nothing.
+    pub(super) fn change(
+        &mut self,
+        user: User,
+        origin: Rank,
+        change: Change,
+    ) -> Result<Response, Error> {
+        match change {
+            Change::Submit(submission) => return self.submit(user, origin, *submission),
+            Change::Cancel(names) => {
+                for job in self.find_jobs(&names)? {
+                    self.jobs.trouble(
+                        self.stamp,
+                        job,
+                        Trouble::Cancelled,
+                        format!("cancelled by {}", user.name),
+                    );
+                }
+            }
+            Change::Signal { jobs, signal } => self.signal(&jobs, signal)?,
+            Change::Drain { hosts, reason } => {
+                check_reason(reason.as_deref())?;
+                self.drain(&self.nodes.find_all(&hosts)?, Some(Drain { reason }));
+            }
+            Change::Undrain { hosts } => self.drain(&self.nodes.find_all(&hosts)?, None),
+            Change::NodeDown { hosts, reason } => {
+                check_reason(reason.as_deref())?;
+                let (ranks, reason) = (
+                    self.nodes.find_all(&hosts)?,
+                    reason.unwrap_or(format!("marked down by {}", user.name)),
+                );
+                // An agent that is in fact alive comes straight back, and must not get jobs then.
+                self.drain(
+                    &(&ranks & self.nodes.up()),
+                    Some(Drain {
+                        reason: Some(reason.clone()),
+                    }),
+                );
+                self.mark_down(&ranks, &reason);
+                self.give_up(&ranks, "was marked down");
+            }
+            Change::NodeRemove { hosts } => self.remove_nodes(&self.nodes.find_all(&hosts)?)?,
+            Change::Put { key, value } => self.put(key, value)?,
+        }
+        Ok(Response::Done)
+    }
+
+    fn submit(
+        &mut self,
+        user: User,
+        origin: Rank,
+        submission: Submission,
+    ) -> Result<Response, Error> {
+        submission.check().map_err(Error::refused)?;
+        if submission.spec.kind == JobKind::Exec {
+            return self.exec(user, origin, submission);
+        }
+        check_fit(&submission.spec.shape, &self.resources(self.nodes.all()))
+            .map_err(Error::refused)?;
+        let id = self.enqueue(user, origin, submission)?;
+        Ok(Response::Submitted {
+            id,
+            nodes: Vec::new(),
+            skipped: Vec::new(),
+        })
+    }
+
+    fn enqueue(
+        &mut self,
+        user: User,
+        origin: Rank,
+        submission: Submission,
+    ) -> Result<JobId, Error> {
+        self.jobs
+            .submit(self.stamp, user, submission, node_of(origin))
+            .map_err(Error::refused)
+    }
+
+    fn exec(
+        &mut self,
+        user: User,
+        origin: Rank,
+        submission: Submission,
+    ) -> Result<Response, Error> {
+        let named = submission
+            .spec
+            .shape
+            .hosts
+            .as_deref()
+            .map(|hosts| self.nodes.find_all(hosts))
+            .transpose()?;
+        let wanted = named.unwrap_or_else(|| self.nodes.all().clone());
+        let (up, down) = (&wanted & self.nodes.up(), &wanted - self.nodes.up());
+        if up.is_empty() {
+            return Err(Error::refused(format!(
+                "none of the nodes {:?} is up",
+                self.nodes.hostlist(&down)
+            )));
+        }
+        let share = |rank| {
+            Some(Share {
+                node: node_of(rank),
+                keeper: self.nodes.get(rank)?.1.keeper?,
+                tasks: 1,
+            })
+        };
+        let layout = self.nodes.in_order(&up).filter_map(share).collect();
+        let [nodes, skipped] = [up, down].map(|ranks| {
+            self.nodes
+                .in_order(&ranks)
+                .map(|rank| self.nodes.name(rank).into())
+                .collect()
+        });
+        let id = self.enqueue(user, origin, submission)?;
+        self.start(Placement { job: id, layout });
+        Ok(Response::Submitted { id, nodes, skipped })
+    }
+
+    fn signal(&mut self, names: &[JobName], signal: u8) -> Result<(), Error> {
+        if !(1..=LAST_SIGNAL).contains(&signal) {
+            return Err(Error::refused(format!("there is no signal {signal}")));
+        }
+        let mut jobs = self.find_jobs(names)?;
+        jobs.retain(|&job| {
+            self.jobs
+                .get(job)
+                .is_some_and(|(job, _)| job.attempt().is_some())
+        });
+        if jobs.is_empty() {
+            let names: Vec<_> = names.iter().map(JobName::to_string).collect();
+            return Err(Error::refused(format!(
+                "job {} is not running",
+                names.join(", ")
+            )));
+        }
+        jobs.into_iter()
+            .for_each(|job| self.jobs.signal(self.stamp, job, signal));
+        Ok(())
+    }
+
+    fn drain(&mut self, ranks: &RankSet, drain: Option<Drain>) {
+        ranks.iter().for_each(|rank| {
+            self.nodes
+                .update(rank, |record| record.drained = drain.clone())
+        });
+    }
+
+    fn remove_nodes(&mut self, ranks: &RankSet) -> Result<(), Error> {
+        let up = ranks & self.nodes.up();
+        if !up.is_empty() {
+            let up = self.nodes.hostlist(&up);
+            return Err(Error::refused(format!(
+                "{up} is up and would join again; stop its agent, and remove it once it is down"
+            )));
+        }
+        self.give_up(ranks, "was removed");
+        ranks.iter().for_each(|rank| self.nodes.remove(rank));
+        Ok(())
+    }
+
+    fn put(&mut self, key: String, value: Bytes) -> Result<(), Error> {
+        if !(1..=MAX_KEY_BYTES).contains(&key.len()) {
+            return Err(Error::refused(format!(
+                "a key has from 1 to {MAX_KEY_BYTES} bytes, and this one has {}",
+                key.len()
+            )));
+        }
+        if value.len() > MAX_VALUE_BYTES {
+            return Err(Error::refused(format!(
+                "a value has at most {MAX_VALUE_BYTES} bytes, and this one has {}",
+                value.len()
+            )));
+        }
+        let size = |value: &Bytes| (key.len() + value.len()) as u64;
+        let total = self.value_bytes - self.values.get(&key).map_or(0, size) + size(&value);
+        if total > MAX_STORE_BYTES {
+            return Err(Error::refused(format!(
+                "the store is at its limit of {} MiB; shorten some values",
+                MAX_STORE_BYTES >> 20
+            )));
+        }
+        self.value_bytes = total;
+        self.values.insert(key, value);
+        Ok(())
+    }
+}
+
+fn check_reason(reason: Option<&str>) -> Result<(), Error> {
+    if reason.is_some_and(|reason| reason.len() > MAX_REASON_BYTES) {
+        return Err(Error::refused(format!(
+            "a reason has at most {MAX_REASON_BYTES} bytes"
+        )));
+    }
+    Ok(())
+}

@@ -1,0 +1,90 @@
+//! The entries of the replicated log.
+
+use banyan_api::message::{CallId, Change, Position};
+use banyan_api::stream::Chunk;
+use banyan_kvs::{MemberChange, MemberId};
+use banyan_overlay::{Contact, InstanceId, PeerId, Rank, RankSet};
+use banyan_sched::{AttemptId, Client, JobId, KeeperId, NodeId, Placement, ShareEnd, Stamp, User};
+use serde::{Deserialize, Serialize};
+
+use super::Service;
+use crate::core::io::Settings;
+use crate::protocol::Applicant;
+
+/// One entry.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Entry {
+    /// When the leader proposed it.
+    pub stamp: Stamp,
+    /// What it says.
+    pub command: Command,
+}
+
+/// Whatever must not be lost or happen twice.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the variants describe their fields")]
+pub enum Command {
+    /// The first entry. Any later one is ignored.
+    Found {
+        instance: InstanceId,
+        settings: Settings,
+        founders: Vec<MemberId>,
+    },
+    /// Gives agents their ranks.
+    Admit(Vec<Applicant>),
+    /// These nodes are attached, and run nothing that they should not.
+    Up(Vec<Arrival>),
+    /// These nodes, in these boots, are down.
+    Down(Vec<(Rank, u64)>),
+    /// The grace for these nodes' tasks is over, if the nodes are still down.
+    Lose(Vec<(AttemptId, Rank)>),
+    /// Goes with a change of the log's own members. A new learner is this peer.
+    Council(MemberChange, Option<PeerId>),
+    /// A founder, known so far by its position, is this peer.
+    Bind(MemberId, PeerId),
+    /// Gives a service to `owner`. Unless it is `pinned` there, it follows the leader.
+    Own {
+        service: Service,
+        owner: Rank,
+        pinned: bool,
+    },
+    /// The decisions of the scheduler of this `epoch`.
+    Start {
+        epoch: u64,
+        placements: Vec<Placement>,
+    },
+    /// The tasks of these attempts have ended on these nodes.
+    Ended(Vec<(AttemptId, RankSet, ShareEnd)>),
+    /// Output to store, from `offset` in the node's stream.
+    Output {
+        attempt: AttemptId,
+        node: NodeId,
+        offset: u64,
+        chunks: Vec<Chunk>,
+    },
+    /// A foreground job's client has moved.
+    Attach(JobId, Client),
+    /// A foreground job's client of this serial is gone.
+    Detach(JobId, u32),
+    /// A forced shutdown has begun.
+    CancelRunning,
+    /// A client's change, made through the agent of `origin`.
+    Change {
+        id: CallId,
+        since: Position,
+        user: User,
+        origin: Rank,
+        change: Change,
+    },
+}
+
+/// See [`Command::Up`].
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Arrival {
+    /// The node.
+    pub rank: Rank,
+    /// Its agent.
+    pub contact: Contact,
+    /// Its keeper.
+    pub keeper: KeeperId,
+}

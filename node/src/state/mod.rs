@@ -1,0 +1,350 @@
+//! The replicated state: what every holder of the log computes from its entries.
+
+mod answers;
+mod changes;
+mod command;
+mod council;
+mod logs;
+mod nodes;
+mod views;
+
+use banyan_api::message::{CallId, Error, Response};
+use banyan_kvs::{Image, MemberId};
+use banyan_overlay::{Generation, InstanceId, PeerId, Rank, RankSet, frame};
+use banyan_sched::{
+    AttemptId, Effect as JobEffect, Event, JobId, JobTable, NodeId, Placement, ShareEnd, Stamp,
+    Trouble, hostlist,
+};
+use bytes::Bytes;
+use imbl::OrdMap;
+use serde::{Deserialize, Serialize};
+
+use crate::core::io::Settings;
+use crate::protocol::{Authority, node_of, rank_of};
+use answers::Answers;
+pub use command::{Arrival, Command, Entry};
+pub use council::{Council, Ownership, Seat, Service};
+use logs::Logs;
+pub use nodes::{Admissible, NodeRecord, Nodes};
+pub use views::Liveness;
+
+/// How far a forced recovery skips job ids and log indices: further than a lost log can have got.
+const RECOVERY_ID_GAP: u64 = 1_000_000_000;
+const RECOVERY_INDEX_GAP: u64 = 1 << 40;
+
+/// What an entry means for the leader's soft state.
+#[derive(Clone, Debug)]
+pub enum Effect {
+    /// Something has happened to a job.
+    Job(JobEffect),
+    /// A client's change has this answer.
+    Answer(CallId, Result<Response, Error>),
+    /// More of this node's output is stored.
+    Stored(AttemptId, NodeId),
+    /// The node's tasks were given up, and it must show that they are gone before it gets more.
+    GivenUp(Rank),
+}
+
+/// See the module. A clone shares nearly everything, and so is cheap.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct State {
+    /// The index of the last entry applied.
+    pub index: u64,
+    /// When that entry was made.
+    pub stamp: Stamp,
+    /// The instance, once its founding is committed.
+    pub instance: Option<InstanceId>,
+    /// How often it has been recovered.
+    pub generation: Generation,
+    /// Its settings.
+    pub settings: Settings,
+    /// Its nodes.
+    pub nodes: Nodes,
+    /// Who holds the log, and who owns the services.
+    pub council: Council,
+    /// Its jobs.
+    pub jobs: JobTable,
+    /// Their stored output.
+    pub logs: Logs,
+    /// The key-value store.
+    pub values: OrdMap<String, Bytes>,
+    value_bytes: u64,
+    answers: Answers,
+    #[serde(skip)]
+    effects: Vec<Effect>,
+}
+
+impl Image for State {
+    fn encode(&self) -> Bytes {
+        frame::encode(self)
+    }
+}
+
+impl State {
+    /// What a keeper may trust an order from this state with.
+    pub fn authority(&self) -> Authority {
+        Authority {
+            generation: self.generation,
+            index: self.index,
+        }
+    }
+
+    /// The answer to a change that has taken effect lately.
+    pub fn answer(&self, id: CallId) -> Option<&Result<Response, Error>> {
+        self.answers.get(id)
+    }
+
+    /// Applies an entry, after checking again all that its proposer assumed.
+    pub fn apply(&mut self, index: u64, entry: Entry) -> Vec<Effect> {
+        (self.index, self.stamp) = (index, entry.stamp);
+        match entry.command {
+            Command::Found {
+                instance,
+                settings,
+                founders,
+            } if self.instance.is_none() => {
+                (self.instance, self.settings, self.council) =
+                    (Some(instance), settings, Council::of(&founders));
+            }
+            Command::Found { .. } => {}
+            Command::Admit(applicants) => {
+                for applicant in applicants {
+                    if let Some(displaced) = self.nodes.displaced_by(&applicant) {
+                        self.give_up(&displaced.into(), "was replaced");
+                        self.nodes.remove(displaced);
+                    }
+                    self.nodes.admit(applicant);
+                }
+                self.mark_voters();
+            }
+            Command::Up(arrivals) => self.arrive(arrivals),
+            Command::Down(nodes) => {
+                let is_current = |&(rank, boot): &(Rank, u64)| {
+                    self.nodes
+                        .get(rank)
+                        .is_some_and(|(member, _)| member.contact.boot == boot)
+                };
+                let ranks = nodes
+                    .into_iter()
+                    .filter(is_current)
+                    .map(|(rank, _)| rank)
+                    .collect();
+                self.mark_down(&ranks, "not responding");
+            }
+            Command::Lose(shares) => {
+                for (attempt, rank) in shares {
+                    if !self.nodes.up().contains(rank) {
+                        self.lose(attempt, rank, "was lost");
+                    }
+                }
+            }
+            Command::Council(change, peer) => {
+                self.council.change(change, peer);
+                self.mark_voters();
+            }
+            Command::Bind(member, peer) => {
+                self.council.bind(member, peer);
+                self.mark_voters();
+            }
+            Command::Own {
+                service,
+                owner,
+                pinned,
+            } => self.council.own(service, owner, pinned),
+            Command::Start { epoch, placements } => {
+                if self
+                    .council
+                    .owner(Service::Sched)
+                    .is_some_and(|ownership| ownership.epoch == epoch)
+                {
+                    placements
+                        .into_iter()
+                        .for_each(|placement| self.start(placement));
+                }
+            }
+            Command::Ended(ends) => ends
+                .into_iter()
+                .for_each(|(attempt, ranks, end)| self.end_shares(attempt, &ranks, &end)),
+            Command::Output {
+                attempt,
+                node,
+                offset,
+                chunks,
+            } => {
+                if self.jobs.attempt(attempt).is_some() {
+                    self.logs
+                        .append(attempt, node, offset, chunks, self.settings.output_limit);
+                    self.effects.push(Effect::Stored(attempt, node));
+                }
+            }
+            Command::Attach(job, client) => self.jobs.attach(job, client),
+            Command::Detach(job, serial) => self.jobs.detach(self.stamp, job, serial),
+            Command::CancelRunning => {
+                for job in self
+                    .jobs
+                    .running()
+                    .map(|attempt| attempt.id.job)
+                    .collect::<Vec<_>>()
+                {
+                    self.jobs.trouble(
+                        self.stamp,
+                        job,
+                        Trouble::Cancelled,
+                        "the instance was shut down".into(),
+                    );
+                }
+            }
+            Command::Change {
+                id,
+                since,
+                user,
+                origin,
+                change,
+            } => {
+                let answer = self.answers.recall(id, since).unwrap_or_else(|| {
+                    let answer = self.change(user, origin, change);
+                    self.answers.remember(index, id, answer.clone());
+                    answer
+                });
+                self.effects.push(Effect::Answer(id, answer));
+            }
+        }
+        self.take_effects()
+    }
+
+    /// Makes this the state of a new generation, whose only voter is `peer` as `member`.
+    pub fn recover(&mut self, tiebreak: u32, member: MemberId, peer: PeerId) {
+        self.generation = Generation {
+            count: self.generation.count + 1,
+            tiebreak,
+        };
+        self.index += RECOVERY_INDEX_GAP;
+        self.answers.distrust_through(self.index);
+        self.council.restart(member, peer);
+        self.mark_voters();
+        self.jobs.skip_ids(RECOVERY_ID_GAP);
+        self.jobs.distrust(self.stamp);
+        self.take_effects();
+    }
+
+    fn take_effects(&mut self) -> Vec<Effect> {
+        for effect in self.jobs.take_effects() {
+            match effect {
+                JobEffect::Over(attempt, _) => self.logs.close(attempt.job),
+                JobEffect::Forgotten(job) => self.logs.remove(job),
+                _ => {}
+            }
+            self.effects.push(Effect::Job(effect));
+        }
+        std::mem::take(&mut self.effects)
+    }
+
+    fn mark_voters(&mut self) {
+        self.nodes.set_voters(self.council.voters());
+    }
+
+    fn start(&mut self, placement: Placement) {
+        let Placement { job, layout } = placement;
+        let cores = self.jobs.cores_per_task(job);
+        let names = layout.shares().map(|share| {
+            let (member, record) = self.nodes.get(rank_of(share.node))?;
+            let needed = share
+                .tasks
+                .checked_mul(cores)?
+                .checked_add(self.jobs.busy_cores(share.node))?;
+            let has_room = cores == 0 || (record.drained.is_none() && needed <= record.cores);
+            (member.up && record.keeper == Some(share.keeper) && has_room)
+                .then_some(member.name.as_str())
+        });
+        if let Some(names) = names.collect::<Option<Vec<_>>>() {
+            let nodelist = hostlist::fold(names);
+            self.jobs.start(self.stamp, job, layout, nodelist);
+        }
+    }
+
+    fn end_shares(&mut self, attempt: AttemptId, ranks: &RankSet, end: &ShareEnd) {
+        for rank in ranks.iter() {
+            let mut end = end.clone();
+            if let Some((_, clause)) = end
+                .trouble
+                .as_mut()
+                .filter(|(trouble, _)| *trouble != Trouble::Timeout)
+            {
+                *clause = format!("{}: {clause}", self.nodes.name(rank));
+            }
+            self.jobs.end_share(self.stamp, attempt, node_of(rank), end);
+        }
+    }
+
+    /// The attempts that have tasks on these nodes, with each such node.
+    pub fn shares_on(&self, ranks: &RankSet) -> Vec<(AttemptId, Rank)> {
+        if ranks.is_empty() {
+            return Vec::new();
+        }
+        let shares = self.jobs.running().flat_map(|attempt| {
+            attempt
+                .remaining
+                .keys()
+                .map(|&node| (attempt.id, rank_of(node)))
+        });
+        shares.filter(|&(_, rank)| ranks.contains(rank)).collect()
+    }
+
+    fn lose(&mut self, attempt: AttemptId, rank: Rank, how: &str) {
+        let trouble = Some((
+            Trouble::NodeLost,
+            format!("node {} {how}", self.nodes.name(rank)),
+        ));
+        self.jobs.end_share(
+            self.stamp,
+            attempt,
+            node_of(rank),
+            ShareEnd {
+                exit: None,
+                trouble,
+            },
+        );
+        self.effects.push(Effect::GivenUp(rank));
+    }
+
+    fn give_up(&mut self, ranks: &RankSet, how: &str) {
+        self.shares_on(ranks)
+            .into_iter()
+            .for_each(|(attempt, rank)| self.lose(attempt, rank, how));
+    }
+
+    fn note(&mut self, job: JobId, event: Event) {
+        self.jobs.note(self.stamp, job, event);
+    }
+
+    fn mark_down(&mut self, ranks: &RankSet, reason: &str) {
+        for (attempt, rank) in self.shares_on(&(ranks & self.nodes.up())) {
+            self.note(attempt.job, Event::NodeDown(self.nodes.name(rank).into()));
+        }
+        ranks
+            .iter()
+            .for_each(|rank| self.nodes.mark_down(rank, reason));
+    }
+
+    fn arrive(&mut self, arrivals: Vec<Arrival>) {
+        let was_up = self.nodes.up().clone();
+        let ranks = arrivals
+            .into_iter()
+            .filter(|arrival| self.nodes.mark_up(arrival))
+            .map(|arrival| arrival.rank)
+            .collect();
+        for (attempt, rank) in self.shares_on(&ranks) {
+            let named = self
+                .jobs
+                .attempt(attempt)
+                .and_then(|attempt| attempt.remaining.get(&node_of(rank)));
+            if named.map(|&(keeper, _)| keeper)
+                != self.nodes.get(rank).and_then(|(_, record)| record.keeper)
+            {
+                self.lose(attempt, rank, "came back without its tasks");
+            } else if !was_up.contains(rank) {
+                self.note(attempt.job, Event::NodeBack(self.nodes.name(rank).into()));
+            }
+        }
+    }
+}
