@@ -5,18 +5,20 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use banyan_tests::{Cluster, Counters, Launch, is_alive, wait_until};
 
 #[test]
-fn lost_voters_are_replaced_until_no_founder_is_left() {
+fn lost_voters_are_replaced_until_none_of_the_first_is_left() {
     let mut cluster = Cluster::up(6);
-    for founder in 0..3 {
-        cluster.run(&format!("kvs put key{founder} value")).ok();
-        cluster.crash(&[founder]);
+    let first = cluster.voters();
+    for &voter in &first {
+        cluster.run(&format!("kvs put key{voter} value")).ok();
+        cluster.crash(&[voter]);
         wait_until("a full council of the living", || {
             let voters = cluster.voters();
-            voters.len() == 3 && voters[0] > founder
+            voters.len() == 3 && !voters.contains(&voter)
         });
     }
-    for key in 0..3 {
-        assert_eq!(cluster.run(&format!("kvs get key{key}")).ok(), "value");
+    assert_eq!(cluster.voters(), cluster.others(&first));
+    for voter in first {
+        assert_eq!(cluster.run(&format!("kvs get key{voter}")).ok(), "value");
     }
 }
 
@@ -89,17 +91,25 @@ fn services_move_to_any_node_without_losing_or_repeating_a_request() {
 #[test]
 fn the_scheduler_fails_over_from_an_owner_outside_the_council() {
     let mut cluster = Cluster::up(5);
-    cluster.run("service move sched n4").ok();
+    let plain = cluster.others(&cluster.voters());
+    cluster
+        .run(&format!("service move sched n{}", plain[0]))
+        .ok();
     let (_, epoch) = cluster.service("sched");
-    cluster.crash(&[4]);
-    assert_eq!(cluster.run("run -w n3 echo hi").ok(), "hi\n");
+    cluster.crash(&[plain[0]]);
+    assert_eq!(
+        cluster.run(&format!("run -w n{} echo hi", plain[1])).ok(),
+        "hi\n"
+    );
     let (owner, later) = cluster.service("sched");
-    assert!(owner != 4 && later > epoch);
+    assert!(owner != plain[0] && later > epoch);
 }
 
 #[test]
 fn without_a_quorum_tasks_run_on_and_clients_say_why_they_wait() {
-    let mut cluster = Cluster::plan(4).config("node_grace = '10s'").start();
+    let mut cluster = Cluster::plan(4)
+        .config("council_nodes = 'n[0-2]'\nnode_grace = '10s'")
+        .start();
     let counters = Counters::prepare(&cluster, 1);
     let id = cluster.submit(&format!("-w n3 {}", Counters::COMMAND));
     let pids = counters.await_pids(&cluster);
@@ -121,7 +131,7 @@ fn without_a_quorum_tasks_run_on_and_clients_say_why_they_wait() {
 #[test]
 fn a_survivor_rebuilds_a_lost_council_and_old_voters_rejoin_it() {
     let mut cluster = Cluster::up(5);
-    let survivor = cluster.leader();
+    let (survivor, plain) = (cluster.leader(), cluster.others(&cluster.voters()));
     let lost: Vec<_> = cluster
         .voters()
         .into_iter()
@@ -129,7 +139,7 @@ fn a_survivor_rebuilds_a_lost_council_and_old_voters_rejoin_it() {
         .collect();
     cluster.run("kvs put key old").ok();
     let counters = Counters::prepare(&cluster, 1);
-    let id = cluster.submit(&format!("-w n4 {}", Counters::COMMAND));
+    let id = cluster.submit(&format!("-w n{} {}", plain[0], Counters::COMMAND));
     counters.await_pids(&cluster);
     cluster.run_at(survivor, "recover --force").exits(1);
 
@@ -141,9 +151,9 @@ fn a_survivor_rebuilds_a_lost_council_and_old_voters_rejoin_it() {
             .contains("May be lost")
     });
     cluster.run_at(survivor, "recover --force").ok();
-    assert_eq!(cluster.run_at(3, "kvs get key").ok(), "old");
+    assert_eq!(cluster.run_at(plain[1], "kvs get key").ok(), "old");
     cluster.run("kvs put key new").ok();
-    cluster.await_voters(&[survivor, 3, 4]);
+    cluster.await_voters(&cluster.others(&lost));
     assert!(
         cluster.submit("true") > id + 1000,
         "ids that may have been given are skipped"

@@ -40,7 +40,7 @@ fn a_wait_for_nodes_names_the_dead_one_and_none_below_it() {
     });
     cluster
         .run("nodes --wait 9 --timeout 2")
-        .fails(1, &[&format!("n{inner} is down")]);
+        .fails(1, &[&format!("down: n{inner}")]);
 }
 
 #[test]

@@ -9,7 +9,8 @@ fn a_minority_with_the_old_root_acknowledges_nothing_and_catches_up() {
         .fanout(2)
         .wrapper(network.wrapper())
         .start();
-    let (root, inside, outside) = (cluster.leader(), 6, 5);
+    let plain = cluster.others(&cluster.voters());
+    let (root, inside, outside) = (cluster.leader(), plain[0], plain[1]);
     let counters = Counters::prepare(&cluster, 7);
     let run = cluster
         .banyan_at(outside, &format!("run -N 7 {}", Counters::COMMAND))

@@ -14,7 +14,7 @@ const SPINNERS_PER_CORE: usize = 2;
 /// How often the saturation row lists the nodes.
 const SURVEY_INTERVAL: Duration = Duration::from_millis(500);
 /// What the leader logs of a node that it gives up.
-const DOWN_IN_LOG: &str = "is down";
+const DOWN_IN_LOG: &str = "marking ";
 
 /// Starts an instance, lets it fall idle, and stops at a different point of its beat in each trial.
 fn start(plan: Plan, trial: usize) -> (Network, Cluster) {
@@ -190,14 +190,23 @@ pub fn power_cut(trial: usize) -> Result<String, String> {
     Ok(format!("{} acknowledged, none lost", 3 * rounds.len()))
 }
 
-/// The root is among the dead. The job is asked for at once, and may go to any nodes.
+/// The root is among the dead in every other trial. The job is asked for at once, and may go to any
+/// nodes.
 pub fn half_die(trial: usize) -> Result<Duration, String> {
     let (_network, mut cluster) = start(Cluster::plan(NODES), trial);
     let plain = cluster.others(&cluster.voters());
-    let doomed = [&[cluster.leader()], &plain[..NODES / 2 - 1]].concat();
+    let mut doomed = plain[..NODES / 2].to_vec();
+    if trial.is_multiple_of(2) {
+        doomed[0] = cluster.leader();
+    }
     let fault = cluster.crash(&doomed);
-    cluster.run(&format!("run -N {} true", NODES / 2)).ok();
-    Ok(fault.elapsed())
+    match cluster.run(&format!("run -N {} true", NODES / 2)).status {
+        0 => Ok(fault.elapsed()),
+        status => Err(format!(
+            "run exited with {status} after {:.1?}",
+            fault.elapsed()
+        )),
+    }
 }
 
 pub fn saturate(length: Duration) -> Result<String, String> {

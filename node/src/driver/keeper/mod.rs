@@ -12,7 +12,9 @@ mod syscalls;
 mod tests;
 
 use std::fs;
+use std::io::Write;
 use std::ops::ControlFlow;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::Instant;
 
@@ -65,7 +67,12 @@ fn succeed(id_file: &Path, id: KeeperId) {
     {
         tokio::task::spawn_blocking(move || lineage::kill_heirs_of(KeeperId(dead)));
     }
-    if let Err(error) = fs::write(id_file, id.0.to_string()) {
+    let mut options = fs::File::options();
+    options.write(true).create(true).truncate(true).mode(0o600);
+    if let Err(error) = options
+        .open(id_file)
+        .and_then(|mut file| file.write_all(id.0.to_string().as_bytes()))
+    {
         tracing::warn!("cannot write {}: {error}", id_file.display());
     }
 }
