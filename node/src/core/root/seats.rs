@@ -391,10 +391,19 @@ impl Seats {
             !cx.state.council.excludes(*id, peer) && !cx.state.council.seats().contains_key(id)
         };
         let change = match (member, cx.book.member_of(peer).filter(is_new)) {
-            (Some(id), _) => cx
-                .replica
-                .is_caught_up(id)
-                .then_some(MemberChange::Promote(id)),
+            (Some(id), _) if cx.replica.is_caught_up(id) => Some(MemberChange::Promote(id)),
+            // Raft goes on probing a learner until it has taken an entry after its snapshot, and
+            // an idle log has none. Binding it again changes nothing else.
+            (Some(id), _) => {
+                if courtship
+                    .invited
+                    .is_none_or(|at| cx.now >= at + INVITE_EVERY)
+                {
+                    courtship.invited = Some(cx.now);
+                    self.gate.propose(cx, Command::Bind(id, peer));
+                }
+                None
+            }
             (None, Some(id)) => Some(MemberChange::AddLearner(id)),
             (None, None) => {
                 if courtship
