@@ -59,3 +59,26 @@ impl Beat {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_child_falls_into_step_and_beats_once_for_each_beat_of_its_parent() {
+        for offset_ms in [1, 300, 999] {
+            let start = Instant::now();
+            let at = |ms| start + Duration::from_millis(ms);
+            let (mut parent, mut child) = (Beat::new(start), Beat::new(at(offset_ms)));
+            let (mut parent_beats, mut child_beats) = (Vec::new(), Vec::new());
+            for now in (offset_ms..5500).map(at) {
+                if let Some(count) = child.fire(now) {
+                    child_beats.push((count, now));
+                    child.align(now, parent.phase(now));
+                }
+                parent_beats.extend(parent.fire(now).map(|count| (count, now)));
+            }
+            assert_eq!(child_beats[1..], parent_beats[1..]);
+        }
+    }
+}

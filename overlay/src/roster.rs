@@ -203,3 +203,70 @@ impl PageCache {
         Some(page)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::PeerId;
+
+    fn member(boot: u64) -> Member {
+        let contact = Contact {
+            peer: PeerId([1; 32]),
+            boot,
+            address: ([127, 0, 0, 1], 7475).into(),
+        };
+        Member {
+            name: "n".repeat(64),
+            contact,
+            up: true,
+            voter: false,
+        }
+    }
+
+    /// Says how many messages it took.
+    fn catch_up(copy: &mut Roster, source: &Roster, cache: &PageCache) -> usize {
+        let step = || {
+            source
+                .delta(copy.version())
+                .map(|delta| copy.apply(frame::decode(&frame::encode(&delta)).unwrap(), cache))
+        };
+        std::iter::from_fn(step).take(100).count()
+    }
+
+    #[test]
+    fn the_largest_roster_comes_in_pieces_and_its_copies_share_pages() {
+        let (mut source, cache) = (Roster::default(), PageCache::default());
+        (0..MAX_NODES).for_each(|rank| source.set(Rank(rank), Some(member(1))));
+        assert!(frame::encode(&source.delta(0)).len() < frame::MAX_FRAME_BYTES);
+        let mut copies = [Roster::default(), Roster::default()];
+        for copy in &mut copies {
+            assert!(catch_up(copy, &source, &cache) > 1);
+            assert!(copy.iter().eq(source.iter()));
+        }
+        assert!(Arc::ptr_eq(&copies[0].pages[7], &copies[1].pages[7]));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_copy_converges_whichever_deltas_it_was_sent_before(
+            steps in vec((0..200_u32, proptest::option::of(0..3_u64), proptest::option::of(0..60_u64)), 0..60),
+        ) {
+            let (mut source, mut copy, cache) = (Roster::default(), Roster::default(), PageCache::default());
+            for (rank, boot, since) in steps {
+                source.set(Rank(rank), boot.map(member));
+                if let Some(delta) = since.and_then(|since| source.delta(since)) {
+                    copy.apply(delta, &cache);
+                }
+            }
+            catch_up(&mut copy, &source, &cache);
+            prop_assert!(copy.iter().eq(source.iter()));
+            prop_assert_eq!(copy.end().0, source.iter().last().map_or(0, |(rank, _)| rank.0 + 1));
+        }
+    }
+}

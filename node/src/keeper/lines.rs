@@ -89,3 +89,52 @@ impl Lines {
         self.0.values().map(|&(_, deadline)| deadline).min()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    #[test]
+    fn a_line_that_grows_slowly_is_let_go_in_time() {
+        let (mut lines, start) = (Lines::default(), Instant::now());
+        assert_eq!(lines.push(start, 0, Channel::Stdout, ".".into()), None);
+        assert_eq!(
+            lines.push(start + HOLD / 2, 0, Channel::Stdout, ".".into()),
+            None
+        );
+        assert_eq!(lines.poll_timeout(), Some(start + HOLD));
+        assert_eq!(lines.release(Some(start + HOLD))[0].bytes, "..");
+    }
+
+    #[test]
+    fn an_endless_line_is_passed_on_in_pieces() {
+        let (mut lines, now) = (Lines::default(), Instant::now());
+        let read = Bytes::from(vec![b'x'; MAX_LINE_BYTES / 2]);
+        let lengths = [(); 3].map(|()| {
+            lines
+                .push(now, 0, Channel::Stdout, read.clone())
+                .map(|chunk| chunk.bytes.len())
+        });
+        assert_eq!(lengths, [None, None, Some(3 * read.len())]);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn chunks_end_with_lines_and_lose_no_byte(reads in vec((0..2_u32, "[a\n\0]{1,6}"), 0..30)) {
+            let (mut lines, now) = (Lines::default(), Instant::now());
+            let mut chunks: Vec<_> = reads.iter().filter_map(|(task, text)| lines.push(now, *task, Channel::Stdout, text.clone().into())).collect();
+            prop_assert!(chunks.iter().all(|chunk| chunk.bytes.ends_with(b"\n")));
+            chunks.extend(lines.release(None));
+            for task in 0..2 {
+                let written = reads.iter().filter(|read| read.0 == task).flat_map(|read| read.1.bytes());
+                prop_assert!(chunks.iter().filter(|chunk| chunk.task == task).flat_map(|chunk| chunk.bytes.clone()).eq(written));
+            }
+        }
+    }
+}

@@ -46,3 +46,29 @@ impl Answers {
         self.forgotten_through = self.forgotten_through.max(index);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_change_older_than_the_memory_is_refused_and_not_repeated() {
+        let mut answers = Answers::default();
+        for index in 1..=MAX_ANSWERS as u64 + 1 {
+            answers.remember(index, CallId(0, index), Ok(Response::Done));
+        }
+        assert_eq!(
+            answers.recall(CallId(0, 2), Position(0)),
+            Some(Ok(Response::Done))
+        );
+        assert_eq!(
+            answers
+                .recall(CallId(0, 1), Position(0))
+                .unwrap()
+                .unwrap_err()
+                .kind,
+            ErrorKind::OutcomeUnknown
+        );
+        assert_eq!(answers.recall(CallId(1, 1), Position(1)), None);
+    }
+}

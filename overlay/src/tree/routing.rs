@@ -99,3 +99,60 @@ impl Hop {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Rank, frame};
+
+    fn sent(packets: impl IntoIterator<Item = (u32, Destination, Bytes)>) -> Vec<Vec<Packet>> {
+        let (mut hop, mut frames) = (Hop::default(), Vec::new());
+        for (from, to, payload) in packets {
+            hop.push(
+                Packet {
+                    from: Rank(from).into(),
+                    to,
+                    payload,
+                },
+                false,
+            );
+        }
+        hop.drain(true, |message| {
+            assert!(frame::encode(&message).len() <= frame::MAX_FRAME_BYTES);
+            if let Message::Carry { packets, .. } = message {
+                frames.push(packets);
+            }
+        });
+        frames
+    }
+
+    #[test]
+    fn only_equal_reports_for_the_root_are_merged() {
+        let (root, other) = (|| Destination::Root, Destination::Ranks(Rank(9).into()));
+        let frames = sent([
+            (3, root(), "a".into()),
+            (4, root(), "b".into()),
+            (5, root(), "a".into()),
+            (6, other, "a".into()),
+        ]);
+        let senders: Vec<Vec<u32>> = frames[0]
+            .iter()
+            .map(|packet| packet.from.iter().map(|rank| rank.0).collect())
+            .collect();
+        assert_eq!(senders, [vec![3, 5], vec![4], vec![6]]);
+    }
+
+    #[test]
+    fn a_batch_is_cut_to_fit_frames_and_keeps_its_order() {
+        let sizes = [1000, 1 << 20, 200_000, 200_000, 1000];
+        let frames = sent(sizes.map(|size| (1, Destination::Root, vec![0; size].into())));
+        assert!(
+            frames
+                .iter()
+                .flatten()
+                .map(|packet| packet.payload.len())
+                .eq(sizes)
+        );
+        assert_eq!(frames.len(), 4);
+    }
+}
