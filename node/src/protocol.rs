@@ -168,7 +168,7 @@ pub enum ToAgent {
     Recheck,
     /// This agent no longer holds the rank that it uses.
     Rejoin(PeerId),
-    /// The instance is about to stop.
+    /// The root wants a sign of life, before a job starts or the instance stops.
     RollCall,
     /// Answered by `Pong`.
     Ping(CallId),

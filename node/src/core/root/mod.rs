@@ -6,6 +6,7 @@ mod calls;
 mod context;
 mod dispatch;
 mod grace;
+mod launch;
 mod leases;
 mod presence;
 mod seats;
@@ -29,6 +30,7 @@ pub use context::Context;
 use context::Gate;
 use dispatch::Dispatch;
 use grace::Graces;
+use launch::Launch;
 use leases::Leases;
 use presence::Presence;
 use seats::Seats;
@@ -48,6 +50,7 @@ pub struct Root {
     presence: Presence,
     seats: Seats,
     services: Services,
+    launch: Option<Launch>,
     dispatch: Dispatch,
     graces: Graces,
     store: OutputStore,
@@ -71,6 +74,7 @@ impl Root {
             presence: Presence::default(),
             seats: Seats::new(now),
             services: Services::new(now),
+            launch: None,
             dispatch: Dispatch::new(now, state),
             graces: Graces::default(),
             store: OutputStore::default(),
@@ -98,6 +102,7 @@ impl Root {
         [
             publish_at,
             shutdown,
+            self.launch.as_ref().map(Launch::poll_timeout),
             self.presence.poll_timeout(),
             self.seats.poll_timeout(),
         ]
@@ -151,10 +156,14 @@ impl Root {
                 }
                 self.has_news = true;
             }
-            ToRoot::Present => self
-                .shutdown
-                .iter_mut()
-                .for_each(|shutdown| shutdown.handle_present(senders)),
+            ToRoot::Present => {
+                if let Some(launch) = &mut self.launch {
+                    launch.handle_present(senders);
+                }
+                if let Some(shutdown) = &mut self.shutdown {
+                    shutdown.handle_present(senders);
+                }
+            }
             ToRoot::Holding(attempt, revision) => {
                 self.dispatch.handle_holding(cx, senders, attempt, revision)
             }
@@ -166,9 +175,15 @@ impl Root {
     }
 
     pub fn handle_start(&mut self, cx: &mut Context, epoch: u64, placements: Vec<Placement>) {
-        if self.shutdown.is_none() {
-            cx.propose(Command::Start { epoch, placements });
+        if self.launch.is_none() {
+            self.launch = Some(Launch::new(cx.now, epoch, placements));
+            self.settle_launch(cx);
         }
+    }
+
+    fn settle_launch(&mut self, cx: &mut Context) {
+        let launch = self.launch.take().filter(|_| self.shutdown.is_none());
+        self.launch = launch.and_then(|launch| launch.settle(cx, &mut self.presence));
     }
 
     pub fn handle_vacancy(&mut self, cx: &mut Context, member: MemberId, peer: PeerId) {
@@ -230,6 +245,7 @@ impl Root {
         for (rank, contact) in self.admissions.settle(cx) {
             self.presence.handle_admitted(rank, contact);
         }
+        self.settle_launch(cx);
         self.has_news |= self.presence.settle(cx);
         self.dispatch.settle(cx);
         self.publish(cx);
