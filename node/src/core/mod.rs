@@ -14,6 +14,7 @@ mod recovery;
 mod root;
 mod routing;
 mod scheduler;
+mod seating;
 mod seeds;
 
 use std::collections::VecDeque;

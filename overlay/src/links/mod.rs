@@ -1,4 +1,8 @@
-//! Connections on demand: the greeting that keeps instances apart, and dialling past silence.
+//! Connections on demand, dialled afresh past silence and closed when unused.
+
+mod greeting;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::marker::PhantomData;
@@ -12,9 +16,8 @@ use tracing::{debug, warn};
 
 use crate::net::{self, Address, Cause, Command, ConnectionId, Lane};
 use crate::{Contact, Generation, InstanceId, PeerId, frame};
+pub use greeting::{Greeting, PROTOCOLS};
 
-/// The oldest and the newest version of the agents' protocol that this release speaks.
-pub const PROTOCOLS: (u32, u32) = (1, 1);
 /// While a peer owes an answer it is dialled afresh this often, as QUIC may be backing off.
 const REDIAL_AFTER: Duration = Duration::from_secs(1);
 /// The pause after a dial that failed at once.
@@ -33,21 +36,6 @@ pub trait Wire: Serialize + DeserializeOwned {
     fn lane(&self) -> Lane;
     /// Whether silence after it means that the connection may be stuck.
     fn expects_answer(&self) -> bool;
-}
-
-/// What an agent says of itself: first on each connection, and again whenever it changes.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Greeting {
-    /// See [`PROTOCOLS`].
-    pub protocols: (u32, u32),
-    /// The node's name, for the log.
-    pub name: String,
-    /// The agent's boot.
-    pub boot: u64,
-    /// Its instance, unless it has yet to join one.
-    pub instance: Option<InstanceId>,
-    /// The generation of that instance.
-    pub generation: Generation,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -389,23 +377,15 @@ impl<M: Wire> Links<M> {
     }
 
     fn objection(&self, peer: PeerId, theirs: &Greeting) -> Option<String> {
-        let (ours, name) = (&self.greeting, &theirs.name);
-        let ((our_oldest, our_newest), (oldest, newest)) = (ours.protocols, theirs.protocols);
-        if oldest > our_newest || newest < our_oldest {
-            return Some(format!(
-                "{name:?} speaks versions {oldest} to {newest} of the protocol, and this agent {our_oldest} to {our_newest}"
-            ));
-        }
-        if let Some((our, their)) = ours.instance.zip(theirs.instance).filter(|(a, b)| a != b) {
-            return Some(format!(
-                "{name:?} belongs to instance {their} and this agent to {our}; to move a node, empty its state directory"
-            ));
-        }
         let superseded = self
             .links
             .get(&peer)
             .is_some_and(|link| link.boot > theirs.boot && !link.open.is_empty());
-        superseded.then(|| format!("{name:?} has the identity of an agent that started later"))
+        let name = &theirs.name;
+        let outdated = || {
+            superseded.then(|| format!("{name:?} has the identity of an agent that started later"))
+        };
+        self.greeting.objection_to(theirs).or_else(outdated)
     }
 
     fn handle_message(&mut self, now: Instant, id: ConnectionId, message: M) -> Option<Event<M>> {
