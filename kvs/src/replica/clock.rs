@@ -90,9 +90,9 @@ impl Replica {
         };
         let recent_end = self.clock.log_ends.front().copied();
         member == self.id()
-            || (progress.state == ProgressState::Replicate
+            || (progress.state != ProgressState::Snapshot
                 && self.clock.silences.contains_key(&member)
-                && progress.matched >= recent_end.unwrap_or(0).min(self.last_index()))
+                && progress.matched >= recent_end.unwrap_or(u64::MAX).min(self.last_index()))
     }
 
     fn tick_raft(&mut self) {

@@ -392,18 +392,7 @@ impl Seats {
         };
         let change = match (member, cx.book.member_of(peer).filter(is_new)) {
             (Some(id), _) if cx.replica.is_caught_up(id) => Some(MemberChange::Promote(id)),
-            // Raft goes on probing a learner until it has taken an entry after its snapshot, and
-            // an idle log has none. Binding it again changes nothing else.
-            (Some(id), _) => {
-                if courtship
-                    .invited
-                    .is_none_or(|at| cx.now >= at + INVITE_EVERY)
-                {
-                    courtship.invited = Some(cx.now);
-                    self.gate.propose(cx, Command::Bind(id, peer));
-                }
-                None
-            }
+            (Some(_), _) => None,
             (None, Some(id)) => Some(MemberChange::AddLearner(id)),
             (None, None) => {
                 if courtship
