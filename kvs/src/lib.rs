@@ -12,7 +12,7 @@
 //!    entries) also waits until that log is on disk. Others do not: a leader sends entries while
 //!    it writes them, and counts itself towards the majority only once they are written.
 //! 4. An entry is applied once it is committed and on this member's disk. A change of members
-//!    takes effect when it is applied.
+//!    takes effect when it is applied, which also waits until the disk knows it as committed.
 //! 5. Entries leave the disk only in the write that stores a checkpoint which covers them.
 //!
 //! The commit index rides along with other writes, or follows a little later, so a restarted

@@ -29,6 +29,8 @@ pub(super) struct Disk {
     log_write: u64,
     /// The commit index in the latest write given out.
     commit: u64,
+    /// That in the latest write done.
+    durable_commit: u64,
     /// Each with the write that it waits for.
     held: VecDeque<(u64, Message)>,
 }
@@ -54,6 +56,7 @@ impl Disk {
             term_write: 0,
             log_write: 0,
             commit,
+            durable_commit: commit,
             held: VecDeque::new(),
         }
     }
@@ -101,6 +104,7 @@ impl Disk {
         if written.ticket != Some(self.ticket) {
             return None;
         }
+        self.durable_commit = self.commit;
         self.outstanding.take().map(|write| write.ready)
     }
 
@@ -156,6 +160,10 @@ impl Disk {
 
     pub fn commit(&self) -> u64 {
         self.commit
+    }
+
+    pub fn durable_commit(&self) -> u64 {
+        self.durable_commit
     }
 
     fn done(&self) -> u64 {

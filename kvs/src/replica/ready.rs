@@ -118,7 +118,7 @@ impl Replica {
             self.report_applied();
             return Some(Output::Restore { index, state });
         }
-        while let Some((index, entry)) = self.committed.pop_front() {
+        while let Some((index, entry)) = self.next_to_apply() {
             let command = self.apply(index, entry);
             if !command.is_empty() {
                 return Some(Output::Apply { index, command });
@@ -127,17 +127,30 @@ impl Replica {
         self.reads.poll(self.applied).map(Output::Readable)
     }
 
+    /// A change of members waits until the disk knows it as committed. The owner may dismiss the
+    /// member that it removes, and a restart that forgot the change would wait for that one's vote.
+    fn next_to_apply(&mut self) -> Option<(u64, Entry)> {
+        let (index, entry) = self.committed.front()?;
+        if entry.change.is_some() && self.disk.durable_commit() < *index {
+            if self.disk.commit() < *index {
+                self.disk.queued();
+            }
+            return None;
+        }
+        self.committed.pop_front()
+    }
+
     fn apply(&mut self, index: u64, entry: Entry) -> Bytes {
         (self.applied, self.applied_term) = (index, entry.term);
         self.snapshots.applied_bytes += entry.weight_bytes();
         if let Some(change) = entry.change {
-            self.apply_change(index, change);
+            self.apply_change(change);
         }
         self.report_applied();
         entry.command
     }
 
-    fn apply_change(&mut self, index: u64, change: MemberChange) {
+    fn apply_change(&mut self, change: MemberChange) {
         if !self.membership.allows(change) {
             return;
         }
@@ -145,10 +158,7 @@ impl Replica {
             Ok(state) => self.membership = Membership::from_raft(&state),
             Err(error) => tracing::warn!(?change, %error, "skipped a change of members"),
         }
-        // Forgetting this change in a restart could mean waiting for a voter that has left.
-        if self.disk.commit() < index {
-            self.disk.queued();
-        }
+
         // A member can win an election while its own removal is still uncommitted.
         if change == MemberChange::Remove(self.id()) {
             self.step_down();

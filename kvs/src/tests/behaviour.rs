@@ -226,6 +226,28 @@ fn a_member_a_little_behind_a_checkpoint_needs_no_snapshot() {
 }
 
 #[test]
+fn a_learner_of_an_idle_log_is_caught_up_by_its_snapshot() {
+    let mut group = Group::founded(1, 1);
+    group.add_learner(9);
+    assert!(!group.replica(1).is_caught_up(MemberId(9)));
+    group.run_until("the learner", |group| {
+        group.replica(1).is_caught_up(MemberId(9))
+    });
+}
+
+#[test]
+fn a_removal_that_was_applied_outlasts_a_restart() {
+    let mut group = Group::founded(2, 1);
+    let (leader, removed) = (group.leader(), group.follower());
+    group.change(MemberChange::Remove(MemberId(removed)));
+    group.crash(removed);
+    group.member(leader).is_stalled = true;
+    group.restart(leader);
+    group.member(leader).is_stalled = false;
+    group.commit("a");
+}
+
+#[test]
 fn a_recovered_log_starts_from_its_state() {
     let mut group = Group::founded(0, 1);
     group.create(Stored::recovered(MemberId(7), 40, "old".into()));
