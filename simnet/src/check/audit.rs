@@ -58,6 +58,8 @@ impl Net {
 
     fn audit_output(&mut self, info: &JobInfo) -> Verdict {
         let bytes = match self.shared.ledger.jobs.submission_of(info) {
+            // The keeper explains in the job's output why it could not start.
+            Some(job) if job.program.is_missing => return Ok(()),
             Some(job) if job.to_file => self
                 .shared
                 .files

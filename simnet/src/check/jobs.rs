@@ -103,6 +103,8 @@ impl Jobs {
             }
             (JobState::Timeout, _) => job.time_limit.is_some(),
             (_, Some(Cause::Launch)) => job.program.is_missing,
+            // An exec waits for no node that is down.
+            (_, Some(Cause::NodeLost)) if job.kind == JobKind::Exec => true,
             (_, Some(Cause::NodeLost)) => {
                 self.grace_may_have_run_out
                     || names(&info.nodelist)

@@ -164,9 +164,12 @@ impl Ledger {
                 .try_for_each(|info| self.jobs.observe(info, &self.tasks)),
             (_, Response::Ended(ended)) => ended.worst.iter().try_for_each(|info| {
                 self.jobs.observe(info, &self.tasks)?;
-                command.job.as_ref().map_or(Ok(()), |_| {
+                let receives_output = command.job.as_ref().is_some_and(|job| !job.to_file);
+                if receives_output {
                     self.tasks.check_output(info, &command.transcript)
-                })
+                } else {
+                    Ok(())
+                }
             }),
             _ => {
                 self.registers.acknowledge(now, id);

@@ -13,6 +13,8 @@ const INPUT_PIECE_BYTES: u64 = 1000 * LINE_BYTES;
 pub(super) struct Streams {
     attempt: AttemptId,
     collector: Collector,
+    /// Whether the output comes from tasks, and is not the keeper saying why there are none.
+    has_tasks: bool,
     pub feeder: Feeder,
     pub first_node: Option<NodeId>,
     /// What of the input is yet to be fed, until its end has been.
@@ -24,6 +26,7 @@ impl Streams {
         Self {
             attempt: AttemptId { job, number: 1 },
             collector: Collector::default(),
+            has_tasks: !program.is_missing,
             feeder: Feeder::default(),
             first_node: None,
             unfed: Some(
@@ -50,6 +53,7 @@ impl Streams {
                     delivery
                         .chunks
                         .iter()
+                        .filter(|_| self.has_tasks)
                         .try_for_each(|chunk| transcript.add_chunk(self.attempt, chunk))?;
                     self.collector.written(now, node, delivery.end);
                 }

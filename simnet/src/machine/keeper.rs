@@ -68,6 +68,8 @@ impl Machine {
         let Some(keeper) = self.keeper.take() else {
             return;
         };
+        // Even one that holds nothing takes with it the attempts that name it.
+        shared.ledger.jobs.harmed.insert(crate::name_of(self.node));
         for task in keeper.attempts.values().flat_map(Tasks::running) {
             shared.ledger.tasks.lose(task);
         }

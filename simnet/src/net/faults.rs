@@ -7,7 +7,7 @@ use banyan_node::core::Input;
 
 use super::Net;
 use crate::machine::{Load, Role};
-use crate::{DiskHealth, Node, Weather, name_of};
+use crate::{DiskHealth, Node, Weather};
 
 impl Net {
     /// Cuts the machine's power. Its agent, keeper and tasks are gone until [`Self::start`].
@@ -33,7 +33,7 @@ impl Net {
     /// SIGKILL for the keeper, whose tasks end with it.
     pub fn kill_keeper(&mut self, node: Node) {
         self.note(format_args!("the keeper of n{node} is killed"));
-        self.shared.ledger.jobs.harmed.insert(name_of(node));
+
         self.machines[node].kill_keeper(&mut self.shared);
     }
 
