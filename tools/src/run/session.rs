@@ -133,11 +133,11 @@ impl Session {
     }
 
     fn explain_wait(&mut self) {
-        if let (Some((clause, _)), Some(id)) = (self.waiting.take(), self.job.id())
+        if let Some((clause, _)) = self.waiting.take()
             && !self.job.has_started()
             && self.stage == Stage::Attending
         {
-            self.order(Order::Warn(format!("job {id} is queued: {clause}")));
+            self.order(Order::Warn(clause));
         }
     }
 

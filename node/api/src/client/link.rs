@@ -33,6 +33,7 @@ pub(super) struct Link {
     /// Closing a connection cancels its foreground job, so a silent one stays open until the
     /// instance has answered on its successor.
     replaced: Option<Connection>,
+    connections: u32,
     fruitless: usize,
 }
 
@@ -46,16 +47,21 @@ impl Link {
             current: None,
             dial: None,
             replaced: None,
+            connections: 0,
             fruitless: 0,
         }
     }
 
-    /// Queues a message if there is a connection, and says whether there is.
-    pub(super) fn send(&mut self, message: &ToAgent) -> bool {
-        self.current
-            .as_mut()
-            .map(|connection| connection.send(message))
-            .is_some()
+    /// Queues a message, or drops it if there is no connection.
+    pub(super) fn send(&mut self, message: &ToAgent) {
+        if let Some(connection) = &mut self.current {
+            connection.send(message);
+        }
+    }
+
+    /// Numbers the connections from 0.
+    pub(super) fn serial(&self) -> u32 {
+        self.connections.saturating_sub(1)
     }
 
     pub(super) fn is_connected(&self) -> bool {
@@ -107,6 +113,7 @@ impl Link {
         self.dial = None;
         let (index, connection) = dialled?;
         self.next = index + 1;
+        self.connections += 1;
         self.absence = Absence::Wait;
         self.replaced = self.current.replace(connection).or(self.replaced.take());
         Poll::Ready(Ok(LinkEvent::Connected))

@@ -177,7 +177,7 @@ impl Client {
             return Err(Error::TooLarge(size));
         }
         let id = call.id;
-        let mut outstanding = Outstanding {
+        let outstanding = Outstanding {
             call,
             position_query: needs_position.then(random_id).transpose()?,
         };
@@ -197,9 +197,7 @@ impl Client {
         loop {
             let event = match poll_fn(|cx| self.link.poll(cx)).await? {
                 LinkEvent::Connected => {
-                    self.calls
-                        .iter_mut()
-                        .for_each(|call| call.send(&mut self.link));
+                    self.calls.iter().for_each(|call| call.send(&mut self.link));
                     Some(Event::Rerouted)
                 }
                 LinkEvent::Frame(frame) => self.handle_frame(frame),
@@ -254,8 +252,8 @@ impl Outstanding {
         self.position_query.unwrap_or(self.call.id)
     }
 
-    fn send(&mut self, link: &mut Link) {
-        let call = match self.position_query {
+    fn send(&self, link: &mut Link) {
+        let mut call = match self.position_query {
             Some(id) => Call {
                 id,
                 since: Position::default(),
@@ -263,11 +261,12 @@ impl Outstanding {
             },
             None => self.call.clone(),
         };
-        if link.send(&ToAgent::Call(Box::new(call)))
-            && let Request::Await(Await::Attach { serial, .. }) = &mut self.call.request
-        {
-            *serial += 1;
+        // Also for a first attachment, which must outrank the hang-up of an earlier connection
+        // that carried only the submission.
+        if let Request::Await(Await::Attach { serial, .. }) = &mut call.request {
+            *serial = link.serial();
         }
+        link.send(&ToAgent::Call(Box::new(call)));
     }
 }
 
