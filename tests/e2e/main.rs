@@ -1,8 +1,18 @@
 //! End-to-end tests of the real binary, one module for each topic.
 
+mod bad_input;
 mod council;
+mod founding;
 mod healing;
 mod joining;
 mod lost_nodes;
+mod operating;
+mod output;
 mod partitions;
+mod queue;
 mod restarts;
+mod start;
+mod tasks;
+
+/// A command that prints `ready`, waits until the file `go` exists, and prints `done`.
+const GATED: &str = "sh -c 'echo ready; until [ -e go ]; do sleep 0.02; done; echo done'";

@@ -1,0 +1,132 @@
+//! Looking at an instance, draining it, `exec`, and the key-value store.
+
+use banyan_tests::{Cluster, Terminal};
+use serde_json::json;
+
+use crate::GATED;
+
+#[test]
+fn listings_describe_the_instance() {
+    let cluster = Cluster::up(4);
+    let expected = json!({
+        "name": "n3", "state": "up", "usage": "idle", "drained": false, "reason": null, "council": false,
+        "cores": 2, "free_cores": 2, "pid": cluster.pid(3), "address": cluster.address(3).to_string(),
+    });
+    assert_eq!(cluster.node(3), expected);
+    let table = cluster.run("nodes").ok();
+    assert!(
+        table.contains("n[0-2]") && !table.contains('\x1b'),
+        "{table}"
+    );
+    assert!(
+        Terminal::open(&cluster, "banyan nodes")
+            .finish()
+            .1
+            .contains("\x1b[32mup")
+    );
+
+    let tree = cluster.list("tree");
+    let root = &tree.iter().find(|edge| edge["parent"].is_null()).unwrap()["name"];
+    assert!(cluster.run("tree").ok().starts_with(root.as_str().unwrap()));
+    assert_eq!(cluster.run("tree --dot").ok().matches(" -> ").count(), 3);
+    let services = cluster.list("services");
+    for name in ["kvs", "sched"] {
+        let service = services
+            .iter()
+            .find(|service| service["name"] == name)
+            .unwrap();
+        assert!(
+            &service["owner"] == root && service["epoch"].is_u64(),
+            "{service}"
+        );
+    }
+    assert_eq!(
+        cluster.run("ping n3 --json").json()["round_trips"]
+            .as_array()
+            .unwrap()
+            .len(),
+        3
+    );
+}
+
+#[test]
+fn a_drained_node_finishes_its_jobs_and_takes_no_more() {
+    let cluster = Cluster::up(2);
+    let running = cluster.submit(&format!("-w n0 {GATED}"));
+    cluster.await_job_state(running, "running");
+    cluster.run("drain n0 'bad fan'").ok();
+    let node = cluster.node(0);
+    assert_eq!(
+        json!([node["state"], node["drained"], node["reason"]]),
+        json!(["up", true, "bad fan"])
+    );
+    let mut drain = cluster.spawn("drain n0 --wait");
+    assert_eq!(cluster.run("run printenv BANYAN_NODE").ok(), "n1\n");
+    let held = cluster.submit("-w n0 true");
+    assert!(!drain.has_exited());
+    cluster.write("go", "");
+    drain.finish().ok();
+    assert_eq!(
+        json!([cluster.job(running)["state"], cluster.job(held)["state"]]),
+        json!(["completed", "pending"])
+    );
+    cluster.run("undrain n0").ok();
+    cluster.run(&format!("wait {held}")).ok();
+    assert_eq!(
+        json!([cluster.node(0)["drained"], cluster.node(0)["reason"]]),
+        json!([false, null])
+    );
+}
+
+#[test]
+fn exec_runs_on_busy_and_drained_nodes_and_names_those_it_skips() {
+    let mut cluster = Cluster::plan(4).cores(1).start();
+    cluster.await_job_state(cluster.submit("-w n[0-1] sleep 1000"), "running");
+    cluster.run("drain n2").ok();
+    assert_eq!(
+        cluster.run("exec -- printenv BANYAN_NODE").sorted_lines(),
+        ["n0: n0", "n1: n1", "n2: n2", "n3: n3"]
+    );
+    let finished = cluster
+        .run("exec -w n1 sh -c 'cat; echo oops >&2; exit 4'")
+        .exits(4);
+    assert_eq!(finished.stderr, "n1: oops\n");
+    assert_eq!(cluster.list("jobs --all").len(), 1);
+
+    cluster.kill(3);
+    cluster.await_node_state(3, "down");
+    let finished = cluster.run("exec echo hi");
+    assert!(
+        finished.stderr.contains("skipping n3"),
+        "{}",
+        finished.stderr
+    );
+    assert_eq!(finished.sorted_lines(), ["n0: hi", "n1: hi", "n2: hi"]);
+}
+
+#[test]
+fn values_come_back_exactly_through_any_node() {
+    let cluster = Cluster::up(4);
+    cluster.run("kvs get k").fails(3, &["\"k\""]);
+    for (round, value) in ["one", "", "-1", "two\nlines"].into_iter().enumerate() {
+        assert_eq!(
+            cluster.run_at(round, &format!("kvs put k '{value}'")).ok(),
+            ""
+        );
+        assert_eq!(cluster.run_at(3 - round, "kvs get k").ok(), value);
+    }
+    let largest: Vec<_> = (0..=255).cycle().take(512 << 10).collect();
+    cluster.write("value", &largest);
+    cluster
+        .shell("banyan kvs put a --file value && banyan kvs put b --file - < value")
+        .ok();
+    for key in ["a", "b"] {
+        assert!(cluster.run_at(3, &format!("kvs get {key}")).exits(0).stdout == largest);
+    }
+    cluster
+        .run("kvs put a --file /dev/zero")
+        .fails(1, &["limit", "524288"]);
+    cluster
+        .run("kvs put a --file missing")
+        .fails(1, &["missing", "No such file"]);
+}
