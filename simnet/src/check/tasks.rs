@@ -101,8 +101,15 @@ impl Tasks {
             let (exit, _) = end.ok_or_else(|| Invariant::TrueStatus.broken(unfinished()))?;
             worst = Exit::worse(worst, Some(exit));
         }
+        let is_preempted = self.ends(info).count() < info.tasks as usize;
         let is_true = worst.is_none_or(|worst| {
-            Some(worst) == info.exit && (worst.status() == 0) == (info.state == JobState::Completed)
+            let worst = if is_preempted {
+                Exit::worse(Some(worst), info.exit)
+            } else {
+                Some(worst)
+            };
+            worst == info.exit
+                && (worst == Some(Exit::Code(0))) == (info.state == JobState::Completed)
         });
         Invariant::TrueStatus.require(is_true, || {
             format!(
@@ -135,6 +142,9 @@ impl Tasks {
         };
         let ids =
             (0..if is_own_end { info.tasks } else { 0 }).map(move |rank| TaskId { attempt, rank });
+        // A signal also ends tasks that had yet to start.
+        let is_signalled = info.cause == Some(Cause::Signal);
+        let ids = ids.filter(move |id| !is_signalled || self.started.contains_key(id));
         ids.map(|id| (id, self.started.get(&id).and_then(|task| task.end)))
     }
 }
