@@ -118,6 +118,15 @@ impl Net {
         self.machines[node].disk.files.log.is_some()
     }
 
+    /// How many founders have a seat in the council that they never took.
+    pub(crate) fn absent_founders(&self) -> u32 {
+        let state = self.leader().and_then(|leader| self.inspect(leader)?.state);
+        let seats = state
+            .iter()
+            .flat_map(|state| state.council.seats().values());
+        seats.filter(|seat| seat.peer.is_none()).count() as u32
+    }
+
     /// Whether every seed has the instance on its disk.
     pub(crate) fn is_founded(&self) -> bool {
         let mut seeds = self.machines.iter().take(self.shared.config.seeds);

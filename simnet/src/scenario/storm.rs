@@ -227,7 +227,8 @@ impl Storm {
             !is_founder || (!self.has_lost_founder && net.shared.config.seeds >= FOUNDERS);
         let voters = (net.voters().len() as u32).min(net.shared.config.settings.council);
         let lost_logs = self.lost_logs + u32::from(net.holds_log(node));
-        let may = net.is_founded() && spares_founders && 2 * lost_logs < voters;
+        let may =
+            net.is_founded() && spares_founders && 2 * (lost_logs + net.absent_founders()) < voters;
         if may {
             (self.lost_logs, self.has_lost_founder) =
                 (lost_logs, self.has_lost_founder || is_founder);
