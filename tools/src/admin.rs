@@ -109,9 +109,8 @@ pub async fn shutdown(mut client: Client, args: ShutdownArgs) -> Outcome {
         return Err(Error::Unexpected.into());
     };
     if !abandoned.is_empty() {
-        let nodes = hostlist::fold(abandoned.iter().map(String::as_str));
         console::warn(&format!(
-            "gave up on {nodes}, where agents or tasks may still be running"
+            "gave up on {abandoned}, where agents or tasks may still be running"
         ));
     }
     let gone = async {

@@ -22,7 +22,8 @@ pub const SOCKET_NAME: &str = "agent.sock";
 const DEFAULT_CONFIG: &str = "/etc/banyan/banyan.toml";
 const DEFAULT_KEY: &str = "/etc/banyan/key";
 const DEFAULT_STATE_DIR: &str = "/var/lib/banyan";
-const MAX_CORES: i64 = 1 << 16;
+/// A node reports all its jobs in one frame, and may have one for each core.
+const MAX_CORES: i64 = 1 << 14;
 const LOG_VARIABLE: &str = "BANYAN_LOG";
 
 /// One value to clap, which would take a plain `Vec` for a repeated option.

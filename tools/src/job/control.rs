@@ -144,6 +144,9 @@ pub fn describe_end(job: &JobInfo) -> String {
         _ => "failed",
     };
     match (&job.reason, job.state) {
+        (Some(reason), JobState::Cancelled) if reason.starts_with("cancelled") => {
+            format!("job {} was {reason}", full_id(job))
+        }
         (Some(reason), JobState::Failed | JobState::Cancelled) => {
             format!("job {} {how}: {reason}", full_id(job))
         }

@@ -92,9 +92,10 @@ impl Session {
     fn handle_event(&mut self, event: Result<ForegroundEvent, Error>) {
         match event {
             Ok(ForegroundEvent::Submitted { nodes, skipped, .. }) if self.is_exec => {
-                self.order(Order::Label(Labels::Nodes(nodes)));
+                self.order(Order::Label(Labels::Nodes(
+                    hostlist::expand(&nodes).unwrap_or_default(),
+                )));
                 if !skipped.is_empty() {
-                    let skipped = hostlist::fold(skipped.iter().map(String::as_str));
                     self.order(Order::Warn(format!("skipping {skipped}: not up")));
                 }
             }
