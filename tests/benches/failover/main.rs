@@ -32,7 +32,7 @@ enum Measure {
     Saturation,
 }
 
-const ROWS: [Row; 9] = [
+const ROWS: [Row; 10] = [
     Row {
         name: "ancestors",
         target: "parent and grandparent die: requests succeed within 1 s",
@@ -70,8 +70,13 @@ const ROWS: [Row; 9] = [
     },
     Row {
         name: "half",
-        target: "half the nodes die: the rest run a job within 10 s",
-        measure: Measure::Within(10, scenarios::half_die),
+        target: "half the nodes die: a job sent to the rest ends within 10 s",
+        measure: Measure::Within(10, scenarios::half_die::<true>),
+    },
+    Row {
+        name: "half-blind",
+        target: "the same, for a job that names no nodes",
+        measure: Measure::Within(10, scenarios::half_die::<false>),
     },
     Row {
         name: "saturation",

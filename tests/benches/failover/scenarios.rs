@@ -190,17 +190,30 @@ pub fn power_cut(trial: usize) -> Result<String, String> {
     Ok(format!("{} acknowledged, none lost", 3 * rounds.len()))
 }
 
-/// The root is among the dead in every other trial. The job is asked for at once, and may go to any
-/// nodes.
-pub fn half_die(trial: usize) -> Result<Duration, String> {
+/// The root is among the dead in every other trial. The job is asked for at once, before anyone can
+/// know who has died.
+pub fn half_die<const NAMES_NODES: bool>(trial: usize) -> Result<Duration, String> {
     let (_network, mut cluster) = start(Cluster::plan(NODES), trial);
     let plain = cluster.others(&cluster.voters());
     let mut doomed = plain[..NODES / 2].to_vec();
     if trial.is_multiple_of(2) {
         doomed[0] = cluster.leader();
     }
+    let rest: Vec<_> = cluster
+        .others(&doomed)
+        .iter()
+        .map(|node| format!("n{node}"))
+        .collect();
+    let place = if NAMES_NODES {
+        format!("-w {}", rest.join(","))
+    } else {
+        String::new()
+    };
     let fault = cluster.crash(&doomed);
-    match cluster.run(&format!("run -N {} true", NODES / 2)).status {
+    match cluster
+        .run(&format!("run -N {} {place} true", rest.len()))
+        .status
+    {
         0 => Ok(fault.elapsed()),
         status => Err(format!(
             "run exited with {status} after {:.1?}",
