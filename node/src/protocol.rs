@@ -1,6 +1,7 @@
 //! What agents and keepers say to each other. Every message states a fact, and may be lost or
 //! come twice.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use banyan_api::message::{Call, CallId, Progress, Reply};
@@ -50,8 +51,8 @@ pub enum Direct {
     Dismiss(MemberId),
     /// The sender does not hold this member's log.
     Vacant(MemberId),
-    /// From the leader to the owner of `sched`: the nodes that can be given jobs.
-    Usable(RankSet),
+    /// From the leader to the owner of `sched`.
+    Scope(Scope),
     /// From the owner of `sched` in this epoch to the leader.
     Start(u64, Vec<Placement>),
 }
@@ -71,6 +72,15 @@ impl Wire for Direct {
             message => matches!(message, Self::Join(_) | Self::Announce(_) | Self::Invite),
         }
     }
+}
+
+/// What the scheduler may use, beyond what the log says.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Scope {
+    /// The nodes that can be given jobs.
+    pub nodes: RankSet,
+    /// Foreground jobs that must not start, as their clients may be gone.
+    pub held: BTreeSet<JobId>,
 }
 
 /// An agent that wants a rank.

@@ -263,7 +263,7 @@ impl<D: Wire> Overlay<D> {
                 rank: tree.rank(),
                 contact,
             };
-            mesh.hear_leader(leader);
+            mesh.lead(leader);
             mesh.restart_clocks(now);
             tree.lead(leader);
         }
@@ -315,11 +315,20 @@ impl<D: Wire> Overlay<D> {
 
     /// Takes what the network reports.
     pub fn handle_net(&mut self, now: Instant, event: net::Event) {
-        let mut events = Vec::new();
+        let (contact, mut events) = (self.contact(), Vec::new());
         self.links.handle_event(now, event, &mut events);
         events
             .into_iter()
             .for_each(|event| self.handle_link(now, event));
+        // An agent that listens on every address learns its own from the first remote peer.
+        if self.contact() != contact {
+            match self.tree().and_then(Tree::term) {
+                Some(term) => self.lead(now, Some(term)),
+                None => self
+                    .events
+                    .extend(self.is_attached().then_some(Event::Rerouted)),
+            }
+        }
     }
 
     /// Does what is due.

@@ -176,7 +176,10 @@ impl Roster {
 /// Decodes each page once for all who share the cache. An agent has its own; the thousands of
 /// agents in a simulation have one between them.
 #[derive(Clone, Default)]
-pub struct PageCache(Arc<Mutex<BTreeMap<(u32, u64), Weak<Page>>>>);
+pub struct PageCache(Arc<Mutex<Decoded>>);
+
+/// Pages by index and version.
+type Decoded = BTreeMap<(u32, u64), Weak<Page>>;
 
 impl PageCache {
     fn decode(&self, encoded: EncodedPage) -> Option<Arc<Page>> {

@@ -77,7 +77,7 @@ impl Cluster {
 
     /// Gives the jobs that started.
     fn pass(&mut self) -> Vec<JobId> {
-        let placements = schedule(&self.table, &mut self.nodes());
+        let placements = schedule(&self.table, &mut self.nodes(), &Default::default());
         let started = placements.iter().map(|placement| placement.job).collect();
         for Placement { job, layout } in placements {
             self.table

@@ -167,3 +167,13 @@ fn a_survivor_rebuilds_a_lost_council_and_old_voters_rejoin_it() {
         assert_eq!(cluster.run_at(node, "kvs get key").ok(), "new");
     }
 }
+
+#[test]
+fn a_recovered_voter_with_one_other_node_is_a_whole_council() {
+    let mut cluster = Cluster::up(4);
+    let voters = cluster.voters();
+    cluster.crash(&voters[1..]);
+    cluster.run_at(voters[0], "recover --force").ok();
+    cluster.await_up(2);
+    assert_eq!(cluster.voters(), voters[..1]);
+}

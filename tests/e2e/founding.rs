@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::os::unix::fs::PermissionsExt;
 
-use banyan_tests::{Cluster, Launch, Sandbox, free_address, wait_until};
+use banyan_tests::{Cluster, Launch, Network, Sandbox, free_address, wait_until};
 
 use crate::GATED;
 
@@ -169,4 +169,26 @@ fn shutdown_can_end_running_jobs() {
     wait_until("the keepers and tasks to exit", || {
         cluster.processes().is_empty()
     });
+}
+
+#[test]
+fn a_founder_that_listens_everywhere_is_listed_where_others_reach_it() {
+    let (sandbox, network) = (Sandbox::default(), Network::default());
+    sandbox.write(
+        "hosts.sh",
+        r#"
+        PATH=$PATH:/usr/sbin:/sbin
+        ip address add 192.0.2.1/32 dev lo && banyan keygen key || exit
+        export BANYAN_SOCKET=a/agent.sock BANYAN_LOG=off
+        banyan agent --key key --name a --state-dir a --listen 0.0.0.0:7475 &
+        banyan nodes --wait 1 >/dev/null
+        banyan agent --key key --name b --state-dir b --listen 192.0.2.1:7476 --join 192.0.2.1 &
+        banyan nodes --wait 2 --json
+        banyan shutdown
+        "#,
+    );
+    let nodes = sandbox
+        .shell(&format!("{} sh hosts.sh", network.wrapper().join(" ")))
+        .json();
+    assert_eq!(nodes[0]["address"], "192.0.2.1:7475");
 }

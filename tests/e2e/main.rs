@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod council;
+mod formats;
 mod founding;
 mod healing;
 mod joining;

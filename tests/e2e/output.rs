@@ -247,3 +247,11 @@ fn past_the_limit_stored_output_keeps_its_head_and_tail() {
         logs.stderr
     );
 }
+
+#[test]
+fn the_file_of_a_silent_task_is_emptied_on_any_node() {
+    let cluster = Cluster::up(2);
+    cluster.write("out-1", "stale");
+    cluster.run("run -N 2 -o out-%t true").ok();
+    assert_eq!(cluster.read("out-1"), "");
+}

@@ -192,3 +192,42 @@ fn users_text_cannot_steer_a_terminal() {
     }
     assert_eq!(cluster.job(1)["name"], name);
 }
+
+#[test]
+fn a_queued_run_whose_client_died_with_the_instance_never_starts() {
+    let mut cluster = Cluster::up(1);
+    cluster.run("drain n0").ok();
+    let run = cluster.spawn("run touch ran");
+    run.await_stderr("drained");
+    cluster.kill(0);
+    drop(run);
+    cluster.start_agent(0);
+    cluster.await_up(1);
+    cluster.run("undrain n0").ok();
+    cluster.run("run true").ok();
+    assert_eq!(cluster.job(1)["start_time"], Value::Null);
+}
+
+#[test]
+fn jobs_end_however_long_the_name_of_their_missing_command() {
+    let cluster = Cluster::plan(1).cores(16).start();
+    let array = cluster.submit(&format!("--array 1-16 -- {}", "\x7f".repeat(100_000)));
+    cluster.run(&format!("wait {array}")).exits(126);
+    cluster.run(&format!("show {array}_1")).ok();
+}
+
+#[test]
+fn a_job_says_so_when_it_waits_for_a_node_that_was_removed() {
+    let mut cluster = Cluster::up(2);
+    cluster.kill(1);
+    cluster.run("node down n1").ok();
+    let id = cluster.submit("-N 2 true");
+    assert!(cluster.job(id)["reason"].as_str().unwrap().contains("down"));
+    cluster.run("node remove n1").ok();
+    assert!(
+        cluster.job(id)["reason"]
+            .as_str()
+            .unwrap()
+            .contains("removed")
+    );
+}

@@ -229,10 +229,10 @@ pub enum Response {
     Submitted {
         /// Its id.
         id: JobId,
-        /// For an exec: the node of each task, by rank.
-        nodes: Vec<String>,
-        /// For an exec: nodes left out because they are not up.
-        skipped: Vec<String>,
+        /// For an exec: the node of each task, by rank, as a hostlist.
+        nodes: String,
+        /// For an exec: nodes left out because they are not up, as a hostlist.
+        skipped: String,
     },
     /// Some nodes.
     Nodes(Page<NodeInfo>),
@@ -254,8 +254,8 @@ pub enum Response {
     Pong(Duration),
     /// The instance is stopping.
     Stopping {
-        /// Nodes that did not confirm it, or whose tasks had not ended.
-        abandoned: Vec<String>,
+        /// Nodes that did not confirm it, or whose tasks had not ended, as a hostlist.
+        abandoned: String,
     },
     /// What a recovery keeps.
     Recovery(Recovery),

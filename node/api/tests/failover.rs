@@ -285,8 +285,8 @@ async fn a_foreground_job_resumes_its_streams_through_another_agent() {
                 &submit,
                 Response::Submitted {
                     id: JOB,
-                    nodes: vec![],
-                    skipped: vec![],
+                    nodes: String::new(),
+                    skipped: String::new(),
                 },
             )
             .await;

@@ -375,7 +375,7 @@ impl Clients {
             self.answer(
                 call,
                 Ok(Response::Stopping {
-                    abandoned: Vec::new(),
+                    abandoned: String::new(),
                 }),
             );
         }

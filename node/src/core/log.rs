@@ -13,7 +13,7 @@ use super::root::{Context, Root};
 use super::scheduler::Scheduler;
 use super::{Core, Now, Output};
 use crate::protocol::Direct;
-use crate::state::{Command, Entry, State};
+use crate::state::{Entry, State};
 
 pub struct LogCopy {
     pub replica: Replica,
@@ -166,15 +166,14 @@ impl Core {
                 kvs::Output::Restore { state, .. } => match frame::decode(&state) {
                     Ok(state) => {
                         log.state = state;
-                        log.scheduler.handle_applied(true);
+                        log.scheduler.handle_restored();
                         log.catch_up_clock(now);
                     }
                     Err(error) => self.fail_on_log(now.instant, &error),
                 },
                 kvs::Output::Apply { index, command } => match frame::decode::<Entry>(&command) {
                     Ok(entry) => {
-                        log.scheduler
-                            .handle_applied(matches!(entry.command, Command::Start { .. }));
+                        log.scheduler.handle_applied(&entry.command);
                         let effects = log.state.apply(index, entry);
                         log.catch_up_clock(now);
                         self.with_root(now, |root, cx| root.handle_effects(cx, effects));
@@ -268,7 +267,7 @@ impl Core {
             return;
         };
         if let Some(root) = &log.root {
-            log.scheduler.set_usable(root.schedulable());
+            log.scheduler.set_scope(root.scope());
         }
         let Some((epoch, placements)) = log.scheduler.plan(now.instant, &log.state, rank) else {
             return;

@@ -28,9 +28,9 @@ impl Core {
             Direct::Start(epoch, placements) => {
                 self.with_root(now, |root, cx| root.handle_start(cx, epoch, placements))
             }
-            Direct::Usable(usable) => {
+            Direct::Scope(scope) => {
                 if let Some(log) = &mut self.log {
-                    log.scheduler.set_usable(&usable);
+                    log.scheduler.set_scope(&scope);
                 }
             }
         }

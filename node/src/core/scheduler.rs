@@ -2,10 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use banyan_overlay::{Rank, RankSet};
+use banyan_api::message::Change;
+use banyan_overlay::Rank;
 use banyan_sched::{Placement, schedule};
 
-use crate::state::{Service, State};
+use crate::protocol::Scope;
+use crate::state::{Command, Service, State};
 
 /// A proposal that has not come back through the log in this time may have been lost.
 const PROPOSAL_TIMEOUT: Duration = Duration::from_millis(500);
@@ -13,21 +15,33 @@ const PROPOSAL_TIMEOUT: Duration = Duration::from_millis(500);
 /// Makes one proposal at a time, each from a state that has the one before.
 #[derive(Default)]
 pub struct Scheduler {
-    usable: RankSet,
+    scope: Scope,
     has_news: bool,
     proposed_at: Option<Instant>,
 }
 
 impl Scheduler {
-    pub fn set_usable(&mut self, usable: &RankSet) {
-        if self.usable != *usable {
-            (self.usable, self.has_news) = (usable.clone(), true);
+    pub fn set_scope(&mut self, scope: &Scope) {
+        if self.scope != *scope {
+            (self.scope, self.has_news) = (scope.clone(), true);
         }
     }
 
-    pub fn handle_applied(&mut self, has_proposal: bool) {
-        self.has_news = true;
-        self.proposed_at.take_if(|_| has_proposal);
+    pub fn handle_applied(&mut self, command: &Command) {
+        match command {
+            Command::Start { .. } => self.handle_restored(),
+            Command::Output { .. }
+            | Command::Change {
+                change: Change::Put { .. },
+                ..
+            } => {}
+            _ => self.has_news = true,
+        }
+    }
+
+    /// The state may have the last proposal in it.
+    pub fn handle_restored(&mut self) {
+        (self.has_news, self.proposed_at) = (true, None);
     }
 
     pub fn handle_beat(&mut self, now: Instant) {
@@ -54,7 +68,11 @@ impl Scheduler {
         {
             return None;
         }
-        let placements = schedule(&state.jobs, &mut state.resources(&self.usable));
+        let placements = schedule(
+            &state.jobs,
+            &mut state.resources(&self.scope.nodes),
+            &self.scope.held,
+        );
         self.proposed_at = (!placements.is_empty()).then_some(now);
         self.proposed_at.map(|_| (ownership.epoch, placements))
     }

@@ -33,8 +33,8 @@ pub struct Files {
 }
 
 impl Files {
-    /// Also gives the write that opens the files of the first node, which is this one.
-    pub fn open(order: &Order, node: NodeId, tasks: u32) -> (Self, FileWrites) {
+    /// Also gives the write that opens every file, so that a task without output leaves an empty one.
+    pub fn open(order: &Order, node: NodeId) -> (Self, FileWrites) {
         let names = hostlist::expand(&order.nodelist).unwrap_or_default();
         let files = Self {
             nodes: order.layout.nodes().zip((0..).zip(names)).collect(),
@@ -42,9 +42,24 @@ impl Files {
             labellers: BTreeMap::new(),
             writing: [(node, 0)].into(),
         };
-        let streams =
-            (0..tasks).flat_map(|task| [(task, Channel::Stdout), (task, Channel::Stderr)]);
-        let paths = streams.filter_map(|(task, channel)| files.path(order, node, task, channel));
+        let shares = order
+            .layout
+            .shares()
+            .flat_map(|share| std::iter::repeat_n(share.node, share.tasks as usize));
+        let paths_of = |(task, node)| {
+            [Channel::Stdout, Channel::Stderr].map(|channel| files.path(order, node, task, channel))
+        };
+        let last = order
+            .layout
+            .nodes()
+            .last()
+            .map(|last| (order.layout.tasks() - 1, last));
+        let is_shared = last.is_none_or(|last| paths_of(last) == paths_of((0, node)));
+        let paths = (0..)
+            .zip(shares)
+            .take(if is_shared { 1 } else { usize::MAX })
+            .flat_map(paths_of)
+            .flatten();
         let writes = writes(order, paths.map(|path| (path, Vec::new())).collect());
         (files, writes)
     }

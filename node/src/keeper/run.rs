@@ -25,6 +25,9 @@ const OUTPUT_PATIENCE: Duration = Duration::from_secs(30);
 const FIRST_REPEAT: Duration = Duration::from_secs(1);
 const SLOWEST_REPEAT: Duration = Duration::from_secs(8);
 
+/// A clause quotes users' paths, and many go into one entry of the log.
+const MAX_CLAUSE_BYTES: usize = 1024;
+
 enum Phase {
     /// The output files are being opened.
     Opening,
@@ -58,6 +61,18 @@ pub struct Run {
 }
 
 type Outputs = VecDeque<Output>;
+
+/// Keeps both ends, which say what failed and why.
+fn abridge(mut clause: String) -> String {
+    if clause.len() > MAX_CLAUSE_BYTES {
+        let tail = clause.ceil_char_boundary(clause.len() - MAX_CLAUSE_BYTES / 2);
+        clause.replace_range(
+            clause.floor_char_boundary(MAX_CLAUSE_BYTES / 2)..tail,
+            "...",
+        );
+    }
+    clause
+}
 
 impl Run {
     pub fn new(
@@ -94,7 +109,7 @@ impl Run {
             ));
             run.phase = Phase::Flushing;
         } else if run.ranks.start == 0 && run.order.spec.process.has_files() {
-            let (files, writes) = Files::open(&run.order, run.site.node, run.ranks.end);
+            let (files, writes) = Files::open(&run.order, run.site.node);
             run.files = Some(files);
             out.push_back(Output::WriteFiles(run.order.attempt, writes));
         } else if !directive.stop {
@@ -176,6 +191,7 @@ impl Run {
         out: &mut Outputs,
     ) {
         let (exit, clause) = launch::explain(&self.order, error);
+        let clause = abridge(clause);
         if self.end.trouble.is_none() {
             let line = format!("banyan: {}: {clause}\n", self.site.name);
             self.streams
@@ -218,7 +234,7 @@ impl Run {
         if let Err(cause) = result {
             self.files = None;
             self.streams.abandon(Sink::File);
-            self.end.trouble = Some((Trouble::Output, cause));
+            self.end.trouble = Some((Trouble::Output, abridge(cause)));
             self.stop(now, out);
             return self.resend(now);
         }

@@ -79,8 +79,8 @@ impl State {
         let id = self.enqueue(user, origin, submission)?;
         Ok(Response::Submitted {
             id,
-            nodes: Vec::new(),
-            skipped: Vec::new(),
+            nodes: String::new(),
+            skipped: String::new(),
         })
     }
 
@@ -124,12 +124,7 @@ impl State {
             })
         };
         let layout = self.nodes.in_order(&up).filter_map(share).collect();
-        let [nodes, skipped] = [up, down].map(|ranks| {
-            self.nodes
-                .in_order(&ranks)
-                .map(|rank| self.nodes.name(rank).into())
-                .collect()
-        });
+        let [nodes, skipped] = [up, down].map(|ranks| self.nodes.hostlist(&ranks));
         let id = self.enqueue(user, origin, submission)?;
         self.start(Placement { job: id, layout });
         Ok(Response::Submitted { id, nodes, skipped })

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 const MAX_TOTAL_BYTES: u64 = 512 << 20;
 /// A page takes no further chunk once it has this much, counting each chunk's envelope.
 const PAGE_BYTES: usize = 256 << 10;
-const ENVELOPE_BYTES: usize = 40;
+const ENVELOPE_BYTES: usize = 64;
 
 /// All attempts of one job. Each chunk has its offset among all that the job wrote.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -26,6 +26,11 @@ struct Log {
 }
 
 impl Log {
+    /// About the memory that it takes, which for short lines is mostly not their bytes.
+    fn weight(&self) -> u64 {
+        self.kept + ((self.head.len() + self.tail.len()) * ENVELOPE_BYTES) as u64
+    }
+
     /// Keeps the first half of `limit` bytes, and the last.
     fn push(&mut self, mut chunk: Chunk, limit: u64) {
         let length = chunk.bytes.len() as u64;
@@ -138,7 +143,7 @@ impl Logs {
         limit: u64,
     ) {
         let log = self.by_job.entry(attempt.job).or_default();
-        self.total_bytes -= log.kept;
+        self.total_bytes -= log.weight();
         for chunk in chunks {
             let (stored, end) = (
                 log.offsets.entry(node).or_default(),
@@ -150,7 +155,7 @@ impl Logs {
             }
             offset = end;
         }
-        self.total_bytes += log.kept;
+        self.total_bytes += log.weight();
         self.holders.insert(attempt.job);
         while self.total_bytes > MAX_TOTAL_BYTES
             && let Some(oldest) = self
@@ -158,8 +163,8 @@ impl Logs {
                 .remove_min()
                 .and_then(|job| self.by_job.get_mut(&job))
         {
-            self.total_bytes -= std::mem::take(&mut oldest.kept);
-            (oldest.head, oldest.tail) = Default::default();
+            self.total_bytes -= oldest.weight();
+            (oldest.head, oldest.tail, oldest.kept) = Default::default();
         }
     }
 
@@ -172,7 +177,7 @@ impl Logs {
 
     pub(super) fn remove(&mut self, job: JobId) {
         self.holders.remove(&job);
-        self.total_bytes -= self.by_job.remove(&job).map_or(0, |log| log.kept);
+        self.total_bytes -= self.by_job.remove(&job).map_or(0, |log| log.weight());
     }
 }
 
@@ -210,7 +215,9 @@ mod tests {
             let dropped = limit / 2..limit / 2 + all.len().saturating_sub(limit);
             let expected = all.iter().enumerate().map(|(position, &byte)| (!dropped.contains(&position)).then_some(byte));
             prop_assert_eq!(read, Vec::from_iter(expected.skip(from)));
-            prop_assert_eq!(logs.total_bytes, all.len().min(limit) as u64);
+            prop_assert_eq!(logs.by_job.values().map(|log| log.kept).sum::<u64>(), all.len().min(limit) as u64);
+            logs.remove(attempt.job);
+            prop_assert_eq!(logs.total_bytes, 0);
         }
     }
 }

@@ -8,7 +8,8 @@ use banyan_api::message::{Error, ErrorKind, Page, Query, Response};
 use banyan_api::view::{JobDetail, JobEvent, JobInfo, NodeInfo, NodeState, ServiceInfo, TreeEdge};
 use banyan_overlay::{Rank, RankSet};
 use banyan_sched::{
-    Batch, Event, Job, JobId, JobName, JobState, Node, Phase, Trouble, hostlist, is_in_reach,
+    Batch, Event, Job, JobId, JobName, JobState, Node, Phase, Trouble, check_fit, hostlist,
+    is_in_reach,
 };
 
 use super::{Service, State};
@@ -27,13 +28,19 @@ pub struct Liveness<'a> {
     pub parents: &'a BTreeMap<Rank, Option<Rank>>,
 }
 
-/// Describes jobs, working out what the queue waits for only if one of them is pending.
+/// Describes jobs, working out what the queue waits for only if one of them has not started.
 pub struct Describer<'a> {
     state: &'a State,
     usable: &'a RankSet,
     resources: OnceCell<Vec<Node<'a>>>,
-    /// The last submission asked about, and whether its jobs fit the usable nodes.
-    reach: Option<(JobId, bool)>,
+    prospect: Option<Prospect>,
+}
+
+/// What holds for all jobs of one submission that have not started.
+struct Prospect {
+    batch: JobId,
+    nodes: u32,
+    waiting_for: &'static str,
 }
 
 impl Describer<'_> {
@@ -42,7 +49,11 @@ impl Describer<'_> {
         let (job, batch) = self.state.jobs.get(id)?;
         let (shape, start) = (&batch.spec.shape, job.last_start());
         let (reason, cause, exit) = match &job.phase {
-            Phase::Pending => (Some(self.awaited_by(job, batch).into()), None, None),
+            Phase::Pending => (
+                Some(self.prospect(job, batch).waiting_for.into()),
+                None,
+                None,
+            ),
             Phase::Running(attempt) => {
                 let down: RankSet = attempt
                     .remaining
@@ -68,18 +79,7 @@ impl Describer<'_> {
             }
             Phase::Ended(outcome) => (outcome.reason.clone(), outcome.cause, outcome.exit),
         };
-        let named = || {
-            hostlist::expand(shape.hosts.as_deref()?)
-                .ok()
-                .map(|hosts| BTreeSet::from_iter(hosts).len() as u32)
-        };
-        let least_nodes = || {
-            shape
-                .nodes
-                .or_else(|| Some(named()?.min(shape.tasks.unwrap_or(u32::MAX))))
-                .unwrap_or(1)
-        };
-        let nodes = start.map_or_else(least_nodes, |(_, nodes, _)| nodes);
+        let nodes = start.map_or_else(|| self.prospect(job, batch).nodes, |(_, nodes, _)| nodes);
         Some(JobInfo {
             id,
             name: batch.spec.name.clone(),
@@ -104,17 +104,36 @@ impl Describer<'_> {
         })
     }
 
-    fn awaited_by(&mut self, job: &Job, batch: &Batch) -> &'static str {
-        if self.reach.is_none_or(|(known, _)| known != job.batch) {
+    fn prospect(&mut self, job: &Job, batch: &Batch) -> &Prospect {
+        self.prospect.take_if(|known| known.batch != job.batch);
+        self.prospect.get_or_insert_with(|| {
+            let shape = &batch.spec.shape;
             let resources = self
                 .resources
                 .get_or_init(|| self.state.resources(self.usable));
-            self.reach = Some((job.batch, is_in_reach(&batch.spec.shape, resources)));
-        }
-        match self.reach {
-            Some((_, false)) => "waiting for nodes that are down or drained",
-            _ => "waiting for free cores",
-        }
+            let hosts = shape
+                .hosts
+                .as_deref()
+                .and_then(|hosts| hostlist::expand(hosts).ok());
+            let named = hosts.map(|hosts| BTreeSet::from_iter(hosts).len() as u32);
+            let nodes = shape
+                .nodes
+                .or(named)
+                .unwrap_or(1)
+                .min(shape.tasks.unwrap_or(u32::MAX));
+            let waiting_for = if is_in_reach(shape, resources) {
+                "waiting for free cores"
+            } else if check_fit(shape, resources).is_ok() {
+                "waiting for nodes that are down or drained"
+            } else {
+                "waiting for nodes to join, as those that it needs were removed"
+            };
+            Prospect {
+                batch: job.batch,
+                nodes,
+                waiting_for,
+            }
+        })
     }
 }
 
@@ -146,7 +165,7 @@ impl State {
             state: self,
             usable,
             resources: OnceCell::new(),
-            reach: None,
+            prospect: None,
         }
     }
 

@@ -130,6 +130,13 @@ impl Mesh {
         }
     }
 
+    /// This agent's own word also holds within a term, in which it may learn its address.
+    pub fn lead(&mut self, leader: Leader) {
+        if leader.term >= self.leader.term {
+            (self.leader, self.leader_is_news) = (leader, true);
+        }
+    }
+
     /// Probes `rank` out of turn, because something else has found it silent.
     pub fn probe(&mut self, now: Instant, rank: Rank, roster: &Roster) {
         let Some(member) = roster

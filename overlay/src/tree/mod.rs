@@ -116,6 +116,15 @@ impl Tree {
         matches!(self.role, Role::Root(_))
     }
 
+    /// The term in which this node is the root.
+    pub fn term(&self) -> Option<u64> {
+        if let Role::Root(path) = &self.role {
+            Some(path.leader.term)
+        } else {
+            None
+        }
+    }
+
     pub fn is_attached(&self) -> bool {
         self.path().is_some()
     }

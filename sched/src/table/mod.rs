@@ -195,6 +195,17 @@ impl JobTable {
         self.pending.iter().copied()
     }
 
+    /// The queue, in order, a submission at a time. Skipping an array costs no more than a job.
+    pub fn pending_batches(&self) -> impl Iterator<Item = (&Batch, impl Iterator<Item = JobId>)> {
+        let mut from = JobId(0);
+        std::iter::from_fn(move || {
+            let first = *self.pending.range(from..).next()?;
+            let (_, batch) = self.get(first)?;
+            from = JobId(batch.members.end);
+            Some((batch, self.pending.range(first..from).copied()))
+        })
+    }
+
     /// All attempts under way, execs included.
     pub fn running(&self) -> impl Iterator<Item = &Attempt> {
         self.running

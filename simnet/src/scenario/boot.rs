@@ -98,7 +98,7 @@ fn stop(net: &mut Net) -> Verdict {
     let response = net.call(Request::Await(Await::Shutdown(RunningJobs::Refuse)))?;
     let is_clean = response
         == Response::Stopping {
-            abandoned: Vec::new(),
+            abandoned: String::new(),
         };
     Invariant::Recovery.require(is_clean, || format!("the shutdown gave {response:?}"))?;
     net.run_until(STOP_DEADLINE, "every agent exits", |net| {

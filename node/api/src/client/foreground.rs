@@ -25,10 +25,10 @@ pub enum ForegroundEvent {
     Submitted {
         /// Its id.
         id: JobId,
-        /// For an exec: the node of each task, by rank.
-        nodes: Vec<String>,
-        /// For an exec: nodes left out because they are not up.
-        skipped: Vec<String>,
+        /// For an exec: the node of each task, by rank, as a hostlist.
+        nodes: String,
+        /// For an exec: nodes left out because they are not up, as a hostlist.
+        skipped: String,
     },
     /// What it waits for, as a clause.
     Waiting(String),

@@ -1,6 +1,6 @@
 //! Whether each foreground job still has a client.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use banyan_overlay::Rank;
@@ -21,23 +21,34 @@ struct Lease {
     has_hung_up: bool,
 }
 
-pub struct Leases(BTreeMap<JobId, Lease>);
+#[derive(Default)]
+pub struct Leases {
+    leases: BTreeMap<JobId, Lease>,
+    /// Jobs whose client has hung up, or has not been heard by this leader.
+    doubtful: BTreeSet<JobId>,
+}
 
 impl Leases {
     pub fn new(now: Instant, state: &State) -> Self {
-        let mut leases = Self(BTreeMap::new());
+        let mut leases = Self::default();
         let active = state
             .jobs
             .pending()
             .chain(state.jobs.running().map(|attempt| attempt.id.job));
         active.for_each(|job| leases.open(now, state, job));
+        leases.doubtful = leases.leases.keys().copied().collect();
         leases
+    }
+
+    /// Jobs that must not start now. A user whose `run` has failed may well have run it again.
+    pub fn doubtful(&self) -> &BTreeSet<JobId> {
+        &self.doubtful
     }
 
     /// Does nothing for a job without a client.
     pub fn open(&mut self, now: Instant, state: &State, job: JobId) {
         if let Some(Client { serial, .. }) = state.jobs.get(job).and_then(|(job, _)| job.client) {
-            self.0.entry(job).or_insert(Lease {
+            self.leases.entry(job).or_insert(Lease {
                 serial,
                 until: now + LEASE,
                 has_hung_up: false,
@@ -46,11 +57,12 @@ impl Leases {
     }
 
     pub fn release(&mut self, job: JobId) {
-        self.0.remove(&job);
+        self.leases.remove(&job);
+        self.doubtful.remove(&job);
     }
 
     pub fn renew(&mut self, cx: &mut Context, job: JobId, origin: Rank, serial: u32) {
-        let Some(lease) = self.0.get_mut(&job) else {
+        let Some(lease) = self.leases.get_mut(&job) else {
             return;
         };
         if serial < lease.serial || (serial == lease.serial && lease.has_hung_up) {
@@ -61,6 +73,7 @@ impl Leases {
             until: cx.now + LEASE,
             has_hung_up: false,
         };
+        self.doubtful.remove(&job);
         let client = Client {
             node: node_of(origin),
             serial,
@@ -77,17 +90,22 @@ impl Leases {
     }
 
     pub fn handle_hangup(&mut self, now: Instant, job: JobId, serial: u32) {
-        if let Some(lease) = self.0.get_mut(&job).filter(|lease| serial >= lease.serial) {
+        if let Some(lease) = self
+            .leases
+            .get_mut(&job)
+            .filter(|lease| serial >= lease.serial)
+        {
             *lease = Lease {
                 serial,
                 until: lease.until.min(now + AFTER_HANGUP),
                 has_hung_up: true,
             };
+            self.doubtful.insert(job);
         }
     }
 
     pub fn handle_beat(&mut self, cx: &mut Context) {
-        self.0.retain(|&job, lease| {
+        self.leases.retain(|&job, lease| {
             let Some(client) = cx.state.jobs.get(job).and_then(|(job, _)| job.client) else {
                 return false;
             };

@@ -22,7 +22,7 @@ use banyan_overlay::{InstanceId, PeerId, RankSet};
 use banyan_sched::{Effect as JobEffect, Placement};
 
 use super::Settings;
-use crate::protocol::{Applicant, Direct, ToRoot, Verdict};
+use crate::protocol::{Applicant, Direct, Scope, ToRoot, Verdict};
 use crate::state::{Command, Effect, Service, State};
 use admission::Admissions;
 use calls::Calls;
@@ -58,8 +58,8 @@ pub struct Root {
     calls: Calls,
     waiters: Waiters,
     shutdown: Option<Shutdown>,
-    /// The nodes that the scheduler may use: the usable ones, or none during a shutdown.
-    schedulable: RankSet,
+    /// What the scheduler was last told. It has no nodes during a shutdown.
+    scope: Scope,
     /// When the roster may next be published, and whether that is awaited.
     publish_at: (Instant, bool),
     has_news: bool,
@@ -82,7 +82,7 @@ impl Root {
             calls: Calls::default(),
             waiters: Waiters::default(),
             shutdown: None,
-            schedulable: RankSet::default(),
+            scope: Scope::default(),
             publish_at: (now, false),
             has_news: true,
         }
@@ -92,8 +92,8 @@ impl Root {
         self.term
     }
 
-    pub fn schedulable(&self) -> &RankSet {
-        &self.schedulable
+    pub fn scope(&self) -> &Scope {
+        &self.scope
     }
 
     pub fn poll_timeout(&self) -> Option<Instant> {
@@ -250,12 +250,16 @@ impl Root {
         self.dispatch.settle(cx);
         self.publish(cx);
         self.settle_shutdown(cx);
-        let schedulable = if self.shutdown.is_none() {
+        let nodes = if self.shutdown.is_none() {
             self.presence.usable().clone()
         } else {
             RankSet::default()
         };
-        if std::mem::replace(&mut self.schedulable, schedulable) != self.schedulable {
+        let scope = Scope {
+            nodes,
+            held: self.leases.doubtful().clone(),
+        };
+        if std::mem::replace(&mut self.scope, scope) != self.scope {
             self.tell_scheduler(cx);
         }
         if std::mem::take(&mut self.has_news)
@@ -288,11 +292,8 @@ impl Root {
             .owner(Service::Sched)
             .and_then(|ownership| cx.state.nodes.get(ownership.owner));
         if let Some((member, _)) = owner.filter(|(member, _)| member.up) {
-            cx.overlay.send_direct(
-                cx.now,
-                member.contact,
-                Direct::Usable(self.schedulable.clone()),
-            );
+            cx.overlay
+                .send_direct(cx.now, member.contact, Direct::Scope(self.scope.clone()));
         }
     }
 }

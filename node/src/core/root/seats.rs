@@ -19,7 +19,7 @@ use crate::state::{Command, Service};
 const RETRY_EVERY: Duration = Duration::from_millis(20);
 const INVITE_EVERY: Duration = Duration::from_millis(250);
 /// How long a new leader waits for the other founders before it replaces them.
-const FOUNDER_WAIT: Duration = Duration::from_secs(1);
+const FOUNDER_WAIT: Duration = Duration::from_secs(2);
 /// How long a new leader waits for more nodes before it makes the council smaller.
 const SHRINK_WAIT: Duration = Duration::from_secs(10);
 /// A recruit that has not answered, or not caught up, in these times gives way to another.
@@ -212,7 +212,13 @@ impl Seats {
             cx.replica.is_caught_up(voter.id)
                 && voter.rank.is_some_and(|rank| usable.contains(rank))
         });
-        let has_enough = working.count() >= size.min(allowed(usable));
+        let in_reach = size.min(allowed(usable));
+        let has_enough = working.count()
+            >= if voters.len() < size {
+                largest_odd(in_reach)
+            } else {
+                in_reach
+            };
 
         let seated: RankSet = good.iter().filter_map(|voter| voter.rank).collect();
         let mut recruits = Vec::from_iter(next_leader.filter(|&rank| !seated.contains(rank)));

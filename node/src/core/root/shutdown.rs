@@ -94,12 +94,7 @@ impl Root {
                     .collect();
                 abandoned |= silent;
                 abandoned |= &(cx.state.nodes.all() - cx.state.nodes.up());
-                let abandoned = cx
-                    .state
-                    .nodes
-                    .in_order(&abandoned)
-                    .map(|rank| cx.state.nodes.name(rank).into())
-                    .collect();
+                let abandoned = cx.state.nodes.hostlist(&abandoned);
                 self.waiters
                     .answer_shutdowns(cx, |_| true, &Ok(Response::Stopping { abandoned }));
                 Shutdown::Answered(cx.now + ANSWER_LEAD)

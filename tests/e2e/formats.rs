@@ -1,0 +1,65 @@
+//! What a release has stored opens whole in every later one.
+
+use banyan_tests::{Network, Sandbox};
+use serde_json::{Value, json};
+
+/// Made by `scripts/record-state` with the release that brought in this format. Never record it again.
+const FORMAT_1: &str = concat!(
+    env!("CARGO_MANIFEST_DIR"),
+    "/fixtures/state-format-1.tar.gz"
+);
+
+const READ_BACK: &str = "
+set -e
+banyan nodes --json > nodes.json
+banyan jobs --all --json > jobs.json
+for when in early late; do banyan kvs get $when; done
+for id in 1 7; do banyan logs $id; done
+banyan undrain n2
+banyan wait 6 12
+for id in 6 12; do banyan logs $id; done
+banyan submit true
+";
+
+#[test]
+fn an_instance_of_format_1_resumes_with_its_jobs_output_keys_and_drains() {
+    let sandbox = Sandbox::default();
+    assert!(
+        sandbox
+            .command("tar")
+            .args(["-xzf", FORMAT_1])
+            .status()
+            .unwrap()
+            .success()
+    );
+    sandbox.write("read-back.sh", READ_BACK);
+    // The agents dial the ports that they remember, which here may be anyone's.
+    let network = Network::default();
+    let start = format!(
+        "{} banyan start --state-dir state -- sh read-back.sh",
+        network.wrapper().join(" ")
+    );
+    assert_eq!(
+        sandbox.shell(&start).ok(),
+        "early value\nlate value\nearly output\nlate output\nearly variable\nlate variable\n13\n"
+    );
+
+    let listing = |file| serde_json::from_str::<Vec<Value>>(&sandbox.read(file)).unwrap();
+    let nodes = listing("nodes.json");
+    assert_eq!(
+        (nodes.len(), &nodes[2]["reason"]),
+        (4, &json!("late reason"))
+    );
+    let jobs = listing("jobs.json");
+    let ends = jobs
+        .iter()
+        .map(|job| json!([job["state"], job["exit_code"], job["array_index"]]));
+    let round = [
+        json!(["completed", 0, null]),
+        json!(["failed", 3, 4]),
+        json!(["failed", 3, 5]),
+        json!(["cancelled", null, null]),
+        json!(["pending", null, null]),
+    ];
+    assert_eq!(Vec::from_iter(ends), [round.clone(), round].concat());
+}
