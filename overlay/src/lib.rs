@@ -1,23 +1,23 @@
 //! How agents find, watch and reach each other. Payloads are opaque here.
 
+mod beat;
 pub mod frame;
 pub mod framed;
-mod beat;
 mod identity;
 mod links;
 mod mesh;
-mod overlay;
-mod roster;
-mod tree;
 pub mod net;
+mod overlay;
 pub mod quic;
 mod rank;
+mod roster;
+mod tree;
 
-pub use identity::{Contact, Generation, InstanceId, PeerId};
-pub use rank::{Rank, RankSet};
 pub use beat::BEAT;
+pub use identity::{Contact, Generation, InstanceId, PeerId};
 pub use links::{Greeting, PROTOCOLS, SeedAnswer, Wire};
 pub use mesh::Leader;
 pub use overlay::{Admission, Event, Overlay};
+pub use rank::{Rank, RankSet};
 pub use roster::{MAX_NODES, Member, PageCache, Roster};
 pub use tree::{Destination, Edge, EdgeId};

@@ -42,11 +42,17 @@ impl LogCopy {
         }
     }
 
-    pub fn poll_timeout(&self) -> Option<Instant> {
+    /// A leader without a rank is not yet the root, and does nothing on a timer.
+    pub fn poll_timeout(&self, is_root: bool) -> Option<Instant> {
         self.replica
             .poll_timeout()
             .into_iter()
-            .chain(self.root.as_ref().and_then(Root::poll_timeout))
+            .chain(
+                self.root
+                    .as_ref()
+                    .filter(|_| is_root)
+                    .and_then(Root::poll_timeout),
+            )
             .min()
     }
 

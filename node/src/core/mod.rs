@@ -186,7 +186,10 @@ impl Core {
             Life::Running => None,
             Life::Leaving(deadline) | Life::Halting(deadline) => Some(deadline),
         };
-        let log = self.log.as_ref().and_then(LogCopy::poll_timeout);
+        let log = self
+            .log
+            .as_ref()
+            .and_then(|log| log.poll_timeout(self.overlay.is_root()));
         [
             deadline,
             log,

@@ -8,8 +8,9 @@ use banyan_overlay::SeedAnswer;
 use banyan_overlay::net::Address;
 use tracing::{info, warn};
 
-/// How long a founder listens for an instance before it forms one.
-const LISTEN_FOR: Duration = Duration::from_secs(2);
+/// How long a founder listens for an instance before it forms one. A voter takes up to two beats to
+/// reach a seed that has restarted: one to find the old connection dead, and one to dial.
+const LISTEN_FOR: Duration = Duration::from_secs(3);
 const FOUNDERS: usize = 3;
 /// How many seeds beyond the founders one round visits.
 const OTHERS_PER_ROUND: usize = 5;

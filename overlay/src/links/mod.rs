@@ -20,6 +20,9 @@ pub use greeting::{Greeting, PROTOCOLS};
 
 /// While a peer owes an answer it is dialled afresh this often, as QUIC may be backing off.
 const REDIAL_AFTER: Duration = Duration::from_secs(1);
+/// A connection seems sound while no answer is this late. It is well under a beat, so that what
+/// went unanswered on one beat shows on the next.
+const SOUND_WITHIN: Duration = Duration::from_millis(500);
 /// The pause after a dial that failed at once.
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 /// An unused connection closes. Mesh neighbours talk every three beats, and so keep theirs.
@@ -192,7 +195,7 @@ impl<M: Wire> Links<M> {
             !link.open.is_empty()
                 && link
                     .unanswered_since
-                    .is_none_or(|since| now < since + REDIAL_AFTER)
+                    .is_none_or(|since| now < since + SOUND_WITHIN)
         })
     }
 

@@ -44,19 +44,21 @@ impl Place {
             .unwrap_or(view.mesh.leader().rank)
     }
 
-    /// The latest known boot of `rank`.
+    /// The latest known boot of `rank`. The roster may be too old to list the leader's agent.
     pub fn contact(&self, rank: Rank, view: &View) -> Option<Contact> {
-        let leader = [(view.mesh.leader().rank, view.mesh.leader().contact)];
-        let hinted = leader
+        let leader = Some(view.mesh.leader())
+            .filter(|leader| leader.rank == rank)
+            .map(|leader| leader.contact);
+        let listed = view.roster.get(rank).map(|member| member.contact);
+        let hinted = self
+            .hints
             .iter()
-            .chain(&self.hints)
             .filter(|hint| hint.0 == rank)
             .map(|hint| hint.1);
-        let listed = view.roster.get(rank).map(|member| member.contact);
-        let same_agent = |hint: &Contact| listed.is_none_or(|listed| listed.peer == hint.peer);
-        hinted
-            .filter(same_agent)
-            .chain(listed)
+        let holder = leader.or(listed).map(|contact| contact.peer);
+        let known = hinted.chain(listed).chain(leader);
+        known
+            .filter(|contact| holder.is_none_or(|peer| peer == contact.peer))
             .max_by_key(|contact| contact.boot)
     }
 

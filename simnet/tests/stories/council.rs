@@ -246,3 +246,78 @@ fn a_survivor_recovers_a_lost_council_and_old_voters_rejoin() -> Verdict {
     lost.iter().for_each(|&voter| net.start(voter));
     net.audit()
 }
+
+#[test]
+fn a_leader_that_has_taken_over_a_name_is_found_by_a_node_with_an_old_roster() -> Verdict {
+    let mut config = Config::new(3, 2);
+    config.settings.council = 1;
+    let mut net = Net::booted_with(config)?;
+    net.settle()?;
+    let [absent, interim, heir] = [0, 1, 2].map(|step| (net.root() + step) % 3);
+    move_service(&mut net, "kvs", interim)?;
+    net.settle()?;
+    net.partition(&[absent]);
+    net.lose_disk(heir);
+    net.start(heir);
+    net.run_for(secs(10))?;
+    let request = Await::MoveService {
+        service: "kvs".into(),
+        node: name_of(heir),
+    };
+    let moving = net.begin(&[heir], Request::Await(request));
+    net.finish(moving)?;
+    net.run_for(secs(5))?;
+    net.crash(interim);
+    net.heal();
+    net.settle()?;
+    net.audit()
+}
+
+#[test]
+fn a_leader_that_has_no_rank_yet_ignores_the_scheduler() -> Verdict {
+    for seed in 0..10 {
+        let mut config = Config {
+            seeds: 1,
+            seed,
+            ..Config::new(3, 2)
+        };
+        config.settings.council = 1;
+        let mut net = Net::booted_with(config)?;
+        move_service(&mut net, "sched", 1)?;
+        // No start gets past its roll call, so the scheduler is still proposing one.
+        net.set_frozen(2, true);
+        let mut job = Job::default();
+        job.shape.nodes = Some(3);
+        net.begin_job(&[1], job);
+        net.run_for(secs(1) / 5)?;
+        net.kill_agent(0);
+        net.set_disk(0, DiskHealth::Slow(secs(1)));
+        net.start(0);
+        net.run_for(secs(8))?;
+        net.set_disk(0, DiskHealth::Sound);
+        net.set_frozen(2, false);
+        net.audit()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn wiped_seeds_found_nothing_at_whatever_point_of_the_voters_beat() -> Verdict {
+    for tenths in 0..10 {
+        let mut config = Config {
+            seed: tenths.into(),
+            ..Config::new(6, 2)
+        };
+        config.settings.council_nodes = Some("n[3-5]".into());
+        let mut net = Net::booted_with(config)?;
+        net.settle()?;
+        net.put("k", "v")?;
+        net.run_for(secs(10) + secs(1) / 10 * tenths)?;
+        for seed in 0..3 {
+            net.lose_disk(seed);
+            net.start(seed);
+        }
+        net.audit()?;
+    }
+    Ok(())
+}
