@@ -269,13 +269,14 @@ fn a_leader_that_has_taken_over_a_name_is_found_by_a_node_with_an_old_roster() -
     net.run_for(secs(5))?;
     net.crash(interim);
     net.heal();
-    net.settle()?;
+    let took = net.settle()?;
+    assert!(took < secs(5), "{took:?}");
     net.audit()
 }
 
 #[test]
 fn a_leader_that_has_no_rank_yet_ignores_the_scheduler() -> Verdict {
-    for seed in 0..10 {
+    for seed in 0..40 {
         let mut config = Config {
             seeds: 1,
             seed,
@@ -284,6 +285,7 @@ fn a_leader_that_has_no_rank_yet_ignores_the_scheduler() -> Verdict {
         config.settings.council = 1;
         let mut net = Net::booted_with(config)?;
         move_service(&mut net, "sched", 1)?;
+        net.run_for(secs(1) / 40 * seed as u32)?;
         // No start gets past its roll call, so the scheduler is still proposing one.
         net.set_frozen(2, true);
         let mut job = Job::default();
@@ -291,7 +293,7 @@ fn a_leader_that_has_no_rank_yet_ignores_the_scheduler() -> Verdict {
         net.begin_job(&[1], job);
         net.run_for(secs(1) / 5)?;
         net.kill_agent(0);
-        net.set_disk(0, DiskHealth::Slow(secs(1)));
+        net.set_disk(0, DiskHealth::Slow(secs(2)));
         net.start(0);
         net.run_for(secs(8))?;
         net.set_disk(0, DiskHealth::Sound);
