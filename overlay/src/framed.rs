@@ -172,7 +172,6 @@ impl Backlog {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -194,12 +193,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            cases: 64,
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
+        #![proptest_config(ProptestConfig::with_cases(64))]
 
         #[test]
         fn frames_survive_any_cutting_of_the_stream(
@@ -217,7 +211,8 @@ mod tests {
             drop(outbox);
             let (mut near, far) = tokio::io::duplex(piece);
             let write = async move { backlog.write_to(&mut near).await.unwrap() };
-            let ((), read) = block_on(async { tokio::join!(write, read_all(far, 2 * BATCH_BYTES)) });
+            let ((), read) =
+                block_on(async { tokio::join!(write, read_all(far, 2 * BATCH_BYTES)) });
             prop_assert_eq!(read.unwrap(), frames);
         }
     }

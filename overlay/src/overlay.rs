@@ -234,15 +234,8 @@ impl<D: Wire> Overlay<D> {
 
     /// Gives up its rank and its roster, and tells its parent and children.
     pub fn depart(&mut self, now: Instant) {
+        self.flush(now);
         if let Some(seat) = &mut self.seat {
-            seat.tree.flush(
-                now,
-                &View {
-                    roster: &self.roster,
-                    mesh: &seat.mesh,
-                    beat: &self.beat,
-                },
-            );
             seat.tree.depart();
         }
         self.drain_tree(now);

@@ -211,7 +211,6 @@ impl PageCache {
 mod tests {
     use proptest::collection::vec;
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
     use crate::PeerId;
@@ -254,13 +253,12 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
-
         #[test]
         fn a_copy_converges_whichever_deltas_it_was_sent_before(
             steps in vec((0..200_u32, proptest::option::of(0..3_u64), proptest::option::of(0..60_u64)), 0..60),
         ) {
-            let (mut source, mut copy, cache) = (Roster::default(), Roster::default(), PageCache::default());
+            let (mut source, mut copy, cache) =
+                (Roster::default(), Roster::default(), PageCache::default());
             for (rank, boot, since) in steps {
                 source.set(Rank(rank), boot.map(member));
                 if let Some(delta) = since.and_then(|since| source.delta(since)) {
@@ -269,7 +267,10 @@ mod tests {
             }
             catch_up(&mut copy, &source, &cache);
             prop_assert!(copy.iter().eq(source.iter()));
-            prop_assert_eq!(copy.end().0, source.iter().last().map_or(0, |(rank, _)| rank.0 + 1));
+            prop_assert_eq!(
+                copy.end().0,
+                source.iter().last().map_or(0, |(rank, _)| rank.0 + 1)
+            );
         }
     }
 }

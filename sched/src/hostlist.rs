@@ -318,7 +318,6 @@ pub fn check_name(name: &str) -> Result<(), Error> {
 mod tests {
     use proptest::collection::vec;
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -392,21 +391,21 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
-
         #[test]
         fn folding_loses_nothing(names in vec("n?[019]{1,3}x?|[ab]|n9{17,20}", 0..30)) {
-            prop_assert_eq!(expand(&fold(names.iter().map(String::as_str))).unwrap(), names);
+            prop_assert_eq!(
+                expand(&fold(names.iter().map(String::as_str))).unwrap(),
+                names
+            );
         }
 
         #[test]
         fn whatever_expands_folds_back(list in "[n0-3,\\[\\]-]{0,10}|\\PC{0,5}") {
             if let Ok(names) = expand(&list) {
-                prop_assert_eq!(expand(&fold(names.iter().map(String::as_str))).unwrap(), names);
+                prop_assert_eq!(
+                    expand(&fold(names.iter().map(String::as_str))).unwrap(),
+                    names
+                );
             }
         }
 
@@ -415,7 +414,11 @@ mod tests {
             names.sort_by(|a, b| natural_order(a, b));
             for (index, a) in names.iter().enumerate() {
                 for b in &names[index..] {
-                    let expected = if a == b { Ordering::Equal } else { Ordering::Less };
+                    let expected = if a == b {
+                        Ordering::Equal
+                    } else {
+                        Ordering::Less
+                    };
                     prop_assert_eq!(natural_order(a, b), expected);
                     prop_assert_eq!(natural_order(b, a), expected.reverse());
                 }

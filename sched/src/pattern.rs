@@ -150,7 +150,6 @@ fn component(text: &str) -> String {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -200,15 +199,16 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
-
         #[test]
         fn a_name_stays_one_harmless_component(name in "[./a%j\\n\\x00\\x1b\\u{9b}]{0,4}") {
-            let path = expand("%x".into(), &Fields { name: &name, ..FIELDS }).to_string();
+            let path = expand(
+                "%x".into(),
+                &Fields {
+                    name: &name,
+                    ..FIELDS
+                },
+            )
+            .to_string();
             prop_assert!(!["", ".", ".."].contains(&path.as_str()));
             prop_assert!(!path.contains(|c: char| c == '/' || c.is_control()));
         }

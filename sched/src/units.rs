@@ -195,7 +195,6 @@ fn array_range(text: &str) -> Option<(u32, u32, u32)> {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -263,12 +262,6 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
-
         #[test]
         fn a_written_duration_reads_back(ms in 0..=3650 * DAY_MS) {
             let duration = Duration::from_millis(ms);

@@ -3,7 +3,6 @@
 use banyan_sched::*;
 use proptest::collection::vec;
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 struct Cluster {
     names: Vec<String>,
@@ -313,11 +312,15 @@ fn shapes() -> impl Strategy<Value = Shape> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
-
     #[test]
-    fn a_job_is_accepted_exactly_if_some_nodes_have_room(shape in shapes(), cores in vec(0..9_u32, 1..6)) {
-        prop_assert_eq!(check_fit(&shape, &Cluster::new(&cores).nodes()).is_ok(), fits_by_brute_force(&shape, &cores));
+    fn a_job_is_accepted_exactly_if_some_nodes_have_room(
+        shape in shapes(),
+        cores in vec(0..9_u32, 1..6),
+    ) {
+        prop_assert_eq!(
+            check_fit(&shape, &Cluster::new(&cores).nodes()).is_ok(),
+            fits_by_brute_force(&shape, &cores)
+        );
     }
 
     #[test]
@@ -327,23 +330,50 @@ proptest! {
         picks in vec(any::<prop::sample::Index>(), 20),
     ) {
         let mut cluster = Cluster::new(&cores);
-        let shapes: Vec<_> = shapes.into_iter().filter(|shape| fits_by_brute_force(shape, &cores)).collect();
-        let jobs: Vec<_> = shapes.iter().map(|shape| cluster.submit(shape.clone())).collect();
+        let shapes: Vec<_> = shapes
+            .into_iter()
+            .filter(|shape| fits_by_brute_force(shape, &cores))
+            .collect();
+        let jobs: Vec<_> = shapes
+            .iter()
+            .map(|shape| cluster.submit(shape.clone()))
+            .collect();
         let mut started = Vec::new();
         for pick in &picks[..jobs.len()] {
             started.extend(cluster.pass());
             let free: Vec<_> = cluster.nodes().iter().map(|node| node.free_cores).collect();
-            prop_assert!(shapes.get(started.len()).is_none_or(|next| !fits_by_brute_force(next, &free)));
+            prop_assert!(
+                shapes
+                    .get(started.len())
+                    .is_none_or(|next| !fits_by_brute_force(next, &free))
+            );
 
-            let running: Vec<_> = cluster.table.running().map(|attempt| attempt.id.job).collect();
+            let running: Vec<_> = cluster
+                .table
+                .running()
+                .map(|attempt| attempt.id.job)
+                .collect();
             let job = *pick.get(&running);
             let (layout, shape) = (cluster.layout(job), &shapes[job.0 as usize - 1]);
             prop_assert_eq!(Some(layout.iter().map(|share| share.1).sum()), shape.tasks);
-            prop_assert!(layout.iter().all(|share| share.1 > 0) && shape.nodes.is_none_or(|nodes| nodes as usize == layout.len()));
+            prop_assert!(
+                layout.iter().all(|share| share.1 > 0)
+                    && shape
+                        .nodes
+                        .is_none_or(|nodes| nodes as usize == layout.len())
+            );
             // Every report comes twice.
-            layout.iter().chain(&layout).for_each(|&(node, _)| cluster.end(job, node, exited(0)));
+            layout
+                .iter()
+                .chain(&layout)
+                .for_each(|&(node, _)| cluster.end(job, node, exited(0)));
         }
         prop_assert_eq!(started, jobs);
-        prop_assert!(cluster.nodes().iter().all(|node| node.free_cores == node.cores));
+        prop_assert!(
+            cluster
+                .nodes()
+                .iter()
+                .all(|node| node.free_cores == node.cores)
+        );
     }
 }

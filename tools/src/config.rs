@@ -227,7 +227,6 @@ mod tests {
     use std::time::Duration;
 
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -321,16 +320,15 @@ policy = "fcfs"
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
-
         #[test]
-        fn a_damaged_file_is_read_or_refused_by_line(at in 0..FULL.len(), junk in "[\\[\\]\"=\\n.é0-9x-]{1,3}") {
+        fn a_damaged_file_is_read_or_refused_by_line(
+            at in 0..FULL.len(),
+            junk in "[\\[\\]\"=\\n.é0-9x-]{1,3}",
+        ) {
             match parse(&[&FULL[..at], &junk, &FULL[at..]].concat()) {
-                Ok(config) => prop_assert!((2..=Settings::MAX_FANOUT).contains(&config.settings.fanout)),
+                Ok(config) => {
+                    prop_assert!((2..=Settings::MAX_FANOUT).contains(&config.settings.fanout))
+                }
                 Err(error) => prop_assert!(error.starts_with("/etc/b.toml, line ")),
             }
         }

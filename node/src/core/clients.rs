@@ -38,7 +38,10 @@ struct Pending {
 
 impl Pending {
     fn starts_foreground_job(&self) -> bool {
-        matches!(&self.call.request, Request::Change(Change::Submit(job)) if !matches!(job.spec.kind, JobKind::Background { .. }))
+        let Request::Change(Change::Submit(job)) = &self.call.request else {
+            return false;
+        };
+        !matches!(job.spec.kind, JobKind::Background { .. })
     }
 }
 

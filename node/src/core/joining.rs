@@ -181,12 +181,21 @@ impl Core {
         if founded {
             self.seeds.hear_of_instance();
         }
+        // The one who answered holds this agent's request, so asking others only adds handshakes.
+        // A holder of the log also gets referrals for its announcements, which say no such thing.
+        if let Some(seeking) = &mut self.joining.seeking
+            && self.log.is_none()
+            && !self.seeds.may_be_founder()
+        {
+            seeking.next_ask = seeking
+                .next_ask
+                .max(now + seeking.pause.max(LONGEST_PAUSE / 2));
+        }
         let me = self.overlay.contact().peer;
         for (member, contact) in council
             .into_iter()
             .filter(|(_, contact)| contact.peer != me)
         {
-            // The one who answered has taken this agent's request, so only a voter hurries.
             if self.book.overhear(now, member, contact) && self.log.is_some() {
                 self.announce_to(now, contact);
                 self.hurry_founding();

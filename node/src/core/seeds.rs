@@ -103,7 +103,11 @@ impl Seeds {
             .map(|(address, _)| address.to_string())
             .collect();
         (refusing.len() > self.founders() / 2).then(|| {
-            format!("the cluster key differs from that of the agent at {}; give every node the same key file", refusing.join(" and "))
+            format!(
+                "the cluster key differs from that of the agent at {}; \
+                 give every node the same key file",
+                refusing.join(" and ")
+            )
         })
     }
 
@@ -116,6 +120,11 @@ impl Seeds {
         if let Founding::Due(..) = std::mem::replace(&mut self.founding, Founding::Never) {
             info!("an instance exists already, so this founder joins it");
         }
+    }
+
+    /// Whether this agent must still try the founders' addresses, to see if one is its own.
+    pub fn may_be_founder(&self) -> bool {
+        matches!(self.founding, Founding::Possible) && !self.fresh
     }
 
     /// Whether this agent is listening for an instance before it founds one.

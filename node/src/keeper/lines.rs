@@ -94,7 +94,6 @@ impl Lines {
 mod tests {
     use proptest::collection::vec;
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -123,17 +122,29 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
-
         #[test]
         fn chunks_end_with_lines_and_lose_no_byte(reads in vec((0..2_u32, "[a\n\0]{1,6}"), 0..30)) {
             let (mut lines, now) = (Lines::default(), Instant::now());
-            let mut chunks: Vec<_> = reads.iter().filter_map(|(task, text)| lines.push(now, *task, Channel::Stdout, text.clone().into())).collect();
+            let mut chunks: Vec<_> = reads
+                .iter()
+                .filter_map(|(task, text)| {
+                    lines.push(now, *task, Channel::Stdout, text.clone().into())
+                })
+                .collect();
             prop_assert!(chunks.iter().all(|chunk| chunk.bytes.ends_with(b"\n")));
             chunks.extend(lines.release(None));
             for task in 0..2 {
-                let written = reads.iter().filter(|read| read.0 == task).flat_map(|read| read.1.bytes());
-                prop_assert!(chunks.iter().filter(|chunk| chunk.task == task).flat_map(|chunk| chunk.bytes.clone()).eq(written));
+                let written = reads
+                    .iter()
+                    .filter(|read| read.0 == task)
+                    .flat_map(|read| read.1.bytes());
+                prop_assert!(
+                    chunks
+                        .iter()
+                        .filter(|chunk| chunk.task == task)
+                        .flat_map(|chunk| chunk.bytes.clone())
+                        .eq(written)
+                );
             }
         }
     }

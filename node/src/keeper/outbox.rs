@@ -127,22 +127,25 @@ mod tests {
     use banyan_sched::NodeId;
     use proptest::collection::vec;
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
-
         /// Each fate says how often one message arrives.
         #[test]
         fn output_arrives_once_and_in_order_whatever_is_lost_or_repeated(
             sizes in vec(prop_oneof![1..50_usize, 1..100_000_usize], 1..20),
             fates in vec(0..3_usize, 0..60),
         ) {
-            let (mut outbox, mut collector, mut now) = (Outbox::default(), Collector::default(), Instant::now());
-            let chunk = |(task, size)| Chunk { task, channel: Channel::Stdout, bytes: vec![0; size].into() };
-            let (written, mut arrived): (Vec<_>, _) = ((0..).zip(sizes).map(chunk).collect(), Vec::new());
+            let (mut outbox, mut collector, mut now) =
+                (Outbox::default(), Collector::default(), Instant::now());
+            let chunk = |(task, size)| Chunk {
+                task,
+                channel: Channel::Stdout,
+                bytes: vec![0; size].into(),
+            };
+            let (written, mut arrived): (Vec<_>, _) =
+                ((0..).zip(sizes).map(chunk).collect(), Vec::new());
             written.iter().for_each(|chunk| outbox.push(chunk.clone()));
             let mut fates = fates.into_iter();
             for _ in 0..100 {

@@ -108,6 +108,13 @@ impl Council {
         self.services.get(&service).copied()
     }
 
+    /// The node that an operator has put `service` on.
+    pub fn pinned_owner(&self, service: Service) -> Option<Rank> {
+        self.owner(service)
+            .filter(|ownership| ownership.pinned)
+            .map(|ownership| ownership.owner)
+    }
+
     pub(super) fn change(&mut self, change: MemberChange, peer: Option<PeerId>) {
         match change {
             MemberChange::AddLearner(member) => {

@@ -186,21 +186,38 @@ mod tests {
     use banyan_api::stream::Channel;
     use proptest::collection::vec;
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
-
         #[test]
-        fn the_head_and_the_tail_are_kept_and_the_rest_is_counted(pieces in vec(vec(any::<u8>(), 1..20), 0..12), limit in 0..100_usize, from in 0..50_usize) {
-            let (mut logs, attempt) = (Logs::default(), AttemptId { job: JobId(1), number: 1 });
+        fn the_head_and_the_tail_are_kept_and_the_rest_is_counted(
+            pieces in vec(vec(any::<u8>(), 1..20), 0..12),
+            limit in 0..100_usize,
+            from in 0..50_usize,
+        ) {
+            let (mut logs, attempt) = (
+                Logs::default(),
+                AttemptId {
+                    job: JobId(1),
+                    number: 1,
+                },
+            );
             let mut offset = 0;
             for piece in &pieces {
-                let chunk = Chunk { task: 0, channel: Channel::Stdout, bytes: piece.clone().into() };
+                let chunk = Chunk {
+                    task: 0,
+                    channel: Channel::Stdout,
+                    bytes: piece.clone().into(),
+                };
                 for _repeat in 0..2 {
-                    logs.append(attempt, NodeId(0), offset, vec![chunk.clone()], limit as u64);
+                    logs.append(
+                        attempt,
+                        NodeId(0),
+                        offset,
+                        vec![chunk.clone()],
+                        limit as u64,
+                    );
                 }
                 offset += piece.len() as u64;
             }
@@ -208,14 +225,25 @@ mod tests {
             while more {
                 let page = logs.read(attempt.job, next);
                 read.extend((0..page.dropped).map(|_| None));
-                read.extend(page.chunks.into_iter().flat_map(|chunk| chunk.bytes).map(Some));
+                read.extend(
+                    page.chunks
+                        .into_iter()
+                        .flat_map(|chunk| chunk.bytes)
+                        .map(Some),
+                );
                 (next, more) = (page.next, page.more);
             }
             let all = pieces.concat();
             let dropped = limit / 2..limit / 2 + all.len().saturating_sub(limit);
-            let expected = all.iter().enumerate().map(|(position, &byte)| (!dropped.contains(&position)).then_some(byte));
+            let expected = all
+                .iter()
+                .enumerate()
+                .map(|(position, &byte)| (!dropped.contains(&position)).then_some(byte));
             prop_assert_eq!(read, Vec::from_iter(expected.skip(from)));
-            prop_assert_eq!(logs.by_job.values().map(|log| log.kept).sum::<u64>(), all.len().min(limit) as u64);
+            prop_assert_eq!(
+                logs.by_job.values().map(|log| log.kept).sum::<u64>(),
+                all.len().min(limit) as u64
+            );
             logs.remove(attempt.job);
             prop_assert_eq!(logs.total_bytes, 0);
         }

@@ -70,23 +70,39 @@ pub fn scramble(value: u64) -> u64 {
 mod tests {
     use proptest::collection::vec;
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
     use crate::{Contact, Member, PeerId};
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
-
         #[test]
-        fn on_each_beat_every_node_that_is_up_is_probed_once(mut up in vec(any::<bool>(), 0..40), beat in 0..9_u64) {
+        fn on_each_beat_every_node_that_is_up_is_probed_once(
+            mut up in vec(any::<bool>(), 0..40),
+            beat in 0..9_u64,
+        ) {
             up.extend([true, true]);
-            let contact = Contact { peer: PeerId([1; 32]), boot: 1, address: ([127, 0, 0, 1], 7475).into() };
+            let contact = Contact {
+                peer: PeerId([1; 32]),
+                boot: 1,
+                address: ([127, 0, 0, 1], 7475).into(),
+            };
             let mut roster = Roster::default();
             for (rank, &up) in (0..).zip(&up) {
-                roster.set(Rank(rank), Some(Member { name: String::new(), contact, up, voter: false }));
+                roster.set(
+                    Rank(rank),
+                    Some(Member {
+                        name: String::new(),
+                        contact,
+                        up,
+                        voter: false,
+                    }),
+                );
             }
-            let ranks: Vec<_> = roster.iter().filter(|(_, member)| member.up).map(|(rank, _)| rank).collect();
+            let ranks: Vec<_> = roster
+                .iter()
+                .filter(|(_, member)| member.up)
+                .map(|(rank, _)| rank)
+                .collect();
             let mut probed = Vec::new();
             for &rank in &ranks {
                 let target = Neighbours::of(rank, &roster).successor(beat).unwrap();

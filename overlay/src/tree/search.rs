@@ -116,7 +116,7 @@ impl Search {
         if self.need == Need::Newcomer && age < NEWCOMER_WAIT && !view.is_gone(proper) {
             return vec![(proper, claim)];
         }
-        // After a partition this node's news is old, and those it counts as gone may be the ones to ask.
+        // After a partition this node's news is old: those it counts as gone may be there.
         let desperate = age >= LEAF_AFTER;
         let hopeful = |rank: &Rank| !view.is_gone(*rank);
         let mut ranks = Vec::new();

@@ -154,7 +154,6 @@ impl Collector {
 mod tests {
     use proptest::collection::vec;
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
     use crate::stream::Channel;
@@ -249,19 +248,17 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
-
         #[test]
-        fn segments_in_any_order_give_each_stream_once(sent in vec((0..3u32, 0..20u8, 0..8u8), 0..60)) {
+        fn segments_in_any_order_give_each_stream_once(
+            sent in vec((0..3u32, 0..20u8, 0..8u8), 0..60),
+        ) {
             let (mut collector, now) = (Collector::default(), Instant::now());
             let mut streams = vec![Vec::new(); 3];
             let last_tries = (0..3).map(|node| (node, 0, 30));
             for (node, start, length) in sent.into_iter().chain(last_tries) {
-                if let Some(delivery) = collector.receive(now, NodeId(node), segment(start..start + length)) {
+                if let Some(delivery) =
+                    collector.receive(now, NodeId(node), segment(start..start + length))
+                {
                     let stream = &mut streams[node as usize];
                     prop_assert_eq!(delivery.offset, stream.len() as u64);
                     stream.extend(delivery.chunks);
@@ -280,7 +277,10 @@ mod tests {
             let mut served = 0;
             for _ in &wants {
                 let granted = receipts(&mut collector);
-                let credit: u64 = granted.values().map(|receipt| receipt.limit - receipt.written).sum();
+                let credit: u64 = granted
+                    .values()
+                    .map(|receipt| receipt.limit - receipt.written)
+                    .sum();
                 prop_assert!(credit <= BUDGET_BYTES);
                 served += credit;
                 for (node, receipt) in granted {

@@ -113,7 +113,6 @@ impl Feeder {
 mod tests {
     use proptest::collection::vec;
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -176,19 +175,15 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
-
         #[test]
         fn input_arrives_whole_over_a_lossy_path(
             pieces in vec("[a-z]{1,4}", 0..12),
             losses in vec(any::<bool>(), 0..60),
         ) {
             let (mut feeder, mut now) = (Feeder::default(), Instant::now());
-            pieces.iter().for_each(|piece| feeder.push(piece.clone().into()));
+            pieces
+                .iter()
+                .for_each(|piece| feeder.push(piece.clone().into()));
             feeder.end();
             let mut losses = losses.into_iter();
             let (mut arrived, mut closed) = (Vec::new(), false);

@@ -41,7 +41,6 @@ impl Labeller {
 mod tests {
     use proptest::collection::vec;
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -76,19 +75,26 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
-
         #[test]
-        fn every_byte_stands_under_its_authors_label(writes in vec((0..3u32, "[a-c\\n]{1,6}"), 0..20)) {
-            let output = labelled(writes.iter().map(|(task, text)| (*task, Channel::Stdout, text.as_str())));
+        fn every_byte_stands_under_its_authors_label(
+            writes in vec((0..3u32, "[a-c\\n]{1,6}"), 0..20),
+        ) {
+            let output = labelled(
+                writes
+                    .iter()
+                    .map(|(task, text)| (*task, Channel::Stdout, text.as_str())),
+            );
             prop_assert!(output.lines().all(|line| line.get(1..3) == Some(": ")));
             for task in 0..3 {
-                let written: String = writes.iter().filter(|write| write.0 == task).map(|write| &*write.1).collect();
-                let shown: String = output.lines().filter_map(|line| line.strip_prefix(&format!("{task}: "))).collect();
+                let written: String = writes
+                    .iter()
+                    .filter(|write| write.0 == task)
+                    .map(|write| &*write.1)
+                    .collect();
+                let shown: String = output
+                    .lines()
+                    .filter_map(|line| line.strip_prefix(&format!("{task}: ")))
+                    .collect();
                 prop_assert_eq!(shown, written.replace('\n', ""));
             }
         }

@@ -68,11 +68,21 @@ impl Graces {
                 .0
                 .insert(rank);
         }
-        let notices = jobs.into_iter().take(MAX_NOTICES).map(|(job, (ranks, grace))| {
-            let (nodes, grace) = (cx.state.nodes.hostlist(&ranks), format_duration(grace));
-            let then = if cx.state.jobs.may_requeue(job) { "is requeued" } else { "fails" };
-            Progress::Notice(format!("job {job} has lost contact with {nodes}; it waits up to {grace} for a return, and then {then}"))
-        });
+        let notices = jobs
+            .into_iter()
+            .take(MAX_NOTICES)
+            .map(|(job, (ranks, grace))| {
+                let (nodes, grace) = (cx.state.nodes.hostlist(&ranks), format_duration(grace));
+                let then = if cx.state.jobs.may_requeue(job) {
+                    "is requeued"
+                } else {
+                    "fails"
+                };
+                Progress::Notice(format!(
+                    "job {job} has lost contact with {nodes}; it waits up to {grace} for a return, \
+                 and then {then}"
+                ))
+            });
         notices.collect()
     }
 }

@@ -235,12 +235,7 @@ impl Seats {
         {
             recruits.pop();
         }
-        let scheduler = cx
-            .state
-            .council
-            .owner(Service::Sched)
-            .filter(|ownership| ownership.pinned)
-            .map(|ownership| ownership.owner);
+        let scheduler = cx.state.council.pinned_owner(Service::Sched);
         let followers = [next_scheduler, scheduler]
             .into_iter()
             .flatten()

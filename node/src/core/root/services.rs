@@ -46,12 +46,7 @@ impl Services {
         let is_able = |cx: &Context, rank: Rank| {
             seats.objection(cx, rank).is_none() && seats.caught_up_member(cx, rank).is_some()
         };
-        let pinned = cx
-            .state
-            .council
-            .owner(Service::Sched)
-            .filter(|ownership| ownership.pinned)
-            .map(|ownership| ownership.owner);
+        let pinned = cx.state.council.pinned_owner(Service::Sched);
         if pinned.is_none_or(|owner| is_able(cx, owner)) {
             self.owner_seen = cx.now;
         }

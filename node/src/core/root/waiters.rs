@@ -172,7 +172,14 @@ impl Waiters {
 
     pub fn handle_directed(&mut self, job: JobId) {
         for waiter in self.0.values_mut() {
-            waiter.owes_progress |= matches!(&waiter.goal, Goal::Jobs { active, is_attached: true, .. } if active.contains(&job));
+            if let Goal::Jobs {
+                active,
+                is_attached,
+                ..
+            } = &waiter.goal
+            {
+                waiter.owes_progress |= *is_attached && active.contains(&job);
+            }
         }
     }
 
