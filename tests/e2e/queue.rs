@@ -1,6 +1,6 @@
 //! Scheduling, arrays, waiting, and the listings of jobs.
 
-use banyan_tests::{Cluster, Launch};
+use banyan_tests::{Cluster, Launch, Signal};
 use serde_json::{Value, json};
 
 use crate::GATED;
@@ -200,7 +200,8 @@ fn a_queued_run_whose_client_died_with_the_instance_never_starts() {
     let run = cluster.spawn("run touch ran");
     run.await_stderr("drained");
     cluster.kill(0);
-    drop(run);
+    run.signal(Signal::SIGKILL);
+    run.finish();
     cluster.start_agent(0);
     cluster.await_up(1);
     cluster.run("undrain n0").ok();

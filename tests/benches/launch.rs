@@ -1,0 +1,90 @@
+//! Measures starting an instance, and how soon an unfinished line of output appears.
+//!
+//! ```text
+//! cargo bench -p banyan-tests --bench launch
+//! ```
+//!
+//! The exit status is 1 if a row misses its target.
+
+use std::io::Read;
+use std::process::{ExitCode, Stdio};
+use std::time::{Duration, Instant, SystemTime};
+
+use banyan_tests::{Cluster, Sandbox};
+
+const TRIALS: usize = 20;
+const LINE_TARGET: Duration = Duration::from_millis(100);
+/// Digits of `date +%s%N`.
+const STAMP_BYTES: usize = 19;
+
+/// From `start` until it has run a job on all nodes and removed them. A failure ends the benchmark.
+fn start_and_run(nodes: usize) -> Duration {
+    let (sandbox, began) = (Sandbox::default(), Instant::now());
+    sandbox
+        .run(&format!("start -N {nodes} -- banyan run -N {nodes} true"))
+        .ok();
+    began.elapsed()
+}
+
+/// From a task's write of `lines` whole lines and an unfinished one until `run` has piped them on.
+fn unfinished_line(cluster: &Cluster, [task, client]: [usize; 2], lines: usize) -> Duration {
+    let text = "\n".repeat(lines);
+    cluster.write(
+        "task.sh",
+        format!("printf %s \"{text}$(date +%s%N)\"; exec cat"),
+    );
+    let mut run = cluster.banyan_at(client, &format!("run -w n{task} sh task.sh"));
+    let mut run = run
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut output = vec![0; lines + STAMP_BYTES];
+    run.stdout
+        .as_mut()
+        .unwrap()
+        .read_exact(&mut output)
+        .unwrap();
+    let arrived = SystemTime::UNIX_EPOCH.elapsed().unwrap();
+    assert!(run.wait().unwrap().success());
+    arrived - Duration::from_nanos(str::from_utf8(&output[lines..]).unwrap().parse().unwrap())
+}
+
+/// Prints the median and the worst of all trials, and gives the worst.
+fn row(name: &str, trial: impl FnMut() -> Duration) -> Duration {
+    let mut times: Vec<_> = std::iter::repeat_with(trial).take(TRIALS).collect();
+    times.sort();
+    let (median, worst) = (times[TRIALS / 2], times[TRIALS - 1]);
+    println!(
+        "| {name:44} | {:>5} ms | {:>5} ms |",
+        median.as_millis(),
+        worst.as_millis()
+    );
+    worst
+}
+
+fn main() -> ExitCode {
+    println!(
+        "| {:44} | {:8} | {:8} |",
+        format!("{TRIALS} trials"),
+        "median",
+        "worst"
+    );
+    for nodes in [16, 64] {
+        row(
+            &format!("start -N {nodes}, a job on all, and teardown"),
+            || start_and_run(nodes),
+        );
+    }
+    let cluster = Cluster::plan(15).fanout(2).start();
+    let ends = [cluster.await_deep_line()[0], cluster.leader()];
+    let short = row("an unfinished line", || unfinished_line(&cluster, ends, 0));
+    let long = row("the same, at the end of a large write", || {
+        unfinished_line(&cluster, ends, 5000)
+    });
+    if short.max(long) > LINE_TARGET {
+        println!("missed: an unfinished line must appear within {LINE_TARGET:?}");
+        return ExitCode::FAILURE;
+    }
+    ExitCode::SUCCESS
+}
