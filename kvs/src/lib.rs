@@ -1,7 +1,8 @@
 //! The replicated log: Raft as a state machine without I/O, and the file that keeps it.
 //!
 //! A [`Replica`] takes messages, timeouts and finished writes, and gives [`Output`]s. Commands and
-//! the state that they build are opaque bytes here. A [`LogFile`] carries out its [`Write`]s.
+//! the state that they build are opaque bytes here. A [`LogFile`] carries out its [`Write`]s, and
+//! [`BlobFiles`] keeps the blobs that the state names.
 //!
 //! # The order of persisting, sending and applying
 //!
@@ -13,11 +14,13 @@
 //!    it writes them, and counts itself towards the majority only once they are written.
 //! 4. An entry is applied once it is committed and on this member's disk. A change of members
 //!    takes effect when it is applied, which also waits until the disk knows it as committed.
-//! 5. Entries leave the disk only in the write that stores a checkpoint which covers them.
+//! 5. Entries leave the disk only in the write that stores a checkpoint which covers them. The
+//!    owner gives a checkpoint, or accepts a leader's, only once all that it names is durable.
 //!
 //! The commit index rides along with other writes, or follows a little later, so a restarted
 //! member may at first apply less than it had.
 
+mod blobs;
 mod entry;
 mod file;
 mod member;
@@ -28,10 +31,11 @@ mod stored;
 mod tests;
 mod write;
 
+pub use blobs::BlobFiles;
 pub use entry::MAX_COMMAND_BYTES;
 pub use file::{Error, LogFile};
 pub use member::{MemberChange, MemberId, Membership};
 pub use message::Message;
-pub use replica::{Output, Replica};
+pub use replica::{Mark, Output, Replica};
 pub use stored::Stored;
-pub use write::{Image, Write, Written};
+pub use write::{Write, Written};

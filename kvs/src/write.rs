@@ -1,26 +1,10 @@
 //! What a replica asks of its disk, and the answer.
 
-use std::fmt::Debug;
-use std::sync::Arc;
-
 use bytes::Bytes;
 
 use crate::entry::Entry;
 use crate::stored::{Checkpoint, HardState};
 use crate::{MemberId, Stored};
-
-/// A cheap, frozen copy of the state that the log's commands have built.
-pub trait Image: Debug + Send + Sync {
-    /// The bytes that [`Output::Restore`](crate::Output::Restore) gives back. Called by whoever
-    /// writes the disk, so it may be slow.
-    fn encode(&self) -> Bytes;
-}
-
-impl Image for Bytes {
-    fn encode(&self) -> Bytes {
-        self.clone()
-    }
-}
 
 /// Ties an answer to one write of one replica.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,7 +36,7 @@ pub(crate) struct Update {
     pub replace_from: Option<u64>,
     pub entries: Vec<Entry>,
     /// Takes the place of the entries that it covers, after `entries` are added.
-    pub checkpoint: Option<(Checkpoint, Arc<dyn Image>)>,
+    pub checkpoint: Option<(Checkpoint, Bytes)>,
 }
 
 impl Update {
@@ -68,12 +52,7 @@ impl Update {
     pub fn install(&mut self, checkpoint: Checkpoint, state: Bytes) {
         self.replace_from = Some(checkpoint.index + 1);
         self.entries.clear();
-        self.checkpoint = Some((checkpoint, Arc::new(state)));
-    }
-
-    pub fn encode_checkpoint(&self) -> Option<(Checkpoint, Bytes)> {
-        let (checkpoint, image) = self.checkpoint.as_ref()?;
-        Some((checkpoint.clone(), image.encode()))
+        self.checkpoint = Some((checkpoint, state));
     }
 }
 
@@ -81,7 +60,7 @@ impl Update {
 #[derive(Debug)]
 pub struct Written {
     pub(crate) ticket: Option<Ticket>,
-    /// The checkpoint that the write held, encoded, in case a member is waiting for a snapshot.
+    /// The checkpoint that the write held, in case a member is waiting for a snapshot.
     pub(crate) checkpoint: Option<(Checkpoint, Bytes)>,
 }
 
@@ -109,7 +88,7 @@ impl Write {
             Action::SetAside => *disk = None,
             Action::Create(stored) => *disk = Some(stored.clone()),
             Action::Update(hard, update) => {
-                checkpoint = update.encode_checkpoint();
+                checkpoint = update.checkpoint.clone();
                 if let Some(stored) = disk {
                     update_in_memory(stored, *hard, update, checkpoint.clone());
                 }

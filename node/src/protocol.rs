@@ -4,8 +4,9 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use banyan_api::message::{Call, CallId, Progress, Reply};
+use banyan_api::message::{Call, CallId, Progress, Reply, Upkeep};
 use banyan_api::stream::StreamMessage;
+use banyan_api::view::Upkept;
 use banyan_kvs::{self as kvs, MemberId};
 use banyan_overlay::net::Lane;
 use banyan_overlay::{Admission, Contact, Generation, InstanceId, PeerId, Rank, RankSet, Wire};
@@ -13,9 +14,14 @@ use banyan_sched::{
     AttemptId, Directive, Environment, JobId, JobSpec, KeeperId, Layout, NodeId, Placement,
     ShareEnd, User,
 };
+use banyan_store::archive::Health;
+use banyan_store::{PinId, faults};
 use bstr::BString;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
+
+/// A message longer than this waits behind control traffic.
+pub const BULK_BYTES: usize = 32 << 10;
 
 /// The job table's name for the holder of a rank.
 pub fn node_of(rank: Rank) -> NodeId {
@@ -55,23 +61,43 @@ pub enum Direct {
     Scope(Scope),
     /// From the owner of `sched` in this epoch to the leader.
     Start(u64, Vec<Placement>),
+    /// Between a child and its parent, or between holders of the log.
+    Blobs(faults::Message),
+    /// From a holder to the leader: at each change, and on each beat while it is not sound.
+    Disk(Health),
+    /// From the leader to a holder. Answered by `Upkept`.
+    Upkeep(UpkeepOrder),
+    /// What came of the order for this call.
+    Upkept(CallId, Box<Upkept>),
 }
 
 impl Wire for Direct {
     fn lane(&self) -> Lane {
-        if matches!(self, Self::Log(message) if message.is_bulk()) {
-            Lane::Bulk
-        } else {
-            Lane::Control
+        match self {
+            Self::Log(message) if message.is_bulk() => Lane::Bulk,
+            Self::Blobs(faults::Message::Blob(_, bytes)) if bytes.len() > BULK_BYTES => Lane::Bulk,
+            _ => Lane::Control,
         }
     }
 
     fn expects_answer(&self) -> bool {
         match self {
             Self::Log(message) => message.expects_answer(),
+            Self::Blobs(message) => matches!(message, faults::Message::Lend(_)),
             message => matches!(message, Self::Join(_) | Self::Announce(_) | Self::Invite),
         }
     }
+}
+
+/// See [`Direct::Upkeep`].
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct UpkeepOrder {
+    /// The operator's call.
+    pub call: CallId,
+    /// What to do.
+    pub kind: Upkeep,
+    /// The entry to apply first.
+    pub index: u64,
 }
 
 /// What the scheduler may use, beyond what the log says.
@@ -147,6 +173,8 @@ pub enum ToRoot {
     Withdraw(CallId),
     /// The client of a foreground job closed its connection of this serial.
     Hangup(JobId, u32),
+    /// The sender's clients hold these pins. Sent on each beat.
+    Pins(Vec<PinId>),
     /// An applicant has asked the sender.
     Join(Box<Applicant>),
     /// The answer to [`ToAgent::Challenge`].

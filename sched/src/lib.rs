@@ -20,5 +20,6 @@ pub use policy::{Placement, is_in_reach, schedule};
 pub use spec::*;
 pub use status::*;
 pub use table::{
-    Batch, Effect, JobTable, MAX_ACTIVE_JOBS, MAX_ATTEMPTS, MAX_ENDED_JOBS, QueueFull,
+    Batch, Effect, EnvironmentId, JobTable, MAX_ACTIVE_JOBS, MAX_ATTEMPTS, MAX_ENDED_JOBS,
+    QueueFull,
 };

@@ -54,11 +54,9 @@ impl Cluster {
             .submit(
                 Stamp::default(),
                 user,
-                Submission {
-                    spec,
-                    array,
-                    ..Submission::default()
-                },
+                spec,
+                array,
+                EnvironmentId::default(),
                 NodeId(0),
             )
             .unwrap()

@@ -160,9 +160,17 @@ fn describe(recovery: &Recovery) -> String {
     } = recovery;
     let time = console::local_time(recovery.time);
     let voters = hostlist::fold(recovery.voters.iter().map(String::as_str));
+    let unreadable = match recovery.lost_index_nodes {
+        0 => String::new(),
+        count => format!(
+            "Lost: the keys in {} of the store's index, which {node} cannot read.\n",
+            banyan_sched::count(count, "blob")
+        ),
+    };
     format!(
         "Kept: the log of {node} up to entry {position}, made at {time}, with {pending_jobs} pending and {running_jobs} running jobs.\n\
          May be lost: every job, write and drain acknowledged after that. A pending job that had started since then runs again.\n\
-         Set aside: the logs of the other voters ({voters}), which rejoin as new members if they return.\n"
+         Set aside: the logs of the other voters ({voters}), which rejoin as new members if they return.\n\
+         {unreadable}"
     )
 }

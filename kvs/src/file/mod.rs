@@ -142,7 +142,7 @@ impl LogFile {
                 self.created = None;
             }
             Action::Update(hard, update) => {
-                checkpoint = update.encode_checkpoint();
+                checkpoint = update.checkpoint.clone();
                 let database = self.database.take().map_or_else(|| self.connect(), Ok)?;
                 let encoded = checkpoint.as_ref().map(|(at, state)| (at, &state[..]));
                 tables::update(&database, *hard, update, encoded)?;
@@ -232,7 +232,7 @@ fn move_aside(path: &Path) -> io::Result<()> {
     Ok(())
 }
 
-fn unless_absent(result: io::Result<()>) -> io::Result<()> {
+pub(crate) fn unless_absent(result: io::Result<()>) -> io::Result<()> {
     match result {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         other => other,

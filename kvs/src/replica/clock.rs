@@ -113,7 +113,8 @@ impl Replica {
 
     fn leave_office_if_stalled(&mut self) {
         let waited_ticks = self.disk.waited_ticks();
-        if !self.is_leader() || waited_ticks < STALL_TICKS || self.membership.voters.len() == 1 {
+        let is_needed = self.is_irreplaceable || self.membership.voters.len() == 1;
+        if !self.is_leader() || waited_ticks < STALL_TICKS || is_needed {
             return;
         }
         let others = self.membership.voters.iter().filter(|&&v| v != self.id());

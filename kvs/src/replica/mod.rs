@@ -18,6 +18,7 @@ use self::clock::{Clock, ELECTION_TICKS};
 use self::disk::Disk;
 use self::log::Log;
 use self::reads::Reads;
+pub use self::snapshots::Mark;
 use self::snapshots::{Snapshots, Source};
 use crate::entry::Entry;
 use crate::message::Body;
@@ -45,7 +46,7 @@ pub enum Output {
     Restore {
         /// The last entry that `state` reflects.
         index: u64,
-        /// What an [`Image`](crate::Image) encoded to.
+        /// What was given to [`Replica::checkpoint`], here or at a leader.
         state: Bytes,
     },
     /// Apply a committed command to the state.
@@ -57,8 +58,18 @@ pub enum Output {
     },
     /// The state now reflects all that was committed before this [`Replica::read`].
     Readable(u64),
-    /// Call [`Replica::checkpoint`].
-    WantImage,
+    /// Encode the state as it is now, and give it to [`Replica::checkpoint`] with this mark.
+    WantImage(Mark),
+    /// The checkpoint at this index is on disk, and the entries before it are not.
+    Checkpointed(u64),
+    /// A leader has sent this state. Get what it names, and answer with [`Replica::accept_offer`].
+    /// It replaces any earlier offer.
+    Offered {
+        /// The last entry that `state` reflects.
+        index: u64,
+        /// As in [`Output::Restore`].
+        state: Bytes,
+    },
 }
 
 /// One member's copy of the log. Does no I/O, and replays exactly from its seed and inputs.
@@ -74,6 +85,8 @@ pub struct Replica {
     ballot: (u64, Option<MemberId>),
     /// Whether there is news for the members that has not been put into messages.
     has_unsent: bool,
+    is_paused: bool,
+    is_irreplaceable: bool,
     /// What the owner has yet to be given: a state, then entries.
     restore: Option<(Checkpoint, Bytes)>,
     committed: VecDeque<(u64, Entry)>,
@@ -126,6 +139,8 @@ impl Replica {
             last_ready: 0,
             ballot: (stored.hard.term, stored.hard.vote),
             has_unsent: false,
+            is_paused: false,
+            is_irreplaceable: false,
             committed: VecDeque::new(),
             applied: checkpoint.index,
             applied_term: checkpoint.term,
@@ -134,10 +149,21 @@ impl Replica {
         }
     }
 
-    /// Sets how many bytes of entries make a checkpoint due, in place of 8 MiB. It is never due
+    /// Sets how many bytes of entries make a checkpoint due, in place of 16 MiB. It is never due
     /// before they outweigh the last one.
     pub fn set_compaction_bytes(&mut self, bytes: u64) {
         self.snapshots.compaction_bytes = bytes;
+    }
+
+    /// While the owner is not ready for entries, this member gives none and stands for no election.
+    pub fn set_paused(&mut self, is_paused: bool) {
+        self.is_paused = is_paused;
+    }
+
+    /// Says that no other voter could commit anything either, so that a leader whose disk stalls
+    /// should stay, and go on confirming reads.
+    pub fn set_irreplaceable(&mut self, is_irreplaceable: bool) {
+        self.is_irreplaceable = is_irreplaceable;
     }
 
     /// Takes a message. One that is malformed, or meant for another member, is dropped.
@@ -176,8 +202,8 @@ impl Replica {
 
     /// Adds a command to the log, though it may yet be lost with the lead.
     ///
-    /// Gives false if this replica does not lead, is handing over or has too much uncommitted, or
-    /// if the command is over [`MAX_COMMAND_BYTES`].
+    /// Gives false if this replica does not lead, is handing over or has too much uncommitted or
+    /// waiting for a checkpoint, or if the command is over [`MAX_COMMAND_BYTES`].
     pub fn propose(&mut self, command: Bytes) -> bool {
         self.append(None, command)
     }
@@ -294,6 +320,7 @@ impl Replica {
             && log.persisted == log.last_index()
             && log.applied + 1 >= log.first_index()
             && !self.is_disk_stalled()
+            && !self.is_paused
     }
 
     /// `raft` takes it on trust that an index which it is told of lies within its log.
@@ -302,7 +329,7 @@ impl Replica {
             Body::Heartbeat { commit: index, .. } | Body::Appended { index } => {
                 *index <= self.last_index()
             }
-            Body::Append { .. } => !self.disk.is_backed_up(),
+            Body::Append { .. } => !self.disk.is_backed_up() && !self.snapshots.is_overrun(),
             Body::TakeOver => self.may_campaign(),
             _ => true,
         }
@@ -332,6 +359,7 @@ impl Replica {
         let may_append = self.is_leader()
             && self.node.raft.lead_transferee.is_none()
             && command.len() <= MAX_COMMAND_BYTES
+            && !self.snapshots.is_overrun()
             && self.last_index() - self.applied < MAX_UNCOMMITTED_ENTRIES;
         let entry = Entry {
             term: self.term(),

@@ -26,8 +26,8 @@ impl Replica {
             }
             self.take_ready();
         }
-        if self.poll_want_image() {
-            return Some(Output::WantImage);
+        if let Some(mark) = self.poll_want_image() {
+            return Some(Output::WantImage(mark));
         }
         let write = self.disk.poll_write(self.hard_state(), self.last_ready);
         write.map(Output::Write)
@@ -117,6 +117,9 @@ impl Replica {
             self.snapshots.applied_bytes = 0;
             self.report_applied();
             return Some(Output::Restore { index, state });
+        }
+        if self.is_paused {
+            return None;
         }
         while let Some((index, entry)) = self.next_to_apply() {
             let command = self.apply(index, entry);

@@ -2,23 +2,28 @@
 //!
 //! The leader offers a snapshot, and the member fetches it a chunk at a time, asking again for one
 //! that does not come. If the member stops asking, the leader offers afresh, and a member that
-//! still has part of that snapshot carries on where it was.
+//! still has part of that snapshot carries on where it was. While its owner gets the blobs that
+//! the snapshot names, the member keeps asking for the empty chunk at its end.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use bytes::Bytes;
 use raft::eraftpb::{self, MessageType};
 use raft::{ProgressState, SnapshotStatus};
 
-use super::Replica;
 use super::log::snapshot_of;
+use super::{Output, Replica};
 use crate::message::Body;
 use crate::stored::Checkpoint;
-use crate::{Image, MemberId, Message};
+use crate::{MemberId, Message};
 
 /// A checkpoint is due after this many bytes of entries, or the size of the last if that is more.
-const COMPACTION_BYTES: u64 = 8 << 20;
+const COMPACTION_BYTES: u64 = 16 << 20;
+/// Once this much has been applied since the image for a checkpoint that is still not written,
+/// bulk should wait…
+const CROWDED_BYTES: u64 = 12 << 20;
+/// …and after this much no entry is taken. That bounds what waits for the owner's disk.
+const OVERRUN_BYTES: u64 = 48 << 20;
 const CHUNK_BYTES: usize = 256 << 10;
 /// A larger offer is ignored.
 const MAX_SNAPSHOT_BYTES: u64 = 16 << 30;
@@ -29,8 +34,13 @@ const REOFFER_TICKS: u32 = 10;
 /// Either side frees the bytes of a transfer after this long without use.
 const RELEASE_TICKS: u32 = 30;
 
+/// The place in the log that an image stands for.
+#[derive(Debug)]
+pub struct Mark(Checkpoint);
+
 pub(super) struct Snapshots {
     stage: Stage,
+    is_requested: bool,
     pub compaction_bytes: u64,
     /// The weight of the entries applied since the last checkpoint.
     pub applied_bytes: u64,
@@ -56,6 +66,7 @@ struct Outgoing {
     serial: u64,
     checkpoint: Checkpoint,
     state: Bytes,
+    is_fetched: bool,
     idle_ticks: u32,
 }
 
@@ -64,6 +75,8 @@ struct Incoming {
     checkpoint: Checkpoint,
     size_bytes: u64,
     state: Vec<u8>,
+    /// All of `state`, once the owner has been offered it.
+    whole: Option<Bytes>,
     idle_ticks: u32,
 }
 
@@ -79,6 +92,7 @@ impl Snapshots {
     pub fn new(checkpoint_index: u64, checkpoint_bytes: u64) -> Self {
         Self {
             stage: Stage::Idle,
+            is_requested: false,
             compaction_bytes: COMPACTION_BYTES,
             applied_bytes: 0,
             checkpoint_index,
@@ -90,41 +104,72 @@ impl Snapshots {
         }
     }
 
+    pub fn is_overrun(&self) -> bool {
+        self.stage != Stage::Idle && self.applied_bytes > OVERRUN_BYTES
+    }
+
     pub fn holds_bytes(&self) -> bool {
         self.latest.is_some() || !self.outgoing.is_empty() || self.incoming.is_some()
     }
 }
 
 impl Replica {
-    /// Answers [`Output::WantImage`](super::Output::WantImage) with the state after every output
-    /// polled so far.
-    pub fn checkpoint(&mut self, image: Arc<dyn Image>) {
+    /// Answers [`Output::WantImage`], however much later.
+    pub fn checkpoint(&mut self, Mark(checkpoint): Mark, state: Bytes) {
         // There is no term if a leader's snapshot has overtaken the image.
-        let term = self.node.store().term_at(self.applied);
-        let Some(term) = term.filter(|_| self.applied > 0) else {
+        if self.node.store().term_at(checkpoint.index).is_none() {
             self.snapshots.stage = Stage::Idle;
             return;
-        };
-        let checkpoint = Checkpoint {
-            index: self.applied,
-            term,
-            membership: self.membership.clone(),
-        };
-        self.disk.queued().checkpoint = Some((checkpoint, image));
+        }
+        self.disk.queued().checkpoint = Some((checkpoint, state));
         self.snapshots.stage = Stage::Writing;
-        self.snapshots.applied_bytes = 0;
     }
 
-    pub(super) fn poll_want_image(&mut self) -> bool {
+    /// Makes a checkpoint due, however few entries there are.
+    pub fn request_checkpoint(&mut self) {
+        self.snapshots.is_requested = true;
+    }
+
+    /// Whether checkpoints are falling behind, so that large commands should wait.
+    pub fn is_crowded(&self) -> bool {
+        self.snapshots.stage != Stage::Idle && self.snapshots.applied_bytes > CROWDED_BYTES
+    }
+
+    /// The index of the [`Output::Offered`] that awaits an answer.
+    pub fn offer(&self) -> Option<u64> {
+        let incoming = self.snapshots.incoming.as_ref()?;
+        incoming.whole.as_ref().map(|_| incoming.checkpoint.index)
+    }
+
+    /// Takes the state of [`Self::offer`] in place of the log, unless that has caught up meanwhile.
+    pub fn accept_offer(&mut self) {
+        if let Some(incoming) = self.snapshots.incoming.take()
+            && let Some(state) = incoming.whole
+        {
+            self.install(incoming.source, incoming.checkpoint, state);
+        }
+    }
+
+    /// Lets [`Self::offer`] lapse. The leader then offers a later state.
+    pub fn decline_offer(&mut self) {
+        self.snapshots.incoming = None;
+    }
+
+    pub(super) fn poll_want_image(&mut self) -> Option<Mark> {
         let is_needed = self.is_leader() && self.node.store().is_snapshot_wanted();
         let snapshots = &mut self.snapshots;
         let limit_bytes = snapshots.compaction_bytes.max(snapshots.checkpoint_bytes);
-        let wants =
-            snapshots.stage == Stage::Idle && (is_needed || snapshots.applied_bytes > limit_bytes);
-        if wants {
-            snapshots.stage = Stage::Asked;
+        let is_due = is_needed || snapshots.is_requested || snapshots.applied_bytes > limit_bytes;
+        if !is_due || snapshots.stage != Stage::Idle || self.is_paused || self.applied == 0 {
+            return None;
         }
-        wants
+        (snapshots.stage, snapshots.is_requested) = (Stage::Asked, false);
+        snapshots.applied_bytes = 0;
+        Some(Mark(Checkpoint {
+            index: self.applied,
+            term: self.applied_term,
+            membership: self.membership.clone(),
+        }))
     }
 
     pub(super) fn handle_checkpoint_written(&mut self, checkpoint: Checkpoint, state: Bytes) {
@@ -136,6 +181,8 @@ impl Replica {
         let log = self.node.mut_store();
         log.forget_through(unneeded.min(checkpoint.index));
 
+        self.outputs
+            .push_back(Output::Checkpointed(checkpoint.index));
         let snapshots = &mut self.snapshots;
         snapshots.checkpoint_index = checkpoint.index;
         snapshots.checkpoint_bytes = state.len() as u64;
@@ -149,6 +196,7 @@ impl Replica {
                 serial: snapshots.next_serial,
                 checkpoint,
                 state,
+                is_fetched: false,
                 idle_ticks: 0,
             });
             self.has_unsent = true;
@@ -175,12 +223,13 @@ impl Replica {
         let Some(outgoing) = self.snapshots.outgoing.get_mut(&from) else {
             return;
         };
-        if !is_current || serial != outgoing.serial || offset >= outgoing.state.len() as u64 {
+        if !is_current || serial != outgoing.serial || offset > outgoing.state.len() as u64 {
             return;
         }
         outgoing.idle_ticks = 0;
         let start = offset as usize;
         let end = outgoing.state.len().min(start + CHUNK_BYTES);
+        outgoing.is_fetched |= end == outgoing.state.len();
         let chunk = Body::Chunk {
             serial,
             offset,
@@ -203,22 +252,29 @@ impl Replica {
                 checkpoint,
                 size_bytes,
                 state: Vec::new(),
+                whole: None,
                 idle_ticks: 0,
             });
         }
-        self.fetch_or_install();
+        self.fetch_or_offer();
     }
 
     pub(super) fn handle_chunk(&mut self, source: Source, offset: u64, data: &[u8]) {
         let Some(incoming) = &mut self.snapshots.incoming else {
             return;
         };
+        if incoming.whole.is_some() {
+            if incoming.source == source {
+                incoming.idle_ticks = 0;
+            }
+            return;
+        }
         let had_bytes = incoming.state.len() as u64;
         let fits = (1..=incoming.size_bytes - had_bytes).contains(&(data.len() as u64));
         if incoming.source == source && offset == had_bytes && fits {
             incoming.state.extend_from_slice(data);
             incoming.idle_ticks = 0;
-            self.fetch_or_install();
+            self.fetch_or_offer();
         }
     }
 
@@ -229,7 +285,7 @@ impl Replica {
             if incoming.idle_ticks > RELEASE_TICKS {
                 self.snapshots.incoming = None;
             } else if incoming.idle_ticks.is_multiple_of(REFETCH_TICKS) {
-                self.fetch_or_install();
+                self.fetch_or_offer();
             }
         }
     }
@@ -245,6 +301,12 @@ impl Replica {
             let is_stuck = transfer.idle_ticks > REOFFER_TICKS;
             if is_needed && is_stuck {
                 self.node.report_snapshot(member.0, SnapshotStatus::Failure);
+                // The member had all of it and gave up, as blobs that it names have been collected.
+                if transfer.is_fetched
+                    && latest.take_if(|it| it.serial == transfer.serial).is_some()
+                {
+                    self.node.mut_store().serve(None);
+                }
             }
             is_needed && !is_stuck
         });
@@ -257,17 +319,26 @@ impl Replica {
         }
     }
 
-    fn fetch_or_install(&mut self) {
-        let Some(incoming) = self.snapshots.incoming.take() else {
+    fn fetch_or_offer(&mut self) {
+        let Some(incoming) = &mut self.snapshots.incoming else {
             return;
         };
-        let (source, offset) = (incoming.source, incoming.state.len() as u64);
-        if offset == incoming.size_bytes {
-            return self.install(source, incoming.checkpoint, incoming.state.into());
+        if incoming.whole.is_none() && incoming.state.len() as u64 == incoming.size_bytes {
+            let state = Bytes::from(std::mem::take(&mut incoming.state));
+            incoming.whole = Some(state.clone());
+            let index = incoming.checkpoint.index;
+            return self.outputs.push_back(Output::Offered { index, state });
         }
-        self.snapshots.incoming = Some(incoming);
-        let serial = source.serial;
-        self.send_body(source.leader, source.term, Body::Fetch { serial, offset });
+        let offset = incoming
+            .whole
+            .as_ref()
+            .map_or(incoming.state.len(), Bytes::len) as u64;
+        let Source {
+            leader,
+            term,
+            serial,
+        } = incoming.source;
+        self.send_body(leader, term, Body::Fetch { serial, offset });
     }
 
     fn lacks(&self, checkpoint: &Checkpoint) -> bool {

@@ -1,7 +1,6 @@
 //! Replicas with a network and disks in virtual time. Their state is the commands, end to end.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -18,6 +17,8 @@ pub struct Member {
     pub replica: Option<Replica>,
     pub disk: Option<Stored>,
     pub is_stalled: bool,
+    /// Whether it leaves a leader's snapshot for the test to accept or decline.
+    pub is_slow_to_accept: bool,
     pub is_cut_off: bool,
     pub state: Vec<u8>,
     pub readable: BTreeSet<u64>,
@@ -191,10 +192,13 @@ impl Group {
                 }
                 Output::Apply { command, .. } => member.extend(&command, &mut self.history),
                 Output::Readable(token) => assert!(member.readable.insert(token)),
-                Output::WantImage => {
-                    let image = Arc::new(Bytes::from(member.state.clone()));
-                    self.replica(id).checkpoint(image);
+                Output::WantImage(mark) => {
+                    let image = Bytes::from(member.state.clone());
+                    self.replica(id).checkpoint(mark, image);
                 }
+                Output::Offered { .. } if member.is_slow_to_accept => {}
+                Output::Offered { .. } => self.replica(id).accept_offer(),
+                Output::Checkpointed(_) => {}
             }
         }
         let replica = self.replica(id);

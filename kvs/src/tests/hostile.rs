@@ -1,8 +1,5 @@
 //! Messages that no correct member would send.
 
-use std::sync::Arc;
-
-use bytes::Bytes;
 use fastrand::Rng;
 
 use super::group::{Group, STEP};
@@ -125,7 +122,8 @@ fn no_message_makes_a_replica_panic_or_spoil_its_log() {
             {
                 match output {
                     Output::Write(next) => write = Some(next),
-                    Output::WantImage => replica.checkpoint(Arc::new(Bytes::from("z"))),
+                    Output::WantImage(mark) => replica.checkpoint(mark, "z".into()),
+                    Output::Offered { .. } => replica.accept_offer(),
                     _ => {}
                 }
             }

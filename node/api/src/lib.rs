@@ -1,8 +1,11 @@
-//! The messages of an agent's local socket, and a client for it. Start with [`Client`].
+//! The messages of an agent's local socket, and a client for it. Start with [`Client`],
+//! or for the key-value store with [`kvs::Kvs`].
 
 pub mod client;
+pub mod kvs;
 pub mod message;
 pub mod stream;
 pub mod view;
 
+pub use banyan_store as store;
 pub use client::Client;

@@ -5,11 +5,15 @@
 use std::time::Duration;
 
 use banyan_sched::{JobId, JobName, NodeId, Submission};
+use banyan_store::index::Listing;
+use banyan_store::{Applied, Events, Hash, PinId, Scope, Update, Value, Version};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::stream::StreamMessage;
-use crate::view::{Ended, JobDetail, JobInfo, LogPage, NodeInfo, Recovery, ServiceInfo, TreeEdge};
+use crate::view::{
+    Ended, JobDetail, JobInfo, LogPage, NodeInfo, Recovery, ServiceInfo, Traffic, TreeEdge, Upkept,
+};
 
 /// The version of these messages.
 pub const PROTOCOL: u32 = 1;
@@ -17,10 +21,10 @@ pub const PROTOCOL: u32 = 1;
 pub const MAX_FRAME_BYTES: usize = 1 << 20;
 /// The longest encoded [`Call`], which bounds a job's command and environment.
 pub const MAX_CALL_BYTES: usize = 768 << 10;
-/// The longest key of the key-value store.
-pub const MAX_KEY_BYTES: usize = 4 << 10;
-/// The longest value of the key-value store.
-pub const MAX_VALUE_BYTES: usize = 512 << 10;
+/// The most pins that one connection holds.
+pub const MAX_HELD_PINS: usize = 1024;
+/// A pin closes when no connection has held it for this long.
+pub const PIN_LIFETIME: Duration = Duration::from_secs(60);
 /// How long a call waits when there is no leader in reach.
 pub const LEADER_TIMEOUT: Duration = Duration::from_secs(30);
 /// An agent sends a client with calls outstanding something at least this often.
@@ -35,6 +39,8 @@ pub enum ToAgent {
     Withdraw(CallId),
     /// For a keeper of the foreground job that this connection submitted or attached to.
     Stream(NodeId, StreamMessage),
+    /// The pins that must stay open for as long as this connection does, in place of any named before.
+    Hold(Vec<PinId>),
 }
 
 /// From an agent.
@@ -89,6 +95,8 @@ pub enum Request {
     Change(Change),
     /// Answered at once, from a state that has every change acknowledged before it.
     Query(Query),
+    /// Answered by the client's own agent, which fetches blobs as it needs them.
+    Read(Read),
     /// Answered when something has happened.
     Await(Await),
     /// One round trip through the tree to the named node: [`Response::Pong`].
@@ -126,8 +134,8 @@ pub enum Change {
     },
     /// Forgets nodes that are down.
     NodeRemove { hosts: String },
-    /// Stores a value.
-    Put { key: String, value: Bytes },
+    /// [`Response::Applied`].
+    Store(Update),
 }
 
 /// A request that reads. A listing comes in pages: ask again with `from` set to [`Page::next`].
@@ -152,6 +160,37 @@ pub enum Query {
     Job(JobName),
     /// [`Response::Value`].
     Get(String),
+    /// [`Response::Version`]: that which a pin keeps, or else the present one.
+    Version(Option<PinId>),
+}
+
+/// A request for what lies under a root or a hash. It fails with [`ErrorKind::Gone`] if that has
+/// been collected, which a pin prevents.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the variants describe their fields")]
+pub enum Read {
+    /// [`Response::Value`], from a version that has every write made through this agent, and is
+    /// at most a second old while there is a leader.
+    Cached(String),
+    /// [`Response::Listing`]: the keys with `prefix` that come `after` a key, or after "".
+    List {
+        root: Hash,
+        prefix: String,
+        after: String,
+    },
+    /// [`Response::Blob`].
+    Blob(Hash),
+    /// [`Response::Traffic`].
+    Traffic,
+}
+
+/// What every holder of the log can be asked to do to its blobs. Both fetch what is missing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Upkeep {
+    /// Remove those that nothing needs.
+    Collect,
+    /// Read them all, and replace the damaged.
+    Check,
 }
 
 /// A request that waits, without a time limit while there is a leader.
@@ -177,6 +216,11 @@ pub enum Await {
         from: u64,
         follow: bool,
     },
+    /// [`Response::Events`]: changes in `scope` that come `after` a revision. There may be none,
+    /// if the store has moved on. Fails with [`ErrorKind::Behind`] if they are forgotten.
+    Events { scope: Scope, after: u64 },
+    /// [`Response::Upkept`] once every holder of the log that is up has done it.
+    Upkeep(Upkeep),
     /// [`Response::Done`] once `node` owns `service`.
     MoveService { service: String, node: String },
     /// [`Response::Stopping`] as the agents begin to exit.
@@ -248,8 +292,27 @@ pub enum Response {
     Ended(Box<Ended>),
     /// Stored output.
     Logs(LogPage),
-    /// A key's value, if it has one.
-    Value(Option<Bytes>),
+    /// What came of a change to the store.
+    Applied(Applied),
+    /// A key's value.
+    Value {
+        /// The store's revision when it was read.
+        revision: u64,
+        /// The value, if the key has one.
+        value: Option<Value>,
+    },
+    /// A version of the store.
+    Version(Version),
+    /// Some keys and values.
+    Listing(Listing),
+    /// A blob, which has been checked against its hash.
+    Blob(Bytes),
+    /// Some changes of keys.
+    Events(Events),
+    /// What each holder of the log has done, by name.
+    Upkept(Vec<Upkept>),
+    /// The blobs that have passed through the client's agent.
+    Traffic(Traffic),
     /// The time of the round trip from the client's agent.
     Pong(Duration),
     /// The instance is stopping.
@@ -289,8 +352,14 @@ pub enum ErrorKind {
     IsArray,
     /// There was no leader, or the node was out of reach. A change may yet take effect.
     Unavailable,
+    /// The disks of too many voters are full or failing. A change may yet take effect.
+    Disk,
     /// The change is too old to tell whether it has taken effect.
     OutcomeUnknown,
+    /// No node has a blob that is needed: it has been collected, or every copy is damaged.
+    Gone,
+    /// A watch has fallen too far behind.
+    Behind,
     /// The request is wrong or cannot be met, and changed nothing.
     #[serde(other)]
     Refused,
@@ -303,6 +372,14 @@ impl Error {
             kind,
             message: message.into(),
         }
+    }
+
+    /// An error of the kind [`ErrorKind::Gone`].
+    pub fn gone(hash: Hash) -> Self {
+        let message = format!(
+            "no node has a sound copy of the blob {hash}; `banyan kvs check` tells whether it is lost"
+        );
+        Self::new(ErrorKind::Gone, message)
     }
 
     /// An error of the kind [`ErrorKind::Refused`].

@@ -3,6 +3,9 @@
 use std::time::Duration;
 
 use banyan_sched::{Cause, Exit, JobId, JobSpec, JobState, Timestamp};
+use banyan_store::Hash;
+pub use banyan_store::archive::Tally;
+pub use banyan_store::faults::Traffic;
 use serde::{Deserialize, Serialize};
 
 use crate::stream::Chunk;
@@ -187,4 +190,45 @@ pub struct Recovery {
     pub pending_jobs: u64,
     /// Running jobs, which go on where their nodes still have them.
     pub running_jobs: u64,
+    /// Nodes of the store's index that the survivor cannot read. The keys in them are lost.
+    pub lost_index_nodes: u64,
+}
+
+/// What one holder of the log found in a collection or a check.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Upkept {
+    /// The holder.
+    pub node: String,
+    /// Whether it is down, and so has done nothing.
+    pub is_down: bool,
+    /// The blobs that it has now.
+    pub kept: Tally,
+    /// Those that it has removed as unneeded.
+    pub removed: Tally,
+    /// Those that were damaged there.
+    pub damaged: Named,
+    /// How many it lacked or had damaged, and has fetched again.
+    pub fetched: u64,
+    /// Those that are needed, and that no node has.
+    pub lost: Named,
+    /// Why it could not finish, as a clause.
+    pub trouble: Option<String>,
+}
+
+/// A number of blobs, and the names of the first few.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Named {
+    /// How many there are.
+    pub count: u64,
+    /// At most 100 of them.
+    pub hashes: Vec<Hash>,
+}
+
+impl Extend<Hash> for Named {
+    fn extend<I: IntoIterator<Item = Hash>>(&mut self, hashes: I) {
+        for hash in hashes {
+            self.count += 1;
+            self.hashes.extend((self.count <= 100).then_some(hash));
+        }
+    }
 }

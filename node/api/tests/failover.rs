@@ -11,6 +11,7 @@ use banyan_api::message::{
 use banyan_api::stream::{Body, Channel, Chunk, Segment, Sink, StreamMessage};
 use banyan_api::view::TreeEdge;
 use banyan_sched::{AttemptId, JobId, NodeId, Submission};
+use banyan_store::Update;
 use bytes::Bytes;
 use futures_util::{SinkExt, StreamExt};
 use tempfile::TempDir;
@@ -124,10 +125,7 @@ fn client() -> (TempDir, Client) {
 }
 
 fn put() -> Request {
-    Request::Change(Change::Put {
-        key: "k".into(),
-        value: "v".into(),
-    })
+    Request::Change(Change::Store(Update::Sweep("k".into())))
 }
 
 const POSITION: Request = Request::Query(Query::Position);

@@ -5,12 +5,14 @@ use std::time::{Duration, Instant};
 
 use banyan_api::message::{
     Await, Call, CallId, Change, Error, ErrorKind, FromAgent, LEADER_TIMEOUT, MAX_CALL_BYTES,
-    PROTOCOL, Position, Progress, Reply, Request, Response, ToAgent as FromClient,
+    MAX_HELD_PINS, PROTOCOL, Position, Progress, Read, Reply, Request, Response,
+    ToAgent as FromClient,
 };
 use banyan_api::stream::StreamMessage;
 use banyan_overlay::{Overlay, frame};
 use banyan_sched::units::format_duration;
 use banyan_sched::{JobId, JobKind, NodeId, User};
+use banyan_store::PinId;
 use tracing::warn;
 
 use super::post::Post;
@@ -24,6 +26,12 @@ const REPEAT_AFTER: Duration = Duration::from_millis(400);
 /// After this long without a word from a leader, the client is told.
 const NOTICE_AFTER: Duration = Duration::from_secs(3);
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// A request that is not for the root but for this agent itself.
+pub enum Local {
+    Recover(recovery::Request),
+    Read(CallId, Read),
+}
 
 struct Pending {
     /// `None` once it has gone, if the answer may still name a foreground job to hang up on.
@@ -52,6 +60,7 @@ pub struct Clients {
     calls: BTreeMap<CallId, Pending>,
     /// Who receives each foreground job's output, and under which serial.
     attached: BTreeMap<JobId, (ClientId, u32)>,
+    pins: BTreeMap<ClientId, Vec<PinId>>,
     /// Hang-ups that wait for a path to the root.
     hangups: Vec<(JobId, u32)>,
     outputs: VecDeque<Output>,
@@ -59,13 +68,14 @@ pub struct Clients {
 
 impl Clients {
     pub fn new(node: String, user: User) -> Self {
-        let (connected, calls, attached, hangups, outputs) = Default::default();
+        let (connected, calls, attached, pins, hangups, outputs) = Default::default();
         Self {
             node,
             user,
             connected,
             calls,
             attached,
+            pins,
             hangups,
             outputs,
         }
@@ -98,14 +108,13 @@ impl Clients {
         );
     }
 
-    /// Gives a request that is not for the root but for this agent's own copy of the log.
     pub fn handle_frame(
         &mut self,
         now: Instant,
         client: ClientId,
         bytes: &[u8],
         overlay: &mut Overlay<Direct>,
-    ) -> Option<recovery::Request> {
+    ) -> Option<Local> {
         let outstanding = self.connected.get(&client)?.len();
         match frame::decode(bytes) {
             Ok(FromClient::Call(call))
@@ -133,6 +142,10 @@ impl Clients {
                 self.withdraw(call, overlay)
             }
             Ok(FromClient::Withdraw(_)) => {}
+            Ok(FromClient::Hold(mut pins)) => {
+                pins.truncate(MAX_HELD_PINS);
+                self.pins.insert(client, pins);
+            }
             Ok(FromClient::Stream(node, message)) => {
                 if self
                     .attached
@@ -158,21 +171,22 @@ impl Clients {
         client: ClientId,
         call: Box<Call>,
         overlay: &mut Overlay<Direct>,
-    ) -> Option<recovery::Request> {
+    ) -> Option<Local> {
         let id = call.id;
         self.take(id);
-        let mut recovery = None;
+        let mut local = None;
         match call.request {
             Request::Await(Await::Attach { job, serial }) => {
                 _ = self.attached.insert(job, (client, serial))
             }
             Request::Recover { force } => {
-                recovery = Some(recovery::Request {
+                local = Some(Local::Recover(recovery::Request {
                     call: id,
                     force,
                     asked_at: now,
-                })
+                }))
             }
+            Request::Read(ref read) => local = Some(Local::Read(id, read.clone())),
             _ => {}
         }
         let mut pending = Pending {
@@ -185,13 +199,14 @@ impl Clients {
         forward(now, &mut pending, &self.user, overlay);
         self.connected.entry(client).or_default().insert(id);
         self.calls.insert(id, pending);
-        recovery
+        local
     }
 
     pub fn handle_gone(&mut self, client: ClientId, overlay: &mut Overlay<Direct>) {
         for call in self.connected.remove(&client).unwrap_or_default() {
             self.withdraw(call, overlay);
         }
+        self.pins.remove(&client);
         let left = self
             .attached
             .extract_if(.., |_, (owner, _)| *owner == client);
@@ -242,10 +257,9 @@ impl Clients {
             (_, Request::Await(Await::Attach { job, .. }), _) => _ = self.attached.remove(job),
             _ => {}
         }
-        pending
-            .client
-            .into_iter()
-            .for_each(|client| self.send(client, &FromAgent::Reply(reply.clone())));
+        if let Some(client) = pending.client {
+            self.send(client, &FromAgent::Reply(reply));
+        }
     }
 
     /// Ends a call with this agent's own answer.
@@ -329,6 +343,9 @@ impl Clients {
                 frame::encode(&FromAgent::Heartbeat),
             ));
         }
+        for pins in Vec::from_iter(self.pins.values().flatten().copied()).chunks(MAX_HELD_PINS) {
+            overlay.tell_root(ToRoot::Pins(pins.to_vec()));
+        }
         for call in Vec::from_iter(self.calls.keys().copied()) {
             let Some(pending) = self.calls.get_mut(&call) else {
                 continue;
@@ -405,7 +422,7 @@ impl Clients {
 fn forward(now: Instant, pending: &mut Pending, user: &User, overlay: &mut Overlay<Direct>) {
     pending.sent = now;
     let target = match &pending.call.request {
-        Request::Recover { .. } => return,
+        Request::Recover { .. } | Request::Read(_) => return,
         Request::Ping(name) => overlay
             .roster()
             .iter()

@@ -7,6 +7,7 @@ use banyan_kvs as kvs;
 use banyan_overlay::net::{self, Address};
 use banyan_overlay::{Contact, Generation, InstanceId, PageCache, PeerId};
 use banyan_sched::{Timestamp, User};
+use banyan_store::archive::{self, Health};
 use bstr::BString;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -120,6 +121,10 @@ pub enum Input {
     KeeperGone,
     /// One [`Output::Log`] is on disk.
     Logged(kvs::Written),
+    /// A write of the log has begun to fail, or has at last succeeded.
+    LogHealth(Health),
+    /// What the archive has said of an [`Output::Archive`].
+    Archived(archive::Report),
     /// The agent is told to stop. It takes its leave, and answers with [`Output::Exit`].
     Terminate,
 }
@@ -139,6 +144,8 @@ pub enum Output {
     Keeper(Bytes),
     /// Writes to the replicated log's file. A write that fails is tried again until it succeeds.
     Log(kvs::Write),
+    /// For the archive, which works through these in order, and apart from the log's writes.
+    Archive(archive::Task),
     /// Replaces the [`Memory`] on disk, in order with the log's writes.
     Remember(Memory),
     /// Ends the agent once what waits has been sent: normally, or with this one-sentence error.

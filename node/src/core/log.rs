@@ -1,6 +1,5 @@
 //! Running this agent's copy of the log: applying its entries, and acting when it leads.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use banyan_kvs::{self as kvs, MemberId, Replica};
@@ -11,6 +10,7 @@ use tracing::info;
 use super::book::AddressBook;
 use super::root::{Context, Root};
 use super::scheduler::Scheduler;
+use super::store::Custody;
 use super::{Core, Now, Output};
 use crate::protocol::Direct;
 use crate::state::{Entry, State};
@@ -19,6 +19,7 @@ pub struct LogCopy {
     pub replica: Replica,
     pub state: State,
     pub scheduler: Scheduler,
+    pub custody: Custody,
     /// Present while this copy leads.
     pub root: Option<Root>,
     /// The instance's uptime at some moment, from which this agent counts on if it comes to lead.
@@ -30,11 +31,12 @@ pub struct LogCopy {
 
 impl LogCopy {
     pub fn new(now: Instant, replica: Replica) -> Self {
-        let (state, scheduler) = Default::default();
+        let (state, scheduler, custody) = Default::default();
         Self {
             replica,
             state,
             scheduler,
+            custody,
             root: None,
             uptime: (Duration::ZERO, now),
             leader: None,
@@ -114,6 +116,8 @@ impl Core {
                     replica,
                     overlay: &mut self.overlay,
                     book: &self.book,
+                    blobs: &mut self.blobs,
+                    to_self: &mut self.to_self,
                 },
             );
         }
@@ -159,7 +163,15 @@ impl Core {
             any = true;
             match output {
                 kvs::Output::Write(write) => self.outputs.push_back(Output::Log(write)),
-                kvs::Output::WantImage => log.replica.checkpoint(Arc::new(log.state.clone())),
+                kvs::Output::WantImage(mark) => log.handle_want_image(&mut self.blobs, mark),
+                kvs::Output::Checkpointed(index) => {
+                    log.handle_checkpointed(&mut self.blobs, index, self.recovery.is_saving())
+                }
+                kvs::Output::Offered { index, state } => {
+                    if let Err(error) = log.handle_offered(index, &state) {
+                        self.fail_on_log(now.instant, &error);
+                    }
+                }
                 kvs::Output::Readable(token) => {
                     self.with_root(now, |root, cx| root.handle_readable(cx, token))
                 }
@@ -169,18 +181,22 @@ impl Core {
                             .send_direct(now.instant, to, Direct::Log(message));
                     }
                 }
-                kvs::Output::Restore { state, .. } => match frame::decode(&state) {
-                    Ok(state) => {
-                        log.state = state;
-                        log.scheduler.handle_restored();
-                        log.catch_up_clock(now);
+                kvs::Output::Restore { index, state } => {
+                    match log.handle_restore(&mut self.blobs, index, &state) {
+                        Ok(()) => {
+                            log.scheduler.handle_restored();
+                            log.catch_up_clock(now);
+                        }
+                        Err(error) => self.fail_on_log(now.instant, &error),
                     }
-                    Err(error) => self.fail_on_log(now.instant, &error),
-                },
+                }
                 kvs::Output::Apply { index, command } => match frame::decode::<Entry>(&command) {
                     Ok(entry) => {
                         log.scheduler.handle_applied(&entry.command);
                         let effects = log.state.apply(index, entry);
+                        for work in log.state.take_work() {
+                            self.blobs.handle_work(now.instant, work);
+                        }
                         log.catch_up_clock(now);
                         self.with_root(now, |root, cx| root.handle_effects(cx, effects));
                     }
@@ -240,6 +256,7 @@ impl Core {
             }
             log.root = term.map(|term| Root::new(now.instant, term, &log.state));
             log.scheduler = Scheduler::default();
+            log.replica.set_irreplaceable(false);
             self.overlay.lead(now.instant, None);
         }
         let leader = log.replica.leader();

@@ -16,6 +16,7 @@ mod routing;
 mod scheduler;
 mod seating;
 mod seeds;
+mod store;
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -27,12 +28,14 @@ use tracing::info;
 
 use crate::protocol::{Applicant, Direct, ToKeeper};
 use book::AddressBook;
-use clients::Clients;
+use clients::{Clients, Local};
 pub use inspect::Inspection;
 pub use io::{ClientId, Input, Memory, Now, Output, Settings, Setup};
 use joining::Joining;
 use log::LogCopy;
+use recovery::Recovering;
 use seeds::Seeds;
+use store::{Blobs, Disks, Reads};
 
 /// How long a leader that is told to stop waits for another to take over.
 const HAND_OVER_TIMEOUT: Duration = Duration::from_millis(500);
@@ -66,7 +69,12 @@ pub struct Core {
     log: Option<LogCopy>,
     compaction_bytes: Option<u64>,
     clients: Clients,
-    recovery: Option<recovery::Request>,
+    blobs: Blobs,
+    reads: Reads,
+    disks: Disks,
+    recovery: Recovering,
+    /// What the leader has sent to this very agent.
+    to_self: Vec<Direct>,
     reports_sent: u64,
     rng: fastrand::Rng,
     is_settled: bool,
@@ -112,8 +120,12 @@ impl Core {
                 LogCopy::new(now.instant, Replica::open(now.instant, stored, rng.u64(..)))
             }),
             compaction_bytes: None,
-            clients: Clients::new(name.clone(), user),
-            recovery: None,
+            clients: Clients::new(name.clone(), user.clone()),
+            blobs: Blobs::default(),
+            reads: Reads::new(user, rng.fork()),
+            disks: Disks::default(),
+            recovery: Recovering::No,
+            to_self: Vec::new(),
             reports_sent: 0,
             life: Life::Running,
             is_settled: false,
@@ -146,11 +158,21 @@ impl Core {
             Input::Net(event) => self.overlay.handle_net(now.instant, event),
             Input::ClientConnected(client, uid) => self.clients.handle_connected(client, uid),
             Input::Client(client, bytes) => {
-                if let Some(request) =
-                    self.clients
-                        .handle_frame(now.instant, client, &bytes, &mut self.overlay)
+                match self
+                    .clients
+                    .handle_frame(now.instant, client, &bytes, &mut self.overlay)
                 {
-                    self.handle_recover(now, request);
+                    Some(Local::Recover(request)) => self.handle_recover(now, request),
+                    Some(Local::Read(call, read)) => {
+                        let is_attached = self.overlay.is_attached();
+                        self.reads.handle_call(
+                            now.instant,
+                            &mut self.blobs,
+                            is_attached,
+                            (call, read),
+                        )
+                    }
+                    None => {}
                 }
             }
             Input::ClientGone(client) => self.clients.handle_gone(client, &mut self.overlay),
@@ -158,6 +180,8 @@ impl Core {
             Input::Keeper(bytes) => self.handle_keeper(&bytes),
             Input::KeeperGone => {}
             Input::Logged(written) => self.handle_logged(now, written),
+            Input::LogHealth(health) => self.handle_log_health(now, health),
+            Input::Archived(report) => self.handle_archived(now, report),
             Input::Terminate if self.life == Life::Running => {
                 info!("stopping; the tasks on this node run on");
                 self.life = Life::Leaving(now.instant + HAND_OVER_TIMEOUT);
@@ -210,6 +234,7 @@ impl Core {
         let command = self.overlay.poll_command().map(Output::Net);
         command
             .or_else(|| self.clients.poll_output())
+            .or_else(|| self.blobs.poll_task().map(Output::Archive))
             .or_else(|| self.outputs.pop_front())
     }
 
@@ -220,7 +245,7 @@ impl Core {
             self.found_if_due(now);
             self.seek_rank(now);
             self.steer(now);
-            if !(self.drain_log(now) | self.handle_events(now)) {
+            if !(self.settle_store(now) | self.drain_log(now) | self.handle_events(now)) {
                 break;
             }
         }
@@ -230,7 +255,10 @@ impl Core {
 
     /// Says whether there were any.
     fn handle_events(&mut self, now: Now) -> bool {
-        let mut any = false;
+        let mut any = !self.to_self.is_empty();
+        for message in std::mem::take(&mut self.to_self) {
+            self.handle_direct(now, self.overlay.contact(), message);
+        }
         while let Some(event) = self.overlay.poll_event(now.instant) {
             any = true;
             match event {
@@ -239,6 +267,7 @@ impl Core {
                 Event::Rerouted => {
                     self.attach_keeper();
                     self.relay_applicants();
+                    self.reroute_store(now);
                     self.clients.handle_rerouted(now.instant, &mut self.overlay);
                 }
                 Event::Roster => self.handle_roster(now.instant),
@@ -257,6 +286,7 @@ impl Core {
     fn handle_beat(&mut self, now: Now) {
         self.remember_council();
         self.beat_log(now);
+        self.beat_store(now);
         self.retry_recovery(now);
         self.clients.handle_beat(now.instant, &mut self.overlay);
     }

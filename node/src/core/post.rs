@@ -2,10 +2,7 @@
 
 use banyan_overlay::{Destination, Overlay, RankSet, frame};
 
-use crate::protocol::{Direct, ForKeeper, Routed, ToAgent, ToRoot};
-
-/// An answer longer than this waits behind control traffic.
-const BULK_BYTES: usize = 32 << 10;
+use crate::protocol::{BULK_BYTES, Direct, ForKeeper, Routed, ToAgent, ToRoot};
 
 pub trait Post {
     fn tell_root(&mut self, message: ToRoot);
@@ -15,11 +12,10 @@ pub trait Post {
 
 impl Post for Overlay<Direct> {
     fn tell_root(&mut self, message: ToRoot) {
-        self.send(
-            Destination::Root,
-            frame::encode(&Routed::Root(message)),
-            false,
-        );
+        let is_call = matches!(message, ToRoot::Call(..));
+        let payload = frame::encode(&Routed::Root(message));
+        let bulk = is_call && payload.len() > BULK_BYTES;
+        self.send(Destination::Root, payload, bulk);
     }
 
     fn tell_agents(&mut self, ranks: impl Into<RankSet>, message: ToAgent) {

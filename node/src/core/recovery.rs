@@ -1,11 +1,13 @@
 //! Forced recovery: one survivor's copy of the log becomes the whole council.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use banyan_api::message::{CallId, Error, Response};
 use banyan_api::view::Recovery;
-use banyan_kvs::{Image, Stored};
+use banyan_kvs::{MemberId, Stored};
 use banyan_overlay::frame;
+use banyan_store::archive::{Chore, Outcome, Task, Ticket};
 use tracing::warn;
 
 use super::{Core, Now};
@@ -22,32 +24,93 @@ pub struct Request {
     pub asked_at: Instant,
 }
 
-impl Core {
-    pub(super) fn handle_recover(&mut self, now: Now, request: Request) {
-        let result = if !self.overlay.is_attached() {
-            self.recover(now.instant, request.force)
-                .map(Response::Recovery)
-        } else if now.instant < request.asked_at + LEADER_DOUBT && self.recovery.is_none() {
-            return self.recovery = Some(request);
-        } else {
-            Err(Error::refused(
-                "the instance has a leader, and so needs no recovery",
-            ))
-        };
-        self.clients.answer(request.call, result);
+/// How far a recovery has come.
+pub enum Recovering {
+    No,
+    /// It is not yet clear whether there is a leader, or what this copy holds.
+    Waiting(Request),
+    /// The archive has the state of the new log, in which this agent is `member`.
+    Saving {
+        ticket: Ticket,
+        call: CallId,
+        member: MemberId,
+        index: u64,
+        recovery: Box<Recovery>,
+    },
+}
+
+impl Recovering {
+    pub fn is_saving(&self) -> bool {
+        matches!(self, Self::Saving { .. })
     }
 
-    pub(super) fn retry_recovery(&mut self, now: Now) {
-        if let Some(request) = self
-            .recovery
-            .take()
-            .filter(|request| self.clients.is_waiting(request.call))
-        {
-            self.handle_recover(now, request);
+    pub fn awaits(&self, done: Ticket) -> bool {
+        matches!(self, Self::Saving { ticket, .. } if *ticket == done)
+    }
+}
+
+impl Core {
+    pub(super) fn handle_recover(&mut self, now: Now, request: Request) {
+        let log = self.log.as_ref();
+        let lost_index_nodes = log.map_or(Some(0), |log| log.custody.lost_index_nodes());
+        let is_attached = self.overlay.is_attached();
+        let result = match lost_index_nodes {
+            _ if !matches!(self.recovery, Recovering::No) => {
+                Err(Error::refused("a recovery is under way already"))
+            }
+            _ if is_attached && now.instant >= request.asked_at + LEADER_DOUBT => Err(
+                Error::refused("the instance has a leader, and so needs no recovery"),
+            ),
+            Some(lost) if !is_attached => self.recover(request, lost),
+            _ => return self.recovery = Recovering::Waiting(request),
+        };
+        if let Some(result) = result.transpose() {
+            self.clients
+                .answer(request.call, result.map(Response::Recovery));
         }
     }
 
-    fn recover(&mut self, now: Instant, force: bool) -> Result<Recovery, Error> {
+    pub(super) fn retry_recovery(&mut self, now: Now) {
+        if let Recovering::Waiting(request) = self.recovery {
+            self.recovery = Recovering::No;
+            if self.clients.is_waiting(request.call) {
+                self.handle_recover(now, request);
+            }
+        }
+    }
+
+    pub(super) fn handle_recovery_saved(&mut self, now: Now, outcome: Result<Outcome, String>) {
+        let Recovering::Saving {
+            call,
+            member,
+            index,
+            recovery,
+            ..
+        } = std::mem::replace(&mut self.recovery, Recovering::No)
+        else {
+            return;
+        };
+        let result = match outcome {
+            Ok(Outcome::Saved { bytes, .. }) => {
+                self.overlay.depart(now.instant);
+                self.create_log(now.instant, Stored::recovered(member, index, bytes));
+                Ok(Response::Recovery(*recovery))
+            }
+            failure => Err(Error::refused(format!(
+                "cannot write to the disk of {}: {}; nothing was changed",
+                self.name,
+                failure.err().unwrap_or_default()
+            ))),
+        };
+        self.clients.answer(call, result);
+    }
+
+    /// Gives no answer yet if there is something to save first.
+    fn recover(
+        &mut self,
+        request: Request,
+        lost_index_nodes: u64,
+    ) -> Result<Option<Recovery>, Error> {
         let mut state = self.surviving_state()?;
         let peer = self.overlay.contact().peer;
         let others = state
@@ -62,18 +125,28 @@ impl Core {
             voters: others.map(|rank| state.nodes.name(rank).into()).collect(),
             pending_jobs: state.jobs.pending().count() as u64,
             running_jobs: state.jobs.running().count() as u64,
+            lost_index_nodes,
         };
-        if force {
-            warn!(
-                "recovering the instance from this node's log, which ends at entry {}",
-                state.index
-            );
-            let id = self.draw_member_id();
-            state.recover(self.rng.u32(..), id, peer);
-            self.overlay.depart(now);
-            self.create_log(now, Stored::recovered(id, state.index, state.encode()));
+        if !request.force {
+            return Ok(Some(recovery));
         }
-        Ok(recovery)
+        warn!(
+            "recovering the instance from this node's log, which ends at entry {}",
+            state.index
+        );
+        let member = self.draw_member_id();
+        state.recover(self.rng.u32(..), member, peer);
+        state
+            .take_work()
+            .for_each(|work| self.blobs.ask(Task::Work(work)));
+        self.recovery = Recovering::Saving {
+            call: request.call,
+            member,
+            index: state.index,
+            recovery: Box::new(recovery),
+            ticket: self.blobs.begin(Chore::Save(Arc::new(state))),
+        };
+        Ok(None)
     }
 
     /// With every entry that this copy has: one that is not known to be committed may still have

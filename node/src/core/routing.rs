@@ -28,6 +28,18 @@ impl Core {
             Direct::Start(epoch, placements) => {
                 self.with_root(now, |root, cx| root.handle_start(cx, epoch, placements))
             }
+            Direct::Blobs(message) => self.blobs.faults.handle_message(now.instant, from, message),
+            Direct::Disk(health) => {
+                self.with_root(now, |root, cx| root.handle_health(cx, from.peer, health))
+            }
+            Direct::Upkeep(order) => {
+                if let Some(log) = &mut self.log {
+                    log.custody.handle_order(from, order);
+                }
+            }
+            Direct::Upkept(call, report) => {
+                self.with_root(now, |root, _| root.handle_upkept(call, from.peer, *report))
+            }
             Direct::Scope(scope) => {
                 if let Some(log) = &mut self.log {
                     log.scheduler.set_scope(&scope);
@@ -48,7 +60,11 @@ impl Core {
                 ToAgent::Pending(call, progress) => {
                     self.clients.handle_pending(now.instant, call, progress)
                 }
-                ToAgent::Reply(reply) => self.clients.handle_reply(*reply, &mut self.overlay),
+                ToAgent::Reply(reply) => {
+                    self.reads
+                        .handle_reply(now.instant, &mut self.blobs, &reply);
+                    self.clients.handle_reply(*reply, &mut self.overlay);
+                }
                 ToAgent::Pong(call) => self.clients.handle_pong(now.instant, call),
                 ToAgent::Stream(message) => self.clients.handle_stream(node_of(from), message),
                 ToAgent::Verdict(applicant, verdict) => {

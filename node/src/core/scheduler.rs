@@ -32,7 +32,7 @@ impl Scheduler {
             Command::Start { .. } => self.handle_restored(),
             Command::Output { .. }
             | Command::Change {
-                change: Change::Put { .. },
+                change: Change::Store(_),
                 ..
             } => {}
             _ => self.has_news = true,

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use banyan_kvs::{self as kvs, MemberId, Replica, Stored, Write, Written};
 use banyan_overlay::Contact;
+use banyan_store::archive::Task;
 use tracing::info;
 
 use super::log::LogCopy;
@@ -27,6 +28,7 @@ impl Core {
         if self.log.take().is_some() {
             info!("setting this node's copy of the log aside: {why}");
             self.overlay.lead(now, None);
+            self.blobs.ask(Task::Close);
             self.outputs.push_back(Output::Log(Write::set_aside()));
         }
     }

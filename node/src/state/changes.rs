@@ -1,18 +1,16 @@
 //! What each of a client's changes does.
 
-use banyan_api::message::{Change, Error, MAX_KEY_BYTES, MAX_VALUE_BYTES, Response};
-use banyan_overlay::{Rank, RankSet};
+use banyan_api::message::{Change, Error, Response};
+use banyan_overlay::{Rank, RankSet, frame};
 use banyan_sched::{
-    JobId, JobKind, JobName, Placement, Share, Submission, Trouble, User, check_fit,
+    EnvironmentId, JobId, JobKind, JobName, Placement, Share, Submission, Trouble, User, check_fit,
 };
-use bytes::Bytes;
+use banyan_store::Blob;
 
 use super::State;
 use super::nodes::Drain;
 use crate::protocol::node_of;
 
-/// Voters hold all keys and values in memory.
-const MAX_STORE_BYTES: u64 = 256 << 20;
 const MAX_REASON_BYTES: usize = 256;
 const LAST_SIGNAL: u8 = 64;
 
@@ -59,7 +57,10 @@ impl State {
                 self.give_up(&ranks, "was marked down");
             }
             Change::NodeRemove { hosts } => self.remove_nodes(&self.nodes.find_all(&hosts)?)?,
-            Change::Put { key, value } => self.put(key, value)?,
+            Change::Store(update) => {
+                let applied = self.store.apply(update);
+                return applied.map(Response::Applied).map_err(Error::refused);
+            }
         }
         Ok(Response::Done)
     }
@@ -90,9 +91,19 @@ impl State {
         origin: Rank,
         submission: Submission,
     ) -> Result<JobId, Error> {
-        self.jobs
-            .submit(self.stamp, user, submission, node_of(origin))
-            .map_err(Error::refused)
+        let Submission {
+            spec,
+            environment,
+            array,
+        } = submission;
+        let blob = Blob::new(frame::encode(&environment));
+        let environment = EnvironmentId(blob.hash().0);
+        let id = self
+            .jobs
+            .submit(self.stamp, user, spec, array, environment, node_of(origin))
+            .map_err(Error::refused)?;
+        self.new_blobs.push(blob);
+        Ok(id)
     }
 
     fn exec(
@@ -169,32 +180,6 @@ impl State {
         }
         self.give_up(ranks, "was removed");
         ranks.iter().for_each(|rank| self.nodes.remove(rank));
-        Ok(())
-    }
-
-    fn put(&mut self, key: String, value: Bytes) -> Result<(), Error> {
-        if !(1..=MAX_KEY_BYTES).contains(&key.len()) {
-            return Err(Error::refused(format!(
-                "a key has from 1 to {MAX_KEY_BYTES} bytes, and this one has {}",
-                key.len()
-            )));
-        }
-        if value.len() > MAX_VALUE_BYTES {
-            return Err(Error::refused(format!(
-                "a value has at most {MAX_VALUE_BYTES} bytes, and this one has {}",
-                value.len()
-            )));
-        }
-        let size = |value: &Bytes| (key.len() + value.len()) as u64;
-        let total = self.value_bytes - self.values.get(&key).map_or(0, size) + size(&value);
-        if total > MAX_STORE_BYTES {
-            return Err(Error::refused(format!(
-                "the store is at its limit of {} MiB; shorten some values",
-                MAX_STORE_BYTES >> 20
-            )));
-        }
-        self.value_bytes = total;
-        self.values.insert(key, value);
         Ok(())
     }
 }

@@ -5,6 +5,7 @@ use banyan_api::stream::Chunk;
 use banyan_kvs::{MemberChange, MemberId};
 use banyan_overlay::{Contact, InstanceId, PeerId, Rank, RankSet};
 use banyan_sched::{AttemptId, Client, JobId, KeeperId, NodeId, Placement, ShareEnd, Stamp, User};
+use banyan_store::PinId;
 use serde::{Deserialize, Serialize};
 
 use super::Service;
@@ -66,6 +67,8 @@ pub enum Command {
     Attach(JobId, Client),
     /// A foreground job's client of this serial is gone.
     Detach(JobId, u32),
+    /// The clients of these pins are gone.
+    Unpin(Vec<PinId>),
     /// A forced shutdown has begun.
     CancelRunning,
     /// A client's change, made through the agent of `origin`.

@@ -8,15 +8,16 @@ mod logs;
 mod nodes;
 mod views;
 
-use banyan_api::message::{CallId, Error, Response};
-use banyan_kvs::{Image, MemberId};
+use banyan_api::message::{CallId, Change, Error, Response};
+use banyan_kvs::MemberId;
 use banyan_overlay::{Generation, InstanceId, PeerId, Rank, RankSet, frame};
 use banyan_sched::{
     AttemptId, Effect as JobEffect, Event, JobId, JobTable, NodeId, Placement, ShareEnd, Stamp,
     Trouble, hostlist,
 };
+use banyan_store::archive::Image;
+use banyan_store::{Blob, Hash, Store, Update, Work};
 use bytes::Bytes;
-use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
 use crate::core::io::Settings;
@@ -28,7 +29,7 @@ use logs::Logs;
 pub use nodes::{Admissible, NodeRecord, Nodes};
 pub use views::Liveness;
 
-/// How far a forced recovery skips job ids and log indices: further than a lost log can have got.
+/// How far a forced recovery skips job ids, revisions and log indices: further than a lost log can have got.
 const RECOVERY_ID_GAP: u64 = 1_000_000_000;
 const RECOVERY_INDEX_GAP: u64 = 1 << 40;
 
@@ -67,14 +68,24 @@ pub struct State {
     /// Their stored output.
     pub logs: Logs,
     /// The key-value store.
-    pub values: OrdMap<String, Bytes>,
-    value_bytes: u64,
+    pub store: Store,
     answers: Answers,
     #[serde(skip)]
     effects: Vec<Effect>,
+    #[serde(skip)]
+    new_blobs: Vec<Blob>,
 }
 
 impl Image for State {
+    fn store(&self) -> &Store {
+        &self.store
+    }
+
+    fn blobs(&self) -> Vec<Hash> {
+        let environments = self.jobs.environments().map(|id| Hash(id.0));
+        environments.chain(self.logs.blobs()).collect()
+    }
+
     fn encode(&self) -> Bytes {
         frame::encode(self)
     }
@@ -92,6 +103,13 @@ impl State {
     /// The answer to a change that has taken effect lately.
     pub fn answer(&self, id: CallId) -> Option<&Result<Response, Error>> {
         self.answers.get(id)
+    }
+
+    /// What the entries since the last call have left for the archive to do.
+    pub fn take_work(&mut self) -> impl Iterator<Item = Work> + use<> {
+        let blobs = std::mem::take(&mut self.new_blobs).into_iter();
+        let blobs = blobs.chain(self.logs.take_new_blobs());
+        blobs.map(Work::Put).chain(self.store.take_work())
     }
 
     /// Applies an entry, after checking again all that its proposer assumed.
@@ -179,6 +197,7 @@ impl State {
             }
             Command::Attach(job, client) => self.jobs.attach(job, client),
             Command::Detach(job, serial) => self.jobs.detach(self.stamp, job, serial),
+            Command::Unpin(pins) => _ = self.store.apply(Update::Close(pins)),
             Command::CancelRunning => {
                 for job in self
                     .jobs
@@ -193,6 +212,17 @@ impl State {
                         "the instance was shut down".into(),
                     );
                 }
+            }
+            // Storing a chunk twice does no harm, so its answer need not displace those of others.
+            Command::Change {
+                id,
+                user,
+                origin,
+                change: change @ Change::Store(Update::Chunk { .. }),
+                ..
+            } => {
+                let answer = self.change(user, origin, change);
+                self.effects.push(Effect::Answer(id, answer));
             }
             Command::Change {
                 id,
@@ -223,6 +253,7 @@ impl State {
         self.council.restart(member, peer);
         self.mark_voters();
         self.jobs.skip_ids(RECOVERY_ID_GAP);
+        self.store.skip_revisions(RECOVERY_INDEX_GAP);
         self.jobs.distrust(self.stamp);
         self.take_effects();
     }

@@ -11,6 +11,7 @@ use banyan_sched::{
     Batch, Event, Job, JobId, JobName, JobState, Node, Phase, Trouble, check_fit, hostlist,
     is_in_reach,
 };
+use banyan_store::check_key;
 
 use super::{Service, State};
 use crate::protocol::{node_of, rank_of};
@@ -210,8 +211,15 @@ impl State {
                 .filter(move |&(key, _)| key >= from)
         };
         Ok(match query {
-            Query::Position => Response::Done,
-            Query::Get(key) => Response::Value(self.values.get(key).cloned()),
+            // The leader answers for a version, once the archive has sealed it.
+            Query::Position | Query::Version(_) => Response::Done,
+            Query::Get(key) => {
+                check_key(key).map_err(Error::refused)?;
+                Response::Value {
+                    revision: self.store.revision(),
+                    value: self.store.keys().get(key).cloned(),
+                }
+            }
             Query::Nodes { from } => {
                 let nodes = ranks_from(*from)
                     .filter_map(|(key, rank)| Some((key, self.node_info(rank, liveness)?)));

@@ -1,6 +1,5 @@
 //! Every job of the instance. Each replica makes the same changes to it in the same order.
 
-mod environments;
 mod lifecycle;
 
 use std::ops::Range;
@@ -10,10 +9,7 @@ use imbl::{OrdMap, OrdSet, Vector};
 use serde::{Deserialize, Serialize};
 
 use crate::job::{Attempt, Client, Event, Job, Phase, Stamp};
-use crate::{
-    AttemptId, Environment, JobId, JobKind, JobName, JobSpec, Layout, NodeId, Submission, User,
-};
-use environments::{Digest, Environments};
+use crate::{AttemptId, JobId, JobKind, JobName, JobSpec, Layout, NodeId, User};
 pub use lifecycle::MAX_ATTEMPTS;
 
 /// The most jobs that may be pending or running.
@@ -23,6 +19,10 @@ pub const MAX_ENDED_JOBS: usize = 250_000;
 /// Execs are numbered from here, so that they take no id from jobs.
 const FIRST_EXEC: JobId = JobId(1 << 62);
 
+/// The hash under which an [`Environment`](crate::Environment) is stored, outside the table.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct EnvironmentId(#[serde(with = "serde_bytes")] pub [u8; 32]);
+
 /// One submission: a job or an array.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Batch {
@@ -30,12 +30,12 @@ pub struct Batch {
     pub spec: Arc<JobSpec>,
     /// By whom.
     pub user: User,
+    /// Its tasks' environment, which must be kept while any member is active.
+    pub environment: EnvironmentId,
     /// The ids of its jobs.
     members: Range<u64>,
     /// The array's indices, in the order of `members`.
     indices: Option<Arc<Vec<u32>>>,
-    /// Held while any member is active.
-    environment: Digest,
     active: u32,
     remembered: u32,
 }
@@ -67,7 +67,6 @@ pub struct JobTable {
     execs: u64,
     batches: OrdMap<JobId, Batch>,
     jobs: OrdMap<JobId, Arc<Job>>,
-    environments: Environments,
     pending: OrdSet<JobId>,
     running: OrdSet<JobId>,
     /// In the order of their ends.
@@ -83,14 +82,11 @@ impl JobTable {
         &mut self,
         stamp: Stamp,
         user: User,
-        submission: Submission,
+        spec: JobSpec,
+        array: Option<Vec<u32>>,
+        environment: EnvironmentId,
         origin: NodeId,
     ) -> Result<JobId, QueueFull> {
-        let Submission {
-            spec,
-            environment,
-            array,
-        } = submission;
         let (active, size) = (
             self.pending.len() + self.running.len(),
             array.as_ref().map_or(1, Vec::len),
@@ -132,7 +128,7 @@ impl JobTable {
             user,
             members,
             indices: array.map(Arc::new),
-            environment: self.environments.hold(environment),
+            environment,
             active: size as u32,
             remembered: size as u32,
         };
@@ -173,9 +169,10 @@ impl JobTable {
             .filter(|attempt| attempt.id == id)
     }
 
-    /// The environment of a submission that has active jobs.
-    pub fn environment(&self, batch: &Batch) -> Option<&Arc<Environment>> {
-        self.environments.get(&batch.environment)
+    /// The environments that active jobs have, some more than once.
+    pub fn environments(&self) -> impl Iterator<Item = EnvironmentId> {
+        let active = self.batches.values().filter(|batch| batch.active > 0);
+        active.map(|batch| batch.environment)
     }
 
     /// The remembered jobs in a range of ids, execs included.
@@ -233,9 +230,6 @@ impl JobTable {
         self.ended.push_back(id);
         if let Some(batch) = self.batches.get_mut(&batch) {
             batch.active -= 1;
-            if batch.active == 0 {
-                self.environments.release(&batch.environment);
-            }
         }
         if self.ended.len() > MAX_ENDED_JOBS
             && let Some(oldest) = self.ended.pop_front()

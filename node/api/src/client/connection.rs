@@ -89,6 +89,11 @@ impl Connection {
         }
     }
 
+    /// Sends what is queued, without reading.
+    pub(super) async fn flush(&mut self) {
+        let _ = SinkExt::<Bytes>::flush(&mut self.frames).await;
+    }
+
     /// The next frame, or `None` once the connection is closed or broken.
     pub(super) fn poll_frame(&mut self, cx: &mut Context) -> Poll<Option<FromAgent>> {
         // An agent that takes no more may have left a last reply, so reading decides the end.

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use crate::message::{self, LEADER_TIMEOUT, MAX_CALL_BYTES, PROTOCOL};
+use crate::message::{self, LEADER_TIMEOUT, MAX_CALL_BYTES, MAX_HELD_PINS, PROTOCOL};
 
 /// Why a call failed. It displays as one sentence, which may quote users' text.
 #[derive(Debug, thiserror::Error)]
@@ -59,6 +59,15 @@ pub enum Error {
         "the request takes {0} bytes, but the limit is {MAX_CALL_BYTES}; shorten its arguments or environment"
     )]
     TooLarge(usize),
+    /// The request is past a limit of the key-value store, and was not sent.
+    #[error(transparent)]
+    Limit(#[from] banyan_store::Refusal),
+    /// The client holds as many pins as it may.
+    #[error("a client has at most {MAX_HELD_PINS} large values on their way at once")]
+    TooManyPins,
+    /// A reply was awaited with no call outstanding.
+    #[error("no request is waiting for an answer")]
+    NoCall,
     /// The response is not of the kind that the request calls for.
     #[error("the agent's answer does not fit the request; use the agent's release of banyan")]
     Unexpected,

@@ -59,6 +59,13 @@ impl Link {
         }
     }
 
+    /// Sends what is queued, which otherwise leaves during [`Self::poll`].
+    pub(super) async fn flush(&mut self) {
+        if let Some(connection) = &mut self.current {
+            connection.flush().await;
+        }
+    }
+
     /// Numbers the connections from 0.
     pub(super) fn serial(&self) -> u32 {
         self.connections.saturating_sub(1)

@@ -7,12 +7,14 @@ mod foreground;
 mod link;
 mod listing;
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::future::poll_fn;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use banyan_sched::NodeId;
+use banyan_store::PinId;
 use tokio::time::Instant;
 
 use self::dial::Absence;
@@ -20,8 +22,8 @@ pub use self::error::Error;
 pub use self::foreground::{Foreground, ForegroundEvent};
 use self::link::{Link, LinkEvent};
 use crate::message::{
-    self, Await, Call, CallId, FromAgent, MAX_CALL_BYTES, Position, Progress, Query, Reply,
-    Request, Response, ToAgent,
+    self, Await, Call, CallId, FromAgent, MAX_CALL_BYTES, MAX_HELD_PINS, Position, Progress, Query,
+    Reply, Request, Response, ToAgent,
 };
 use crate::stream::StreamMessage;
 
@@ -29,8 +31,9 @@ use crate::stream::StreamMessage;
 pub const DEFAULT_SOCKET: &str = "/run/banyan/agent.sock";
 /// The environment variable that lists a client's sockets, separated by `:`.
 pub const SOCKET_VARIABLE: &str = "BANYAN_SOCKET";
-/// How old a position may be to serve as a change's [`Call::since`].
-const POSITION_LIFETIME: Duration = Duration::from_secs(2);
+/// How old a position may be to serve as a change's [`Call::since`]. A busy instance remembers
+/// its changes for only a few seconds.
+const POSITION_LIFETIME: Duration = Duration::from_millis(250);
 
 /// A client of one instance, through any of several agents. It needs a tokio runtime.
 ///
@@ -47,14 +50,17 @@ const POSITION_LIFETIME: Duration = Duration::from_secs(2);
 /// for node in client.nodes().await? {
 ///     println!("{} has {} free cores", node.name, node.free_cores);
 /// }
-/// let put = Change::Put { key: "greeting".into(), value: "hello".into() };
-/// client.call(Request::Change(put)).await?;
+/// let undrain = Change::Undrain { hosts: "n[1-4]".into() };
+/// client.call(Request::Change(undrain)).await?;
 /// # Ok(())
 /// # }
 /// ```
 pub struct Client {
     link: Link,
-    calls: Vec<Outstanding>,
+    /// By the id on the wire, which is that of a query as long as a change lacks its `since`.
+    calls: BTreeMap<CallId, Outstanding>,
+    begun: u64,
+    pins: Vec<PinId>,
     /// The latest position heard of, and when.
     position: Option<(Position, Instant)>,
     on_notice: Box<dyn FnMut(&str) + Send>,
@@ -62,8 +68,8 @@ pub struct Client {
 
 struct Outstanding {
     call: Call,
-    /// The query that is out instead, as long as `call` lacks its `since`.
-    position_query: Option<CallId>,
+    /// Its place among the calls begun, so that they are repeated in order.
+    serial: u64,
 }
 
 /// What a client hears while it has calls outstanding.
@@ -86,7 +92,9 @@ impl Client {
         }
         Self {
             link: Link::new(sockets),
-            calls: Vec::new(),
+            calls: BTreeMap::new(),
+            begun: 0,
+            pins: Vec::new(),
             position: None,
             on_notice: Box::new(|_| {}),
         }
@@ -156,7 +164,9 @@ impl Client {
         self.link.closed().await;
     }
 
-    fn begin(&mut self, request: Request) -> Result<CallId, Error> {
+    /// Begins a call beside those that are outstanding. It leaves, and is answered, during
+    /// [`Self::next_reply`]. Calls that are outstanding together may take effect in any order.
+    pub fn begin(&mut self, request: Request) -> Result<CallId, Error> {
         let fresh = self
             .position
             .filter(|(_, heard)| heard.elapsed() < POSITION_LIFETIME);
@@ -179,16 +189,54 @@ impl Client {
         let id = call.id;
         let outstanding = Outstanding {
             call,
-            position_query: needs_position.then(random_id).transpose()?,
+            serial: self.begun,
         };
-        outstanding.send(&mut self.link);
-        self.calls.push(outstanding);
+        self.begun += 1;
+        self.send(if needs_position { random_id()? } else { id }, outstanding);
         Ok(id)
     }
 
+    /// Waits for the end of any call that was [begun](Self::begin). It is cancel-safe.
+    pub async fn next_reply(
+        &mut self,
+    ) -> Result<(CallId, Result<Response, message::Error>), Error> {
+        if self.calls.is_empty() {
+            return Err(Error::NoCall);
+        }
+        loop {
+            match self.next_event().await? {
+                Event::Reply(id, result) => return Ok((id, result)),
+                Event::Progress(_, Progress::Notice(notice)) => (self.on_notice)(&notice),
+                Event::Progress(..) | Event::Stream(..) | Event::Rerouted => {}
+            }
+        }
+    }
+
+    /// Has the agent keep a pin open, even while this client is busy with other things.
+    pub(crate) async fn hold(&mut self, pin: PinId) -> Result<(), Error> {
+        if self.pins.len() == MAX_HELD_PINS {
+            return Err(Error::TooManyPins);
+        }
+        self.pins.push(pin);
+        self.link.send(&ToAgent::Hold(self.pins.clone()));
+        self.link.flush().await;
+        Ok(())
+    }
+
+    pub(crate) fn let_go(&mut self, pins: &[PinId]) {
+        if self.pins.extract_if(.., |pin| pins.contains(pin)).count() > 0 {
+            self.link.send(&ToAgent::Hold(self.pins.clone()));
+        }
+    }
+
+    fn send(&mut self, id: CallId, outstanding: Outstanding) {
+        outstanding.send(id, &mut self.link);
+        self.calls.insert(id, outstanding);
+    }
+
     fn withdraw_all(&mut self) {
-        for outstanding in self.calls.drain(..) {
-            self.link.send(&ToAgent::Withdraw(outstanding.id_on_wire()));
+        for id in std::mem::take(&mut self.calls).into_keys() {
+            self.link.send(&ToAgent::Withdraw(id));
         }
     }
 
@@ -197,7 +245,14 @@ impl Client {
         loop {
             let event = match poll_fn(|cx| self.link.poll(cx)).await? {
                 LinkEvent::Connected => {
-                    self.calls.iter().for_each(|call| call.send(&mut self.link));
+                    if !self.pins.is_empty() {
+                        self.link.send(&ToAgent::Hold(self.pins.clone()));
+                    }
+                    let mut calls = Vec::from_iter(&self.calls);
+                    calls.sort_by_key(|(_, outstanding)| outstanding.serial);
+                    for (&id, outstanding) in calls {
+                        outstanding.send(id, &mut self.link);
+                    }
                     Some(Event::Rerouted)
                 }
                 LinkEvent::Frame(frame) => self.handle_frame(frame),
@@ -210,10 +265,9 @@ impl Client {
 
     fn handle_frame(&mut self, frame: FromAgent) -> Option<Event> {
         match frame {
-            FromAgent::Progress(id, progress) => Some(Event::Progress(
-                self.calls[self.find(id)?].call.id,
-                progress,
-            )),
+            FromAgent::Progress(id, progress) => {
+                Some(Event::Progress(self.calls.get(&id)?.call.id, progress))
+            }
             FromAgent::Reply(reply) => self.handle_reply(reply),
             FromAgent::Stream(node, message) => Some(Event::Stream(node, message)),
             FromAgent::Rerouted => Some(Event::Rerouted),
@@ -229,37 +283,29 @@ impl Client {
             result,
         }: Reply,
     ) -> Option<Event> {
-        let index = self.find(id)?;
+        let mut outstanding = self.calls.remove(&id)?;
         if position != Position::default() {
             self.position = Some((position, Instant::now()));
         }
-        let outstanding = &mut self.calls[index];
-        if result.is_ok() && outstanding.position_query.take().is_some() {
+        if result.is_ok() && id != outstanding.call.id {
             outstanding.call.since = position;
-            outstanding.send(&mut self.link);
+            self.send(outstanding.call.id, outstanding);
             return None;
         }
-        Some(Event::Reply(self.calls.remove(index).call.id, result))
-    }
-
-    fn find(&self, id: CallId) -> Option<usize> {
-        self.calls.iter().position(|call| call.id_on_wire() == id)
+        Some(Event::Reply(outstanding.call.id, result))
     }
 }
 
 impl Outstanding {
-    fn id_on_wire(&self) -> CallId {
-        self.position_query.unwrap_or(self.call.id)
-    }
-
-    fn send(&self, link: &mut Link) {
-        let mut call = match self.position_query {
-            Some(id) => Call {
+    /// Under any other `id` than its own, it asks for a position.
+    fn send(&self, id: CallId, link: &mut Link) {
+        let mut call = match id == self.call.id {
+            true => self.call.clone(),
+            false => Call {
                 id,
                 since: Position::default(),
                 request: Request::Query(Query::Position),
             },
-            None => self.call.clone(),
         };
         // Also for a first attachment, which must outrank the hang-up of an earlier connection
         // that carried only the submission.

@@ -3,14 +3,15 @@
 use std::collections::BTreeMap;
 
 use banyan_api::message::{
-    Await, Call, CallId, Error, ErrorKind, Position, Query, Reply, Request, Response,
+    Await, Call, CallId, Change, Error, ErrorKind, Position, Query, Reply, Request, Response,
 };
 use banyan_overlay::Rank;
 use banyan_sched::User;
 
+use super::bulk::Bulk;
 use super::{Context, Root};
 use crate::core::post::Post;
-use crate::protocol::ToAgent;
+use crate::protocol::{BULK_BYTES, ToAgent};
 use crate::state::Command;
 
 /// Past this many reads that wait for a quorum, calls are dropped. Their agents repeat them.
@@ -18,10 +19,19 @@ const MAX_READS: usize = 65_536;
 
 #[derive(Default)]
 pub struct Calls {
-    /// Changes in the log that are not yet applied, with the nodes that wait for them.
+    /// Changes on their way through the log, with the nodes that wait for them.
     changing: BTreeMap<CallId, Rank>,
+    bulk: Bulk,
     reading: BTreeMap<u64, (Rank, Call, User)>,
     reads: u64,
+}
+
+impl Calls {
+    pub fn settle(&mut self, cx: &mut Context) {
+        for call in self.bulk.settle(cx) {
+            self.changing.remove(&call);
+        }
+    }
 }
 
 pub fn reply(cx: &mut Context, to: Rank, id: CallId, result: Result<Response, Error>) {
@@ -43,19 +53,25 @@ impl Root {
             // Any position that the log has reached will do, so a deposed leader's is as good.
             Request::Query(Query::Position) => reply(cx, origin, id, Ok(Response::Done)),
             Request::Change(change) => {
-                if let Some(answer) = cx.state.answer(id) {
-                    reply(cx, origin, id, answer.clone());
-                } else if self.calls.changing.contains_key(&id)
-                    || cx.propose(Command::Change {
-                        id,
-                        since,
-                        user,
-                        origin,
-                        change,
-                    })
+                let answer = cx.state.answer(id).cloned();
+                if let Some(answer) = answer.or_else(|| self.disks.objection(cx, &change).map(Err))
                 {
-                    self.calls.changing.insert(id, origin);
+                    return reply(cx, origin, id, answer);
                 }
+                let is_bulk = matches!(&change, Change::Store(it) if it.bytes() > BULK_BYTES);
+                let command = Command::Change {
+                    id,
+                    since,
+                    user,
+                    origin,
+                    change,
+                };
+                let is_taken = match is_bulk {
+                    _ if self.calls.changing.contains_key(&id) => true,
+                    true => self.calls.bulk.push(id, command),
+                    false => cx.propose(command),
+                };
+                self.calls.changing.extend(is_taken.then_some((id, origin)));
             }
             Request::Ping(name) => match cx.state.nodes.find(&name) {
                 Ok(rank) if cx.state.nodes.up().contains(rank) => {}
@@ -78,7 +94,7 @@ impl Root {
                     .insert(self.calls.reads, (origin, call, user));
                 cx.replica.read(self.calls.reads);
             }
-            Request::Query(_) | Request::Await(_) | Request::Recover { .. } => {}
+            Request::Query(_) | Request::Await(_) | Request::Read(_) | Request::Recover { .. } => {}
         }
     }
 
@@ -102,6 +118,7 @@ impl Root {
             return;
         };
         match request {
+            Request::Query(Query::Version(pin)) => self.versions.handle_call(cx, origin, id, pin),
             Request::Query(query) => reply(
                 cx,
                 origin,

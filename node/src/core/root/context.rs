@@ -3,11 +3,12 @@
 use std::time::Instant;
 
 use banyan_kvs::{MemberChange, Replica};
-use banyan_overlay::{Overlay, PeerId, RankSet, frame};
+use banyan_overlay::{Contact, Overlay, PeerId, RankSet, frame};
 use banyan_sched::{AttemptId, Stamp};
 
 use crate::core::book::AddressBook;
 use crate::core::post::Post;
+use crate::core::store::Blobs;
 use crate::protocol::{Direct, ForKeeper};
 use crate::state::{Command, Entry, State};
 
@@ -18,6 +19,8 @@ pub struct Context<'a> {
     pub replica: &'a mut Replica,
     pub overlay: &'a mut Overlay<Direct>,
     pub book: &'a AddressBook,
+    pub blobs: &'a mut Blobs,
+    pub to_self: &'a mut Vec<Direct>,
 }
 
 impl Context<'_> {
@@ -38,6 +41,15 @@ impl Context<'_> {
                 command,
             }),
         )
+    }
+
+    /// The holder may be the leader itself.
+    pub fn tell_holder(&mut self, to: Contact, message: Direct) {
+        if to.peer == self.overlay.contact().peer {
+            self.to_self.push(message);
+        } else {
+            self.overlay.send_direct(self.now, to, message);
+        }
     }
 
     pub fn order_forget(&mut self, ranks: RankSet, attempt: AttemptId) {

@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use banyan_overlay::{Rank, RankSet};
-use banyan_sched::{Attempt, AttemptId, JobId, Layout, ShareEnd};
+use banyan_overlay::{Rank, RankSet, frame};
+use banyan_sched::{Attempt, AttemptId, JobId, Layout, ShareEnd, Trouble};
+use banyan_store::{Hash, Lookup};
 
 use super::{Context, Gate};
 use crate::core::post::Post;
@@ -171,20 +172,22 @@ impl Dispatch {
             std::mem::take(&mut self.directed),
             std::mem::take(&mut self.rerouted),
         );
+        let mut orders = Vec::new();
         if !rerouted.is_empty() {
-            for (&job, unconfirmed) in self
+            let others = self
                 .unconfirmed
                 .iter()
-                .filter(|(job, _)| !directed.contains(job))
-            {
-                send_order(cx, job, &(&unconfirmed.behind & &rerouted));
-            }
+                .filter(|it| !directed.contains(it.0));
+            orders.extend(others.map(|(&job, unconfirmed)| (job, &unconfirmed.behind & &rerouted)));
         }
         for job in directed {
             if let Some(unconfirmed) = self.unconfirmed.get_mut(&job) {
                 unconfirmed.sent = cx.now;
-                send_order(cx, job, &unconfirmed.behind);
+                orders.push((job, unconfirmed.behind.clone()));
             }
+        }
+        for (job, ranks) in orders {
+            self.send_order(cx, job, &ranks);
         }
         // An end that the log does not take now is repeated by its keeper.
         if !self.ends.is_empty() && self.gate.is_open(cx) {
@@ -197,31 +200,48 @@ impl Dispatch {
             }
         }
     }
-}
 
-/// Only a node whose share the log still counts may be told to run it.
-fn send_order(cx: &mut Context, id: JobId, ranks: &RankSet) -> Option<()> {
-    let (job, batch) = cx.state.jobs.get(id)?;
-    let attempt = job.attempt()?;
-    let ranks: RankSet = ranks
-        .iter()
-        .filter(|&rank| attempt.remaining.contains_key(&node_of(rank)))
-        .collect();
-    ranks.last()?;
-    let order = Order {
-        attempt: attempt.id,
-        array: job.index.map(|index| (job.batch, index)),
-        user: batch.user.clone(),
-        spec: batch.spec.clone(),
-        environment: cx.state.jobs.environment(batch)?.clone(),
-        layout: attempt.layout.clone(),
-        nodelist: attempt.nodelist.clone(),
-        directive: attempt.directive.clone(),
-    };
-    cx.overlay.tell_keepers(
-        ranks,
-        &ForKeeper::Run(cx.state.authority(), Box::new(order)),
-        false,
-    );
-    Some(())
+    /// Only a node whose share the log still counts may be told to run it.
+    fn send_order(&mut self, cx: &mut Context, id: JobId, ranks: &RankSet) -> Option<()> {
+        let (job, batch) = cx.state.jobs.get(id)?;
+        let attempt = job.attempt()?;
+        let ranks: RankSet = ranks
+            .iter()
+            .filter(|&rank| attempt.remaining.contains_key(&node_of(rank)))
+            .collect();
+        ranks.last()?;
+        let hash = Hash(batch.environment.0);
+        let environment = match cx.blobs.get(cx.now, hash).map(|it| frame::decode(&it)) {
+            Lookup::Here(Ok(environment)) => environment,
+            Lookup::Coming => {
+                self.directed.insert(id);
+                return None;
+            }
+            Lookup::Here(Err(_)) | Lookup::Gone(_) => {
+                let clause = format!("no node has a sound copy of the job's environment, {hash}");
+                let end = ShareEnd {
+                    exit: None,
+                    trouble: Some((Trouble::Spawn, clause)),
+                };
+                self.handle_ended(cx, &ranks, attempt.id, end);
+                return None;
+            }
+        };
+        let order = Order {
+            attempt: attempt.id,
+            array: job.index.map(|index| (job.batch, index)),
+            user: batch.user.clone(),
+            spec: batch.spec.clone(),
+            environment,
+            layout: attempt.layout.clone(),
+            nodelist: attempt.nodelist.clone(),
+            directive: attempt.directive.clone(),
+        };
+        cx.overlay.tell_keepers(
+            ranks,
+            &ForKeeper::Run(cx.state.authority(), Box::new(order)),
+            false,
+        );
+        Some(())
+    }
 }

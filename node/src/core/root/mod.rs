@@ -2,24 +2,33 @@
 //! and from what the nodes and clients repeat.
 
 mod admission;
+mod bulk;
 mod calls;
 mod context;
+mod disks;
 mod dispatch;
 mod grace;
 mod launch;
 mod leases;
+mod output;
+mod pins;
 mod presence;
+mod rounds;
 mod seats;
 mod services;
 mod shutdown;
-mod store;
+mod versions;
 mod waiters;
+mod watches;
 
 use std::time::{Duration, Instant};
 
+use banyan_api::message::CallId;
+use banyan_api::view::Upkept;
 use banyan_kvs::MemberId;
 use banyan_overlay::{InstanceId, PeerId, RankSet};
 use banyan_sched::{Effect as JobEffect, Placement};
+use banyan_store::archive::Health;
 
 use super::Settings;
 use crate::protocol::{Applicant, Direct, Scope, ToRoot, Verdict};
@@ -28,15 +37,18 @@ use admission::Admissions;
 use calls::Calls;
 pub use context::Context;
 use context::Gate;
+use disks::Disks;
 use dispatch::Dispatch;
 use grace::Graces;
 use launch::Launch;
 use leases::Leases;
+use output::OutputStore;
+use pins::Pins;
 use presence::Presence;
 use seats::Seats;
 use services::Services;
 use shutdown::Shutdown;
-use store::OutputStore;
+use versions::Versions;
 use waiters::Waiters;
 
 /// The roster goes down the tree at most this often, and once more as seldom for each thousand
@@ -53,7 +65,10 @@ pub struct Root {
     launch: Option<Launch>,
     dispatch: Dispatch,
     graces: Graces,
-    store: OutputStore,
+    output: OutputStore,
+    pins: Pins,
+    versions: Versions,
+    disks: Disks,
     leases: Leases,
     calls: Calls,
     waiters: Waiters,
@@ -77,7 +92,10 @@ impl Root {
             launch: None,
             dispatch: Dispatch::new(now, state),
             graces: Graces::default(),
-            store: OutputStore::default(),
+            output: OutputStore::default(),
+            pins: Pins::default(),
+            versions: Versions::default(),
+            disks: Disks::default(),
             leases: Leases::new(now, state),
             calls: Calls::default(),
             waiters: Waiters::default(),
@@ -148,6 +166,7 @@ impl Root {
                 .for_each(|from| self.handle_call(cx, from, (*call).clone(), user.clone())),
             ToRoot::Withdraw(call) => self.has_news |= self.waiters.withdraw(call),
             ToRoot::Hangup(job, serial) => self.leases.handle_hangup(cx.now, job, serial),
+            ToRoot::Pins(pins) => self.pins.handle_held(cx.now, &pins),
             ToRoot::Join(applicant) => self.admissions.handle_applicant(from, *applicant),
             ToRoot::Defend(challenge) => admission::refuse_rival(cx, challenge, from),
             ToRoot::Report(report) => {
@@ -170,7 +189,7 @@ impl Root {
             ToRoot::Ended(attempt, end) => self.dispatch.handle_ended(cx, senders, attempt, end),
             ToRoot::Stream(message) => senders
                 .iter()
-                .for_each(|from| self.store.handle_stream(cx, from, message.clone())),
+                .for_each(|from| self.output.handle_stream(cx, from, message.clone())),
         }
     }
 
@@ -190,6 +209,19 @@ impl Root {
         self.has_news |= self.seats.handle_vacancy(cx, member, peer);
     }
 
+    pub fn handle_health(&mut self, cx: &mut Context, peer: PeerId, health: Health) {
+        self.disks.handle_health(cx, peer, health);
+    }
+
+    pub fn handle_sealed(&mut self, cx: &mut Context) {
+        self.versions.handle_sealed(cx);
+    }
+
+    pub fn handle_upkept(&mut self, call: CallId, peer: PeerId, report: Upkept) {
+        self.waiters.handle_upkept(call, peer, report);
+        self.has_news = true;
+    }
+
     /// Something outside the log has changed that the leader may be waiting for.
     pub fn handle_change(&mut self) {
         self.has_news = true;
@@ -200,7 +232,7 @@ impl Root {
         for effect in effects {
             match effect {
                 Effect::Answer(call, answer) => self.handle_answer(cx, call, answer),
-                Effect::Stored(attempt, node) => self.store.handle_stored(cx, attempt, node),
+                Effect::Stored(attempt, node) => self.output.handle_stored(cx, attempt, node),
                 Effect::GivenUp(rank) => self.presence.recheck(cx, rank),
                 Effect::Job(JobEffect::Directed(job)) => {
                     self.dispatch.handle_directed(cx, job);
@@ -208,7 +240,7 @@ impl Root {
                 }
                 Effect::Job(JobEffect::Over(attempt, layout)) => {
                     self.dispatch.handle_over(cx, attempt, &layout);
-                    self.store.handle_over(attempt);
+                    self.output.handle_over(attempt);
                 }
                 Effect::Job(JobEffect::Ended(job)) => {
                     self.leases.release(job);
@@ -222,6 +254,7 @@ impl Root {
     pub fn handle_pause(&mut self, cx: &mut Context) {
         self.presence.handle_pause(cx.now);
         self.services.handle_pause(cx.now);
+        self.pins = Pins::default();
     }
 
     pub fn handle_beat(&mut self, cx: &mut Context) {
@@ -230,6 +263,8 @@ impl Root {
         self.dispatch.handle_beat(cx);
         self.graces.handle_beat(cx, &self.dispatch);
         self.leases.handle_beat(cx);
+        self.pins.handle_beat(cx);
+        self.disks.review(cx);
         self.waiters.handle_beat(cx.now);
         self.tell_scheduler(cx);
     }
@@ -248,6 +283,7 @@ impl Root {
         self.settle_launch(cx);
         self.has_news |= self.presence.settle(cx);
         self.dispatch.settle(cx);
+        self.calls.settle(cx);
         self.publish(cx);
         self.settle_shutdown(cx);
         let nodes = if self.shutdown.is_none() {

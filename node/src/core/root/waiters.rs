@@ -4,12 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use banyan_api::message::{Await, CallId, Error, ErrorKind, Progress, Response, RunningJobs};
-use banyan_api::view::{Ended, JobInfo};
-use banyan_overlay::{Rank, RankSet};
+use banyan_api::view::{Ended, JobInfo, Upkept};
+use banyan_overlay::{PeerId, Rank, RankSet};
 use banyan_sched::{JobId, JobKind, JobState, User, count};
+use banyan_store::Lookup;
 
 use super::calls::reply;
+use super::rounds::Round;
 use super::services::Moves;
+use super::watches::Watch;
 use super::{Context, Root};
 use crate::core::post::Post;
 use crate::protocol::ToAgent;
@@ -33,6 +36,8 @@ enum Goal {
         from: u64,
         follow: bool,
     },
+    Events(Watch),
+    Upkeep(Round),
     Move(Service, Rank),
     Shutdown(RunningJobs),
 }
@@ -125,6 +130,8 @@ impl Waiters {
                 from,
                 follow,
             },
+            Await::Events { scope, after } => Goal::Events(Watch::new(cx.now, scope, after)),
+            Await::Upkeep(kind) => Goal::Upkeep(Round::new(cx, id, kind)),
             Await::MoveService { service, node } => {
                 let unknown = || {
                     Error::new(
@@ -193,6 +200,12 @@ impl Waiters {
         }
     }
 
+    pub fn handle_upkept(&mut self, call: CallId, peer: PeerId, report: Upkept) {
+        if let Some(Goal::Upkeep(round)) = self.0.get_mut(&call).map(|waiter| &mut waiter.goal) {
+            round.handle_report(peer, report);
+        }
+    }
+
     /// Where operators want the services. Of two wishes for one, the first is met first.
     pub fn moves(&self) -> Moves {
         let wishes = self
@@ -237,7 +250,7 @@ impl Root {
     pub(super) fn settle_waiters(&mut self, cx: &mut Context) {
         let mut waiters = std::mem::take(&mut self.waiters.0);
         waiters.retain(|&id, waiter| {
-            if let Some(result) = self.outcome(cx, &waiter.goal) {
+            if let Some(result) = self.outcome(cx, &mut waiter.goal) {
                 reply(cx, waiter.origin, id, result);
                 return false;
             }
@@ -251,7 +264,7 @@ impl Root {
         self.waiters.0 = waiters;
     }
 
-    fn outcome(&self, cx: &Context, goal: &Goal) -> Option<Result<Response, Error>> {
+    fn outcome(&self, cx: &mut Context, goal: &mut Goal) -> Option<Result<Response, Error>> {
         let (state, done) = (cx.state, |is_done: bool| {
             is_done.then_some(Ok(Response::Done))
         });
@@ -264,8 +277,15 @@ impl Root {
                 active, ended, any, ..
             } => (active.is_empty() || (*any && ended.count > 0))
                 .then(|| Ok(Response::Ended(ended.clone()))),
-            &Goal::Logs { job, from, follow } => {
-                let mut page = state.logs.read(job, from);
+            Goal::Events(watch) => watch.advance(cx),
+            Goal::Upkeep(round) => round.advance(cx).map(Ok),
+            &mut Goal::Logs { job, from, follow } => {
+                let mut fetch = |hash| cx.blobs.get(cx.now, hash);
+                let mut page = match state.logs.read(job, from, &mut fetch) {
+                    Lookup::Here(page) => page,
+                    Lookup::Coming => return None,
+                    Lookup::Gone(hash) => return Some(Err(Error::gone(hash))),
+                };
                 page.ended = true;
                 if let Some((job, batch)) = state.jobs.get(job) {
                     let process = &batch.spec.process;
@@ -279,7 +299,7 @@ impl Root {
                 }
                 (!follow || page.ended || page.next > from).then_some(Ok(Response::Logs(page)))
             }
-            &Goal::Move(service, rank) => match self.seats.objection(cx, rank) {
+            &mut Goal::Move(service, rank) => match self.seats.objection(cx, rank) {
                 Some(objection) => Some(Err(Error::refused(objection))),
                 None => done(super::services::has_moved(state, service, rank)),
             },
@@ -338,7 +358,8 @@ impl Root {
                 0 => return Vec::new(),
                 running => format!("waiting for {} to end", count(running as u64, "job")),
             },
-            Goal::Logs { .. } => return Vec::new(),
+            Goal::Upkeep(round) => format!("waiting for {}", state.nodes.hostlist(round.awaited())),
+            Goal::Logs { .. } | Goal::Events(_) => return Vec::new(),
         };
         vec![Progress::Waiting(waiting)]
     }

@@ -3,7 +3,8 @@
 use std::fmt::Display;
 use std::time::{Duration, Instant};
 
-use banyan_kvs::{self as kvs, LogFile, Stored, Write, Written};
+use banyan_kvs::{self as kvs, LogFile, Stored, Write};
+use banyan_store::archive::Health;
 use tokio::sync::mpsc;
 
 use super::state_dir::StateDir;
@@ -18,7 +19,7 @@ const COMPLAINT_INTERVAL: Duration = Duration::from_secs(10);
 /// Its queues are bounded by the core, which has one write of the log outstanding at a time.
 pub struct Disk {
     jobs: mpsc::UnboundedSender<Job>,
-    written: mpsc::UnboundedReceiver<Written>,
+    written: mpsc::UnboundedReceiver<Input>,
     /// The writer, until there is work for it and it moves to a thread.
     idle: Option<Writer>,
 }
@@ -33,7 +34,7 @@ struct Writer {
     log: LogFile,
     state: StateDir,
     jobs: mpsc::UnboundedReceiver<Job>,
-    written: mpsc::UnboundedSender<Written>,
+    written: mpsc::UnboundedSender<Input>,
 }
 
 impl Disk {
@@ -83,12 +84,8 @@ impl Disk {
 
     /// Waits for an input. Cancelling this loses nothing.
     pub async fn next(&mut self) -> Input {
-        Input::Logged(
-            self.written
-                .recv()
-                .await
-                .expect("the writer runs while it can get jobs"),
-        )
+        let input = self.written.recv().await;
+        input.expect("the writer runs while it can get jobs")
     }
 
     /// Waits until all is written and the log is closed.
@@ -106,28 +103,35 @@ impl Disk {
 impl Writer {
     fn run(mut self) {
         while let Some(job) = self.jobs.blocking_recv() {
+            let tell = |input| _ = self.written.send(input);
+            let report = |health| tell(Input::LogHealth(health));
             match job {
-                Job::Log(write) => _ = self.written.send(insist(|| self.log.write(&write))),
-                Job::Remember(memory) => insist(|| self.state.remember(&memory)),
+                Job::Log(write) => tell(Input::Logged(insist(|| self.log.write(&write), report))),
+                Job::Remember(memory) => insist(|| self.state.remember(&memory), report),
             }
         }
     }
 }
 
 /// Repeats a write until it succeeds, as it may once a full disk has room again.
-fn insist<T, E: Display>(mut write: impl FnMut() -> Result<T, E>) -> T {
+fn insist<T, E: Display>(
+    mut write: impl FnMut() -> Result<T, E>,
+    mut report: impl FnMut(Health),
+) -> T {
     let mut complained: Option<Instant> = None;
     loop {
         match write() {
             Ok(done) => {
                 if complained.is_some() {
                     tracing::warn!("the disk takes writes again");
+                    report(Health::Sound);
                 }
                 return done;
             }
             Err(error) if complained.is_none_or(|at| at.elapsed() >= COMPLAINT_INTERVAL) => {
                 tracing::error!("{error}; trying again until it works");
                 complained = Some(Instant::now());
+                report(Health::Failing(error.to_string()));
             }
             Err(_) => {}
         }
@@ -168,6 +172,10 @@ mod tests {
     #[test]
     fn a_failed_write_is_tried_again() {
         let mut outcomes = vec![Ok("written"), Err("no space left")];
-        assert_eq!(insist(|| outcomes.pop().unwrap()), "written");
+        let mut reports = Vec::new();
+        let outcome = insist(|| outcomes.pop().unwrap(), |health| reports.push(health));
+        assert_eq!(outcome, "written");
+        let failing = Health::Failing("no space left".into());
+        assert_eq!(reports, [failing, Health::Sound]);
     }
 }

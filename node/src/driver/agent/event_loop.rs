@@ -11,6 +11,7 @@ use banyan_sched::Timestamp;
 use futures_util::FutureExt;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
+use super::archive::Archivist;
 use super::clients::Clients;
 use super::disk::Disk;
 use super::keeper_link::KeeperLink;
@@ -35,6 +36,7 @@ pub struct Sources {
     pub clients: Clients,
     pub keeper: KeeperLink,
     pub disk: Disk,
+    pub archive: Archivist,
     pub termination: Termination,
 }
 
@@ -93,6 +95,7 @@ impl Sources {
             input = self.clients.next() => input,
             input = self.keeper.next() => input,
             input = self.disk.next() => input,
+            input = self.archive.next() => input,
             input = self.termination.next() => input,
         }
     }
@@ -107,6 +110,7 @@ impl Sources {
         };
         batch(&mut || self.network.try_next().map(Input::Net))
             + batch(&mut || self.disk.next().now_or_never())
+            + batch(&mut || self.archive.next().now_or_never())
             + batch(&mut || self.keeper.next().now_or_never())
             + batch(&mut || self.clients.next().now_or_never())
     }
@@ -134,6 +138,7 @@ impl Sources {
                 Output::CloseClient(client) => self.clients.close(client),
                 Output::Keeper(frame) => self.keeper.send(frame),
                 Output::Log(write) => self.disk.log(write),
+                Output::Archive(task) => self.archive.submit(task),
                 Output::Remember(memory) => self.disk.remember(memory),
                 Output::Exit(outcome) => return ControlFlow::Break(outcome),
             }
@@ -147,6 +152,7 @@ impl Sources {
             clients,
             keeper,
             disk,
+            archive,
             ..
         } = self;
         let all = async {
@@ -154,7 +160,8 @@ impl Sources {
                 network.close(),
                 clients.finish(),
                 keeper.finish(),
-                disk.finish()
+                disk.finish(),
+                archive.finish()
             )
         };
         let _ = tokio::time::timeout(EXIT_TIMEOUT, all).await;

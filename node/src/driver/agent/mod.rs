@@ -1,5 +1,6 @@
 //! Starts an agent: claims its port, directory and socket, and gathers its [`Setup`].
 
+mod archive;
 mod clients;
 mod disk;
 mod event_loop;
@@ -11,6 +12,7 @@ use std::net::UdpSocket;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
+use banyan_kvs::BlobFiles;
 use banyan_overlay::PageCache;
 use banyan_overlay::quic::Transport;
 use banyan_sched::User;
@@ -18,6 +20,7 @@ use nix::sched::{CpuSet, sched_getaffinity};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::Pid;
 
+use self::archive::Archivist;
 use self::clients::Clients;
 use self::disk::Disk;
 use self::event_loop::{Sources, Termination};
@@ -70,6 +73,7 @@ async fn start(options: AgentOptions) -> Result<(Setup, Sources), Error> {
     let clients = Clients::listen(&socket).await?;
     let memory = state.recall()?;
     let (identity, boot) = state.next_boot()?;
+    let archive = Archivist::new(BlobFiles::new(&state.blobs_path(), state.is_durable()));
     let (disk, log) = Disk::open(state)?;
     let launcher = Launcher {
         state_dir,
@@ -102,6 +106,7 @@ async fn start(options: AgentOptions) -> Result<(Setup, Sources), Error> {
             clients,
             keeper,
             disk,
+            archive,
             termination,
         },
     ))

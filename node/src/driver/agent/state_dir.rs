@@ -6,6 +6,7 @@
 //! | `identity` | the agent's secret key, and how often it has started |
 //! | `memory` | its [`Memory`] of the instance |
 //! | `log` | the replicated log, on members of the council |
+//! | `blobs` | the blobs that the log's checkpoint names, and later ones |
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, ErrorKind, Write};
@@ -61,6 +62,10 @@ impl StateDir {
 
     pub fn log_path(&self) -> PathBuf {
         self.path.join("log")
+    }
+
+    pub fn blobs_path(&self) -> PathBuf {
+        self.path.join("blobs")
     }
 
     pub fn is_durable(&self) -> bool {

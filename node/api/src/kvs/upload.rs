@@ -1,0 +1,174 @@
+//! Writing what does not fit one call: a large value, or a whole set of keys.
+
+use banyan_store::{
+    Applied, CHUNK_BYTES, Hold, MAX_TXN_BYTES, MAX_TXN_STEPS, MAX_VALUE_BYTES, Op, PinId, Refusal,
+    Update,
+};
+
+use super::{Kvs, uploads_of};
+use crate::client::Error;
+use crate::message::{Change, Request};
+
+/// How many chunks may await their answer.
+const WINDOW: usize = 8;
+
+/// A value on its way in. Nobody sees it before a transaction has stored it under a key.
+pub struct Upload<'a> {
+    kvs: &'a mut Kvs,
+    /// Opened once there is more than one chunk.
+    pin: Option<PinId>,
+    size: u64,
+    unsent: Vec<u8>,
+    sent_chunks: u32,
+    unanswered: usize,
+}
+
+impl Kvs {
+    /// Begins a value of any size.
+    pub fn upload(&mut self) -> Upload<'_> {
+        Upload {
+            kvs: self,
+            pin: None,
+            size: 0,
+            unsent: Vec::new(),
+            sent_chunks: 0,
+            unanswered: 0,
+        }
+    }
+
+    /// Begins a set of keys that will replace all others. It ends any other restore.
+    pub async fn restore(&mut self) -> Result<Restore<'_>, Error> {
+        let (draft, _) = self.pin(Hold::Draft).await?;
+        Ok(Restore {
+            kvs: self,
+            draft,
+            ops: Vec::new(),
+            bytes: 0,
+        })
+    }
+}
+
+impl Upload<'_> {
+    /// Adds to the value.
+    pub async fn write(&mut self, mut bytes: &[u8]) -> Result<(), Error> {
+        self.size += bytes.len() as u64;
+        if self.size > MAX_VALUE_BYTES {
+            return Err(Refusal::Value.into());
+        }
+        while !bytes.is_empty() {
+            if self.unsent.len() == CHUNK_BYTES {
+                self.send().await?;
+            }
+            let part;
+            (part, bytes) = bytes.split_at(bytes.len().min(CHUNK_BYTES - self.unsent.len()));
+            self.unsent.extend_from_slice(part);
+        }
+        Ok(())
+    }
+
+    /// The operation that stores the value under `key`, for one transaction of the same client.
+    pub async fn finish(mut self, key: &str) -> Result<Op, Error> {
+        let Some(upload) = self.pin else {
+            return Ok(Op::Put(key.into(), std::mem::take(&mut self.unsent).into()));
+        };
+        self.send().await?;
+        self.await_answers(0).await?;
+        self.pin = None;
+        Ok(Op::Link {
+            key: key.into(),
+            upload,
+            size: self.size,
+        })
+    }
+
+    async fn send(&mut self) -> Result<(), Error> {
+        let upload = match self.pin {
+            Some(pin) => pin,
+            None => *self.pin.insert(self.kvs.pin(Hold::Upload).await?.0),
+        };
+        let chunk = Update::Chunk {
+            upload,
+            position: self.sent_chunks,
+            bytes: std::mem::take(&mut self.unsent).into(),
+        };
+        self.kvs
+            .client
+            .begin(Request::Change(Change::Store(chunk)))?;
+        self.sent_chunks += 1;
+        self.unanswered += 1;
+        self.await_answers(WINDOW - 1).await
+    }
+
+    async fn await_answers(&mut self, until_left: usize) -> Result<(), Error> {
+        while self.unanswered > until_left {
+            self.kvs.client.next_reply().await?.1?;
+            self.unanswered -= 1;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Upload<'_> {
+    fn drop(&mut self) {
+        self.kvs.client.let_go(self.pin.as_slice());
+    }
+}
+
+/// A set of keys that nobody sees until it is finished.
+pub struct Restore<'a> {
+    kvs: &'a mut Kvs,
+    draft: PinId,
+    /// What is not yet in the draft.
+    ops: Vec<Op>,
+    bytes: usize,
+}
+
+impl Restore<'_> {
+    /// Begins a value, whose operation is for [`Self::add`].
+    pub fn upload(&mut self) -> Upload<'_> {
+        self.kvs.upload()
+    }
+
+    /// Carries out an operation on the new keys.
+    pub async fn add(&mut self, op: Op) -> Result<(), Error> {
+        if self.ops.len() == MAX_TXN_STEPS || self.bytes + op.bytes() > MAX_TXN_BYTES {
+            self.stage().await?;
+        }
+        let is_link = matches!(op, Op::Link { .. });
+        self.bytes += op.bytes();
+        self.ops.push(op);
+        if is_link {
+            self.stage().await?;
+        }
+        Ok(())
+    }
+
+    /// Replaces all keys by the new ones, at one moment.
+    pub async fn finish(mut self) -> Result<(), Error> {
+        self.stage().await?;
+        match self.kvs.update(Update::Adopt(self.draft)).await? {
+            Applied::Committed { .. } => Ok(()),
+            _ => Err(Error::Unexpected),
+        }
+    }
+
+    /// Gives the new keys up. Dropping it does too, after a while.
+    pub async fn abandon(self) {
+        self.kvs.close(vec![self.draft]).await;
+    }
+
+    async fn stage(&mut self) -> Result<(), Error> {
+        let (draft, ops) = (self.draft, std::mem::take(&mut self.ops));
+        let uploads = uploads_of(&ops);
+        self.bytes = 0;
+        let staged = self.kvs.update(Update::Stage { draft, ops }).await;
+        self.kvs.client.let_go(&uploads);
+        staged.map(drop)
+    }
+}
+
+impl Drop for Restore<'_> {
+    fn drop(&mut self) {
+        self.kvs.client.let_go(&[self.draft]);
+    }
+}

@@ -1,0 +1,83 @@
+//! Voters whose disks are full or failing. Without a sound majority, changes fail at once and say why.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use banyan_api::message::{Change, Error, ErrorKind};
+use banyan_overlay::PeerId;
+use banyan_sched::hostlist;
+use banyan_store::archive::Health;
+
+use super::Context;
+
+/// A holder in trouble says so on every beat.
+const MEMORY: Duration = Duration::from_secs(3);
+
+#[derive(Default)]
+pub struct Disks(BTreeMap<PeerId, (Health, Instant)>);
+
+fn is_failing(health: &Health) -> bool {
+    matches!(health, Health::Failing(_))
+}
+
+impl Disks {
+    pub fn handle_health(&mut self, cx: &mut Context, peer: PeerId, health: Health) {
+        self.0.insert(peer, (health, cx.now));
+        self.review(cx);
+    }
+
+    /// Passes the lead on if that helps, and else holds on to it.
+    pub fn review(&mut self, cx: &mut Context) {
+        self.0
+            .retain(|_, (health, at)| *health != Health::Sound && cx.now < *at + MEMORY);
+        let is_hopeless = self.blockers(cx, is_failing).is_some();
+        cx.replica.set_irreplaceable(is_hopeless);
+        let fails = |peer| self.0.get(&peer).is_some_and(|it| is_failing(&it.0));
+        if !is_hopeless && fails(cx.overlay.contact().peer) {
+            let seats = cx.state.council.seats().iter();
+            let mut sound =
+                seats.filter(|(_, it)| it.votes && it.peer.is_some_and(|it| !fails(it)));
+            if let Some((&heir, _)) = sound.find(|&(&id, _)| cx.replica.is_caught_up(id)) {
+                cx.replica.hand_over(heir);
+            }
+        }
+    }
+
+    /// Why `change` cannot be made now. Whatever frees room gets the last of it.
+    pub fn objection(&self, cx: &Context, change: &Change) -> Option<Error> {
+        let adds = matches!(change, Change::Store(update) if update.adds());
+        let (nodes, worst) = self.blockers(cx, |health| adds || is_failing(health))?;
+        let message = match worst {
+            Health::Failing(cause) => format!(
+                "cannot write to the disk of {nodes}: {cause}; changes resume once it has room, and this one may then take effect"
+            ),
+            _ => format!(
+                "the disk of {nodes} is nearly full; free some room there, or remove keys, and writes resume"
+            ),
+        };
+        Some(Error::new(ErrorKind::Disk, message))
+    }
+
+    /// The voters whose trouble `counts`, and the worst of it, if the others are no majority.
+    fn blockers(
+        &self,
+        cx: &Context,
+        counts: impl Fn(&Health) -> bool,
+    ) -> Option<(String, &Health)> {
+        self.0.first_key_value()?;
+        let nodes = &cx.state.nodes;
+        let (mut troubled, mut sound) = (Vec::new(), 0);
+        for peer in cx.state.council.voters() {
+            let Some(rank) = nodes.of_peer(peer) else {
+                continue;
+            };
+            match self.0.get(&peer).filter(|(health, _)| counts(health)) {
+                Some((health, _)) => troubled.push((nodes.name(rank), health)),
+                None => sound += usize::from(nodes.up().contains(rank)),
+            }
+        }
+        let worst = troubled.iter().map(|&(_, health)| health).max()?;
+        let names = hostlist::fold(troubled.iter().map(|&(name, _)| name));
+        (2 * sound <= cx.replica.membership().voters.len()).then_some((names, worst))
+    }
+}

@@ -1,0 +1,193 @@
+//! The agent's part in the store: reads and blobs on every node, and custody on holders of the log.
+
+mod blobs;
+mod custody;
+mod loading;
+mod mending;
+mod reads;
+mod upkeep;
+
+use banyan_overlay::Contact;
+use banyan_store::archive::{Health, Report, Task};
+use banyan_store::faults::{self, Judge, Sources};
+use tracing::{error, warn};
+
+pub use self::blobs::Blobs;
+pub use self::custody::Custody;
+use self::custody::News;
+pub use self::reads::Reads;
+use super::book::AddressBook;
+use super::log::{LogCopy, contact_of};
+use super::{Core, Now};
+use crate::protocol::Direct;
+
+/// How the two files of a holder are doing.
+#[derive(Default)]
+pub struct Disks {
+    log: Health,
+    blobs: Health,
+}
+
+impl Disks {
+    fn worst(&self) -> Health {
+        self.log.clone().max(self.blobs.clone())
+    }
+}
+
+fn sources(parent: Option<Contact>, log: Option<&LogCopy>, book: &AddressBook) -> Sources<Contact> {
+    let (mut holders, mut judge) = (Vec::new(), Judge::Nobody);
+    if let Some(log) = log {
+        let (own, leader) = (log.replica.id(), log.replica.leader());
+        let contact = |member| contact_of(member, &log.state, book);
+        let seats = log.state.council.seats();
+        let others = seats.keys().filter(|&&it| it != own && Some(it) != leader);
+        holders.extend(leader.filter(|&it| it != own).and_then(contact));
+        if log.root.is_some() || seats.keys().eq([&own]) {
+            judge = Judge::Itself;
+        } else if !holders.is_empty() {
+            judge = Judge::Leader;
+        }
+        holders.extend(others.filter_map(|&member| contact(member)));
+    }
+    Sources {
+        parent,
+        holders,
+        judge,
+    }
+}
+
+impl Core {
+    pub(super) fn handle_archived(&mut self, now: Now, report: Report) {
+        match report {
+            Report::Sealed => self.with_root(now, |root, cx| root.handle_sealed(cx)),
+            Report::Read(hash, reading) => {
+                self.blobs.faults.handle_reading(now.instant, hash, reading)
+            }
+            Report::Health(health) => {
+                match &health {
+                    Health::Sound => warn!("the disk has room for blobs again"),
+                    Health::NearlyFull => warn!("the disk is nearly full"),
+                    Health::Failing(cause) => {
+                        error!("cannot store blobs: {cause}; trying again until it works")
+                    }
+                }
+                self.disks.blobs = health;
+                self.report_health(now);
+            }
+            Report::Done(ticket, outcome) if self.recovery.awaits(ticket) => {
+                self.handle_recovery_saved(now, outcome)
+            }
+            Report::Done(ticket, outcome) => {
+                if let Some(log) = &mut self.log {
+                    log.handle_done(&mut self.blobs, ticket, outcome);
+                }
+            }
+        }
+    }
+
+    pub(super) fn handle_log_health(&mut self, now: Now, health: Health) {
+        self.disks.log = health;
+        self.report_health(now);
+    }
+
+    /// Says whether anything happened.
+    pub(super) fn settle_store(&mut self, now: Now) -> bool {
+        let news = match &mut self.log {
+            Some(log) => log.advance(now.instant, &mut self.blobs),
+            None => Vec::new(),
+        };
+        let mut any = !news.is_empty();
+        for news in news {
+            match news {
+                News::Upkept(to, call, report) => {
+                    self.tell_holder(now, to, Direct::Upkept(call, report))
+                }
+                News::Unreadable => {
+                    self.discard_log(now.instant, "no node has the blobs that it names")
+                }
+            }
+        }
+        let parent = self.overlay.parent().map(|edge| edge.contact);
+        let faults = &mut self.blobs.faults;
+        faults.set_has_archive(self.log.is_some());
+        faults.settle(now.instant, || {
+            sources(parent, self.log.as_ref(), &self.book)
+        });
+        while let Some(output) = self.blobs.faults.poll_output() {
+            any = true;
+            self.obey_faults(now, output);
+        }
+        self.reads.settle(now.instant, &mut self.overlay);
+        while let Some((call, result)) = self.reads.poll_answer() {
+            self.clients.answer(call, result);
+        }
+        any
+    }
+
+    fn obey_faults(&mut self, now: Now, output: faults::Output<Contact>) {
+        match output {
+            faults::Output::Send(to, message) => {
+                self.overlay
+                    .send_direct(now.instant, to, Direct::Blobs(message))
+            }
+            faults::Output::Read(hash) => self.blobs.ask(Task::Read(hash)),
+            faults::Output::Keep(blob) => {
+                let mendings = self.log.iter_mut().flat_map(|log| log.custody.mendings());
+                mendings.for_each(|mending| mending.handle_kept(&blob));
+                self.blobs.keep(blob);
+            }
+            faults::Output::Resolved(hash) => {
+                let mendings = self.log.iter_mut().flat_map(|log| log.custody.mendings());
+                mendings.for_each(|mending| mending.handle_resolved(hash));
+                self.reads
+                    .handle_resolved(now.instant, &mut self.blobs, hash);
+                self.with_root(now, |root, _| root.handle_change());
+            }
+        }
+    }
+
+    pub(super) fn beat_store(&mut self, now: Now) {
+        self.blobs.faults.handle_beat(now.instant);
+        self.reads.retain(|call| self.clients.is_waiting(call));
+        self.reads
+            .retry(now.instant, &mut self.blobs, self.overlay.is_attached());
+        let health = self.disks.worst();
+        if let Some(log) = &mut self.log {
+            log.beat_custody(now.instant, &mut self.blobs, &health);
+        }
+        if self.disks.blobs != Health::Sound {
+            self.blobs.ask(Task::Retry);
+        }
+        if health != Health::Sound {
+            self.report_health(now);
+        }
+    }
+
+    pub(super) fn reroute_store(&mut self, now: Now) {
+        let parent = self.overlay.parent().map(|edge| edge.contact);
+        self.blobs.faults.handle_rerouted(parent);
+        self.reads.handle_rerouted();
+        self.reads
+            .retry(now.instant, &mut self.blobs, self.overlay.is_attached());
+    }
+
+    fn report_health(&mut self, now: Now) {
+        let Some(log) = &self.log else { return };
+        let leader = match log.root {
+            Some(_) => Some(self.overlay.contact()),
+            None => (log.replica.leader()).and_then(|it| contact_of(it, &log.state, &self.book)),
+        };
+        if let Some(leader) = leader {
+            self.tell_holder(now, leader, Direct::Disk(self.disks.worst()));
+        }
+    }
+
+    /// The holder may be this very agent.
+    fn tell_holder(&mut self, now: Now, to: Contact, message: Direct) {
+        if to.peer == self.overlay.contact().peer {
+            self.handle_direct(now, to, message);
+        } else {
+            self.overlay.send_direct(now.instant, to, message);
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! The format of a dump, which `docs/formats.md` describes.
+
+use std::io::{self, ErrorKind, Read, Write};
+
+use banyan_store::{MAX_VALUE_BYTES, check_key};
+use blake3::Hasher;
+
+const MAGIC: &[u8; 16] = b"banyan kvs dump\n";
+const FORMAT: u32 = 1;
+
+/// Why a file is refused, as the rest of a sentence that begins with its name.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("is not a dump of `banyan kvs dump`")]
+    Foreign,
+    #[error("has format {0}, but this release reads only format {FORMAT}")]
+    Newer(u32),
+    #[error("is cut short or damaged: it ends before its checksum")]
+    Cut,
+    #[error("is damaged: {0}")]
+    Damaged(&'static str),
+    #[error("cannot be read: {0}")]
+    Io(io::Error),
+}
+
+pub struct Writer<W> {
+    out: W,
+    hasher: Hasher,
+}
+
+impl<W: Write> Writer<W> {
+    pub fn new(out: W) -> io::Result<Self> {
+        let hasher = Hasher::new();
+        let mut writer = Self { out, hasher };
+        writer.write(MAGIC)?;
+        writer.write(&FORMAT.to_be_bytes())?;
+        Ok(writer)
+    }
+
+    /// `size` bytes must follow through [`Self::write`].
+    pub fn begin_entry(&mut self, key: &str, size: u64) -> io::Result<()> {
+        self.write(&(key.len() as u16).to_be_bytes())?;
+        self.write(key.as_bytes())?;
+        self.write(&size.to_be_bytes())
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.hasher.update(bytes);
+        self.out.write_all(bytes)
+    }
+
+    pub fn finish(mut self) -> io::Result<()> {
+        self.write(&0_u16.to_be_bytes())?;
+        self.out.write_all(self.hasher.finalize().as_bytes())?;
+        self.out.flush()
+    }
+}
+
+/// Nothing that it gives can be trusted until it has come to the end.
+pub struct Reader<R> {
+    input: R,
+    hasher: Hasher,
+    last_key: String,
+}
+
+impl<R: Read> Reader<R> {
+    pub fn new(input: R) -> Result<Self, Error> {
+        let mut reader = Self {
+            input,
+            hasher: Hasher::new(),
+            last_key: String::new(),
+        };
+        match reader.array() {
+            Ok(magic) if magic == *MAGIC => {}
+            Ok(_) | Err(Error::Cut) => return Err(Error::Foreign),
+            Err(error) => return Err(error),
+        }
+        match u32::from_be_bytes(reader.array()?) {
+            FORMAT => Ok(reader),
+            format => Err(Error::Newer(format)),
+        }
+    }
+
+    /// A key and its value's size, all of which must then be taken with [`Self::read`].
+    pub fn next_entry(&mut self) -> Result<Option<(String, u64)>, Error> {
+        let mut key = vec![0; u16::from_be_bytes(self.array()?).into()];
+        if key.is_empty() {
+            return self.verify().map(|()| None);
+        }
+        self.read(&mut key)?;
+        let size = u64::from_be_bytes(self.array()?);
+        let is_sound = |key: &String| check_key(key).is_ok() && *key > self.last_key;
+        self.last_key = (String::from_utf8(key).ok().filter(is_sound))
+            .ok_or(Error::Damaged("a key is malformed or out of order"))?;
+        match size {
+            ..=MAX_VALUE_BYTES => Ok(Some((self.last_key.clone(), size))),
+            _ => Err(Error::Damaged("a value is longer than any can be")),
+        }
+    }
+
+    pub fn read(&mut self, buffer: &mut [u8]) -> Result<(), Error> {
+        self.input.read_exact(buffer).map_err(|e| match e.kind() {
+            ErrorKind::UnexpectedEof => Error::Cut,
+            _ => Error::Io(e),
+        })?;
+        self.hasher.update(buffer);
+        Ok(())
+    }
+
+    fn array<const N: usize>(&mut self) -> Result<[u8; N], Error> {
+        let mut bytes = [0; N];
+        self.read(&mut bytes).map(|()| bytes)
+    }
+
+    fn verify(&mut self) -> Result<(), Error> {
+        let expected = self.hasher.finalize();
+        if expected != self.array::<{ blake3::OUT_LEN }>()? {
+            return Err(Error::Damaged("its checksum does not match"));
+        }
+        match self.array::<1>() {
+            Err(Error::Cut) => Ok(()),
+            Err(error) => Err(error),
+            Ok(_) => Err(Error::Damaged("it goes on after its checksum")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use proptest::collection::{btree_map, vec};
+    use proptest::prelude::*;
+    use proptest::sample::Index;
+
+    use super::*;
+
+    type Content = BTreeMap<String, Vec<u8>>;
+
+    fn encode(content: &Content) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        let mut writer = Writer::new(&mut bytes).unwrap();
+        for (key, value) in content {
+            writer.begin_entry(key, value.len() as u64).unwrap();
+            writer.write(value).unwrap();
+        }
+        writer.finish().unwrap();
+        bytes
+    }
+
+    fn decode(bytes: &[u8]) -> Result<Content, Error> {
+        let (mut reader, mut content) = (Reader::new(bytes)?, Content::new());
+        while let Some((key, size)) = reader.next_entry()? {
+            let mut value = vec![0; bytes.len().min(size as usize)];
+            reader.read(&mut value)?;
+            content.insert(key, value);
+        }
+        Ok(content)
+    }
+
+    #[test]
+    fn the_format_is_as_documented() {
+        let body = b"banyan kvs dump\n\0\0\0\x01\0\x01k\0\0\0\0\0\0\0\x02hi\0\0";
+        let expected = [body, &blake3::hash(body).as_bytes()[..]].concat();
+        assert_eq!(encode(&[("k".into(), b"hi".into())].into()), expected);
+    }
+
+    proptest! {
+        #[test]
+        fn a_dump_reads_back_and_any_cut_flip_or_addition_is_refused(
+            content in btree_map(".{1,8}", vec(any::<u8>(), 0..20), 0..6),
+            place: Index,
+            bit in 0..8,
+        ) {
+            let mut bytes = encode(&content);
+            prop_assert_eq!(decode(&bytes).unwrap(), content);
+            let place = place.index(bytes.len());
+            prop_assert!(decode(&bytes[..place]).is_err());
+            prop_assert!(decode(&[&bytes[..], b"\n"].concat()).is_err());
+            bytes[place] ^= 1 << bit;
+            prop_assert!(decode(&bytes).is_err());
+        }
+    }
+}
