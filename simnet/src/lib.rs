@@ -29,6 +29,6 @@ pub use check::{Invariant, Verdict, Violation};
 pub use client::{Command, Failure, Id};
 pub use job::Job;
 pub use machine::DiskHealth;
-pub use net::{Config, Net};
+pub use net::{Config, Net, put};
 pub use network::{Traffic, Weather};
 pub use program::Program;

@@ -11,6 +11,7 @@ use std::fmt;
 
 use banyan_api::message::{Change, ErrorKind, Query, Request, Response};
 use banyan_sched::hostlist;
+use banyan_store::{Op, Update, Value};
 
 pub(crate) use self::agents::{Watch, parent_of};
 use self::jobs::Jobs;
@@ -99,9 +100,17 @@ impl Ledger {
             return;
         };
         match change {
-            Change::Put { key, value } => {
-                self.registers
-                    .write(now, Some(id), Key::Stored(key.clone()), Some(value.clone()))
+            Change::Store(Update::Commit(txn)) => {
+                for op in &txn.ops {
+                    if let Op::Put(key, value) = op {
+                        self.registers.write(
+                            now,
+                            Some(id),
+                            Key::Stored(key.clone()),
+                            Some(value.clone()),
+                        )
+                    }
+                }
             }
             Change::Drain { hosts, .. }
             | Change::Undrain { hosts }
@@ -127,7 +136,7 @@ impl Ledger {
             Change::Cancel(jobs) | Change::Signal { jobs, .. } => {
                 self.jobs.disturbed.extend(jobs.iter().map(|job| job.id))
             }
-            Change::Submit(_) => {}
+            Change::Submit(_) | Change::Store(_) => {}
         }
     }
 
@@ -149,7 +158,11 @@ impl Ledger {
             _ => return Ok(()),
         };
         match (&command.request, response) {
-            (Request::Query(Query::Get(key)), Response::Value(value)) => {
+            (Request::Query(Query::Get(key)), Response::Value { value, .. }) => {
+                let value = &value.as_ref().and_then(|value| match value {
+                    Value::Inline(bytes) => Some(bytes.clone()),
+                    _ => None,
+                });
                 self.registers
                     .read(command.began..now, &Key::Stored(key.clone()), value)
             }

@@ -5,6 +5,8 @@ use std::time::Duration;
 use banyan_node::core::Inspection;
 use banyan_node::state::{Service, State};
 use banyan_overlay::frame;
+use banyan_store::Store;
+use bytes::Bytes;
 
 use super::{Verdict, names};
 use crate::machine::node_at;
@@ -17,6 +19,19 @@ type Unrest = Result<(), String>;
 
 fn ensure(holds: bool, why_not: impl FnOnce() -> String) -> Unrest {
     if holds { Ok(()) } else { Err(why_not()) }
+}
+
+/// A store encodes the root of its keys only where they happen to have been sealed.
+fn encode_without_store(state: &State) -> Bytes {
+    let mut state = state.clone();
+    state.store = Store::default();
+    frame::encode(&state)
+}
+
+fn are_equal(one: &Store, other: &Store) -> bool {
+    one.revision() == other.revision()
+        && one.pins().eq(other.pins())
+        && one.keys().under("").eq(other.keys().under(""))
 }
 
 impl Net {
@@ -160,11 +175,13 @@ impl Net {
                 format!("the log of n{voter} is behind")
             })?;
         }
-        let encoded = frame::encode(state);
+        let encoded = encode_without_store(state);
         copies.into_iter().try_for_each(|(voter, copy)| {
             ensure(
                 copy.is_some_and(|copy| {
-                    std::ptr::eq(copy, state) || frame::encode(copy) == encoded
+                    std::ptr::eq(copy, state)
+                        || (encode_without_store(copy) == encoded
+                            && are_equal(&copy.store, &state.store))
                 }),
                 || format!("the state of n{voter} differs from the leader's"),
             )

@@ -9,6 +9,7 @@ use banyan_overlay::net::{self, Address, Command};
 use banyan_sched::User;
 use bytes::Bytes;
 
+use super::archivist::Archivist;
 use super::disk::Change;
 use super::process::Process;
 use super::{Link, Machine, Role, Shared};
@@ -39,6 +40,7 @@ pub(crate) enum Work {
 pub(crate) struct Agent {
     pub core: Core,
     pub process: Process<Work>,
+    pub archivist: Archivist,
     pub clients: BTreeMap<ClientId, client::Id>,
     /// The connection to the keeper that the core believes it has.
     link: Option<Link>,
@@ -83,6 +85,7 @@ impl Machine {
         self.agent = Some(Box::new(Agent {
             core,
             process,
+            archivist: Archivist::new(self.node),
             clients: BTreeMap::new(),
             link: None,
             restless_turns: 0,
@@ -206,6 +209,9 @@ impl Machine {
             Output::Log(write) => self
                 .disk
                 .push(&mut shared.agenda, start, Change::Log(write)),
+            Output::Archive(task) => {
+                (agent.archivist).push(&mut shared.agenda, &mut self.disk, start, task)
+            }
             Output::Remember(memory) => {
                 self.disk
                     .push(&mut shared.agenda, start, Change::Remember(memory))

@@ -1,10 +1,12 @@
 //! One node: its agent and keeper, and the disk, clock and processes that they use.
 
 mod agent;
+mod archivist;
 mod clock;
 mod disk;
 mod keeper;
 mod process;
+mod shelf;
 mod tasks;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -44,6 +46,7 @@ pub(crate) enum Event {
     Turn(Role),
     Alarm(Role),
     DiskDone,
+    ArchiveDone,
     ConnectKeeper,
 }
 
@@ -117,8 +120,17 @@ impl Machine {
                 .iter_mut()
                 .for_each(|keeper| keeper.process.handle_alarm(agenda)),
             Event::DiskDone => {
-                if let Some(written) = self.disk.handle_done(agenda) {
-                    self.tell_agent(agenda, Input::Logged(written));
+                for input in self.disk.handle_done(agenda) {
+                    self.tell_agent(agenda, input);
+                }
+            }
+            Event::ArchiveDone => {
+                if let Some(agent) = &mut self.agent {
+                    for report in agent.archivist.handle_done(agenda, &mut self.disk) {
+                        agent
+                            .process
+                            .push(agenda, Work::Input(Input::Archived(report)));
+                    }
                 }
             }
             Event::ConnectKeeper => self.connect_keeper(shared),

@@ -5,6 +5,7 @@ use std::time::Duration;
 use banyan_api::message::{Await, Change, Page, Query, Request, Response};
 use banyan_api::view::{JobInfo, NodeInfo, ServiceInfo, TreeEdge};
 use banyan_sched::JobId;
+use banyan_store::{Op, Txn, Update};
 use bytes::Bytes;
 
 use super::Net;
@@ -24,6 +25,14 @@ macro_rules! expect {
             other => panic!("{other:?} is not {}", stringify!($kind)),
         }
     };
+}
+
+/// The change that stores a value of at most one chunk.
+pub fn put(key: &str, value: impl Into<Bytes>) -> Change {
+    Change::Store(Update::Commit(Txn {
+        conditions: Vec::new(),
+        ops: vec![Op::Put(key.to_owned(), value.into())],
+    }))
 }
 
 impl Net {
@@ -104,10 +113,7 @@ impl Net {
 
     /// Stores a value.
     pub fn put(&mut self, key: &str, value: &str) -> Verdict {
-        self.change(Change::Put {
-            key: key.to_owned(),
-            value: Bytes::copy_from_slice(value.as_bytes()),
-        })
+        self.change(put(key, value.to_owned()))
     }
 
     /// Queues a background job.

@@ -136,6 +136,13 @@ impl Net {
             .for_each(|machine| machine.disk.stop_syncing());
     }
 
+    /// Breaks the syncing of blobs: a crash undoes all that is done to them from now on.
+    pub fn sabotage_blob_syncs(&mut self) {
+        self.machines
+            .iter_mut()
+            .for_each(|machine| machine.disk.shelf.stop_syncing());
+    }
+
     /// Breaks the check for duplicates: a client that repeats a call gives it a new id.
     pub fn sabotage_call_ids(&mut self) {
         self.shared.renews_call_ids = true;

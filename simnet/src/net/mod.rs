@@ -12,6 +12,7 @@ use banyan_overlay::PageCache;
 use banyan_overlay::net::Address;
 use bstr::BString;
 
+pub use self::commands::put;
 use crate::agenda::{Agenda, Event, millis};
 use crate::check::{Ledger, Watch};
 use crate::client::{Command, Surroundings};

@@ -7,7 +7,7 @@ use banyan_sched::{JobKind, JobName};
 use fastrand::Rng;
 
 use crate::agenda::up_to;
-use crate::{Id, Job, Net, Node, Program, Verdict, millis, name_of, secs};
+use crate::{Id, Job, Net, Node, Program, Verdict, millis, name_of, put, secs};
 
 const KEYS: [&str; 3] = ["a", "b", "c"];
 const SIGUSR1: u8 = 10;
@@ -106,10 +106,7 @@ impl Workload {
             (10, _) if self.rng.bool() => Request::Ping(hosts),
             (10, _) => Request::Query(Query::Tree { from: 0 }),
             (11..17, _) => Request::Query(Query::Get(key)),
-            _ => Request::Change(Change::Put {
-                key,
-                value: net.commands.len().to_string().into(),
-            }),
+            _ => Request::Change(put(&key, net.commands.len().to_string())),
         }
     }
 

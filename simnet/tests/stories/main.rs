@@ -8,14 +8,11 @@ mod sabotage;
 mod scenarios;
 mod tree;
 
-use banyan_api::message::{Change, Request};
+use banyan_api::message::Request;
 use banyan_simnet::{Net, Node};
 
 fn put(key: &str, value: &'static str) -> Request {
-    Request::Change(Change::Put {
-        key: key.to_owned(),
-        value: value.into(),
-    })
+    Request::Change(banyan_simnet::put(key, value))
 }
 
 /// The nodes without a vote, in order.
