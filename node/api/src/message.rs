@@ -67,7 +67,7 @@ pub enum FromAgent {
     Rerouted,
 }
 
-/// Drawn at random for each call, and kept when the call is repeated through another agent.
+/// Unique to each call, and kept when the call is repeated through another agent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct CallId(pub u64, pub u64);
 

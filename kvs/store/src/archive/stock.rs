@@ -9,8 +9,8 @@ use tracing::error;
 use super::Shelf;
 use crate::{Blob, Hash};
 
-/// Blobs go to the shelf once this many bytes of them wait.
-const SPILL_BYTES: u64 = 8 << 20;
+/// Blobs go to the shelf once this many bytes of them wait. The log's syncs queue behind theirs.
+const SPILL_BYTES: u64 = 2 << 20;
 
 /// How a disk is doing.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -11,6 +11,9 @@ const INLINE: u8 = 0;
 const CHUNK: u8 = 1;
 const CHUNKS: u8 = 2;
 
+/// A key and its payload, unread.
+type Entry<'a> = (&'a [u8], &'a [u8]);
+
 /// What an entry holds besides its key.
 pub(super) trait Payload: Sized {
     fn write(&self, out: &mut Vec<u8>);
@@ -107,6 +110,21 @@ impl<'a> Node<'a> {
             (_, entries) => parse_entries(entries).map(Self::Inner),
         }
     }
+}
+
+/// The height of a node, and the last of its entries that does not come after `key`. It reads no
+/// further, and no other payload.
+pub(super) fn seek<'a>(node: &'a [u8], key: &str) -> Option<(u8, Option<Entry<'a>>)> {
+    let (&height, mut bytes) = node.split_first()?;
+    let mut found = None;
+    while !bytes.is_empty() {
+        let entry = (field(&mut bytes)?, field(&mut bytes)?);
+        if entry.0 > key.as_bytes() {
+            break;
+        }
+        found = Some(entry);
+    }
+    Some((height, found))
 }
 
 fn parse_entries<P: Payload>(mut bytes: &[u8]) -> Option<Vec<(&str, P)>> {

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::Node;
+use super::node::{Node, Payload, seek};
 use crate::{Hash, Lookup, Value};
 
 /// A listing takes no further key once it has this much, counting each key's envelope.
@@ -30,15 +30,15 @@ pub fn find(
     let Some(hash) = root else {
         return Lookup::Here(None);
     };
-    fetch(hash).and_then(|bytes| match Node::parse(&bytes) {
-        Some(Node::Leaf(entries)) => {
-            Lookup::Here(entries.into_iter().find(|it| it.0 == key).map(|it| it.1))
-        }
-        Some(Node::Inner(children)) => {
-            let child = children.iter().rfind(|(first, _)| *first <= key);
-            find(child.map(|it| it.1), key, fetch)
-        }
-        None => Lookup::Gone(hash),
+    fetch(hash).and_then(|bytes| {
+        let found = seek(&bytes, key).and_then(|place| match place {
+            (0, Some((at, value))) if at == key.as_bytes() => {
+                Some(Lookup::Here(Some(Value::read(value)?)))
+            }
+            (0, _) | (_, None) => Some(Lookup::Here(None)),
+            (_, Some((_, child))) => Some(find(Some(Hash::read(child)?), key, fetch)),
+        });
+        found.unwrap_or(Lookup::Gone(hash))
     })
 }
 

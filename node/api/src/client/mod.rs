@@ -58,18 +58,13 @@ const POSITION_LIFETIME: Duration = Duration::from_millis(250);
 pub struct Client {
     link: Link,
     /// By the id on the wire, which is that of a query as long as a change lacks its `since`.
-    calls: BTreeMap<CallId, Outstanding>,
-    begun: u64,
+    calls: BTreeMap<CallId, Call>,
+    /// The latest id. They count up from a random one, and so keep the calls in order.
+    last_id: Option<CallId>,
     pins: Vec<PinId>,
     /// The latest position heard of, and when.
     position: Option<(Position, Instant)>,
     on_notice: Box<dyn FnMut(&str) + Send>,
-}
-
-struct Outstanding {
-    call: Call,
-    /// Its place among the calls begun, so that they are repeated in order.
-    serial: u64,
 }
 
 /// What a client hears while it has calls outstanding.
@@ -93,7 +88,7 @@ impl Client {
         Self {
             link: Link::new(sockets),
             calls: BTreeMap::new(),
-            begun: 0,
+            last_id: None,
             pins: Vec::new(),
             position: None,
             on_notice: Box::new(|_| {}),
@@ -173,7 +168,7 @@ impl Client {
         let needs_position = fresh.is_none() && matches!(request, Request::Change(_));
         let since = fresh.map(|(position, _)| position).unwrap_or_default();
         let call = Call {
-            id: random_id()?,
+            id: self.next_id()?,
             since,
             request,
         };
@@ -187,12 +182,8 @@ impl Client {
             return Err(Error::TooLarge(size));
         }
         let id = call.id;
-        let outstanding = Outstanding {
-            call,
-            serial: self.begun,
-        };
-        self.begun += 1;
-        self.send(if needs_position { random_id()? } else { id }, outstanding);
+        let on_wire = if needs_position { self.next_id()? } else { id };
+        self.send(on_wire, call);
         Ok(id)
     }
 
@@ -229,9 +220,17 @@ impl Client {
         }
     }
 
-    fn send(&mut self, id: CallId, outstanding: Outstanding) {
-        outstanding.send(id, &mut self.link);
-        self.calls.insert(id, outstanding);
+    fn next_id(&mut self) -> Result<CallId, Error> {
+        let id = match self.last_id {
+            Some(CallId(client, serial)) => CallId(client, serial + 1),
+            None => CallId(getrandom::u64()?, getrandom::u64()? >> 1),
+        };
+        Ok(*self.last_id.insert(id))
+    }
+
+    fn send(&mut self, id: CallId, call: Call) {
+        transmit(&mut self.link, id, &call);
+        self.calls.insert(id, call);
     }
 
     fn withdraw_all(&mut self) {
@@ -248,10 +247,8 @@ impl Client {
                     if !self.pins.is_empty() {
                         self.link.send(&ToAgent::Hold(self.pins.clone()));
                     }
-                    let mut calls = Vec::from_iter(&self.calls);
-                    calls.sort_by_key(|(_, outstanding)| outstanding.serial);
-                    for (&id, outstanding) in calls {
-                        outstanding.send(id, &mut self.link);
+                    for (&id, call) in &self.calls {
+                        transmit(&mut self.link, id, call);
                     }
                     Some(Event::Rerouted)
                 }
@@ -266,7 +263,7 @@ impl Client {
     fn handle_frame(&mut self, frame: FromAgent) -> Option<Event> {
         match frame {
             FromAgent::Progress(id, progress) => {
-                Some(Event::Progress(self.calls.get(&id)?.call.id, progress))
+                Some(Event::Progress(self.calls.get(&id)?.id, progress))
             }
             FromAgent::Reply(reply) => self.handle_reply(reply),
             FromAgent::Stream(node, message) => Some(Event::Stream(node, message)),
@@ -283,39 +280,33 @@ impl Client {
             result,
         }: Reply,
     ) -> Option<Event> {
-        let mut outstanding = self.calls.remove(&id)?;
+        let mut call = self.calls.remove(&id)?;
         if position != Position::default() {
             self.position = Some((position, Instant::now()));
         }
-        if result.is_ok() && id != outstanding.call.id {
-            outstanding.call.since = position;
-            self.send(outstanding.call.id, outstanding);
+        if result.is_ok() && id != call.id {
+            call.since = position;
+            self.send(call.id, call);
             return None;
         }
-        Some(Event::Reply(outstanding.call.id, result))
+        Some(Event::Reply(call.id, result))
     }
 }
 
-impl Outstanding {
-    /// Under any other `id` than its own, it asks for a position.
-    fn send(&self, id: CallId, link: &mut Link) {
-        let mut call = match id == self.call.id {
-            true => self.call.clone(),
-            false => Call {
-                id,
-                since: Position::default(),
-                request: Request::Query(Query::Position),
-            },
-        };
-        // Also for a first attachment, which must outrank the hang-up of an earlier connection
-        // that carried only the submission.
-        if let Request::Await(Await::Attach { serial, .. }) = &mut call.request {
-            *serial = link.serial();
-        }
-        link.send(&ToAgent::Call(Box::new(call)));
+/// Under any other `id` than the call's own, this asks for a position.
+fn transmit(link: &mut Link, id: CallId, call: &Call) {
+    let mut call = match id == call.id {
+        true => call.clone(),
+        false => Call {
+            id,
+            since: Position::default(),
+            request: Request::Query(Query::Position),
+        },
+    };
+    // Also for a first attachment, which must outrank the hang-up of an earlier connection
+    // that carried only the submission.
+    if let Request::Await(Await::Attach { serial, .. }) = &mut call.request {
+        *serial = link.serial();
     }
-}
-
-fn random_id() -> Result<CallId, Error> {
-    Ok(CallId(getrandom::u64()?, getrandom::u64()?))
+    link.send(&ToAgent::Call(Box::new(call)));
 }

@@ -8,7 +8,7 @@ use super::Context;
 use crate::state::Command;
 
 /// How many may be in the log and not yet applied.
-const IN_FLIGHT: usize = 6;
+const IN_FLIGHT: usize = 3;
 /// Past this many waiting, more are dropped. Their agents repeat them.
 const MAX_WAITING: usize = 64;
 

@@ -37,7 +37,10 @@ use crate::core::Setup;
 pub fn run_agent(options: AgentOptions) -> Result<(), Error> {
     process::block_on(async {
         let (setup, sources) = start(options).await?;
-        event_loop::run(setup, sources).await
+        // As a task it runs straight after those that wake it. The runtime's main future would
+        // cost one more system call for each message.
+        let ended = tokio::spawn(event_loop::run(setup, sources)).await;
+        ended.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
     })
 }
 
