@@ -26,9 +26,9 @@ mod trace;
 
 pub use agenda::{Node, Time, millis, name_of, secs};
 pub use check::{Invariant, Verdict, Violation};
-pub use client::{Command, Failure, Id};
+pub use client::{Command, Errand, Failure, Findings, Id, noise};
 pub use job::Job;
 pub use machine::DiskHealth;
-pub use net::{Config, Net, put};
+pub use net::{Config, Net};
 pub use network::{Traffic, Weather};
 pub use program::Program;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use banyan_api::message::{Await, Query, Request, Response};
+use banyan_api::message::{Await, Request, Response};
 use banyan_api::view::JobInfo;
 use banyan_sched::JobId;
 
@@ -16,9 +16,11 @@ const POLL_INTERVAL: Duration = millis(500);
 
 impl Net {
     /// To be called when faults have stopped. Waits until the instance has settled and all jobs
-    /// and commands have ended, then reads back every job, output, value and drain.
+    /// and commands have ended, then reads back every job, output, value and drain, and
+    /// looks at every voter's blobs.
     pub fn audit(&mut self) -> Verdict {
         self.settle()?;
+        self.repair_blobs()?;
         let deadline = self.now() + JOBS_DEADLINE;
         while let Some(unfinished) = self.unfinished()? {
             Invariant::Recovery.require(self.now() < deadline, || unfinished)?;
@@ -29,11 +31,10 @@ impl Net {
         listing
             .iter()
             .try_for_each(|info| self.audit_output(info))?;
-        for key in self.shared.ledger.registers.stored_keys() {
-            self.call(Request::Query(Query::Get(key)))?;
-        }
+        self.audit_history()?;
         self.nodes()?;
-        self.settle().map(drop)
+        self.settle()?;
+        self.audit_blobs()
     }
 
     fn unfinished(&mut self) -> Verdict<Option<String>> {

@@ -2,20 +2,26 @@
 
 mod agents;
 mod audit;
+mod drains;
+mod history;
 mod jobs;
-mod registers;
+mod model;
 mod settled;
+mod store;
 mod tasks;
 
+use std::cell::RefCell;
 use std::fmt;
+use std::rc::Rc;
 
-use banyan_api::message::{Change, ErrorKind, Query, Request, Response};
+use banyan_api::message::{Change, ErrorKind, Request, Response};
 use banyan_sched::hostlist;
-use banyan_store::{Op, Update, Value};
 
 pub(crate) use self::agents::{Watch, parent_of};
+use self::drains::Drains;
+pub(crate) use self::history::History;
 use self::jobs::Jobs;
-use self::registers::{Key, Registers};
+pub(crate) use self::model::{Sight, Write};
 pub(crate) use self::tasks::Launch;
 use self::tasks::Tasks;
 use crate::client::{Command, Failure, Id};
@@ -36,6 +42,10 @@ pub enum Invariant {
     NoCoreTwice,
     /// Input and output have no gap and no repeat.
     WholeOutput,
+    /// A watch sees every change once and in order.
+    WholeWatch,
+    /// No blob is served damaged, and every voter has those that are needed.
+    WholeBlobs,
     /// A job's end is that of its tasks, and only a fault of its own nodes loses it.
     TrueStatus,
     /// Once faults stop there is one tree, all views are equal, and every job ends.
@@ -84,7 +94,10 @@ pub type Verdict<T = ()> = Result<T, Violation>;
 pub(crate) struct Ledger {
     pub jobs: Jobs,
     pub tasks: Tasks,
-    registers: Registers,
+    /// The errands that are under way write to it as well.
+    pub history: Rc<RefCell<History>>,
+    pub has_damaged_blobs: bool,
+    drains: Drains,
 }
 
 fn names(hosts: &str) -> Vec<String> {
@@ -100,36 +113,18 @@ impl Ledger {
             return;
         };
         match change {
-            Change::Store(Update::Commit(txn)) => {
-                for op in &txn.ops {
-                    if let Op::Put(key, value) = op {
-                        self.registers.write(
-                            now,
-                            Some(id),
-                            Key::Stored(key.clone()),
-                            Some(value.clone()),
-                        )
-                    }
-                }
-            }
             Change::Drain { hosts, .. }
             | Change::Undrain { hosts }
             | Change::NodeRemove { hosts } => {
-                let value = matches!(change, Change::Drain { .. }).then(Default::default);
+                let is_drained = matches!(change, Change::Drain { .. });
                 for name in names(hosts) {
-                    self.registers
-                        .write(now, Some(id), Key::Drain(name), value.clone());
+                    self.drains.write(now, Some(id), name, is_drained);
                 }
             }
             Change::NodeDown { hosts, .. } => {
                 for name in names(hosts) {
                     // It drains a node only if that is up, so its answer promises nothing.
-                    self.registers.write(
-                        now,
-                        None,
-                        Key::Drain(name.clone()),
-                        Some(Default::default()),
-                    );
+                    self.drains.write(now, None, name.clone(), true);
                     self.jobs.harmed.insert(name);
                 }
             }
@@ -151,31 +146,28 @@ impl Ledger {
             Some(Err(Failure::Error(error)))
                 if error.kind == ErrorKind::Refused && command.job_id.is_none() =>
             {
-                self.registers.refuse(id);
+                self.drains.refuse(id);
                 self.jobs.refuse(id.0);
                 return Ok(());
             }
             _ => return Ok(()),
         };
-        match (&command.request, response) {
-            (Request::Query(Query::Get(key)), Response::Value { value, .. }) => {
-                let value = &value.as_ref().and_then(|value| match value {
-                    Value::Inline(bytes) => Some(bytes.clone()),
-                    _ => None,
-                });
-                self.registers
-                    .read(command.began..now, &Key::Stored(key.clone()), value)
+        match response {
+            Response::Recovery(_)
+                if matches!(command.request, Request::Recover { force: true }) =>
+            {
+                self.history.borrow_mut().recover();
+                Ok(())
             }
-            (_, Response::Nodes(page)) => page.items.iter().try_for_each(|node| {
-                let value = node.drained.then(Default::default);
-                self.registers
-                    .read(command.began..now, &Key::Drain(node.name.clone()), &value)
+            Response::Nodes(page) => page.items.iter().try_for_each(|node| {
+                self.drains
+                    .read(command.began..now, &node.name, node.drained)
             }),
-            (_, Response::Jobs(page)) => page
+            Response::Jobs(page) => page
                 .items
                 .iter()
                 .try_for_each(|info| self.jobs.observe(info, &self.tasks)),
-            (_, Response::Ended(ended)) => ended.worst.iter().try_for_each(|info| {
+            Response::Ended(ended) => ended.worst.iter().try_for_each(|info| {
                 self.jobs.observe(info, &self.tasks)?;
                 let receives_output = command.job.as_ref().is_some_and(|job| !job.to_file);
                 if receives_output {
@@ -185,7 +177,7 @@ impl Ledger {
                 }
             }),
             _ => {
-                self.registers.acknowledge(now, id);
+                self.drains.acknowledge(now, id);
                 Ok(())
             }
         }

@@ -54,6 +54,15 @@ impl Link {
         silence < PATIENCE + LEADER_TIMEOUT
     }
 
+    /// The client has been idle, and so has missed nothing.
+    pub fn wake(&mut self, now: Time) {
+        self.heard = now;
+    }
+
+    pub fn agent(&self) -> Option<Node> {
+        self.current.map(|connection| connection.node)
+    }
+
     fn dial(&mut self, around: &mut Surroundings) {
         for _ in 0..self.sockets.len() {
             let node = self.sockets[self.next % self.sockets.len()];

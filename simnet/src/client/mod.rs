@@ -1,6 +1,8 @@
 //! A model of one command of a user. It speaks the real messages of the agents' sockets.
 
+mod errands;
 mod link;
+mod session;
 mod streams;
 
 use std::time::{Duration, Instant};
@@ -13,9 +15,12 @@ use banyan_api::stream::StreamMessage;
 use banyan_node::core::ClientId;
 use banyan_overlay::frame;
 use banyan_sched::{JobId, NodeId};
+use banyan_store::PinId;
 use bytes::Bytes;
 
+pub use self::errands::{Errand, Findings, noise};
 use self::link::Link;
+use self::session::{Answer, Halt, Script, Step};
 use self::streams::Streams;
 use crate::agenda::{self, millis};
 use crate::machine::Machine;
@@ -25,6 +30,17 @@ use crate::{Invariant, Job, Node, Time};
 
 /// How often a client looks at its timers, and tries one more agent while it has none.
 const TICK: Duration = millis(250);
+
+/// Takes a response apart that must be of the given kind.
+macro_rules! unpack {
+    ($response:expr, $kind:ident) => {
+        match $response {
+            Response::$kind(content) => content,
+            other => panic!("{other:?} is not {}", stringify!($kind)),
+        }
+    };
+}
+pub(crate) use unpack;
 
 /// Names a command that has been begun.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -70,6 +86,9 @@ pub struct Command {
     pub job_id: Option<JobId>,
     /// The news that it has had.
     pub progress: Vec<Progress>,
+    /// What its errand has read, once that has succeeded.
+    pub findings: Findings,
+    /// For an errand, the latest.
     pub(crate) request: Request,
     pub(crate) job: Option<Job>,
     pub(crate) began: Time,
@@ -81,6 +100,19 @@ pub struct Command {
     streams: Option<Streams>,
     /// Stream messages that overtook the job's id.
     early: Vec<(NodeId, StreamMessage)>,
+    script: Option<Script>,
+    /// Until when its errand idles, with no call outstanding.
+    idles_until: Option<Time>,
+    /// The pins that its agent has been told of.
+    held: Vec<PinId>,
+}
+
+fn first_call(shared: &mut Shared, request: &Request) -> Call {
+    let first = match request {
+        Request::Change(_) => Request::Query(Query::Position),
+        request => request.clone(),
+    };
+    new_call(shared, Position::default(), first)
 }
 
 fn new_call(shared: &mut Shared, since: Position, request: Request) -> Call {
@@ -103,24 +135,38 @@ impl Command {
         shared
             .agenda
             .plan(now, agenda::Event::Client(id, Event::Tick));
-        let first = if let Request::Change(_) = request {
-            Request::Query(Query::Position)
-        } else {
-            request.clone()
-        };
+        let call = first_call(shared, &request);
         Self {
             outcome: None,
             job_id: None,
             progress: Vec::new(),
+            findings: Findings::default(),
             request,
             job,
             began: now,
             transcript: Transcript::default(),
             id,
             link: Link::new(now, id, sockets),
-            call: new_call(shared, Position::default(), first),
+            call,
             streams: None,
             early: Vec::new(),
+            script: None,
+            idles_until: None,
+            held: Vec::new(),
+        }
+    }
+
+    pub(crate) fn for_errand(
+        shared: &mut Shared,
+        id: Id,
+        sockets: Vec<Node>,
+        errand: Errand,
+    ) -> Self {
+        let command = Self::new(shared, id, sockets, Request::Query(Query::Position), None);
+        Self {
+            script: Some(Script::new(shared, errand)),
+            idles_until: Some(command.began),
+            ..command
         }
     }
 
@@ -143,13 +189,7 @@ impl Command {
     pub(crate) fn handle(&mut self, around: &mut Surroundings, event: Event) {
         match event {
             _ if self.outcome.is_some() => return,
-            Event::Tick if self.link.tick(around) => {
-                around.shared.agenda.plan(
-                    around.now() + TICK,
-                    agenda::Event::Client(self.id, Event::Tick),
-                );
-            }
-            Event::Tick => return self.end(around, Err(Failure::NoAgent)),
+            Event::Tick => self.tick(around),
             Event::Closed(connection) => self.link.handle_closed(around, connection),
             Event::Frame(connection, frame) if self.link.hear(around, connection) => {
                 self.handle_message(
@@ -171,12 +211,56 @@ impl Command {
     pub(crate) fn end(&mut self, around: &mut Surroundings, outcome: Result<Response, Failure>) {
         if self.outcome.is_none() {
             self.link.close(around);
-            (self.outcome, self.streams) = (Some(outcome), None);
+            (self.outcome, self.streams, self.script) = (Some(outcome), None, None);
             let verdict = around
                 .shared
                 .ledger
                 .end(around.shared.agenda.now(), self.id, self);
             around.shared.judge(verdict);
+        }
+    }
+
+    fn tick(&mut self, around: &mut Surroundings) {
+        if self.idles_until.take_if(|at| *at <= around.now()).is_some() {
+            self.link.wake(around.now());
+            self.resume(around, None);
+        }
+        if self.outcome.is_some() || (self.idles_until.is_none() && !self.link.tick(around)) {
+            return self.end(around, Err(Failure::NoAgent));
+        }
+        let tick = agenda::Event::Client(self.id, Event::Tick);
+        around.shared.agenda.plan(around.now() + TICK, tick);
+    }
+
+    /// Takes the errand's next step. Without one, the answer ends the command.
+    fn resume(&mut self, around: &mut Surroundings, answer: Option<Answer>) {
+        let Some(script) = &mut self.script else {
+            let (_, result) = answer.expect("only an errand idles");
+            return self.end(around, result.map_err(Failure::Error));
+        };
+        match script.resume(answer) {
+            Step::Call(request) => {
+                self.call = first_call(around.shared, &request);
+                self.request = request;
+                self.send_call(around);
+            }
+            Step::Pause(time) => self.idles_until = Some(around.now() + time),
+            Step::End(Ok(findings)) => {
+                self.findings = findings;
+                self.end(around, Ok(Response::Done));
+            }
+            Step::End(Err(Halt::Error(error))) => self.end(around, Err(Failure::Error(error))),
+            Step::End(Err(Halt::Violation(violation))) => around.shared.judge(Err(violation)),
+        }
+        self.send_pins(around);
+    }
+
+    fn send_pins(&mut self, around: &mut Surroundings) {
+        if let Some(held) = self.script.as_ref().map(Script::held)
+            && held != self.held
+        {
+            self.link.send(around, &ToAgent::Hold(held.clone()));
+            self.held = held;
         }
     }
 
@@ -191,7 +275,11 @@ impl Command {
                 if around.shared.renews_call_ids {
                     self.call = new_call(around.shared, self.call.since, self.call.request.clone());
                 }
-                self.send_call(around);
+                self.held.clear();
+                self.send_pins(around);
+                if self.idles_until.is_none() {
+                    self.send_call(around);
+                }
             }
             FromAgent::Refusal(why) => {
                 self.end(around, Err(Failure::Error(message::Error::refused(why))))
@@ -204,7 +292,7 @@ impl Command {
                 }
                 self.progress.push(progress);
             }
-            FromAgent::Reply(reply) if reply.id == self.call.id => {
+            FromAgent::Reply(reply) if reply.id == self.call.id && self.idles_until.is_none() => {
                 self.link.confirm(around);
                 self.handle_reply(around, reply);
             }
@@ -241,7 +329,10 @@ impl Command {
                 }
                 Request::Await(Await::Attach { job: id, serial: 0 })
             }
-            (result, ..) => return self.end(around, result.map_err(Failure::Error)),
+            (result, ..) => {
+                let agent = self.link.agent().expect("an agent has answered");
+                return self.resume(around, Some((agent, result)));
+            }
         };
         self.call = new_call(around.shared, position, next);
         self.send_call(around);

@@ -1,39 +1,24 @@
 //! What users do.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use banyan_api::message::{Await, Change, Page, Query, Request, Response};
-use banyan_api::view::{JobInfo, NodeInfo, ServiceInfo, TreeEdge};
+use banyan_api::kvs::Freshness;
+use banyan_api::message::{Await, Change, ErrorKind, Page, Query, Request, Response, Upkeep};
+use banyan_api::view::{JobInfo, NodeInfo, ServiceInfo, TreeEdge, Upkept};
 use banyan_sched::JobId;
-use banyan_store::{Op, Txn, Update};
 use bytes::Bytes;
 
 use super::Net;
-use crate::client::{Command, Failure, Id, Surroundings};
+use crate::client::{Command, Errand, Failure, Findings, Id, Surroundings, unpack};
 use crate::{Invariant, Job, Node, Verdict, secs};
 
 /// How long a command that is waited for may take.
 const COMMAND_DEADLINE: Duration = secs(600);
+/// How long writes may still be refused once the disks have room.
+const ROOM_DEADLINE: Duration = secs(4);
 /// How many agents a client is given when any will do.
 const SOCKETS: usize = 3;
-
-/// Takes a response apart that must be of the given kind.
-macro_rules! expect {
-    ($response:expr, $kind:ident) => {
-        match $response {
-            Response::$kind(content) => content,
-            other => panic!("{other:?} is not {}", stringify!($kind)),
-        }
-    };
-}
-
-/// The change that stores a value of at most one chunk.
-pub fn put(key: &str, value: impl Into<Bytes>) -> Change {
-    Change::Store(Update::Commit(Txn {
-        conditions: Vec::new(),
-        ops: vec![Op::Put(key.to_owned(), value.into())],
-    }))
-}
 
 impl Net {
     /// Begins a command whose client knows the sockets of these nodes.
@@ -57,6 +42,18 @@ impl Net {
             Request::Change(Change::Submit(submission)),
             Some(job),
         )
+    }
+
+    /// Begins a use of the store. Only an errand's reads and writes enter the checked history.
+    pub fn begin_errand(&mut self, sockets: &[Node], errand: Errand) -> Id {
+        let id = Id(self.commands.len());
+        self.note(format_args!(
+            "command {} through {sockets:?}: {errand:?}",
+            id.0
+        ));
+        let command = Command::for_errand(&mut self.shared, id, sockets.to_vec(), errand);
+        self.commands.push(command);
+        id
     }
 
     /// How far a command has come.
@@ -89,13 +86,18 @@ impl Net {
     /// Waits for a command that must succeed.
     pub fn finish(&mut self, id: Id) -> Verdict<Response> {
         self.outcome(id)?.map_err(|failure| {
-            Invariant::Recovery.broken(format!("command {} failed: {failure:?}", id.0))
+            let invariant = match &failure {
+                Failure::Error(error) if error.kind == ErrorKind::Gone => Invariant::WholeBlobs,
+                Failure::Error(error) if error.kind == ErrorKind::Behind => Invariant::WholeWatch,
+                _ => Invariant::Recovery,
+            };
+            invariant.broken(format!("command {} failed: {failure:?}", id.0))
         })
     }
 
     /// Waits for a foreground job's command, or one that awaits a job, and gives that job.
     pub fn finish_job(&mut self, id: Id) -> Verdict<JobInfo> {
-        Ok(expect!(self.finish(id)?, Ended)
+        Ok(unpack!(self.finish(id)?, Ended)
             .worst
             .expect("a job has ended"))
     }
@@ -111,9 +113,48 @@ impl Net {
         self.call(Request::Change(change)).map(drop)
     }
 
+    /// Runs an errand that must succeed, through any agent.
+    pub fn errand(&mut self, errand: Errand) -> Verdict<&Findings> {
+        let id = self.begin_errand(&self.any_sockets(), errand);
+        self.finish(id)?;
+        Ok(&self.command(id).findings)
+    }
+
     /// Stores a value.
-    pub fn put(&mut self, key: &str, value: &str) -> Verdict {
-        self.change(put(key, value.to_owned()))
+    pub fn put(&mut self, key: &str, value: impl Into<Bytes>) -> Verdict {
+        self.errand(Errand::put(key, value)).map(drop)
+    }
+
+    /// Waits until the leader has heard that the disks have room again, by trying to write.
+    pub fn await_room(&mut self) -> Verdict {
+        let deadline = self.now() + ROOM_DEADLINE;
+        loop {
+            let probe = self.begin_errand(&self.any_sockets(), Errand::put("probe", ""));
+            let outcome = self.outcome(probe)?;
+            let is_full = matches!(outcome, Err(Failure::Error(it)) if it.kind == ErrorKind::Disk);
+            if !is_full || self.now() >= deadline {
+                return self.finish(probe).map(drop);
+            }
+            self.run_for(ROOM_DEADLINE / 20)?;
+        }
+    }
+
+    /// Reads the latest value.
+    pub fn get(&mut self, key: &str) -> Verdict<Option<Bytes>> {
+        let findings = self.errand(Errand::Get(key.to_owned(), Freshness::Latest))?;
+        Ok(findings.values.get(key).cloned())
+    }
+
+    /// Reads all values.
+    pub fn dump(&mut self) -> Verdict<BTreeMap<String, Bytes>> {
+        let pause = Duration::ZERO;
+        Ok(self.errand(Errand::Dump { pause })?.values.clone())
+    }
+
+    /// Has every holder of the log collect or check its blobs.
+    pub fn upkeep(&mut self, kind: Upkeep) -> Verdict<Vec<Upkept>> {
+        let response = self.call(Request::Await(Await::Upkeep(kind)))?;
+        Ok(unpack!(response, Upkept))
     }
 
     /// Queues a background job.
@@ -149,7 +190,7 @@ impl Net {
                 all,
                 from,
             },
-            |response| expect!(response, Jobs),
+            |response| unpack!(response, Jobs),
         )
     }
 
@@ -157,7 +198,7 @@ impl Net {
     pub fn nodes(&mut self) -> Verdict<Vec<NodeInfo>> {
         self.list(
             |from| Query::Nodes { from },
-            |response| expect!(response, Nodes),
+            |response| unpack!(response, Nodes),
         )
     }
 
@@ -165,13 +206,13 @@ impl Net {
     pub fn tree(&mut self) -> Verdict<Vec<TreeEdge>> {
         self.list(
             |from| Query::Tree { from },
-            |response| expect!(response, Tree),
+            |response| unpack!(response, Tree),
         )
     }
 
     /// Lists the services.
     pub fn services(&mut self) -> Verdict<Vec<ServiceInfo>> {
-        Ok(expect!(
+        Ok(unpack!(
             self.call(Request::Query(Query::Services))?,
             Services
         ))
@@ -192,7 +233,7 @@ impl Net {
     }
 
     /// The last agents, as those are likely to be furthest from the root.
-    fn any_sockets(&self) -> Vec<Node> {
+    pub(crate) fn any_sockets(&self) -> Vec<Node> {
         self.running()
             .rev()
             .filter(|&node| !self.machines[node].is_frozen())

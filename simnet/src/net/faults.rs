@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use banyan_node::core::Input;
+use banyan_store::Hash;
+use bytes::Bytes;
 
 use super::Net;
 use crate::machine::{Load, Role};
@@ -80,6 +82,27 @@ impl Net {
             .set_health(&mut self.shared.agenda, health);
     }
 
+    /// Flips a bit of a blob that is on the machine's disk.
+    pub fn damage_blob(&mut self, node: Node, hash: Hash) {
+        self.note(format_args!("the blob {hash} is damaged on n{node}"));
+        let mut bytes = Vec::from(self.take_blob(node, hash));
+        bytes[0] ^= 1;
+        let shelf = &mut self.machines[node].disk.shelf;
+        shelf.blobs.insert(hash, bytes.into());
+    }
+
+    /// Deletes a blob that is on the machine's disk.
+    pub fn delete_blob(&mut self, node: Node, hash: Hash) {
+        self.note(format_args!("the blob {hash} is deleted on n{node}"));
+        self.take_blob(node, hash);
+    }
+
+    fn take_blob(&mut self, node: Node, hash: Hash) -> Bytes {
+        self.shared.ledger.has_damaged_blobs = true;
+        let blobs = &mut self.machines[node].disk.shelf.blobs;
+        blobs.remove(&hash).expect("the blob is on the disk")
+    }
+
     /// Sets the machine's wall clock ahead of the true time, or behind it.
     pub fn set_clock_offset(&mut self, node: Node, seconds: i64) {
         self.note(format_args!("the clock of n{node} is off by {seconds} s"));
@@ -141,6 +164,11 @@ impl Net {
         self.machines
             .iter_mut()
             .for_each(|machine| machine.disk.shelf.stop_syncing());
+    }
+
+    /// Breaks reads: a client that wants the latest value takes what its agent has cached.
+    pub fn sabotage_reads(&mut self) {
+        self.shared.reads_only_caches = true;
     }
 
     /// Breaks the check for duplicates: a client that repeats a call gives it a new id.

@@ -12,7 +12,6 @@ use banyan_overlay::PageCache;
 use banyan_overlay::net::Address;
 use bstr::BString;
 
-pub use self::commands::put;
 use crate::agenda::{Agenda, Event, millis};
 use crate::check::{Ledger, Watch};
 use crate::client::{Command, Surroundings};
@@ -24,6 +23,8 @@ use crate::{Invariant, Node, Time, Verdict, Violation, name_of};
 /// A condition that is awaited is looked at this often at first, and then ever less often.
 const MIN_POLL_INTERVAL: Duration = millis(2);
 const MAX_POLL_INTERVAL: Duration = millis(100);
+/// A line of the log is cut here, as a command may carry a large value.
+const MAX_NOTE_CHARS: usize = 600;
 
 /// What a simulated cluster is made of.
 #[derive(Clone, Debug)]
@@ -77,6 +78,8 @@ pub(crate) struct Shared {
     pub rng: fastrand::Rng,
     /// Whether clients wrongly repeat a call under a new id.
     pub renews_call_ids: bool,
+    /// Whether clients wrongly take a cached value for the latest.
+    pub reads_only_caches: bool,
     violation: Option<Violation>,
 }
 
@@ -115,6 +118,7 @@ impl Net {
             origin: Instant::now(),
             rng,
             renews_call_ids: false,
+            reads_only_caches: false,
             violation: None,
         };
         let mut net = Self {
@@ -264,6 +268,10 @@ impl Net {
     }
 
     fn note(&self, what: std::fmt::Arguments) {
-        tracing::info!("{:.6} {what}", self.now().as_secs_f64());
+        tracing::info!(
+            "{:.6} {:.MAX_NOTE_CHARS$}",
+            self.now().as_secs_f64(),
+            what.to_string()
+        );
     }
 }

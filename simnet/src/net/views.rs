@@ -1,8 +1,11 @@
 //! Looking at the cluster from outside, which takes no time and disturbs nothing.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use banyan_node::core::Inspection;
+use banyan_store::Hash;
+use bytes::Bytes;
 
 use super::Net;
 use crate::check::parent_of;
@@ -111,6 +114,16 @@ impl Net {
     /// The connections that the machine's agent has, or is making.
     pub fn connection_count(&self, node: Node) -> usize {
         self.shared.network.connection_count(node)
+    }
+
+    /// The highest revision of the store that a client has been told of.
+    pub fn revision(&self) -> u64 {
+        self.shared.ledger.history.borrow().revision()
+    }
+
+    /// The blobs on the machine's disk.
+    pub fn blobs(&self, node: Node) -> &BTreeMap<Hash, Bytes> {
+        &self.machines[node].disk.shelf.blobs
     }
 
     /// Whether the machine's disk has a copy of the log.

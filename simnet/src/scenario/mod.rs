@@ -2,6 +2,7 @@
 
 mod boot;
 mod chaos;
+mod errands;
 mod storm;
 mod workload;
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use banyan_store::Hash;
 use fastrand::Rng;
 
 use crate::agenda::up_to;
@@ -33,13 +34,15 @@ pub(super) struct Storm {
     doomed: Option<(Node, bool)>,
     lost_logs: u32,
     has_lost_founder: bool,
+    /// The one node whose blobs may be damaged. It counts as a lost log.
+    rotting: Option<Node>,
     terminated: BTreeSet<Node>,
     faults: usize,
 }
 
 type Fault = fn(&mut Storm, &mut Net, Node);
 
-const FAULTS: [Fault; 17] = [
+const FAULTS: [Fault; 18] = [
     Storm::crash,
     Storm::kill_agent,
     Storm::terminate_agent,
@@ -48,6 +51,7 @@ const FAULTS: [Fault; 17] = [
     Storm::freeze_keeper,
     Storm::starve,
     Storm::spoil_disk,
+    Storm::spoil_blobs,
     Storm::lose_disk,
     Storm::lose_for_good,
     Storm::change_port,
@@ -75,6 +79,7 @@ impl Storm {
             doomed,
             lost_logs: 0,
             has_lost_founder: false,
+            rotting: None,
             terminated,
             faults: 0,
         }
@@ -192,15 +197,31 @@ impl Storm {
 
     fn spoil_disk(&mut self, net: &mut Net, node: Node) {
         let slow = DiskHealth::Slow(up_to(&mut self.rng, secs(3)));
-        net.set_disk(
-            node,
-            if self.rng.bool() {
-                slow
-            } else {
-                DiskHealth::Full
-            },
-        );
-        self.later(net, Mending::Disk(node));
+        let health = [slow, DiskHealth::NearlyFull, DiskHealth::Full][self.rng.usize(..3)];
+        let chance = if self.rng.u8(..4) == 0 { 0.7 } else { 0.0 };
+        for node in self.group(node, chance) {
+            net.set_disk(node, health);
+            self.later(net, Mending::Disk(node));
+        }
+    }
+
+    /// Damages or deletes some of the blobs of which another voter has a copy.
+    fn spoil_blobs(&mut self, net: &mut Net, node: Node) {
+        let node = self.rotting.unwrap_or(node);
+        let others = Vec::from_iter(net.voters().into_iter().filter(|&voter| voter != node));
+        let has_copy = |hash: &Hash| others.iter().any(|&it| net.blobs(it).contains_key(hash));
+        let spare = Vec::from_iter(net.blobs(node).keys().copied().filter(has_copy));
+        if spare.is_empty() || (self.rotting.is_none() && !self.may_lose(net, node)) {
+            return;
+        }
+        self.rotting = Some(node);
+        for hash in spare {
+            match self.rng.u8(..4) {
+                0 => net.damage_blob(node, hash),
+                1 => net.delete_blob(node, hash),
+                _ => {}
+            }
+        }
     }
 
     fn lose_disk(&mut self, net: &mut Net, node: Node) {

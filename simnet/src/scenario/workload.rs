@@ -6,10 +6,10 @@ use banyan_api::message::{Await, Change, Query, Request};
 use banyan_sched::{JobKind, JobName};
 use fastrand::Rng;
 
+use super::errands::Errands;
 use crate::agenda::up_to;
-use crate::{Id, Job, Net, Node, Program, Verdict, millis, name_of, put, secs};
+use crate::{Id, Job, Net, Node, Program, Verdict, millis, name_of, secs};
 
-const KEYS: [&str; 3] = ["a", "b", "c"];
 const SIGUSR1: u8 = 10;
 
 pub(super) struct Workload {
@@ -18,11 +18,13 @@ pub(super) struct Workload {
     survivors: Vec<Node>,
     submissions: Vec<Id>,
     drains: Vec<Id>,
+    errands: Errands,
 }
 
 impl Workload {
-    pub fn new(survivors: Vec<Node>, rng: Rng) -> Self {
+    pub fn new(survivors: Vec<Node>, mut rng: Rng) -> Self {
         Self {
+            errands: Errands::new(rng.fork()),
             rng,
             survivors,
             submissions: Vec::new(),
@@ -44,6 +46,11 @@ impl Workload {
                 .choice(&self.submissions)
                 .into_iter()
                 .for_each(|&id| net.kill_command(id)),
+            11..22 => {
+                for _ in 0..self.rng.u8(1..=3) {
+                    self.errands.act(net, sockets.clone());
+                }
+            }
             _ => {
                 let request = self.draw_request(net);
                 let is_drain = matches!(
@@ -56,22 +63,22 @@ impl Workload {
         }
     }
 
-    /// Waits for the drains that are under way, so that they can be undone.
-    pub fn finish_changes(&self, net: &mut Net) -> Verdict {
+    /// Waits for the drains that are under way, so that they can be undone, and for the errands.
+    pub fn finish_changes(&mut self, net: &mut Net) -> Verdict {
+        self.errands.finish(net)?;
         self.drains
             .iter()
             .try_for_each(|&id| net.outcome(id).map(drop))
     }
 
     fn draw_request(&mut self, net: &Net) -> Request {
-        let key = KEYS[self.rng.usize(..KEYS.len())].to_owned();
         let hosts = name_of(self.survivors[self.rng.usize(..self.survivors.len())]);
         let job = self
             .rng
             .choice(&self.submissions)
             .and_then(|&id| net.command(id).job_id)
             .map(JobName::from);
-        match (self.rng.u8(..24), job) {
+        match (self.rng.u8(..11), job) {
             (0, Some(job)) => Request::Change(Change::Cancel(vec![job])),
             (1, Some(job)) => Request::Change(Change::Signal {
                 jobs: vec![job],
@@ -103,10 +110,8 @@ impl Workload {
                 all: true,
                 from: 0,
             }),
-            (10, _) if self.rng.bool() => Request::Ping(hosts),
-            (10, _) => Request::Query(Query::Tree { from: 0 }),
-            (11..17, _) => Request::Query(Query::Get(key)),
-            _ => Request::Change(put(&key, net.commands.len().to_string())),
+            _ if self.rng.bool() => Request::Ping(hosts),
+            _ => Request::Query(Query::Tree { from: 0 }),
         }
     }
 

@@ -2,9 +2,11 @@
 
 use banyan_api::message::{Await, Change, ErrorKind, Request, Response};
 use banyan_sched::JobState;
-use banyan_simnet::{Config, DiskHealth, Failure, Job, Net, Program, Verdict, name_of, secs};
+use banyan_simnet::{
+    Config, DiskHealth, Errand, Failure, Job, Net, Program, Verdict, name_of, secs,
+};
 
-use crate::{follower, put, workers};
+use crate::{error_of, follower, lose_power, workers};
 
 fn move_service(net: &mut Net, service: &str, node: usize) -> Verdict {
     net.call(Request::Await(Await::MoveService {
@@ -82,8 +84,7 @@ fn a_voter_with_an_empty_disk_returns_as_a_new_member() -> Verdict {
 fn nothing_is_lost_when_everything_loses_power() -> Verdict {
     let mut net = Net::booted(8, 2)?;
     leave_things_to_lose(&mut net)?;
-    net.all().for_each(|node| net.crash(node));
-    net.all().for_each(|node| net.start(node));
+    lose_power(&mut net);
     net.audit()
 }
 
@@ -146,12 +147,11 @@ fn writes_resume_when_full_disks_have_room_again() -> Verdict {
     let mut net = Net::booted(3, 2)?;
     net.all()
         .for_each(|node| net.set_disk(node, DiskHealth::Full));
-    let write = net.begin(&[0], put("k", "v"));
-    assert!(
-        matches!(net.outcome(write)?, Err(Failure::Error(error)) if error.kind == ErrorKind::Unavailable)
-    );
+    let write = net.begin_errand(&[0], Errand::put("k", "v"));
+    assert_eq!(error_of(&mut net, write)?.kind, ErrorKind::Disk);
     net.all()
         .for_each(|node| net.set_disk(node, DiskHealth::Sound));
+    net.await_room()?;
     net.put("k", "w")?;
     net.audit()
 }
@@ -177,7 +177,7 @@ fn services_move_to_any_node_and_lose_no_request() -> Verdict {
     let mut net = Net::booted(8, 2)?;
     for (service, node) in [("sched", workers(&net)[0]), ("kvs", workers(&net)[1])] {
         let commands = [
-            net.begin(&[7], put("k", "v")),
+            net.begin_errand(&[7], Errand::put("k", "v")),
             net.begin_job(&[6], Job::default().in_foreground()),
         ];
         move_service(&mut net, service, node)?;
@@ -208,7 +208,7 @@ fn without_a_quorum_tasks_run_on_and_clients_say_why_they_wait() -> Verdict {
     let job = net.submit(Job::of(Program::lasting(secs(90), 10)).on(&[worker]))?;
     net.run_for(secs(1))?;
     voters[..2].iter().for_each(|&voter| net.crash(voter));
-    let write = net.begin(&[worker], put("k", "v"));
+    let write = net.begin_errand(&[worker], Errand::put("k", "v"));
     assert!(
         matches!(net.outcome(write)?, Err(Failure::Error(error)) if error.kind == ErrorKind::Unavailable)
     );

@@ -6,13 +6,24 @@ mod jobs;
 mod membership;
 mod sabotage;
 mod scenarios;
+mod store;
 mod tree;
 
-use banyan_api::message::Request;
-use banyan_simnet::{Net, Node};
+use banyan_api::message::Error;
+use banyan_simnet::{Failure, Id, Net, Node, Verdict};
 
-fn put(key: &str, value: &'static str) -> Request {
-    Request::Change(banyan_simnet::put(key, value))
+/// Waits for a command that the instance must answer with an error.
+fn error_of(net: &mut Net, command: Id) -> Verdict<Error> {
+    match net.outcome(command)? {
+        Err(Failure::Error(error)) => Ok(error),
+        outcome => panic!("{outcome:?} is no error of the instance"),
+    }
+}
+
+/// Every machine crashes and starts again.
+fn lose_power(net: &mut Net) {
+    net.all().for_each(|node| net.crash(node));
+    net.all().for_each(|node| net.start(node));
 }
 
 /// The nodes without a vote, in order.

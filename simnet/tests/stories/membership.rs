@@ -3,10 +3,10 @@
 use banyan_api::message::{Await, Change, Progress, Request};
 use banyan_sched::JobState;
 use banyan_simnet::{
-    Config, DiskHealth, Job, Net, Program, Verdict, Weather, millis, name_of, secs,
+    Config, DiskHealth, Errand, Job, Net, Program, Verdict, Weather, millis, name_of, secs,
 };
 
-use crate::{deepest_branch, put, workers};
+use crate::{deepest_branch, workers};
 
 fn all_see_down(net: &Net, dead: usize) -> bool {
     net.running().all(|node| !net.sees_up(node, dead))
@@ -100,7 +100,7 @@ fn all_are_up_within_five_seconds_of_a_long_partition() -> Verdict {
     net.partition(&minority);
     let writes: Vec<_> = minority
         .iter()
-        .map(|&node| net.begin(&[node], put("k", "v")))
+        .map(|&node| net.begin_errand(&[node], Errand::put("k", "v")))
         .collect();
     net.run_for(secs(20))?;
     assert!(

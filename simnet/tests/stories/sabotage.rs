@@ -1,9 +1,10 @@
 //! The checks can fail. Each story passes as it is, and is caught once a mechanism is broken.
 
-use banyan_simnet::{Invariant, Job, Net, Verdict, millis};
+use banyan_api::kvs::Freshness;
+use banyan_simnet::{Errand, Invariant, Job, Net, Program, Verdict, millis};
 use bstr::ByteSlice;
 
-use crate::{deepest_branch, workers};
+use crate::{deepest_branch, lose_power, workers};
 
 #[track_caller]
 fn assert_caught(invariant: Invariant, sabotage: fn(&mut Net), story: fn(Net) -> Verdict) {
@@ -32,8 +33,41 @@ fn broken_reparenting_is_caught() {
 fn a_disk_that_does_not_sync_is_caught() {
     assert_caught(Invariant::NothingLost, Net::sabotage_syncs, |mut net| {
         net.put("k", "v")?;
-        net.all().for_each(|node| net.crash(node));
-        net.all().for_each(|node| net.start(node));
+        lose_power(&mut net);
+        net.audit()
+    });
+}
+
+#[test]
+fn a_shelf_that_does_not_sync_is_caught() {
+    assert_caught(
+        Invariant::WholeBlobs,
+        Net::sabotage_blob_syncs,
+        |mut net| {
+            // Without keys there is no index, whose loss would stop the council at once.
+            net.submit(Job::of(Program::lasting(millis(100), 10)))?;
+            net.audit()?;
+            lose_power(&mut net);
+            net.audit()
+        },
+    );
+}
+
+#[test]
+fn a_stale_read_is_caught() {
+    assert_caught(Invariant::NothingLost, Net::sabotage_reads, |mut net| {
+        let [reader, writer, ..] = workers(&net)[..] else {
+            panic!("too few workers")
+        };
+        let get = Errand::Get("k".into(), Freshness::Latest);
+        for (node, errand) in [
+            (reader, get.clone()),
+            (writer, Errand::put("k", "v")),
+            (reader, get),
+        ] {
+            let command = net.begin_errand(&[node], errand);
+            net.finish(command)?;
+        }
         net.audit()
     });
 }

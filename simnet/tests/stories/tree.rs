@@ -1,9 +1,9 @@
 //! Losing nodes of the tree.
 
 use banyan_api::message::Request;
-use banyan_simnet::{Config, Net, Verdict, millis, name_of, secs};
+use banyan_simnet::{Config, Errand, Net, Verdict, millis, name_of, secs};
 
-use crate::{deepest_branch, put, workers};
+use crate::{deepest_branch, workers};
 
 #[test]
 fn requests_succeed_within_a_second_of_losing_parent_and_grandparent() -> Verdict {
@@ -11,7 +11,7 @@ fn requests_succeed_within_a_second_of_losing_parent_and_grandparent() -> Verdic
     let branch = deepest_branch(&net);
     net.crash(branch[1]);
     net.crash(branch[2]);
-    let write = net.begin(&branch[..1], put("k", "v"));
+    let write = net.begin_errand(&branch[..1], Errand::put("k", "v"));
     net.run_for(secs(1))?;
     assert!(matches!(net.command(write).outcome, Some(Ok(_))));
 
@@ -93,7 +93,7 @@ fn a_node_that_reaches_only_one_late_joiner_still_attaches() -> Verdict {
         net.parent(hermit) == Some(leaf)
     })?;
     net.run_for(millis(100))?;
-    let write = net.begin(&[hermit], put("k", "v"));
+    let write = net.begin_errand(&[hermit], Errand::put("k", "v"));
     net.finish(write)?;
     net.heal();
     net.audit()
