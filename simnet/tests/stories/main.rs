@@ -34,12 +34,14 @@ fn workers(net: &Net) -> Vec<Node> {
         .collect()
 }
 
-/// A voter that does not lead.
+/// The voters that do not lead, in order.
+fn followers(net: &Net) -> Vec<Node> {
+    let voters = net.voters().into_iter();
+    voters.filter(|&voter| voter != net.root()).collect()
+}
+
 fn follower(net: &Net) -> Node {
-    net.voters()
-        .into_iter()
-        .find(|&voter| voter != net.root())
-        .unwrap()
+    followers(net)[0]
 }
 
 /// A node as far from the root as any, and its ancestors, nearest first.

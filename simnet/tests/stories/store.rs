@@ -16,7 +16,7 @@ use banyan_store::{CHUNK_BYTES, Hash, MAX_KEY_BYTES, Op, Scope, Txn, Value};
 use bstr::ByteSlice;
 use bytes::Bytes;
 
-use crate::{error_of, follower, lose_power, workers};
+use crate::{error_of, follower, followers, lose_power, workers};
 
 const LARGE: usize = 3 * CHUNK_BYTES + 1;
 
@@ -32,6 +32,20 @@ fn fill(net: &mut Net, seed: u64) -> Verdict<BTreeMap<String, Bytes>> {
 /// Leaves every write in the blobs alone, as a checkpoint takes the place of its entry.
 fn collect(net: &mut Net) -> Verdict {
     net.upkeep(Upkeep::Collect).map(drop)
+}
+
+/// An instance whose key "k" has its value in one blob, which is on the shelves and in no cache.
+fn with_a_shelved_value(nodes: usize) -> Verdict<(Net, Hash)> {
+    let (mut net, value) = (Net::booted(nodes, 2)?, noise(0, 1000));
+    net.put("k", value.clone())?;
+    collect(&mut net)?;
+    lose_power(&mut net);
+    net.settle()?;
+    Ok((net, Hash::of(&value)))
+}
+
+fn begin_get(net: &mut Net, node: Node, key: &str) -> Id {
+    net.begin_errand(&[node], Errand::Get(key.into(), Freshness::Latest))
 }
 
 fn first_chunk(value: &Bytes) -> Hash {
@@ -200,29 +214,83 @@ fn a_watch_that_falls_behind_is_told_so() -> Verdict {
 }
 
 #[test]
-fn a_damaged_value_is_never_served_and_is_fetched_again() -> Verdict {
-    let mut net = Net::booted(5, 2)?;
-    let values = fill(&mut net, 0)?;
-    let chunk = first_chunk(&values["k2"]);
-    collect(&mut net)?;
-    lose_power(&mut net);
-    net.settle()?;
-    let (root, idle) = (net.root(), follower(&net));
-    net.damage_blob(idle, chunk);
-    let reports = net.upkeep(Upkeep::Check)?;
-    for report in reports {
-        let is_damaged = report.node == name_of(idle);
-        assert_eq!(report.damaged.hashes.contains(&chunk), is_damaged);
+fn a_check_names_a_damaged_blob_and_fetches_it_again() -> Verdict {
+    let (mut net, blob) = with_a_shelved_value(5)?;
+    let damaged = follower(&net);
+    net.damage_blob(damaged, blob);
+    for report in net.upkeep(Upkeep::Check)? {
+        let is_damaged = report.node == name_of(damaged);
+        assert_eq!(report.damaged.hashes.contains(&blob), is_damaged);
         assert_eq!(report.fetched, u64::from(is_damaged));
     }
-    let small = Hash::of(&values["k1"]);
-    net.damage_blob(root, small);
-    let read = net.begin_errand(&[root], Errand::Get("k1".into(), Freshness::Latest));
-    net.finish(read)?;
-    assert!(net.command(read).findings.values["k1"] == values["k1"]);
-    collect(&mut net)?;
-    assert!(net.blobs(root)[&small] == values["k1"]);
+    assert_eq!(Hash::of(&net.blobs(damaged)[&blob]), blob);
     net.audit()
+}
+
+#[test]
+fn a_read_gets_a_damaged_blob_from_another_voter_and_mends_it() -> Verdict {
+    let (mut net, blob) = with_a_shelved_value(5)?;
+    let root = net.root();
+    net.damage_blob(root, blob);
+    let read = begin_get(&mut net, root, "k");
+    net.finish(read)?;
+    collect(&mut net)?;
+    assert_eq!(Hash::of(&net.blobs(root)[&blob]), blob);
+    net.audit()
+}
+
+#[test]
+fn a_blob_is_not_gone_while_the_voter_that_has_it_is_only_slow() -> Verdict {
+    let (mut net, blob) = with_a_shelved_value(3)?;
+    let (root, slow) = (net.root(), follower(&net));
+    (net.all().filter(|&it| it != slow)).for_each(|node| net.delete_blob(node, blob));
+    net.set_frozen(slow, true);
+    let read = net.begin(&[root], Request::Read(Read::Blob(blob)));
+    net.run_for(millis(2600))?;
+    net.set_frozen(slow, false);
+    net.finish(read)?;
+    net.audit()
+}
+
+#[test]
+fn a_blob_is_found_while_the_council_replaces_a_voter() -> Verdict {
+    for (dead, delay) in [(0, 1500), (0, 2500), (1, 1500), (1, 2500)] {
+        let (mut net, blob) = with_a_shelved_value(4)?;
+        let root = net.root();
+        net.delete_blob(root, blob);
+        net.crash(followers(&net)[dead]);
+        net.run_for(millis(delay))?;
+        let read = net.begin(&[root], Request::Read(Read::Blob(blob)));
+        net.finish(read)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_new_voter_gets_a_blob_that_the_leader_lacks_before_it_votes() -> Verdict {
+    for dead in 0..2 {
+        let (mut net, blob) = with_a_shelved_value(4)?;
+        let heir = workers(&net)[0];
+        // The first checkpoint after a start brings a collection, which would mend the leader.
+        collect(&mut net)?;
+        net.delete_blob(net.root(), blob);
+        net.crash(followers(&net)[dead]);
+        net.run_until(secs(10), "it votes", |net| net.voters().contains(&heir))?;
+        assert!(net.blobs(heir).contains_key(&blob));
+        net.audit()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_blob_that_no_voter_has_is_reported_gone_though_one_voter_is_down() -> Verdict {
+    let (mut net, blob) = with_a_shelved_value(3)?;
+    net.all().for_each(|node| net.delete_blob(node, blob));
+    net.crash(follower(&net));
+    let root = net.root();
+    let read = begin_get(&mut net, root, "k");
+    assert_eq!(error_of(&mut net, read)?.kind, ErrorKind::Gone);
+    Ok(())
 }
 
 #[test]
@@ -249,7 +317,7 @@ fn a_sole_voter_with_a_damaged_index_serves_the_other_keys_only_after_a_recovery
         .unwrap();
     net.damage_blob(0, leaf);
     lose_power(&mut net);
-    let read = net.begin_errand(&[0], Errand::Get("k100".into(), Freshness::Latest));
+    let read = begin_get(&mut net, 0, "k100");
     assert_eq!(error_of(&mut net, read)?.kind, ErrorKind::Unavailable);
     let recover = net.begin(&[0], Request::Recover { force: true });
     assert!(matches!(net.finish(recover)?, Response::Recovery(it) if it.lost_index_nodes == 1));
@@ -341,8 +409,7 @@ fn a_value_that_all_nodes_read_leaves_the_root_once_for_each_child() -> Verdict 
     let mut net = Net::booted(40, 3)?;
     let (root, value) = (net.root(), noise(0, LARGE));
     net.put("k", value.clone())?;
-    let get = Errand::Get("k".into(), Freshness::Latest);
-    let reads = Vec::from_iter(net.all().map(|it| net.begin_errand(&[it], get.clone())));
+    let reads = Vec::from_iter(net.all().map(|it| begin_get(&mut net, it, "k")));
     for read in reads {
         net.finish(read)?;
         assert!(net.command(read).findings.values["k"] == value);

@@ -68,6 +68,11 @@ impl Custody {
             .chain(self.upkeep.mending())
     }
 
+    /// The state of a leader's snapshot, while its blobs are being fetched.
+    pub fn offered_state(&self) -> Option<&State> {
+        self.offered.as_ref().map(|(_, loading)| loading.state())
+    }
+
     /// How many nodes of the index could not be read, or `None` while that is not known.
     pub fn lost_index_nodes(&self) -> Option<u64> {
         let own = self.own.as_ref();

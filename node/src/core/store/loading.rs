@@ -56,6 +56,10 @@ impl Loading {
         }
     }
 
+    pub fn state(&self) -> &State {
+        &self.state
+    }
+
     pub fn missing(&self) -> Option<&[Hash]> {
         self.missing.as_deref()
     }

@@ -7,6 +7,7 @@ mod mending;
 mod reads;
 mod upkeep;
 
+use banyan_kvs::MemberId;
 use banyan_overlay::Contact;
 use banyan_store::archive::{Health, Report, Task};
 use banyan_store::faults::{self, Judge, Sources};
@@ -20,6 +21,7 @@ use super::book::AddressBook;
 use super::log::{LogCopy, contact_of};
 use super::{Core, Now};
 use crate::protocol::Direct;
+use crate::state::State;
 
 /// How the two files of a holder are doing.
 #[derive(Default)]
@@ -34,20 +36,33 @@ impl Disks {
     }
 }
 
+fn is_up(state: &State, member: MemberId) -> bool {
+    let seat = state.council.seats().get(&member);
+    let rank = seat.and_then(|seat| state.nodes.of_peer(seat.peer?));
+    rank.is_some_and(|rank| state.nodes.up().contains(rank))
+}
+
 fn sources(parent: Option<Contact>, log: Option<&LogCopy>, book: &AddressBook) -> Sources<Contact> {
     let (mut holders, mut judge) = (Vec::new(), Judge::Nobody);
     if let Some(log) = log {
         let (own, leader) = (log.replica.id(), log.replica.leader());
-        let contact = |member| contact_of(member, &log.state, book);
-        let seats = log.state.council.seats();
-        let others = seats.keys().filter(|&&it| it != own && Some(it) != leader);
+        // A new holder knows of the others only from the snapshot that it is offered.
+        let offered = log.custody.offered_state();
+        let state = offered.unwrap_or(&log.state);
+        let contact = |member| contact_of(member, state, book);
+        let seats = state.council.seats();
+        // Only a state that is up to date tells who is not worth waiting for.
+        let is_current = log.root.is_some() || offered.is_some();
+        let may_answer = |it| !is_current || is_up(state, it) || log.replica.is_caught_up(it);
+        let others = seats.keys().copied();
+        let others = others.filter(|&it| it != own && Some(it) != leader && may_answer(it));
         holders.extend(leader.filter(|&it| it != own).and_then(contact));
         if log.root.is_some() || seats.keys().eq([&own]) {
             judge = Judge::Itself;
         } else if !holders.is_empty() {
             judge = Judge::Leader;
         }
-        holders.extend(others.filter_map(|&member| contact(member)));
+        holders.extend(others.filter_map(contact));
     }
     Sources {
         parent,
