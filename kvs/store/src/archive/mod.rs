@@ -249,8 +249,13 @@ impl Archive {
         checkpoint: Option<&dyn Image>,
     ) -> io::Result<Outcome> {
         self.seal_all(shelf, image.store());
+        self.stock.read_error = None;
         let needed = self.reach(shelf, image);
         let spared = checkpoint.map(|checkpoint| self.reach(shelf, checkpoint));
+        // A failure may pass, and would make all below that blob look like garbage.
+        if let (Some(error), Some(_)) = (self.stock.read_error.take(), &spared) {
+            return Err(error);
+        }
         let stocked = self.stock.list(shelf)?;
         let (mut kept, mut removed, mut garbage) = (Tally::default(), Tally::default(), Vec::new());
         for (&hash, &bytes) in &stocked {

@@ -42,6 +42,8 @@ pub(super) struct Stock {
     /// What has gone to the shelf since the last collection.
     pub shelved_bytes: u64,
     pub health: Health,
+    /// Why the latest read that failed did so.
+    pub read_error: Option<io::Error>,
 }
 
 impl Stock {
@@ -71,6 +73,7 @@ impl Stock {
             ),
             Err(cause) => {
                 error!("cannot read the blob {hash} on this node: {cause}; fetching it again");
+                self.read_error = Some(cause);
                 Reading::Damaged
             }
         }

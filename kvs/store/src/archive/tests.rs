@@ -186,6 +186,42 @@ fn a_value_whose_bytes_are_an_index_node_hides_nothing_below_that_node() {
 }
 
 #[test]
+fn nothing_is_collected_while_reads_fail() {
+    struct Unreadable(BTreeMap<Hash, Bytes>);
+    impl Shelf for Unreadable {
+        fn get(&mut self, _: Hash) -> io::Result<Option<Bytes>> {
+            Err(io::Error::other("too many open files"))
+        }
+        fn put(&mut self, blobs: &[&Blob]) -> io::Result<()> {
+            self.0.put(blobs)
+        }
+        fn remove(&mut self, hashes: &[Hash]) -> io::Result<()> {
+            Shelf::remove(&mut self.0, hashes)
+        }
+        fn list(&mut self) -> io::Result<BTreeMap<Hash, u64>> {
+            self.0.list()
+        }
+        fn is_nearly_full(&mut self) -> bool {
+            false
+        }
+    }
+    let mut holder = Holder::default();
+    holder.put_large("k", 1);
+    holder.save();
+    let (checkpoint, mut shelf) = (Arc::new(holder.store), Unreadable(holder.shelf.clone()));
+    let present = checkpoint.clone();
+    let collect = Chore::Collect {
+        checkpoint,
+        present,
+    };
+    let reports = holder
+        .archive
+        .perform(&mut shelf, Task::Chore(Ticket(1), collect));
+    assert!(matches!(reports[..], [Report::Done(_, Err(_))]));
+    assert_eq!(shelf.0, holder.shelf);
+}
+
+#[test]
 fn a_damaged_blob_is_never_read_and_then_counts_as_missing() {
     let mut holder = Holder::default();
     let list = holder.put_large("k", 1);

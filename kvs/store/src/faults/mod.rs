@@ -275,7 +275,7 @@ impl<P: Copy + PartialEq> Faults<P> {
         if want.stage == Stage::Asked(from, true) {
             self.resolve(hash, None);
         } else if want.stage == Stage::Asked(from, false) {
-            want.first_lacks |= want.asked_holders == 1;
+            want.lacking.push(from);
             self.requeue(hash);
         }
     }

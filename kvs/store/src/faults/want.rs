@@ -16,7 +16,7 @@ pub struct Sources<P> {
 /// See [`Sources::judge`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Judge {
-    /// Its own, as it leads or is the only holder.
+    /// Its own, as it leads or is the only holder, once all the holders have said that they lack it.
     Itself,
     /// That of the first of the holders, which leads.
     Leader,
@@ -43,9 +43,9 @@ pub(super) struct Want<P> {
     pub is_sought: bool,
     /// Whether it belongs in the archive.
     pub is_mending: bool,
-    /// How many holders have been asked in this round, and whether the first said that it lacks it.
-    pub asked_holders: usize,
-    pub first_lacks: bool,
+    /// The holders that have been asked in this round, and those that said that they lack it.
+    asked: Vec<P>,
+    pub lacking: Vec<P>,
 }
 
 pub(super) enum Next<P> {
@@ -56,7 +56,7 @@ pub(super) enum Next<P> {
     Wait,
 }
 
-impl<P: Copy> Want<P> {
+impl<P: Copy + PartialEq> Want<P> {
     pub fn new(now: Instant, stage: Stage<P>) -> Self {
         Self {
             stage,
@@ -65,8 +65,8 @@ impl<P: Copy> Want<P> {
             borrowers: Vec::new(),
             is_sought: false,
             is_mending: false,
-            asked_holders: 0,
-            first_lacks: false,
+            asked: Vec::new(),
+            lacking: Vec::new(),
         }
     }
 
@@ -74,14 +74,15 @@ impl<P: Copy> Want<P> {
         if !self.is_mending && sources.judge != Judge::Itself {
             return sources.parent.map_or(Next::Wait, |it| Next::Ask(it, true));
         }
-        if let Some(&holder) = sources.holders.get(self.asked_holders) {
-            self.asked_holders += 1;
+        if let Some(&holder) = sources.holders.iter().find(|it| !self.asked.contains(it)) {
+            self.asked.push(holder);
             return Next::Ask(holder, false);
         }
+        let lacks = |holder| self.lacking.contains(holder);
         match sources.judge {
-            Judge::Itself => Next::GiveUp,
-            Judge::Leader if self.first_lacks => Next::GiveUp,
-            Judge::Leader | Judge::Nobody => Next::Wait,
+            Judge::Itself if sources.holders.iter().all(lacks) => Next::GiveUp,
+            Judge::Leader if sources.holders.first().is_some_and(lacks) => Next::GiveUp,
+            _ => Next::Wait,
         }
     }
 }

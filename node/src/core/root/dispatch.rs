@@ -102,7 +102,11 @@ impl Dispatch {
             .attempts
             .iter()
             .for_each(|held| self.confirm(cx, &rank.into(), held.attempt, Some(held.revision)));
-        self.rerouted.insert(rank);
+        // A new keeper answers each order for the old one with an inventory, until the log names it.
+        let named = cx.state.nodes.get(rank).and_then(|(_, it)| it.keeper);
+        if named == Some(inventory.keeper) {
+            self.rerouted.insert(rank);
+        }
     }
 
     pub fn handle_holding(
