@@ -1,0 +1,88 @@
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use tempfile::TempDir;
+
+use super::*;
+
+fn blobs(numbers: Range<u64>) -> Vec<Blob> {
+    let blob = |number| {
+        let mut bytes = vec![0; 2000];
+        fastrand::Rng::with_seed(number).fill(&mut bytes);
+        Blob::new(bytes)
+    };
+    numbers.map(blob).collect()
+}
+
+fn put(shelf: &mut BlobFiles, numbers: Range<u64>) {
+    shelf.put(&Vec::from_iter(&blobs(numbers))).unwrap();
+}
+
+fn count(shelf: &mut BlobFiles, numbers: Range<u64>) -> usize {
+    let is_there = |blob: &&Blob| shelf.get(blob.hash()).unwrap().as_ref() == Some(blob.bytes());
+    blobs(numbers).iter().filter(is_there).count()
+}
+
+/// A closed shelf with 400 small blobs.
+fn stocked() -> (TempDir, BlobFiles) {
+    let directory = tempfile::tempdir().unwrap();
+    let mut shelf = BlobFiles::new(directory.path(), false);
+    put(&mut shelf, 0..400);
+    shelf.close();
+    (directory, shelf)
+}
+
+/// Zeroes a page of sled's file, so many tenths of the way in.
+fn damage(directory: &TempDir, tenths: u64) {
+    let path = directory.path().join("small/db");
+    let file = File::options().write(true).open(path).unwrap();
+    let offset = file.metadata().unwrap().len() * tenths / 10;
+    file.write_all_at(&[0; 4096], offset).unwrap();
+}
+
+#[test]
+fn a_shelf_can_be_used_at_once_after_it_was_closed() {
+    let (_directory, mut shelf) = stocked();
+    for number in 400..420 {
+        put(&mut shelf, number..number + 1);
+        shelf.close();
+    }
+    assert_eq!(count(&mut shelf, 0..420), 420);
+}
+
+#[test]
+fn an_unfinished_snapshot_of_sled_costs_no_blob() {
+    let (directory, mut shelf) = stocked();
+    let snapshot = "small/snap.00000000FFFFFFFF.generating";
+    fs::write(directory.path().join(snapshot), "").unwrap();
+    assert_eq!(count(&mut shelf, 0..400), 400);
+}
+
+#[test]
+fn damage_that_shows_in_use_costs_only_the_blobs_near_it() {
+    let (directory, mut shelf) = stocked();
+    // sled reads no more of its log at the next start, once it has a snapshot.
+    assert_eq!(count(&mut shelf, 0..1), 1);
+    shelf.close();
+    (5..9).for_each(|tenths| damage(&directory, tenths));
+    assert!((300..400).contains(&count(&mut shelf, 0..400)));
+    put(&mut shelf, 0..400);
+    assert_eq!(shelf.list().unwrap().len(), 400);
+}
+
+#[test]
+fn a_shelf_takes_blobs_again_wherever_its_log_was_damaged() {
+    for tenths in 0..10 {
+        let (directory, mut shelf) = stocked();
+        damage(&directory, tenths);
+        put(&mut shelf, 0..400);
+        assert_eq!(count(&mut shelf, 0..400), 400);
+    }
+}
+
+#[test]
+fn a_contained_panic_gives_its_message() {
+    assert_eq!(containment::contain(|| 7).unwrap(), Ok(7));
+    let outcome = containment::contain::<()>(|| panic!("bad page"));
+    assert_eq!(outcome.unwrap(), Err("bad page".into()));
+}
