@@ -1,6 +1,6 @@
 //! What a release has stored opens whole in every later one.
 
-use banyan_tests::{Network, Sandbox};
+use banyan_tests::{Launch, Network, Sandbox};
 use serde_json::{Value, json};
 
 /// Made by `scripts/record-state` with the release that brought in this format. Never record it again.
@@ -14,6 +14,15 @@ set -e
 banyan nodes --json > nodes.json
 banyan jobs --all --json > jobs.json
 for when in early late; do banyan kvs get $when; done
+for when in early late; do
+    for size in 1000 10000 260000; do
+        banyan kvs get $when/$size > value
+        yes $when | head -c $size | cmp - value
+    done
+done
+banyan kvs status --json > resumed.json
+banyan kvs check --json > check.json
+banyan kvs watch -r '' --since 0 --count 8 > changes
 for id in 1 7; do banyan logs $id; done
 banyan undrain n2
 banyan wait 6 12
@@ -21,17 +30,34 @@ for id in 6 12; do banyan logs $id; done
 banyan submit true
 ";
 
+fn unpack(archive: &str) -> Sandbox {
+    let sandbox = Sandbox::default();
+    sandbox.command("tar").args(["-xzf", archive]).run().ok();
+    sandbox
+}
+
+/// The store's root, from a file with the output of `kvs status --json`.
+fn root_in(sandbox: &Sandbox, file: &str) -> String {
+    let status: Value = serde_json::from_str(&sandbox.read(file)).unwrap();
+    status["root"].as_str().unwrap().into()
+}
+
+#[test]
+fn a_dump_of_format_1_restores_to_the_root_that_it_had() {
+    let sandbox = unpack(FORMAT_1);
+    let restore = "banyan kvs restore dump && banyan kvs status --json > restored.json";
+    sandbox
+        .run(&format!("start -N 1 -- sh -c '{restore}'"))
+        .ok();
+    assert_eq!(
+        root_in(&sandbox, "restored.json"),
+        root_in(&sandbox, "status.json")
+    );
+}
+
 #[test]
 fn an_instance_of_format_1_resumes_with_its_jobs_output_keys_and_drains() {
-    let sandbox = Sandbox::default();
-    assert!(
-        sandbox
-            .command("tar")
-            .args(["-xzf", FORMAT_1])
-            .status()
-            .unwrap()
-            .success()
-    );
+    let sandbox = unpack(FORMAT_1);
     sandbox.write("read-back.sh", READ_BACK);
     // The agents dial the ports that they remember, which here may be anyone's.
     let network = Network::default();
@@ -45,6 +71,22 @@ fn an_instance_of_format_1_resumes_with_its_jobs_output_keys_and_drains() {
     );
 
     let listing = |file| serde_json::from_str::<Vec<Value>>(&sandbox.read(file)).unwrap();
+    assert_eq!(
+        root_in(&sandbox, "resumed.json"),
+        root_in(&sandbox, "status.json")
+    );
+    assert!(
+        sandbox
+            .read("changes")
+            .starts_with("1 put early early value")
+    );
+    let checks = listing("check.json");
+    assert!(
+        !checks.is_empty()
+            && checks
+                .iter()
+                .all(|it| it["damaged"] == 0 && it["lost"] == 0)
+    );
     let nodes = listing("nodes.json");
     assert_eq!(
         (nodes.len(), &nodes[2]["reason"]),

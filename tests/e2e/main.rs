@@ -6,6 +6,7 @@ mod formats;
 mod founding;
 mod healing;
 mod joining;
+mod kvs;
 mod lost_nodes;
 mod operating;
 mod output;

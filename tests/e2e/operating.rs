@@ -103,30 +103,3 @@ fn exec_runs_on_busy_and_drained_nodes_and_names_those_it_skips() {
     );
     assert_eq!(finished.sorted_lines(), ["n0: hi", "n1: hi", "n2: hi"]);
 }
-
-#[test]
-fn values_come_back_exactly_through_any_node() {
-    let cluster = Cluster::up(4);
-    cluster.run("kvs get k").fails(3, &["\"k\""]);
-    for (round, value) in ["one", "", "-1", "two\nlines"].into_iter().enumerate() {
-        assert_eq!(
-            cluster.run_at(round, &format!("kvs put k '{value}'")).ok(),
-            ""
-        );
-        assert_eq!(cluster.run_at(3 - round, "kvs get k").ok(), value);
-    }
-    let largest: Vec<_> = (0..=255).cycle().take(512 << 10).collect();
-    cluster.write("value", &largest);
-    cluster
-        .shell("banyan kvs put a --file value && banyan kvs put b --file - < value")
-        .ok();
-    for key in ["a", "b"] {
-        assert!(cluster.run_at(3, &format!("kvs get {key}")).exits(0).stdout == largest);
-    }
-    cluster
-        .run("kvs put a --file /dev/zero")
-        .fails(1, &["limit", "524288"]);
-    cluster
-        .run("kvs put a --file missing")
-        .fails(1, &["missing", "No such file"]);
-}

@@ -20,6 +20,7 @@ pub struct Plan {
     cores: u32,
     config: String,
     wrapper: Vec<String>,
+    is_fresh: bool,
 }
 
 impl Plan {
@@ -45,6 +46,14 @@ impl Plan {
     pub fn wrapper(self, words: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self {
             wrapper: words.into_iter().map(Into::into).collect(),
+            ..self
+        }
+    }
+
+    /// Spares the founders their three seconds of listening for an older instance, as `start` does.
+    pub fn fresh(self) -> Self {
+        Self {
+            is_fresh: true,
             ..self
         }
     }
@@ -112,6 +121,7 @@ impl Cluster {
             cores: 2,
             config: String::new(),
             wrapper: Vec::new(),
+            is_fresh: false,
         }
     }
 
@@ -195,6 +205,9 @@ impl Cluster {
             &self.join,
         ]);
         command.arg("--state-dir").arg(self.state_dir(node));
+        if self.plan.is_fresh && self.log(node).is_empty() {
+            command.arg("--fresh");
+        }
         command
     }
 

@@ -1,61 +1,23 @@
 //! A network namespace of a test's own, in which nftables loses packets.
 
-use std::io::Read;
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 
+use crate::namespace::{Namespace, admin_path};
 use crate::{Cluster, Launch};
 
-/// Says when the namespace is ready, and holds it until its input ends.
-const HOLDER: &str = "ip link set lo up && echo && exec cat";
-/// How to make and how to enter a namespace: with privileges, or else in a user namespace.
-const WAYS: [(&[&str], &[&str]); 2] = [
-    (&["--net"], &["--net"]),
-    (
-        &["--net", "--map-root-user"],
-        &["--net", "--user", "--preserve-credentials"],
-    ),
-];
-
 /// A loopback network apart from the machine's, which its rules never touch.
-pub struct Network {
-    holder: Child,
-    entry: &'static [&'static str],
-}
+pub struct Network(Namespace);
 
 impl Default for Network {
     fn default() -> Self {
-        let mut complaints = String::new();
-        for (creation, entry) in WAYS {
-            let mut unshare = Command::new("unshare");
-            unshare
-                .args(creation)
-                .args(["sh", "-c", HOLDER])
-                .env("PATH", admin_path());
-            unshare
-                .stdin(Stdio::piped())
-                .stdout(Stdio::piped())
-                .stderr(Stdio::piped());
-            let mut holder = unshare
-                .spawn()
-                .expect("unshare, from util-linux, is installed");
-            if holder.stdout.take().unwrap().read_exact(&mut [0]).is_ok() {
-                return Self { holder, entry };
-            }
-            complaints += &String::from_utf8_lossy(&holder.wait_with_output().unwrap().stderr);
-        }
-        panic!("a network namespace needs root or user namespaces, and iproute2:\n{complaints}");
+        Self(Namespace::new("--net", "ip link set lo up"))
     }
 }
 
 impl Network {
     /// For [`Plan::wrapper`](crate::Plan::wrapper). Clients reach agents from outside all the same.
     pub fn wrapper(&self) -> Vec<String> {
-        let target = format!("--target={}", self.holder.id());
-        ["nsenter", &target]
-            .iter()
-            .chain(self.entry)
-            .map(|&word| word.into())
-            .collect()
+        self.0.wrapper()
     }
 
     /// Drops every packet between these nodes and all others.
@@ -100,16 +62,4 @@ impl Network {
             .env("PATH", admin_path());
         nft.run().ok();
     }
-}
-
-impl Drop for Network {
-    fn drop(&mut self) {
-        // Waiting first closes its input.
-        let _ = self.holder.wait();
-    }
-}
-
-/// An ordinary user's PATH lacks `nft`.
-fn admin_path() -> String {
-    std::env::var("PATH").unwrap_or_default() + ":/usr/sbin:/sbin"
 }

@@ -70,6 +70,11 @@ impl Sandbox {
         self.directory.join(name)
     }
 
+    /// The `BANYAN_SOCKET` of all commands.
+    pub fn sockets(&self) -> &OsStr {
+        &self.sockets
+    }
+
     /// Writes a file there.
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
         fs::write(self.path(name), contents).unwrap();

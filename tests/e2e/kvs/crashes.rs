@@ -1,0 +1,105 @@
+//! Agents that die, and voters that take their place, while writes go on.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+
+use banyan_api::Client;
+use banyan_api::kvs::Kvs;
+use banyan_tests::{Cluster, wait_until};
+
+use super::{
+    MIB, Raise, assert_holds, assert_sound, block_on, noise, put, put_many, restart_all, up,
+    with_client,
+};
+
+/// In the index, in sled, in a file, and in several.
+fn value(number: usize) -> Vec<u8> {
+    let sizes = [10, 1000, 10, 4000, 10, 20_000, 10, 300_000];
+    noise(number as u64, sizes[number % sizes.len()])
+}
+
+/// Stores the keys 0, 1, … through `node` during `story`, and gives how many were acknowledged.
+/// The story gets a function that waits for so many more.
+fn write_during(
+    cluster: &mut Cluster,
+    node: usize,
+    story: impl FnOnce(&mut Cluster, &dyn Fn(usize)),
+) -> usize {
+    let (count, is_over) = (AtomicUsize::new(0), AtomicBool::new(false));
+    let socket = cluster.socket(node);
+    let write = async || {
+        let mut kvs = Kvs::new(Client::new(socket));
+        while !is_over.load(SeqCst) {
+            let number = count.load(SeqCst);
+            kvs.put(&number.to_string(), value(number)).await.unwrap();
+            count.fetch_add(1, SeqCst);
+        }
+    };
+    std::thread::scope(|scope| {
+        let _stop = Raise(&is_over);
+        scope.spawn(|| block_on(write()));
+        story(cluster, &|more| {
+            let goal = count.load(SeqCst) + more;
+            wait_until("more writes", || count.load(SeqCst) >= goal);
+        });
+    });
+    count.into_inner()
+}
+
+fn assert_written(cluster: &Cluster, node: usize, count: usize) {
+    with_client(cluster, node, async |kvs| {
+        for number in 0..count {
+            let found = kvs.get(&number.to_string()).await.unwrap();
+            assert!(found == Some(value(number).into()), "key {number}");
+        }
+    });
+}
+
+#[test]
+fn every_acknowledged_write_outlives_the_death_of_all_agents_at_once() {
+    let mut cluster = up(3);
+    let count = write_during(&mut cluster, 0, |cluster, await_writes| {
+        // Each time at another point of a checkpoint.
+        for writes in [0, 1, 3] {
+            await_writes(30);
+            let collection = cluster.spawn("kvs gc");
+            await_writes(writes);
+            restart_all(cluster);
+            collection.finish();
+        }
+    });
+    assert_sound(&cluster);
+    assert_written(&cluster, 1, count);
+}
+
+#[test]
+fn a_new_voter_catches_up_during_writes_and_then_serves_all_alone() {
+    let mut cluster = up(4);
+    let (voters, leader) = (cluster.voters(), cluster.leader());
+    let heir = cluster.others(&voters)[0];
+    let lost = cluster.others(&[leader, heir])[0];
+    let keys = put_many(&cluster, "key/", 3000);
+    put(&cluster, "large", &noise(1, 5 * MIB));
+    let job = cluster.submit("--wait seq 50000");
+    cluster.run("kvs gc").ok();
+
+    let count = write_during(&mut cluster, leader, |cluster, await_writes| {
+        cluster.crash(&[lost]);
+        cluster.await_voters(&cluster.others(&[lost]));
+        await_writes(10);
+    });
+    cluster.run(&format!("service move kvs n{heir}")).ok();
+    cluster.crash(&cluster.others(&[lost, heir]));
+    // Nothing that it has is then in memory only.
+    cluster.restart(heir);
+    wait_until("a recovery", || {
+        cluster.run_at(heir, "recover --force").status == 0
+    });
+    assert_written(&cluster, heir, count);
+    assert_holds(&cluster, heir, "large", &noise(1, 5 * MIB));
+    assert!(cluster.run("kvs ls key/").ok().lines().eq(&keys));
+    assert_eq!(
+        cluster.run(&format!("logs {job}")).ok(),
+        cluster.shell("seq 50000").ok()
+    );
+    assert_sound(&cluster);
+}

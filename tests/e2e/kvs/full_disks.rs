@@ -1,0 +1,95 @@
+//! Disks that really are full.
+
+use banyan_tests::{Cluster, SmallDisk, wait_for, wait_until};
+
+use super::{MIB, assert_holds, assert_sound, launch, noise, put, put_many, try_put};
+
+/// The first `small` nodes have small disks.
+fn start(nodes: usize, small: usize, mebibytes: u32) -> (Cluster, Vec<SmallDisk>) {
+    let cluster = Cluster::plan(nodes).fresh().prepare();
+    let disks = Vec::from_iter((0..small).map(|node| SmallDisk::new(&cluster, node, mebibytes)));
+    (launch(cluster), disks)
+}
+
+/// Stores the keys `fill/0`, `fill/1`, … until one is refused, and gives how many were not.
+fn put_until_refused(cluster: &Cluster, size: usize, needles: &[&str]) -> u64 {
+    let mut count = 0;
+    let refusal = wait_for("a write to fail", || {
+        let put = try_put(cluster, &format!("fill/{count}"), &noise(count, size));
+        count += u64::from(put.status == 0);
+        (put.status != 0).then_some(put)
+    });
+    refusal.fails(1, needles);
+    count
+}
+
+fn await_writes(cluster: &Cluster) {
+    wait_until("writes to resume", || {
+        try_put(cluster, "after", &noise(1, MIB)).status == 0
+    });
+}
+
+#[test]
+fn a_full_disk_is_named_while_reads_go_on_and_writes_resume_with_room() {
+    let (mut cluster, disks) = start(1, 1, 64);
+    let sizes = [10, 1000, 50_000, MIB];
+    let assert_all_read = |cluster: &Cluster| {
+        for size in sizes {
+            assert_holds(cluster, 0, &size.to_string(), &noise(7, size));
+        }
+        assert_eq!(cluster.run("kvs ls key/").ok().lines().count(), 1000);
+    };
+    put_many(&cluster, "key/", 1000);
+    for size in sizes {
+        put(&cluster, &size.to_string(), &noise(7, size));
+    }
+    cluster.run("kvs gc").ok();
+    // So that sled is among those who find the disk full.
+    (0..30).for_each(|seed| put(&cluster, &format!("small/{seed}"), &noise(seed, 4000)));
+
+    disks[0].fill();
+    cluster.run("kvs gc").fails(1, &["n0", "No space left"]);
+    let count = put_until_refused(&cluster, 200_000, &["n0", "No space left"]);
+    assert_all_read(&cluster);
+
+    disks[0].clear();
+    await_writes(&cluster);
+    cluster.run("kvs gc").ok();
+    cluster.restart(0);
+    assert_all_read(&cluster);
+    for seed in 0..count {
+        assert_holds(&cluster, 0, &format!("fill/{seed}"), &noise(seed, 200_000));
+    }
+    assert_sound(&cluster);
+}
+
+#[test]
+fn a_store_that_has_filled_its_own_disk_gets_room_by_removing_keys() {
+    let (cluster, _disks) = start(1, 1, 128);
+    let count = put_until_refused(&cluster, 2 * MIB, &["disk of n0"]);
+    let last = count - 1;
+    assert_holds(&cluster, 0, &format!("fill/{last}"), &noise(last, 2 * MIB));
+    wait_until("the removal", || {
+        cluster.run("kvs rm -rf fill/").status == 0
+    });
+    await_writes(&cluster);
+    assert_sound(&cluster);
+}
+
+#[test]
+fn writes_go_on_past_a_leader_with_a_full_disk_and_stop_with_a_majority() {
+    let (cluster, disks) = start(3, 2, 64);
+    cluster.run("service move kvs n0").ok();
+    disks[0].fill();
+    for seed in 0..5 {
+        put(&cluster, &seed.to_string(), &noise(seed, MIB));
+    }
+    assert_ne!(cluster.leader(), 0);
+
+    disks[1].fill();
+    put_until_refused(&cluster, 200_000, &["n[0-1]", "No space left"]);
+    assert_holds(&cluster, 0, "4", &noise(4, MIB));
+    disks.iter().for_each(SmallDisk::clear);
+    await_writes(&cluster);
+    assert_sound(&cluster);
+}

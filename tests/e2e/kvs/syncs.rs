@@ -1,0 +1,116 @@
+//! What must be on disk by when, shown by the order of system calls.
+
+use std::path::Path;
+
+use banyan_store::Hash;
+use banyan_tests::{Cluster, wait_for};
+
+use super::trace::{self, Trace};
+use super::{launch, noise, put, put_many, root, with_client};
+
+/// Runs a command at n0 that puts `marker` in the log, and counts the nodes that had synced it by
+/// the time n0 began to send the `answer`.
+fn copies_at_answer(cluster: &Cluster, command: &str, marker: &str, answer: &str) -> usize {
+    cluster.run_at(0, &format!("{command} {marker}")).ok();
+    let is_socket = |path: &Path| path.to_string_lossy().starts_with("socket:");
+    let answered = wait_for("the answer's trace", || {
+        Trace::of(cluster, 0).first_write(answer.as_bytes(), is_socket)
+    });
+    let has_copy = |&node: &usize| {
+        let state = cluster.state_dir(node);
+        let log = state.join("log");
+        let (trace, written) = wait_for("the entry's trace", || {
+            let trace = Trace::of(cluster, node);
+            let written = trace.first_write(marker.as_bytes(), |path| path == log)?;
+            Some((trace, written))
+        });
+        let unsynced = trace.unsynced(written, answered);
+        !unsynced.contains(&log) && !unsynced.iter().any(|it| it == cluster.directory())
+    };
+    (0..cluster.size()).filter(has_copy).count()
+}
+
+/// Has n0 store blobs of both kinds and trim its log, and gives what was unsynced when it began to.
+fn unsynced_at_trim(cluster: &Cluster) -> Vec<String> {
+    put_many(cluster, "key/", 100);
+    put(cluster, "small", &noise(1, 1000));
+    put(cluster, "large", &noise(2, 10_000));
+    // The root is in no entry, so the first write that has it is the checkpoint.
+    let root: Hash = root(cluster).as_str().unwrap().parse().unwrap();
+    cluster.run("kvs gc").ok();
+    let state = cluster.state_dir(0);
+    let (trace, trimmed) = wait_for("the checkpoint's trace", || {
+        let trace = Trace::of(cluster, 0);
+        let trimmed = trace.first_write(&root.0, |path| path == state.join("log"))?;
+        Some((trace, trimmed))
+    });
+    for (blob, place) in [(noise(1, 1000), "small"), (noise(2, 10_000), "incoming")] {
+        let is_there = |path: &Path| path.starts_with(state.join("blobs").join(place));
+        assert!(trace.first_write(&blob, is_there).unwrap() < trimmed);
+    }
+    let unsynced = trace.unsynced(trimmed - 1, trimmed);
+    let names = unsynced.iter().flat_map(|path| path.strip_prefix(&state));
+    let names = names.map(|name| format!("./{}", name.display()));
+    // The names of drafts are of no use after a restart.
+    let matters =
+        |name: &String| name == "./" || name.starts_with("./blobs") && name != "./blobs/incoming";
+    names.filter(matters).collect()
+}
+
+#[test]
+fn a_majority_syncs_before_the_answer_and_blobs_are_synced_before_the_log_is_trimmed() {
+    let cluster = launch(
+        Cluster::plan(3)
+            .wrapper(trace::wrapper(""))
+            .fresh()
+            .prepare(),
+    );
+    assert!(copies_at_answer(&cluster, "kvs put key", "marked-value", "Committed") >= 2);
+    assert!(copies_at_answer(&cluster, "submit echo", "marked-job", "Submitted") >= 2);
+    assert_eq!(unsynced_at_trim(&cluster), [""; 0]);
+}
+
+#[test]
+fn the_same_checks_find_fault_with_an_agent_that_does_not_sync() {
+    let cluster = launch(
+        Cluster::plan(1)
+            .wrapper(trace::wrapper("--scratch"))
+            .fresh()
+            .prepare(),
+    );
+    assert_eq!(
+        copies_at_answer(&cluster, "kvs put key", "marked-value", "Committed"),
+        0
+    );
+    let unsynced = unsynced_at_trim(&cluster);
+    let file = format!("large/{}", blake3::hash(&noise(2, 10_000)));
+    for name in ["small", "small/db", "large", &file] {
+        assert!(
+            unsynced.contains(&format!("./blobs/{name}")),
+            "{unsynced:?}"
+        );
+    }
+    assert!(unsynced.contains(&"./blobs".into()) && unsynced.contains(&"./".into()));
+}
+
+#[test]
+fn another_voter_takes_over_when_the_syncs_of_the_leader_stall() {
+    let script = r#"
+        case "$*" in *"--name n0 "*)
+            exec strace -D -f --seccomp-bpf -o /dev/null -e trace=fdatasync \
+                -e inject=fdatasync:delay_enter=5s:when=100+ "$@"
+        esac
+        exec "$@"
+    "#;
+    let plan = Cluster::plan(3).wrapper(["sh", "-c", script, "sh"]);
+    let cluster = launch(plan.fresh().prepare());
+    cluster.run("service move kvs n0").ok();
+    with_client(&cluster, 0, async |kvs| {
+        // Each takes at least one sync.
+        for number in 0..120 {
+            kvs.put("key", number.to_string()).await.unwrap();
+        }
+    });
+    assert_ne!(cluster.leader(), 0);
+    assert_eq!(cluster.run_at(0, "kvs get key").ok(), "119");
+}
