@@ -214,17 +214,19 @@ fn keys_and_the_queue_answer_while_a_job_floods_its_output_and_logs_reads_it() {
     );
     cluster.run("kvs put k v").ok();
     let flood =
-        "i=0; until [ -e go ]; do seq -f %0100.0f $((i + 1)) $((i += 10000)); done; echo $i > last";
+        "i=0; until [ -e go ]; do seq -f %0100.0f $((i + 1)) $((i += 10000)); echo $i > last; done";
     let id = cluster.submit(&format!("sh -c '{flood}'"));
     let follow = format!("banyan logs --follow {id} > copy");
-    let logs = cluster.command("sh").args(["-c", &follow]).start();
-    // Past the size at which the log is first trimmed.
-    wait_until("20 MiB of output", || {
+    let mut logs = cluster.command("sh").args(["-c", &follow]).start();
+    wait_until("the end of the output", || {
         assert_eq!(cluster.run("kvs get k").ok(), "v");
         cluster.submit("true");
-        (cluster.path("copy").metadata()).is_ok_and(|copy| copy.len() > 20 * MIB as u64)
+        // The flood lasts until the log has been trimmed, and the test has had its answers.
+        if cluster.read("last").trim().parse().unwrap_or(0) > 200_000 {
+            cluster.write("go", "");
+        }
+        logs.has_exited()
     });
-    cluster.write("go", "");
     logs.finish().ok();
     let compare =
         format!("seq -f %0100.0f $(cat last) | cmp - copy && banyan logs {id} | cmp - copy");
