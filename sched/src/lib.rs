@@ -7,6 +7,7 @@ mod job;
 mod layout;
 pub mod pattern;
 mod policy;
+mod ranks;
 mod spec;
 mod status;
 mod table;
@@ -17,6 +18,7 @@ pub use id::{AttemptId, JobId, JobName, KeeperId, NodeId};
 pub use job::{Attempt, Client, Directive, Event, Job, Outcome, Phase, ShareEnd, Stamp, Trouble};
 pub use layout::{Layout, Share};
 pub use policy::{Placement, is_in_reach, schedule};
+pub use ranks::{Distribution, RankMap, Stretch};
 pub use spec::*;
 pub use status::*;
 pub use table::{

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 
-use crate::pattern;
+use crate::{Distribution, pattern};
 
 /// The most members of one array.
 pub const MAX_ARRAY_SIZE: usize = 100_000;
@@ -157,6 +157,26 @@ pub struct Process {
     pub output: Option<BString>,
     /// The pattern of the file for standard error.
     pub error: Option<BString>,
+    /// Which rank it has on which node.
+    #[serde(default)]
+    pub distribution: Distribution,
+    /// How an MPI library in it finds the other tasks.
+    #[serde(default)]
+    pub mpi: Mpi,
+}
+
+/// The interfaces that tasks are offered.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Mpi {
+    /// All of them. PMIx is started only if a task asks for it.
+    #[default]
+    Auto,
+    /// PMI-1 and PMI-2.
+    Pmi,
+    /// PMIx, which is started before the tasks.
+    Pmix,
+    /// None.
+    None,
 }
 
 impl Process {

@@ -1,7 +1,9 @@
 //! What the [`Keeper`](super::Keeper) and its driver tell each other.
 
 use banyan_api::stream::Channel;
-use banyan_sched::{AttemptId, Environment, Exit, Limit};
+use banyan_pmi::Job;
+use banyan_pmi::pmix::{FromHost, ToHost};
+use banyan_sched::{AttemptId, Environment, Exit, Limit, Mpi};
 use bstr::BString;
 use bytes::Bytes;
 
@@ -18,7 +20,11 @@ pub enum Input {
     SpawnFailed(AttemptId, u32, SpawnError),
     /// The task of this rank wrote something: at most [`MAX_READ_BYTES`], and never nothing.
     Read(AttemptId, u32, Channel, Bytes),
-    /// The task of this rank has ended. Some of its output may be unread.
+    /// The task of this rank wrote something to its `PMI_FD`.
+    Pmi(AttemptId, u32, Bytes),
+    /// From the attempt's PMIx host, whose death is a [`FromHost::Failed`].
+    Pmix(AttemptId, FromHost),
+    /// The task of this rank has ended. Some of its output may be unread, but none of its PMI.
     Exited(AttemptId, u32, Exit),
     /// The answer to [`Output::Sweep`].
     Swept(AttemptId),
@@ -40,6 +46,8 @@ pub enum SpawnError {
     Directory(String),
     /// There is no such program.
     NotFound,
+    /// [`Mpi::Pmix`] cannot be had, for the reason in this clause.
+    Pmix(String),
     /// The program cannot be run.
     Other(String),
 }
@@ -51,6 +59,10 @@ pub enum Output {
     Agent(Bytes),
     /// Starts this node's tasks of an attempt.
     Spawn(Box<Spawn>),
+    /// Writes to the `PMI_FD` of the task of this rank, which is not read while that blocks.
+    Pmi(AttemptId, u32, Bytes),
+    /// For the attempt's PMIx host.
+    Pmix(AttemptId, ToHost),
     /// Signals every process of the attempt, also tasks that are still being started.
     Signal(AttemptId, u8),
     /// Every task has ended: kills what they left behind, reads their pipes dry (but not while
@@ -87,6 +99,10 @@ pub struct Spawn {
     pub limits: Vec<Limit>,
     /// The variables of all tasks. Among them are `BANYAN_JOB_ID` and `BANYAN_ATTEMPT`.
     pub environment: Environment,
+    /// What they are offered. The driver adds the variables that name a descriptor or an address.
+    pub mpi: Mpi,
+    /// What a PMIx host must know.
+    pub job: Job,
     /// The tasks.
     pub tasks: Vec<Task>,
 }

@@ -1,0 +1,5 @@
+//! The PMIx host.
+
+mod message;
+
+pub use message::{FromHost, PIECE_BYTES, ToHost};
