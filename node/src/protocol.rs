@@ -9,10 +9,13 @@ use banyan_api::stream::StreamMessage;
 use banyan_api::view::Upkept;
 use banyan_kvs::{self as kvs, MemberId};
 use banyan_overlay::net::Lane;
-use banyan_overlay::{Admission, Contact, Generation, InstanceId, PeerId, Rank, RankSet, Wire};
+use banyan_overlay::{
+    Admission, Contact, Destination, Generation, InstanceId, PeerId, Rank, RankSet, Wire,
+};
+use banyan_pmi::fence;
 use banyan_sched::{
-    AttemptId, Directive, Environment, JobId, JobSpec, KeeperId, Layout, NodeId, Placement,
-    ShareEnd, User,
+    AttemptId, Directive, Environment, Failure, JobId, JobSpec, KeeperId, Layout, NodeId,
+    Placement, ShareEnd, User,
 };
 use banyan_store::archive::Health;
 use banyan_store::{PinId, faults};
@@ -187,6 +190,10 @@ pub enum ToRoot {
     Holding(AttemptId, u32),
     /// The keeper's tasks of the attempt have ended, and their output is written.
     Ended(AttemptId, ShareEnd),
+    /// The attempt must be stopped. Repeated until it is.
+    Failed(AttemptId, Failure),
+    /// A fence has long waited for these nodes. Answered by [`ForKeeper::Departed`], if any has.
+    Awaiting(AttemptId, RankSet),
     /// Output to be stored.
     Stream(StreamMessage),
 }
@@ -276,6 +283,10 @@ pub enum ForKeeper {
     Run(Authority, Box<Order>),
     /// The attempt is over for this node: kill whatever is left of it.
     Forget(Authority, AttemptId),
+    /// From another keeper of the attempt.
+    Fence(AttemptId, fence::Message),
+    /// The attempt's tasks on these nodes have ended.
+    Departed(AttemptId, RankSet),
     /// From a sink, a client or another keeper.
     Stream(StreamMessage),
 }
@@ -332,8 +343,8 @@ pub enum FromKeeper {
     Inventory(Inventory),
     /// An encoded [`Routed`] for the tree.
     Send {
-        /// The node, or else the root.
-        to: Option<NodeId>,
+        /// Whom it is for.
+        to: Destination,
         /// Whether it may wait behind control traffic.
         bulk: bool,
         /// The message.

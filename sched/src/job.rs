@@ -75,13 +75,23 @@ pub struct Attempt {
     pub idle_writer: Option<NodeId>,
     /// What its nodes are to do.
     pub directive: Directive,
-    /// The worst end of any task so far.
+    /// The worst end of any task so far, or that of a [`Failure`].
     pub exit: Option<Exit>,
     /// What has gone wrong, other than the tasks' own statuses.
     pub trouble: Option<(Trouble, String)>,
 }
 
 impl Attempt {
+    /// Whether a [`Failure`] would change anything.
+    pub fn may_fail(&self) -> bool {
+        (self.trouble.as_ref()).is_none_or(|(known, _)| *known < Trouble::Mpi)
+    }
+
+    /// Whether the node's tasks have ended or are lost.
+    pub fn has_ended_on(&self, node: NodeId) -> bool {
+        !self.remaining.contains_key(&node) || self.idle_writer == Some(node)
+    }
+
     /// Whether the report of this end would change anything.
     pub fn is_news(&self, node: NodeId, end: &ShareEnd) -> bool {
         self.remaining.contains_key(&node)
@@ -120,6 +130,8 @@ impl Directive {
 pub enum Trouble {
     /// A task did not start. The others run on.
     Spawn,
+    /// A rank aborted, or left the others waiting for it.
+    Mpi,
     /// A node was lost.
     NodeLost,
     /// Its output could not be written.
@@ -145,6 +157,15 @@ impl ShareEnd {
     }
 }
 
+/// Why an MPI job cannot go on.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Failure {
+    /// What stands for the ends of all its tasks, unless the fault is none of theirs.
+    pub exit: Option<Exit>,
+    /// What happened.
+    pub clause: String,
+}
+
 /// How a job ended.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Outcome {
@@ -165,12 +186,12 @@ impl Outcome {
             (Some(Trouble::Cancelled), _) => (JobState::Cancelled, None),
             (Some(Trouble::Timeout), _) => (JobState::Timeout, None),
             (Some(Trouble::NodeLost), _) => (JobState::Failed, Some(Cause::NodeLost)),
-            (Some(Trouble::Spawn | Trouble::Output), _) | (None, None) => {
+            (Some(Trouble::Spawn | Trouble::Output), _) | (_, None) => {
                 (JobState::Failed, Some(Cause::Launch))
             }
-            (None, Some(Exit::Code(0))) => (JobState::Completed, None),
-            (None, Some(Exit::Code(_))) => (JobState::Failed, Some(Cause::Exit)),
-            (None, Some(Exit::Signal(_))) => (JobState::Failed, Some(Cause::Signal)),
+            (Some(Trouble::Mpi) | None, Some(Exit::Code(0))) => (JobState::Completed, None),
+            (_, Some(Exit::Code(_))) => (JobState::Failed, Some(Cause::Exit)),
+            (_, Some(Exit::Signal(_))) => (JobState::Failed, Some(Cause::Signal)),
         };
         Self {
             state,

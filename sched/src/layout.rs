@@ -1,10 +1,8 @@
 //! Which tasks of an attempt run where.
 
-use std::ops::Range;
-
 use serde::{Deserialize, Serialize};
 
-use crate::{KeeperId, NodeId};
+use crate::{Distribution, KeeperId, NodeId, RankMap};
 
 /// One node's part of an attempt.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -13,11 +11,11 @@ pub struct Share {
     pub node: NodeId,
     /// The only keeper that may start these tasks.
     pub keeper: KeeperId,
-    /// How many tasks; their ranks follow those of the share before.
+    /// How many tasks.
     pub tasks: u32,
 }
 
-/// The shares of an attempt in order of rank. Every node of a job reads all of them, so they are
+/// The shares of an attempt in order of their first ranks. Every node of a job reads all of them, so they are
 /// packed: node, tasks and keeper as 4, 4 and 8 big-endian bytes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Layout(#[serde(with = "serde_bytes")] Vec<u8>);
@@ -40,20 +38,20 @@ impl Layout {
         self.shares().map(|share| share.node)
     }
 
-    /// The ranks of the tasks that this keeper is to start, if there are any.
-    pub fn ranks_of(&self, node: NodeId, keeper: KeeperId) -> Option<Range<u32>> {
-        let mut first = 0_u32;
-        self.shares().find_map(|share| {
-            let ranks = first..first.saturating_add(share.tasks);
-            first = ranks.end;
-            ((share.node, share.keeper) == (node, keeper) && !ranks.is_empty()).then_some(ranks)
-        })
+    /// The place of this keeper's share, if it has one.
+    pub fn position_of(&self, node: NodeId, keeper: KeeperId) -> Option<u32> {
+        let is_it = |share: Share| (share.node, share.keeper) == (node, keeper) && share.tasks > 0;
+        self.shares()
+            .position(is_it)
+            .map(|position| position as u32)
     }
 
-    /// How many tasks there are in all.
-    pub fn tasks(&self) -> u32 {
-        self.shares()
-            .fold(0, |sum, share| sum.saturating_add(share.tasks))
+    /// Which ranks the tasks have.
+    pub fn rank_map(&self, distribution: Distribution) -> RankMap {
+        RankMap {
+            tasks: self.shares().map(|share| share.tasks).collect(),
+            distribution,
+        }
     }
 }
 

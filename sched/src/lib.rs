@@ -15,7 +15,9 @@ pub mod units;
 
 pub use fit::{Node, Unfit, check_fit, count};
 pub use id::{AttemptId, JobId, JobName, KeeperId, NodeId};
-pub use job::{Attempt, Client, Directive, Event, Job, Outcome, Phase, ShareEnd, Stamp, Trouble};
+pub use job::{
+    Attempt, Client, Directive, Event, Failure, Job, Outcome, Phase, ShareEnd, Stamp, Trouble,
+};
 pub use layout::{Layout, Share};
 pub use policy::{Placement, is_in_reach, schedule};
 pub use ranks::{Distribution, RankMap, Stretch};

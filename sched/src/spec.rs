@@ -179,6 +179,13 @@ pub enum Mpi {
     None,
 }
 
+impl Mpi {
+    /// Whether tasks get a `PMI_FD`.
+    pub fn has_pmi(self) -> bool {
+        matches!(self, Self::Auto | Self::Pmi)
+    }
+}
+
 impl Process {
     /// Whether any output goes to a file.
     pub fn has_files(&self) -> bool {

@@ -1,13 +1,13 @@
 //! Which part of the agent takes each message.
 
-use banyan_overlay::{Contact, Destination, RankSet, frame};
+use banyan_overlay::{Contact, RankSet, frame};
 use bytes::Bytes;
 use tracing::warn;
 
 use super::post::Post;
 use super::{Core, Now};
 use crate::protocol::{
-    Direct, FromKeeper, Report, Routed, Site, ToAgent, ToKeeper, ToRoot, node_of, rank_of,
+    Direct, FromKeeper, Report, Routed, Site, ToAgent, ToKeeper, ToRoot, node_of,
 };
 
 impl Core {
@@ -85,15 +85,7 @@ impl Core {
 
     pub(super) fn handle_keeper(&mut self, bytes: &Bytes) {
         match frame::decode(bytes) {
-            Ok(FromKeeper::Send { to, bulk, payload }) => {
-                self.overlay.send(
-                    to.map_or(Destination::Root, |node| {
-                        Destination::Ranks(rank_of(node).into())
-                    }),
-                    payload,
-                    bulk,
-                );
-            }
+            Ok(FromKeeper::Send { to, bulk, payload }) => self.overlay.send(to, payload, bulk),
             Ok(FromKeeper::Inventory(inventory)) => {
                 self.reports_sent += 1;
                 let (contact, parent) = (

@@ -42,18 +42,16 @@ impl Files {
             labellers: BTreeMap::new(),
             writing: [(node, 0)].into(),
         };
-        let shares = order
-            .layout
-            .shares()
-            .flat_map(|share| std::iter::repeat_n(share.node, share.tasks as usize));
+        let map = order.layout.rank_map(order.spec.process.distribution);
+        let nodes = Vec::from_iter(order.layout.nodes());
+        let shares = map.stretches().flat_map(|it| {
+            let nodes = &nodes[it.first as usize..][..it.nodes as usize];
+            (nodes.iter()).flat_map(move |&node| std::iter::repeat_n(node, it.tasks as usize))
+        });
         let paths_of = |(task, node)| {
             [Channel::Stdout, Channel::Stderr].map(|channel| files.path(order, node, task, channel))
         };
-        let last = order
-            .layout
-            .nodes()
-            .last()
-            .map(|last| (order.layout.tasks() - 1, last));
+        let last = nodes.last().map(|&last| (map.size() - 1, last));
         let is_shared = last.is_none_or(|last| paths_of(last) == paths_of((0, node)));
         let paths = (0..)
             .zip(shares)

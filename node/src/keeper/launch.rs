@@ -1,8 +1,7 @@
 //! From an order to the processes that it means on this node.
 
-use std::ops::Range;
-
-use banyan_sched::{Environment, Exit, JobKind};
+use banyan_pmi::Job;
+use banyan_sched::{Environment, Exit, JobKind, Mpi};
 use bstr::BString;
 
 use super::io::{Spawn, SpawnError, Task};
@@ -11,12 +10,18 @@ use crate::protocol::{Order, Site};
 /// Variables that describe the submitter's own job, if it has one, and would mislead this one.
 const INHERITED_PREFIXES: [&str; 3] = ["PMI_", "PMIX_", "BANYAN_ARRAY_"];
 
-pub fn spawn(order: &Order, site: &Site, ranks: Range<u32>) -> Spawn {
+pub fn spawn(order: &Order, site: &Site, position: u32) -> Spawn {
     let process = &order.spec.process;
+    let job = job(order, position);
+    let (size, ranks) = (job.map.size(), job.map.ranks_of(position));
+    let mpi = match order.spec.kind {
+        JobKind::Exec => Mpi::None,
+        _ => process.mpi,
+    };
     let mut own = vec![
         variable("BANYAN_JOB_ID", order.attempt.job),
         variable("BANYAN_ATTEMPT", order.attempt.number),
-        variable("BANYAN_SIZE", order.layout.tasks()),
+        variable("BANYAN_SIZE", size),
         variable("BANYAN_NODE", &site.name),
         variable("BANYAN_NODELIST", &order.nodelist),
         ("BANYAN_SOCKET".into(), site.socket.clone()),
@@ -28,16 +33,19 @@ pub fn spawn(order: &Order, site: &Site, ranks: Range<u32>) -> Spawn {
             variable("BANYAN_ARRAY_INDEX", index),
         ]);
     }
-    let per_task = |rank: u32| {
-        vec![
+    own.extend(mpi.has_pmi().then(|| variable("PMI_SIZE", size)));
+    let per_task = |local_rank: u32, rank: u32| {
+        let mut own = vec![
             variable("BANYAN_RANK", rank),
-            variable("BANYAN_LOCAL_RANK", rank - ranks.start),
-        ]
+            variable("BANYAN_LOCAL_RANK", local_rank),
+        ];
+        own.extend(mpi.has_pmi().then(|| variable("PMI_RANK", rank)));
+        own
     };
     let replaced: Vec<_> = own
         .iter()
         .cloned()
-        .chain(per_task(ranks.start))
+        .chain(per_task(0, 0))
         .map(|(name, _)| name)
         .collect();
     let is_kept = |name: &BString| {
@@ -54,9 +62,9 @@ pub fn spawn(order: &Order, site: &Site, ranks: Range<u32>) -> Spawn {
         .chain(own)
         .collect();
     let has_input = order.spec.kind == JobKind::Foreground;
-    let task = |rank| Task {
+    let task = |(local_rank, rank)| Task {
         rank,
-        environment: per_task(rank),
+        environment: per_task(local_rank, rank),
         takes_input: has_input && rank == 0,
     };
     Spawn {
@@ -66,7 +74,21 @@ pub fn spawn(order: &Order, site: &Site, ranks: Range<u32>) -> Spawn {
         umask: process.umask,
         limits: process.limits.clone(),
         environment,
-        tasks: ranks.clone().map(task).collect(),
+        mpi,
+        job,
+        tasks: (0..).zip(ranks).map(task).collect(),
+    }
+}
+
+/// The first keeper's random id tells this attempt from that of another instance on the same host.
+fn job(order: &Order, position: u32) -> Job {
+    let first = order.layout.shares().next().map_or(0, |it| it.keeper.0);
+    let attempt = order.attempt;
+    Job {
+        name: format!("banyan-{first:x}.{}.{}", attempt.job, attempt.number),
+        map: order.layout.rank_map(order.spec.process.distribution),
+        nodelist: order.nodelist.clone(),
+        position,
     }
 }
 
@@ -79,6 +101,7 @@ pub fn explain(order: &Order, error: &SpawnError) -> (Exit, String) {
             Exit::Code(127),
             format!("cannot run {program:?}: command not found"),
         ),
+        SpawnError::Pmix(clause) => (Exit::Code(125), clause.clone()),
         SpawnError::Other(cause) => (Exit::Code(126), format!("cannot run {program:?}: {cause}")),
         SpawnError::Directory(cause) => (
             Exit::Code(125),

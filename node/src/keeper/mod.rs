@@ -4,6 +4,7 @@ mod files;
 pub mod io;
 mod launch;
 mod lines;
+mod mpi;
 mod outbox;
 mod run;
 mod stdin;
@@ -13,14 +14,15 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use banyan_api::stream::StreamMessage;
-use banyan_overlay::frame;
+use banyan_overlay::{Destination, frame};
 use banyan_sched::{AttemptId, KeeperId, NodeId};
 use tracing::warn;
 
 use crate::protocol::{
-    Authority, ForKeeper, FromKeeper, Inventory, Order, Routed, Site, ToKeeper, ToRoot,
+    Authority, ForKeeper, FromKeeper, Inventory, Order, Routed, Site, ToKeeper, ToRoot, rank_of,
 };
 pub use io::{Input, Output};
+use mpi::Mpi;
 pub(crate) use run::KILL_GRACE;
 use run::Run;
 
@@ -86,7 +88,13 @@ impl Keeper {
                 self.with(id, |run, _| run.handle_read(now, task, channel, bytes))
             }
             Input::Exited(id, task, exit) => {
-                self.with(id, |run, out| run.handle_exited(task, exit, out))
+                self.with(id, |run, out| run.handle_exited(now, task, exit, out))
+            }
+            Input::Pmi(id, task, bytes) => {
+                self.with_mpi(id, |mpi, _| mpi.wiring.handle_pmi(now, task, &bytes))
+            }
+            Input::Pmix(id, message) => {
+                self.with_mpi(id, |mpi, _| mpi.wiring.handle_pmix(now, message))
             }
             Input::Swept(id) => self.with(id, |run, _| run.handle_swept()),
             Input::InputWritten(id) => self.with(id, |run, _| run.stdin().handle_written()),
@@ -170,6 +178,10 @@ impl Keeper {
         }
     }
 
+    fn with_mpi(&mut self, id: AttemptId, act: impl FnOnce(&mut Mpi, &Order)) {
+        self.with(id, |run, _| run.with_mpi(act));
+    }
+
     fn with_all(&mut self, act: impl Fn(&mut Run, &mut VecDeque<Output>)) {
         self.runs
             .values_mut()
@@ -194,6 +206,12 @@ impl Keeper {
                     self.floor = self.floor.max(authority);
                     self.with(id, |run, out| run.forget(Some(authority), out));
                 }
+                Ok(ForKeeper::Fence(id, message)) => {
+                    self.with_mpi(id, |mpi, order| mpi.handle_fence(now, order, from, message))
+                }
+                Ok(ForKeeper::Departed(id, nodes)) => {
+                    self.with_mpi(id, |mpi, order| mpi.handle_ended(now, order, &nodes))
+                }
                 Ok(ForKeeper::Stream(StreamMessage { attempt, body })) => {
                     self.with(attempt, |run, out| run.handle_stream(now, from, body, out));
                 }
@@ -210,13 +228,13 @@ impl Keeper {
             let Some(site) = self.site.clone().filter(|_| authority >= self.floor) else {
                 return;
             };
-            let Some(ranks) = order.layout.ranks_of(site.node, self.id) else {
+            let Some(position) = order.layout.position_of(site.node, self.id) else {
                 // The order names an earlier keeper, so the root has yet to hear of this one.
                 return self.owes_inventory = true;
             };
             self.runs.insert(
                 id,
-                Run::new(now, authority, order, site, ranks, &mut self.outputs),
+                Run::new(now, authority, order, site, position, &mut self.outputs),
             );
         }
         self.with(id, |run, out| {
@@ -229,7 +247,13 @@ impl Keeper {
     }
 }
 
+/// To a node, or else to the root.
 fn post(to: Option<NodeId>, bulk: bool, message: &Routed) -> Output {
+    let to_node = |node| Destination::Ranks(rank_of(node).into());
+    post_to(to.map_or(Destination::Root, to_node), bulk, message)
+}
+
+fn post_to(to: Destination, bulk: bool, message: &Routed) -> Output {
     Output::Agent(frame::encode(&FromKeeper::Send {
         to,
         bulk,

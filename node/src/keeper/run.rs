@@ -1,7 +1,6 @@
 //! One attempt on this node, from its order until the log has its end.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use banyan_api::stream::{Body, Channel, Sink, StreamMessage};
@@ -10,6 +9,7 @@ use banyan_sched::{Directive, Exit, NodeId, ShareEnd, Trouble};
 
 use super::files::Files;
 use super::io::{Output, SpawnError};
+use super::mpi::Mpi;
 use super::stdin::Stdin;
 use super::streams::Streams;
 use super::{launch, post, post_to_keeper};
@@ -47,7 +47,10 @@ pub struct Run {
     /// That of the order which began it. Nobody who knew less may end it.
     authority: Authority,
     site: Site,
-    ranks: Range<u32>,
+    /// This node's place in the layout.
+    position: u32,
+    /// From when the tasks start, if they are offered any.
+    mpi: Option<Box<Mpi>>,
     phase: Phase,
     end: ShareEnd,
     streams: Streams,
@@ -63,7 +66,7 @@ pub struct Run {
 type Outputs = VecDeque<Output>;
 
 /// Keeps both ends, which say what failed and why.
-fn abridge(mut clause: String) -> String {
+pub fn abridge(mut clause: String) -> String {
     if clause.len() > MAX_CLAUSE_BYTES {
         let tail = clause.ceil_char_boundary(clause.len() - MAX_CLAUSE_BYTES / 2);
         clause.replace_range(
@@ -80,7 +83,7 @@ impl Run {
         authority: Authority,
         mut order: Order,
         site: Site,
-        ranks: Range<u32>,
+        position: u32,
         out: &mut Outputs,
     ) -> Self {
         let directive = std::mem::take(&mut order.directive);
@@ -100,7 +103,8 @@ impl Run {
             is_forgotten: false,
             order,
             site,
-            ranks,
+            position,
+            mpi: None,
         };
         if directive.resume_only {
             run.end.trouble = Some((
@@ -108,7 +112,7 @@ impl Run {
                 "its tasks were not found after the council's recovery".into(),
             ));
             run.phase = Phase::Flushing;
-        } else if run.ranks.start == 0 && run.order.spec.process.has_files() {
+        } else if position == 0 && run.order.spec.process.has_files() {
             let (files, writes) = Files::open(&run.order, run.site.node);
             run.files = Some(files);
             out.push_back(Output::WriteFiles(run.order.attempt, writes));
@@ -167,6 +171,7 @@ impl Run {
     pub fn forget(&mut self, authority: Option<Authority>, out: &mut Outputs) {
         if authority.is_none_or(|authority| authority >= self.authority) {
             self.is_forgotten = true;
+            self.mpi = None;
             self.streams.abandon_all();
             self.signal(SIGKILL, out);
         }
@@ -174,6 +179,7 @@ impl Run {
 
     pub fn resend(&mut self, now: Instant) {
         self.streams.resend();
+        self.with_mpi(|mpi, _| mpi.resend(now));
         if let Phase::Ended { report_at, pause } = &mut self.phase {
             (*report_at, *pause) = (now, FIRST_REPEAT);
         }
@@ -198,10 +204,10 @@ impl Run {
                 .handle_read(now, task, Channel::Stderr, line.into());
             self.end.trouble = Some((Trouble::Spawn, clause));
         }
-        self.handle_exited(task, exit, out);
+        self.handle_exited(now, task, exit, out);
     }
 
-    pub fn handle_exited(&mut self, task: u32, exit: Exit, out: &mut Outputs) {
+    pub fn handle_exited(&mut self, now: Instant, task: u32, exit: Exit, out: &mut Outputs) {
         let Phase::Running(alive) = &mut self.phase else {
             return;
         };
@@ -211,12 +217,19 @@ impl Run {
             self.phase = Phase::Sweeping;
             out.push_back(Output::Sweep(self.order.attempt));
         }
+        self.with_mpi(|mpi, _| mpi.wiring.handle_exited(now, task, exit));
     }
 
     pub fn handle_swept(&mut self) {
         if let Phase::Sweeping = self.phase {
             self.streams.finish();
             self.phase = Phase::Flushing;
+        }
+    }
+
+    pub fn with_mpi(&mut self, act: impl FnOnce(&mut Mpi, &Order)) {
+        if let Some(mpi) = &mut self.mpi {
+            act(mpi, &self.order);
         }
     }
 
@@ -272,6 +285,7 @@ impl Run {
 
     pub fn handle_timeout(&mut self, now: Instant, out: &mut Outputs) {
         self.streams.handle_timeout(now);
+        self.with_mpi(|mpi, _| mpi.wiring.handle_timeout(now));
         let is_due = |at: &mut Instant| *at <= now;
         if self.time_limit_at.take_if(is_due).is_some()
             && matches!(self.phase, Phase::Opening | Phase::Running(_))
@@ -303,6 +317,7 @@ impl Run {
             self.give_up_output_at,
             report_at,
             self.streams.poll_timeout(),
+            self.mpi.as_ref().and_then(|mpi| mpi.poll_timeout()),
         ]
         .into_iter()
         .flatten()
@@ -312,6 +327,7 @@ impl Run {
     /// Sends all that is ready.
     pub fn flush(&mut self, now: Instant, out: &mut Outputs) {
         let attempt = self.order.attempt;
+        self.with_mpi(|mpi, order| mpi.flush(now, order, out));
         while let Some((to, body)) = self.poll_stream(now) {
             let (bulk, is_for_keeper) = match &body {
                 Body::Output(sink, _) => (true, *sink == Sink::File),
@@ -333,7 +349,10 @@ impl Run {
             Some(false) => out.push_back(Output::ResumeReading(attempt)),
             None => {}
         }
-        if matches!(self.phase, Phase::Flushing) && self.streams.is_written() && !self.is_forgotten
+        if matches!(self.phase, Phase::Flushing)
+            && self.streams.is_written()
+            && !self.is_forgotten
+            && self.mpi.as_ref().is_none_or(|mpi| mpi.is_settled())
         {
             self.phase = Phase::Ended {
                 report_at: now,
@@ -371,12 +390,11 @@ impl Run {
     }
 
     fn spawn(&mut self, out: &mut Outputs) {
-        self.phase = Phase::Running(self.ranks.clone().collect());
-        out.push_back(Output::Spawn(Box::new(launch::spawn(
-            &self.order,
-            &self.site,
-            self.ranks.clone(),
-        ))));
+        let spawn = launch::spawn(&self.order, &self.site, self.position);
+        self.phase = Phase::Running(spawn.tasks.iter().map(|task| task.rank).collect());
+        self.mpi = (spawn.mpi != banyan_sched::Mpi::None)
+            .then(|| Box::new(Mpi::new(spawn.job.clone(), spawn.tasks.len())));
+        out.push_back(Output::Spawn(Box::new(spawn)));
     }
 
     /// Tasks that have yet to start count as ended by the signal.
@@ -395,6 +413,7 @@ impl Run {
             return;
         }
         self.give_up_output_at = Some(now + KILL_GRACE + OUTPUT_PATIENCE);
+        self.with_mpi(|mpi, _| mpi.stop());
         if let Phase::Opening = self.phase {
             self.phase = Phase::Flushing;
         }

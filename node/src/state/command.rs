@@ -4,7 +4,9 @@ use banyan_api::message::{CallId, Change, Position};
 use banyan_api::stream::Chunk;
 use banyan_kvs::{MemberChange, MemberId};
 use banyan_overlay::{Contact, InstanceId, PeerId, Rank, RankSet};
-use banyan_sched::{AttemptId, Client, JobId, KeeperId, NodeId, Placement, ShareEnd, Stamp, User};
+use banyan_sched::{
+    AttemptId, Client, Failure, JobId, KeeperId, NodeId, Placement, ShareEnd, Stamp, User,
+};
 use banyan_store::PinId;
 use serde::{Deserialize, Serialize};
 
@@ -56,6 +58,8 @@ pub enum Command {
     },
     /// The tasks of these attempts have ended on these nodes.
     Ended(Vec<(AttemptId, RankSet, ShareEnd)>),
+    /// The keeper on this node wants the attempt stopped.
+    Fail(AttemptId, Rank, Failure),
     /// Output to store, from `offset` in the node's stream.
     Output {
         attempt: AttemptId,

@@ -195,6 +195,10 @@ impl State {
                     self.effects.push(Effect::Stored(attempt, node));
                 }
             }
+            Command::Fail(attempt, rank, mut failure) => {
+                failure.clause = format!("{}: {}", self.nodes.name(rank), failure.clause);
+                self.jobs.fail(self.stamp, attempt, failure);
+            }
             Command::Attach(job, client) => self.jobs.attach(job, client),
             Command::Detach(job, serial) => self.jobs.detach(self.stamp, job, serial),
             Command::Unpin(pins) => _ = self.store.apply(Update::Close(pins)),

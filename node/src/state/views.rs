@@ -356,6 +356,7 @@ fn explain(event: &Event, state: JobState) -> (&'static str, String) {
         Event::Trouble(trouble, reason) => {
             let word = match trouble {
                 Trouble::Spawn => "launch_failed",
+                Trouble::Mpi => "mpi_failed",
                 Trouble::NodeLost => "node_lost",
                 Trouble::Output => "output_failed",
                 Trouble::Timeout => "timeout",

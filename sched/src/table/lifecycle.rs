@@ -2,7 +2,9 @@
 //! report may come late or twice.
 
 use super::{Effect, JobTable};
-use crate::job::{Attempt, Client, Directive, Event, Outcome, Phase, ShareEnd, Stamp, Trouble};
+use crate::job::{
+    Attempt, Client, Directive, Event, Failure, Outcome, Phase, ShareEnd, Stamp, Trouble,
+};
 use crate::{AttemptId, Exit, JobId, JobKind, Layout, NodeId};
 
 /// How often a job is started before a lost node fails it for good.
@@ -77,7 +79,10 @@ impl JobTable {
         else {
             return;
         };
-        attempt.exit = Exit::worse(attempt.exit, end.exit);
+        // After a failure the other tasks are killed, which must not hide its status.
+        if !matches!(attempt.trouble, Some((Trouble::Mpi, _))) {
+            attempt.exit = Exit::worse(attempt.exit, end.exit);
+        }
         let is_writer = has_files && attempt.layout.nodes().next() == Some(node);
         let files_lost = is_writer && end.stops_writing();
         let mut freed = vec![node];
@@ -138,6 +143,15 @@ impl JobTable {
         job.record(stamp, event);
         if must_stop {
             self.direct(id, |directive| directive.stop = true);
+        }
+    }
+
+    /// Stops an attempt for the sake of one rank, unless something else is stopping it.
+    pub fn fail(&mut self, stamp: Stamp, id: AttemptId, failure: Failure) {
+        if let Some(attempt) = (self.attempt_mut(id.job)).filter(|it| it.id == id && it.may_fail())
+        {
+            attempt.exit = failure.exit;
+            self.trouble(stamp, id.job, Trouble::Mpi, failure.clause);
         }
     }
 

@@ -239,6 +239,7 @@ impl KeeperProcess {
                     "the keeper let go of {running:?}, which still runs"
                 );
             }
+            Output::Pmi(..) | Output::Pmix(..) => {}
             Output::Agent(_) | Output::Spawn(_) | Output::Exit => {
                 unreachable!("the machine obeys these")
             }

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use banyan_sched::{
-    JobKind, JobSpec, Limit, MAX_JOB_NAME_BYTES, MAX_TASKS, Process, Shape, Submission, pattern,
-    units,
+    Distribution, JobKind, JobSpec, Limit, MAX_JOB_NAME_BYTES, MAX_TASKS, Mpi, Process, Shape,
+    Submission, pattern, units,
 };
 use bstr::BString;
 use clap::builder::{OsStringValueParser, RangedI64ValueParser, TypedValueParser};
@@ -50,6 +50,12 @@ pub struct JobOptions {
     /// Use these nodes
     #[arg(short = 'w', long, value_name = "HOSTLIST", value_parser = cli::hosts)]
     nodelist: Option<String>,
+    /// How ranks are dealt to nodes: block or cyclic
+    #[arg(short = 'm', long, value_name = "METHOD", default_value = "block", value_parser = distribution)]
+    distribution: Distribution,
+    /// What MPI libraries are offered: auto, pmi, pmix or none
+    #[arg(long, value_name = "KIND", default_value = "auto", value_parser = mpi)]
+    mpi: Mpi,
     /// End the job after this long: 90s, 2h, HH:MM:SS, or a number of minutes
     #[arg(short = 't', long, value_name = "DURATION", value_parser = units::parse_time_limit)]
     time: Option<TimeLimit>,
@@ -78,6 +84,25 @@ pub struct JobOptions {
 
 fn count() -> RangedI64ValueParser<u32> {
     value_parser!(u32).range(1..=i64::from(MAX_TASKS))
+}
+
+fn distribution(word: &str) -> Result<Distribution, &'static str> {
+    match &*word.to_ascii_lowercase() {
+        "block" => Ok(Distribution::Block),
+        "cyclic" => Ok(Distribution::Cyclic),
+        _ => Err("use block or cyclic"),
+    }
+}
+
+/// Slurm's names count too.
+fn mpi(word: &str) -> Result<Mpi, &'static str> {
+    match &*word.to_ascii_lowercase() {
+        "auto" => Ok(Mpi::Auto),
+        "pmi" | "pmi2" => Ok(Mpi::Pmi),
+        "pmix" | "pmix_v4" | "pmix_v5" | "pmix_v6" => Ok(Mpi::Pmix),
+        "none" => Ok(Mpi::None),
+        _ => Err("use auto, pmi, pmix or none"),
+    }
 }
 
 fn job_name(name: &str) -> Result<String, String> {
@@ -129,6 +154,8 @@ impl JobOptions {
             },
             time_limit: self.time.flatten(),
             process: Process {
+                distribution: self.distribution,
+                mpi: self.mpi,
                 label: self.label,
                 output: self.output,
                 error: self.error,

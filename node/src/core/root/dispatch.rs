@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use banyan_overlay::{Rank, RankSet, frame};
-use banyan_sched::{Attempt, AttemptId, JobId, Layout, ShareEnd, Trouble};
+use banyan_sched::{Attempt, AttemptId, Failure, JobId, Layout, ShareEnd, Trouble};
 use banyan_store::{Hash, Lookup};
 
 use super::{Context, Gate};
@@ -32,6 +32,8 @@ pub struct Dispatch {
     /// Nodes with a new path, which get all that they have not confirmed.
     rerouted: RankSet,
     ends: BTreeMap<AttemptId, Vec<(RankSet, ShareEnd)>>,
+    /// The first of each attempt that is not yet in the log.
+    failures: BTreeMap<AttemptId, (Rank, Failure)>,
     gate: Gate,
 }
 
@@ -41,6 +43,19 @@ fn remaining(attempt: &Attempt) -> RankSet {
         .keys()
         .map(|&node| rank_of(node))
         .collect()
+}
+
+/// A node that has ended may since have died, and cannot then tell a fence that waits for it.
+pub fn tell_departed(cx: &mut Context, to: &RankSet, id: AttemptId, awaited: &RankSet) {
+    let Some(attempt) = cx.state.jobs.attempt(id) else {
+        return cx.order_forget(to.clone(), id);
+    };
+    let has_ended = |&rank: &Rank| attempt.has_ended_on(node_of(rank));
+    let departed: RankSet = awaited.iter().filter(has_ended).collect();
+    if !departed.is_empty() {
+        cx.overlay
+            .tell_keepers(to.clone(), &ForKeeper::Departed(id, departed), false);
+    }
 }
 
 impl Dispatch {
@@ -55,12 +70,13 @@ impl Dispatch {
                 },
             )
         });
-        let (directed, rerouted, ends, gate) = Default::default();
+        let (directed, rerouted, ends, failures, gate) = Default::default();
         Self {
             unconfirmed: unconfirmed.collect(),
             directed,
             rerouted,
             ends,
+            failures,
             gate,
         }
     }
@@ -143,6 +159,14 @@ impl Dispatch {
         }
     }
 
+    pub fn handle_failed(&mut self, cx: &mut Context, from: Rank, id: AttemptId, failure: Failure) {
+        match cx.state.jobs.attempt(id).map(Attempt::may_fail) {
+            Some(true) => _ = self.failures.entry(id).or_insert((from, failure)),
+            Some(false) => {}
+            None => cx.order_forget(from.into(), id),
+        }
+    }
+
     /// `revision` is `None` for nodes that have ended, and need no directive any more.
     fn confirm(&mut self, cx: &Context, ranks: &RankSet, id: AttemptId, revision: Option<u32>) {
         let (Some(attempt), Some(unconfirmed)) =
@@ -189,8 +213,11 @@ impl Dispatch {
         for (job, ranks) in orders {
             self.send_order(cx, job, &ranks);
         }
-        // An end that the log does not take now is repeated by its keeper.
-        if !self.ends.is_empty() && self.gate.is_open(cx) {
+        // An end or a failure that the log does not take now is repeated by its keeper.
+        if self.gate.is_open(cx) {
+            for (id, (rank, failure)) in std::mem::take(&mut self.failures) {
+                self.gate.propose(cx, Command::Fail(id, rank, failure));
+            }
             let ends = std::mem::take(&mut self.ends).into_iter();
             let ends: Vec<_> = ends
                 .flat_map(|(id, ends)| ends.into_iter().map(move |(ranks, end)| (id, ranks, end)))

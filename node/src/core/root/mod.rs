@@ -187,6 +187,12 @@ impl Root {
                 self.dispatch.handle_holding(cx, senders, attempt, revision)
             }
             ToRoot::Ended(attempt, end) => self.dispatch.handle_ended(cx, senders, attempt, end),
+            ToRoot::Failed(attempt, failure) => {
+                self.dispatch.handle_failed(cx, from, attempt, failure)
+            }
+            ToRoot::Awaiting(attempt, nodes) => {
+                dispatch::tell_departed(cx, senders, attempt, &nodes)
+            }
             ToRoot::Stream(message) => senders
                 .iter()
                 .for_each(|from| self.output.handle_stream(cx, from, message.clone())),

@@ -16,8 +16,8 @@ use tokio::sync::{mpsc, watch};
 
 use super::lineage::{self, Lineage, MARK, Owner, SIGKILL};
 use super::pipes::{self, Flow, Tap};
-use super::spawn::{Program, Spawner};
-use super::{files, procfs, syscalls};
+use super::spawn::{PMI_FD, Program, Spawner};
+use super::{files, pmi, procfs, syscalls};
 use crate::driver::Error;
 use crate::driver::process::{Inheritance, sleep_until};
 use crate::keeper::io::{FileWrites, Input, Spawn, SpawnError, Task};
@@ -59,6 +59,8 @@ struct Attempt {
     open_pipes: usize,
     input: Option<mpsc::UnboundedSender<Bytes>>,
     files: Option<mpsc::UnboundedSender<FileWrites>>,
+    /// By rank.
+    pmi: BTreeMap<u32, pmi::Socket>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -76,6 +78,7 @@ struct Launch {
     attempt: AttemptId,
     program: Program,
     tasks: VecDeque<Task>,
+    has_pmi: bool,
     /// The reading end for the task that takes input.
     input: Option<OwnedFd>,
     /// What the attempt was sent while these tasks waited.
@@ -146,6 +149,10 @@ impl Attempts {
         spawn
             .environment
             .push((MARK.into(), self.lineage.found(id).into()));
+        let has_pmi = spawn.mpi.has_pmi();
+        spawn
+            .environment
+            .extend(has_pmi.then(|| ("PMI_FD".into(), PMI_FD.to_string().into())));
         let attempt = self.attempts.entry(id).or_default();
         let prepared = Program::new(&spawn, self.inheritance).and_then(|program| {
             let takes_input = spawn.tasks.iter().any(|task| task.takes_input);
@@ -159,6 +166,7 @@ impl Attempts {
                     attempt: id,
                     program,
                     tasks,
+                    has_pmi,
                     input,
                     signals,
                 });
@@ -210,13 +218,21 @@ impl Attempts {
             input.as_ref().map(AsFd::as_fd),
             [stdout.as_fd(), stderr.as_fd()],
         );
+        let mut pmi = None;
+        if launch.has_pmi {
+            let (own, theirs) = pmi::Socket::open(launch.attempt, task.rank, self.sender.clone())?;
+            attempt.pmi.insert(task.rank, own);
+            pmi = Some(theirs);
+        }
+        let pmi = pmi.as_ref().map(AsFd::as_fd);
         self.spawner
-            .start(&launch.program, &task.environment, input, output)
+            .start(&launch.program, &task.environment, input, output, pmi)
     }
 
     fn reap(&mut self) {
         while let Some((child, exit)) = syscalls::reap() {
             if let Some((id, rank)) = self.lineage.reaped(child) {
+                self.close_pmi(id, rank);
                 self.ready.push_back(match self.spawner.failure(child) {
                     Some(error) => Input::SpawnFailed(id, rank, error),
                     None => Input::Exited(id, rank, exit),
@@ -225,6 +241,26 @@ impl Attempts {
         }
         // What a sweep waits for may just have ended.
         self.sweep_at = self.sweep_at.map(|_| Instant::now());
+    }
+
+    /// A task that aborts exits without waiting, and its abort must be heard before its exit.
+    fn close_pmi(&mut self, id: AttemptId, rank: u32) {
+        while let Ok(report) = self.reports.try_recv() {
+            self.digest(report);
+        }
+        let socket = self
+            .attempts
+            .get_mut(&id)
+            .and_then(|it| it.pmi.remove(&rank));
+        let words = socket.into_iter().flat_map(pmi::Socket::last_words);
+        self.ready
+            .extend(words.map(|bytes| Input::Pmi(id, rank, bytes)));
+    }
+
+    pub fn write_pmi(&self, id: AttemptId, rank: u32, bytes: Bytes) {
+        if let Some(socket) = self.attempts.get(&id).and_then(|it| it.pmi.get(&rank)) {
+            socket.send(bytes);
+        }
     }
 
     pub fn signal(&mut self, id: AttemptId, signal: u8) {

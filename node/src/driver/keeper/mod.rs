@@ -5,6 +5,7 @@ mod attempts;
 mod files;
 mod lineage;
 mod pipes;
+mod pmi;
 mod procfs;
 mod spawn;
 mod syscalls;
@@ -118,6 +119,8 @@ fn obey(keeper: &mut Keeper, agent: &AgentLink, attempts: &mut Attempts) -> Cont
         match output {
             Output::Agent(frame) => agent.send(frame),
             Output::Spawn(spawn) => attempts.spawn(*spawn),
+            Output::Pmi(attempt, rank, bytes) => attempts.write_pmi(attempt, rank, bytes),
+            Output::Pmix(..) => {}
             Output::Signal(attempt, signal) => attempts.signal(attempt, signal),
             Output::Sweep(attempt) => attempts.sweep(attempt),
             Output::PauseReading(attempt) => attempts.pause_reading(attempt, true),

@@ -24,8 +24,10 @@ use nix::unistd::{ForkResult, Pid, chdir, fork, getpid, getppid, setsid};
 use crate::driver::process::Inheritance;
 use crate::keeper::io::{Spawn, SpawnError};
 
-/// Where a child keeps the pipe for its failure: right after its standard streams.
-const FAILURE_FD: i32 = 3;
+/// Where a task has its PMI socket.
+pub const PMI_FD: i32 = 3;
+/// Where a child keeps the pipe for its failure: right after that.
+const FAILURE_FD: i32 = 4;
 /// The size of the kernel's signal set, which has a bit for each signal.
 const SIGNAL_SET_BYTES: usize = 8;
 
@@ -154,6 +156,7 @@ impl Spawner {
         own: &Environment,
         input: Option<BorrowedFd>,
         [stdout, stderr]: [BorrowedFd; 2],
+        pmi: Option<BorrowedFd>,
     ) -> io::Result<Pid> {
         let own_entries = entries(own)?;
         let shared = program.environment.iter().filter(|entry| {
@@ -171,6 +174,7 @@ impl Spawner {
                 stdout.as_raw_fd(),
                 stderr.as_raw_fd(),
             ],
+            pmi: pmi.map(|socket| socket.as_raw_fd()),
             failure_pipe: self.failures.1.as_raw_fd(),
         };
         // A signal for the child must wait until the keeper's handlers are gone from it.
@@ -216,6 +220,7 @@ struct Child<'a> {
     arguments: Vec<*const c_char>,
     environment: Vec<*const c_char>,
     streams: [i32; 3],
+    pmi: Option<i32>,
     failure_pipe: i32,
 }
 
@@ -241,14 +246,17 @@ impl Child<'_> {
 
     fn arrange_descriptors(&self) -> nix::Result<()> {
         // SAFETY: these calls take no pointer, and no owner of a descriptor runs in this process
-        // again. The sources are above 2, because Rust keeps the standard streams open.
+        // again. The sources are above all targets, because Rust keeps the standard streams open
+        // and the runtime has the next two descriptors.
         unsafe {
             for (target, source) in (0..).zip(self.streams) {
                 Errno::result(libc::dup2(source, target))?;
             }
-            if self.failure_pipe != FAILURE_FD {
-                Errno::result(libc::dup3(self.failure_pipe, FAILURE_FD, libc::O_CLOEXEC))?;
+            match self.pmi {
+                Some(socket) => _ = Errno::result(libc::dup2(socket, PMI_FD))?,
+                None => _ = libc::close(PMI_FD),
             }
+            Errno::result(libc::dup3(self.failure_pipe, FAILURE_FD, libc::O_CLOEXEC))?;
             // A child that hangs must not hold other tasks' pipes open. On kernels that lack this
             // call, they close at the exec.
             libc::syscall(libc::SYS_close_range, FAILURE_FD + 1, u32::MAX, 0);

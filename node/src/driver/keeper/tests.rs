@@ -58,6 +58,13 @@ fn command(attempt: AttemptId, words: &[&str]) -> Spawn {
         umask: None,
         limits: Vec::new(),
         environment: vec![("PATH".into(), "/usr/bin:/bin".into())],
+        mpi: banyan_sched::Mpi::None,
+        job: banyan_pmi::Job {
+            name: "job".into(),
+            map: banyan_sched::Layout::default().rank_map(Default::default()),
+            nodelist: "n0".into(),
+            position: 0,
+        },
         tasks: tasks(1),
     }
 }

@@ -1,0 +1,78 @@
+//! The commands of PMI-1.1.
+
+use super::{Event, Server, Step, Wait, malformed, required};
+use crate::wire::{Command, MAX_KEY_BYTES, MAX_VALUE_BYTES, Malformed, Version};
+
+const MAX_NAME_BYTES: usize = 256;
+
+fn done(name: &str) -> Command {
+    Command::named(name).with("rc", "0")
+}
+
+/// Clients read no message that has a space.
+fn failed(name: &str, message: &str) -> Command {
+    Command::named(name).with("rc", "-1").with("msg", message)
+}
+
+pub(super) fn fenced() -> Command {
+    done("barrier_out")
+}
+
+impl Server {
+    pub(super) fn obey_v1(&mut self, rank: u32, command: &Command) -> Result<Step, Malformed> {
+        let unsupported = |name| failed(name, "not_supported");
+        Ok(Step::Reply(match required(command, "cmd")? {
+            b"init" => self.init(rank, command),
+            b"get_maxes" => done("maxes")
+                .with("kvsname_max", MAX_NAME_BYTES.to_string())
+                .with("keylen_max", MAX_KEY_BYTES.to_string())
+                .with("vallen_max", MAX_VALUE_BYTES.to_string()),
+            b"get_appnum" => done("appnum").with("appnum", "0"),
+            b"get_my_kvsname" => done("my_kvsname").with("kvsname", &self.job.name),
+            b"get_universe_size" => {
+                done("universe_size").with("size", self.job.map.size().to_string())
+            }
+            b"put" => {
+                match self.put(rank, required(command, "key")?, required(command, "value")?) {
+                    true => done("put_result"),
+                    false => failed("put_result", "key_or_value_too_long"),
+                }
+            }
+            b"get" => match self.get(required(command, "key")?) {
+                Some(value) => done("get_result").with("value", value),
+                None => failed("get_result", "key_not_found"),
+            },
+            b"barrier_in" => return Ok(Step::Wait(Wait::Fence)),
+            b"abort" => return Ok(self.abort(rank, command)),
+            b"finalize" => {
+                self.events.push((rank, Event::Finalized));
+                done("finalize_ack")
+            }
+            b"publish_name" => unsupported("publish_result"),
+            b"unpublish_name" => unsupported("unpublish_result"),
+            b"lookup_name" => unsupported("lookup_result"),
+            // Several programs are several commands with one answer.
+            b"spawn" if command.number("spawnssofar") < command.number("totspawns") => {
+                return Ok(Step::Nothing);
+            }
+            b"spawn" => unsupported("spawn_result"),
+            _ => return Err(malformed(command)),
+        }))
+    }
+
+    fn init(&mut self, rank: u32, command: &Command) -> Command {
+        let wanted = command.number("pmi_version");
+        let (version, major, minor) = match wanted {
+            Some(2) => (Version::Two, "2", "0"),
+            _ => (Version::One, "1", "1"),
+        };
+        self.session(rank).version = version;
+        let is_served = matches!(wanted, Some(1 | 2));
+        (self.events).extend(is_served.then_some((rank, Event::Initialized)));
+        // Slurm's library reads the fields in this order.
+        Command::named("response_to_init")
+            .with("rc", if is_served { "0" } else { "-1" })
+            .with("pmi_version", major)
+            .with("pmi_subversion", minor)
+    }
+}

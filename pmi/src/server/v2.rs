@@ -1,0 +1,123 @@
+//! The commands of PMI-2, with Slurm's ring.
+
+use super::{Event, MAPPING_KEY, Server, Step, Wait, fits, malformed, required};
+use crate::wire::{Command, MAX_KEY_BYTES, Malformed, Version};
+
+const MAX_NODE_ATTRIBUTES: usize = 65_536;
+const TOO_LONG: &str = "the key or value is too long";
+
+/// A client with threads tells answers apart by the id in its command.
+fn response(command: &Command, code: &str) -> Command {
+    let name = [command.get("cmd").unwrap_or_default(), b"-response"].concat();
+    let response = match command.get("thrid") {
+        Some(thread) => Command::named(name).with("thrid", thread),
+        None => Command::named(name),
+    };
+    response.with("rc", code)
+}
+
+fn done(command: &Command) -> Command {
+    response(command, "0")
+}
+
+fn failed(command: &Command, message: &str) -> Command {
+    response(command, "-1").with("errmsg", message)
+}
+
+fn found(command: &Command, value: Option<impl AsRef<[u8]>>) -> Command {
+    match value {
+        Some(value) => done(command).with("found", "TRUE").with("value", value),
+        None => done(command).with("found", "FALSE"),
+    }
+}
+
+/// The ring is a fence over keys that are too long for any task to put.
+fn ring_key(side: &str, rank: u32) -> Vec<u8> {
+    format!("{side}{rank:MAX_KEY_BYTES$}").into_bytes()
+}
+
+impl Server {
+    pub(super) fn obey_v2(&mut self, rank: u32, command: &Command) -> Result<Step, Malformed> {
+        let field = |name| required(command, name);
+        let size = || self.job.map.size().to_string();
+        Ok(Step::Reply(match field("cmd")? {
+            b"fullinit" => done(command)
+                .with("pmi-version", "2")
+                .with("pmi-subversion", "0")
+                .with("rank", rank.to_string())
+                .with("size", size())
+                .with("appnum", "0")
+                .with("debugged", "FALSE")
+                .with("pmiverbose", "FALSE"),
+            b"job-getid" => done(command).with("jobid", &self.job.name),
+            b"info-getjobattr" => match field("key")? {
+                b"universeSize" => found(command, Some(size())),
+                MAPPING_KEY => found(command, self.get(MAPPING_KEY)),
+                _ => found(command, None::<&str>),
+            },
+            b"kvs-put" => match self.put(rank, field("key")?, field("value")?) {
+                true => done(command),
+                false => failed(command, TOO_LONG),
+            },
+            b"kvs-get" => found(command, self.get(field("key")?)),
+            b"kvs-fence" => return Ok(Step::Wait(Wait::Fence)),
+            b"info-putnodeattr" => self.put_attribute(command, field("key")?, field("value")?),
+            b"info-getnodeattr" => match self.node_attributes.get(field("key")?) {
+                None if command
+                    .get("wait")
+                    .is_some_and(|it| it.eq_ignore_ascii_case(b"true")) =>
+                {
+                    return Ok(Step::Wait(Wait::Attribute(field("key")?.into())));
+                }
+                value => found(command, value),
+            },
+            b"ring" if fits(&[], field("ring-left")?) && fits(&[], field("ring-right")?) => {
+                for side in ["ring-left", "ring-right"] {
+                    self.table.put(&ring_key(side, rank), field(side)?);
+                }
+                return Ok(Step::Wait(Wait::Ring));
+            }
+            b"ring" => failed(command, TOO_LONG),
+            b"abort" => return Ok(self.abort(rank, command)),
+            b"finalize" => {
+                // Another program of the same task begins as every client does.
+                self.session(rank).version = Version::One;
+                self.events.push((rank, Event::Finalized));
+                done(command)
+            }
+            b"spawn" | b"job-connect" | b"job-disconnect" | b"name-publish" | b"name-unpublish"
+            | b"name-lookup" => failed(command, "not supported"),
+            _ => return Err(malformed(command)),
+        }))
+    }
+
+    pub(super) fn answer_wait(&mut self, rank: u32, wait: &Wait, command: &Command) -> Command {
+        match wait {
+            Wait::Fence => done(command),
+            Wait::Attribute(key) => found(command, self.node_attributes.get(key)),
+            Wait::Ring => {
+                let size = self.job.map.size();
+                let left = self.get(&ring_key("ring-right", (rank + size - 1) % size));
+                let right = self.get(&ring_key("ring-left", (rank + 1) % size));
+                match left.zip(right) {
+                    Some((left, right)) => done(command)
+                        .with("ring-count", rank.to_string())
+                        .with("ring-left", left)
+                        .with("ring-right", right),
+                    None => failed(command, "a neighbour is in a fence and not in the ring"),
+                }
+            }
+        }
+    }
+
+    fn put_attribute(&mut self, command: &Command, key: &[u8], value: &[u8]) -> Command {
+        if !fits(key, value) {
+            return failed(command, TOO_LONG);
+        }
+        if self.node_attributes.len() == MAX_NODE_ATTRIBUTES {
+            return failed(command, "the node has too many attributes");
+        }
+        self.node_attributes.insert(key.into(), value.into());
+        done(command)
+    }
+}
