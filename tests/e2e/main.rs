@@ -7,6 +7,7 @@ mod founding;
 mod healing;
 mod joining;
 mod lost_nodes;
+mod mpi;
 mod operating;
 mod output;
 mod partitions;

@@ -50,6 +50,7 @@ impl Default for Sandbox {
             .unwrap();
         fs::create_dir(directory.join("bin")).unwrap();
         fs::create_dir(directory.join("tmp")).unwrap();
+        fs::create_dir(directory.join("shm")).unwrap();
         std::os::unix::fs::symlink(binary, directory.join("bin/banyan")).unwrap();
         Self {
             sockets: directory.join("nobody.sock").into(),
@@ -80,7 +81,8 @@ impl Sandbox {
         String::from_utf8_lossy(&fs::read(self.path(name)).unwrap_or_default()).into_owned()
     }
 
-    /// Any program, with no input, `banyan` on its PATH, and `tmp` as its TMPDIR.
+    /// Any program, with no input, `banyan` on its PATH, `tmp` as its TMPDIR, and `shm` in place of
+    /// `/dev/shm` for the keepers that it starts.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut path = self.path("bin").into_os_string();
         path.extend([":".into(), std::env::var_os("PATH").unwrap_or_default()]);
@@ -92,6 +94,7 @@ impl Sandbox {
         command
             .env("PATH", path)
             .env("TMPDIR", self.path("tmp"))
+            .env("BANYAN_SHM_DIR", self.path("shm"))
             .env("BANYAN_SOCKET", &self.sockets)
             .env_remove("NO_COLOR");
         command

@@ -1,4 +1,4 @@
-//! `agent`, `keygen`, and the keeper's entry point.
+//! `agent`, `keygen`, and the entry points of the keeper and the PMIx host.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -80,6 +80,10 @@ pub fn keygen(file: &Path) -> Outcome {
 pub fn keeper(state_dir: &Path) -> Outcome {
     log_to_stderr()?;
     Ok(driver::run_keeper(state_dir)?)
+}
+
+pub fn pmix_host() -> Outcome {
+    banyan_pmi::pmix::run_host().cannot("serve PMIx")
 }
 
 pub fn agent(args: AgentArgs, socket: Option<OsString>) -> Outcome {

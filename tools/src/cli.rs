@@ -42,6 +42,9 @@ pub enum Command {
     /// Keep an agent's tasks; agents run this themselves
     #[command(hide = true)]
     Keeper { state_dir: PathBuf },
+    /// Serve PMIx to one job on one node; keepers run this themselves
+    #[command(hide = true, name = banyan_pmi::pmix::HOST_COMMAND)]
+    PmixHost,
 }
 
 /// The commands that ask an agent.

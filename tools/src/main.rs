@@ -36,6 +36,7 @@ fn execute(Cli { socket, command }: Cli) -> Outcome {
         Command::Keygen { file } => agent::keygen(&file),
         Command::Agent(args) => agent::agent(args, socket),
         Command::Keeper { state_dir } => agent::keeper(&state_dir),
+        Command::PmixHost => agent::pmix_host(),
         Command::Client(command) => {
             let client = socket.map_or_else(Client::from_env, Client::new);
             let runtime = tokio::runtime::Builder::new_current_thread()

@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 /// The most bytes of one piece of a fence.
 pub const PIECE_BYTES: usize = 128 << 10;
 
+/// Whether the host serves, or else a clause that says why it cannot.
+pub type Started = Result<(), String>;
+
 /// From the host.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum FromHost {

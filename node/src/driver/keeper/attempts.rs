@@ -6,7 +6,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use banyan_api::stream::Channel;
-use banyan_sched::{AttemptId, KeeperId};
+use banyan_pmi::pmix::{FromHost, Started, ToHost};
+use banyan_sched::{AttemptId, KeeperId, Mpi};
 use bytes::Bytes;
 use nix::sys::stat::Mode;
 use nix::unistd::{Pid, getpid};
@@ -16,6 +17,7 @@ use tokio::sync::{mpsc, watch};
 
 use super::lineage::{self, Lineage, MARK, Owner, SIGKILL};
 use super::pipes::{self, Flow, Tap};
+use super::pmix::Pmix;
 use super::spawn::{PMI_FD, Program, Spawner};
 use super::{files, pmi, procfs, syscalls};
 use crate::driver::Error;
@@ -35,6 +37,9 @@ const SWEEP_TIMEOUT: Duration = Duration::from_secs(5);
 pub enum Report {
     Input(AttemptId, Input),
     PipeClosed(AttemptId),
+    /// Something has connected to the attempt's PMIx port, and there is no host yet.
+    PmixWanted(AttemptId),
+    PmixStarted(AttemptId, Started),
 }
 
 pub struct Attempts {
@@ -61,6 +66,9 @@ struct Attempt {
     files: Option<mpsc::UnboundedSender<FileWrites>>,
     /// By rank.
     pmi: BTreeMap<u32, pmi::Socket>,
+    pmix: Option<Pmix>,
+    /// The tasks, while they wait for the PMIx host.
+    held: Option<Launch>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -141,39 +149,84 @@ impl Attempts {
                     self.ready.extend(attempt.finish_sweep(id));
                 }
             }
+            Report::PmixWanted(id) => self.start_host(id),
+            Report::PmixStarted(id, started) => self.host_started(id, started),
         }
     }
 
     pub fn spawn(&mut self, mut spawn: Spawn) {
         let id = spawn.attempt;
-        spawn
-            .environment
-            .push((MARK.into(), self.lineage.found(id).into()));
-        let has_pmi = spawn.mpi.has_pmi();
+        match self.prepare(&mut spawn) {
+            Ok(launch) if spawn.mpi == Mpi::Pmix => {
+                self.attempts.entry(id).or_default().held = Some(launch);
+                self.start_host(id);
+            }
+            Ok(launch) => self.launches.push_back(launch),
+            Err(error) => self.fail_all(id, spawn.tasks, &error),
+        }
+    }
+
+    /// Takes the tasks out of `spawn` only if it succeeds.
+    fn prepare(&mut self, spawn: &mut Spawn) -> Result<Launch, SpawnError> {
+        let (id, has_pmi) = (spawn.attempt, spawn.mpi.has_pmi());
+        let mark = self.lineage.found(id);
+        spawn.environment.push((MARK.into(), mark.as_str().into()));
+        let attempt = self.attempts.entry(id).or_default();
+        if matches!(spawn.mpi, Mpi::Auto | Mpi::Pmix) {
+            let pmix = Pmix::offer(spawn, &mark, self.sender.clone());
+            attempt.pmix = Some(pmix.map_err(|error| SpawnError::Pmix(error.to_string()))?);
+        }
         spawn
             .environment
             .extend(has_pmi.then(|| ("PMI_FD".into(), PMI_FD.to_string().into())));
-        let attempt = self.attempts.entry(id).or_default();
-        let prepared = Program::new(&spawn, self.inheritance).and_then(|program| {
-            let takes_input = spawn.tasks.iter().any(|task| task.takes_input);
-            let input = takes_input.then(|| attempt.open_input(id, &self.sender));
-            Ok((program, input.transpose()?))
-        });
-        match prepared {
-            Ok((program, input)) => {
-                let (tasks, signals) = (spawn.tasks.into(), Vec::new());
-                self.launches.push_back(Launch {
-                    attempt: id,
-                    program,
-                    tasks,
-                    has_pmi,
-                    input,
-                    signals,
-                });
+        let program = Program::new(spawn, self.inheritance).map_err(other)?;
+        let takes_input = spawn.tasks.iter().any(|task| task.takes_input);
+        let input = takes_input.then(|| attempt.open_input(id, &self.sender));
+        Ok(Launch {
+            attempt: id,
+            program,
+            input: input.transpose().map_err(other)?,
+            tasks: std::mem::take(&mut spawn.tasks).into(),
+            has_pmi,
+            signals: Vec::new(),
+        })
+    }
+
+    fn fail_all(&mut self, id: AttemptId, tasks: Vec<Task>, error: &SpawnError) {
+        let failed = |task: &Task| Input::SpawnFailed(id, task.rank, error.clone());
+        self.ready.extend(tasks.iter().map(failed));
+    }
+
+    fn start_host(&mut self, id: AttemptId) {
+        let attempt = self.attempts.get_mut(&id);
+        let running = attempt.filter(|attempt| attempt.phase == Phase::Running);
+        let Some(pmix) = running.and_then(|attempt| attempt.pmix.as_mut()) else {
+            return;
+        };
+        match pmix.start_host(&self.spawner) {
+            Ok(host) => self.lineage.add_host(id, host),
+            Err(error) => self.host_started(id, Err(format!("no PMIx host starts: {error}"))),
+        }
+    }
+
+    fn host_started(&mut self, id: AttemptId, started: Started) {
+        let Some(attempt) = self.attempts.get_mut(&id) else {
+            return;
+        };
+        match (started, attempt.held.take()) {
+            (Ok(()), held) => self.launches.extend(held),
+            (Err(reason), Some(held)) => {
+                self.fail_all(id, held.tasks.into(), &SpawnError::Pmix(reason));
             }
-            Err(error) => self
+            (Err(reason), None) => self
                 .ready
-                .extend(spawn.tasks.iter().map(|task| failed(id, task, &error))),
+                .push_back(Input::Pmix(id, FromHost::Failed(reason))),
+        }
+    }
+
+    pub fn tell_host(&self, id: AttemptId, message: ToHost) {
+        if let Some(pmix) = self.attempts.get(&id).and_then(|it| it.pmix.as_ref()) {
+            pmix.send(message);
         }
     }
 
@@ -193,7 +246,7 @@ impl Attempts {
                         .iter()
                         .for_each(|&signal| syscalls::kill(pid, signal));
                 }
-                Err(error) => self.ready.push_back(failed(launch.attempt, &task, &error)),
+                Err(error) => self.fail_all(launch.attempt, vec![task], &other(error)),
             }
         }
         self.launches.push_back(launch);
@@ -231,9 +284,10 @@ impl Attempts {
 
     fn reap(&mut self) {
         while let Some((child, exit)) = syscalls::reap() {
+            let failure = self.spawner.failure(child);
             if let Some((id, rank)) = self.lineage.reaped(child) {
                 self.close_pmi(id, rank);
-                self.ready.push_back(match self.spawner.failure(child) {
+                self.ready.push_back(match failure {
                     Some(error) => Input::SpawnFailed(id, rank, error),
                     None => Input::Exited(id, rank, exit),
                 });
@@ -265,6 +319,9 @@ impl Attempts {
 
     pub fn signal(&mut self, id: AttemptId, signal: u8) {
         self.lineage.signal(id, signal);
+        // Tasks that wait for a host start without it, as only then can the signal end them.
+        let held = self.attempts.get_mut(&id).and_then(|it| it.held.take());
+        self.launches.extend(held);
         if let Some(launch) = self.launches.iter_mut().find(|launch| launch.attempt == id) {
             launch.signals.retain(|&earlier| earlier != signal);
             launch.signals.push(signal);
@@ -273,7 +330,9 @@ impl Attempts {
 
     pub fn sweep(&mut self, id: AttemptId) {
         let now = Instant::now();
-        self.attempts.entry(id).or_default().phase = Phase::Killing { since: now };
+        let attempt = self.attempts.entry(id).or_default();
+        attempt.phase = Phase::Killing { since: now };
+        attempt.pmix.iter_mut().for_each(Pmix::hang_up);
         self.sweep_at = Some(now);
     }
 
@@ -299,6 +358,7 @@ impl Attempts {
                     tracing::warn!("{id} leaves {} processes that do not die", left.len());
                 }
                 self.lineage.forget(id);
+                attempt.pmix = None;
                 attempt.phase = Phase::Draining;
                 attempt.flow.send_modify(|flow| flow.draining = true);
                 self.ready.extend(attempt.finish_sweep(id));
@@ -387,6 +447,6 @@ impl Attempt {
     }
 }
 
-fn failed(id: AttemptId, task: &Task, error: &io::Error) -> Input {
-    Input::SpawnFailed(id, task.rank, SpawnError::Other(error.to_string()))
+fn other(error: io::Error) -> SpawnError {
+    SpawnError::Other(error.to_string())
 }

@@ -22,6 +22,9 @@ pub struct Lineage {
     keeper: KeeperId,
     /// The tasks that have not been reaped, with their ranks.
     tasks: BTreeMap<Pid, (AttemptId, u32)>,
+    /// The PMIx hosts that have not been reaped. A sweep takes them for orphans, and no other signal
+    /// reaches them.
+    hosts: BTreeMap<Pid, AttemptId>,
     families: BTreeMap<AttemptId, Family>,
 }
 
@@ -47,6 +50,7 @@ impl Lineage {
         Self {
             keeper,
             tasks: BTreeMap::new(),
+            hosts: BTreeMap::new(),
             families: BTreeMap::new(),
         }
     }
@@ -68,8 +72,13 @@ impl Lineage {
         }
     }
 
+    pub fn add_host(&mut self, attempt: AttemptId, host: Pid) {
+        self.hosts.insert(host, attempt);
+    }
+
     /// Notes that a child was reaped, and says which task it was, if any.
     pub fn reaped(&mut self, child: Pid) -> Option<(AttemptId, u32)> {
+        self.hosts.remove(&child);
         self.tasks.remove(&child)
     }
 
@@ -89,7 +98,10 @@ impl Lineage {
     }
 
     fn owner(&self, orphan: Pid) -> Owner {
-        match mark_of(orphan).filter(|(keeper, _)| *keeper == self.keeper) {
+        // A host shows its mark only after its exec.
+        let host = self.hosts.get(&orphan).map(|&id| (self.keeper, id));
+        let mark = host.or_else(|| mark_of(orphan));
+        match mark.filter(|(keeper, _)| *keeper == self.keeper) {
             Some((_, attempt)) if self.families.contains_key(&attempt) => {
                 return Owner::Attempt(attempt);
             }
@@ -122,6 +134,7 @@ impl Lineage {
             .orphans()
             .remove(&Owner::Attempt(attempt))
             .unwrap_or_default();
+        roots.retain(|root| !self.hosts.contains_key(root));
         roots.extend(
             self.tasks
                 .iter()

@@ -6,6 +6,7 @@ mod files;
 mod lineage;
 mod pipes;
 mod pmi;
+mod pmix;
 mod procfs;
 mod spawn;
 mod syscalls;
@@ -66,7 +67,10 @@ fn succeed(id_file: &Path, id: KeeperId) {
         .ok()
         .and_then(|text| text.parse().ok())
     {
-        tokio::task::spawn_blocking(move || lineage::kill_heirs_of(KeeperId(dead)));
+        tokio::task::spawn_blocking(move || {
+            lineage::kill_heirs_of(KeeperId(dead));
+            pmix::remove_directories_of(KeeperId(dead));
+        });
     }
     let mut options = fs::File::options();
     options.write(true).create(true).truncate(true).mode(0o600);
@@ -120,7 +124,7 @@ fn obey(keeper: &mut Keeper, agent: &AgentLink, attempts: &mut Attempts) -> Cont
             Output::Agent(frame) => agent.send(frame),
             Output::Spawn(spawn) => attempts.spawn(*spawn),
             Output::Pmi(attempt, rank, bytes) => attempts.write_pmi(attempt, rank, bytes),
-            Output::Pmix(..) => {}
+            Output::Pmix(attempt, message) => attempts.tell_host(attempt, message),
             Output::Signal(attempt, signal) => attempts.signal(attempt, signal),
             Output::Sweep(attempt) => attempts.sweep(attempt),
             Output::PauseReading(attempt) => attempts.pause_reading(attempt, true),

@@ -68,6 +68,18 @@ impl Program {
             limits,
         })
     }
+
+    /// A program of the keeper's own, which no limit of the job binds.
+    pub fn helper(command: &[&str], environment: &Environment) -> io::Result<Self> {
+        let command = command.iter().map(|word| text(word.as_bytes()));
+        Ok(Self {
+            command: command.collect::<io::Result<_>>()?,
+            directory: c"/".into(),
+            environment: entries(environment)?,
+            umask: Mode::S_IRWXG | Mode::S_IRWXO,
+            limits: Vec::new(),
+        })
+    }
 }
 
 fn text(bytes: &[u8]) -> io::Result<CString> {
@@ -247,7 +259,8 @@ impl Child<'_> {
     fn arrange_descriptors(&self) -> nix::Result<()> {
         // SAFETY: these calls take no pointer, and no owner of a descriptor runs in this process
         // again. The sources are above all targets, because Rust keeps the standard streams open
-        // and the runtime has the next two descriptors.
+        // and the runtime has the next two descriptors. Only a helper's standard error is its own
+        // source.
         unsafe {
             for (target, source) in (0..).zip(self.streams) {
                 Errno::result(libc::dup2(source, target))?;

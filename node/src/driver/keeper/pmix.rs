@@ -1,0 +1,196 @@
+//! What an attempt has of PMIx: a port and a directory at once, and a host when a task connects.
+
+use std::fs::{self, DirBuilder};
+use std::io;
+use std::net::{Ipv4Addr, TcpListener};
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use banyan_overlay::framed::Reader;
+use banyan_pmi::pmix::{FromHost, HOST_COMMAND, Setup, Started, ToHost, wire};
+use banyan_sched::{AttemptId, Environment, KeeperId, Mpi, hostlist};
+use nix::sys::socket::{Backlog, listen};
+use nix::unistd::Pid;
+use serde::de::DeserializeOwned;
+use tokio::io::unix::AsyncFd;
+use tokio::io::{AsyncWriteExt, Interest};
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+
+use super::attempts::Report;
+use super::spawn::{Program, Spawner};
+use crate::keeper::io::{Input, Spawn};
+
+/// The keeper's own binary, even if an upgrade has replaced the file.
+const OWN_BINARY: &str = "/proc/self/exe";
+/// Names the place for attempts' directories, instead of [`SHARED_MEMORY`].
+const PLACE_VARIABLE: &str = "BANYAN_SHM_DIR";
+const SHARED_MEMORY: &str = "/dev/shm";
+const HOST_ENDED: &str = "the PMIx host has ended; the keeper's log may say why";
+
+/// Dropping this closes the port, hangs up on the host and removes the directory.
+pub struct Pmix {
+    attempt: AttemptId,
+    setup: Setup,
+    /// The job's, until the host is started.
+    environment: Option<Environment>,
+    /// Stays open if the host dies, as a task that is refused would go on as a singleton.
+    listener: Arc<TcpListener>,
+    /// Bounded by the fence, whose bytes it shares.
+    to_host: Option<mpsc::UnboundedSender<ToHost>>,
+    reports: mpsc::Sender<Report>,
+    chores: JoinSet<Option<()>>,
+    _directory: Directory,
+}
+
+impl Pmix {
+    /// Adds to `spawn` the variables that lead to a new port. Under [`Mpi::Auto`],
+    /// [`Report::PmixWanted`] follows the first connection. `mark` is the attempt's lineage.
+    pub fn offer(spawn: &mut Spawn, mark: &str, reports: mpsc::Sender<Report>) -> io::Result<Self> {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))
+            .map_err(|error| io::Error::other(format!("cannot listen on loopback: {error}")))?;
+        // All tasks may connect before the host accepts one.
+        listen(&listener, Backlog::MAXCONN)?;
+        let (listener, directory) = (Arc::new(listener), Directory::create(mark)?);
+        let nodes = hostlist::expand(&spawn.job.nodelist).map_err(io::Error::other)?;
+        let node = nodes.into_iter().nth(spawn.job.position as usize);
+        let setup = Setup {
+            job: spawn.job.clone(),
+            node: node.ok_or_else(|| io::Error::other("this node is not among the job's"))?,
+            directory: directory.0.as_os_str().as_bytes().into(),
+            is_on_demand: spawn.mpi == Mpi::Auto,
+        };
+        let (attempt, mut chores) = (spawn.attempt, JoinSet::new());
+        if setup.is_on_demand {
+            let port = AsyncFd::with_interest(listener.clone(), Interest::READABLE)?;
+            let reports = reports.clone();
+            chores.spawn(async move {
+                port.readable().await.ok()?.retain_ready();
+                reports.send(Report::PmixWanted(attempt)).await.ok()
+            });
+        }
+        let environment = spawn.environment.clone();
+        let variables = setup.variables(&environment, listener.local_addr()?);
+        spawn.environment.extend(variables);
+        for task in &mut spawn.tasks {
+            let rank = task.rank.to_string();
+            task.environment
+                .push((Setup::RANK_VARIABLE.into(), rank.into()));
+        }
+        Ok(Self {
+            attempt,
+            setup,
+            environment: Some(environment),
+            listener,
+            to_host: None,
+            reports,
+            chores,
+            _directory: directory,
+        })
+    }
+
+    /// Forks the host. [`Report::PmixStarted`] follows, and then the host's inputs.
+    pub fn start_host(&mut self, spawner: &Spawner) -> io::Result<Pid> {
+        let environment = Setup::host_environment(&self.environment.take().unwrap_or_default());
+        let program = Program::helper(&[OWN_BINARY, HOST_COMMAND], &environment)?;
+        let (near, far) = UnixStream::pair()?;
+        near.set_nonblocking(true)?;
+        let (reader, writer) = tokio::net::UnixStream::from_std(near)?.into_split();
+        let log = io::stderr();
+        let output = [self.listener.as_fd(), log.as_fd()];
+        let host = spawner.start(&program, &Vec::new(), Some(far.as_fd()), output, None)?;
+        let (to_host, messages) = mpsc::unbounded_channel();
+        self.to_host = Some(to_host);
+        self.chores
+            .spawn(tell(writer, wire::frame(&self.setup), messages));
+        self.chores
+            .spawn(hear(self.attempt, reader, self.reports.clone()));
+        Ok(host)
+    }
+
+    /// Nothing more is heard of the host, not even of its death.
+    pub fn hang_up(&mut self) {
+        self.chores.abort_all();
+    }
+
+    pub fn send(&self, message: ToHost) {
+        if let Some(to_host) = &self.to_host {
+            // If the host has gone, `hear` says so.
+            let _ = to_host.send(message);
+        }
+    }
+}
+
+async fn tell(
+    mut host: OwnedWriteHalf,
+    setup: Vec<u8>,
+    mut messages: mpsc::UnboundedReceiver<ToHost>,
+) -> Option<()> {
+    let mut frame = setup;
+    loop {
+        host.write_all(&frame).await.ok()?;
+        frame = wire::frame(&messages.recv().await?);
+    }
+}
+
+async fn hear(id: AttemptId, host: OwnedReadHalf, reports: mpsc::Sender<Report>) -> Option<()> {
+    let mut host = Reader::new(host, wire::MAX_FRAME_BYTES);
+    let started: Started = next(&mut host).await.unwrap_or(Err(HOST_ENDED.into()));
+    let mut is_alive = started.is_ok();
+    reports.send(Report::PmixStarted(id, started)).await.ok()?;
+    while is_alive {
+        let message = next(&mut host).await;
+        is_alive = message.is_some();
+        let input = Input::Pmix(id, message.unwrap_or(FromHost::Failed(HOST_ENDED.into())));
+        reports.send(Report::Input(id, input)).await.ok()?;
+    }
+    Some(())
+}
+
+async fn next<T: DeserializeOwned>(host: &mut Reader<OwnedReadHalf>) -> Option<T> {
+    wire::decode(&host.next().await.ok()??).ok()
+}
+
+/// Holds the host's files and Open MPI's shared memory. It cannot wait for the host, because an
+/// `mpirun` within a task inherits the variables that name it.
+struct Directory(PathBuf);
+
+impl Directory {
+    fn create(mark: &str) -> io::Result<Self> {
+        let path = place().join(format!("banyan-{mark}"));
+        match DirBuilder::new().mode(0o700).create(&path) {
+            Ok(()) => Ok(Self(path)),
+            Err(error) => Err(io::Error::other(format!(
+                "cannot create {}: {error}; set {PLACE_VARIABLE} for the agent",
+                path.display()
+            ))),
+        }
+    }
+}
+
+impl Drop for Directory {
+    fn drop(&mut self) {
+        if let Err(error) = fs::remove_dir(&self.0).or_else(|_| fs::remove_dir_all(&self.0)) {
+            tracing::warn!("cannot remove {}: {error}", self.0.display());
+        }
+    }
+}
+
+fn place() -> PathBuf {
+    std::env::var_os(PLACE_VARIABLE).map_or(SHARED_MEMORY.into(), PathBuf::from)
+}
+
+/// Removes the directories of a keeper that was killed.
+pub fn remove_directories_of(dead: KeeperId) {
+    let prefix = format!("banyan-{}.", dead.0);
+    for entry in fs::read_dir(place()).into_iter().flatten().flatten() {
+        if entry.file_name().as_bytes().starts_with(prefix.as_bytes()) {
+            drop(Directory(entry.path()));
+        }
+    }
+}

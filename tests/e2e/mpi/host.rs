@@ -1,0 +1,109 @@
+//! The PMIx host: when it runs, what it refuses, and how it ends.
+
+use std::process::Command;
+
+use banyan_tests::{Cluster, Launch, Program, Signal, send_signal, wait_until};
+
+use super::{assert_says, hosts, litter, world};
+use crate::GATED;
+
+/// Makes the job's libpmix, which is the first on its path, unusable.
+fn without_libpmix(cluster: &Cluster, mut command: Command) -> Command {
+    cluster.write("libpmix.so.2", "");
+    command.env("LD_LIBRARY_PATH", cluster.directory());
+    command
+}
+
+#[test]
+fn only_mpi_pmix_starts_a_host_that_no_task_asks_for() {
+    let cluster = Cluster::up(2);
+    for (mode, count) in [("auto", 0), ("pmix", 2)] {
+        let run = cluster.spawn(&format!("run -N 2 --mpi {mode} {GATED}"));
+        run.await_stdout("ready", 2);
+        assert_eq!(hosts(&cluster).len(), count, "{mode}");
+        run.signal(Signal::SIGTERM);
+        run.finish().exits(128 + 15);
+        assert_eq!((hosts(&cluster), litter(&cluster)), (vec![], 0), "{mode}");
+    }
+}
+
+#[test]
+fn fences_carry_data_and_what_is_not_offered_is_refused() {
+    let cluster = Cluster::up(2);
+    let mut run = cluster.mpi(Program::Pmix, "run -N 2 -n 4 --mpi pmix PROGRAM");
+    let line = "modex=refused near=done far=refused spawn=refused fences=3\n";
+    assert_eq!(run.run().ok(), line.repeat(4));
+}
+
+#[test]
+fn without_libpmix_only_jobs_that_need_it_fail() {
+    let cluster = Cluster::up(2);
+    let run = |program, arguments| without_libpmix(&cluster, cluster.mpi(program, arguments)).run();
+    assert_eq!(run(Program::Mpich, "run -N 2 PROGRAM").ok(), world(&[0, 1]));
+
+    let eager = run(Program::Fence, "run -N 2 --mpi pmix touch started");
+    assert_says(&eager.exits(126).stderr, &["install libpmix"]);
+    assert!(!cluster.path("started").exists());
+
+    // The task finds the real library, and so gets as far as connecting.
+    let lazy = run(Program::OpenMpi, "run -N 2 env -u LD_LIBRARY_PATH PROGRAM").exits(1);
+    assert_says(&lazy.stderr, &["install libpmix"]);
+    assert_eq!(lazy.text(), "");
+}
+
+#[test]
+fn a_stray_connection_fails_no_job() {
+    let cluster = Cluster::up(1);
+    let knock = "exec 9<>/dev/tcp/127.0.0.1/${PMIX_SERVER_URI4##*:}; printf %5000s hello >&9";
+    let run = cluster.banyan(&format!("run bash -c '{knock}; cat <&9; echo closed'"));
+    assert_eq!(without_libpmix(&cluster, run).run().ok(), "closed\n");
+}
+
+#[test]
+fn a_signal_ends_a_job_whose_host_never_starts() {
+    let cluster = Cluster::up(1);
+    // Loading this waits for a writer.
+    cluster.shell("mkfifo libpmix.so.2").ok();
+    let mut run = cluster.banyan("run --mpi pmix sleep 600");
+    let run = run.env("LD_LIBRARY_PATH", cluster.directory()).start();
+    wait_until("the host", || hosts(&cluster).len() == 1);
+    run.signal(Signal::SIGTERM);
+    run.finish().exits(128 + 15);
+    assert_eq!(hosts(&cluster), []);
+}
+
+#[test]
+fn signals_for_the_job_spare_its_host() {
+    let cluster = Cluster::up(2);
+    let script = "trap 'echo caught' USR1; echo ready; until [ -e go ]; do sleep 0.02; done";
+    cluster.write("job.sh", format!("{script}; exec \"$1\""));
+    let mut run = cluster.mpi(Program::OpenMpi, "run -N 2 --mpi pmix sh job.sh PROGRAM");
+    let run = run.start();
+    run.await_stdout("ready", 2);
+    run.signal(Signal::SIGUSR1);
+    run.await_stdout("caught", 2);
+    cluster.write("go", "");
+    assert!(run.finish().ok().ends_with(&world(&[0, 1])));
+}
+
+#[test]
+fn the_death_of_a_host_fails_its_job() {
+    let cluster = Cluster::up(1);
+    let run = cluster.spawn(&format!("run --mpi pmix {GATED}"));
+    run.await_stdout("ready", 1);
+    send_signal(hosts(&cluster)[0], Signal::SIGKILL);
+    assert_says(&run.finish().exits(1).stderr, &["PMIx host", "n0"]);
+}
+
+#[test]
+fn a_new_keeper_clears_away_the_files_of_a_killed_one() {
+    let mut cluster = Cluster::up(1);
+    let run = cluster.spawn(&format!("run --mpi pmix {GATED}"));
+    run.await_stdout("ready", 1);
+    assert_eq!(litter(&cluster), 1);
+    cluster.crash(&[0]);
+    cluster.start_agent(0);
+    wait_until("the host and its files to go", || {
+        hosts(&cluster).is_empty() && litter(&cluster) == 0
+    });
+}

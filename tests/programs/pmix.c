@@ -1,0 +1,76 @@
+/* A client of libpmix. Each rank prints one line, with the outcome of each thing that it asks. */
+#include <pmix.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define FENCES 3
+/* Several pieces on the way between host and keeper. */
+#define BLOB_BYTES (300 * 1000)
+
+static pmix_proc_t self;
+
+static pmix_proc_t peer(pmix_rank_t rank)
+{
+    pmix_proc_t other = self;
+    other.rank = rank;
+    return other;
+}
+
+/* Bytes that the library cannot compress. */
+static char *blob_of(int round, pmix_rank_t rank)
+{
+    static char blob[BLOB_BYTES];
+    srand(1 + round + FENCES * rank);
+    for (size_t at = 0; at < sizeof blob; at++)
+        blob[at] = (char)rand();
+    return blob;
+}
+
+static int fence_shows_all(int round, uint32_t size)
+{
+    pmix_key_t key;
+    pmix_info_t collect = {.key = PMIX_COLLECT_DATA, .value = {PMIX_BOOL, {.flag = true}}};
+    pmix_value_t own = {PMIX_BYTE_OBJECT, {.bo = {blob_of(round, self.rank), BLOB_BYTES}}}, *found;
+    snprintf(key, sizeof key, "blob-%d", round);
+    if (PMIx_Put(PMIX_GLOBAL, key, &own) || PMIx_Commit() || PMIx_Fence(NULL, 0, &collect, 1))
+        return 0;
+    for (pmix_rank_t rank = 0; rank < size; rank++) {
+        pmix_proc_t other = peer(rank);
+        if (PMIx_Get(&other, key, NULL, 0, &found) || found->data.bo.size != BLOB_BYTES
+            || memcmp(found->data.bo.bytes, blob_of(round, rank), BLOB_BYTES) != 0)
+            return 0;
+    }
+    return 1;
+}
+
+static const char *outcome(pmix_status_t status)
+{
+    return status == PMIX_SUCCESS ? "done" : "refused";
+}
+
+/* Expects two nodes with two ranks each, in blocks. */
+int main(void)
+{
+    pmix_value_t *size, *found;
+    if (PMIx_Init(&self, NULL, 0))
+        return 1;
+    pmix_proc_t job = peer(PMIX_RANK_WILDCARD), remote = peer(self.rank ^ 2);
+    if (PMIx_Get(&job, PMIX_JOB_SIZE, NULL, 0, &size))
+        return 1;
+
+    pmix_proc_t near[] = {peer(self.rank & 2), peer(self.rank | 1)};
+    pmix_proc_t far[] = {peer(self.rank & 1), peer(self.rank | 2)};
+    char *words[] = {"true", NULL};
+    pmix_app_t app = {.cmd = words[0], .argv = words, .maxprocs = 1};
+    pmix_nspace_t child;
+    printf("modex=%s", outcome(PMIx_Get(&remote, "unfenced", NULL, 0, &found)));
+    printf(" near=%s", outcome(PMIx_Fence(near, 2, NULL, 0)));
+    printf(" far=%s", outcome(PMIx_Fence(far, 2, NULL, 0)));
+    printf(" spawn=%s", outcome(PMIx_Spawn(NULL, 0, &app, 1, child)));
+    int fences = 0;
+    for (int round = 0; round < FENCES; round++)
+        fences += fence_shows_all(round, size->data.uint32);
+    printf(" fences=%d\n", fences);
+    return PMIx_Finalize(NULL, 0) != PMIX_SUCCESS;
+}
