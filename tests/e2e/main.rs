@@ -8,6 +8,7 @@ mod healing;
 mod joining;
 mod kvs;
 mod lost_nodes;
+mod mpi;
 mod operating;
 mod output;
 mod partitions;
