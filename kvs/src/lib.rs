@@ -31,7 +31,7 @@ mod stored;
 mod tests;
 mod write;
 
-pub use blobs::BlobFiles;
+pub use blobs::{BlobFiles, is_panic_contained};
 pub use entry::MAX_COMMAND_BYTES;
 pub use file::{Error, LogFile};
 pub use member::{MemberChange, MemberId, Membership};

@@ -24,6 +24,7 @@ use crate::cli::{Cli, ClientCommand, Command};
 use crate::failure::Outcome;
 
 fn main() -> ExitCode {
+    banyan_node::driver::abort_on_panic();
     match Cli::from_arguments().and_then(execute) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => failure.report().into(),

@@ -1,41 +1,21 @@
 //! Outliving a panic in sled, which asserts much about the files that it reads.
 
 use std::cell::Cell;
-use std::io;
-use std::sync::{Once, mpsc};
-use std::{panic, thread};
-
-type Alarm = Box<dyn FnOnce(String)>;
+use std::panic::{self, AssertUnwindSafe};
 
 thread_local! {
-    static ALARM: Cell<Option<Alarm>> = const { Cell::new(None) };
+    static IS_CONTAINED: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Runs `act` on a thread of its own, and gives its result or the message of its panic.
-///
-/// A release aborts on a panic as soon as the hook returns, so there is nothing to catch. The hook
-/// therefore parks that thread for good, with whatever it holds.
-pub fn contain<T: Send + 'static>(
-    act: impl FnOnce() -> T + Send + 'static,
-) -> io::Result<Result<T, String>> {
-    static HOOK: Once = Once::new();
-    HOOK.call_once(|| {
-        let usual = panic::take_hook();
-        panic::set_hook(Box::new(move |panic| {
-            let Ok(Some(alarm)) = ALARM.try_with(Cell::take) else {
-                return usual(panic);
-            };
-            alarm(panic.payload_as_str().unwrap_or("a panic").into());
-            loop {
-                thread::park();
-            }
-        }));
-    });
-    let (sender, outcome) = mpsc::channel();
-    thread::Builder::new().spawn(move || {
-        let alarm = sender.clone();
-        ALARM.set(Some(Box::new(move |message| _ = alarm.send(Err(message)))));
-        let _ = sender.send(Ok(act()));
-    })?;
-    outcome.recv().map_err(io::Error::other)
+/// Whether a panic on this thread would be caught, so that a panic hook need not end the process.
+pub fn is_panic_contained() -> bool {
+    IS_CONTAINED.get()
+}
+
+/// Gives `None` if `act` panics. The database that it used must then be dropped.
+pub fn contain<T>(act: impl FnOnce() -> T) -> Option<T> {
+    let before = IS_CONTAINED.replace(true);
+    let outcome = panic::catch_unwind(AssertUnwindSafe(act));
+    IS_CONTAINED.set(before);
+    outcome.ok()
 }

@@ -22,6 +22,7 @@ use banyan_store::{Blob, Hash};
 use bytes::Bytes;
 use nix::sys::statvfs::statvfs;
 
+pub use self::containment::is_panic_contained;
 use self::small::SmallBlobs;
 use crate::file::unless_absent;
 

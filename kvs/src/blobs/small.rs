@@ -157,7 +157,7 @@ impl SmallBlobs {
             Some(database) => database,
             none => none.insert(open(&self.path)?),
         };
-        Ok(act(database)?)
+        guard(|| act(database))
     }
 
     /// Replaces the database by one with all that is still readable, as no other node need have that.
@@ -165,13 +165,12 @@ impl SmallBlobs {
         let [new, old] = ["new", "old"].map(|it| self.path.with_added_extension(it));
         unless_absent(fs::remove_dir_all(&old))?;
         unless_absent(fs::remove_dir_all(&new))?;
-        let (damaged, sound) = (self.database.clone(), open(&new)?);
-        if let Some(damaged) = damaged {
-            let (sound, new) = (sound.clone(), new.clone());
-            // After a panic, what was copied before it will do.
-            if let Ok(copied) = contain(move || salvage(&damaged, &sound, &new))? {
-                copied.map_err(Trouble::from)?;
-            }
+        let sound = open(&new)?;
+        // After a panic, what was copied before it will do.
+        if let Some(damaged) = &self.database
+            && let Some(copied) = contain(|| salvage(damaged, &sound, &new))
+        {
+            copied.map_err(Trouble::from)?;
         }
         sound.flush().map_err(Trouble::from)?;
         sync_tree(&new, self.durable)?;
@@ -197,8 +196,12 @@ fn open(path: &Path) -> Result<Db, Trouble> {
         }
     }
     let config = sled::Config::new().path(path).flush_every_ms(None);
-    let opened = contain(|| config.cache_capacity(CACHE_BYTES).open())?;
-    Ok(opened.map_err(Trouble::Damage)??)
+    guard(|| config.cache_capacity(CACHE_BYTES).open())
+}
+
+fn guard<T>(act: impl FnOnce() -> sled::Result<T>) -> Result<T, Trouble> {
+    let panicked = || Trouble::Damage("they break an assertion of sled".into());
+    Ok(contain(act).ok_or_else(panicked)??)
 }
 
 fn await_lock(path: &Path) -> io::Result<()> {

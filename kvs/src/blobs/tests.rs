@@ -65,7 +65,8 @@ fn damage_that_shows_in_use_costs_only_the_blobs_near_it() {
     assert_eq!(count(&mut shelf, 0..1), 1);
     shelf.close();
     (5..9).for_each(|tenths| damage(&directory, tenths));
-    assert!((300..400).contains(&count(&mut shelf, 0..400)));
+    let left = count(&mut shelf, 0..400);
+    assert!((300..400).contains(&left), "{left}");
     put(&mut shelf, 0..400);
     assert_eq!(shelf.list().unwrap().len(), 400);
 }
@@ -81,8 +82,8 @@ fn a_shelf_takes_blobs_again_wherever_its_log_was_damaged() {
 }
 
 #[test]
-fn a_contained_panic_gives_its_message() {
-    assert_eq!(containment::contain(|| 7).unwrap(), Ok(7));
-    let outcome = containment::contain::<()>(|| panic!("bad page"));
-    assert_eq!(outcome.unwrap(), Err("bad page".into()));
+fn a_panic_is_known_as_contained_only_where_it_is_caught() {
+    assert_eq!(containment::contain(is_panic_contained), Some(true));
+    assert_eq!(containment::contain::<()>(|| panic!("bad page")), None);
+    assert!(!is_panic_contained());
 }

@@ -284,3 +284,19 @@ fn the_encoding_of_a_message_is_stable() {
     let expected = b"\xa4dfrom\x01bto\x02dterm\x03dbody\xa1echunk\xa3fserial\x04foffset\x05ddataAx";
     assert_eq!(crate::entry::to_cbor(&message), expected);
 }
+
+#[test]
+fn a_snapshot_counts_only_once_it_is_accepted_and_a_declined_one_is_offered_again() {
+    let mut group = with_large_state();
+    group.add_learner(9);
+    group.member(9).is_slow_to_accept = true;
+    let is_offered = |group: &mut Group| group.replica(9).offer().is_some();
+    group.run_until("an offer", is_offered);
+    group.replica(9).decline_offer();
+    assert!(!is_offered(&mut group));
+    group.run_until("another offer", is_offered);
+    group.run_for(secs(2));
+    assert!(group.member(9).state.is_empty());
+    group.replica(9).accept_offer();
+    group.await_history(9);
+}

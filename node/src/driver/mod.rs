@@ -18,6 +18,7 @@ pub use self::agent::{check_socket_path, check_state_dir, run_agent};
 pub use self::error::Error;
 pub use self::keeper::run_keeper;
 pub use self::key_file::write_key;
+pub use self::process::abort_on_panic;
 pub use crate::core::Settings;
 
 /// How to run an agent.

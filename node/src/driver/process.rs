@@ -91,3 +91,15 @@ pub(super) async fn sleep_until(deadline: Option<Instant>) {
         None => std::future::pending().await,
     }
 }
+
+/// Makes a panic on any thread end the process, which is safer than going on without that thread.
+/// Only one that damaged blobs cause in sled is left to unwind.
+pub fn abort_on_panic() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        if !banyan_kvs::is_panic_contained() {
+            std::process::abort();
+        }
+    }));
+}
