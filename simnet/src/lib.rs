@@ -31,4 +31,4 @@ pub use job::Job;
 pub use machine::DiskHealth;
 pub use net::{Config, Net};
 pub use network::{Traffic, Weather};
-pub use program::Program;
+pub use program::{Fences, Program};

@@ -9,7 +9,7 @@ use banyan_simnet::scenario::{self, Report};
 use clap::{Parser, ValueEnum, value_parser};
 use tracing::Level;
 
-const DEFAULT_BOOT_NODES: usize = 64;
+const DEFAULT_NODES: usize = 64;
 
 /// Runs Banyan's agents in virtual time, and exits with 0 if every invariant held.
 ///
@@ -18,7 +18,7 @@ const DEFAULT_BOOT_NODES: usize = 64;
 #[command(name = "banyan-sim", version)]
 struct Arguments {
     scenario: Scenario,
-    /// How many nodes [default: 64 for boot; for chaos, the seed picks from 5 to 64]
+    /// How many nodes [default: 64; for chaos, the seed picks from 5 to 64]
     #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(1..=i64::from(MAX_NODES)))]
     nodes: Option<u32>,
     /// The seed of all random choices
@@ -38,6 +38,8 @@ enum Scenario {
     Boot,
     /// Random faults under a workload, then calm
     Chaos,
+    /// An MPI job with 36 ranks on each node, and its fence
+    Fence,
 }
 
 fn parse_seeds(text: &str) -> Result<Range<u64>, &'static str> {
@@ -77,7 +79,8 @@ fn main() -> ExitCode {
 fn run(arguments: &Arguments, seed: u64) -> Report {
     let nodes = arguments.nodes.map(|nodes| nodes as usize);
     match arguments.scenario {
-        Scenario::Boot => scenario::boot(nodes.unwrap_or(DEFAULT_BOOT_NODES), seed),
+        Scenario::Boot => scenario::boot(nodes.unwrap_or(DEFAULT_NODES), seed),
+        Scenario::Fence => scenario::fence(nodes.unwrap_or(DEFAULT_NODES), seed),
         Scenario::Chaos => scenario::chaos(nodes, seed),
     }
 }

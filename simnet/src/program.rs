@@ -28,6 +28,19 @@ pub struct Program {
     pub is_stubborn: bool,
     /// The program cannot be found.
     pub is_missing: bool,
+    /// What it does through PMI, before it may end.
+    pub fences: Fences,
+}
+
+/// The fences of a [`Program`]. After each, every rank checks some values of the others.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Fences {
+    /// How many. With none, it does not use PMI.
+    pub count: u32,
+    /// How many values each rank puts before each.
+    pub keys: u32,
+    /// The length of a value.
+    pub value_bytes: usize,
 }
 
 impl Program {
@@ -36,6 +49,14 @@ impl Program {
         Self {
             duration,
             lines,
+            ..Self::default()
+        }
+    }
+
+    /// One that only meets the other ranks.
+    pub fn fencing(fences: Fences) -> Self {
+        Self {
+            fences,
             ..Self::default()
         }
     }

@@ -59,7 +59,10 @@ impl Jobs {
         if !info.state.has_ended() {
             return Ok(());
         }
-        tasks.check_status(info)?;
+        // A signal that ends one rank of an MPI job makes Banyan end the others.
+        if job.program.fences.count == 0 || !self.disturbed.contains(&batch_of(info)) {
+            tasks.check_status(info)?;
+        }
         Invariant::TrueStatus.require(self.has_excuse(job, info), || {
             format!(
                 "job {id} on {} is {:?} for no reason: {:?}",

@@ -44,6 +44,8 @@ pub enum Invariant {
     WholeOutput,
     /// A watch sees every change once and in order.
     WholeWatch,
+    /// After a fence, every rank reads what the others put before it.
+    WholeFence,
     /// No blob is served damaged, and every voter has those that are needed.
     WholeBlobs,
     /// A job's end is that of its tasks, and only a fault of its own nodes loses it.

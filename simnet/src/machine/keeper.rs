@@ -176,7 +176,8 @@ fn spawn_tasks(
         let verdict = shared.ledger.tasks.start(&launch, shared.config.cores);
         shared.judge(verdict);
     }
-    Tasks::new(shared.agenda.now(), spawn.attempt, program, &ranks, rng)
+    let (now, size) = (shared.agenda.now(), spawn.job.map.size());
+    Tasks::new(now, spawn.attempt, program, &ranks, size, rng)
 }
 
 impl KeeperProcess {
@@ -239,7 +240,11 @@ impl KeeperProcess {
                     "the keeper let go of {running:?}, which still runs"
                 );
             }
-            Output::Pmi(..) | Output::Pmix(..) => {}
+            Output::Pmi(id, rank, bytes) => with(id, &mut |tasks| {
+                let verdict = tasks.write_pmi(rank, &bytes);
+                shared.judge(verdict.map_err(|why| Invariant::WholeFence.broken(why)));
+            }),
+            Output::Pmix(..) => unreachable!("no task uses PMIx"),
             Output::Agent(_) | Output::Spawn(_) | Output::Exit => {
                 unreachable!("the machine obeys these")
             }

@@ -5,6 +5,7 @@ mod archivist;
 mod clock;
 mod disk;
 mod keeper;
+mod pmi;
 mod process;
 mod shelf;
 mod tasks;

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use banyan_node::keeper::io::{Input, MAX_READ_BYTES, SpawnError};
 use banyan_sched::{AttemptId, Exit};
 
+use super::pmi::PmiClient;
 use crate::agenda::{millis, up_to};
 use crate::program::{LINE_BYTES, TaskId};
 use crate::{Program, Time};
@@ -35,6 +36,7 @@ struct Task {
     written: u64,
     read: u64,
     state: State,
+    pmi: PmiClient,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -58,6 +60,7 @@ impl Tasks {
         attempt: AttemptId,
         program: Program,
         ranks: &[u32],
+        size: u32,
         rng: &mut fastrand::Rng,
     ) -> Self {
         let task = |&rank| Task {
@@ -67,11 +70,12 @@ impl Tasks {
             written: 0,
             read: 0,
             state: State::Running,
+            pmi: PmiClient::new(TaskId { attempt, rank }, size, program.fences),
         };
         Self {
             attempt,
-            program,
             tasks: ranks.iter().map(task).collect(),
+            program,
             is_paused: false,
             is_sweeping: false,
             input: VecDeque::new(),
@@ -117,6 +121,12 @@ impl Tasks {
             .ok_or_else(|| format!("{} got the wrong input at {range:?}", self.attempt))
     }
 
+    /// Fails unless `bytes` are what the task of this rank must be told.
+    pub fn write_pmi(&mut self, rank: u32, bytes: &[u8]) -> Result<(), String> {
+        let task = self.tasks.iter_mut().find(|task| task.id.rank == rank);
+        task.map_or(Ok(()), |task| task.pmi.hear(bytes))
+    }
+
     pub fn close_input(&mut self) {
         self.input_has_ended = true;
     }
@@ -131,6 +141,7 @@ impl Tasks {
             State::Running if task.written < self.goal(task).min(task.read + PIPE_BYTES) => {
                 Some(now)
             }
+            State::Running if task.bursts > 0 && task.pmi.has_requests() => Some(now),
             State::Running if task.bursts < BURSTS => Some(self.next_burst(task)),
             State::Running => self.is_done(task).then_some(now),
         };
@@ -194,6 +205,13 @@ impl Tasks {
             State::Signalled(signal) => Exit::Signal(signal),
             State::Running => {
                 self.tasks[index].written = self.goal(task).min(task.read + PIPE_BYTES);
+                let task = &mut self.tasks[index];
+                if task.bursts > 0 {
+                    let request = |bytes| Input::Pmi(id.attempt, id.rank, bytes);
+                    progress
+                        .inputs
+                        .extend(task.pmi.take_requests().map(request));
+                }
                 if !self.is_done(&self.tasks[index]) {
                     return;
                 }
@@ -226,6 +244,7 @@ impl Tasks {
 
     fn is_done(&self, task: &Task) -> bool {
         task.bursts == BURSTS
+            && task.pmi.is_finished()
             && task.written == self.goal(task)
             && (self.input_has_ended || !self.copies(task))
     }

@@ -3,11 +3,14 @@
 mod boot;
 mod chaos;
 mod errands;
+mod fence;
+mod phases;
 mod storm;
 mod workload;
 
 pub use self::boot::boot;
 pub use self::chaos::chaos;
+pub use self::fence::fence;
 use crate::{Net, Verdict};
 
 /// What came of a run. It depends on nothing but the run's arguments.

@@ -8,7 +8,7 @@ use fastrand::Rng;
 
 use super::errands::Errands;
 use crate::agenda::up_to;
-use crate::{Id, Job, Net, Node, Program, Verdict, millis, name_of, secs};
+use crate::{Fences, Id, Job, Net, Node, Program, Verdict, millis, name_of, secs};
 
 const SIGUSR1: u8 = 10;
 
@@ -146,6 +146,9 @@ impl Workload {
             );
         }
         job.program.copies_input = kind == JobKind::Foreground && self.one_in(3);
+        if kind != JobKind::Exec && self.one_in(3) {
+            job.program.fences = self.draw_fences(width);
+        }
         job.to_file = kind != JobKind::Exec && self.one_in(4);
         job.array = (!job.has_client() && width <= 2 && self.one_in(6)).then(|| self.rng.u32(1..6));
         job.time_limit = self
@@ -170,6 +173,16 @@ impl Workload {
             is_stubborn: self.one_in(12),
             is_missing: self.one_in(30),
             ..Program::lasting(up_to(&mut self.rng, longest), self.rng.u64(..=most_lines))
+        }
+    }
+
+    /// Some are large enough to be pulled in pieces.
+    fn draw_fences(&mut self, width: usize) -> Fences {
+        let is_large = width <= 3 && self.one_in(5);
+        Fences {
+            count: self.rng.u32(1..=3),
+            keys: self.rng.u32(..if is_large { 300 } else { 3 }),
+            value_bytes: self.rng.usize(1..1000),
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod agents;
 mod council;
+mod fences;
 mod jobs;
 mod membership;
 mod sabotage;

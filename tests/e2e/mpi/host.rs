@@ -42,7 +42,7 @@ fn without_libpmix_only_jobs_that_need_it_fail() {
     assert_eq!(run(Program::Mpich, "run -N 2 PROGRAM").ok(), world(&[0, 1]));
 
     let eager = run(Program::Fence, "run -N 2 --mpi pmix touch started");
-    assert_says(&eager.exits(126).stderr, &["install libpmix"]);
+    assert_says(&eager.exits(125).stderr, &["install libpmix"]);
     assert!(!cluster.path("started").exists());
 
     // The task finds the real library, and so gets as far as connecting.
@@ -69,7 +69,7 @@ fn a_signal_ends_a_job_whose_host_never_starts() {
     wait_until("the host", || hosts(&cluster).len() == 1);
     run.signal(Signal::SIGTERM);
     run.finish().exits(128 + 15);
-    assert_eq!(hosts(&cluster), []);
+    assert!(hosts(&cluster).is_empty());
 }
 
 #[test]

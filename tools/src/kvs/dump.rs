@@ -170,14 +170,14 @@ mod tests {
         fn a_dump_reads_back_and_any_cut_flip_or_addition_is_refused(
             content in btree_map(".{1,8}", vec(any::<u8>(), 0..20), 0..6),
             place: Index,
-            bit in 0..8,
+            bit in 0..8_u8,
         ) {
             let mut bytes = encode(&content);
             prop_assert_eq!(decode(&bytes).unwrap(), content);
             let place = place.index(bytes.len());
             prop_assert!(decode(&bytes[..place]).is_err());
             prop_assert!(decode(&[&bytes[..], b"\n"].concat()).is_err());
-            bytes[place] ^= 1 << bit;
+            bytes[place] ^= 1_u8 << bit;
             prop_assert!(decode(&bytes).is_err());
         }
     }

@@ -123,7 +123,7 @@ impl Session {
         let status = job.exit_status();
         let speaks_for_itself = job.state == JobState::Failed
             && match job.cause {
-                Some(Cause::Exit | Cause::Signal) => true,
+                Some(Cause::Exit | Cause::Signal) => job.reason.is_none(),
                 Some(Cause::Launch) => self.shows_stderr && NOT_STARTED.contains(&status),
                 Some(Cause::NodeLost) | None => false,
             };

@@ -16,14 +16,14 @@ use banyan_sched::{AttemptId, Environment, KeeperId, Mpi, hostlist};
 use nix::sys::socket::{Backlog, listen};
 use nix::unistd::Pid;
 use serde::de::DeserializeOwned;
-use tokio::io::unix::AsyncFd;
-use tokio::io::{AsyncWriteExt, Interest};
+use tokio::io::AsyncWriteExt;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use super::attempts::Report;
 use super::spawn::{Program, Spawner};
+use super::syscalls;
 use crate::keeper::io::{Input, Spawn};
 
 /// The keeper's own binary, even if an upgrade has replaced the file.
@@ -67,7 +67,7 @@ impl Pmix {
         };
         let (attempt, mut chores) = (spawn.attempt, JoinSet::new());
         if setup.is_on_demand {
-            let port = AsyncFd::with_interest(listener.clone(), Interest::READABLE)?;
+            let port = syscalls::watch(listener.clone())?;
             let reports = reports.clone();
             chores.spawn(async move {
                 port.readable().await.ok()?.retain_ready();

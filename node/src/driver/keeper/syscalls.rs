@@ -1,12 +1,17 @@
-//! System calls for which `nix` will not do, as its types lack the real-time signals.
+//! Calls that have no safe form. The types of `nix` lack the real-time signals.
 
 #![allow(unsafe_code)]
 
+use std::io;
+use std::net::TcpListener;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
+use std::sync::Arc;
 
 use banyan_sched::Exit;
 use nix::unistd::Pid;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 
 /// Signals one process, if it still exists.
 pub fn kill(process: Pid, signal: u8) {
@@ -45,4 +50,10 @@ pub fn ticks_since_boot() -> u64 {
         libc::sysconf(libc::_SC_CLK_TCK) as u64
     };
     now.tv_sec as u64 * per_second + now.tv_nsec as u64 * per_second / 1_000_000_000
+}
+
+/// Lets the runtime notice a connection that another process is to accept.
+pub fn watch(listener: Arc<TcpListener>) -> io::Result<AsyncFd<Arc<TcpListener>>> {
+    // SAFETY: the result shares the listener, whose descriptor stays open and the same until then.
+    Ok(unsafe { AsyncFd::register_with_interest(listener, Interest::READABLE) }?)
 }
