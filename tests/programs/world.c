@@ -42,6 +42,8 @@ int main(int argc, char **argv)
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
+    if (argc > 1)
+        MPI_Barrier(MPI_COMM_WORLD); /* Nobody goes while others are still in MPI_Init. */
     if (argc > 2 && strcmp(argv[1], "gate") == 0)
         await_file(argv[2]);
     else if (argc > 1 && rank == size - 1)

@@ -13,6 +13,7 @@ use banyan_overlay::{Overlay, frame};
 use banyan_sched::units::format_duration;
 use banyan_sched::{JobId, JobKind, NodeId, User};
 use banyan_store::PinId;
+use banyan_store::archive::Health;
 use tracing::warn;
 
 use super::post::Post;
@@ -336,7 +337,7 @@ impl Clients {
             .for_each(|pending| pending.heard = (pending.heard + pause).min(now));
     }
 
-    pub fn handle_beat(&mut self, now: Instant, overlay: &mut Overlay<Direct>) {
+    pub fn handle_beat(&mut self, now: Instant, overlay: &mut Overlay<Direct>, disk: &Health) {
         for (&client, _) in self.connected.iter().filter(|(_, calls)| !calls.is_empty()) {
             self.outputs.push_back(Output::ClientIfRoom(
                 client,
@@ -354,9 +355,13 @@ impl Clients {
                 forward(now, pending, &self.user, overlay);
             }
             let (silence, limit) = (now - pending.heard, format_duration(LEADER_TIMEOUT));
+            let node = match disk {
+                Health::Failing(cause) => format!("{} (whose disk fails: {cause})", self.node),
+                _ => self.node.clone(),
+            };
             let trouble = match overlay.is_attached() {
-                true => format!("the leader has not answered {}", self.node),
-                false => format!("{} can reach no leader", self.node),
+                true => format!("the leader has not answered {node}"),
+                false => format!("{node} can reach no leader"),
             };
             match &pending.call.request {
                 Request::Ping(node) if silence >= PING_TIMEOUT && overlay.is_attached() => {

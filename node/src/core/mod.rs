@@ -288,7 +288,7 @@ impl Core {
         self.beat_log(now);
         self.beat_store(now);
         self.retry_recovery(now);
-        self.clients.handle_beat(now.instant, &mut self.overlay);
+        (self.clients).handle_beat(now.instant, &mut self.overlay, &self.disks.worst());
     }
 
     /// The agents of a stopping instance go from the leaves up, so that the news reaches them all.

@@ -46,7 +46,7 @@ fn without_libpmix_only_jobs_that_need_it_fail() {
     assert!(!cluster.path("started").exists());
 
     // The task finds the real library, and so gets as far as connecting.
-    let lazy = run(Program::OpenMpi, "run -N 2 env -u LD_LIBRARY_PATH PROGRAM").exits(1);
+    let lazy = run(Program::OpenMpi, "run -N 2 env -u LD_LIBRARY_PATH PROGRAM").exits(125);
     assert_says(&lazy.stderr, &["install libpmix"]);
     assert_eq!(lazy.text(), "");
 }
@@ -92,7 +92,7 @@ fn the_death_of_a_host_fails_its_job() {
     let run = cluster.spawn(&format!("run --mpi pmix {GATED}"));
     run.await_stdout("ready", 1);
     send_signal(hosts(&cluster)[0], Signal::SIGKILL);
-    assert_says(&run.finish().exits(1).stderr, &["PMIx host", "n0"]);
+    assert_says(&run.finish().exits(125).stderr, &["PMIx host", "n0"]);
 }
 
 #[test]

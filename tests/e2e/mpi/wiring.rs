@@ -50,14 +50,25 @@ fn libpmi2_has_its_ring_node_attributes_and_fences_in_each_layout() {
 }
 
 #[test]
-fn a_script_may_run_two_programs_in_turn_and_one_through_python() {
+fn a_program_may_be_behind_a_script_and_python() {
     let cluster = Cluster::up(2);
     let python = "import subprocess, sys; sys.exit(subprocess.call(sys.argv[1], close_fds=False))";
-    cluster.write("job.sh", format!("\"$1\" && python3 -c '{python}' \"$1\""));
+    cluster.write("job.sh", format!("python3 -c '{python}' \"$1\""));
     for program in LIBRARIES {
         let mut run = cluster.mpi(program, "run -N 2 -n 3 sh job.sh PROGRAM");
-        assert_eq!(run.run().ok(), world(&[0, 0, 2]).repeat(2), "{program:?}");
+        assert_eq!(run.run().ok(), world(&[0, 0, 2]), "{program:?}");
     }
+}
+
+/// MPICH cannot under any launcher, as it shuts its `PMI_FD` down.
+#[test]
+fn a_script_may_run_two_programs_of_open_mpi_in_turn() {
+    let cluster = Cluster::up(2);
+    let mut run = cluster.mpi(
+        Program::OpenMpi,
+        "run -N 2 -n 3 sh -c '\"$0\" && \"$0\"' PROGRAM",
+    );
+    assert_eq!(run.run().ok(), world(&[0, 0, 2]).repeat(2));
 }
 
 #[test]

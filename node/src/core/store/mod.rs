@@ -28,10 +28,12 @@ use crate::state::State;
 pub struct Disks {
     log: Health,
     blobs: Health,
+    /// The last leader to have been told of trouble.
+    told: Option<MemberId>,
 }
 
 impl Disks {
-    fn worst(&self) -> Health {
+    pub fn worst(&self) -> Health {
         self.log.clone().max(self.blobs.clone())
     }
 }
@@ -121,6 +123,13 @@ impl Core {
                     self.discard_log(now.instant, "no node has the blobs that it names")
                 }
             }
+        }
+        // A new leader that knew of no other failing disk would give up the lead for its own.
+        let leader = self.log.as_ref().and_then(|log| log.replica.leader());
+        if std::mem::replace(&mut self.disks.told, leader) != leader
+            && self.disks.worst() != Health::Sound
+        {
+            self.report_health(now);
         }
         let parent = self.overlay.parent().map(|edge| edge.contact);
         let faults = &mut self.blobs.faults;
