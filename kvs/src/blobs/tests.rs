@@ -64,7 +64,14 @@ fn damage_that_shows_in_use_costs_only_the_blobs_near_it() {
     // sled reads no more of its log at the next start, once it has a snapshot.
     assert_eq!(count(&mut shelf, 0..1), 1);
     shelf.close();
-    (5..9).for_each(|tenths| damage(&directory, tenths));
+    let path = directory.path().join("small/db");
+    let mut file = fs::read(&path).unwrap();
+    let victim = blobs(200..201).remove(0);
+    // The log may hold several versions of its page.
+    while let Some(at) = file.windows(32).position(|it| it == &victim.bytes()[..32]) {
+        file[at] ^= 1;
+    }
+    fs::write(path, file).unwrap();
     let left = count(&mut shelf, 0..400);
     assert!((300..400).contains(&left), "{left}");
     put(&mut shelf, 0..400);

@@ -28,8 +28,6 @@ use crate::state::State;
 pub struct Disks {
     log: Health,
     blobs: Health,
-    /// The last leader to have been told of trouble.
-    told: Option<MemberId>,
 }
 
 impl Disks {
@@ -124,13 +122,6 @@ impl Core {
                 }
             }
         }
-        // A new leader that knew of no other failing disk would give up the lead for its own.
-        let leader = self.log.as_ref().and_then(|log| log.replica.leader());
-        if std::mem::replace(&mut self.disks.told, leader) != leader
-            && self.disks.worst() != Health::Sound
-        {
-            self.report_health(now);
-        }
         let parent = self.overlay.parent().map(|edge| edge.contact);
         let faults = &mut self.blobs.faults;
         faults.set_has_archive(self.log.is_some());
@@ -188,6 +179,10 @@ impl Core {
     }
 
     pub(super) fn reroute_store(&mut self, now: Now) {
+        // A new leader that knew of no other failing disk would give up the lead for its own.
+        if self.disks.worst() != Health::Sound {
+            self.report_health(now);
+        }
         let parent = self.overlay.parent().map(|edge| edge.contact);
         self.blobs.faults.handle_rerouted(parent);
         self.reads.handle_rerouted();
