@@ -2,6 +2,7 @@
 
 pub mod core;
 pub mod driver;
+pub mod hooks;
 pub mod keeper;
 pub mod protocol;
 pub mod state;

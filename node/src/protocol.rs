@@ -14,14 +14,16 @@ use banyan_overlay::{
 };
 use banyan_pmi::fence;
 use banyan_sched::{
-    AttemptId, Directive, Environment, Failure, JobId, JobSpec, KeeperId, Layout, NodeId,
-    Placement, ShareEnd, User,
+    AttemptId, Directive, Environment, Failure, Fault, JobId, JobSpec, KeeperId, LaunchId, Layout,
+    NodeId, Placement, ShareEnd, User,
 };
 use banyan_store::archive::Health;
 use banyan_store::{PinId, faults};
 use bstr::BString;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
+
+use crate::hooks::Hooks;
 
 /// A message longer than this waits behind control traffic.
 pub const BULK_BYTES: usize = 32 << 10;
@@ -186,6 +188,10 @@ pub enum ToRoot {
     Report(Box<Report>),
     /// The answer to [`ToAgent::RollCall`].
     Present,
+    /// How far the keeper has come with a [`ForKeeper::Prepare`].
+    Standing(LaunchId, Standing),
+    /// It has nothing left of the launch. With a reason, its node must be drained.
+    Left(LaunchId, Option<String>),
     /// The keeper has this revision of the attempt's directive.
     Holding(AttemptId, u32),
     /// The keeper's tasks of the attempt have ended, and their output is written.
@@ -196,6 +202,17 @@ pub enum ToRoot {
     Awaiting(AttemptId, RankSet),
     /// Output to be stored.
     Stream(StreamMessage),
+}
+
+/// See [`ToRoot::Standing`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Standing {
+    /// It is at work.
+    Preparing,
+    /// The tasks can start.
+    Ready,
+    /// They cannot.
+    Failed(Fault),
 }
 
 /// See [`Routed::Agent`].
@@ -213,7 +230,7 @@ pub enum ToAgent {
     Recheck,
     /// This agent no longer holds the rank that it uses.
     Rejoin(PeerId),
-    /// The root wants a sign of life, before a job starts or the instance stops.
+    /// The root wants a sign of life, before the instance stops.
     RollCall,
     /// Answered by `Pong`.
     Ping(CallId),
@@ -254,6 +271,8 @@ pub struct Inventory {
     pub keeper: KeeperId,
     /// Its attempts.
     pub attempts: Vec<Held>,
+    /// The launches that it prepares for or cleans up after, and has no tasks of.
+    pub stays: Vec<LaunchId>,
 }
 
 /// One attempt of an [`Inventory`].
@@ -279,6 +298,10 @@ pub struct Authority {
 /// See [`Routed::Keeper`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum ForKeeper {
+    /// Get ready for a job, and say how far that has come: [`ToRoot::Standing`].
+    Prepare(Authority, Box<Preparation>),
+    /// The launch has no use for this node. Answered by [`ToRoot::Left`], after the epilog.
+    Dismiss(Authority, LaunchId),
     /// All that there is to know of an attempt. Answered by [`ToRoot::Holding`].
     Run(Authority, Box<Order>),
     /// The attempt is over for this node: kill whatever is left of it.
@@ -291,11 +314,24 @@ pub enum ForKeeper {
     Stream(StreamMessage),
 }
 
+/// See [`ForKeeper::Prepare`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Preparation {
+    /// Which launch.
+    pub launch: LaunchId,
+    /// Whose job it is.
+    pub user: User,
+    /// Its working directory.
+    pub directory: BString,
+}
+
 /// See [`ForKeeper::Run`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Order {
     /// Which attempt.
     pub attempt: AttemptId,
+    /// The launch that led to it. That of an exec has the number 0, and was never prepared.
+    pub launch: LaunchId,
     /// Its job's array and index.
     pub array: Option<(JobId, u32)>,
     /// Whose job it is.
@@ -334,6 +370,8 @@ pub struct Site {
     pub name: String,
     /// The path of its agent's socket.
     pub socket: BString,
+    /// Its scripts.
+    pub hooks: Hooks,
 }
 
 /// From a keeper to its agent.

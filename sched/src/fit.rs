@@ -19,6 +19,13 @@ pub struct Node<'a> {
     pub free_cores: u32,
 }
 
+impl Node<'_> {
+    /// The cores that a job could have now.
+    pub(crate) fn offered(&self) -> u32 {
+        self.keeper.map_or(0, |_| self.free_cores)
+    }
+}
+
 /// Why a job could not run even on an idle instance.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Unfit {
@@ -51,30 +58,58 @@ pub(crate) struct Demand {
 
 impl Demand {
     pub fn new(shape: &Shape, nodes: &[Node]) -> Result<Self, Unfit> {
+        let (demand, missing) = Self::look_up(shape, nodes)?;
+        missing.map_or(Ok(demand), |name| Err(Unfit::UnknownNode(name)))
+    }
+
+    /// For only some of the instance's nodes, unless one that the job must have is not among them.
+    pub fn within(shape: &Shape, nodes: &[Node]) -> Option<Self> {
+        let (demand, missing) = Self::look_up(shape, nodes).ok()?;
+        (demand.among_named || missing.is_none()).then_some(demand)
+    }
+
+    /// Also gives the first name that is not among `nodes`.
+    fn look_up(shape: &Shape, nodes: &[Node]) -> Result<(Self, Option<String>), Unfit> {
         let hosts = hostlist::expand(shape.hosts.as_deref().unwrap_or_default());
-        let find = |name: String| {
-            nodes
-                .binary_search_by(|node| hostlist::natural_order(node.name, &name))
-                .map_err(|_| Unfit::UnknownNode(name))
-        };
-        let mut named = hosts
-            .map_err(|e| Unfit::Hostlist(e.to_string()))?
-            .into_iter()
-            .map(find)
-            .collect::<Result<Vec<_>, _>>()?;
-        named.sort_unstable();
-        named.dedup();
-        let tasks = shape
-            .tasks
-            .or(shape.nodes)
-            .map_or(named.len().max(1) as u64, u64::from);
-        Ok(Self {
+        let mut hosts = hosts.map_err(|e| Unfit::Hostlist(e.to_string()))?;
+        hosts.sort_by(|a, b| hostlist::natural_order(a, b));
+        hosts.dedup();
+        let count = hosts.len() as u64;
+        let (mut named, mut missing) = (Vec::new(), None);
+        for name in hosts {
+            match nodes.binary_search_by(|node| hostlist::natural_order(node.name, &name)) {
+                Ok(position) => named.push(position),
+                Err(_) => _ = missing.get_or_insert(name),
+            }
+        }
+        let tasks = shape.tasks.or(shape.nodes).map_or(count.max(1), u64::from);
+        let demand = Self {
             nodes: shape.nodes.map(|nodes| nodes as usize),
             tasks,
             cores_per_task: shape.cores_per_task.max(1),
-            among_named: named.len() as u64 > shape.nodes.map_or(tasks, u64::from),
+            among_named: count > shape.nodes.map_or(tasks, u64::from),
             named,
-        })
+        };
+        Ok((demand, missing))
+    }
+
+    /// How many tasks fit so many cores.
+    pub fn slots(&self, cores: u32) -> u32 {
+        cores / self.cores_per_task
+    }
+
+    /// The positions that the job must have.
+    pub fn required(&self) -> &[usize] {
+        if self.among_named { &[] } else { &self.named }
+    }
+
+    /// The others that it may have, from `first` on.
+    pub fn optional(&self, nodes: &[Node], first: usize) -> Box<dyn Iterator<Item = usize> + '_> {
+        let is_unnamed = |position: &usize| self.named.binary_search(position).is_err();
+        match self.among_named {
+            true => Box::new(self.named.iter().copied()),
+            false => Box::new((first..nodes.len()).filter(is_unnamed)),
+        }
     }
 
     /// How many tasks go on which positions of `nodes`, if each offers `cores(node)`.
@@ -85,24 +120,14 @@ impl Demand {
         first: usize,
         cores: impl Fn(&Node) -> u32,
     ) -> Option<Vec<(usize, u32)>> {
-        let slots = |position: usize| (position, cores(&nodes[position]) / self.cores_per_task);
+        let slots = |position: usize| (position, self.slots(cores(&nodes[position])));
         let total = |chosen: &[(usize, u32)]| {
             chosen
                 .iter()
                 .map(|&(_, slots)| u64::from(slots))
                 .sum::<u64>()
         };
-        let (required, others): (&[usize], Box<dyn Iterator<Item = usize>>) = if self.among_named {
-            (&[], Box::new(self.named.iter().copied()))
-        } else {
-            (
-                &self.named,
-                Box::new(
-                    (first..nodes.len())
-                        .filter(|position| self.named.binary_search(position).is_err()),
-                ),
-            )
-        };
+        let (required, others) = (self.required(), self.optional(nodes, first));
         let mut chosen: Vec<_> = required.iter().copied().map(slots).collect();
         if chosen.iter().any(|&(_, slots)| slots == 0) {
             return None;

@@ -1,11 +1,11 @@
 //! One job of the table, and its life.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{AttemptId, Cause, Exit, JobId, JobState, KeeperId, Layout, NodeId, Timestamp};
+use crate::{AttemptId, Cause, Exit, JobId, JobState, KeeperId, Launch, Layout, NodeId, Timestamp};
 
 /// How many of a job's events are kept, beside its first.
 const MAX_EVENTS: usize = 256;
@@ -28,6 +28,10 @@ pub struct Job {
     pub batch: JobId,
     /// Its index in the array.
     pub index: Option<u32>,
+    /// How many launches have begun.
+    pub launches: u32,
+    /// What its launches have met with since it last ran, if anything.
+    pub setbacks: Option<Box<Setbacks>>,
     /// How many attempts have begun.
     pub attempts: u32,
     /// Where it stands.
@@ -36,6 +40,17 @@ pub struct Job {
     pub client: Option<Client>,
     /// What has happened, oldest first.
     pub events: Vec<(Timestamp, Event)>,
+}
+
+/// See [`Job::setbacks`].
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Setbacks {
+    /// The nodes that cannot enter its directory.
+    pub shunned: BTreeSet<NodeId>,
+    /// How often a node was late for it, or failed its prolog or its directory.
+    pub refusals: u32,
+    /// How often late or silent nodes have sent it back to the queue.
+    pub stalls: u32,
 }
 
 /// Where a foreground job's client is.
@@ -52,7 +67,9 @@ pub struct Client {
 pub enum Phase {
     /// In the queue.
     Pending,
-    /// It holds cores.
+    /// It holds cores, and its nodes prepare.
+    Starting(Box<Launch>),
+    /// Its tasks have been ordered to start.
     Running(Box<Attempt>),
     /// For good.
     Ended(Outcome),
@@ -71,7 +88,7 @@ pub struct Attempt {
     pub began: Duration,
     /// The nodes whose tasks have neither ended nor been lost, with their keepers and held cores.
     pub remaining: BTreeMap<NodeId, (KeeperId, u32)>,
-    /// The first node, if its tasks have ended but it remains to write the others' output to files.
+    /// The writer of the files, if its tasks have ended. It remains, but holds no core.
     pub idle_writer: Option<NodeId>,
     /// What its nodes are to do.
     pub directive: Directive,
@@ -85,6 +102,16 @@ impl Attempt {
     /// Whether a [`Failure`] would change anything.
     pub fn may_fail(&self) -> bool {
         (self.trouble.as_ref()).is_none_or(|(known, _)| *known < Trouble::Mpi)
+    }
+
+    /// Whether the node is no longer the job's, so that the end of its tasks does not count.
+    pub fn has_shed(&self, node: NodeId) -> bool {
+        self.directive.shed.contains(&node)
+    }
+
+    /// The nodes that are still the job's, in order, whether or not their tasks have ended.
+    pub fn nodes(&self) -> impl Iterator<Item = NodeId> {
+        self.layout.nodes().filter(|&node| !self.has_shed(node))
     }
 
     /// Whether the node's tasks have ended or are lost.
@@ -108,8 +135,12 @@ pub struct Directive {
     pub stop: bool,
     /// The node of the client, if there is one.
     pub client: Option<NodeId>,
-    /// Nobody is left to write the output files.
-    pub files_lost: bool,
+    /// The node that writes the output files, unless there are none or nobody is left to.
+    pub writer: Option<NodeId>,
+    /// The nodes that were released or lost while the job runs on. They end their tasks.
+    pub shed: BTreeSet<NodeId>,
+    /// The job's nodes as a hostlist, if it has had others too.
+    pub resized: Option<String>,
     /// The log that knew which nodes had started their tasks is lost, so none may start now.
     pub resume_only: bool,
     /// The latest signals, each with the revision that added it.
@@ -149,9 +180,19 @@ pub struct ShareEnd {
     pub exit: Option<Exit>,
     /// What went wrong there, as a clause.
     pub trouble: Option<(Trouble, String)>,
+    /// Why the node must be drained.
+    pub sickness: Option<String>,
 }
 
 impl ShareEnd {
+    /// Of tasks that have no status.
+    pub fn troubled(trouble: Trouble, clause: String) -> Self {
+        Self {
+            trouble: Some((trouble, clause)),
+            ..Self::default()
+        }
+    }
+
     pub(crate) fn stops_writing(&self) -> bool {
         matches!(self.trouble, Some((Trouble::NodeLost | Trouble::Output, _)))
     }
@@ -207,6 +248,16 @@ impl Outcome {
 pub enum Event {
     /// It was accepted.
     Submit,
+    /// The nodes of this hostlist began to prepare.
+    Prepare(String),
+    /// These did so as spares.
+    Spare(String),
+    /// Nodes were dropped from its launch, as this clause says.
+    Replace(String),
+    /// Its launch found no nodes in their place, and it went back to the queue.
+    PutBack,
+    /// These spares were not needed.
+    Prune(String),
     /// An attempt began.
     Start {
         /// On how many nodes.
@@ -214,6 +265,19 @@ pub enum Event {
         /// Which, as a hostlist.
         nodelist: String,
     },
+    /// It runs on with fewer nodes.
+    Resize {
+        /// How many.
+        nodes: u32,
+        /// Which, as a hostlist.
+        nodelist: String,
+    },
+    /// A user released the nodes of this hostlist.
+    Release(String),
+    /// It has lost a node, as this clause says, and tolerates that.
+    Survive(String),
+    /// A node was drained after its tasks, as this clause says.
+    Drain(String),
     /// A user sent this signal.
     Signal(u8),
     /// The named node, which has tasks of it, went down.
@@ -233,9 +297,23 @@ impl Job {
     pub fn state(&self) -> JobState {
         match &self.phase {
             Phase::Pending => JobState::Pending,
+            Phase::Starting(_) => JobState::Starting,
             Phase::Running(_) => JobState::Running,
             Phase::Ended(outcome) => outcome.state,
         }
+    }
+
+    /// Its launch, while it starts.
+    pub fn launch(&self) -> Option<&Launch> {
+        match &self.phase {
+            Phase::Starting(launch) => Some(launch),
+            _ => None,
+        }
+    }
+
+    /// Whether the node is known to be of no use to it.
+    pub fn shuns(&self, node: NodeId) -> bool {
+        (self.setbacks.as_ref()).is_some_and(|it| it.shunned.contains(&node))
     }
 
     /// Its attempt, while it runs.
@@ -247,24 +325,33 @@ impl Job {
         }
     }
 
-    /// When, on how many nodes and on which its attempt began, unless it is or was left pending.
+    /// When its attempt began, and on how many nodes and on which it last ran, unless it has yet to.
     pub fn last_start(&self) -> Option<(Timestamp, u32, &str)> {
-        let since_requeue = self
-            .events
-            .iter()
-            .rev()
-            .take_while(|(_, event)| !matches!(event, Event::Requeue));
-        since_requeue
-            .into_iter()
-            .find_map(|(time, event)| match event {
-                Event::Start { nodes, nodelist } => Some((*time, *nodes, nodelist.as_str())),
-                _ => None,
-            })
+        let mut resized = None;
+        for (time, event) in self.events.iter().rev() {
+            match event {
+                Event::Resize { nodes, nodelist } => _ = resized.get_or_insert((nodes, nodelist)),
+                Event::Start { nodes, nodelist } => {
+                    let (nodes, nodelist) = resized.unwrap_or((nodes, nodelist));
+                    return Some((*time, *nodes, nodelist));
+                }
+                Event::Requeue => break,
+                _ => {}
+            }
+        }
+        None
     }
 
     pub(crate) fn record(&mut self, stamp: Stamp, event: Event) {
-        let is_minor =
-            |event: &Event| !matches!(event, Event::Submit | Event::Start { .. } | Event::Requeue);
+        // Only the latest list is kept, as a large job may shrink thousands of times.
+        if let Event::Resize { .. } = event {
+            self.events
+                .retain(|(_, it)| !matches!(it, Event::Resize { .. }));
+        }
+        let is_minor = |event: &Event| {
+            use Event::{Requeue, Resize, Start, Submit};
+            !matches!(event, Submit | Start { .. } | Resize { .. } | Requeue)
+        };
         if self.events.len() > MAX_EVENTS
             && let Some(oldest) = self.events.iter().position(|(_, event)| is_minor(event))
         {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 
-use crate::{Distribution, pattern};
+use crate::{Distribution, Resilience, pattern};
 
 /// The most members of one array.
 pub const MAX_ARRAY_SIZE: usize = 100_000;
@@ -89,6 +89,8 @@ pub struct JobSpec {
     pub shape: Shape,
     /// How long an attempt may run.
     pub time_limit: Option<Duration>,
+    /// How it meets the faults of its nodes.
+    pub resilience: Resilience,
     /// What each task is.
     pub process: Process,
 }
@@ -158,10 +160,8 @@ pub struct Process {
     /// The pattern of the file for standard error.
     pub error: Option<BString>,
     /// Which rank it has on which node.
-    #[serde(default)]
     pub distribution: Distribution,
     /// How an MPI library in it finds the other tasks.
-    #[serde(default)]
     pub mpi: Mpi,
 }
 

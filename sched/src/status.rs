@@ -12,6 +12,8 @@ pub struct Timestamp(pub i64);
 pub enum JobState {
     /// In the queue.
     Pending,
+    /// Its nodes are preparing, and no task has started.
+    Starting,
     /// It holds cores, and its tasks may not all have ended.
     Running,
     /// Every task exited with 0.
@@ -27,7 +29,7 @@ pub enum JobState {
 impl JobState {
     /// Whether the state is final.
     pub fn has_ended(self) -> bool {
-        !matches!(self, Self::Pending | Self::Running)
+        !matches!(self, Self::Pending | Self::Starting | Self::Running)
     }
 }
 

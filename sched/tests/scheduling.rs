@@ -11,6 +11,12 @@ struct Cluster {
     table: JobTable,
 }
 
+impl Names for Cluster {
+    fn name(&self, node: NodeId) -> &str {
+        &self.names[node.0 as usize]
+    }
+}
+
 impl Cluster {
     fn new(cores: &[u32]) -> Self {
         let names = (0..cores.len()).map(|node| format!("n{node}")).collect();
@@ -76,11 +82,22 @@ impl Cluster {
     fn pass(&mut self) -> Vec<JobId> {
         let placements = schedule(&self.table, &mut self.nodes(), &Default::default());
         let started = placements.iter().map(|placement| placement.job).collect();
-        for Placement { job, layout } in placements {
-            self.table
-                .start(Stamp::default(), job, layout, String::new());
+        for placement in placements {
+            self.change(|table, names| table.prepare(Stamp::default(), &placement, names));
+            let (id, layout) = (self.launch(placement.job).id, placement.layout);
+            self.change(|table, names| table.go(Stamp::default(), id, layout, names));
         }
         started
+    }
+
+    fn change(&mut self, change: impl FnOnce(&mut JobTable, &Self)) {
+        let mut table = std::mem::take(&mut self.table);
+        change(&mut table, self);
+        self.table = table;
+    }
+
+    fn launch(&self, job: JobId) -> &Launch {
+        self.job(job).launch().unwrap()
     }
 
     fn job(&self, job: JobId) -> &Job {
@@ -103,8 +120,7 @@ impl Cluster {
             job,
             number: self.job(job).attempts,
         };
-        self.table
-            .end_share(Stamp::default(), attempt, NodeId(node), end);
+        self.change(|it, names| it.end_share(Stamp::default(), attempt, NodeId(node), end, names));
     }
 }
 
@@ -120,15 +136,12 @@ fn shape(nodes: Option<u32>, tasks: Option<u32>, hosts: Option<&str>) -> Shape {
 fn exited(code: u8) -> ShareEnd {
     ShareEnd {
         exit: Some(Exit::Code(code)),
-        trouble: None,
+        ..ShareEnd::default()
     }
 }
 
 fn lost() -> ShareEnd {
-    ShareEnd {
-        exit: None,
-        trouble: Some((Trouble::NodeLost, "lost".into())),
-    }
+    ShareEnd::troubled(Trouble::NodeLost, "lost".into())
 }
 
 #[test]
@@ -244,12 +257,18 @@ fn the_writer_of_the_files_stays_until_the_last_node_ends_and_can_be_lost_meanwh
         );
         cluster.pass();
         cluster.end(job, 0, exited(0));
-        assert_eq!(cluster.table.busy_cores(NodeId(0)), 1);
+        assert_eq!(cluster.table.busy_cores(NodeId(0)), 0);
         if writer_is_lost {
             cluster.end(job, 0, lost());
         }
         assert_eq!(
-            cluster.job(job).attempt().unwrap().directive.files_lost,
+            cluster
+                .job(job)
+                .attempt()
+                .unwrap()
+                .directive
+                .writer
+                .is_none(),
             writer_is_lost
         );
         cluster.end(job, 1, exited(0));
@@ -319,6 +338,48 @@ proptest! {
             check_fit(&shape, &Cluster::new(&cores).nodes()).is_ok(),
             fits_by_brute_force(&shape, &cores)
         );
+    }
+
+    #[test]
+    fn whichever_nodes_fail_a_job_goes_at_its_size_or_back_and_no_core_is_kept(
+        shape in shapes(),
+        cores in vec(0..9_u32, 1..8),
+        spares in 0..3_u32,
+        victims in vec(any::<prop::sample::Index>(), 0..4),
+    ) {
+        let (mut cluster, stamp) = (Cluster::new(&cores), Stamp::default());
+        let resilience = Resilience { spare: Spare::Count(spares), ..Resilience::default() };
+        let spec = JobSpec { shape: shape.clone(), resilience, ..JobSpec::default() };
+        let job = cluster.submit_spec(spec, None);
+        let Some(placement) = schedule(&cluster.table, &mut cluster.nodes(), &Default::default()).pop() else {
+            return Ok(());
+        };
+        cluster.change(|table, names| table.prepare(stamp, &placement, names));
+        let (id, mut failed) = (cluster.launch(job).id, Vec::new());
+        for victim in victims {
+            failed.push(*victim.get(&Vec::from_iter(cluster.launch(job).candidates.keys().copied())));
+            cluster.change(|table, names| table.fault(stamp, id, &failed, &Fault::Silent, names));
+            match replacements(cluster.job(job), &shape, &mut cluster.nodes()) {
+                Some(added) => cluster.change(|it, names| it.enlist(stamp, id, &added, false, names)),
+                None => {
+                    cluster.table.put_back(stamp, id);
+                    break;
+                }
+            }
+        }
+        if let Some(launch) = cluster.job(job).launch() {
+            let layout = deal(&shape, launch, |node| cluster.name(node), |_| true).unwrap();
+            prop_assert_eq!(Some(layout.shares().map(|share| share.tasks).sum()), shape.tasks);
+            prop_assert!(shape.nodes.is_none_or(|nodes| nodes as usize == layout.nodes().len()));
+            prop_assert!(layout.nodes().all(|node| !failed.contains(&node)));
+            cluster.change(|table, names| table.go(stamp, id, layout.clone(), names));
+            layout.nodes().for_each(|node| cluster.end(job, node.0, exited(0)));
+            prop_assert_eq!(cluster.job(job).state(), JobState::Completed);
+        }
+        for (id, node, _) in Vec::from_iter(cluster.table.holds()) {
+            cluster.table.end_hold(id, node);
+        }
+        prop_assert!(cluster.nodes().iter().all(|node| node.free_cores == node.cores));
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use banyan_sched::{JobKind, JobSpec, Process, Shape, Submission};
+use banyan_sched::{JobKind, JobSpec, Process, Resilience, Shape, Submission};
 
 use crate::{Node, Program, name_of};
 
@@ -25,6 +25,8 @@ pub struct Job {
     pub shape: Shape,
     /// How long an attempt may run.
     pub time_limit: Option<Duration>,
+    /// How it meets the faults of its nodes.
+    pub resilience: Resilience,
     /// Whether its output goes to a file, on a file system that all nodes share.
     pub to_file: bool,
     /// How many members it has, if it is an array.
@@ -89,6 +91,7 @@ impl Job {
                 kind,
                 shape,
                 time_limit,
+                resilience: self.resilience.clone(),
                 process,
             },
             environment: vec![

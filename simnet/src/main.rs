@@ -40,6 +40,8 @@ enum Scenario {
     Chaos,
     /// An MPI job with 36 ranks on each node, and its fence
     Fence,
+    /// Jobs on nearly all nodes, of which 1% fail during each launch
+    Launch,
 }
 
 fn parse_seeds(text: &str) -> Result<Range<u64>, &'static str> {
@@ -81,6 +83,7 @@ fn run(arguments: &Arguments, seed: u64) -> Report {
     match arguments.scenario {
         Scenario::Boot => scenario::boot(nodes.unwrap_or(DEFAULT_NODES), seed),
         Scenario::Fence => scenario::fence(nodes.unwrap_or(DEFAULT_NODES), seed),
+        Scenario::Launch => scenario::launch(nodes.unwrap_or(DEFAULT_NODES), seed),
         Scenario::Chaos => scenario::chaos(nodes, seed),
     }
 }

@@ -7,6 +7,7 @@ mod founding;
 mod healing;
 mod joining;
 mod kvs;
+mod launches;
 mod lost_nodes;
 mod mpi;
 mod operating;

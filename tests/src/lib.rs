@@ -15,6 +15,7 @@
 mod binary;
 mod cluster;
 mod counters;
+mod hooks;
 mod namespace;
 mod network;
 mod ports;

@@ -51,6 +51,9 @@ pub struct AgentArgs {
     /// For `start`: standard input is the bound UDP socket
     #[arg(long, hide = true)]
     listen_on_stdin: bool,
+    /// For `start`: the file of which the configuration is a copy, and from which its paths start
+    #[arg(long, hide = true)]
+    config_origin: Option<PathBuf>,
     /// For `start`: the state is not worth syncing
     #[arg(long, hide = true)]
     scratch: bool,
@@ -87,10 +90,16 @@ pub fn pmix_host() -> Outcome {
 }
 
 pub fn agent(args: AgentArgs, socket: Option<OsString>) -> Outcome {
+    let load = |path| {
+        Config::parse(
+            &Config::read(path)?,
+            args.config_origin.as_deref().unwrap_or(path),
+        )
+    };
     let config = match &args.node.config {
-        Some(path) => Config::load(path)?,
+        Some(path) => load(path)?,
         None if args.state_dir.is_none() && Path::new(DEFAULT_CONFIG).exists() => {
-            Config::load(Path::new(DEFAULT_CONFIG))?
+            load(Path::new(DEFAULT_CONFIG))?
         }
         None => Config::default(),
     };
@@ -124,6 +133,7 @@ fn options(args: AgentArgs, socket: Option<PathBuf>, config: Config) -> Outcome<
             .or(config.socket)
             .unwrap_or(DEFAULT_SOCKET.into()),
         cores: args.node.cores,
+        hooks: config.hooks,
         settings: Settings {
             fanout: args.node.fanout.unwrap_or(config.settings.fanout),
             ..config.settings

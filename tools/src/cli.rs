@@ -2,8 +2,9 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use banyan_sched::hostlist;
+use banyan_sched::{hostlist, units};
 use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
 
@@ -66,6 +67,8 @@ pub enum ClientCommand {
     Cancel(job::CancelArgs),
     /// Send a signal to all processes of running jobs
     Signal(job::SignalArgs),
+    /// Change a job
+    Update(job::UpdateArgs),
     /// Run a command once on each node, outside the queue
     Exec(run::ExecArgs),
     /// List nodes
@@ -130,6 +133,14 @@ pub fn hosts(list: &str) -> Result<String, String> {
         Ok(names) if names.is_empty() => Err("the hostlist names no node".to_owned()),
         Ok(_) => Ok(list.to_owned()),
         Err(error) => Err(error.to_string()),
+    }
+}
+
+/// A duration that is a limit.
+pub fn timeout(text: &str) -> Result<Duration, String> {
+    match units::parse_duration(text).map_err(|error| error.to_string())? {
+        Duration::ZERO => Err("it must be longer than 0".to_owned()),
+        limit => Ok(limit),
     }
 }
 

@@ -3,9 +3,10 @@
 use std::fs::File;
 use std::io::Read;
 use std::net::SocketAddr;
+use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
-use banyan_node::driver::{Address, Settings};
+use banyan_node::driver::{Address, Hooks, Settings};
 use banyan_sched::units;
 use toml::Spanned;
 use toml::de::{DeString, DeTable, DeValue};
@@ -14,7 +15,7 @@ use crate::failure::{Context, Failure, Outcome};
 use crate::{cli, seeds};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
-const KEYS: [&str; 14] = [
+const KEYS: [&str; 16] = [
     "key",
     "join",
     "listen",
@@ -28,6 +29,8 @@ const KEYS: [&str; 14] = [
     "sched",
     "prolog",
     "epilog",
+    "resize",
+    "hook_timeout",
     "partition",
 ];
 
@@ -38,6 +41,7 @@ pub struct Config {
     pub listen: Option<SocketAddr>,
     pub state_dir: Option<PathBuf>,
     pub socket: Option<PathBuf>,
+    pub hooks: Hooks,
     pub settings: Settings,
 }
 
@@ -46,10 +50,6 @@ type Fault = (usize, String);
 type Entry<'a> = (&'a Spanned<DeString<'a>>, &'a Spanned<DeValue<'a>>);
 
 impl Config {
-    pub fn load(path: &Path) -> Outcome<Self> {
-        Self::parse(&Self::read(path)?, path)
-    }
-
     pub fn read(path: &Path) -> Outcome<String> {
         let action = format!("read the configuration {}", path.display());
         let mut text = String::new();
@@ -103,11 +103,20 @@ impl Config {
             Some(path) if !path.is_empty() => Ok(Some(directory.join(path))),
             _ => Err(bad("it must be a path in quotes".to_owned())),
         };
+        let program = || {
+            let path = std::path::absolute(path()?.unwrap_or_default());
+            let path = path.map_err(|error| bad(error.to_string()))?;
+            Ok::<_, String>(Some(path.into_os_string().into_vec().into()))
+        };
         let settings = &mut self.settings;
         match key {
             "key" => self.key = path()?,
             "state_dir" => self.state_dir = path()?,
             "socket" => self.socket = path()?,
+            "prolog" => self.hooks.prolog = program()?,
+            "epilog" => self.hooks.epilog = program()?,
+            "resize" => self.hooks.resize = program()?,
+            "hook_timeout" => self.hooks.timeout = cli::timeout(&text()?).map_err(bad)?,
             "join" => {
                 self.join = Some(
                     list(value)
@@ -134,7 +143,7 @@ impl Config {
                     units::parse_size(&text()?).map_err(|e| bad(e.to_string()))?
             }
             "sched" => return Err(bad("it must be a table, [sched]".to_owned())),
-            "prolog" | "epilog" | "partition" => {
+            "partition" => {
                 return Err(format!("{key} is not supported by this release; remove it"));
             }
             _ => return Err(unknown(key, &KEYS)),
@@ -236,6 +245,10 @@ join = ["mgmt[1-2]", "login:9"]
 listen = "10.0.0.1"
 state_dir = "/srv/banyan"
 socket = "/run/b.sock"
+prolog = "before"
+epilog = "/srv/after"
+resize = "/srv/resize"
+hook_timeout = "1m"
 fanout = 4
 council = 5
 council_nodes = "mgmt[1-5]"
@@ -258,6 +271,12 @@ policy = "fcfs"
             listen: Some("10.0.0.1:7475".parse().unwrap()),
             state_dir: Some("/srv/banyan".into()),
             socket: Some("/run/b.sock".into()),
+            hooks: Hooks {
+                prolog: Some("/etc/before".into()),
+                epilog: Some("/srv/after".into()),
+                resize: Some("/srv/resize".into()),
+                timeout: Duration::from_secs(60),
+            },
             settings: Settings {
                 fanout: 4,
                 council: 5,
@@ -296,7 +315,8 @@ policy = "fcfs"
             ("node_grace = 'soon'", "\"soon\" is not a duration"),
             ("key = 7", "a path in quotes"),
             ("fanout = 4\nfanout 4", "line 2: this is not valid TOML"),
-            ("prolog = '/x'", "prolog is not supported by this release"),
+            ("prolog = ''", "a path in quotes"),
+            ("hook_timeout = 0", "must be longer than 0"),
             (
                 "\n[[partition]]\nname = 'a'",
                 "line 2: partition is not supported",

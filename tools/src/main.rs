@@ -58,6 +58,7 @@ async fn ask(client: Client, command: ClientCommand) -> Outcome {
         ClientCommand::Wait(args) => job::wait(client, args).await,
         ClientCommand::Cancel(args) => job::cancel(client, args).await,
         ClientCommand::Signal(args) => job::signal(client, args).await,
+        ClientCommand::Update(args) => job::update(client, args).await,
         ClientCommand::Exec(args) => run::exec(client, args).await,
         ClientCommand::Nodes(args) => nodes::nodes(client, args).await,
         ClientCommand::Tree(args) => topology::tree(client, args).await,

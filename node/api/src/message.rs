@@ -120,6 +120,8 @@ pub enum Change {
     Cancel(Vec<JobName>),
     /// Signals all processes of running jobs.
     Signal { jobs: Vec<JobName>, signal: u8 },
+    /// Ends a running job's tasks on some of its nodes, and frees those. It runs on with the others.
+    Release { job: JobName, hosts: String },
     /// Starts no more jobs there.
     Drain {
         hosts: String,
@@ -246,6 +248,8 @@ pub enum Progress {
     Waiting(String),
     /// Trouble that the user should hear of, as a clause: no leader, or a lost node.
     Notice(String),
+    /// A fault that the attached job has outlived, as a clause. It may come more than once.
+    Outlived(String),
     /// The attached job has started.
     Started {
         /// Where rank 0 runs, and takes standard input.

@@ -84,7 +84,8 @@ pub struct JobInfo {
     pub nodes: u32,
     /// How many tasks it has.
     pub tasks: u32,
-    /// The nodes of its latest attempt in order of rank, as a hostlist; empty while it is pending.
+    /// The nodes of its latest attempt in order of rank, as a hostlist, without any that it has
+    /// shed; empty until it runs.
     pub nodelist: String,
     /// The worst end of any task, once the job has ended.
     pub exit: Option<Exit>,
@@ -154,6 +155,8 @@ pub struct Ended {
     pub unsuccessful: u64,
     /// The one with the largest [`JobInfo::exit_status`].
     pub worst: Option<JobInfo>,
+    /// For a foreground job: the faults that it outlived, as its end may overtake their notices.
+    pub notices: Vec<String>,
 }
 
 /// Part of a job's stored output.

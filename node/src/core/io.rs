@@ -12,6 +12,8 @@ use bstr::BString;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::hooks::Hooks;
+
 /// Everything that an agent knows when it starts.
 pub struct Setup {
     /// The node's name.
@@ -34,6 +36,8 @@ pub struct Setup {
     pub user: User,
     /// The absolute path of the agent's socket, for tasks.
     pub socket: BString,
+    /// The node's scripts.
+    pub hooks: Hooks,
     /// The settings of the instance, should this agent found it.
     pub settings: Settings,
     /// The last [`Output::Remember`].

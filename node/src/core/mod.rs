@@ -58,6 +58,7 @@ pub struct Core {
     cores: u32,
     pid: u32,
     socket: BString,
+    hooks: crate::hooks::Hooks,
     /// For an instance that this agent founds.
     settings: Settings,
     memory: Memory,
@@ -95,6 +96,7 @@ impl Core {
             pid,
             user,
             socket,
+            hooks,
             settings,
             memory,
             log,
@@ -134,6 +136,7 @@ impl Core {
             cores,
             pid,
             socket,
+            hooks,
             settings,
             memory,
             rng,

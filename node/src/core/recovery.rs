@@ -123,7 +123,7 @@ impl Core {
             position: state.index,
             time: state.stamp.wall,
             voters: others.map(|rank| state.nodes.name(rank).into()).collect(),
-            pending_jobs: state.jobs.pending().count() as u64,
+            pending_jobs: (state.jobs.pending().count() + state.jobs.launches().count()) as u64,
             running_jobs: state.jobs.running().count() as u64,
             lost_index_nodes,
         };

@@ -110,6 +110,7 @@ impl Core {
                 node: node_of(rank),
                 name: self.name.clone(),
                 socket: self.socket.clone(),
+                hooks: self.hooks.clone(),
             };
             self.tell_keeper(&ToKeeper::Attached(site));
         }

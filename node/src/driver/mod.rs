@@ -20,6 +20,7 @@ pub use self::keeper::run_keeper;
 pub use self::key_file::write_key;
 pub use self::process::abort_on_panic;
 pub use crate::core::Settings;
+pub use crate::hooks::Hooks;
 
 /// How to run an agent.
 #[derive(Debug)]
@@ -38,6 +39,8 @@ pub struct AgentOptions {
     pub socket: PathBuf,
     /// Schedulable cores; `None` is those that this process may run on.
     pub cores: Option<u32>,
+    /// The node's scripts.
+    pub hooks: Hooks,
     /// The settings of the instance, should this agent found it.
     pub settings: Settings,
     /// Whether writes to the state directory are synced.

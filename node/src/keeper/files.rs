@@ -129,8 +129,9 @@ impl Files {
 }
 
 fn writes(order: &Order, contents: BTreeMap<BString, Vec<u8>>) -> FileWrites {
+    let is_first_writer = order.directive.writer == order.layout.nodes().next();
     FileWrites {
-        truncate: order.attempt.number == 1,
+        truncate: order.attempt.number == 1 && is_first_writer,
         umask: order.spec.process.umask,
         writes: contents
             .into_iter()

@@ -3,9 +3,11 @@
 use banyan_api::stream::Channel;
 use banyan_pmi::Job;
 use banyan_pmi::pmix::{FromHost, ToHost};
-use banyan_sched::{AttemptId, Environment, Exit, Limit, Mpi};
+use banyan_sched::{AttemptId, Environment, Exit, LaunchId, Limit, Mpi};
 use bstr::BString;
 use bytes::Bytes;
+
+use crate::hooks::HookKind;
 
 /// What the driver reports. Anything about an attempt that the keeper has released is ignored.
 #[derive(Debug)]
@@ -16,6 +18,10 @@ pub enum Input {
     Agent(Bytes),
     /// The agent's connection has ended.
     AgentGone,
+    /// A hook has succeeded, or has failed as the clause says, which follows the hook's name.
+    HookEnded(LaunchId, HookKind, Result<(), String>),
+    /// The answer to [`Output::CheckDirectory`], with the system's words for a failure.
+    DirectoryChecked(LaunchId, Result<(), String>),
     /// The task of this rank could not be started. No `Exited` follows.
     SpawnFailed(AttemptId, u32, SpawnError),
     /// The task of this rank wrote something: at most [`MAX_READ_BYTES`], and never nothing.
@@ -26,6 +32,8 @@ pub enum Input {
     Pmix(AttemptId, FromHost),
     /// The task of this rank has ended. Some of its output may be unread, but none of its PMI.
     Exited(AttemptId, u32, Exit),
+    /// A sweep leaves behind processes that do not die.
+    Undying(AttemptId),
     /// The answer to [`Output::Sweep`].
     Swept(AttemptId),
     /// One [`Output::WriteInput`] is done.
@@ -57,6 +65,12 @@ pub enum SpawnError {
 pub enum Output {
     /// A frame for the agent. It is dropped if there is none, or if too much waits for it.
     Agent(Bytes),
+    /// Starts a hook. A launch has one at a time, unless an earlier one does not die.
+    RunHook(LaunchId, Hook),
+    /// Kills the launch's hook, and all below it.
+    KillHook(LaunchId),
+    /// Finds out whether tasks could enter this directory. The answer may never come.
+    CheckDirectory(LaunchId, BString),
     /// Starts this node's tasks of an attempt.
     Spawn(Box<Spawn>),
     /// Writes to the `PMI_FD` of the task of this rank, which is not read while that blocks.
@@ -65,7 +79,7 @@ pub enum Output {
     Pmix(AttemptId, ToHost),
     /// Signals every process of the attempt, also tasks that are still being started.
     Signal(AttemptId, u8),
-    /// Every task has ended: kills what they left behind, reads their pipes dry (but not while
+    /// Every task has ended or is given up: kills what they left behind, reads their pipes dry (but not while
     /// reading is paused), and answers [`Input::Swept`].
     Sweep(AttemptId),
     /// Stops reading the attempt's pipes.
@@ -82,6 +96,17 @@ pub enum Output {
     Release(AttemptId),
     /// Ends the keeper's process.
     Exit,
+}
+
+/// One run of a hook, as the keeper's user and in `/`.
+#[derive(Debug)]
+pub struct Hook {
+    /// Which.
+    pub kind: HookKind,
+    /// Its absolute path.
+    pub program: BString,
+    /// All of its variables.
+    pub environment: Environment,
 }
 
 /// This node's tasks of one attempt.

@@ -5,10 +5,28 @@ use banyan_sched::{Environment, Exit, JobKind, Mpi};
 use bstr::BString;
 
 use super::io::{Spawn, SpawnError, Task};
-use crate::protocol::{Order, Site};
+use crate::protocol::{Order, Preparation, Site};
 
 /// Variables that describe the submitter's own job, if it has one, and would mislead this one.
 const INHERITED_PREFIXES: [&str; 3] = ["PMI_", "PMIX_", "BANYAN_ARRAY_"];
+const HOOK_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// Nothing in it comes from the job's own environment.
+pub fn hook_environment(
+    order: &Preparation,
+    site: &Site,
+    nodelist: Option<&String>,
+) -> Environment {
+    let mut environment = vec![
+        variable("PATH", HOOK_PATH),
+        variable("BANYAN_JOB_ID", order.launch.job),
+        variable("BANYAN_JOB_USER", &order.user.name),
+        variable("BANYAN_JOB_UID", order.user.uid),
+        variable("BANYAN_NODE", &site.name),
+    ];
+    environment.extend(nodelist.map(|nodelist| variable("BANYAN_NODELIST", nodelist)));
+    environment
+}
 
 pub fn spawn(order: &Order, site: &Site, position: u32) -> Spawn {
     let process = &order.spec.process;
@@ -103,14 +121,12 @@ pub fn explain(order: &Order, error: &SpawnError) -> (Exit, String) {
         ),
         SpawnError::Pmix(clause) => (Exit::Code(125), clause.clone()),
         SpawnError::Other(cause) => (Exit::Code(126), format!("cannot run {program:?}: {cause}")),
-        SpawnError::Directory(cause) => (
-            Exit::Code(125),
-            format!(
-                "cannot enter the directory {:?}: {cause}",
-                process.directory
-            ),
-        ),
+        SpawnError::Directory(cause) => (Exit::Code(125), cannot_enter(&process.directory, cause)),
     }
+}
+
+pub fn cannot_enter(directory: &BString, cause: &str) -> String {
+    format!("cannot enter the directory {directory:?}: {cause}")
 }
 
 fn variable(name: &str, value: impl ToString) -> (BString, BString) {

@@ -7,6 +7,8 @@ mod lines;
 mod mpi;
 mod outbox;
 mod run;
+mod stay;
+mod stays;
 mod stdin;
 mod streams;
 
@@ -19,12 +21,14 @@ use banyan_sched::{AttemptId, KeeperId, NodeId};
 use tracing::warn;
 
 use crate::protocol::{
-    Authority, ForKeeper, FromKeeper, Inventory, Order, Routed, Site, ToKeeper, ToRoot, rank_of,
+    Authority, ForKeeper, FromKeeper, Inventory, Order, Preparation, Routed, Site, ToKeeper,
+    ToRoot, rank_of,
 };
 pub use io::{Input, Output};
 use mpi::Mpi;
 pub(crate) use run::KILL_GRACE;
 use run::Run;
+use stays::Stays;
 
 /// How long a keeper that holds nothing waits for an agent. An order that names it may be on its
 /// way while the agent restarts.
@@ -44,11 +48,12 @@ pub struct Keeper {
     id: KeeperId,
     agent: Agent,
     site: Option<Site>,
+    stays: Stays,
     runs: BTreeMap<AttemptId, Run>,
     /// Runs that may have something to send.
     touched: BTreeSet<AttemptId>,
-    /// The highest authority that has told it to forget an attempt. An order from a lower one may
-    /// be for that attempt, and must not start it again.
+    /// The highest authority that has told it to forget an attempt or a launch. An order from a lower
+    /// one may be for that, and must not start it again.
     floor: Authority,
     owes_inventory: bool,
     has_exited: bool,
@@ -62,6 +67,7 @@ impl Keeper {
             id,
             agent: Agent::Away(Some(now + FIRST_AGENT_TIMEOUT)),
             site: None,
+            stays: Stays::default(),
             runs: BTreeMap::new(),
             touched: BTreeSet::new(),
             floor: Authority::default(),
@@ -81,6 +87,13 @@ impl Keeper {
                 Ok(message) => self.handle_agent(now, message),
                 Err(error) => warn!("ignoring a malformed message from the agent: {error}"),
             },
+            Input::HookEnded(id, kind, result) => {
+                let out = &mut self.outputs;
+                (self.stays).with(id, |stay| stay.handle_hook_ended(now, kind, result, out));
+            }
+            Input::DirectoryChecked(id, result) => {
+                self.stays.with(id, |stay| stay.handle_checked(now, result));
+            }
             Input::SpawnFailed(id, task, error) => self.with(id, |run, out| {
                 run.handle_spawn_failed(now, task, &error, out)
             }),
@@ -96,6 +109,7 @@ impl Keeper {
             Input::Pmix(id, message) => {
                 self.with_mpi(id, |mpi, _| mpi.wiring.handle_pmix(now, message))
             }
+            Input::Undying(id) => self.with(id, |run, _| run.handle_undying()),
             Input::Swept(id) => self.with(id, |run, _| run.handle_swept()),
             Input::InputWritten(id) => self.with(id, |run, _| run.stdin().handle_written()),
             Input::InputBroken(id) => self.with(id, |run, _| run.stdin().handle_broken()),
@@ -110,6 +124,7 @@ impl Keeper {
         if let Agent::Away(exit_at) = &mut self.agent {
             exit_at.take_if(|at| *at <= now);
         }
+        self.stays.handle_timeout(now, &mut self.outputs);
         for (&id, run) in self
             .runs
             .iter_mut()
@@ -130,6 +145,7 @@ impl Keeper {
         self.runs
             .values()
             .filter_map(Run::poll_timeout)
+            .chain(self.stays.poll_timeout())
             .chain(exit_at)
             .min()
     }
@@ -143,6 +159,12 @@ impl Keeper {
     }
 
     fn flush(&mut self, now: Instant) {
+        for run in self.touched.iter().filter_map(|id| self.runs.get(id)) {
+            self.stays.follow(now, run, &mut self.outputs);
+        }
+        for (id, sickness) in self.stays.flush(now, &mut self.outputs) {
+            self.with(id, |run, _| run.handle_stay_over(sickness));
+        }
         for id in std::mem::take(&mut self.touched) {
             let Some(run) = self.runs.get_mut(&id) else {
                 continue;
@@ -158,14 +180,16 @@ impl Keeper {
             let inventory = Inventory {
                 keeper: self.id,
                 attempts: self.runs.values().map(Run::held).collect(),
+                stays: self.stays.without_tasks(),
             };
             self.outputs
                 .push_back(Output::Agent(frame::encode(&FromKeeper::Inventory(
                     inventory,
                 ))));
         }
-        let is_unneeded =
-            self.runs.is_empty() && matches!(self.agent, Agent::Away(None) | Agent::Halted);
+        let is_unneeded = self.runs.is_empty()
+            && self.stays.is_empty()
+            && matches!(self.agent, Agent::Away(None) | Agent::Halted);
         if is_unneeded && !std::mem::replace(&mut self.has_exited, true) {
             self.outputs.push_back(Output::Exit);
         }
@@ -198,13 +222,22 @@ impl Keeper {
             ToKeeper::Recheck => self.owes_inventory = true,
             ToKeeper::Halt => {
                 (self.agent, self.site) = (Agent::Halted, None);
-                self.with_all(|run, out| run.forget(None, out));
+                self.stays.abandon(&mut self.outputs);
+                self.with_all(|run, out| {
+                    run.handle_stay_over(None);
+                    run.forget(now, None, out);
+                });
             }
             ToKeeper::Deliver(from, bytes) => match frame::decode(&bytes) {
+                Ok(ForKeeper::Prepare(authority, order)) => self.prepare(authority, *order),
+                Ok(ForKeeper::Dismiss(authority, id)) => {
+                    self.floor = self.floor.max(authority);
+                    self.stays.dismiss(now, id, authority, &mut self.outputs);
+                }
                 Ok(ForKeeper::Run(authority, order)) => self.handle_order(now, authority, *order),
                 Ok(ForKeeper::Forget(authority, id)) => {
                     self.floor = self.floor.max(authority);
-                    self.with(id, |run, out| run.forget(Some(authority), out));
+                    self.with(id, |run, out| run.forget(now, Some(authority), out));
                 }
                 Ok(ForKeeper::Fence(id, message)) => {
                     self.with_mpi(id, |mpi, order| mpi.handle_fence(now, order, from, message))
@@ -220,6 +253,23 @@ impl Keeper {
         }
     }
 
+    fn prepare(&mut self, authority: Authority, order: Preparation) {
+        let (id, job) = (order.launch, order.launch.job);
+        let attempts = AttemptId { job, number: 0 }..=AttemptId {
+            job,
+            number: u32::MAX,
+        };
+        let has_run = self.runs.range(attempts).any(|(_, run)| run.launch() == id);
+        if !self.stays.with(id, |stay| stay.handle_question())
+            && let Some(site) = self
+                .site
+                .clone()
+                .filter(|_| authority >= self.floor && !has_run)
+        {
+            self.stays.add(authority, order, site);
+        }
+    }
+
     fn handle_order(&mut self, now: Instant, authority: Authority, order: Order) {
         let id = order.attempt;
         if let Some(run) = self.runs.get_mut(&id) {
@@ -232,10 +282,10 @@ impl Keeper {
                 // The order names an earlier keeper, so the root has yet to hear of this one.
                 return self.owes_inventory = true;
             };
-            self.runs.insert(
-                id,
-                Run::new(now, authority, order, site, position, &mut self.outputs),
-            );
+            let is_staying = self.stays.with(order.launch, |stay| stay.handle_tasks(id));
+            let mut run = Run::new(now, authority, order, site, position, is_staying);
+            run.begin(now, &mut self.outputs);
+            self.runs.insert(id, run);
         }
         self.with(id, |run, out| {
             out.push_back(post(

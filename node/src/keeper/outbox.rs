@@ -75,6 +75,12 @@ impl Outbox {
         written > known.written
     }
 
+    /// Makes a new stream, from offset 0, of what it holds.
+    pub fn restart(&mut self) {
+        let chunks = std::mem::take(self).chunks;
+        chunks.into_iter().for_each(|(_, chunk)| self.push(chunk));
+    }
+
     /// Goes back to what the sink is known to have, and makes it answer.
     pub fn resend(&mut self) {
         (self.sent, self.announced) = (self.receipt.received, 0);

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use banyan_api::stream::{Body, Channel, Sink, StreamMessage};
 use banyan_sched::units::format_duration;
-use banyan_sched::{Directive, Exit, NodeId, ShareEnd, Trouble};
+use banyan_sched::{Directive, Exit, LaunchId, NodeId, ShareEnd, Trouble};
 
 use super::files::Files;
 use super::io::{Output, SpawnError};
@@ -19,6 +19,8 @@ const SIGKILL: u8 = 9;
 const SIGTERM: u8 = 15;
 /// The time between SIGTERM and SIGKILL.
 pub const KILL_GRACE: Duration = Duration::from_secs(10);
+/// How long tasks get to die of SIGKILL, after which they are left behind and the node is drained.
+const DEATH_TIMEOUT: Duration = Duration::from_secs(10);
 /// A stopped attempt gives up output that nobody has taken for this long.
 const OUTPUT_PATIENCE: Duration = Duration::from_secs(30);
 /// An end is repeated after this, and then ever more slowly, until the whole attempt is over.
@@ -58,8 +60,11 @@ pub struct Run {
     files: Option<Files>,
     time_limit_at: Option<Instant>,
     kill_at: Option<Instant>,
+    give_up_tasks_at: Option<Instant>,
     /// Set once the attempt is stopping.
     give_up_output_at: Option<Instant>,
+    /// Whether its epilog has yet to end.
+    is_staying: bool,
     is_forgotten: bool,
 }
 
@@ -81,13 +86,12 @@ impl Run {
     pub fn new(
         now: Instant,
         authority: Authority,
-        mut order: Order,
+        order: Order,
         site: Site,
         position: u32,
-        out: &mut Outputs,
+        is_staying: bool,
     ) -> Self {
-        let directive = std::mem::take(&mut order.directive);
-        let mut run = Self {
+        Self {
             authority,
             phase: Phase::Opening,
             end: ShareEnd::default(),
@@ -100,31 +104,61 @@ impl Run {
                 .and_then(|limit| now.checked_add(limit)),
             kill_at: None,
             give_up_output_at: None,
+            give_up_tasks_at: None,
+            is_staying,
             is_forgotten: false,
             order,
             site,
             position,
             mpi: None,
-        };
-        if directive.resume_only {
-            run.end.trouble = Some((
-                Trouble::NodeLost,
-                "its tasks were not found after the council's recovery".into(),
-            ));
-            run.phase = Phase::Flushing;
-        } else if position == 0 && run.order.spec.process.has_files() {
-            let (files, writes) = Files::open(&run.order, run.site.node);
-            run.files = Some(files);
-            out.push_back(Output::WriteFiles(run.order.attempt, writes));
-        } else if !directive.stop {
-            run.spawn(out);
         }
-        run.obey(now, directive, out);
-        run
+    }
+
+    pub fn begin(&mut self, now: Instant, out: &mut Outputs) {
+        let directive = self.order.directive.clone();
+        if directive.resume_only {
+            let clause = "its tasks were not found after the council's recovery";
+            self.end = ShareEnd::troubled(Trouble::NodeLost, clause.into());
+            self.phase = Phase::Flushing;
+        } else if directive.writer != Some(self.site.node) && !self.is_stopped_by(&directive) {
+            self.spawn(out);
+        }
+        self.order.directive = Directive::default();
+        self.obey(now, directive, out);
+    }
+
+    pub fn launch(&self) -> LaunchId {
+        self.order.launch
+    }
+
+    /// Its launch, until the stay is over.
+    pub fn staying(&self) -> Option<LaunchId> {
+        self.is_staying.then_some(self.launch())
+    }
+
+    /// The job's nodes, if it has shed some and this is not one of them.
+    pub fn resized(&self) -> Option<&String> {
+        let directive = &self.order.directive;
+        let is_shed = directive.shed.contains(&self.site.node);
+        directive.resized.as_ref().filter(|_| !is_shed)
+    }
+
+    pub fn has_processes(&self) -> bool {
+        !matches!(self.phase, Phase::Flushing | Phase::Ended { .. })
+    }
+
+    pub fn handle_stay_over(&mut self, sickness: Option<String>) {
+        self.is_staying = false;
+        self.end.sickness = self.end.sickness.take().or(sickness);
+    }
+
+    pub fn handle_undying(&mut self) {
+        let job = self.order.attempt.job;
+        self.end.sickness = Some(format!("processes of job {job} do not die"));
     }
 
     pub fn held(&self) -> Held {
-        let is_alive = !matches!(self.phase, Phase::Flushing | Phase::Ended { .. });
+        let is_alive = self.has_processes() || self.is_staying;
         Held {
             attempt: self.order.attempt,
             revision: self.order.directive.revision,
@@ -147,33 +181,48 @@ impl Run {
 
     fn obey(&mut self, now: Instant, directive: Directive, out: &mut Outputs) {
         let before = std::mem::replace(&mut self.order.directive, directive.clone());
-        for (_, signal) in directive
+        for &(_, signal) in directive
             .signals
-            .into_iter()
-            .filter(|&(revision, _)| revision > before.revision)
+            .iter()
+            .filter(|&&(revision, _)| revision > before.revision)
         {
-            self.signal(signal, out);
+            self.signal(now, signal, out);
         }
-        if directive.files_lost {
-            self.streams.abandon(Sink::File);
+        match directive.writer {
+            None => self.streams.abandon(Sink::File),
+            moved if moved != before.writer => self.handle_new_writer(out),
+            Some(_) => {}
         }
         match directive.client {
             None => self.streams.abandon(Sink::Client),
             moved if moved != before.client => self.streams.resend(),
             Some(_) => {}
         }
-        if directive.stop {
+        if self.is_stopped_by(&directive) {
             self.stop(now, out);
         }
     }
 
+    fn is_stopped_by(&self, directive: &Directive) -> bool {
+        directive.stop || directive.shed.contains(&self.site.node)
+    }
+
+    fn handle_new_writer(&mut self, out: &mut Outputs) {
+        self.streams.restart(Sink::File);
+        if self.order.directive.writer == Some(self.site.node) {
+            let (files, writes) = Files::open(&self.order, self.site.node);
+            self.files = Some(files);
+            out.push_back(Output::WriteFiles(self.order.attempt, writes));
+        }
+    }
+
     /// Kills what is left, unless `authority` is too old to know of this attempt.
-    pub fn forget(&mut self, authority: Option<Authority>, out: &mut Outputs) {
+    pub fn forget(&mut self, now: Instant, authority: Option<Authority>, out: &mut Outputs) {
         if authority.is_none_or(|authority| authority >= self.authority) {
             self.is_forgotten = true;
             self.mpi = None;
             self.streams.abandon_all();
-            self.signal(SIGKILL, out);
+            self.signal(now, SIGKILL, out);
         }
     }
 
@@ -260,6 +309,7 @@ impl Run {
     pub fn handle_stream(&mut self, now: Instant, from: NodeId, body: Body, out: &mut Outputs) {
         let attempt = self.order.attempt;
         match body {
+            Body::Receipt(Sink::File, _) if self.order.directive.writer != Some(from) => {}
             Body::Receipt(sink, receipt) => {
                 if self.streams.handle_receipt(sink, receipt) {
                     self.give_up_output_at = self.give_up_output_at.map(|_| now + OUTPUT_PATIENCE);
@@ -298,7 +348,15 @@ impl Run {
             self.stop(now, out);
         }
         if self.kill_at.take_if(is_due).is_some() {
-            self.signal(SIGKILL, out);
+            self.signal(now, SIGKILL, out);
+        }
+        if self.give_up_tasks_at.take_if(is_due).is_some()
+            && let Phase::Running(alive) = &self.phase
+        {
+            for task in alive.clone() {
+                self.handle_exited(now, task, Exit::Signal(SIGKILL), out);
+            }
+            self.handle_undying();
         }
         if self.give_up_output_at.take_if(is_due).is_some() {
             self.streams.abandon_all();
@@ -314,6 +372,7 @@ impl Run {
         [
             self.time_limit_at,
             self.kill_at,
+            self.give_up_tasks_at,
             self.give_up_output_at,
             report_at,
             self.streams.poll_timeout(),
@@ -352,6 +411,7 @@ impl Run {
         if matches!(self.phase, Phase::Flushing)
             && self.streams.is_written()
             && !self.is_forgotten
+            && !self.is_staying
             && self.mpi.as_ref().is_none_or(|mpi| mpi.is_settled())
         {
             self.phase = Phase::Ended {
@@ -383,7 +443,7 @@ impl Run {
         let (sink, segment) = self.streams.poll_segment(now)?;
         let to = match sink {
             Sink::Client => client,
-            Sink::File => self.order.layout.nodes().next(),
+            Sink::File => self.order.directive.writer,
             Sink::Store => None,
         };
         Some((to, Body::Output(sink, segment)))
@@ -398,12 +458,17 @@ impl Run {
     }
 
     /// Tasks that have yet to start count as ended by the signal.
-    fn signal(&mut self, signal: u8, out: &mut Outputs) {
+    fn signal(&mut self, now: Instant, signal: u8, out: &mut Outputs) {
         match self.phase {
             Phase::Opening => {
                 (self.end.exit, self.phase) = (Some(Exit::Signal(signal)), Phase::Flushing)
             }
-            Phase::Running(_) => out.push_back(Output::Signal(self.order.attempt, signal)),
+            Phase::Running(_) => {
+                if signal == SIGKILL {
+                    self.give_up_tasks_at.get_or_insert(now + DEATH_TIMEOUT);
+                }
+                out.push_back(Output::Signal(self.order.attempt, signal));
+            }
             _ => {}
         }
     }
@@ -417,7 +482,7 @@ impl Run {
         if let Phase::Opening = self.phase {
             self.phase = Phase::Flushing;
         }
-        self.signal(SIGTERM, out);
+        self.signal(now, SIGTERM, out);
         self.kill_at = Some(now + KILL_GRACE);
     }
 }

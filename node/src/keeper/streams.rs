@@ -61,6 +61,13 @@ impl Streams {
             .is_some_and(|outbox| outbox.handle_receipt(receipt))
     }
 
+    /// Another receiver takes over, and gets all that is not known to be written.
+    pub fn restart(&mut self, sink: Sink) {
+        if let Some(outbox) = self.outboxes.get_mut(&sink) {
+            outbox.restart();
+        }
+    }
+
     pub fn abandon(&mut self, sink: Sink) {
         self.outboxes.remove(&sink);
     }

@@ -3,13 +3,13 @@
 use banyan_api::message::{Change, Error, Response};
 use banyan_overlay::{Rank, RankSet, frame};
 use banyan_sched::{
-    EnvironmentId, JobId, JobKind, JobName, Placement, Share, Submission, Trouble, User, check_fit,
+    EnvironmentId, JobId, JobKind, JobName, Share, Submission, Trouble, User, check_fit,
 };
 use banyan_store::Blob;
 
 use super::State;
 use super::nodes::Drain;
-use crate::protocol::node_of;
+use crate::protocol::{node_of, rank_of};
 
 const MAX_REASON_BYTES: usize = 256;
 const LAST_SIGNAL: u8 = 64;
@@ -35,6 +35,7 @@ impl State {
                 }
             }
             Change::Signal { jobs, signal } => self.signal(&jobs, signal)?,
+            Change::Release { job, hosts } => self.release(job, &hosts)?,
             Change::Drain { hosts, reason } => {
                 check_reason(reason.as_deref())?;
                 self.drain(&self.nodes.find_all(&hosts)?, Some(Drain { reason }));
@@ -137,7 +138,7 @@ impl State {
         let layout = self.nodes.in_order(&up).filter_map(share).collect();
         let [nodes, skipped] = [up, down].map(|ranks| self.nodes.hostlist(&ranks));
         let id = self.enqueue(user, origin, submission)?;
-        self.start(Placement { job: id, layout });
+        self.jobs.start(self.stamp, id, layout, &self.nodes);
         Ok(Response::Submitted { id, nodes, skipped })
     }
 
@@ -160,6 +161,29 @@ impl State {
         }
         jobs.into_iter()
             .for_each(|job| self.jobs.signal(self.stamp, job, signal));
+        Ok(())
+    }
+
+    fn release(&mut self, name: JobName, hosts: &str) -> Result<(), Error> {
+        let (id, ranks) = (self.find_job(name)?, self.nodes.find_all(hosts)?);
+        let Some(attempt) = self.jobs.get(id).and_then(|(job, _)| job.attempt()) else {
+            return Err(Error::refused(format!("job {name} is not running")));
+        };
+        let own = RankSet::from_iter(attempt.nodes().map(rank_of));
+        let (strangers, kept) = (&ranks - &own, &own - &ranks);
+        if !strangers.is_empty() {
+            let [strangers, own] = [strangers, own].map(|ranks| self.nodes.hostlist(&ranks));
+            return Err(Error::refused(format!(
+                "job {name} does not have {strangers}; its nodes are {own}"
+            )));
+        }
+        if kept.is_empty() {
+            return Err(Error::refused(format!(
+                "job {name} would have no node left; cancel it instead"
+            )));
+        }
+        let nodes = Vec::from_iter(self.nodes.in_order(&ranks).map(node_of));
+        self.jobs.release(self.stamp, id, &nodes, &self.nodes);
         Ok(())
     }
 

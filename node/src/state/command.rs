@@ -5,7 +5,8 @@ use banyan_api::stream::Chunk;
 use banyan_kvs::{MemberChange, MemberId};
 use banyan_overlay::{Contact, InstanceId, PeerId, Rank, RankSet};
 use banyan_sched::{
-    AttemptId, Client, Failure, JobId, KeeperId, NodeId, Placement, ShareEnd, Stamp, User,
+    AttemptId, Client, Failure, Fault, JobId, KeeperId, LaunchId, Layout, NodeId, Placement,
+    ShareEnd, Stamp, User,
 };
 use banyan_store::PinId;
 use serde::{Deserialize, Serialize};
@@ -56,6 +57,8 @@ pub enum Command {
         epoch: u64,
         placements: Vec<Placement>,
     },
+    /// These launches move on.
+    Launch(Vec<(LaunchId, Step)>),
     /// The tasks of these attempts have ended on these nodes.
     Ended(Vec<(AttemptId, RankSet, ShareEnd)>),
     /// The keeper on this node wants the attempt stopped.
@@ -83,6 +86,21 @@ pub enum Command {
         origin: Rank,
         change: Change,
     },
+}
+
+/// See [`Command::Launch`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Step {
+    /// These nodes are of no use to it.
+    Drop(RankSet, Fault),
+    /// These take their place.
+    Add(Layout),
+    /// None can, so the job goes back to the queue.
+    PutBack,
+    /// The tasks start here.
+    Go(Layout),
+    /// These nodes have cleaned up after it. With a reason, they are drained.
+    Left(RankSet, Option<String>),
 }
 
 /// See [`Command::Up`].

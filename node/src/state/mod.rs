@@ -4,6 +4,7 @@ mod answers;
 mod changes;
 mod command;
 mod council;
+mod launches;
 mod logs;
 mod nodes;
 mod views;
@@ -12,8 +13,7 @@ use banyan_api::message::{CallId, Change, Error, Response};
 use banyan_kvs::MemberId;
 use banyan_overlay::{Generation, InstanceId, PeerId, Rank, RankSet, frame};
 use banyan_sched::{
-    AttemptId, Effect as JobEffect, Event, JobId, JobTable, NodeId, Placement, ShareEnd, Stamp,
-    Trouble, hostlist,
+    AttemptId, Effect as JobEffect, Event, JobId, JobTable, NodeId, ShareEnd, Stamp, Trouble,
 };
 use banyan_store::archive::Image;
 use banyan_store::{Blob, Hash, Store, Update, Work};
@@ -23,7 +23,7 @@ use serde::{Deserialize, Serialize};
 use crate::core::io::Settings;
 use crate::protocol::{Authority, node_of, rank_of};
 use answers::Answers;
-pub use command::{Arrival, Command, Entry};
+pub use command::{Arrival, Command, Entry, Step};
 pub use council::{Council, Ownership, Seat, Service};
 use logs::Logs;
 pub use nodes::{Admissible, NodeRecord, Nodes};
@@ -176,10 +176,11 @@ impl State {
                     .is_some_and(|ownership| ownership.epoch == epoch)
                 {
                     placements
-                        .into_iter()
-                        .for_each(|placement| self.start(placement));
+                        .iter()
+                        .for_each(|placement| self.prepare(placement));
                 }
             }
+            Command::Launch(steps) => steps.into_iter().for_each(|(id, it)| self.step(id, it)),
             Command::Ended(ends) => ends
                 .into_iter()
                 .for_each(|(attempt, ranks, end)| self.end_shares(attempt, &ranks, &end)),
@@ -203,12 +204,7 @@ impl State {
             Command::Detach(job, serial) => self.jobs.detach(self.stamp, job, serial),
             Command::Unpin(pins) => _ = self.store.apply(Update::Close(pins)),
             Command::CancelRunning => {
-                for job in self
-                    .jobs
-                    .running()
-                    .map(|attempt| attempt.id.job)
-                    .collect::<Vec<_>>()
-                {
+                for job in Vec::from_iter(self.jobs.active()) {
                     self.jobs.trouble(
                         self.stamp,
                         job,
@@ -278,27 +274,12 @@ impl State {
         self.nodes.set_voters(self.council.voters());
     }
 
-    fn start(&mut self, placement: Placement) {
-        let Placement { job, layout } = placement;
-        let cores = self.jobs.cores_per_task(job);
-        let names = layout.shares().map(|share| {
-            let (member, record) = self.nodes.get(rank_of(share.node))?;
-            let needed = share
-                .tasks
-                .checked_mul(cores)?
-                .checked_add(self.jobs.busy_cores(share.node))?;
-            let has_room = cores == 0 || (record.drained.is_none() && needed <= record.cores);
-            (member.up && record.keeper == Some(share.keeper) && has_room)
-                .then_some(member.name.as_str())
-        });
-        if let Some(names) = names.collect::<Option<Vec<_>>>() {
-            let nodelist = hostlist::fold(names);
-            self.jobs.start(self.stamp, job, layout, nodelist);
-        }
-    }
-
     fn end_shares(&mut self, attempt: AttemptId, ranks: &RankSet, end: &ShareEnd) {
         for rank in ranks.iter() {
+            let is_news = |it: &banyan_sched::Attempt| it.is_news(node_of(rank), end);
+            if !self.jobs.attempt(attempt).is_some_and(is_news) {
+                continue;
+            }
             let mut end = end.clone();
             if let Some((_, clause)) = end
                 .trouble
@@ -307,7 +288,12 @@ impl State {
             {
                 *clause = format!("{}: {clause}", self.nodes.name(rank));
             }
-            self.jobs.end_share(self.stamp, attempt, node_of(rank), end);
+            if let Some(reason) = &end.sickness {
+                self.sicken(rank, reason);
+                let clause = format!("{}: {reason}", self.nodes.name(rank));
+                self.note(attempt.job, Event::Drain(clause));
+            }
+            (self.jobs).end_share(self.stamp, attempt, node_of(rank), end, &self.nodes);
         }
     }
 
@@ -326,23 +312,14 @@ impl State {
     }
 
     fn lose(&mut self, attempt: AttemptId, rank: Rank, how: &str) {
-        let trouble = Some((
-            Trouble::NodeLost,
-            format!("node {} {how}", self.nodes.name(rank)),
-        ));
-        self.jobs.end_share(
-            self.stamp,
-            attempt,
-            node_of(rank),
-            ShareEnd {
-                exit: None,
-                trouble,
-            },
-        );
+        let clause = format!("node {} {how}", self.nodes.name(rank));
+        let end = ShareEnd::troubled(Trouble::NodeLost, clause);
+        (self.jobs).end_share(self.stamp, attempt, node_of(rank), end, &self.nodes);
         self.effects.push(Effect::GivenUp(rank));
     }
 
     fn give_up(&mut self, ranks: &RankSet, how: &str) {
+        self.lose_stays(how, |_, rank, _| ranks.contains(rank));
         self.shares_on(ranks)
             .into_iter()
             .for_each(|(attempt, rank)| self.lose(attempt, rank, how));
@@ -353,6 +330,7 @@ impl State {
     }
 
     fn mark_down(&mut self, ranks: &RankSet, reason: &str) {
+        self.lose_stays("is down", |_, rank, _| ranks.contains(rank));
         for (attempt, rank) in self.shares_on(&(ranks & self.nodes.up())) {
             self.note(attempt.job, Event::NodeDown(self.nodes.name(rank).into()));
         }
@@ -368,6 +346,9 @@ impl State {
             .filter(|arrival| self.nodes.mark_up(arrival))
             .map(|arrival| arrival.rank)
             .collect();
+        self.lose_stays("has restarted", |state, rank, keeper| {
+            (state.nodes.get(rank)).is_some_and(|(_, record)| record.keeper != Some(keeper))
+        });
         for (attempt, rank) in self.shares_on(&ranks) {
             let named = self
                 .jobs

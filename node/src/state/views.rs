@@ -20,6 +20,7 @@ use crate::protocol::{node_of, rank_of};
 const PAGE_BYTES: usize = 512 << 10;
 /// More than any item's fields but its texts.
 const ITEM_BYTES: usize = 600;
+const MAX_NOTICES: usize = 32;
 
 /// What only the leader knows of the nodes.
 pub struct Liveness<'a> {
@@ -55,6 +56,11 @@ impl Describer<'_> {
                 None,
                 None,
             ),
+            Phase::Starting(_) => (
+                Some("waiting for its nodes to get ready".into()),
+                None,
+                None,
+            ),
             Phase::Running(attempt) => {
                 let down: RankSet = attempt
                     .remaining
@@ -80,7 +86,10 @@ impl Describer<'_> {
             }
             Phase::Ended(outcome) => (outcome.reason.clone(), outcome.cause, outcome.exit),
         };
-        let nodes = start.map_or_else(|| self.prospect(job, batch).nodes, |(_, nodes, _)| nodes);
+        let width = start
+            .map(|(_, nodes, _)| nodes)
+            .or(job.launch().map(|it| it.width));
+        let nodes = width.unwrap_or_else(|| self.prospect(job, batch).nodes);
         Some(JobInfo {
             id,
             name: batch.spec.name.clone(),
@@ -122,7 +131,7 @@ impl Describer<'_> {
                 .or(named)
                 .unwrap_or(1)
                 .min(shape.tasks.unwrap_or(u32::MAX));
-            let waiting_for = if is_in_reach(shape, resources) {
+            let waiting_for = if is_in_reach(job, shape, resources) {
                 "waiting for free cores"
             } else if check_fit(shape, resources).is_ok() {
                 "waiting for nodes that are down or drained"
@@ -168,6 +177,26 @@ impl State {
             resources: OnceCell::new(),
             prospect: None,
         }
+    }
+
+    /// The latest faults that a job has outlived, as sentences for whoever runs it.
+    pub fn notices(&self, id: JobId) -> Vec<String> {
+        let events = self
+            .jobs
+            .get(id)
+            .into_iter()
+            .flat_map(|(job, _)| &job.events);
+        let notices = events.rev().filter_map(|(_, event)| match event {
+            Event::Replace(clause) => Some(format!("job {id} replaces {clause}")),
+            Event::PutBack => Some(format!(
+                "job {id} goes back to the queue, as no free node can stand in"
+            )),
+            Event::Survive(clause) => Some(format!("job {id} runs on, but {clause}")),
+            _ => None,
+        });
+        let mut notices = Vec::from_iter(notices.take(MAX_NOTICES));
+        notices.reverse();
+        notices
     }
 
     /// The jobs that the names stand for, each once and in order.
@@ -349,7 +378,16 @@ fn page<T>(mut items: impl Iterator<Item = (u64, T)>, long_texts: impl Fn(&T) ->
 fn explain(event: &Event, state: JobState) -> (&'static str, String) {
     match event {
         Event::Submit => ("submit", String::new()),
+        Event::Prepare(nodes) => ("prepare", nodes.clone()),
+        Event::Spare(nodes) => ("spare", nodes.clone()),
+        Event::Replace(clause) => ("replace", clause.clone()),
+        Event::PutBack => ("put_back", "no free node can stand in".into()),
+        Event::Prune(nodes) => ("prune", nodes.clone()),
         Event::Start { nodelist, .. } => ("start", nodelist.clone()),
+        Event::Release(nodes) => ("release", nodes.clone()),
+        Event::Survive(clause) => ("node_lost", clause.clone()),
+        Event::Resize { nodelist, .. } => ("resize", nodelist.clone()),
+        Event::Drain(clause) => ("drain", clause.clone()),
         Event::Signal(signal) => ("signal", signal.to_string()),
         Event::NodeDown(name) => ("node_down", name.clone()),
         Event::NodeBack(name) => ("node_back", name.clone()),

@@ -1,11 +1,11 @@
-//! The steps from pending to ended. A step that no longer applies does nothing, so that any
+//! The steps from running to ended. A step that no longer applies does nothing, so that any
 //! report may come late or twice.
 
-use super::{Effect, JobTable};
+use super::{Effect, JobTable, Names};
 use crate::job::{
     Attempt, Client, Directive, Event, Failure, Outcome, Phase, ShareEnd, Stamp, Trouble,
 };
-use crate::{AttemptId, Exit, JobId, JobKind, Layout, NodeId};
+use crate::{AttemptId, Exit, JobId, JobKind, Layout, NodeId, Tolerate};
 
 /// How often a job is started before a lost node fails it for good.
 pub const MAX_ATTEMPTS: u32 = 5;
@@ -21,8 +21,10 @@ impl JobTable {
         }
     }
 
-    /// Begins the next attempt of a pending job. The caller has checked that the cores are free.
-    pub fn start(&mut self, stamp: Stamp, id: JobId, layout: Layout, nodelist: String) {
+    /// Begins the next attempt of a pending job, with no launch. The caller has checked that the
+    /// cores are free.
+    pub fn start(&mut self, stamp: Stamp, id: JobId, layout: Layout, names: &impl Names) {
+        let nodelist = names.fold(layout.nodes());
         if nodelist.len() > MAX_NODELIST_BYTES && self.pending.contains(&id) {
             let reason =
                 format!("the names of its nodes do not fold into {MAX_NODELIST_BYTES} bytes");
@@ -35,10 +37,12 @@ impl JobTable {
         for share in layout.shares() {
             *self.busy_cores.entry(share.node).or_default() += share.tasks * cores;
         }
-        self.running.insert(id);
+        self.active.insert(id);
         self.effects.push(Effect::Directed(id));
+        let has_files = self.get(id).is_some_and(|it| it.1.spec.process.has_files());
+        let writer = layout.nodes().next().filter(|_| has_files);
         let Some(job) = self.job_mut(id) else { return };
-        job.attempts += 1;
+        (job.attempts, job.setbacks) = (job.attempts + 1, None);
         job.record(
             stamp,
             Event::Start {
@@ -60,6 +64,7 @@ impl JobTable {
             began: stamp.uptime,
             directive: Directive {
                 client: job.client.map(|client| client.node),
+                writer,
                 ..Directive::default()
             },
             idle_writer: None,
@@ -69,57 +74,96 @@ impl JobTable {
     }
 
     /// Frees a node whose tasks have ended or are lost. The attempt ends with its last node.
-    pub fn end_share(&mut self, stamp: Stamp, id: AttemptId, node: NodeId, end: ShareEnd) {
-        let has_files = self
-            .get(id.job)
-            .is_some_and(|(_, batch)| batch.spec.process.has_files());
-        let Some(attempt) = self
-            .attempt_mut(id.job)
-            .filter(|attempt| attempt.id == id && attempt.is_news(node, &end))
-        else {
+    pub fn end_share(
+        &mut self,
+        stamp: Stamp,
+        id: AttemptId,
+        node: NodeId,
+        end: ShareEnd,
+        names: &impl Names,
+    ) {
+        let Some(attempt) = self.attempt(id).filter(|it| it.is_news(node, &end)) else {
+            return;
+        };
+        let is_lost = matches!(end.trouble, Some((Trouble::NodeLost, _)));
+        let is_survived = is_lost
+            && self.tolerate(id.job) == Tolerate::All
+            && attempt.nodes().any(|other| other != node);
+        let (was_shed, had_ended) = (attempt.has_shed(node), attempt.has_ended_on(node));
+        let is_writer = attempt.directive.writer == Some(node);
+        self.vacate(id.job, node, is_writer && !end.stops_writing());
+        if is_writer && end.stops_writing() {
+            self.replace_writer(id.job, is_survived || (is_lost && was_shed));
+        }
+        match end.trouble {
+            Some((Trouble::Output, reason)) => self.trouble(stamp, id.job, Trouble::Output, reason),
+            _ if was_shed => {}
+            Some((_, reason)) if is_survived => {
+                self.note(stamp, id.job, Event::Survive(reason));
+                if !had_ended {
+                    self.shed(stamp, id.job, &[node], names);
+                }
+            }
+            Some((trouble, reason)) => self.trouble(stamp, id.job, trouble, reason),
+            None => {}
+        }
+        let Some(attempt) = self.attempt_mut(id.job) else {
             return;
         };
         // After a failure the other tasks are killed, which must not hide its status.
-        if !matches!(attempt.trouble, Some((Trouble::Mpi, _))) {
+        if !was_shed && !matches!(attempt.trouble, Some((Trouble::Mpi, _))) {
             attempt.exit = Exit::worse(attempt.exit, end.exit);
         }
-        let is_writer = has_files && attempt.layout.nodes().next() == Some(node);
-        let files_lost = is_writer && end.stops_writing();
-        let mut freed = vec![node];
-        if is_writer && !files_lost {
-            attempt.idle_writer = freed.pop();
-        }
-        if attempt
-            .remaining
-            .keys()
-            .all(|other| *other == node || Some(*other) == attempt.idle_writer)
-        {
-            freed.extend(attempt.idle_writer);
-        }
-        let freed: Vec<_> = freed
-            .iter()
-            .filter_map(|node| attempt.remaining.remove_entry(node))
-            .collect();
-        let is_over = attempt.remaining.is_empty();
-        for (node, (_, cores)) in freed {
-            *self.busy_cores.entry(node).or_default() -= cores;
-        }
-        if files_lost {
-            self.direct(id.job, |directive| directive.files_lost = true);
-        }
-        if let Some((trouble, reason)) = end.trouble {
-            self.trouble(stamp, id.job, trouble, reason);
-        }
-        if is_over {
+        let mut remaining = attempt.remaining.keys();
+        if remaining.all(|&other| attempt.idle_writer == Some(other)) {
             self.conclude(stamp, id.job);
         }
     }
 
-    /// Ends a pending job, or tells a running one's nodes to stop if the trouble calls for that.
+    /// Ends the tasks on some nodes of a running job, which runs on without them.
+    pub fn release(&mut self, stamp: Stamp, id: JobId, nodes: &[NodeId], names: &impl Names) {
+        self.note(stamp, id, Event::Release(names.fold(nodes.iter().copied())));
+        self.shed(stamp, id, nodes, names);
+    }
+
+    fn shed(&mut self, stamp: Stamp, id: JobId, nodes: &[NodeId], names: &impl Names) {
+        let Some(attempt) = self.attempt_mut(id) else {
+            return;
+        };
+        attempt.directive.shed.extend(nodes);
+        let (nodes, nodelist) = (attempt.nodes().count() as u32, names.fold(attempt.nodes()));
+        self.direct(id, |directive| directive.resized = Some(nodelist.clone()));
+        self.note(stamp, id, Event::Resize { nodes, nodelist });
+    }
+
+    fn vacate(&mut self, id: JobId, node: NodeId, keeps_writing: bool) {
+        let Some(attempt) = self.attempt_mut(id) else {
+            return;
+        };
+        if let Some((keeper, cores)) = attempt.remaining.remove(&node) {
+            if keeps_writing {
+                attempt.remaining.insert(node, (keeper, 0));
+                attempt.idle_writer = Some(node);
+            }
+            self.free(node, cores);
+        }
+    }
+
+    fn replace_writer(&mut self, id: JobId, is_handed_on: bool) {
+        let next = self.attempt_mut(id).and_then(|attempt| {
+            attempt.idle_writer = None;
+            let mut nodes = attempt.nodes();
+            nodes.find(|node| attempt.remaining.contains_key(node))
+        });
+        self.direct(id, |it| it.writer = next.filter(|_| is_handed_on));
+    }
+
+    /// Ends a job that has not started, or tells a running one's nodes to stop if the trouble calls for that.
     pub fn trouble(&mut self, stamp: Stamp, id: JobId, trouble: Trouble, reason: String) {
         let is_exec = self
             .get(id)
             .is_some_and(|(_, batch)| batch.spec.kind == JobKind::Exec);
+        self.call_off(id);
         let was_pending = self.pending.remove(&id).is_some();
         let Some(job) = self.job_mut(id) else { return };
         let event = Event::Trouble(trouble, reason.clone());
@@ -161,9 +205,10 @@ impl JobTable {
         self.direct(id, |directive| directive.add_signal(signal));
     }
 
-    /// Records an event of a running job.
+    /// Records an event of a job that is starting or running.
     pub fn note(&mut self, stamp: Stamp, id: JobId, event: Event) {
-        if let Some(job) = self.job_mut(id).filter(|job| job.attempt().is_some()) {
+        let is_active = self.active.contains(&id);
+        if let Some(job) = self.job_mut(id).filter(|_| is_active) {
             job.record(stamp, event);
         }
     }
@@ -194,7 +239,8 @@ impl JobTable {
 
     /// After the loss of the log's end: what may start only once must not start any more.
     pub fn distrust(&mut self, stamp: Stamp) {
-        for id in self.running.clone() {
+        for id in self.active.clone() {
+            self.call_off(id);
             self.direct(id, |directive| directive.resume_only = true);
         }
         for id in self
@@ -216,11 +262,13 @@ impl JobTable {
     /// Whether the job gets another attempt if it loses a node now.
     pub fn may_requeue(&self, id: JobId) -> bool {
         self.get(id).is_some_and(|(job, batch)| {
-            batch.spec.kind == JobKind::Background { requeue: true } && job.attempts < MAX_ATTEMPTS
+            batch.spec.kind == JobKind::Background { requeue: true }
+                && batch.spec.resilience.tolerate != Tolerate::None
+                && job.attempts < MAX_ATTEMPTS
         })
     }
 
-    fn attempt_mut(&mut self, id: JobId) -> Option<&mut Attempt> {
+    pub(super) fn attempt_mut(&mut self, id: JobId) -> Option<&mut Attempt> {
         if let Phase::Running(attempt) = &mut self.job_mut(id)?.phase {
             Some(attempt)
         } else {
@@ -238,7 +286,7 @@ impl JobTable {
 
     fn conclude(&mut self, stamp: Stamp, id: JobId) {
         let may_requeue = self.may_requeue(id);
-        self.running.remove(&id);
+        self.active.remove(&id);
         let Some(job) = self.job_mut(id) else { return };
         let Phase::Running(attempt) = std::mem::replace(&mut job.phase, Phase::Pending) else {
             return;
@@ -263,7 +311,7 @@ impl JobTable {
         let Some(job) = self.job_mut(id) else { return };
         job.record(stamp, Event::End);
         job.events.shrink_to_fit();
-        (job.phase, job.client) = (Phase::Ended(outcome), None);
+        (job.phase, job.client, job.setbacks) = (Phase::Ended(outcome), None, None);
         let batch = job.batch;
         self.retire(id, batch);
     }

@@ -1,5 +1,6 @@
 //! Every job of the instance. Each replica makes the same changes to it in the same order.
 
+mod launches;
 mod lifecycle;
 
 use std::ops::Range;
@@ -9,7 +10,10 @@ use imbl::{OrdMap, OrdSet, Vector};
 use serde::{Deserialize, Serialize};
 
 use crate::job::{Attempt, Client, Event, Job, Phase, Stamp};
-use crate::{AttemptId, JobId, JobKind, JobName, JobSpec, Layout, NodeId, User};
+use crate::{
+    AttemptId, JobId, JobKind, JobName, JobSpec, LaunchId, Layout, NodeId, Tolerate, User,
+};
+pub use launches::{Hold, MAX_STALLED_LAUNCHES, Names};
 pub use lifecycle::MAX_ATTEMPTS;
 
 /// The most jobs that may be pending or running.
@@ -43,6 +47,10 @@ pub struct Batch {
 /// What a change to the table means for the nodes and for those who wait.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Effect {
+    /// A launch has begun, has other candidates, or is over.
+    Preparing(LaunchId),
+    /// The node has left the launch, and must clean up.
+    Dismissed(LaunchId, NodeId),
     /// An attempt has begun, or has a new directive.
     Directed(JobId),
     /// These nodes may forget the attempt.
@@ -68,7 +76,9 @@ pub struct JobTable {
     batches: OrdMap<JobId, Batch>,
     jobs: OrdMap<JobId, Arc<Job>>,
     pending: OrdSet<JobId>,
-    running: OrdSet<JobId>,
+    /// Those that are starting or running.
+    active: OrdSet<JobId>,
+    holds: OrdMap<(LaunchId, NodeId), Hold>,
     /// In the order of their ends.
     ended: Vector<JobId>,
     busy_cores: OrdMap<NodeId, u32>,
@@ -88,7 +98,7 @@ impl JobTable {
         origin: NodeId,
     ) -> Result<JobId, QueueFull> {
         let (active, size) = (
-            self.pending.len() + self.running.len(),
+            self.pending.len() + self.active.len(),
             array.as_ref().map_or(1, Vec::len),
         );
         if active + size > MAX_ACTIVE_JOBS {
@@ -115,6 +125,8 @@ impl JobTable {
             let job = Job {
                 batch: id,
                 index,
+                launches: 0,
+                setbacks: None,
                 attempts: 0,
                 phase: Phase::Pending,
                 client,
@@ -193,24 +205,30 @@ impl JobTable {
     }
 
     /// The queue, in order, a submission at a time. Skipping an array costs no more than a job.
-    pub fn pending_batches(&self) -> impl Iterator<Item = (&Batch, impl Iterator<Item = JobId>)> {
+    pub fn pending_batches(
+        &self,
+    ) -> impl Iterator<Item = (&Batch, impl Iterator<Item = (JobId, &Job)>)> {
         let mut from = JobId(0);
         std::iter::from_fn(move || {
             let first = *self.pending.range(from..).next()?;
             let (_, batch) = self.get(first)?;
             from = JobId(batch.members.end);
-            Some((batch, self.pending.range(first..from).copied()))
+            let with_job = |id: &JobId| Some((*id, &**self.jobs.get(id)?));
+            Some((batch, self.pending.range(first..from).filter_map(with_job)))
         })
+    }
+
+    /// The jobs that are starting or running, execs included.
+    pub fn active(&self) -> impl ExactSizeIterator<Item = JobId> {
+        self.active.iter().copied()
     }
 
     /// All attempts under way, execs included.
     pub fn running(&self) -> impl Iterator<Item = &Attempt> {
-        self.running
-            .iter()
-            .filter_map(|id| self.jobs.get(id)?.attempt())
+        self.active().filter_map(|id| self.jobs.get(&id)?.attempt())
     }
 
-    /// How many of the node's cores attempts hold.
+    /// How many of the node's cores jobs hold.
     pub fn busy_cores(&self, node: NodeId) -> u32 {
         self.busy_cores.get(&node).copied().unwrap_or(0)
     }
@@ -218,6 +236,15 @@ impl JobTable {
     /// What the changes since the last call mean.
     pub fn take_effects(&mut self) -> Vec<Effect> {
         std::mem::take(&mut self.effects)
+    }
+
+    fn free(&mut self, node: NodeId, cores: u32) {
+        *self.busy_cores.entry(node).or_default() -= cores;
+    }
+
+    fn tolerate(&self, id: JobId) -> Tolerate {
+        let of_job = self.get(id).map(|(_, it)| it.spec.resilience.tolerate);
+        of_job.unwrap_or_default()
     }
 
     fn job_mut(&mut self, id: JobId) -> Option<&mut Job> {

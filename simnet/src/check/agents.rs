@@ -109,6 +109,15 @@ fn check_cores(state: &State) -> Verdict {
     for (&node, &(_, cores)) in state.jobs.running().flat_map(|attempt| &attempt.remaining) {
         *given.entry(node).or_default() += cores;
     }
+    for launch in state.jobs.launches() {
+        let cores = state.jobs.cores_per_task(launch.id.job);
+        for (&node, candidate) in &launch.candidates {
+            *given.entry(node).or_default() += candidate.tasks * cores;
+        }
+    }
+    for (_, node, hold) in state.jobs.holds() {
+        *given.entry(node).or_default() += hold.cores;
+    }
     given.into_iter().try_for_each(|(NodeId(rank), given)| {
         let cores = state
             .nodes

@@ -32,7 +32,6 @@ impl Net {
             .iter()
             .try_for_each(|info| self.audit_output(info))?;
         self.audit_history()?;
-        self.nodes()?;
         self.settle()?;
         self.audit_blobs()
     }
@@ -50,6 +49,14 @@ impl Net {
                 "command {id} never ends: {:.300}",
                 format!("{:?}", command.request)
             )));
+        }
+        let owing = |node| Some((node, self.shared.ledger.stays.unfinished(node)?));
+        if let Some((node, launch)) = self.running().find_map(owing) {
+            return Ok(Some(format!("n{node} never runs the epilog of {launch}")));
+        }
+        let mut nodes = self.nodes()?.into_iter();
+        if let Some(busy) = nodes.find(|node| node.free_cores < node.cores) {
+            return Ok(Some(format!("cores of {} are never freed", busy.name)));
         }
         let held = self
             .running()

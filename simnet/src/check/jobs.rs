@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use banyan_api::view::JobInfo;
-use banyan_sched::{Cause, JobId, JobKind, JobState};
+use banyan_sched::{Cause, Fault, JobId, JobKind, JobState, Tolerate};
 
 use super::tasks::Tasks;
 use super::{Invariant, Verdict, names};
@@ -19,6 +19,10 @@ pub(crate) struct Jobs {
     ends: BTreeMap<JobId, JobInfo>,
     /// Jobs and arrays that a user has cancelled or signalled.
     pub disturbed: BTreeSet<JobId>,
+    /// Those of which a user has released nodes.
+    pub shrunk: BTreeSet<JobId>,
+    /// Whether any node has been sick.
+    pub has_met_ailments: bool,
     /// Nodes that have lost their tasks, or that an operator gave up on.
     pub harmed: BTreeSet<String>,
     /// Whether a node may have been out of reach for longer than a job waits for it.
@@ -59,8 +63,11 @@ impl Jobs {
         if !info.state.has_ended() {
             return Ok(());
         }
-        // A signal that ends one rank of an MPI job makes Banyan end the others.
-        if job.program.fences.count == 0 || !self.disturbed.contains(&batch_of(info)) {
+        // The end of one rank of an MPI job, by a signal or with its node, makes Banyan end the others.
+        let is_upset =
+            self.disturbed.contains(&batch_of(info)) || job.resilience.tolerate == Tolerate::All;
+        // And a node that is released after its tasks have ended has had its say in the status.
+        if (job.program.fences.count == 0 || !is_upset) && !self.shrunk.contains(&id) {
             tasks.check_status(info)?;
         }
         Invariant::TrueStatus.require(self.has_excuse(job, info), || {
@@ -105,7 +112,14 @@ impl Jobs {
                 job.has_client() || self.disturbed.contains(&batch_of(info))
             }
             (JobState::Timeout, _) => job.time_limit.is_some(),
-            (_, Some(Cause::Launch)) => job.program.is_missing,
+            (_, Some(Cause::Launch)) if info.start_time.is_some() => job.program.is_missing,
+            (_, Some(Cause::Launch)) => {
+                let reason = info.reason.as_deref().unwrap_or_default();
+                job.resilience.tolerate == Tolerate::None
+                    || job.resilience.launch_timeout.is_some()
+                    || self.has_met_ailments
+                    || reason.ends_with(&Fault::Silent.to_string())
+            }
             // An exec waits for no node that is down.
             (_, Some(Cause::NodeLost)) if job.kind == JobKind::Exec => true,
             (_, Some(Cause::NodeLost)) => {

@@ -7,6 +7,7 @@ mod history;
 mod jobs;
 mod model;
 mod settled;
+mod stays;
 mod store;
 mod tasks;
 
@@ -22,10 +23,11 @@ use self::drains::Drains;
 pub(crate) use self::history::History;
 use self::jobs::Jobs;
 pub(crate) use self::model::{Sight, Write};
+use self::stays::Stays;
 pub(crate) use self::tasks::Launch;
 use self::tasks::Tasks;
 use crate::client::{Command, Failure, Id};
-use crate::{Job, Time};
+use crate::{Job, Node, Time, name_of};
 
 /// A promise of Banyan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +40,8 @@ pub enum Invariant {
     NothingLost,
     /// A request takes effect once, and a task of an attempt starts once.
     OnlyOnce,
+    /// On each node a job's tasks follow a prolog that has succeeded, and one epilog follows each prolog.
+    Bracketed,
     /// No node runs tasks for more cores than it has.
     NoCoreTwice,
     /// Input and output have no gap and no repeat.
@@ -96,6 +100,7 @@ pub type Verdict<T = ()> = Result<T, Violation>;
 pub(crate) struct Ledger {
     pub jobs: Jobs,
     pub tasks: Tasks,
+    pub stays: Stays,
     /// The errands that are under way write to it as well.
     pub history: Rc<RefCell<History>>,
     pub has_damaged_blobs: bool,
@@ -107,6 +112,11 @@ fn names(hosts: &str) -> Vec<String> {
 }
 
 impl Ledger {
+    /// The node may be drained from now on. Any other that is must have been asked to be.
+    pub fn expect_drain(&mut self, now: Time, node: Node) {
+        self.drains.write(now, None, name_of(node), true);
+    }
+
     pub fn begin(&mut self, now: Time, id: Id, request: &Request, job: Option<&Job>) {
         if let Some(job) = job {
             self.jobs.submit(id.0, job.clone());
@@ -133,6 +143,7 @@ impl Ledger {
             Change::Cancel(jobs) | Change::Signal { jobs, .. } => {
                 self.jobs.disturbed.extend(jobs.iter().map(|job| job.id))
             }
+            Change::Release { job, .. } => _ = self.jobs.shrunk.insert(job.id),
             Change::Submit(_) | Change::Store(_) => {}
         }
     }

@@ -1,14 +1,14 @@
 //! Every task that has ever started, and how it ended.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use banyan_api::view::JobInfo;
 use banyan_sched::{AttemptId, Cause, Exit, JobId, JobState};
 
-use super::{Invariant, Verdict};
-use crate::Node;
+use super::{Invariant, Verdict, names};
 use crate::job::Tag;
 use crate::program::{TaskId, Transcript};
+use crate::{Node, name_of};
 
 /// One node's tasks of an attempt, as its keeper starts them.
 pub(crate) struct Launch<'a> {
@@ -18,6 +18,8 @@ pub(crate) struct Launch<'a> {
     /// The job's index, if it is in an array.
     pub member: Option<usize>,
     pub ranks: &'a [u32],
+    /// How many nodes the attempt has.
+    pub nodes: u32,
     pub cores_per_task: u32,
 }
 
@@ -25,6 +27,7 @@ pub(crate) struct Launch<'a> {
 pub(crate) struct Tasks {
     started: BTreeMap<TaskId, Task>,
     busy_cores: BTreeMap<Node, u32>,
+    widths: BTreeMap<AttemptId, u32>,
     /// The job that each submission, or member of one, turned into.
     jobs: BTreeMap<(Tag, Option<usize>), JobId>,
 }
@@ -53,6 +56,7 @@ impl Tasks {
         Invariant::OnlyOnce.require(job == attempt.job, || {
             format!("one submission ran as jobs {job} and {}", attempt.job)
         })?;
+        self.widths.insert(attempt, launch.nodes);
         let busy = self.busy_cores.entry(node).or_default();
         for &rank in launch.ranks {
             let earlier = self.started.insert(
@@ -101,7 +105,8 @@ impl Tasks {
             let (exit, _) = end.ok_or_else(|| Invariant::TrueStatus.broken(unfinished()))?;
             worst = Exit::worse(worst, Some(exit));
         }
-        let is_preempted = self.ends(info).count() < info.tasks as usize;
+        let is_preempted =
+            info.cause == Some(Cause::Signal) && self.ends(info).count() < info.tasks as usize;
         let is_true = worst.is_none_or(|worst| {
             let worst = if is_preempted {
                 Exit::worse(Some(worst), info.exit)
@@ -132,7 +137,8 @@ impl Tasks {
         })
     }
 
-    /// The tasks of the job's last attempt, if nothing but they decided its end.
+    /// The tasks of the job's last attempt, if nothing but they decided its end, less those of
+    /// nodes that it has shed.
     fn ends(&self, info: &JobInfo) -> impl Iterator<Item = (TaskId, Option<(Exit, u64)>)> {
         let is_own_end = info.state == JobState::Completed
             || matches!(info.cause, Some(Cause::Exit | Cause::Signal));
@@ -140,11 +146,25 @@ impl Tasks {
             job: info.id,
             number: info.attempt,
         };
-        let ids =
-            (0..if is_own_end { info.tasks } else { 0 }).map(move |rank| TaskId { attempt, rank });
+        let mut ids = Vec::from_iter((0..info.tasks).map(|rank| TaskId { attempt, rank }));
+        if !is_own_end {
+            ids.clear();
+        } else if self.widths.get(&attempt) > Some(&info.nodes) {
+            let nodes = BTreeSet::from_iter(names(&info.nodelist));
+            let tasks = self.started.range(
+                TaskId { attempt, rank: 0 }..=TaskId {
+                    attempt,
+                    rank: u32::MAX,
+                },
+            );
+            let kept = tasks.filter(|(_, task)| nodes.contains(&name_of(task.node)));
+            ids = kept.map(|(&id, _)| id).collect();
+        }
         // A signal also ends tasks that had yet to start.
         let is_signalled = info.cause == Some(Cause::Signal);
-        let ids = ids.filter(move |id| !is_signalled || self.started.contains_key(id));
+        let ids = ids
+            .into_iter()
+            .filter(move |id| !is_signalled || self.started.contains_key(id));
         ids.map(|id| (id, self.started.get(&id).and_then(|task| task.end)))
     }
 }

@@ -69,6 +69,7 @@ impl Machine {
                 name: "user".to_owned(),
             },
             socket: "/run/banyan/agent.sock".into(),
+            hooks: super::hooks::configured(shared.config.hook_time),
             settings: shared.config.settings.clone(),
             memory: files.memory.clone(),
             log: files.log.clone(),

@@ -4,19 +4,21 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use banyan_node::core;
+use banyan_node::hooks::HookKind;
 use banyan_node::keeper::Keeper;
 use banyan_node::keeper::io::{FileWrites, Input, Output, Spawn};
-use banyan_sched::{AttemptId, KeeperId};
+use banyan_sched::{AttemptId, KeeperId, LaunchId};
 use bstr::{BString, ByteSlice};
 
+use super::hooks::Scripts;
 use super::process::Process;
 use super::tasks::{Progress, Tasks};
-use super::{Event, Link, Machine, Role, Shared, agent};
+use super::{Ailment, Event, Link, Machine, Role, Shared, agent};
 use crate::agenda::{self, micros, millis};
 use crate::check::Launch;
 use crate::job::{CORES_VARIABLE, PROGRAM_VARIABLE, TAG_VARIABLE};
 use crate::trace::Receiver;
-use crate::{Invariant, Program};
+use crate::{Invariant, Node, Program};
 
 const BATCH: usize = 64;
 const TURN_COST: Duration = micros(20);
@@ -29,7 +31,9 @@ pub(crate) enum Work {
 }
 
 pub(crate) struct KeeperProcess {
+    node: Node,
     keeper: Keeper,
+    scripts: Scripts,
     pub process: Process<Work>,
     /// The connection that the keeper believes it has.
     link: Option<Link>,
@@ -46,7 +50,9 @@ impl Machine {
         let now = self.clock.read(shared.agenda.now()).instant;
         let keeper = self.keeper.get_or_insert_with(|| {
             Box::new(KeeperProcess {
+                node: self.node,
                 keeper: Keeper::new(now, KeeperId(self.rng.u64(..))),
+                scripts: Scripts::default(),
                 process: Process::new(self.node, Role::Keeper, self.load, self.rng.fork()),
                 link: None,
                 attempts: BTreeMap::new(),
@@ -70,6 +76,7 @@ impl Machine {
         };
         // Even one that holds nothing takes with it the attempts that name it.
         shared.ledger.jobs.harmed.insert(crate::name_of(self.node));
+        shared.ledger.stays.lose(self.node);
         for task in keeper.attempts.values().flat_map(Tasks::running) {
             shared.ledger.tasks.lose(task);
         }
@@ -113,14 +120,15 @@ impl Machine {
                     }
                 }
                 Output::Spawn(spawn) => {
-                    let (attempt, tasks) = (
-                        spawn.attempt,
-                        spawn_tasks(shared, self.node, &spawn, &mut self.rng),
-                    );
-                    driver.attempts.insert(attempt, tasks);
+                    let mut tasks = spawn_tasks(shared, self.node, &spawn, &mut self.rng);
+                    tasks.is_immortal = self.ailment == Some(Ailment::Unkillable);
+                    if tasks.is_immortal {
+                        shared.ledger.expect_drain(time, self.node);
+                    }
+                    driver.attempts.insert(spawn.attempt, tasks);
                 }
                 Output::Exit => return self.kill_keeper(shared),
-                output => driver.obey(shared, output),
+                output => driver.obey(shared, output, self.ailment),
             }
         }
         let timeout = driver
@@ -132,7 +140,7 @@ impl Machine {
             .values()
             .filter_map(|tasks| tasks.next_step(time));
         let (deadline, busy_until) = (
-            steps.chain(timeout).min(),
+            steps.chain(timeout).chain(driver.scripts.next_end()).min(),
             driver.process.after(time, TURN_COST),
         );
         driver
@@ -141,12 +149,7 @@ impl Machine {
     }
 }
 
-fn spawn_tasks(
-    shared: &mut Shared,
-    node: crate::Node,
-    spawn: &Spawn,
-    rng: &mut fastrand::Rng,
-) -> Tasks {
+fn spawn_tasks(shared: &mut Shared, node: Node, spawn: &Spawn, rng: &mut fastrand::Rng) -> Tasks {
     let variable = |name: &str| {
         spawn
             .environment
@@ -163,6 +166,10 @@ fn spawn_tasks(
     };
     let ranks: Vec<_> = spawn.tasks.iter().map(|task| task.rank).collect();
     tracing::debug!("starting ranks {ranks:?} of {}", spawn.attempt);
+    // An exec holds no core, and has no hooks.
+    if shared.config.hook_time.is_some() && cores > 0 {
+        shared.judge(shared.ledger.stays.check_start(node, spawn.attempt.job));
+    }
     if !program.is_missing {
         let (attempt, member) = (spawn.attempt, number("BANYAN_ARRAY_INDEX"));
         let launch = Launch {
@@ -171,6 +178,7 @@ fn spawn_tasks(
             tag,
             member,
             ranks: &ranks,
+            nodes: spawn.job.map.nodes(),
             cores_per_task: cores as u32,
         };
         let verdict = shared.ledger.tasks.start(&launch, shared.config.cores);
@@ -200,6 +208,12 @@ impl KeeperProcess {
         for (task, exit, bytes) in progress.ended {
             shared.ledger.tasks.end(task, exit, bytes);
         }
+        for input in self.scripts.take_ended(shared.agenda.now()) {
+            if let Input::HookEnded(id, kind, result) = &input {
+                (shared.ledger.stays).end(self.node, *id, *kind, result.is_ok());
+            }
+            self.keeper.handle(now, input);
+        }
         for input in progress.inputs {
             self.keeper.handle(now, input);
         }
@@ -212,10 +226,21 @@ impl KeeperProcess {
         }
     }
 
-    fn obey(&mut self, shared: &mut Shared, output: Output) {
+    fn obey(&mut self, shared: &mut Shared, output: Output, ailment: Option<Ailment>) {
         let mut with =
             |id, act: &mut dyn FnMut(&mut Tasks)| self.attempts.get_mut(&id).map_or((), act);
         match output {
+            Output::RunHook(id, hook) => self.run_hook(shared, id, hook.kind, ailment),
+            Output::KillHook(id) => self.scripts.kill(shared.agenda.now(), id),
+            Output::CheckDirectory(id, _) => {
+                let result = match ailment {
+                    Some(Ailment::Stuck) => return,
+                    Some(Ailment::Unmounted) => Err("No such file or directory".into()),
+                    _ => Ok(()),
+                };
+                let input = Input::DirectoryChecked(id, result);
+                self.process.inbox.push_back(Work::Input(input));
+            }
             Output::Signal(id, signal) => with(id, &mut |tasks| tasks.signal(signal)),
             Output::Sweep(id) => with(id, &mut Tasks::sweep),
             Output::PauseReading(id) => with(id, &mut |tasks| tasks.is_paused = true),
@@ -234,6 +259,7 @@ impl KeeperProcess {
                 let running = self
                     .attempts
                     .remove(&id)
+                    .filter(|tasks| !tasks.is_immortal)
                     .and_then(|tasks| tasks.running().next());
                 assert!(
                     running.is_none(),
@@ -249,6 +275,28 @@ impl KeeperProcess {
                 unreachable!("the machine obeys these")
             }
         }
+    }
+
+    fn run_hook(
+        &mut self,
+        shared: &mut Shared,
+        id: LaunchId,
+        kind: HookKind,
+        ailment: Option<Ailment>,
+    ) {
+        let now = shared.agenda.now();
+        let verdict = shared.ledger.stays.begin(self.node, id, kind);
+        shared.judge(verdict);
+        let is_sick = [
+            Ailment::Failing(kind),
+            Ailment::Hanging(kind),
+            Ailment::Stuck,
+        ];
+        if ailment.is_some_and(|it| is_sick.contains(&it)) {
+            shared.ledger.expect_drain(now, self.node);
+        }
+        let end = now + shared.config.hook_time.unwrap_or_default();
+        self.scripts.start(id, kind, end, ailment);
     }
 
     fn write_files(

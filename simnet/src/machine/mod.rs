@@ -4,6 +4,7 @@ mod agent;
 mod archivist;
 mod clock;
 mod disk;
+mod hooks;
 mod keeper;
 mod pmi;
 mod process;
@@ -19,6 +20,7 @@ use self::agent::{Agent, UID, Work};
 use self::clock::Clock;
 use self::disk::Disk;
 pub use self::disk::DiskHealth;
+pub use self::hooks::Ailment;
 use self::keeper::KeeperProcess;
 pub(crate) use self::process::Load;
 use crate::agenda::Agenda;
@@ -60,6 +62,7 @@ pub(crate) struct Machine {
     pub address: SocketAddr,
     pub clock: Clock,
     pub disk: Disk,
+    pub ailment: Option<Ailment>,
     /// How the last agent ended, if it did so by itself.
     pub exit: Option<Result<(), String>>,
     agent: Option<Box<Agent>>,
@@ -80,6 +83,7 @@ impl Machine {
                 rng.i32(-i32::from(max_drift_ppm)..=max_drift_ppm.into()),
             ),
             disk: Disk::new(node, rng.fork()),
+            ailment: None,
             exit: None,
             agent: None,
             keeper: None,

@@ -22,6 +22,8 @@ pub(crate) struct Tasks {
     program: Program,
     tasks: Vec<Task>,
     pub is_paused: bool,
+    /// Whether no signal ends them.
+    pub is_immortal: bool,
     is_sweeping: bool,
     /// The offsets at which the pieces of input end that rank 0 has yet to take.
     input: VecDeque<u64>,
@@ -77,6 +79,7 @@ impl Tasks {
             tasks: ranks.iter().map(task).collect(),
             program,
             is_paused: false,
+            is_immortal: false,
             is_sweeping: false,
             input: VecDeque::new(),
             input_bytes: 0,
@@ -92,7 +95,7 @@ impl Tasks {
     }
 
     pub fn signal(&mut self, signal: u8) {
-        if signal == SIGKILL || !self.program.is_stubborn {
+        if !self.is_immortal && (signal == SIGKILL || !self.program.is_stubborn) {
             let running = self
                 .tasks
                 .iter_mut()

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use banyan_api::kvs::Freshness;
 use banyan_api::message::{Await, Change, ErrorKind, Page, Query, Request, Response, Upkeep};
-use banyan_api::view::{JobInfo, NodeInfo, ServiceInfo, TreeEdge, Upkept};
+use banyan_api::view::{JobDetail, JobInfo, NodeInfo, ServiceInfo, TreeEdge, Upkept};
 use banyan_sched::JobId;
 use bytes::Bytes;
 
@@ -192,6 +192,12 @@ impl Net {
             },
             |response| unpack!(response, Jobs),
         )
+    }
+
+    /// Describes a job in full.
+    pub fn show(&mut self, job: JobId) -> Verdict<JobDetail> {
+        let response = self.call(Request::Query(Query::Job(job.into())))?;
+        Ok(*unpack!(response, Job))
     }
 
     /// Lists the nodes.

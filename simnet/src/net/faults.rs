@@ -9,7 +9,7 @@ use bytes::Bytes;
 
 use super::Net;
 use crate::machine::{Load, Role};
-use crate::{DiskHealth, Node, Weather};
+use crate::{Ailment, DiskHealth, Node, Weather};
 
 impl Net {
     /// Cuts the machine's power. Its agent, keeper and tasks are gone until [`Self::start`].
@@ -64,6 +64,19 @@ impl Net {
     pub fn set_keeper_frozen(&mut self, node: Node, is_frozen: bool) {
         self.note(format_args!("the keeper of n{node} is frozen: {is_frozen}"));
         self.machines[node].set_frozen(&mut self.shared.agenda, Role::Keeper, is_frozen);
+    }
+
+    /// Stops the whole machine, without its connections ending.
+    pub fn freeze(&mut self, node: Node) {
+        self.set_frozen(node, true);
+        self.set_keeper_frozen(node, true);
+    }
+
+    /// Makes the machine sick for whatever begins on it from now on, or healthy.
+    pub fn set_ailment(&mut self, node: Node, ailment: Option<Ailment>) {
+        self.note(format_args!("n{node} suffers from {ailment:?}"));
+        self.machines[node].ailment = ailment;
+        self.shared.ledger.jobs.has_met_ailments = true;
     }
 
     /// Makes the machine share its CPU with `rivals`, and wait for it up to `lag` each time.

@@ -37,6 +37,8 @@ pub struct Config {
     pub cores: u32,
     /// The instance's settings.
     pub settings: Settings,
+    /// How long each hook takes, if the nodes have hooks.
+    pub hook_time: Option<Duration>,
     /// How far a machine's clock may run fast or slow, in parts per million.
     pub max_drift_ppm: u16,
     /// After how many bytes of entries a log is compacted, if sooner than in production.
@@ -57,6 +59,7 @@ impl Config {
             seeds: nodes.min(3),
             cores: 4,
             settings,
+            hook_time: None,
             max_drift_ppm: 100,
             compaction_bytes: None,
             seed: 0,

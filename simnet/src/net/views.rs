@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use banyan_node::core::Inspection;
+use banyan_node::hooks::HookKind;
 use banyan_store::Hash;
 use bytes::Bytes;
 
@@ -104,6 +105,11 @@ impl Net {
     /// How many tasks have ever started.
     pub fn tasks_started(&self) -> usize {
         self.shared.ledger.tasks.count()
+    }
+
+    /// How many hooks of a kind have ever started on the machine.
+    pub fn hooks_started(&self, node: Node, kind: HookKind) -> usize {
+        self.shared.ledger.stays.count(node, kind)
     }
 
     /// What each machine has had to handle.

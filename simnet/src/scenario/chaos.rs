@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use banyan_api::message::{Change, Request};
+use banyan_api::message::Change;
 use fastrand::Rng;
 
 use super::Report;
@@ -15,6 +15,7 @@ use crate::{Config, Net, Verdict, millis, name_of, secs};
 /// job which is lost without cause shows.
 const MIN_STORM: Duration = secs(4);
 const STORM_SPREAD: Duration = secs(12);
+const DRAIN_TIME: Duration = secs(120);
 const SHORT_GRACE: Duration = secs(2);
 
 /// Runs the scenario `chaos`. Without `nodes`, the seed picks from 5 to 64, mostly few.
@@ -56,6 +57,7 @@ fn draw_config(nodes: Option<usize>, rng: &mut Rng) -> Config {
         config.settings.node_grace = SHORT_GRACE;
     }
     config.compaction_bytes = rng.bool().then(|| rng.u64(..10_000));
+    config.hook_time = rng.bool().then(|| up_to(rng, millis(300)));
     config.seed = rng.u64(..);
     config
 }
@@ -97,7 +99,16 @@ fn run(net: &mut Net, mut rng: Rng, lines: &mut Vec<String>) -> Verdict {
         .map(name_of)
         .collect::<Vec<_>>()
         .join(",");
-    net.call(Request::Change(Change::Undrain { hosts }))?;
+    // A hook that began in the storm may yet drain its node.
+    let deadline = net.now() + DRAIN_TIME;
+    loop {
+        let hosts = hosts.clone();
+        net.change(Change::Undrain { hosts })?;
+        if net.jobs(false)?.is_empty() || net.now() > deadline {
+            break;
+        }
+        net.run_for(secs(1))?;
+    }
     net.audit()?;
     lines.push(format!(
         "{} tasks had run by {:.3} s",

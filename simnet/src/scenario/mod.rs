@@ -4,6 +4,7 @@ mod boot;
 mod chaos;
 mod errands;
 mod fence;
+mod launch;
 mod phases;
 mod storm;
 mod workload;
@@ -11,6 +12,7 @@ mod workload;
 pub use self::boot::boot;
 pub use self::chaos::chaos;
 pub use self::fence::fence;
+pub use self::launch::launch;
 use crate::{Net, Verdict};
 
 /// What came of a run. It depends on nothing but the run's arguments.

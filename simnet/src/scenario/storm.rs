@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use banyan_node::hooks::HookKind;
 use banyan_store::Hash;
 use fastrand::Rng;
 
 use crate::agenda::up_to;
-use crate::{DiskHealth, Net, Node, Time, Verdict, Weather, millis, secs};
+use crate::{Ailment, DiskHealth, Net, Node, Time, Verdict, Weather, millis, secs};
 
 const FOUNDERS: usize = 3;
 /// How long an agent may take to exit after SIGTERM.
@@ -19,6 +20,7 @@ enum Mending {
     Thaw(Node),
     ThawKeeper(Node),
     Unload(Node),
+    Cure(Node),
     Disk(Node),
     Cuts,
     Weather,
@@ -42,7 +44,7 @@ pub(super) struct Storm {
 
 type Fault = fn(&mut Storm, &mut Net, Node);
 
-const FAULTS: [Fault; 18] = [
+const FAULTS: [Fault; 19] = [
     Storm::crash,
     Storm::kill_agent,
     Storm::terminate_agent,
@@ -50,6 +52,7 @@ const FAULTS: [Fault; 18] = [
     Storm::freeze,
     Storm::freeze_keeper,
     Storm::starve,
+    Storm::sicken,
     Storm::spoil_disk,
     Storm::spoil_blobs,
     Storm::lose_disk,
@@ -145,6 +148,7 @@ impl Storm {
             Mending::Thaw(node) => net.set_frozen(node, false),
             Mending::ThawKeeper(node) => net.set_keeper_frozen(node, false),
             Mending::Unload(node) => net.set_load(node, 0, Duration::ZERO),
+            Mending::Cure(node) => net.set_ailment(node, None),
             Mending::Disk(node) => net.set_disk(node, DiskHealth::Sound),
             Mending::Cuts => net.heal(),
             Mending::Weather => net.set_weather(Weather::default()),
@@ -193,6 +197,16 @@ impl Storm {
     fn starve(&mut self, net: &mut Net, node: Node) {
         net.set_load(node, self.rng.u32(1..50), up_to(&mut self.rng, millis(800)));
         self.later(net, Mending::Unload(node));
+    }
+
+    fn sicken(&mut self, net: &mut Net, node: Node) {
+        let hooks = [HookKind::Prolog, HookKind::Epilog, HookKind::Resize];
+        let hook = hooks.get(self.rng.usize(..=hooks.len())).copied();
+        net.set_ailment(
+            node,
+            Some(hook.map_or(Ailment::Unmounted, Ailment::Failing)),
+        );
+        self.later(net, Mending::Cure(node));
     }
 
     fn spoil_disk(&mut self, net: &mut Net, node: Node) {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use banyan_api::message::{Await, Change, Query, Request};
-use banyan_sched::{JobKind, JobName};
+use banyan_sched::{JobKind, JobName, Resilience, Spare, Tolerate};
 use fastrand::Rng;
 
 use super::errands::Errands;
@@ -78,7 +78,7 @@ impl Workload {
             .choice(&self.submissions)
             .and_then(|&id| net.command(id).job_id)
             .map(JobName::from);
-        match (self.rng.u8(..11), job) {
+        match (self.rng.u8(..12), job) {
             (0, Some(job)) => Request::Change(Change::Cancel(vec![job])),
             (1, Some(job)) => Request::Change(Change::Signal {
                 jobs: vec![job],
@@ -104,6 +104,7 @@ impl Workload {
                     node: hosts,
                 })
             }
+            (10, Some(job)) => Request::Change(Change::Release { job, hosts }),
             (8, _) => Request::Query(Query::Nodes { from: 0 }),
             (9, _) => Request::Query(Query::Jobs {
                 named: Vec::new(),
@@ -149,7 +150,11 @@ impl Workload {
         if kind != JobKind::Exec && self.one_in(3) {
             job.program.fences = self.draw_fences(width);
         }
-        job.to_file = kind != JobKind::Exec && self.one_in(4);
+        if kind != JobKind::Exec {
+            job.resilience = self.draw_resilience();
+            // The writer that takes over from a lost one may repeat that one's last lines.
+            job.to_file = job.resilience.tolerate != Tolerate::All && self.one_in(4);
+        }
         job.array = (!job.has_client() && width <= 2 && self.one_in(6)).then(|| self.rng.u32(1..6));
         job.time_limit = self
             .one_in(10)
@@ -173,6 +178,15 @@ impl Workload {
             is_stubborn: self.one_in(12),
             is_missing: self.one_in(30),
             ..Program::lasting(up_to(&mut self.rng, longest), self.rng.u64(..=most_lines))
+        }
+    }
+
+    fn draw_resilience(&mut self) -> Resilience {
+        use Tolerate::{All, Start};
+        Resilience {
+            tolerate: [Tolerate::None, Start, Start, Start, All][self.rng.usize(..5)],
+            spare: Spare::Count(self.rng.u32(..5).saturating_sub(2)),
+            launch_timeout: self.one_in(6).then(|| up_to(&mut self.rng, secs(2))),
         }
     }
 

@@ -4,6 +4,7 @@ mod agents;
 mod council;
 mod fences;
 mod jobs;
+mod launches;
 mod membership;
 mod sabotage;
 mod scenarios;

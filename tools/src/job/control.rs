@@ -1,4 +1,4 @@
-//! `submit`, `wait`, `cancel` and `signal`.
+//! `submit`, `wait`, `cancel`, `signal` and `update`.
 
 use banyan_api::Client;
 use banyan_api::client::Error;
@@ -10,8 +10,8 @@ use nix::sys::signal::Signal;
 
 use super::JobOptions;
 use super::list::full_id;
-use crate::console;
 use crate::failure::{Failure, Outcome};
+use crate::{cli, console};
 
 /// One value to clap, which would take a plain `Vec` for a repeated option.
 type Indices = Vec<u32>;
@@ -65,6 +65,16 @@ pub struct SignalArgs {
     /// Jobs or arrays, or members such as 7_3
     #[arg(value_name = "ID", required = true)]
     jobs: Vec<JobName>,
+}
+
+#[derive(Args)]
+pub struct UpdateArgs {
+    /// A job, or a member such as 7_3
+    #[arg(value_name = "ID")]
+    job: JobName,
+    /// End the job's tasks on these nodes and free them; it runs on with the others
+    #[arg(long, value_name = "HOSTLIST", value_parser = cli::hosts)]
+    release_nodes: String,
 }
 
 fn signal_number(text: &str) -> Result<u8, String> {
@@ -124,6 +134,7 @@ pub async fn wait(mut client: Client, args: WaitArgs) -> Outcome {
         count,
         unsuccessful,
         worst,
+        ..
     } = *ended;
     let Some(worst) = worst.filter(|job| job.exit_status() != 0) else {
         return Ok(());
@@ -169,6 +180,14 @@ pub async fn cancel(mut client: Client, args: CancelArgs) -> Outcome {
 pub async fn signal(mut client: Client, SignalArgs { signal, jobs }: SignalArgs) -> Outcome {
     client
         .call(Request::Change(Change::Signal { jobs, signal }))
+        .await?;
+    Ok(())
+}
+
+pub async fn update(mut client: Client, args: UpdateArgs) -> Outcome {
+    let (job, hosts) = (args.job, args.release_nodes);
+    client
+        .call(Request::Change(Change::Release { job, hosts }))
         .await?;
     Ok(())
 }

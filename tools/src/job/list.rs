@@ -148,7 +148,7 @@ pub fn state(job: &JobInfo) -> Cell {
     match job.state {
         JobState::Completed => Cell::new(word),
         JobState::Running => Cell::coloured(word, AnsiColor::Green),
-        JobState::Pending => Cell::coloured(word, AnsiColor::Yellow),
+        JobState::Pending | JobState::Starting => Cell::coloured(word, AnsiColor::Yellow),
         JobState::Failed | JobState::Cancelled | JobState::Timeout => {
             Cell::coloured(word, AnsiColor::Red)
         }

@@ -7,7 +7,8 @@ mod options;
 mod show;
 
 pub use control::{
-    CancelArgs, SignalArgs, SubmitArgs, WaitArgs, cancel, describe_end, signal, submit, wait,
+    CancelArgs, SignalArgs, SubmitArgs, UpdateArgs, WaitArgs, cancel, describe_end, signal, submit,
+    update, wait,
 };
 pub use list::{JobsArgs, jobs};
 pub use logs::{LogsArgs, logs};

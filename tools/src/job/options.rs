@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use banyan_sched::{
-    Distribution, JobKind, JobSpec, Limit, MAX_JOB_NAME_BYTES, MAX_TASKS, Mpi, Process, Shape,
-    Submission, pattern, units,
+    Distribution, JobKind, JobSpec, Limit, MAX_JOB_NAME_BYTES, MAX_TASKS, Mpi, Process, Resilience,
+    Shape, Spare, Submission, Tolerate, pattern, units,
 };
 use bstr::BString;
 use clap::builder::{OsStringValueParser, RangedI64ValueParser, TypedValueParser};
@@ -15,7 +15,7 @@ use clap::{Args, value_parser};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use nix::sys::stat::{Mode, umask};
 
-use crate::failure::{Context, Outcome};
+use crate::failure::{Context, Failure, Outcome};
 use crate::{cli, console};
 
 /// The limits that Slurm, too, passes on.
@@ -59,6 +59,18 @@ pub struct JobOptions {
     /// End the job after this long: 90s, 2h, HH:MM:SS, or a number of minutes
     #[arg(short = 't', long, value_name = "DURATION", value_parser = units::parse_time_limit)]
     time: Option<TimeLimit>,
+    /// Which faults of nodes the job outlives: none, those before its start, or all
+    #[arg(long, value_name = "none|start|all", default_value = "start", value_parser = tolerate)]
+    tolerate: Tolerate,
+    /// The same as --tolerate all
+    #[arg(short = 'k', long, overrides_with = "tolerate")]
+    no_kill: bool,
+    /// Prepare more nodes than the job needs, and start on the first that are ready
+    #[arg(long, value_name = "COUNT|PERCENT%", default_value = "0")]
+    spare: Spare,
+    /// Replace a node that is not ready after this long
+    #[arg(long, value_name = "DURATION", value_parser = cli::timeout)]
+    launch_timeout: Option<Duration>,
     /// The job's name [default: the command's]
     #[arg(short = 'J', long, value_name = "NAME", value_parser = job_name)]
     job_name: Option<String>,
@@ -94,6 +106,15 @@ fn distribution(word: &str) -> Result<Distribution, &'static str> {
     }
 }
 
+fn tolerate(word: &str) -> Result<Tolerate, &'static str> {
+    match &*word.to_ascii_lowercase() {
+        "none" => Ok(Tolerate::None),
+        "start" => Ok(Tolerate::Start),
+        "all" => Ok(Tolerate::All),
+        _ => Err("use none, start or all"),
+    }
+}
+
 /// Slurm's names count too.
 fn mpi(word: &str) -> Result<Mpi, &'static str> {
     match &*word.to_ascii_lowercase() {
@@ -126,6 +147,20 @@ fn bytes(text: impl Into<OsString>) -> BString {
 
 impl JobOptions {
     pub fn into_submission(self, kind: JobKind) -> Outcome<Submission> {
+        let resilience = Resilience {
+            tolerate: if self.no_kill {
+                Tolerate::All
+            } else {
+                self.tolerate
+            },
+            spare: self.spare,
+            launch_timeout: self.launch_timeout,
+        };
+        if resilience.tolerate == Tolerate::None && resilience.spare.of(1) > 0 {
+            return Err(Failure::usage(
+                "--tolerate none replaces no node, so it has no use for --spare; leave one out",
+            ));
+        }
         let mut nodes = self.nodes;
         if let (Some(count), Some(tasks)) = (self.nodes, self.ntasks)
             && tasks < count
@@ -153,6 +188,7 @@ impl JobOptions {
                 hosts: self.nodelist,
             },
             time_limit: self.time.flatten(),
+            resilience,
             process: Process {
                 distribution: self.distribution,
                 mpi: self.mpi,

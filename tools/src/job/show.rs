@@ -4,7 +4,7 @@ use banyan_api::Client;
 use banyan_api::client::Error;
 use banyan_api::message::{ErrorKind, Query, Request, Response};
 use banyan_api::view::JobDetail;
-use banyan_sched::{Exit, JobKind, JobName, units};
+use banyan_sched::{Exit, JobKind, JobName, Tolerate, units};
 use bstr::BString;
 use clap::Args;
 use serde::Serialize;
@@ -32,6 +32,7 @@ struct DetailJson {
     chdir: String,
     cpus_per_task: u32,
     requeue: bool,
+    tolerate: Tolerate,
     output: Option<String>,
     error: Option<String>,
     events: Vec<EventJson>,
@@ -95,6 +96,7 @@ fn json(JobDetail { info, spec, events }: JobDetail) -> Outcome<DetailJson> {
         chdir: spec.process.directory.to_string(),
         cpus_per_task: spec.shape.cores_per_task,
         requeue: spec.kind == JobKind::Background { requeue: true },
+        tolerate: spec.resilience.tolerate,
         output: spec.process.output.as_ref().map(BString::to_string),
         error: spec.process.error.as_ref().map(BString::to_string),
         events: events.collect(),
@@ -129,6 +131,10 @@ fn print(JobDetail { info, spec, events }: &JobDetail) -> Outcome {
         (
             "Time limit",
             info.time_limit.map(units::format_duration).map(Cell::new),
+        ),
+        (
+            "Tolerate",
+            Some(Cell::new(console::word(spec.resilience.tolerate))),
         ),
         ("Command", Some(Cell::new(command.join(" ")))),
         ("Directory", Some(Cell::new(&spec.process.directory))),

@@ -57,8 +57,9 @@ fn command(binary: &Path, plan: &Plan, node: u32) -> Command {
             command.args([option, &value.to_string()]);
         }
     }
-    if plan.config.is_some() {
+    if let Some(origin) = &plan.node.config {
         command.arg("--config").arg(directory.config());
+        command.arg("--config-origin").arg(origin);
     }
     command
 }

@@ -1,6 +1,6 @@
 //! A job that runs for this client: its submission, output, input and end.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Instant;
 
 use banyan_sched::{AttemptId, JobId, NodeId, Submission};
@@ -49,6 +49,10 @@ pub struct Foreground {
     first_node: Option<NodeId>,
     has_started: bool,
     early: VecDeque<(NodeId, StreamMessage)>,
+    /// The notices that have been given, as a new agent repeats them.
+    told: BTreeSet<String>,
+    /// The job's end, while its last notices are given.
+    ended: Option<Box<Ended>>,
     collector: Collector,
     feeder: Feeder,
     input: mpsc::Receiver<Bytes>,
@@ -71,6 +75,8 @@ impl Foreground {
             first_node: None,
             has_started: false,
             early: VecDeque::new(),
+            told: BTreeSet::new(),
+            ended: None,
             collector: Collector::default(),
             feeder: Feeder::default(),
             input,
@@ -117,6 +123,15 @@ impl Foreground {
     /// Waits for the next event. It is cancel-safe, and is not to be called after the last.
     pub async fn next_event(&mut self) -> Result<ForegroundEvent, Error> {
         loop {
+            if let Some(ended) = self.ended.take() {
+                let Some(notice) = ended.notices.iter().find(|it| !self.told.contains(*it)) else {
+                    return Ok(ForegroundEvent::Ended(ended));
+                };
+                let notice = notice.clone();
+                self.told.insert(notice.clone());
+                self.ended = Some(ended);
+                return Ok(ForegroundEvent::Notice(notice));
+            }
             let early = self.early.pop_front_if(|_| self.job.is_some());
             let event = match early {
                 Some((node, message)) => Event::Stream(node, message),
@@ -168,7 +183,7 @@ impl Foreground {
 
     fn handle(&mut self, event: Event) -> Result<Option<ForegroundEvent>, Error> {
         Ok(match event {
-            Event::Reply(id, result) if id == self.call => Some(self.handle_response(result?)?),
+            Event::Reply(id, result) if id == self.call => self.handle_response(result?)?,
             // A signal that finds the job over is refused, and the job's end says the rest.
             Event::Reply(_, Err(error)) if error.kind != message::ErrorKind::Refused => {
                 Some(ForegroundEvent::Notice(error.message))
@@ -185,16 +200,19 @@ impl Foreground {
         })
     }
 
-    fn handle_response(&mut self, response: Response) -> Result<ForegroundEvent, Error> {
+    fn handle_response(&mut self, response: Response) -> Result<Option<ForegroundEvent>, Error> {
         match (self.job, response) {
             (None, Response::Submitted { id, nodes, skipped }) => {
                 self.job = Some(id);
                 self.call = self
                     .client
                     .begin(Request::Await(Await::Attach { job: id, serial: 0 }))?;
-                Ok(ForegroundEvent::Submitted { id, nodes, skipped })
+                Ok(Some(ForegroundEvent::Submitted { id, nodes, skipped }))
             }
-            (Some(_), Response::Ended(ended)) => Ok(ForegroundEvent::Ended(ended)),
+            (Some(_), Response::Ended(ended)) => {
+                self.ended = Some(ended);
+                Ok(None)
+            }
             _ => Err(Error::Unexpected),
         }
     }
@@ -203,6 +221,9 @@ impl Foreground {
         match progress {
             Progress::Waiting(clause) => Some(ForegroundEvent::Waiting(clause)),
             Progress::Notice(clause) => Some(ForegroundEvent::Notice(clause)),
+            Progress::Outlived(clause) => {
+                (self.told.insert(clause.clone())).then_some(ForegroundEvent::Notice(clause))
+            }
             Progress::Started { first_node } => {
                 self.first_node = Some(first_node);
                 self.has_started = true;

@@ -40,7 +40,7 @@ pub struct Chunk {
 pub enum Sink {
     /// The client of a foreground job.
     Client,
-    /// The keeper on the job's first node, which writes its files.
+    /// The keeper that writes the job's files: that of its first node, unless that is lost.
     File,
     /// The replicated state.
     Store,

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use banyan_kvs::{MemberChange, Replica};
 use banyan_overlay::{Contact, Overlay, PeerId, RankSet, frame};
-use banyan_sched::{AttemptId, Stamp};
+use banyan_sched::{AttemptId, LaunchId, Stamp};
 
 use crate::core::book::AddressBook;
 use crate::core::post::Post;
@@ -50,6 +50,11 @@ impl Context<'_> {
         } else {
             self.overlay.send_direct(self.now, to, message);
         }
+    }
+
+    pub fn order_dismiss(&mut self, ranks: RankSet, launch: LaunchId) {
+        let order = ForKeeper::Dismiss(self.state.authority(), launch);
+        self.overlay.tell_keepers(ranks, &order, false);
     }
 
     pub fn order_forget(&mut self, ranks: RankSet, attempt: AttemptId) {

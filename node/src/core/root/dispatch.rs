@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use banyan_overlay::{Rank, RankSet, frame};
-use banyan_sched::{Attempt, AttemptId, Failure, JobId, Layout, ShareEnd, Trouble};
+use banyan_sched::{Attempt, AttemptId, Failure, JobId, LaunchId, Layout, ShareEnd, Trouble};
 use banyan_store::{Hash, Lookup};
 
 use super::{Context, Gate};
@@ -171,7 +171,7 @@ impl Dispatch {
         }
     }
 
-    /// `revision` is `None` for nodes that have ended, and need no directive any more.
+    /// `revision` is `None` for nodes that have ended. They need no directive any more, but for the writer.
     fn confirm(&mut self, cx: &Context, ranks: &RankSet, id: AttemptId, revision: Option<u32>) {
         let (Some(attempt), Some(unconfirmed)) =
             (cx.state.jobs.attempt(id), self.unconfirmed.get_mut(&id.job))
@@ -179,8 +179,13 @@ impl Dispatch {
             return;
         };
         unconfirmed.unstarted -= ranks;
-        if revision.is_none_or(|revision| revision == attempt.directive.revision) {
-            unconfirmed.behind -= ranks;
+        match revision {
+            None => {
+                let writer = RankSet::from_iter(attempt.directive.writer.map(rank_of));
+                unconfirmed.behind -= &(ranks - &writer);
+            }
+            Some(revision) if revision == attempt.directive.revision => unconfirmed.behind -= ranks,
+            Some(_) => {}
         }
         if unconfirmed.behind.is_empty() {
             self.unconfirmed.remove(&id.job);
@@ -250,16 +255,17 @@ impl Dispatch {
             }
             Lookup::Here(Err(_)) | Lookup::Gone(_) => {
                 let clause = format!("no node has a sound copy of the job's environment, {hash}");
-                let end = ShareEnd {
-                    exit: None,
-                    trouble: Some((Trouble::Spawn, clause)),
-                };
+                let end = ShareEnd::troubled(Trouble::Spawn, clause);
                 self.handle_ended(cx, &ranks, attempt.id, end);
                 return None;
             }
         };
         let order = Order {
             attempt: attempt.id,
+            launch: LaunchId {
+                job: id,
+                number: job.launches,
+            },
             array: job.index.map(|index| (job.batch, index)),
             user: batch.user.clone(),
             spec: batch.spec.clone(),

@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 use banyan_api::message::Progress;
 use banyan_overlay::{Rank, RankSet};
 use banyan_sched::units::format_duration;
-use banyan_sched::{AttemptId, JobId, JobKind};
+use banyan_sched::{AttemptId, JobId, JobKind, Tolerate};
 
 use super::Context;
 use super::dispatch::Dispatch;
+use crate::protocol::node_of;
 use crate::state::Command;
 
 /// A job waits as long as it has run, but at least this and at most the instance's `node_grace`.
@@ -38,8 +39,8 @@ impl Graces {
                     age.max(LEAST_GRACE).min(cx.state.settings.node_grace),
                 )
             });
-            let has_nothing_to_lose =
-                dispatch.is_unstarted(id.job, rank) && jobs.may_requeue(id.job);
+            let has_nothing_to_lose = attempt.has_shed(node_of(rank))
+                || (dispatch.is_unstarted(id.job, rank) && jobs.may_requeue(id.job));
             let is_worth_waiting =
                 !attempt.directive.stop && batch.spec.kind != JobKind::Exec && !has_nothing_to_lose;
             if is_worth_waiting && cx.now < since + grace {
@@ -73,7 +74,14 @@ impl Graces {
             .take(MAX_NOTICES)
             .map(|(job, (ranks, grace))| {
                 let (nodes, grace) = (cx.state.nodes.hostlist(&ranks), format_duration(grace));
-                let then = if cx.state.jobs.may_requeue(job) {
+                let tolerate = cx
+                    .state
+                    .jobs
+                    .get(job)
+                    .map(|it| it.1.spec.resilience.tolerate);
+                let then = if tolerate == Some(Tolerate::All) {
+                    "goes on without"
+                } else if cx.state.jobs.may_requeue(job) {
                     "is requeued"
                 } else {
                     "fails"

@@ -31,10 +31,7 @@ pub struct Leases {
 impl Leases {
     pub fn new(now: Instant, state: &State) -> Self {
         let mut leases = Self::default();
-        let active = state
-            .jobs
-            .pending()
-            .chain(state.jobs.running().map(|attempt| attempt.id.job));
+        let active = state.jobs.pending().chain(state.jobs.active());
         active.for_each(|job| leases.open(now, state, job));
         leases.doubtful = leases.leases.keys().copied().collect();
         leases

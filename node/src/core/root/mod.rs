@@ -8,7 +8,7 @@ mod context;
 mod disks;
 mod dispatch;
 mod grace;
-mod launch;
+mod launches;
 mod leases;
 mod output;
 mod pins;
@@ -31,7 +31,7 @@ use banyan_sched::{Effect as JobEffect, Placement};
 use banyan_store::archive::Health;
 
 use super::Settings;
-use crate::protocol::{Applicant, Direct, Scope, ToRoot, Verdict};
+use crate::protocol::{Applicant, Direct, Scope, ToRoot, Verdict, rank_of};
 use crate::state::{Command, Effect, Service, State};
 use admission::Admissions;
 use calls::Calls;
@@ -40,7 +40,7 @@ use context::Gate;
 use disks::Disks;
 use dispatch::Dispatch;
 use grace::Graces;
-use launch::Launch;
+use launches::Launches;
 use leases::Leases;
 use output::OutputStore;
 use pins::Pins;
@@ -62,7 +62,7 @@ pub struct Root {
     presence: Presence,
     seats: Seats,
     services: Services,
-    launch: Option<Launch>,
+    launches: Launches,
     dispatch: Dispatch,
     graces: Graces,
     output: OutputStore,
@@ -89,7 +89,7 @@ impl Root {
             presence: Presence::default(),
             seats: Seats::new(now),
             services: Services::new(now),
-            launch: None,
+            launches: Launches::new(now, state),
             dispatch: Dispatch::new(now, state),
             graces: Graces::default(),
             output: OutputStore::default(),
@@ -120,7 +120,7 @@ impl Root {
         [
             publish_at,
             shutdown,
-            self.launch.as_ref().map(Launch::poll_timeout),
+            self.launches.poll_timeout(),
             self.presence.poll_timeout(),
             self.seats.poll_timeout(),
         ]
@@ -172,16 +172,20 @@ impl Root {
             ToRoot::Report(report) => {
                 if self.presence.handle_report(cx, from, &report) {
                     self.dispatch.handle_inventory(cx, from, &report.inventory);
+                    self.launches.handle_rerouted(from);
                 }
                 self.has_news = true;
             }
             ToRoot::Present => {
-                if let Some(launch) = &mut self.launch {
-                    launch.handle_present(senders);
-                }
                 if let Some(shutdown) = &mut self.shutdown {
                     shutdown.handle_present(senders);
                 }
+            }
+            ToRoot::Standing(launch, standing) => {
+                (self.launches).handle_standing(cx, senders, launch, &standing)
+            }
+            ToRoot::Left(launch, sickness) => {
+                self.launches.handle_left(cx, senders, launch, sickness)
             }
             ToRoot::Holding(attempt, revision) => {
                 self.dispatch.handle_holding(cx, senders, attempt, revision)
@@ -200,15 +204,9 @@ impl Root {
     }
 
     pub fn handle_start(&mut self, cx: &mut Context, epoch: u64, placements: Vec<Placement>) {
-        if self.launch.is_none() {
-            self.launch = Some(Launch::new(cx.now, epoch, placements));
-            self.settle_launch(cx);
+        if self.shutdown.is_none() {
+            cx.propose(Command::Start { epoch, placements });
         }
-    }
-
-    fn settle_launch(&mut self, cx: &mut Context) {
-        let launch = self.launch.take().filter(|_| self.shutdown.is_none());
-        self.launch = launch.and_then(|launch| launch.settle(cx, &mut self.presence));
     }
 
     pub fn handle_vacancy(&mut self, cx: &mut Context, member: MemberId, peer: PeerId) {
@@ -240,6 +238,13 @@ impl Root {
                 Effect::Answer(call, answer) => self.handle_answer(cx, call, answer),
                 Effect::Stored(attempt, node) => self.output.handle_stored(cx, attempt, node),
                 Effect::GivenUp(rank) => self.presence.recheck(cx, rank),
+                Effect::Job(JobEffect::Preparing(launch)) => {
+                    self.launches.handle_preparing(cx.now, cx.state, launch);
+                    self.waiters.handle_directed(launch.job);
+                }
+                Effect::Job(JobEffect::Dismissed(launch, node)) => {
+                    self.launches.dismiss(launch, rank_of(node))
+                }
                 Effect::Job(JobEffect::Directed(job)) => {
                     self.dispatch.handle_directed(cx, job);
                     self.waiters.handle_directed(job);
@@ -260,12 +265,14 @@ impl Root {
     pub fn handle_pause(&mut self, cx: &mut Context) {
         self.presence.handle_pause(cx.now);
         self.services.handle_pause(cx.now);
+        self.launches.handle_pause(cx.now);
         self.pins = Pins::default();
     }
 
     pub fn handle_beat(&mut self, cx: &mut Context) {
         self.has_news = true;
         self.presence.handle_beat(cx);
+        self.launches.handle_beat(cx);
         self.dispatch.handle_beat(cx);
         self.graces.handle_beat(cx, &self.dispatch);
         self.leases.handle_beat(cx);
@@ -286,9 +293,9 @@ impl Root {
         for (rank, contact) in self.admissions.settle(cx) {
             self.presence.handle_admitted(rank, contact);
         }
-        self.settle_launch(cx);
         self.has_news |= self.presence.settle(cx);
         self.dispatch.settle(cx);
+        (self.launches).settle(cx, &mut self.presence, self.leases.doubtful());
         self.calls.settle(cx);
         self.publish(cx);
         self.settle_shutdown(cx);

@@ -92,6 +92,13 @@ impl Presence {
                 is_clean &= !held.is_alive;
             }
         }
+        for &launch in &inventory.stays {
+            let (jobs, node) = (&cx.state.jobs, node_of(rank));
+            if !jobs.wants(launch, node) && !jobs.has_hold(launch, node) {
+                cx.order_dismiss(rank.into(), launch);
+                is_clean = false;
+            }
+        }
         if is_clean {
             self.reports.insert(rank, (arrival, serial));
             self.parents.insert(rank, parent);

@@ -21,6 +21,7 @@ const ANSWER_LEAD: Duration = Duration::from_millis(20);
 pub enum Shutdown {
     /// No more jobs start. The gate opens when those that were being started are in the table.
     Draining(Gate),
+    /// Cancelled jobs and epilogs have until then.
     /// It goes on from here even if its client is gone, which may have been one of the jobs.
     Cancelling(Instant),
     /// These nodes have not answered yet.
@@ -54,7 +55,8 @@ impl Root {
     /// Acts for the present stage, and gives the next if it is over.
     fn next_stage(&mut self, cx: &mut Context) -> Option<Option<Shutdown>> {
         let is_asked = self.waiters.shutdowns().next().is_some();
-        let is_idle = cx.state.jobs.running().next().is_none();
+        let is_idle = cx.state.jobs.active().len() == 0;
+        let is_clean = is_idle && cx.state.jobs.holds().next().is_none();
         Some(Some(match &self.shutdown {
             None if is_asked => {
                 let mut gate = Gate::default();
@@ -73,7 +75,7 @@ impl Root {
                         cx.now + KILL_GRACE + KILL_MARGIN,
                     )));
                 }
-                let running = count(cx.state.jobs.running().count() as u64, "running job");
+                let running = count(cx.state.jobs.active().len() as u64, "running job");
                 let error = Error::refused(format!(
                     "the instance has {running}; use --wait to let jobs finish, or --force to end them"
                 ));
@@ -81,8 +83,12 @@ impl Root {
                     .answer_shutdowns(cx, |mode| mode == RunningJobs::Refuse, &Err(error));
                 return self.waiters.shutdowns().next().is_none().then_some(None);
             }
-            Some(Shutdown::Draining(gate)) if gate.is_open(cx) => roll_call(cx),
-            Some(Shutdown::Cancelling(deadline)) if is_idle || cx.now >= *deadline => roll_call(cx),
+            Some(Shutdown::Draining(gate)) if gate.is_open(cx) => {
+                Shutdown::Cancelling(cx.now + KILL_GRACE + KILL_MARGIN)
+            }
+            Some(Shutdown::Cancelling(deadline)) if is_clean || cx.now >= *deadline => {
+                roll_call(cx)
+            }
             Some(Shutdown::RollCall(silent, deadline))
                 if silent.is_empty() || cx.now >= *deadline =>
             {
@@ -91,6 +97,7 @@ impl Root {
                     .jobs
                     .running()
                     .flat_map(|attempt| attempt.remaining.keys().map(|&node| rank_of(node)))
+                    .chain(cx.state.stays().map(|(_, rank, _)| rank))
                     .collect();
                 abandoned |= silent;
                 abandoned |= &(cx.state.nodes.all() - cx.state.nodes.up());

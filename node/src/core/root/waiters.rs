@@ -16,7 +16,7 @@ use super::watches::Watch;
 use super::{Context, Root};
 use crate::core::post::Post;
 use crate::protocol::ToAgent;
-use crate::state::Service;
+use crate::state::{Service, State};
 
 /// Agents repeat their calls on every beat.
 const EXPIRY: Duration = Duration::from_secs(4);
@@ -52,7 +52,17 @@ struct Waiter {
 #[derive(Default)]
 pub struct Waiters(BTreeMap<CallId, Waiter>);
 
-fn tally(cx: &Context, ended: &mut Ended, job: JobId) {
+/// Those that run there, prepare or clean up.
+fn jobs_on(state: &State, ranks: &RankSet) -> BTreeSet<JobId> {
+    let running = state.shares_on(ranks).into_iter().map(|(id, _)| id.job);
+    let stays = state.stays().filter(|stay| ranks.contains(stay.1));
+    running.chain(stays.map(|stay| stay.0.job)).collect()
+}
+
+fn tally(cx: &Context, ended: &mut Ended, job: JobId, is_attached: bool) {
+    if is_attached {
+        ended.notices = cx.state.notices(job);
+    }
     let Some(info) = cx.state.describer(&RankSet::default()).describe(job) else {
         return;
     };
@@ -72,7 +82,7 @@ fn await_jobs(cx: &Context, jobs: Vec<JobId>, any: bool, is_attached: bool) -> G
             .get(id)
             .is_some_and(|(job, _)| job.state().has_ended())
         {
-            tally(cx, &mut ended, id);
+            tally(cx, &mut ended, id, is_attached);
         } else {
             active.insert(id);
         }
@@ -192,10 +202,15 @@ impl Waiters {
 
     pub fn handle_ended(&mut self, cx: &Context, job: JobId) {
         for waiter in self.0.values_mut() {
-            if let Goal::Jobs { active, ended, .. } = &mut waiter.goal
+            if let Goal::Jobs {
+                active,
+                ended,
+                is_attached,
+                ..
+            } = &mut waiter.goal
                 && active.remove(&job)
             {
-                tally(cx, ended, job);
+                tally(cx, ended, job, *is_attached);
             }
         }
     }
@@ -272,7 +287,7 @@ impl Root {
             Goal::Nodes(count) => {
                 done(self.presence.usable().len() >= *count as usize && self.is_in_order(cx))
             }
-            Goal::Idle(ranks) => done(state.shares_on(ranks).is_empty()),
+            Goal::Idle(ranks) => done(jobs_on(state, ranks).is_empty()),
             Goal::Jobs {
                 active, ended, any, ..
             } => (active.is_empty() || (*any && ended.count > 0))
@@ -323,12 +338,7 @@ impl Root {
         let waiting = match goal {
             Goal::Nodes(wanted) => self.missing_nodes(cx, *wanted),
             Goal::Idle(ranks) => {
-                let jobs = BTreeSet::from_iter(
-                    state
-                        .shares_on(ranks)
-                        .into_iter()
-                        .map(|(attempt, _)| attempt.job),
-                );
+                let jobs = jobs_on(state, ranks);
                 format!("waiting for {} to end", count(jobs.len() as u64, "job"))
             }
             Goal::Jobs {
@@ -338,6 +348,7 @@ impl Root {
             } => {
                 let mut progress = self.graces.notices(cx, |job| active.contains(&job));
                 let own = active.first().filter(|_| *is_attached).and_then(|&id| {
+                    progress.extend(state.notices(id).into_iter().map(Progress::Outlived));
                     match state.jobs.get(id)?.0.attempt() {
                         Some(attempt) => Some(Progress::Started {
                             first_node: attempt.layout.nodes().next()?,
@@ -354,7 +365,7 @@ impl Root {
             Goal::Move(_, rank) => {
                 format!("{} is catching up with the log", state.nodes.name(*rank))
             }
-            Goal::Shutdown(_) => match state.jobs.running().count() {
+            Goal::Shutdown(_) => match state.jobs.active().len() {
                 0 => return Vec::new(),
                 running => format!("waiting for {} to end", count(running as u64, "job")),
             },

@@ -96,6 +96,7 @@ async fn start(options: AgentOptions) -> Result<(Setup, Sources), Error> {
         pid: std::process::id(),
         user: user(),
         socket: socket.into_os_string().into_vec().into(),
+        hooks: options.hooks,
         settings: options.settings,
         memory,
         log,

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use banyan_api::stream::Channel;
 use banyan_pmi::pmix::{FromHost, Started, ToHost};
-use banyan_sched::{AttemptId, KeeperId, Mpi};
+use banyan_sched::{AttemptId, KeeperId, LaunchId, Mpi};
+use bstr::BString;
 use bytes::Bytes;
 use nix::sys::stat::Mode;
 use nix::unistd::{Pid, getpid};
@@ -15,6 +16,7 @@ use tokio::net::unix::pipe;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 
+use super::hooks::Hooks;
 use super::lineage::{self, Lineage, MARK, Owner, SIGKILL};
 use super::pipes::{self, Flow, Tap};
 use super::pmix::Pmix;
@@ -22,7 +24,7 @@ use super::spawn::{PMI_FD, Program, Spawner};
 use super::{files, pmi, procfs, syscalls};
 use crate::driver::Error;
 use crate::driver::process::{Inheritance, sleep_until};
-use crate::keeper::io::{FileWrites, Input, Spawn, SpawnError, Task};
+use crate::keeper::io::{FileWrites, Hook, Input, Spawn, SpawnError, Task};
 
 /// Past this many unhandled reports, pipes take turns. So many reads may also follow a pause.
 const MAX_UNREAD_REPORTS: usize = 8;
@@ -36,6 +38,8 @@ const SWEEP_TIMEOUT: Duration = Duration::from_secs(5);
 /// From the tasks that serve pipes and files.
 pub enum Report {
     Input(AttemptId, Input),
+    /// From a hook, or the check of a directory.
+    Stay(Input),
     PipeClosed(AttemptId),
     /// Something has connected to the attempt's PMIx port, and there is no host yet.
     PmixWanted(AttemptId),
@@ -46,6 +50,7 @@ pub struct Attempts {
     attempts: BTreeMap<AttemptId, Attempt>,
     /// Attempts with tasks yet to start, which take turns.
     launches: VecDeque<Launch>,
+    hooks: Hooks,
     lineage: Lineage,
     spawner: Spawner,
     inheritance: Inheritance,
@@ -101,6 +106,7 @@ impl Attempts {
         Ok(Self {
             attempts: BTreeMap::new(),
             launches: VecDeque::new(),
+            hooks: Hooks::new(sender.clone()),
             lineage: Lineage::new(keeper),
             spawner: Spawner::new().map_err(Error::system("prepare to start tasks"))?,
             // Output files are created under each job's own mask.
@@ -143,6 +149,7 @@ impl Attempts {
                 self.ready.push_back(input)
             }
             Report::Input(..) => {}
+            Report::Stay(input) => self.ready.push_back(input),
             Report::PipeClosed(id) => {
                 if let Some(attempt) = self.attempts.get_mut(&id) {
                     attempt.open_pipes -= 1;
@@ -151,6 +158,28 @@ impl Attempts {
             }
             Report::PmixWanted(id) => self.start_host(id),
             Report::PmixStarted(id, started) => self.host_started(id, started),
+        }
+    }
+
+    pub fn run_hook(&mut self, id: LaunchId, hook: &Hook) {
+        match self.hooks.start(id, hook, &self.spawner, self.inheritance) {
+            Ok(pid) => self.lineage.add_hook(pid),
+            Err(error) => {
+                let result = Err(format!("cannot be run: {error}"));
+                self.ready
+                    .push_back(Input::HookEnded(id, hook.kind, result));
+            }
+        }
+    }
+
+    pub fn kill_hook(&self, id: LaunchId) {
+        self.hooks.kill(id);
+    }
+
+    pub fn check_directory(&mut self, id: LaunchId, directory: BString) {
+        if let Err(error) = self.hooks.check_directory(id, directory) {
+            let result = Err(error.to_string());
+            self.ready.push_back(Input::DirectoryChecked(id, result));
         }
     }
 
@@ -291,6 +320,8 @@ impl Attempts {
                     Some(error) => Input::SpawnFailed(id, rank, error),
                     None => Input::Exited(id, rank, exit),
                 });
+            } else {
+                self.hooks.reaped(child, failure.map_or(Ok(exit), Err));
             }
         }
         // What a sweep waits for may just have ended.
@@ -356,6 +387,7 @@ impl Attempts {
             } else {
                 if !left.is_empty() {
                     tracing::warn!("{id} leaves {} processes that do not die", left.len());
+                    self.ready.push_back(Input::Undying(id));
                 }
                 self.lineage.forget(id);
                 attempt.pmix = None;

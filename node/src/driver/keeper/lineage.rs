@@ -8,7 +8,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use banyan_sched::{AttemptId, JobId, KeeperId};
-use nix::unistd::{Pid, getpgid, getpgrp, getpid};
+use nix::unistd::{Pid, getpgid, getpgrp, getpid, getsid};
 
 use super::{procfs, syscalls};
 
@@ -25,6 +25,8 @@ pub struct Lineage {
     /// The PMIx hosts that have not been reaped. A sweep takes them for orphans, and no other signal
     /// reaches them.
     hosts: BTreeMap<Pid, AttemptId>,
+    /// The hooks that have not been reaped. What is in their sessions is no orphan.
+    hooks: BTreeSet<Pid>,
     families: BTreeMap<AttemptId, Family>,
 }
 
@@ -51,6 +53,7 @@ impl Lineage {
             keeper,
             tasks: BTreeMap::new(),
             hosts: BTreeMap::new(),
+            hooks: BTreeSet::new(),
             families: BTreeMap::new(),
         }
     }
@@ -76,9 +79,14 @@ impl Lineage {
         self.hosts.insert(host, attempt);
     }
 
+    pub fn add_hook(&mut self, hook: Pid) {
+        self.hooks.insert(hook);
+    }
+
     /// Notes that a child was reaped, and says which task it was, if any.
     pub fn reaped(&mut self, child: Pid) -> Option<(AttemptId, u32)> {
         self.hosts.remove(&child);
+        self.hooks.remove(&child);
         self.tasks.remove(&child)
     }
 
@@ -90,11 +98,16 @@ impl Lineage {
     pub fn orphans(&self) -> BTreeMap<Owner, Vec<Pid>> {
         let mut orphans = BTreeMap::<_, Vec<_>>::new();
         for child in procfs::children(getpid()) {
-            if !self.tasks.contains_key(&child) {
+            if !self.tasks.contains_key(&child) && !self.is_of_hook(child) {
                 orphans.entry(self.owner(child)).or_default().push(child);
             }
         }
         orphans
+    }
+
+    fn is_of_hook(&self, child: Pid) -> bool {
+        let is_in_session = || getsid(Some(child)).is_ok_and(|it| self.hooks.contains(&it));
+        self.hooks.contains(&child) || is_in_session()
     }
 
     fn owner(&self, orphan: Pid) -> Owner {

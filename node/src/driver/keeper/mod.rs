@@ -3,6 +3,7 @@
 mod agent_link;
 mod attempts;
 mod files;
+mod hooks;
 mod lineage;
 mod pipes;
 mod pmi;
@@ -122,6 +123,9 @@ fn obey(keeper: &mut Keeper, agent: &AgentLink, attempts: &mut Attempts) -> Cont
     while let Some(output) = keeper.poll_output(now) {
         match output {
             Output::Agent(frame) => agent.send(frame),
+            Output::RunHook(launch, hook) => attempts.run_hook(launch, &hook),
+            Output::KillHook(launch) => attempts.kill_hook(launch),
+            Output::CheckDirectory(launch, path) => attempts.check_directory(launch, path),
             Output::Spawn(spawn) => attempts.spawn(*spawn),
             Output::Pmi(attempt, rank, bytes) => attempts.write_pmi(attempt, rank, bytes),
             Output::Pmix(attempt, message) => attempts.tell_host(attempt, message),

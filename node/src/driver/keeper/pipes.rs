@@ -15,7 +15,7 @@ use crate::keeper::io::{Input, MAX_READ_BYTES};
 
 /// The most that an unprivileged process can make a pipe hold. A pipe that yields more after the
 /// sweep has a writer that escaped it, and is closed.
-const MAX_PIPE_BYTES: usize = 1 << 20;
+pub const MAX_PIPE_BYTES: usize = 1 << 20;
 
 /// How an attempt's pipes are read. When its sender is dropped, they close.
 #[derive(Clone, Copy, Default)]
@@ -84,7 +84,7 @@ impl Tap {
     }
 }
 
-fn read(pipe: &pipe::Receiver) -> io::Result<Bytes> {
+pub fn read(pipe: &pipe::Receiver) -> io::Result<Bytes> {
     let mut buffer = [0; MAX_READ_BYTES];
     let length = nix::unistd::read(pipe, &mut buffer)?;
     Ok(Bytes::copy_from_slice(&buffer[..length]))

@@ -22,7 +22,7 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::{ForkResult, Pid, chdir, fork, getpid, getppid, setsid};
 
 use crate::driver::process::Inheritance;
-use crate::keeper::io::{Spawn, SpawnError};
+use crate::keeper::io::{Hook, Spawn, SpawnError};
 
 /// Where a task has its PMI socket.
 pub const PMI_FD: i32 = 3;
@@ -78,6 +78,17 @@ impl Program {
             environment: entries(environment)?,
             umask: Mode::S_IRWXG | Mode::S_IRWXO,
             limits: Vec::new(),
+        })
+    }
+
+    /// With what the agent was started with.
+    pub fn hook(hook: &Hook, inheritance: Inheritance) -> io::Result<Self> {
+        let (soft, hard) = inheritance.open_files;
+        Ok(Self {
+            command: vec![text(&hook.program)?],
+            umask: inheritance.umask,
+            limits: vec![(Resource::RLIMIT_NOFILE, soft, hard)],
+            ..Self::helper(&[], &hook.environment)?
         })
     }
 }

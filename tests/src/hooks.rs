@@ -1,0 +1,49 @@
+//! Clusters whose nodes have a prolog, an epilog and a resize hook.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+
+use crate::{Cluster, Plan, wait_until};
+
+impl Plan {
+    /// Starts the agents with hooks. Each adds its name to the file `NODE.hooks`, and then runs the
+    /// shell commands in `NODE.HOOK` if that exists, or else those in `all.HOOK`.
+    #[track_caller]
+    pub fn start_with_hooks(self) -> Cluster {
+        let keys = "prolog = 'prolog'\nepilog = 'epilog'\nresize = 'resize'";
+        let cluster = self.config(keys).start();
+        for hook in ["prolog", "epilog", "resize"] {
+            let script = format!(
+                "#!/bin/sh\ncd \"${{0%/*}}\"\necho {hook} $BANYAN_NODELIST >>$BANYAN_NODE.hooks\n\
+                 for file in $BANYAN_NODE.{hook} all.{hook}; do\n\
+                 if [ -e $file ]; then . ./$file; exit; fi\ndone\n"
+            );
+            // Through a child, as no process can run a file that a fork of this one has open.
+            cluster.write("script", script);
+            cluster.shell(&format!("cp script {hook}")).ok();
+            fs::set_permissions(cluster.path(hook), fs::Permissions::from_mode(0o755)).unwrap();
+        }
+        cluster
+    }
+}
+
+impl Cluster {
+    /// The hooks that have begun on a node, joined by commas.
+    pub fn hooks(&self, node: usize) -> String {
+        Vec::from_iter(self.read(&format!("n{node}.hooks")).lines()).join(",")
+    }
+
+    /// Waits until [`Self::hooks`] are these.
+    #[track_caller]
+    pub fn await_hooks(&self, node: usize, hooks: &str) {
+        wait_until(&format!("{hooks} on n{node}"), || self.hooks(node) == hooks);
+    }
+
+    /// Waits until no job holds a core.
+    #[track_caller]
+    pub fn await_idle(&self) {
+        wait_until("all cores to be free", || {
+            self.nodes_where("usage", "idle").len() == self.size()
+        });
+    }
+}
