@@ -14,7 +14,7 @@ impl Plan {
         let cluster = self.config(keys).start();
         for hook in ["prolog", "epilog", "resize"] {
             let script = format!(
-                "#!/bin/sh\ncd \"${{0%/*}}\"\necho {hook} $BANYAN_NODELIST >>$BANYAN_NODE.hooks\n\
+                "#!/bin/sh\ncd \"${{0%/*}}\"\nset -f\necho {hook} $BANYAN_NODELIST >>$BANYAN_NODE.hooks\n\
                  for file in $BANYAN_NODE.{hook} all.{hook}; do\n\
                  if [ -e $file ]; then . ./$file; exit; fi\ndone\n"
             );

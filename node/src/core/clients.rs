@@ -377,7 +377,8 @@ impl Clients {
                     );
                     self.answer(call, Err(Error::new(ErrorKind::Unavailable, message)));
                 }
-                Request::Ping(_) | Request::Recover { .. } if overlay.is_attached() => {}
+                Request::Ping(_) | Request::Read(_) | Request::Recover { .. }
+                    if overlay.is_attached() => {}
                 _ if silence >= NOTICE_AFTER => {
                     self.report(
                         call,

@@ -8,7 +8,10 @@ use std::time::Duration;
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use quinn::crypto::{CryptoError, HmacKey};
 use quinn::udp::UdpSocketState;
-use quinn::{ClientConfig, Endpoint, EndpointConfig, ServerConfig, TokioRuntime, TransportConfig};
+use quinn::{
+    ClientConfig, Endpoint, EndpointConfig, MtuDiscoveryConfig, ServerConfig, TokioRuntime,
+    TransportConfig,
+};
 use quinn_proto::RandomConnectionIdGenerator;
 
 use super::Identity;
@@ -30,6 +33,9 @@ const DATAGRAM_BUFFER_BYTES: usize = 64 << 10;
 const MAX_UNSEEN_DIALS: usize = 1024;
 /// Asked of the kernel, which grants at most `net.core.rmem_max` and `wmem_max`.
 const SOCKET_BUFFER_BYTES: usize = 4 << 20;
+/// Packets grow to this where the network has jumbo frames. quinn sends ten in one datagram of the
+/// kernel, which holds 64 KiB.
+const MAX_PACKET_BYTES: u16 = 6400;
 const CONNECTION_ID_BYTES: usize = 8;
 
 /// Makes an endpoint that both listens and dials on `socket`.
@@ -43,6 +49,7 @@ pub(super) fn open(socket: UdpSocket, identity: &Identity) -> io::Result<Endpoin
     let reset_key = ResetKey(identity.derive("banyan QUIC stateless reset"));
     let mut config = EndpointConfig::new(Arc::new(reset_key));
     config.cid_generator(|| Box::new(RandomConnectionIdGenerator::new(CONNECTION_ID_BYTES)));
+    (config.max_udp_payload_size(MAX_PACKET_BYTES)).map_err(io::Error::other)?;
 
     let transport = Arc::new(transport());
     let server = server(identity, transport.clone())?;
@@ -52,8 +59,10 @@ pub(super) fn open(socket: UdpSocket, identity: &Identity) -> io::Result<Endpoin
 }
 
 fn transport() -> TransportConfig {
-    let mut config = TransportConfig::default();
+    let (mut config, mut discovery) = (TransportConfig::default(), MtuDiscoveryConfig::default());
+    discovery.upper_bound(MAX_PACKET_BYTES);
     config
+        .mtu_discovery_config(Some(discovery))
         .max_concurrent_bidi_streams(1u32.into())
         .max_concurrent_uni_streams(1u32.into())
         .max_idle_timeout(Some(quinn::VarInt::from_u32(IDLE_TIMEOUT_MS).into()))

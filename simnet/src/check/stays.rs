@@ -11,7 +11,7 @@ use crate::Node;
 #[derive(Default)]
 pub(crate) struct Stays {
     /// Those whose prolog has begun and whose epilog has not ended, with the hook that began last and
-    /// whether it has succeeded.
+    /// whether the prolog has succeeded.
     open: BTreeMap<(Node, JobId), (LaunchId, HookKind, bool)>,
     prologs: BTreeSet<(Node, LaunchId)>,
     /// How many hooks of each kind have begun on each node.
@@ -25,7 +25,9 @@ impl Stays {
 
     pub fn begin(&mut self, node: Node, id: LaunchId, kind: HookKind) -> Verdict {
         *self.counts.entry((node, kind.name())).or_default() += 1;
-        let before = self.open.insert((node, id.job), (id, kind, false));
+        let before = self.open.get(&(node, id.job)).copied();
+        let is_ready = kind == HookKind::Resize && before.is_some_and(|stay| stay.2);
+        self.open.insert((node, id.job), (id, kind, is_ready));
         let is_in_order = match (kind, before) {
             (HookKind::Prolog, None) => self.prologs.insert((node, id)),
             (HookKind::Prolog, _) | (_, None | Some((_, HookKind::Epilog, _))) => false,
@@ -39,7 +41,9 @@ impl Stays {
     pub fn end(&mut self, node: Node, id: LaunchId, kind: HookKind, has_succeeded: bool) {
         if kind == HookKind::Epilog {
             self.open.remove(&(node, id.job));
-        } else if let Some(stay) = self.open.get_mut(&(node, id.job)) {
+        } else if let Some(stay) = self.open.get_mut(&(node, id.job))
+            && kind == HookKind::Prolog
+        {
             stay.2 = has_succeeded;
         }
     }
@@ -52,7 +56,7 @@ impl Stays {
 
     pub fn check_start(&self, node: Node, job: JobId) -> Verdict {
         let stay = self.open.get(&(node, job));
-        Invariant::Bracketed.require(matches!(stay, Some((_, HookKind::Prolog, true))), || {
+        Invariant::Bracketed.require(stay.is_some_and(|it| it.2), || {
             format!("on n{node}, tasks of job {job} start after {stay:?}")
         })
     }

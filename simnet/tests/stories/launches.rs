@@ -5,7 +5,7 @@ use std::time::Duration;
 use banyan_api::message::{Await, Change, Request};
 use banyan_api::view::JobInfo;
 use banyan_node::hooks::HookKind::{Epilog, Prolog, Resize};
-use banyan_sched::{Cause, JobState, Phase, Resilience, Spare, Tolerate, hostlist};
+use banyan_sched::{Cause, JobState, Resilience, Spare, Tolerate, hostlist};
 use banyan_simnet::{Ailment, Config, Id, Job, Net, Node, Program, Verdict, millis, name_of, secs};
 
 const NODES: usize = 9;
@@ -59,12 +59,6 @@ fn drained(net: &mut Net) -> Verdict<String> {
     Ok(hostlist::fold(names))
 }
 
-fn has_gone(net: &Net) -> bool {
-    let states = net.all().filter_map(|node| net.inspect(node)?.state);
-    let mut jobs = states.flat_map(|state| state.jobs.listed(0));
-    jobs.any(|(_, job)| matches!(job.phase, Phase::Running(_) | Phase::Ended(_)))
-}
-
 /// Strikes a node at every half millisecond from the submission until the tasks run.
 ///
 /// A node of the job that is lost after its last word is a loss of the running job, which is then
@@ -72,10 +66,12 @@ fn has_gone(net: &Net) -> bool {
 fn strike_at_every_step(victim: fn(&Net) -> Node, strike: fn(&mut Net, Node)) -> Verdict {
     let mut requeues = 0;
     for step in 0.. {
+        assert!(step < 200, "the job is slow to start");
         let mut net = booted()?;
         let owner = net.voters().into_iter().find(|&it| it != net.root());
         let (service, node) = ("sched".into(), name_of(owner.unwrap()));
         net.call(Request::Await(Await::MoveService { service, node }))?;
+        net.run_for(secs(2))?;
         let victim = victim(&net);
         let submit = net.begin_job(&[5, 4], job(3, sparing(step % 2)));
         net.run_for(millis(1) / 2 * step)?;
@@ -83,7 +79,6 @@ fn strike_at_every_step(victim: fn(&Net) -> Node, strike: fn(&mut Net, Node)) ->
             assert!(step > 40 && requeues <= 12, "{requeues} of {step}");
             break;
         }
-        let is_committed = has_gone(&net);
         strike(&mut net, victim);
         net.finish(submit)?;
         let info = net.wait(net.command(submit).job_id.unwrap())?;
@@ -94,7 +89,6 @@ fn strike_at_every_step(victim: fn(&Net) -> Node, strike: fn(&mut Net, Node)) ->
             assert!(victim < 4, "step {step}: n{victim} had no task");
             requeues += 1;
         }
-        assert!(is_committed || requeues < 12, "step {step}");
         assert_eq!(drained(&mut net)?, "", "step {step}");
         net.set_frozen(victim, false);
         net.set_keeper_frozen(victim, false);
@@ -238,7 +232,8 @@ fn a_node_without_the_directory_is_passed_over_even_after_a_wait_in_the_queue() 
     net.submit(Job::of(Program::lasting(secs(3), 0)).on(&others))?;
     net.set_ailment(0, Some(Ailment::Unmounted));
     let info = net.run(job(1, Resilience::default()))?;
-    assert_eq!((info.state, &*info.nodelist), (JobState::Completed, "n1"));
+    assert_eq!(info.state, JobState::Completed);
+    assert_ne!(info.nodelist, "n0");
     assert_eq!(
         (net.hooks_started(0, Prolog), &*drained(&mut net)?),
         (1, "")

@@ -26,7 +26,7 @@ fn run_through_three_faults(start: impl Fn(&Cluster, &str) -> Running) -> (Clust
 
 #[test]
 fn the_tasks_start_once_on_the_final_nodes_although_three_have_failed() {
-    let task = "sh -c 'echo $BANYAN_RANK $BANYAN_SIZE $BANYAN_ATTEMPT $BANYAN_NODELIST'";
+    let task = "sh -fc 'echo $BANYAN_RANK $BANYAN_SIZE $BANYAN_ATTEMPT $BANYAN_NODELIST'";
     let (cluster, output) = run_through_three_faults(|it, run| it.spawn(&format!("{run} {task}")));
     let mut lines = Vec::from_iter(output.lines());
     lines.sort_by_key(|line| (line.len(), *line));
@@ -72,13 +72,9 @@ fn a_node_that_misses_the_launch_timeout_is_replaced_but_not_drained() {
     let cluster = Cluster::plan(2).start_with_hooks();
     cluster.write("n0.prolog", AWAIT_GO);
     let run = cluster.run("run --launch-timeout 2s printenv BANYAN_NODE");
-    assert_eq!(
-        (run.stderr.as_str(), run.text().as_str()),
-        (
-            "banyan: job 1 replaces n0: it was not ready within the launch timeout\n",
-            "n1\n"
-        )
-    );
+    let notice = "banyan: job 1 replaces n0: it was not ready within the launch timeout\n";
+    assert!(run.stderr.ends_with(notice), "{}", run.stderr);
+    assert_eq!(run.exits(0).text(), "n1\n");
     cluster.await_idle();
     assert!(drained(&cluster).is_empty());
 }

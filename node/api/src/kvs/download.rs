@@ -9,8 +9,10 @@ use super::{Freshness, Kvs};
 use crate::client::Error;
 use crate::message::{CallId, ErrorKind, Read, Request, Response};
 
-/// How many pieces are asked for ahead of the reader.
+/// How many pieces are asked for ahead of the reader, and how many if some are whole chunks. More
+/// would only queue up in the agents.
 const WINDOW: usize = 16;
+const CHUNK_WINDOW: usize = 4;
 
 enum Piece {
     Unasked(Hash),
@@ -23,6 +25,7 @@ pub struct Download<'a> {
     kvs: &'a mut Kvs,
     size: u64,
     pieces: VecDeque<Piece>,
+    window: usize,
     pin: Option<PinId>,
 }
 
@@ -68,6 +71,7 @@ impl<'a> Download<'a> {
             kvs,
             size: 0,
             pieces: VecDeque::new(),
+            window: WINDOW,
             pin,
         };
         for value in values {
@@ -80,6 +84,7 @@ impl<'a> Download<'a> {
                 Value::Chunks { list, .. } => {
                     let list = download.kvs.blob(*list).await?;
                     pieces.extend(Hash::all_in(&list).map(Piece::Unasked));
+                    download.window = CHUNK_WINDOW;
                 }
             }
         }
@@ -94,7 +99,7 @@ impl<'a> Download<'a> {
     /// The next piece. It is never empty, and never has bytes of two values.
     pub async fn next(&mut self) -> Result<Option<Bytes>, Error> {
         loop {
-            for piece in self.pieces.iter_mut().take(WINDOW) {
+            for piece in self.pieces.iter_mut().take(self.window) {
                 if let Piece::Unasked(hash) = *piece {
                     *piece = Piece::Asked(self.kvs.client.begin(Request::Read(Read::Blob(hash)))?);
                 }
@@ -120,7 +125,7 @@ impl<'a> Download<'a> {
 
     async fn receive(&mut self) -> Result<(), Error> {
         let (id, result) = self.kvs.client.next_reply().await?;
-        let mut pieces = self.pieces.iter_mut().take(WINDOW);
+        let mut pieces = self.pieces.iter_mut().take(self.window);
         if let Some(piece) = pieces.find(|it| matches!(it, Piece::Asked(call) if *call == id)) {
             let Response::Blob(bytes) = result? else {
                 return Err(Error::Unexpected);
