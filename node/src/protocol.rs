@@ -271,8 +271,10 @@ pub struct Inventory {
     pub keeper: KeeperId,
     /// Its attempts.
     pub attempts: Vec<Held>,
-    /// The launches that it prepares for or cleans up after, and has no tasks of.
+    /// The launches whose epilogs have yet to end.
     pub stays: Vec<LaunchId>,
+    /// Why its node must be drained, if nothing else could say so. Answered by [`ForKeeper::Drained`].
+    pub sickness: Option<String>,
 }
 
 /// One attempt of an [`Inventory`].
@@ -302,6 +304,8 @@ pub enum ForKeeper {
     Prepare(Authority, Box<Preparation>),
     /// The launch has no use for this node. Answered by [`ToRoot::Left`], after the epilog.
     Dismiss(Authority, LaunchId),
+    /// See [`Inventory::sickness`].
+    Drained,
     /// All that there is to know of an attempt. Answered by [`ToRoot::Holding`].
     Run(Authority, Box<Order>),
     /// The attempt is over for this node: kill whatever is left of it.

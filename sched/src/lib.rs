@@ -23,12 +23,12 @@ pub use job::{
 };
 pub use launch::{Candidate, Fault, Launch, LaunchId, Resilience, Spare, Tolerate};
 pub use layout::{Layout, Share};
-pub use policy::{Placement, is_in_reach, is_possible, schedule};
+pub use policy::{Placement, is_in_reach, schedule};
 pub use ranks::{Distribution, RankMap, Stretch};
 pub use spec::*;
-pub use standins::{deal, replacements};
+pub use standins::{Remedy, deal, remedy};
 pub use status::*;
 pub use table::{
     Batch, Effect, EnvironmentId, Hold, JobTable, MAX_ACTIVE_JOBS, MAX_ATTEMPTS, MAX_ENDED_JOBS,
-    MAX_STALLED_LAUNCHES, Names, QueueFull,
+    Names, QueueFull,
 };

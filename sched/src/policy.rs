@@ -95,7 +95,7 @@ pub fn is_in_reach(job: &Job, shape: &Shape, nodes: &[Node]) -> bool {
 }
 
 /// Whether the job would fit if all nodes that it does not shun were up and idle.
-pub fn is_possible(job: &Job, shape: &Shape, nodes: &[Node]) -> bool {
+pub(crate) fn is_possible(job: &Job, shape: &Shape, nodes: &[Node]) -> bool {
     fits(shape, nodes, |node| !job.shuns(node.id))
 }
 

@@ -3,7 +3,48 @@
 use std::cmp::Reverse;
 
 use crate::fit::{Demand, Node};
-use crate::{Job, Launch, Layout, NodeId, Shape, Share, hostlist};
+use crate::policy::is_possible;
+use crate::{Event, Job, Launch, Layout, NodeId, Shape, Share, count, hostlist};
+
+/// In how many launches a job may lack a node that has stalled before it fails.
+const MAX_STALLED_LAUNCHES: u32 = 3;
+/// When twice its own number of nodes and this many more have refused a job, the fault is taken for
+/// the job's. So a small job cannot have the prolog drain a large instance, node by node.
+const EXTRA_REFUSALS: u32 = 6;
+
+/// What to do about a launch that has too few nodes left.
+#[derive(Debug)]
+pub enum Remedy {
+    /// Have these prepare too.
+    Add(Layout),
+    /// Put the job back in the queue.
+    Wait,
+    /// Fail it, for this reason.
+    None(String),
+}
+
+/// Takes the cores of any nodes that it adds.
+pub fn remedy(job: &Job, shape: &Shape, nodes: &mut [Node]) -> Remedy {
+    let (Some(launch), Some(setbacks)) = (job.launch(), &job.setbacks) else {
+        return Remedy::Wait;
+    };
+    let verdict = if setbacks.refusals >= 2 * launch.width + EXTRA_REFUSALS {
+        format!("nodes have refused it {}", count(setbacks.refusals, "time"))
+    } else if let Some(layout) = replacements(job, shape, nodes) {
+        return Remedy::Add(layout);
+    } else if !setbacks.shunned.is_empty() && !is_possible(job, shape, nodes) {
+        "too few nodes have its directory".to_owned()
+    } else if setbacks.stalls + u32::from(launch.has_stalled) >= MAX_STALLED_LAUNCHES {
+        format!("{MAX_STALLED_LAUNCHES} launches have stalled")
+    } else {
+        return Remedy::Wait;
+    };
+    let last = job.events.iter().rev().find_map(|(_, event)| match event {
+        Event::Replace(clause) => Some(format!("; {clause}")),
+        _ => None,
+    });
+    Remedy::None(verdict + &last.unwrap_or_default())
+}
 
 /// The tasks of a job on those of its candidates that `counts` picks, if these have room for all.
 pub fn deal<'a>(
@@ -33,7 +74,7 @@ pub fn deal<'a>(
 }
 
 /// Takes as few free nodes as give a job that is starting room for all its tasks again, if any do.
-pub fn replacements(job: &Job, shape: &Shape, nodes: &mut [Node]) -> Option<Layout> {
+fn replacements(job: &Job, shape: &Shape, nodes: &mut [Node]) -> Option<Layout> {
     let (launch, demand) = (job.launch()?, Demand::new(shape, nodes).ok()?);
     let is_fresh = |node: &Node| {
         !launch.candidates.contains_key(&node.id)

@@ -359,9 +359,9 @@ proptest! {
         for victim in victims {
             failed.push(*victim.get(&Vec::from_iter(cluster.launch(job).candidates.keys().copied())));
             cluster.change(|table, names| table.fault(stamp, id, &failed, &Fault::Silent, names));
-            match replacements(cluster.job(job), &shape, &mut cluster.nodes()) {
-                Some(added) => cluster.change(|it, names| it.enlist(stamp, id, &added, false, names)),
-                None => {
+            match remedy(cluster.job(job), &shape, &mut cluster.nodes()) {
+                Remedy::Add(added) => cluster.change(|it, names| it.enlist(stamp, id, &added, false, names)),
+                Remedy::Wait | Remedy::None(_) => {
                     cluster.table.put_back(stamp, id);
                     break;
                 }

@@ -55,6 +55,8 @@ pub struct Keeper {
     /// The highest authority that has told it to forget an attempt or a launch. An order from a lower
     /// one may be for that, and must not start it again.
     floor: Authority,
+    /// Why the node must be drained, if that was found in an attempt that had given it up.
+    sickness: Option<String>,
     owes_inventory: bool,
     has_exited: bool,
     outputs: VecDeque<Output>,
@@ -71,6 +73,7 @@ impl Keeper {
             runs: BTreeMap::new(),
             touched: BTreeSet::new(),
             floor: Authority::default(),
+            sickness: None,
             owes_inventory: false,
             has_exited: false,
             outputs: VecDeque::new(),
@@ -170,6 +173,9 @@ impl Keeper {
                 continue;
             };
             if run.is_done() {
+                if let Some(sickness) = run.unreported_sickness() {
+                    (self.sickness, self.owes_inventory) = (Some(sickness), true);
+                }
                 self.runs.remove(&id);
                 self.outputs.push_back(Output::Release(id));
             } else {
@@ -180,7 +186,8 @@ impl Keeper {
             let inventory = Inventory {
                 keeper: self.id,
                 attempts: self.runs.values().map(Run::held).collect(),
-                stays: self.stays.without_tasks(),
+                stays: self.stays.ids(),
+                sickness: self.sickness.clone(),
             };
             self.outputs
                 .push_back(Output::Agent(frame::encode(&FromKeeper::Inventory(
@@ -234,6 +241,7 @@ impl Keeper {
                     self.floor = self.floor.max(authority);
                     self.stays.dismiss(now, id, authority, &mut self.outputs);
                 }
+                Ok(ForKeeper::Drained) => self.sickness = None,
                 Ok(ForKeeper::Run(authority, order)) => self.handle_order(now, authority, *order),
                 Ok(ForKeeper::Forget(authority, id)) => {
                     self.floor = self.floor.max(authority);

@@ -158,17 +158,21 @@ impl Run {
     }
 
     pub fn held(&self) -> Held {
-        let is_alive = self.has_processes() || self.is_staying;
         Held {
             attempt: self.order.attempt,
             revision: self.order.directive.revision,
-            is_alive,
+            is_alive: self.has_processes(),
         }
     }
 
     /// Whether nothing is left to hold.
     pub fn is_done(&self) -> bool {
-        self.is_forgotten && !self.held().is_alive
+        self.is_forgotten && !self.has_processes() && !self.is_staying
+    }
+
+    pub fn unreported_sickness(&self) -> Option<String> {
+        let has_reported = matches!(self.phase, Phase::Ended { .. });
+        self.end.sickness.clone().filter(|_| !has_reported)
     }
 
     pub fn direct(&mut self, now: Instant, directive: Directive, out: &mut Outputs) {

@@ -14,7 +14,7 @@ use crate::protocol::{Authority, Preparation, Routed, Site, Standing, ToRoot};
 
 /// How long a file system gets to find the job's directory.
 const DIRECTORY_TIMEOUT: Duration = Duration::from_secs(30);
-/// How long a hook gets to die, after which it is left behind.
+/// How long a hook gets to die at least, after which it is left behind.
 const DEATH_TIMEOUT: Duration = Duration::from_secs(5);
 /// A stay that waits says so this often, in case the root no longer knows of it.
 const REPEAT_AFTER: Duration = Duration::from_secs(8);
@@ -109,7 +109,7 @@ impl Stay {
     }
 
     pub fn resize(&mut self, nodelist: Option<&String>) {
-        if self.nodelist.as_ref() != nodelist {
+        if nodelist.is_some() && self.nodelist.as_ref() != nodelist {
             (self.nodelist, self.owes_resize) = (nodelist.cloned(), true);
         }
     }
@@ -256,7 +256,7 @@ impl Stay {
 
     fn kill(&mut self, now: Instant, out: &mut Outputs) {
         if let Some(script) = self.script.as_mut().filter(|script| !script.is_killed) {
-            (script.is_killed, script.deadline) = (true, now + DEATH_TIMEOUT);
+            (script.is_killed, script.deadline) = (true, script.deadline.max(now + DEATH_TIMEOUT));
             out.push_back(Output::KillHook(self.order.launch));
         }
     }

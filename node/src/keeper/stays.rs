@@ -29,10 +29,8 @@ impl Stays {
         self.stays.is_empty()
     }
 
-    /// Those for which no run speaks.
-    pub fn without_tasks(&self) -> Vec<LaunchId> {
-        let stays = self.stays.iter().filter(|it| it.1.attempt().is_none());
-        stays.map(|(&id, _)| id).collect()
+    pub fn ids(&self) -> Vec<LaunchId> {
+        self.stays.keys().copied().collect()
     }
 
     /// Says whether there is such a stay.

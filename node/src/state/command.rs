@@ -59,6 +59,8 @@ pub enum Command {
     },
     /// These launches move on.
     Launch(Vec<(LaunchId, Step)>),
+    /// Drains the node for this reason.
+    Sicken(Rank, String),
     /// The tasks of these attempts have ended on these nodes.
     Ended(Vec<(AttemptId, RankSet, ShareEnd)>),
     /// The keeper on this node wants the attempt stopped.
@@ -97,6 +99,8 @@ pub enum Step {
     Add(Layout),
     /// None can, so the job goes back to the queue.
     PutBack,
+    /// It is not worth trying others, for this reason.
+    Fail(String),
     /// The tasks start here.
     Go(Layout),
     /// These nodes have cleaned up after it. With a reason, they are drained.

@@ -2,7 +2,7 @@
 
 use banyan_overlay::{Rank, RankSet};
 use banyan_sched::{
-    Fault, JobId, KeeperId, LaunchId, Layout, Names, NodeId, Placement, Trouble, is_possible,
+    Fault, JobId, KeeperId, LaunchId, Layout, Names, NodeId, Placement, Trouble, hostlist,
 };
 
 use super::nodes::Drain;
@@ -39,9 +39,12 @@ impl State {
             Step::Add(layout) if self.has_room(id.job, &layout) => {
                 (self.jobs).enlist(self.stamp, id, &layout, false, &self.nodes)
             }
-            Step::Add(_) => {}
             Step::PutBack => self.jobs.put_back(self.stamp, id),
+            Step::Fail(reason) if self.jobs.launch(id).is_some() => {
+                (self.jobs).trouble(self.stamp, id.job, Trouble::Spawn, reason)
+            }
             Step::Go(layout) => self.jobs.go(self.stamp, id, layout, &self.nodes),
+            Step::Add(_) | Step::Fail(_) => {}
             Step::Left(ranks, sickness) => {
                 for rank in ranks.iter() {
                     let hold = self.jobs.end_hold(id, node_of(rank));
@@ -87,21 +90,16 @@ impl State {
         let Some(launch) = self.jobs.launch(id) else {
             return;
         };
-        let mut nodes = Vec::from_iter(self.nodes.in_order(ranks).map(node_of));
+        let mut nodes = Vec::from_iter(ranks.iter().map(node_of));
         nodes.retain(|node| launch.candidates.contains_key(node));
+        let name = |&node: &NodeId| self.nodes.name(rank_of(node));
+        nodes.sort_by(|a, b| hostlist::natural_order(name(a), name(b)));
         if let Fault::Prolog(reason) = fault {
             nodes
                 .iter()
                 .for_each(|&node| self.sicken(rank_of(node), reason));
         }
         self.jobs.fault(self.stamp, id, &nodes, fault, &self.nodes);
-        if let Fault::Directory(_) = fault
-            && let (Some(_), Some((job, batch))) = (self.jobs.launch(id), self.jobs.get(id.job))
-            && !is_possible(job, &batch.spec.shape, &self.resources(self.nodes.all()))
-        {
-            let reason = format!("{}: {fault}", self.nodes.hostlist(ranks));
-            (self.jobs).trouble(self.stamp, id.job, Trouble::Spawn, reason);
-        }
     }
 
     fn has_room(&self, job: JobId, layout: &Layout) -> bool {

@@ -181,6 +181,7 @@ impl State {
                 }
             }
             Command::Launch(steps) => steps.into_iter().for_each(|(id, it)| self.step(id, it)),
+            Command::Sicken(rank, reason) => self.sicken(rank, &reason),
             Command::Ended(ends) => ends
                 .into_iter()
                 .for_each(|(attempt, ranks, end)| self.end_shares(attempt, &ranks, &end)),
@@ -259,6 +260,7 @@ impl State {
     }
 
     fn take_effects(&mut self) -> Vec<Effect> {
+        self.jobs.announce_resizes(self.stamp, &self.nodes);
         for effect in self.jobs.take_effects() {
             match effect {
                 JobEffect::Over(attempt, _) => self.logs.close(attempt.job),

@@ -8,13 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{Effect, JobTable};
 use crate::job::{Event, Phase, Stamp, Trouble};
 use crate::launch::{Candidate, Fault, Launch, LaunchId, Tolerate};
-use crate::{JobId, KeeperId, Layout, NodeId, Placement, count, hostlist};
-
-/// How often stalled nodes may send a job back to the queue before it fails.
-pub const MAX_STALLED_LAUNCHES: u32 = 3;
-/// When twice its own number of nodes and this many more have refused a job, the fault is taken for
-/// the job's. So no job has the prolog drain the whole instance.
-const EXTRA_REFUSALS: u32 = 6;
+use crate::{JobId, KeeperId, Layout, NodeId, Placement, hostlist};
 
 /// The names of nodes, which the table does not know.
 pub trait Names {
@@ -141,7 +135,7 @@ impl JobTable {
         self.effects.push(Effect::Preparing(id));
     }
 
-    /// Drops nodes from a launch, and fails the job if it has had enough of that.
+    /// Drops nodes from a launch, and fails a job that tolerates none.
     pub fn fault(
         &mut self,
         stamp: Stamp,
@@ -159,7 +153,6 @@ impl JobTable {
             return;
         }
         launch.has_stalled |= matches!(fault, Fault::Late | Fault::Silent);
-        let limit = 2 * launch.width + EXTRA_REFUSALS;
         let is_blamed = matches!(fault, Fault::Prolog(_));
         nodes
             .iter()
@@ -177,13 +170,9 @@ impl JobTable {
         if let Fault::Directory(_) = fault {
             setbacks.shunned.extend(&nodes);
         }
-        let (refusals, clause) = (setbacks.refusals, format!("{}: {fault}", names.fold(nodes)));
+        let clause = format!("{}: {fault}", names.fold(nodes));
         if tolerate == Tolerate::None {
             self.trouble(stamp, id.job, Trouble::Spawn, clause);
-        } else if refusals >= limit {
-            let refusals = count(refusals, "time");
-            let reason = format!("nodes have refused it {refusals}, last {clause}");
-            self.trouble(stamp, id.job, Trouble::Spawn, reason);
         } else {
             job.record(stamp, Event::Replace(clause));
         }
@@ -197,17 +186,7 @@ impl JobTable {
         let Some(job) = self.job_mut(id.job) else {
             return;
         };
-        let setbacks = job.setbacks.get_or_insert_default();
-        setbacks.stalls += u32::from(has_stalled);
-        if setbacks.stalls >= MAX_STALLED_LAUNCHES {
-            let last = job.events.iter().rev().find_map(|(_, event)| match event {
-                Event::Replace(clause) => Some(clause.as_str()),
-                _ => None,
-            });
-            let last = last.unwrap_or_default();
-            let reason = format!("{MAX_STALLED_LAUNCHES} launches have stalled, last {last}");
-            return self.trouble(stamp, id.job, Trouble::Spawn, reason);
-        }
+        job.setbacks.get_or_insert_default().stalls += u32::from(has_stalled);
         job.record(stamp, Event::PutBack);
         self.call_off(id.job);
     }

@@ -88,7 +88,7 @@ impl JobTable {
         let is_lost = matches!(end.trouble, Some((Trouble::NodeLost, _)));
         let is_survived = is_lost
             && self.tolerate(id.job) == Tolerate::All
-            && attempt.nodes().any(|other| other != node);
+            && attempt.layout.nodes().len() > attempt.directive.shed.len() + 1;
         let (was_shed, had_ended) = (attempt.has_shed(node), attempt.has_ended_on(node));
         let is_writer = attempt.directive.writer == Some(node);
         self.vacate(id.job, node, is_writer && !end.stops_writing());
@@ -101,7 +101,7 @@ impl JobTable {
             Some((_, reason)) if is_survived => {
                 self.note(stamp, id.job, Event::Survive(reason));
                 if !had_ended {
-                    self.shed(stamp, id.job, &[node], names);
+                    self.shed(id.job, &[node]);
                 }
             }
             Some((trouble, reason)) => self.trouble(stamp, id.job, trouble, reason),
@@ -116,6 +116,7 @@ impl JobTable {
         }
         let mut remaining = attempt.remaining.keys();
         if remaining.all(|&other| attempt.idle_writer == Some(other)) {
+            self.announce_resize(stamp, id.job, names);
             self.conclude(stamp, id.job);
         }
     }
@@ -123,17 +124,32 @@ impl JobTable {
     /// Ends the tasks on some nodes of a running job, which runs on without them.
     pub fn release(&mut self, stamp: Stamp, id: JobId, nodes: &[NodeId], names: &impl Names) {
         self.note(stamp, id, Event::Release(names.fold(nodes.iter().copied())));
-        self.shed(stamp, id, nodes, names);
+        self.shed(id, nodes);
     }
 
-    fn shed(&mut self, stamp: Stamp, id: JobId, nodes: &[NodeId], names: &impl Names) {
-        let Some(attempt) = self.attempt_mut(id) else {
-            return;
-        };
-        attempt.directive.shed.extend(nodes);
-        let (nodes, nodelist) = (attempt.nodes().count() as u32, names.fold(attempt.nodes()));
-        self.direct(id, |directive| directive.resized = Some(nodelist.clone()));
-        self.note(stamp, id, Event::Resize { nodes, nodelist });
+    /// Tells the jobs that have shed nodes which are left. To be called after a batch of changes, as
+    /// each may have shed thousands.
+    pub fn announce_resizes(&mut self, stamp: Stamp, names: &impl Names) {
+        for id in self.shrunk.clone() {
+            self.announce_resize(stamp, id, names);
+        }
+    }
+
+    fn announce_resize(&mut self, stamp: Stamp, id: JobId, names: &impl Names) {
+        if self.shrunk.remove(&id)
+            && let Some(attempt) = self.attempt_mut(id)
+        {
+            let (nodes, nodelist) = (attempt.nodes().count() as u32, names.fold(attempt.nodes()));
+            self.direct(id, |directive| directive.resized = Some(nodelist.clone()));
+            self.note(stamp, id, Event::Resize { nodes, nodelist });
+        }
+    }
+
+    fn shed(&mut self, id: JobId, nodes: &[NodeId]) {
+        if let Some(attempt) = self.attempt_mut(id) {
+            attempt.directive.shed.extend(nodes);
+            self.shrunk.insert(id);
+        }
     }
 
     fn vacate(&mut self, id: JobId, node: NodeId, keeps_writing: bool) {
@@ -152,8 +168,8 @@ impl JobTable {
     fn replace_writer(&mut self, id: JobId, is_handed_on: bool) {
         let next = self.attempt_mut(id).and_then(|attempt| {
             attempt.idle_writer = None;
-            let mut nodes = attempt.nodes();
-            nodes.find(|node| attempt.remaining.contains_key(node))
+            let mut nodes = attempt.remaining.keys().copied();
+            nodes.find(|&node| !attempt.has_shed(node))
         });
         self.direct(id, |it| it.writer = next.filter(|_| is_handed_on));
     }

@@ -3,6 +3,7 @@
 mod launches;
 mod lifecycle;
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -13,7 +14,7 @@ use crate::job::{Attempt, Client, Event, Job, Phase, Stamp};
 use crate::{
     AttemptId, JobId, JobKind, JobName, JobSpec, LaunchId, Layout, NodeId, Tolerate, User,
 };
-pub use launches::{Hold, MAX_STALLED_LAUNCHES, Names};
+pub use launches::{Hold, Names};
 pub use lifecycle::MAX_ATTEMPTS;
 
 /// The most jobs that may be pending or running.
@@ -84,6 +85,9 @@ pub struct JobTable {
     busy_cores: OrdMap<NodeId, u32>,
     #[serde(skip)]
     effects: Vec<Effect>,
+    /// The jobs that have shed nodes since [`Self::announce_resizes`].
+    #[serde(skip)]
+    shrunk: BTreeSet<JobId>,
 }
 
 impl JobTable {
@@ -235,7 +239,15 @@ impl JobTable {
 
     /// What the changes since the last call mean.
     pub fn take_effects(&mut self) -> Vec<Effect> {
-        std::mem::take(&mut self.effects)
+        let mut effects = std::mem::take(&mut self.effects);
+        // Following one of these costs as much as the job is wide, and reads only its latest state.
+        let (mut directed, mut preparing) = (BTreeSet::new(), BTreeSet::new());
+        effects.retain(|effect| match effect {
+            Effect::Directed(job) => directed.insert(*job),
+            Effect::Preparing(launch) => preparing.insert(*launch),
+            _ => true,
+        });
+        effects
     }
 
     fn free(&mut self, node: NodeId, cores: u32) {

@@ -11,10 +11,14 @@ use banyan_simnet::{Ailment, Config, Id, Job, Net, Node, Program, Verdict, milli
 const NODES: usize = 9;
 const HOOK_TIME: Duration = millis(20);
 
-/// Only the last three vote, so that the first nodes, which jobs get, have no other role.
 fn booted() -> Verdict<Net> {
+    booted_with(1)
+}
+
+/// Only the last three vote, so that the first nodes, which jobs get, have no other role.
+fn booted_with(cores: u32) -> Verdict<Net> {
     let mut config = Config::new(NODES, 2);
-    (config.hook_time, config.cores) = (Some(HOOK_TIME), 1);
+    (config.hook_time, config.cores) = (Some(HOOK_TIME), cores);
     config.settings.council_nodes = Some("n[6-8]".into());
     let mut net = Net::new(config);
     net.all().for_each(|node| net.start(node));
@@ -330,4 +334,53 @@ fn with_full_tolerance_the_survivors_run_on_and_another_writes_the_files() -> Ve
     );
     assert_eq!((net.tasks_started(), net.hooks_started(1, Resize)), (3, 1));
     net.audit()
+}
+
+#[test]
+fn only_the_nodes_that_remain_hear_of_each_release() -> Verdict {
+    let mut net = booted()?;
+    let job = net.submit(Job::of(Program::lasting(secs(9), 0)).across(3))?;
+    for node in [2, 1] {
+        net.run_for(secs(1))?;
+        let (job, hosts) = (job.into(), name_of(node));
+        net.change(Change::Release { job, hosts })?;
+    }
+    assert_eq!(net.wait(job)?.state, JobState::Completed);
+    assert_eq!([0, 1, 2].map(|it| net.hooks_started(it, Resize)), [2, 1, 0]);
+    net.audit()
+}
+
+#[test]
+fn a_node_that_returns_with_tasks_that_do_not_die_is_drained() -> Verdict {
+    let mut net = booted()?;
+    net.set_ailment(0, Some(Ailment::Unkillable));
+    let job = net.submit(Job::of(Program::lasting(secs(1000), 0)))?;
+    net.run_for(secs(1))?;
+    net.partition(&[0]);
+    net.run_for(secs(40))?;
+    assert_eq!(net.show(job)?.info.attempt, 2);
+    net.heal();
+    net.run_for(secs(20))?;
+    assert_eq!(drained(&mut net)?, "n0");
+    Ok(())
+}
+
+#[test]
+fn a_long_epilog_does_not_keep_a_returning_node_down_for_its_other_job() -> Verdict {
+    let mut net = booted_with(2)?;
+    let running = net.submit(Job::of(Program::lasting(secs(60), 4)))?;
+    net.run_for(secs(1))?;
+    net.set_ailment(0, Some(Ailment::Hanging(Prolog)));
+    net.submit(job(1, Resilience::default()))?;
+    net.run_for(secs(1))?;
+    net.set_ailment(0, Some(Ailment::Hanging(Epilog)));
+    net.partition(&[0]);
+    net.run_for(secs(10))?;
+    net.heal();
+    net.run_for(secs(5))?;
+    net.set_ailment(0, None);
+    let info = net.wait(running)?;
+    assert_eq!((info.attempt, &*info.nodelist), (1, "n0"));
+    assert_eq!(net.hooks_started(0, Epilog), 2);
+    Ok(())
 }

@@ -8,7 +8,7 @@ use tracing::info;
 
 use super::{Context, Gate};
 use crate::core::post::Post;
-use crate::protocol::{Report, ToAgent, node_of};
+use crate::protocol::{ForKeeper, Report, ToAgent, node_of};
 use crate::state::{Arrival, Command, Liveness};
 
 /// A node that is detached for this long is down, whatever the mesh says.
@@ -26,7 +26,9 @@ pub struct Presence {
     reported: RankSet,
     /// Those of them that the roster agrees with.
     ready: RankSet,
-    /// Those of them that nobody suspects.
+    /// Nodes with epilogs that the log does not know. They are up, for the sake of their other jobs.
+    tidying: RankSet,
+    /// Those that are ready, and neither suspected nor tidying.
     usable: RankSet,
     /// Nodes that are up but detached, and since when.
     absent: RankSet,
@@ -92,11 +94,21 @@ impl Presence {
                 is_clean &= !held.is_alive;
             }
         }
+        if let Some((reason, (_, record))) =
+            inventory.sickness.clone().zip(cx.state.nodes.get(rank))
+        {
+            if record.drained.is_some() {
+                cx.overlay.tell_keepers(rank, &ForKeeper::Drained, false);
+            } else {
+                cx.propose(Command::Sicken(rank, reason));
+                is_clean = false;
+            }
+        }
         for &launch in &inventory.stays {
             let (jobs, node) = (&cx.state.jobs, node_of(rank));
             if !jobs.wants(launch, node) && !jobs.has_hold(launch, node) {
                 cx.order_dismiss(rank.into(), launch);
-                is_clean = false;
+                self.tidying.insert(rank);
             }
         }
         if is_clean {
@@ -131,7 +143,7 @@ impl Presence {
         if let Some(silent) = cx
             .overlay
             .subtree()
-            .map(|attached| attached - &self.reported)
+            .map(|attached| attached - &(&self.reported - &self.tidying))
         {
             cx.overlay.tell_agents(silent, ToAgent::Recheck);
         }
@@ -172,7 +184,7 @@ impl Presence {
                 self.mark_down(cx);
             }
         }
-        let usable = &self.ready - &cx.overlay.suspects();
+        let usable = &(&self.ready - &self.tidying) - &cx.overlay.suspects();
         std::mem::replace(&mut self.usable, usable) != self.usable
     }
 
@@ -220,5 +232,6 @@ impl Presence {
         self.parents.remove(&rank);
         self.reported.remove(rank);
         self.ready.remove(rank);
+        self.tidying.remove(rank);
     }
 }

@@ -6,6 +6,8 @@ use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 use banyan_sched::{Exit, LaunchId};
 use bstr::BString;
@@ -24,18 +26,25 @@ use crate::keeper::io::{Hook, Input, MAX_READ_BYTES, SpawnError};
 /// So much of the end of a hook's output is kept, and so much of its last line is quoted.
 const TAIL_BYTES: usize = 4 << 10;
 const QUOTED_CHARS: usize = 200;
+/// A directory whose check has taken this long gets no further thread.
+const HUNG_AFTER: Duration = Duration::from_secs(5);
 
 type End = Result<Exit, SpawnError>;
 
 pub struct Hooks {
     running: BTreeMap<Pid, (LaunchId, oneshot::Sender<End>)>,
+    checks: Vec<(BString, Instant, JoinHandle<()>)>,
     reports: mpsc::Sender<Report>,
 }
 
 impl Hooks {
     pub fn new(reports: mpsc::Sender<Report>) -> Self {
-        let running = BTreeMap::new();
-        Self { running, reports }
+        let (running, checks) = Default::default();
+        Self {
+            running,
+            checks,
+            reports,
+        }
     }
 
     /// [`Input::HookEnded`] follows once it is reaped.
@@ -75,14 +84,21 @@ impl Hooks {
     }
 
     /// On a thread of its own, which a hung file system may keep for good.
-    pub fn check_directory(&self, id: LaunchId, directory: BString) -> io::Result<()> {
+    pub fn check_directory(&mut self, id: LaunchId, directory: BString) -> io::Result<()> {
+        self.checks.retain(|(_, _, thread)| !thread.is_finished());
+        let earliest = self.checks.iter().find(|check| check.0 == directory);
+        if earliest.is_some_and(|(_, began, _)| began.elapsed() >= HUNG_AFTER) {
+            return Err(io::Error::other("its file system hangs"));
+        }
+        let inside = Path::new(OsStr::from_bytes(&directory)).join(".");
         let reports = self.reports.clone();
         let check = move || {
-            let inside = Path::new(OsStr::from_bytes(&directory)).join(".");
             let result = access(&inside, AccessFlags::X_OK).map_err(|errno| errno.desc().into());
             let _ = reports.blocking_send(Report::Stay(Input::DirectoryChecked(id, result)));
         };
-        std::thread::Builder::new().spawn(check).map(drop)
+        let thread = std::thread::Builder::new().spawn(check)?;
+        self.checks.push((directory, Instant::now(), thread));
+        Ok(())
     }
 }
 

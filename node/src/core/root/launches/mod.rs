@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use banyan_overlay::{Rank, RankSet};
-use banyan_sched::{Fault, Job, JobId, LaunchId, Names, Node, Shape, deal, replacements};
+use banyan_sched::{Fault, Job, JobId, LaunchId, Names, Node, Remedy, Shape, deal, remedy};
 
 use self::watch::Watch;
 use super::presence::Presence;
@@ -20,6 +20,8 @@ use crate::state::{Command, State, Step};
 const MAX_STEPS_PER_ENTRY: usize = 128;
 /// A batch takes no further launch once it has this many nodes.
 const MAX_NODES_PER_BATCH: usize = 4096;
+/// A search for stand-ins counts toward that too.
+const NODES_SEARCHED_AS_ONE: usize = 64;
 
 #[derive(Default)]
 pub struct Launches {
@@ -179,6 +181,7 @@ impl Launches {
             if steps.len() == before && lacks_nodes(state, job, &batch.spec.shape) {
                 let free = free.get_or_insert_with(|| state.resources(presence.usable()));
                 steps.push((id, mend(job, &batch.spec.shape, free)));
+                nodes += free.len() / NODES_SEARCHED_AS_ONE;
             } else if !held.contains(&id.job) {
                 let layout = watch.go(cx.now, &batch.spec, launch, &state.nodes);
                 steps.extend(layout.map(|layout| (id, Step::Go(layout))));
@@ -200,5 +203,9 @@ fn lacks_nodes(state: &State, job: &Job, shape: &Shape) -> bool {
 }
 
 fn mend(job: &Job, shape: &Shape, free: &mut [Node]) -> Step {
-    replacements(job, shape, free).map_or(Step::PutBack, Step::Add)
+    match remedy(job, shape, free) {
+        Remedy::Add(layout) => Step::Add(layout),
+        Remedy::Wait => Step::PutBack,
+        Remedy::None(reason) => Step::Fail(reason),
+    }
 }
