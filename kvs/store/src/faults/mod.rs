@@ -312,6 +312,13 @@ impl<P: Copy + PartialEq> Faults<P> {
             };
             let source = match want.next_source(sources) {
                 Next::Ask(agent, is_parent) => (agent, is_parent),
+                // Entries that were applied since the first look may have made it.
+                Next::GiveUp if self.has_archive && !want.is_mending && !want.is_reread => {
+                    (want.stage, want.is_reread) = (Stage::Reading, true);
+                    self.reading.insert(hash);
+                    self.outputs.push_back(Output::Read(hash));
+                    continue;
+                }
                 Next::GiveUp => {
                     self.resolve(hash, None);
                     continue;

@@ -110,15 +110,32 @@ fn the_root_mends_a_damaged_blob_from_whichever_holder_has_it() {
     assert_eq!(outputs[..2], [sent(2, &blob), Output::Keep(root.blob)]);
 }
 
-#[test]
-fn a_blob_that_no_holder_has_is_gone_but_only_for_now() {
+/// Its archive and both holders have lacked the blob that a child wants.
+fn root_at_its_last_look() -> Agent {
     let mut root = Agent::new(Judge::Itself, true);
     let ([fetch, _, _, lack], hash) = (root.messages(), root.blob.hash());
     root.hear(2, fetch);
     root.faults.handle_reading(root.now, hash, Reading::Absent);
     root.outputs();
     root.hear(8, lack.clone());
-    assert_eq!(root.hear(9, lack.clone())[0], sent(2, &lack));
+    assert_eq!(root.hear(9, lack), [Output::Read(hash)]);
+    root
+}
+
+#[test]
+fn a_blob_that_the_archive_has_made_meanwhile_is_not_gone() {
+    let mut root = root_at_its_last_look();
+    let found = Reading::Found(root.blob.clone());
+    (root.faults).handle_reading(root.now, root.blob.hash(), found);
+    assert_eq!(root.outputs()[0], sent(2, &root.messages()[2]));
+}
+
+#[test]
+fn a_blob_that_no_holder_has_is_gone_but_only_for_now() {
+    let mut root = root_at_its_last_look();
+    let ([.., lack], hash) = (root.messages(), root.blob.hash());
+    root.faults.handle_reading(root.now, hash, Reading::Absent);
+    assert_eq!(root.outputs()[0], sent(2, &lack));
     assert_eq!(root.get(), Lookup::Gone(hash));
     root.outputs();
     assert_eq!(root.get(), Lookup::Coming);

@@ -43,6 +43,8 @@ pub(super) struct Want<P> {
     pub is_sought: bool,
     /// Whether it belongs in the archive.
     pub is_mending: bool,
+    /// Whether the archive has had its last look.
+    pub is_reread: bool,
     /// The holders that have been asked in this round, and those that said that they lack it.
     asked: Vec<P>,
     pub lacking: Vec<P>,
@@ -65,6 +67,7 @@ impl<P: Copy + PartialEq> Want<P> {
             borrowers: Vec::new(),
             is_sought: false,
             is_mending: false,
+            is_reread: false,
             asked: Vec::new(),
             lacking: Vec::new(),
         }
