@@ -272,7 +272,10 @@ impl Session {
     /// A read goes on without a pin while the disks take no writes.
     async fn pin_for_reading(&mut self, hold: Hold) -> Result<Option<(PinId, Applied)>, Error> {
         match self.pin(hold).await {
-            Err(error) if error.kind == ErrorKind::Disk => Ok(None),
+            Err(error) if error.kind == ErrorKind::Disk => {
+                self.is_unpinned = true;
+                Ok(None)
+            }
             pinned => pinned.map(Some),
         }
     }

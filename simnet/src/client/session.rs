@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use banyan_api::message::{Error, Request, Response};
+use banyan_api::message::{Error, ErrorKind, Request, Response};
 use banyan_store::PinId;
 
 use super::errands::{Errand, Findings};
@@ -63,6 +63,7 @@ impl Script {
             history: shared.ledger.history.clone(),
             rng: shared.rng.fork(),
             reads_only_caches: shared.reads_only_caches,
+            is_unpinned: false,
         };
         Self {
             errand: Box::pin(session.run(errand)),
@@ -94,6 +95,8 @@ pub(super) struct Session {
     history: Rc<RefCell<History>>,
     rng: fastrand::Rng,
     pub reads_only_caches: bool,
+    /// Whether full disks have refused its pin, so that a collection may take what it reads.
+    pub is_unpinned: bool,
 }
 
 impl Session {
@@ -104,7 +107,12 @@ impl Session {
     }
 
     pub async fn call(&self, request: Request) -> Result<Response, Error> {
-        self.ask(request).await.1
+        self.ask(request).await.1.map_err(|mut error| {
+            if self.is_unpinned && error.kind == ErrorKind::Gone {
+                error.kind = ErrorKind::Disk;
+            }
+            error
+        })
     }
 
     pub async fn pause(&self, time: Duration) {
