@@ -3,8 +3,9 @@
 use std::fmt;
 use std::ops::{BitAnd, BitOrAssign, Sub, SubAssign};
 
+use bytes::Bytes;
 use roaring::RoaringBitmap;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
 /// A node's slot in the roster, which fixes its proper place in the tree.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -31,7 +32,7 @@ impl fmt::Display for Rank {
 }
 
 /// A set of ranks.
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq)]
 pub struct RankSet(RoaringBitmap);
 
 impl RankSet {
@@ -112,5 +113,43 @@ impl SubAssign<&RankSet> for RankSet {
 impl fmt::Debug for RankSet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_set().entries(self.0.iter()).finish()
+    }
+}
+
+/// In roaring's portable format, where consecutive ranks take four bytes in all.
+impl Serialize for RankSet {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let (mut compact, mut bytes) = (self.0.clone(), Vec::new());
+        compact.optimize();
+        compact
+            .serialize_into(&mut bytes)
+            .map_err(ser::Error::custom)?;
+        serializer.serialize_bytes(&bytes)
+    }
+}
+
+/// roaring's own way asks to borrow the bytes, which ciborium grants only up to 4 KiB.
+impl<'de> Deserialize<'de> for RankSet {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let bytes = Bytes::deserialize(deserializer)?;
+        let mut ranks = RoaringBitmap::deserialize_from(&bytes[..]).map_err(de::Error::custom)?;
+        ranks.remove_run_compression();
+        Ok(Self(ranks))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{MAX_NODES, frame};
+
+    #[test]
+    fn a_set_of_any_size_and_shape_survives_its_encoding() {
+        for step in [1, 2, 5, 20_000] {
+            let ranks = RankSet::from_iter((0..MAX_NODES).step_by(step).map(Rank));
+            let bytes = frame::encode(&ranks);
+            assert_eq!(frame::decode::<RankSet>(&bytes).unwrap(), ranks);
+            assert!(step > 1 || bytes.len() < 32, "{}", bytes.len());
+        }
     }
 }

@@ -22,6 +22,12 @@ fn instances_of_many_sizes_boot() {
     }
 }
 
+/// Some encodings change their form past 2,048 ranks.
+#[test]
+fn an_instance_of_2304_nodes_boots() {
+    assert_eq!(boot(2304, 0).verdict, Ok(()));
+}
+
 #[test]
 fn a_sample_of_chaos_passes() {
     for seed in 0..200 {
