@@ -1,10 +1,11 @@
 //! Which nodes stand in for others, and which of a launch's nodes get the tasks.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use crate::fit::{Demand, Node};
 use crate::policy::is_possible;
-use crate::{Event, Job, Launch, Layout, NodeId, Shape, Share, count, hostlist};
+use crate::{Candidate, Event, Job, Launch, Layout, NodeId, Shape, Share, count, hostlist};
 
 /// In how many launches a job may lack a node that has stalled before it fails.
 const MAX_STALLED_LAUNCHES: u32 = 3;
@@ -54,7 +55,7 @@ pub fn deal<'a>(
     counts: impl Fn(NodeId) -> bool,
 ) -> Option<Layout> {
     let candidates = launch.candidates.iter().filter(|(node, _)| counts(**node));
-    let as_node = |(&id, candidate): (&NodeId, &crate::Candidate)| {
+    let as_node = |(&id, candidate): (&NodeId, &Candidate)| {
         let cores = candidate.tasks * shape.cores_per_task;
         Node {
             id,
@@ -87,7 +88,7 @@ fn replacements(job: &Job, shape: &Shape, nodes: &mut [Node]) -> Option<Layout> 
         let added = free[..count]
             .iter()
             .map(|&(at, tasks)| (nodes[at].id, tasks));
-        let tasks: std::collections::BTreeMap<_, _> = candidates.chain(added).collect();
+        let tasks: BTreeMap<_, _> = candidates.chain(added).collect();
         let cores = |node: &Node| {
             tasks
                 .get(&node.id)

@@ -29,7 +29,7 @@ static char *blob_of(int round, pmix_rank_t rank)
 
 static int fence_shows_all(int round, uint32_t size)
 {
-    pmix_key_t key;
+    char key[PMIX_MAX_KEYLEN + 1];
     pmix_info_t collect = {.key = PMIX_COLLECT_DATA, .value = {PMIX_BOOL, {.flag = true}}};
     pmix_value_t own = {PMIX_BYTE_OBJECT, {.bo = {blob_of(round, self.rank), BLOB_BYTES}}}, *found;
     snprintf(key, sizeof key, "blob-%d", round);

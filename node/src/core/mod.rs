@@ -26,6 +26,7 @@ use banyan_overlay::{Event, Greeting, Overlay, PROTOCOLS, frame};
 use bstr::BString;
 use tracing::info;
 
+use crate::hooks::Hooks;
 use crate::protocol::{Applicant, Direct, ToKeeper};
 use book::AddressBook;
 use clients::{Clients, Local};
@@ -58,7 +59,7 @@ pub struct Core {
     cores: u32,
     pid: u32,
     socket: BString,
-    hooks: crate::hooks::Hooks,
+    hooks: Hooks,
     /// For an instance that this agent founds.
     settings: Settings,
     memory: Memory,

@@ -1,5 +1,7 @@
 //! Applying the steps of launches, and what the fate of a node means for them.
 
+use std::collections::BTreeMap;
+
 use banyan_overlay::{Rank, RankSet};
 use banyan_sched::{
     Fault, JobId, KeeperId, LaunchId, Layout, Names, NodeId, Placement, Trouble, hostlist,
@@ -73,7 +75,7 @@ impl State {
         let lost = self
             .stays()
             .filter(|&(_, rank, keeper)| is_lost(self, rank, keeper));
-        let mut launches = std::collections::BTreeMap::<_, RankSet>::new();
+        let mut launches = BTreeMap::<_, RankSet>::new();
         for (id, rank, _) in lost {
             launches.entry(id).or_default().insert(rank);
         }

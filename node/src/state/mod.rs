@@ -4,6 +4,7 @@ mod answers;
 mod changes;
 mod command;
 mod council;
+mod describe;
 mod launches;
 mod logs;
 mod nodes;
@@ -13,7 +14,8 @@ use banyan_api::message::{CallId, Change, Error, Response};
 use banyan_kvs::MemberId;
 use banyan_overlay::{Generation, InstanceId, PeerId, Rank, RankSet, frame};
 use banyan_sched::{
-    AttemptId, Effect as JobEffect, Event, JobId, JobTable, NodeId, ShareEnd, Stamp, Trouble,
+    Attempt, AttemptId, Effect as JobEffect, Event, JobId, JobTable, NodeId, ShareEnd, Stamp,
+    Trouble,
 };
 use banyan_store::archive::Image;
 use banyan_store::{Blob, Hash, Store, Update, Work};
@@ -278,7 +280,7 @@ impl State {
 
     fn end_shares(&mut self, attempt: AttemptId, ranks: &RankSet, end: &ShareEnd) {
         for rank in ranks.iter() {
-            let is_news = |it: &banyan_sched::Attempt| it.is_news(node_of(rank), end);
+            let is_news = |it: &Attempt| it.is_news(node_of(rank), end);
             if !self.jobs.attempt(attempt).is_some_and(is_news) {
                 continue;
             }

@@ -121,37 +121,6 @@ impl JobTable {
         }
     }
 
-    /// Ends the tasks on some nodes of a running job, which runs on without them.
-    pub fn release(&mut self, stamp: Stamp, id: JobId, nodes: &[NodeId], names: &impl Names) {
-        self.note(stamp, id, Event::Release(names.fold(nodes.iter().copied())));
-        self.shed(id, nodes);
-    }
-
-    /// Tells the jobs that have shed nodes which are left. To be called after a batch of changes, as
-    /// each may have shed thousands.
-    pub fn announce_resizes(&mut self, stamp: Stamp, names: &impl Names) {
-        for id in self.shrunk.clone() {
-            self.announce_resize(stamp, id, names);
-        }
-    }
-
-    fn announce_resize(&mut self, stamp: Stamp, id: JobId, names: &impl Names) {
-        if self.shrunk.remove(&id)
-            && let Some(attempt) = self.attempt_mut(id)
-        {
-            let (nodes, nodelist) = (attempt.nodes().count() as u32, names.fold(attempt.nodes()));
-            self.direct(id, |directive| directive.resized = Some(nodelist.clone()));
-            self.note(stamp, id, Event::Resize { nodes, nodelist });
-        }
-    }
-
-    fn shed(&mut self, id: JobId, nodes: &[NodeId]) {
-        if let Some(attempt) = self.attempt_mut(id) {
-            attempt.directive.shed.extend(nodes);
-            self.shrunk.insert(id);
-        }
-    }
-
     fn vacate(&mut self, id: JobId, node: NodeId, keeps_writing: bool) {
         let Some(attempt) = self.attempt_mut(id) else {
             return;
@@ -292,7 +261,7 @@ impl JobTable {
         }
     }
 
-    fn direct(&mut self, id: JobId, change: impl FnOnce(&mut Directive)) {
+    pub(super) fn direct(&mut self, id: JobId, change: impl FnOnce(&mut Directive)) {
         if let Some(attempt) = self.attempt_mut(id) {
             attempt.directive.revision += 1;
             change(&mut attempt.directive);

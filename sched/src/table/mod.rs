@@ -2,6 +2,7 @@
 
 mod launches;
 mod lifecycle;
+mod shrinking;
 
 use std::collections::BTreeSet;
 use std::ops::Range;

@@ -21,8 +21,8 @@ const ANSWER_LEAD: Duration = Duration::from_millis(20);
 pub enum Shutdown {
     /// No more jobs start. The gate opens when those that were being started are in the table.
     Draining(Gate),
-    /// Cancelled jobs and epilogs have until then.
-    /// It goes on from here even if its client is gone, which may have been one of the jobs.
+    /// Cancelled jobs and epilogs have until then. It goes on from here even if its client is gone,
+    /// which may have been one of the jobs.
     Cancelling(Instant),
     /// These nodes have not answered yet.
     RollCall(RankSet, Instant),

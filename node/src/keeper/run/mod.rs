@@ -1,19 +1,21 @@
 //! One attempt on this node, from its order until the log has its end.
 
+mod flow;
+
 use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
-use banyan_api::stream::{Body, Channel, Sink, StreamMessage};
+use banyan_api::stream::{Channel, Sink};
 use banyan_sched::units::format_duration;
-use banyan_sched::{Directive, Exit, LaunchId, NodeId, ShareEnd, Trouble};
+use banyan_sched::{Directive, Exit, LaunchId, ShareEnd, Trouble};
 
 use super::files::Files;
 use super::io::{Output, SpawnError};
 use super::mpi::Mpi;
 use super::stdin::Stdin;
 use super::streams::Streams;
-use super::{launch, post, post_to_keeper};
-use crate::protocol::{Authority, Held, Order, Routed, Site, ToAgent, ToRoot};
+use super::{launch, post};
+use crate::protocol::{Authority, Held, Order, Routed, Site, ToRoot};
 
 const SIGKILL: u8 = 9;
 const SIGTERM: u8 = 15;
@@ -211,15 +213,6 @@ impl Run {
         directive.stop || directive.shed.contains(&self.site.node)
     }
 
-    fn handle_new_writer(&mut self, out: &mut Outputs) {
-        self.streams.restart(Sink::File);
-        if self.order.directive.writer == Some(self.site.node) {
-            let (files, writes) = Files::open(&self.order, self.site.node);
-            self.files = Some(files);
-            out.push_back(Output::WriteFiles(self.order.attempt, writes));
-        }
-    }
-
     /// Kills what is left, unless `authority` is too old to know of this attempt.
     pub fn forget(&mut self, now: Instant, authority: Option<Authority>, out: &mut Outputs) {
         if authority.is_none_or(|authority| authority >= self.authority) {
@@ -236,10 +229,6 @@ impl Run {
         if let Phase::Ended { report_at, pause } = &mut self.phase {
             (*report_at, *pause) = (now, FIRST_REPEAT);
         }
-    }
-
-    pub fn handle_read(&mut self, now: Instant, task: u32, channel: Channel, bytes: bytes::Bytes) {
-        self.streams.handle_read(now, task, channel, bytes);
     }
 
     pub fn handle_spawn_failed(
@@ -283,57 +272,6 @@ impl Run {
     pub fn with_mpi(&mut self, act: impl FnOnce(&mut Mpi, &Order)) {
         if let Some(mpi) = &mut self.mpi {
             act(mpi, &self.order);
-        }
-    }
-
-    pub fn stdin(&mut self) -> &mut Stdin {
-        &mut self.stdin
-    }
-
-    pub fn handle_files_written(
-        &mut self,
-        now: Instant,
-        result: Result<(), String>,
-        out: &mut Outputs,
-    ) {
-        let Some(files) = &mut self.files else { return };
-        if let Err(cause) = result {
-            self.files = None;
-            self.streams.abandon(Sink::File);
-            self.end.trouble = Some((Trouble::Output, abridge(cause)));
-            self.stop(now, out);
-            return self.resend(now);
-        }
-        files.handle_written(now);
-        if let Phase::Opening = self.phase {
-            self.spawn(out);
-        }
-    }
-
-    pub fn handle_stream(&mut self, now: Instant, from: NodeId, body: Body, out: &mut Outputs) {
-        let attempt = self.order.attempt;
-        match body {
-            Body::Receipt(Sink::File, _) if self.order.directive.writer != Some(from) => {}
-            Body::Receipt(sink, receipt) => {
-                if self.streams.handle_receipt(sink, receipt) {
-                    self.give_up_output_at = self.give_up_output_at.map(|_| now + OUTPUT_PATIENCE);
-                }
-            }
-            Body::Output(Sink::File, segment) => {
-                let writes = self
-                    .files
-                    .as_mut()
-                    .and_then(|files| files.handle_segment(now, &self.order, from, segment));
-                out.extend(writes.map(|writes| Output::WriteFiles(attempt, writes)));
-            }
-            Body::Input { offset, bytes, end } => match self.phase {
-                Phase::Opening => {}
-                Phase::Running(_) => {
-                    out.extend(self.stdin.handle_input(attempt, offset, bytes, end))
-                }
-                _ => self.stdin.handle_broken(),
-            },
-            Body::Output(..) | Body::InputReceipt { .. } => {}
         }
     }
 
@@ -391,27 +329,7 @@ impl Run {
     pub fn flush(&mut self, now: Instant, out: &mut Outputs) {
         let attempt = self.order.attempt;
         self.with_mpi(|mpi, order| mpi.flush(now, order, out));
-        while let Some((to, body)) = self.poll_stream(now) {
-            let (bulk, is_for_keeper) = match &body {
-                Body::Output(sink, _) => (true, *sink == Sink::File),
-                body => (false, matches!(body, Body::Receipt(..))),
-            };
-            if is_for_keeper && to == Some(self.site.node) {
-                self.handle_stream(now, self.site.node, body, out);
-                continue;
-            }
-            let message = StreamMessage { attempt, body };
-            out.push_back(match to {
-                Some(node) if is_for_keeper => post_to_keeper(node, bulk, message),
-                Some(_) => post(to, bulk, &Routed::Agent(ToAgent::Stream(message))),
-                None => post(to, bulk, &Routed::Root(ToRoot::Stream(message))),
-            });
-        }
-        match self.streams.poll_pause(now) {
-            Some(true) => out.push_back(Output::PauseReading(attempt)),
-            Some(false) => out.push_back(Output::ResumeReading(attempt)),
-            None => {}
-        }
+        self.flush_streams(now, out);
         if matches!(self.phase, Phase::Flushing)
             && self.streams.is_written()
             && !self.is_forgotten
@@ -433,24 +351,6 @@ impl Run {
                 &Routed::Root(ToRoot::Ended(attempt, self.end.clone())),
             ));
         }
-    }
-
-    /// The next stream message, and its node unless it is for the root.
-    fn poll_stream(&mut self, now: Instant) -> Option<(Option<NodeId>, Body)> {
-        let client = self.order.directive.client;
-        if let Some((node, receipt)) = self.files.as_mut().and_then(Files::poll_receipt) {
-            return Some((Some(node), Body::Receipt(Sink::File, receipt)));
-        }
-        if let Some(receipt) = self.stdin.poll_receipt().filter(|_| client.is_some()) {
-            return Some((client, receipt));
-        }
-        let (sink, segment) = self.streams.poll_segment(now)?;
-        let to = match sink {
-            Sink::Client => client,
-            Sink::File => self.order.directive.writer,
-            Sink::Store => None,
-        };
-        Some((to, Body::Output(sink, segment)))
     }
 
     fn spawn(&mut self, out: &mut Outputs) {
