@@ -3,6 +3,7 @@
 //! | in the directory | holds |
 //! | --- | --- |
 //! | `small` | a sled database of the blobs of up to 4 KiB, by hash |
+//! | `small.new` | its successor, while that is written |
 //! | `small.old` | the last such database that was found damaged |
 //! | `large` | a file for each other blob, named by its hash; sled would keep these in memory |
 //! | `incoming` | files that are not yet synced, so that one in `large` is always whole |

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use banyan_store::{Blob, Hash};
 use bytes::Bytes;
 use nix::errno::Errno;
+use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 use sled::Db;
 
 use super::containment::contain;
@@ -19,6 +20,10 @@ const CACHE_BYTES: u64 = 4 << 20;
 /// sled gets no write with less room than this. After one has failed it must be opened anew, and
 /// that takes room too, so that reads would stop.
 const MARGIN_BYTES: u64 = 4 << 20;
+/// sled gives little space back. A file of more than so many times its blobs, and these bytes more,
+/// is written afresh.
+const MAX_BLOAT: u64 = 4;
+const BLOAT_ALLOWANCE_BYTES: u64 = 16 << 20;
 /// How long sled's threads may hold the lock of a database that has been closed.
 const LOCK_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -90,10 +95,19 @@ impl SmallBlobs {
     }
 
     pub fn remove(&mut self, hashes: &[Hash]) -> io::Result<()> {
-        match self.exists() && !hashes.is_empty() {
-            true => self.change(&Vec::from_iter(hashes.iter().map(|&hash| (hash, None)))),
-            false => Ok(()),
+        if !self.exists() || hashes.is_empty() {
+            return Ok(());
         }
+        self.change(&Vec::from_iter(hashes.iter().map(|&hash| (hash, None))))?;
+        let allowed = MAX_BLOAT * self.list()?.values().sum::<u64>() + BLOAT_ALLOWANCE_BYTES;
+        if fs::metadata(self.path.join("db"))?.len() > allowed {
+            let new = self.path.with_added_extension("new");
+            if let Err(error) = self.compact(&new) {
+                tracing::warn!("cannot compact {}: {error}", self.path.display());
+            }
+            unless_absent(fs::remove_dir_all(new))?;
+        }
+        Ok(())
     }
 
     pub fn list(&mut self) -> io::Result<BTreeMap<Hash, u64>> {
@@ -158,6 +172,33 @@ impl SmallBlobs {
             none => none.insert(open(&self.path)?),
         };
         guard(|| act(database))
+    }
+
+    /// Copies the database to `new`, and swaps the two at one stroke.
+    fn compact(&mut self, new: &Path) -> io::Result<()> {
+        unless_absent(fs::remove_dir_all(new))?;
+        let fresh = open(new)?;
+        self.attempt(|database| {
+            for row in database.iter() {
+                let (hash, bytes) = row?;
+                check_room(new)?;
+                fresh.insert(hash, bytes)?;
+            }
+            fresh.flush()
+        })?;
+        drop(fresh);
+        self.close();
+        await_lock(&new.join("db"))?;
+        await_lock(&self.path.join("db"))?;
+        sync_tree(new, self.durable)?;
+        renameat2(
+            AT_FDCWD,
+            new,
+            AT_FDCWD,
+            &self.path,
+            RenameFlags::RENAME_EXCHANGE,
+        )?;
+        sync(&self.path.with_file_name("."), self.durable)
     }
 
     /// Replaces the database by one with all that is still readable, as no other node need have that.

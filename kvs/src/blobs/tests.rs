@@ -51,6 +51,25 @@ fn a_shelf_can_be_used_at_once_after_it_was_closed() {
 }
 
 #[test]
+fn removed_blobs_give_their_space_back_and_the_others_stay() {
+    let (directory, mut shelf) = stocked();
+    let size = || {
+        fs::metadata(directory.path().join("small/db"))
+            .unwrap()
+            .len()
+    };
+    put(&mut shelf, 400..10_000);
+    let before = size();
+    let hashes = Vec::from_iter(blobs(400..10_000).iter().map(Blob::hash));
+    shelf.remove(&hashes).unwrap();
+    assert!(size() < before / 4, "{} of {before}", size());
+    assert_eq!(
+        (count(&mut shelf, 0..400), shelf.list().unwrap().len()),
+        (400, 400)
+    );
+}
+
+#[test]
 fn an_unfinished_snapshot_of_sled_costs_no_blob() {
     let (directory, mut shelf) = stocked();
     let snapshot = "small/snap.00000000FFFFFFFF.generating";

@@ -16,10 +16,11 @@ use banyan_tests::Cluster;
 
 type Group = (&'static str, fn(&mut Report));
 
+/// `large` is first, as it counts the memory of every process that has ended before.
 const GROUPS: [Group; 5] = [
+    ("large", bulk::large),
     ("rates", rates::rates),
     ("million", rates::million),
-    ("large", bulk::large),
     ("overwrites", bulk::overwrites),
     ("broadcast", bulk::broadcast),
 ];
