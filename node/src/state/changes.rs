@@ -40,7 +40,11 @@ impl State {
                 check_reason(reason.as_deref())?;
                 self.drain(&self.nodes.find_all(&hosts)?, Some(Drain { reason }));
             }
-            Change::Undrain { hosts } => self.drain(&self.nodes.find_all(&hosts)?, None),
+            Change::Undrain { hosts } => {
+                let ranks = self.nodes.find_all(&hosts)?;
+                self.drain(&ranks, None);
+                self.jobs.forgive(|node| ranks.contains(rank_of(node)));
+            }
             Change::NodeDown { hosts, reason } => {
                 check_reason(reason.as_deref())?;
                 let (ranks, reason) = (

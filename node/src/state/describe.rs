@@ -6,7 +6,8 @@ use std::collections::BTreeSet;
 use banyan_api::view::JobInfo;
 use banyan_overlay::RankSet;
 use banyan_sched::{
-    Batch, Event, Job, JobId, JobState, Node, Phase, Trouble, check_fit, hostlist, is_in_reach,
+    Batch, Event, Job, JobId, JobState, Names, Node, Phase, Trouble, check_fit, hostlist,
+    is_in_reach,
 };
 
 use super::State;
@@ -35,11 +36,14 @@ impl Describer<'_> {
         let (job, batch) = self.state.jobs.get(id)?;
         let (shape, start) = (&batch.spec.shape, job.last_start());
         let (reason, cause, exit) = match &job.phase {
-            Phase::Pending => (
-                Some(self.prospect(job, batch).waiting_for.into()),
-                None,
-                None,
-            ),
+            Phase::Pending => {
+                let mut reason = self.prospect(job, batch).waiting_for.to_owned();
+                if let Some(it) = job.setbacks.as_ref().filter(|it| !it.shunned.is_empty()) {
+                    let nodes = self.state.nodes.fold(it.shunned.iter().copied());
+                    reason += &format!("; its directory was not found on {nodes}");
+                }
+                (Some(reason), None, None)
+            }
             Phase::Starting(_) => (
                 Some("waiting for its nodes to get ready".into()),
                 None,

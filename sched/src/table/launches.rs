@@ -235,6 +235,16 @@ impl JobTable {
         }
     }
 
+    /// Lets the queued jobs try again those of their shunned nodes that `is_mended` picks.
+    pub fn forgive(&mut self, is_mended: impl Fn(NodeId) -> bool) {
+        let has_setbacks = |id: &JobId| self.jobs.get(id).is_some_and(|it| it.setbacks.is_some());
+        for id in Vec::from_iter(self.pending().filter(has_setbacks)) {
+            if let Some(setbacks) = self.job_mut(id).and_then(|job| job.setbacks.as_mut()) {
+                setbacks.shunned.retain(|&node| !is_mended(node));
+            }
+        }
+    }
+
     /// Frees the cores of a node that has cleaned up, or is gone.
     pub fn end_hold(&mut self, id: LaunchId, node: NodeId) -> Option<Hold> {
         let hold = self.holds.remove(&(id, node))?;

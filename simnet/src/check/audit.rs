@@ -65,7 +65,14 @@ impl Net {
     }
 
     fn audit_output(&mut self, info: &JobInfo) -> Verdict {
-        let bytes = match self.shared.ledger.jobs.submission_of(info) {
+        let jobs = &self.shared.ledger.jobs;
+        let bytes = match jobs.submission_of(info) {
+            // The writer that takes over from one that is released and lost may repeat some lines.
+            Some(job)
+                if job.to_file && jobs.shrunk.contains(&info.id) && !jobs.harmed.is_empty() =>
+            {
+                return Ok(());
+            }
             // The keeper explains in the job's output why it could not start.
             Some(job) if job.program.is_missing => return Ok(()),
             Some(job) if job.to_file => self

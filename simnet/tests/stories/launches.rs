@@ -384,3 +384,19 @@ fn a_long_epilog_does_not_keep_a_returning_node_down_for_its_other_job() -> Verd
     assert_eq!(net.hooks_started(0, Epilog), 2);
     Ok(())
 }
+
+#[test]
+fn undrain_lets_a_job_try_a_node_again_that_lacked_its_directory() -> Verdict {
+    let mut net = booted()?;
+    net.crash(1);
+    net.set_ailment(0, Some(Ailment::Unmounted));
+    let job = net.submit(job(NODES - 1, Resilience::default()))?;
+    net.run_for(secs(20))?;
+    net.set_ailment(0, None);
+    let reason = net.show(job)?.info.reason.unwrap();
+    assert!(reason.ends_with("not found on n0"), "{reason}");
+    net.change(Change::Undrain { hosts: name_of(0) })?;
+    let info = net.wait(job)?;
+    assert_ran_once(&net, &info, "n[0,2-8]");
+    Ok(())
+}
