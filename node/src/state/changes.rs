@@ -173,6 +173,9 @@ impl State {
         let Some(attempt) = self.jobs.get(id).and_then(|(job, _)| job.attempt()) else {
             return Err(Error::refused(format!("job {name} is not running")));
         };
+        if attempt.directive.stop {
+            return Err(Error::refused(format!("job {name} is ending already")));
+        }
         let own = RankSet::from_iter(attempt.nodes().map(rank_of));
         let (strangers, kept) = (&ranks - &own, &own - &ranks);
         if !strangers.is_empty() {

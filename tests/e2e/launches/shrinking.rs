@@ -52,6 +52,12 @@ fn a_release_that_makes_no_sense_is_refused() {
         update.fails(1, &[needle]);
     }
     assert_eq!(cluster.job(running)["nodes"], 2);
+
+    cluster.run(&format!("cancel {queued} {running}")).ok();
+    let stubborn = cluster.submit("-N 2 -o out sh -c 'trap \"\" TERM; echo ready; sleep 600'");
+    wait_until("the tasks", || cluster.read("out").lines().count() == 2);
+    let update = format!("banyan cancel {stubborn}; banyan update {stubborn} --release-nodes n1");
+    cluster.shell(&update).fails(1, &["ending already"]);
 }
 
 #[test]
