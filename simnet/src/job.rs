@@ -6,8 +6,9 @@ use banyan_sched::{
     Array, Condition, Deferral, Dependency, Inherited, JobId, JobKind, JobSpec, Milestone, Process,
     Resilience, Shape, Submission,
 };
+use bstr::BString;
 
-use crate::{Node, Program, name_of};
+use crate::{Node, Program, Uid, name_of, private_text};
 
 /// The variables by which a task knows its program, its submission, and the cores that it holds.
 pub(crate) const PROGRAM_VARIABLE: &str = "SIM_PROGRAM";
@@ -40,6 +41,24 @@ pub struct Job {
     pub throttle: Option<u32>,
     /// The job that must have ended first.
     pub after: Option<JobId>,
+    /// Whether it is submitted held.
+    pub is_held: bool,
+    /// How many bytes of arguments it has.
+    pub argument_bytes: usize,
+    /// How many bytes of variables it has, beside the few that every job has.
+    pub environment_bytes: usize,
+}
+
+/// Strings of `bytes` in all, which differ from those of any other submission.
+fn filler(tag: Tag, bytes: usize) -> impl Iterator<Item = BString> {
+    /// Linux takes no argument or variable of more than 128 KiB.
+    const PIECE_BYTES: usize = 100_000;
+    (0..bytes).step_by(PIECE_BYTES).map(move |start| {
+        let (unit, length) = (format!("{tag}+{start},"), PIECE_BYTES.min(bytes - start));
+        let mut piece = unit.repeat(length.div_ceil(unit.len()));
+        piece.truncate(length);
+        piece.into()
+    })
 }
 
 impl Job {
@@ -81,18 +100,29 @@ impl Job {
         !matches!(self.kind, JobKind::Background { .. })
     }
 
-    pub(crate) fn to_submission(&self, tag: Tag) -> Submission {
+    pub(crate) fn to_submission(&self, tag: Tag, user: Uid) -> Submission {
         let cores = if self.kind == JobKind::Exec {
             0
         } else {
             self.shape.cpus_per_task
         };
+        let private = private_text(user);
+        let mut command = vec![format!("task-{private}").into()];
+        command.extend(filler(tag, self.argument_bytes));
         let process = Process {
-            command: vec!["task".into()],
-            directory: "/".into(),
-            output: self.to_file.then(|| "%x-%j".into()),
+            command,
+            directory: format!("/{private}").into(),
+            output: self.to_file.then(|| "/%x-%j".into()),
             ..Process::default()
         };
+        let mut environment = vec![
+            (PROGRAM_VARIABLE.into(), self.program.to_variable()),
+            (TAG_VARIABLE.into(), tag.to_string().into()),
+            (CORES_VARIABLE.into(), cores.to_string().into()),
+            ("SIM_PRIVATE".into(), private.into()),
+        ];
+        let names = (0..).map(|number| format!("SIM_FILLER_{number}").into());
+        environment.extend(names.zip(filler(tag, self.environment_bytes)));
         let (kind, shape, time_limit) = (self.kind, self.shape.clone(), self.time_limit);
         Submission {
             spec: JobSpec {
@@ -106,11 +136,7 @@ impl Job {
                 ..JobSpec::default()
             },
             inherited: Inherited {
-                environment: vec![
-                    (PROGRAM_VARIABLE.into(), self.program.to_variable()),
-                    (TAG_VARIABLE.into(), tag.to_string().into()),
-                    (CORES_VARIABLE.into(), cores.to_string().into()),
-                ],
+                environment,
                 ..Inherited::default()
             },
             array: self.array.map(|members| {
@@ -123,6 +149,7 @@ impl Job {
                     is_any: false,
                     conditions: vec![Condition::Job(Milestone::Ended, job.into())],
                 }),
+                is_held: self.is_held,
                 ..Deferral::default()
             },
             ..Submission::default()

@@ -23,6 +23,7 @@ mod network;
 mod program;
 pub mod scenario;
 mod trace;
+mod user;
 
 pub use agenda::{Node, Time, millis, name_of, secs};
 pub use check::{Invariant, Verdict, Violation};
@@ -32,3 +33,4 @@ pub use machine::{Ailment, Condition, DiskHealth};
 pub use net::{Config, Net, Site};
 pub use network::{Traffic, Weather};
 pub use program::{Fences, Program};
+pub use user::{ADMINISTRATOR, Uid, private_text};

@@ -65,7 +65,9 @@ impl History {
             (Ok(applied), Some(Act::Write(_, outcome))) => {
                 (record.ended, *outcome) = (now, Some(applied.clone()))
             }
-            (Err(error), act) if error.kind == ErrorKind::Refused => *act = None,
+            (Err(error), act) if matches!(error.kind, ErrorKind::Refused | ErrorKind::Denied) => {
+                *act = None
+            }
             _ => {}
         }
         if let &Ok(Applied::Committed { revision, .. }) = result {
@@ -174,10 +176,13 @@ mod tests {
     }
 
     fn begin_put(history: &mut History, text: &'static str) -> Ticket {
-        history.begin_write(Write::of(&Txn {
-            conditions: Vec::new(),
-            ops: vec![Op::Put("k".into(), text.into())],
-        }))
+        history.begin_write(Write::of(
+            &Txn {
+                conditions: Vec::new(),
+                ops: vec![Op::Put("k".into(), text.into())],
+            },
+            "",
+        ))
     }
 
     /// "old" and then "new" are acknowledged through n0, and "open" is never answered.

@@ -180,7 +180,8 @@ impl Ledger {
         let response = match &command.outcome {
             Some(Ok(response)) => response,
             Some(Err(Failure::Error(error)))
-                if error.kind == ErrorKind::Refused && command.job_id.is_none() =>
+                if matches!(error.kind, ErrorKind::Refused | ErrorKind::Denied)
+                    && command.job_id.is_none() =>
             {
                 self.drains.refuse(id);
                 self.jobs.refuse(id.0);

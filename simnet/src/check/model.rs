@@ -27,7 +27,8 @@ pub(crate) struct Write {
 #[derive(Clone, Debug)]
 pub(crate) enum Sight {
     Key(String, Option<Value>),
-    All(Keys),
+    /// All keys with this prefix, without it.
+    Under(String, Keys),
 }
 
 #[derive(Clone, Debug)]
@@ -83,15 +84,19 @@ impl Act {
 }
 
 impl Write {
-    pub fn of(txn: &Txn) -> Self {
+    /// With `prefix` before each key.
+    pub fn of(txn: &Txn, prefix: &str) -> Self {
+        let whole = |key: String| prefix.to_owned() + &key;
         let edit = |op: &Op| match op.clone() {
-            Op::Put(key, bytes) => Edit::Set(key, Some(Value::of(bytes))),
-            Op::Remove(key) => Edit::Set(key, None),
-            Op::RemovePrefix(prefix) => Edit::RemovePrefix(prefix),
+            Op::Put(key, bytes) => Edit::Set(whole(key), Some(Value::of(bytes))),
+            Op::Remove(key) => Edit::Set(whole(key), None),
+            Op::RemovePrefix(prefix) => Edit::RemovePrefix(whole(prefix)),
             Op::Link { .. } => panic!("an errand makes its own uploads"),
         };
         Self {
-            conditions: txn.conditions.clone(),
+            conditions: (txn.conditions.iter().cloned())
+                .map(|(key, condition)| (whole(key), condition))
+                .collect(),
             edits: txn.ops.iter().map(edit).collect(),
         }
     }
@@ -212,7 +217,9 @@ impl State {
     fn shows(&self, sight: &Sight) -> bool {
         match sight {
             Sight::Key(key, value) => self.keys.get(key) == value.as_ref(),
-            Sight::All(keys) => *self.keys == *keys,
+            Sight::Under(prefix, keys) => (self.keys.iter())
+                .filter_map(|(key, value)| Some((key.strip_prefix(prefix)?, value)))
+                .eq(keys.iter().map(|(key, value)| (key.as_str(), value))),
         }
     }
 

@@ -103,7 +103,7 @@ impl Session {
     }
 
     async fn commit(&mut self, mut txn: Txn) -> Result<(), Halt> {
-        let write = Write::of(&txn);
+        let write = Write::of(&txn, &self.prefix);
         for op in &mut txn.ops {
             *op = self.upload(op.clone()).await?;
         }
@@ -164,7 +164,7 @@ impl Session {
         if let Some((id, Applied::Pinned(pinned))) =
             self.pin_for_reading(Hold::Value(key.into())).await?
         {
-            let sight = Sight::Key(key.into(), pinned.clone());
+            let sight = Sight::Key(self.prefix.clone() + key, pinned.clone());
             self.history().read(began, None, sight);
             (pin, value) = (Some(id), pinned);
         }
@@ -184,7 +184,7 @@ impl Session {
         let Response::Value { revision, value } = result? else {
             panic!("the answer for {key:?} is no value")
         };
-        let sight = Sight::Key(key.into(), value.clone());
+        let sight = Sight::Key(self.prefix.clone() + key, value.clone());
         match freshness {
             Freshness::Latest => self.history().read(began, Some(revision), sight),
             Freshness::Cached => self.history().read_cache(began, agent, revision, sight)?,
@@ -210,7 +210,7 @@ impl Session {
             keys.extend(page.entries);
             more = page.more;
         }
-        let sight = Sight::All(keys.clone());
+        let sight = Sight::Under(self.prefix.clone(), keys.clone());
         self.history().read(began, Some(revision), sight);
         let mut values = BTreeMap::new();
         for (key, value) in keys {
@@ -227,7 +227,15 @@ impl Session {
             after,
         });
         let page = unpack!(self.call(request).await?, Events);
-        self.history().watch(scope, after, &page)?;
+        let mut whole = page.clone();
+        for event in &mut whole.events {
+            event.key = format!("{}{}", self.prefix, event.key).into();
+        }
+        let scope = match scope {
+            Scope::Key(key) => Scope::Key(self.prefix.clone() + key),
+            Scope::Prefix(prefix) => Scope::Prefix(self.prefix.clone() + prefix),
+        };
+        self.history().watch(&scope, after, &whole)?;
         for event in page.events {
             if let Some(value @ Value::Chunk { .. }) = &event.value {
                 self.download(value).await?;

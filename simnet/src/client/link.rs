@@ -8,7 +8,7 @@ use banyan_overlay::frame;
 
 use super::{Id, Surroundings};
 use crate::trace::Receiver;
-use crate::{Node, Time};
+use crate::{Node, Time, Uid};
 
 /// After this silence the client looks for another agent, but keeps the one it has meanwhile.
 const PATIENCE: Duration = HEARTBEAT.saturating_mul(4);
@@ -21,6 +21,7 @@ struct Connection {
 
 pub(super) struct Link {
     client: Id,
+    user: Uid,
     sockets: Vec<Node>,
     next: usize,
     current: Option<Connection>,
@@ -33,9 +34,10 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub fn new(now: Time, client: Id, sockets: Vec<Node>) -> Self {
+    pub fn new(now: Time, client: Id, user: Uid, sockets: Vec<Node>) -> Self {
         Self {
             client,
+            user,
             sockets,
             next: 0,
             current: None,
@@ -73,7 +75,12 @@ impl Link {
                 .iter()
                 .any(|connection| connection.node == node);
             if !is_dialled
-                && around.machines[node].accept(&mut around.shared.agenda, id, self.client)
+                && around.machines[node].accept(
+                    &mut around.shared.agenda,
+                    id,
+                    self.client,
+                    self.user,
+                )
             {
                 return self.dialled.push(Connection { node, id });
             }

@@ -146,7 +146,7 @@ impl Command {
             began: now,
             transcript: Transcript::default(),
             id,
-            link: Link::new(now, id, sockets),
+            link: Link::new(now, id, shared.user, sockets),
             call,
             streams: None,
             early: Vec::new(),

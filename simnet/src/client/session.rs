@@ -12,6 +12,7 @@ use banyan_store::PinId;
 use super::errands::{Errand, Findings};
 use crate::check::History;
 use crate::net::Shared;
+use crate::user::key_prefix;
 use crate::{Node, Violation};
 
 /// Why an errand stops short.
@@ -62,6 +63,7 @@ impl Script {
             exchange: exchange.clone(),
             history: shared.ledger.history.clone(),
             rng: shared.rng.fork(),
+            prefix: key_prefix(shared.user),
             reads_only_caches: shared.reads_only_caches,
             is_unpinned: false,
         };
@@ -94,6 +96,8 @@ pub(super) struct Session {
     exchange: Rc<RefCell<Exchange>>,
     history: Rc<RefCell<History>>,
     rng: fastrand::Rng,
+    /// What the history, which is of the whole store, puts before the keys of its user.
+    pub prefix: String,
     pub reads_only_caches: bool,
     /// Whether full disks have refused its pin, so that a collection may take what it reads.
     pub is_unpinned: bool,

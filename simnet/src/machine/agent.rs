@@ -6,7 +6,6 @@ use std::time::Duration;
 use banyan_node::core::{ClientId, Core, Input, Output, Setup};
 use banyan_node::keeper;
 use banyan_overlay::net::{self, Address, Command};
-use banyan_sched::User;
 use bytes::Bytes;
 
 use super::archivist::Archivist;
@@ -16,7 +15,8 @@ use super::{Link, Machine, Role, Shared};
 use crate::agenda::{self, micros};
 use crate::network::{Flight, Serial};
 use crate::trace::Receiver;
-use crate::{Invariant, Time, client, name_of};
+use crate::user::account;
+use crate::{ADMINISTRATOR, Invariant, Time, client, name_of};
 
 /// The most inputs of one turn, unless a timer is due: the driver then reads all that waits.
 const BATCH: usize = 256;
@@ -29,15 +29,6 @@ const NANOS_PER_BYTE: u64 = 3;
 const HANDSHAKE_COST: Duration = micros(700);
 /// A core whose timer is still due after this many turns in a row is spinning.
 const MAX_RESTLESS_TURNS: u32 = 1000;
-/// Runs the agents, and gives the commands.
-pub(crate) fn user() -> User {
-    User {
-        uid: 1000,
-        name: "user".to_owned(),
-        gid: 1000,
-        ..User::default()
-    }
-}
 
 pub(crate) enum Work {
     Handshake(Serial, Flight),
@@ -79,7 +70,7 @@ impl Machine {
             topology: Default::default(),
             allocation: Vec::new(),
             pid: self.rng.u32(2..1 << 22),
-            user: user(),
+            user: account(ADMINISTRATOR),
             secret: [0; 32],
             outfit: self.condition.outfit,
             socket: "/run/banyan/agent.sock".into(),

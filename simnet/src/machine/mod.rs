@@ -17,7 +17,7 @@ use std::time::Instant;
 
 use banyan_node::core::{ClientId, Input, Inspection};
 
-use self::agent::{Agent, Work, user};
+use self::agent::{Agent, Work};
 pub use self::care::Condition;
 pub(crate) use self::care::REBOOT_TIME;
 use self::clock::Clock;
@@ -29,7 +29,8 @@ pub(crate) use self::process::Load;
 use crate::agenda::Agenda;
 use crate::net::Shared;
 use crate::network::Arrival;
-use crate::{Node, client};
+use crate::user::account;
+use crate::{Node, Uid, client};
 
 const FIRST_IP: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 1);
 const FIRST_PORT: u16 = 7475;
@@ -174,12 +175,13 @@ impl Machine {
         agenda: &mut Agenda,
         connection: ClientId,
         client: client::Id,
+        user: Uid,
     ) -> bool {
         let Some(agent) = &mut self.agent else {
             return false;
         };
         agent.clients.insert(connection, client);
-        self.tell_agent(agenda, Input::ClientConnected(connection, user()));
+        self.tell_agent(agenda, Input::ClientConnected(connection, account(user)));
         true
     }
 

@@ -14,7 +14,7 @@ use bytes::Bytes;
 use super::Net;
 use crate::check::names;
 use crate::client::{Command, Errand, Failure, Findings, Id, Surroundings, unpack};
-use crate::{Invariant, Job, Node, Verdict, secs};
+use crate::{Invariant, Job, Node, Uid, Verdict, secs};
 
 /// How long a command that is waited for may take.
 const COMMAND_DEADLINE: Duration = secs(600);
@@ -24,22 +24,39 @@ const ROOM_DEADLINE: Duration = secs(4);
 const SOCKETS: usize = 3;
 
 impl Net {
+    /// Has `user` give the commands that `act` begins. All others are the administrator's.
+    ///
+    /// ```
+    /// # use banyan_simnet::{Job, Net};
+    /// # let mut net = Net::booted(1, 2)?;
+    /// let job = net.as_user(1001, |net| net.submit(Job::default()))?;
+    /// assert_eq!(net.show(job)?.uid, 1001);
+    /// # Ok::<(), banyan_simnet::Violation>(())
+    /// ```
+    pub fn as_user<T>(&mut self, user: Uid, act: impl FnOnce(&mut Self) -> T) -> T {
+        let before = std::mem::replace(&mut self.shared.user, user);
+        let result = act(self);
+        self.shared.user = before;
+        result
+    }
+
+    fn note_command(&self, sockets: &[Node], what: &dyn std::fmt::Debug) {
+        let (id, user) = (self.commands.len(), self.shared.user);
+        self.note(format_args!(
+            "command {id} of uid {user} through {sockets:?}: {what:?}"
+        ));
+    }
+
     /// Begins a command whose client knows the sockets of these nodes.
     pub fn begin(&mut self, sockets: &[Node], request: Request) -> Id {
-        self.note(format_args!(
-            "command {} through {sockets:?}: {request:?}",
-            self.commands.len()
-        ));
+        self.note_command(sockets, &request);
         self.launch(sockets, request, None)
     }
 
     /// Begins a submission. In the foreground, the command goes on until the job ends.
     pub fn begin_job(&mut self, sockets: &[Node], job: Job) -> Id {
-        self.note(format_args!(
-            "command {} through {sockets:?}: {job:?}",
-            self.commands.len()
-        ));
-        let submission = Box::new(job.to_submission(self.commands.len()));
+        self.note_command(sockets, &job);
+        let submission = Box::new(job.to_submission(self.commands.len(), self.shared.user));
         self.launch(
             sockets,
             Request::Change(Change::Submit(submission)),
@@ -50,10 +67,7 @@ impl Net {
     /// Begins a use of the store. Only an errand's reads and writes enter the checked history.
     pub fn begin_errand(&mut self, sockets: &[Node], errand: Errand) -> Id {
         let id = Id(self.commands.len());
-        self.note(format_args!(
-            "command {} through {sockets:?}: {errand:?}",
-            id.0
-        ));
+        self.note_command(sockets, &errand);
         self.shared.homes.push(self.site());
         let command = Command::for_errand(&mut self.shared, id, sockets.to_vec(), errand);
         self.commands.push(command);

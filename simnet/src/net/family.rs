@@ -42,7 +42,7 @@ impl Net {
                 addresses: unpack!(response, Addresses),
                 name: Self::name_of_site(child),
                 secret,
-                allows_root: false,
+                allows_root: true,
                 partitions: Vec::new(),
             }))
     }

@@ -20,7 +20,7 @@ use crate::client::{Command, Surroundings};
 use crate::machine::{self, Machine, REBOOT_TIME};
 use crate::network::Network;
 use crate::trace::Trace;
-use crate::{Invariant, Node, Time, Verdict, Violation, name_of};
+use crate::{ADMINISTRATOR, Invariant, Node, Time, Uid, Verdict, Violation, name_of};
 
 /// A condition that is awaited is looked at this often at first, and then ever less often.
 const MIN_POLL_INTERVAL: Duration = millis(2);
@@ -80,6 +80,8 @@ pub(crate) struct Shared {
     aside: BTreeMap<Site, (Config, Ledger)>,
     /// The instance of each command.
     pub homes: Vec<Site>,
+    /// Who gives the next command.
+    pub user: Uid,
     pub cores: Cores,
     pub config: Config,
     pub agenda: Agenda,
@@ -158,6 +160,7 @@ impl Net {
             site: Site(0),
             aside: BTreeMap::new(),
             homes: Vec::new(),
+            user: ADMINISTRATOR,
             cores: Cores::default(),
             config,
             agenda: Agenda::default(),

@@ -1,5 +1,6 @@
 //! What an instance does in each kind of trouble, one story a test.
 
+mod accounts;
 mod agents;
 mod ahead;
 mod council;
