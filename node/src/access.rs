@@ -13,9 +13,10 @@ use serde::{Deserialize, Serialize};
 use crate::state::{Fetch, Stall, State};
 
 /// What a user is to an instance.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Clearance {
     /// Anyone who can reach an agent that root runs.
+    #[default]
     User,
     /// One of the settings' `operators`.
     Operator,
@@ -59,41 +60,7 @@ pub enum Need<'a> {
 pub fn need(request: &Request) -> Need<'_> {
     use Need::*;
     match request {
-        Request::Change(change) => match change {
-            Change::Submit(job) | Change::Cron(CronChange::Add(_, job)) => {
-                to_submit(&job.spec, Some(&job.inherited))
-            }
-            Change::SubmitAll { jobs, .. } => {
-                let mut needs = jobs.iter().map(|job| to_submit(&job.spec, None));
-                needs.find(|it| !matches!(it, Anyone)).unwrap_or(Anyone)
-            }
-            Change::Cancel(jobs) | Change::Hold { jobs, .. } | Change::Signal { jobs, .. } => {
-                Control(jobs)
-            }
-            Change::ReleaseNodes { job, .. } => Control(std::slice::from_ref(job)),
-            Change::Amend { amendment, .. } if amendment.nice.is_some_and(i32::is_negative) => {
-                Operator(RAISE)
-            }
-            Change::Amend { jobs, amendment } => Amend(jobs, amendment),
-            Change::Cron(CronChange::Remove(ids)) => Entries(ids),
-            Change::Queue { .. } => Operator("stop, start or drain the queue"),
-            Change::Drain { .. } | Change::Undrain { .. } => Operator("drain or undrain nodes"),
-            Change::NodeDown { .. } => Operator("mark nodes down"),
-            Change::NodeRemove { .. } => Administrator("remove nodes"),
-            Change::Reboot { .. } => Administrator("reboot nodes"),
-            Change::Configure(_) => Administrator("change the settings"),
-            Change::Kin(_) => Administrator("join or part instances"),
-            Change::Store(update) => match update {
-                Update::Open(_, Hold::Draft) | Update::Stage { .. } | Update::Adopt(_) => {
-                    Administrator("restore the store")
-                }
-                Update::Commit(_) | Update::Sweep(_) | Update::Open(_, Hold::Value(_)) => OwnKeys,
-                // A pin is known only to whoever drew its id.
-                Update::Open(_, Hold::Upload | Hold::Version)
-                | Update::Chunk { .. }
-                | Update::Close(_) => Anyone,
-            },
-        },
+        Request::Change(change) => need_of_change(change),
         Request::Query(query) => match query {
             Query::Trial(job) => to_submit(&job.spec, None),
             Query::Get(_) | Query::Version(_) => OwnKeys,
@@ -131,6 +98,46 @@ pub fn need(request: &Request) -> Need<'_> {
         Request::Read(Read::Blob(_) | Read::Traffic) => Anyone,
         Request::Ping(_) | Request::Examine => Anyone,
         Request::Recover { .. } => Administrator("recover the council"),
+    }
+}
+
+/// What a change takes. The leader asks before it proposes one, and every replica again as it applies it.
+pub fn need_of_change(change: &Change) -> Need<'_> {
+    use Need::*;
+    match change {
+        Change::Submit(job) | Change::Cron(CronChange::Add(_, job)) => {
+            to_submit(&job.spec, Some(&job.inherited))
+        }
+        Change::SubmitAll { jobs, .. } => {
+            let mut needs = jobs.iter().map(|job| to_submit(&job.spec, None));
+            needs.find(|it| !matches!(it, Anyone)).unwrap_or(Anyone)
+        }
+        Change::Cancel(jobs) | Change::Hold { jobs, .. } | Change::Signal { jobs, .. } => {
+            Control(jobs)
+        }
+        Change::ReleaseNodes { job, .. } => Control(std::slice::from_ref(job)),
+        Change::Amend { amendment, .. } if amendment.nice.is_some_and(i32::is_negative) => {
+            Operator(RAISE)
+        }
+        Change::Amend { jobs, amendment } => Amend(jobs, amendment),
+        Change::Cron(CronChange::Remove(ids)) => Entries(ids),
+        Change::Queue { .. } => Operator("stop, start or drain the queue"),
+        Change::Drain { .. } | Change::Undrain { .. } => Operator("drain or undrain nodes"),
+        Change::NodeDown { .. } => Operator("mark nodes down"),
+        Change::NodeRemove { .. } => Administrator("remove nodes"),
+        Change::Reboot { .. } => Administrator("reboot nodes"),
+        Change::Configure(_) => Administrator("change the settings"),
+        Change::Kin(_) => Administrator("join or part instances"),
+        Change::Store(update) => match update {
+            Update::Open(_, Hold::Draft) | Update::Stage { .. } | Update::Adopt(_) => {
+                Administrator("restore the store")
+            }
+            Update::Commit(_) | Update::Sweep(_) | Update::Open(_, Hold::Value(_)) => OwnKeys,
+            // A pin is known only to whoever drew its id.
+            Update::Open(_, Hold::Upload | Hold::Version)
+            | Update::Chunk { .. }
+            | Update::Close(_) => Anyone,
+        },
     }
 }
 
@@ -240,7 +247,8 @@ impl Caller {
         })
     }
 
-    /// Takes out of a response what other users' jobs run, and with what.
+    /// Takes out of a response what other users' jobs run, and with what. Their reasons and events are
+    /// redacted as they are put into words: see [`Outlook::viewer`](crate::state::Outlook::viewer).
     pub fn redact(&self, response: &mut Response) {
         let is_hidden = |uid| self.tenant().is_some_and(|own| own != uid);
         match response {
@@ -254,7 +262,7 @@ impl Caller {
                 .items
                 .iter_mut()
                 .filter(|it| is_hidden(it.uid))
-                .for_each(|it| it.command = None),
+                .for_each(|entry| (entry.command, entry.firings.trouble) = (None, None)),
             _ => {}
         }
     }

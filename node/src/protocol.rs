@@ -16,8 +16,9 @@ use banyan_overlay::{
 };
 use banyan_pmi::fence;
 use banyan_sched::{
-    Amounts, AttemptId, Directive, Environment, Failure, Fault, Hardware, Inherited, JobId,
-    JobSpec, KeeperId, LaunchId, Layout, NodeId, Placement, ShareEnd, Timestamp, Turn, User,
+    Amounts, AttemptId, ClusterVersion, Directive, Environment, Failure, Fault, Hardware,
+    Inherited, JobId, JobSpec, KeeperId, LaunchId, Layout, NodeId, Placement, ShareEnd, Timestamp,
+    Turn, User,
 };
 use banyan_store::archive::Health;
 use banyan_store::{PinId, faults};
@@ -123,6 +124,9 @@ pub struct Scope {
     pub nodes: RankSet,
     /// Foreground jobs that must not start, as their clients may be gone.
     pub held: BTreeSet<JobId>,
+    /// The nodes whose keepers do not support the cluster version.
+    #[serde(default)]
+    pub old_keepers: RankSet,
 }
 
 /// An agent that wants a rank.
@@ -147,6 +151,9 @@ pub struct Announcement {
     pub contact: Contact,
     /// Whether it belongs to an instance, and is not still founding one.
     pub founded: bool,
+    /// The highest that its holder supports.
+    #[serde(default)]
+    pub version: ClusterVersion,
 }
 
 /// The leader's answer to an [`Applicant`].
@@ -309,6 +316,9 @@ pub struct Report {
 pub struct Inventory {
     /// Which keeper.
     pub keeper: KeeperId,
+    /// The highest that both it and its agent support. It gets no order that needs a higher one.
+    #[serde(default)]
+    pub version: ClusterVersion,
     /// What it keeps jobs in.
     pub containment: Containment,
     /// Whether it has been told to [retire](ToKeeper::Retire).

@@ -5,7 +5,7 @@ use std::time::Duration;
 use banyan_api::operations::{Containment, NodeHealth};
 use banyan_api::settings::Settings;
 use banyan_overlay::frame;
-use banyan_sched::Timestamp;
+use banyan_sched::{ClusterVersion, Timestamp};
 use banyan_store::Hash;
 use serde::{Deserialize, Serialize};
 
@@ -39,6 +39,8 @@ pub struct Sample {
 pub struct Vitals {
     /// The agent's boot, and a number that grows within that.
     pub serial: (u64, u64),
+    /// The highest that the agent supports.
+    pub version: ClusterVersion,
     /// How it is equipped.
     pub outfit: Outfit,
     /// That of its keeper.

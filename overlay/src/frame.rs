@@ -20,6 +20,13 @@ pub enum Malformed {
     Trailing(usize),
 }
 
+fn invalid(error: ciborium::de::Error<std::io::Error>) -> Malformed {
+    Malformed::Invalid(match error {
+        ciborium::de::Error::Semantic(_, cause) => cause,
+        error => error.to_string(),
+    })
+}
+
 /// Encodes `value`.
 pub fn encode<T: Serialize>(value: &T) -> Bytes {
     let mut bytes = Vec::with_capacity(128);
@@ -29,7 +36,7 @@ pub fn encode<T: Serialize>(value: &T) -> Bytes {
 
 /// Decodes exactly one value.
 pub fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> Result<T, Malformed> {
-    let value = ciborium::from_reader(&mut bytes).map_err(|e| Malformed::Invalid(e.to_string()))?;
+    let value = ciborium::from_reader(&mut bytes).map_err(invalid)?;
     match bytes.len() {
         0 => Ok(value),
         extra => Err(Malformed::Trailing(extra)),

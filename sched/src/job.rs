@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Amounts, AttemptId, Cause, Exit, JobId, JobState, KeeperId, Launch, Layout, Lent, LinkId,
-    LoanId, NodeId, Process, Seniority, Timestamp, Usage,
+    LoanId, NodeId, Process, Rules, Seniority, TimeLimit, Timestamp, Usage,
 };
 
 /// How many of a job's events are kept, beside its first.
@@ -85,6 +85,15 @@ pub struct Grant {
     pub licenses: Amounts,
     /// The loan that it is in, if a child runs it.
     pub loan: Option<LoanId>,
+}
+
+impl Grant {
+    /// Whether a job would have more time than this gives it, if it `asked` for that limit.
+    pub fn is_extended_by(&self, rules: &Rules, asked: TimeLimit) -> bool {
+        let partition = rules.find(&self.partition);
+        let new = partition.and_then(|at| rules.partitions[at].time_limit(asked));
+        (self.time_limit).is_some_and(|old| new.is_none_or(|new| new > old))
+    }
 }
 
 /// See [`Job::setbacks`].
@@ -300,6 +309,21 @@ pub enum Trouble {
     Cancelled,
 }
 
+impl Trouble {
+    /// Whether its reason may quote the job's program, paths or messages, which other users must not see.
+    pub fn is_private(self) -> bool {
+        match self {
+            Self::Spawn | Self::Mpi | Self::Output => true,
+            Self::Returned
+            | Self::Dependency
+            | Self::Memory
+            | Self::NodeLost
+            | Self::Timeout
+            | Self::Cancelled => false,
+        }
+    }
+}
+
 /// How one node's tasks ended.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ShareEnd {
@@ -352,6 +376,16 @@ pub struct Outcome {
 }
 
 impl Outcome {
+    /// Whether its reason is that of a [private](Trouble::is_private) trouble.
+    pub fn is_private(&self) -> bool {
+        match self.cause {
+            Some(Cause::Launch | Cause::Exit | Cause::Signal) => true,
+            Some(Cause::Dependency | Cause::Oom | Cause::NodeLost) => false,
+            // A rank may abort with the status 0.
+            None => self.state == JobState::Completed,
+        }
+    }
+
     pub(crate) fn new(exit: Option<Exit>, trouble: Option<(Trouble, String)>) -> Self {
         let (trouble, reason) = trouble.unzip();
         let (state, cause) = match (trouble, exit) {

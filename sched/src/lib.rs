@@ -27,6 +27,7 @@ mod standins;
 mod status;
 mod table;
 pub mod units;
+mod version;
 
 pub use admission::Admission;
 pub use amounts::Amounts;
@@ -56,6 +57,7 @@ pub use table::{
     MAX_ATTEMPTS, Origin, Part, PartPlan, PartitionLoad, Past, Retired, Submitted, Transition,
     Turn,
 };
+pub use version::ClusterVersion;
 
 /// A number and its noun, such as `1 node` or `2 nodes`.
 pub fn count(number: impl Into<u64>, noun: &str) -> String {

@@ -4,7 +4,10 @@ use std::io::{Read, Write};
 use std::net::UdpSocket;
 use std::os::unix::net::UnixStream;
 
+use banyan_api::message::FromAgent;
+use banyan_overlay::frame;
 use banyan_tests::{Cluster, Launch, PATIENCE, Sandbox, free_address};
+use serde_json::{Value, json};
 
 fn agent(options: &str) -> String {
     format!(
@@ -187,6 +190,41 @@ fn what_the_instance_cannot_do_is_refused() {
         .run()
         .fails(1, &["limit", "environment"]);
     assert_eq!(cluster.list("jobs --all").len(), 0);
+}
+
+#[test]
+fn an_unknown_request_or_job_field_gets_an_error_and_the_connection_stays() {
+    let cluster = Cluster::up(1);
+    let mut connection = UnixStream::connect(cluster.socket(0)).unwrap();
+    connection.set_read_timeout(Some(PATIENCE)).unwrap();
+    let mut ask = |request: Value| {
+        let call = json!({"Call": {"id": [1, 1], "since": 1, "request": request}});
+        let bytes = frame::encode(&call);
+        let length = (bytes.len() as u32).to_be_bytes();
+        connection
+            .write_all(&[&length[..], &bytes].concat())
+            .unwrap();
+        loop {
+            let mut length = [0; 4];
+            connection.read_exact(&mut length).unwrap();
+            let mut bytes = vec![0; u32::from_be_bytes(length) as usize];
+            connection.read_exact(&mut bytes).unwrap();
+            if let FromAgent::Reply(reply) = frame::decode(&bytes).unwrap() {
+                return reply.result;
+            }
+        }
+    };
+    let submit = |shape| {
+        let spec = json!({"shape": shape, "process": {"command": ["true"], "directory": "/"}});
+        let inherited = json!({"environment": [], "limits": []});
+        json!({"Change": {"Submit": {"spec": spec, "inherited": inherited}}})
+    };
+    let refusal = ask(json!({"Change": {"Teleport": 1}})).unwrap_err();
+    assert!(refusal.message.contains("Teleport"), "{refusal}");
+    let refusal = ask(submit(json!({"qubits": 2}))).unwrap_err();
+    assert!(refusal.message.contains("spec.shape.qubits"), "{refusal}");
+    assert_eq!(cluster.run("jobs --all --json").json(), json!([]));
+    ask(submit(json!({"tasks": 1}))).unwrap();
 }
 
 #[test]

@@ -31,7 +31,7 @@ pub enum Error {
     },
     /// A later release wrote the file.
     #[error(
-        "the log {} has format {found}, but this release reads only format {FORMAT}; \
+        "the log {} has format {found}, but this release reads formats up to {FORMAT}; \
          run the newer release",
         path.display()
     )]

@@ -15,7 +15,7 @@ use crate::stored::{Checkpoint, HardState};
 use crate::write::Update;
 
 /// Raised when an older release could no longer read the file correctly.
-pub(super) const FORMAT: u32 = 1;
+pub(super) const FORMAT: u32 = 2;
 
 const META: TableDefinition<&str, &[u8]> = TableDefinition::new("meta");
 const STATE: TableDefinition<u64, &[u8]> = TableDefinition::new("state");
@@ -80,9 +80,12 @@ pub(super) fn update(
     checkpoint: Option<(&Checkpoint, &[u8])>,
 ) -> Result<()> {
     let transaction = database.begin_write()?;
-    transaction
-        .open_table(META)?
-        .insert("hard_state", &*to_cbor(&hard))?;
+    {
+        let mut meta = transaction.open_table(META)?;
+        // The tables of format 1 are the same, but its release would misread what is stored from now on.
+        meta.insert("format", &*to_cbor(&FORMAT))?;
+        meta.insert("hard_state", &*to_cbor(&hard))?;
+    }
     if let Some(from) = update.replace_from {
         put_entries(&transaction, from, &update.entries)?;
     }

@@ -127,10 +127,10 @@ fn a_newer_format_is_refused_untouched() {
     let transaction = redb::Database::open(&path).unwrap().begin_write().unwrap();
     let meta = redb::TableDefinition::<&str, &[u8]>::new("meta");
     let mut table = transaction.open_table(meta).unwrap();
-    table.insert("format", &[2][..]).unwrap();
+    table.insert("format", &[3][..]).unwrap();
     drop(table);
     transaction.commit().unwrap();
     let before = fs::read(&path).unwrap();
-    assert!(matches!(read(&path), Err(Error::Newer { found: 2, .. })));
+    assert!(matches!(read(&path), Err(Error::Newer { found: 3, .. })));
     assert!(fs::read(&path).unwrap() == before);
 }

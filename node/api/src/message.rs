@@ -6,8 +6,8 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use banyan_sched::{
-    Amendment, Inherited, JobId, JobName, JobState, LinkId, NodeId, QueueState, Signal, Submission,
-    Timestamp,
+    Amendment, ClusterVersion, Inherited, JobId, JobName, JobState, LinkId, NodeId, QueueState,
+    Signal, Submission, Timestamp,
 };
 use banyan_store::index::Listing;
 use banyan_store::{Applied, Events, Hash, PinId, Scope, Update, Value, Version};
@@ -120,6 +120,50 @@ pub enum Request {
         /// Whether to do it.
         force: bool,
     },
+}
+
+impl Request {
+    /// The lowest cluster version that understands all of it. An older release would drop a new field,
+    /// so a request that sets one needs the version that brought the field.
+    pub fn version(&self) -> ClusterVersion {
+        match self {
+            Self::Change(change) => match change {
+                Change::Submit(_)
+                | Change::SubmitAll { .. }
+                | Change::Hold { .. }
+                | Change::Amend { .. }
+                | Change::Queue { .. }
+                | Change::Cancel(_)
+                | Change::Signal { .. }
+                | Change::ReleaseNodes { .. }
+                | Change::Drain { .. }
+                | Change::Undrain { .. }
+                | Change::NodeDown { .. }
+                | Change::NodeRemove { .. }
+                | Change::Reboot { .. }
+                | Change::Configure(_)
+                | Change::Cron(_)
+                | Change::Store(_)
+                | Change::Kin(_) => ClusterVersion::V1,
+            },
+            Self::Query(_)
+            | Self::Read(_)
+            | Self::Await(_)
+            | Self::Ping(_)
+            | Self::Examine
+            | Self::Recover { .. } => ClusterVersion::V1,
+        }
+    }
+
+    /// Refuses it for an instance at version `cluster`, if that is too low.
+    pub fn check_version(&self, cluster: ClusterVersion) -> Result<(), Error> {
+        match self.version() {
+            needed if needed > cluster => Err(Error::refused(format!(
+                "this needs cluster version {needed}, and the instance or this node is at {cluster}; upgrade the nodes that `banyan doctor` names"
+            ))),
+            _ => Ok(()),
+        }
+    }
 }
 
 /// A request that alters the instance. Unless noted, the response is [`Response::Done`].
@@ -362,6 +406,9 @@ pub struct Reply {
     pub id: CallId,
     /// A position that the log had reached; 0 if the agent answered by itself.
     pub position: Position,
+    /// The cluster version then. An agent of release 0.1 leaves it out, so it reads as 1 through that.
+    #[serde(default)]
+    pub version: ClusterVersion,
     /// How it went.
     pub result: Result<Response, Error>,
 }

@@ -74,6 +74,7 @@ impl Agent {
         self.send(FromAgent::Reply(Reply {
             id: call.id,
             position: Position(42),
+            version: banyan_sched::ClusterVersion::LATEST,
             result: Ok(response),
         }))
         .await;

@@ -7,7 +7,7 @@ pub use banyan_api::settings::Settings;
 use banyan_kvs as kvs;
 use banyan_overlay::net::{self, Address};
 use banyan_overlay::{Contact, Generation, InstanceId, PageCache, PeerId};
-use banyan_sched::{Environment, Hardware, Submission, Timestamp, User};
+use banyan_sched::{ClusterVersion, Environment, Hardware, Submission, Timestamp, User};
 use banyan_store::archive::{self, Health};
 use bstr::BString;
 use bytes::Bytes;
@@ -24,6 +24,8 @@ pub struct Setup {
     pub name: String,
     /// The agent's identity.
     pub peer: PeerId,
+    /// The highest that it supports: [`ClusterVersion::LATEST`], unless it simulates an older release.
+    pub version: ClusterVersion,
     /// Higher than in any earlier start with this identity, and on disk already.
     pub boot: u64,
     /// The bound address, whose IP may be unspecified.

@@ -1,5 +1,6 @@
 //! Running this agent's copy of the log: applying its entries, and acting when it leads.
 
+use std::fmt::Display;
 use std::time::{Duration, Instant};
 
 use banyan_kvs::{self as kvs, MemberId, Replica};
@@ -215,13 +216,22 @@ impl Core {
                     Err(error) => self.fail_on_log(now.instant, &error),
                 },
             }
+            self.check_log_version(now.instant);
         }
         self.follow_log(now);
         any | self.update_role(now)
     }
 
+    /// A copy that went on by its own, older rules would differ from the others.
+    fn check_log_version(&mut self, now: Instant) {
+        let version = self.log.as_ref().map(|log| log.state.version());
+        if let Some(version) = version.filter(|&version| version > self.version) {
+            self.fail_on_log(now, &format_args!("cluster version {version}"));
+        }
+    }
+
     /// Skipping an entry would make this copy differ from the others.
-    fn fail_on_log(&mut self, now: Instant, error: &frame::Malformed) {
+    fn fail_on_log(&mut self, now: Instant, error: &dyn Display) {
         self.log = None;
         self.exit(
             now,

@@ -28,7 +28,7 @@ use std::time::{Duration, Instant};
 
 use banyan_kvs::Replica;
 use banyan_overlay::{Event, Greeting, Overlay, PROTOCOLS, frame};
-use banyan_sched::{Environment, Hardware};
+use banyan_sched::{ClusterVersion, Environment, Hardware};
 use bstr::BString;
 use tracing::info;
 
@@ -67,6 +67,8 @@ enum Life {
 /// See the module.
 pub struct Core {
     name: String,
+    /// See [`Setup::version`].
+    version: ClusterVersion,
     hardware: Hardware,
     topology: Arc<Topology>,
     allocation: Environment,
@@ -106,6 +108,7 @@ impl Core {
         let Setup {
             name,
             peer,
+            version,
             boot,
             listen,
             seeds,
@@ -147,7 +150,7 @@ impl Core {
             kin_term: None,
             compaction_bytes: None,
             clients: Clients::new(name.clone(), user.clone(), secret, has_submit_hook),
-            monitor: Monitor::new(now.instant, boot, outfit),
+            monitor: Monitor::new(now.instant, boot, version, outfit),
             checkups: Checkups::default(),
             blobs: Blobs::default(),
             reads: Reads::new(
@@ -165,6 +168,7 @@ impl Core {
             is_settled: false,
             outputs: VecDeque::new(),
             name,
+            version,
             hardware,
             topology: topology.into(),
             allocation,

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use banyan_api::operations::Containment;
 use banyan_overlay::Overlay;
+use banyan_sched::ClusterVersion;
 
 use super::io::Probe;
 use super::post::Post;
@@ -32,11 +33,12 @@ fn differs_much(a: Sample, b: Sample) -> bool {
 }
 
 impl Monitor {
-    pub fn new(now: Instant, boot: u64, outfit: Outfit) -> Self {
+    pub fn new(now: Instant, boot: u64, version: ClusterVersion, outfit: Outfit) -> Self {
         let health = outfit.health_interval.map(|_| Probe::Health);
         Self {
             vitals: Vitals {
                 serial: (boot, 0),
+                version,
                 outfit,
                 ..Vitals::default()
             },

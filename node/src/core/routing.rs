@@ -114,7 +114,8 @@ impl Core {
     pub(super) fn handle_keeper(&mut self, now: Instant, bytes: &Bytes) {
         match frame::decode(bytes) {
             Ok(FromKeeper::Send { to, bulk, payload }) => self.overlay.post(to, payload, bulk),
-            Ok(FromKeeper::Inventory(inventory)) => {
+            Ok(FromKeeper::Inventory(mut inventory)) => {
+                inventory.version = inventory.version.min(self.version);
                 self.reports_sent += 1;
                 self.checkups.has_old_keeper = inventory.is_retiring;
                 let (contact, parent) = (

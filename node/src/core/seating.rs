@@ -69,6 +69,7 @@ impl Core {
                 member,
                 contact,
                 founded: self.memory.instance.is_some(),
+                version: self.version,
             };
             self.overlay
                 .send_direct(now, to, Direct::Announce(announcement));
@@ -85,12 +86,17 @@ impl Core {
             member,
             contact,
             founded,
+            version,
         } = announcement;
         if contact.peer != from.peer || self.dismiss_if_excluded(now.instant, member, from) {
             return;
         }
         if founded {
             self.seeds.hear_of_instance();
+        }
+        // The leader recruits only copies that are in the book.
+        if (self.log.as_ref()).is_some_and(|log| version < log.state.version()) {
+            return self.refer(now.instant, from);
         }
         let is_new = self.book.hear(now.instant, member, contact);
         self.refer(now.instant, from);

@@ -24,7 +24,7 @@ use std::time::{Duration, Instant};
 use banyan_api::operations::Containment;
 use banyan_api::stream::StreamMessage;
 use banyan_overlay::{Destination, frame};
-use banyan_sched::{AttemptId, KeeperId, NodeId, Turn};
+use banyan_sched::{AttemptId, ClusterVersion, KeeperId, NodeId, Turn};
 use tracing::warn;
 
 use crate::protocol::{
@@ -243,6 +243,7 @@ impl Keeper {
         if std::mem::take(&mut self.owes_inventory) && !retires {
             let inventory = Inventory {
                 keeper: self.id,
+                version: ClusterVersion::LATEST,
                 containment: self.containment,
                 is_retiring: self.is_retiring,
                 attempts: self.runs.values().map(Run::held).collect(),

@@ -2,10 +2,12 @@
 
 use banyan_api::message::{Change, Error, ErrorKind, Response};
 use banyan_overlay::{Rank, RankSet};
-use banyan_sched::{Admission, Amendment, JobName, Signal, Trouble, User};
+use banyan_sched::{Admission, Amendment, ClusterVersion, JobName, Signal, Trouble, User};
+use banyan_store::Lookup;
 
 use super::submissions::Submitter;
-use super::{Drain, State, Until};
+use super::{Drain, Stall, State, Until};
+use crate::access::{Caller, need_of_change};
 use crate::protocol::{node_of, rank_of};
 
 const MAX_REASON_BYTES: usize = 256;
@@ -15,10 +17,14 @@ impl State {
     /// A change that fails changes nothing.
     pub(super) fn change(
         &mut self,
-        user: User,
+        caller: Caller,
         origin: Rank,
         change: Change,
     ) -> Result<Response, Error> {
+        if self.version() >= ClusterVersion::V2 {
+            self.authorize(&caller, &change)?;
+        }
+        let user = caller.user;
         match change {
             Change::Submit(submission) => {
                 let (submission, inherited) = submission.replace_inherited(());
@@ -94,6 +100,13 @@ impl State {
             }
         }
         Ok(Response::Done)
+    }
+
+    /// The leader has allowed the change, but entries before it may since have started a job or changed
+    /// the operators. No blob is read here, as replicas differ in which they have.
+    fn authorize(&self, caller: &Caller, change: &Change) -> Result<(), Error> {
+        let verdict = caller.judge(need_of_change(change), self, &mut |_| Lookup::Coming);
+        Stall::outcome(verdict).unwrap_or_else(|| Err(Error::refused("the job has ended")))
     }
 
     /// An operator's hold is guarded here, as a release may have been allowed before that was applied.

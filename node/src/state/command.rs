@@ -9,14 +9,15 @@ use banyan_api::stream::Chunk;
 use banyan_kvs::{MemberChange, MemberId};
 use banyan_overlay::{Contact, InstanceId, PeerId, Rank, RankSet};
 use banyan_sched::{
-    AttemptId, Client, Failure, Fault, JobId, KeeperId, LaunchId, Layout, LinkId, LoanStep, NodeId,
-    Placement, ShareEnd, Stamp, Timestamp, Usage, User,
+    AttemptId, Client, ClusterVersion, Failure, Fault, JobId, KeeperId, LaunchId, Layout, LinkId,
+    LoanStep, NodeId, Placement, ShareEnd, Stamp, Timestamp, Usage, User,
 };
 use banyan_store::PinId;
 use serde::{Deserialize, Serialize};
 
 use super::kin::{Application, LinkStep};
 use super::{Note, RebootStep, Service};
+use crate::access::Clearance;
 use crate::protocol::Applicant;
 
 /// One entry.
@@ -38,6 +39,8 @@ pub enum Command {
         settings: Settings,
         founders: Vec<MemberId>,
     },
+    /// Raises the cluster version. Every holder of the log supports this one.
+    Upgrade(ClusterVersion),
     /// Gives agents their ranks.
     Admit(Vec<Applicant>),
     /// These nodes are attached, and run nothing that they should not.
@@ -108,6 +111,9 @@ pub enum Command {
         id: CallId,
         since: Position,
         user: User,
+        /// What the user's agent vouches for. It counts from cluster version 2.
+        #[serde(default)]
+        clearance: Clearance,
         origin: Rank,
         change: Change,
     },

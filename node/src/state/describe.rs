@@ -33,6 +33,15 @@ pub struct Outlook<'a> {
     pub abroad: &'a Abroad,
     /// A recent one, if it is worth its cost.
     pub forecast: Option<&'a Forecast>,
+    /// The uid of whoever asks, unless they may see all that other users' jobs run.
+    pub viewer: Option<u32>,
+}
+
+impl Outlook<'_> {
+    /// Whether the viewer must not learn what this user's jobs run, or where.
+    pub(super) fn hides(&self, owner: &User) -> bool {
+        self.viewer.is_some_and(|uid| uid != owner.uid)
+    }
 }
 
 /// Describes jobs, working out once what holds for a run of them that are alike.
@@ -148,10 +157,12 @@ impl<'a> Describer<'a> {
                 let elapsed = now.uptime.saturating_sub(attempt.began);
                 info.time_left = time_limit.map(|limit| limit.saturating_sub(elapsed));
                 info.usage = Some(attempt.usage).filter(|usage| *usage != Default::default());
-                info.reason = self.trouble(attempt);
+                info.reason = self.trouble(attempt, user);
             }
             Phase::Ended(outcome) => {
-                (info.reason, info.cause) = (outcome.reason.clone(), outcome.cause);
+                let is_hidden = self.outlook.hides(user) && outcome.is_private();
+                info.reason = outcome.reason.clone().filter(|_| !is_hidden);
+                info.cause = outcome.cause;
                 (info.exit, info.usage) = (outcome.exit, outcome.usage);
                 info.end_time = job.events.last().map(|&(time, _)| time);
             }
@@ -181,7 +192,7 @@ impl<'a> Describer<'a> {
         silent.map(|names| format!("waiting for {names}, which is unreachable"))
     }
 
-    fn trouble(&self, attempt: &Attempt) -> Option<String> {
+    fn trouble(&self, attempt: &Attempt, owner: &User) -> Option<String> {
         let (nodes, ranks) = (
             &self.state.nodes,
             attempt.remaining.keys().copied().map(rank_of),
@@ -195,6 +206,7 @@ impl<'a> Describer<'a> {
         attempt
             .trouble
             .clone()
+            .filter(|(trouble, _)| !(self.outlook.hides(owner) && trouble.is_private()))
             .map(|(_, reason)| reason)
             .or_else(waiting)
     }

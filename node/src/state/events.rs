@@ -23,6 +23,33 @@ pub fn notices(id: JobId, job: &Job) -> Vec<String> {
     notices
 }
 
+/// Whether the event's detail may quote what the job runs, where, or what it has said.
+pub(super) fn is_private(event: &Event) -> bool {
+    match event {
+        Event::Trouble(trouble, _) => trouble.is_private(),
+        Event::Replace(_) | Event::Return(_) => true,
+        Event::Submit
+        | Event::Hold
+        | Event::Unhold
+        | Event::Amend(_)
+        | Event::Lend(_)
+        | Event::Prepare(_)
+        | Event::Spare(_)
+        | Event::PutBack
+        | Event::Prune(_)
+        | Event::Start { .. }
+        | Event::Resize { .. }
+        | Event::Release(_)
+        | Event::Survive(_)
+        | Event::Drain(_)
+        | Event::Signal(_)
+        | Event::NodeDown(_)
+        | Event::NodeBack(_)
+        | Event::Requeue
+        | Event::End => false,
+    }
+}
+
 /// Its word and its detail.
 pub(super) fn explain(event: &Event, state: JobState) -> (&'static str, String) {
     match event {

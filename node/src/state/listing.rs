@@ -8,7 +8,7 @@ use banyan_api::message::{Error, ErrorKind, JobFilter, Page};
 use banyan_api::view::{JobDetail, JobEvent, JobInfo, LogPage};
 use banyan_sched::{Job, JobId, JobName, JobSpec, MAX_CONDITIONS, TimeLimit, User};
 
-use super::events::explain;
+use super::events::{explain, is_private};
 use super::views::PAGE_BYTES;
 use super::{Describer, Fetch, Ids, Outlook, Record, Stall, State, Volume};
 
@@ -104,14 +104,7 @@ impl State {
         let mut grants = jobs
             .filter(|job| job.launch().is_some() || job.attempt().is_some())
             .flat_map(|job| &job.grant);
-        grants.any(|grant| {
-            let new = rules
-                .find(&grant.partition)
-                .and_then(|at| rules.partitions[at].time_limit(limit));
-            grant
-                .time_limit
-                .is_some_and(|old| new.is_none_or(|new| new > old))
-        })
+        grants.any(|grant| grant.is_extended_by(rules, limit))
     }
 
     /// The one job of that name.
@@ -244,11 +237,12 @@ impl State {
             ..
         } = self.recall(self.find_job(name)?, fetch)?;
         let events = job.events.iter().map(|(time, event)| {
-            let (event, detail) = explain(event, job.state());
+            let (word, detail) = explain(event, job.state());
+            let is_hidden = outlook.hides(&user) && is_private(event);
             JobEvent {
                 time: *time,
-                event: event.into(),
-                detail,
+                event: word.into(),
+                detail: if is_hidden { String::new() } else { detail },
             }
         });
         Ok(JobDetail {

@@ -31,8 +31,8 @@ use banyan_api::view::JobChange;
 use banyan_kvs::MemberId;
 use banyan_overlay::{Generation, InstanceId, PeerId, Rank, RankSet, frame};
 use banyan_sched::{
-    Attempt, AttemptId, Effect as JobEffect, Event, JobId, JobTable, NodeId, Phase, ShareEnd,
-    Stamp, Transition, Trouble,
+    Attempt, AttemptId, ClusterVersion, Effect as JobEffect, Event, JobId, JobTable, NodeId, Phase,
+    ShareEnd, Stamp, Transition, Trouble,
 };
 use banyan_store::archive::Image;
 use banyan_store::{Blob, Hash, Store, Update, Work};
@@ -40,6 +40,7 @@ use bytes::Bytes;
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
+use crate::access::Caller;
 use crate::protocol::{Authority, node_of, rank_of};
 use answers::Answers;
 pub use command::{Arrival, Command, Ending, Entry, Step};
@@ -159,6 +160,11 @@ impl State {
         }
     }
 
+    /// The version whose rules [`Self::apply`] follows.
+    pub fn version(&self) -> ClusterVersion {
+        self.jobs.version()
+    }
+
     /// The answer to a change that has taken effect lately.
     pub fn answer(&self, id: CallId) -> Option<&Result<Response, Error>> {
         self.answers.get(id)
@@ -184,6 +190,7 @@ impl State {
                     (Some(instance), settings, Council::of(&founders));
             }
             Command::Found { .. } => {}
+            Command::Upgrade(version) => self.upgrade(version),
             Command::Admit(applicants) => self.admit(applicants),
             Command::Up(arrivals) => self.arrive(arrivals),
             Command::Down(nodes) => {
@@ -271,22 +278,24 @@ impl State {
             Command::Change {
                 id,
                 user,
+                clearance,
                 origin,
                 change: change @ Change::Store(Update::Chunk { .. }),
                 ..
             } => {
-                let answer = self.change(user, origin, change);
+                let answer = self.change(Caller { user, clearance }, origin, change);
                 self.effects.push(Effect::Answer(id, answer));
             }
             Command::Change {
                 id,
                 since,
                 user,
+                clearance,
                 origin,
                 change,
             } => {
                 let answer = self.answers.recall(id, since).unwrap_or_else(|| {
-                    let answer = self.change(user, origin, change);
+                    let answer = self.change(Caller { user, clearance }, origin, change);
                     self.answers.remember(index, id, answer.clone());
                     answer
                 });
@@ -318,6 +327,14 @@ impl State {
         self.sever_all();
         self.jobs.distrust(self.stamp);
         self.take_effects();
+    }
+
+    fn upgrade(&mut self, version: ClusterVersion) {
+        if version > self.version() {
+            self.jobs.upgrade(version);
+            let cause = format!("the cluster version is now {version}");
+            self.record("upgrade", &self.nodes.voters().clone(), &cause);
+        }
     }
 
     /// Jobs that only wait in a child stay queued, and a parent may run its own elsewhere.

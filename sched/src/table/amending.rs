@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use super::{JobTable, Past, Terms};
 use crate::{
-    Admission, Amendment, Event, JobId, JobSpec, JobState, QueueState, Rules, Seniority, Stamp,
-    TimeLimit, Wish,
+    Admission, Amendment, ClusterVersion, Event, JobId, JobSpec, JobState, QueueState, Rules,
+    Seniority, Stamp, TimeLimit, Wish,
 };
 
 impl Amendment {
@@ -187,10 +187,18 @@ impl JobTable {
         if is_queued {
             self.load(id, |loads, _, of| loads.count_pending(of, 1));
             self.enqueue(id);
-        } else {
+        } else if self.version < ClusterVersion::V2 || !self.would_extend_loan(rules, id, asked) {
             self.limit(rules, id, asked);
         }
         Some(())
+    }
+
+    /// A job that waits in a child counts as pending, so its owner may raise its limit. But the child may
+    /// have started it already, so it gets the time only if it comes back and is granted anew.
+    fn would_extend_loan(&self, rules: &Rules, id: JobId, asked: TimeLimit) -> bool {
+        let lent = self.jobs.get(&id).filter(|job| job.lent().is_some());
+        let grant = lent.and_then(|job| job.grant.as_ref());
+        grant.is_some_and(|grant| grant.is_extended_by(rules, asked))
     }
 
     /// Gives an active job another time limit, if its partition allows that.

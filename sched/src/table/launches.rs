@@ -9,8 +9,8 @@ use super::{Effect, JobTable};
 use crate::job::{Event, Phase, Stamp, Trouble};
 use crate::launch::{Candidate, Fault, Launch, LaunchId, Tolerate};
 use crate::{
-    Amounts, Catalog, Grant, JobId, KeeperId, Layout, NodeId, Placement, QueueState, Report, Rules,
-    Share,
+    Amounts, Catalog, ClusterVersion, Grant, JobId, KeeperId, Layout, NodeId, Placement,
+    QueueState, Report, Rules, Share,
 };
 
 /// What a node had for a launch that it has left, which stays taken until its epilog has run.
@@ -22,6 +22,11 @@ pub struct Hold {
     pub held: Amounts,
     /// Whether its prolog has drained it already, which an operator may since have undone.
     pub is_blamed: bool,
+}
+
+fn is_within(layout: &Layout, partition: usize, names: &impl Catalog) -> bool {
+    let mut profiles = layout.nodes().map(|node| names.profile(node));
+    profiles.all(|profile| profile.is_some_and(|profile| profile.is_in(partition)))
 }
 
 impl JobTable {
@@ -70,6 +75,9 @@ impl JobTable {
         placement: &Placement,
         names: &impl Catalog,
     ) {
+        if !self.suits_partition(rules, placement, names) {
+            return;
+        }
         if placement.is_ahead {
             self.grant_ahead(stamp, rules, placement, names);
             return;
@@ -113,6 +121,16 @@ impl JobTable {
         self.set_phase(id.job, Phase::Starting(Box::new(launch)));
         self.enlist(stamp, id, layout, false, names);
         self.enlist(stamp, id, spares, true, names);
+    }
+
+    /// The partitions may have changed since the scheduler made the placement.
+    fn suits_partition(&self, rules: &Rules, placement: &Placement, names: &impl Catalog) -> bool {
+        let (partition, width) = (placement.way.partition, placement.layout.shares().len());
+        let max_nodes = (rules.partitions.get(partition)).and_then(|found| found.max_nodes);
+        self.version < ClusterVersion::V2
+            || (max_nodes.is_none_or(|most| width <= most as usize)
+                && is_within(&placement.layout, partition, names)
+                && is_within(&placement.spares, partition, names))
     }
 
     /// What the job gets in the partition at that place, if it may leave the queue as it was then amended.
@@ -167,7 +185,9 @@ impl JobTable {
     ) {
         let is_new = |it: &Launch| {
             let is_known = |node| it.candidates.contains_key(&node) || it.dropped.contains(&node);
-            layout.shares().len() > 0 && !layout.nodes().any(is_known)
+            layout.shares().len() > 0
+                && !layout.nodes().any(is_known)
+                && (self.version < ClusterVersion::V2 || is_within(layout, it.way.partition, names))
         };
         if !self.launch(id).is_some_and(is_new) || !self.has_room(id.job, layout, names) {
             return;

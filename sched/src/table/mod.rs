@@ -42,8 +42,8 @@ use self::waits::Waits;
 use crate::job::{Attempt, Client, Event, Job, Phase, Stamp};
 use crate::priority::AHEAD_OF_ALL_POINTS;
 use crate::{
-    AttemptId, Catalog, JobId, JobKind, JobName, JobState, LaunchId, Layout, Letter, LinkId,
-    LoanId, NodeId, Rules, Seniority, Submission, Timestamp, Tolerate, User,
+    AttemptId, Catalog, ClusterVersion, JobId, JobKind, JobName, JobState, LaunchId, Layout,
+    Letter, LinkId, LoanId, NodeId, Rules, Seniority, Submission, Timestamp, Tolerate, User,
 };
 
 /// The most jobs that may be pending or running.
@@ -86,6 +86,9 @@ pub struct Origin {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(remote = "Self")]
 pub struct JobTable {
+    /// The instance's, which decides some of the table's rules.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    version: ClusterVersion,
     last_id: u64,
     execs: u64,
     batches: OrdMap<JobId, Arc<Batch>>,
@@ -233,6 +236,16 @@ impl JobTable {
         }
         self.depend(stamp, past, &members, &dependency);
         Ok(id)
+    }
+
+    /// The version whose rules it follows.
+    pub fn version(&self) -> ClusterVersion {
+        self.version
+    }
+
+    /// Follows the rules of `version` from now on, unless it is at a later one.
+    pub fn upgrade(&mut self, version: ClusterVersion) {
+        self.version = self.version.max(version);
     }
 
     /// Leaves out `count` ids, which a lost part of the log may have given out.

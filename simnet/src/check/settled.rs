@@ -5,6 +5,7 @@ use std::time::Duration;
 use banyan_node::core::Inspection;
 use banyan_node::state::{Service, State};
 use banyan_overlay::frame;
+use banyan_sched::ClusterVersion;
 use banyan_store::Store;
 use bytes::Bytes;
 
@@ -64,7 +65,19 @@ impl Net {
                 self.check_place(node, &agent, root)?;
             }
         }
+        self.check_version(state)?;
         self.check_council(state)
+    }
+
+    /// A holder of the log that is away keeps the version down, and so does one of an older release.
+    fn check_version(&self, state: &State) -> Unrest {
+        let is_latest = |node: Node| self.machines[node].condition.older_release.is_none();
+        let may_rise = self.all().all(is_latest)
+            && (self.voters().into_iter()).all(|voter| self.is_running(voter));
+        ensure(
+            !may_rise || state.version() == ClusterVersion::LATEST,
+            || format!("the cluster version stays at {}", state.version()),
+        )
     }
 
     fn check_roster(&self, state: &State) -> Unrest {

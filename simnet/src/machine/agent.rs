@@ -57,6 +57,7 @@ impl Machine {
         let setup = Setup {
             name: name_of(self.node),
             peer: files.peer,
+            version: (self.condition.older_release).unwrap_or(banyan_sched::ClusterVersion::LATEST),
             boot: files.boot,
             listen: self.address,
             seeds,

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use banyan_node::core::{Input, Probe, Probed};
 use banyan_node::vitals::Outfit;
+use banyan_sched::ClusterVersion;
 
 use super::{Event, Machine, Shared};
 use crate::{Time, agenda, secs};
@@ -16,6 +17,8 @@ pub(crate) const REBOOT_TIME: Duration = secs(20);
 pub struct Condition {
     /// It holds from the agent's next start.
     pub outfit: Outfit,
+    /// The version of an older release that its agent pretends to be, from its next start.
+    pub older_release: Option<ClusterVersion>,
     /// What its health script fails with.
     pub sickness: Option<String>,
     /// Whether its reboot command fails.

@@ -11,10 +11,12 @@ mod jobs;
 mod launches;
 mod membership;
 mod operations;
+mod rights;
 mod sabotage;
 mod scenarios;
 mod store;
 mod tree;
+mod upgrades;
 
 use banyan_api::message::Error;
 use banyan_simnet::{Failure, Id, Net, Node, Verdict};

@@ -65,6 +65,32 @@ fn what_a_job_names_is_opened_with_its_users_rights() {
 }
 
 #[test]
+fn others_learn_no_path_from_why_a_job_has_failed() {
+    let Some(cluster) = shared(1) else { return };
+    for options in [
+        "/secret/program",
+        "-D /secret true",
+        "-o /secret/out true",
+        "-i /secret/in true",
+    ] {
+        let id = submit(&cluster, ADA, &format!("-J public {options}"));
+        let views = [
+            format!("wait {id}"),
+            format!("show {id}"),
+            format!("show {id} --json"),
+            format!("jobs {id}"),
+            format!("jobs {id} --json"),
+        ];
+        for (user, sees) in [(ADA, true), (BOB, false), (OPERATOR, false)] {
+            let shown = views.iter().map(|view| user.run(&cluster, view));
+            let shown = String::from_iter(shown.map(|shown| shown.stdout + &shown.stderr));
+            assert!(shown.contains("failed"), "{shown}");
+            assert_eq!(shown.contains("/secret"), sees, "{shown}");
+        }
+    }
+}
+
+#[test]
 fn others_see_a_jobs_line_and_neither_its_command_nor_its_output() {
     let Some(cluster) = shared(1) else { return };
     let id = submit(

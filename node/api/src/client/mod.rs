@@ -13,7 +13,7 @@ use std::future::poll_fn;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use banyan_sched::NodeId;
+use banyan_sched::{ClusterVersion, NodeId};
 use banyan_store::PinId;
 use tokio::time::Instant;
 
@@ -184,7 +184,9 @@ impl Client {
         let fresh = self
             .position
             .filter(|(_, heard)| heard.elapsed() < POSITION_LIFETIME);
-        let needs_position = fresh.is_none() && matches!(request, Request::Change(_));
+        // The answer also tells the cluster version.
+        let needs_position = request.version() > ClusterVersion::V1
+            || (fresh.is_none() && matches!(request, Request::Change(_)));
         let since = fresh.map(|(position, _)| position).unwrap_or_default();
         let call = Call {
             id: self.next_id()?,
@@ -297,6 +299,7 @@ impl Client {
         Reply {
             id,
             position,
+            version,
             result,
         }: Reply,
     ) -> Option<Event> {
@@ -305,6 +308,9 @@ impl Client {
             self.position = Some((position, Instant::now()));
         }
         if result.is_ok() && id != call.id {
+            if let Err(error) = call.request.check_version(version) {
+                return Some(Event::Reply(call.id, Err(error)));
+            }
             call.since = position;
             self.send(call.id, call);
             return None;

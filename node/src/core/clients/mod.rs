@@ -1,5 +1,6 @@
 //! The local socket's clients. The agent repeats each call until the root, whoever that is, answers.
 
+mod decoding;
 mod screening;
 mod turns;
 mod veil;
@@ -20,6 +21,7 @@ use banyan_store::PinId;
 use banyan_store::archive::Health;
 use tracing::warn;
 
+use self::decoding::Unreadable;
 use self::screening::Screening;
 pub use self::screening::Ticket;
 use self::turns::Turns;
@@ -164,7 +166,7 @@ impl Clients {
         overlay: &mut Overlay<Direct>,
     ) -> Option<Local> {
         self.connected.get(&client)?;
-        match frame::decode(bytes) {
+        match decoding::decode(bytes) {
             Ok(FromClient::Call(call)) => {
                 let id = call.id;
                 match self.admit(now, client, call, bytes.len()) {
@@ -190,7 +192,10 @@ impl Clients {
                     overlay.tell_keepers(rank_of(node), &ForKeeper::Stream(message), is_input);
                 }
             }
-            Err(error) => {
+            Err(Unreadable::Call(id, error)) => {
+                self.send(client, &FromAgent::Reply(own_reply(id, Err(error))))
+            }
+            Err(Unreadable::Frame(error)) => {
                 warn!("closing a client that sent a malformed frame: {error}");
                 self.outputs.push_back(Output::CloseClient(client));
                 self.handle_gone(client, overlay);
@@ -610,6 +615,7 @@ fn own_reply(id: CallId, result: Result<Response, Error>) -> Reply {
     Reply {
         id,
         position: Position(0),
+        version: Default::default(),
         result,
     }
 }

@@ -49,6 +49,7 @@ fn judge(cx: &mut Context, call: &Call, caller: &Caller) -> Result<(), Stall> {
     if matches!(call.request, Request::Change(_)) && cx.state.answer(call.id).is_some() {
         return Ok(());
     }
+    call.request.check_version(cx.state.version())?;
     caller.judge(need(&call.request), cx.state, &mut |hash| {
         cx.blobs.get(cx.now, hash)
     })
@@ -58,6 +59,7 @@ pub fn reply(cx: &mut Context, to: Rank, id: CallId, result: Result<Response, Er
     let reply = Reply {
         id,
         position: Position(cx.state.index),
+        version: cx.state.version(),
         result,
     };
     cx.overlay.tell_agents(to, ToAgent::Reply(Box::new(reply)));
@@ -164,6 +166,7 @@ impl Root {
                     id,
                     since,
                     user: caller.user,
+                    clearance: caller.clearance,
                     origin,
                     change,
                 };

@@ -10,6 +10,7 @@ use banyan_overlay::RankSet;
 use banyan_sched::{Job, JobId, JobName, JobSpec, JobState, User};
 
 use super::Context;
+use crate::access::Caller;
 use crate::state::{Describer, Ids, Outlook, Stall, Volume, notices};
 
 /// How many volumes of the history a call reads before the agent turns to other things.
@@ -29,6 +30,8 @@ pub struct Endings {
     volumes: Range<u64>,
     ended: Box<Ended>,
     any: bool,
+    /// See [`Outlook::viewer`].
+    viewer: Option<u32>,
     /// Whether the caller receives the job's output.
     pub is_attached: bool,
     /// Whether it has paused with more to read.
@@ -65,7 +68,7 @@ impl Endings {
     /// With no names, it is for the user's background jobs.
     pub fn new(
         cx: &Context,
-        user: &User,
+        caller: &Caller,
         named: &[JobName],
         any: bool,
         is_attached: bool,
@@ -73,7 +76,7 @@ impl Endings {
         let state = cx.state;
         let (awaited, jobs) = match named {
             [] => (
-                Awaited::Own(user.uid),
+                Awaited::Own(caller.user.uid),
                 state.jobs.listed(0).map(|(id, _)| id).collect(),
             ),
             _ => (
@@ -87,6 +90,7 @@ impl Endings {
             volumes: state.history.numbers(),
             ended: Box::default(),
             any,
+            viewer: caller.tenant(),
             is_attached,
             has_paused: false,
         };
@@ -159,6 +163,7 @@ impl Endings {
             abroad: &Default::default(),
             pulses: &Default::default(),
             forecast: None,
+            viewer: self.viewer,
         };
         let info = Describer::new(cx.state, outlook).describe_as(id, job, spec, user);
         if ended.worst.as_ref().map(JobInfo::exit_status) < Some(info.exit_status()) {

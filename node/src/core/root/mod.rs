@@ -394,6 +394,7 @@ impl Root {
         let scope = Scope {
             nodes,
             held: self.leases.doubtful().clone(),
+            old_keepers: self.presence.old_keepers().clone(),
         };
         if std::mem::replace(&mut self.scope, scope) != self.scope {
             self.tell_scheduler(cx);

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use banyan_overlay::{Contact, Rank, RankSet};
+use banyan_sched::ClusterVersion;
 use tracing::info;
 
 use super::pulses::Chart;
@@ -40,6 +41,8 @@ pub struct Presence {
     ready: RankSet,
     /// Nodes with epilogs that the log does not know. They are up, for the sake of their other jobs.
     tidying: RankSet,
+    /// Those whose keepers do not support [`ClusterVersion::LATEST`].
+    old_keepers: RankSet,
     pub chart: Chart,
     /// Those that are ready, and not suspected, tidying or of doubtful health.
     usable: RankSet,
@@ -54,6 +57,16 @@ pub struct Presence {
 impl Presence {
     pub fn usable(&self) -> &RankSet {
         &self.usable
+    }
+
+    pub fn old_keepers(&self) -> &RankSet {
+        &self.old_keepers
+    }
+
+    /// The highest version that the node's agent supports, if that is attached and has reconciled.
+    pub fn version_of(&self, rank: Rank) -> Option<ClusterVersion> {
+        let vitals = self.chart.pulses.get(&rank);
+        (vitals.filter(|_| self.ready.contains(rank))).map(|vitals| vitals.version)
     }
 
     pub fn parents(&self) -> &Parents {
@@ -100,6 +113,10 @@ impl Presence {
         }
         self.forget(rank);
         self.chart.handle_vitals(cx, rank, vitals.clone());
+        match inventory.version < ClusterVersion::LATEST {
+            true => self.old_keepers.insert(rank),
+            false => self.old_keepers.remove(rank),
+        };
         if fanout != Some(cx.state.settings.fanout) {
             cx.overlay
                 .tell_agents(rank, ToAgent::Fanout(cx.state.settings.fanout));

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use banyan_api::operations::NodeHealth;
 use banyan_overlay::{PeerId, Rank, RankSet};
+use banyan_sched::ClusterVersion;
 
 use super::{Context, Gate};
 use crate::state::{Command, Pulses, Until};
@@ -18,6 +19,8 @@ pub struct Chart {
     agents: BTreeMap<Rank, PeerId>,
     /// Those whose state lies in memory.
     pub volatile: RankSet,
+    /// Those whose agents do not support [`ClusterVersion::LATEST`].
+    pub old_agents: RankSet,
     unchecked: RankSet,
     failing: RankSet,
     /// Those that may be owed the end of a drain.
@@ -43,6 +46,10 @@ impl Chart {
         let health = vitals.health().unwrap_or(NodeHealth::Passed);
         for (set, is_in) in [
             (&mut self.volatile, vitals.outfit.is_volatile),
+            (
+                &mut self.old_agents,
+                vitals.version < ClusterVersion::LATEST,
+            ),
             (&mut self.unchecked, health == NodeHealth::Unchecked),
             (&mut self.failing, health == NodeHealth::Failed),
             (&mut self.passing, health == NodeHealth::Passed),

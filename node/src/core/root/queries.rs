@@ -19,13 +19,14 @@ pub struct Forecasts {
 
 impl Root {
     /// Without a forecast.
-    pub(super) fn outlook(&self, cx: &Context) -> Outlook<'_> {
+    pub(super) fn outlook(&self, cx: &Context, viewer: Option<u32>) -> Outlook<'_> {
         Outlook {
             now: cx.stamp,
             usable: self.presence.usable(),
             abroad: self.kin.abroad(),
             pulses: &self.presence.chart.pulses,
             forecast: None,
+            viewer,
         }
     }
 
@@ -65,7 +66,7 @@ impl Root {
         }
         let outlook = Outlook {
             forecast: Some(&self.forecasts.last),
-            ..self.outlook(cx)
+            ..self.outlook(cx, caller.tenant())
         };
         let mut fetch = |hash| cx.blobs.get(cx.now, hash);
         let mut result = cx
@@ -89,7 +90,7 @@ impl Root {
         let forecast = self.forecast(cx, &state);
         let outlook = Outlook {
             forecast: Some(&forecast),
-            ..self.outlook(cx)
+            ..self.outlook(cx, Some(user.uid))
         };
         let job = Describer::new(&state, outlook)
             .describe(id)

@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 use banyan_api::message::{CallId, Response};
 use banyan_api::operations::Finding;
 use banyan_overlay::RankSet;
-use banyan_sched::Timestamp;
+use banyan_sched::{ClusterVersion, Timestamp};
 use banyan_store::Hash;
 
 use super::Context;
+use super::pulses::Chart;
 use crate::core::post::Post;
 use crate::protocol::ToAgent;
 use crate::vitals::{self, Examination, RELEASE};
@@ -89,8 +90,7 @@ impl Survey {
         }
     }
 
-    /// `volatile` are the nodes whose state lies in memory.
-    pub fn advance(&mut self, cx: &Context, volatile: &RankSet) -> Option<Response> {
+    pub fn advance(&mut self, cx: &Context, chart: &Chart) -> Option<Response> {
         if !self.awaited.is_empty() && cx.now < self.began.0 + PATIENCE {
             return None;
         }
@@ -110,9 +110,18 @@ impl Survey {
         );
         self.find(
             "disk",
-            &(nodes.voters() & volatile),
+            &(nodes.voters() & &chart.volatile),
             "it votes with its state in memory, which a power cut empties; put state_dir on a disk",
         );
+        if cx.state.version() < ClusterVersion::LATEST {
+            let holders = (cx.state.council.seats().values()).filter_map(|seat| seat.peer);
+            let holders = RankSet::from_iter(holders.filter_map(|peer| nodes.of_peer(peer)));
+            let problem = format!(
+                "it holds the log and runs an older release, which keeps the cluster at version {}; upgrade it",
+                cx.state.version()
+            );
+            self.find("version", &(&holders & &chart.old_agents), &problem);
+        }
         let mut bytes = 0;
         let findings = self
             .findings

@@ -116,6 +116,7 @@ async fn start(
     let setup = Setup {
         name: options.name,
         peer: identity.peer(),
+        version: banyan_sched::ClusterVersion::LATEST,
         boot,
         listen: network.address(),
         seeds: options.seeds,

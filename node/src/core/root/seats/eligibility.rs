@@ -15,6 +15,8 @@ pub struct Eligibility {
     listed: Option<BTreeSet<String>>,
     /// Nodes that are rebooting or keep their state in memory, and that no seat needs.
     shunned: RankSet,
+    /// Nodes whose agents do not support the cluster version, and so could not read the log.
+    outdated: RankSet,
 }
 
 impl Eligibility {
@@ -28,6 +30,9 @@ impl Eligibility {
                     .collect(),
             );
         }
+        let (chart, version) = (&presence.chart, state.version());
+        let is_outdated = |rank: &Rank| chart.pulses[rank].version < version;
+        self.outdated = chart.old_agents.iter().filter(is_outdated).collect();
         let (volatile, mut shunned) = (&presence.chart.volatile, state.rebooting());
         shunned |= volatile;
         if !shunned.is_empty() {
@@ -66,14 +71,19 @@ impl Eligibility {
     }
 
     fn is_listed(&self, state: &State, rank: Rank) -> bool {
-        self.listed
-            .as_ref()
-            .is_none_or(|listed| listed.contains(state.nodes.name(rank)))
+        !self.outdated.contains(rank)
+            && self
+                .listed
+                .as_ref()
+                .is_none_or(|listed| listed.contains(state.nodes.name(rank)))
     }
 
     /// Why the node should not vote, as a clause that follows its name.
     pub fn against_vote(&self, state: &State, rank: Rank) -> Option<&'static str> {
         match self.shunned.contains(rank) {
+            _ if self.outdated.contains(rank) => {
+                Some("runs an older release, which cannot read the log; upgrade it")
+            }
             _ if !self.is_listed(state, rank) => {
                 Some("is not among the council_nodes, which alone may vote or own a service")
             }

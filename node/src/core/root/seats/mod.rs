@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use banyan_kvs::{MemberChange, MemberId};
 use banyan_overlay::{PeerId, Rank, RankSet};
-
+use banyan_sched::ClusterVersion;
 use tracing::info;
 
 use self::eligibility::Eligibility;
@@ -131,7 +131,10 @@ impl Seats {
     pub fn settle(&mut self, cx: &mut Context, presence: &Presence, moves: &Moves) {
         self.eligibility
             .review(cx.state, presence, moves.get(&Service::Kvs).copied());
-        let is_busy = !self.gate.is_open(cx) || cx.replica.is_changing() || self.bind_founders(cx);
+        let is_busy = !self.gate.is_open(cx)
+            || cx.replica.is_changing()
+            || self.bind_founders(cx)
+            || self.upgrade(cx, presence);
         let has_work = is_busy || self.step(cx, presence.usable(), moves);
         self.is_complete &= !is_busy;
         self.retry_at = (has_work || !moves.is_empty()).then(|| cx.now + RETRY_EVERY);
@@ -178,6 +181,16 @@ impl Seats {
             };
         }
         is_waiting
+    }
+
+    /// Proposes the highest version that every holder of the log supports, and says whether it has.
+    /// A founder that was never heard from holds no log.
+    fn upgrade(&mut self, cx: &mut Context, presence: &Presence) -> bool {
+        let holders = (cx.state.council.seats().values()).filter_map(|seat| seat.peer);
+        let versions = holders.map(|peer| presence.version_of(cx.state.nodes.of_peer(peer)?));
+        let supported = versions.min().flatten().min(Some(ClusterVersion::LATEST));
+        (supported.filter(|&version| version > cx.state.version()))
+            .is_some_and(|version| self.gate.propose(cx, Command::Upgrade(version)))
     }
 
     /// Takes the next step toward the council that there should be, and says whether there is one.

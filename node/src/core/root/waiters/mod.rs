@@ -94,7 +94,7 @@ impl Waiters {
         caller: &Caller,
         wait: Await,
     ) -> Result<(), Error> {
-        let (state, user) = (cx.state, &caller.user);
+        let state = cx.state;
         let goal = match wait {
             Await::Nodes { count } => Goal::Nodes(count),
             Await::Idle { hosts } => Goal::Idle(state.nodes.find_all(&hosts)?),
@@ -102,9 +102,9 @@ impl Waiters {
             Await::Changes { after } => Goal::Changes(after),
             Await::Attach { job, .. } => {
                 let job = state.find_job(job.into())?;
-                Goal::Jobs(Endings::new(cx, user, &[job.into()], false, true)?)
+                Goal::Jobs(Endings::new(cx, caller, &[job.into()], false, true)?)
             }
-            Await::Jobs { named, any } => Goal::Jobs(Endings::new(cx, user, &named, any, false)?),
+            Await::Jobs { named, any } => Goal::Jobs(Endings::new(cx, caller, &named, any, false)?),
             Await::Logs { job, from, follow } => Goal::Logs {
                 job: state.find_job(job)?,
                 from,
@@ -328,7 +328,7 @@ impl Root {
                 let events = state.journal.read(after);
                 (!follow || !events.is_empty()).then_some(Ok(Response::Journal(events)))
             }
-            Goal::Survey(survey) => survey.advance(cx, &self.presence.chart.volatile).map(Ok),
+            Goal::Survey(survey) => survey.advance(cx, &self.presence.chart).map(Ok),
             Goal::Rebooted(ranks) => reboots::outcome(state, ranks),
             Goal::Upkeep(round) => round.advance(cx).map(Ok),
             &mut Goal::Logs { job, from, follow } => {

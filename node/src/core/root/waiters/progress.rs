@@ -39,7 +39,7 @@ impl Root {
                         }),
                         None => Some(Progress::Waiting(format!(
                             "job {id} is {}",
-                            Describer::new(state, self.outlook(cx))
+                            Describer::new(state, self.outlook(cx, Some(batch.user.uid)))
                                 .describe(id)?
                                 .reason?
                         ))),
