@@ -26,6 +26,7 @@ mod file;
 mod member;
 mod message;
 mod replica;
+mod reserve;
 mod stored;
 #[cfg(test)]
 mod tests;
@@ -37,5 +38,6 @@ pub use file::{Error, LogFile};
 pub use member::{MemberChange, MemberId, Membership};
 pub use message::Message;
 pub use replica::{Mark, Output, Replica};
+pub use reserve::{Reserve, is_out_of_room};
 pub use stored::Stored;
 pub use write::{Write, Written};

@@ -10,7 +10,7 @@ use crate::namespace::Namespace;
 
 /// A tmpfs that holds one node's state. It is mounted only in a namespace of its own.
 pub struct SmallDisk {
-    filler: PathBuf,
+    root: PathBuf,
     _namespace: Namespace,
 }
 
@@ -27,20 +27,34 @@ impl SmallDisk {
         fs::create_dir(root.join("state")).unwrap();
         symlink(root.join("state"), cluster.state_dir(node)).unwrap();
         Self {
-            filler: root.join("filler"),
+            root,
             _namespace: namespace,
         }
     }
 
     /// Takes all the room that is left.
     pub fn fill(&self) {
-        let mut filler = File::options().create(true).append(true).open(&self.filler);
+        let path = self.root.join("filler");
+        let mut filler = File::options().create(true).append(true).open(path);
         let error = io::copy(&mut io::repeat(0), filler.as_mut().unwrap()).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::StorageFull);
     }
 
+    /// Takes the agent's reserve as well.
+    pub fn exhaust(&self) {
+        self.fill();
+        let _ = fs::remove_file(self.root.join("state/reserve"));
+        self.fill();
+    }
+
     /// Gives that room back.
     pub fn clear(&self) {
-        fs::remove_file(&self.filler).unwrap();
+        fs::remove_file(self.root.join("filler")).unwrap();
+    }
+
+    /// How many bytes are free.
+    pub fn free(&self) -> u64 {
+        let disk = nix::sys::statvfs::statvfs(&self.root).unwrap();
+        disk.blocks_available() * disk.fragment_size()
     }
 }

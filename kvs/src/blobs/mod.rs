@@ -18,18 +18,16 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
-use banyan_store::archive::Shelf;
+use banyan_store::archive::{Room, Shelf};
 use banyan_store::{Blob, Hash};
 use bytes::Bytes;
-use nix::sys::statvfs::statvfs;
 
 pub use self::containment::is_panic_contained;
 use self::small::SmallBlobs;
 use crate::file::unless_absent;
+use crate::reserve::{Reserve, is_out_of_room, room_in};
 
 const MAX_SMALL_BYTES: usize = 4 << 10;
-/// A disk is nearly full with less room than this, or than a tenth of its size if that is less.
-const RESERVE_BYTES: u64 = 128 << 20;
 /// The most files that are open at once, waiting for their sync.
 const FILES_PER_SYNC: usize = 32;
 
@@ -39,15 +37,18 @@ pub struct BlobFiles {
     path: PathBuf,
     durable: bool,
     small: SmallBlobs,
+    reserve: Reserve,
 }
 
 impl BlobFiles {
-    /// Unless `durable`, nothing is synced: blobs outlive the process, but not a power cut.
+    /// Unless `durable`, nothing is synced: blobs outlive the process, but not a power cut. Nor is
+    /// a [`Reserve`] made then.
     pub fn new(path: &Path, durable: bool) -> Self {
         Self {
             path: path.to_owned(),
             durable,
             small: SmallBlobs::new(path.join("small"), durable),
+            reserve: Reserve::beside(path),
         }
     }
 
@@ -89,17 +90,12 @@ fn sync(path: &Path, durable: bool) -> io::Result<()> {
     }
 }
 
-/// How many bytes are free on the disk of `directory`, and how many it has in all.
-fn room_and_size(directory: &Path) -> Option<[u64; 2]> {
-    let disk = statvfs(directory).ok().filter(|disk| disk.blocks() > 0)?;
-    let blocks = [disk.blocks_available(), disk.blocks()];
-    Some(blocks.map(|blocks| blocks.saturating_mul(disk.fragment_size())))
-}
-
 impl Shelf for BlobFiles {
     fn get(&mut self, hash: Hash) -> io::Result<Option<Bytes>> {
         match fs::read(self.large(hash)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => self.small.get(hash),
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                self.reserve.spend(is_out_of_room, || self.small.get(hash))
+            }
             outcome => outcome.map(|bytes| Some(bytes.into())),
         }
     }
@@ -108,10 +104,12 @@ impl Shelf for BlobFiles {
         let is_small = |blob: &&Blob| blob.bytes().len() <= MAX_SMALL_BYTES;
         let (small, large): (Vec<_>, Vec<_>) = blobs.iter().copied().partition(is_small);
         if !small.is_empty() {
-            self.small.put(&small)?;
+            self.reserve
+                .spend(is_out_of_room, || self.small.put(&small))?;
         }
         if !large.is_empty() {
-            self.put_large(&large)?;
+            self.reserve
+                .spend(is_out_of_room, || self.put_large(&large))?;
         }
         sync(&self.path, self.durable)?;
         sync(&self.path.with_file_name("."), self.durable)
@@ -121,11 +119,12 @@ impl Shelf for BlobFiles {
         for &hash in hashes {
             unless_absent(fs::remove_file(self.large(hash)))?;
         }
-        self.small.remove(hashes)
+        self.reserve
+            .spend(is_out_of_room, || self.small.remove(hashes))
     }
 
     fn list(&mut self) -> io::Result<BTreeMap<Hash, u64>> {
-        let mut sizes = self.small.list()?;
+        let mut sizes = self.reserve.spend(is_out_of_room, || self.small.list())?;
         let large = self.path.join("large");
         if large.exists() {
             for entry in fs::read_dir(large)? {
@@ -138,12 +137,15 @@ impl Shelf for BlobFiles {
         Ok(sizes)
     }
 
-    fn is_nearly_full(&mut self) -> bool {
-        room_and_size(&self.path.with_file_name("."))
-            .is_some_and(|[room, size]| room < RESERVE_BYTES.min(size / 10))
+    fn room(&mut self) -> Room {
+        match self.durable {
+            true => self.reserve.refill(),
+            false => room_in(&self.path.with_file_name(".")),
+        }
     }
 
     fn close(&mut self) {
         self.small.close();
+        self.reserve.remove();
     }
 }

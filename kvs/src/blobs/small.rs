@@ -13,8 +13,9 @@ use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 use sled::Db;
 
 use super::containment::contain;
-use super::{room_and_size, sync};
+use super::sync;
 use crate::file::unless_absent;
+use crate::reserve::room_in;
 
 const CACHE_BYTES: u64 = 4 << 20;
 /// sled gets no write with less room than this. After one has failed it must be opened anew, and
@@ -99,8 +100,9 @@ impl SmallBlobs {
             return Ok(());
         }
         self.change(&Vec::from_iter(hashes.iter().map(|&hash| (hash, None))))?;
-        let allowed = MAX_BLOAT * self.list()?.values().sum::<u64>() + BLOAT_ALLOWANCE_BYTES;
-        if fs::metadata(self.path.join("db"))?.len() > allowed {
+        let needed = MAX_BLOAT * self.list()?.values().sum::<u64>();
+        let is_bloated = fs::metadata(self.path.join("db"))?.len() > needed + BLOAT_ALLOWANCE_BYTES;
+        if is_bloated && room_in(&self.path).free > needed + MARGIN_BYTES {
             let new = self.path.with_added_extension("new");
             if let Err(error) = self.compact(&new) {
                 tracing::warn!("cannot compact {}: {error}", self.path.display());
@@ -134,8 +136,9 @@ impl SmallBlobs {
 
     /// Stores the rows that have bytes, and removes the others.
     fn change(&mut self, rows: &[(Hash, Option<&[u8]>)]) -> io::Result<()> {
-        let path = self.path.clone();
+        let (path, durable) = (self.path.clone(), self.durable);
         self.with(|database| {
+            let mut synced = written(database);
             for &(Hash(key), bytes) in rows {
                 check_room(&path)?;
                 match bytes {
@@ -144,6 +147,13 @@ impl SmallBlobs {
                 };
                 // sled leaves splitting or merging the page to the next read, which may find the disk full.
                 database.contains_key(key)?;
+                // sled overwrites a segment once the pages that it had are written elsewhere and a
+                // further segment has been filled. It takes written for durable, so they must be
+                // made so before that.
+                let now_written = written(database);
+                if std::mem::replace(&mut synced, now_written) != now_written {
+                    sync_tree(&path, durable)?;
+                }
             }
             database.flush()
         })?;
@@ -240,6 +250,11 @@ fn open(path: &Path) -> Result<Db, Trouble> {
     guard(|| config.cache_capacity(CACHE_BYTES).open())
 }
 
+/// How far sled has written its log.
+fn written(database: &Db) -> i64 {
+    database.context.pagecache.log.stable_offset()
+}
+
 fn guard<T>(act: impl FnOnce() -> sled::Result<T>) -> Result<T, Trouble> {
     let panicked = || Trouble::Damage("they break an assertion of sled".into());
     Ok(contain(act).ok_or_else(panicked)??)
@@ -271,8 +286,8 @@ fn salvage(damaged: &Db, sound: &Db, path: &Path) -> sled::Result<()> {
 }
 
 fn check_room(directory: &Path) -> io::Result<()> {
-    match room_and_size(directory) {
-        Some([..MARGIN_BYTES, _]) => Err(Errno::ENOSPC.into()),
+    match room_in(directory).free {
+        ..MARGIN_BYTES => Err(Errno::ENOSPC.into()),
         _ => Ok(()),
     }
 }

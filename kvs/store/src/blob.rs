@@ -6,7 +6,14 @@ use std::str::FromStr;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-/// The BLAKE3 hash of a blob. It displays as 64 hexadecimal digits.
+/// The bytes of a [`Hash`] that only the content decides.
+const CONTENT_BYTES: usize = Hash::BYTES - size_of::<u32>();
+
+/// The name of a blob: its BLAKE3 hash, with the last four bytes XORed with its namespace. It
+/// displays as 64 hexadecimal digits.
+///
+/// A user's values have the uid as their namespace, and all else has 0. Two users therefore never
+/// share a blob, and neither can tell from a cache or a collection what the other has stored.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Hash(#[serde(with = "serde_bytes")] pub [u8; Hash::BYTES]);
 
@@ -22,6 +29,29 @@ impl Hash {
     /// The hashes that stand end to end in `list`.
     pub fn all_in(list: &[u8]) -> impl Iterator<Item = Self> {
         list.as_chunks().0.iter().copied().map(Self)
+    }
+
+    /// The names of a value's chunks, from the bytes of the list that has this name. The list has
+    /// their plain hashes, and they lie in its namespace.
+    pub fn chunks(self, list: &[u8]) -> impl Iterator<Item = Self> {
+        let namespace = self.tail() ^ Self::of(list).tail();
+        Self::all_in(list).map(move |chunk| chunk.toggle(namespace))
+    }
+
+    /// Whether both name the same bytes, in whichever namespaces.
+    pub fn has_content_of(&self, other: &Self) -> bool {
+        self.0[..CONTENT_BYTES] == other.0[..CONTENT_BYTES]
+    }
+
+    /// Moves a plain hash into `namespace`, or back.
+    pub(crate) fn toggle(mut self, namespace: u32) -> Self {
+        let tail = self.tail() ^ namespace;
+        self.0[CONTENT_BYTES..].copy_from_slice(&tail.to_be_bytes());
+        self
+    }
+
+    fn tail(&self) -> u32 {
+        u32::from_be_bytes(std::array::from_fn(|at| self.0[CONTENT_BYTES + at]))
     }
 }
 
@@ -62,7 +92,12 @@ impl Blob {
 
     /// The blob, if `bytes` are what `hash` names.
     pub fn verified(hash: Hash, bytes: Bytes) -> Option<Self> {
-        Some(Self::new(bytes)).filter(|blob| blob.hash == hash)
+        (Hash::of(&bytes).has_content_of(&hash)).then_some(Self { hash, bytes })
+    }
+
+    pub(crate) fn into_namespace(self, namespace: u32) -> Self {
+        let hash = self.hash.toggle(namespace);
+        Self { hash, ..self }
     }
 
     /// Its name.

@@ -14,11 +14,13 @@ pub mod archive;
 mod blob;
 pub mod faults;
 pub mod index;
+mod quota;
 mod state;
 mod update;
 mod value;
 
 pub use blob::{Blob, Hash, Lookup};
+pub use quota::{OverQuota, Quota, Tenant, Usage, home_of};
 pub use state::{Behind, Event, Events, Keys, Promise, Scope, Store, Version, Work};
 pub use update::*;
 pub use value::{CHUNK_BYTES, MAX_INLINE_BYTES, Value};

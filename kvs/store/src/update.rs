@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::{CHUNK_BYTES, Hash, Value};
+use crate::{CHUNK_BYTES, Hash, OverQuota, Value};
 
 /// The longest key.
 pub const MAX_KEY_BYTES: usize = 4 << 10;
@@ -17,7 +17,7 @@ pub const MAX_TXN_BYTES: usize = 512 << 10;
 pub const MAX_INDEX_BYTES: u64 = 1 << 30;
 /// See [`MAX_INDEX_BYTES`].
 pub const KEY_OVERHEAD_BYTES: u64 = 128;
-/// The most pins at a time.
+/// The most pins at a time of the administrator, and of all other users together.
 pub const MAX_PINS: usize = 65_536;
 
 /// Names a pin, which keeps blobs from being collected. Whoever opens one draws this at random.
@@ -138,6 +138,8 @@ pub enum Refusal {
     Full,
     #[error("{MAX_PINS} large reads and writes are under way already; try again later")]
     Pins,
+    #[error(transparent)]
+    Quota(#[from] OverQuota),
     #[error("the upload was given up, as its client had been out of touch; begin again")]
     NoUpload,
     #[error("the restore was given up, as another has begun or its client was out of touch")]
@@ -195,7 +197,7 @@ impl Condition {
         match self {
             Self::Absent => value.is_none(),
             Self::Present => value.is_some(),
-            Self::Is(expected) => value == Some(expected),
+            Self::Is(expected) => value.is_some_and(|value| value.has_content_of(expected)),
         }
     }
 }

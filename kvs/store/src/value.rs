@@ -1,4 +1,4 @@
-//! What a key holds. Equal bytes always give an equal [`Value`].
+//! What a key holds. Equal bytes give an equal [`Value`], but for its namespace: see [`Hash`].
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -27,7 +27,7 @@ pub enum Value {
     Chunks {
         /// Its length.
         size: u64,
-        /// A blob that holds the hashes of the chunks, end to end.
+        /// A blob that holds the hashes of the chunks, end to end: see [`Hash::chunks`].
         list: Hash,
     },
 }
@@ -69,6 +69,29 @@ impl Value {
             Self::Inline(ref bytes) => bytes.len() as u64,
             Self::Chunk { size, .. } | Self::Chunks { size, .. } => size,
         }
+    }
+
+    /// Whether both stand for the same bytes, whoever stored them.
+    pub fn has_content_of(&self, other: &Self) -> bool {
+        let is_same_blob = |(own, other): (Hash, Hash)| own.has_content_of(&other);
+        self == other
+            || self.size() == other.size()
+                && self.blob().zip(other.blob()).is_some_and(is_same_blob)
+    }
+
+    /// Its one chunk, or the list of them.
+    pub fn blob(&self) -> Option<Hash> {
+        match *self {
+            Self::Inline(_) => None,
+            Self::Chunk { hash, .. } | Self::Chunks { list: hash, .. } => Some(hash),
+        }
+    }
+
+    pub(crate) fn into_namespace(mut self, namespace: u32) -> Self {
+        if let Self::Chunk { hash, .. } | Self::Chunks { list: hash, .. } = &mut self {
+            *hash = hash.toggle(namespace);
+        }
+        self
     }
 
     /// How many of its bytes it carries itself.

@@ -3,10 +3,14 @@
 use std::collections::BTreeMap;
 use std::io;
 
+use banyan_store::archive::Room;
 use banyan_store::{Blob, Hash, archive};
 use bytes::Bytes;
 
 use super::disk::{DiskHealth, NO_SPACE};
+
+/// The size of a disk, unless a story says otherwise.
+const LARGE_BYTES: u64 = 1 << 40;
 
 /// What the archive's latest task has had the disk do.
 #[derive(Default)]
@@ -19,6 +23,8 @@ pub(crate) struct Effort {
 pub(crate) struct Shelf {
     pub blobs: BTreeMap<Hash, Bytes>,
     pub health: DiskHealth,
+    /// The size of a small disk. Only the blobs count toward it.
+    pub size: Option<u64>,
     /// If the disk only claims to sync: the blobs as a power cut would leave them.
     truly_synced: Option<BTreeMap<Hash, Bytes>>,
     /// What was under each name that the task under way has changed.
@@ -27,6 +33,10 @@ pub(crate) struct Shelf {
 }
 
 impl Shelf {
+    pub fn used(&self) -> u64 {
+        self.blobs.values().map(|bytes| bytes.len() as u64).sum()
+    }
+
     pub fn take_effort(&mut self) -> Effort {
         std::mem::take(&mut self.effort)
     }
@@ -89,7 +99,15 @@ impl archive::Shelf for Shelf {
         archive::Shelf::list(&mut self.blobs)
     }
 
-    fn is_nearly_full(&mut self) -> bool {
-        matches!(self.health, DiskHealth::NearlyFull | DiskHealth::Full)
+    fn room(&mut self) -> Room {
+        let size = self.size.unwrap_or(LARGE_BYTES);
+        let room = Room { free: size, size };
+        let free = match self.health {
+            DiskHealth::Full => 0,
+            DiskHealth::NearlyFull => room.margin() * 3 / 2,
+            _ if self.size.is_some() => size.saturating_sub(self.used()),
+            _ => size,
+        };
+        Room { free, size }
     }
 }

@@ -2,7 +2,7 @@
 
 use banyan_tests::{Cluster, SmallDisk, wait_for, wait_until};
 
-use super::{MIB, assert_holds, assert_sound, launch, noise, put, put_many, try_put};
+use super::{MIB, assert_holds, assert_sound, launch, noise, put, put_many, start_all, try_put};
 
 /// The first `small` nodes have small disks.
 fn start(nodes: usize, small: usize, mebibytes: u32) -> (Cluster, Vec<SmallDisk>) {
@@ -47,9 +47,9 @@ fn a_full_disk_is_named_while_reads_go_on_and_writes_resume_with_room() {
     // So that sled is among those who find the disk full.
     (0..30).for_each(|seed| put(&cluster, &format!("small/{seed}"), &noise(seed, 4000)));
 
-    disks[0].fill();
+    disks[0].exhaust();
     cluster.run("kvs gc").fails(1, &["n0", "No space left"]);
-    let count = put_until_refused(&cluster, 200_000, &["n0", "No space left"]);
+    let count = put_until_refused(&cluster, 200_000, &["disk of n0"]);
     assert_all_read(&cluster);
 
     disks[0].clear();
@@ -80,16 +80,58 @@ fn a_store_that_has_filled_its_own_disk_gets_room_by_removing_keys() {
 fn writes_go_on_past_a_leader_with_a_full_disk_and_stop_with_a_majority() {
     let (cluster, disks) = start(3, 2, 64);
     cluster.run("service move kvs n0").ok();
-    disks[0].fill();
+    disks[0].exhaust();
     for seed in 0..5 {
         put(&cluster, &seed.to_string(), &noise(seed, MIB));
     }
     assert_ne!(cluster.leader(), 0);
 
-    disks[1].fill();
-    put_until_refused(&cluster, 200_000, &["n[0-1]", "No space left"]);
+    disks[1].exhaust();
+    put_until_refused(&cluster, 200_000, &["disk of n[0-1]"]);
     assert_holds(&cluster, 0, "4", &noise(4, MIB));
     disks.iter().for_each(SmallDisk::clear);
     await_writes(&cluster);
     assert_sound(&cluster);
+}
+
+#[test]
+fn on_disks_that_something_else_has_filled_agents_start_and_cancel_and_remove() {
+    let (mut cluster, disks) = start(3, 3, 128);
+    put_many(&cluster, "key/", 1000);
+    (0..4).for_each(|seed| put(&cluster, &format!("large/{seed}"), &noise(seed, MIB)));
+    let jobs = [(); 2].map(|()| cluster.submit("sleep 1000"));
+    cluster.await_job_state(jobs[1], "running");
+    cluster.run("kvs gc").ok();
+    // The filler takes whatever comes free.
+    let fill = || disks.iter().for_each(SmallDisk::fill);
+
+    fill();
+    cluster.run(&format!("cancel {}", jobs[0])).ok();
+    cluster.await_job_state(jobs[0], "cancelled");
+    (0..3).for_each(|node| cluster.kill(node));
+    fill();
+    start_all(&mut cluster);
+    fill();
+    cluster.run(&format!("cancel {}", jobs[1])).ok();
+    cluster.await_job_state(jobs[1], "cancelled");
+    put_until_refused(&cluster, 10, &["nearly full"]);
+    cluster.run("kvs rm -r large/").ok();
+    cluster.run("kvs gc").ok();
+    assert_eq!(cluster.run("kvs ls key/").ok().lines().count(), 1000);
+
+    disks.iter().for_each(SmallDisk::clear);
+    await_writes(&cluster);
+    assert_sound(&cluster);
+}
+
+#[test]
+fn a_running_keeper_keeps_only_the_end_of_a_long_log() {
+    let cluster = Cluster::plan(1).fresh().start();
+    let path = cluster.state_dir(0).join("keeper.log");
+    std::fs::write(&path, "a complaint\n".repeat(200_000) + "the last\n").unwrap();
+    let log = wait_for("the log to be cut", || {
+        cluster.run("run true").ok();
+        Some(std::fs::read_to_string(&path).unwrap()).filter(|log| log.len() < MIB)
+    });
+    assert!(log.starts_with("a complaint\n") && log.contains("the last\n"));
 }

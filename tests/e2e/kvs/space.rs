@@ -9,6 +9,8 @@ fn disk_use(directory: &Path) -> usize {
     let files = files_in(directory);
     let blocks = files
         .iter()
+        // Its size does not depend on what is stored.
+        .filter(|file| !file.ends_with("reserve"))
         .flat_map(|file| file.metadata())
         .map(|it| it.blocks());
     blocks.sum::<u64>() as usize * 512

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use banyan_store::Hash;
+use banyan_store::{Hash, Op, Txn};
 use banyan_tests::{Cluster, wait_for};
 
 use super::trace::{self, Trace};
@@ -68,6 +68,47 @@ fn a_majority_syncs_before_the_answer_and_blobs_are_synced_before_the_log_is_tri
     assert!(copies_at_answer(&cluster, "kvs put key", "marked-value", "Committed") >= 2);
     assert!(copies_at_answer(&cluster, "submit echo", "marked-job", "Submitted") >= 2);
     assert_eq!(unsynced_at_trim(&cluster), [""; 0]);
+}
+
+/// Each segment's header has its place in sled's log, and how far that log was durable. Once it is
+/// written, sled overwrites the segments whose pages had moved by then.
+#[test]
+fn sled_is_synced_within_a_large_batch_before_it_can_reuse_a_segment() {
+    const SEGMENT_BYTES: usize = 512 << 10;
+    let plan = Cluster::plan(1).wrapper(trace::wrapper(""));
+    let cluster = launch(plan.fresh().prepare());
+    with_client(&cluster, 0, async |kvs| {
+        for batch in 0..5 {
+            let put = |seed| Op::Put(format!("{seed}"), noise(seed, 4000).into());
+            let ops = (batch * 100..batch * 100 + 100).map(put).collect();
+            let conditions = Vec::new();
+            let _ = kvs.commit(Txn { conditions, ops }).await.unwrap();
+        }
+    });
+    cluster.run("kvs gc").ok();
+    let file = cluster.state_dir(0).join("blobs/small/db");
+    let trace = Trace::of(&cluster, 0);
+    let segments = trace
+        .writes_to(&file)
+        .filter(|(_, bytes)| bytes.len() == SEGMENT_BYTES);
+    let segments = Vec::from_iter(segments.map(|(time, bytes)| {
+        let field =
+            |at: usize| i64::from_le_bytes(bytes[at..at + 8].try_into().unwrap()) ^ i64::MAX;
+        (time, field(4), field(12))
+    }));
+    let mut claims = 0;
+    for (claimed, _, durable_through) in &segments {
+        for (written, start, _) in &segments {
+            if start + SEGMENT_BYTES as i64 <= durable_through + 1 {
+                assert!(
+                    trace.has_sync(&file, written.end..claimed.start),
+                    "{segments:?}"
+                );
+                claims += 1;
+            }
+        }
+    }
+    assert!(claims > 0, "{segments:?}");
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! What an agent asks of the kernel, as strace sees it.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use banyan_tests::Cluster;
@@ -46,6 +47,25 @@ impl Trace {
         self.0.iter().find_map(|call| match &call.effect {
             Effect::Write(path, bytes) if is_to(path) && has_needle(bytes) => Some(call.began),
             _ => None,
+        })
+    }
+
+    /// The bytes of each write to `file`, with when it began and ended.
+    pub fn writes_to(&self, file: &Path) -> impl Iterator<Item = (Range<Time>, &[u8])> {
+        self.0.iter().filter_map(move |call| match &call.effect {
+            Effect::Write(path, bytes) if path == file => {
+                Some((call.began..call.ended, &bytes[..]))
+            }
+            _ => None,
+        })
+    }
+
+    /// Whether a whole sync of `file` lies in that time.
+    pub fn has_sync(&self, file: &Path, within: Range<Time>) -> bool {
+        self.0.iter().any(|call| {
+            matches!(&call.effect, Effect::Sync(path) if path == file)
+                && within.start <= call.began
+                && call.ended <= within.end
         })
     }
 

@@ -3,6 +3,7 @@
 //! Tasks must reach it in the order of the log. A read then finds what earlier entries brought,
 //! and a collection cannot remove what later ones bring.
 
+mod room;
 mod shelf;
 mod stock;
 #[cfg(test)]
@@ -17,6 +18,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+pub use self::room::Room;
 pub use self::shelf::Shelf;
 use self::stock::Stock;
 pub use self::stock::{Health, Reading};
@@ -25,6 +27,7 @@ use crate::index::Sealer;
 use crate::{Blob, Hash, Keys, Store, Work};
 
 /// A collection is due once this much has been stored since the last, and more than that one kept.
+/// On a small disk it is due as soon as more has been stored than is left free.
 const COLLECTION_BYTES: u64 = 32 << 20;
 /// How much one [`Chore::Scrub`] reads, counting each blob as at least a page.
 const SCRUB_BYTES: u64 = 8 << 20;
@@ -57,6 +60,8 @@ pub enum Task {
     Read(Hash),
     /// Answered by [`Report::Done`].
     Chore(Ticket, Chore),
+    /// Answered by [`Report::Room`].
+    Measure,
     /// Tries a disk that is not [`Health::Sound`] again.
     Retry,
     /// The node holds no log any more. Its blobs stay, in case it comes to hold one again.
@@ -97,6 +102,8 @@ pub enum Report {
     Read(Hash, Reading),
     /// The disk's health has changed.
     Health(Health),
+    /// What the disk has left after all earlier tasks.
+    Room(Room),
     /// The end of a [`Chore`], or why the disk prevented it.
     Done(Ticket, Result<Outcome, String>),
 }
@@ -171,6 +178,7 @@ impl Archive {
                 let outcome = self.do_chore(shelf, chore);
                 reports.push(Report::Done(ticket, outcome.map_err(|it| it.to_string())));
             }
+            Task::Measure => reports.push(Report::Room(self.stock.measure(shelf))),
             Task::Retry => _ = self.stock.flush(shelf),
             Task::Close => {
                 self.stock.flush(shelf);
@@ -190,7 +198,8 @@ impl Archive {
             Chore::Save(image) => {
                 self.seal_all(shelf, image.store());
                 self.flush(shelf)?;
-                let is_due = |kept: u64| self.stock.shelved_bytes > kept.max(COLLECTION_BYTES);
+                let (shelved, free) = (self.stock.shelved_bytes, shelf.room().free);
+                let is_due = |kept: u64| shelved > kept.max(COLLECTION_BYTES).min(free);
                 Outcome::Saved {
                     bytes: image.encode(),
                     is_collection_due: self.kept_bytes.is_none_or(is_due),

@@ -5,6 +5,7 @@ use std::io;
 
 use bytes::Bytes;
 
+use super::Room;
 use crate::{Blob, Hash};
 
 /// A disk, or the simulator's model of one. It need not check what it gives back.
@@ -17,8 +18,8 @@ pub trait Shelf {
     fn remove(&mut self, hashes: &[Hash]) -> io::Result<()>;
     /// Every blob's name and length.
     fn list(&mut self) -> io::Result<BTreeMap<Hash, u64>>;
-    /// Whether the room that is left should be saved for the log and for removals.
-    fn is_nearly_full(&mut self) -> bool;
+    /// Measures the disk.
+    fn room(&mut self) -> Room;
     /// Lets go of threads and memory until it is next used.
     fn close(&mut self) {}
 }
@@ -45,7 +46,7 @@ impl Shelf for BTreeMap<Hash, Bytes> {
         Ok(sizes.collect())
     }
 
-    fn is_nearly_full(&mut self) -> bool {
-        false
+    fn room(&mut self) -> Room {
+        Room::ENDLESS
     }
 }

@@ -6,7 +6,7 @@ use std::io;
 use serde::{Deserialize, Serialize};
 use tracing::error;
 
-use super::Shelf;
+use super::{Room, Shelf};
 use crate::{Blob, Hash};
 
 /// Blobs go to the shelf once this many bytes of them wait. The log's syncs queue behind theirs.
@@ -18,7 +18,7 @@ pub enum Health {
     /// It takes writes.
     #[default]
     Sound,
-    /// See [`Shelf::is_nearly_full`].
+    /// See [`Room::is_nearly_full`].
     NearlyFull,
     /// A write has failed for this reason, and will be tried again.
     Failing(String),
@@ -44,6 +44,13 @@ pub(super) struct Stock {
     pub health: Health,
     /// Why the latest read that failed did so.
     pub read_error: Option<io::Error>,
+}
+
+fn health_with(room: Room) -> Health {
+    match room.is_nearly_full() {
+        true => Health::NearlyFull,
+        false => Health::Sound,
+    }
 }
 
 impl Stock {
@@ -89,11 +96,18 @@ impl Stock {
         }
         self.waiting.clear();
         self.shelved_bytes += std::mem::take(&mut self.waiting_bytes);
-        self.health = match shelf.is_nearly_full() {
-            true => Health::NearlyFull,
-            false => Health::Sound,
-        };
+        self.health = health_with(shelf.room());
         true
+    }
+
+    /// The room that is left once the waiting blobs are on the shelf.
+    pub fn measure(&mut self, shelf: &mut impl Shelf) -> Room {
+        let mut room = shelf.room();
+        room.free = room.free.saturating_sub(self.waiting_bytes);
+        if !matches!(self.health, Health::Failing(_)) {
+            self.health = health_with(room);
+        }
+        room
     }
 
     pub fn list(&mut self, shelf: &mut impl Shelf) -> io::Result<BTreeMap<Hash, u64>> {

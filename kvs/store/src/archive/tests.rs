@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 use super::*;
-use crate::{CHUNK_BYTES, Hold, Op, PinId, Txn, Update, Value};
+use crate::{CHUNK_BYTES, Hold, Op, PinId, Tenant, Txn, Update, Usage, Value};
 
 impl Image for Store {
     fn store(&self) -> &Store {
@@ -201,8 +201,8 @@ fn nothing_is_collected_while_reads_fail() {
         fn list(&mut self) -> io::Result<BTreeMap<Hash, u64>> {
             self.0.list()
         }
-        fn is_nearly_full(&mut self) -> bool {
-            false
+        fn room(&mut self) -> Room {
+            Room::ENDLESS
         }
     }
     let mut holder = Holder::default();
@@ -253,4 +253,36 @@ fn a_restart_names_the_index_node_that_it_lacks_and_has_the_other_keys() {
     BTreeMap::remove(&mut holder.shelf, &leaf);
     assert_eq!(holder.restart(&checkpoint), [leaf]);
     assert!((1800..2000).contains(&holder.store.keys().count()));
+}
+
+#[test]
+fn a_version_that_a_user_has_pinned_keeps_only_the_values_of_that_user() {
+    let mut holder = Holder::with_keys(300);
+    let own = (0..300).map(|number| Op::Put(format!("user/7/{number}"), "v".into()));
+    holder.commit(own);
+    let [first, last, other] = [("user/7/!", 1), ("user/7/~", 2), ("user/8/k", 3)]
+        .map(|(key, byte)| holder.put_large(key, byte));
+    let limits = Usage {
+        pins: 1,
+        ..Usage::default()
+    };
+    let (uid, namespace) = (7, 7);
+    let tenant = Tenant {
+        uid,
+        limits,
+        namespace,
+    };
+    let open = Update::Open(PinId(1), Hold::Version);
+    holder.store.apply_for(Some(tenant), open).unwrap();
+    holder.commit([Op::RemovePrefix("user/".into())]);
+    holder.collect();
+    let is_kept = [first, last, other].map(|list| holder.shelf.contains_key(&list));
+    assert_eq!(is_kept, [true, true, false]);
+    let version = holder.store.pinned_version(PinId(1)).unwrap().get();
+    let mut fetch = |hash| crate::Lookup::Here(holder.shelf[&hash].clone());
+    let listing = crate::index::list(version.unwrap().root, "user/7/", "", &mut fetch);
+    assert_eq!(
+        listing.map(|page| page.entries.len()),
+        crate::Lookup::Here(302)
+    );
 }

@@ -3,12 +3,16 @@
 use std::collections::BTreeSet;
 
 use crate::index::Node;
-use crate::{Blob, Hash, Keys, Value};
+use crate::{Blob, Hash, Keys, Value, home_of};
 
-/// A blob that must be kept, and how to read it. One blob can be all three.
+/// A blob that must be kept, and how to read it. One blob can be read in several ways.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Need {
     Node(Hash),
+    /// An index node, for the sake of this user's keys alone.
+    Home(Hash, u32),
+    /// The list of a value's chunks.
+    Chunks(Hash),
     List(Hash),
     Blob(Hash),
 }
@@ -18,13 +22,18 @@ impl Need {
         match *value {
             Value::Inline(_) => None,
             Value::Chunk { hash, .. } => Some(Self::Blob(hash)),
-            Value::Chunks { list, .. } => Some(Self::List(list)),
+            Value::Chunks { list, .. } => Some(Self::Chunks(list)),
         }
     }
 
     fn hash(self) -> Hash {
-        let (Self::Node(hash) | Self::List(hash) | Self::Blob(hash)) = self;
-        hash
+        match self {
+            Self::Node(hash)
+            | Self::Home(hash, _)
+            | Self::Chunks(hash)
+            | Self::List(hash)
+            | Self::Blob(hash) => hash,
+        }
     }
 }
 
@@ -41,6 +50,8 @@ pub(super) fn reach(
         {
             match (need, Node::parse(blob.bytes())) {
                 (Need::List(_), _) => needs.extend(Hash::all_in(blob.bytes()).map(Need::Blob)),
+                (Need::Chunks(list), _) => needs.extend(list.chunks(blob.bytes()).map(Need::Blob)),
+                (Need::Home(_, uid), Some(node)) => needs.extend(at_home(node, uid)),
                 (_, Some(Node::Inner(children))) => {
                     needs.extend(children.into_iter().map(|(_, child)| Need::Node(child)))
                 }
@@ -52,6 +63,25 @@ pub(super) fn reach(
         }
     }
     seen.into_iter().map(Need::hash).collect()
+}
+
+/// What a listing of the user's keys can reach from `node`.
+fn at_home(node: Node, uid: u32) -> Vec<Need> {
+    let home = home_of(uid);
+    match node {
+        Node::Leaf(entries) => {
+            let own = entries.iter().filter(|(key, _)| key.starts_with(&home));
+            own.filter_map(|(_, value)| Need::of(value)).collect()
+        }
+        Node::Inner(children) => {
+            let start = children.partition_point(|(first, _)| **first <= *home);
+            children[start.saturating_sub(1)..]
+                .iter()
+                .take_while(|(first, _)| **first <= *home || first.starts_with(&home))
+                .map(|&(_, child)| Need::Home(child, uid))
+                .collect()
+        }
+    }
 }
 
 /// Reads the keys under their root. Those of a node that cannot be read are left out, and the

@@ -142,7 +142,8 @@ impl<P: Copy + PartialEq> Faults<P> {
     pub fn mend(&mut self, now: Instant, hash: Hash) {
         if let Some(bytes) = self.cache.get(now, hash) {
             self.outputs
-                .extend([Output::Keep(Blob::new(bytes)), Output::Resolved(hash)]);
+                .extend(Blob::verified(hash, bytes).map(Output::Keep));
+            self.outputs.push_back(Output::Resolved(hash));
         } else if let Some(want) = self.want(now, hash, false) {
             (want.is_sought, want.is_mending) = (true, true);
         }

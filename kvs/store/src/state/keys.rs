@@ -6,7 +6,8 @@ use std::sync::{Arc, OnceLock};
 use imbl::OrdMap;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::{Hash, KEY_OVERHEAD_BYTES, Value};
+use crate::quota::owner_of;
+use crate::{Hash, KEY_OVERHEAD_BYTES, Usage, Value};
 
 pub(crate) type Map = OrdMap<Arc<str>, Value>;
 
@@ -49,6 +50,14 @@ pub struct Keys {
     pub(crate) map: Map,
     #[serde(skip)]
     weight: u64,
+    /// What lies in each user's home.
+    #[serde(skip)]
+    homes: OrdMap<u32, Usage>,
+}
+
+/// How many bytes of a value lie in blobs.
+pub(super) fn blob_bytes(value: &Value) -> u64 {
+    value.size() - value.inline_bytes() as u64
 }
 
 pub(super) fn weight_of(key: &str, value: &Value) -> u64 {
@@ -81,18 +90,27 @@ impl Keys {
         self.weight
     }
 
+    pub(super) fn usage_of(&self, uid: u32) -> Usage {
+        self.homes.get(&uid).copied().unwrap_or_default()
+    }
+
     /// Stores or removes, and says whether the key was there.
     pub(crate) fn set(&mut self, key: Arc<str>, value: Option<Value>) -> bool {
+        let cost = |value: &Value| (weight_of(&key, value), blob_bytes(value));
+        let added = value.as_ref().map_or((0, 0), cost);
         let old = match value {
-            Some(value) => {
-                self.weight += weight_of(&key, &value);
-                self.map.insert(key.clone(), value)
-            }
+            Some(value) => self.map.insert(key.clone(), value),
             None if !self.map.contains_key(&key) => return false,
             None => self.map.remove(&key),
         };
         self.root = Root::default();
-        old.inspect(|old| self.weight -= weight_of(&key, old))
-            .is_some()
+        let removed = old.as_ref().map_or((0, 0), cost);
+        self.weight = self.weight + added.0 - removed.0;
+        if let Some(uid) = owner_of(&key) {
+            let home = self.homes.entry(uid).or_default();
+            home.key_bytes = home.key_bytes + added.0 - removed.0;
+            home.value_bytes = home.value_bytes + added.1 - removed.1;
+        }
+        old.is_some()
     }
 }

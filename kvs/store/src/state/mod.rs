@@ -1,25 +1,31 @@
 //! The store's part of the replicated state. Every holder of the log makes the same updates to it.
 
+mod accounts;
+mod charging;
 mod history;
 mod keys;
+#[cfg(test)]
+mod quota_tests;
 #[cfg(test)]
 mod tests;
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use imbl::OrdMap;
 use imbl::ordmap::DiffItem;
 use serde::{Deserialize, Serialize};
 
+use self::accounts::{Account, Accounts, Charge};
 use self::history::History;
 pub use self::history::{Behind, Event, Events, Scope};
 pub use self::keys::Keys;
 pub(crate) use self::keys::Map;
-use self::keys::{Root, weight_of};
+use self::keys::{Root, blob_bytes, weight_of};
 use crate::archive::Need;
 use crate::{
     Applied, Blob, CHUNK_BYTES, Hash, Hold, MAX_INDEX_BYTES, MAX_INLINE_BYTES, MAX_PINS,
-    MAX_TXN_STEPS, Op, PinId, Refusal, Txn, Update, Value,
+    MAX_TXN_STEPS, Op, PinId, Refusal, Tenant, Txn, Update, Value,
 };
 
 /// The keys and values at one moment.
@@ -52,16 +58,19 @@ pub enum Work {
     Seal(Keys),
 }
 
+/// Each chunk's name and length, by position.
+type Chunks = OrdMap<u32, (Hash, u32)>;
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 enum Pin {
-    /// Each chunk's hash and length, by position.
-    Upload(OrdMap<u32, (Hash, u32)>),
+    Upload(Chunks),
     Value(Value),
     Version(Promise),
     Draft,
 }
 
 /// An [`Op`] that can no longer fail.
+#[derive(Clone)]
 enum Step {
     Set(Arc<str>, Option<Value>),
     RemovePrefix(String),
@@ -75,6 +84,8 @@ pub struct Store {
     pub(crate) draft: Keys,
     history: History,
     pins: OrdMap<PinId, Pin>,
+    #[serde(default, skip_serializing_if = "Accounts::is_empty")]
+    accounts: Accounts,
     #[serde(skip)]
     work: Vec<Work>,
 }
@@ -128,36 +139,44 @@ impl Store {
         self.history.skip(count);
     }
 
-    /// Applies an update. One that is refused changes nothing.
+    /// Applies an update of the administrator. One that is refused changes nothing.
     pub fn apply(&mut self, update: Update) -> Result<Applied, Refusal> {
+        self.apply_for(None, update)
+    }
+
+    /// Like [`Self::apply`], and within the quotas of any `tenant`.
+    pub fn apply_for(
+        &mut self,
+        tenant: Option<Tenant>,
+        update: Update,
+    ) -> Result<Applied, Refusal> {
         update.check()?;
         match update {
-            Update::Commit(txn) => return self.commit(txn),
+            Update::Commit(txn) => return self.commit(tenant, txn),
             Update::Sweep(prefix) => {
                 let doomed = self.keys.under(&prefix).take(MAX_TXN_STEPS);
                 let steps = Vec::from_iter(doomed.map(|(key, _)| Step::Set(key.clone(), None)));
+                if let Some(tenant) = tenant {
+                    self.charge_steps(tenant, &steps, &[])?;
+                }
                 return Ok(self.carry_out(steps));
             }
-            Update::Open(pin, hold) => return self.open(pin, hold),
+            Update::Open(pin, hold) => return self.open(tenant, pin, hold),
             Update::Adopt(draft) => return self.adopt(draft),
             Update::Chunk {
                 upload,
                 position,
                 bytes,
-            } => {
-                let Some(Pin::Upload(chunks)) = self.pins.get_mut(&upload) else {
-                    return Err(Refusal::NoUpload);
-                };
-                let blob = Blob::new(bytes);
-                chunks.insert(position, (blob.hash(), blob.bytes().len() as u32));
-                self.work.push(Work::Put(blob));
-            }
+            } => self.add_chunk(tenant, upload, position, bytes)?,
             Update::Stage { draft, ops } => {
                 self.check_draft(draft)?;
-                let steps = self.prepare(ops, |store| &store.draft)?;
+                let steps = self.prepare(None, ops, |store| &store.draft)?;
                 take_steps(&mut self.draft, steps, |_, _| {});
             }
-            Update::Close(pins) => pins.into_iter().for_each(|pin| self.close(pin)),
+            Update::Close(mut pins) => {
+                pins.retain(|&pin| !self.is_foreign(tenant, pin));
+                pins.into_iter().for_each(|pin| self.close(pin));
+            }
         }
         Ok(Applied::Done)
     }
@@ -168,38 +187,87 @@ impl Store {
         let mut needs = Vec::from_iter(self.history.blobs().map(Need::Blob));
         needs.extend(tree(&self.keys.root));
         needs.extend(tree(&self.draft.root));
-        for pin in self.pins.values() {
+        for (&id, pin) in &self.pins {
             match pin {
                 Pin::Upload(chunks) => needs.extend(chunks.values().map(|it| Need::Blob(it.0))),
                 Pin::Value(value) => needs.extend(Need::of(value)),
-                Pin::Version(Promise(_, root)) => needs.extend(tree(root)),
+                Pin::Version(Promise(_, root)) => needs.extend(match self.accounts.owner_of(id) {
+                    Some(uid) => root.get().flatten().map(|root| Need::Home(root, uid)),
+                    None => tree(root),
+                }),
                 Pin::Draft => {}
             }
         }
         needs
     }
 
-    fn commit(&mut self, Txn { conditions, ops }: Txn) -> Result<Applied, Refusal> {
+    fn upload(&self, tenant: Option<Tenant>, pin: PinId) -> Result<&Chunks, Refusal> {
+        match self.pins.get(&pin) {
+            Some(Pin::Upload(chunks)) if !self.is_foreign(tenant, pin) => Ok(chunks),
+            _ => Err(Refusal::NoUpload),
+        }
+    }
+
+    fn add_chunk(
+        &mut self,
+        tenant: Option<Tenant>,
+        upload: PinId,
+        position: u32,
+        bytes: Bytes,
+    ) -> Result<(), Refusal> {
+        let mut chunks = self.upload(tenant, upload)?.clone();
+        let blob = Blob::new(bytes).into_namespace(self.accounts.namespace_of(upload));
+        let chunk = (blob.hash(), blob.bytes().len() as u32);
+        // A chunk that is sent again is charged once.
+        if chunks.insert(position, chunk) != Some(chunk)
+            && let Some(tenant) = tenant
+        {
+            self.charge_chunk(tenant, upload, blob.bytes().len())?;
+        }
+        self.pins.insert(upload, Pin::Upload(chunks));
+        self.work.push(Work::Put(blob));
+        Ok(())
+    }
+
+    fn commit(
+        &mut self,
+        tenant: Option<Tenant>,
+        Txn { conditions, ops }: Txn,
+    ) -> Result<Applied, Refusal> {
         let mut conditions = conditions.iter();
         if let Some(unmet) = conditions.position(|(key, it)| !it.holds_for(self.keys.get(key))) {
             return Ok(Applied::Unmet(unmet as u32));
         }
-        let steps = self.prepare(ops, |store| &store.keys)?;
+        let steps = self.prepare(tenant, ops, |store| &store.keys)?;
         Ok(self.carry_out(steps))
     }
 
     /// Does all that can fail. If nothing has, it closes the uploads and hands over the new blobs.
-    fn prepare(&mut self, ops: Vec<Op>, target: fn(&Self) -> &Keys) -> Result<Vec<Step>, Refusal> {
+    fn prepare(
+        &mut self,
+        tenant: Option<Tenant>,
+        ops: Vec<Op>,
+        target: fn(&Self) -> &Keys,
+    ) -> Result<Vec<Step>, Refusal> {
         let (mut steps, mut uploads, mut work) = (Vec::new(), Vec::new(), Vec::new());
         let (mut removals, mut growth) = (0, 0);
         for op in ops {
-            let keep = |blob| work.push(Work::Put(blob));
+            let namespace = match op {
+                Op::Link { upload, .. } => self.accounts.namespace_of(upload),
+                _ => tenant.map_or(0, |tenant| tenant.namespace),
+            };
+            let keep = |blob: Blob| work.push(Work::Put(blob.into_namespace(namespace)));
+            let set = |key: String, value: Value| {
+                Step::Set(key.into(), Some(value.into_namespace(namespace)))
+            };
             let step = match op {
-                Op::Put(key, bytes) => Step::Set(key.into(), Some(Value::cut(bytes, keep))),
+                Op::Put(key, bytes) => set(key, Value::cut(bytes, keep)),
                 Op::Link { key, upload, size } => {
                     uploads.push(upload);
-                    let value = Value::join(size, &self.chunks_of(upload, size)?, keep);
-                    Step::Set(key.into(), Some(value))
+                    set(
+                        key,
+                        Value::join(size, &self.chunks_of(tenant, upload, size)?, keep),
+                    )
                 }
                 Op::Remove(key) => Step::Set(key.into(), None),
                 Op::RemovePrefix(prefix) => {
@@ -219,22 +287,35 @@ impl Store {
         if growth > 0 && target(self).weight() + growth > MAX_INDEX_BYTES {
             return Err(Refusal::Full);
         }
+        if let Some(tenant) = tenant {
+            self.charge_steps(tenant, &steps, &uploads)?;
+        }
         uploads.into_iter().for_each(|upload| self.close(upload));
         self.work.extend(work);
         Ok(steps)
     }
 
-    fn chunks_of(&self, upload: PinId, size: u64) -> Result<Vec<Hash>, Refusal> {
-        let Some(Pin::Upload(chunks)) = self.pins.get(&upload) else {
-            return Err(Refusal::NoUpload);
-        };
+    /// Their plain hashes.
+    fn chunks_of(
+        &self,
+        tenant: Option<Tenant>,
+        upload: PinId,
+        size: u64,
+    ) -> Result<Vec<Hash>, Refusal> {
+        let (chunks, namespace) = (
+            self.upload(tenant, upload)?,
+            self.accounts.namespace_of(upload),
+        );
         let starts = (0..size).step_by(CHUNK_BYTES);
         let expected = (0..).zip(starts.map(|start| (size - start).min(CHUNK_BYTES as u64) as u32));
         let found = chunks.iter().map(|(&at, &(_, length))| (at, length));
         if size <= MAX_INLINE_BYTES as u64 || !found.eq(expected) {
             return Err(Refusal::Chunks);
         }
-        Ok(chunks.values().map(|&(hash, _)| hash).collect())
+        Ok(chunks
+            .values()
+            .map(|(hash, _)| hash.toggle(namespace))
+            .collect())
     }
 
     fn carry_out(&mut self, steps: Vec<Step>) -> Applied {
@@ -252,8 +333,14 @@ impl Store {
         }
     }
 
-    fn open(&mut self, id: PinId, hold: Hold) -> Result<Applied, Refusal> {
-        if self.pins.len() >= MAX_PINS {
+    fn open(&mut self, tenant: Option<Tenant>, id: PinId, hold: Hold) -> Result<Applied, Refusal> {
+        let count = match tenant {
+            Some(tenant) => self
+                .check_pins(tenant)
+                .map(|()| self.accounts.pin_count())?,
+            None => self.pins.len() - self.accounts.pin_count(),
+        };
+        if count >= MAX_PINS || self.is_foreign(tenant, id) {
             return Err(Refusal::Pins);
         }
         self.close(id);
@@ -273,11 +360,29 @@ impl Store {
                 (Pin::Draft, Applied::Done)
             }
         };
+        if let Some(Tenant { uid, namespace, .. }) = tenant {
+            let all_values = self.keys.usage_of(uid).value_bytes;
+            self.accounts.open(uid, id, |account: &Account| {
+                let read = |bytes| Charge::Read {
+                    bytes,
+                    removed_before: account.removed_bytes,
+                };
+                match &pin {
+                    Pin::Upload(_) => Charge::Upload {
+                        bytes: 0,
+                        namespace,
+                    },
+                    Pin::Value(value) => read(blob_bytes(value)),
+                    Pin::Version(_) | Pin::Draft => read(all_values),
+                }
+            });
+        }
         self.pins.insert(id, pin);
         Ok(applied)
     }
 
     fn close(&mut self, pin: PinId) {
+        self.accounts.close(pin);
         if let Some(Pin::Draft) = self.pins.remove(&pin) {
             self.draft = Keys::default();
         }

@@ -82,8 +82,8 @@ impl<'a> Download<'a> {
                 Value::Inline(bytes) => pieces.push_back(Piece::Here(bytes.clone())),
                 Value::Chunk { hash, .. } => pieces.push_back(Piece::Unasked(*hash)),
                 Value::Chunks { list, .. } => {
-                    let list = download.kvs.blob(*list).await?;
-                    pieces.extend(Hash::all_in(&list).map(Piece::Unasked));
+                    let bytes = download.kvs.blob(*list).await?;
+                    pieces.extend(list.chunks(&bytes).map(Piece::Unasked));
                     download.window = CHUNK_WINDOW;
                 }
             }

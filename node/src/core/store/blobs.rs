@@ -14,6 +14,8 @@ pub struct Blobs {
     pub faults: Faults<Contact>,
     tasks: VecDeque<Task>,
     chores: u64,
+    /// The bytes of all blobs that the archive has been given.
+    pub kept_bytes: u64,
 }
 
 impl Blobs {
@@ -40,6 +42,9 @@ impl Blobs {
     }
 
     pub fn ask(&mut self, task: Task) {
+        if let Task::Work(Work::Put(blob)) = &task {
+            self.kept_bytes += blob.bytes().len() as u64;
+        }
         self.tasks.push_back(task);
     }
 

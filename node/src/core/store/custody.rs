@@ -242,13 +242,20 @@ impl LogCopy {
         }
     }
 
-    pub(super) fn advance(&mut self, now: Instant, blobs: &mut Blobs) -> Vec<News> {
+    /// A node that does not vote yet fetches no blobs into a disk that `is_short` of room.
+    pub(super) fn advance(&mut self, now: Instant, blobs: &mut Blobs, is_short: bool) -> Vec<News> {
+        let may_fetch = !is_short
+            || self
+                .replica
+                .membership()
+                .voters
+                .contains(&self.replica.id());
         let custody = &mut self.custody;
         custody
             .offered
             .take_if(|(index, _)| self.replica.offer() != Some(*index));
         let offered = custody.offered.as_mut().map(|(_, loading)| loading);
-        for loading in custody.own.iter_mut().chain(offered) {
+        for loading in custody.own.iter_mut().chain(offered.filter(|_| may_fetch)) {
             loading.advance(now, blobs);
         }
         if !custody.is_loading()

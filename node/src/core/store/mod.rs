@@ -2,6 +2,7 @@
 
 mod blobs;
 mod custody;
+mod gauge;
 mod loading;
 mod mending;
 mod reads;
@@ -16,6 +17,7 @@ use tracing::{error, warn};
 pub use self::blobs::Blobs;
 pub use self::custody::Custody;
 use self::custody::News;
+use self::gauge::Gauge;
 pub use self::reads::Reads;
 use super::book::AddressBook;
 use super::log::{LogCopy, contact_of};
@@ -28,6 +30,7 @@ use crate::state::State;
 pub struct Disks {
     log: Health,
     blobs: Health,
+    gauge: Gauge,
 }
 
 impl Disks {
@@ -89,6 +92,7 @@ impl Core {
                 self.disks.blobs = health;
                 self.report_health(now);
             }
+            Report::Room(room) => self.disks.gauge.handle_room(room),
             Report::Done(ticket, outcome) if self.recovery.awaits(ticket) => {
                 self.handle_recovery_saved(now, outcome)
             }
@@ -107,8 +111,14 @@ impl Core {
 
     /// Says whether anything happened.
     pub(super) fn settle_store(&mut self, now: Now) -> bool {
+        let gauge = &mut self.disks.gauge;
         let news = match &mut self.log {
-            Some(log) => log.advance(now.instant, &mut self.blobs),
+            Some(log) => {
+                if gauge.is_due(&self.blobs) {
+                    gauge.measure(&mut self.blobs, log.replica.applied());
+                }
+                log.advance(now.instant, &mut self.blobs, gauge.is_short())
+            }
             None => Vec::new(),
         };
         let mut any = !news.is_empty();
@@ -169,6 +179,7 @@ impl Core {
         let health = self.disks.worst();
         if let Some(log) = &mut self.log {
             log.beat_custody(now.instant, &mut self.blobs, &health);
+            (self.disks.gauge).measure(&mut self.blobs, log.replica.applied());
         }
         if self.disks.blobs != Health::Sound {
             self.blobs.ask(Task::Retry);

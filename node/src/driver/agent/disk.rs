@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::time::{Duration, Instant};
 
-use banyan_kvs::{self as kvs, LogFile, Stored, Write};
+use banyan_kvs::{self as kvs, LogFile, Reserve, Stored, Write};
 use banyan_store::archive::Health;
 use tokio::sync::mpsc;
 
@@ -40,7 +40,8 @@ struct Writer {
 /// Reads the log, if there is one. A damaged log is set aside, for the council to replace.
 pub fn open_log(state: &StateDir) -> Result<(LogFile, Option<Stored>), Error> {
     let path = state.log_path();
-    match LogFile::open(&path, state.is_durable()) {
+    let open = || LogFile::open(&path, state.is_durable());
+    match Reserve::beside(&path).spend_all(lacks_room, open) {
         Err(error @ kvs::Error::Damaged { .. }) => {
             tracing::error!("{error}; setting it aside, and starting without it");
             LogFile::set_aside(&path)?;
@@ -48,6 +49,10 @@ pub fn open_log(state: &StateDir) -> Result<(LogFile, Option<Stored>), Error> {
         }
         outcome => Ok(outcome?),
     }
+}
+
+fn lacks_room(error: &kvs::Error) -> bool {
+    matches!(error, kvs::Error::Io { cause, .. } if kvs::is_out_of_room(cause))
 }
 
 impl Disk {
@@ -102,11 +107,15 @@ impl Disk {
 
 impl Writer {
     fn run(mut self) {
+        let reserve = Reserve::beside(&self.state.log_path());
         while let Some(job) = self.jobs.blocking_recv() {
             let tell = |input| _ = self.written.send(input);
             let report = |health| tell(Input::LogHealth(health));
             match job {
-                Job::Log(write) => tell(Input::Logged(insist(|| self.log.write(&write), report))),
+                Job::Log(write) => {
+                    let write = || reserve.spend(lacks_room, || self.log.write(&write));
+                    tell(Input::Logged(insist(write, report)))
+                }
                 Job::Remember(memory) => insist(|| self.state.remember(&memory), report),
             }
         }

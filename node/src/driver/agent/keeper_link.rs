@@ -21,14 +21,12 @@ use tokio::sync::mpsc;
 
 use crate::core::Input;
 use crate::driver::Error;
-use crate::driver::local::{self, KEEPER_SOCKET, MAX_KEEPER_QUEUE_BYTES};
+use crate::driver::local::{
+    self, KEEPER_LOG, KEEPER_SOCKET, MAX_KEEPER_LOG_BYTES, MAX_KEEPER_QUEUE_BYTES,
+};
 use crate::driver::process::{self, Inheritance};
 use crate::protocol::{KEEPER_PROTOCOLS, KeeperGreeting, ToKeeper};
 
-/// The keeper's standard error, in the state directory.
-const KEEPER_LOG: &str = "keeper.log";
-/// A longer log is emptied when a keeper starts.
-const MAX_LOG_BYTES: u64 = 1 << 20;
 /// The least time between starting two keepers.
 const RESTART_INTERVAL: Duration = Duration::from_millis(500);
 const MAX_GREETING_BYTES: u32 = 4096;
@@ -202,7 +200,7 @@ impl Launcher {
             .create(true)
             .append(true)
             .open(self.state_dir.join(KEEPER_LOG))?;
-        if log.metadata()?.len() > MAX_LOG_BYTES {
+        if log.metadata()?.len() > MAX_KEEPER_LOG_BYTES {
             log.set_len(0)?;
         }
         Ok(log)

@@ -7,6 +7,8 @@
 //! | `memory` | its [`Memory`] of the instance |
 //! | `log` | the replicated log, on members of the council |
 //! | `blobs` | the blobs that the log's checkpoint names, and later ones |
+//! | `reserve` | disk space for those two, should the disk fill up |
+//! | `identity.new`, `memory.new` | disk space for the next version of each |
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, ErrorKind, Write};
@@ -15,6 +17,7 @@ use std::path::{Path, PathBuf};
 
 use banyan_overlay::frame;
 use banyan_overlay::quic::Identity;
+use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -117,17 +120,23 @@ impl StateDir {
     }
 
     /// After a crash at any point, the file has either its old content or the new.
+    ///
+    /// The file changes places with its draft, which stays. So a full disk does not prevent this.
     fn replace(&self, name: &str, content: &impl Serialize) -> Result<(), Error> {
         let path = self.path.join(name);
         let draft = path.with_extension("new");
+        let bytes = frame::encode(&Versioned {
+            format: FORMAT,
+            content,
+        });
         let write = || {
-            let mut file = private_file(&draft)?;
-            file.write_all(&frame::encode(&Versioned {
-                format: FORMAT,
-                content,
-            }))?;
+            overwrite(&draft, &bytes)?;
             sync(&draft, self.durable)?;
-            fs::rename(&draft, &path)?;
+            let exchange = RenameFlags::RENAME_EXCHANGE;
+            if renameat2(AT_FDCWD, &draft, AT_FDCWD, &path, exchange).is_err() {
+                fs::rename(&draft, &path)?;
+                let _ = overwrite(&draft, &bytes);
+            }
             sync(&self.path, self.durable)
         };
         write().map_err(Error::file("write", &path))
@@ -144,11 +153,18 @@ fn create(path: &Path, durable: bool) -> io::Result<()> {
     sync(parent, durable)
 }
 
+/// Uses the blocks that the file has.
+fn overwrite(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let mut file = private_file(path)?;
+    file.write_all(bytes)?;
+    file.set_len(bytes.len() as u64)
+}
+
 fn private_file(path: &Path) -> io::Result<File> {
     File::options()
         .write(true)
         .create(true)
-        .truncate(true)
+        .truncate(false)
         .mode(0o600)
         .open(path)
 }

@@ -9,6 +9,7 @@ mod escort;
 mod files;
 mod hooks;
 mod lineage;
+mod log;
 mod nest;
 mod pipes;
 mod pmi;
@@ -37,6 +38,7 @@ use self::agent_link::AgentLink;
 use self::attempts::Attempts;
 use self::cgroups::Cgroups;
 pub use self::escort::{ESCORT_COMMAND, run_escort};
+use self::log::Log;
 use super::Error;
 use super::process::{self, sleep_until};
 use crate::keeper::Keeper;
@@ -66,7 +68,7 @@ pub fn run_keeper(state_dir: &Path) -> Result<(), Error> {
         let id_file = state_dir.join(ID_FILE);
         succeed(&id_file, id, cgroups);
         let keeper = Keeper::new(Instant::now(), id, containment);
-        let outcome = serve(keeper, &mut agent, &mut attempts).await;
+        let outcome = serve(keeper, &mut agent, &mut attempts, Log::open(&state_dir)).await;
         attempts.kill_all().await;
         // No successor starts while the socket is open, so the file is not yet another's.
         if agent.is_reachable() {
@@ -103,6 +105,7 @@ async fn serve(
     mut keeper: Keeper,
     agent: &mut AgentLink,
     attempts: &mut Attempts,
+    mut log: Log,
 ) -> Result<(), Error> {
     let mut terminate = signal(SignalKind::terminate()).map_err(Error::system("handle signals"))?;
     while obey(&mut keeper, agent, attempts).is_continue() {
@@ -117,6 +120,7 @@ async fn serve(
             _ = terminate.recv() => break,
         }
         let now = Instant::now();
+        log.trim(now);
         for input in std::iter::from_fn(|| agent.next().now_or_never().flatten()).take(BATCH) {
             keeper.handle(now, input);
         }
