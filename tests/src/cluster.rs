@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::ops::Deref;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 
 use serde_json::Value;
@@ -103,6 +103,7 @@ pub struct Cluster {
 
 struct Node {
     address: SocketAddr,
+    binary: PathBuf,
     agent: Option<Child>,
 }
 
@@ -141,6 +142,7 @@ impl Cluster {
     pub fn add_node(&mut self) -> usize {
         self.nodes.push(Node {
             address: free_address(),
+            binary: binary().into(),
             agent: None,
         });
         self.sandbox.sockets =
@@ -186,13 +188,10 @@ impl Cluster {
     /// The command that [`Self::start_agent`] runs.
     pub fn agent_command(&self, node: usize) -> Command {
         let mut command = self.command("env");
-        command.args(&self.plan.wrapper).arg(binary()).args([
-            "agent",
-            "--key",
-            "key",
-            "--config",
-            "banyan.toml",
-        ]);
+        command
+            .args(&self.plan.wrapper)
+            .arg(&self.nodes[node].binary)
+            .args(["agent", "--key", "key", "--config", "banyan.toml"]);
         command.args([
             "--name",
             &format!("n{node}"),
@@ -307,6 +306,11 @@ impl Cluster {
     /// Gives a node a new port for its next start.
     pub fn move_to_new_port(&mut self, node: usize) {
         self.nodes[node].address = free_address();
+    }
+
+    /// Gives a node another release for its next start.
+    pub fn set_binary(&mut self, node: usize, binary: &Path) {
+        self.nodes[node].binary = binary.into();
     }
 
     /// Removes the state of a node whose agent is dead.
