@@ -83,7 +83,7 @@ fn others_learn_no_path_from_why_a_job_has_failed() {
         ];
         for (user, sees) in [(ADA, true), (BOB, false), (OPERATOR, false)] {
             let shown = views.iter().map(|view| user.run(&cluster, view));
-            let shown = String::from_iter(shown.map(|shown| shown.stdout + &shown.stderr));
+            let shown = String::from_iter(shown.map(|shown| shown.text() + &shown.stderr));
             assert!(shown.contains("failed"), "{shown}");
             assert_eq!(shown.contains("/secret"), sees, "{shown}");
         }
