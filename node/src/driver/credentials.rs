@@ -11,6 +11,7 @@ use banyan_sched::User;
 use nix::errno::Errno;
 use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::{Uid, getegid, geteuid, getgroups};
+use syscalls::{Sysno, syscall};
 
 /// The most groups of a client. Each of its jobs stores them.
 const MAX_GROUPS: usize = 4096;
@@ -67,13 +68,13 @@ pub fn hand_over(file: impl AsFd, user: &User) -> io::Result<()> {
     }
 }
 
-/// Makes a forked child that user for good. It does not allocate.
-pub fn assume(user: &User) -> nix::Result<()> {
+/// Makes a forked child that user for good. It uses neither the heap nor the C library.
+pub fn assume(user: &User) -> Result<(), syscalls::Errno> {
     // SAFETY: without a name, the request takes no pointer. It fails where there are no keyrings.
-    unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, 0usize) };
+    let _ = unsafe { syscall!(Sysno::keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, 0) };
     set_groups(&user.groups)?;
-    set_ids(libc::SYS_setresgid, [user.gid; 3])?;
-    set_ids(libc::SYS_setresuid, [user.uid; 3])
+    set_ids(Sysno::setresgid, [user.gid; 3])?;
+    set_ids(Sysno::setresuid, [user.uid; 3])
 }
 
 /// Does `work` with the user's rights, on this thread alone, which must start no other meanwhile.
@@ -84,28 +85,28 @@ pub fn act_as<T>(user: &User, work: impl FnOnce() -> T) -> io::Result<T> {
     }
     let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
     let groups = Vec::from_iter(getgroups()?.iter().map(|group| group.as_raw()));
-    set_groups(&user.groups)?;
-    let outcome = set_ids(libc::SYS_setresgid, [KEEP, user.gid, KEEP])
-        .and_then(|()| set_ids(libc::SYS_setresuid, [KEEP, user.uid, KEEP]))
+    let failed = |errno: syscalls::Errno| io::Error::from_raw_os_error(errno.into_raw());
+    set_groups(&user.groups).map_err(failed)?;
+    let outcome = set_ids(Sysno::setresgid, [KEEP, user.gid, KEEP])
+        .and_then(|()| set_ids(Sysno::setresuid, [KEEP, user.uid, KEEP]))
         .map(|()| work());
-    set_ids(libc::SYS_setresuid, [KEEP, uid, KEEP])
-        .and_then(|()| set_ids(libc::SYS_setresgid, [KEEP, gid, KEEP]))
+    set_ids(Sysno::setresuid, [KEEP, uid, KEEP])
+        .and_then(|()| set_ids(Sysno::setresgid, [KEEP, gid, KEEP]))
         .and_then(|()| set_groups(&groups))
         .expect("a thread can always return to its real ids");
-    Ok(outcome?)
+    outcome.map_err(failed)
 }
 
-fn set_groups(groups: &[u32]) -> nix::Result<()> {
+fn set_groups(groups: &[u32]) -> Result<(), syscalls::Errno> {
     // SAFETY: the pointer and length are those of `groups`.
-    Errno::result(unsafe { libc::syscall(libc::SYS_setgroups, groups.len(), groups.as_ptr()) })
-        .map(drop)
+    unsafe { syscall!(Sysno::setgroups, groups.len(), groups.as_ptr()) }.map(drop)
 }
 
-fn set_ids(call: libc::c_long, [real, effective, saved]: [u32; 3]) -> nix::Result<()> {
+fn set_ids(call: Sysno, [real, effective, saved]: [u32; 3]) -> Result<(), syscalls::Errno> {
     // The kernel would take an id that is all ones for none, and leave the process root.
     if effective == KEEP {
-        return Err(Errno::EINVAL);
+        return Err(syscalls::Errno::EINVAL);
     }
     // SAFETY: the call takes no pointer.
-    Errno::result(unsafe { libc::syscall(call, real, effective, saved) }).map(drop)
+    unsafe { syscall!(call, real, effective, saved) }.map(drop)
 }

@@ -3,6 +3,7 @@
 mod distributions;
 mod endings;
 mod environment;
+mod glibc;
 mod hardware;
 mod streams;
 mod terminal;

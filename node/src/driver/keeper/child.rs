@@ -1,14 +1,16 @@
 //! What a new process does until it runs its program.
 //!
 //! It may share the keeper's memory, where the keeper goes on running. So nothing here allocates,
-//! panics or writes outside its own stack, and the calls go past the C library, whose `errno` is the
-//! keeper's. A child that fails says why on a pipe, and exits.
+//! panics or writes outside its own stack. Nor does it call the C library, whose `errno`, locks and
+//! thread id are the keeper's: even `signal` takes a lock since glibc 2.41. Only the compiler's
+//! `memcpy` and its kin remain, which have no state. A child that fails says why on a pipe, and exits.
 
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
 use std::convert::Infallible;
 use std::ffi::{CStr, CString, c_char, c_int};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use nix::unistd::Pid;
@@ -27,6 +29,11 @@ pub const OOM_SCORE: &CStr = c"/proc/self/oom_score_adj";
 pub const SHELL: &CStr = c"/bin/sh";
 /// The size of the kernel's signal set, which has a bit for each signal.
 const SIGNAL_SET_BYTES: usize = 8;
+/// On x86-64 the kernel runs no handler that lacks `SA_RESTORER` and an address to return to.
+const SA_RESTORER: Option<usize> = match cfg!(target_arch = "x86_64") {
+    true => Some(0x0400_0000),
+    false => None,
+};
 /// Before Linux 5.16, death by one of these kills all that share the memory.
 const DUMPING_SIGNALS: [c_int; 10] = [
     libc::SIGQUIT,
@@ -85,12 +92,12 @@ impl Child {
     pub fn run(&self) -> ! {
         let confinement = self.program.confinement.as_ref();
         if let Some(cgroup) = confinement.and_then(|it| it.cgroup.as_ref())
-            && let Err(errno) = nix::unistd::write(cgroup.entrance(), b"0")
+            && let Err(errno) = write(cgroup.entrance().as_raw_fd(), b"0")
         {
-            fail(self.failure_pipe, Step::JoinCgroup, errno as i32);
+            fail(self.failure_pipe, Step::JoinCgroup, errno);
         }
         if let Err(errno) = self.arrange_descriptors() {
-            fail(self.failure_pipe, Step::Prepare, errno.into_raw());
+            fail(self.failure_pipe, Step::Prepare, errno);
         }
         if self.is_spared {
             let _ = open(OOM_SCORE, libc::O_WRONLY | libc::O_CLOEXEC).map(|it| write(it, b"0"));
@@ -99,10 +106,10 @@ impl Child {
         if let Some(confinement) = confinement.filter(|_| self.changes_user)
             && let Err(errno) = credentials::assume(&confinement.user)
         {
-            fail(FAILURE_FD, Step::BecomeUser, errno as i32);
+            fail(FAILURE_FD, Step::BecomeUser, errno);
         }
         let Err((step, errno)) = self.become_task();
-        fail(FAILURE_FD, step, errno.into_raw())
+        fail(FAILURE_FD, step, errno)
     }
 
     fn become_task(&self) -> Result<Infallible, (Step, Errno)> {
@@ -158,9 +165,13 @@ impl Child {
     fn leave_keeper_behind(&self) -> Result<(), Errno> {
         let zeroes = [0u64; 4];
         let zeroes = zeroes.as_ptr();
+        let handler = exit_as_if_killed as *const () as usize;
+        // The kernel's `sigaction`: handler, flags, return address and mask. The handler never returns.
+        let action = SA_RESTORER.map_or([handler, 0, 0, 0], |flag| [handler, flag, handler, 0]);
+        let action = action.as_ptr();
         self.affinity.adopt();
         // SAFETY: zeroes are both an empty signal set and the kernel's `sigaction` for SIG_DFL, which
-        // is no larger. `signal` cannot fail for these signals, and so leaves `errno` alone.
+        // is no larger. Neither is `action` too short for one.
         unsafe {
             syscall!(Sysno::setsid)?;
             syscall!(Sysno::prctl, libc::PR_SET_PDEATHSIG, libc::SIGKILL)?;
@@ -172,7 +183,7 @@ impl Child {
                 let _ = syscall!(Sysno::rt_sigaction, signal, zeroes, 0, SIGNAL_SET_BYTES);
             }
             for signal in DUMPING_SIGNALS {
-                libc::signal(signal, exit_as_if_killed as *const () as usize);
+                syscall!(Sysno::rt_sigaction, signal, action, 0, SIGNAL_SET_BYTES)?;
             }
             if !self.program.blocks_signals {
                 let how = libc::SIG_SETMASK;
@@ -235,20 +246,27 @@ fn open(path: &CStr, flags: c_int) -> Result<i32, Errno> {
     unsafe { syscall!(Sysno::openat, libc::AT_FDCWD, path.as_ptr(), flags, 0) }.map(|it| it as i32)
 }
 
-fn write(file: i32, bytes: &[u8]) {
+fn write(file: i32, bytes: &[u8]) -> Result<usize, Errno> {
     // SAFETY: the pointer and length are those of `bytes`.
-    let _ = unsafe { syscall!(Sysno::write, file, bytes.as_ptr(), bytes.len()) };
+    unsafe { syscall!(Sysno::write, file, bytes.as_ptr(), bytes.len()) }
 }
 
 /// The exec removes this handler.
 extern "C" fn exit_as_if_killed(signal: c_int) {
-    // SAFETY: `_exit` runs none of the keeper's code.
-    unsafe { libc::_exit(128 + signal) }
+    exit(128 + signal)
 }
 
-fn fail(pipe: i32, step: Step, errno: i32) -> ! {
-    let record = [Pid::this().as_raw(), step as i32, errno].map(i32::to_ne_bytes);
-    write(pipe, record.as_flattened());
-    // SAFETY: `_exit` runs none of the keeper's code.
-    unsafe { libc::_exit(127) }
+fn fail(pipe: i32, step: Step, errno: Errno) -> ! {
+    // SAFETY: the call takes no pointer.
+    let pid = unsafe { syscall!(Sysno::getpid) }.unwrap_or_default();
+    let record = [pid as i32, step as i32, errno.into_raw()].map(i32::to_ne_bytes);
+    let _ = write(pipe, record.as_flattened());
+    exit(127)
+}
+
+fn exit(status: c_int) -> ! {
+    loop {
+        // SAFETY: the call takes no pointer, and ends only this process, which has no other thread.
+        let _ = unsafe { syscall!(Sysno::exit_group, status) };
+    }
 }
