@@ -21,7 +21,7 @@ use banyan_sched::{
     Turn, User,
 };
 use banyan_store::archive::Health;
-use banyan_store::{PinId, faults};
+use banyan_store::{Hash, PinId, faults};
 use bstr::BString;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -402,8 +402,11 @@ pub struct Order {
     pub user: User,
     /// What to run.
     pub spec: Arc<JobSpec>,
-    /// What its tasks have from their submitter.
+    /// What its tasks have from their submitter. It is empty while `environment` is present.
     pub inherited: Arc<Inherited>,
+    /// The blob of that, if it is large. The keeper asks its agent for it, so that it crosses each link once.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub environment: Option<Hash>,
     /// The partition that it runs in.
     pub partition: String,
     /// The time between SIGTERM and SIGKILL.
@@ -432,6 +435,13 @@ pub struct Ahead {
 }
 
 impl Order {
+    /// Takes a long command back into the spec.
+    pub fn restore_command(&mut self) {
+        if self.spec.process.stored.is_some() {
+            (Arc::make_mut(&mut self.spec).process).restore_command(&self.inherited);
+        }
+    }
+
     /// The MiB that the job holds on a node, if it holds any.
     pub fn memory_on(&self, node: NodeId) -> Option<u64> {
         let found = self
@@ -468,6 +478,8 @@ pub enum ToKeeper {
     Recheck,
     /// An encoded [`ForKeeper`] from this node.
     Deliver(NodeId, Bytes),
+    /// The answer to [`FromKeeper::Want`].
+    Blob(Hash, Bytes),
     /// The agent runs another binary: exit once nothing is held, so that a keeper of that one starts.
     Retire,
     /// The instance is stopping: kill everything, and exit.
@@ -496,6 +508,8 @@ pub struct Site {
 pub enum FromKeeper {
     /// What it holds.
     Inventory(Inventory),
+    /// It needs the blob of an [`Order::environment`].
+    Want(Hash),
     /// An encoded [`Routed`] for the tree.
     Send {
         /// Whom it is for.

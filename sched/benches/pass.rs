@@ -65,6 +65,7 @@ fn enqueue(cluster: &mut Cluster, nodes: &[Node], specs: impl Iterator<Item = Jo
     let (stamp, mut admission) = (cluster.stamp(), Admission::new(&cluster.rules, nodes));
     for mut spec in specs {
         let origin = Origin {
+            environment_bytes: 0,
             points: admission.admit(&mut spec, |_| false).unwrap(),
             user: User {
                 uid: 1,

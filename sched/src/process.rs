@@ -5,7 +5,7 @@ use std::time::Duration;
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 
-use crate::{Distribution, JobId, MAX_CPUS, pattern};
+use crate::{Distribution, JobId, LongCommand, MAX_CPUS, StoredCommand, pattern};
 
 /// Variables and their values, which need not be UTF-8.
 pub type Environment = Vec<(BString, BString)>;
@@ -23,6 +23,9 @@ pub struct Inherited {
     /// For a [`Role::Nest`]: the text of its instance's configuration.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub config: Option<BString>,
+    /// The long commands of the jobs that share this. See [`Process::stored`]. No client may set it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub commands: Vec<LongCommand>,
 }
 
 impl Inherited {
@@ -48,6 +51,9 @@ pub struct Process {
     pub role: Role,
     /// The program and its arguments.
     pub command: Vec<BString>,
+    /// Present if `command` and `variables` are empty because they are too long for the voters' memory,
+    /// and lie in the job's [`Inherited`]. No client may set it.
+    pub stored: Option<Box<StoredCommand>>,
     /// The absolute working directory.
     pub directory: BString,
     /// The file mode creation mask, also for output files.
@@ -183,7 +189,7 @@ impl Mpi {
 impl Process {
     /// Refuses what no node could start, with a sentence that says why.
     pub fn check(&self) -> Result<(), String> {
-        if self.command.is_empty() {
+        if self.command.is_empty() && self.stored.is_none() {
             return Err("the job has no command".into());
         }
         if !self.directory.starts_with(b"/") {

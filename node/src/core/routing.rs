@@ -114,6 +114,7 @@ impl Core {
     pub(super) fn handle_keeper(&mut self, now: Instant, bytes: &Bytes) {
         match frame::decode(bytes) {
             Ok(FromKeeper::Send { to, bulk, payload }) => self.overlay.post(to, payload, bulk),
+            Ok(FromKeeper::Want(hash)) => self.fetch_for_keeper(now, hash),
             Ok(FromKeeper::Inventory(mut inventory)) => {
                 inventory.version = inventory.version.min(self.version);
                 self.reports_sent += 1;

@@ -2,6 +2,7 @@
 
 mod backlog;
 mod binding;
+mod environments;
 mod files;
 pub mod io;
 mod launch;
@@ -32,6 +33,7 @@ use crate::protocol::{
     ToRoot, rank_of,
 };
 use backlog::Backlog;
+use environments::Environments;
 pub use io::{Input, Output};
 use mpi::Mpi;
 use run::Run;
@@ -60,6 +62,7 @@ pub struct Keeper {
     site: Option<Site>,
     stays: Stays,
     backlog: Backlog,
+    environments: Environments,
     runs: BTreeMap<AttemptId, Run>,
     /// Runs that may have something to send.
     touched: BTreeSet<AttemptId>,
@@ -85,6 +88,7 @@ impl Keeper {
             site: None,
             stays: Stays::default(),
             backlog: Backlog::default(),
+            environments: Environments::default(),
             runs: BTreeMap::new(),
             touched: BTreeSet::new(),
             floor: Authority::default(),
@@ -100,7 +104,10 @@ impl Keeper {
         match input {
             Input::AgentConnected | Input::AgentGone if matches!(self.agent, Agent::Halted) => {}
             Input::AgentConnected => self.agent = Agent::Connected,
-            Input::AgentGone => self.agent = Agent::Away(Some(now + LINGER)),
+            Input::AgentGone => {
+                self.agent = Agent::Away(Some(now + LINGER));
+                self.environments.forget_orders();
+            }
             Input::Agent(bytes) => match frame::decode(&bytes) {
                 Ok(message) => self.handle_agent(now, message),
                 Err(error) => warn!("ignoring a malformed message from the agent: {error}"),
@@ -142,6 +149,7 @@ impl Keeper {
             exit_at.take_if(|at| *at <= now);
         }
         self.stays.handle_timeout(now, &mut self.outputs);
+        self.environments.handle_timeout(now);
         for (&id, run) in self
             .runs
             .iter_mut()
@@ -164,6 +172,7 @@ impl Keeper {
             .filter_map(Run::poll_timeout)
             .chain(self.stays.poll_timeout())
             .chain(self.backlog.poll_timeout())
+            .chain(self.environments.poll_timeout())
             .chain(exit_at)
             .min()
     }
@@ -237,10 +246,12 @@ impl Keeper {
                 });
             }
         }
-        let is_empty = self.runs.is_empty() && self.stays.is_empty();
+        let is_empty =
+            self.runs.is_empty() && self.stays.is_empty() && !self.environments.has_orders();
         // It gives no last inventory, which would bring it orders.
         let retires = self.is_retiring && is_empty && self.sickness.is_none();
         if std::mem::take(&mut self.owes_inventory) && !retires {
+            self.environments.forget_orders();
             let inventory = Inventory {
                 keeper: self.id,
                 version: ClusterVersion::LATEST,
@@ -287,10 +298,17 @@ impl Keeper {
                 self.with_all(|run, _| run.resend(now));
             }
             ToKeeper::Recheck => self.owes_inventory = true,
+            ToKeeper::Blob(hash, bytes) => {
+                for (authority, order) in self.environments.handle_blob(now, hash, &bytes) {
+                    self.begin_run(now, authority, order);
+                }
+                self.ask_for_environments(now);
+            }
             ToKeeper::Retire => self.is_retiring = true,
             ToKeeper::Halt => {
                 (self.agent, self.site) = (Agent::Halted, None);
                 self.stays.abandon(&mut self.outputs);
+                self.environments.forget_orders();
                 self.with_all(|run, out| {
                     run.handle_stay_over(None);
                     run.forget(now, None, out);
@@ -300,6 +318,7 @@ impl Keeper {
                 Ok(ForKeeper::Prepare(authority, order)) => self.prepare(authority, *order),
                 Ok(ForKeeper::Dismiss(authority, id)) => {
                     self.floor = self.floor.max(authority);
+                    (self.environments).forget(authority, |order| order.launch == id);
                     self.stays.dismiss(now, id, authority, &mut self.outputs);
                 }
                 Ok(ForKeeper::GiveBack(turn)) => self.give_back(Some(turn)),
@@ -307,6 +326,7 @@ impl Keeper {
                 Ok(ForKeeper::Run(authority, order)) => self.handle_order(now, authority, *order),
                 Ok(ForKeeper::Forget(authority, id)) => {
                     self.floor = self.floor.max(authority);
+                    (self.environments).forget(authority, |order| order.attempt == id);
                     self.with(id, |run, out| run.forget(now, Some(authority), out));
                 }
                 Ok(ForKeeper::Fence(id, message)) => {
@@ -344,37 +364,56 @@ impl Keeper {
         let id = order.attempt;
         if let Some(run) = self.runs.get_mut(&id) {
             run.direct(now, order.directive, &mut self.outputs);
-        } else {
-            let Some(site) = self.site.clone().filter(|_| authority >= self.floor) else {
-                return;
-            };
-            let position = order.layout.position_of(site.node, self.id);
-            let share = position.and_then(|at| order.layout.shares().nth(at as usize));
-            let Some((position, share)) = position.zip(share) else {
-                // The order names an earlier keeper, so the root has yet to hear of this one.
-                return self.owes_inventory = true;
-            };
-            let run = if let Some(ahead) = order.ahead.clone() {
-                self.backlog.add(authority, id, ahead);
-                let mut run = Run::new(now, authority, order, site, Default::default(), false);
-                run.wait(now, &mut self.outputs);
-                run
-            } else {
-                let is_staying = self.stays.with(order.launch, |stay| stay.handle_tasks(id));
-                let placement = binding::place(&order.spec, share, &site.topology, &self.taken());
-                let mut run = Run::new(
-                    now,
-                    authority,
-                    order,
-                    site,
-                    (position, placement),
-                    is_staying,
-                );
-                run.begin(now, &mut self.outputs);
-                run
-            };
-            self.runs.insert(id, run);
+            self.report_holding(id);
+        } else if authority >= self.floor && self.site.is_some() {
+            match self.environments.complete(now, authority, order) {
+                Some(order) => self.begin_run(now, authority, order),
+                None => self.ask_for_environments(now),
+            }
         }
+    }
+
+    fn ask_for_environments(&mut self, now: Instant) {
+        let wants = self.environments.take_wants(now).into_iter();
+        (self.outputs)
+            .extend(wants.map(|hash| Output::Agent(frame::encode(&FromKeeper::Want(hash)))));
+    }
+
+    fn begin_run(&mut self, now: Instant, authority: Authority, order: Order) {
+        let id = order.attempt;
+        let Some(site) = self.site.clone() else {
+            return;
+        };
+        let position = order.layout.position_of(site.node, self.id);
+        let share = position.and_then(|at| order.layout.shares().nth(at as usize));
+        let Some((position, share)) = position.zip(share) else {
+            // The order names an earlier keeper, so the root has yet to hear of this one.
+            return self.owes_inventory = true;
+        };
+        let run = if let Some(ahead) = order.ahead.clone() {
+            self.backlog.add(authority, id, ahead);
+            let mut run = Run::new(now, authority, order, site, Default::default(), false);
+            run.wait(now, &mut self.outputs);
+            run
+        } else {
+            let is_staying = self.stays.with(order.launch, |stay| stay.handle_tasks(id));
+            let placement = binding::place(&order.spec, share, &site.topology, &self.taken());
+            let mut run = Run::new(
+                now,
+                authority,
+                order,
+                site,
+                (position, placement),
+                is_staying,
+            );
+            run.begin(now, &mut self.outputs);
+            run
+        };
+        self.runs.insert(id, run);
+        self.report_holding(id);
+    }
+
+    fn report_holding(&mut self, id: AttemptId) {
         self.with(id, |run, out| {
             out.push_back(post(
                 None,

@@ -47,6 +47,7 @@ fn order(job: u64, edit: impl FnOnce(&mut JobSpec)) -> Order {
         },
         spec: Arc::new(spec),
         inherited: Arc::default(),
+        environment: None,
         partition: "all".into(),
         kill_grace: Duration::from_secs(3),
         layout: [share].into_iter().collect(),

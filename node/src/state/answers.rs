@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 /// Fewer are kept where each is for many jobs.
 const MAX_ANSWERS: usize = 65_536;
+const MAX_MESSAGE_BYTES: usize = 1024;
 
 type Answer = Result<Response, Error>;
 
@@ -25,6 +26,17 @@ fn weight(answer: &Answer) -> usize {
         return 1;
     };
     1 + jobs.len() / 8 + jobs.iter().filter(|job| job.is_err()).count()
+}
+
+/// Bounds an answer that is to be remembered. A refusal may quote all that its request had.
+pub fn abridge(answer: &mut Answer) {
+    if let Err(Error { message, .. }) = answer
+        && message.len() > MAX_MESSAGE_BYTES
+    {
+        let tail = message.ceil_char_boundary(message.len() - MAX_MESSAGE_BYTES / 2);
+        let head = message.floor_char_boundary(MAX_MESSAGE_BYTES / 2);
+        *message = format!("{}...{}", &message[..head], &message[tail..]);
+    }
 }
 
 impl Answers {

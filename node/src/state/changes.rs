@@ -5,7 +5,6 @@ use banyan_overlay::{Rank, RankSet};
 use banyan_sched::{Admission, Amendment, ClusterVersion, JobName, Signal, Trouble, User};
 use banyan_store::Lookup;
 
-use super::submissions::Submitter;
 use super::{Drain, Stall, State, Until};
 use crate::access::{Caller, need_of_change};
 use crate::protocol::{node_of, rank_of};
@@ -26,12 +25,9 @@ impl State {
         }
         let user = caller.user;
         match change {
-            Change::Submit(submission) => {
-                let (submission, inherited) = submission.replace_inherited(());
-                return self.submit(Submitter::new(user, origin, &inherited)?, submission);
-            }
+            Change::Submit(submission) => return self.submit(user, origin, *submission),
             Change::SubmitAll { inherited, jobs } => {
-                return self.submit_all(Submitter::new(user, origin, &inherited)?, jobs);
+                return self.submit_all(user, origin, inherited, jobs);
             }
             Change::Hold { jobs, is_held } => self.hold(&user, &jobs, is_held)?,
             Change::Amend { jobs, amendment } => self.amend(&jobs, &amendment)?,

@@ -7,8 +7,10 @@ use banyan_api::delta::Differing;
 use banyan_api::message::{Error, ErrorKind, JobFilter, Page};
 use banyan_api::view::{JobDetail, JobEvent, JobInfo, LogPage};
 use banyan_sched::{Job, JobId, JobName, JobSpec, MAX_CONDITIONS, TimeLimit, User};
+use banyan_store::Hash;
 
 use super::events::{explain, is_private};
+use super::reading::load;
 use super::views::PAGE_BYTES;
 use super::{Describer, Fetch, Ids, Outlook, Record, Stall, State, Volume};
 
@@ -248,7 +250,7 @@ impl State {
         Ok(JobDetail {
             info: Describer::new(self, outlook).describe_as(id, &job, &spec, &user),
             uid: user.uid,
-            spec: Arc::unwrap_or_clone(spec),
+            spec: self.with_command(id, Arc::unwrap_or_clone(spec), fetch)?,
             dependency: self
                 .jobs
                 .dependency(&job, MAX_CONDITIONS)
@@ -257,6 +259,17 @@ impl State {
             throttle: self.jobs.get(id).and_then(|(_, of)| of.throttle()),
             events: events.collect(),
         })
+    }
+
+    /// A long command is stored only until its job ends. After that, its start stands for it.
+    fn with_command(&self, id: JobId, mut spec: JobSpec, fetch: Fetch) -> Result<JobSpec, Stall> {
+        match self.jobs.get(id) {
+            Some((job, of)) if spec.process.stored.is_some() && !job.state().has_ended() => {
+                (spec.process).restore_command(&load(Hash(of.environment.0), fetch)?)
+            }
+            _ => spec.process.show_start_of_command(),
+        }
+        Ok(spec)
     }
 
     /// A job's stored output from the byte `from` on, as far as suits one message and has no gap.

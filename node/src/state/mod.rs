@@ -295,7 +295,10 @@ impl State {
                 change,
             } => {
                 let answer = self.answers.recall(id, since).unwrap_or_else(|| {
-                    let answer = self.change(Caller { user, clearance }, origin, change);
+                    let mut answer = self.change(Caller { user, clearance }, origin, change);
+                    if self.version() >= ClusterVersion::V2 {
+                        answers::abridge(&mut answer);
+                    }
                     self.answers.remember(index, id, answer.clone());
                     answer
                 });

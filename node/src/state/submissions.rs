@@ -3,8 +3,8 @@
 use banyan_api::message::{Error, MAX_SUBMISSIONS, Response};
 use banyan_overlay::{Rank, frame};
 use banyan_sched::{
-    Admission, EnvironmentId, Inherited, JobId, JobKind, Origin, QueueState, Share, Stamp,
-    Submission, User,
+    Admission, ClusterVersion, EnvironmentId, Inherited, JobId, JobKind, Origin, QueueState, Share,
+    Stamp, Submission, User,
 };
 use banyan_store::{Blob, Hash};
 
@@ -25,7 +25,7 @@ pub(super) struct Submitter {
 }
 
 impl Submitter {
-    pub fn new(user: User, origin: Rank, inherited: &Inherited) -> Result<Self, Error> {
+    fn new(user: User, origin: Rank, inherited: &Inherited) -> Result<Self, Error> {
         let blob = Self::store(inherited)?;
         let by = Self::with_stored(user, origin, blob.hash());
         Ok(Self {
@@ -53,17 +53,43 @@ impl Submitter {
             user: self.user.clone(),
             node: node_of(self.origin),
             environment: EnvironmentId(self.environment.0),
+            environment_bytes: (self.blob.as_ref()).map_or(0, |blob| blob.bytes().len() as u64),
             points,
         }
     }
 }
 
 impl State {
+    /// Makes the blob of what these jobs inherit, and moves their long commands into it.
+    fn submitter(
+        &self,
+        user: User,
+        origin: Rank,
+        mut inherited: Inherited,
+        jobs: &mut [Submission<()>],
+    ) -> Result<Submitter, Error> {
+        if self.version() >= ClusterVersion::V2 {
+            // A job that fails its check keeps its command, so that it is refused for that.
+            for job in jobs.iter_mut().filter(|job| job.check().is_ok()) {
+                job.spec.process.store_long_command(&mut inherited);
+            }
+        }
+        Submitter::new(user, origin, &inherited)
+    }
+
     pub(super) fn submit(
         &mut self,
-        by: Submitter,
-        submission: Submission<()>,
+        user: User,
+        origin: Rank,
+        submission: Submission,
     ) -> Result<Response, Error> {
+        let (mut submission, inherited) = submission.replace_inherited(());
+        let by = self.submitter(
+            user,
+            origin,
+            inherited,
+            std::slice::from_mut(&mut submission),
+        )?;
         if submission.spec.kind == JobKind::Exec {
             return self.exec(by, submission);
         }
@@ -74,9 +100,12 @@ impl State {
 
     pub(super) fn submit_all(
         &mut self,
-        by: Submitter,
-        jobs: Vec<Submission<()>>,
+        user: User,
+        origin: Rank,
+        inherited: Inherited,
+        mut jobs: Vec<Submission<()>>,
     ) -> Result<Response, Error> {
+        let by = self.submitter(user, origin, inherited, &mut jobs)?;
         let is_background =
             |it: &Submission<()>| matches!(it.spec.kind, JobKind::Background { .. });
         if jobs.len() > MAX_SUBMISSIONS || !jobs.iter().all(is_background) {
@@ -87,6 +116,7 @@ impl State {
         let mut answers = self.enqueue_all(by, jobs);
         for refusal in answers.iter_mut().filter_map(|it| it.as_mut().err()) {
             refusal.truncate(refusal.floor_char_boundary(MAX_REFUSAL_BYTES));
+            refusal.shrink_to_fit();
         }
         Ok(Response::SubmittedAll(answers))
     }
@@ -98,10 +128,9 @@ impl State {
         user: User,
         mut submission: Submission<()>,
     ) -> Result<(Self, JobId), Error> {
-        let (mut state, by) = (
-            self.clone(),
-            Submitter::new(user, Rank(0), &Inherited::default())?,
-        );
+        let jobs = std::slice::from_mut(&mut submission);
+        let by = self.submitter(user, Rank(0), Inherited::default(), jobs)?;
+        let mut state = self.clone();
         (state.stamp, submission.key) = (now, None);
         let id = state.enqueue(by, submission).map_err(Error::refused)?;
         let first = JobId(state.resolve(id.into())?.start);

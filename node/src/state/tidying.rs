@@ -57,7 +57,8 @@ impl State {
     }
 
     fn has_volume_to_make(&self) -> bool {
-        self.jobs.ended().0 >= self.settings.recent_jobs as usize + self.volume_size()
+        self.jobs.has_heavy_ended_jobs()
+            || self.jobs.ended().0 >= self.settings.recent_jobs as usize + self.volume_size()
     }
 
     fn has_expired(&self, since: Option<Duration>, stamp: Stamp) -> bool {

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::{JobTable, Past, Terms};
+use super::room::check_size;
+use super::{Charge, JobTable, Past, Terms};
 use crate::{
     Admission, Amendment, ClusterVersion, Event, JobId, JobSpec, JobState, QueueState, Rules,
     Seniority, Stamp, TimeLimit, Wish,
@@ -73,13 +74,15 @@ impl JobTable {
         amendment: &Amendment,
     ) -> Result<(), String> {
         let groups = self.check_amendment(admission, past, jobs, amendment)?;
+        let charges = self.check_growth(&groups, amendment)?;
         let clause = Vec::from_iter(amendment.parts().map(|(name, _)| name)).join(", ");
-        for Group { jobs, spec, points } in groups {
+        for (Group { jobs, spec, points }, (uid, charge)) in groups.into_iter().zip(charges) {
             if let (Some(throttle), Some(batch)) = (amendment.throttle, self.batch_of(jobs[0])) {
                 (batch.array.iter_mut())
                     .for_each(|it| it.throttle = (throttle > 0).then_some(throttle));
             }
             self.last_amendment += 1;
+            (self.charges).add_amendment(self.last_amendment, uid, charge);
             (self.amendments).insert(self.last_amendment, (Terms::new(spec), jobs.len() as u32));
             for &id in &jobs {
                 self.adopt(
@@ -99,6 +102,27 @@ impl JobTable {
             jobs.iter().for_each(|&id| _ = self.recall(stamp, id, None));
         }
         Ok(())
+    }
+
+    /// Refuses amended specs for which there is no room, and else says what each counts for, and to whom.
+    fn check_growth(
+        &self,
+        groups: &[Group],
+        amendment: &Amendment,
+    ) -> Result<Vec<(u32, Charge)>, String> {
+        let mut growth = 0;
+        let check = |Group { jobs, spec, .. }: &Group| {
+            let (_, of) = self.get(jobs[0]).ok_or("the job has gone")?;
+            if self.version < ClusterVersion::V2 {
+                return Ok((of.user.uid, Charge::default()));
+            }
+            check_size(spec)?;
+            let charge = Charge::new(spec, amendment.dependency.as_ref(), jobs.len() as u64, 0);
+            growth += charge.memory();
+            self.check_memory(of.user, growth)?;
+            Ok((of.user.uid, charge))
+        };
+        groups.iter().map(check).collect()
     }
 
     fn check_amendment(
@@ -177,8 +201,8 @@ impl JobTable {
             self.load(id, |loads, _, of| loads.count_pending(of, -1));
         }
         self.unindex_name(id);
+        self.record_request(stamp, id, event);
         let job = self.job_mut(id)?;
-        job.record(stamp, event);
         job.seniority = points.map_or(job.seniority, |it| Seniority::new(submitted, it));
         let old = std::mem::replace(&mut job.amendment, number);
         self.drop_amendment(old);
@@ -219,6 +243,7 @@ impl JobTable {
             *jobs -= 1;
             if *jobs == 0 {
                 self.amendments.remove(&number);
+                self.charges.remove_amendment(number);
             }
         }
     }

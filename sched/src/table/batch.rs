@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Lane, Origin};
+use super::{Charge, Lane, Origin};
 use crate::{Array, JobId, JobSpec, Stamp, User};
 
 /// The hash under which an [`Inherited`](crate::Inherited) is stored, outside the table.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct EnvironmentId(#[serde(with = "serde_bytes")] pub [u8; 32]);
 
 /// A spec, and the lane that it leads to.
@@ -33,7 +33,9 @@ impl Terms {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Batch {
     spec: Terms,
-    user: User,
+    pub user: User,
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub charge: Charge,
     /// It must be kept while any member has not ended.
     pub environment: EnvironmentId,
     /// The instance's uptime when it came.
@@ -61,11 +63,13 @@ impl Batch {
         members: Range<u64>,
         array: Option<Array>,
         origin: Origin,
+        charge: Charge,
     ) -> Self {
         let size = (members.end - members.start) as u32;
         Self {
             spec: Terms::new(spec),
             user: origin.user,
+            charge,
             environment: origin.environment,
             submitted: stamp.uptime,
             members,

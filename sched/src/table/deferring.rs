@@ -9,11 +9,8 @@ impl JobTable {
         let is_pending = self
             .get(id)
             .is_some_and(|(job, _)| job.state() == JobState::Pending);
-        if let Some(job) = self
-            .job_mut(id)
-            .filter(|it| is_pending && it.is_held() != is_held)
-        {
-            job.record(stamp, if is_held { Event::Hold } else { Event::Unhold });
+        if is_pending && self.jobs[&id].is_held() != is_held {
+            self.record_request(stamp, id, if is_held { Event::Hold } else { Event::Unhold });
             self.defer(id, |it| (it.is_held, it.is_imposed) = (is_held, false));
             self.recall(stamp, id, None);
         }

@@ -439,10 +439,15 @@ impl JobTable {
         self.load(id, |loads, _, of| loads.user(of).jobs -= 1);
         self.effects.push(Effect::Ended(id));
         self.ended.push_back((id, stamp.uptime));
+        self.count_ended(id);
         let batch = self.batch_of(id)?;
         (batch.unended, batch.failed) = (batch.unended - 1, batch.failed + u32::from(has_failed));
         let is_last = batch.unended == 0;
         let is_news = is_last || (has_failed && batch.failed == 1);
+        if is_last {
+            let (uid, environment, charge) = (batch.user.uid, batch.environment, batch.charge);
+            self.charges.end_submission(uid, environment, charge);
+        }
         if let Some(loan) = self
             .guest(id)
             .filter(|_| is_last)

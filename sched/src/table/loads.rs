@@ -6,10 +6,8 @@ use std::time::Duration;
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
-use super::{FIRST_EXEC, JobTable, MAX_ACTIVE_JOBS, Submitted};
-use crate::{
-    Amounts, Grant, Job, JobId, JobKind, JobSpec, NodeId, Phase, QueueState, Rules, User, count,
-};
+use super::{FIRST_EXEC, JobTable, Submitted};
+use crate::{Amounts, Grant, Job, JobId, NodeId, Phase, QueueState, Rules};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Loads {
@@ -43,6 +41,11 @@ pub struct PartitionLoad {
 impl Loads {
     pub fn user(&mut self, of: &Submitted) -> &mut UserLoad {
         self.users.entry(of.user.uid).or_default()
+    }
+
+    /// How many jobs of a user have not ended.
+    pub fn jobs_of(&self, uid: u32) -> u32 {
+        self.users.get(&uid).map_or(0, |load| load.jobs)
     }
 
     fn partition(&mut self, name: &str) -> &mut PartitionLoad {
@@ -127,31 +130,6 @@ impl JobTable {
         for (_, node, hold) in self.holds() {
             visit(Some(node), &hold.held, None, Some(Duration::ZERO));
         }
-    }
-
-    pub(super) fn check_room(
-        &self,
-        rules: &Rules,
-        user: &User,
-        spec: &JobSpec,
-        size: u64,
-    ) -> Result<(), String> {
-        let all = (self.pending.len() + self.active.len()) as u64;
-        let own = self.loads.users.get(&user.uid).map_or(0, |it| it.jobs);
-        // A parent bounds what it lends, and takes a refusal as final. So guests have room to spare.
-        let room = MAX_ACTIVE_JOBS as u64 * (1 + u64::from(spec.guest.is_some()));
-        let is_limited = spec.kind != JobKind::Exec && spec.guest.is_none();
-        let (holder, most, has) = if all + size > room {
-            ("the queue", room, all)
-        } else if is_limited && u64::from(own) + size > rules.max_user_jobs.into() {
-            (&*user.name, rules.max_user_jobs.into(), own.into())
-        } else {
-            return Ok(());
-        };
-        Err(format!(
-            "{holder} may have at most {} and has {has}, so there is no room for {size} more; submit again when some have ended",
-            count(most, "job")
-        ))
     }
 
     /// Execs and own parts count toward nothing.

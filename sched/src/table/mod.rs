@@ -14,6 +14,7 @@ mod namesakes;
 mod queue;
 mod reports;
 mod retiring;
+mod room;
 mod shrinking;
 mod waits;
 
@@ -38,6 +39,7 @@ pub(crate) use self::queue::Lane;
 use self::queue::Queue;
 pub use self::queue::Turn;
 pub use self::retiring::{ArrayNote, Past, Retired};
+use self::room::{Charge, Charges};
 use self::waits::Waits;
 use crate::job::{Attempt, Client, Event, Job, Phase, Stamp};
 use crate::priority::AHEAD_OF_ALL_POINTS;
@@ -46,7 +48,7 @@ use crate::{
     Letter, LinkId, LoanId, NodeId, Rules, Seniority, Submission, Timestamp, Tolerate, User,
 };
 
-/// The most jobs that may be pending or running.
+/// With this many jobs pending or running, the queue takes more only from users who have few.
 pub const MAX_ACTIVE_JOBS: usize = 250_000;
 /// Execs and [own parts](crate::JobSpec::is_own_part) are numbered from here, so that they take no id from
 /// jobs.
@@ -78,6 +80,8 @@ pub struct Origin {
     pub node: NodeId,
     /// Where what it inherits is stored.
     pub environment: EnvironmentId,
+    /// The size of that, or 0 if it is stored for another reason anyway.
+    pub environment_bytes: u64,
     /// What its [`Admission`](crate::Admission) gave.
     pub points: i64,
 }
@@ -103,6 +107,8 @@ pub struct JobTable {
     /// In the order of their ends, with the instance's uptime then.
     ended: Vector<(JobId, Duration)>,
     loads: Loads,
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    charges: Charges,
     waits: Waits,
     /// The pending jobs that wait for a time.
     begins: OrdSet<(Timestamp, JobId)>,
@@ -165,7 +171,7 @@ impl JobTable {
             ..
         } = submission;
         let (size, kind) = (array.as_ref().map_or(1, |it| it.size()), spec.kind);
-        self.check_room(rules, &origin.user, &spec, size)?;
+        let charge = self.check_room(rules, &origin, &spec, deferral.dependency.as_ref(), size)?;
         let dependency = deferral.dependency.unwrap_or_default();
         self.check_dependency(past, &dependency, size, array.is_some())?;
         // An own part's job has had its turn, and holds what an earlier job may be waiting for.
@@ -220,7 +226,8 @@ impl JobTable {
         drop(indices);
         self.guests
             .extend((spec.guest.as_ref()).map(|it| ((it.link, it.loan), members.clone())));
-        let batch = Batch::new(stamp, spec, members.clone(), array, origin);
+        (self.charges).add_submission(origin.user.uid, origin.environment, charge);
+        let batch = Batch::new(stamp, spec, members.clone(), array, origin, charge);
         self.batches.insert(id, Arc::new(batch));
         let members = Vec::from_iter(members.map(JobId));
         for &member in &members {
@@ -389,6 +396,22 @@ impl JobTable {
             _ => false,
         };
         self.mail.extend((!is_absorbed).then_some((link, letter)));
+    }
+
+    /// Records a user's change of a job. Any number of those may come, so only the latest are kept.
+    fn record_request(&mut self, stamp: Stamp, id: JobId, event: Event) -> Option<()> {
+        const MAX_REQUESTS: usize = 8;
+        let is_request = |(_, event): &(_, Event)| {
+            matches!(event, Event::Hold | Event::Unhold | Event::Amend(_))
+        };
+        let is_bounded = self.version >= ClusterVersion::V2;
+        let job = self.job_mut(id)?;
+        if is_bounded && job.events.iter().filter(|event| is_request(event)).count() >= MAX_REQUESTS
+        {
+            job.events.remove(job.events.iter().position(is_request)?);
+        }
+        job.record(stamp, event);
+        Some(())
     }
 
     fn job_mut(&mut self, id: JobId) -> Option<&mut Job> {

@@ -85,12 +85,16 @@ impl JobTable {
         let (spec, user) = self
             .get(id)
             .map(|(_, of)| (of.spec.clone(), of.user.clone()))?;
+        self.count_retired(id);
         let batch = self.batch_of(id)?;
         batch.listed -= 1;
         let is_last = batch.listed == 0;
         let job = Arc::unwrap_or_clone(self.jobs.remove(&id)?);
         self.drop_amendment(job.amendment);
         let batch = is_last.then(|| self.batches.remove(&job.batch)).flatten();
+        if let Some(batch) = &batch {
+            self.charges.remove_submission(user.uid, batch.charge);
+        }
         let array = batch.and_then(|batch| {
             Some(ArrayNote {
                 id: job.batch,

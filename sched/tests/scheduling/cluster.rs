@@ -86,6 +86,7 @@ impl Cluster {
         submission.check()?;
         let is_closed = |name: &str| self.table.queue_state(name) == QueueState::Draining;
         let origin = Origin {
+            environment_bytes: 0,
             points: Admission::new(&self.rules, &nodes).admit(&mut submission.spec, is_closed)?,
             user: User {
                 uid: self.uid,

@@ -138,6 +138,11 @@ impl<P: Copy + PartialEq> Faults<P> {
         Lookup::Coming
     }
 
+    /// Whether the blob is still being sought.
+    pub fn is_wanted(&self, hash: Hash) -> bool {
+        self.wants.contains_key(&hash)
+    }
+
     /// Like [`Self::get`], for a blob that the archive lacks. It gets an [`Output::Keep`].
     pub fn mend(&mut self, now: Instant, hash: Hash) {
         if let Some(bytes) = self.cache.get(now, hash) {

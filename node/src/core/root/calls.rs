@@ -2,16 +2,19 @@
 
 use std::collections::BTreeMap;
 
+use banyan_api::cron::CronChange;
 use banyan_api::message::{
-    Await, Call, CallId, Change, Error, ErrorKind, Position, Query, Reply, Request, Response,
+    Await, Call, CallId, Change, Error, ErrorKind, MAX_FRAME_BYTES, Position, Query, Reply,
+    Request, Response,
 };
-use banyan_overlay::Rank;
+use banyan_overlay::{Destination, Rank, frame};
+use banyan_sched::JobSpec;
 
 use super::bulk::Bulk;
 use super::{Context, Root};
 use crate::access::{Caller, need};
 use crate::core::post::Post;
-use crate::protocol::{BULK_BYTES, ToAgent};
+use crate::protocol::{BULK_BYTES, Routed, ToAgent};
 use crate::state::{Command, Stall};
 
 /// Past this many reads that wait for a quorum, calls are dropped. Their agents repeat them.
@@ -44,12 +47,29 @@ impl Calls {
     }
 }
 
+/// Such a command would pass the site's submit hook unseen.
+fn has_stored_command(change: &Change) -> bool {
+    let is_stored = |spec: &JobSpec| spec.process.stored.is_some();
+    match change {
+        Change::Submit(job) | Change::Cron(CronChange::Add(_, job)) => {
+            is_stored(&job.spec) || !job.inherited.commands.is_empty()
+        }
+        Change::SubmitAll { inherited, jobs } => {
+            jobs.iter().any(|job| is_stored(&job.spec)) || !inherited.commands.is_empty()
+        }
+        _ => false,
+    }
+}
+
 /// A change that has taken effect was allowed then.
 fn judge(cx: &mut Context, call: &Call, caller: &Caller) -> Result<(), Stall> {
     if matches!(call.request, Request::Change(_)) && cx.state.answer(call.id).is_some() {
         return Ok(());
     }
     call.request.check_version(cx.state.version())?;
+    if matches!(&call.request, Request::Change(change) if has_stored_command(change)) {
+        return Err(Error::refused("only the instance stores a job's command").into());
+    }
     caller.judge(need(&call.request), cx.state, &mut |hash| {
         cx.blobs.get(cx.now, hash)
     })
@@ -62,7 +82,16 @@ pub fn reply(cx: &mut Context, to: Rank, id: CallId, result: Result<Response, Er
         version: cx.state.version(),
         result,
     };
-    cx.overlay.tell_agents(to, ToAgent::Reply(Box::new(reply)));
+    let payload = frame::encode(&Routed::Agent(ToAgent::Reply(Box::new(reply))));
+    if payload.len() > MAX_FRAME_BYTES {
+        let refusal = format!(
+            "the answer would take {} bytes, and at most {MAX_FRAME_BYTES} can be sent",
+            payload.len()
+        );
+        return self::reply(cx, to, id, Err(Error::refused(refusal)));
+    }
+    let is_bulk = payload.len() > BULK_BYTES;
+    (cx.overlay).post(Destination::Ranks(to.into()), payload, is_bulk);
 }
 
 impl Root {
@@ -161,7 +190,13 @@ impl Root {
                 {
                     return reply(cx, origin, id, answer);
                 }
-                let is_bulk = matches!(&change, Change::Store(it) if it.bytes() > BULK_BYTES);
+                let is_bulk = match &change {
+                    Change::Store(update) => update.bytes() > BULK_BYTES,
+                    Change::Submit(job) => {
+                        job.spec.footprint() + job.inherited.footprint() > BULK_BYTES as u64
+                    }
+                    _ => false,
+                };
                 let command = Command::Change {
                     id,
                     since,

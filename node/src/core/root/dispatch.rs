@@ -3,19 +3,20 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use banyan_overlay::{Rank, RankSet, frame};
-use banyan_sched::{
-    Attempt, AttemptId, Catalog, Failure, JobId, LaunchId, Layout, NodeId, ShareEnd, Trouble, Turn,
-};
-use banyan_store::{Hash, Lookup};
+use banyan_overlay::{Destination, Rank, RankSet};
+use banyan_sched::{Attempt, AttemptId, Failure, JobId, Layout, NodeId, ShareEnd, Trouble, Turn};
 
+use super::orders::{self, Unsent};
+use super::window::Window;
 use super::{Context, Gate};
 use crate::core::post::Post;
-use crate::protocol::{Ahead, ForKeeper, Inventory, Order, node_of, rank_of};
+use crate::protocol::{ForKeeper, Inventory, node_of, rank_of};
 use crate::state::{Command, Ending, State};
 
 /// An order that was sent more recently than this is not repeated on the beat.
 const REPEAT_AFTER: Duration = Duration::from_millis(500);
+/// A longer order goes through the [`Window`].
+const SMALL_ORDER_BYTES: usize = 8 << 10;
 /// Bounds an entry: each end may carry a path, and the usage of each of its nodes.
 const MAX_ENDS_PER_ENTRY: usize = 96;
 const MAX_NODES_PER_END: usize = 128;
@@ -34,6 +35,7 @@ pub struct Dispatch {
     directed: BTreeSet<JobId>,
     /// Nodes with a new path, which get all that they have not confirmed.
     rerouted: RankSet,
+    window: Window,
     ends: BTreeMap<AttemptId, Vec<Ending>>,
     /// The first of each attempt that is not yet in the log.
     failures: BTreeMap<AttemptId, (Rank, Failure)>,
@@ -80,6 +82,7 @@ impl Dispatch {
             unconfirmed: unconfirmed.collect(),
             directed,
             rerouted,
+            window: Window::default(),
             ends,
             failures,
             first_turn: None,
@@ -117,6 +120,7 @@ impl Dispatch {
 
     pub fn handle_over(&mut self, cx: &mut Context, attempt: AttemptId, layout: &Layout) {
         self.unconfirmed.remove(&attempt.job);
+        self.window.confirm(attempt.job);
         if !layout.nodes().any(NodeId::is_afar) {
             cx.order_forget(layout.nodes().map(rank_of).collect(), attempt);
         }
@@ -192,6 +196,7 @@ impl Dispatch {
             return;
         };
         unconfirmed.unstarted -= ranks;
+        self.window.confirm(id.job);
         match revision {
             None => {
                 let writer = RankSet::from_iter(attempt.directive.writer.map(rank_of));
@@ -206,6 +211,7 @@ impl Dispatch {
     }
 
     pub fn handle_beat(&mut self, cx: &Context) {
+        self.window.handle_beat();
         let overdue = self
             .unconfirmed
             .iter()
@@ -213,11 +219,18 @@ impl Dispatch {
         self.directed.extend(overdue.map(|(&job, _)| job));
     }
 
-    pub fn settle(&mut self, cx: &mut Context) {
+    pub fn settle(&mut self, cx: &mut Context, old_keepers: &RankSet) {
         let (directed, rerouted) = (
             std::mem::take(&mut self.directed),
             std::mem::take(&mut self.rerouted),
         );
+        while let Some(job) = self.window.next() {
+            if let Some(unconfirmed) = self.unconfirmed.get_mut(&job) {
+                unconfirmed.sent = cx.now;
+                let behind = unconfirmed.behind.clone();
+                self.send_order(cx, job, &behind, old_keepers);
+            }
+        }
         let mut orders = Vec::new();
         if !rerouted.is_empty() {
             let others = self
@@ -233,7 +246,9 @@ impl Dispatch {
             }
         }
         for (job, ranks) in orders {
-            self.send_order(cx, job, &ranks);
+            if !self.window.is_waiting(job) {
+                self.send_order(cx, job, &ranks, old_keepers);
+            }
         }
         self.take_back_overtaken(cx);
         // An end or a failure that the log does not take now is repeated by its keeper.
@@ -265,78 +280,35 @@ impl Dispatch {
     }
 
     /// Only a node whose share the log still counts may be told to run it.
-    fn send_order(&mut self, cx: &mut Context, id: JobId, ranks: &RankSet) -> Option<()> {
-        let (job, batch) = cx.state.jobs.get(id)?;
-        let attempt = job.attempt()?;
-        let ranks: RankSet = ranks
-            .iter()
-            .filter(|&rank| attempt.remaining.contains_key(&node_of(rank)))
-            .collect();
+    fn send_order(
+        &mut self,
+        cx: &mut Context,
+        id: JobId,
+        ranks: &RankSet,
+        old_keepers: &RankSet,
+    ) -> Option<()> {
+        let attempt = cx.state.jobs.get(id)?.0.attempt()?;
+        let has_share = |&rank: &Rank| attempt.remaining.contains_key(&node_of(rank));
+        let ranks = RankSet::from_iter(ranks.iter().filter(has_share));
         ranks.last()?;
-        let hash = Hash(batch.environment.0);
-        let inherited = match cx.blobs.get(cx.now, hash).map(|it| frame::decode(&it)) {
-            Lookup::Here(Ok(inherited)) => inherited,
-            Lookup::Coming => {
-                self.directed.insert(id);
-                return None;
+        let has_old_keeper = !(&ranks & old_keepers).is_empty();
+        match orders::encode(cx, id, &ranks, has_old_keeper) {
+            Ok(payload) if payload.len() > SMALL_ORDER_BYTES && self.window.is_full() => {
+                self.window.wait(id);
             }
-            Lookup::Here(Err(_)) | Lookup::Gone(_) => {
-                let clause = format!("no node has a sound copy of the job's environment, {hash}");
+            Ok(payload) => {
+                if payload.len() > SMALL_ORDER_BYTES {
+                    self.window.sent(id, payload.len());
+                }
+                cx.overlay.post(Destination::Ranks(ranks), payload, false);
+            }
+            Err(Unsent::Over) => {}
+            Err(Unsent::Coming) => _ = self.directed.insert(id),
+            Err(Unsent::Never(clause)) => {
                 let end = ShareEnd::troubled(Trouble::Spawn, clause);
                 self.handle_ended(cx, &ranks, attempt.id, end);
-                return None;
             }
-        };
-        let guest = batch.spec.guest.as_deref();
-        let own = || (attempt.layout.clone(), attempt.nodelist.clone());
-        let (layout, nodelist) = guest.map_or_else(own, |it| it.whole_of(attempt));
-        let mut memory = BTreeMap::<u64, RankSet>::new();
-        for rank in ranks.iter() {
-            let (_, held) = &attempt.remaining[&node_of(rank)];
-            memory.entry(held.memory).or_default().insert(rank);
         }
-        let ahead = attempt
-            .remaining
-            .first_key_value()
-            .filter(|_| attempt.is_ahead)
-            .and_then(|(&node, (_, held))| {
-                Some(Ahead {
-                    turn: (job.seniority, id),
-                    held: held.clone(),
-                    room: cx
-                        .state
-                        .jobs
-                        .room_ahead(node, &cx.state.nodes.profile(node)?.capacity),
-                })
-            });
-        let known_as = AttemptId {
-            job: id,
-            number: job.attempts,
-        };
-        let order = Order {
-            attempt: attempt.id,
-            known_as: guest.map_or(known_as, |it| it.attempt_at(batch.offset(id))),
-            launch: LaunchId {
-                job: id,
-                number: job.launches,
-            },
-            array: guest.map_or(Some(job.batch), |it| it.array).zip(job.index),
-            user: batch.user.clone(),
-            spec: batch.spec.clone(),
-            inherited,
-            partition: job.grant.as_ref()?.partition.clone(),
-            kill_grace: cx.state.settings.rules.kill_grace,
-            layout,
-            memory: memory.into_iter().collect(),
-            nodelist,
-            directive: attempt.directive.clone(),
-            ahead,
-        };
-        cx.overlay.tell_keepers(
-            ranks,
-            &ForKeeper::Run(cx.state.authority(), Box::new(order)),
-            false,
-        );
         Some(())
     }
 }

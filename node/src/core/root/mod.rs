@@ -13,6 +13,7 @@ mod grace;
 mod kin;
 mod launches;
 mod leases;
+mod orders;
 mod output;
 mod pins;
 mod presence;
@@ -27,6 +28,7 @@ mod survey;
 mod versions;
 mod waiters;
 mod watches;
+mod window;
 
 use std::time::{Duration, Instant};
 
@@ -378,7 +380,7 @@ impl Root {
         }
         self.chronicle.settle(cx);
         self.has_news |= self.presence.settle(cx);
-        self.dispatch.settle(cx);
+        self.dispatch.settle(cx, self.presence.old_keepers());
         (self.launches).settle(cx, &mut self.presence, self.leases.doubtful());
         self.calls.settle(cx);
         if self.tidying.is_open(cx) && cx.state.is_untidy(cx.stamp) {

@@ -1,6 +1,6 @@
 //! The agent's way to its blobs: what every part of it asks of the cache and the archive.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Instant;
 
 use banyan_overlay::Contact;
@@ -12,6 +12,8 @@ use bytes::Bytes;
 #[derive(Default)]
 pub struct Blobs {
     pub faults: Faults<Contact>,
+    /// What the keeper waits for.
+    pub for_keeper: BTreeSet<Hash>,
     tasks: VecDeque<Task>,
     chores: u64,
     /// The bytes of all blobs that the archive has been given.

@@ -8,10 +8,13 @@ mod mending;
 mod reads;
 mod upkeep;
 
+use std::time::Instant;
+
 use banyan_kvs::MemberId;
 use banyan_overlay::Contact;
 use banyan_store::archive::{Health, Report, Task};
 use banyan_store::faults::{self, Judge, Sources};
+use banyan_store::{Hash, Lookup};
 use tracing::{error, warn};
 
 pub use self::blobs::Blobs;
@@ -22,7 +25,7 @@ pub use self::reads::Reads;
 use super::book::AddressBook;
 use super::log::{LogCopy, contact_of};
 use super::{Core, Now};
-use crate::protocol::Direct;
+use crate::protocol::{Direct, ToKeeper};
 use crate::state::State;
 
 /// How the two files of a holder are doing.
@@ -167,12 +170,25 @@ impl Core {
                 self.reads
                     .handle_resolved(now.instant, &mut self.blobs, hash);
                 self.with_root(now, |root, _| root.handle_change());
+                if self.blobs.for_keeper.remove(&hash) {
+                    self.fetch_for_keeper(now.instant, hash);
+                }
             }
+        }
+    }
+
+    /// The leader, too, looks for the blob with each order, and fails the job if it is gone.
+    pub(super) fn fetch_for_keeper(&mut self, now: Instant, hash: Hash) {
+        match self.blobs.get(now, hash) {
+            Lookup::Here(bytes) => self.tell_keeper(&ToKeeper::Blob(hash, bytes)),
+            Lookup::Coming => _ = self.blobs.for_keeper.insert(hash),
+            Lookup::Gone(_) => {}
         }
     }
 
     pub(super) fn beat_store(&mut self, now: Now) {
         self.blobs.faults.handle_beat(now.instant);
+        (self.blobs.for_keeper).retain(|&hash| self.blobs.faults.is_wanted(hash));
         self.reads.retain(|call| self.clients.is_waiting(call));
         self.reads
             .retry(now.instant, &mut self.blobs, self.overlay.is_attached());

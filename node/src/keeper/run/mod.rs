@@ -433,6 +433,7 @@ impl Run {
     }
 
     fn spawn(&mut self, now: Instant, out: &mut Outputs) {
+        self.order.restore_command();
         let spawn = launch::spawn(&self.order, &self.site, self.position, &self.placement);
         self.time_limit = TimeLimit::new(now, self.order.spec.process.warning);
         for task in &spawn.tasks {

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use banyan_api::stream::Chunk;
 use banyan_overlay::{InstanceId, frame};
 use banyan_sched::{
-    self as sched, About, Admission, Inherited, JobId, JobKind, Lending, LinkId, LoanId, NodeId,
-    Origin, Profile, QueueState, Report, Role, Submission,
+    self as sched, About, Admission, ClusterVersion, Inherited, JobId, JobKind, Lending, LinkId,
+    LoanId, NodeId, Origin, Profile, QueueState, Report, Role, Submission,
 };
 use banyan_store::{Blob, Hash};
 use bytes::Bytes;
@@ -290,6 +290,8 @@ impl State {
             array,
         } = lending;
         let mut guest = spec.guest.take().ok_or(None)?;
+        // At version 1 the job has no command, as release 0.1 sees it, and so is refused.
+        (spec.process.stored).take_if(|_| self.version() < ClusterVersion::V2);
         if self.jobs.guests_of(from, guest.loan).is_some() {
             return Ok(());
         }
@@ -311,6 +313,7 @@ impl State {
             user,
             node: NodeId::FAR_CLIENT,
             environment,
+            environment_bytes: blob.as_ref().map_or(0, |blob| blob.bytes().len() as u64),
             points,
         };
         (self.jobs).submit(self.stamp, rules, &self.history, submission, origin)?;
