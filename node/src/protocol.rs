@@ -222,6 +222,8 @@ pub enum ToRoot {
     Left(LaunchId, Option<String>),
     /// The keeper has this revision of the attempt's directive.
     Holding(AttemptId, u32),
+    /// The attempt started this long ago. Repeated while its directive says that it is queued.
+    Started(AttemptId, Duration),
     /// The keeper's tasks of the attempt have ended, and their output is written.
     Ended(AttemptId, ShareEnd),
     /// The attempt must be stopped. Repeated until it is.

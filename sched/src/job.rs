@@ -46,6 +46,9 @@ pub struct Job {
     pub setbacks: Option<Box<Setbacks>>,
     /// How many attempts have begun.
     pub attempts: u32,
+    /// How many of those were lost with their node while [queued](Directive::is_queued) there. They may
+    /// have started, so they use up an attempt, but they meet no dependency.
+    pub lost_in_queue: u32,
     /// How many more were [granted ahead](Attempt::is_ahead) and given back. Those used up an id, and
     /// count for nothing else.
     pub returns: u32,
@@ -131,7 +134,7 @@ pub enum Phase {
     Lent(Box<Lent>),
     /// It holds cores, and its nodes prepare.
     Starting(Box<Launch>),
-    /// Its tasks have been ordered to start.
+    /// Its tasks have been ordered to start, at once or when their node has room.
     Running(Box<Attempt>),
     /// For good.
     Ended(Outcome),
@@ -163,8 +166,8 @@ pub struct Attempt {
     /// It is a part of a job, and lasts until [`Wish::Close`](crate::Wish::Close).
     #[serde(default)]
     pub awaits_close: bool,
-    /// Its node has got it without a launch, and maybe before there is room. It counts as running unless
-    /// the node gives it back, as [`Trouble::Returned`].
+    /// Its node has got it without a launch, and maybe before there is room. The node may give it
+    /// back, as [`Trouble::Returned`].
     #[serde(default)]
     pub is_ahead: bool,
 }
@@ -254,6 +257,10 @@ pub struct Directive {
     pub resume_only: bool,
     /// The command of a [nest](crate::Role::Nest) has ended, so its other nodes have no more to do.
     pub is_nest_over: bool,
+    /// It is [granted ahead](Attempt::is_ahead), and not known to have started. Its node is to say when it
+    /// has. Before cluster version 2, such an attempt counted as started at once.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub is_queued: bool,
     /// The latest signals, each with the revision that added it.
     pub signals: Vec<(u32, Signal)>,
 }
@@ -335,6 +342,9 @@ pub struct ShareEnd {
     pub sickness: Option<String>,
     /// What the tasks have used.
     pub usage: Usage,
+    /// For an attempt that is [queued](Directive::is_queued): how long ago it started, if it has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub started_ago: Option<Duration>,
 }
 
 impl ShareEnd {
@@ -476,6 +486,7 @@ impl Job {
         match &self.phase {
             Phase::Pending | Phase::Lent(_) => JobState::Pending,
             Phase::Starting(_) => JobState::Starting,
+            Phase::Running(attempt) if attempt.directive.is_queued => JobState::Starting,
             Phase::Running(_) => JobState::Running,
             Phase::Ended(outcome) => outcome.state,
         }
@@ -484,6 +495,11 @@ impl Job {
     /// Its current or last attempt, from 1.
     pub fn attempt_number(&self) -> u32 {
         self.attempts + u32::from(self.last_start().is_none())
+    }
+
+    /// Whether any of its attempts is known to have started.
+    pub(crate) fn has_started(&self) -> bool {
+        self.attempts > self.lost_in_queue
     }
 
     /// Whether it waits to be released.

@@ -9,6 +9,7 @@ mod founding;
 mod healing;
 mod joining;
 mod kvs;
+mod large_jobs;
 mod launches;
 mod lost_nodes;
 mod mpi;

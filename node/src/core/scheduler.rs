@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use banyan_api::message::Change;
 use banyan_overlay::Rank;
-use banyan_sched::{Paces, Placement, Planner, Situation, Trouble};
+use banyan_sched::{ClusterVersion, Paces, Placement, Planner, Situation, Trouble};
 
 use crate::protocol::{Scope, node_of};
 use crate::state::{Command, Ending, Service, State, Step};
@@ -51,6 +51,7 @@ impl Scheduler {
             }
             Command::Launch(steps) if steps.iter().all(is_go) && !state.jobs.has_dependencies() => {
             }
+            Command::Started(_) if !state.jobs.has_dependencies() => {}
             Command::Tidy if state.jobs.next_begin().is_none() => {}
             Command::Output { .. }
             | Command::Unpin(_)
@@ -75,13 +76,12 @@ impl Scheduler {
             .jobs
             .attempt(ending.attempt)
             .is_some_and(|it| it.layout.nodes().len() == 1);
-        for node in ending
-            .nodes
-            .keys()
-            .copied()
-            .map(node_of)
-            .filter(|_| is_small)
-        {
+        // Only a node with a pace is granted jobs ahead, and an older one would not say when they start.
+        let is_current = |&rank: &Rank| {
+            state.version() >= ClusterVersion::V2 && !self.scope.old_keepers.contains(rank)
+        };
+        let ranks = ending.nodes.keys().copied().filter(is_current);
+        for node in ranks.map(node_of).filter(|_| is_small) {
             match ending.end.trouble {
                 None => self.paces.count(node),
                 Some((Trouble::Returned, _)) => self.paces.reset(node),

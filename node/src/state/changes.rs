@@ -2,7 +2,9 @@
 
 use banyan_api::message::{Change, Error, ErrorKind, Response};
 use banyan_overlay::{Rank, RankSet};
-use banyan_sched::{Admission, Amendment, ClusterVersion, JobName, Signal, Trouble, User};
+use banyan_sched::{
+    Admission, Amendment, ClusterVersion, JobName, JobState, Signal, Trouble, User,
+};
 use banyan_store::Lookup;
 
 use super::{Drain, Stall, State, Until};
@@ -150,7 +152,7 @@ impl State {
         jobs.retain(|&job| {
             self.jobs
                 .get(job)
-                .is_some_and(|(job, _)| job.attempt().is_some())
+                .is_some_and(|(job, _)| job.state() == JobState::Running)
         });
         if jobs.is_empty() {
             return Err(none_is(names, "running"));

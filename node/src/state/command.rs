@@ -1,6 +1,7 @@
 //! The entries of the replicated log.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use banyan_api::kin::Secret;
 use banyan_api::message::{CallId, Change, Position};
@@ -79,6 +80,8 @@ pub enum Command {
         epoch: u64,
         due: Vec<(u64, Timestamp)>,
     },
+    /// These attempts, which were granted ahead, started so long ago.
+    Started(Vec<(AttemptId, Duration)>),
     /// The tasks of these attempts have ended on these nodes.
     Ended(Vec<Ending>),
     /// The keeper on this node wants the attempt stopped.

@@ -153,6 +153,10 @@ impl<'a> Describer<'a> {
                 info.reason = self.silence(id).or(Some(format!("{how} {children}")));
             }
             Phase::Starting(_) => info.reason = Some("waiting for its nodes to get ready".into()),
+            Phase::Running(attempt) if attempt.directive.is_queued => {
+                let turn = || format!("waiting for its turn on {}", attempt.nodelist);
+                info.reason = Some(self.trouble(attempt, user).unwrap_or_else(turn));
+            }
             Phase::Running(attempt) => {
                 let elapsed = now.uptime.saturating_sub(attempt.began);
                 info.time_left = time_limit.map(|limit| limit.saturating_sub(elapsed));

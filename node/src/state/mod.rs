@@ -235,6 +235,11 @@ impl State {
             }
             Command::Launch(steps) => steps.into_iter().for_each(|(id, it)| self.step(id, it)),
             Command::Sicken(rank, reason) => self.sicken(rank, &reason),
+            Command::Started(starts) => {
+                for (attempt, ago) in starts {
+                    self.jobs.confirm_start(self.stamp, attempt, ago);
+                }
+            }
             Command::Ended(ends) => ends.into_iter().for_each(|ending| self.end_shares(ending)),
             Command::Health(verdicts) => verdicts
                 .into_iter()

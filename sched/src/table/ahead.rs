@@ -3,10 +3,14 @@
 //! Such jobs may together hold more than the node has, which keeps all others off it. The node starts
 //! them as far as [their room](JobTable::room_ahead) allows, and gives back those that wait too long.
 
+use std::time::Duration;
+
 use super::JobTable;
+use super::lifecycle::Start;
 use crate::job::{Event, Stamp, Trouble};
 use crate::{
-    Amounts, Catalog, Exit, JobId, JobState, NodeId, Placement, Role, Rules, Sharing, Spare,
+    Amounts, AttemptId, Catalog, ClusterVersion, Exit, JobId, JobState, NodeId, Placement, Role,
+    Rules, Sharing, Spare, Timestamp,
 };
 
 /// A job that has come back so often gets a launch, which can say what is wrong.
@@ -73,18 +77,52 @@ impl JobTable {
         self.leave_pending(id);
         self.activate(id, grant);
         self.job_mut(id)?.launches += 1;
-        self.announce(id, JobState::Starting, true);
+        let start = if self.version < ClusterVersion::V2 {
+            self.announce(id, JobState::Starting, true);
+            Start::Now
+        } else {
+            Start::WhenThereIsRoom
+        };
         self.start(
             stamp,
             id,
             placement.layout.clone(),
             vec![held.clone()],
+            start,
             names,
         )?;
         self.attempt_mut(id)?.is_ahead = true;
         let (count, sum) = self.loads.ahead.entry(share.node).or_default();
         *count += 1;
         *sum += &held;
+        Some(())
+    }
+
+    /// Takes a node's word that an attempt which was queued there started this long `ago`.
+    pub fn confirm_start(&mut self, now: Stamp, id: AttemptId, ago: Duration) -> Option<()> {
+        self.attempt(id)
+            .filter(|attempt| attempt.directive.is_queued)?;
+        let attempt = self.attempt_mut(id.job)?;
+        let ago = ago.min(now.uptime.saturating_sub(attempt.began));
+        let start = Stamp {
+            wall: Timestamp(now.wall.0 - ago.as_micros() as i64),
+            uptime: now.uptime - ago,
+        };
+        attempt.began = start.uptime;
+        let nodelist = attempt.nodelist.clone();
+        self.count_start(start, id.job, 1, nodelist);
+        self.direct(id.job, |directive| directive.is_queued = false);
+        self.announce(id.job, JobState::Running, true);
+        Some(())
+    }
+
+    /// For an attempt that is over. See [`Job::lost_in_queue`](crate::Job::lost_in_queue).
+    pub(super) fn count_loss_in_queue(&mut self, id: JobId) -> Option<()> {
+        let attempt = self.jobs.get(&id)?.attempt()?;
+        if attempt.directive.is_queued && matches!(attempt.trouble, Some((Trouble::NodeLost, _))) {
+            let job = self.job_mut(id)?;
+            (job.attempts, job.lost_in_queue) = (job.attempts + 1, job.lost_in_queue + 1);
+        }
         Some(())
     }
 
@@ -98,7 +136,8 @@ impl JobTable {
         }
     }
 
-    /// The node has not begun it. A signal that was on its way ends it, as it would have there.
+    /// The node has not begun it. A signal that was on its way ends it, as it would have there. From
+    /// cluster version 2, no signal is sent to such an attempt.
     pub(super) fn note_return(&mut self, id: JobId, clause: String) -> Option<()> {
         let attempt = self.attempt_mut(id)?;
         match attempt.directive.signals.first() {
@@ -108,10 +147,10 @@ impl JobTable {
         Some(())
     }
 
-    /// Queues the job again, as if its last attempt had never begun.
+    /// For an attempt that has come back, and that was granted before cluster version 2.
     pub(super) fn undo_start(&mut self, id: JobId) -> Option<()> {
         let job = self.job_mut(id)?;
-        (job.attempts, job.returns) = (job.attempts - 1, job.returns + 1);
+        job.attempts -= 1;
         let start = job
             .events
             .iter()
@@ -120,7 +159,6 @@ impl JobTable {
         if job.attempts == 0 {
             self.batch_of(id)?.unbegun += 1;
         }
-        self.enter_pending(id);
         Some(())
     }
 }

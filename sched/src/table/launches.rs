@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
+use super::lifecycle::Start;
 use super::{Effect, JobTable};
 use crate::job::{Event, Phase, Stamp, Trouble};
 use crate::launch::{Candidate, Fault, Launch, LaunchId, Tolerate};
@@ -344,7 +345,7 @@ impl JobTable {
             held.push(needed);
         }
         self.effects.push(Effect::Preparing(id));
-        self.start(stamp, id.job, layout, held, names);
+        self.start(stamp, id.job, layout, held, Start::Now, names);
         if let Some(attempt) = self.attempt_mut(id.job).filter(|_| is_pruned) {
             attempt.directive.resized = Some(attempt.nodelist.clone());
         }

@@ -15,13 +15,21 @@ pub const MAX_ATTEMPTS: u32 = 5;
 /// The longest `BANYAN_NODELIST`. Linux takes no variable of more than 128 KiB.
 pub(super) const MAX_NODELIST_BYTES: usize = 100 << 10;
 
+/// When the tasks of a new attempt start.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Start {
+    Now,
+    /// See [`Directive::is_queued`].
+    WhenThereIsRoom,
+}
+
 impl JobTable {
     /// Starts an exec that has just been submitted. It has no launch, and holds nothing.
     pub fn start_exec(&mut self, stamp: Stamp, id: JobId, layout: Layout, names: &impl Catalog) {
         if self.leave_pending(id) {
             self.activate(id, Grant::default());
             let held = vec![Amounts::default(); layout.shares().len()];
-            self.start(stamp, id, layout, held, names);
+            self.start(stamp, id, layout, held, Start::Now, names);
         }
     }
 
@@ -32,6 +40,7 @@ impl JobTable {
         id: JobId,
         layout: Layout,
         held: Vec<Amounts>,
+        start: Start,
         names: &impl Catalog,
     ) -> Option<()> {
         let nodelist = names.fold(layout.nodes());
@@ -48,7 +57,7 @@ impl JobTable {
         };
         let writer =
             writer.filter(|_| self.get(id).is_some_and(|it| it.1.spec.process.has_files()));
-        self.begin(stamp, id, (layout, nodelist), held, writer)
+        self.begin(stamp, id, (layout, nodelist), held, writer, start)
     }
 
     pub(super) fn begin(
@@ -58,30 +67,25 @@ impl JobTable {
         (layout, nodelist): (Layout, String),
         held: Vec<Amounts>,
         writer: Option<NodeId>,
+        start: Start,
     ) -> Option<()> {
         self.effects.push(Effect::Directed(id));
-        self.count_begun(id);
+        let number = self
+            .jobs
+            .get(&id)
+            .map(|job| job.attempts + job.returns + 1)?;
+        if start == Start::Now {
+            self.count_start(stamp, id, layout.shares().len() as u32, nodelist.clone());
+        }
         if self.guest(id).is_some_and(|it| !it.needs_go) {
             self.report(id, Report::Placed(layout.placed(nodelist.clone())), None);
         }
         let awaits_close = self.guest(id).is_some_and(|it| it.span.is_some());
         let job = self.job_mut(id)?;
-        (job.attempts, job.setbacks) = (job.attempts + 1, None);
-        let nodes = layout.shares().len() as u32;
-        job.record(
-            stamp,
-            Event::Start {
-                nodes,
-                nodelist: nodelist.clone(),
-            },
-        );
-
+        job.setbacks = None;
         let remaining = layout.shares().zip(held);
         let attempt = Attempt {
-            id: AttemptId {
-                job: id,
-                number: job.attempts + job.returns,
-            },
+            id: AttemptId { job: id, number },
             remaining: remaining
                 .map(|(it, held)| (it.node, (it.keeper, held)))
                 .collect(),
@@ -91,6 +95,7 @@ impl JobTable {
                 time_limit: job.grant.as_ref()?.time_limit,
                 client: job.client.map(|client| client.node),
                 writer,
+                is_queued: start == Start::WhenThereIsRoom,
                 ..Directive::default()
             },
             layout,
@@ -105,9 +110,23 @@ impl JobTable {
         Some(())
     }
 
+    pub(super) fn count_start(
+        &mut self,
+        stamp: Stamp,
+        id: JobId,
+        nodes: u32,
+        nodelist: String,
+    ) -> Option<()> {
+        self.count_begun(id);
+        let job = self.job_mut(id)?;
+        job.attempts += 1;
+        job.record(stamp, Event::Start { nodes, nodelist });
+        Some(())
+    }
+
     /// For a job that is about to start or to end, and may do so for the first time.
     pub(super) fn count_begun(&mut self, id: JobId) -> Option<()> {
-        let array = self.jobs.get(&id).filter(|job| job.attempts == 0)?.batch;
+        let array = self.jobs.get(&id).filter(|job| !job.has_started())?.batch;
         let batch = self.batch_of(id)?;
         batch.unbegun -= 1;
         let is_last = batch.unbegun == 0;
@@ -127,6 +146,9 @@ impl JobTable {
         end: ShareEnd,
         names: &impl Catalog,
     ) {
+        if let Some(ago) = end.started_ago {
+            self.confirm_start(stamp, id, ago);
+        }
         let Some(attempt) = self.attempt(id).filter(|it| it.is_news(node, &end)) else {
             return;
         };
@@ -358,6 +380,7 @@ impl JobTable {
 
     /// Ends an attempt that has no tasks left, unless it awaits the parent's word.
     pub(super) fn conclude(&mut self, stamp: Stamp, id: JobId) {
+        self.count_loss_in_queue(id);
         let Some(attempt) = self.jobs.get(&id).and_then(|job| job.attempt()) else {
             return;
         };
@@ -383,14 +406,20 @@ impl JobTable {
             usage,
             trouble,
             is_ahead,
+            directive,
             ..
         } = *attempt;
         if is_ahead && matches!(trouble, Some((Trouble::Returned, _))) {
-            self.undo_start(id);
+            job.returns += 1;
+            if !directive.is_queued {
+                self.undo_start(id);
+            }
+            self.enter_pending(id);
         } else if may_requeue && matches!(trouble, Some((Trouble::NodeLost, _))) {
             job.record(stamp, Event::Requeue);
             self.enter_pending(id);
         } else {
+            self.count_begun(id);
             let usage = Some(usage);
             self.finish(
                 stamp,

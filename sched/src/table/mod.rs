@@ -204,6 +204,7 @@ impl JobTable {
             launches: 0,
             setbacks: None,
             attempts: 0,
+            lost_in_queue: 0,
             returns: 0,
             phase: Phase::Pending,
             client: has_client.then_some(Client {

@@ -2,7 +2,7 @@
 //! the jobs that it has been lent.
 
 use super::JobTable;
-use super::lifecycle::MAX_NODELIST_BYTES;
+use super::lifecycle::{MAX_NODELIST_BYTES, Start};
 use crate::{
     About, Amounts, Event, Failure, JobId, JobState, KeeperId, LinkId, LoanId, MAX_PER_NODE,
     NodeId, Part, Placed, Report, Share, ShareEnd, Stamp, Trouble, Usage, Wish, hostlist,
@@ -190,7 +190,7 @@ impl JobTable {
         self.defer(id, |it| *it = Default::default());
         self.announce(id, JobState::Starting, true);
         let held = vec![Amounts::default(); placed.tasks.len()];
-        self.begin(stamp, id, (layout, placed.nodelist), held, None);
+        self.begin(stamp, id, (layout, placed.nodelist), held, None, Start::Now);
         let (trouble, reason) = fate.filter(|(trouble, _)| *trouble != Trouble::Returned)?;
         self.trouble(stamp, id, trouble, reason);
         Some(())

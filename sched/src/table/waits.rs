@@ -292,7 +292,7 @@ impl JobTable {
     }
 
     fn progress(&self, target: JobId) -> Option<Progress> {
-        let has_begun = |job: &Job| job.attempts > 0 || job.state().has_ended();
+        let has_begun = |job: &Job| job.has_started() || job.state().has_ended();
         let begun = |job: &Job| {
             let started = job.last_start().map(|(time, ..)| time);
             started

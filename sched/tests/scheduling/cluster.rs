@@ -23,6 +23,8 @@ pub struct Cluster {
     pub now: Duration,
     /// Who submits.
     pub uid: u32,
+    /// The name and the size of what their jobs inherit.
+    pub environment: (EnvironmentId, u64),
 }
 
 /// With 1 GiB for each core.
@@ -45,14 +47,17 @@ impl Cluster {
 
     pub fn of(rules: Rules, nodes: impl IntoIterator<Item = Hardware>) -> Self {
         let profile = |(at, hardware)| Arc::new(Profile::new(&format!("n{at}"), &hardware, &rules));
+        let mut table = JobTable::default();
+        table.upgrade(ClusterVersion::LATEST);
         Self {
             profiles: Profiles(nodes.into_iter().enumerate().map(profile).collect()),
             rules,
             drained: Vec::new(),
-            table: JobTable::default(),
+            table,
             planner: Planner::default(),
             now: Duration::ZERO,
             uid: 1,
+            environment: Default::default(),
         }
     }
 
@@ -86,7 +91,6 @@ impl Cluster {
         submission.check()?;
         let is_closed = |name: &str| self.table.queue_state(name) == QueueState::Draining;
         let origin = Origin {
-            environment_bytes: 0,
             points: Admission::new(&self.rules, &nodes).admit(&mut submission.spec, is_closed)?,
             user: User {
                 uid: self.uid,
@@ -94,7 +98,8 @@ impl Cluster {
                 ..User::default()
             },
             node: NodeId(0),
-            environment: EnvironmentId::default(),
+            environment: self.environment.0,
+            environment_bytes: self.environment.1,
         };
         let id = self
             .table

@@ -29,7 +29,7 @@ impl Cluster {
         })
     }
 
-    fn cancel(&mut self, id: JobId) {
+    pub fn cancel(&mut self, id: JobId) {
         self.change(|it, stamp, _| it.trouble(stamp, id, Trouble::Cancelled, "by the test".into()));
     }
 }

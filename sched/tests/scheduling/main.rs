@@ -7,3 +7,4 @@ mod loans;
 mod model;
 mod placement;
 mod policies;
+mod room;

@@ -11,6 +11,7 @@ mod jobs;
 mod launches;
 mod membership;
 mod operations;
+mod payloads;
 mod rights;
 mod sabotage;
 mod scenarios;

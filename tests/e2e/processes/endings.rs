@@ -71,3 +71,20 @@ fn an_ended_job_has_the_cpu_time_of_all_its_nodes_and_its_peak_memory() {
         "{job}"
     );
 }
+
+#[test]
+fn a_harmless_signal_does_not_end_a_job_that_is_opening_its_file() {
+    let cluster = Cluster::up(1);
+    cluster.shell("mkfifo pipe").ok();
+    let id = cluster
+        .run("submit -o pipe echo done")
+        .ok()
+        .trim()
+        .to_owned();
+    banyan_tests::wait_until("the job to take a signal", || {
+        cluster.run(&format!("signal CONT {id}")).status == 0
+    });
+    cluster.run(&format!("signal WINCH {id}")).ok();
+    assert_eq!(cluster.shell("timeout 20 cat pipe").ok(), "done\n");
+    cluster.run(&format!("wait {id}")).ok();
+}

@@ -20,6 +20,7 @@ const SMALL_ORDER_BYTES: usize = 8 << 10;
 /// Bounds an entry: each end may carry a path, and the usage of each of its nodes.
 const MAX_ENDS_PER_ENTRY: usize = 96;
 const MAX_NODES_PER_END: usize = 128;
+const MAX_STARTS_PER_ENTRY: usize = 4096;
 
 struct Unconfirmed {
     /// Nodes that may lack the attempt's latest directive.
@@ -36,6 +37,8 @@ pub struct Dispatch {
     /// Nodes with a new path, which get all that they have not confirmed.
     rerouted: RankSet,
     window: Window,
+    /// When attempts that were granted ahead started, until the log has that.
+    starts: BTreeMap<AttemptId, Instant>,
     ends: BTreeMap<AttemptId, Vec<Ending>>,
     /// The first of each attempt that is not yet in the log.
     failures: BTreeMap<AttemptId, (Rank, Failure)>,
@@ -83,6 +86,7 @@ impl Dispatch {
             directed,
             rerouted,
             window: Window::default(),
+            starts: BTreeMap::new(),
             ends,
             failures,
             first_turn: None,
@@ -148,6 +152,13 @@ impl Dispatch {
         match cx.state.jobs.attempt(id) {
             Some(_) => self.confirm(cx, ranks, id, Some(revision)),
             None => cx.order_forget(ranks.clone(), id),
+        }
+    }
+
+    pub fn handle_started(&mut self, cx: &Context, id: AttemptId, ago: Duration) {
+        if (cx.state.jobs.attempt(id)).is_some_and(|attempt| attempt.directive.is_queued) {
+            self.starts
+                .insert(id, cx.now.checked_sub(ago).unwrap_or(cx.now));
         }
     }
 
@@ -251,8 +262,13 @@ impl Dispatch {
             }
         }
         self.take_back_overtaken(cx);
-        // An end or a failure that the log does not take now is repeated by its keeper.
+        // A start, an end or a failure that the log does not take now is repeated by its keeper.
         if self.gate.is_open(cx) {
+            let starts = std::mem::take(&mut self.starts).into_iter();
+            let starts = Vec::from_iter(starts.map(|(id, start)| (id, cx.now - start)));
+            for starts in starts.chunks(MAX_STARTS_PER_ENTRY) {
+                self.gate.propose(cx, Command::Started(starts.to_vec()));
+            }
             for (id, (rank, failure)) in std::mem::take(&mut self.failures) {
                 self.gate.propose(cx, Command::Fail(id, rank, failure));
             }

@@ -235,6 +235,7 @@ impl Root {
             ToRoot::Holding(attempt, revision) => {
                 self.dispatch.handle_holding(cx, senders, attempt, revision)
             }
+            ToRoot::Started(attempt, ago) => self.dispatch.handle_started(cx, attempt, ago),
             ToRoot::Ended(attempt, end) => self.dispatch.handle_ended(cx, senders, attempt, end),
             ToRoot::Failed(attempt, failure) => {
                 self.dispatch.handle_failed(cx, from, attempt, failure)

@@ -91,7 +91,7 @@ fn without_environment(state: &State, id: JobId, ranks: &RankSet) -> Option<Orde
         });
     let known_as = AttemptId {
         job: id,
-        number: job.attempts,
+        number: job.attempts + u32::from(attempt.directive.is_queued),
     };
     Some(Order {
         attempt: attempt.id,

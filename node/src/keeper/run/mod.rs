@@ -65,6 +65,10 @@ pub struct Run {
     /// From when the tasks start, if they are offered any.
     mpi: Option<Box<Mpi>>,
     phase: Phase,
+    /// Only for one that is granted ahead.
+    began: Option<ahead::Began>,
+    /// A signal that stops its tasks, if that came before they were started.
+    early_stop: Option<u8>,
     end: ShareEnd,
     streams: Streams,
     stdin: Stdin,
@@ -107,6 +111,8 @@ impl Run {
         Self {
             authority,
             phase: Phase::Opening,
+            began: None,
+            early_stop: None,
             end: ShareEnd::default(),
             streams: Streams::new(&order.spec),
             stdin: Stdin::default(),
@@ -385,6 +391,7 @@ impl Run {
             self.give_up_tasks_at,
             self.give_up_output_at,
             report_at,
+            self.report_start_at(),
             self.streams.poll_timeout(),
             self.mpi.as_ref().and_then(|mpi| mpi.wiring.poll_timeout()),
         ]
@@ -420,6 +427,8 @@ impl Run {
                 pause: FIRST_REPEAT,
             };
         }
+        self.report_start(now, out);
+        self.end.started_ago = self.started_ago(now);
         if let Phase::Ended { report_at, pause } = &mut self.phase
             && *report_at <= now
         {
@@ -448,6 +457,9 @@ impl Run {
         self.mpi = (spawn.mpi != banyan_sched::Mpi::None)
             .then(|| Box::new(Mpi::new(spawn.job.clone(), spawn.tasks.len())));
         out.push_back(Output::Spawn(Box::new(spawn)));
+        if let Some(signal) = self.early_stop.take() {
+            self.signal(now, signal, out);
+        }
     }
 
     /// The time limit, while it has tasks to end.

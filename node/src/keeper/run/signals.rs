@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use banyan_sched::{Exit, Role, Signal};
+use libc::{SIGCHLD, SIGCONT, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH};
 
 use super::{Outputs, Phase, Run, SIGKILL};
 use crate::keeper::io::Output;
@@ -27,12 +28,15 @@ impl Run {
         }
     }
 
-    /// For all processes. Tasks that have yet to start count as ended by the signal.
+    /// For all processes. On tasks that have yet to start, it has its default action.
     pub(super) fn signal(&mut self, now: Instant, signal: u8, out: &mut Outputs) {
         match self.phase {
-            Phase::Waiting(_) | Phase::Admitted | Phase::Opening => {
-                (self.end.exit, self.phase) = (Some(Exit::Signal(signal)), Phase::Flushing)
-            }
+            Phase::Waiting(_) | Phase::Admitted | Phase::Opening => match signal.into() {
+                SIGCHLD | SIGURG | SIGWINCH => {}
+                SIGCONT => self.early_stop = None,
+                SIGSTOP | SIGTSTP | SIGTTIN | SIGTTOU => self.early_stop = Some(signal),
+                _ => (self.end.exit, self.phase) = (Some(Exit::Signal(signal)), Phase::Flushing),
+            },
             Phase::Running(_) => {
                 if signal == SIGKILL {
                     self.give_up_tasks_at.get_or_insert(now + DEATH_TIMEOUT);
