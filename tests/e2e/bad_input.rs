@@ -215,7 +215,7 @@ fn an_unknown_request_or_job_field_gets_an_error_and_the_connection_stays() {
         }
     };
     let submit = |shape| {
-        let spec = json!({"shape": shape, "process": {"command": ["true"], "directory": "/"}});
+        let spec = json!({"shape": shape, "process": {"command": [b"true"], "directory": b"/"}});
         let inherited = json!({"environment": [], "limits": []});
         json!({"Change": {"Submit": {"spec": spec, "inherited": inherited}}})
     };

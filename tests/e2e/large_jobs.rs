@@ -1,6 +1,6 @@
 //! Jobs with very long commands and environments.
 
-use banyan_tests::{Cluster, Launch};
+use banyan_tests::Cluster;
 
 /// Seven words of 100 KB, as Linux takes none of more than 128 KiB.
 const WORDS: &str = r#"w=$(head -c 100000 /dev/zero | tr '\0' w); set -- $w $w $w $w $w $w $w"#;

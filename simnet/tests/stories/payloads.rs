@@ -20,8 +20,9 @@ fn traffic_of(net: &mut Net, job: Job) -> Verdict<u64> {
     let sent = |net: &Net| {
         net.traffic()
             .iter()
-            .map(|traffic| traffic.sent_bytes)
+            .map(|traffic| traffic.bytes)
             .sum::<u64>()
+            / 2
     };
     let before = sent(net);
     let id = net.submit(job)?;

@@ -1,6 +1,7 @@
 //! The order that tells some keepers all there is to know of an attempt.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use banyan_api::message::MAX_FRAME_BYTES;
 use banyan_overlay::{RankSet, frame};
@@ -50,6 +51,7 @@ pub fn encode(
             Lookup::Here(bytes) => {
                 order.inherited = frame::decode(&bytes).map_err(|_| lost())?;
                 order.restore_command();
+                Arc::make_mut(&mut order.inherited).commands.clear();
             }
             Lookup::Coming => return Err(Unsent::Coming),
             Lookup::Gone(_) => return Err(lost()),
