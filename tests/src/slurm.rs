@@ -2,13 +2,14 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use crate::namespace::admin_path;
 use crate::{Launch, Network, Running, Sandbox, wait_until};
 
-/// The nodes `s1`, `s2` and so on, with two CPUs and 1000 MiB each. Its daemons end with the sandbox.
+/// The nodes `s1`, `s2` and so on, with 1000 MiB each. Its daemons end with the sandbox.
 pub struct Slurm {
     sandbox: Sandbox,
     network: Network,
@@ -43,8 +44,13 @@ impl Default for Slurm {
 }
 
 impl Slurm {
-    /// With further lines for its `slurm.conf`.
+    /// With two CPUs on each node, and further lines for its `slurm.conf`.
     pub fn new(nodes: usize, settings: &str) -> Self {
+        Self::with_cpus(nodes, 2, settings)
+    }
+
+    /// The same with so many CPUs.
+    pub fn with_cpus(nodes: usize, cpus: u32, settings: &str) -> Self {
         let mut slurm = Self {
             sandbox: Sandbox::default(),
             network: Network::default(),
@@ -54,7 +60,7 @@ impl Slurm {
         let path = slurm.sandbox.directory().display().to_string();
         fs::set_permissions(&path, Permissions::from_mode(0o755)).unwrap();
         let hosts = format!(
-            "NodeName=s[1-{nodes}] NodeHostname=localhost NodeAddr=127.0.0.1 Port=[7001-{}] CPUs=2 RealMemory=1000",
+            "NodeName=s[1-{nodes}] NodeHostname=localhost NodeAddr=127.0.0.1 Port=[7001-{}] CPUs={cpus} RealMemory=1000",
             7000 + nodes
         );
         slurm.sandbox.write(
@@ -65,7 +71,7 @@ impl Slurm {
         let began = Instant::now();
         let files = ["key", "pid", "seed"].map(|it| format!("--{it}-file {path}/munge.{it}"));
         slurm.start(&format!(
-            "munged -F --socket {path}/munge.sock {}",
+            "munged -F --num-threads 10 --socket {path}/munge.sock {}",
             files.join(" ")
         ));
         wait_until("munged", || slurm.sandbox.path("munge.sock").exists());
@@ -84,6 +90,11 @@ impl Slurm {
         });
         slurm.startup = began.elapsed();
         slurm
+    }
+
+    /// The working directory of its commands.
+    pub fn directory(&self) -> &Path {
+        self.sandbox.directory()
     }
 
     /// A command on its network, which is split as a shell would.

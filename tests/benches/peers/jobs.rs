@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use banyan_tests::{Cluster, Launch, MPI_SETTINGS, Program, Slurm, proc_number, wait_until};
+use banyan_tests::{Cluster, Launch, MPI_SETTINGS, Program, proc_number};
 use serde_json::json;
 
 use crate::table::Table;
@@ -12,18 +12,8 @@ use crate::time;
 const TRUE: &str = "/bin/true";
 const NODES: usize = 4;
 const JOBS: usize = 10_000;
-const SLURM_JOBS: usize = 300;
 const LONG_JOBS: usize = 100_000;
 const STREAM_NODES: usize = 16;
-
-/// After Slurm's guide to high throughput.
-const SLURM_SETTINGS: &str = "SchedulerType=sched/builtin
-SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
-ProctrackType=proctrack/pgid
-DefMemPerCPU=100
-SlurmctldDebug=error
-SlurmdDebug=error
-";
 
 /// With one thread for each core, as `posix_spawn` blocks.
 fn bare_rate() -> f64 {
@@ -36,19 +26,6 @@ fn bare_rate() -> f64 {
         (0..threads).for_each(|_| _ = scope.spawn(|| (0..JOBS / threads).for_each(|_| spawn())));
     });
     JOBS as f64 / began.elapsed().as_secs_f64()
-}
-
-fn slurm_rate() -> f64 {
-    let (slurm, began) = (Slurm::new(NODES, SLURM_SETTINGS), Instant::now());
-    // It starts the members of an array more slowly than this.
-    time(&mut slurm.command(&format!(
-        "sh -c 'seq {SLURM_JOBS} | xargs -P 4 -I @ sbatch -o /dev/null --wrap {TRUE}'"
-    )));
-    wait_until("Slurm's jobs", || {
-        std::thread::sleep(Duration::from_millis(200));
-        slurm.command("squeue -h").run().ok().is_empty()
-    });
-    SLURM_JOBS as f64 / began.elapsed().as_secs_f64()
 }
 
 /// A new instance, and the command that runs so many jobs in it.
@@ -66,14 +43,13 @@ fn flood(shape: &str, jobs: usize) -> (Cluster, Command) {
 }
 
 pub fn rate(table: &mut Table) {
-    let slurm = slurm_rate();
     for shape in ["array", "distinct"] {
         let (bare, (_cluster, mut command)) = (bare_rate(), flood(shape, JOBS));
         let rate = JOBS as f64 / time(&mut command);
         table.judge(
             &format!("{JOBS} one-task jobs, {shape}"),
             &format!("{rate:.0}/s, {:.2} of bare", rate / bare),
-            &format!("bare spawn {bare:.0}/s, Slurm {slurm:.0}/s"),
+            &format!("bare spawn {bare:.0}/s"),
             ("0.5 of bare", rate >= bare / 2.0),
         );
     }

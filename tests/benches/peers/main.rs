@@ -10,6 +10,7 @@ mod idle;
 mod jobs;
 mod launching;
 mod output;
+mod scripts;
 mod table;
 
 use std::process::{Command, ExitCode};
@@ -19,8 +20,9 @@ use table::Table;
 
 type Section = fn(&mut Table);
 
-const SECTIONS: [(&str, Section); 9] = [
+const SECTIONS: [(&str, Section); 10] = [
     ("rate", jobs::rate),
+    ("scripts", scripts::beside_slurm),
     ("streams", jobs::streams),
     ("launch", launching::beside_peers),
     ("output", output::beside_relay),
