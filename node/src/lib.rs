@@ -7,6 +7,7 @@ pub mod hooks;
 pub mod keeper;
 pub mod nest;
 pub mod protocol;
+pub mod slurm;
 pub mod state;
 pub mod topology;
 pub mod vitals;

@@ -18,6 +18,9 @@ pub struct Topology {
     pub gpus: Vec<String>,
     /// Whether that runtime is AMD's.
     pub is_rocm: bool,
+    /// Whether it is NVIDIA's. With neither, the node's GPUs are known only from the configuration.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_cuda: bool,
 }
 
 /// One of [`Topology::cores`].

@@ -11,9 +11,11 @@ mod mapping;
 pub mod pmix;
 mod server;
 mod table;
+mod variables;
 mod wire;
 mod wiring;
 
 pub use client::Client;
 pub use job::Job;
+pub use variables::is_of_connection;
 pub use wiring::{Output, Wiring, describe_exit};

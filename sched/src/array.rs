@@ -1,5 +1,7 @@
 //! The indices of an array.
 
+use std::ops::RangeInclusive;
+
 use serde::{Deserialize, Serialize};
 
 /// The most members of one array.
@@ -44,6 +46,14 @@ impl Array {
             .flat_map(|&(first, step, length)| (0..length).map(move |at| first + at * step))
     }
 
+    /// Its least and greatest index, and the step if all are equally far apart. `None` if it is not sound.
+    pub fn bounds(&self) -> Option<(RangeInclusive<u32>, Option<u32>)> {
+        self.check().ok()?;
+        let (&(least, ..), &(first, step, length)) = self.runs.first().zip(self.runs.last())?;
+        let greatest = first + step * (length - 1);
+        Some((least..=greatest, (self.runs.len() == 1).then_some(step)))
+    }
+
     /// How many members come before the one with this index.
     pub fn position(&self, index: u32) -> Option<u64> {
         let before = self.runs.partition_point(|run| run.0 <= index);
@@ -83,6 +93,8 @@ mod tests {
             let array = Array::from_iter(indices.iter().copied());
             prop_assert_eq!(array.check(), Ok(()));
             prop_assert!(array.indices().eq(indices.iter().copied()));
+            let (range, _) = array.bounds().unwrap();
+            prop_assert_eq!(Some((range.start(), range.end())), indices.first().zip(indices.last()));
             for index in 0..41 {
                 let position = indices.iter().position(|&it| it == index);
                 prop_assert_eq!(array.position(index), position.map(|it| it as u64));

@@ -61,7 +61,9 @@ impl Process {
     pub fn restore_command(&mut self, inherited: &Inherited) {
         let stored = self.stored.take();
         if let Some(long) = stored.and_then(|stored| inherited.commands.get(stored.index)) {
-            (self.command, self.variables) = (long.command.clone(), long.variables.clone());
+            self.command = long.command.clone();
+            // Any that it has got since come later, and so win.
+            self.variables.splice(..0, long.variables.iter().cloned());
         }
     }
 

@@ -184,6 +184,11 @@ impl Mpi {
     pub fn has_pmi(self) -> bool {
         matches!(self, Self::Auto | Self::Pmi)
     }
+
+    /// Whether tasks are told of a PMIx host.
+    pub fn has_pmix(self) -> bool {
+        matches!(self, Self::Auto | Self::Pmix)
+    }
 }
 
 impl Process {

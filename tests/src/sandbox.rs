@@ -109,6 +109,10 @@ impl Sandbox {
             .env("BANYAN_SHM_DIR", self.path("shm"))
             .env("BANYAN_SOCKET", &self.sockets)
             .env_remove("NO_COLOR");
+        // The tests may themselves run in a job.
+        command
+            .env_remove("BANYAN_JOB_ID")
+            .env_remove("SLURM_JOB_ID");
         command
     }
 

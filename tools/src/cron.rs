@@ -10,10 +10,10 @@ use banyan_sched::{JobId, Schedule};
 use clap::{Args, Subcommand};
 use serde::Serialize;
 
-use crate::console;
 use crate::failure::{Failure, Outcome};
 use crate::job::{self, SingleArgs, Typed};
 use crate::table::{Cell, Table};
+use crate::{console, nest};
 
 #[derive(Args)]
 pub struct CronArgs {
@@ -111,6 +111,11 @@ async fn add(mut client: Client, pattern: String, job: Typed<SingleArgs>) -> Out
         ))
     })?;
     let (submission, _) = job.resolve()?.into_submission()?;
+    nest::refuse_batch_script(
+        &submission.spec.process,
+        "banyan cron add SCHEDULE banyan batch",
+    )
+    .map_err(Failure::usage)?;
     let change = Change::Cron(CronChange::Add(schedule, Box::new(submission)));
     match client.call(Request::Change(change)).await? {
         Response::CronEntry(id) => console::print(format!("{id}\n")),

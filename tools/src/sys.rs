@@ -2,9 +2,13 @@
 
 #![allow(unsafe_code, reason = "this module calls the system")]
 
+use std::collections::BTreeMap;
+use std::ffi::{CString, OsStr};
+use std::io::{self, Write};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
-use std::os::unix::process::ExitStatusExt;
-use std::process::ExitStatus;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
 
 use banyan_sched::Window;
 use nix::errno::Errno;
@@ -72,9 +76,58 @@ pub fn unset_variables(is_stale: impl Fn(&str) -> bool) {
 }
 
 /// It is called before anything has made a thread.
-pub fn set_variable(name: &str, value: &std::ffi::OsStr) {
+pub fn set_variable(name: &str, value: &OsStr) {
     // SAFETY: the process has one thread.
     unsafe { std::env::set_var(name, value) };
+}
+
+/// The nice value of this process.
+pub fn niceness() -> i32 {
+    // SAFETY: the call takes no pointer, and cannot fail for the caller itself.
+    unsafe { libc::getpriority(libc::PRIO_PROCESS, 0) }
+}
+
+/// Gives the command's process its own id as the variable `name`. Only the child knows that id, and
+/// `Command` fixes the environment before the fork, so the child runs the program by itself. The
+/// command's words and variables must be complete.
+pub fn tell_own_pid(command: &mut Command, name: &str) -> io::Result<()> {
+    unsafe extern "C" {
+        static mut environ: *const *const libc::c_char;
+    }
+    let mut variables = BTreeMap::from_iter(std::env::vars_os());
+    for (name, value) in command.get_envs() {
+        match value {
+            Some(value) => variables.insert(name.into(), value.into()),
+            None => variables.remove(name),
+        };
+    }
+    variables.remove(OsStr::new(name));
+    let entries = (variables.iter())
+        .map(|(name, value)| CString::new([name.as_bytes(), b"=", value.as_bytes()].concat()));
+    let entries = entries.collect::<Result<Vec<_>, _>>()?;
+    let words = std::iter::once(command.get_program()).chain(command.get_args());
+    let words = words.map(|word| CString::new(word.as_bytes()));
+    let words = words.collect::<Result<Vec<_>, _>>()?;
+    // Room for any id and a NUL, and for both lists of addresses, as the child must not allocate.
+    let (mut own, id_at) = (format!("{name}={:\0<11}", "").into_bytes(), name.len() + 1);
+    let mut addresses = Vec::<usize>::with_capacity(words.len() + entries.len() + 3);
+    let run = move || {
+        write!(&mut own[id_at..], "{}", std::process::id())?;
+        let address = |text: &CString| text.as_ptr().expose_provenance();
+        addresses.extend(words.iter().map(address).chain([0]));
+        addresses.extend(entries.iter().map(address));
+        addresses.extend([own.as_ptr().expose_provenance(), 0]);
+        // SAFETY: both lists end in a null pointer, and their strings outlive the call. The child has
+        // one thread, and its own copy of `environ`, in whose PATH the program is sought.
+        unsafe {
+            environ = addresses[words.len() + 1..].as_ptr().cast();
+            libc::execvp(words[0].as_ptr(), addresses.as_ptr().cast());
+        }
+        Err(io::Error::last_os_error())
+    };
+    // SAFETY: the closure neither allocates nor takes a lock.
+    unsafe { command.pre_exec(run) };
+    Ok(())
 }
 
 /// Sends any signal to a process, or with a negative id to a group, if that still exists.

@@ -125,6 +125,7 @@ impl Core {
                     now: now.instant,
                     stamp,
                     state,
+                    is_enclosed: !self.allocation.is_empty(),
                     replica,
                     overlay: &mut self.overlay,
                     book: &self.book,

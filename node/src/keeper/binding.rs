@@ -10,6 +10,7 @@ use crate::topology::{Core, Topology};
 
 const CUDA: &str = "CUDA_VISIBLE_DEVICES";
 const ROCR: &str = "ROCR_VISIBLE_DEVICES";
+const CUDA_ORDER: &str = "CUDA_DEVICE_ORDER";
 
 /// One node's part of an attempt, and its place on the hardware.
 #[derive(Default)]
@@ -21,6 +22,8 @@ pub struct Placement {
     pub cpus: Vec<Vec<u32>>,
     /// By local rank.
     pub gpu_variables: Vec<Environment>,
+    /// All its GPUs as their runtime names them, joined by commas.
+    pub gpu_names: String,
     /// Why the tasks are not bound as the job asks.
     pub complaint: Option<String>,
 }
@@ -73,6 +76,7 @@ pub fn place(spec: &JobSpec, share: Share, topology: &Topology, taken: &Taken) -
         threads,
         cpus,
         gpu_variables,
+        gpu_names: names(&visible, topology),
         complaint: stranger.map(|cpu| {
             format!(
                 "--cpu-bind is ignored, as CPU {cpu} is not the job's; --exclusive gives it all"
@@ -148,7 +152,7 @@ fn show_gpus(spec: &JobSpec, gpus: &[u32], tasks: usize, topology: &Topology) ->
     }
 }
 
-fn variables(gpus: &[u32], topology: &Topology) -> Environment {
+fn names(gpus: &[u32], topology: &Topology) -> String {
     // GPUs that only the configuration knows are numbered on from those that were found.
     let found = &topology.gpus;
     let numbers = found.iter().filter_map(|name| name.parse::<usize>().ok());
@@ -160,13 +164,26 @@ fn variables(gpus: &[u32], topology: &Topology) -> Environment {
         Some(name) => name.clone(),
         None => next.saturating_add(gpu as usize - found.len()).to_string(),
     };
-    let names = Vec::from_iter(gpus.iter().map(name)).join(",");
+    Vec::from_iter(gpus.iter().map(name)).join(",")
+}
+
+fn variables(gpus: &[u32], topology: &Topology) -> Environment {
+    let names = names(gpus, topology);
     // HIP obeys both, and applies CUDA's variable to what the other has left.
     let cuda = match topology.is_rocm {
         true => Vec::from_iter((0..gpus.len()).map(|it| it.to_string())).join(","),
         false => names.clone(),
     };
-    vec![(CUDA.into(), cuda.into()), (ROCR.into(), names.into())]
+    let mut variables = vec![(CUDA.into(), cuda.into())];
+    // Some programs for NVIDIA's GPUs refuse to run beside AMD's variable.
+    if !topology.is_cuda {
+        variables.push((ROCR.into(), names.into()));
+    }
+    // In any other order, the same number could be another card to another job.
+    if !topology.is_rocm && !gpus.is_empty() {
+        variables.push((CUDA_ORDER.into(), "PCI_BUS_ID".into()));
+    }
+    variables
 }
 
 /// The sentence of `--cpu-bind=verbose`.
@@ -304,7 +321,11 @@ mod tests {
             }));
         };
         assert_eq!(shown(&placed(&node, 2, 4, two_each), CUDA), ["2,5", "6,7"]);
-        node.is_rocm = true;
+        node.is_cuda = true;
+        let nvidia = placed(&node, 1, 2, |_| {});
+        assert!(shown(&nvidia, ROCR).is_empty());
+        assert_eq!(shown(&nvidia, CUDA_ORDER), ["PCI_BUS_ID"]);
+        (node.is_cuda, node.is_rocm) = (false, true);
         let amd = placed(&node, 1, 2, |_| {});
         assert_eq!([shown(&amd, ROCR), shown(&amd, CUDA)], [["2,5"], ["0,1"]]);
     }

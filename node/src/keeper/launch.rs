@@ -9,6 +9,7 @@ use super::io::{Bounds, Source, Spawn, SpawnError, Task};
 use super::{files, variables};
 use crate::nest::{CONFIG_FILE, SCRIPT_FILE};
 use crate::protocol::{Order, Site};
+use crate::slurm::tasks::Kind;
 
 pub fn spawn(order: &Order, site: &Site, position: u32, placement: &Placement) -> Spawn {
     let process = &order.spec.process;
@@ -23,8 +24,9 @@ pub fn spawn(order: &Order, site: &Site, position: u32, placement: &Placement) -
         (SCRIPT_FILE, script),
         (CONFIG_FILE, order.inherited.config.as_ref()),
     ];
+    let kind = Kind::of(order, site);
     let task = |(local_rank, rank)| {
-        let mut environment = variables::of_task(rank, local_rank, mpi);
+        let mut environment = variables::of_task(rank, local_rank, mpi, kind);
         environment.extend_from_slice(&placement.gpu_variables[local_rank]);
         Task {
             rank,
@@ -51,7 +53,7 @@ pub fn spawn(order: &Order, site: &Site, position: u32, placement: &Placement) -
         directory: process.directory.clone(),
         umask: process.umask,
         limits: order.inherited.limits.clone(),
-        environment: variables::of_share(order, site, &job, mpi),
+        environment: variables::of_share(order, site, &job, mpi, placement),
         mpi,
         tasks: job
             .map

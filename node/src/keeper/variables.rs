@@ -4,18 +4,23 @@ use banyan_pmi::Job;
 use banyan_sched::{Environment, Mpi};
 use bstr::BString;
 
-use crate::nest;
+use super::binding::Placement;
 use crate::protocol::{Order, Preparation, Site};
+use crate::slurm::tasks::{Held, Kind};
+use crate::{nest, slurm};
 
 /// Variables that describe the submitter's own job, if it has one, and would mislead this one.
-const MISLEADING_PREFIXES: [&str; 6] = [
-    "PMI_",
-    "PMIX_",
+const MISLEADING_PREFIXES: [&str; 7] = [
     "BANYAN_ARRAY_",
     "BANYAN_CGROUP",
-    "HIP_VISIBLE_DEVICES",
+    slurm::ENCLOSING_JOB_ID,
+    slurm::ID_OFFSET,
     "GPU_DEVICE_ORDINAL",
+    "HIP_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
 ];
+/// Settings of libpmix under which a task could not talk to the host that it is offered.
+const PMIX_CONNECTION_SETTINGS: [&str; 3] = ["PMIX_MCA_gds", "PMIX_MCA_psec", "PMIX_MCA_ptl"];
 const HOOK_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// Nothing in it comes from the job's own environment.
@@ -31,21 +36,43 @@ pub fn of_hook(order: &Preparation, site: &Site, nodelist: Option<&String>) -> E
     environment
 }
 
+/// What a job keeps of its submitter's variables.
+fn inherited(environment: &Environment, mpi: Mpi) -> impl Iterator<Item = &(BString, BString)> {
+    let is_of_task = (environment.iter())
+        .any(|(name, value)| name == "PMIX_NAMESPACE" && value.starts_with(b"banyan-"));
+    environment.iter().filter(move |(name, value)| {
+        let begins = |stems: &[&str]| stems.iter().any(|stem| name.starts_with(stem.as_bytes()));
+        // A task got these with its PMIx. Without any, Open MPI aborts under the first if it finds
+        // Slurm's variables, and the directories go with that task's job.
+        let came_with_pmix = || {
+            (name == "OMPI_MCA_schizo" && value == "ompi")
+                || (name.starts_with(b"OMPI_MCA_") && name.ends_with(b"_backing_directory"))
+        };
+        !(begins(&MISLEADING_PREFIXES)
+            || nest::VARIABLES.iter().any(|own| name == own)
+            || slurm::describes_job(name)
+            || banyan_pmi::is_of_connection(name)
+            || (mpi.has_pmix() && begins(&PMIX_CONNECTION_SETTINGS))
+            || (is_of_task && came_with_pmix()))
+    })
+}
+
 /// What all tasks on a node have. Of two values for one name, the later counts.
-pub fn of_share(order: &Order, site: &Site, job: &Job, mpi: Mpi) -> Environment {
-    let (spec, map) = (&order.spec, &job.map);
-    let misleads = |name: &BString| {
-        MISLEADING_PREFIXES
-            .iter()
-            .any(|it| name.starts_with(it.as_bytes()))
-            || nest::VARIABLES.iter().any(|it| name == it)
-    };
-    let inherited = order
-        .inherited
-        .environment
-        .iter()
-        .filter(|(name, _)| !misleads(name));
-    let mut environment: Environment = inherited.chain(&spec.process.variables).cloned().collect();
+pub fn of_share(
+    order: &Order,
+    site: &Site,
+    job: &Job,
+    mpi: Mpi,
+    placement: &Placement,
+) -> Environment {
+    let (spec, map, kind) = (&order.spec, &job.map, Kind::of(order, site));
+    let own = (spec.process.variables.iter()).filter(|(name, _)| name != slurm::ID_OFFSET);
+    let mut environment = kind.map(Kind::defaults).unwrap_or_default();
+    environment.extend(
+        inherited(&order.inherited.environment, mpi)
+            .chain(own)
+            .cloned(),
+    );
     environment.extend([
         variable("BANYAN_JOB_ID", order.known_as.job),
         variable(nest::LOCAL_JOB_ID, order.attempt.job),
@@ -65,6 +92,7 @@ pub fn of_share(order: &Order, site: &Site, job: &Job, mpi: Mpi) -> Environment 
     environment.extend(
         site.allocation
             .iter()
+            .filter(|(name, _)| !slurm::describes_job(name))
             .map(|(name, value)| match name == nest::JOB_PATH {
                 true => variable(
                     nest::JOB_PATH,
@@ -79,17 +107,25 @@ pub fn of_share(order: &Order, site: &Site, job: &Job, mpi: Mpi) -> Environment 
             variable("BANYAN_ARRAY_INDEX", index),
         ]);
     }
+    if let Some(kind) = kind {
+        let held = Held {
+            cores: placement.holding.seats.len(),
+            gpus: &placement.gpu_names,
+        };
+        environment.extend(kind.of_share(order, site, job, mpi, &held));
+    }
     environment.extend(mpi.has_pmi().then(|| variable("PMI_SIZE", map.size())));
     environment
 }
 
 /// What one task has on top of that.
-pub fn of_task(rank: u32, local_rank: usize, mpi: Mpi) -> Environment {
+pub fn of_task(rank: u32, local_rank: usize, mpi: Mpi, kind: Option<Kind>) -> Environment {
     let mut environment = vec![
         variable("BANYAN_RANK", rank),
         variable("BANYAN_LOCAL_RANK", local_rank),
     ];
     environment.extend(mpi.has_pmi().then(|| variable("PMI_RANK", rank)));
+    environment.extend(kind.iter().flat_map(|kind| kind.of_task(rank, local_rank)));
     environment
 }
 

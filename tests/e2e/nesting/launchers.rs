@@ -51,6 +51,20 @@ fn the_key_is_fresh_and_on_no_command_line() {
 }
 
 #[test]
+fn the_launcher_never_sees_the_key() {
+    let sandbox = Sandbox::default();
+    sandbox.write("look", r#"cp "$(dirname "$BANYAN_SOCKET")/../key" key"#);
+    // Hydra then prints all that goes through its PMI.
+    let traffic = sandbox
+        .shell("mpiexec.hydra -verbose -launcher fork -n 3 banyan start sh look 2>&1")
+        .ok();
+    assert!(traffic.contains("banyan-key"), "{traffic}");
+    let key = sandbox.read("key");
+    let in_hex = String::from_iter(key.bytes().map(|byte| format!("{byte:02x}")));
+    assert!(!traffic.contains(&key[..32]) && !traffic.contains(&in_hex[..32]));
+}
+
+#[test]
 fn it_boots_under_srun_with_what_slurm_gave() {
     let slurm = Slurm::default();
     let survey = |options: &str| {

@@ -3,6 +3,7 @@
 mod allocations;
 mod launchers;
 mod scripts;
+mod slurm_variables;
 
 use banyan_tests::{Cluster, wait_until};
 

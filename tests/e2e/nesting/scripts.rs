@@ -165,6 +165,33 @@ fn a_job_is_warned_in_time_for_a_checkpoint() {
     assert_eq!(ended(&cluster, script, 0), "saved\n");
 }
 
+#[test]
+fn a_batch_script_is_refused_as_a_command() {
+    let cluster = Cluster::up(1);
+    cluster.script("bin/sweep", "# A sweep.\n#SBATCH --array=1-9\ntrue");
+    cluster.write(
+        "saved.sh",
+        "\u{feff}#!/bin/sh\r\n\r\n#SBATCH -N 2\r\ntrue\r\n",
+    );
+    for command in [
+        "submit sweep",
+        "submit -D bin ./sweep",
+        "submit saved.sh",
+        "cron add @daily bin/sweep",
+    ] {
+        cluster
+            .run(command)
+            .fails(2, &["#SBATCH in line 3", "banyan batch"]);
+    }
+    cluster.write("jobs", r#"{"command": ["sweep"]}"#);
+    let refusal = cluster.run("submit --from jobs").exits(1).stderr;
+    assert!(refusal.contains("banyan batch"), "{refusal}");
+    assert_eq!(cluster.list("jobs --all").len(), 0);
+
+    cluster.script("writer", "cat <<END\n#SBATCH -N 9\nEND");
+    cluster.run("submit --wait ./writer").ok();
+}
+
 fn check_mpirun(program: Program, mpirun: &str) {
     let cluster = Cluster::up(3);
     cluster.write(
@@ -175,8 +202,16 @@ fn check_mpirun(program: Program, mpirun: &str) {
         .mpi(program, "batch -N 2 --ntasks-per-node 2 job.sh PROGRAM")
         .run()
         .ok();
-    let output = sorted(&ended(&cluster, 1, 0));
-    assert!(output.starts_with("n0,n0,n1,n1,size=4 sum=6 "), "{output}");
+    let mut alloc = cluster.mpi(
+        program,
+        "alloc -N 2 --ntasks-per-node 2 sh -e job.sh PROGRAM",
+    );
+    for output in [ended(&cluster, 1, 0), alloc.run().ok()] {
+        assert!(
+            sorted(&output).starts_with("n0,n0,n1,n1,size=4 sum=6 "),
+            "{output}"
+        );
+    }
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Variables, limits, and the scripts around each task.
 
-use banyan_tests::{Cluster, Launch, Signal};
+use banyan_tests::{Cluster, Launch, Program, Signal};
 
 use super::write_script;
 
@@ -78,4 +78,47 @@ fn an_epilog_follows_a_task_that_is_signalled() {
     run.await_stdout("ready", 1);
     run.signal(Signal::SIGTERM);
     assert_eq!(run.finish().exits(143).text(), "ready\nafter\n");
+}
+
+#[test]
+fn tasks_may_lock_what_their_node_allows_unless_that_limit_is_asked_for() {
+    let cluster = Cluster::up(1);
+    let run = |options: &str| {
+        let script = format!("ulimit -Sl 8; banyan {options} sh -c 'ulimit -Sl'");
+        cluster.shell(&script).ok()
+    };
+    let most = cluster.shell("ulimit -Hl").ok();
+    for options in ["run", "alloc banyan run"] {
+        assert_eq!(run(options), most, "{options}");
+    }
+    for options in ["run --propagate=MEMLOCK", "run --propagate"] {
+        assert_eq!(run(options), "8\n", "{options}");
+    }
+}
+
+#[test]
+fn the_settings_of_pmix_are_inherited_and_another_jobs_connection_is_not() {
+    let cluster = Cluster::up(1);
+    let run = |options: &str| {
+        let variables = "PMIX_INSTALL_PREFIX=/opt PMIX_MCA_pmix_verbose=0 PMI_TIME=500 \
+                         PMIX_RANK=7 PMIX_SERVER_URI41=x PMIX_NAMESPACE=x PMI_PORT=x PMI_RANK=7";
+        let task = "sh -c 'env | grep ^PMI'";
+        (cluster.shell(&format!("{variables} banyan {options} {task}"))).sorted_lines()
+    };
+    for options in ["run --mpi none", "alloc"] {
+        let kept = [
+            "PMIX_INSTALL_PREFIX=/opt",
+            "PMIX_MCA_pmix_verbose=0",
+            "PMI_TIME=500",
+        ];
+        assert_eq!(run(options), kept, "{options}");
+    }
+}
+
+#[test]
+fn no_setting_of_pmix_keeps_a_task_from_its_host() {
+    let cluster = Cluster::up(1);
+    let mut run = cluster.mpi(Program::OpenMpi, "run -n 2 PROGRAM");
+    run.envs([("PMIX_MCA_gds", "ds21"), ("PMIX_MCA_psec", "none")]);
+    assert!(run.run().ok().starts_with("size=2 "));
 }

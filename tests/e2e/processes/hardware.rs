@@ -97,6 +97,16 @@ fn jobs_that_share_a_node_see_different_gpus() {
     assert_eq!(run("--exclusive"), ["0,1,2,3,4 0,1,2,3,4"]);
 }
 
+#[test]
+fn gpus_are_numbered_alike_for_all_jobs() {
+    let cluster = Cluster::plan(1)
+        .config("[[node]]\nnames = 'n0'\ngpus = 1")
+        .start();
+    let mut run = cluster.banyan("run -G 1 printenv CUDA_DEVICE_ORDER");
+    run.env("CUDA_DEVICE_ORDER", "FASTEST_FIRST");
+    assert_eq!(run.run().ok(), "PCI_BUS_ID\n");
+}
+
 #[cfg(feature = "hwloc")]
 #[test]
 fn a_topology_file_replaces_the_real_cores() {

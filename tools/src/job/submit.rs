@@ -11,8 +11,8 @@ use clap::Args;
 
 use super::options::{self, BackgroundOptions, JobOptions, Typed};
 use super::{control, stream};
-use crate::console;
 use crate::failure::{Failure, Outcome};
+use crate::{console, nest};
 
 #[derive(Args)]
 #[command(mut_arg("command", |arg| arg.required_unless_present("from")))]
@@ -73,6 +73,7 @@ pub async fn submit(client: Client, typed: Typed<SubmitArgs>) -> Outcome {
         return stream::submit(client, reader, args.json).await;
     }
     let (submission, errand) = args.single.into_submission()?;
+    nest::refuse_batch_script(&submission.spec.process, "banyan batch").map_err(Failure::usage)?;
     hand_in(client, submission, errand).await
 }
 

@@ -10,7 +10,7 @@ use bstr::BString;
 use clap::builder::Resettable;
 use clap::{Arg, Args};
 
-use super::{directives, script};
+use super::{directives, script, slurm};
 use crate::config::Config;
 use crate::failure::{Context, Failure, Outcome};
 use crate::job::{self, JobOptions, Layer, Parser, SingleArgs, Typed};
@@ -142,7 +142,7 @@ pub async fn batch(client: Client, mut typed: Typed<BatchArgs>) -> Outcome {
     if script.is_some() && path.is_none() {
         typed.suggest("command", ["batch"]);
     }
-    let BatchArgs { config, job, .. } = typed.resolve()?;
+    let (BatchArgs { config, job, .. }, _, options) = typed.into_defaults()?;
     let (mut submission, errand) = job.into_submission()?;
     let pattern = if submission.array.is_some() {
         "banyan-%A_%a.out"
@@ -150,7 +150,7 @@ pub async fn batch(client: Client, mut typed: Typed<BatchArgs>) -> Outcome {
         "banyan-%j.out"
     };
     submission.spec.process.output.get_or_insert(pattern.into());
-    make_nest(&mut submission, script, config.as_deref())?;
+    make_nest(&mut submission, &options, script, config.as_deref())?;
     job::hand_in(client, submission, errand).await
 }
 
@@ -162,10 +162,10 @@ pub async fn alloc(client: Client, mut typed: Typed<AllocArgs>) -> Outcome {
             typed.suggest("pty", [] as [OsString; 0]);
         }
     }
-    let AllocArgs { config, job } = typed.resolve()?;
+    let (AllocArgs { config, job }, _, options) = typed.into_defaults()?;
     let is_test = job.test_only;
     let mut submission = job.into_submission(JobKind::Foreground)?;
-    make_nest(&mut submission, None, config.as_deref())?;
+    make_nest(&mut submission, &options, None, config.as_deref())?;
     match is_test {
         true => job::print_trial(client, submission).await,
         false => run::attend(client, submission).await,
@@ -174,11 +174,13 @@ pub async fn alloc(client: Client, mut typed: Typed<AllocArgs>) -> Outcome {
 
 fn make_nest(
     submission: &mut Submission,
+    options: &Layer,
     script: Option<BString>,
     config: Option<&Path>,
 ) -> Outcome {
     submission.spec.process.role = Role::Nest;
     submission.inherited.script = script;
+    slurm::describe(submission, options);
     let Some(path) = config else { return Ok(()) };
     let text = Config::read(path)?;
     Config::parse(&text, path)?;

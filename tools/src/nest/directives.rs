@@ -14,24 +14,36 @@ pub struct Directive {
 /// The number of a line, and what is wrong with it.
 type Fault = (usize, &'static str);
 
-/// As sbatch does, it reads only up to the first line that is neither blank nor a comment. It also
-/// gives the number of the first directive after that.
+/// The mark of a directive, and what follows it.
+fn marked(line: &[u8]) -> Option<(&'static str, &[u8])> {
+    let found =
+        (MARKS.into_iter()).find_map(|mark| Some((mark, line.strip_prefix(mark.as_bytes())?)));
+    found.filter(|(_, rest)| {
+        (rest.chars().next()).is_none_or(|next| next.is_whitespace() || next == '-')
+    })
+}
+
+/// As for sbatch, directives count only up to the first line that is neither blank nor a comment.
+fn is_heading((_, text): &(usize, &[u8])) -> bool {
+    matches!(text.trim_ascii_start().first(), None | Some(b'#'))
+}
+
+/// The numbered lines in which directives count, without their ends.
+pub fn heading(script: &[u8]) -> impl Iterator<Item = (usize, &[u8])> {
+    (1..).zip(script.lines()).take_while(is_heading)
+}
+
+/// The line and the mark of the first directive that counts.
+pub fn first(script: &[u8]) -> Option<(usize, &'static str)> {
+    heading(script).find_map(|(line, text)| Some((line, marked(text)?.0)))
+}
+
+/// It also gives the number of the first directive that comes too late.
 pub fn read(script: &[u8]) -> Result<(Vec<Directive>, Option<usize>), Fault> {
-    fn marked(line: &[u8]) -> Option<&[u8]> {
-        let rest = MARKS
-            .iter()
-            .find_map(|mark| line.strip_prefix(mark.as_bytes()));
-        rest.filter(|rest| {
-            rest.first()
-                .is_none_or(|&it| it.is_ascii_whitespace() || it == b'-')
-        })
-    }
     let (mut lines, mut directives) = ((1..).zip(script.lines()), Vec::new());
-    let is_heading =
-        |(_, text): &(usize, &[u8])| matches!(text.trim_ascii_start().first(), None | Some(b'#'));
     for (line, text) in lines.by_ref().take_while(is_heading) {
-        if let Some(rest) = marked(text) {
-            let words = split(&rest.to_str_lossy()).ok_or((line, "a quote is never closed"))?;
+        if let Some((_, rest)) = marked(text) {
+            let words = split(rest).map_err(|fault| (line, fault))?;
             directives.push(Directive { line, words });
         }
     }
@@ -44,19 +56,26 @@ pub fn read(script: &[u8]) -> Result<(Vec<Directive>, Option<usize>), Fault> {
 }
 
 /// Unlike a shell, sbatch also takes a `#` within a word for the start of a comment.
-fn split(text: &str) -> Option<Vec<String>> {
-    let (mut quote, mut is_escaped) = (None, false);
-    let starts_comment = |character| {
+fn split(text: &[u8]) -> Result<Vec<String>, &'static str> {
+    let (mut quote, mut is_escaped, mut end) = (None, false, text.len());
+    for (at, _, character) in text.char_indices() {
         match character {
             _ if std::mem::take(&mut is_escaped) => {}
             '\\' => is_escaped = quote != Some('\''),
             '\'' | '"' if quote.is_none() => quote = Some(character),
-            _ if quote == Some(character) => quote = None,
-            _ => return character == '#' && quote.is_none(),
+            _ if quote.is_some() => quote = quote.filter(|&open| open != character),
+            '#' => {
+                end = at;
+                break;
+            }
+            _ if character.is_whitespace() && !character.is_ascii() => {
+                return Err("it has a no-break or other special space; type a plain one");
+            }
+            _ => {}
         }
-        false
-    };
-    shlex::split(text.split(starts_comment).next()?)
+    }
+    let text = (text[..end].to_str()).map_err(|_| "it is not UTF-8; save the script as that")?;
+    shlex::split(text).ok_or("a quote is never closed")
 }
 
 #[cfg(test)]
@@ -79,6 +98,18 @@ mod tests {
             read(b"#!/bin/sh\n#SBATCH -J \"a"),
             Err((2, "a quote is never closed"))
         );
+    }
+
+    #[test]
+    fn what_only_looks_right_is_named() {
+        for (line, cause) in [
+            ("#SBATCH\u{a0}-n 2".as_bytes(), "no-break"),
+            ("#SBATCH -o out\u{a0}".as_bytes(), "no-break"),
+            (b"#SBATCH -o caf\xe9", "UTF-8"),
+        ] {
+            assert!(read(line).unwrap_err().1.contains(cause), "{line:?}");
+        }
+        assert!(read(b"#SBATCH -J 'a\xc2\xa0b' # caf\xe9\xc2\xa0").is_ok());
     }
 
     proptest! {

@@ -2,9 +2,11 @@
 
 mod batch;
 mod directives;
+mod misdirected;
 pub mod mpirun;
 mod release;
 pub mod script;
+mod slurm;
 mod steps;
 mod tunnel;
 
@@ -17,6 +19,7 @@ use banyan_node::nest::{ALLOC_ID, ALLOC_SHAPE, HOSTFILE, JOB_PATH, PARENT_SOCKET
 use banyan_sched::{Environment, JobId, Shape};
 
 pub use self::batch::{AllocArgs, BatchArgs, alloc, batch};
+pub use self::misdirected::refuse_batch_script;
 pub use self::release::release_nodes;
 pub use self::steps::take_defaults;
 pub use self::tunnel::{JobPath, Tunnels, relay};

@@ -8,8 +8,11 @@ use std::path::Path;
 
 use bstr::{BString, ByteSlice};
 
+use super::directives;
+
 /// It travels in one request, with the job's environment.
 const MAX_BYTES: u64 = 512 << 10;
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// Reads the file, or with none standard input.
 pub fn read(path: Option<&Path>) -> Result<BString, String> {
@@ -25,17 +28,45 @@ pub fn read(path: Option<&Path>) -> Result<BString, String> {
     }
 }
 
+/// The text of a file that may be a script, however it was saved, for a look at its directives.
+pub fn peek(path: &Path) -> Option<Vec<u8>> {
+    const ELF: &[u8] = b"\x7fELF";
+    let (file, mut bytes) = (File::open(path).ok()?, Vec::new());
+    (&file)
+        .take(ELF.len() as u64)
+        .read_to_end(&mut bytes)
+        .ok()?;
+    if bytes == ELF {
+        return None;
+    }
+    file.take(MAX_BYTES).read_to_end(&mut bytes).ok()?;
+    if is_utf16(&bytes) {
+        bytes.retain(|byte| (1..0x80).contains(byte));
+    }
+    let text = bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&bytes);
+    Some(text.replace("\r\n", "\n").replace("\r", "\n"))
+}
+
+fn is_utf16(text: &[u8]) -> bool {
+    text.starts_with(b"\xff\xfe") || text.starts_with(b"\xfe\xff")
+}
+
 /// Undoes what saving it on Windows does. Any other script is kept byte for byte.
 fn clean(bytes: &[u8]) -> Result<BString, String> {
-    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    let text = bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(bytes);
     let first = text.lines_with_terminator().next().unwrap_or_default();
-    if text.starts_with(b"\xff\xfe") || text.starts_with(b"\xfe\xff") {
+    // What follows the heading may be data, such as an archive.
+    let heading = Vec::from_iter(directives::heading(text));
+    let mut ends = text.lines_with_terminator().take(heading.len());
+    if is_utf16(text) {
         Err("it is in UTF-16; save it as UTF-8".into())
     } else if interpreter(text).is_empty() {
         Err("its first line must name its interpreter, as #!/bin/sh does".into())
     } else if first.trim_ascii_end().contains(&b'\r') {
         Err("its lines end in CR alone; save it with LF or CRLF".into())
-    } else if first.ends_with(b"\r\n") {
+    } else if let Some((line, _)) = heading.iter().find(|(_, text)| text.contains(&0)) {
+        Err(format!("line {line} holds a NUL byte; remove it"))
+    } else if ends.any(|line| line.ends_with(b"\r\n")) {
         Ok(text.replace("\r\n", "\n").into())
     } else {
         Ok(text.into())
@@ -87,11 +118,16 @@ mod tests {
             cleaned("#!/bin/sh\nexit\n\0\r\n").unwrap(),
             "#!/bin/sh\nexit\n\0\r\n"
         );
+        assert_eq!(
+            cleaned("#!/bin/sh\n#SBATCH -N 2\r\necho\r\n").unwrap(),
+            "#!/bin/sh\n#SBATCH -N 2\necho\n"
+        );
         for (text, cause) in [
             ("", "first line"),
             ("\n#!/bin/sh", "first line"),
             ("#! \n", "first line"),
             ("#!/bin/sh\recho\r", "CR alone"),
+            ("#!/bin/sh\n# A job.\0\necho\n", "line 2 holds a NUL"),
         ] {
             assert!(cleaned(text).unwrap_err().contains(cause), "{text:?}");
         }

@@ -15,6 +15,7 @@ use super::{Context, Root};
 use crate::access::{Caller, need};
 use crate::core::post::Post;
 use crate::protocol::{BULK_BYTES, Routed, ToAgent};
+use crate::slurm;
 use crate::state::{Command, Stall};
 
 /// Past this many reads that wait for a quorum, calls are dropped. Their agents repeat them.
@@ -184,7 +185,11 @@ impl Root {
     /// Takes a call that is allowed.
     fn obey(&mut self, cx: &mut Context, (origin, Call { id, since, request }, caller): Asked) {
         let answer = match request {
-            Request::Change(change) => {
+            Request::Change(mut change) => {
+                slurm::leader::annotate_change(
+                    &mut change,
+                    cx.state.instance.filter(|_| cx.is_enclosed),
+                );
                 let answer = cx.state.answer(id).cloned();
                 if let Some(answer) = answer.or_else(|| self.disks.objection(cx, &change).map(Err))
                 {

@@ -18,6 +18,8 @@ pub struct Context<'a> {
     pub now: Instant,
     pub stamp: Stamp,
     pub state: &'a State,
+    /// Whether the instance runs inside a job, of Banyan's or of Slurm's.
+    pub is_enclosed: bool,
     pub replica: &'a mut Replica,
     pub overlay: &'a mut Overlay<Direct>,
     pub book: &'a AddressBook,

@@ -11,6 +11,7 @@ use bytes::Bytes;
 
 use super::Context;
 use crate::protocol::{Ahead, ForKeeper, Order, Routed, node_of};
+use crate::slurm;
 use crate::state::State;
 
 /// A larger environment goes by its hash.
@@ -34,7 +35,7 @@ pub fn encode(
     ranks: &RankSet,
     has_old_keeper: bool,
 ) -> Result<Bytes, Unsent> {
-    let (_, batch) = cx.state.jobs.get(id).ok_or(Unsent::Over)?;
+    let (job, batch) = cx.state.jobs.get(id).ok_or(Unsent::Over)?;
     let mut order = without_environment(cx.state, id, ranks).ok_or(Unsent::Over)?;
     let hash = Hash(batch.environment.0);
     let lost = || {
@@ -56,6 +57,7 @@ pub fn encode(
             Lookup::Coming => return Err(Unsent::Coming),
             Lookup::Gone(_) => return Err(lost()),
         }
+        slurm::leader::annotate_order(&mut order, job, has_old_keeper);
     }
     let order = ForKeeper::Run(cx.state.authority(), Box::new(order));
     let payload = frame::encode(&Routed::Keeper(frame::encode(&order)));

@@ -123,7 +123,12 @@ async fn start(
         fresh: options.fresh,
         hardware,
         topology,
-        allocation: options.given.map(|it| it.allocation).unwrap_or_default(),
+        allocation: crate::slurm::with_enclosing_job(
+            options
+                .given
+                .map(|given| given.allocation)
+                .unwrap_or_default(),
+        ),
         pid: std::process::id(),
         user: clients.own_user().await,
         secret,

@@ -132,8 +132,11 @@ fn own<T: Args>(parser: &Parser<T>, variables: &Variables) -> Result<Layer, Stri
 
 fn slurms<T: Args>(parser: &Parser<T>, variables: &Variables) -> Result<Layer, String> {
     let mut layer = Layer::default();
-    // Within a job of Slurm's they describe that cluster, and not the instance inside the job.
-    if parser.option("array").is_some() && !variables.contains_key("SLURM_JOB_ID") {
+    // Within a job of Slurm's they describe that cluster, and not the instance inside the job. Only in a
+    // job of an outermost instance are the two ids the same.
+    let is_enclosed = (variables.get("SLURM_JOB_ID"))
+        .is_some_and(|id| Some(id) != variables.get("BANYAN_JOB_ID"));
+    if parser.option("array").is_some() && !is_enclosed {
         for (name, long) in SBATCH_VARIABLES {
             if let Some(variable) = variables.get_key_value(name) {
                 set(&mut layer, parser, long, variable)?;

@@ -5,6 +5,7 @@
 use std::ffi::{OsStr, OsString};
 use std::marker::PhantomData;
 
+use bstr::ByteSlice;
 use clap::error::ContextKind;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Args, Command, Id};
@@ -64,6 +65,17 @@ impl Layer {
             .find(|setting| setting.id == id)?
             .words
             .first()
+    }
+
+    /// What an option was last given.
+    pub fn value(&self, id: &str) -> Option<&[u8]> {
+        let word = self
+            .0
+            .iter()
+            .rfind(|setting| setting.id == id)?
+            .words
+            .last()?;
+        Some(word.as_encoded_bytes().split_once_str("=")?.1)
     }
 
     pub fn remove(&mut self, id: &str) {

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::path::Path;
 
+use banyan_node::slurm;
 use banyan_sched::{
     Environment, Inherited, JobKind, JobSpec, Limit, MAX_JOB_NAME_BYTES, Process, Submission,
 };
@@ -38,6 +39,7 @@ pub fn inherit(
     let path = bytes(path.cannot("find the current directory")?);
     let mut environment: Vec<_> = std::env::vars_os()
         .map(|(name, value)| (bytes(name), bytes(value)))
+        .filter(|(name, _)| !slurm::describes_job(name))
         .collect();
     if directory.is_some() {
         environment.retain(|(name, _)| name != "PWD");
@@ -63,7 +65,7 @@ pub fn inherit(
         },
         inherited: Inherited {
             environment,
-            limits: soft_limits(),
+            limits: default_limits(),
             ..Inherited::default()
         },
         ..Submission::default()
@@ -75,6 +77,17 @@ fn current_umask() -> u32 {
     let mask = umask(Mode::all());
     umask(mask);
     mask.bits()
+}
+
+/// RDMA locks the memory that it registers, and a login shell may lock little. So unless `--propagate`
+/// says otherwise, tasks may lock as much as their node allows.
+fn default_limits() -> Vec<Limit> {
+    let mut limits = soft_limits();
+    (limits
+        .iter_mut()
+        .filter(|limit| limit.resource == "MEMLOCK"))
+    .for_each(|limit| limit.soft = None);
+    limits
 }
 
 fn soft_limits() -> Vec<Limit> {
@@ -113,8 +126,11 @@ impl Propagate {
         Ok(Self(names))
     }
 
-    pub fn apply(&self, limits: &mut Vec<Limit>) {
+    /// Those of this process.
+    pub fn limits(&self) -> Vec<Limit> {
+        let mut limits = soft_limits();
         limits.retain(|limit| self.0.contains(&limit.resource.as_str()));
+        limits
     }
 }
 

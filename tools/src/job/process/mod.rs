@@ -56,7 +56,7 @@ pub struct ProcessOptions {
     /// Which variables tasks get: ALL, NONE, or a list of ALL, NAME and NAME=VALUE [default: ALL]
     #[arg(long, value_name = "LIST", value_parser = OsStringValueParser::new().map(bytes).try_map(Export::parse))]
     export: Option<Export>,
-    /// Which soft limits tasks get: ALL, NONE, or a list such as STACK,MEMLOCK [default: ALL]
+    /// Which soft limits tasks get: ALL, NONE, or a list such as STACK,MEMLOCK [default: all but MEMLOCK]
     #[arg(long, value_name = "LIST", num_args = 0..=1, require_equals = true, default_missing_value = "ALL")]
     #[arg(value_parser = Propagate::parse)]
     propagate: Option<Propagate>,
@@ -194,7 +194,9 @@ impl ProcessOptions {
             .map(|it| it.apply(kind, &mut inherited.environment));
         let mut variables = exported.unwrap_or_default();
         variables.append(&mut spec.process.variables);
-        self.propagate.inspect(|it| it.apply(&mut inherited.limits));
+        if let Some(propagate) = self.propagate {
+            inherited.limits = propagate.limits();
+        }
         submission.inherited = inherited;
 
         let distribution = match self.distribution {

@@ -8,12 +8,13 @@ use std::sync::Arc;
 use banyan_api::client::encoded_size;
 use banyan_api::message::MAX_CALL_BYTES;
 use banyan_sched::{Environment, Inherited, Submission};
-use bstr::ByteSlice;
+use bstr::{BString, ByteSlice};
 use serde_json::{Map, Value};
 
 use crate::failure::{Context, Outcome};
 use crate::job::options::{Layer, Parser, json};
 use crate::job::submit::{Errand, SubmitArgs};
+use crate::nest;
 
 /// A longer line could not be sent.
 const MAX_LINE_BYTES: usize = MAX_CALL_BYTES;
@@ -44,6 +45,8 @@ pub struct Reader {
     number: u64,
     has_begun: bool,
     inherited: Arc<Inherited>,
+    /// The last program, with its directory, that was found to be no batch script.
+    vetted: Option<[BString; 2]>,
 }
 
 impl Reader {
@@ -64,6 +67,7 @@ impl Reader {
             number: 0,
             has_begun: false,
             inherited: Arc::default(),
+            vetted: None,
         }
     }
 
@@ -115,6 +119,13 @@ impl Reader {
         let (submission, errand) = (args.single.into_submission())
             .map_err(|failure| failure.message.unwrap_or_default())?;
         let (mut submission, mut inherited) = submission.replace_inherited(());
+        let process = &submission.spec.process;
+        let program =
+            (process.command.first()).map(|name| [name.clone(), process.directory.clone()]);
+        if program != self.vetted {
+            nest::refuse_batch_script(process, "banyan batch")?;
+            self.vetted = program;
+        }
         let own = &mut submission.spec.process.variables;
         if object.contains_key("chdir") {
             // Or jobs in different directories could share neither a call nor an environment.

@@ -68,6 +68,10 @@ async fn run_command(
             plan.directory.path(),
             &plan.directory.bin(),
         )?);
+        // The script of `batch` is a task, and the command of `alloc` is not.
+        if std::env::var_os("SLURM_PROCID").is_some() {
+            sys::tell_own_pid(&mut command, "SLURM_TASK_PID")?;
+        }
         group = if stdin().is_terminal() {
             user_group
         } else {

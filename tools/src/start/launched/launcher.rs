@@ -18,9 +18,7 @@ use crate::failure::{Context, Outcome};
 use crate::sys;
 
 /// These say which task this is, which the agent and the command are not.
-const OF_TASK: [&str; 7] = [
-    "PMI_",
-    "PMIX_",
+const OF_TASK: [&str; 5] = [
     "BANYAN_RANK",
     "BANYAN_SIZE",
     "BANYAN_LOCAL_",
@@ -103,7 +101,10 @@ impl Launcher {
                 text("SLURMD_NODENAME").filter(|_| is_launched_by("SLURM_PROCID", "SLURM_NTASKS"))
             }
         };
-        sys::unset_variables(|name| OF_TASK.iter().any(|prefix| name.starts_with(prefix)));
+        sys::unset_variables(|name| {
+            OF_TASK.iter().any(|prefix| name.starts_with(prefix))
+                || banyan_pmi::is_of_connection(name.as_bytes())
+        });
         Ok(Some(Self {
             pmi,
             rank,
@@ -165,7 +166,9 @@ fn banyans_part(
         shape,
     } = allotment;
     let (own_tasks, agents) = if is_nest { (tasks, 1) } else { (1, tasks) };
-    let names = text("ROCR_VISIBLE_DEVICES").unwrap_or_default();
+    // Beside AMD's variable, CUDA's only counts from 0.
+    let names = text("ROCR_VISIBLE_DEVICES").or_else(|| text("CUDA_VISIBLE_DEVICES"));
+    let names = names.unwrap_or_default();
     let mut gpu_names = Vec::from_iter(names.split_terminator(',').map(str::to_owned));
     gres.iter_mut().for_each(|it| it.count /= u64::from(agents));
     // Tasks that all see the job's GPUs on their node must not all give out the same.

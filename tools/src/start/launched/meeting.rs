@@ -1,17 +1,15 @@
 //! How the nodes of an instance learn of each other, and of its key, through their launcher's PMI.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs::File;
+use std::io;
 use std::path::Path;
 
-use banyan_node::driver;
 use banyan_sched::{Memory, hostlist};
 use data_encoding::HEXLOWER as HEX;
 use serde::{Deserialize, Serialize};
 
-const KEY: &str = "banyan-key";
+use super::handover::{self, Carrier};
 
 /// What each node says of itself.
 #[derive(Clone, Serialize, Deserialize)]
@@ -30,28 +28,17 @@ pub struct Member {
 /// Gives all members in the order of their ranks, and leaves the same new key at `key` on each.
 pub fn meet(
     pmi: File,
+    carrier: Carrier,
     [rank, size]: [u32; 2],
     own: &Member,
     key: &Path,
 ) -> io::Result<Vec<Member>> {
     let mut pmi = banyan_pmi::Client::new(pmi)?;
-    if rank == 0 {
-        driver::write_key(key).map_err(io::Error::other)?;
-        pmi.put(KEY, fs::read_to_string(key)?.trim())?;
-    }
     pmi.put(
         &format!("banyan-{rank}"),
         &HEX.encode(&serde_json::to_vec(own)?),
     )?;
-    pmi.barrier()?;
-    if rank > 0 {
-        let mut file = File::options()
-            .write(true)
-            .create_new(true)
-            .mode(0o600)
-            .open(key)?;
-        file.write_all(pmi.get(KEY)?.as_bytes())?;
-    }
+    handover::share_key(&mut pmi, carrier, [rank, size], key)?;
     let member = |rank| {
         let text = pmi.get(&format!("banyan-{rank}"))?;
         Ok(serde_json::from_slice(

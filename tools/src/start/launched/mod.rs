@@ -4,6 +4,7 @@
 //! so any other can be lost or given back.
 
 mod first;
+mod handover;
 mod launcher;
 mod meeting;
 mod slurm;
@@ -17,6 +18,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, gethostname};
 use tokio::sync::oneshot;
 
+use self::handover::Carrier;
 pub use self::launcher::Launcher;
 use self::launcher::Part;
 use self::meeting::Member;
@@ -30,6 +32,7 @@ use crate::nest::{self, Allocation};
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(1);
 /// How often a nest that is still short of nodes asks whether its job has lost any.
 const RECOUNT_INTERVAL: Duration = Duration::from_secs(1);
+const CPUS_ON_NODE: &str = "SLURM_CPUS_ON_NODE";
 const GPU_VARIABLES: [&str; 2] = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"];
 
 pub async fn supervise(
@@ -75,6 +78,15 @@ pub async fn supervise(
             ("BANYAN_CPUS_PER_TASK", shape.cpus_per_task),
         ];
         variables.extend(counts.map(|(name, count)| (name.into(), count.to_string().into())));
+        // The keeper does not count the cores that a node has only by the configuration.
+        if let Some(cores) = launched
+            .given
+            .cores
+            .filter(|_| std::env::var_os(CPUS_ON_NODE).is_some())
+        {
+            let cpus = u64::from(cores) * u64::from(shape.threads_per_core.unwrap_or(1));
+            variables.push((CPUS_ON_NODE.into(), cpus.to_string().into()));
+        }
     }
     first::lead(plan, agent.0, &variables, events, user_group).await
 }
@@ -124,8 +136,12 @@ async fn meet(plan: &Plan, launcher: Launcher) -> Outcome<(Launched, UdpSocket, 
         plan.directory.key(),
         [launcher.rank, launcher.size],
     );
+    let carrier = match shape {
+        Some(_) => Carrier::Keepers,
+        None => Carrier::Launcher,
+    };
     // On a thread that the process can end without, as a launcher may keep it waiting for ever.
-    let talk = move || sender.send(meeting::meet(launcher.pmi, place, &own, &key));
+    let talk = move || sender.send(meeting::meet(launcher.pmi, carrier, place, &own, &key));
     std::thread::Builder::new()
         .spawn(talk)
         .cannot("start a thread")?;

@@ -11,6 +11,7 @@ pub struct Gpus {
     /// If all have the same.
     pub model: Option<String>,
     pub is_rocm: bool,
+    pub is_cuda: bool,
 }
 
 impl Machine<'_> {
@@ -18,7 +19,8 @@ impl Machine<'_> {
     pub(super) fn gpus(&self) -> Gpus {
         let (mut models, mut variable, mut is_rocm) =
             (self.nvidia(), "CUDA_VISIBLE_DEVICES", false);
-        if models.is_empty() {
+        let is_cuda = !models.is_empty();
+        if !is_cuda {
             (models, variable) = (self.amd(), "ROCR_VISIBLE_DEVICES");
             is_rocm = !models.is_empty();
         }
@@ -34,6 +36,7 @@ impl Machine<'_> {
             names,
             model,
             is_rocm,
+            is_cuda,
         }
     }
 

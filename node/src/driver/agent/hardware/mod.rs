@@ -92,6 +92,7 @@ impl Machine<'_> {
             declared,
             gpus: gpus.names,
             is_rocm: gpus.is_rocm,
+            is_cuda: gpus.is_cuda,
         };
         (hardware, topology)
     }
