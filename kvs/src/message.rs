@@ -1,11 +1,14 @@
 //! What members say to each other, and how that maps to the messages of `raft`.
 
+use std::cmp::Ordering;
+
 use bytes::Bytes;
 use raft::eraftpb::{self, MessageType};
 use serde::{Deserialize, Serialize};
 
 use crate::MemberId;
 use crate::entry::{Entry, MAX_COMMAND_BYTES, MAX_COUNTER, terms_rise};
+use crate::replica::Held;
 use crate::stored::Checkpoint;
 
 /// A message between two members. It may be lost, repeated or overtaken.
@@ -17,6 +20,8 @@ pub struct Message {
     pub(crate) to: MemberId,
     pub(crate) term: u64,
     pub(crate) body: Body,
+    #[serde(default, skip_serializing_if = "Held::is_empty")]
+    pub(crate) held: Held,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -74,10 +79,34 @@ pub(crate) enum Body {
     },
 }
 
+/// Names an entry. Of two logs, the one whose last entry has the greater position holds every
+/// committed entry of the other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Position {
+pub struct Position {
+    /// Its place in the log.
     pub index: u64,
+    /// The term of the leader that made it.
     pub term: u64,
+}
+
+impl Position {
+    /// After every entry.
+    pub const MAX: Self = Self {
+        index: u64::MAX,
+        term: u64::MAX,
+    };
+}
+
+impl Ord for Position {
+    fn cmp(&self, other: &Self) -> Ordering {
+        (self.term, self.index).cmp(&(other.term, other.index))
+    }
+}
+
+impl PartialOrd for Position {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -108,6 +137,14 @@ impl Message {
                 | Body::AskVote { .. }
                 | Body::Offer { .. }
                 | Body::Fetch { .. }
+        )
+    }
+
+    /// Whether the sender leads, and takes the receiver for one of its members.
+    pub fn is_from_leader(&self) -> bool {
+        matches!(
+            self.body,
+            Body::Append { .. } | Body::Heartbeat { .. } | Body::Offer { .. }
         )
     }
 
@@ -197,6 +234,7 @@ impl Message {
             to: MemberId(message.to),
             term: message.term,
             body,
+            held: Held::default(),
         })
     }
 

@@ -4,6 +4,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::entry::{Entry, MAX_COUNTER, terms_rise};
+use crate::replica::Held;
 use crate::{MemberId, Membership};
 
 /// Every log begins in this term: `raft` takes term 0 to mean a message to itself.
@@ -41,6 +42,7 @@ pub struct Stored {
     pub(crate) checkpoint: Checkpoint,
     pub(crate) state: Bytes,
     pub(crate) entries: Vec<Entry>,
+    pub(crate) held: Held,
 }
 
 impl Stored {
@@ -108,6 +110,7 @@ impl Stored {
             checkpoint,
             state,
             entries: Vec::new(),
+            held: Held::default(),
         }
     }
 }

@@ -3,6 +3,7 @@
 use bytes::Bytes;
 
 use crate::entry::Entry;
+use crate::replica::Held;
 use crate::stored::{Checkpoint, HardState};
 use crate::{MemberId, Stored};
 
@@ -37,6 +38,8 @@ pub(crate) struct Update {
     pub entries: Vec<Entry>,
     /// Takes the place of the entries that it covers, after `entries` are added.
     pub checkpoint: Option<(Checkpoint, Bytes)>,
+    /// Present if it has changed.
+    pub held: Option<Held>,
 }
 
 impl Update {
@@ -108,6 +111,9 @@ fn update_in_memory(
     checkpoint: Option<(Checkpoint, Bytes)>,
 ) {
     stored.hard = hard;
+    if let Some(held) = &update.held {
+        stored.held = held.clone();
+    }
     let mut first = stored.checkpoint.index + 1;
     if let Some(from) = update.replace_from {
         if (first..=stored.last_index() + 1).contains(&from) {

@@ -97,7 +97,7 @@ pub fn need(request: &Request) -> Need<'_> {
         // A user learns the hashes only of their own values.
         Request::Read(Read::Blob(_) | Read::Traffic) => Anyone,
         Request::Ping(_) | Request::Examine => Anyone,
-        Request::Recover { .. } => Administrator("recover the council"),
+        Request::Recover { .. } | Request::Abandon => Administrator("recover the council"),
     }
 }
 

@@ -12,7 +12,8 @@ use banyan_api::view::Upkept;
 use banyan_kvs::{self as kvs, MemberId};
 use banyan_overlay::net::Lane;
 use banyan_overlay::{
-    Admission, Contact, Destination, Generation, InstanceId, Move, PeerId, Rank, RankSet, Wire,
+    Admission, Contact, Destination, Generation, InstanceId, Move, Origin, PeerId, Rank, RankSet,
+    Wire,
 };
 use banyan_pmi::fence;
 use banyan_sched::{
@@ -61,8 +62,11 @@ pub enum Direct {
     Referral {
         /// Whether there is an instance, so that none must be founded.
         founded: bool,
-        /// The holders.
+        /// The holders. If the sender is one, it comes last.
         council: Vec<(MemberId, Contact)>,
+        /// What the sender's own copy says.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        testimony: Option<Box<kvs::Testimony>>,
     },
     /// Between holders of the log.
     Log(kvs::Message),
@@ -140,6 +144,9 @@ pub struct Applicant {
     pub hardware: Hardware,
     /// Its process id.
     pub pid: u32,
+    /// Whether it has a copy of the log. Only for the leader: the log's entries leave it out.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub holds_log: bool,
 }
 
 /// See [`Direct::Announce`].
@@ -158,6 +165,7 @@ pub struct Announcement {
 
 /// The leader's answer to an [`Applicant`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[allow(clippy::large_enum_variant, reason = "it travels in a box")]
 pub enum Verdict {
     /// It is a member.
     Welcome {
@@ -165,6 +173,9 @@ pub enum Verdict {
         instance: InstanceId,
         /// In this generation.
         generation: Generation,
+        /// Which was recovered from this.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        origin: Option<Origin>,
         /// Its place.
         admission: Admission,
         /// A version of the roster that lists it.

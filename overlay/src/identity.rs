@@ -38,11 +38,27 @@ impl fmt::Display for InstanceId {
     }
 }
 
-/// Raised by each forced recovery of the council. It outranks every term and log index.
+/// Raised by each forced recovery of the council. Agents of different generations never talk.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Generation {
     /// How many recoveries there have been.
     pub count: u32,
     /// Decides between two survivors that recovered without knowing of each other.
     pub tiebreak: u32,
+}
+
+/// The copy of the log from which a generation was recovered. It tells an agent of the generation
+/// before whether any log holds something that the recovery has left out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Origin {
+    /// The generation of that copy.
+    pub generation: Generation,
+    /// The agent that recovered it.
+    pub holder: Contact,
+    /// The member of the log that the copy was.
+    pub member: u64,
+    /// The term of its last entry.
+    pub term: u64,
+    /// The index of that entry.
+    pub index: u64,
 }

@@ -14,8 +14,8 @@ mod roster;
 mod tree;
 
 pub use beat::BEAT;
-pub use identity::{Contact, Generation, InstanceId, PeerId};
-pub use links::{Greeting, PROTOCOLS, SeedAnswer, Wire};
+pub use identity::{Contact, Generation, InstanceId, Origin, PeerId};
+pub use links::{Greeting, PROTOCOLS, Rival, SeedAnswer, Twin, Wire};
 pub use mesh::Leader;
 pub use overlay::{Admission, Event, Overlay};
 pub use rank::{Rank, RankSet};

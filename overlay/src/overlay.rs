@@ -14,8 +14,8 @@ use crate::mesh::{self, Mesh};
 use crate::net::{self, Address, Command, Lane};
 use crate::tree::{self, Move, Place, Tree, View};
 use crate::{
-    Contact, Destination, Edge, Generation, Greeting, InstanceId, Leader, PageCache, PeerId, Rank,
-    RankSet, Roster, SeedAnswer, Wire,
+    Contact, Destination, Edge, Generation, Greeting, InstanceId, Leader, Origin, PageCache,
+    PeerId, Rank, RankSet, Rival, Roster, SeedAnswer, Twin, Wire,
 };
 
 /// A timer that fires this late shows that the agent itself did not run.
@@ -51,8 +51,10 @@ pub enum Event<D> {
     Paused(Duration),
     /// The answer to [`Overlay::dial_seed`].
     Seed(usize, SeedAnswer),
-    /// The instance has been recovered, and this agent is behind.
-    Newer(Generation),
+    /// An agent on the other side of a recovery has just been refused.
+    Rival(Box<Rival>),
+    /// This live node has the same identity as this agent, and the better claim to it.
+    Twin(Twin),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -110,7 +112,7 @@ impl<D: Wire> Overlay<D> {
         seed: u64,
     ) -> Self {
         Self {
-            links: Links::new(peer, listen, greeting),
+            links: Links::new(now, peer, listen, greeting),
             seat: None,
             seats: 0,
             roster: Roster::default(),
@@ -218,9 +220,35 @@ impl<D: Wire> Overlay<D> {
         self.links.is_connected(now, peer)
     }
 
-    /// From now on, talks only to agents of this instance and generation, or of none.
-    pub fn belong_to(&mut self, instance: InstanceId, generation: Generation) {
-        self.links.belong_to(instance, generation);
+    /// From now on, talks only to agents of this instance and generation, or of none. See
+    /// [`Greeting::abandoned`].
+    pub fn belong_to(
+        &mut self,
+        instance: InstanceId,
+        generation: Generation,
+        abandoned: Option<Generation>,
+    ) {
+        self.links.belong_to(instance, generation, abandoned);
+    }
+
+    /// See [`Greeting::origin`].
+    pub fn origin(&self) -> Option<Origin> {
+        self.links.greeting().origin
+    }
+
+    /// Changes that, for all later greetings.
+    pub fn set_origin(&mut self, origin: Option<Origin>) {
+        self.links.set_origin(origin);
+    }
+
+    /// Some of the agents of other generations that this one has met lately.
+    pub fn rivals(&self) -> impl Iterator<Item = &Rival> {
+        self.links.rivals()
+    }
+
+    /// Dials those. Each that still is a rival gives another [`Event::Rival`].
+    pub fn visit_rivals(&mut self, now: Instant) {
+        self.links.visit_rivals(now);
     }
 
     /// Takes a rank, or only the new addresses if it has that rank already.
@@ -236,6 +264,7 @@ impl<D: Wire> Overlay<D> {
             return seat.tree.set_hints(now, hints);
         }
         self.depart(now);
+        self.links.set_rank(Some(rank));
         self.seats += 1;
         let place = Place {
             rank,
@@ -258,6 +287,7 @@ impl<D: Wire> Overlay<D> {
         }
         self.drain_tree(now);
         self.seat = None;
+        self.links.set_rank(None);
         self.roster = Roster::default();
     }
 
@@ -327,7 +357,8 @@ impl<D: Wire> Overlay<D> {
     /// Takes what the network reports.
     pub fn handle_net(&mut self, now: Instant, event: net::Event) {
         let (contact, mut events) = (self.contact(), Vec::new());
-        self.links.handle_event(now, event, &mut events);
+        self.links
+            .handle_event(now, event, &self.roster, &mut events);
         self.share_slack();
         events
             .into_iter()
@@ -445,7 +476,8 @@ impl<D: Wire> Overlay<D> {
             (links::Event::Seed(index, answer), _) => {
                 self.events.push_back(Event::Seed(index, answer))
             }
-            (links::Event::Newer(generation), _) => self.events.push_back(Event::Newer(generation)),
+            (links::Event::Rival(rival), _) => self.events.push_back(Event::Rival(rival)),
+            (links::Event::Twin(twin), _) => self.events.push_back(Event::Twin(twin)),
             (links::Event::Message(from, Message::Mesh(message)), Some(Seat { mesh, tree })) => {
                 let leader = mesh.leader();
                 mesh.handle_message(now, from, message, &self.roster);

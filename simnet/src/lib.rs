@@ -30,7 +30,7 @@ pub use check::{Invariant, Verdict, Violation};
 pub use client::{Command, Errand, Failure, Findings, Id, noise};
 pub use job::Job;
 pub use machine::{Ailment, Condition, DiskHealth};
-pub use net::{Config, Net, Site};
+pub use net::{Config, Image, Net, Site};
 pub use network::{Traffic, Weather};
 pub use program::{Fences, Program};
 pub use user::{ADMINISTRATOR, Uid, private_text};

@@ -2,6 +2,7 @@
 
 mod administration;
 mod bad_input;
+mod copies;
 mod council;
 mod family;
 mod formats;

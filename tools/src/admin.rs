@@ -77,6 +77,10 @@ pub struct RecoverArgs {
     /// Do it; without this, only say what would be kept and lost
     #[arg(long)]
     force: bool,
+    /// Give up this node's council, and all that only it holds, for one that has been recovered
+    /// without it
+    #[arg(long, conflicts_with = "force")]
+    abandon: bool,
 }
 
 pub async fn drain(mut client: Client, args: DrainArgs) -> Outcome {
@@ -180,7 +184,13 @@ fn is_running(pid: i32) -> bool {
     std::fs::read_link(format!("/proc/{pid}/exe")).is_ok()
 }
 
-pub async fn recover(mut client: Client, RecoverArgs { force }: RecoverArgs) -> Outcome {
+pub async fn recover(mut client: Client, RecoverArgs { force, abandon }: RecoverArgs) -> Outcome {
+    if abandon {
+        client.call(Request::Abandon).await?;
+        return console::print(
+            "Abandoned: the nodes on this side set their logs aside, and join the recovered council.\n",
+        );
+    }
     let Response::Recovery(recovery) = client.call(Request::Recover { force }).await? else {
         return Err(Error::Unexpected.into());
     };
@@ -216,7 +226,7 @@ fn describe(recovery: &Recovery) -> String {
     format!(
         "Kept: the log of {node} up to entry {position}, made at {time}, with {pending_jobs} pending and {running_jobs} running jobs.\n\
          May be lost: every job, write and drain acknowledged after that. A pending job that had started since then runs again.\n\
-         Set aside: the logs of the other voters ({voters}), which rejoin as new members if they return.\n\
+         Set aside: the logs of the other voters ({voters}), which rejoin as new members if they return with nothing more than this.\n\
          {unreadable}"
     )
 }

@@ -2,7 +2,7 @@
 //!
 //! | table | key | value |
 //! | --- | --- | --- |
-//! | `meta` | `format`, `id`, `hard_state`, `checkpoint` | CBOR |
+//! | `meta` | `format`, `id`, `hard_state`, `checkpoint`, and perhaps `held` | CBOR |
 //! | `state` | 0, 1, … | the checkpoint's state, in pieces |
 //! | `entries` | each index after the checkpoint's | the entry, as CBOR |
 
@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 
 use crate::Stored;
 use crate::entry::{Entry, to_cbor};
+use crate::replica::Held;
 use crate::stored::{Checkpoint, HardState};
 use crate::write::Update;
 
@@ -53,6 +54,10 @@ pub(super) fn read(database: &Database) -> Result<Stored> {
         checkpoint,
         state: state.into(),
         entries,
+        held: match meta.get("held")? {
+            Some(held) => decode(held.value(), "held")?,
+            None => Held::default(),
+        },
     };
     if !stored.is_well_formed() {
         return Err(corrupted("its records contradict each other".to_owned()));
@@ -85,6 +90,9 @@ pub(super) fn update(
         // The tables of format 1 are the same, but its release would misread what is stored from now on.
         meta.insert("format", &*to_cbor(&FORMAT))?;
         meta.insert("hard_state", &*to_cbor(&hard))?;
+        if let Some(held) = &update.held {
+            meta.insert("held", &*to_cbor(held))?;
+        }
     }
     if let Some(from) = update.replace_from {
         put_entries(&transaction, from, &update.entries)?;

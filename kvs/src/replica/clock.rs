@@ -18,7 +18,8 @@ const STALL_TICKS: u32 = 20;
 const STEP_DOWN_TICKS: u32 = 25;
 /// A member is caught up if it spoke within this time, and has what the leader had before it.
 const RECENT_TICKS: usize = 5;
-/// A commit index that no other write carried to disk gets its own after this long.
+/// A commit index, or news of what members have held, that no other write carried to disk gets its
+/// own after this long.
 const COMMIT_WRITE_TICKS: u32 = 3;
 
 pub(super) struct Clock {
@@ -78,6 +79,7 @@ impl Replica {
         self.disk.tick();
         self.tick_raft();
         self.leave_office_if_stalled();
+        self.forget_former_members();
         self.write_late_commit();
         self.tick_snapshots();
     }
@@ -133,7 +135,8 @@ impl Replica {
     }
 
     fn write_late_commit(&mut self) {
-        let is_late = self.disk.is_idle() && self.disk.commit() < self.applied;
+        let is_late =
+            self.disk.is_idle() && (self.disk.commit() < self.applied || self.witness.is_unwritten);
         let ticks = &mut self.clock.unwritten_commit_ticks;
         *ticks = if is_late { *ticks + 1 } else { 0 };
         if *ticks >= COMMIT_WRITE_TICKS {

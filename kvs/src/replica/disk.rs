@@ -89,6 +89,11 @@ impl Disk {
         self.queued();
     }
 
+    /// The write that [`Self::poll_write`] would give now.
+    pub fn due(&mut self) -> Option<&mut Update> {
+        self.queued.as_mut().filter(|_| self.outstanding.is_none())
+    }
+
     pub fn poll_write(&mut self, hard: HardState, ready: u64) -> Option<Write> {
         if self.outstanding.is_some() {
             return None;

@@ -6,6 +6,7 @@ mod log;
 mod reads;
 mod ready;
 mod snapshots;
+mod witness;
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -20,6 +21,9 @@ use self::log::Log;
 use self::reads::Reads;
 pub use self::snapshots::Mark;
 use self::snapshots::{Snapshots, Source};
+pub(crate) use self::witness::Held;
+pub use self::witness::Testimony;
+use self::witness::Witness;
 use crate::entry::Entry;
 use crate::message::Body;
 use crate::stored::Checkpoint;
@@ -79,6 +83,7 @@ pub struct Replica {
     clock: Clock,
     reads: Reads,
     snapshots: Snapshots,
+    witness: Witness,
     outputs: VecDeque<Output>,
     /// The number of the latest `Ready` taken from `raft`, and the term and vote at that time.
     last_ready: u64,
@@ -135,6 +140,7 @@ impl Replica {
             clock: Clock::new(now, rng),
             reads: Reads::default(),
             snapshots: Snapshots::new(checkpoint.index, state.len() as u64),
+            witness: Witness::new(stored.held),
             outputs: VecDeque::new(),
             last_ready: 0,
             ballot: (stored.hard.term, stored.hard.vote),
@@ -168,7 +174,11 @@ impl Replica {
 
     /// Takes a message. One that is malformed, or meant for another member, is dropped.
     pub fn handle_message(&mut self, _now: Instant, message: Message) {
-        if message.to != self.id() || !message.is_well_formed() || !self.can_take(&message.body) {
+        if message.to != self.id() || !message.is_well_formed() {
+            return;
+        }
+        self.learn(&message.held);
+        if self.is_old_copy() || !self.can_take(&message) {
             return;
         }
         let Message { from, term, .. } = message;
@@ -321,15 +331,17 @@ impl Replica {
             && log.applied + 1 >= log.first_index()
             && !self.is_disk_stalled()
             && !self.is_paused
+            && self.may_elect(self.id(), self.end())
     }
 
     /// `raft` takes it on trust that an index which it is told of lies within its log.
-    fn can_take(&self, body: &Body) -> bool {
-        match body {
+    fn can_take(&self, message: &Message) -> bool {
+        match &message.body {
             Body::Heartbeat { commit: index, .. } | Body::Appended { index } => {
                 *index <= self.last_index()
             }
             Body::Append { .. } => !self.disk.is_backed_up() && !self.snapshots.is_overrun(),
+            Body::AskVote { last, .. } => self.may_elect(message.from, *last),
             Body::TakeOver => self.may_campaign(),
             _ => true,
         }

@@ -29,6 +29,11 @@ impl Replica {
         if let Some(mark) = self.poll_want_image() {
             return Some(Output::WantImage(mark));
         }
+        if let Some(update) = self.disk.due()
+            && mem::take(&mut self.witness.is_unwritten)
+        {
+            update.held = Some(self.witness.held.clone());
+        }
         let write = self.disk.poll_write(self.hard_state(), self.last_ready);
         write.map(Output::Write)
     }
@@ -68,6 +73,7 @@ impl Replica {
     }
 
     pub(super) fn take_ready(&mut self) {
+        self.note_progress();
         let mut ready = self.node.ready();
         self.last_ready = ready.number();
         let hard = self.hard_state();
@@ -102,7 +108,8 @@ impl Replica {
         }
     }
 
-    pub(super) fn send(&mut self, message: Message) {
+    pub(super) fn send(&mut self, mut message: Message) {
+        self.testify_in(&mut message);
         let admitted = self.disk.admit(message);
         self.outputs.extend(admitted.map(Output::Send));
     }

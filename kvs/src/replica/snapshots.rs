@@ -376,6 +376,7 @@ impl Replica {
             to,
             term,
             body,
+            held: Default::default(),
         });
     }
 }

@@ -280,6 +280,7 @@ fn the_encoding_of_a_message_is_stable() {
             offset: 5,
             data: Bytes::from("x"),
         },
+        held: Default::default(),
     };
     let expected = b"\xa4dfrom\x01bto\x02dterm\x03dbody\xa1echunk\xa3fserial\x04foffset\x05ddataAx";
     assert_eq!(crate::entry::to_cbor(&message), expected);

@@ -110,6 +110,7 @@ fn no_message_makes_a_replica_panic_or_spoil_its_log() {
                 to: replica.id(),
                 term: forger.near(term),
                 body: forger.body(),
+                held: Default::default(),
             };
             replica.handle_message(now, message);
             now += STEP * rng.u32(..20);

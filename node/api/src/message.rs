@@ -120,6 +120,9 @@ pub enum Request {
         /// Whether to do it.
         force: bool,
     },
+    /// Gives up this agent's council, with all that only it holds, for one that was recovered from a
+    /// copy of its log. Every node on this side then joins that one: [`Response::Done`].
+    Abandon,
 }
 
 impl Request {
@@ -152,6 +155,8 @@ impl Request {
             | Self::Ping(_)
             | Self::Examine
             | Self::Recover { .. } => ClusterVersion::V1,
+            // No leader sees it, and none may be in reach to tell the version.
+            Self::Abandon => ClusterVersion::V1,
         }
     }
 

@@ -101,6 +101,16 @@ impl Core {
             let problem = "its keeper is from before an upgrade, and stays until the node has no jobs; drain the node to bring that about";
             found.problems.push(("version".into(), problem.into()));
         }
+        let rivals = self.describe_rivals().into_iter();
+        (found.problems).extend(rivals.map(|problem| ("recovery".into(), problem)));
+        if self
+            .log
+            .as_ref()
+            .is_some_and(|log| log.replica.is_old_copy())
+        {
+            let problem = "its log was put back from an old copy, and lacks entries that it has acknowledged, so it does not vote; start a majority of the other voters, or see `banyan recover`";
+            found.problems.push(("recovery".into(), problem.into()));
+        }
         for call in std::mem::take(&mut self.checkups.surveys) {
             self.overlay
                 .tell_root(ToRoot::Examined(call, Box::new(found.clone())));

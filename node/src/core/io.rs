@@ -6,7 +6,7 @@ use std::time::Instant;
 pub use banyan_api::settings::Settings;
 use banyan_kvs as kvs;
 use banyan_overlay::net::{self, Address};
-use banyan_overlay::{Contact, Generation, InstanceId, PageCache, PeerId};
+use banyan_overlay::{Contact, Generation, InstanceId, Origin, PageCache, PeerId};
 use banyan_sched::{ClusterVersion, Environment, Hardware, Submission, Timestamp, User};
 use banyan_store::archive::{self, Health};
 use bstr::BString;
@@ -73,6 +73,9 @@ pub struct Memory {
     pub instance: Option<InstanceId>,
     /// Its latest known generation.
     pub generation: Generation,
+    /// What that generation was recovered from, if the agent knows.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<Origin>,
     /// Its last known voters.
     pub council: Vec<Contact>,
 }

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use banyan_kvs::MemberId;
-use banyan_overlay::{Contact, Generation, InstanceId, PeerId, SeedAnswer};
+use banyan_kvs::{MemberId, Testimony};
+use banyan_overlay::{Contact, Generation, InstanceId, Origin, PeerId, SeedAnswer, Twin};
 use tracing::{info, warn};
 
+use super::book::AddressBook;
 use super::post::Post;
-use super::{Core, Life, Now, Output};
+use super::{Core, Life, Memory, Now, Output};
 use crate::protocol::{Applicant, Direct, ToRoot, Verdict};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
@@ -53,7 +54,21 @@ impl Joining {
     }
 }
 
+/// Those that have been heard from, and the remembered voters that have not.
+fn holders(book: &AddressBook, memory: &Memory, own: PeerId) -> Vec<Contact> {
+    let heard: Vec<_> = book.entries().map(|(_, contact)| contact).collect();
+    let remembered = (memory.council.iter())
+        .filter(|voter| heard.iter().all(|contact| contact.peer != voter.peer));
+    let all = heard.iter().chain(remembered).copied();
+    all.filter(|contact| contact.peer != own).collect()
+}
+
 impl Core {
+    /// The other agents that hold the log, as far as this one knows.
+    pub(super) fn known_holders(&self) -> Vec<Contact> {
+        holders(&self.book, &self.memory, self.overlay.contact().peer)
+    }
+
     /// Asks one seed or remembered voter at a time, for as long as this agent has no place.
     pub(super) fn seek_rank(&mut self, now: Now) {
         let (now, has_rank) = (now.instant, self.overlay.rank().is_some());
@@ -80,14 +95,7 @@ impl Core {
             );
         }
         if seeking.targets.is_empty() {
-            let heard: Vec<_> = self.book.entries().map(|(_, contact)| contact).collect();
-            let remembered = self
-                .memory
-                .council
-                .iter()
-                .filter(|voter| heard.iter().all(|contact| contact.peer != voter.peer));
-            let mut peers: Vec<_> = heard.iter().chain(remembered).copied().collect();
-            peers.retain(|contact| contact.peer != self.overlay.contact().peer);
+            let mut peers = holders(&self.book, &self.memory, self.overlay.contact().peer);
             self.rng.shuffle(&mut peers);
             let seeds = self
                 .seeds
@@ -162,12 +170,16 @@ impl Core {
             .as_ref()
             .map(|log| (log.replica.id(), self.overlay.contact()));
         let founded = self.memory.instance.is_some() || self.seeds.heard_of_instance();
+        // A founder's id says nothing until there is an instance.
+        let witness = self.log.as_ref().filter(|_| self.memory.instance.is_some());
+        let testimony = witness.map(|log| Box::new(log.replica.testimony()));
         self.overlay.send_direct(
             now,
             asker,
             Direct::Referral {
                 founded,
                 council: self.book.entries().chain(own).collect(),
+                testimony,
             },
         );
     }
@@ -175,9 +187,17 @@ impl Core {
     pub(super) fn handle_referral(
         &mut self,
         now: Instant,
+        from: PeerId,
         founded: bool,
         council: Vec<(MemberId, Contact)>,
+        testimony: Option<&Testimony>,
     ) {
+        if let Some(&(member, _)) = council.last().filter(|(_, holder)| holder.peer == from) {
+            self.handle_witness(now, member, testimony);
+        }
+        if let Some(testimony) = testimony {
+            self.handle_holder(testimony.member, testimony.end);
+        }
         if founded {
             self.seeds.hear_of_instance();
         }
@@ -241,16 +261,25 @@ impl Core {
             Verdict::Welcome {
                 instance,
                 generation,
+                origin,
                 admission,
                 roster,
                 council,
             } => {
-                if self.memory.instance.is_some_and(|own| own != instance)
-                    || generation < self.memory.generation
-                {
+                let own = self
+                    .memory
+                    .instance
+                    .map(|own| (own, self.memory.generation));
+                if own.is_some_and(|own| own != (instance, generation)) {
                     return;
                 }
-                self.belong_to(now, instance, generation);
+                self.belong_to(now, instance, generation, None);
+                if origin.is_some() && origin != self.memory.origin {
+                    self.set_origin(origin);
+                    self.outputs
+                        .push_back(Output::Remember(self.memory.clone()));
+                }
+                self.handle_leader_answer();
                 if self.overlay.rank() != Some(admission.rank) {
                     info!("joined instance {instance} as {}", admission.rank);
                     self.joining.seeking = None;
@@ -262,8 +291,15 @@ impl Core {
         }
     }
 
-    /// From now on this agent is part of this instance and generation, and of no other.
-    pub(super) fn belong_to(&mut self, now: Instant, instance: InstanceId, generation: Generation) {
+    /// From now on this agent is part of this instance and generation, and of no other. `abandoned` is
+    /// one that an administrator has given up for it.
+    pub(super) fn belong_to(
+        &mut self,
+        now: Instant,
+        instance: InstanceId,
+        generation: Generation,
+        abandoned: Option<Generation>,
+    ) {
         if (self.memory.instance, self.memory.generation) == (Some(instance), generation) {
             return;
         }
@@ -276,20 +312,27 @@ impl Core {
         }
         self.seeds.hear_of_instance();
         self.overlay.depart(now);
-        self.overlay.belong_to(instance, generation);
+        self.overlay.belong_to(instance, generation, abandoned);
+        self.succession = Default::default();
         (self.memory.instance, self.memory.generation) = (Some(instance), generation);
         self.outputs
             .push_back(Output::Remember(self.memory.clone()));
     }
 
-    pub(super) fn handle_newer(&mut self, now: Instant, generation: Generation) {
-        if let Some(instance) = self
-            .memory
-            .instance
-            .filter(|_| generation > self.memory.generation)
-        {
-            warn!("the instance has been recovered; joining it again");
-            self.belong_to(now, instance, generation);
+    /// The caller has the memory written.
+    pub(super) fn set_origin(&mut self, origin: Option<Origin>) {
+        self.memory.origin = origin;
+        self.overlay.set_origin(origin);
+    }
+
+    /// An agent with a parent or a child has been taken for the node by others, and stays.
+    pub(super) fn handle_twin(&mut self, now: Instant, Twin { name, address }: &Twin) {
+        if self.overlay.parent().is_none() && self.overlay.children().next().is_none() {
+            let error = format!(
+                "the state directory is a copy of that of {}, which is running at {address}; empty it, and this node joins as itself",
+                name.escape_debug()
+            );
+            self.exit(now, Err(error));
         }
     }
 

@@ -13,6 +13,7 @@ use super::root::{Context, Root};
 use super::scheduler::Scheduler;
 use super::store::Custody;
 use super::timetable::Timetable;
+use super::vetting::Vetting;
 use super::{Core, Now, Output};
 use crate::nest;
 use crate::protocol::Direct;
@@ -27,6 +28,8 @@ pub struct LogCopy {
     pub scheduler: Scheduler,
     timetable: Timetable,
     pub custody: Custody,
+    /// Present from a restart until a leader is known.
+    pub vetting: Option<Vetting>,
     /// Present while this copy leads.
     pub root: Option<Root>,
     /// The instance's uptime at some moment, from which this agent counts on if it comes to lead.
@@ -47,11 +50,20 @@ impl LogCopy {
             scheduler,
             timetable,
             custody,
+            vetting: None,
             asked: None,
             root: None,
             uptime: (Duration::ZERO, now),
             leader: None,
             heard: now,
+        }
+    }
+
+    /// A copy that was found on disk.
+    pub fn reopened(now: Instant, replica: Replica) -> Self {
+        Self {
+            vetting: Some(Vetting::new(now)),
+            ..Self::new(now, replica)
         }
     }
 
@@ -262,7 +274,7 @@ impl Core {
         {
             self.discard_log(now.instant, "it belongs to an earlier council");
         } else if replica.is_durable() {
-            self.belong_to(now.instant, *instance, *generation);
+            self.belong_to(now.instant, *instance, *generation, None);
         }
     }
 

@@ -20,7 +20,9 @@ mod scheduler;
 mod seating;
 mod seeds;
 mod store;
+mod succession;
 mod timetable;
+mod vetting;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -48,6 +50,7 @@ use post::Post;
 use recovery::Recovering;
 use seeds::Seeds;
 use store::{Blobs, Disks, Reads};
+use succession::Succession;
 
 /// How long a leader that is told to stop waits for another to take over.
 const HAND_OVER_TIMEOUT: Duration = Duration::from_millis(500);
@@ -94,6 +97,7 @@ pub struct Core {
     reads: Reads,
     disks: Disks,
     recovery: Recovering,
+    succession: Succession,
     /// What the leader has sent to this very agent.
     to_self: Vec<Direct>,
     reports_sent: u64,
@@ -137,6 +141,10 @@ impl Core {
             boot,
             instance,
             generation,
+            origin: memory.origin,
+            abandoned: None,
+            nonce: Some(rng.u64(..)),
+            rank: None,
         };
         let may_found = instance.is_none() && log.is_none();
         Self {
@@ -145,7 +153,7 @@ impl Core {
             book: AddressBook::default(),
             joining: Joining::default(),
             log: log.map(|stored| {
-                LogCopy::new(now.instant, Replica::open(now.instant, stored, rng.u64(..)))
+                LogCopy::reopened(now.instant, Replica::open(now.instant, stored, rng.u64(..)))
             }),
             kin_term: None,
             compaction_bytes: None,
@@ -162,6 +170,7 @@ impl Core {
             ),
             disks: Disks::default(),
             recovery: Recovering::No,
+            succession: Succession::default(),
             to_self: Vec::new(),
             reports_sent: 0,
             life: Life::Running,
@@ -206,6 +215,7 @@ impl Core {
                 {
                     Some(Local::Examine(call)) => self.handle_examine(now.instant, call),
                     Some(Local::Recover(request)) => self.handle_recover(now, request),
+                    Some(Local::Abandon(call)) => self.handle_abandon(now.instant, call),
                     Some(Local::Read(call, read)) => {
                         let is_attached = self.overlay.is_attached();
                         self.reads.handle_call(
@@ -289,6 +299,7 @@ impl Core {
 
     fn settle(&mut self, now: Now) {
         self.handle_events(now);
+        self.settle_vetting(now.instant);
         self.drain_log(now);
         while self.life != Life::Ended {
             self.found_if_due(now);
@@ -334,7 +345,8 @@ impl Core {
                     self.checkups.handle_seed(index, answer);
                     self.handle_seed(now.instant, index, answer)
                 }
-                Event::Newer(generation) => self.handle_newer(now.instant, generation),
+                Event::Rival(rival) => self.handle_rival(now.instant, &rival),
+                Event::Twin(twin) => self.handle_twin(now.instant, &twin),
             }
         }
         any
@@ -343,6 +355,7 @@ impl Core {
     fn handle_beat(&mut self, now: Now) {
         self.remember_council();
         self.beat_log(now);
+        self.beat_succession(now.instant);
         self.beat_store(now);
         self.retry_recovery(now);
         self.fire_cron(now);
@@ -381,6 +394,7 @@ impl Core {
             contact: self.overlay.contact(),
             hardware: self.hardware.clone(),
             pid: self.pid,
+            holds_log: self.log.is_some(),
         }
     }
 

@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 use banyan_api::message::{CallId, Error, Response};
 use banyan_api::view::Recovery;
 use banyan_kvs::{MemberId, Stored};
-use banyan_overlay::frame;
+use banyan_overlay::{Origin, frame};
 use banyan_store::archive::{Chore, Outcome, Task, Ticket};
 use tracing::warn;
 
-use super::{Core, Now};
+use super::{Core, Now, Output};
 use crate::state::State;
 
 /// A leader that has just lost its majority steps down within this time.
@@ -35,6 +35,7 @@ pub enum Recovering {
         call: CallId,
         member: MemberId,
         index: u64,
+        origin: Option<Box<Origin>>,
         recovery: Box<Recovery>,
     },
 }
@@ -84,6 +85,7 @@ impl Core {
             call,
             member,
             index,
+            origin,
             recovery,
             ..
         } = std::mem::replace(&mut self.recovery, Recovering::No)
@@ -92,6 +94,9 @@ impl Core {
         };
         let result = match outcome {
             Ok(Outcome::Saved { bytes, .. }) => {
+                self.set_origin(origin.map(|origin| *origin));
+                self.outputs
+                    .push_back(Output::Remember(self.memory.clone()));
                 self.overlay.depart(now.instant);
                 self.create_log(now.instant, Stored::recovered(member, index, bytes));
                 Ok(Response::Recovery(*recovery))
@@ -134,6 +139,13 @@ impl Core {
             "recovering the instance from this node's log, which ends at entry {}",
             state.index
         );
+        let origin = self.log.as_ref().map(|log| Origin {
+            generation: state.generation,
+            holder: self.overlay.contact(),
+            member: log.replica.id().0,
+            term: log.replica.end().term,
+            index: log.replica.end().index,
+        });
         let member = self.draw_member_id();
         state.recover(self.rng.u32(..), member, peer);
         state
@@ -143,6 +155,7 @@ impl Core {
             call: request.call,
             member,
             index: state.index,
+            origin: origin.map(Box::new),
             recovery: Box::new(recovery),
             ticket: self.blobs.begin(Chore::Save(Arc::new(state))),
         };

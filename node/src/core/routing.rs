@@ -18,9 +18,17 @@ impl Core {
             Direct::Join(applicant) => self.handle_applicant(now, from, *applicant),
             Direct::Verdict(boot, verdict) => self.handle_verdict(now.instant, boot, *verdict),
             Direct::Announce(announcement) => self.handle_announcement(now, from, announcement),
-            Direct::Referral { founded, council } => {
-                self.handle_referral(now.instant, founded, council)
-            }
+            Direct::Referral {
+                founded,
+                council,
+                testimony,
+            } => self.handle_referral(
+                now.instant,
+                from.peer,
+                founded,
+                council,
+                testimony.as_deref(),
+            ),
             Direct::Log(message) => self.handle_log_message(now.instant, from, message),
             Direct::Invite => self.handle_invite(now.instant, from),
             Direct::Dismiss(member) => self.handle_dismissal(now.instant, member),

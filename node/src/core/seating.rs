@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use banyan_kvs::{self as kvs, MemberId, Replica, Stored, Write, Written};
 use banyan_overlay::Contact;
 use banyan_store::archive::Task;
-use tracing::info;
+use tracing::{info, warn};
 
 use super::log::LogCopy;
 use super::root::Root;
@@ -136,7 +136,13 @@ impl Core {
             Some(log) => {
                 log.heard = now;
                 log.asked = message.is_hand_over().then_some(now).or(log.asked);
+                let is_from_leader = message.is_from_leader();
                 log.replica.handle_message(now, message);
+                // Without a leader it is kept, as `recover` may have nothing better.
+                if is_from_leader && log.replica.is_old_copy() {
+                    warn!("this node's log was put back from an old copy");
+                    self.discard_log(now, "it lacks entries that this node has acknowledged");
+                }
             }
             None if message.expects_answer() => {
                 self.overlay
@@ -200,6 +206,7 @@ impl Core {
         leader
             .into_iter()
             .for_each(|leader| self.announce_to(now.instant, leader.contact));
+        self.ask_witnesses(now.instant);
         self.visit_seeds(now.instant);
     }
 }

@@ -160,7 +160,7 @@ impl Nodes {
         match (own, holder) {
             (Some((_, member)), _) if member.contact.boot > contact.boot => {
                 Admissible::No(format!(
-                    "node {} started later with this agent's identity; give each node a state directory of its own, not a copy",
+                    "the state directory is a copy of that of {}, which has started again since; empty it, and this node joins as itself",
                     member.name
                 ))
             }
@@ -208,6 +208,7 @@ impl Nodes {
             contact,
             hardware,
             pid,
+            ..
         } = applicant;
         let own = self.of_peer(contact.peer);
         let rank = own

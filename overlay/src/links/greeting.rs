@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Generation, InstanceId};
+use crate::{Generation, InstanceId, Origin, Rank};
 
 /// The oldest and the newest version of the agents' protocol that this release speaks.
 pub const PROTOCOLS: (u32, u32) = (1, 1);
@@ -20,9 +20,41 @@ pub struct Greeting {
     pub instance: Option<InstanceId>,
     /// The generation of that instance.
     pub generation: Generation,
+    /// What that generation was recovered from, if the agent knows.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<Origin>,
+    /// An earlier generation that an administrator has given up for this one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub abandoned: Option<Generation>,
+    /// Drawn at each start, as two copies of one state directory can reach the same boot.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub nonce: Option<u64>,
+    /// The agent's rank, if it had one when it said this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rank: Option<Rank>,
+}
+
+/// Tells apart the agents that have run with one identity.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Process(u64, Option<u64>);
+
+impl Process {
+    pub const MIN: Self = Self(0, None);
+    pub const MAX: Self = Self(u64::MAX, Some(u64::MAX));
 }
 
 impl Greeting {
+    pub(super) fn process(&self) -> Process {
+        Process(self.boot, self.nonce)
+    }
+
+    /// Whether the two are of one instance, and on different sides of a recovery.
+    pub(super) fn is_rival_of(&self, theirs: &Self) -> bool {
+        self.instance.is_some()
+            && self.instance == theirs.instance
+            && self.generation != theirs.generation
+    }
+
     /// Why the two agents must not talk, as a clause for the log.
     pub(super) fn objection_to(&self, theirs: &Self) -> Option<String> {
         let (ours, name) = (self, &theirs.name);
@@ -37,6 +69,7 @@ impl Greeting {
                 "{name:?} belongs to instance {their} and this agent to {our}; to move a node, empty its state directory"
             ));
         }
-        None
+        self.is_rival_of(theirs)
+            .then(|| format!("{name:?} is on the other side of a recovery; see `banyan doctor`"))
     }
 }

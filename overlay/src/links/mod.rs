@@ -1,9 +1,11 @@
 //! Connections on demand, dialled afresh past silence and closed when unused.
 
 mod greeting;
+mod rivals;
 mod slack;
 #[cfg(test)]
 mod tests;
+mod twins;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::marker::PhantomData;
@@ -16,9 +18,13 @@ use serde::{Deserialize, Serialize};
 use tracing::{debug, warn};
 
 use crate::net::{self, Address, Cause, Command, ConnectionId, Lane};
-use crate::{Contact, Generation, InstanceId, PeerId, frame};
+use crate::{Contact, Generation, InstanceId, Origin, PeerId, Rank, Roster, frame};
 pub use greeting::{Greeting, PROTOCOLS};
+pub use rivals::Rival;
+use rivals::Rivals;
 use slack::Slack;
+pub use twins::Twin;
+use twins::{Doubts, Reception};
 
 /// While a peer owes an answer it is dialled afresh this often, as QUIC may be backing off.
 const REDIAL_AFTER: Duration = Duration::from_secs(1);
@@ -45,8 +51,40 @@ pub trait Wire: Serialize + DeserializeOwned {
 
 #[derive(Serialize, Deserialize)]
 enum Frame<M> {
-    Hello { greeting: Greeting, you: SocketAddr },
+    Hello {
+        greeting: Box<Greeting>,
+        you: SocketAddr,
+        /// Why the sender is about to close the connection.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        twin: Option<Twin>,
+        /// How long the sender has run, if the receiver has the same identity.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        age: Option<Duration>,
+    },
     Message(M),
+}
+
+/// The fields of [`Frame::Hello`].
+struct Hello {
+    greeting: Greeting,
+    you: SocketAddr,
+    twin: Option<Twin>,
+    age: Option<Duration>,
+}
+
+impl Hello {
+    fn encode(self) -> Bytes {
+        frame::encode(&Frame::<()>::Hello {
+            greeting: Box::new(self.greeting),
+            you: self.you,
+            twin: self.twin,
+            age: self.age,
+        })
+    }
+
+    fn on(self, id: ConnectionId) -> Command {
+        Command::Send(id, Lane::Control, self.encode())
+    }
 }
 
 /// What came of dialling a seed.
@@ -58,7 +96,7 @@ pub enum SeedAnswer {
     Myself,
     /// An agent with another cluster key.
     WrongKey,
-    /// Nobody, or an agent of another instance or protocol.
+    /// Nobody, or an agent of another instance, generation or protocol.
     Nobody,
 }
 
@@ -67,13 +105,16 @@ pub enum Event<M> {
     /// The connection to this peer has changed, and messages may have been lost.
     Disturbed(PeerId),
     Seed(usize, SeedAnswer),
-    Newer(Generation),
+    Rival(Box<Rival>),
+    Twin(Twin),
 }
 
 #[derive(Clone, Copy)]
 enum Purpose {
     Peer(PeerId),
     Seed(usize),
+    /// To see who listens at an address.
+    Visit,
     Incoming,
 }
 
@@ -99,11 +140,14 @@ struct Link {
 pub struct Links<M> {
     peer: PeerId,
     greeting: Greeting,
+    started: Instant,
     listen: SocketAddr,
     /// Where others say that this agent is, which matters if it listens on every address.
     observed: Option<SocketAddr>,
     connections: BTreeMap<ConnectionId, Connection>,
     links: BTreeMap<PeerId, Link>,
+    rivals: Rivals,
+    doubts: Doubts,
     dialled: u64,
     slack: Slack,
     next_warning: Option<Instant>,
@@ -112,14 +156,17 @@ pub struct Links<M> {
 }
 
 impl<M: Wire> Links<M> {
-    pub fn new(peer: PeerId, listen: SocketAddr, greeting: Greeting) -> Self {
+    pub fn new(now: Instant, peer: PeerId, listen: SocketAddr, greeting: Greeting) -> Self {
         Self {
             peer,
             greeting,
+            started: now,
             listen,
             observed: None,
             connections: BTreeMap::new(),
             links: BTreeMap::new(),
+            rivals: Rivals::default(),
+            doubts: Doubts::default(),
             dialled: 0,
             slack: Slack::default(),
             next_warning: None,
@@ -151,13 +198,32 @@ impl<M: Wire> Links<M> {
         self.slack.get()
     }
 
-    /// Greets every peer again. Those of another instance then close.
-    pub fn belong_to(&mut self, instance: InstanceId, generation: Generation) {
+    pub fn greeting(&self) -> &Greeting {
+        &self.greeting
+    }
+
+    pub fn set_rank(&mut self, rank: Option<Rank>) {
+        self.greeting.rank = rank;
+    }
+
+    pub fn set_origin(&mut self, origin: Option<Origin>) {
+        self.greeting.origin = origin;
+    }
+
+    /// Greets every peer again. Those of another instance or generation then close.
+    pub fn belong_to(
+        &mut self,
+        instance: InstanceId,
+        generation: Generation,
+        abandoned: Option<Generation>,
+    ) {
         self.greeting.instance = Some(instance);
         self.greeting.generation = generation;
+        self.greeting.abandoned = abandoned;
+        self.rivals = Rivals::default();
         for (&id, connection) in &self.connections {
             if let Some((_, you)) = connection.remote {
-                self.commands.push_back(self.hello(id, you));
+                self.commands.push_back(self.hello(you).on(id));
             }
         }
     }
@@ -220,7 +286,13 @@ impl<M: Wire> Links<M> {
         }
     }
 
-    pub fn handle_event(&mut self, now: Instant, event: net::Event, events: &mut Vec<Event<M>>) {
+    pub fn handle_event(
+        &mut self,
+        now: Instant,
+        event: net::Event,
+        roster: &Roster,
+        events: &mut Vec<Event<M>>,
+    ) {
         match event {
             net::Event::Connected {
                 connection,
@@ -231,8 +303,19 @@ impl<M: Wire> Links<M> {
             }
             net::Event::KinConnected(id, ..) => self.commands.push_back(Command::Close(id)),
             net::Event::Frame(id, bytes) => match frame::decode(&bytes) {
-                Ok(Frame::Hello { greeting, you }) => {
-                    self.handle_hello(now, id, greeting, you, events)
+                Ok(Frame::Hello {
+                    greeting,
+                    you,
+                    twin,
+                    age,
+                }) => {
+                    let hello = Hello {
+                        greeting: *greeting,
+                        you,
+                        twin,
+                        age,
+                    };
+                    self.handle_hello(now, id, hello, roster, events)
                 }
                 Ok(Frame::Message(message)) => events.extend(self.handle_message(now, id, message)),
                 Err(error) => self.refuse(
@@ -257,6 +340,8 @@ impl<M: Wire> Links<M> {
     /// Closes what has fallen out of use.
     pub fn handle_beat(&mut self, now: Instant, events: &mut Vec<Event<M>>) {
         self.slack.handle_beat();
+        self.rivals.handle_beat(now);
+        self.doubts.handle_beat(now);
         let idle = self
             .connections
             .iter()
@@ -273,12 +358,13 @@ impl<M: Wire> Links<M> {
         self.commands.pop_front()
     }
 
-    fn hello(&self, id: ConnectionId, you: SocketAddr) -> Command {
-        let hello = Frame::<M>::Hello {
+    fn hello(&self, you: SocketAddr) -> Hello {
+        Hello {
             greeting: self.greeting.clone(),
             you,
-        };
-        Command::Send(id, Lane::Control, frame::encode(&hello))
+            twin: None,
+            age: None,
+        }
     }
 
     fn dial(&mut self, now: Instant, purpose: Purpose, address: Address) {
@@ -305,10 +391,6 @@ impl<M: Wire> Links<M> {
         events: &mut Vec<Event<M>>,
     ) {
         if let ConnectionId::Incoming(_) = id {
-            // The dialling end closes a connection to itself, once it has seen who answered.
-            if peer == self.peer {
-                return;
-            }
             let connection = Connection {
                 purpose: Purpose::Incoming,
                 remote: None,
@@ -320,37 +402,77 @@ impl<M: Wire> Links<M> {
         let Some(connection) = self.connections.get_mut(&id) else {
             return;
         };
-        let moved_in = matches!(connection.purpose, Purpose::Peer(wanted) if wanted != peer);
-        if peer == self.peer || moved_in {
+        if matches!(connection.purpose, Purpose::Peer(wanted) if wanted != peer) {
             self.commands.push_back(Command::Close(id));
-            return self.lose(now, id, SeedAnswer::Myself, events);
+            return self.lose(now, id, SeedAnswer::Nobody, events);
         }
         connection.remote = Some((peer, address));
-        self.commands.push_back(self.hello(id, address));
+        let age = (peer == self.peer).then(|| now - self.started);
+        self.commands.push_back(
+            Hello {
+                age,
+                ..self.hello(address)
+            }
+            .on(id),
+        );
     }
 
     fn handle_hello(
         &mut self,
         now: Instant,
         id: ConnectionId,
-        greeting: Greeting,
-        you: SocketAddr,
+        Hello {
+            greeting,
+            you,
+            twin,
+            age,
+        }: Hello,
+        roster: &Roster,
         events: &mut Vec<Event<M>>,
     ) {
         let Some((peer, address)) = self.connections.get(&id).and_then(|c| c.remote) else {
             return;
         };
-        if let Some(objection) = self.objection(peer, &greeting) {
+        // A recovered copy has the identity of a live voter, so it must not touch that one's link.
+        if let Some(objection) = self.greeting.objection_to(&greeting) {
+            if self.greeting.is_rival_of(&greeting) {
+                let rival = Rival { address, greeting };
+                self.rivals.meet(now, rival.clone());
+                events.push(Event::Rival(Box::new(rival)));
+            }
             return self.refuse(now, id, &objection, events);
+        }
+        self.rivals.forget(address);
+        if peer == self.peer {
+            return self.meet_own_identity(now, id, (greeting, address), age, events);
+        }
+        events.extend(twin.map(Event::Twin));
+        match self.receive(now, id, (peer, address), &greeting, roster) {
+            Reception::Accept => {}
+            Reception::Refuse => {
+                self.commands.push_back(Command::Close(id));
+                return self.lose(now, id, SeedAnswer::Nobody, events);
+            }
+            Reception::Expose(twin) => {
+                let why = format!(
+                    "{:?} runs on a copy of the state directory of {}",
+                    greeting.name, twin.name
+                );
+                self.commands.push_back(
+                    Hello {
+                        twin: Some(twin),
+                        ..self.hello(address)
+                    }
+                    .on(id),
+                );
+                return self.refuse(now, id, &why, events);
+            }
         }
         if self
             .observed
             .is_none_or(|observed| observed.ip().is_loopback() && !you.ip().is_loopback())
         {
             self.observed = Some(you);
-        }
-        if self.greeting.instance.is_some() && greeting.generation > self.greeting.generation {
-            events.push(Event::Newer(greeting.generation));
         }
         let contact = Contact {
             peer,
@@ -369,7 +491,7 @@ impl<M: Wire> Links<M> {
         match connection.purpose {
             Purpose::Peer(_) => link.dials -= 1,
             Purpose::Seed(index) => events.push(Event::Seed(index, SeedAnswer::Peer(contact))),
-            Purpose::Incoming => {}
+            Purpose::Visit | Purpose::Incoming => {}
         }
         if let Some(took) = link.unanswered_since.take().map(|since| now - since) {
             if took >= REDIAL_AFTER {
@@ -388,18 +510,6 @@ impl<M: Wire> Links<M> {
             let oldest = link.open[0];
             self.close(oldest);
         }
-    }
-
-    fn objection(&self, peer: PeerId, theirs: &Greeting) -> Option<String> {
-        let superseded = self
-            .links
-            .get(&peer)
-            .is_some_and(|link| link.boot > theirs.boot && !link.open.is_empty());
-        let name = &theirs.name;
-        let outdated = || {
-            superseded.then(|| format!("{name:?} has the identity of an agent that started later"))
-        };
-        self.greeting.objection_to(theirs).or_else(outdated)
     }
 
     fn handle_message(&mut self, now: Instant, id: ConnectionId, message: M) -> Option<Event<M>> {
@@ -489,7 +599,7 @@ impl<M: Wire> Links<M> {
                 }
             }
             (None, Purpose::Seed(index)) => events.push(Event::Seed(index, answer)),
-            (None, Purpose::Incoming) => {}
+            (None, Purpose::Visit | Purpose::Incoming) => {}
         }
     }
 }

@@ -29,6 +29,10 @@ fn greeting() -> Greeting {
         boot: 1,
         instance: Some(InstanceId(7)),
         generation: Generation::default(),
+        origin: None,
+        abandoned: None,
+        nonce: None,
+        rank: None,
     }
 }
 
@@ -40,7 +44,12 @@ struct Agent {
 
 impl Agent {
     fn new() -> Self {
-        let links = Links::new(ME, (Ipv4Addr::LOCALHOST, 1).into(), greeting());
+        let links = Links::new(
+            Instant::now(),
+            ME,
+            (Ipv4Addr::LOCALHOST, 1).into(),
+            greeting(),
+        );
         Self {
             links,
             now: Instant::now(),
@@ -49,8 +58,12 @@ impl Agent {
     }
 
     fn receive(&mut self, id: ConnectionId, bytes: Bytes) {
-        self.links
-            .handle_event(self.now, net::Event::Frame(id, bytes), &mut self.events);
+        self.links.handle_event(
+            self.now,
+            net::Event::Frame(id, bytes),
+            &Roster::default(),
+            &mut self.events,
+        );
     }
 
     fn connect(&mut self, connection: ConnectionId, greeting: Greeting) {
@@ -60,13 +73,16 @@ impl Agent {
             address: PEER.address,
         };
         self.links
-            .handle_event(self.now, connected, &mut self.events);
+            .handle_event(self.now, connected, &Roster::default(), &mut self.events);
         self.receive(
             connection,
-            frame::encode(&Frame::<Question>::Hello {
+            Hello {
                 greeting,
                 you: self.links.listen,
-            }),
+                twin: None,
+                age: None,
+            }
+            .encode(),
         );
     }
 

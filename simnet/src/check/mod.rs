@@ -2,6 +2,7 @@
 
 mod agents;
 mod audit;
+mod copies;
 mod drains;
 mod feed;
 mod history;
@@ -57,6 +58,8 @@ pub enum Invariant {
     WholeBlobs,
     /// A job's end is that of its tasks, and only a fault of its own nodes loses it.
     TrueStatus,
+    /// A machine that runs on a copied disk takes no node's rank, and draws no node from its council.
+    NotDisplaced,
     /// Once faults stop there is one tree, all views are equal, and every job ends.
     Recovery,
 }

@@ -16,7 +16,7 @@ use crate::agenda::{self, micros};
 use crate::network::{Flight, Serial};
 use crate::trace::Receiver;
 use crate::user::account;
-use crate::{ADMINISTRATOR, Invariant, Time, client, name_of};
+use crate::{ADMINISTRATOR, Invariant, Time, client};
 
 /// The most inputs of one turn, unless a timer is due: the driver then reads all that waits.
 const BATCH: usize = 256;
@@ -51,11 +51,11 @@ fn frame_cost(frame: &Bytes) -> Duration {
 }
 
 impl Machine {
-    pub fn start_agent(&mut self, shared: &mut Shared, seeds: Vec<Address>) {
+    pub fn start_agent(&mut self, shared: &mut Shared, name: String, seeds: Vec<Address>) {
         let files = &mut self.disk.files;
         files.boot += 1;
         let setup = Setup {
-            name: name_of(self.node),
+            name,
             peer: files.peer,
             version: (self.condition.older_release).unwrap_or(banyan_sched::ClusterVersion::LATEST),
             boot: files.boot,

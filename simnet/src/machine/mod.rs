@@ -23,6 +23,7 @@ pub(crate) use self::care::REBOOT_TIME;
 use self::clock::Clock;
 use self::disk::Disk;
 pub use self::disk::DiskHealth;
+pub(crate) use self::disk::Files;
 pub use self::hooks::Ailment;
 use self::keeper::KeeperProcess;
 pub(crate) use self::process::Load;

@@ -1,6 +1,7 @@
 //! The simulated instances, and the passing of their time.
 
 mod commands;
+mod copies;
 mod family;
 mod faults;
 mod views;
@@ -14,6 +15,8 @@ use banyan_overlay::PageCache;
 use banyan_overlay::net::Address;
 use bstr::BString;
 
+use self::copies::Copies;
+pub use self::copies::Image;
 use crate::agenda::{Agenda, Event, millis};
 use crate::check::{Cores, Ledger, Watch};
 use crate::client::{Command, Surroundings};
@@ -147,6 +150,7 @@ pub struct Net {
     pub(crate) shared: Shared,
     pub(crate) machines: Vec<Machine>,
     pub(crate) commands: Vec<Command>,
+    pub(crate) copies: Copies,
     /// The machines of each instance, and what is known of its agents.
     sites: Vec<(Range<Node>, Watch)>,
 }
@@ -179,6 +183,7 @@ impl Net {
             shared,
             machines: Vec::new(),
             commands: Vec::new(),
+            copies: Copies::default(),
             sites: vec![(0..0, Watch::default())],
         };
         for _ in 0..nodes {
@@ -255,12 +260,11 @@ impl Net {
             self.with_site_of(node, |net| {
                 let address =
                     |seed: Node| Address::Named(name_of(seed), net.machines[seed].address.port());
-                let seeds = net
-                    .all()
-                    .take(net.shared.config.seeds)
-                    .map(address)
-                    .collect();
-                net.machines[node].start_agent(&mut net.shared, seeds)
+                let copy = net.copies.machines.get(&node).cloned();
+                let (name, site) = copy.unwrap_or((name_of(node), net.site()));
+                let seeds = net.sites[site.0].0.clone().take(net.shared.config.seeds);
+                let seeds = seeds.map(address).collect();
+                net.machines[node].start_agent(&mut net.shared, name, seeds)
             });
         }
     }
@@ -331,10 +335,13 @@ impl Net {
             Event::Machine(node, event) => {
                 let _span = self.span(node);
                 self.with_site_of(node, |net| {
-                    if net.machines[node].handle(&mut net.shared, event) {
+                    // A copy has jobs in its log, and no cores.
+                    if net.machines[node].handle(&mut net.shared, event)
+                        && !net.copies.machines.contains_key(&node)
+                    {
                         let (_, watch) = &mut net.sites[net.shared.site.0];
                         let verdict = watch.check(&net.machines, node, &net.shared.config);
-                        net.shared.judge(verdict);
+                        net.shared.judge(verdict.and(net.check_copies(node)));
                     }
                 });
             }

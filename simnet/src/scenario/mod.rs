@@ -2,6 +2,7 @@
 
 mod boot;
 mod chaos;
+mod copying;
 mod errands;
 mod fence;
 mod launch;

@@ -8,6 +8,7 @@ use banyan_node::hooks::HookKind;
 use banyan_store::Hash;
 use fastrand::Rng;
 
+use super::copying::Backups;
 use crate::agenda::up_to;
 use crate::{Ailment, DiskHealth, Net, Node, Time, Verdict, Weather, millis, secs};
 
@@ -23,6 +24,7 @@ enum Mending {
     Unload(Node),
     Cure(Node),
     Disk(Node),
+    SwitchOff(Node),
     Cuts,
     Weather,
 }
@@ -40,12 +42,15 @@ pub(super) struct Storm {
     /// The one node whose blobs may be damaged. It counts as a lost log.
     rotting: Option<Node>,
     terminated: BTreeSet<Node>,
+    backups: Backups,
+    /// Nodes whose identity another machine has too. It would rightly join once they had lost theirs.
+    cloned: BTreeSet<Node>,
     faults: usize,
 }
 
 type Fault = fn(&mut Storm, &mut Net, Node);
 
-const FAULTS: [Fault; 19] = [
+const FAULTS: [Fault; 21] = [
     Storm::crash,
     Storm::kill_agent,
     Storm::terminate_agent,
@@ -65,6 +70,8 @@ const FAULTS: [Fault; 19] = [
     Storm::spoil_weather,
     |storm, net, node| net.set_clock_offset(node, storm.rng.i64(-36_000..36_000)),
     Storm::crash_many,
+    Storm::restore_disk,
+    Storm::start_copy,
 ];
 
 impl Storm {
@@ -74,7 +81,7 @@ impl Storm {
         rng.shuffle(&mut kinds);
         kinds.truncate(rng.usize(2..=kinds.len()));
         let doomed = (nodes.len() >= 5 && rng.bool()).then(|| (rng.usize(nodes.clone()), false));
-        let (mendings, terminated) = Default::default();
+        let (mendings, terminated, backups, cloned) = Default::default();
         Self {
             rng,
             nodes,
@@ -85,6 +92,8 @@ impl Storm {
             has_lost_founder: false,
             rotting: None,
             terminated,
+            backups,
+            cloned,
             faults: 0,
         }
     }
@@ -110,6 +119,7 @@ impl Storm {
         };
         let node = chosen.unwrap_or_else(|| self.rng.usize(self.nodes.clone()));
         self.faults += 1;
+        self.backups.take(net, node);
         self.kinds[self.rng.usize(..self.kinds.len())](self, net, node);
     }
 
@@ -152,6 +162,7 @@ impl Storm {
             Mending::Unload(node) => net.set_load(node, 0, Duration::ZERO),
             Mending::Cure(node) => net.set_ailment(node, None),
             Mending::Disk(node) => net.set_disk(node, DiskHealth::Sound),
+            Mending::SwitchOff(node) => net.crash(node),
             Mending::Cuts => net.heal(),
             Mending::Weather => net.set_weather(Weather::default()),
         }
@@ -248,6 +259,23 @@ impl Storm {
         }
     }
 
+    fn restore_disk(&mut self, net: &mut Net, _: Node) {
+        if let Some((node, image)) = self.backups.restorable(net, &mut self.rng)
+            && self.may_lose(net, node)
+        {
+            net.restore_disk(node, &image);
+            self.later(net, Mending::Start(node));
+        }
+    }
+
+    fn start_copy(&mut self, net: &mut Net, node: Node) {
+        if let Some(image) = self.backups.for_another_machine(net, node) {
+            self.cloned.extend((!image.has_log()).then_some(node));
+            let copy = net.start_copy(&image, None);
+            self.later(net, Mending::SwitchOff(copy));
+        }
+    }
+
     fn lose_for_good(&mut self, net: &mut Net, _: Node) {
         if let Some((node, false)) = self.doomed
             && self.may_lose(net, node)
@@ -265,8 +293,10 @@ impl Storm {
             !is_founder || (!self.has_lost_founder && net.shared.config.seeds >= FOUNDERS);
         let voters = (net.voters().len() as u32).min(net.shared.config.settings.council);
         let lost_logs = self.lost_logs + u32::from(net.holds_log(node));
-        let may =
-            net.is_founded() && spares_founders && 2 * (lost_logs + net.absent_founders()) < voters;
+        let may = net.is_founded()
+            && !self.cloned.contains(&node)
+            && spares_founders
+            && 2 * (lost_logs + net.absent_founders()) < voters;
         if may {
             (self.lost_logs, self.has_lost_founder) =
                 (lost_logs, self.has_lost_founder || is_founder);

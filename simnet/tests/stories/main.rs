@@ -3,6 +3,7 @@
 mod accounts;
 mod agents;
 mod ahead;
+mod copies;
 mod council;
 mod family;
 mod fences;

@@ -7,7 +7,7 @@ use bstr::ByteSlice;
 use crate::{deepest_branch, lose_power, workers};
 
 #[track_caller]
-fn assert_caught(invariant: Invariant, sabotage: fn(&mut Net), story: fn(Net) -> Verdict) {
+pub fn assert_caught(invariant: Invariant, sabotage: fn(&mut Net), story: fn(Net) -> Verdict) {
     story(Net::booted(15, 2).unwrap()).unwrap();
     let mut net = Net::booted(15, 2).unwrap();
     sabotage(&mut net);

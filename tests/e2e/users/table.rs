@@ -120,7 +120,7 @@ fn table() -> Vec<Row> {
     ];
     let root = Hash::of(b"nothing");
     let reads = [Read::Cached("key".into()), Read::List { root, revision: 0, prefix: String::new(), after: String::new() }, Read::Blob(root), Read::Traffic];
-    let mut rows = vec![(ANYONE, Request::Ping("n1".into())), (ANYONE, Request::Examine), (NOBODY, Request::Recover { force: true })];
+    let mut rows = vec![(ANYONE, Request::Ping("n1".into())), (ANYONE, Request::Examine), (NOBODY, Request::Recover { force: true }), (NOBODY, Request::Abandon)];
     rows.extend(changes().into_iter().map(|(who, it)| (who, Request::Change(it))));
     rows.extend(updates().into_iter().map(|(who, it)| (who, Request::Change(Change::Store(it)))));
     rows.extend(waits().into_iter().map(|(who, it)| (who, Request::Await(it))));

@@ -42,6 +42,7 @@ const PING_TIMEOUT: Duration = Duration::from_secs(5);
 /// A request that is not for the root but for this agent itself.
 pub enum Local {
     Recover(recovery::Request),
+    Abandon(CallId),
     Read(CallId, Read),
     Examine(CallId),
 }
@@ -269,6 +270,7 @@ impl Clients {
             }
             Request::Read(ref read) => return Some(Local::Read(call, read.clone())),
             Request::Examine => return Some(Local::Examine(call)),
+            Request::Abandon => return Some(Local::Abandon(call)),
             // A user who has not submitted the job on this connection waits for the leader's word.
             Request::Await(Await::Attach { job, serial })
                 if pending.caller.is_administrator()
@@ -625,7 +627,7 @@ fn forward(now: Instant, pending: &mut Pending, overlay: &mut Overlay<Direct>) {
     pending.sent = now;
     let target = match &pending.call.request {
         _ if pending.stage != Stage::Sent => return,
-        Request::Recover { .. } | Request::Read(_) | Request::Examine => return,
+        Request::Recover { .. } | Request::Abandon | Request::Read(_) | Request::Examine => return,
         Request::Ping(name) => overlay
             .roster()
             .iter()

@@ -49,7 +49,7 @@ impl Admissions {
             Admissible::NameInUse(rank) => Some(name_in_use(cx, rank)),
             Admissible::No(error) => Some(Verdict::Refused(error)),
             Admissible::Yes => {
-                self.gate.propose(cx, Command::Admit(vec![own]));
+                self.gate.propose(cx, admit(vec![own]));
                 None
             }
         }
@@ -63,10 +63,20 @@ impl Admissions {
         };
         self.waiting.retain(|_, (applicant, via)| {
             let verdict = match cx.state.nodes.admissible(applicant) {
-                Admissible::Yes => {
-                    batch.push(applicant.clone());
-                    return true;
-                }
+                Admissible::Yes => match impersonated_by(cx, applicant) {
+                    Some(rank)
+                        if !(applicant.holds_log && cx.state.nodes.voters().contains(rank)) =>
+                    {
+                        Some(copied_from(cx, rank))
+                    }
+                    // A voter's directory may have gone to another host, and the council may need it
+                    // there. It asks again, and is let in once its old host has nothing to lose.
+                    Some(rank) if is_at_work(cx, rank) => None,
+                    _ => {
+                        batch.push(applicant.clone());
+                        return true;
+                    }
+                },
                 Admissible::Already(rank) => {
                     welcomed.push((rank, applicant.contact));
                     welcome(cx, rank, leader)
@@ -100,7 +110,7 @@ impl Admissions {
                 pair[0].name == pair[1].name && pair[0].contact.address == pair[1].contact.address
             });
             losers.for_each(|pair| _ = self.waiting.remove(&pair[0].contact.peer));
-            self.gate.propose(cx, Command::Admit(batch));
+            self.gate.propose(cx, admit(batch));
         }
         welcomed
     }
@@ -113,6 +123,32 @@ pub fn refuse_rival(cx: &mut Context, challenge: Challenge, holder: Rank) {
         cx.overlay
             .tell_agents(challenge.via, ToAgent::Verdict(challenge.rival, verdict));
     }
+}
+
+fn admit(mut applicants: Vec<Applicant>) -> Command {
+    for applicant in &mut applicants {
+        applicant.holds_log = false;
+    }
+    Command::Admit(applicants)
+}
+
+/// The node whose identity the applicant has, if it has neither that node's name nor its address.
+fn impersonated_by(cx: &Context, applicant: &Applicant) -> Option<Rank> {
+    let rank = cx.state.nodes.of_peer(applicant.contact.peer)?;
+    let (member, _) = cx.state.nodes.get(rank)?;
+    (member.name != applicant.name && member.contact.address != applicant.contact.address)
+        .then_some(rank)
+}
+
+fn is_at_work(cx: &Context, rank: Rank) -> bool {
+    cx.state.nodes.up().contains(rank) || !cx.state.shares_on(&rank.into()).is_empty()
+}
+
+fn copied_from(cx: &Context, original: Rank) -> Verdict {
+    let name = cx.state.nodes.name(original);
+    Verdict::Refused(format!(
+        "the state directory is a copy of that of {name}, which has another name and address; empty it, and this node joins as itself"
+    ))
 }
 
 fn name_in_use(cx: &Context, holder: Rank) -> Verdict {
@@ -145,6 +181,7 @@ fn welcome(cx: &Context, rank: Rank, leader: Leader) -> Option<Verdict> {
     Some(Verdict::Welcome {
         instance: cx.state.instance?,
         generation: cx.state.generation,
+        origin: cx.overlay.origin(),
         admission: Admission {
             rank,
             fanout,

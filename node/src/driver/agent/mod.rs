@@ -32,7 +32,7 @@ pub use self::hardware::Given;
 use self::keeper_link::{KeeperLink, Launcher};
 pub use self::prober::{Care, Reread};
 use self::prober::{Patient, Prober};
-use self::state_dir::StateDir;
+use self::state_dir::{Boot, StateDir};
 use self::submit_hook::Screener;
 pub use self::submit_hook::SubmitHook;
 use super::local::{KEEPER_SOCKET, MAX_SOCKET_PATH_BYTES};
@@ -92,7 +92,9 @@ async fn start(
     // Nothing is written until all has been read, so that a newer format is refused untouched.
     let (memory, boot) = (state.recall()?, state.next_boot()?);
     let (log_file, log) = disk::open_log(&state)?;
-    let (identity, boot) = state.begin(boot)?;
+    // An identity that never joined is of no use, and may have been copied to many nodes in an image.
+    let is_blank = memory.instance.is_none() && log.is_none();
+    let (identity, boot) = state.begin(if is_blank { Boot::first()? } else { boot })?;
     let archive = Archivist::new(BlobFiles::new(&state.blobs_path(), state.is_durable()));
     let disk = Disk::new(state, log_file);
     let patient = Patient {

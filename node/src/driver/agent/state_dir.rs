@@ -47,6 +47,16 @@ pub struct Boot {
     number: u64,
 }
 
+impl Boot {
+    /// Under a new identity.
+    pub fn first() -> Result<Self, Error> {
+        Ok(Self {
+            secret: key_file::random()?,
+            number: 1,
+        })
+    }
+}
+
 impl StateDir {
     /// Creates the directory if need be, and locks it.
     pub fn open(path: &Path, durable: bool) -> Result<Self, Error> {
@@ -83,10 +93,7 @@ impl StateDir {
                 secret,
                 number: number.saturating_add(1),
             },
-            None => Boot {
-                secret: key_file::random()?,
-                number: 1,
-            },
+            None => Boot::first()?,
         })
     }
 

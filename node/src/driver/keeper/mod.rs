@@ -25,7 +25,7 @@ mod tests;
 use std::fs;
 use std::io::Write;
 use std::ops::ControlFlow;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::Instant;
 
@@ -44,7 +44,8 @@ use super::process::{self, sleep_until};
 use crate::keeper::Keeper;
 use crate::keeper::io::Output;
 
-/// Holds the id of the running keeper. If a new keeper finds it, the last one was killed.
+/// Holds the id of the running keeper, and on a second line the file's own device and inode. If a new
+/// keeper finds it, the last one was killed, unless it is a copy from another keeper's directory.
 const ID_FILE: &str = "keeper.id";
 /// The most inputs that one turn takes from each source.
 const BATCH: usize = 64;
@@ -81,9 +82,12 @@ pub fn run_keeper(state_dir: &Path) -> Result<(), Error> {
 
 /// Clears away what a killed predecessor's tasks left, and notes this keeper's id for the next.
 fn succeed(id_file: &Path, id: KeeperId, cgroups: Option<Cgroups>) {
-    if let Some(dead) = fs::read_to_string(id_file)
-        .ok()
-        .and_then(|text| text.parse().ok())
+    let place = |file: fs::Metadata| format!("{} {}", file.dev(), file.ino());
+    let text = fs::read_to_string(id_file).unwrap_or_default();
+    let mut lines = text.lines();
+    if let Some(dead) = lines.next().and_then(|line| line.parse().ok())
+        && (lines.next())
+            .is_none_or(|line| fs::metadata(id_file).is_ok_and(|file| place(file) == line))
     {
         tokio::task::spawn_blocking(move || {
             lineage::kill_heirs_of(KeeperId(dead));
@@ -93,10 +97,9 @@ fn succeed(id_file: &Path, id: KeeperId, cgroups: Option<Cgroups>) {
     }
     let mut options = fs::File::options();
     options.write(true).create(true).truncate(true).mode(0o600);
-    if let Err(error) = options
-        .open(id_file)
-        .and_then(|mut file| file.write_all(id.0.to_string().as_bytes()))
-    {
+    if let Err(error) = options.open(id_file).and_then(|mut file| {
+        file.write_all(format!("{}\n{}", id.0, place(file.metadata()?)).as_bytes())
+    }) {
         tracing::warn!("cannot write {}: {error}", id_file.display());
     }
 }

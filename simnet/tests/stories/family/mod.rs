@@ -1,5 +1,6 @@
 //! Instances that are joined under a parent.
 
+mod copies;
 mod faults;
 mod links;
 mod sharing;

@@ -138,6 +138,13 @@ impl Kin {
             _ => return None,
         };
         let (link, tie) = (cx.state.kin.links.get(&id)?, self.ties.get_mut(&id)?);
+        if let Message::Post(post) = &message
+            && !tie.believes(cx.now, post.generation)
+        {
+            self.lines.close(cx, connection);
+            self.choose_line(id);
+            return None;
+        }
         let view = self.abroad.entry(id).or_default();
         tie.heard = cx.now;
         if std::mem::take(&mut view.reach) != Reach::Near {

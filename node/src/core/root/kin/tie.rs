@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use banyan_api::kin::MAX_ADDRESSES;
+use banyan_overlay::Generation;
 use banyan_overlay::net::ConnectionId;
 use banyan_sched::LinkId;
 use banyan_store::Lookup;
@@ -20,6 +21,8 @@ const REPEAT_AFTER: Duration = Duration::from_millis(900);
 const ENVELOPE_BYTES: usize = 8;
 /// The log hears what the other end has read with its next mail, or on the beat, or after this many.
 const CONFIRM_EVERY: u64 = 32;
+/// A recovered council at the other end is believed once the one before it has been silent this long.
+const SUCCESSION_WAIT: Duration = Duration::from_secs(20);
 
 pub struct Tie {
     id: LinkId,
@@ -28,6 +31,8 @@ pub struct Tie {
     /// The connection that carries all but the posts of beats.
     pub line: Option<ConnectionId>,
     pub theirs: Status,
+    /// The generation of the other end, and when it last posted.
+    generation: Option<(Option<Generation>, Instant)>,
     told: Option<Status>,
     /// How many letters have gone with the last mail, and when.
     sent: Option<(u64, Instant)>,
@@ -49,6 +54,10 @@ pub fn as_seen_from(origin: SocketAddr, mut addresses: Vec<SocketAddr>) -> Vec<S
     addresses
 }
 
+fn generation_of(cx: &Context) -> Option<Generation> {
+    Some(cx.state.generation).filter(|generation| generation.count > 0)
+}
+
 impl Tie {
     pub fn new(now: Instant, id: LinkId) -> Self {
         let (line, theirs, told, sent, inbox, moved, gate) = Default::default();
@@ -57,6 +66,7 @@ impl Tie {
             heard: now,
             line,
             theirs,
+            generation: None,
             told,
             sent,
             inbox,
@@ -75,6 +85,17 @@ impl Tie {
         is_new
     }
 
+    /// Whether to take a post of this generation. A copy that was recovered on a test host has the
+    /// link's secret too, and would end the link.
+    pub fn believes(&mut self, now: Instant, generation: Option<Generation>) -> bool {
+        let is_rival = (self.generation)
+            .is_some_and(|(known, heard)| generation > known && now < heard + SUCCESSION_WAIT);
+        if !is_rival {
+            self.generation = Some((generation, now));
+        }
+        !is_rival
+    }
+
     pub fn handle_post(
         &mut self,
         link: &Link,
@@ -83,6 +104,7 @@ impl Tie {
             status,
             addresses,
             mail,
+            ..
         }: Post,
     ) {
         // A deposed leader may still speak.
@@ -112,6 +134,7 @@ impl Tie {
         self.is_beat = true;
         let post = Message::Post(Box::new(Post {
             status,
+            generation: generation_of(cx),
             addresses: cx.state.addresses(),
             mail: None,
         }));
@@ -147,6 +170,7 @@ impl Tie {
                 line,
                 &Message::Post(Box::new(Post {
                     status,
+                    generation: generation_of(cx),
                     addresses: Vec::new(),
                     mail,
                 })),

@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 
 use banyan_api::kin::Secret;
 use banyan_api::stream::Body;
-use banyan_overlay::RankSet;
 use banyan_overlay::net::KinKey;
+use banyan_overlay::{Generation, RankSet};
 use banyan_pmi::fence;
 use banyan_sched::{LoanId, NodeId};
 use banyan_store::Hash;
@@ -43,6 +43,9 @@ pub enum Message {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Post {
     pub status: Status,
+    /// The sender's, if it has been recovered.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub generation: Option<Generation>,
     /// Where the sender's voters are, if this is the post of a beat.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub addresses: Vec<SocketAddr>,

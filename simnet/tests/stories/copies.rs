@@ -1,0 +1,282 @@
+//! State directories that were copied: to a test host, into an image, or back from a backup.
+
+use banyan_api::kvs::Freshness;
+use banyan_api::message::{Request, Response};
+use banyan_sched::JobState;
+use banyan_simnet::{
+    Config, Errand, Image, Invariant, Job, Net, Node, Program, Verdict, millis, secs,
+};
+use bstr::ByteSlice;
+
+use crate::council::move_service;
+use crate::sabotage::assert_caught;
+use crate::{follower, followers, lose_power, workers};
+
+fn doctor_says(net: &mut Net, node: Node, words: &str) -> Verdict<bool> {
+    let examination = net.begin(&[node], Request::Examine);
+    let Response::Findings(findings) = net.finish(examination)? else {
+        panic!("no findings")
+    };
+    Ok(findings.iter().any(|found| found.problem.contains(words)))
+}
+
+fn recover(net: &mut Net, survivor: Node) -> Verdict {
+    let recovery = net.begin(&[survivor], Request::Recover { force: true });
+    net.finish(recovery).map(drop)
+}
+
+/// Of a voter that has every entry so far.
+fn recovered_copy(net: &mut Net) -> Verdict<Image> {
+    net.put("k", "old")?;
+    net.run_for(secs(1))?;
+    net.copy_disk(follower(net)).recovered()
+}
+
+/// Two of three voters are away for long, while a recovered copy is in reach.
+fn a_minority_meets_a_recovered_copy(mut net: Net) -> Verdict {
+    let image = recovered_copy(&mut net)?;
+    net.put("k", "new")?;
+    let away = [net.root(), follower(&net)];
+    net.start_copy(&image, None);
+    away.iter().for_each(|&voter| net.crash(voter));
+    net.run_for(secs(26))?;
+    away.iter().for_each(|&voter| net.start(voter));
+    net.audit()
+}
+
+#[test]
+fn nodes_that_cannot_see_the_surviving_voters_log_are_caught_leaving() {
+    let drop_testimony =
+        |net: &mut Net| net.sabotage_network(|frame| frame.contains_str("testimony"));
+    assert_caught(
+        Invariant::NotDisplaced,
+        drop_testimony,
+        a_minority_meets_a_recovered_copy,
+    );
+}
+
+#[test]
+fn a_recovered_copy_and_the_healthy_instance_refuse_each_other() -> Verdict {
+    let mut net = Net::booted(5, 2)?;
+    let (image, original) = (recovered_copy(&mut net)?, follower(&net));
+    net.put("k", "new")?;
+    let job = net.submit(Job::of(Program::lasting(secs(30), 10)).across(5))?;
+    let host = net.start_copy(&image, Some(original));
+    net.run_for(secs(25))?;
+    let root = net.root();
+    assert!(doctor_says(&mut net, root, "was recovered from a copy")?);
+    assert!(doctor_says(&mut net, host, "from before the recovery")?);
+    net.kill_agent(root);
+    net.run_for(secs(3))?;
+    net.start(root);
+    let info = net.wait(job)?;
+    assert_eq!((info.state, info.attempt), (JobState::Completed, 1));
+    lose_power(&mut net);
+    net.audit()?;
+    net.crash(host);
+    net.run_for(secs(20))?;
+    assert!(!doctor_says(&mut net, root, "recovered")?);
+    Ok(())
+}
+
+#[test]
+fn an_instance_that_restarts_beside_a_recovered_copy_stays_even_with_nothing_to_lose() -> Verdict {
+    let mut net = Net::booted(4, 2)?;
+    let image = recovered_copy(&mut net)?;
+    net.all().for_each(|node| net.crash(node));
+    net.start_copy(&image, None);
+    net.run_for(secs(2))?;
+    net.all().for_each(|node| net.start(node));
+    net.run_for(secs(25))?;
+    net.audit()
+}
+
+#[test]
+fn a_majority_that_was_only_cut_off_joins_a_recovery_when_it_is_abandoned() -> Verdict {
+    let mut net = Net::booted(5, 2)?;
+    let (root, survivor) = (net.root(), follower(&net));
+    net.partition(&[survivor]);
+    net.run_for(secs(8))?;
+    recover(&mut net, survivor)?;
+    net.heal();
+    net.run_for(secs(25))?;
+    let generation = |net: &Net, node| net.inspect(node).unwrap().memory.generation.count;
+    assert!((net.all()).all(|node| generation(&net, node) == u32::from(node == survivor)));
+    let abandon = net.begin(&[root], Request::Abandon);
+    net.finish(abandon)?;
+    net.audit()
+}
+
+#[test]
+fn a_lost_voter_that_returns_with_more_than_was_recovered_keeps_its_log() -> Verdict {
+    let mut net = Net::booted(3, 2)?;
+    let (root, survivor) = (net.root(), follower(&net));
+    net.crash(survivor);
+    net.put("k", "v")?;
+    net.run_for(secs(1))?;
+    net.all().for_each(|node| net.crash(node));
+    net.start(survivor);
+    recover(&mut net, survivor)?;
+    net.start(root);
+    net.run_for(secs(30))?;
+    assert!(doctor_says(&mut net, root, "recover --abandon")?);
+    let state = net.inspect(root).unwrap().state.unwrap();
+    assert_eq!(state.store.revision(), net.revision());
+    Ok(())
+}
+
+#[test]
+fn all_join_a_recovery_from_a_backup_at_a_new_address() -> Verdict {
+    let mut config = Config::new(6, 2);
+    config.settings.council_nodes = Some("n[3-5]".into());
+    let mut net = Net::booted_with(config)?;
+    let job = net.submit(Job::of(Program::lasting(secs(40), 10)).on(&[0, 1, 2]))?;
+    net.run_for(secs(2))?;
+    let backup = net.copy_disk(3);
+    (3..6).for_each(|voter| net.lose_disk(voter));
+    net.restore_disk(3, &backup);
+    net.change_port(3);
+    (3..6).for_each(|voter| net.start(voter));
+    recover(&mut net, 3)?;
+    net.settle()?;
+    let info = net.wait(job)?;
+    assert_eq!((info.state, info.attempt), (JobState::Completed, 1));
+    net.audit()
+}
+
+/// Gives the leader, a voter that is back on an old copy, and one that lacks the last write. All are off.
+fn lose_a_write_with_a_backup(net: &mut Net, can_tell: bool) -> Verdict<[Node; 3]> {
+    let [restored, lagging] = followers(net)[..] else {
+        panic!("there are three voters")
+    };
+    let (root, backup) = (net.root(), net.copy_disk(restored));
+    if can_tell {
+        net.put("k", "old")?;
+        net.run_for(secs(1))?;
+    }
+    net.crash(lagging);
+    net.put("k", "new")?;
+    net.crash(root);
+    net.restore_disk(restored, &backup);
+    Ok([root, restored, lagging])
+}
+
+#[test]
+fn a_voter_that_is_put_back_elects_no_leader_while_the_only_other_can_tell() -> Verdict {
+    let mut net = Net::booted(3, 2)?;
+    let [root, restored, lagging] = lose_a_write_with_a_backup(&mut net, true)?;
+    net.start(restored);
+    net.run_for(secs(3))?;
+    net.start(lagging);
+    let read = net.begin_errand(&[lagging], Errand::Get("k".into(), Freshness::Latest));
+    net.run_for(secs(10))?;
+    assert_eq!(net.leader(), None);
+    assert!(doctor_says(&mut net, restored, "old copy")?);
+    net.start(root);
+    net.finish(read)?;
+    net.audit()
+}
+
+#[test]
+fn a_voter_that_is_put_back_leaves_the_election_to_the_longest_log() -> Verdict {
+    for seed in 0..6 {
+        let mut net = Net::booted_with(Config {
+            seed,
+            ..Config::new(3, 2)
+        })?;
+        net.run_for(secs(1))?;
+        let [root, restored, lagging] = lose_a_write_with_a_backup(&mut net, false)?;
+        net.start(restored);
+        net.start(lagging);
+        net.run_for(millis(200 * seed))?;
+        net.start(root);
+        net.audit()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_voter_that_is_put_back_under_a_leader_gets_a_new_log() -> Verdict {
+    let mut net = Net::booted(3, 2)?;
+    let restored = follower(&net);
+    let backup = net.copy_disk(restored);
+    net.put("k", "v")?;
+    net.restore_disk(restored, &backup);
+    net.start(restored);
+    net.settle()?;
+    move_service(&mut net, "kvs", restored)?;
+    net.audit()
+}
+
+#[test]
+fn all_voters_move_to_new_disks_together_or_one_by_one() -> Verdict {
+    let mut net = Net::booted(3, 2)?;
+    let members = |net: &Net| {
+        let replica = net.inspect(net.root()).unwrap().replica.unwrap();
+        replica.membership().clone()
+    };
+    let first = members(&net);
+    for group in [&[0, 1, 2][..], &[0], &[1], &[2]] {
+        net.put("k", format!("{group:?}"))?;
+        group.iter().for_each(|&node| net.crash(node));
+        for &node in group {
+            let image = net.copy_disk(node);
+            net.restore_disk(node, &image);
+            net.start(node);
+        }
+        net.settle()?;
+    }
+    assert_eq!(members(&net), first);
+    net.audit()
+}
+
+/// Starts a copy of `original`, under that one's name or its own, and expects it to say why it stops.
+fn is_refused(net: &mut Net, image: &Image, original: Node, namesake: Option<Node>) -> Verdict {
+    let copy = net.start_copy(image, namesake);
+    net.run_until(secs(15), "the copy stops", |net| !net.is_running(copy))?;
+    let Some(Err(why)) = net.exit(copy) else {
+        panic!("it gives no reason")
+    };
+    assert!(
+        why.contains(&format!("copy of that of n{original}")),
+        "{why}"
+    );
+    Ok(())
+}
+
+#[test]
+fn an_image_of_a_live_node_displaces_nobody() -> Verdict {
+    for nodes in [5, 2, 1] {
+        let mut net = Net::booted(nodes, 2)?;
+        let images = Vec::from_iter(net.all().map(|node| net.copy_disk(node)));
+        let job = net.submit(Job::of(Program::lasting(secs(40), 10)).across(nodes))?;
+        net.run_for(secs(1))?;
+        for (original, image) in images.iter().enumerate() {
+            is_refused(&mut net, image, original, None)?;
+            // The original's boot is then the copy's.
+            net.kill_agent(original);
+            net.start(original);
+            net.settle()?;
+            is_refused(&mut net, image, original, Some(original))?;
+        }
+        let info = net.wait(job)?;
+        assert_eq!((info.state, info.attempt), (JobState::Completed, 1));
+        net.audit()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn an_image_under_a_new_name_takes_nothing_from_a_node_whose_agent_is_away() -> Verdict {
+    let mut net = Net::booted(5, 2)?;
+    let original = workers(&net)[0];
+    let job = net.submit(Job::of(Program::lasting(secs(20), 10)).on(&[original]))?;
+    net.run_for(secs(1))?;
+    net.kill_agent(original);
+    let image = net.copy_disk(original);
+    is_refused(&mut net, &image, original, None)?;
+    net.start(original);
+    let info = net.wait(job)?;
+    assert_eq!((info.state, info.attempt), (JobState::Completed, 1));
+    net.audit()
+}

@@ -1,0 +1,17 @@
+//! A copied voter has the secrets of its instance's links.
+
+use super::*;
+
+#[test]
+fn a_copy_of_the_parent_that_is_recovered_on_a_test_host_ends_no_link() -> Verdict {
+    let mut net = family(1)?;
+    net.run_for(secs(1))?;
+    let image = net.at(ROOT).copy_disk(0).recovered()?;
+    let lent = net.submit(lasting(25))?;
+    await_tasks(&mut net, 1)?;
+    net.start_copy(&image, None);
+    completes(&mut net, lent)?;
+    let later = net.submit(lasting(1))?;
+    completes(&mut net, later)?;
+    audit(&mut net, 1)
+}
