@@ -434,6 +434,9 @@ pub struct Order {
     pub directive: Directive,
     /// If it is [granted ahead](banyan_sched::Attempt::is_ahead), and so has not been prepared.
     pub ahead: Option<Ahead>,
+    /// When its job was submitted, which tells it from one of another instance. Not known of a guest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub submitted: Option<Timestamp>,
 }
 
 /// See [`Order::ahead`].

@@ -29,7 +29,7 @@ pub use agenda::{Node, Time, millis, name_of, secs};
 pub use check::{Invariant, Verdict, Violation};
 pub use client::{Command, Errand, Failure, Findings, Id, noise};
 pub use job::Job;
-pub use machine::{Ailment, Condition, DiskHealth};
+pub use machine::{Ailment, Condition, DiskHealth, SharedFiles};
 pub use net::{Config, Image, Net, Site};
 pub use network::{Traffic, Weather};
 pub use program::{Fences, Program};

@@ -98,6 +98,7 @@ impl Agent {
                 offset: 0,
                 chunks,
                 wanted: text.len() as u64,
+                ..Segment::default()
             },
         );
         self.send(FromAgent::Stream(

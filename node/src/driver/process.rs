@@ -18,7 +18,7 @@ use super::Error;
 pub(super) const OWN_BINARY: &str = "/proc/self/exe";
 /// How long a thread for blocking work outlives its last piece of work.
 const THREAD_KEEP_ALIVE: Duration = Duration::from_secs(1);
-/// Blocking work past this many threads waits. Each hung attempt or name lookup holds one.
+/// Blocking work past this many threads waits. Each hung name lookup holds one.
 const MAX_THREADS: usize = 1024;
 
 /// What this process started with, and gives its children in turn.

@@ -1,5 +1,7 @@
 //! What the [`Keeper`](super::Keeper) and its driver tell each other.
 
+use std::collections::BTreeMap;
+
 use banyan_api::stream::Channel;
 use banyan_pmi::Job;
 use banyan_pmi::pmix::{FromHost, ToHost};
@@ -43,8 +45,8 @@ pub enum Input {
     InputWritten(AttemptId),
     /// No task takes more input.
     InputBroken(AttemptId),
-    /// One [`Output::WriteFiles`] is done, or failed for the reason given, which names the file.
-    FilesWritten(AttemptId, Result<(), String>),
+    /// One [`Output::WriteFiles`] is done or has failed.
+    FilesWritten(AttemptId, Written),
 }
 
 /// The most bytes of one [`Input::Read`].
@@ -101,7 +103,7 @@ pub enum Output {
     CloseInput(AttemptId),
     /// Gives the attempt's terminal a new size.
     Resize(AttemptId, Window),
-    /// Writes to the attempt's output files, after any earlier writes.
+    /// Writes to the attempt's output files. The next comes after [`Input::FilesWritten`].
     WriteFiles(AttemptId, FileWrites),
     /// Frees whatever the driver holds for the attempt, which has no process left.
     Release(AttemptId),
@@ -191,7 +193,7 @@ pub enum Source {
 }
 
 /// Bytes for output files.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct FileWrites {
     /// With whose rights.
     pub user: User,
@@ -201,4 +203,31 @@ pub struct FileWrites {
     pub umask: Option<u32>,
     /// Absolute paths and their bytes. With no bytes the file is only opened.
     pub writes: Vec<(BString, Bytes)>,
+    /// Which of the job's writers this is. Its first batch only opens the files.
+    pub tenure: Tenure,
+    /// What is written with this batch, of the other nodes that might send theirs to a successor.
+    pub offsets: Offsets,
+    /// Whether a successor is likely, so that the bytes must outlast this node.
+    pub is_synced: bool,
+}
+
+/// How many bytes of each node's output are in the files, by the node's position in the job.
+pub type Offsets = BTreeMap<u32, u64>;
+
+/// For a writer's first batch, what its predecessors have written. A failure names the file.
+pub type Written = Result<Offsets, String>;
+
+/// One keeper's time as the [writer](super::writer) of a job's files.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Tenure {
+    /// The directory of the job's claims.
+    pub claims: BString,
+    /// The number of the attempt, as its user knows it.
+    pub attempt: u32,
+    /// 0 for the attempt's first writer, and higher for each later one.
+    pub writer: u64,
+    /// When the job was submitted, or 0 if that is not known.
+    pub submitted: u64,
+    /// Whether an earlier writer could still empty the files, or write what this one will.
+    pub has_predecessor: bool,
 }

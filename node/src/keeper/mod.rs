@@ -18,6 +18,7 @@ mod streams;
 #[cfg(test)]
 mod tests;
 mod variables;
+pub mod writer;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};

@@ -18,6 +18,8 @@ const RESEND_AFTER: Duration = Duration::from_secs(1);
 pub struct Outbox {
     /// With their offsets.
     chunks: VecDeque<(u64, Chunk)>,
+    /// How many bytes earlier sinks have confirmed, which the offsets do not count.
+    base: u64,
     end: u64,
     sent: u64,
     /// How far the sink knows that there is output.
@@ -31,6 +33,15 @@ pub struct Outbox {
 impl Outbox {
     pub fn is_empty(&self) -> bool {
         self.chunks.is_empty()
+    }
+
+    pub fn base(&self) -> u64 {
+        self.base
+    }
+
+    /// Whether the present sink was given output, and has written all of it.
+    pub fn is_confirmed(&self) -> bool {
+        self.end > 0 && self.is_empty()
     }
 
     pub fn is_full(&self) -> bool {
@@ -77,7 +88,9 @@ impl Outbox {
 
     /// Makes a new stream, from offset 0, of what it holds.
     pub fn restart(&mut self) {
-        let chunks = std::mem::take(self).chunks;
+        let confirmed = self.chunks.front().map_or(self.end, |(offset, _)| *offset);
+        let Self { chunks, base, .. } = std::mem::take(self);
+        self.base = base + confirmed;
         chunks.into_iter().for_each(|(_, chunk)| self.push(chunk));
     }
 
@@ -119,6 +132,7 @@ impl Outbox {
             offset,
             chunks,
             wanted: self.end,
+            ..Segment::default()
         })
     }
 

@@ -22,6 +22,8 @@ pub struct Streams {
     /// A sink that is gone has no outbox, and its output is dropped.
     outboxes: BTreeMap<Sink, Outbox>,
     paused: bool,
+    /// The pipes are dry, and the writer of the files has yet to hear that it got everything.
+    owes_close: bool,
 }
 
 impl Streams {
@@ -43,6 +45,7 @@ impl Streams {
             lines: Lines::default(),
             outboxes,
             paused: false,
+            owes_close: false,
         }
     }
 
@@ -69,6 +72,7 @@ impl Streams {
     pub fn finish(&mut self) {
         let chunks = self.lines.release(None);
         self.queue(chunks);
+        self.owes_close = true;
     }
 
     /// Says whether the sink has written more.
@@ -105,9 +109,19 @@ impl Streams {
     }
 
     pub fn poll_segment(&mut self, now: Instant) -> Option<(Sink, Segment)> {
-        self.outboxes
-            .iter_mut()
-            .find_map(|(&sink, outbox)| Some((sink, outbox.poll_segment(now)?)))
+        let file = self.outboxes.get(&Sink::File);
+        if file.is_some_and(Outbox::is_confirmed) && std::mem::take(&mut self.owes_close) {
+            let close = Segment {
+                is_closed: true,
+                ..Segment::default()
+            };
+            return Some((Sink::File, close));
+        }
+        self.outboxes.iter_mut().find_map(|(&sink, outbox)| {
+            let (segment, base) = (outbox.poll_segment(now)?, outbox.base());
+            let base = (sink == Sink::File).then_some(base);
+            Some((sink, Segment { base, ..segment }))
+        })
     }
 
     /// Whether reading must now pause, or may resume, if that has changed.

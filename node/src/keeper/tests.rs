@@ -55,6 +55,7 @@ fn order(job: u64, edit: impl FnOnce(&mut JobSpec)) -> Order {
         nodelist: "n0".into(),
         directive: Directive::default(),
         ahead: None,
+        submitted: None,
     }
 }
 

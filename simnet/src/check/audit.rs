@@ -74,24 +74,13 @@ impl Net {
     fn audit_output(&mut self, info: &JobInfo) -> Verdict {
         let jobs = &self.shared.ledger.jobs;
         let bytes = match jobs.submission_of(info) {
-            // The writer that takes over from one that is released and lost may repeat some lines.
-            Some(job)
-                if job.to_file && jobs.shrunk.contains(&info.id) && !jobs.harmed.is_empty() =>
-            {
-                return Ok(());
-            }
-            // It has emptied the file, on a node that had been given up.
-            Some(job) if job.to_file && self.shared.ledger.tasks.overtaken.contains(&info.id) => {
-                return Ok(());
-            }
             // The keeper explains in the job's output why it could not start.
             Some(job) if job.program.is_missing => return Ok(()),
             Some(job) if job.to_file => self
                 .shared
                 .files
-                .get(format!("/{}-{}", info.name, info.id).as_bytes())
-                .cloned()
-                .unwrap_or_default(),
+                .contents(&format!("/{}-{}", info.name, info.id))
+                .to_vec(),
             Some(job) if !job.has_client() && job.program.lines > 0 => self.logs(info.id)?,
             _ => return Ok(()),
         };

@@ -46,8 +46,6 @@ pub(crate) struct Tasks {
     widths: BTreeMap<AttemptId, u32>,
     /// The job that each submission, or member of one, turned into.
     jobs: BTreeMap<(Tag, Option<usize>), JobId>,
-    /// The jobs whose first attempt has started tasks after a later one had.
-    pub overtaken: BTreeSet<JobId>,
 }
 
 struct Task {
@@ -70,10 +68,6 @@ impl Tasks {
             format!("one submission ran as jobs {job} and {}", attempt.job)
         })?;
         self.widths.insert(attempt, launch.nodes);
-        let next = self.widths.range(attempt..).nth(1);
-        if attempt.number == 1 && next.is_some_and(|(it, _)| it.job == job) {
-            self.overtaken.insert(job);
-        }
         for &rank in launch.ranks {
             let earlier = self
                 .started

@@ -1,15 +1,17 @@
 //! The driver of a machine's [`Keeper`].
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use banyan_node::core;
 use banyan_node::hooks::HookKind;
 use banyan_node::keeper::Keeper;
 use banyan_node::keeper::io::{FileWrites, Input, Output, Spawn};
+use banyan_node::keeper::writer::Writer;
 use banyan_sched::{AttemptId, JobId, KeeperId, LaunchId};
-use bstr::{BString, ByteSlice};
+use bstr::ByteSlice;
 
+use super::files::SharedFiles;
 use super::hooks::Scripts;
 use super::process::Process;
 use super::tasks::{Owner, Progress, Tasks};
@@ -38,7 +40,7 @@ pub(crate) struct KeeperProcess {
     /// The connection that the keeper believes it has.
     link: Option<Link>,
     pub attempts: BTreeMap<AttemptId, Tasks>,
-    opened_files: BTreeSet<(AttemptId, BString)>,
+    writers: BTreeMap<AttemptId, Writer<SharedFiles>>,
 }
 
 impl Machine {
@@ -56,7 +58,7 @@ impl Machine {
                 process: Process::new(self.node, Role::Keeper, self.load, self.rng.fork()),
                 link: None,
                 attempts: BTreeMap::new(),
-                opened_files: BTreeSet::new(),
+                writers: BTreeMap::new(),
             })
         });
         let link = Link(self.rng.u64(..));
@@ -276,7 +278,7 @@ impl KeeperProcess {
             }),
             Output::WriteFiles(id, writes) => self.write_files(shared, id, writes),
             Output::Release(id) => {
-                self.opened_files.retain(|(attempt, _)| *attempt != id);
+                self.writers.remove(&id);
                 let running = self
                     .attempts
                     .remove(&id)
@@ -321,23 +323,9 @@ impl KeeperProcess {
         self.scripts.start(id, kind, end, ailment);
     }
 
-    fn write_files(
-        &mut self,
-        shared: &mut Shared,
-        id: AttemptId,
-        FileWrites {
-            truncate, writes, ..
-        }: FileWrites,
-    ) {
-        for (path, bytes) in writes {
-            let file = shared.files.entry(path.clone()).or_default();
-            if self.opened_files.insert((id, path)) && truncate {
-                file.clear();
-            }
-            file.extend_from_slice(&bytes);
-        }
-        self.process
-            .inbox
-            .push_back(Work::Input(Input::FilesWritten(id, Ok(()))));
+    fn write_files(&mut self, shared: &mut Shared, id: AttemptId, writes: FileWrites) {
+        let writer = self.writers.entry(id).or_default();
+        let input = Input::FilesWritten(id, writer.write(&mut shared.files, &writes));
+        self.process.inbox.push_back(Work::Input(input));
     }
 }

@@ -13,7 +13,6 @@ use std::time::{Duration, Instant};
 use banyan_node::core::Settings;
 use banyan_overlay::PageCache;
 use banyan_overlay::net::Address;
-use bstr::BString;
 
 use self::copies::Copies;
 pub use self::copies::Image;
@@ -93,7 +92,7 @@ pub(crate) struct Shared {
     pub ledger: Ledger,
     pub pages: PageCache,
     /// The file system of output files.
-    pub files: BTreeMap<BString, Vec<u8>>,
+    pub files: crate::SharedFiles,
     pub origin: Instant,
     pub rng: fastrand::Rng,
     /// Whether clients wrongly repeat a call under a new id.
@@ -172,7 +171,7 @@ impl Net {
             trace: Trace::default(),
             ledger: Ledger::default(),
             pages: PageCache::default(),
-            files: BTreeMap::new(),
+            files: Default::default(),
             origin: Instant::now(),
             rng,
             renews_call_ids: false,

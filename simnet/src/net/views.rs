@@ -107,6 +107,11 @@ impl Net {
         self.shared.ledger.tasks.count()
     }
 
+    /// The jobs' output files.
+    pub fn files(&self) -> &crate::SharedFiles {
+        &self.shared.files
+    }
+
     /// How many hooks of a kind have ever started on the machine.
     pub fn hooks_started(&self, node: Node, kind: HookKind) -> usize {
         self.shared.ledger.stays.count(node, kind)

@@ -202,8 +202,7 @@ impl Workload {
         }
         if kind != JobKind::Exec {
             job.resilience = self.draw_resilience();
-            // The writer that takes over from a lost one may repeat that one's last lines.
-            job.to_file = job.resilience.tolerate != Tolerate::All && self.one_in(4);
+            job.to_file = self.one_in(4);
         }
         job.array = (!job.has_client() && width <= 2 && self.one_in(6)).then(|| self.rng.u32(1..6));
         job.time_limit = self

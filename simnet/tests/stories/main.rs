@@ -7,6 +7,7 @@ mod copies;
 mod council;
 mod family;
 mod fences;
+mod files;
 mod history;
 mod jobs;
 mod launches;
@@ -19,6 +20,7 @@ mod scenarios;
 mod store;
 mod tree;
 mod upgrades;
+mod writers;
 
 use banyan_api::message::Error;
 use banyan_simnet::{Failure, Id, Net, Node, Verdict};

@@ -1,6 +1,7 @@
 //! Hooks, and jobs whose nodes fail or leave.
 
 mod faults;
+mod files;
 mod hooks;
 mod shrinking;
 

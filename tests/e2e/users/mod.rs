@@ -1,6 +1,7 @@
 //! An instance that root runs, and its other users.
 
 mod floods;
+mod hangs;
 mod rights;
 mod table;
 

@@ -172,14 +172,14 @@ mod tests {
             offset: offsets.start.into(),
             wanted: offsets.end.into(),
             chunks: offsets.map(chunk).collect(),
+            ..Segment::default()
         }
     }
 
     fn request(wanted: u64) -> Segment {
         Segment {
-            offset: 0,
-            chunks: Vec::new(),
             wanted,
+            ..Segment::default()
         }
     }
 

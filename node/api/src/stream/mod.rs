@@ -49,7 +49,7 @@ pub enum Sink {
 }
 
 /// Some of one node's output, and a request for credit.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Segment {
     /// Where in the stream the chunks begin.
     pub offset: u64,
@@ -57,6 +57,12 @@ pub struct Segment {
     pub chunks: Vec<Chunk>,
     /// The offset up to which the sender has output.
     pub wanted: u64,
+    /// For [`Sink::File`], whose stream begins anew for each writer: how many bytes came before it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub base: Option<u64>,
+    /// For [`Sink::File`]: the sender has no more output, and knows that all of it is written.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_closed: bool,
 }
 
 /// The receiver's side of one node's stream.

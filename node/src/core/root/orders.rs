@@ -116,5 +116,6 @@ fn without_environment(state: &State, id: JobId, ranks: &RankSet) -> Option<Orde
         nodelist,
         directive: attempt.directive.clone(),
         ahead,
+        submitted: (job.events.first().filter(|_| guest.is_none())).map(|&(at, _)| at),
     })
 }

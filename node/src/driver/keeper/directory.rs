@@ -81,14 +81,27 @@ impl Directory {
     pub fn path(&self) -> &Path {
         &self.0
     }
+
+    /// Otherwise it is left for [`remove`], and this gives its path.
+    pub fn remove_if_empty(mut self) -> Option<PathBuf> {
+        let path = std::mem::take(&mut self.0);
+        fs::remove_dir(&path).is_err().then_some(path)
+    }
 }
 
 impl Drop for Directory {
     fn drop(&mut self) {
-        let removed = fs::remove_dir(&self.0).or_else(|_| fs::remove_dir_all(&self.0));
-        if let Some(error) = removed.err().filter(|it| it.kind() != ErrorKind::NotFound) {
-            tracing::warn!("cannot remove {}: {error}", self.0.display());
+        if !self.0.as_os_str().is_empty() {
+            remove(&self.0);
         }
+    }
+}
+
+/// With all that is in it, which may take long.
+pub fn remove(path: &Path) {
+    let removed = fs::remove_dir(path).or_else(|_| fs::remove_dir_all(path));
+    if let Some(error) = (removed.err()).filter(|error| error.kind() != ErrorKind::NotFound) {
+        tracing::warn!("cannot remove {}: {error}", path.display());
     }
 }
 
@@ -109,6 +122,6 @@ pub fn remove_all_of(dead: KeeperId) {
     for place in [memory(), temporary()] {
         left_by(dead, &place)
             .into_iter()
-            .for_each(|path| drop(Directory(path)));
+            .for_each(|path| remove(&path));
     }
 }

@@ -1,18 +1,12 @@
-//! The processes of prologs, epilogs and resize hooks, and the check of a job's directory.
+//! The processes of prologs, epilogs and resize hooks.
 
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
 use std::io;
 use std::os::fd::AsFd;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 use std::sync::Arc;
-use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
 
-use banyan_sched::{Exit, LaunchId, User};
+use banyan_sched::{Exit, LaunchId};
 use bstr::BString;
-use nix::sys::stat::stat;
 use nix::unistd::Pid;
 use tokio::net::unix::pipe;
 use tokio::sync::{mpsc, oneshot};
@@ -23,30 +17,24 @@ use super::pipes::{self, MAX_PIPE_BYTES};
 use super::program::Program;
 use super::spawn::Spawner;
 use super::syscalls;
-use crate::driver::credentials;
 use crate::driver::process::Inheritance;
 use crate::keeper::io::{Hook, Input, MAX_READ_BYTES, SpawnError};
 
 /// So much of the end of a hook's output is kept, and so much of its last line is quoted.
 const TAIL_BYTES: usize = 4 << 10;
 const QUOTED_CHARS: usize = 200;
-/// A directory whose check has taken this long gets no further thread.
-const HUNG_AFTER: Duration = Duration::from_secs(5);
 
 type End = Result<Exit, SpawnError>;
 
 pub struct Hooks {
     running: BTreeMap<Pid, (LaunchId, oneshot::Sender<End>)>,
-    checks: Vec<(BString, Instant, JoinHandle<()>)>,
     reports: mpsc::Sender<Report>,
 }
 
 impl Hooks {
     pub fn new(reports: mpsc::Sender<Report>) -> Self {
-        let (running, checks) = Default::default();
         Self {
-            running,
-            checks,
+            running: BTreeMap::new(),
             reports,
         }
     }
@@ -86,32 +74,6 @@ impl Hooks {
             syscalls::kill_group(child, SIGKILL);
             let _ = sender.send(end);
         }
-    }
-
-    /// On a thread of its own, which a hung file system may keep for good.
-    pub fn check_directory(
-        &mut self,
-        id: LaunchId,
-        user: User,
-        directory: BString,
-    ) -> io::Result<()> {
-        self.checks.retain(|(_, _, thread)| !thread.is_finished());
-        let earliest = self.checks.iter().find(|check| check.0 == directory);
-        if earliest.is_some_and(|(_, began, _)| began.elapsed() >= HUNG_AFTER) {
-            return Err(io::Error::other("its file system hangs"));
-        }
-        let inside = Path::new(OsStr::from_bytes(&directory)).join(".");
-        let reports = self.reports.clone();
-        let check = move || {
-            let result = match credentials::act_as(&user, || stat(&inside)) {
-                Ok(found) => found.map(drop).map_err(|errno| errno.desc().into()),
-                Err(error) => Err(format!("cannot act as {}: {error}", user.name)),
-            };
-            let _ = reports.blocking_send(Report::Stay(Input::DirectoryChecked(id, result)));
-        };
-        let thread = std::thread::Builder::new().spawn(check)?;
-        self.checks.push((directory, Instant::now(), thread));
-        Ok(())
     }
 }
 

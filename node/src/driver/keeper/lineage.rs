@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, RandomState};
 
 use banyan_sched::{AttemptId, JobId, KeeperId};
-use nix::unistd::{Pid, getpgid, getpgrp, getpid, getsid};
+use nix::unistd::{Pid, getpgid, getpgrp, getsid};
 
 use super::{directory, procfs, syscalls};
 
@@ -31,6 +31,8 @@ pub struct Lineage {
     hosts: BTreeMap<Pid, AttemptId>,
     /// The hooks that have not been reaped. What is in their sessions is no orphan.
     hooks: BTreeSet<Pid>,
+    /// Killed tasks that count as ended and have not been reaped. They are no orphans.
+    given_up: BTreeSet<Pid>,
     families: BTreeMap<AttemptId, Family>,
 }
 
@@ -59,6 +61,7 @@ impl Lineage {
             tasks: BTreeMap::new(),
             hosts: BTreeMap::new(),
             hooks: BTreeSet::new(),
+            given_up: BTreeSet::new(),
             families: BTreeMap::new(),
         }
     }
@@ -109,7 +112,14 @@ impl Lineage {
     pub fn reaped(&mut self, child: Pid) -> Option<(AttemptId, u32)> {
         self.hosts.remove(&child);
         self.hooks.remove(&child);
+        self.given_up.remove(&child);
         self.tasks.remove(&child)
+    }
+
+    /// Gives its rank.
+    pub fn give_up(&mut self, task: Pid) -> Option<u32> {
+        self.given_up.insert(task);
+        self.tasks.remove(&task).map(|(_, rank)| rank)
     }
 
     pub fn forget(&mut self, attempt: AttemptId) {
@@ -119,8 +129,9 @@ impl Lineage {
     /// The keeper's children that are not tasks. Mostly there are none.
     pub fn orphans(&self) -> BTreeMap<Owner, Vec<Pid>> {
         let mut orphans = BTreeMap::<_, Vec<_>>::new();
-        for child in procfs::children(getpid()) {
-            if !self.tasks.contains_key(&child) && !self.is_of_hook(child) {
+        for child in procfs::own_children() {
+            let is_task = self.tasks.contains_key(&child) || self.given_up.contains(&child);
+            if !is_task && !self.is_of_hook(child) {
                 orphans.entry(self.owner(child)).or_default().push(child);
             }
         }

@@ -6,6 +6,7 @@ mod cgroups;
 mod child;
 mod directory;
 mod escort;
+mod file_threads;
 mod files;
 mod hooks;
 mod lineage;

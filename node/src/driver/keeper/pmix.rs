@@ -41,7 +41,7 @@ pub struct Pmix {
     to_host: Option<mpsc::UnboundedSender<ToHost>>,
     reports: mpsc::Sender<Report>,
     chores: JoinSet<Option<()>>,
-    _directory: Directory,
+    directory: Directory,
 }
 
 impl Pmix {
@@ -86,7 +86,7 @@ impl Pmix {
             to_host: None,
             reports,
             chores,
-            _directory: directory,
+            directory,
         })
     }
 
@@ -114,6 +114,10 @@ impl Pmix {
         self.chores
             .spawn(hear(self.attempt, reader, self.reports.clone()));
         Ok(host)
+    }
+
+    pub fn into_directory(self) -> Directory {
+        self.directory
     }
 
     /// Nothing more is heard of the host, not even of its death.

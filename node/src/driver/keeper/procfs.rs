@@ -4,7 +4,10 @@ use std::fs;
 use std::sync::LazyLock;
 
 use bstr::ByteSlice;
-use nix::unistd::{Pid, getpid};
+use nix::unistd::{Pid, getpid, gettid};
+
+/// `PF_FORKNOEXEC`, among the flags of a process.
+const FORKED_WITHOUT_EXEC: u32 = 0x40;
 
 /// Part of `/proc/PID/stat`.
 #[derive(Debug, PartialEq)]
@@ -13,6 +16,8 @@ pub struct Stat {
     pub session: Pid,
     /// In ticks since boot.
     pub started: u64,
+    /// It has run no program since its fork.
+    pub awaits_exec: bool,
 }
 
 pub fn stat(process: Pid) -> Option<Stat> {
@@ -27,6 +32,7 @@ fn parse_stat(text: &[u8]) -> Option<Stat> {
         parent: pid(fields.get(1)?)?,
         session: pid(fields.get(3)?)?,
         started: fields.get(19)?.parse().ok()?,
+        awaits_exec: fields.get(6)?.parse::<u32>().ok()? & FORKED_WITHOUT_EXEC != 0,
     })
 }
 
@@ -66,6 +72,18 @@ pub fn all() -> impl Iterator<Item = Pid> {
 }
 
 pub fn children(parent: Pid) -> Vec<Pid> {
+    children_of_threads(parent, numbered(format!("/proc/{parent}/task")))
+}
+
+/// Those that this thread has started, and the orphans, which the kernel gives to the first thread.
+pub fn own_children() -> Vec<Pid> {
+    children_of_threads(
+        getpid(),
+        std::collections::BTreeSet::from([getpid(), gettid()]),
+    )
+}
+
+fn children_of_threads(parent: Pid, threads: impl IntoIterator<Item = Pid>) -> Vec<Pid> {
     /// The lists are an option of the kernel, which the usual distributions turn on.
     static LISTED: LazyLock<bool> = LazyLock::new(|| {
         fs::exists(format!("/proc/self/task/{}/children", getpid())).unwrap_or(false)
@@ -75,7 +93,7 @@ pub fn children(parent: Pid) -> Vec<Pid> {
             .filter(|&pid| stat(pid).is_some_and(|stat| stat.parent == parent))
             .collect();
     }
-    let lists = numbered(format!("/proc/{parent}/task")).filter_map(|thread| {
+    let lists = threads.into_iter().filter_map(|thread| {
         fs::read_to_string(format!("/proc/{parent}/task/{thread}/children")).ok()
     });
     lists
@@ -103,6 +121,7 @@ mod tests {
             parent: Pid::from_raw(7),
             session: Pid::from_raw(8),
             started: 1234,
+            awaits_exec: false,
         };
         assert_eq!(parse_stat(line), Some(expected));
         assert_eq!(parse_stat(&line[..40]), None);

@@ -122,6 +122,25 @@ pub fn ticks_since_boot() -> u64 {
     now.tv_sec as u64 * per_second + now.tv_nsec as u64 * per_second / 1_000_000_000
 }
 
+/// Gives this thread a table of descriptors of its own, with only the standard streams and `kept`.
+/// It must use and drop no other that it has. Where this is forbidden, the table stays shared.
+pub fn unshare_descriptors(kept: BorrowedFd) {
+    let (first, kept) = (libc::STDERR_FILENO + 1, kept.as_raw_fd());
+    // SAFETY: the calls take no pointer, and close descriptors only once the table is a copy.
+    unsafe {
+        let flags = libc::CLOSE_RANGE_UNSHARE;
+        if libc::syscall(libc::SYS_close_range, kept + 1, u32::MAX, flags) == 0 {
+            libc::syscall(libc::SYS_close_range, first, kept - 1, 0);
+        } else if libc::unshare(libc::CLONE_FILES) == 0 {
+            let entries = std::fs::read_dir("/proc/thread-self/fd").into_iter();
+            let number = |entry: std::fs::DirEntry| entry.file_name().to_str()?.parse().ok();
+            let all = Vec::<i32>::from_iter(entries.flatten().flatten().filter_map(number));
+            let unwanted = all.into_iter().filter(|&fd| fd >= first && fd != kept);
+            unwanted.for_each(|fd| _ = libc::close(fd));
+        }
+    }
+}
+
 /// Lets the runtime notice a connection that another process is to accept.
 pub fn watch(listener: Arc<TcpListener>) -> io::Result<AsyncFd<Arc<TcpListener>>> {
     // SAFETY: the result shares the listener, whose descriptor stays open and the same until then.

@@ -189,12 +189,13 @@ fn writes(truncate: bool, writes: &[(&Path, &'static str)]) -> FileWrites {
         truncate,
         umask: Some(0o027),
         writes: writes.collect(),
+        ..FileWrites::default()
     }
 }
 
 async fn written(attempts: &mut Attempts, id: AttemptId) -> Result<(), String> {
     match attempts.next().await {
-        Input::FilesWritten(from, outcome) if from == id => outcome,
+        Input::FilesWritten(from, outcome) if from == id => outcome.map(drop),
         input => panic!("expected {id} to be written, got {input:?}"),
     }
 }

@@ -7,7 +7,7 @@ use banyan_sched::{NodeId, Trouble};
 
 use super::{OUTPUT_PATIENCE, Outputs, Phase, Run, abridge};
 use crate::keeper::files::Files;
-use crate::keeper::io::Output;
+use crate::keeper::io::{Output, Written};
 use crate::keeper::stdin::Stdin;
 use crate::keeper::{post, post_to_keeper};
 use crate::protocol::{Routed, ToAgent, ToRoot};
@@ -30,21 +30,18 @@ impl Run {
         &mut self.stdin
     }
 
-    pub fn handle_files_written(
-        &mut self,
-        now: Instant,
-        result: Result<(), String>,
-        out: &mut Outputs,
-    ) {
+    pub fn handle_files_written(&mut self, now: Instant, result: Written, out: &mut Outputs) {
         let Some(files) = &mut self.files else { return };
-        if let Err(cause) = result {
-            self.files = None;
-            self.streams.abandon(Sink::File);
-            self.end.trouble = Some((Trouble::Output, abridge(cause)));
-            self.stop(now, out);
-            return self.resend(now);
+        match result {
+            Ok(inherited) => files.handle_written(now, inherited),
+            Err(cause) => {
+                self.files = None;
+                self.streams.abandon(Sink::File);
+                self.end.trouble = Some((Trouble::Output, abridge(cause)));
+                self.stop(now, out);
+                return self.resend(now);
+            }
         }
-        files.handle_written(now);
         if let Phase::Opening = self.phase {
             self.spawn(now, out);
         }
@@ -62,11 +59,14 @@ impl Run {
                 }
             }
             Body::Output(Sink::File, segment) => {
-                let writes = self
-                    .files
-                    .as_mut()
-                    .and_then(|files| files.handle_segment(now, &self.order, from, segment));
-                out.extend(writes.map(|writes| Output::WriteFiles(attempt, writes)));
+                let is_closed = segment.is_closed;
+                if let Some(files) = &mut self.files {
+                    files.handle_segment(now, from, segment);
+                }
+                // The attempt may be forgotten before its next flush.
+                if is_closed {
+                    self.flush_files(out);
+                }
             }
             Body::Input { offset, bytes, end } => match self.phase {
                 Phase::Opening => {}
@@ -110,11 +110,16 @@ impl Run {
         Some((to, Body::Output(sink, segment)))
     }
 
+    fn flush_files(&mut self, out: &mut Outputs) {
+        let writes = (self.files.as_mut()).and_then(|files| files.poll_writes(&self.order));
+        out.extend(writes.map(|writes| Output::WriteFiles(self.order.attempt, writes)));
+    }
+
     pub(super) fn flush_streams(&mut self, now: Instant, out: &mut Outputs) {
         let attempt = self.order.attempt;
         while let Some((to, body)) = self.poll_stream(now) {
             let (bulk, is_for_keeper) = match &body {
-                Body::Output(sink, _) => (true, *sink == Sink::File),
+                Body::Output(sink, segment) => (!segment.is_closed, *sink == Sink::File),
                 body => (false, matches!(body, Body::Receipt(..))),
             };
             if is_for_keeper && to == Some(self.site.node) {
@@ -128,6 +133,7 @@ impl Run {
                 None => post(to, bulk, &Routed::Root(ToRoot::Stream(message))),
             });
         }
+        self.flush_files(out);
         match self.streams.poll_pause(now) {
             Some(true) => out.push_back(Output::PauseReading(attempt)),
             Some(false) => out.push_back(Output::ResumeReading(attempt)),

@@ -3,7 +3,6 @@
 use std::time::{Duration, Instant};
 
 use banyan_sched::{AttemptId, Exit};
-use nix::unistd::getpid;
 
 use super::{Attempts, Phase};
 use crate::driver::keeper::lineage::{self, Owner, SIGKILL};
@@ -26,6 +25,7 @@ impl Attempts {
             if let Some(attempt) = payer.and_then(|id| self.attempts.get_mut(&id)) {
                 attempt.usage.add(usage);
             }
+            self.given_up.remove(&child);
             let failure = self.spawner.reaped(child);
             if let Some((id, rank)) = self.lineage.reaped(child) {
                 let cgroup = self
@@ -75,6 +75,7 @@ impl Attempts {
         let now = Instant::now();
         let mut orphans = self.lineage.orphans();
         self.sweep_at = None;
+        let mut emptied = Vec::new();
         for (&id, attempt) in &mut self.attempts {
             let Phase::Killing { since } = attempt.phase else {
                 continue;
@@ -94,14 +95,21 @@ impl Attempts {
                     self.ready.push_back(Input::Undying(id));
                 }
                 self.lineage.forget(id);
-                (attempt.pmix, attempt.nest, attempt.confinement.cgroup) = (None, None, None);
+                attempt.confinement.cgroup = None;
                 attempt.phase = Phase::Draining;
                 attempt.flow.send_modify(|flow| flow.draining = true);
-                self.ready.extend(attempt.finish_sweep(id));
+                let memory = attempt.pmix.take().map(Pmix::into_directory);
+                emptied.push((id, memory.into_iter().chain(attempt.nest.take()).collect()));
             }
             lineage::signal_trees(left, SIGKILL);
         }
         lineage::signal_trees(orphans.remove(&Owner::Nobody).unwrap_or_default(), SIGKILL);
+        for (id, directories) in emptied {
+            let is_removing = self.remove_directories(id, directories);
+            let attempt = self.attempts.entry(id).or_default();
+            attempt.is_removing = is_removing;
+            self.ready.extend(attempt.finish_sweep(id));
+        }
     }
 
     /// Kills every descendant of the keeper, and waits a while for them to end.
@@ -109,7 +117,7 @@ impl Attempts {
         let deadline = Instant::now() + SWEEP_TIMEOUT;
         loop {
             self.reap();
-            let children = procfs::children(getpid());
+            let children = procfs::own_children();
             if children.is_empty() || Instant::now() >= deadline {
                 return;
             }

@@ -1,5 +1,6 @@
 //! The processes, pipes and files of all attempts: the keeper's outputs, and the inputs they cause.
 
+mod blocking;
 mod ending;
 mod starting;
 
@@ -8,15 +9,18 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use banyan_pmi::pmix::{Started, ToHost};
-use banyan_sched::{AttemptId, KeeperId, LaunchId, Usage, User, Window};
+use banyan_sched::{AttemptId, KeeperId, LaunchId, Usage, Window};
 use bstr::BString;
 use bytes::Bytes;
 use nix::sys::stat::Mode;
+use nix::unistd::Pid;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 
-use super::cgroups::Cgroups;
+use self::blocking::Writing;
+use super::cgroups::{Cgroup, Cgroups};
 use super::directory::Directory;
+use super::file_threads::{FileThreads, Life, Straggler};
 use super::hooks::Hooks;
 use super::lineage::{Lineage, SIGKILL};
 use super::pipes::Flow;
@@ -24,10 +28,10 @@ use super::pmix::Pmix;
 use super::program::{Confinement, Program};
 use super::spawn::Spawner;
 use super::stdin::Stdin;
-use super::{files, pmi, syscalls};
+use super::{pmi, syscalls};
 use crate::driver::Error;
 use crate::driver::process::{Inheritance, sleep_until};
-use crate::keeper::io::{FileWrites, Hook, Input, Task};
+use crate::keeper::io::{Hook, Input, Task};
 use crate::nest::Instruction;
 
 /// Past this many unhandled reports, pipes take turns. So many reads may also follow a pause.
@@ -38,6 +42,8 @@ pub enum Report {
     /// From a hook, or the check of a directory.
     Stay(Input),
     PipeClosed(AttemptId),
+    /// The attempt's directories are gone, or have been waited for long enough.
+    Removed(AttemptId),
     /// Something has connected to the attempt's PMIx port, and there is no host yet.
     PmixWanted(AttemptId),
     PmixStarted(AttemptId, Started),
@@ -49,6 +55,11 @@ pub struct Attempts {
     /// Attempts with tasks yet to start, which take turns.
     launches: VecDeque<Launch>,
     hooks: Hooks,
+    threads: FileThreads,
+    /// The checks of directories that are under way, by uid and path.
+    checks: Vec<((u32, BString), Straggler)>,
+    /// Tasks that count as ended, and have yet to be reaped.
+    given_up: BTreeMap<Pid, (Life, Option<Arc<Cgroup>>)>,
     lineage: Lineage,
     cgroups: Option<Cgroups>,
     spawner: Spawner,
@@ -69,8 +80,9 @@ struct Attempt {
     stdin: Stdin,
     /// Of the processes that have been reaped.
     usage: Usage,
-    /// The keeper bounds it, by counting what is not yet answered.
-    files: Option<mpsc::UnboundedSender<FileWrites>>,
+    writing: Option<Writing>,
+    /// Whether a thread is removing its directories.
+    is_removing: bool,
     /// By rank.
     pmi: BTreeMap<u32, pmi::Socket>,
     pmix: Option<Pmix>,
@@ -109,6 +121,9 @@ impl Attempts {
             attempts: BTreeMap::new(),
             launches: VecDeque::new(),
             hooks: Hooks::new(sender.clone()),
+            threads: FileThreads::new().map_err(Error::system("make a pipe"))?,
+            checks: Vec::new(),
+            given_up: BTreeMap::new(),
             lineage: Lineage::new(keeper),
             cgroups,
             spawner: Spawner::new().map_err(Error::system("prepare to start tasks"))?,
@@ -130,6 +145,7 @@ impl Attempts {
             }
             tokio::select! {
                 Some(report) = self.reports.recv() => self.digest(report),
+                report = self.threads.next() => self.digest(report),
                 _ = self.child_ended.recv() => self.reap(),
                 () = sleep_until(self.sweep_at) => self.continue_sweeps(),
                 () = tokio::task::yield_now(), if !self.launches.is_empty() => self.start_some(),
@@ -140,7 +156,7 @@ impl Attempts {
     /// An input, if one is ready.
     pub fn try_next(&mut self) -> Option<Input> {
         while self.ready.is_empty() {
-            let report = self.reports.try_recv().ok()?;
+            let report = (self.threads.try_next()).or_else(|| self.reports.try_recv().ok())?;
             self.digest(report);
         }
         self.ready.pop_front()
@@ -156,6 +172,12 @@ impl Attempts {
             Report::PipeClosed(id) => {
                 if let Some(attempt) = self.attempts.get_mut(&id) {
                     attempt.open_pipes -= 1;
+                    self.ready.extend(attempt.finish_sweep(id));
+                }
+            }
+            Report::Removed(id) => {
+                if let Some(attempt) = self.attempts.get_mut(&id) {
+                    attempt.is_removing = false;
                     self.ready.extend(attempt.finish_sweep(id));
                 }
             }
@@ -182,13 +204,6 @@ impl Attempts {
         self.hooks.kill(id);
     }
 
-    pub fn check_directory(&mut self, id: LaunchId, user: User, directory: BString) {
-        if let Err(error) = self.hooks.check_directory(id, user, directory) {
-            let result = Err(error.to_string());
-            self.ready.push_back(Input::DirectoryChecked(id, result));
-        }
-    }
-
     pub fn tell_host(&self, id: AttemptId, message: ToHost) {
         if let Some(pmix) = self.attempts.get(&id).and_then(|it| it.pmix.as_ref()) {
             pmix.send(message);
@@ -203,6 +218,9 @@ impl Attempts {
 
     pub fn signal(&mut self, id: AttemptId, signal: u8) {
         self.lineage.signal(id, signal);
+        if signal == SIGKILL {
+            self.give_up_unstarted(id);
+        }
         // Tasks that wait for a host start without it, as only then can the signal end them.
         let held = self.attempts.get_mut(&id).and_then(|it| it.held.take());
         self.launches.extend(held);
@@ -265,21 +283,6 @@ impl Attempts {
         }
     }
 
-    pub fn write_files(&mut self, id: AttemptId, writes: FileWrites) {
-        let files = self
-            .attempts
-            .entry(id)
-            .or_default()
-            .files
-            .get_or_insert_with(|| {
-                let (files, batches) = mpsc::unbounded_channel();
-                let umask = self.inheritance.umask.bits();
-                tokio::spawn(files::write(id, umask, batches, self.sender.clone()));
-                files
-            });
-        let _ = files.send(writes);
-    }
-
     pub fn release(&mut self, id: AttemptId) {
         self.attempts.remove(&id);
         self.launches.retain(|launch| launch.attempt != id);
@@ -289,7 +292,7 @@ impl Attempts {
 
 impl Attempt {
     fn finish_sweep(&mut self, id: AttemptId) -> Option<Input> {
-        (self.phase == Phase::Draining && self.open_pipes == 0).then(|| {
+        (self.phase == Phase::Draining && self.open_pipes == 0 && !self.is_removing).then(|| {
             self.phase = Phase::Swept;
             Input::Swept(id, self.usage)
         })
