@@ -49,11 +49,16 @@ static const char *outcome(pmix_status_t status)
     return status == PMIX_SUCCESS ? "done" : "refused";
 }
 
-/* Expects two nodes with two ranks each, in blocks. */
-int main(void)
+/* Expects two nodes with two ranks each, in blocks. With `greet`, it only connects. */
+int main(int argc, char **argv)
 {
     pmix_value_t *size, *found;
-    if (PMIx_Init(&self, NULL, 0))
+    pmix_status_t status = PMIx_Init(&self, NULL, 0);
+    if (argc > 1 && strcmp(argv[1], "greet") == 0) {
+        puts(outcome(status));
+        return status || PMIx_Finalize(NULL, 0);
+    }
+    if (status)
         return 1;
     pmix_proc_t job = peer(PMIX_RANK_WILDCARD), remote = peer(self.rank ^ 2);
     if (PMIx_Get(&job, PMIX_JOB_SIZE, NULL, 0, &size))

@@ -111,4 +111,3 @@ pub type RegisterNspace =
     unsafe extern "C" fn(*const u8, c_int, Opaque, usize, OpCallback, Opaque) -> Status;
 pub type RegisterClient =
     unsafe extern "C" fn(&Proc, libc::uid_t, libc::gid_t, Opaque, OpCallback, Opaque) -> Status;
-pub type SetupFork = unsafe extern "C" fn(&Proc, &mut *mut *const c_char) -> Status;

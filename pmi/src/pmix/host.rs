@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
-use std::net::{SocketAddr, TcpListener};
+use std::net::TcpListener;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -11,17 +11,19 @@ use std::thread;
 use banyan_sched::{RankMap, hostlist};
 
 use super::fences::Fences;
+use super::handover::Handover;
 use super::library::{Library, Value};
+use super::port::Port;
 use super::setup::SERVER_NAME;
 use super::upcalls::{self, Upcall};
-use super::{FromHost, Setup, Started, ToHost, abi, relay, wire};
+use super::{FromHost, Setup, Started, ToHost, abi, wire};
 
 /// Their queue needs no limit: each rank has few calls open, and a fence is held whole anyway.
 enum Event {
     Server(Upcall),
     Keeper(ToHost),
     KeeperGone,
-    RelayFailed(io::Error),
+    PortFailed(io::Error),
 }
 
 /// Serves one attempt until its keeper hangs up. Standard input is the socket to the keeper, and
@@ -34,22 +36,19 @@ pub fn run_host() -> io::Result<()> {
 
     let setup: Setup = wire::read(&keeper)?;
     let (events, inbox) = channel();
-    // After a failure the task is left waiting for the job's end, lest it go on as a singleton.
-    let mut _waiting = None;
-    let started: Started = match start_server(&setup, events.clone()) {
-        Ok(server) => {
-            let events = events.clone();
-            let relay = move || events.send(Event::RelayFailed(relay::relay(&listener, server)));
-            thread::Builder::new().spawn(relay)?;
-            Ok(())
+    let local_tasks = setup.job.map.ranks_of(setup.job.position).len();
+    let (mut port, handover) = (Port::new(listener, local_tasks)?, Handover::prepare()?);
+    let started = start_server(&setup, events.clone());
+    if started.is_ok() {
+        let events = events.clone();
+        thread::Builder::new().spawn(move || hand_over(port, handover, events))?;
+    } else {
+        if setup.is_on_demand {
+            port.await_task(&setup.job.name)?;
         }
-        Err(reason) => {
-            if setup.is_on_demand {
-                _waiting = Some(relay::await_task(&listener, &setup.job.name)?);
-            }
-            Err(reason)
-        }
-    };
+        // Tasks are left waiting for the job's end, lest they go on as singletons.
+        std::mem::forget((port, handover));
+    }
     keeper.write_all(&wire::frame(&started))?;
     let from_keeper = keeper.try_clone()?;
     thread::Builder::new().spawn(move || {
@@ -61,8 +60,7 @@ pub fn run_host() -> io::Result<()> {
     serve(Fences::new(&setup.job), inbox, keeper)
 }
 
-/// Gives the address at which the server listens.
-fn start_server(setup: &Setup, events: Sender<Event>) -> Result<SocketAddr, String> {
+fn start_server(setup: &Setup, events: Sender<Event>) -> Started {
     let (job, directory) = (&setup.job, || Value::Text(&setup.directory));
     let library = Library::load()?;
     let module = upcalls::module(move |upcall| _ = events.send(Event::Server(upcall)));
@@ -75,6 +73,9 @@ fn start_server(setup: &Setup, events: Sender<Event>) -> Result<SocketAddr, Stri
         (abi::HOSTNAME_KEEP_FQDN, Value::Flag(true)),
     ];
     library.init(module, &server)?;
+    if !Handover::is_taken() {
+        return Err("libpmix has opened a port that any user could reach".into());
+    }
 
     // The library takes plain lists where it takes its own compressed forms.
     let nodes = hostlist::expand(&job.nodelist).map_err(|error| error.to_string())?;
@@ -94,14 +95,18 @@ fn start_server(setup: &Setup, events: Sender<Event>) -> Result<SocketAddr, Stri
         (abi::TDIR_RMCLEAN, Value::Flag(true)),
     ];
     let local = job.map.ranks_of(job.position);
-    library.register(&job.name, &local, &attributes)?;
+    library.register(&job.name, &local, &attributes)
+}
 
-    let variables = library.variables(&job.name, local.first().copied().unwrap_or(0))?;
-    let mut uris = variables
-        .iter()
-        .filter(|entry| entry.starts_with("PMIX_SERVER_URI"));
-    uris.find_map(|uri| uri.split_once(";tcp4://")?.1.parse().ok())
-        .ok_or_else(|| "the PMIx server listens on no IPv4 address".into())
+fn hand_over(mut port: Port, mut handover: Handover, events: Sender<Event>) {
+    let error = loop {
+        if let Err(error) = port.next().and_then(|stream| handover.give(stream)) {
+            break error;
+        }
+    };
+    // Tasks are left waiting here too, and libpmix must not find its pipe closed.
+    std::mem::forget((port, handover));
+    let _ = events.send(Event::PortFailed(error));
 }
 
 /// Such as `0,2;1,3`.
@@ -144,7 +149,7 @@ fn serve(mut fences: Fences, inbox: Receiver<Event>, mut keeper: UnixStream) -> 
                 continue;
             }
             Event::KeeperGone => break,
-            Event::RelayFailed(error) => {
+            Event::PortFailed(error) => {
                 let reason = format!("the PMIx host cannot take a connection: {error}");
                 vec![FromHost::Failed(reason)]
             }

@@ -46,7 +46,7 @@ impl Library {
         self.check("start its server", status)
     }
 
-    /// Describes a job, and lets this user's processes connect as its `local` ranks.
+    /// Describes a job, and lets clients that give this user's ids be its `local` ranks.
     pub fn register(
         &self,
         name: &str,
@@ -76,24 +76,6 @@ impl Library {
             };
             self.check("register a task", status)
         })
-    }
-
-    /// The entries `NAME=VALUE` with which the server would have a rank started.
-    pub fn variables(&self, name: &str, rank: u32) -> Result<Vec<String>, String> {
-        let (task, mut list) = (Proc::new(name, rank), null_mut());
-        // SAFETY: the type is that of the header, and a null list counts as empty.
-        let status =
-            unsafe { self.function::<abi::SetupFork>("PMIx_server_setup_fork")?(&task, &mut list) };
-        self.check("describe its server", status)?;
-        let mut entries = Vec::new();
-        // SAFETY: the library has made a list of strings, which ends with a null pointer.
-        unsafe {
-            while !list.is_null() && !(*list).is_null() {
-                entries.push(CStr::from_ptr(*list).to_string_lossy().into_owned());
-                list = list.add(1);
-            }
-        }
-        Ok(entries)
     }
 
     /// An array of `pmix_info_t`. The library builds it, so its layout does not matter here.

@@ -3,6 +3,7 @@
 mod floods;
 mod hangs;
 mod rights;
+mod strangers;
 mod table;
 
 use banyan_tests::{Account, Cluster};
