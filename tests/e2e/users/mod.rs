@@ -1,5 +1,6 @@
 //! An instance that root runs, and its other users.
 
+mod cleaners;
 mod floods;
 mod hangs;
 mod rights;

@@ -97,14 +97,17 @@ impl Directory {
         ))
     }
 
-    /// Keeps other `start`s out for as long as the file is open.
-    pub fn lock(&self) -> Outcome<File> {
+    /// Keeps other `start`s out for as long as the files are open, and systemd-tmpfiles, which would
+    /// remove the older files of a long job.
+    pub fn lock(&self) -> Outcome<(File, Option<File>)> {
         let action = format!("use the state directory {}", self.path.display());
         let file = File::create(self.path.join("start.lock")).cannot(&action)?;
+        // Some file systems have no locks on directories.
+        let directory = (File::open(&self.path).ok()).filter(|open| open.try_lock_shared().is_ok());
         let deadline = Instant::now() + LOCK_TIMEOUT;
         loop {
             match file.try_lock() {
-                Ok(()) => return Ok(file),
+                Ok(()) => return Ok((file, directory)),
                 Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
                     std::thread::sleep(LOCK_POLL_INTERVAL)
                 }

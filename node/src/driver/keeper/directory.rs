@@ -1,10 +1,10 @@
 //! Directories that last as long as an attempt's processes. Their names begin with their keeper's id,
 //! and end with something that no user can foresee and take first.
 
-use std::fs::{self, DirBuilder};
+use std::fs::{self, DirBuilder, File};
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, lchown};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, lchown};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
@@ -18,6 +18,9 @@ pub const PREFIX: &str = "banyan-";
 /// Names the place for MPI libraries' files, instead of [`SHARED_MEMORY`].
 const MEMORY_VARIABLE: &str = "BANYAN_SHM_DIR";
 const SHARED_MEMORY: &str = "/dev/shm";
+/// An empty file of root's in that place, of which each directory there gets a hard link. When a user
+/// logs out, logind removes that user's files at any depth, and the directories that this leaves empty.
+const ANCHOR: &str = ".banyan-anchor";
 /// A longer `TMPDIR` leaves no room for the path of a nest's socket.
 const MAX_TEMPORARY_BYTES: usize = 40;
 
@@ -33,6 +36,14 @@ fn temporary() -> PathBuf {
     usual.unwrap_or("/tmp".into())
 }
 
+/// A nest's keeper is not root, and may link only to a file that it could write. No umask applies here.
+fn provide_anchor(user: &User) {
+    if credentials::is_other(user) {
+        let mut options = File::options();
+        let _ = (options.write(true).create_new(true).mode(0o666)).open(memory().join(ANCHOR));
+    }
+}
+
 fn name(stem: &str) -> String {
     static SALT: LazyLock<RandomState> = LazyLock::new(RandomState::new);
     format!("{PREFIX}{stem}.{:08x}", SALT.hash_one(stem) as u32)
@@ -46,7 +57,10 @@ pub fn of_nest(keeper: KeeperId, job: JobId) -> PathBuf {
 impl Directory {
     /// For an MPI library. `mark` is the attempt's lineage.
     pub fn in_memory(mark: &str, user: &User) -> io::Result<Self> {
-        Self::create(memory().join(name(mark)), MEMORY_VARIABLE)?.hand_over(user, &[])
+        let directory = Self::create(memory().join(name(mark)), MEMORY_VARIABLE)?;
+        provide_anchor(user);
+        let _ = fs::hard_link(memory().join(ANCHOR), directory.0.join(ANCHOR));
+        directory.hand_over(user, &[])
     }
 
     pub fn for_nest(
@@ -55,6 +69,7 @@ impl Directory {
         user: &User,
         files: &[(&str, BString)],
     ) -> io::Result<Self> {
+        provide_anchor(user);
         Self::create(of_nest(keeper, job), "TMPDIR")?.hand_over(user, files)
     }
 
@@ -85,6 +100,7 @@ impl Directory {
     /// Otherwise it is left for [`remove`], and this gives its path.
     pub fn remove_if_empty(mut self) -> Option<PathBuf> {
         let path = std::mem::take(&mut self.0);
+        let _ = fs::remove_file(path.join(ANCHOR));
         fs::remove_dir(&path).is_err().then_some(path)
     }
 }
