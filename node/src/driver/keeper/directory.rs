@@ -4,6 +4,7 @@
 use std::fs::{self, DirBuilder, File};
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, lchown};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
@@ -115,9 +116,39 @@ impl Drop for Directory {
 
 /// With all that is in it, which may take long.
 pub fn remove(path: &Path) {
-    let removed = fs::remove_dir(path).or_else(|_| fs::remove_dir_all(path));
+    let removed = empty(path).and_then(|()| fs::remove_dir(path));
     if let Some(error) = (removed.err()).filter(|error| error.kind() != ErrorKind::NotFound) {
         tracing::warn!("cannot remove {}: {error}", path.display());
+    }
+}
+
+/// `remove_dir_all` takes a frame of the stack for each level, of which a job can make any number. This
+/// moves the third level up to the second instead. It follows no link that the user may put in its way.
+fn empty(path: &Path) -> io::Result<()> {
+    let mut options = File::options();
+    (options.read(true)).custom_flags(libc::O_DIRECTORY | libc::O_NOFOLLOW);
+    let path_of = |open: &File| PathBuf::from(format!("/proc/thread-self/fd/{}", open.as_raw_fd()));
+    let (top, mut moved) = (options.open(path)?, 0_u64);
+    loop {
+        let moved_before = moved;
+        for child in fs::read_dir(path_of(&top))? {
+            let child = child?.path();
+            if fs::remove_file(&child).is_ok() {
+                continue;
+            }
+            let directory = options.open(&child)?;
+            for grandchild in fs::read_dir(path_of(&directory))? {
+                let grandchild = grandchild?.path();
+                if fs::remove_file(&grandchild).is_err() {
+                    moved += 1;
+                    fs::rename(grandchild, path_of(&top).join(name(&moved.to_string())))?;
+                }
+            }
+            fs::remove_dir(child)?;
+        }
+        if moved == moved_before {
+            return Ok(());
+        }
     }
 }
 
