@@ -307,3 +307,24 @@ banyan submit -W -n 2 -o inner "$1" >/dev/null; cat inner"#
         );
     }
 }
+
+#[test]
+fn a_lent_job_has_those_of_its_home_and_the_names_that_its_steps_use() {
+    let [root, east, west] = [0, 2, 2].map(|cores| Cluster::plan(1).cores(cores).fresh().start());
+    root.adopt("east", &east);
+    root.adopt("west", &west);
+    root.script(
+        "show",
+        "echo $SLURM_JOB_ID $SLURM_ARRAY_TASK_COUNT \"$SLURM_JOB_NODELIST\"
+banyan run -w \"$SLURM_JOB_NODELIST\" printenv SLURMD_NODENAME | sort",
+    );
+    root.run("batch -W -a 1-2 -c 2 -o out-%a show").ok();
+    assert_eq!(
+        [root.read("out-1"), root.read("out-2")],
+        ["2 2 n0\nn0\n", "3 2 n0\nn0\n"]
+    );
+    assert_eq!(
+        root.run("alloc -N 2 ./show").ok(),
+        "4 east-n0,west-n0\neast-n0\nwest-n0\n"
+    );
+}
