@@ -38,7 +38,7 @@ pub struct Caller {
 pub enum Need<'a> {
     /// Nothing.
     Anyone,
-    /// Nothing, as its agent confines it to the caller's own keys.
+    /// Nothing, as its agent confines it to the caller's own keys and their blobs.
     OwnKeys,
     /// Owning these jobs, or being an operator.
     Control(&'a [JobName]),
@@ -65,7 +65,7 @@ pub fn need(request: &Request) -> Need<'_> {
             Query::Trial(job) => to_submit(&job.spec, None),
             Query::Get(_) | Query::Version(_) => OwnKeys,
             // The leader redacts these.
-            Query::Job(_) | Query::Crontab { .. } => Anyone,
+            Query::Job(_) | Query::Crontab { .. } | Query::Accounts => Anyone,
             Query::Position
             | Query::Nodes { .. }
             | Query::Tree { .. }
@@ -79,6 +79,9 @@ pub fn need(request: &Request) -> Need<'_> {
         Request::Await(wait) => match wait {
             &Await::Attach { job, .. } => Owner(job),
             &Await::Logs { job, .. } => Sight(job),
+            Await::DeleteOutput { uid: Some(_), .. } => Administrator("delete a user's output"),
+            // The leader checks each job's owner as it reads the history.
+            Await::DeleteOutput { uid: None, .. } => Anyone,
             Await::Events { .. } => OwnKeys,
             Await::Survey => Operator("examine all nodes"),
             Await::Upkeep(_) => Administrator("collect or check the store"),
@@ -93,9 +96,8 @@ pub fn need(request: &Request) -> Need<'_> {
             | Await::Rebooted { .. }
             | Await::Link(_) => Anyone,
         },
-        Request::Read(Read::Cached(_) | Read::List { .. }) => OwnKeys,
-        // A user learns the hashes only of their own values.
-        Request::Read(Read::Blob(_) | Read::Traffic) => Anyone,
+        Request::Read(Read::Cached(_) | Read::List { .. } | Read::Blob(_)) => OwnKeys,
+        Request::Read(Read::Traffic) => Anyone,
         Request::Ping(_) | Request::Examine => Anyone,
         Request::Recover { .. } | Request::Abandon => Administrator("recover the council"),
     }

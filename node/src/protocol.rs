@@ -21,7 +21,7 @@ use banyan_sched::{
     Inherited, JobId, JobSpec, KeeperId, LaunchId, Layout, NodeId, Placement, ShareEnd, Timestamp,
     Turn, User,
 };
-use banyan_store::archive::Health;
+use banyan_store::archive::{Health, Room};
 use banyan_store::{Hash, PinId, faults};
 use bstr::BString;
 use bytes::Bytes;
@@ -86,6 +86,9 @@ pub enum Direct {
     Blobs(faults::Message),
     /// From a holder to the leader: at each change, and on each beat while it is not sound.
     Disk(Health),
+    /// From a holder to the leader, from cluster version 2 on and at least on each beat: what its
+    /// disk has left after the entries up to this index.
+    Room(Room, u64),
     /// From the leader to a holder. Answered by `Upkept`.
     Upkeep(UpkeepOrder),
     /// What came of the order for this call.

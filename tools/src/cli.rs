@@ -10,8 +10,8 @@ use clap::{Parser, Subcommand};
 
 use crate::failure::{Failure, Outcome};
 use crate::{
-    admin, agent, config, cron, doctor, events, instance, job, kvs, nest, nodes, queue, run, start,
-    top, topology,
+    admin, agent, config, cron, doctor, events, instance, job, kvs, nest, nodes, queue, quota, run,
+    start, top, topology,
 };
 
 /// A resource manager and parallel launcher in which no node is special
@@ -91,7 +91,7 @@ pub enum ClientCommand {
     Jobs(job::JobsArgs),
     /// Describe a job in full, with its events
     Show(job::ShowArgs),
-    /// Print a job's stored output
+    /// Print or delete a job's stored output
     Logs(job::LogsArgs),
     /// Wait until jobs end
     Wait(job::WaitArgs),
@@ -109,6 +109,8 @@ pub enum ClientCommand {
     Timeleft(job::TimeleftArgs),
     /// List the partitions and licences, or stop, start or drain the queue
     Queue(queue::QueueArgs),
+    /// Show what you have stored and may store; for the administrator, every user's
+    Quota(quota::QuotaArgs),
     /// Submit jobs on a schedule
     Cron(cron::CronArgs),
     /// Run a command once on each node, outside the queue

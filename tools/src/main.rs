@@ -18,6 +18,7 @@ mod metrics;
 mod nest;
 mod nodes;
 mod queue;
+mod quota;
 mod run;
 mod seeds;
 mod start;
@@ -116,6 +117,7 @@ async fn ask(client: Client, command: ClientCommand) -> Outcome {
         ClientCommand::Submit(args) => job::submit(client, args).await,
         ClientCommand::Jobs(args) => job::jobs(client, args).await,
         ClientCommand::Show(args) => job::show(client, args).await,
+        ClientCommand::Quota(args) => quota::quota(client, args).await,
         ClientCommand::Logs(args) => job::logs(client, args).await,
         ClientCommand::Wait(args) => job::wait(client, args).await,
         ClientCommand::Cancel(args) => job::cancel(client, args).await,

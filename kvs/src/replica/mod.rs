@@ -90,6 +90,7 @@ pub struct Replica {
     ballot: (u64, Option<MemberId>),
     /// Whether there is news for the members that has not been put into messages.
     has_unsent: bool,
+    proposed_bytes: u64,
     is_paused: bool,
     is_irreplaceable: bool,
     /// What the owner has yet to be given: a state, then entries.
@@ -145,6 +146,7 @@ impl Replica {
             last_ready: 0,
             ballot: (stored.hard.term, stored.hard.vote),
             has_unsent: false,
+            proposed_bytes: 0,
             is_paused: false,
             is_irreplaceable: false,
             committed: VecDeque::new(),
@@ -296,6 +298,11 @@ impl Replica {
         self.node.raft.raft_log.last_index()
     }
 
+    /// The bytes of all the commands that this replica has added to the log since it was opened.
+    pub fn proposed_bytes(&self) -> u64 {
+        self.proposed_bytes
+    }
+
     /// The members as of [`Self::applied`]. There are none before a joiner has its snapshot.
     pub fn membership(&self) -> &Membership {
         &self.membership
@@ -381,6 +388,11 @@ impl Replica {
         let mut entries = [entry.to_raft(self.last_index() + 1)];
         let is_added = may_append && self.node.raft.append_entry(&mut entries);
         self.has_unsent |= is_added;
+        self.proposed_bytes += if is_added {
+            entry.command.len() as u64
+        } else {
+            0
+        };
         is_added
     }
 }

@@ -8,8 +8,10 @@ pub mod kin;
 pub mod kvs;
 pub mod message;
 pub mod operations;
+pub mod quota;
 pub mod settings;
 pub mod stream;
+pub mod ticket;
 pub mod view;
 
 pub use banyan_store as store;

@@ -17,8 +17,10 @@ use serde::{Deserialize, Serialize};
 use crate::cron::{CronChange, CronInfo};
 use crate::kin::{Family, KinChange};
 use crate::operations::{Finding, InstanceEvent};
+use crate::quota::Account;
 use crate::settings::Settings;
 use crate::stream::StreamMessage;
+use crate::ticket::Ticket;
 use crate::view::{
     Allotment, Changes, Ended, JobDetail, JobInfo, LogPage, NodeInfo, QueueInfo, Recovery,
     ServiceInfo, Traffic, TreeEdge, Upkept,
@@ -97,6 +99,9 @@ pub struct Call {
     pub since: Position,
     /// What is asked.
     pub request: Request,
+    /// For a [`Read::Blob`] of any user but the administrator.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ticket: Option<Ticket>,
 }
 
 /// What a client may ask.
@@ -130,6 +135,12 @@ impl Request {
     /// so a request that sets one needs the version that brought the field.
     pub fn version(&self) -> ClusterVersion {
         match self {
+            Self::Query(Query::Accounts) | Self::Await(Await::DeleteOutput { .. }) => {
+                ClusterVersion::V2
+            }
+            Self::Change(Change::Configure(settings)) if !settings.quotas.is_default() => {
+                ClusterVersion::V2
+            }
             Self::Change(change) => match change {
                 Change::Submit(_)
                 | Change::SubmitAll { .. }
@@ -249,6 +260,8 @@ pub enum Query {
     Settings,
     /// [`Response::Crontab`].
     Crontab { from: u64 },
+    /// [`Response::Accounts`]: the caller's own, or for the administrator those that use the most.
+    Accounts,
     /// [`Response::Queue`].
     Queue,
     /// [`Response::Trial`]: refused as the submission would be, and else the job as it would stand.
@@ -310,7 +323,7 @@ pub enum Read {
         prefix: String,
         after: String,
     },
-    /// [`Response::Blob`].
+    /// [`Response::Blob`]. A user may read only what a reply has named: see [`ticket`](crate::ticket).
     Blob(Hash),
     /// [`Response::Traffic`].
     Traffic,
@@ -354,6 +367,12 @@ pub enum Await {
         job: JobName,
         from: u64,
         follow: bool,
+    },
+    /// [`Response::Done`] once what these jobs have stored of their output is deleted. With no names,
+    /// that of all jobs of `uid`, or else of the caller.
+    DeleteOutput {
+        jobs: Vec<JobName>,
+        uid: Option<u32>,
     },
     /// [`Response::Events`]: changes in `scope` that come `after` a revision. There may be none,
     /// if the store has moved on. Fails with [`ErrorKind::Behind`] if they are forgotten.
@@ -416,6 +435,9 @@ pub struct Reply {
     pub version: ClusterVersion,
     /// How it went.
     pub result: Result<Response, Error>,
+    /// Those for the [blobs that it names](crate::ticket::named_blobs).
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tickets: Vec<Ticket>,
 }
 
 /// What a call gave.
@@ -440,6 +462,8 @@ pub enum Response {
     Allotment(Box<Allotment>),
     /// The partitions and licences.
     Queue(Box<QueueInfo>),
+    /// What users have stored.
+    Accounts(Vec<Account>),
     /// The parent and the children.
     Family(Box<Family>),
     /// The instance's settings.

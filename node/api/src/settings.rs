@@ -5,6 +5,8 @@ use std::time::Duration;
 use banyan_sched::{Rules, User};
 use serde::{Deserialize, Serialize};
 
+use crate::quota::Quotas;
+
 /// See the module.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -23,6 +25,9 @@ pub struct Settings {
     pub node_grace: Duration,
     /// How many bytes of one job's output are stored.
     pub output_limit: u64,
+    /// What each user may store.
+    #[serde(skip_serializing_if = "Quotas::is_default")]
+    pub quotas: Quotas,
     /// How many of the jobs that ended last stay in memory. A simulation lowers it to reach the history.
     pub recent_jobs: u32,
     /// How jobs are scheduled.
@@ -51,6 +56,7 @@ impl Default for Settings {
             reboot_timeout: Duration::from_secs(900),
             node_grace: Duration::from_secs(300),
             output_limit: 10 << 20,
+            quotas: Quotas::default(),
             recent_jobs: 1024,
             rules: Rules::default(),
         }

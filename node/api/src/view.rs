@@ -327,6 +327,9 @@ pub struct Ended {
 pub struct LogPage {
     /// How many bytes before these chunks were dropped for a limit.
     pub dropped: u64,
+    /// Why, as a clause, unless it was for `output_limit` or for their age.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cause: Option<String>,
     /// The output.
     pub chunks: Vec<Chunk>,
     /// Where to go on.

@@ -76,6 +76,7 @@ impl Agent {
             position: Position(42),
             version: banyan_sched::ClusterVersion::LATEST,
             result: Ok(response),
+            tickets: Vec::new(),
         }))
         .await;
     }

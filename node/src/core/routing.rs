@@ -45,6 +45,9 @@ impl Core {
             Direct::Disk(health) => {
                 self.with_root(now, |root, cx| root.handle_health(cx, from.peer, health))
             }
+            Direct::Room(room, index) => {
+                self.with_root(now, |root, cx| root.handle_room(cx, from.peer, room, index))
+            }
             Direct::Upkeep(order) => {
                 if let Some(log) = &mut self.log {
                     log.custody.handle_order(from, order);

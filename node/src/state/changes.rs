@@ -25,7 +25,7 @@ impl State {
         if self.version() >= ClusterVersion::V2 {
             self.authorize(&caller, &change)?;
         }
-        let user = caller.user;
+        let (tenant, user) = (self.tenant(&caller), caller.user);
         match change {
             Change::Submit(submission) => return self.submit(user, origin, *submission),
             Change::SubmitAll { inherited, jobs } => {
@@ -93,7 +93,7 @@ impl State {
             Change::Cron(change) => return self.change_crontab(user, change),
             Change::Kin(change) => return self.change_kin(user, change),
             Change::Store(update) => {
-                let applied = self.store.apply(update);
+                let applied = self.store.apply_for(tenant, update);
                 return applied.map(Response::Applied).map_err(Error::refused);
             }
         }

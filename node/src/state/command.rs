@@ -17,7 +17,7 @@ use banyan_store::PinId;
 use serde::{Deserialize, Serialize};
 
 use super::kin::{Application, LinkStep};
-use super::{Note, RebootStep, Service};
+use super::{Ids, Note, RebootStep, Service, Storage, VolumeEdit};
 use crate::access::Clearance;
 use crate::protocol::Applicant;
 
@@ -93,6 +93,20 @@ pub enum Command {
         offset: u64,
         chunks: Vec<Chunk>,
     },
+    /// Output from `start` to `end` in the node's stream, for which the disks have no room.
+    SkipOutput {
+        attempt: AttemptId,
+        node: NodeId,
+        start: u64,
+        end: u64,
+    },
+    /// Deletes what these jobs have stored of their output. For jobs in the history it takes an `edit`.
+    DeleteOutput {
+        jobs: Ids,
+        edit: Option<Box<VolumeEdit>>,
+    },
+    /// The voters' disks have changed.
+    Storage(Storage),
     /// A foreground job's client has moved.
     Attach(JobId, Client),
     /// A foreground job's client of this serial is gone.

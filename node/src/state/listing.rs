@@ -10,6 +10,7 @@ use banyan_sched::{Job, JobId, JobName, JobSpec, MAX_CONDITIONS, TimeLimit, User
 use banyan_store::Hash;
 
 use super::events::{explain, is_private};
+use super::logs::Log;
 use super::reading::load;
 use super::views::PAGE_BYTES;
 use super::{Describer, Fetch, Ids, Outlook, Record, Stall, State, Volume};
@@ -236,7 +237,7 @@ impl State {
             job,
             spec,
             user,
-            ..
+            log,
         } = self.recall(self.find_job(name)?, fetch)?;
         let events = job.events.iter().map(|(time, event)| {
             let (word, detail) = explain(event, job.state());
@@ -247,6 +248,24 @@ impl State {
                 detail: if is_hidden { String::new() } else { detail },
             }
         });
+        let mut events = Vec::from_iter(events);
+        if let Some(cut) = log.as_ref().or(self.logs.get(id)).and_then(Log::cut)
+            && let Some(time) = cut.time()
+        {
+            let event = JobEvent {
+                time,
+                event: "output_cut".into(),
+                detail: if outlook.hides(&user) {
+                    String::new()
+                } else {
+                    cut.to_string()
+                },
+            };
+            events.insert(
+                events.partition_point(|earlier| earlier.time <= time),
+                event,
+            );
+        }
         Ok(JobDetail {
             info: Describer::new(self, outlook).describe_as(id, &job, &spec, &user),
             uid: user.uid,
@@ -257,7 +276,7 @@ impl State {
                 .map(|it| it.to_string()),
             begin: job.deferred.as_ref().and_then(|it| it.begin),
             throttle: self.jobs.get(id).and_then(|(_, of)| of.throttle()),
-            events: events.collect(),
+            events,
         })
     }
 

@@ -6,6 +6,8 @@ mod command;
 mod configuring;
 mod council;
 mod crontab;
+mod cut;
+mod deletion;
 mod describe;
 mod drains;
 mod events;
@@ -21,6 +23,7 @@ mod membership;
 mod nodes;
 mod reading;
 mod reboots;
+mod storage;
 mod submissions;
 mod tidying;
 mod views;
@@ -46,11 +49,13 @@ use answers::Answers;
 pub use command::{Arrival, Command, Ending, Entry, Step};
 pub use council::{Council, Ownership, Seat, Service};
 pub use crontab::Crontab;
+use cut::Cut;
+pub use deletion::Deletion;
 pub use describe::{Describer, Outlook};
 pub use drains::{Drain, Until};
 pub use events::notices;
 use feed::Feed;
-pub use history::{History, Ids, Record, Volume};
+pub use history::{History, Ids, Record, Volume, VolumeEdit};
 pub use journal::{Journal, Note};
 use keys::Keys;
 use kin::Kin;
@@ -58,6 +63,7 @@ use logs::Logs;
 pub use nodes::{Admissible, NodeRecord, Nodes};
 pub use reading::{Fetch, Stall};
 pub use reboots::{Reboot, RebootStep};
+pub use storage::Storage;
 pub use views::{Parents, Pulses};
 
 /// How far a forced recovery skips job ids, revisions and log indices: further than a lost log can have got.
@@ -119,6 +125,9 @@ pub struct State {
     /// The last reboot of each node, unless that has succeeded.
     #[serde(default)]
     pub reboots: OrdMap<Rank, Reboot>,
+    /// The disks that hold all this.
+    #[serde(default, skip_serializing_if = "Storage::is_default")]
+    pub storage: Storage,
     answers: Answers,
     #[serde(skip)]
     effects: Vec<Effect>,
@@ -268,6 +277,20 @@ impl State {
                     self.effects.push(Effect::Stored(attempt, node));
                 }
             }
+            Command::SkipOutput {
+                attempt,
+                node,
+                start,
+                end,
+            } => {
+                if self.jobs.attempt(attempt).is_some() {
+                    let time = self.stamp.wall;
+                    (self.logs).skip(attempt.job, node, start..end, Cut::Disk { time });
+                    self.effects.push(Effect::Stored(attempt, node));
+                }
+            }
+            Command::DeleteOutput { jobs, edit } => self.delete_output(&jobs, edit),
+            Command::Storage(storage) => self.storage = storage,
             Command::Fail(attempt, rank, mut failure) => {
                 failure.clause = format!("{}: {}", self.nodes.name(rank), failure.clause);
                 self.jobs.fail(self.stamp, attempt, failure);

@@ -11,6 +11,8 @@ const JOBS_PER_VOLUME: usize = 256;
 /// How many volumes one entry makes, and how many times as much it forgets. That bounds its time.
 const VOLUMES_PER_ENTRY: usize = 8;
 const FORGOTTEN_PER_MADE: usize = 8;
+/// The most old volumes that give way to a new one for want of disk space.
+const DISPLACED_PER_MADE: usize = 16;
 
 impl State {
     /// Whether a [`Command::Tidy`](super::Command::Tidy) with this stamp would do anything.
@@ -48,6 +50,22 @@ impl State {
             if self.has_volume_to_make() {
                 let count = self.volume_size();
                 (self.history).shelve(count, &mut self.jobs, &mut self.logs, &mut self.new_blobs);
+                self.make_room_in_history();
+            }
+        }
+    }
+
+    /// A history that is too large for the disks shrinks only as new volumes come, so that a disk
+    /// which seems small for a while does not cost all of it.
+    fn make_room_in_history(&mut self) {
+        for _ in 0..DISPLACED_PER_MADE {
+            if self.history.record_bytes() > self.storage.history_bytes()
+                && let Some(ended) = self.history.oldest()
+            {
+                self.history.forget_volume(&mut self.logs);
+                while self.feed.oldest().is_some_and(|filled| filled <= ended) {
+                    self.feed.forget_page();
+                }
             }
         }
     }

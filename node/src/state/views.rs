@@ -121,6 +121,7 @@ impl State {
                 Response::Allotment(Box::new(self.allotment(*job, node)?))
             }
             Query::Family => Response::Family(Box::new(self.family(outlook.abroad))),
+            Query::Accounts => Response::Accounts(self.accounts(outlook.viewer)),
             Query::Settings => Response::Settings(Box::new(self.settings.clone())),
             Query::Crontab { from } => Response::Crontab(page(self.crontab.list(*from), |it| {
                 let texts = it

@@ -59,7 +59,9 @@ impl Net {
 fn check_shelf(shelf: &BTreeMap<Hash, Bytes>, state: &State) -> Result<(), String> {
     let lacks = |hash| format!("has no sound copy of the blob {hash}");
     let sound = |hash| {
-        let bytes = shelf.get(&hash).filter(|bytes| Hash::of(bytes) == hash);
+        let bytes = shelf
+            .get(&hash)
+            .filter(|bytes| Hash::of(bytes).has_content_of(&hash));
         bytes.cloned().ok_or_else(|| lacks(hash))
     };
     let version = state.store.version().get().ok_or("has made no index")?;
@@ -77,7 +79,7 @@ fn check_shelf(shelf: &BTreeMap<Hash, Bytes>, state: &State) -> Result<(), Strin
         match *value {
             Value::Inline(_) => {}
             Value::Chunk { hash, .. } => needed.push(hash),
-            Value::Chunks { list, .. } => needed.extend(Hash::all_in(&sound(list)?)),
+            Value::Chunks { list, .. } => needed.extend(list.chunks(&sound(list)?)),
         }
     }
     needed.into_iter().try_for_each(|it| sound(it).map(drop))

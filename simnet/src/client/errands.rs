@@ -249,7 +249,7 @@ impl Session {
         let chunks = match value {
             Value::Inline(bytes) => return Ok(bytes.clone()),
             Value::Chunk { hash, .. } => vec![*hash],
-            Value::Chunks { list, .. } => Hash::all_in(&self.blob(*list).await?).collect(),
+            Value::Chunks { list, .. } => list.chunks(&self.blob(*list).await?).collect(),
         };
         let mut bytes = Vec::new();
         for chunk in chunks {
@@ -260,7 +260,7 @@ impl Session {
 
     async fn blob(&self, hash: Hash) -> Result<Bytes, Halt> {
         let bytes = unpack!(self.call(Request::Read(Read::Blob(hash))).await?, Blob);
-        Invariant::WholeBlobs.require(Hash::of(&bytes) == hash, || {
+        Invariant::WholeBlobs.require(Hash::of(&bytes).has_content_of(&hash), || {
             format!("the blob {hash} was served damaged")
         })?;
         Ok(bytes)

@@ -12,6 +12,7 @@ use banyan_api::message::{
     ToAgent,
 };
 use banyan_api::stream::StreamMessage;
+use banyan_api::ticket::Tickets;
 use banyan_node::core::ClientId;
 use banyan_overlay::frame;
 use banyan_sched::{JobId, NodeId};
@@ -105,6 +106,7 @@ pub struct Command {
     idles_until: Option<Time>,
     /// The pins that its agent has been told of.
     held: Vec<PinId>,
+    tickets: Tickets,
 }
 
 fn first_call(shared: &mut Shared, request: &Request) -> Call {
@@ -120,6 +122,7 @@ fn new_call(shared: &mut Shared, since: Position, request: Request) -> Call {
         id: CallId(shared.rng.u64(..), shared.rng.u64(..)),
         since,
         request,
+        ticket: None,
     }
 }
 
@@ -153,6 +156,7 @@ impl Command {
             script: None,
             idles_until: None,
             held: Vec::new(),
+            tickets: Tickets::default(),
         }
     }
 
@@ -311,9 +315,15 @@ impl Command {
         &mut self,
         around: &mut Surroundings,
         Reply {
-            position, result, ..
+            position,
+            result,
+            tickets,
+            ..
         }: Reply,
     ) {
+        if let Ok(response) = &result {
+            self.tickets.keep(&self.call.request, response, &tickets);
+        }
         let next = match (result, &self.call.request, &self.request) {
             (Ok(_), Request::Query(_), Request::Change(_)) => self.request.clone(),
             (Ok(response @ Response::Submitted { id, .. }), ..) => {
@@ -349,6 +359,7 @@ impl Command {
     }
 
     fn send_call(&mut self, around: &mut Surroundings) {
+        self.call.ticket = self.tickets.for_request(&self.call.request);
         if self
             .link
             .send(around, &ToAgent::Call(Box::new(self.call.clone())))

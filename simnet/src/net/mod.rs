@@ -4,6 +4,7 @@ mod commands;
 mod copies;
 mod family;
 mod faults;
+mod room;
 mod views;
 
 use std::collections::BTreeMap;

@@ -17,6 +17,7 @@ mod payloads;
 mod rights;
 mod sabotage;
 mod scenarios;
+mod storage;
 mod store;
 mod tree;
 mod upgrades;

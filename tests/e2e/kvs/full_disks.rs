@@ -1,8 +1,10 @@
 //! Disks that really are full.
 
-use banyan_tests::{Cluster, SmallDisk, wait_for, wait_until};
+use banyan_tests::{Cluster, Launch, SmallDisk, wait_for, wait_until};
 
-use super::{MIB, assert_holds, assert_sound, launch, noise, put, put_many, start_all, try_put};
+use super::{
+    MIB, assert_holds, assert_sound, launch, noise, put, put_many, restart_all, start_all, try_put,
+};
 
 /// The first `small` nodes have small disks.
 fn start(nodes: usize, small: usize, mebibytes: u32) -> (Cluster, Vec<SmallDisk>) {
@@ -134,4 +136,58 @@ fn a_running_keeper_keeps_only_the_end_of_a_long_log() {
         Some(std::fs::read_to_string(&path).unwrap()).filter(|log| log.len() < MIB)
     });
     assert!(log.starts_with("a complaint\n") && log.contains("the last\n"));
+}
+
+#[test]
+fn an_array_that_prints_more_than_the_disks_hold_is_cut_and_leaves_them_usable() {
+    let (mut cluster, disks) = start(3, 3, 80);
+    let sleeper = cluster.submit("sleep 1000");
+    let array = cluster.submit("-a 1-10 sh -c 'head -c 7500000 /dev/urandom | base64 -w 10000'");
+    let mut wait = cluster.spawn(&format!("wait {array}"));
+    wait_until("the array to end", || {
+        assert!(disks.iter().all(|disk| disk.free() > MIB as u64));
+        wait.has_exited()
+    });
+    wait.finish().ok();
+    let last = cluster.run(&format!("logs {array}_10")).exits(0);
+    assert!(
+        last.stderr.contains("disk was nearly full"),
+        "{}",
+        last.stderr
+    );
+    assert!(
+        cluster
+            .run(&format!("show {array}_10"))
+            .ok()
+            .contains("output_cut")
+    );
+
+    cluster.run("kvs gc").ok();
+    restart_all(&mut cluster);
+    cluster.run(&format!("cancel {sleeper}")).ok();
+    assert_eq!(cluster.run("run echo alive").ok(), "alive\n");
+    cluster.run(&format!("logs --delete {array}")).ok();
+    cluster.run("kvs gc").ok();
+    await_writes(&cluster);
+    wait_until("output to be stored again", || {
+        let id = cluster.submit("--wait echo stored");
+        cluster.run(&format!("logs {id}")).stdout == b"stored\n"
+    });
+    assert_sound(&cluster);
+}
+
+#[test]
+fn an_endless_upload_stops_short_of_filling_the_one_small_disk() {
+    let (cluster, disks) = start(3, 1, 64);
+    let mut upload = cluster.command("sh");
+    let mut upload = upload
+        .args(["-c", "banyan kvs put endless - < /dev/urandom"])
+        .start();
+    wait_until("the upload to fail", || {
+        assert!(disks[0].free() > MIB as u64);
+        upload.has_exited()
+    });
+    let refusal = upload.finish().exits(1).stderr;
+    assert!(refusal.contains("disk of n0 is nearly full"), "{refusal}");
+    await_writes(&cluster);
 }

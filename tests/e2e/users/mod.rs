@@ -2,7 +2,9 @@
 
 mod cleaners;
 mod floods;
+mod guesses;
 mod hangs;
+mod quotas;
 mod rights;
 mod strangers;
 mod table;

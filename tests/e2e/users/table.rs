@@ -104,6 +104,9 @@ fn waits() -> Vec<(&'static [&'static str], Await)> {
         (ANYONE, Await::Link(LinkId(9))),
         (OWNER, Await::Attach { job: ENDED, serial: 0 }),
         (OWNER, Await::Logs { job: ENDED.into(), from: 0, follow: false }),
+        (OWNER, Await::DeleteOutput { jobs: vec![ENDED.into()], uid: None }),
+        (ANYONE, Await::DeleteOutput { jobs: Vec::new(), uid: None }),
+        (NOBODY, Await::DeleteOutput { jobs: Vec::new(), uid: Some(0) }),
         (OPERATORS, Await::Survey),
         (NOBODY, Await::Upkeep(Upkeep::Collect)),
         (NOBODY, Await::MoveService { service: "sched".into(), node: "n1".into() }),
@@ -116,11 +119,11 @@ fn table() -> Vec<Row> {
     let queries = [
         Query::Position, Query::Nodes { from: 0 }, Query::Tree { from: 0 }, Query::Services, Query::Family, Query::Settings, Query::Queue,
         Query::Jobs { filter: Box::default(), from: 0 }, Query::Job(RUNNING.into()), Query::Allotment { job: RUNNING, node: "n0".into() },
-        Query::Crontab { from: 0 }, Query::Trial(Box::new(job(|_| {}))), Query::Get("key".into()), Query::Version(None),
+        Query::Crontab { from: 0 }, Query::Trial(Box::new(job(|_| {}))), Query::Get("key".into()), Query::Version(None), Query::Accounts,
     ];
     let root = Hash::of(b"nothing");
-    let reads = [Read::Cached("key".into()), Read::List { root, revision: 0, prefix: String::new(), after: String::new() }, Read::Blob(root), Read::Traffic];
-    let mut rows = vec![(ANYONE, Request::Ping("n1".into())), (ANYONE, Request::Examine), (NOBODY, Request::Recover { force: true }), (NOBODY, Request::Abandon)];
+    let reads = [Read::Cached("key".into()), Read::List { root, revision: 0, prefix: String::new(), after: String::new() }, Read::Traffic];
+    let mut rows = vec![(ANYONE, Request::Ping("n1".into())), (ANYONE, Request::Examine), (NOBODY, Request::Read(Read::Blob(root))), (NOBODY, Request::Recover { force: true }), (NOBODY, Request::Abandon)];
     rows.extend(changes().into_iter().map(|(who, it)| (who, Request::Change(it))));
     rows.extend(updates().into_iter().map(|(who, it)| (who, Request::Change(Change::Store(it)))));
     rows.extend(waits().into_iter().map(|(who, it)| (who, Request::Await(it))));

@@ -13,6 +13,7 @@ use std::net::SocketAddr;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
+use banyan_api::quota::Quotas;
 use banyan_node::driver::{Address, Care, Hooks, Settings};
 use banyan_sched::units;
 use toml::de::DeTable;
@@ -27,7 +28,7 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_OPERATORS: usize = 1024;
 const MAX_USER_BYTES: usize = 128;
 /// The keys that come before any table.
-const KEYS: [&str; 21] = [
+const KEYS: [&str; 25] = [
     "key",
     "join",
     "listen",
@@ -38,6 +39,10 @@ const KEYS: [&str; 21] = [
     "council_nodes",
     "node_grace",
     "output_limit",
+    "max_user_key_bytes",
+    "max_user_value_bytes",
+    "max_user_pins",
+    "max_user_output_bytes",
     "prolog",
     "epilog",
     "resize",
@@ -145,6 +150,14 @@ impl Config {
             "council_nodes" => settings.council_nodes = Some(entry.list(cli::hosts)?),
             "node_grace" => settings.node_grace = entry.scalar(units::parse_duration)?,
             "output_limit" => settings.output_limit = entry.scalar(units::parse_size)?,
+            "max_user_key_bytes" => settings.quotas.key_bytes = entry.scalar(parse_byte_quota)?,
+            "max_user_value_bytes" => {
+                settings.quotas.value_bytes = entry.scalar(parse_byte_quota)?
+            }
+            "max_user_output_bytes" => {
+                settings.quotas.output_bytes = entry.scalar(parse_byte_quota)?
+            }
+            "max_user_pins" => settings.quotas.pins = entry.scalar(parse_pin_quota)?,
             key if rules::SCHED_KEYS.contains(&key) => {
                 return Err(entry.fault(format!("{key} belongs under a line [sched]")));
             }
@@ -173,6 +186,21 @@ fn parse_council(text: &str) -> Result<u32, String> {
         .ok()
         .filter(|voters| Settings::COUNCILS.contains(voters));
     voters.ok_or_else(|| format!("{text:?} is not 1, 3 or 5"))
+}
+
+fn parse_byte_quota(text: &str) -> Result<Option<u64>, units::Error> {
+    parse_quota(text, units::parse_size)
+}
+
+fn parse_pin_quota(text: &str) -> Result<Option<u64>, String> {
+    parse_quota(text, str::parse).map_err(|_| format!("{text:?} is not a number or \"unlimited\""))
+}
+
+fn parse_quota<E>(text: &str, parse: fn(&str) -> Result<u64, E>) -> Result<Option<u64>, E> {
+    match text.eq_ignore_ascii_case("unlimited") {
+        true => Ok(Some(Quotas::UNLIMITED)),
+        false => parse(text).map(Some),
+    }
 }
 
 fn parse_metrics(text: &str) -> Result<SocketAddr, String> {

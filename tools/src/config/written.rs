@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use banyan_api::quota::Quotas;
 use banyan_node::driver::Settings;
 use banyan_sched::{NodeRule, Partition, units};
 use serde_json::{Value, json};
@@ -20,6 +21,10 @@ pub fn document(settings: &Settings) -> Value {
         "node_grace": time(settings.node_grace),
         "reboot_timeout": time(settings.reboot_timeout),
         "output_limit": size(settings.output_limit),
+        "max_user_key_bytes": quota(settings.quotas.key_bytes, size),
+        "max_user_value_bytes": quota(settings.quotas.value_bytes, size),
+        "max_user_pins": quota(settings.quotas.pins, |count| count.to_string()),
+        "max_user_output_bytes": quota(settings.quotas.output_bytes, size),
         "sched": {
             "policy": rules.policy,
             "reservations": rules.reservations,
@@ -85,6 +90,13 @@ fn size(bytes: u64) -> String {
     }
 }
 
+fn quota(limit: Option<u64>, write: fn(u64) -> String) -> Option<String> {
+    limit.map(|limit| match limit {
+        Quotas::UNLIMITED => "unlimited".into(),
+        _ => write(limit),
+    })
+}
+
 /// Takes out the keys that say nothing, which TOML has no word for.
 fn prune(value: &mut Value) {
     match value {
@@ -147,6 +159,10 @@ mod tests {
             operators = ["ada", 1001]
             node_grace = "90500ms"
             output_limit = "1500K"
+            max_user_key_bytes = 1000
+            max_user_value_bytes = "Unlimited"
+            max_user_pins = 0
+            max_user_output_bytes = "2G"
             sched = { policy = "hybrid", max_user_running = 5, retention = "2-03:04:05" }
             partition = [{ name = "a", max_time = 90, priority = -1 }, { name = "b", nodes = "n1", default = true }]
             node = [{ names = "n[1-2]", memory = "2G", gpus = "a100:2", gres = "fpga", features = "x,y" }]

@@ -90,6 +90,12 @@ impl Keys {
         self.weight
     }
 
+    /// The users who have keys.
+    pub fn owners(&self) -> impl Iterator<Item = u32> {
+        let homes = self.homes.iter().filter(|(_, usage)| usage.key_bytes > 0);
+        homes.map(|(&uid, _)| uid)
+    }
+
     pub(super) fn usage_of(&self, uid: u32) -> Usage {
         self.homes.get(&uid).copied().unwrap_or_default()
     }

@@ -27,6 +27,7 @@ use crate::message::{
     Progress, Query, Reply, Request, Response, ToAgent,
 };
 use crate::stream::StreamMessage;
+use crate::ticket::Tickets;
 
 /// Where an agent listens unless it is told otherwise.
 pub const DEFAULT_SOCKET: &str = "/run/banyan/agent.sock";
@@ -63,6 +64,7 @@ pub struct Client {
     /// The latest id. They count up from a random one, and so keep the calls in order.
     last_id: Option<CallId>,
     pins: Vec<PinId>,
+    tickets: Tickets,
     /// The latest position heard of, and when.
     position: Option<(Position, Instant)>,
     on_notice: Box<dyn FnMut(&str) + Send>,
@@ -93,6 +95,7 @@ impl Client {
             calls: BTreeMap::new(),
             last_id: None,
             pins: Vec::new(),
+            tickets: Tickets::default(),
             position: None,
             on_notice: Box::new(|_| {}),
             on_waiting: |_, _| {},
@@ -191,6 +194,7 @@ impl Client {
         let call = Call {
             id: self.next_id()?,
             since,
+            ticket: self.tickets.for_request(&request),
             request,
         };
         // With the longest position, as the real one may not be known yet.
@@ -301,6 +305,7 @@ impl Client {
             position,
             version,
             result,
+            tickets,
         }: Reply,
     ) -> Option<Event> {
         let mut call = self.calls.remove(&id)?;
@@ -315,6 +320,9 @@ impl Client {
             self.send(call.id, call);
             return None;
         }
+        if let Ok(response) = &result {
+            self.tickets.keep(&call.request, response, &tickets);
+        }
         Some(Event::Reply(call.id, result))
     }
 }
@@ -327,6 +335,7 @@ fn transmit(link: &mut Link, id: CallId, call: &Call) {
             id,
             since: Position::default(),
             request: Request::Query(Query::Position),
+            ticket: None,
         },
     };
     // Also for a first attachment, which must outrank the hang-up of an earlier connection

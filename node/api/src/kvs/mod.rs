@@ -131,6 +131,10 @@ impl Kvs {
         let uploads = uploads_of(&txn.ops);
         let applied = self.update(Update::Commit(txn)).await;
         self.client.let_go(&uploads);
+        // Its uploads would count toward the user's quota until their pins expired.
+        if (applied.as_ref()).is_err_and(|error| error.kind() == Some(ErrorKind::Refused)) {
+            self.close(uploads.clone()).await;
+        }
         match applied? {
             Applied::Committed { revision, changes } => Ok(Commit::Done { revision, changes }),
             Applied::Unmet(position) => {

@@ -7,7 +7,7 @@ use banyan_store::{
 
 use super::{Kvs, uploads_of};
 use crate::client::Error;
-use crate::message::{Change, Request};
+use crate::message::{Change, ErrorKind, Request};
 
 /// How many chunks may await their answer.
 const WINDOW: usize = 8;
@@ -101,7 +101,13 @@ impl Upload<'_> {
 
     async fn await_answers(&mut self, until_left: usize) -> Result<(), Error> {
         while self.unanswered > until_left {
-            self.kvs.client.next_reply().await?.1?;
+            if let Err(refusal) = self.kvs.client.next_reply().await?.1 {
+                // Its chunks would count toward the user's quota until the pin expired.
+                if matches!(refusal.kind, ErrorKind::Refused | ErrorKind::Disk) {
+                    self.kvs.close(Vec::from_iter(self.pin)).await;
+                }
+                return Err(refusal.into());
+            }
             self.unanswered -= 1;
         }
         Ok(())

@@ -130,6 +130,11 @@ impl Clients {
         })
     }
 
+    /// The uid that runs this agent.
+    pub fn administrator(&self) -> u32 {
+        self.user.uid
+    }
+
     pub fn is_waiting(&self, call: CallId) -> bool {
         self.calls.contains_key(&call)
     }
@@ -220,6 +225,7 @@ impl Clients {
         let need = need(&call.request);
         caller.judge_locally(need)?;
         if let (Some(uid), Need::OwnKeys) = (caller.tenant(), need) {
+            self.veil.check_ticket(uid, &call)?;
             self.veil.confine(uid, &mut call.request);
             bytes = frame::encode(&call).len();
         }
@@ -440,6 +446,9 @@ impl Clients {
     fn pass_on(&mut self, pending: &Pending, mut reply: Reply) {
         if let Some(uid) = pending.caller.tenant() {
             self.veil.reveal(uid, &mut reply.result);
+            if let Ok(response) = &reply.result {
+                reply.tickets = self.veil.tickets(uid, &pending.call, response);
+            }
         }
         if let Some(client) = pending.client {
             self.send(client, &FromAgent::Reply(reply));
@@ -619,6 +628,7 @@ fn own_reply(id: CallId, result: Result<Response, Error>) -> Reply {
         position: Position(0),
         version: Default::default(),
         result,
+        tickets: Vec::new(),
     }
 }
 

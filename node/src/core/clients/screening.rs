@@ -124,6 +124,7 @@ mod tests {
         Call {
             id: CallId(0, id),
             since: Position(0),
+            ticket: None,
             request: Request::Change(Change::SubmitAll {
                 inherited: Default::default(),
                 jobs: vec![Submission::default(); jobs],

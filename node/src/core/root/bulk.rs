@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use banyan_api::message::CallId;
+use banyan_store::MAX_TXN_BYTES;
 
 use super::Context;
 use crate::state::Command;
@@ -25,6 +26,11 @@ impl Bulk {
         let has_room = self.waiting.len() < MAX_WAITING;
         self.waiting.extend(has_room.then_some((call, command)));
         has_room
+    }
+
+    /// No less than the bytes of keys and values that wait.
+    pub fn waiting_bytes(&self) -> u64 {
+        (self.waiting.len() * MAX_TXN_BYTES) as u64
     }
 
     /// Gives the calls that the log did not take.

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 
 use banyan_api::cron::CronChange;
 use banyan_api::message::{
-    Await, Call, CallId, Change, Error, ErrorKind, MAX_FRAME_BYTES, Position, Query, Reply,
-    Request, Response,
+    Await, Call, CallId, Change, Error, ErrorKind, MAX_FRAME_BYTES, Position, Progress, Query,
+    Reply, Request, Response,
 };
 use banyan_overlay::{Destination, Rank, frame};
 use banyan_sched::JobSpec;
 
 use super::bulk::Bulk;
+use super::room::{Addition, Fit, nearly_full};
 use super::{Context, Root};
 use crate::access::{Caller, need};
 use crate::core::post::Post;
@@ -82,6 +83,7 @@ pub fn reply(cx: &mut Context, to: Rank, id: CallId, result: Result<Response, Er
         position: Position(cx.state.index),
         version: cx.state.version(),
         result,
+        tickets: Vec::new(),
     };
     let payload = frame::encode(&Routed::Agent(ToAgent::Reply(Box::new(reply))));
     if payload.len() > MAX_FRAME_BYTES {
@@ -183,7 +185,17 @@ impl Root {
     }
 
     /// Takes a call that is allowed.
-    fn obey(&mut self, cx: &mut Context, (origin, Call { id, since, request }, caller): Asked) {
+    fn obey(
+        &mut self,
+        cx: &mut Context,
+        (
+            origin,
+            Call {
+                id, since, request, ..
+            },
+            caller,
+        ): Asked,
+    ) {
         let answer = match request {
             Request::Change(mut change) => {
                 slurm::leader::annotate_change(
@@ -194,6 +206,21 @@ impl Root {
                 if let Some(answer) = answer.or_else(|| self.disks.objection(cx, &change).map(Err))
                 {
                     return reply(cx, origin, id, answer);
+                }
+                let queued = self.calls.bulk.waiting_bytes();
+                match Addition::of(&change).map(|addition| self.rooms.fit(cx, addition, queued)) {
+                    None | Some(Fit::Yes) => {}
+                    // Its agent repeats it.
+                    Some(Fit::Unknown) => {
+                        let progress = Progress::Waiting("waiting for the voters' disks".into());
+                        return cx
+                            .overlay
+                            .tell_agents(origin, ToAgent::Pending(id, vec![progress]));
+                    }
+                    Some(Fit::No(ranks)) => {
+                        let refusal = nearly_full(&cx.state.nodes.hostlist(&ranks));
+                        return reply(cx, origin, id, Err(refusal));
+                    }
                 }
                 let is_bulk = match &change {
                     Change::Store(update) => update.bytes() > BULK_BYTES,

@@ -9,12 +9,20 @@ use banyan_sched::hostlist;
 use banyan_store::archive::Health;
 
 use super::Context;
+use super::room::nearly_full;
 
 /// A holder in trouble says so on every beat.
 const MEMORY: Duration = Duration::from_secs(3);
+/// A leader whose disk fails waits this long for others to say that theirs do too. Voting takes a
+/// write, so with a majority of those nobody could be elected in its place.
+const HAND_OVER_AFTER: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
-pub struct Disks(BTreeMap<PeerId, (Health, Instant)>);
+pub struct Disks {
+    troubles: BTreeMap<PeerId, (Health, Instant)>,
+    /// Since when the leader's own disk fails.
+    failing_since: Option<Instant>,
+}
 
 fn is_failing(health: &Health) -> bool {
     matches!(health, Health::Failing(_))
@@ -22,18 +30,24 @@ fn is_failing(health: &Health) -> bool {
 
 impl Disks {
     pub fn handle_health(&mut self, cx: &mut Context, peer: PeerId, health: Health) {
-        self.0.insert(peer, (health, cx.now));
+        self.troubles.insert(peer, (health, cx.now));
         self.review(cx);
     }
 
     /// Passes the lead on if that helps, and else holds on to it.
     pub fn review(&mut self, cx: &mut Context) {
-        self.0
+        self.troubles
             .retain(|_, (health, at)| *health != Health::Sound && cx.now < *at + MEMORY);
         let is_hopeless = self.blockers(cx, is_failing).is_some();
         cx.replica.set_irreplaceable(is_hopeless);
-        let fails = |peer| self.0.get(&peer).is_some_and(|it| is_failing(&it.0));
-        if !is_hopeless && fails(cx.overlay.contact().peer) {
+        let fails = |peer| self.troubles.get(&peer).is_some_and(|it| is_failing(&it.0));
+        self.failing_since =
+            fails(cx.overlay.contact().peer).then(|| self.failing_since.unwrap_or(cx.now));
+        if !is_hopeless
+            && self
+                .failing_since
+                .is_some_and(|since| cx.now >= since + HAND_OVER_AFTER)
+        {
             let seats = cx.state.council.seats().iter();
             let mut sound =
                 seats.filter(|(_, it)| it.votes && it.peer.is_some_and(|it| !fails(it)));
@@ -47,14 +61,12 @@ impl Disks {
     pub fn objection(&self, cx: &Context, change: &Change) -> Option<Error> {
         let adds = matches!(change, Change::Store(update) if update.adds());
         let (nodes, worst) = self.blockers(cx, |health| adds || is_failing(health))?;
-        let message = match worst {
-            Health::Failing(cause) => format!(
-                "cannot write to the disk of {nodes}: {cause}; changes resume once it has room, and this one may then take effect"
-            ),
-            _ => format!(
-                "the disk of {nodes} is nearly full; free some room there, or remove keys, and writes resume"
-            ),
+        let Health::Failing(cause) = worst else {
+            return Some(nearly_full(&nodes));
         };
+        let message = format!(
+            "cannot write to the disk of {nodes}: {cause}; changes resume once it has room, and this one may then take effect"
+        );
         Some(Error::new(ErrorKind::Disk, message))
     }
 
@@ -64,14 +76,18 @@ impl Disks {
         cx: &Context,
         counts: impl Fn(&Health) -> bool,
     ) -> Option<(String, &Health)> {
-        self.0.first_key_value()?;
+        self.troubles.first_key_value()?;
         let nodes = &cx.state.nodes;
         let (mut troubled, mut sound) = (Vec::new(), 0);
         for peer in cx.state.council.voters() {
             let Some(rank) = nodes.of_peer(peer) else {
                 continue;
             };
-            match self.0.get(&peer).filter(|(health, _)| counts(health)) {
+            match self
+                .troubles
+                .get(&peer)
+                .filter(|(health, _)| counts(health))
+            {
                 Some((health, _)) => troubled.push((nodes.name(rank), health)),
                 None => sound += usize::from(nodes.up().contains(rank)),
             }

@@ -20,6 +20,7 @@ mod presence;
 mod pulses;
 mod queries;
 mod reboots;
+mod room;
 mod rounds;
 mod seats;
 mod services;
@@ -37,7 +38,7 @@ use banyan_api::view::Upkept;
 use banyan_kvs::MemberId;
 use banyan_overlay::{InstanceId, PeerId, RankSet, net};
 use banyan_sched::{Effect as JobEffect, JobId, Placement, Timestamp};
-use banyan_store::archive::Health;
+use banyan_store::archive::{Health, Room};
 
 use super::Settings;
 use crate::core::post::Post;
@@ -58,6 +59,7 @@ use output::OutputStore;
 use pins::Pins;
 use presence::Presence;
 use queries::Forecasts;
+use room::Rooms;
 use seats::Seats;
 use services::Services;
 use shutdown::Shutdown;
@@ -84,6 +86,7 @@ pub struct Root {
     pins: Pins,
     versions: Versions,
     disks: Disks,
+    rooms: Rooms,
     leases: Leases,
     calls: Calls,
     waiters: Waiters,
@@ -124,6 +127,7 @@ impl Root {
             pins: Pins::default(),
             versions: Versions::default(),
             disks: Disks::default(),
+            rooms: Rooms::default(),
             leases: Leases::new(now, state),
             calls: Calls::default(),
             waiters: Waiters::default(),
@@ -249,9 +253,10 @@ impl Root {
             }
             // Its keepers repeat it.
             ToRoot::Stream(message) if self.kin.is_stalled(cx, message.attempt.job) => {}
-            ToRoot::Stream(message) => senders
-                .iter()
-                .for_each(|from| self.output.handle_stream(cx, from, message.clone())),
+            ToRoot::Stream(message) => senders.iter().for_each(|from| {
+                self.output
+                    .handle_stream(cx, &self.rooms, from, message.clone())
+            }),
         }
     }
 
@@ -288,6 +293,15 @@ impl Root {
 
     pub fn handle_health(&mut self, cx: &mut Context, peer: PeerId, health: Health) {
         self.disks.handle_health(cx, peer, health);
+    }
+
+    pub fn handle_room(&mut self, cx: &mut Context, peer: PeerId, room: Room, index: u64) {
+        self.rooms.handle_report(cx, peer, room, index);
+    }
+
+    /// On the beat. `administrator` is this agent's uid.
+    pub fn review_storage(&mut self, cx: &mut Context, administrator: u32) {
+        self.rooms.handle_beat(cx, &self.presence, administrator);
     }
 
     pub fn handle_sealed(&mut self, cx: &mut Context) {
@@ -384,6 +398,7 @@ impl Root {
         self.dispatch.settle(cx, self.presence.old_keepers());
         (self.launches).settle(cx, &mut self.presence, self.leases.doubtful());
         self.calls.settle(cx);
+        self.rooms.mark(cx);
         if self.tidying.is_open(cx) && cx.state.is_untidy(cx.stamp) {
             self.tidying.propose(cx, Command::Tidy);
         }

@@ -7,6 +7,7 @@ use banyan_overlay::Rank;
 use banyan_sched::{AttemptId, NodeId};
 
 use super::Context;
+use super::room::{Addition, Fit, Rooms};
 use crate::core::post::Post;
 use crate::protocol::{ForKeeper, node_of, rank_of};
 use crate::state::Command;
@@ -15,7 +16,13 @@ use crate::state::Command;
 pub struct OutputStore(BTreeMap<AttemptId, Collector>);
 
 impl OutputStore {
-    pub fn handle_stream(&mut self, cx: &mut Context, from: Rank, message: StreamMessage) {
+    pub fn handle_stream(
+        &mut self,
+        cx: &mut Context,
+        rooms: &Rooms,
+        from: Rank,
+        message: StreamMessage,
+    ) {
         let StreamMessage {
             attempt,
             body: Body::Output(Sink::Store, segment),
@@ -26,6 +33,18 @@ impl OutputStore {
         if cx.state.jobs.attempt(attempt).is_none() {
             return cx.order_forget(from.into(), attempt);
         }
+        // A guest's output must reach its parent, whether or not it is stored here.
+        let is_full = cx.state.storage.is_full;
+        let is_skipped = is_full && cx.state.jobs.guest(attempt.job).is_none();
+        let addition = if is_full {
+            Addition::Jobs
+        } else {
+            Addition::Data
+        };
+        if !is_skipped && rooms.fit(cx, addition, 0) != Fit::Yes {
+            // Its keeper repeats it.
+            return;
+        }
         let collector = self.0.entry(attempt).or_default();
         collector.resume(
             node_of(from),
@@ -34,14 +53,22 @@ impl OutputStore {
         if let Some(Delivery {
             node,
             offset,
+            end,
             chunks,
-            ..
         }) = collector.receive(cx.now, node_of(from), segment)
-            && !cx.propose(Command::Output {
-                attempt,
-                node,
-                offset,
-                chunks,
+            && !cx.propose(match is_skipped {
+                true => Command::SkipOutput {
+                    attempt,
+                    node,
+                    start: offset,
+                    end,
+                },
+                false => Command::Output {
+                    attempt,
+                    node,
+                    offset,
+                    chunks,
+                },
             })
         {
             // The collector counts as received what the log did not take. The next starts from the log.

@@ -30,6 +30,10 @@ impl Gauge {
         }
     }
 
+    pub fn is_measuring(&self) -> bool {
+        self.asked.is_some()
+    }
+
     pub fn handle_room(&mut self, room: Room) {
         self.reading = self.asked.take().map(|index| (room, index));
     }

@@ -12,6 +12,7 @@ use std::time::Instant;
 
 use banyan_kvs::MemberId;
 use banyan_overlay::Contact;
+use banyan_sched::ClusterVersion;
 use banyan_store::archive::{Health, Report, Task};
 use banyan_store::faults::{self, Judge, Sources};
 use banyan_store::{Hash, Lookup};
@@ -95,7 +96,10 @@ impl Core {
                 self.disks.blobs = health;
                 self.report_health(now);
             }
-            Report::Room(room) => self.disks.gauge.handle_room(room),
+            Report::Room(room) => {
+                self.disks.gauge.handle_room(room);
+                self.report_room(now);
+            }
             Report::Done(ticket, outcome) if self.recovery.awaits(ticket) => {
                 self.handle_recovery_saved(now, outcome)
             }
@@ -192,6 +196,12 @@ impl Core {
         self.reads.retain(|call| self.clients.is_waiting(call));
         self.reads
             .retry(now.instant, &mut self.blobs, self.overlay.is_attached());
+        // The archive is busy, and the leader must not forget what it last heard.
+        if self.disks.gauge.is_measuring() {
+            self.report_room(now);
+        }
+        let administrator = self.clients.administrator();
+        self.with_root(now, |root, cx| root.review_storage(cx, administrator));
         let health = self.disks.worst();
         if let Some(log) = &mut self.log {
             log.beat_custody(now.instant, &mut self.blobs, &health);
@@ -210,11 +220,21 @@ impl Core {
         if self.disks.worst() != Health::Sound {
             self.report_health(now);
         }
+        self.report_room(now);
         let parent = self.overlay.parent().map(|edge| edge.contact);
         self.blobs.faults.handle_rerouted(parent);
         self.reads.handle_rerouted();
         self.reads
             .retry(now.instant, &mut self.blobs, self.overlay.is_attached());
+    }
+
+    fn report_room(&mut self, now: Now) {
+        let version = self.log.as_ref().map(|log| log.state.version());
+        if let Some((room, index)) = self.disks.gauge.reading
+            && version >= Some(ClusterVersion::V2)
+        {
+            self.tell_leader(now, Direct::Room(room, index));
+        }
     }
 
     fn report_health(&mut self, now: Now) {

@@ -130,6 +130,7 @@ impl Reads {
                 id: CallId(self.rng.u64(..), self.rng.u64(..)),
                 since: Position::default(),
                 request: Request::Query(Query::Version(None)),
+                ticket: None,
             };
             self.asked = Some((call.id, now));
             overlay.tell_root(ToRoot::Call(Box::new(call), self.caller.clone()));

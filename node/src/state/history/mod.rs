@@ -1,6 +1,7 @@
 //! Jobs that have ended. Their records lie in blobs, a volume of some hundred in each, and memory
 //! holds only which ids each volume has and which of those failed.
 
+mod deleting;
 mod record;
 
 use std::collections::BTreeMap;
@@ -10,12 +11,13 @@ use std::time::Duration;
 
 use banyan_api::message::Error;
 use banyan_overlay::frame;
-use banyan_sched::{ArrayNote, JobId, JobState, JobTable, Past, Timestamp};
+use banyan_sched::{ArrayNote, ClusterVersion, JobId, JobState, JobTable, Past, Timestamp};
 use banyan_store::{Blob, Hash};
 use bytes::Bytes;
 use imbl::{OrdMap, Vector};
 use serde::{Deserialize, Serialize};
 
+pub use self::deleting::VolumeEdit;
 pub use self::record::Record;
 use self::record::Writer;
 use super::logs::{Log, Logs};
@@ -52,6 +54,11 @@ impl Ids {
         self.0.iter().map(|&(start, end)| start..end)
     }
 
+    /// Whether it has none.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// Whether it has the id.
     pub fn contains(&self, JobId(id): JobId) -> bool {
         self.count_within(id..id.saturating_add(1)) > 0
@@ -84,6 +91,15 @@ pub struct Volume {
     records: Hash,
     /// The list of the blobs that hold their output, and what those weigh, until they are dropped.
     output: Option<(Hash, u64)>,
+    /// What that output counts toward each user's quota.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    charges: BTreeMap<u32, u64>,
+    /// The jobs whose output has been deleted from it.
+    #[serde(default, skip_serializing_if = "Ids::is_empty")]
+    deleted: Ids,
+    /// The length of the blob of its records, from cluster version 2 on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    record_bytes: Option<u64>,
     /// The arrays whose last members it has.
     arrays: Vec<JobId>,
     /// The highest id in it or in any before.
@@ -100,8 +116,12 @@ impl Volume {
     pub fn read(&self, fetch: Fetch) -> Result<Vec<Record>, Stall> {
         let records = record::read(&load::<Vec<Bytes>>(self.records, fetch)?);
         let mut records = records.ok_or_else(|| Error::gone(self.records))?;
-        if self.output.is_none() {
-            (records.iter_mut().flat_map(|it| &mut it.log)).for_each(Log::drop_all);
+        for Record { id, log, .. } in &mut records {
+            match log {
+                Some(log) if self.deleted.contains(*id) => log.delete(),
+                Some(log) if self.output.is_none() && log.size() > 0 => log.drop_all(),
+                _ => {}
+            }
         }
         Ok(records)
     }
@@ -117,6 +137,9 @@ pub struct History {
     output_bytes: u64,
     /// No volume before the one of this number has output.
     first_with_output: u64,
+    /// The sum of that of the volumes, unless they have none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    record_bytes: Option<u64>,
 }
 
 impl Past for History {
@@ -174,6 +197,7 @@ impl History {
     ) {
         let (mut writer, mut ids, mut failed) = (Writer::default(), Vec::new(), Vec::new());
         let (mut submitters, mut arrays) = (BTreeMap::new(), Vec::new());
+        let mut charges = BTreeMap::new();
         let (mut output, mut weight, mut last_end) = (Vec::new(), 0, None);
         for _ in 0..count {
             if writer.bytes >= VOLUME_BYTES {
@@ -193,6 +217,9 @@ impl History {
             }
             output.extend(log.iter().flat_map(Log::blobs).flat_map(|hash| hash.0));
             weight += log.as_ref().map_or(0, Log::weight);
+            if let Some((uid, bytes)) = log.as_ref().and_then(Log::charge) {
+                *charges.entry(uid).or_default() += bytes;
+            }
             last_end = retired
                 .job
                 .events
@@ -219,7 +246,13 @@ impl History {
             records: keep(Blob::new(frame::encode(&writer.records))),
             output: (!output.is_empty()).then(|| (keep(Blob::new(output)), weight)),
             arrays,
+            charges,
+            deleted: Ids::default(),
+            record_bytes: (jobs.version() >= ClusterVersion::V2).then_some(writer.bytes as u64),
         };
+        if let Some(bytes) = volume.record_bytes {
+            *self.record_bytes.get_or_insert(0) += bytes;
+        }
         self.volumes.push_back(Arc::new(volume));
         self.output_bytes += weight;
         self.trim(logs);
@@ -233,7 +266,9 @@ impl History {
             && let at = self.first_with_output.saturating_sub(self.first)
             && let Some(volume) = self.volumes.get_mut(at as usize)
         {
-            self.output_bytes -= Arc::make_mut(volume).output.take().map_or(0, |it| it.1);
+            let volume = Arc::make_mut(volume);
+            self.output_bytes -= volume.output.take().map_or(0, |(_, weight)| weight);
+            logs.refund(std::mem::take(&mut volume.charges));
             self.first_with_output = self.first + at + 1;
         }
     }
@@ -243,11 +278,18 @@ impl History {
         self.volumes.front().map(|volume| volume.last_end.1)
     }
 
+    /// What the records take on a disk, as far as that is known.
+    pub(super) fn record_bytes(&self) -> u64 {
+        self.record_bytes.unwrap_or(0)
+    }
+
     pub(super) fn forget_volume(&mut self, logs: &mut Logs) {
         let Some(volume) = self.volumes.pop_front() else {
             return;
         };
         self.first += 1;
+        self.record_bytes = (self.record_bytes).map(|all| all - volume.record_bytes.unwrap_or(0));
+        logs.refund(volume.charges.clone());
         self.output_bytes -= volume.output.map_or(0, |it| it.1);
         volume
             .arrays

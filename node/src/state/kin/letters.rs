@@ -330,7 +330,7 @@ impl State {
 
     /// Stores a job's output. A guest's also goes to its parent, in order with what else is said of it.
     pub(in crate::state) fn store_output(&mut self, id: JobId, chunks: Vec<Chunk>) {
-        self.logs.extend(id, &chunks, self.settings.output_limit);
+        self.keep_output(id, &chunks);
         let Some((guest, (_, of))) = self.jobs.guest(id).zip(self.jobs.get(id)) else {
             return;
         };

@@ -16,11 +16,11 @@ use super::rounds::Round;
 use super::services::Moves;
 use super::survey::Survey;
 use super::watches::Watch;
-use super::{Context, Root, reboots};
+use super::{Context, Gate, Root, reboots};
 use crate::access::Caller;
 use crate::core::post::Post;
 use crate::protocol::ToAgent;
-use crate::state::{Service, Stall, State};
+use crate::state::{Deletion, Service, Stall, State};
 use crate::vitals::Examination;
 
 /// Agents repeat their calls on every beat.
@@ -44,6 +44,7 @@ enum Goal {
         from: u64,
         follow: bool,
     },
+    DeleteOutput(Deletion, Gate),
     Events(Watch),
     Journal {
         after: u64,
@@ -110,6 +111,9 @@ impl Waiters {
                 from,
                 follow,
             },
+            Await::DeleteOutput { jobs, uid } => {
+                Goal::DeleteOutput(Deletion::new(state, caller, &jobs, uid)?, Gate::default())
+            }
             Await::Events { scope, after } => Goal::Events(Watch::new(cx.now, scope, after)),
             Await::Journal { after, follow } => Goal::Journal { after, follow },
             Await::Survey => Goal::Survey(Survey::new(cx, id)),
@@ -322,6 +326,18 @@ impl Root {
                 )?;
                 let is_quiet = page.as_ref().is_ok_and(|it| after == Some(it.cursor));
                 (!is_quiet).then(|| page.map(Response::Changes))
+            }
+            Goal::DeleteOutput(_, gate) if !gate.is_open(cx) => None,
+            Goal::DeleteOutput(deletion, gate) => {
+                let next = deletion.advance(state, &mut |hash| cx.blobs.get(cx.now, hash));
+                let command = match Stall::outcome(next)? {
+                    Ok(Some(command)) => command,
+                    end => return Some(end.map(|_| Response::Done)),
+                };
+                if !gate.propose(cx, command) {
+                    deletion.rewind();
+                }
+                None
             }
             Goal::Events(watch) => watch.advance(cx),
             &mut Goal::Journal { after, follow } => {

@@ -62,6 +62,7 @@ impl Root {
                 running => format!("waiting for {} to end", count(running as u64, "job")),
             },
             &Goal::Link(link) => self.kin.progress(cx, link),
+            Goal::DeleteOutput(..) => "deleting output".into(),
             Goal::Upkeep(round) => format!("waiting for {}", state.nodes.hostlist(round.awaited())),
             Goal::Rebooted(ranks) => reboots::progress(state, ranks),
             Goal::Survey(survey) => format!(

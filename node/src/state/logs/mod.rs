@@ -1,6 +1,11 @@
 //! The stored output of background jobs. It lies in blobs, but for the last few lines of a running job.
 
+#[cfg(test)]
+mod tests;
+
 use std::cmp::Ordering;
+use std::mem::discriminant;
+use std::ops::Range;
 
 use banyan_api::stream::Chunk;
 use banyan_api::view::LogPage;
@@ -10,6 +15,7 @@ use banyan_store::{Blob, Hash, Lookup};
 use imbl::{OrdMap, OrdSet, Vector};
 use serde::{Deserialize, Serialize};
 
+use super::cut::Cut;
 use super::reading::Fetch;
 
 /// Past this much output here, which is without that in the history, that of the oldest jobs is dropped.
@@ -33,7 +39,8 @@ struct Segment {
     hash: Hash,
 }
 
-/// All attempts of one job. Of the bytes up to `end`, those from `head_end` to `tail_start` are dropped.
+/// All attempts of one job. Of the bytes up to `end`, those from `head_end` to `tail_start` are dropped,
+/// and those that are in no segment and before `open_start` were cut.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Log {
     segments: Vector<Segment>,
@@ -47,6 +54,12 @@ pub(super) struct Log {
     weight: u64,
     /// How much of each node's stream the running attempt has stored.
     offsets: OrdMap<NodeId, u64>,
+    /// The user whom it counts for. Output from before cluster version 2 counts for nobody.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    owner: Option<u32>,
+    /// The latest reason for a cut.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    cut: Option<Cut>,
 }
 
 impl Log {
@@ -67,6 +80,15 @@ impl Log {
         while (self.segments.get(first)).is_some_and(|segment| segment.end <= self.tail_start) {
             self.weight -= self.segments.remove(first).weight;
         }
+    }
+
+    /// Counts bytes that are not stored.
+    fn skip(&mut self, bytes: u64, cut: Cut, blobs: &mut Vec<Blob>) {
+        self.seal(blobs);
+        self.end += bytes;
+        self.open_start = self.end;
+        let is_same = |known: &Cut| discriminant(known) == discriminant(&cut);
+        self.cut = self.cut.filter(is_same).or(Some(cut));
     }
 
     fn open_weight(&self) -> u64 {
@@ -102,6 +124,20 @@ impl Log {
         self.weight
     }
 
+    /// What it counts toward a quota.
+    pub fn size(&self) -> u64 {
+        self.weight + self.open_weight()
+    }
+
+    /// Its owner and its size.
+    pub fn charge(&self) -> Option<(u32, u64)> {
+        Some((self.owner?, self.size())).filter(|&(_, size)| size > 0)
+    }
+
+    pub fn cut(&self) -> Option<Cut> {
+        self.cut
+    }
+
     pub fn blobs(&self) -> impl Iterator<Item = Hash> {
         self.segments.iter().map(|segment| segment.hash)
     }
@@ -112,8 +148,14 @@ impl Log {
             tail_start: self.end,
             end: self.end,
             offsets: std::mem::take(&mut self.offsets),
+            owner: self.owner,
             ..Self::default()
         };
+    }
+
+    pub fn delete(&mut self) {
+        self.drop_all();
+        self.cut = Some(Cut::Deleted);
     }
 
     pub fn read(&self, from: u64, fetch: Fetch) -> Lookup<LogPage> {
@@ -122,13 +164,17 @@ impl Log {
             true => (from.max(self.tail_start), self.end),
             false => (from, self.end),
         };
+        let first = self.position(|segment| segment.end <= start);
+        let stored = (self.segments.get(first)).map_or(self.open_start, |segment| segment.start);
+        let next = stored.min(stop).max(start);
+        let is_cut = next > start || (next > from && self.head_end == 0);
         let mut page = LogPage {
-            dropped: start - from,
-            next: start,
+            dropped: next - from,
+            cause: self.cut.filter(|_| is_cut).map(|cut| cut.to_string()),
+            next,
             ..LogPage::default()
         };
         let (mut weight, mut is_coming) = (0, false);
-        let first = self.position(|segment| segment.end <= start);
         for segment in (first..self.segments.len()).map(|index| &self.segments[index]) {
             if segment.start >= stop || weight >= PAGE_BYTES {
                 break;
@@ -177,6 +223,9 @@ pub struct Logs {
     /// The jobs that have any segment.
     holders: OrdSet<JobId>,
     total_bytes: u64,
+    /// What each user's output counts toward the quota, with that in the history.
+    #[serde(default, skip_serializing_if = "OrdMap::is_empty")]
+    by_user: OrdMap<u32, u64>,
     #[serde(skip)]
     new_blobs: Vec<Blob>,
 }
@@ -195,6 +244,24 @@ impl Logs {
     pub fn read(&self, job: JobId, from: u64, fetch: Fetch) -> Lookup<LogPage> {
         let log = self.by_job.get(&job);
         log.unwrap_or(&Log::default()).read(from, fetch)
+    }
+
+    pub(super) fn get(&self, job: JobId) -> Option<&Log> {
+        self.by_job.get(&job)
+    }
+
+    /// The jobs from `first` on that have any output here.
+    pub(super) fn jobs_from(&self, first: JobId) -> impl Iterator<Item = JobId> {
+        let logs = self.by_job.range(first..);
+        logs.filter_map(|(&job, log)| (log.size() > 0).then_some(job))
+    }
+
+    pub(super) fn owners(&self) -> impl Iterator<Item = u32> {
+        self.by_user.keys().copied()
+    }
+
+    pub(super) fn bytes_of(&self, uid: u32) -> u64 {
+        self.by_user.get(&uid).copied().unwrap_or(0)
     }
 
     /// The blobs that hold the output.
@@ -231,13 +298,62 @@ impl Logs {
         chunks
     }
 
+    /// Like [`Self::take_next`] and a cut, for the bytes of a node's stream in `range`.
+    pub(super) fn skip(&mut self, job: JobId, node: NodeId, range: Range<u64>, cut: Cut) {
+        let stored = self.offset(job, node);
+        if range.contains(&stored) {
+            let offsets = &mut self.by_job.entry(job).or_default().offsets;
+            offsets.insert(node, range.end);
+            self.update(job, |log, blobs| log.skip(range.end - stored, cut, blobs));
+        }
+    }
+
+    /// Has the job's output count for this user.
+    pub(super) fn assign(&mut self, job: JobId, uid: u32) {
+        if self.by_job.entry(job).or_default().owner.is_none() {
+            self.update(job, |log, _| log.owner = Some(uid));
+        }
+    }
+
     pub(super) fn extend(&mut self, job: JobId, chunks: &[Chunk], limit: u64) {
-        self.by_job.entry(job).or_default();
+        self.extend_unless(job, chunks, limit, |_, _| None);
+    }
+
+    /// Leaves out each chunk that `objection` cuts, given the owner's use without it and with it.
+    pub(super) fn extend_unless(
+        &mut self,
+        job: JobId,
+        chunks: &[Chunk],
+        limit: u64,
+        objection: impl Fn(u64, u64) -> Option<Cut>,
+    ) {
+        let log = self.by_job.entry(job).or_default();
+        let (owner, size) = (log.owner, log.size());
+        let elsewhere = owner.map_or(0, |uid| self.bytes_of(uid).saturating_sub(size));
         self.update(job, |log, blobs| {
-            chunks
-                .iter()
-                .for_each(|chunk| log.push(chunk.clone(), limit, blobs))
+            for chunk in chunks {
+                let (used, bytes) = (elsewhere + log.size(), chunk.bytes.len() as u64);
+                match objection(used, used + bytes + ENVELOPE_BYTES) {
+                    Some(cut) => log.skip(bytes, cut, blobs),
+                    None => log.push(chunk.clone(), limit, blobs),
+                }
+            }
         });
+    }
+
+    pub(super) fn delete(&mut self, job: JobId) {
+        self.update(job, |log, _| log.delete());
+        self.holders.remove(&job);
+    }
+
+    /// Takes output that is gone off its owners' quotas.
+    pub(super) fn refund(&mut self, charges: impl IntoIterator<Item = (u32, u64)>) {
+        for (uid, bytes) in charges {
+            match self.bytes_of(uid).saturating_sub(bytes) {
+                0 => self.by_user.remove(&uid),
+                left => self.by_user.insert(uid, left),
+            };
+        }
     }
 
     /// The job's attempt is over, and the streams of the next begin at 0.
@@ -248,18 +364,26 @@ impl Logs {
         });
     }
 
-    /// Gives up the log of a job that has ended, unless it is too long for the job's record.
+    /// Gives up the log of a job that has ended, unless it is too long for the job's record. It
+    /// still counts for its owner.
     pub(super) fn take_if_short(&mut self, job: JobId) -> Option<Log> {
         let log = self
             .by_job
             .get(&job)
             .filter(|log| log.segments.len() <= MAX_SHORT_SEGMENTS);
-        log.cloned().inspect(|_| self.remove(job))
+        log.is_some().then(|| self.take(job))?
     }
 
     pub(super) fn remove(&mut self, job: JobId) {
+        let charge = self.take(job).and_then(|log| log.charge());
+        self.refund(charge);
+    }
+
+    fn take(&mut self, job: JobId) -> Option<Log> {
         self.holders.remove(&job);
-        self.total_bytes -= self.by_job.remove(&job).map_or(0, |log| log.weight);
+        let log = self.by_job.remove(&job)?;
+        self.total_bytes -= log.weight;
+        Some(log)
     }
 
     fn update(&mut self, job: JobId, change: impl FnOnce(&mut Log, &mut Vec<Blob>)) {
@@ -267,9 +391,14 @@ impl Logs {
             return;
         };
         self.total_bytes -= log.weight;
+        let before = log.charge();
         change(log, &mut self.new_blobs);
         self.total_bytes += log.weight;
         self.holders.extend((log.weight > 0).then_some(job));
+        if let Some((uid, bytes)) = log.charge() {
+            *self.by_user.entry(uid).or_default() += bytes;
+        }
+        self.refund(before);
         while self.total_bytes > MAX_TOTAL_BYTES
             && let Some(oldest) = self
                 .holders
@@ -277,81 +406,9 @@ impl Logs {
                 .and_then(|job| self.by_job.get_mut(&job))
         {
             self.total_bytes -= oldest.weight;
+            let charge = oldest.charge();
             oldest.drop_all();
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::collections::BTreeMap;
-
-    use banyan_api::stream::Channel;
-    use bytes::Bytes;
-    use proptest::collection::vec;
-    use proptest::prelude::*;
-
-    use super::*;
-
-    const JOB: JobId = JobId(1);
-
-    /// Each byte from `from` on, or `None` where it was dropped. Only blobs that `logs` names exist.
-    fn read_all(logs: &mut Logs, from: u64) -> Vec<Option<u8>> {
-        let made: BTreeMap<_, _> = (logs.take_new_blobs().into_iter())
-            .map(|blob| (blob.hash(), blob.bytes().clone()))
-            .collect();
-        let kept: BTreeMap<_, _> = logs.blobs().map(|it| (it, made[&it].clone())).collect();
-        let (mut read, mut next, mut more) = (Vec::new(), from, true);
-        while more {
-            let mut fetch = |hash| Lookup::Here(kept[&hash].clone());
-            let Lookup::Here(page) = logs.read(JOB, next, &mut fetch) else {
-                panic!("every blob is at hand");
-            };
-            read.extend((0..page.dropped).map(|_| None));
-            read.extend(page.chunks.into_iter().flat_map(|it| it.bytes).map(Some));
-            (next, more) = (page.next, page.more);
-        }
-        read
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig::with_cases(64))]
-
-        #[test]
-        fn the_head_and_the_tail_are_kept_and_the_rest_is_counted(
-            lengths in vec(prop_oneof![1..20_usize, 1..40_000_usize], 0..40),
-            limit in prop_oneof![0..100_usize, 0..600_000_usize],
-            from in prop_oneof![0..50_usize, 0..400_000_usize],
-            is_over: bool,
-        ) {
-            let all = Bytes::from_iter((0..lengths.iter().sum()).map(|at: usize| (at % 251) as u8));
-            let (mut logs, mut offset) = (Logs::default(), 0);
-            for length in lengths {
-                let chunk = Chunk {
-                    task: 0,
-                    channel: Channel::Stdout,
-                    bytes: all.slice(offset..offset + length),
-                };
-                for _repeat in 0..2 {
-                    let next = logs.take_next(JOB, NodeId(0), offset as u64, vec![chunk.clone()]);
-                    logs.extend(JOB, &next, limit as u64);
-                }
-                offset += length;
-            }
-            if is_over {
-                logs.close(JOB);
-            }
-            let dropped = limit / 2..limit / 2 + all.len().saturating_sub(limit);
-            let expected = all
-                .iter()
-                .enumerate()
-                .map(|(position, &byte)| (!dropped.contains(&position)).then_some(byte));
-            prop_assert!(read_all(&mut logs, from as u64).into_iter().eq(expected.skip(from)));
-            // A segment at each edge of the gap may reach into it.
-            let slack = 2 * (SEGMENT_BYTES + 40_000) + 40 * ENVELOPE_BYTES;
-            prop_assert!(logs.total_bytes <= limit as u64 + slack);
-            logs.remove(JOB);
-            prop_assert_eq!(logs.total_bytes, 0);
+            self.refund(charge);
         }
     }
 }

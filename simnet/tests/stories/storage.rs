@@ -1,0 +1,114 @@
+//! Quotas, deleted output and small disks.
+
+use banyan_api::message::{Await, ErrorKind, Query, Request, Upkeep};
+use banyan_sched::JobId;
+use banyan_simnet::{Config, Job, Net, Program, Uid, Verdict, millis, secs};
+
+use crate::{error_of, lose_power};
+
+const OWNER: Uid = 1001;
+const STRANGER: Uid = 1002;
+
+fn with_short_memory() -> Verdict<Net> {
+    let mut config = Config::new(3, 2);
+    config.settings.recent_jobs = 4;
+    Net::booted_with(config)
+}
+
+fn print(net: &mut Net, user: Uid, lines: u64) -> Verdict<JobId> {
+    let job = Job::of(Program::lasting(millis(10), lines));
+    let id = net.as_user(user, |net| net.submit(job))?;
+    net.wait(id).map(|_| id)
+}
+
+fn deletion(jobs: &[JobId]) -> Request {
+    let jobs = jobs.iter().map(|&job| job.into()).collect();
+    Request::Await(Await::DeleteOutput { jobs, uid: None })
+}
+
+#[test]
+fn output_is_deleted_from_the_history_job_by_job_and_its_space_comes_back() -> Verdict {
+    let mut net = with_short_memory()?;
+    let short = print(&mut net, OWNER, 1000)?;
+    let long = print(&mut net, OWNER, 70_000)?;
+    let spared = print(&mut net, OWNER, 1000)?;
+    let foreign = print(&mut net, STRANGER, 1000)?;
+    for _ in 0..6 {
+        print(&mut net, OWNER, 10)?;
+    }
+    let state = net.inspect(net.root()).unwrap().state.unwrap();
+    assert!(state.jobs.get(foreign).is_none());
+
+    let denied = net.as_user(STRANGER, |net| net.begin(&[0], deletion(&[short])));
+    assert_eq!(error_of(&mut net, denied)?.kind, ErrorKind::Denied);
+    // The two read the same volume, and one finds its edit overtaken.
+    let both = [short, long].map(|job| net.as_user(OWNER, |net| net.begin(&[0], deletion(&[job]))));
+    for command in both {
+        net.finish(command)?;
+    }
+    net.upkeep(Upkeep::Collect)?;
+    lose_power(&mut net);
+    net.settle()?;
+    for (job, bytes) in [(short, 0), (long, 0), (spared, 40_000), (foreign, 40_000)] {
+        assert_eq!(net.logs(job)?.len(), bytes);
+    }
+    assert!((42_400..60_000).contains(&net.footprint(OWNER)?.output_bytes));
+    assert!(net.all().all(|node| net.disk_use(node) < 150_000));
+
+    net.as_user(OWNER, |net| net.call(deletion(&[])))?;
+    assert_eq!(net.footprint(OWNER)?.output_bytes, 0);
+    assert_eq!(
+        (net.logs(spared)?.len(), net.logs(foreign)?.len()),
+        (0, 40_000)
+    );
+    net.settle().map(drop)
+}
+
+#[test]
+fn many_jobs_that_print_at_once_do_not_overshoot_one_small_disk() -> Verdict {
+    const SIZE: u64 = 6 << 20;
+    let mut net = Net::booted(3, 2)?;
+    net.set_disk_size(1, SIZE);
+    net.run_for(secs(2))?;
+    let array = net.submit(Job {
+        array: Some(12),
+        ..Job::of(Program::lasting(millis(10), 20_000))
+    })?;
+    while !net.jobs(false)?.is_empty() {
+        assert!(net.now() < secs(120) && net.disk_use(1) < SIZE);
+        net.run_for(millis(200))?;
+    }
+    net.upkeep(Upkeep::Collect)?;
+    assert!((SIZE / 2..SIZE * 9 / 10).contains(&net.disk_use(1)));
+    for member in net.jobs(true)? {
+        let says_so = (net.show(member.id)?.events.iter()).any(|event| event.event == "output_cut");
+        assert_eq!(says_so, net.logs(member.id)?.len() < 800_000);
+    }
+    net.call(deletion(&[array]))?;
+    net.run_for(secs(10))?;
+    let later = print(&mut net, OWNER, 1000)?;
+    assert_eq!(net.logs(later)?.len(), 40_000);
+    Ok(())
+}
+
+#[test]
+fn the_history_keeps_to_its_share_of_a_small_disk() -> Verdict {
+    const SIZE: u64 = 200_000;
+    let mut net = with_short_memory()?;
+    net.set_disk_size(1, SIZE);
+    net.run_for(secs(3))?;
+    let first = print(&mut net, OWNER, 0)?;
+    for _ in 0..4 {
+        let array = net.submit(Job {
+            array: Some(40),
+            ..Job::of(Program::lasting(millis(10), 0))
+        })?;
+        net.wait(array)?;
+    }
+    let forgotten = net.begin(&[0], Request::Query(Query::Job(first.into())));
+    assert_eq!(error_of(&mut net, forgotten)?.kind, ErrorKind::NotFound);
+    assert!(net.jobs(true)?.len() > 20);
+    net.upkeep(Upkeep::Collect)?;
+    assert!(net.disk_use(1) < SIZE / 6);
+    Ok(())
+}
