@@ -22,6 +22,7 @@ cp -a %{banyan_tree}/. %{buildroot}
 
 %files
 %dir /etc/banyan
+%config(noreplace) /etc/needrestart/conf.d/banyan.conf
 /usr/bin/banyan
 /usr/lib/systemd/system/*
 /usr/share/bash-completion/completions/banyan

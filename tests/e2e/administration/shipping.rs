@@ -52,3 +52,18 @@ fn systemd_finds_no_fault_in_the_units() {
         .exits(0);
     assert!(!finished.stderr.contains("banyan"), "{}", finished.stderr);
 }
+
+#[test]
+fn needrestart_spares_every_service_of_the_package_and_no_other() {
+    // needrestart evaluates the file as Perl, and skips a unit if a pattern with a false value matches it.
+    let script = r#"our %nrconf; defined(do "./needrestart.conf") or die $@ || $!;
+        for my $unit (glob("*.service"), "sshd.service", "banyan-site.service") {
+            my $rules = $nrconf{override_rc};
+            print "$unit\n" unless grep { $unit =~ /$_/ && !$rules->{$_} } keys %$rules;
+        }"#;
+    let sandbox = Sandbox::default();
+    let mut perl = sandbox.command("perl");
+    perl.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../packaging"));
+    let restarted = perl.args(["-e", script]).run().ok();
+    assert_eq!(restarted, "sshd.service\nbanyan-site.service\n");
+}
