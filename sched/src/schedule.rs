@@ -1,6 +1,6 @@
 //! When a command of `cron` is due.
 
-use croner::Cron;
+use croner::parser::{CronParser, FixedTimeRule};
 use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +19,18 @@ impl Schedule {
     /// The most bytes of either part.
     pub const MAX_BYTES: usize = 256;
 
+    /// Refuses, with a clause, a pattern with fields for seconds or years. Entries from before cluster
+    /// version 2 may have them, so [`Self::after`] does not.
+    pub fn check_fields(&self) -> Result<(), String> {
+        let count = self.pattern.split_whitespace().count();
+        if count == 5 || self.pattern.trim_start().starts_with('@') {
+            return Ok(());
+        }
+        Err(format!(
+            "it needs 5 fields, for minute, hour, day, month and weekday, and has {count}"
+        ))
+    }
+
     /// The first time that it is due after `time`, or a clause that says what is wrong with it.
     pub fn after(&self, time: Timestamp) -> Result<Timestamp, String> {
         if self.pattern.len().max(self.zone.len()) > Self::MAX_BYTES {
@@ -33,7 +45,9 @@ impl Schedule {
             let past = time.0.rem_euclid(period.as_micros() as i64);
             return Ok(Timestamp(time.0 - past).after(period));
         }
-        let cron: Cron = pattern.parse().map_err(|error| format!("{error}"))?;
+        let cron = parser_for(&pattern)
+            .parse(&pattern)
+            .map_err(|error| format!("{error}"))?;
         let zone = TimeZone::posix(&self.zone).map_err(|error| error.to_string())?;
         let second = jiff::Timestamp::from_second(time.0.div_euclid(1_000_000));
         let start = second
@@ -44,6 +58,26 @@ impl Schedule {
             .map_err(|_| "it would never be due")?;
         Ok(Timestamp(next.timestamp().as_microsecond()))
     }
+}
+
+/// Vixie cron and cronie go by whether a field begins with `*`, where croner looks at the whole field.
+fn parser_for(pattern: &str) -> CronParser {
+    let stars = Vec::from_iter(
+        pattern
+            .split_whitespace()
+            .map(|field| field.starts_with('*')),
+    );
+    let [minute, hour, day, _month, weekday] = stars[..] else {
+        return CronParser::new();
+    };
+    let when_clocks_change = match minute || hour {
+        true => FixedTimeRule::NoWildcard,
+        false => FixedTimeRule::All,
+    };
+    CronParser::builder()
+        .dom_and_dow(day || weekday)
+        .fixed_time_rule(when_clocks_change)
+        .build()
 }
 
 #[cfg(test)]
@@ -96,6 +130,56 @@ mod tests {
         ] {
             assert!(after(pattern, "2027-01-01T00:00:00Z").is_err(), "{pattern}");
         }
+    }
+
+    #[test]
+    fn five_fields_mean_what_they_do_in_a_crontab() {
+        for (pattern, time, next) in [
+            // Both days must match if either begins with a star, and otherwise one.
+            (
+                "0 1 */2 * MON",
+                "2027-01-01T12:00:00Z",
+                "2027-01-11T00:00:00Z",
+            ),
+            (
+                "0 1 2 * */3",
+                "2027-01-02T12:00:00Z",
+                "2027-05-01T23:00:00Z",
+            ),
+            (
+                "0 1 3 * MON",
+                "2027-01-01T12:00:00Z",
+                "2027-01-03T00:00:00Z",
+            ),
+            // Times without a star are neither skipped nor doubled when the clocks change.
+            (
+                "30 2,14 * * *",
+                "2027-03-27T14:00:00Z",
+                "2027-03-28T01:00:00Z",
+            ),
+            (
+                "30 2,14 * * *",
+                "2027-10-31T00:30:00Z",
+                "2027-10-31T13:30:00Z",
+            ),
+            (
+                "30 0-23/2 * * *",
+                "2027-10-31T00:30:00Z",
+                "2027-10-31T03:30:00Z",
+            ),
+            ("30 * * * *", "2027-10-31T00:30:00Z", "2027-10-31T01:30:00Z"),
+            ("@hourly", "2027-10-31T00:00:00Z", "2027-10-31T01:00:00Z"),
+        ] {
+            assert_eq!(after(pattern, time).unwrap(), next, "{pattern}");
+            assert_eq!(schedule(pattern).check_fields(), Ok(()));
+        }
+    }
+
+    #[test]
+    fn a_field_for_seconds_is_refused_but_a_stored_one_is_still_due() {
+        assert!(schedule("0 2 * * * *").check_fields().is_err());
+        let next = after("0 2 * * * *", "2027-01-01T00:00:00Z");
+        assert_eq!(next.unwrap(), "2027-01-01T00:02:00Z");
     }
 
     proptest! {

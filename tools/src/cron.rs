@@ -105,7 +105,10 @@ async fn add(mut client: Client, pattern: String, job: Typed<SingleArgs>) -> Out
         pattern: pattern.trim().to_owned(),
         zone: zone(),
     };
-    schedule.after(job::now()).map_err(|fault| {
+    let first = schedule
+        .check_fields()
+        .and_then(|()| schedule.after(job::now()));
+    first.map_err(|fault| {
         Failure::usage(format!(
             "cannot use the schedule '{pattern:.64}': {fault}; see --help"
         ))

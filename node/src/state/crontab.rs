@@ -7,7 +7,9 @@ use banyan_api::client::encoded_size;
 use banyan_api::cron::{CronChange, CronInfo, Firings};
 use banyan_api::message::{Error, ErrorKind, Response};
 use banyan_overlay::Rank;
-use banyan_sched::{Admission, JobId, JobKind, Schedule, Submission, Timestamp, User};
+use banyan_sched::{
+    Admission, ClusterVersion, JobId, JobKind, Schedule, Submission, Timestamp, User,
+};
 use banyan_store::Hash;
 use bstr::ByteSlice;
 use imbl::OrdMap;
@@ -131,6 +133,10 @@ impl State {
                 return Ok(Response::Done);
             }
         };
+        if self.version() >= ClusterVersion::V2 {
+            let refuse = |fault| Error::refused(format!("cannot use the schedule: {fault}"));
+            schedule.check_fields().map_err(refuse)?;
+        }
         let blob = Submitter::store(&inherited)?;
         job.check().map_err(Error::refused)?;
         self.crontab

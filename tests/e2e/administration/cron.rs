@@ -1,5 +1,9 @@
 //! `cron`.
 
+use banyan_api::Client;
+use banyan_api::cron::CronChange;
+use banyan_api::message::{Change, Request};
+use banyan_sched::{Schedule, Submission};
 use banyan_tests::{Cluster, Launch, wait_until};
 
 #[test]
@@ -57,4 +61,38 @@ fn an_entry_waits_for_its_last_job_and_keeps_its_users_zone() {
         .run("cron add @daily -N9 true")
         .fails(1, &["9 nodes"]);
     cluster.run("cron rm 9").fails(1, &["no entry 9"]);
+}
+
+#[test]
+fn a_schedule_is_read_as_a_crontab_reads_it() {
+    let cluster = Cluster::plan(1).fresh().start();
+    let add = |pattern: &str| {
+        cluster
+            .banyan(&format!("cron add '{pattern}' true"))
+            .env("TZ", "UTC0")
+            .run()
+    };
+    add("0 2 * * * *").fails(2, &["5 fields"]);
+    for weekday in 0..7 {
+        add(&format!("0 0 */2 * {weekday}")).ok();
+    }
+    for (weekday, entry) in cluster.list("cron").iter().enumerate() {
+        let day = entry["next_time"].as_f64().unwrap() as usize / 86_400;
+        // 1970 began on a Thursday.
+        assert_eq!((day + 4) % 7, weekday, "{entry}");
+    }
+}
+
+#[tokio::test]
+async fn the_instance_too_refuses_a_field_for_seconds() {
+    let cluster = Cluster::plan(1).fresh().start();
+    let schedule = Schedule {
+        pattern: "0 2 * * * *".into(),
+        zone: "UTC0".into(),
+    };
+    let mut job = Submission::default();
+    (job.spec.process.command, job.spec.process.directory) = (vec!["true".into()], "/".into());
+    let add = Request::Change(Change::Cron(CronChange::Add(schedule, Box::new(job))));
+    let refusal = Client::new(cluster.socket(0)).call(add).await.unwrap_err();
+    assert!(refusal.to_string().contains("5 fields"), "{refusal}");
 }
