@@ -5,6 +5,7 @@ mod endings;
 mod environment;
 mod glibc;
 mod hardware;
+mod nvidia;
 mod streams;
 mod terminal;
 

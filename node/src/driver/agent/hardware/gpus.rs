@@ -2,7 +2,6 @@
 
 use super::{Machine, field};
 
-const NVIDIA: &str = "proc/driver/nvidia/gpus";
 const AMD: &str = "sys/class/kfd/kfd/topology/nodes";
 
 pub struct Gpus {
@@ -17,8 +16,8 @@ pub struct Gpus {
 impl Machine<'_> {
     /// NVIDIA's if there are any, and else AMD's.
     pub(super) fn gpus(&self) -> Gpus {
-        let (mut models, mut variable, mut is_rocm) =
-            (self.nvidia(), "CUDA_VISIBLE_DEVICES", false);
+        let mut models = Vec::from_iter(self.nvidia().into_iter().map(|card| card.model));
+        let (mut variable, mut is_rocm) = ("CUDA_VISIBLE_DEVICES", false);
         let is_cuda = !models.is_empty();
         if !is_cuda {
             (models, variable) = (self.amd(), "ROCR_VISIBLE_DEVICES");
@@ -26,6 +25,11 @@ impl Machine<'_> {
         }
         let names = match (self.variable)(variable) {
             Some(list) => visible(&list, models.len()),
+            None if let Some(devices) = self.mig_devices() => {
+                let names;
+                (names, models) = devices.into_iter().unzip();
+                names
+            }
             None => (0..models.len()).map(|index| index.to_string()).collect(),
         };
         // Runtimes may number unlike GPUs in another order than the kernel.
@@ -38,38 +42,6 @@ impl Machine<'_> {
             is_rocm,
             is_cuda,
         }
-    }
-
-    /// The model of each. A container sees the whole host's in `/proc`, but only its own in `/dev`.
-    fn nvidia(&self) -> Vec<String> {
-        let is_minor = |text: &&str| text.parse::<u32>().is_ok();
-        let cards = self.list(NVIDIA).into_iter();
-        let cards = Vec::from_iter(cards.map(|it| self.read(format!("{NVIDIA}/{it}/information"))));
-        let model = |minor| {
-            let card = cards
-                .iter()
-                .find(|card| field(card, "Device Minor:") == Some(minor));
-            word(
-                card.and_then(|card| field(card, "Model:"))
-                    .unwrap_or_default(),
-            )
-        };
-        let devices = self.list("dev");
-        let minors = devices
-            .iter()
-            .filter_map(|name| name.strip_prefix("nvidia"));
-        // Device files can outlive their card.
-        let is_present = |minor: &&str| {
-            cards.is_empty()
-                || cards
-                    .iter()
-                    .any(|it| field(it, "Device Minor:") == Some(minor))
-        };
-        minors
-            .filter(is_minor)
-            .filter(is_present)
-            .map(model)
-            .collect()
     }
 
     /// The model of each, as its instruction set: `gfx90a`. The processors are listed there too.
@@ -99,10 +71,4 @@ fn visible(list: &str, count: usize) -> Vec<String> {
         names.push(name.to_owned());
     }
     names
-}
-
-/// `NVIDIA A100-SXM4-40GB` as `a100-sxm4-40gb`, which a `--gres` can name.
-fn word(model: &str) -> String {
-    let model = model.trim_start_matches("NVIDIA ").to_ascii_lowercase();
-    model.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_")
 }

@@ -6,6 +6,7 @@ mod gpus;
 #[cfg(feature = "hwloc")]
 mod hwloc;
 mod memory;
+mod nvidia;
 #[cfg(test)]
 mod tests;
 
@@ -44,6 +45,7 @@ pub fn survey(options: &AgentOptions) -> Result<(Hardware, Topology), Error> {
         allowed: Affinity::own().map_err(Error::system("count the cores"))?,
         variable: &|name| std::env::var(name).ok(),
     };
+    machine.prepare_nvidia();
     let description = options.topology.as_deref().map(load).transpose()?;
     let (mut hardware, mut topology) = machine.survey(options.cores, description);
     if let Some(given) = &options.given {
