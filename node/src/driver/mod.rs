@@ -1,6 +1,10 @@
 //! Runs the agent's [`Core`](crate::core::Core) and the [`Keeper`](crate::keeper::Keeper)
 //! against the real network, disk, clock and processes.
 
+// On 32-bit ARM and x86 the calls that `credentials` makes take ids of 16 bits, so uid 65536 would be root.
+#[cfg(not(target_pointer_width = "64"))]
+compile_error!("Banyan needs a 64-bit Linux");
+
 mod affinity;
 mod agent;
 mod credentials;
@@ -8,6 +12,7 @@ mod error;
 mod keeper;
 mod key_file;
 mod local;
+mod ports;
 mod process;
 
 use std::ffi::OsString;
@@ -22,6 +27,7 @@ pub use self::agent::{
 pub use self::error::Error;
 pub use self::keeper::{ESCORT_COMMAND, run_escort, run_keeper};
 pub use self::key_file::{check_key, write_key};
+pub use self::ports::listen_tcp;
 pub use self::process::abort_on_panic;
 pub use crate::core::Settings;
 pub use crate::hooks::Hooks;

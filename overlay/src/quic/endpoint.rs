@@ -5,9 +5,9 @@ use std::net::UdpSocket;
 use std::sync::Arc;
 use std::time::Duration;
 
+use nix::sys::socket::{setsockopt, sockopt};
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use quinn::crypto::{CryptoError, HmacKey};
-use quinn::udp::UdpSocketState;
 use quinn::{
     ClientConfig, Endpoint, EndpointConfig, MtuDiscoveryConfig, ServerConfig, TokioRuntime,
     TransportConfig,
@@ -31,7 +31,7 @@ const STRANGER_WINDOW_BYTES: u32 = 64 << 10;
 const DATAGRAM_BUFFER_BYTES: usize = 64 << 10;
 /// Past this, first packets that have not been looked at are dropped.
 const MAX_UNSEEN_DIALS: usize = 1024;
-/// Asked of the kernel, which grants at most `net.core.rmem_max` and `wmem_max`.
+/// Room for the windows of both lanes of a connection.
 const SOCKET_BUFFER_BYTES: usize = 4 << 20;
 /// Packets grow to this where the network has jumbo frames. quinn sends ten in one datagram of the
 /// kernel, which holds 64 KiB.
@@ -40,9 +40,7 @@ const CONNECTION_ID_BYTES: usize = 8;
 
 /// Makes an endpoint that both listens and dials on `socket`.
 pub(super) fn open(socket: UdpSocket, identity: &Identity) -> io::Result<Endpoint> {
-    let options = UdpSocketState::new((&socket).into())?;
-    options.set_recv_buffer_size((&socket).into(), SOCKET_BUFFER_BYTES)?;
-    options.set_send_buffer_size((&socket).into(), SOCKET_BUFFER_BYTES)?;
+    set_buffers(&socket, SOCKET_BUFFER_BYTES)?;
 
     // With a reset key that lasts, and ids that it cannot tell from its own, a restarted agent
     // answers packets for its former self with a reset, and peers need not wait out a silence.
@@ -57,6 +55,15 @@ pub(super) fn open(socket: UdpSocket, identity: &Identity) -> io::Result<Endpoin
     let mut endpoint = Endpoint::new(config, Some(server), socket, Arc::new(TokioRuntime))?;
     endpoint.set_default_client_config(client(client_tls, transport)?);
     Ok(endpoint)
+}
+
+/// The usual options stop silently at `net.core.rmem_max` and `wmem_max`, which are 208 KiB on most
+/// hosts. With `CAP_NET_ADMIN` the forcing ones do not.
+fn set_buffers(socket: &UdpSocket, bytes: usize) -> nix::Result<()> {
+    setsockopt(socket, sockopt::RcvBufForce, &bytes)
+        .or_else(|_| setsockopt(socket, sockopt::RcvBuf, &bytes))?;
+    setsockopt(socket, sockopt::SndBufForce, &bytes)
+        .or_else(|_| setsockopt(socket, sockopt::SndBuf, &bytes))
 }
 
 fn transport(is_loopback: bool) -> TransportConfig {
@@ -115,5 +122,32 @@ impl HmacKey for ResetKey {
         (blake3::keyed_hash(&self.0, data) == *signature)
             .then_some(())
             .ok_or(CryptoError)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use nix::sys::socket::getsockopt;
+
+    use super::*;
+
+    #[test]
+    fn buffers_pass_the_limits_of_the_host_where_that_is_allowed() {
+        let limits = ["rmem_max", "wmem_max"].map(|name| {
+            let text = std::fs::read_to_string(format!("/proc/sys/net/core/{name}")).unwrap();
+            text.trim().parse::<usize>().unwrap()
+        });
+        // The kernel's own bound is 1 GiB.
+        let wanted = (limits[0].max(limits[1]) + (1 << 20)).min(1 << 29);
+        let [socket, probe] = [(); 2].map(|()| UdpSocket::bind("127.0.0.1:0").unwrap());
+        let may_force = setsockopt(&probe, sockopt::RcvBufForce, &wanted).is_ok();
+        set_buffers(&socket, wanted).unwrap();
+        // It doubles each size, for its bookkeeping.
+        let granted = [
+            getsockopt(&socket, sockopt::RcvBuf).unwrap() / 2,
+            getsockopt(&socket, sockopt::SndBuf).unwrap() / 2,
+        ];
+        let expected = limits.map(|limit| if may_force { wanted } else { limit.min(wanted) });
+        assert_eq!(granted, expected);
     }
 }

@@ -34,6 +34,13 @@ fn follow(network: &str, more_config: &str) {
         ),
     );
 
+    for name in NAMES {
+        // As some sites have it. It must not keep `[::]` from serving IPv4.
+        hosts
+            .shell(name, "echo 1 >/proc/sys/net/ipv6/bindv6only")
+            .run()
+            .ok();
+    }
     hosts.shell("mgmt1", step("2. Make a key")).run().ok();
     sandbox.write(
         "mgmt1/etc/banyan/banyan.toml",

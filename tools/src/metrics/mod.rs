@@ -34,7 +34,7 @@ struct Source {
 }
 
 pub fn listen(address: SocketAddr) -> Outcome<TcpListener> {
-    TcpListener::bind(address).cannot(format!("serve metrics on {address}"))
+    banyan_node::driver::listen_tcp(address).cannot(format!("serve metrics on {address}"))
 }
 
 /// Serves for as long as the process lasts.

@@ -37,7 +37,7 @@ use self::submit_hook::Screener;
 pub use self::submit_hook::SubmitHook;
 use super::local::{KEEPER_SOCKET, MAX_SOCKET_PATH_BYTES};
 use super::process::{self, Inheritance};
-use super::{AgentOptions, Error, Listen, key_file};
+use super::{AgentOptions, Error, Listen, key_file, ports};
 use crate::core::Setup;
 use crate::topology::Topology;
 
@@ -167,7 +167,7 @@ fn absolute(path: &Path) -> Result<PathBuf, Error> {
 fn bind(listen: Listen) -> Result<UdpSocket, Error> {
     match listen {
         Listen::Socket(socket) => Ok(socket),
-        Listen::Address(address) => UdpSocket::bind(address).map_err(|error| match error.kind() {
+        Listen::Address(address) => ports::bind_udp(address).map_err(|error| match error.kind() {
             ErrorKind::AddrInUse => Error::PortInUse(address),
             _ => Error::Listen(address, error),
         }),
