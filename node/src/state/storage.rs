@@ -76,10 +76,15 @@ impl State {
     /// Adds to a job's stored output what the disks and its owner's quota have room for.
     pub(super) fn keep_output(&mut self, job: JobId, chunks: &[Chunk]) {
         let (limit, time) = (self.settings.output_limit, self.stamp.wall);
-        let owner = self.jobs.get(job).map(|(_, of)| of.user.uid);
-        let Some(uid) = owner.filter(|_| self.version() >= ClusterVersion::V2) else {
+        let submitted = self.jobs.get(job).map(|(_, of)| of);
+        let Some(of) = submitted.filter(|_| self.version() >= ClusterVersion::V2) else {
             return self.logs.extend(job, chunks, limit);
         };
+        // Its output is stored, and counted, as that of the whole job.
+        if of.spec.is_own_part() {
+            return;
+        }
+        let uid = of.user.uid;
         self.logs.assign(job, uid);
         let quota = self.limits_of(uid).map(|limits| limits.output_bytes);
         let is_full = self.storage.is_full;
