@@ -112,7 +112,7 @@ impl Upgrade {
             program_of(self.cluster.keeper_pid(node)).as_deref() == Some(binary())
         });
         self.cluster.run(&format!("undrain n{node}")).ok();
-        self.check_clients();
+        self.workloads.iter().for_each(Workload::await_progress);
     }
 
     fn has_version_risen(&self) -> bool {
