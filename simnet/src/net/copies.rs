@@ -30,6 +30,7 @@ impl Image {
 
     /// What `recover --force` makes of it on a test host that reaches no other machine.
     pub fn recovered(&self) -> Verdict<Self> {
+        let _span = tracing::error_span!("", "test host").entered();
         let mut lab = Net::new(Config {
             cores: 0,
             seed: self.files.peer.0[0].into(),
@@ -108,6 +109,18 @@ impl Net {
         let state = self.leader().and_then(|leader| self.inspect(leader)?.state);
         files.memory.instance.is_some()
             && state.is_some_and(|state| state.nodes.of_peer(files.peer).is_some())
+    }
+
+    /// Whether any machine's disk knows of no instance.
+    pub(crate) fn has_empty_disk(&self) -> bool {
+        let mut machines = self.machines[self.all()].iter();
+        machines.any(|machine| machine.disk.files.memory.instance.is_none())
+    }
+
+    /// Whether a recovered copy has an agent.
+    pub(crate) fn has_test_host(&self) -> bool {
+        let mut agents = (self.copies.machines.keys()).filter_map(|&node| self.inspect(node));
+        agents.any(|agent| self.copies.generations.contains(&agent.memory.generation))
     }
 
     /// Whether there is another instance, to which the one in view may have a link.

@@ -31,6 +31,8 @@ impl Backups {
         match image.has_log() {
             // A leader that is new has not yet heard from the true other end of a link.
             true if net.is_joined() => None,
+            // A node without a state joins whichever council answers first.
+            true if net.has_empty_disk() => None,
             true => image.recovered().ok(),
             false => net.is_identity_of(node, image).then(|| image.clone()),
         }

@@ -253,7 +253,7 @@ impl Storm {
     }
 
     fn lose_disk(&mut self, net: &mut Net, node: Node) {
-        if self.may_lose(net, node) {
+        if !net.has_test_host() && self.may_lose(net, node) {
             net.lose_disk(node);
             self.later(net, Mending::Start(node));
         }
