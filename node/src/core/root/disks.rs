@@ -92,6 +92,7 @@ impl Disks {
                 None => sound += usize::from(nodes.up().contains(rank)),
             }
         }
+        troubled.sort_by(|(one, _), (other, _)| hostlist::natural_order(one, other));
         let worst = troubled.iter().map(|&(_, health)| health).max()?;
         let names = hostlist::fold(troubled.iter().map(|&(name, _)| name));
         (2 * sound <= cx.replica.membership().voters.len()).then_some((names, worst))
