@@ -110,18 +110,23 @@ fn a_new_keeper_clears_away_the_files_of_a_killed_one() {
 
 #[test]
 fn a_jobs_directory_is_removed_at_any_depth_and_nothing_behind_its_links() {
-    let cluster = Cluster::plan(1).fresh().start();
+    // A disk would take long for so many, and `TempDir` cannot remove them.
+    let memory = tempfile::tempdir_in("/dev/shm").unwrap().keep();
+    let place = format!("BANYAN_SHM_DIR={}", memory.display());
+    let cluster = Cluster::plan(1).fresh().wrapper([place]).start();
     cluster.shell("mkdir kept; echo whole >kept/file").ok();
     let script = "import os
 kept = os.path.abspath('kept')
 os.chdir(os.environ['OMPI_MCA_btl_sm_backing_directory'])
-for level in range(20000):
+for level in range(60000):
     if level < 3:
         os.symlink(kept, 'link')
     os.mkdir('d')
     os.chdir('d')";
     cluster.banyan("run python3 -c").arg(script).run().ok();
-    wait_until("the directory to go", || litter(&cluster) == 0);
+    wait_until("the directory to go", || {
+        std::fs::remove_dir(&memory).is_ok()
+    });
     assert_eq!(cluster.read("kept/file"), "whole\n");
     assert_eq!(cluster.job(1)["attempt"], 1);
 }
