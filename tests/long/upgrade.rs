@@ -16,7 +16,8 @@ use crate::workload::Workload;
 
 const NODES: usize = 5;
 const VOTERS: [usize; 3] = [0, 1, 2];
-/// The only other node that may vote. It is upgraded last.
+/// It is upgraded last. It may vote only once the version has risen, or it would take the seat of a voter
+/// that is slow to restart.
 const STRAGGLER: usize = 3;
 /// It may not vote, and is upgraded first.
 const WORKER: usize = 4;
@@ -51,7 +52,7 @@ impl Upgrade {
         let old = std::env::var_os("BANYAN_OLD_BIN").expect("scripts/test-upgrade sets this");
         let old = fs::canonicalize(old).expect("BANYAN_OLD_BIN names a file");
         let plan = Cluster::plan(NODES).cores(8).fanout(2);
-        let mut cluster = plan.config("council_nodes = 'n[0-3]'").prepare();
+        let mut cluster = plan.config("council_nodes = 'n[0-2]'").prepare();
         for node in 0..NODES {
             cluster.set_binary(node, &old);
             cluster.start_agent(node);
@@ -146,6 +147,9 @@ impl Upgrade {
 
     /// A seat falls vacant, and the only node that may take it is old.
     fn check_that_only_a_new_agent_gets_the_log(&mut self) {
+        self.cluster
+            .write("banyan.toml", "fanout = 2\ncouncil_nodes = 'n[0-3]'");
+        self.cluster.run("config apply banyan.toml").ok();
         for service in ["kvs", "sched", "cron"] {
             let moved = self
                 .cluster
