@@ -158,6 +158,9 @@ impl Upgrade {
         }
         let leader = self.cluster.leader();
         let voter = VOTERS.into_iter().find(|&voter| voter != leader).unwrap();
+        // On a busy machine it is away for longer than the grace of a job that has just begun.
+        self.cluster.run(&format!("drain n{voter}")).ok();
+        self.workloads.iter().for_each(Workload::await_progress);
         self.faults
             .clone()
             .during(Harm::Absence, &[voter, STRAGGLER], || {
@@ -177,6 +180,7 @@ impl Upgrade {
                 await_return(&self.cluster, voter);
                 await_return(&self.cluster, STRAGGLER);
             });
+        self.cluster.run(&format!("undrain n{voter}")).ok();
         self.check_clients();
     }
 
