@@ -110,6 +110,8 @@ fn a_new_leader_keeps_the_reservation_of_a_wide_job() -> Verdict {
     net.call(Request::Await(Await::MoveService { service, node }))?;
     let short = net.submit(timed(10, 2))?;
     let [short, wide, long] = [net.wait(short)?, net.wait(wide)?, net.wait(long)?];
-    assert!(short.end_time < wide.start_time && wide.end_time <= long.start_time);
+    // Each node is free as soon as its own task has ended, which may be before the job's end is logged.
+    let first_free = wide.start_time.map(|start| start.after(secs(1)));
+    assert!(short.end_time < wide.start_time && first_free <= long.start_time);
     net.audit()
 }
