@@ -21,7 +21,9 @@ mod machine;
 mod net;
 mod network;
 mod program;
+mod sabotage;
 pub mod scenario;
+mod sweep;
 mod trace;
 mod user;
 
@@ -33,4 +35,6 @@ pub use machine::{Ailment, Condition, DiskHealth, SharedFiles};
 pub use net::{Config, Image, Net, Site};
 pub use network::{Traffic, Weather};
 pub use program::{Fences, Program};
+pub use sabotage::Sabotage;
+pub use sweep::sweep;
 pub use user::{ADMINISTRATOR, Uid, private_text};

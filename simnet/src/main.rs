@@ -1,11 +1,13 @@
 //! `banyan-sim`: runs a scenario of the simulator.
 
 use std::io::{self, Write};
+use std::num::NonZero;
 use std::ops::Range;
 use std::process::ExitCode;
 
 use banyan_overlay::MAX_NODES;
 use banyan_simnet::scenario::{self, Report};
+use banyan_simnet::sweep;
 use clap::{Parser, ValueEnum, value_parser};
 use tracing::Level;
 
@@ -27,6 +29,9 @@ struct Arguments {
     /// Run each seed from A up to but not including B, and report only those that fail
     #[arg(long, value_name = "A..B", value_parser = parse_seeds, conflicts_with = "seed")]
     seeds: Option<Range<u64>>,
+    /// How many of those seeds run at once [default: one for each CPU]
+    #[arg(long, value_name = "COUNT", requires = "seeds")]
+    threads: Option<NonZero<usize>>,
     /// Log to stderr: info for faults and commands, debug for more, trace for every frame
     #[arg(long, value_name = "LEVEL")]
     log: Option<Level>,
@@ -69,7 +74,11 @@ fn main() -> ExitCode {
     }
     let out = &mut io::stdout().lock();
     let passed = match arguments.seeds.clone() {
-        Some(seeds) => run_many(&arguments, seeds, out),
+        Some(seeds) => {
+            let cpus = std::thread::available_parallelism().unwrap_or(NonZero::<usize>::MIN);
+            let threads = arguments.threads.unwrap_or(cpus);
+            sweep(seeds, threads, |seed| run(&arguments, seed), out).map(|failed| failed.is_empty())
+        }
         None => run_one(&arguments, out),
     };
     match passed {
@@ -98,32 +107,4 @@ fn run_one(arguments: &Arguments, out: &mut impl Write) -> io::Result<bool> {
     let report = run(arguments, arguments.seed);
     writeln!(out, "{}\ndigest {}", report.lines.join("\n"), report.digest)?;
     Ok(report.verdict.is_ok())
-}
-
-fn run_many(arguments: &Arguments, seeds: Range<u64>, out: &mut impl Write) -> io::Result<bool> {
-    let (mut digests, mut failures) = (blake3::Hasher::new(), 0);
-    for seed in seeds.clone() {
-        name_in_panics(seed);
-        let report = run(arguments, seed);
-        digests.update(report.digest.as_bytes());
-        if let Err(violation) = report.verdict {
-            failures += 1;
-            writeln!(out, "seed {seed} FAILED: {violation}")?;
-        }
-    }
-    let count = seeds.end - seeds.start;
-    writeln!(
-        out,
-        "{} of {count} seeds passed\ndigest {:.32}",
-        count - failures,
-        digests.finalize().to_hex()
-    )?;
-    Ok(failures == 0)
-}
-
-/// A panic ends the whole process, so its message must say which seed to replay.
-fn name_in_panics(seed: u64) {
-    std::panic::set_hook(Box::new(move |panic| {
-        eprintln!("banyan-sim: seed {seed} {panic}")
-    }));
 }

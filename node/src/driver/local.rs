@@ -22,7 +22,7 @@ pub(super) const KEEPER_SOCKET: &str = "keeper.sock";
 pub(super) const KEEPER_LOG: &str = "keeper.log";
 pub(super) const MAX_KEEPER_LOG_BYTES: u64 = 1 << 20;
 /// How much may wait to be sent between an agent and its keeper. More is dropped.
-pub(super) const MAX_KEEPER_QUEUE_BYTES: usize = 32 << 20;
+pub const MAX_KEEPER_QUEUE_BYTES: usize = 32 << 20;
 /// How long the last frames of a connection have to leave.
 const LINGER: Duration = Duration::from_secs(10);
 /// The pause after a failed `accept`, which mostly means that descriptors have run out.

@@ -27,6 +27,7 @@ pub use self::agent::{
 pub use self::error::Error;
 pub use self::keeper::{ESCORT_COMMAND, run_escort, run_keeper};
 pub use self::key_file::{check_key, write_key};
+pub use self::local::MAX_KEEPER_QUEUE_BYTES;
 pub use self::ports::listen_tcp;
 pub use self::process::abort_on_panic;
 pub use crate::core::Settings;

@@ -108,7 +108,7 @@ pub(crate) fn parent_of(machines: &[Machine], node: Node) -> Option<Node> {
 fn check_resources(state: &State) -> Verdict {
     let mut given = BTreeMap::<Option<NodeId>, Amounts>::new();
     (state.jobs).for_each_holding(|node, held, _, _| *given.entry(node).or_default() += held);
-    // Their nodes keep those within bounds, as the check of each start shows.
+    // Their nodes keep those within bounds, as the check of cores and memory at each start shows.
     for attempt in state.jobs.running().filter(|it| it.is_ahead) {
         for (&node, (_, held)) in &attempt.remaining {
             *given.entry(Some(node)).or_default() -= held;

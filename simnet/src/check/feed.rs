@@ -9,14 +9,15 @@ use super::jobs::Jobs;
 use super::{Invariant, Verdict};
 
 fn may_follow(before: Option<JobState>, state: JobState) -> bool {
-    use JobState::{Pending, Running, Starting};
-    match (before, state) {
-        (Some(before), _) if before.has_ended() || before == state => false,
-        (None, _) => state == Pending,
-        (Some(before), Starting) => before == Pending,
-        (Some(before), Running) => before == Starting,
-        _ => true,
-    }
+    use JobState::{Cancelled, Completed, Failed, Pending, Running, Starting, Timeout};
+    matches!(
+        (before, state),
+        (None | Some(Starting | Running), Pending)
+            | (Some(Pending), Starting)
+            | (Some(Starting), Running)
+            | (Some(Running), Completed | Timeout)
+            | (Some(Pending | Starting | Running), Failed | Cancelled)
+    )
 }
 
 impl Jobs {

@@ -3,12 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use banyan_api::view::JobInfo;
-use banyan_sched::{Cause, Fault, JobId, JobKind, JobState, Tolerate};
+use banyan_sched::{JobId, JobKind};
 
-use super::tasks::Tasks;
-use super::{Invariant, Verdict, names};
-use crate::Job;
+use super::{Invariant, Verdict};
 use crate::job::Tag;
+use crate::{Job, Time, Uid};
 
 #[derive(Default)]
 pub(crate) struct Jobs {
@@ -16,23 +15,38 @@ pub(crate) struct Jobs {
     submitted: BTreeMap<Tag, Job>,
     refused: BTreeSet<Tag>,
     acknowledged: BTreeMap<JobId, Tag>,
-    /// The first report of each job's end.
-    ends: BTreeMap<JobId, JobInfo>,
-    /// Jobs and arrays that a user has cancelled or signalled.
-    pub disturbed: BTreeSet<JobId>,
-    /// Those of which a user has released nodes.
-    pub shrunk: BTreeSet<JobId>,
-    /// Whether any node has been sick.
-    pub has_met_ailments: bool,
-    /// Nodes that have lost their tasks, or that an operator gave up on.
-    pub harmed: BTreeSet<String>,
-    /// Whether a node may have been out of reach for longer than a job waits for it.
-    pub grace_may_have_run_out: bool,
+    /// The first report of each job's end to each user.
+    ends: BTreeMap<JobId, BTreeMap<Uid, JobInfo>>,
+    /// By whom and when each was submitted.
+    origins: BTreeMap<Tag, (Uid, Time)>,
+    /// Those whose client has died, given up, or closed a connection that was still open.
+    hung_up: BTreeSet<Tag>,
 }
 
 impl Jobs {
-    pub fn submit(&mut self, tag: Tag, job: Job) {
+    pub fn submit(&mut self, now: Time, tag: Tag, user: Uid, job: Job) {
         self.submitted.insert(tag, job);
+        self.origins.insert(tag, (user, now));
+    }
+
+    pub fn hang_up(&mut self, tag: Tag) {
+        self.hung_up.insert(tag);
+    }
+
+    pub fn has_hung_up(&self, tag: Tag) -> bool {
+        self.hung_up.contains(&tag)
+    }
+
+    pub fn submitted_at(&self, tag: Tag) -> Time {
+        self.origins[&tag].1
+    }
+
+    pub fn owner_of(&self, id: JobId) -> Option<Uid> {
+        Some(self.origins.get(self.acknowledged.get(&id)?)?.0)
+    }
+
+    pub fn submission(&self, tag: Tag) -> Option<&Job> {
+        self.submitted.get(&tag)
     }
 
     pub fn refuse(&mut self, tag: Tag) {
@@ -57,35 +71,40 @@ impl Jobs {
             .is_ok_and(|tag| self.submitted.contains_key(&tag) || self.refused.contains(&tag))
     }
 
-    /// Judges what a client is told of a job. A guest is judged at home.
-    pub fn observe(&mut self, info: &JobInfo, tasks: &Tasks) -> Verdict {
-        if !self.is_own(&info.name) {
-            return Ok(());
-        }
-        let id = info.id;
-        let job = self.submission_of(info);
-        let job = job.ok_or_else(|| {
-            Invariant::OnlyOnce.broken(format!("job {id} exists, but was refused"))
+    /// Notes what a client is told of a job. Gives its submission if this is the first word of its end.
+    pub fn observe(&mut self, viewer: Uid, info: &JobInfo) -> Verdict<Option<(Tag, Job)>> {
+        let (id, Ok(tag)) = (info.id, info.name.parse()) else {
+            return Ok(None);
+        };
+        Invariant::OnlyOnce.require(!self.refused.contains(&tag), || {
+            format!("job {id} exists, but was refused")
         })?;
+        let Some(job) = self.submitted.get(&tag) else {
+            return Ok(None);
+        };
         let may_repeat = job.kind == JobKind::Background { requeue: true };
         Invariant::OnlyOnce.require(may_repeat || info.attempt <= 1, || {
             format!("job {id} was requeued")
         })?;
         if !info.state.has_ended() {
-            return Ok(());
+            return Ok(None);
         }
-        // The end of one rank of an MPI job, by a signal or with its node, makes Banyan end the others.
-        let is_upset =
-            self.disturbed.contains(&batch_of(info)) || job.resilience.tolerate == Tolerate::All;
-        // And a node that is released after its tasks have ended has had its say in the status.
-        if (job.program.fences.count == 0 || !is_upset) && !self.shrunk.contains(&id) {
-            tasks.check_status(info)?;
+        let reports = self.ends.entry(id).or_default();
+        let is_first = reports.is_empty();
+        reports.entry(viewer).or_insert_with(|| info.clone());
+        for (&user, earlier) in &*reports {
+            // Not every user is told the whole reason.
+            let reason = if user == viewer { info } else { earlier }.reason.clone();
+            Invariant::NothingLost.require(
+                *earlier
+                    == JobInfo {
+                        reason,
+                        ..info.clone()
+                    },
+                || format!("{earlier:?} has become {info:?}"),
+            )?;
         }
-        Invariant::TrueStatus.require(self.has_excuse(job, info), || {
-            format!("job {id} has ended so for no reason: {info:?}")
-        })?;
-        let first = self.ends.entry(id).or_insert_with(|| info.clone());
-        Invariant::NothingLost.require(first == info, || format!("{first:?} has become {info:?}"))
+        Ok(is_first.then(|| (tag, job.clone())))
     }
 
     /// Judges a listing of all jobs, made when no submission is under way.
@@ -112,50 +131,6 @@ impl Jobs {
                 format!("job {id} was acknowledged, but is not listed")
             })
         })
-    }
-
-    fn has_excuse(&self, job: &Job, info: &JobInfo) -> bool {
-        match (info.state, info.cause) {
-            (JobState::Cancelled, _) => {
-                job.has_client() || self.disturbed.contains(&batch_of(info))
-            }
-            (JobState::Timeout, _) => job.time_limit.is_some(),
-            (_, Some(Cause::Launch)) if info.start_time.is_some() && job.program.is_missing => true,
-            // A child's launch can still fail while the parent's go is on its way.
-            (_, Some(Cause::Launch))
-                if info.start_time.is_some() && !info.nodelist.contains('/') =>
-            {
-                false
-            }
-            (_, Some(Cause::Launch)) => {
-                let reason = info.reason.as_deref().unwrap_or_default();
-                job.resilience.tolerate == Tolerate::None
-                    || job.resilience.launch_timeout.is_some()
-                    || self.has_met_ailments
-                    || reason.ends_with(&Fault::Silent.to_string())
-            }
-            // An exec waits for no node that is down.
-            (_, Some(Cause::NodeLost)) if job.kind == JobKind::Exec => true,
-            // Nor does an MPI job that is being stopped, as a signal has ended one of its ranks.
-            (_, Some(Cause::NodeLost))
-                if job.program.fences.count > 0 && self.disturbed.contains(&batch_of(info)) =>
-            {
-                true
-            }
-            (_, Some(Cause::NodeLost)) => {
-                // A child lets go of ready nodes if it loses one, or does not hear from its parent.
-                let has_missed_go = info
-                    .reason
-                    .as_ref()
-                    .is_some_and(|it| it.ends_with("before the go had come"));
-                self.grace_may_have_run_out
-                    || has_missed_go
-                    || names(&info.nodelist)
-                        .iter()
-                        .any(|name| self.harmed.contains(name))
-            }
-            _ => true,
-        }
     }
 }
 

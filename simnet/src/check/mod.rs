@@ -1,35 +1,51 @@
 //! What must hold in every run, and the records by which it is judged.
 
 mod agents;
+mod attempts;
 mod audit;
+mod causes;
 mod copies;
 mod drains;
+mod ends;
+mod faults;
 mod feed;
 mod history;
 mod jobs;
+mod links;
 mod model;
+mod replicas;
+mod requests;
+mod rights;
 mod settled;
 mod stays;
 mod store;
 mod tasks;
+mod timeline;
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::fmt;
 use std::rc::Rc;
 
-use banyan_api::message::{Change, ErrorKind, Request, Response};
+use banyan_api::message::{Await, Change, ErrorKind, Request, Response};
+use banyan_api::settings::Settings;
 use banyan_sched::hostlist;
 
 pub(crate) use self::agents::{Watch, parent_of};
 use self::drains::Drains;
+pub(crate) use self::faults::Fault;
 pub(crate) use self::history::History;
 use self::jobs::Jobs;
 pub(crate) use self::model::{Sight, Write};
+use self::requests::Requests;
+use self::rights::Operators;
+pub(crate) use self::rights::check_privacy;
 use self::stays::Stays;
 use self::tasks::Tasks;
 pub(crate) use self::tasks::{Cores, Launch};
+pub(crate) use self::timeline::Timeline;
 use crate::client::{Command, Failure, Id};
-use crate::{Job, Node, Time, name_of};
+use crate::{Node, Site, Time, name_of};
 
 /// A promise of Banyan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,15 +54,17 @@ pub enum Invariant {
     TreeShape,
     /// A term has one leader, and a service's epoch one owner.
     OneOwner,
+    /// All copies of the log give the same state after the same entry.
+    SameState,
     /// What was acknowledged stays so, and a read sees it.
     NothingLost,
     /// A request takes effect once, and a task of an attempt starts once.
     OnlyOnce,
     /// On each node a job's tasks follow a prolog that has succeeded, and one epilog follows each prolog.
     Bracketed,
-    /// A job starts only when its dependency and its array's throttle allow.
+    /// A job starts only when its holds, the queue, its dependency and its array's throttle allow.
     InTurn,
-    /// No node runs tasks for more cores than it has, and the log gives out nothing twice.
+    /// No node runs tasks for more cores or memory than it has, and the log gives out nothing twice.
     NoCoreTwice,
     /// Input and output have no gap and no repeat.
     WholeOutput,
@@ -56,8 +74,15 @@ pub enum Invariant {
     WholeFence,
     /// No blob is served damaged, and every voter has those that are needed.
     WholeBlobs,
-    /// A job's end is that of its tasks, and only a fault of its own nodes loses it.
+    /// A job's end is that of its tasks, unless a request, its time limit or a fault of its own nodes
+    /// has ended it.
     TrueStatus,
+    /// No user changes another's job, or does what only an operator or the administrator may.
+    Rights,
+    /// No user is sent another's command, directory or environment.
+    Privacy,
+    /// No frame is longer than its link takes.
+    Deliverable,
     /// A machine that runs on a copied disk takes no node's rank, and draws no node from its council.
     NotDisplaced,
     /// Once faults stop there is one tree, all views are equal, and every job ends.
@@ -110,7 +135,12 @@ pub(crate) struct Ledger {
     /// The errands that are under way write to it as well.
     pub history: Rc<RefCell<History>>,
     pub has_damaged_blobs: bool,
+    site: Site,
     drains: Drains,
+    requests: Requests,
+    operators: Operators,
+    /// The commands that must fail, as their users lack the right.
+    forbidden: BTreeSet<Id>,
 }
 
 /// Without the children that they are in, as no two machines have one name.
@@ -123,16 +153,38 @@ pub(crate) fn names(hosts: &str) -> Vec<String> {
         .collect()
 }
 
+/// The machine that an instance knows by this name, unless that is in a child.
+fn machine_called(name: &str) -> Option<Node> {
+    name.strip_prefix('n')?.parse().ok()
+}
+
 impl Ledger {
+    pub fn new(site: Site, settings: &Settings) -> Self {
+        let mut ledger = Self {
+            site,
+            ..Self::default()
+        };
+        ledger.operators.add(settings);
+        ledger
+    }
+
     /// The node may be drained from now on. Any other that is must have been asked to be.
     pub fn expect_drain(&mut self, now: Time, node: Node, is_drained: bool) {
         self.drains.write(now, None, name_of(node), is_drained);
     }
 
-    pub fn begin(&mut self, now: Time, id: Id, request: &Request, job: Option<&Job>) {
-        if let Some(job) = job {
-            self.jobs.submit(id.0, job.clone());
+    pub fn begin(&mut self, timeline: &mut Timeline, id: Id, command: &Command) {
+        let (now, request) = (command.began, &command.request);
+        if let Some(job) = &command.job {
+            self.jobs.submit(now, id.0, command.user, job.clone());
         }
+        let caller = self.operators.caller(command.user);
+        if caller.may_not(request, |job| self.jobs.owner_of(job)) {
+            self.forbidden.insert(id);
+            return;
+        }
+        self.requests.begin(now, id, caller, request);
+        timeline.begin(now, self.site, id, request);
         let Request::Change(change) = request else {
             return;
         };
@@ -145,36 +197,31 @@ impl Ledger {
                     self.drains.write(now, Some(id), name, is_drained);
                 }
             }
+            // It drains a node only if that is up.
             Change::NodeDown { hosts, .. } => {
                 for name in names(hosts) {
-                    // It drains a node only if that is up, so its answer promises nothing.
-                    self.drains.write(now, None, name, true);
+                    self.drains.may_write(now, Some(id), name, true);
                 }
             }
+            // It drains and undrains in its own time, until `Await::Rebooted` says that it is over.
             Change::Reboot { hosts, .. } => {
                 for name in names(hosts) {
-                    // It drains and undrains in its own time.
-                    self.drains.write(now, None, name.clone(), true);
-                    self.drains.write(now, None, name, false);
+                    self.drains.may_write(now, None, name.clone(), true);
+                    self.drains.may_write(now, None, name, false);
                 }
             }
-            Change::Cancel(jobs) | Change::Signal { jobs, .. } => {
-                self.jobs.disturbed.extend(jobs.iter().map(|job| job.id))
-            }
-            Change::ReleaseNodes { job, .. } => _ = self.jobs.shrunk.insert(job.id),
-            Change::Submit(_)
-            | Change::SubmitAll { .. }
-            | Change::Hold { .. }
-            | Change::Amend { .. }
-            | Change::Queue { .. }
-            | Change::Configure(_)
-            | Change::Cron(_)
-            | Change::Store(_)
-            | Change::Kin(_) => {}
+            Change::Configure(settings) => self.operators.add(settings),
+            _ => {}
         }
     }
 
-    pub fn end(&mut self, now: Time, id: Id, command: &Command) -> Verdict {
+    pub fn end(
+        &mut self,
+        now: Time,
+        timeline: &mut Timeline,
+        id: Id,
+        command: &Command,
+    ) -> Verdict {
         tracing::debug!(
             "command {} ends: {:.200}",
             id.0,
@@ -188,15 +235,36 @@ impl Ledger {
             {
                 self.drains.refuse(id);
                 self.jobs.refuse(id.0);
+                self.requests.refuse(id);
+                timeline.answer(now, id);
                 return Ok(());
             }
-            _ => return Ok(()),
+            _ => {
+                self.jobs.hang_up(id.0);
+                return Ok(());
+            }
         };
+        // Cancelling a job that has long ended changes nothing. Any other would end for no reason.
+        let may_be_idle = matches!(command.request, Request::Change(Change::Cancel(_)));
+        Invariant::Rights.require(may_be_idle || !self.forbidden.contains(&id), || {
+            format!(
+                "uid {} was granted {:.300}",
+                command.user,
+                format!("{:?}", command.request)
+            )
+        })?;
+        self.requests.acknowledge(now, id);
+        timeline.answer(now, id);
+        if let Request::Await(Await::Rebooted { hosts }) = &command.request {
+            (names(hosts).iter())
+                .for_each(|name| self.drains.end_reboots(command.began..now, name));
+        }
         match response {
             Response::Recovery(_)
                 if matches!(command.request, Request::Recover { force: true }) =>
             {
                 self.history.borrow_mut().recover();
+                self.requests.distrust();
                 Ok(())
             }
             // A parent's view of its children's nodes may be stale.
@@ -211,9 +279,10 @@ impl Ledger {
             Response::Jobs(page) => page
                 .items
                 .iter()
-                .try_for_each(|info| self.jobs.observe(info, &self.tasks)),
+                .try_for_each(|info| self.observe(now, timeline, command.user, info)),
+            Response::Job(detail) => self.observe(now, timeline, command.user, &detail.info),
             Response::Ended(ended) => ended.worst.iter().try_for_each(|info| {
-                self.jobs.observe(info, &self.tasks)?;
+                self.observe(now, timeline, command.user, info)?;
                 let receives_output = command.job.as_ref().is_some_and(|job| !job.to_file);
                 if receives_output {
                     self.tasks.check_output(info, &command.transcript)

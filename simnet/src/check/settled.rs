@@ -4,11 +4,9 @@ use std::time::Duration;
 
 use banyan_node::core::Inspection;
 use banyan_node::state::{Service, State};
-use banyan_overlay::frame;
 use banyan_sched::ClusterVersion;
-use banyan_store::Store;
-use bytes::Bytes;
 
+use super::replicas::Sample;
 use super::{Verdict, names};
 use crate::machine::node_at;
 use crate::{Net, Node, name_of, secs};
@@ -20,19 +18,6 @@ type Unrest = Result<(), String>;
 
 fn ensure(holds: bool, why_not: impl FnOnce() -> String) -> Unrest {
     if holds { Ok(()) } else { Err(why_not()) }
-}
-
-/// A store encodes the root of its keys only where they happen to have been sealed.
-fn encode_without_store(state: &State) -> Bytes {
-    let mut state = state.clone();
-    state.store = Store::default();
-    frame::encode(&state)
-}
-
-fn are_equal(one: &Store, other: &Store) -> bool {
-    one.revision() == other.revision()
-        && one.pins().eq(other.pins())
-        && one.keys().under("").eq(other.keys().under(""))
 }
 
 impl Net {
@@ -170,6 +155,10 @@ impl Net {
                 format!("the voters are {voters:?}: {:?}", state.council.seats())
             })?;
         }
+        let least = eligible.min(size).saturating_sub(1) / 2 * 2 + 1;
+        ensure(voters.len() >= least, || {
+            format!("the voters are {voters:?}, though {eligible} nodes could vote")
+        })?;
         for service in Service::ALL {
             let owner = state
                 .council
@@ -188,14 +177,10 @@ impl Net {
                 format!("the log of n{voter} is behind")
             })?;
         }
-        let encoded = encode_without_store(state);
+        let sample = Sample::new(state);
         copies.into_iter().try_for_each(|(voter, copy)| {
             ensure(
-                copy.is_some_and(|copy| {
-                    std::ptr::eq(copy, state)
-                        || (encode_without_store(copy) == encoded
-                            && are_equal(&copy.store, &state.store))
-                }),
+                copy.is_some_and(|copy| std::ptr::eq(copy, state) || sample.equals(copy)),
                 || format!("the state of n{voter} differs from the leader's"),
             )
         })

@@ -30,6 +30,8 @@ pub(super) struct Link {
     /// Closing a connection cancels its foreground job, so one that fell silent stays open until
     /// the instance has answered on its successor.
     replaced: Option<Connection>,
+    /// How many agents have greeted it.
+    connections: u32,
     heard: Time,
 }
 
@@ -43,6 +45,7 @@ impl Link {
             current: None,
             dialled: Vec::new(),
             replaced: None,
+            connections: 0,
             heard: now,
         }
     }
@@ -61,6 +64,11 @@ impl Link {
         self.heard = now;
     }
 
+    /// Numbers the connections from 0.
+    pub fn serial(&self) -> u32 {
+        self.connections.saturating_sub(1)
+    }
+
     pub fn agent(&self) -> Option<Node> {
         self.current.map(|connection| connection.node)
     }
@@ -74,13 +82,9 @@ impl Link {
                 .dialled
                 .iter()
                 .any(|connection| connection.node == node);
+            let user = around.shared.config.sabotage.spoil_user(self.user);
             if !is_dialled
-                && around.machines[node].accept(
-                    &mut around.shared.agenda,
-                    id,
-                    self.client,
-                    self.user,
-                )
+                && around.machines[node].accept(&mut around.shared.agenda, id, self.client, user)
             {
                 return self.dialled.push(Connection { node, id });
             }
@@ -89,13 +93,17 @@ impl Link {
 
     /// Notes a frame on `id`, and says whether the client reads that connection.
     pub fn hear(&mut self, around: &mut Surroundings, id: ClientId) -> bool {
-        if let Some(greeted) = self
+        if let Some(at) = self
             .dialled
-            .extract_if(.., |connection| connection.id == id)
-            .next()
-            && let Some(old) = self.current.replace(greeted)
+            .iter()
+            .position(|connection| connection.id == id)
         {
-            close(around, self.replaced.replace(old));
+            let greeted = self.dialled.remove(at);
+            self.connections += 1;
+            if let Some(old) = self.current.replace(greeted) {
+                self.confirm(around);
+                self.replaced = Some(old);
+            }
         }
         let is_current = self.current.is_some_and(|connection| connection.id == id);
         if is_current {
@@ -105,8 +113,11 @@ impl Link {
         is_current
     }
 
-    /// The instance has answered on the current connection.
+    /// Closes the connection that the current one has replaced.
     pub fn confirm(&mut self, around: &mut Surroundings) {
+        if self.replaced.is_some() {
+            around.shared.ledger.jobs.hang_up(self.client.0);
+        }
         close(around, self.replaced.take());
     }
 
@@ -122,10 +133,10 @@ impl Link {
         }
     }
 
-    /// Says whether there was a connection to send it on.
-    pub fn send(&self, around: &mut Surroundings, message: &ToAgent) -> bool {
+    /// Drops the message if there is no connection.
+    pub fn send(&self, around: &mut Surroundings, message: &ToAgent) {
         let Some(Connection { node, id }) = self.current else {
-            return false;
+            return;
         };
         let frame = frame::encode(message);
         around.shared.trace.record(
@@ -135,7 +146,6 @@ impl Link {
             &frame,
         );
         around.machines[node].hear_client(&mut around.shared.agenda, id, Some(frame));
-        true
     }
 
     pub fn close(&mut self, around: &mut Surroundings) {

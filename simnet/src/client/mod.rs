@@ -24,10 +24,11 @@ use self::link::Link;
 use self::session::{Answer, Halt, Script, Step};
 use self::streams::Streams;
 use crate::agenda::{self, millis};
+use crate::check::check_privacy;
 use crate::machine::Machine;
 use crate::net::Shared;
 use crate::program::Transcript;
-use crate::{Invariant, Job, Node, Time};
+use crate::{Invariant, Job, Node, Sabotage, Time, Uid};
 
 /// How often a client looks at its timers, and tries one more agent while it has none.
 const TICK: Duration = millis(250);
@@ -92,6 +93,7 @@ pub struct Command {
     /// For an errand, the latest.
     pub(crate) request: Request,
     pub(crate) job: Option<Job>,
+    pub(crate) user: Uid,
     pub(crate) began: Time,
     pub(crate) transcript: Transcript,
     id: Id,
@@ -146,6 +148,7 @@ impl Command {
             findings: Findings::default(),
             request,
             job,
+            user: shared.user,
             began: now,
             transcript: Transcript::default(),
             id,
@@ -196,10 +199,10 @@ impl Command {
             Event::Tick => self.tick(around),
             Event::Closed(connection) => self.link.handle_closed(around, connection),
             Event::Frame(connection, frame) if self.link.hear(around, connection) => {
-                self.handle_message(
-                    around,
-                    frame::decode(&frame).expect("an agent's frame decodes"),
-                );
+                around.shared.judge(check_privacy(self.user, &frame));
+                let mut message = frame::decode(&frame).expect("an agent's frame decodes");
+                around.shared.config.sabotage.spoil_answer(&mut message);
+                self.handle_message(around, message);
             }
             Event::Frame(..) => {}
         }
@@ -216,10 +219,13 @@ impl Command {
         if self.outcome.is_none() {
             self.link.close(around);
             (self.outcome, self.streams, self.script) = (Some(outcome), None, None);
-            let verdict = around
-                .shared
-                .ledger
-                .end(around.shared.agenda.now(), self.id, self);
+            let Shared {
+                agenda,
+                ledger,
+                timeline,
+                ..
+            } = around.shared;
+            let verdict = ledger.end(agenda.now(), timeline, self.id, self);
             around.shared.judge(verdict);
         }
     }
@@ -276,7 +282,7 @@ impl Command {
         }
         match message {
             FromAgent::Greeting { .. } => {
-                if around.shared.renews_call_ids {
+                if around.shared.config.sabotage == Sabotage::NewCallIds {
                     self.call = new_call(around.shared, self.call.since, self.call.request.clone());
                 }
                 self.held.clear();
@@ -360,12 +366,9 @@ impl Command {
 
     fn send_call(&mut self, around: &mut Surroundings) {
         self.call.ticket = self.tickets.for_request(&self.call.request);
-        if self
-            .link
-            .send(around, &ToAgent::Call(Box::new(self.call.clone())))
-            && let Request::Await(Await::Attach { serial, .. }) = &mut self.call.request
-        {
-            *serial += 1;
+        if let Request::Await(Await::Attach { serial, .. }) = &mut self.call.request {
+            *serial = self.link.serial();
         }
+        (self.link).send(around, &ToAgent::Call(Box::new(self.call.clone())));
     }
 }

@@ -13,7 +13,7 @@ use super::errands::{Errand, Findings};
 use crate::check::History;
 use crate::net::Shared;
 use crate::user::key_prefix;
-use crate::{Node, Violation};
+use crate::{Node, Sabotage, Violation};
 
 /// Why an errand stops short.
 pub(super) enum Halt {
@@ -64,7 +64,7 @@ impl Script {
             history: shared.ledger.history.clone(),
             rng: shared.rng.fork(),
             prefix: key_prefix(shared.user),
-            reads_only_caches: shared.reads_only_caches,
+            reads_only_caches: shared.config.sabotage == Sabotage::CachedReads,
             is_unpinned: false,
         };
         Self {

@@ -10,13 +10,15 @@ use bytes::Bytes;
 
 use super::archivist::Archivist;
 use super::disk::Change;
+use super::limits::{self, Unread};
 use super::process::Process;
 use super::{Link, Machine, Role, Shared};
 use crate::agenda::{self, micros};
+use crate::check::Fault;
 use crate::network::{Flight, Serial};
 use crate::trace::Receiver;
 use crate::user::account;
-use crate::{ADMINISTRATOR, Invariant, Time, client};
+use crate::{ADMINISTRATOR, Invariant, Node, Time, client};
 
 /// The most inputs of one turn, unless a timer is due: the driver then reads all that waits.
 const BATCH: usize = 256;
@@ -43,6 +45,8 @@ pub(crate) struct Agent {
     pub clients: BTreeMap<ClientId, client::Id>,
     /// The connection to the keeper that the core believes it has.
     link: Option<Link>,
+    /// The keeper's frames that wait for it.
+    pub unread: Unread,
     restless_turns: u32,
 }
 
@@ -54,7 +58,7 @@ impl Machine {
     pub fn start_agent(&mut self, shared: &mut Shared, name: String, seeds: Vec<Address>) {
         let files = &mut self.disk.files;
         files.boot += 1;
-        let setup = Setup {
+        let mut setup = Setup {
             name,
             peer: files.peer,
             version: (self.condition.older_release).unwrap_or(banyan_sched::ClusterVersion::LATEST),
@@ -65,7 +69,7 @@ impl Machine {
             hardware: banyan_sched::Hardware {
                 cores: shared.config.cores,
                 threads_per_core: 1,
-                memory: 1024 * u64::from(shared.config.cores),
+                memory: super::MIB_PER_CORE * u64::from(shared.config.cores),
                 ..Default::default()
             },
             topology: Default::default(),
@@ -83,6 +87,8 @@ impl Machine {
             entropy: self.rng.u64(..),
             pages: shared.pages.clone(),
         };
+        shared.config.sabotage.spoil_setup(&mut setup);
+        (shared.timeline.faults).set(shared.agenda.now(), self.node, Fault::AgentGone, false);
         shared.network.bind(self.node, self.address, files.peer);
         let mut core = Core::new(self.clock.read(shared.agenda.now()), setup);
         if let Some(bytes) = shared.config.compaction_bytes {
@@ -96,6 +102,7 @@ impl Machine {
             archivist: Archivist::new(self.node),
             clients: BTreeMap::new(),
             link: None,
+            unread: Unread::default(),
             restless_turns: 0,
         }));
         self.exit = None;
@@ -107,6 +114,7 @@ impl Machine {
         let Some(agent) = self.agent.take() else {
             return;
         };
+        (shared.timeline.faults).begin(shared.agenda.now(), self.node, Fault::AgentGone);
         shared.network.unbind(self.node);
         self.disk.interrupt();
         for (connection, client) in agent.clients {
@@ -140,7 +148,7 @@ impl Machine {
                 .state
                 .map_or(0, |state| state.feed.cursor())
         };
-        let (before, mut done) = (changes(agent), agent.feed(shared, now));
+        let (before, mut done) = (changes(agent), agent.feed(shared, self.node, now));
         while let Some(output) = self
             .agent
             .as_mut()
@@ -176,7 +184,12 @@ impl Machine {
     }
 
     /// Carries out an output that is reached at `start`, and gives the time when that is done.
-    fn obey(&mut self, shared: &mut Shared, start: Time, output: Output) -> Time {
+    fn obey(&mut self, shared: &mut Shared, start: Time, mut output: Output) -> Time {
+        shared.config.sabotage.spoil_output(&mut output);
+        if let Err(violation) = limits::check_agent_output(self.node, &output) {
+            shared.judge(Err(violation));
+            return start;
+        }
         let Some(agent) = self.agent.as_deref_mut() else {
             return start;
         };
@@ -220,6 +233,7 @@ impl Machine {
                     .keeper
                     .as_mut()
                     .filter(|_| self.link.is_some() && self.link == agent.link)
+                    && keeper.unread.admit(&frame)
                 {
                     keeper.process.push(
                         &mut shared.agenda,
@@ -253,7 +267,7 @@ impl Machine {
 
 impl Agent {
     /// Gives the core its inputs and then its timeout, and says when that is done.
-    fn feed(&mut self, shared: &mut Shared, now: banyan_node::core::Now) -> Time {
+    fn feed(&mut self, shared: &mut Shared, node: Node, now: banyan_node::core::Now) -> Time {
         let time = shared.agenda.now();
         let mut done = self.process.after(time, TURN_COST);
         let limit = if self.process.is_due(time) {
@@ -278,6 +292,15 @@ impl Agent {
                 Work::Input(input) => Some(input),
             };
             if let Some(input) = input {
+                match &input {
+                    Input::Keeper(frame) => self.unread.read(frame),
+                    Input::Net(net::Event::Frame(id, _)) if id.is_kin() => {
+                        if let Some(speaker) = shared.network.far_end(node, *id) {
+                            shared.timeline.hear(time, speaker, node);
+                        }
+                    }
+                    _ => {}
+                }
                 self.core.handle(now, input);
             }
         }

@@ -8,19 +8,20 @@ use banyan_node::hooks::HookKind;
 use banyan_node::keeper::Keeper;
 use banyan_node::keeper::io::{FileWrites, Input, Output, Spawn};
 use banyan_node::keeper::writer::Writer;
-use banyan_sched::{AttemptId, JobId, KeeperId, LaunchId};
+use banyan_sched::{AttemptId, JobId, KeeperId, LaunchId, Memory};
 use bstr::ByteSlice;
 
 use super::files::SharedFiles;
 use super::hooks::Scripts;
+use super::limits::{self, Unread};
 use super::process::Process;
 use super::tasks::{Owner, Progress, Tasks};
-use super::{Ailment, Event, Link, Machine, Role, Shared, agent};
+use super::{Ailment, Event, Link, MIB_PER_CORE, Machine, Role, Shared, agent};
 use crate::agenda::{self, micros, millis};
-use crate::check::Launch;
+use crate::check::{Fault, Launch};
 use crate::job::{CORES_VARIABLE, PROGRAM_VARIABLE, TAG_VARIABLE};
 use crate::trace::Receiver;
-use crate::{Invariant, Node, Program};
+use crate::{Invariant, Node, Program, Verdict};
 
 const BATCH: usize = 64;
 const TURN_COST: Duration = micros(20);
@@ -34,7 +35,10 @@ pub(crate) enum Work {
 
 pub(crate) struct KeeperProcess {
     node: Node,
+    pub id: KeeperId,
     keeper: Keeper,
+    /// The agent's frames that wait for it.
+    pub unread: Unread,
     scripts: Scripts,
     pub process: Process<Work>,
     /// The connection that the keeper believes it has.
@@ -51,9 +55,12 @@ impl Machine {
         };
         let now = self.clock.read(shared.agenda.now()).instant;
         let keeper = self.keeper.get_or_insert_with(|| {
+            let id = KeeperId(self.rng.u64(..));
             Box::new(KeeperProcess {
                 node: self.node,
-                keeper: Keeper::new(now, KeeperId(self.rng.u64(..)), Default::default()),
+                id,
+                unread: Unread::default(),
+                keeper: Keeper::new(now, id, Default::default()),
                 scripts: Scripts::default(),
                 process: Process::new(self.node, Role::Keeper, self.load, self.rng.fork()),
                 link: None,
@@ -77,8 +84,7 @@ impl Machine {
             return;
         };
         // Even one that holds nothing takes with it the attempts that name it.
-        (shared.ledgers())
-            .for_each(|ledger| _ = ledger.jobs.harmed.insert(crate::name_of(self.node)));
+        (shared.timeline.faults).begin(shared.agenda.now(), self.node, Fault::KeeperGone);
         shared.ledger.stays.lose(self.node);
         for tasks in keeper.attempts.values() {
             shared.cores.free(
@@ -108,16 +114,19 @@ impl Machine {
             return;
         }
         driver.feed(shared, now);
-        while let Some(output) = driver.keeper.poll_output(now) {
+        while let Some(mut output) = driver.keeper.poll_output(now) {
+            shared.config.sabotage.spoil_keeper_output(&mut output);
             match output {
                 Output::Agent(frame) => {
                     shared
                         .trace
                         .record(time, self.node, Receiver::Agent, &frame);
+                    shared.judge(limits::check_keeper_frame(self.node, &frame));
                     if let Some(agent) = self
                         .agent
                         .as_mut()
                         .filter(|_| self.link.is_some() && self.link == driver.link)
+                        && agent.unread.admit(&frame)
                     {
                         agent.process.push(
                             &mut shared.agenda,
@@ -132,6 +141,7 @@ impl Machine {
                         shared.ledger.expect_drain(time, self.node, true);
                     }
                     driver.attempts.insert(spawn.attempt, tasks);
+                    shared.judge(driver.check_memory(shared.config.cores));
                 }
                 Output::Exit => return self.kill_keeper(shared),
                 output => driver.obey(shared, output, self.ailment),
@@ -182,14 +192,23 @@ fn spawn_tasks(shared: &mut Shared, node: Node, spawn: &Spawn, rng: &mut fastran
         number: known("BANYAN_ATTEMPT") as u32,
     };
     let cores = if program.is_missing { 0 } else { cores as u32 };
+    let (home, busy) = (shared.homes[tag], u64::from(cores) * ranks.len() as u64);
+    let submitted = shared.ledger_of(home).jobs.submission(tag);
+    let memory = match submitted.map(|job| job.shape.memory) {
+        Some(Memory::PerNode(memory)) if busy > 0 => memory,
+        Some(Memory::PerCpu(memory)) => memory * busy,
+        _ => MIB_PER_CORE * busy,
+    };
     let owner = Owner {
-        home: shared.homes[tag],
+        home,
+        memory,
         attempt,
         cores,
     };
     if !program.is_missing {
         let member = number("BANYAN_ARRAY_INDEX");
         let launch = Launch {
+            time: shared.agenda.now(),
             node,
             attempt,
             tag,
@@ -208,6 +227,17 @@ fn spawn_tasks(shared: &mut Shared, node: Node, spawn: &Spawn, rng: &mut fastran
 }
 
 impl KeeperProcess {
+    fn check_memory(&self, cores: u32) -> Verdict {
+        let live = (self.attempts.values()).filter(|tasks| tasks.running().next().is_some());
+        let (used, all) = (
+            live.map(|tasks| tasks.owner.memory).sum::<u64>(),
+            MIB_PER_CORE * u64::from(cores),
+        );
+        Invariant::NoCoreTwice.require(used <= all, || {
+            format!("n{} runs tasks for {used} of {all} MiB", self.node)
+        })
+    }
+
     fn feed(&mut self, shared: &mut Shared, now: std::time::Instant) {
         let count = self.process.inbox.len().min(BATCH);
         for work in self.process.inbox.drain(..count) {
@@ -218,6 +248,9 @@ impl KeeperProcess {
                 }
                 Work::Input(input) => input,
             };
+            if let Input::Agent(frame) = &input {
+                self.unread.read(frame);
+            }
             self.keeper.handle(now, input);
         }
         let mut progress = Progress::default();
@@ -226,7 +259,11 @@ impl KeeperProcess {
         }
         for (owner, task, exit, bytes) in progress.ended {
             shared.cores.free(self.node, owner.cores);
-            shared.ledger_of(owner.home).tasks.end(task, exit, bytes);
+            let time = shared.agenda.now();
+            shared
+                .ledger_of(owner.home)
+                .tasks
+                .end(time, task, exit, bytes);
         }
         for input in self.scripts.take_ended(shared.agenda.now()) {
             if let Input::HookEnded(id, kind, result) = &input {
@@ -234,6 +271,10 @@ impl KeeperProcess {
             }
             self.keeper.handle(now, input);
         }
+        shared
+            .config
+            .sabotage
+            .spoil_task_inputs(&mut progress.inputs);
         for input in progress.inputs {
             self.keeper.handle(now, input);
         }

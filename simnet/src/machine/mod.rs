@@ -8,6 +8,7 @@ mod disk;
 mod files;
 mod hooks;
 mod keeper;
+mod limits;
 mod pmi;
 mod process;
 mod shelf;
@@ -37,6 +38,7 @@ use crate::{Node, Uid, client};
 
 const FIRST_IP: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 1);
 const FIRST_PORT: u16 = 7475;
+const MIB_PER_CORE: u64 = 1024;
 
 /// The machine that has this address.
 pub(crate) fn node_at(address: SocketAddr) -> Node {
@@ -115,6 +117,10 @@ impl Machine {
 
     pub fn has_keeper(&self) -> bool {
         self.keeper.is_some()
+    }
+
+    pub fn keeper_id(&self) -> Option<banyan_sched::KeeperId> {
+        self.keeper.as_ref().map(|keeper| keeper.id)
     }
 
     /// An attempt that the keeper has not let go of, if there is any.

@@ -26,6 +26,8 @@ pub(crate) struct Owner {
     pub attempt: AttemptId,
     /// Those of each task.
     pub cores: u32,
+    /// The MiB that its job has asked for on this machine.
+    pub memory: u64,
 }
 
 pub(crate) struct Tasks {

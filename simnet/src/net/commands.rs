@@ -12,7 +12,6 @@ use banyan_sched::JobId;
 use bytes::Bytes;
 
 use super::Net;
-use crate::check::names;
 use crate::client::{Command, Errand, Failure, Findings, Id, Surroundings, unpack};
 use crate::{Invariant, Job, Node, Uid, Verdict, secs};
 
@@ -56,7 +55,11 @@ impl Net {
     /// Begins a submission. In the foreground, the command goes on until the job ends.
     pub fn begin_job(&mut self, sockets: &[Node], job: Job) -> Id {
         self.note_command(sockets, &job);
-        let submission = Box::new(job.to_submission(self.commands.len(), self.shared.user));
+        let mut submission = Box::new(job.to_submission(self.commands.len(), self.shared.user));
+        self.shared
+            .config
+            .sabotage
+            .spoil_submission(&mut submission);
         self.launch(
             sockets,
             Request::Change(Change::Submit(submission)),
@@ -81,11 +84,13 @@ impl Net {
 
     /// SIGKILL for a command's client.
     pub fn kill_command(&mut self, id: Id) {
+        let before = self.shared.enter(self.shared.homes[id.0]);
         let mut around = Surroundings {
             shared: &mut self.shared,
             machines: &mut self.machines,
         };
         self.commands[id.0].end(&mut around, Err(Failure::Killed));
+        self.shared.enter(before);
     }
 
     /// Waits for a command to end, well or not.
@@ -292,19 +297,9 @@ impl Net {
     fn launch(&mut self, sockets: &[Node], request: Request, job: Option<Job>) -> Id {
         let id = Id(self.commands.len());
         self.shared.homes.push(self.site());
-        if let Request::Change(Change::NodeDown { hosts, .. }) = &request {
-            (self.shared.ledgers()).for_each(|ledger| ledger.jobs.harmed.extend(names(hosts)));
-        }
-        self.shared
-            .ledger
-            .begin(self.shared.agenda.now(), id, &request, job.as_ref());
-        self.commands.push(Command::new(
-            &mut self.shared,
-            id,
-            sockets.to_vec(),
-            request,
-            job,
-        ));
+        let command = Command::new(&mut self.shared, id, sockets.to_vec(), request, job);
+        (self.shared.ledger).begin(&mut self.shared.timeline, id, &command);
+        self.commands.push(command);
         id
     }
 }

@@ -22,6 +22,10 @@ impl Net {
         format!("s{}", site.0)
     }
 
+    pub(crate) fn site_called(name: &str) -> Option<Site> {
+        name.strip_prefix('s')?.parse().ok().map(Site)
+    }
+
     /// The name of a machine in an instance, from which `path` leads down to that machine's own.
     pub fn name_below(path: &[Site], node: Node) -> String {
         String::from_iter(path.iter().map(|&site| Self::name_of_site(site) + "/")) + &name_of(node)

@@ -8,8 +8,9 @@ use banyan_store::Hash;
 use bytes::Bytes;
 
 use super::Net;
+use crate::check::Fault;
 use crate::machine::{Load, Role};
-use crate::{Ailment, Condition, DiskHealth, Node, Weather};
+use crate::{Ailment, Condition, DiskHealth, Node, Site, Weather};
 
 impl Net {
     /// Cuts the machine's power. Its agent, keeper and tasks are gone until [`Self::start`].
@@ -29,6 +30,7 @@ impl Net {
     /// SIGTERM for the agent.
     pub fn terminate_agent(&mut self, node: Node) {
         self.note(format_args!("the agent of n{node} is told to stop"));
+        self.record(node, Fault::AgentGone, true);
         self.machines[node].tell_agent(&mut self.shared.agenda, Input::Terminate);
     }
 
@@ -57,12 +59,14 @@ impl Net {
     /// SIGSTOP or SIGCONT for the agent.
     pub fn set_frozen(&mut self, node: Node, is_frozen: bool) {
         self.note(format_args!("the agent of n{node} is frozen: {is_frozen}"));
+        self.record(node, Fault::AgentFrozen, is_frozen);
         self.machines[node].set_frozen(&mut self.shared.agenda, Role::Agent, is_frozen);
     }
 
     /// SIGSTOP or SIGCONT for the keeper and its tasks.
     pub fn set_keeper_frozen(&mut self, node: Node, is_frozen: bool) {
         self.note(format_args!("the keeper of n{node} is frozen: {is_frozen}"));
+        self.record(node, Fault::KeeperFrozen, is_frozen);
         self.machines[node].set_frozen(&mut self.shared.agenda, Role::Keeper, is_frozen);
     }
 
@@ -75,8 +79,12 @@ impl Net {
     /// Makes the machine sick for whatever begins on it from now on, or healthy.
     pub fn set_ailment(&mut self, node: Node, ailment: Option<Ailment>) {
         self.note(format_args!("n{node} suffers from {ailment:?}"));
-        self.machines[node].ailment = ailment;
-        (self.shared.ledgers()).for_each(|ledger| ledger.jobs.has_met_ailments = true);
+        if let Some(cured) = std::mem::replace(&mut self.machines[node].ailment, ailment) {
+            self.record(node, Fault::Ailment(cured), false);
+        }
+        if let Some(ailment) = ailment {
+            self.record(node, Fault::Ailment(ailment), true);
+        }
     }
 
     /// What the machine's agent finds there.
@@ -89,12 +97,14 @@ impl Net {
         self.note(format_args!(
             "n{node} has {rivals} rivals and lags by up to {lag:?}"
         ));
+        self.record(node, Fault::Starved, rivals > 0 || !lag.is_zero());
         self.machines[node].set_load(Load { rivals, lag });
     }
 
     /// Makes the machine's disk slow, full or sound.
     pub fn set_disk(&mut self, node: Node, health: DiskHealth) {
         self.note(format_args!("the disk of n{node} is {health:?}"));
+        self.record(node, Fault::Disk, health != DiskHealth::Sound);
         self.machines[node]
             .disk
             .set_health(&mut self.shared.agenda, health);
@@ -132,12 +142,35 @@ impl Net {
         let rest: Vec<_> = (0..self.machines.len())
             .filter(|node| !side.contains(node))
             .collect();
-        self.cut(side, &rest);
-        self.cut(&rest, side);
+        self.cut_wires(side, &rest);
+        self.cut_wires(&rest, side);
+        let before = self.site();
+        for site in (0..self.sites.len()).map(Site) {
+            let voters = self.at(site).voters();
+            for node in self.all() {
+                let is_beside = |voter| side.contains(voter) == side.contains(&node);
+                let is_spared = !voters.is_empty() && voters.iter().all(is_beside);
+                self.record(
+                    node,
+                    if is_spared {
+                        Fault::DistantCut
+                    } else {
+                        Fault::Cut
+                    },
+                    true,
+                );
+            }
+        }
+        self.at(before);
     }
 
     /// Drops every packet that goes from one of `from` to one of `to`.
     pub fn cut(&mut self, from: &[Node], to: &[Node]) {
+        self.cut_wires(from, to);
+        (from.iter().chain(to)).for_each(|&node| self.record(node, Fault::Cut, true));
+    }
+
+    fn cut_wires(&mut self, from: &[Node], to: &[Node]) {
         self.note(format_args!("nothing gets from {from:?} to {to:?}"));
         let set = |nodes: &[Node]| nodes.iter().copied().collect::<BTreeSet<_>>();
         self.shared.network.wires.cut(set(from), set(to));
@@ -147,11 +180,15 @@ impl Net {
     pub fn heal(&mut self) {
         self.note(format_args!("all cuts heal"));
         self.shared.network.wires.heal();
+        let is_cut = |_, fault| matches!(fault, Fault::Cut | Fault::DistantCut);
+        (self.shared.timeline.faults).end(self.shared.agenda.now(), is_cut);
     }
 
     /// Fails all of the agent's connections, with what they carry.
     pub fn break_connections(&mut self, node: Node) {
         self.note(format_args!("the connections of n{node} break"));
+        let now = self.now();
+        (self.shared.timeline.faults).strike(now, node, Fault::BrokenConnections);
         self.shared.network.break_connections(node);
         self.deliver_arrivals();
     }
@@ -159,18 +196,21 @@ impl Net {
     /// Makes the whole network lose, repeat and delay packets.
     pub fn set_weather(&mut self, weather: Weather) {
         self.note(format_args!("{weather:?}"));
+        let is_bad = weather.loss > 0.0 || weather.duplication > 0.0 || !weather.delay.is_zero();
+        (0..self.machines.len()).for_each(|node| self.record(node, Fault::Weather, is_bad));
         self.shared.network.wires.weather = weather;
+    }
+
+    /// Tells the checker that a fault of the machine begins, or ends.
+    pub(crate) fn record(&mut self, node: Node, fault: Fault, lasts: bool) {
+        let now = self.now();
+        self.shared.timeline.faults.set(now, node, fault, lasts);
     }
 
     /// Accepts from now on that the machine is drained, or undrained, without anyone's asking.
     pub fn expect_drain(&mut self, node: Node, is_drained: bool) {
         let now = self.now();
         self.shared.ledger.expect_drain(now, node, is_drained);
-    }
-
-    /// Accepts from now on that a job may lose a node which was only out of reach for too long.
-    pub fn expect_long_outages(&mut self) {
-        (self.shared.ledgers()).for_each(|ledger| ledger.jobs.grace_may_have_run_out = true);
     }
 
     /// Breaks the protocols: frames between agents for which `bans` is true never arrive.
@@ -190,15 +230,5 @@ impl Net {
         self.machines
             .iter_mut()
             .for_each(|machine| machine.disk.shelf.stop_syncing());
-    }
-
-    /// Breaks reads: a client that wants the latest value takes what its agent has cached.
-    pub fn sabotage_reads(&mut self) {
-        self.shared.reads_only_caches = true;
-    }
-
-    /// Breaks the check for duplicates: a client that repeats a call gives it a new id.
-    pub fn sabotage_call_ids(&mut self) {
-        self.shared.renews_call_ids = true;
     }
 }

@@ -18,12 +18,12 @@ use banyan_overlay::net::Address;
 use self::copies::Copies;
 pub use self::copies::Image;
 use crate::agenda::{Agenda, Event, millis};
-use crate::check::{Cores, Ledger, Watch};
+use crate::check::{Cores, Ledger, Timeline, Watch};
 use crate::client::{Command, Surroundings};
 use crate::machine::{self, Machine, REBOOT_TIME};
 use crate::network::Network;
 use crate::trace::Trace;
-use crate::{ADMINISTRATOR, Invariant, Node, Time, Uid, Verdict, Violation, name_of};
+use crate::{ADMINISTRATOR, Invariant, Node, Sabotage, Time, Uid, Verdict, Violation, name_of};
 
 /// A condition that is awaited is looked at this often at first, and then ever less often.
 const MIN_POLL_INTERVAL: Duration = millis(2);
@@ -50,6 +50,8 @@ pub struct Config {
     pub compaction_bytes: Option<u64>,
     /// What an agent that holds the log spends on each change of a job's state, beside its frames.
     pub change_cost: Duration,
+    /// What is broken on purpose, to show that a check can fail.
+    pub sabotage: Sabotage,
     /// The seed of all random choices.
     pub seed: u64,
 }
@@ -70,6 +72,7 @@ impl Config {
             max_drift_ppm: 100,
             compaction_bytes: None,
             change_cost: Duration::ZERO,
+            sabotage: Sabotage::None,
             seed: 0,
         }
     }
@@ -91,15 +94,12 @@ pub(crate) struct Shared {
     pub network: Network,
     pub trace: Trace,
     pub ledger: Ledger,
+    pub timeline: Timeline,
     pub pages: PageCache,
     /// The file system of output files.
     pub files: crate::SharedFiles,
     pub origin: Instant,
     pub rng: fastrand::Rng,
-    /// Whether clients wrongly repeat a call under a new id.
-    pub renews_call_ids: bool,
-    /// Whether clients wrongly take a cached value for the latest.
-    pub reads_only_caches: bool,
     violation: Option<Violation>,
 }
 
@@ -124,14 +124,6 @@ impl Shared {
         self.aside
             .get_mut(&site)
             .map_or(&mut self.ledger, |(_, ledger)| ledger)
-    }
-
-    /// For what may harm the jobs of any instance.
-    pub fn ledgers(&mut self) -> impl Iterator<Item = &mut Ledger> {
-        self.aside
-            .values_mut()
-            .map(|(_, ledger)| ledger)
-            .chain([&mut self.ledger])
     }
 
     /// Ends the run if `verdict` is a violation.
@@ -159,7 +151,9 @@ impl Net {
     /// Machines on which nothing runs yet.
     pub fn new(config: Config) -> Self {
         let mut rng = fastrand::Rng::with_seed(config.seed);
-        let nodes = config.nodes;
+        let (nodes, ledger) = (config.nodes, Ledger::new(Site(0), &config.settings));
+        let mut timeline = Timeline::default();
+        timeline.add_instance(config.settings.node_grace);
         let shared = Shared {
             site: Site(0),
             aside: BTreeMap::new(),
@@ -170,13 +164,12 @@ impl Net {
             agenda: Agenda::default(),
             network: Network::new(rng.fork()),
             trace: Trace::default(),
-            ledger: Ledger::default(),
+            ledger,
+            timeline,
             pages: PageCache::default(),
             files: Default::default(),
             origin: Instant::now(),
             rng,
-            renews_call_ids: false,
-            reads_only_caches: false,
             violation: None,
         };
         let mut net = Self {
@@ -209,7 +202,11 @@ impl Net {
     pub fn add_site(&mut self, config: Config) -> Site {
         let (site, first, nodes) = (Site(self.sites.len()), self.machines.len(), config.nodes);
         self.sites.push((first..first, Watch::default()));
-        self.shared.aside.insert(site, (config, Ledger::default()));
+        let ledger = Ledger::new(site, &config.settings);
+        self.shared
+            .timeline
+            .add_instance(config.settings.node_grace);
+        self.shared.aside.insert(site, (config, ledger));
         self.shared.enter(site);
         (0..nodes).for_each(|_| _ = self.add_machine());
         site
@@ -248,6 +245,7 @@ impl Net {
         shared
             .network
             .add_machine(name_of(node), machine.address.ip());
+        shared.timeline.add_machine(Site(self.sites.len() - 1));
         self.machines.push(machine);
         node
     }
@@ -342,6 +340,14 @@ impl Net {
                         let (_, watch) = &mut net.sites[net.shared.site.0];
                         let verdict = watch.check(&net.machines, node, &net.shared.config);
                         net.shared.judge(verdict.and(net.check_copies(node)));
+                        let Shared {
+                            agenda,
+                            ledger,
+                            timeline,
+                            ..
+                        } = &mut net.shared;
+                        let verdict = timeline.follow(agenda.now(), &net.machines, node, ledger);
+                        net.shared.judge(verdict);
                     }
                 });
             }

@@ -2,8 +2,7 @@
 
 use std::collections::VecDeque;
 
-use banyan_overlay::frame::MAX_FRAME_BYTES;
-use banyan_overlay::net::{self, Lane, MAX_DATAGRAM_BYTES, MAX_QUEUED_BYTES};
+use banyan_overlay::net::{self, Lane, MAX_QUEUED_BYTES};
 use bytes::Bytes;
 
 use super::{Arrival, Connection, EndState, Event, Network, Serial, backoff};
@@ -48,16 +47,6 @@ impl Network {
         lane: Lane,
         frame: Bytes,
     ) {
-        let limit = if lane == Lane::Datagram {
-            MAX_DATAGRAM_BYTES
-        } else {
-            MAX_FRAME_BYTES
-        };
-        assert!(
-            frame.len() <= limit,
-            "a frame of {} bytes is too long for {lane:?}",
-            frame.len()
-        );
         let Some(connection) = self.connections.get_mut(&serial) else {
             return;
         };

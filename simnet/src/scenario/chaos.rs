@@ -9,6 +9,7 @@ use fastrand::Rng;
 use super::Report;
 use super::storm::Storm;
 use super::ties::Ties;
+use super::users::OPERATOR;
 use super::workload::{LICENSE, Workload};
 use crate::agenda::up_to;
 use crate::{Config, Net, Site, Verdict, millis, name_of, secs};
@@ -35,7 +36,7 @@ pub fn chaos(nodes: Option<usize>, seed: u64) -> Report {
     let mut lines = vec![format!(
         "chaos: {nodes} nodes, seed {seed}: fanout {fanout}, council {council}, {seeds} to join, grace {grace:?}"
     )];
-    let (cores, mut is_impatient) = (config.cores, grace == SHORT_GRACE);
+    let cores = config.cores;
     let (mut net, others) = (
         Net::new(config),
         if rng.u8(..3) == 0 {
@@ -50,11 +51,7 @@ pub fn chaos(nodes: Option<usize>, seed: u64) -> Report {
             ..draw_config(Some(rng.usize(1..=6)), &mut rng)
         };
         lines.push(format!("and an instance of {} nodes", config.nodes));
-        is_impatient |= config.settings.node_grace == SHORT_GRACE;
         net.add_site(config);
-    }
-    if is_impatient {
-        net.expect_long_outages();
     }
     let verdict = run(&mut net, others, rng, &mut lines);
     if verdict.is_err() {
@@ -76,6 +73,7 @@ fn draw_config(nodes: Option<usize>, rng: &mut Rng) -> Config {
     config.seeds = nodes.min(pick(&[1, 3, 3, 3, 5]) as usize);
     config.cores = pick(&[1, 2, 4]);
     config.max_drift_ppm = pick(&[100, 10_000]) as u16;
+    config.settings.operators = vec![OPERATOR.to_string()];
     config.settings.recent_jobs = pick(&[0, 2, 1024]);
     let rules = &mut config.settings.rules;
     rules.reservations = 2;
@@ -110,6 +108,8 @@ fn run(net: &mut Net, others: usize, mut rng: Rng, lines: &mut Vec<String>) -> V
             .iter()
             .map(|&site| Storm::new(net.at(site), rng.fork())),
     );
+    let has_payloads = rng.u8(..8) == 0;
+    lines.extend(has_payloads.then(|| "with large arguments and environments".into()));
     let mut workloads = Vec::from_iter(sites.iter().map(|&site| {
         let below = sites
             .iter()
@@ -120,6 +120,7 @@ fn run(net: &mut Net, others: usize, mut rng: Rng, lines: &mut Vec<String>) -> V
         Workload::new(
             storms[site.0].survivors(),
             (hosts.collect(), net.shared.config.cores),
+            has_payloads,
             rng.fork(),
         )
     }));
@@ -138,8 +139,8 @@ fn run(net: &mut Net, others: usize, mut rng: Rng, lines: &mut Vec<String>) -> V
         match is_fault {
             true if others > 0 && rng.u8(..4) == 0 => ties.strike(net),
             true => storms[site.0].strike(net.at(site)),
-            false if rng.bool() => workloads[0].act(net.at(Site(0))),
-            false => workloads[site.0].act(net.at(site)),
+            false if rng.bool() => workloads[0].act(net.at(Site(0)))?,
+            false => workloads[site.0].act(net.at(site))?,
         }
         // Many races lie within a few milliseconds of a command or of another fault.
         let pause = if rng.bool() { millis(10) } else { millis(500) };

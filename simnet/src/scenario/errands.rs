@@ -10,7 +10,7 @@ use bytes::Bytes;
 use fastrand::Rng;
 
 use crate::agenda::up_to;
-use crate::{Errand, Failure, Id, Net, Node, Verdict, noise, secs};
+use crate::{ADMINISTRATOR, Errand, Failure, Id, Net, Node, Uid, Verdict, noise, secs};
 
 const KEYS: [&str; 4] = ["a/1", "a/2", "b/1", "b/2"];
 const PREFIXES: [&str; 3] = ["a/", "b/", "many/"];
@@ -40,7 +40,8 @@ impl Errands {
         }
     }
 
-    pub fn act(&mut self, net: &mut Net, sockets: Vec<Node>) {
+    /// What only the administrator may do is not left to `user`.
+    pub fn act(&mut self, net: &mut Net, sockets: Vec<Node>, user: Uid) {
         // A cache matters only to an agent that is used again.
         if self.sockets.is_empty() || self.rng.bool() {
             self.sockets = sockets;
@@ -53,7 +54,8 @@ impl Errands {
             _ => {
                 let errand = self.draw_errand(net.revision());
                 let is_restore = matches!(errand, Errand::Restore(_));
-                let id = net.begin_errand(&self.sockets, errand);
+                let user = if is_restore { ADMINISTRATOR } else { user };
+                let id = net.as_user(user, |net| net.begin_errand(&self.sockets, errand));
                 self.begun.push((id, is_restore));
             }
         }

@@ -11,6 +11,7 @@ mod rate;
 mod storm;
 mod streams;
 mod ties;
+mod users;
 mod workload;
 
 pub use self::boot::boot;

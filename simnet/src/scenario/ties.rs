@@ -82,9 +82,6 @@ impl Ties {
                 return net.isolate(child);
             }
         };
-        if !matches!(change, KinChange::Join(_)) {
-            net.expect_long_outages();
-        }
         let sockets = net.at(site).any_sockets();
         if !sockets.is_empty() {
             self.changes
@@ -126,7 +123,6 @@ impl Ties {
                     _ if net.now() > deadline - MEND_TIME / 2
                         && net.have_lost_each_other(parent, child) =>
                     {
-                        net.expect_long_outages();
                         _ = net.at(parent).change_link(KinChange::Drop {
                             name: name.clone(),
                             force: true,

@@ -10,10 +10,15 @@ use banyan_sched::{
 use fastrand::Rng;
 
 use super::errands::Errands;
-use crate::agenda::up_to;
+use super::users::Users;
+use crate::agenda::{micros, up_to};
 use crate::{Fences, Id, Job, Net, Node, Program, Verdict, millis, name_of, secs};
 
 const SIGUSR1: u8 = 10;
+/// More than any job's own limit.
+const LONG_LIMIT: Duration = secs(500);
+/// The most bytes of a job's arguments and variables, which is nearly all that a call can carry.
+const MAX_PAYLOAD_BYTES: usize = 700_000;
 /// The instance has two of it.
 pub(super) const LICENSE: &str = "sim";
 
@@ -27,14 +32,24 @@ pub(super) struct Workload {
     /// Whatever may keep jobs from starting.
     drains: Vec<Id>,
     errands: Errands,
+    users: Users,
+    /// Whether some jobs have large arguments or environments.
+    has_payloads: bool,
     /// Those of each of the `hosts`.
     cores: u32,
 }
 
 impl Workload {
-    pub fn new(survivors: Vec<Node>, (hosts, cores): (Vec<String>, u32), mut rng: Rng) -> Self {
+    pub fn new(
+        survivors: Vec<Node>,
+        (hosts, cores): (Vec<String>, u32),
+        has_payloads: bool,
+        mut rng: Rng,
+    ) -> Self {
         Self {
             errands: Errands::new(rng.fork()),
+            users: Users::new(rng.fork()),
+            has_payloads,
             rng,
             survivors,
             hosts,
@@ -44,18 +59,27 @@ impl Workload {
         }
     }
 
-    pub fn act(&mut self, net: &mut Net) {
+    pub fn act(&mut self, net: &mut Net) -> Verdict {
         let sockets: Vec<_> = (0..self.rng.u8(1..=3))
             .map(|_| self.rng.usize(net.all()))
             .collect();
         match self.rng.u8(..30) {
             0..10 => {
-                let job = if self.one_in(24) {
+                let mut job = if self.one_in(24) {
                     self.draw_burst()
                 } else {
                     self.draw_job(net)
                 };
-                self.submissions.push(net.begin_job(&sockets, job));
+                if self.has_payloads && self.one_in(4) {
+                    self.draw_payload(&mut job);
+                }
+                let is_extended = job.time_limit.is_some() && self.one_in(3);
+                let user = self.users.draw_submitter(&job);
+                let submission = net.as_user(user, |net| net.begin_job(&sockets, job));
+                self.submissions.push(submission);
+                if is_extended {
+                    net.as_user(user, |net| extend_at_once(net, &sockets, submission))?;
+                }
             }
             10 => self
                 .rng
@@ -64,11 +88,18 @@ impl Workload {
                 .for_each(|&id| net.kill_command(id)),
             11..22 => {
                 for _ in 0..self.rng.u8(1..=3) {
-                    self.errands.act(net, sockets.clone());
+                    self.errands.act(net, sockets.clone(), self.users.draw());
                 }
             }
             _ => {
-                let request = self.draw_request(net);
+                let earlier = self
+                    .rng
+                    .choice(&self.submissions)
+                    .map(|&id| net.command(id));
+                let request = self.draw_request(earlier.and_then(|command| command.job_id));
+                let user = self
+                    .users
+                    .draw_caller(&request, earlier.map(|command| command.user));
                 let is_drain = matches!(
                     request,
                     Request::Change(
@@ -78,10 +109,11 @@ impl Workload {
                             | Change::Queue { .. }
                     )
                 );
-                let id = net.begin(&sockets, request);
+                let id = net.as_user(user, |net| net.begin(&sockets, request));
                 self.drains.extend(is_drain.then_some(id));
             }
         }
+        Ok(())
     }
 
     /// Waits for the drains that are under way, so that they can be undone, and for the errands.
@@ -92,10 +124,15 @@ impl Workload {
             .try_for_each(|&id| net.outcome(id).map(drop))
     }
 
-    fn draw_request(&mut self, net: &Net) -> Request {
+    fn draw_request(&mut self, job: Option<JobId>) -> Request {
         let hosts = name_of(self.survivors[self.rng.usize(..self.survivors.len())]);
-        let job = self.draw_earlier(net).map(Into::into);
-        match (self.rng.u8(..15), job) {
+        match (self.rng.u8(..17), job.map(Into::into)) {
+            (15, Some(job)) => Request::Query(Query::Job(job)),
+            (16, Some(job)) => Request::Await(Await::Logs {
+                job,
+                from: 0,
+                follow: false,
+            }),
             (12, Some(job)) => Request::Change(Change::Hold {
                 jobs: vec![job],
                 is_held: self.rng.bool(),
@@ -107,7 +144,7 @@ impl Workload {
                         ..Amendment::default()
                     },
                     false => Amendment {
-                        time_limit: Some(TimeLimit::Of(secs(500))),
+                        time_limit: Some(TimeLimit::Of(LONG_LIMIT)),
                         ..Amendment::default()
                     },
                 });
@@ -224,10 +261,24 @@ impl Workload {
         };
         let spared = self.hosts.iter().skip(2).cloned();
         job.shape.excluded = Some(Vec::from_iter(spared).join(",")).filter(|it| !it.is_empty());
+        if self.rng.bool() {
+            // Memory then runs out before the cores do.
+            job.shape.memory = Memory::PerNode(self.rng.u64(1..=1024 * u64::from(self.cores)));
+        }
         job
     }
 
+    fn draw_payload(&mut self, job: &mut Job) {
+        let bytes = match self.rng.bool() {
+            true => MAX_PAYLOAD_BYTES,
+            false => self.rng.usize(..MAX_PAYLOAD_BYTES),
+        };
+        job.argument_bytes = [0, 0, bytes / 2, bytes][self.rng.usize(..4)];
+        job.environment_bytes = bytes - job.argument_bytes;
+    }
+
     fn draw_needs(&mut self, net: &Net, job: &mut Job) {
+        job.is_held = !job.has_client() && self.one_in(12);
         job.throttle = job
             .array
             .and_then(|_| self.one_in(2).then(|| self.rng.u32(1..3)));
@@ -293,4 +344,21 @@ impl Workload {
     fn one_in(&mut self, count: u32) -> bool {
         self.rng.u32(..count) == 0
     }
+}
+
+/// Asks for more time as soon as the job has an id, which races with its start.
+fn extend_at_once(net: &mut Net, sockets: &[Node], submission: Id) -> Verdict {
+    let deadline = net.now() + millis(50);
+    while net.command(submission).job_id.is_none() && net.now() < deadline {
+        net.run_for(micros(200))?;
+    }
+    if let Some(job) = net.command(submission).job_id {
+        let amendment = Box::new(Amendment {
+            time_limit: Some(TimeLimit::Of(LONG_LIMIT)),
+            ..Amendment::default()
+        });
+        let jobs = vec![job.into()];
+        net.begin(sockets, Request::Change(Change::Amend { jobs, amendment }));
+    }
+    Ok(())
 }

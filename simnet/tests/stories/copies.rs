@@ -3,13 +3,9 @@
 use banyan_api::kvs::Freshness;
 use banyan_api::message::{Request, Response};
 use banyan_sched::JobState;
-use banyan_simnet::{
-    Config, Errand, Image, Invariant, Job, Net, Node, Program, Verdict, millis, secs,
-};
-use bstr::ByteSlice;
+use banyan_simnet::{Config, Errand, Image, Job, Net, Node, Program, Verdict, millis, secs};
 
 use crate::council::move_service;
-use crate::sabotage::assert_caught;
 use crate::{follower, followers, lose_power, workers};
 
 fn doctor_says(net: &mut Net, node: Node, words: &str) -> Verdict<bool> {
@@ -33,7 +29,7 @@ fn recovered_copy(net: &mut Net) -> Verdict<Image> {
 }
 
 /// Two of three voters are away for long, while a recovered copy is in reach.
-fn a_minority_meets_a_recovered_copy(mut net: Net) -> Verdict {
+pub fn a_minority_meets_a_recovered_copy(mut net: Net) -> Verdict {
     let image = recovered_copy(&mut net)?;
     net.put("k", "new")?;
     let away = [net.root(), follower(&net)];
@@ -42,17 +38,6 @@ fn a_minority_meets_a_recovered_copy(mut net: Net) -> Verdict {
     net.run_for(secs(26))?;
     away.iter().for_each(|&voter| net.start(voter));
     net.audit()
-}
-
-#[test]
-fn nodes_that_cannot_see_the_surviving_voters_log_are_caught_leaving() {
-    let drop_testimony =
-        |net: &mut Net| net.sabotage_network(|frame| frame.contains_str("testimony"));
-    assert_caught(
-        Invariant::NotDisplaced,
-        drop_testimony,
-        a_minority_meets_a_recovered_copy,
-    );
 }
 
 #[test]

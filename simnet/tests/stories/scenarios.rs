@@ -1,8 +1,10 @@
 //! A fixed sample of the scenarios, and the command that runs them.
 
+use std::num::NonZero;
 use std::process::Command;
 
-use banyan_simnet::scenario::{boot, chaos};
+use banyan_simnet::scenario::{Report, boot, chaos};
+use banyan_simnet::{Invariant, Violation, sweep};
 
 fn sim(arguments: &str) -> (Option<i32>, String) {
     let output = Command::new(env!("CARGO_BIN_EXE_banyan-sim"))
@@ -50,6 +52,32 @@ fn the_same_arguments_give_the_same_output() {
 }
 
 #[test]
+fn a_sweep_goes_on_past_failures_and_panics_and_lists_their_seeds() {
+    let run = |seed| Report {
+        lines: Vec::new(),
+        verdict: match seed {
+            3 => Err(Violation {
+                invariant: Invariant::Recovery,
+                detail: "it hangs".into(),
+            }),
+            5 => panic!("seed {seed} is out of bounds"),
+            _ => Ok(()),
+        },
+        digest: seed.to_string(),
+    };
+    let [alone, together] = [1, 3].map(|threads| {
+        let mut out = Vec::new();
+        let failed = sweep(2..9, NonZero::new(threads).unwrap(), run, &mut out);
+        assert_eq!(failed.unwrap(), [3, 5]);
+        String::from_utf8(out).unwrap()
+    });
+    assert_eq!(alone, together);
+    let expected = "seed 3 FAILED: Recovery: it hangs\nseed 5 FAILED: panic: seed 5 is out of bounds\n\
+                    5 of 7 seeds passed\nfailed seeds: 3 5\ndigest ";
+    assert!(alone.starts_with(expected), "{alone}");
+}
+
+#[test]
 fn bad_arguments_are_a_usage_error() {
     for arguments in [
         "calm",
@@ -57,6 +85,7 @@ fn bad_arguments_are_a_usage_error() {
         "boot --nodes 99999",
         "chaos --seeds 5..5",
         "chaos --seed x",
+        "chaos --seeds 0..2 --threads 0",
     ] {
         assert_eq!(sim(arguments), (Some(2), String::new()), "{arguments}");
     }

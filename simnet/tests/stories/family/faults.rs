@@ -62,7 +62,6 @@ fn the_jobs_of_a_lost_child_are_requeued_or_fail() -> Verdict {
     );
     await_tasks(&mut net, 4)?;
     net.adopt(WEST)?;
-    net.expect_long_outages();
     net.isolate(EAST);
     net.run_for(secs(25))?;
     assert_eq!(net.family()?.children[0].state, LinkState::Unreachable);

@@ -95,7 +95,6 @@ fn parting_lets_jobs_finish_unless_it_is_forced() -> Verdict {
         let running = net.submit(whole(4, lasting(20)))?;
         let waiting = net.submit(whole(4, lasting(1)))?;
         await_tasks(&mut net, 4)?;
-        net.expect_long_outages();
         let change = match site {
             EAST => KinChange::Leave { force },
             _ => KinChange::Drop {
