@@ -27,6 +27,10 @@ pub enum Sabotage {
     ExtraMemory,
     /// Agents are given a grace of a second.
     ShortGrace,
+    /// Agents are not told of the quotas.
+    NoQuotas,
+    /// Agents are given no room for users' output.
+    ZeroOutputQuota,
     /// Agents take every client for the administrator.
     TrustedUsers,
     /// Between agents, the text `sound` becomes `wrong`.
@@ -59,6 +63,8 @@ impl Sabotage {
             Self::NoHooks => setup.hooks = Default::default(),
             Self::ExtraCores => setup.hardware.cores *= 2,
             Self::ExtraMemory => setup.hardware.memory *= 2,
+            Self::NoQuotas => setup.settings.quotas = Default::default(),
+            Self::ZeroOutputQuota => setup.settings.quotas.output_bytes = Some(0),
             Self::ShortGrace => setup.settings.node_grace = secs(1),
             _ => {}
         }

@@ -35,6 +35,8 @@ impl Net {
         listing
             .iter()
             .try_for_each(|info| self.audit_output(info))?;
+        self.audit_output_quota(&listing)?;
+        self.check_store_quotas()?;
         self.audit_history()?;
         self.settle()?;
         self.audit_blobs()
@@ -81,7 +83,18 @@ impl Net {
                 .files
                 .contents(&format!("/{}-{}", info.name, info.id))
                 .to_vec(),
-            Some(job) if !job.has_client() && job.program.lines > 0 => self.logs(info.id)?,
+            Some(job) if !job.has_client() && job.program.lines > 0 => {
+                let (bytes, cut) = self.logs_and_cut(info.id)?;
+                if cut > 0 {
+                    return Invariant::WholeOutput.require(self.explains_cut(info, cut)?, || {
+                        format!(
+                            "{cut} bytes of the output of job {} are cut for no reason",
+                            info.id
+                        )
+                    });
+                }
+                bytes
+            }
             _ => return Ok(()),
         };
         let mut transcript = Transcript::default();
@@ -93,7 +106,12 @@ impl Net {
 
     /// A job's stored output.
     pub fn logs(&mut self, job: JobId) -> Verdict<Vec<u8>> {
-        let (mut bytes, mut from) = (Vec::new(), 0);
+        self.logs_and_cut(job).map(|(bytes, _)| bytes)
+    }
+
+    /// With how many more bytes it says were cut or deleted.
+    fn logs_and_cut(&mut self, job: JobId) -> Verdict<(Vec<u8>, u64)> {
+        let (mut bytes, mut cut, mut from) = (Vec::new(), 0, 0);
         loop {
             let response = self.call(Request::Await(Await::Logs {
                 job: job.into(),
@@ -106,8 +124,9 @@ impl Net {
             page.chunks
                 .iter()
                 .for_each(|chunk| bytes.extend_from_slice(&chunk.bytes));
+            cut += page.cause.map_or(0, |_| page.dropped);
             if !page.more {
-                return Ok(bytes);
+                return Ok((bytes, cut));
             }
             from = page.next;
         }

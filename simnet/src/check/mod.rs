@@ -13,6 +13,7 @@ mod history;
 mod jobs;
 mod links;
 mod model;
+mod quotas;
 mod replicas;
 mod requests;
 mod rights;
@@ -81,6 +82,8 @@ pub enum Invariant {
     Rights,
     /// No user is sent another's command, directory or environment.
     Privacy,
+    /// No user stores more than a quota allows.
+    WithinQuota,
     /// No frame is longer than its link takes.
     Deliverable,
     /// A machine that runs on a copied disk takes no node's rank, and draws no node from its council.

@@ -73,6 +73,11 @@ pub(super) struct State {
     has_ended: bool,
 }
 
+/// The name of a user's blob differs from its plain hash.
+fn are_alike(one: Option<&Value>, other: Option<&Value>) -> bool {
+    (one.zip(other)).map_or(one == other, |(one, other)| one.has_content_of(other))
+}
+
 impl Act {
     fn revision(&self) -> Option<u64> {
         match *self {
@@ -113,7 +118,7 @@ impl Write {
         self.conditions.iter().position(|(key, it)| match it {
             Condition::Absent => keys.contains_key(key),
             Condition::Present => !keys.contains_key(key),
-            Condition::Is(value) => keys.get(key) != Some(value),
+            Condition::Is(value) => !are_alike(keys.get(key), Some(value)),
         })
     }
 
@@ -157,7 +162,14 @@ impl Watched {
             return true;
         }
         let event = events.iter().find(|event| event.revision == revision);
-        event.map(|it| (&*it.key, &it.value)) == self.scope.covers(key).then_some((key, value))
+        match event {
+            Some(event) => {
+                self.scope.covers(key)
+                    && *event.key == **key
+                    && are_alike(event.value.as_ref(), value.as_ref())
+            }
+            None => !self.scope.covers(key),
+        }
     }
 }
 
@@ -216,10 +228,13 @@ impl State {
 
     fn shows(&self, sight: &Sight) -> bool {
         match sight {
-            Sight::Key(key, value) => self.keys.get(key) == value.as_ref(),
-            Sight::Under(prefix, keys) => (self.keys.iter())
-                .filter_map(|(key, value)| Some((key.strip_prefix(prefix)?, value)))
-                .eq(keys.iter().map(|(key, value)| (key.as_str(), value))),
+            Sight::Key(key, value) => are_alike(self.keys.get(key), value.as_ref()),
+            Sight::Under(prefix, seen) => {
+                let mut own = (self.keys.iter())
+                    .filter_map(|(key, value)| Some((key.strip_prefix(prefix)?, value)));
+                own.clone().count() == seen.len()
+                    && own.all(|(key, value)| are_alike(seen.get(key), Some(value)))
+            }
         }
     }
 

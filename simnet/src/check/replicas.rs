@@ -8,11 +8,13 @@ use banyan_node::state::State;
 use banyan_overlay::{Generation, frame};
 use banyan_store::Store;
 use bytes::Bytes;
+use ciborium::Value;
 
 use super::{Invariant, Verdict};
 use crate::{Node, Time, secs};
 
-/// Whole states are compared this seldom, as that takes encoding them.
+/// Whole states are compared seldom, as that takes encoding them. They grow during a run, so the
+/// interval is also at least a quarter of the time that has passed.
 const SAMPLE_INTERVAL: Duration = secs(1);
 
 pub(super) type Position = (Generation, u64);
@@ -45,7 +47,36 @@ fn encode_without_store(state: &State) -> Bytes {
     frame::encode(&state)
 }
 
+/// The path to the first difference between two values.
+fn difference(one: &Value, other: &Value) -> String {
+    let inner = match (one, other) {
+        (Value::Map(one), Value::Map(other)) => (one.iter().zip(other))
+            .find(|(one, other)| one != other)
+            .filter(|(one, other)| one.0 == other.0)
+            .map(|(one, other)| format!("{:?} {}", one.0, difference(&one.1, &other.1))),
+        (Value::Array(one), Value::Array(other)) => (one.iter().zip(other))
+            .find(|(one, other)| one != other)
+            .map(|(one, other)| difference(one, other)),
+        _ => None,
+    };
+    inner.unwrap_or_else(|| {
+        format!(
+            "is {:.200} or {:.200}",
+            format!("{one:?}"),
+            format!("{other:?}")
+        )
+    })
+}
+
 impl Sample {
+    fn describe_difference(&self, state: &State) -> String {
+        let decode = |state| frame::decode(&encode_without_store(state)).unwrap_or(Value::Null);
+        match (decode(&self.state), decode(state)) {
+            (one, other) if one == other => "the store".to_owned(),
+            (one, other) => difference(&one, &other),
+        }
+    }
+
     pub fn new(state: &State) -> Self {
         Self {
             state: state.clone(),
@@ -54,6 +85,20 @@ impl Sample {
     }
 
     pub fn equals(&self, state: &State) -> bool {
+        let [one, other] = [&self.state, state].map(|state| state.store.keys().under(""));
+        self.equals_but_for_keys(state) && one.eq(other)
+    }
+
+    /// A replica that has just decoded a checkpoint has no keys, until it has read their index.
+    fn may_equal(&self, state: &State) -> bool {
+        let lacks_keys = |state: &State| state.store.keys().under("").next().is_none();
+        match lacks_keys(&self.state) || lacks_keys(state) {
+            true => self.equals_but_for_keys(state),
+            false => self.equals(state),
+        }
+    }
+
+    fn equals_but_for_keys(&self, state: &State) -> bool {
         let (one, other) = (&self.state.store, &state.store);
         let encoded = self
             .encoded
@@ -61,7 +106,6 @@ impl Sample {
         *encoded == encode_without_store(state)
             && one.revision() == other.revision()
             && one.pins().eq(other.pins())
-            && one.keys().under("").eq(other.keys().under(""))
     }
 }
 
@@ -81,12 +125,16 @@ impl Replicas {
             state.nodes.roster().version(),
         ];
         let &mut (first, known) = self.counts.entry(at).or_insert((node, counts));
-        Invariant::SameState.require(known == counts, || differs(first))?;
+        Invariant::SameState.require(known == counts, || {
+            format!("{}: {known:?} or {counts:?}", differs(first))
+        })?;
         match &self.sample {
             Some((_, first, sample)) if position(&sample.state) == at => {
-                return Invariant::SameState.require(sample.equals(state), || differs(*first));
+                return Invariant::SameState.require(sample.may_equal(state), || {
+                    format!("{}: {}", differs(*first), sample.describe_difference(state))
+                });
             }
-            Some((taken, ..)) if now < *taken + SAMPLE_INTERVAL => {}
+            Some((taken, ..)) if now < *taken + SAMPLE_INTERVAL.max(*taken / 4) => {}
             _ if first == node => self.sample = Some((now, node, Sample::new(state))),
             _ => {}
         }

@@ -7,7 +7,7 @@ use banyan_api::kin::KinChange;
 use banyan_api::message::{Await, Change, Request};
 use banyan_node::state::State;
 use banyan_overlay::{Rank, RankSet};
-use banyan_sched::{JobId, JobKind, JobState};
+use banyan_sched::{ClusterVersion, JobId, JobKind, JobState};
 use banyan_store::Lookup;
 
 use super::attempts::Attempts;
@@ -41,6 +41,7 @@ struct Instance {
     /// The latest entry that any agent has applied. The rest is as of that entry.
     position: Position,
     cursor: u64,
+    jobs_of_version_1: BTreeSet<JobId>,
     up: RankSet,
     machines: BTreeMap<Rank, Node>,
     /// The jobs that are out of the queue, each with what changes whenever it moves on.
@@ -195,7 +196,12 @@ impl Timeline {
         let Some(submitted) = submitted else {
             return Ok(());
         };
-        (ledger.requests).check_extension(subject, submitted, &job.events)?;
+        // Version 1 keeps the rule of release 0.1, which judged an update only before its entry.
+        let old_jobs = &mut self.instances[site.0].jobs_of_version_1;
+        old_jobs.extend((state.version() == ClusterVersion::V1).then_some(id));
+        if !old_jobs.contains(&id) {
+            (ledger.requests).check_extension(subject, submitted, &job.events)?;
+        }
         news.losses.iter().try_for_each(|attempt| {
             let parts = self.attempts.with_guests(member, attempt);
             let is_explained = self.explains_loss(

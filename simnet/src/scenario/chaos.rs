@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use banyan_api::message::{Change, Request};
+use banyan_api::quota::Quotas;
 use banyan_sched::{Policy, QueueState, Selection};
 use fastrand::Rng;
 
@@ -94,6 +95,14 @@ fn draw_config(nodes: Option<usize>, rng: &mut Rng) -> Config {
     }
     config.compaction_bytes = rng.bool().then(|| rng.u64(..10_000));
     config.hook_time = rng.bool().then(|| up_to(rng, millis(300)));
+    if rng.u8(..4) == 0 {
+        config.settings.quotas = Quotas {
+            key_bytes: Some(rng.u64(300..1000)),
+            value_bytes: Some([3000, 300_000][rng.usize(..2)]),
+            pins: Some(rng.u64(1..3)),
+            output_bytes: Some(rng.u64(..20_000)),
+        };
+    }
     config.seed = rng.u64(..);
     config
 }
@@ -125,7 +134,9 @@ fn run(net: &mut Net, others: usize, mut rng: Rng, lines: &mut Vec<String>) -> V
         )
     }));
     for &site in &sites {
-        start(net.at(site), others > 0, &mut rng)?;
+        // Quotas count only once the new instance has raised its cluster version.
+        let has_quotas = !net.at(site).shared.config.settings.quotas.is_default();
+        start(net, others > 0 || has_quotas, &mut rng)?;
     }
     ties.join_all(net)?;
     let end = net.now() + MIN_STORM + up_to(&mut rng, STORM_SPREAD);
@@ -142,6 +153,7 @@ fn run(net: &mut Net, others: usize, mut rng: Rng, lines: &mut Vec<String>) -> V
             false if rng.bool() => workloads[0].act(net.at(Site(0)))?,
             false => workloads[site.0].act(net.at(site))?,
         }
+        net.check_store_quotas()?;
         // Many races lie within a few milliseconds of a command or of another fault.
         let pause = if rng.bool() { millis(10) } else { millis(500) };
         net.run_for(up_to(&mut rng, pause) / sites.len() as u32)?;

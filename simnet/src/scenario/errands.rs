@@ -72,7 +72,7 @@ impl Errands {
             };
             let is_excused = match error.kind {
                 ErrorKind::Unavailable | ErrorKind::Disk => true,
-                ErrorKind::Refused => is_restore,
+                ErrorKind::Refused => is_restore || net.may_exceed_quota(id, &error),
                 _ => false,
             };
             if !is_excused {

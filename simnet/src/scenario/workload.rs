@@ -126,7 +126,11 @@ impl Workload {
 
     fn draw_request(&mut self, job: Option<JobId>) -> Request {
         let hosts = name_of(self.survivors[self.rng.usize(..self.survivors.len())]);
-        match (self.rng.u8(..17), job.map(Into::into)) {
+        match (self.rng.u8(..18), job.map(Into::into)) {
+            (17, Some(job)) => Request::Await(Await::DeleteOutput {
+                jobs: vec![job],
+                uid: None,
+            }),
             (15, Some(job)) => Request::Query(Query::Job(job)),
             (16, Some(job)) => Request::Await(Await::Logs {
                 job,

@@ -36,7 +36,7 @@ stories! {
     Bracketed: a_task_without_its_prolog;
     InTurn: a_job_that_passes_its_dependency, a_held_job_that_starts;
     NoCoreTwice: a_core_that_is_given_twice, memory_that_is_granted_ahead_twice;
-    WholeOutput: lost_output, lost_output_of_a_cancelled_job;
+    WholeOutput: output_that_is_cut_within_its_quota, lost_output, lost_output_of_a_cancelled_job;
     WholeWatch: a_watch_that_misses_a_change;
     WholeFence: a_wrong_value_after_a_fence;
     WholeBlobs: a_shelf_that_does_not_sync;
@@ -44,6 +44,7 @@ stories! {
         a_job_that_is_requeued_within_its_grace, a_cancel_by_a_stranger;
     Rights: a_hold_by_a_stranger;
     Privacy: a_command_that_a_stranger_sees;
+    WithinQuota: keys_past_their_quota, output_past_its_quota;
     Deliverable: a_frame_that_is_too_long;
     NotDisplaced: nodes_that_cannot_see_the_surviving_voters_log;
     Recovery: broken_reparenting;
@@ -347,5 +348,33 @@ fn broken_reparenting(saboteur: Saboteur) -> Verdict {
         })
     });
     net.crash(deepest_branch(&net)[1]);
+    net.audit()
+}
+
+fn with_quotas(saboteur: Saboteur, sabotage: Sabotage, output_bytes: u64) -> Verdict<Net> {
+    let mut config = Config::new(3, 2);
+    config.settings.quotas.key_bytes = Some(200);
+    config.settings.quotas.output_bytes = Some(output_bytes);
+    saboteur.boot(sabotage, config)
+}
+
+fn keys_past_their_quota(saboteur: Saboteur) -> Verdict {
+    let mut net = with_quotas(saboteur, Sabotage::NoQuotas, 0)?;
+    for key in ["a", "b"] {
+        let put = net.as_user(OWNER, |net| net.begin_errand(&[0], Errand::put(key, "v")));
+        net.outcome(put).map(drop)?;
+    }
+    net.audit()
+}
+
+fn output_past_its_quota(saboteur: Saboteur) -> Verdict {
+    let mut net = with_quotas(saboteur, Sabotage::NoQuotas, 1000)?;
+    net.as_user(OWNER, |net| net.submit(lasting(1)))?;
+    net.audit()
+}
+
+fn output_that_is_cut_within_its_quota(saboteur: Saboteur) -> Verdict {
+    let mut net = with_quotas(saboteur, Sabotage::ZeroOutputQuota, 100_000)?;
+    net.as_user(OWNER, |net| net.submit(lasting(1)))?;
     net.audit()
 }
