@@ -118,3 +118,22 @@ fn parting_lets_jobs_finish_unless_it_is_forced() -> Verdict {
     }
     Ok(())
 }
+
+#[test]
+fn both_logs_come_to_rest_after_a_busy_link_has_ended() -> Verdict {
+    let mut net = family(1)?;
+    for _ in 0..40 {
+        net.run(whole(4, lasting(0)))?;
+    }
+    let leave = KinChange::Leave { force: false };
+    net.at(EAST).change_link(leave)?.expect("they part");
+    net.run_for(secs(1))?;
+    for site in [ROOT, EAST] {
+        let index = |net: &Net| net.inspect(net.root()).unwrap().state.unwrap().index;
+        let before = index(net.at(site));
+        net.run_for(secs(1))?;
+        let entries = index(&net) - before;
+        assert!(entries < 5, "{site:?} makes {entries} entries a second");
+    }
+    Ok(())
+}

@@ -146,8 +146,9 @@ impl Tie {
         self.read_there(link) == link.outbox.written()
     }
 
+    /// A link that has ended at both ends has a new outbox, which counts from 0 again.
     fn read_there(&self, link: &Link) -> u64 {
-        self.theirs.read.max(link.outbox.confirmed())
+        (self.theirs.read).clamp(link.outbox.confirmed(), link.outbox.written())
     }
 
     pub fn propose(&mut self, cx: &mut Context, step: LinkStep) -> bool {
