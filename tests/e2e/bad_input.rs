@@ -224,7 +224,7 @@ fn an_unknown_request_or_job_field_gets_an_error_and_the_connection_stays() {
     let refusal = ask(submit(json!({"qubits": 2}))).unwrap_err();
     assert!(refusal.message.contains("spec.shape.qubits"), "{refusal}");
     assert_eq!(cluster.run("jobs --all --json").json(), json!([]));
-    ask(submit(json!({"tasks": 1}))).unwrap();
+    ask(submit(json!({"cpus_per_task": 1}))).unwrap();
 }
 
 #[test]

@@ -175,7 +175,7 @@ impl Request {
     pub fn check_version(&self, cluster: ClusterVersion) -> Result<(), Error> {
         match self.version() {
             needed if needed > cluster => Err(Error::refused(format!(
-                "this needs cluster version {needed}, and the instance or this node is at {cluster}; upgrade the nodes that `banyan doctor` names"
+                "this needs cluster version {needed}, and the instance or this node is at {cluster}; upgrade every voter, and this node"
             ))),
             _ => Ok(()),
         }

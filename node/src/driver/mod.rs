@@ -10,6 +10,7 @@ mod agent;
 mod credentials;
 mod error;
 mod keeper;
+mod keeper_id;
 mod key_file;
 mod local;
 mod ports;

@@ -82,13 +82,19 @@ fn a_store_that_has_filled_its_own_disk_gets_room_by_removing_keys() {
 fn writes_go_on_past_a_leader_with_a_full_disk_and_stop_with_a_majority() {
     let (cluster, disks) = start(3, 2, 64);
     cluster.run("service move kvs n0").ok();
-    disks[0].exhaust();
+    // An agent that looked at its disk meanwhile would find it nearly full, which stops all writes.
+    let exhaust = |node: usize| {
+        cluster.stop(node);
+        disks[node].exhaust();
+        cluster.resume(node);
+    };
+    exhaust(0);
     for seed in 0..5 {
         put(&cluster, &seed.to_string(), &noise(seed, MIB));
     }
     assert_ne!(cluster.leader(), 0);
 
-    disks[1].exhaust();
+    exhaust(1);
     put_until_refused(&cluster, 200_000, &["disk of n[0-1]"]);
     assert_holds(&cluster, 0, "4", &noise(4, MIB));
     disks.iter().for_each(SmallDisk::clear);

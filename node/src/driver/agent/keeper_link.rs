@@ -21,6 +21,7 @@ use tokio::sync::mpsc;
 
 use crate::core::Input;
 use crate::driver::Error;
+use crate::driver::keeper_id::{self, ID_FILE};
 use crate::driver::local::{
     self, KEEPER_LOG, KEEPER_SOCKET, MAX_KEEPER_LOG_BYTES, MAX_KEEPER_QUEUE_BYTES,
 };
@@ -122,6 +123,7 @@ async fn maintain(launcher: Launcher, mut stream: UnixStream, reports: mpsc::Sen
             let (outbox, backlog) = framed::queue();
             // A later keeper is no older than this agent, whatever binary it runs.
             if std::mem::take(&mut is_first) && greeting.binary != process::own_binary() {
+                keeper_id::complete(&launcher.state_dir.join(ID_FILE));
                 let _ = outbox.push(frame::encode(&ToKeeper::Retire), MAX_KEEPER_QUEUE_BYTES);
             }
             let _ = reports.send(Report::Connected(outbox)).await;

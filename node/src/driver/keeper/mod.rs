@@ -24,9 +24,7 @@ mod syscalls;
 mod tests;
 
 use std::fs;
-use std::io::Write;
 use std::ops::ControlFlow;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::Instant;
 
@@ -41,13 +39,11 @@ use self::cgroups::Cgroups;
 pub use self::escort::{ESCORT_COMMAND, run_escort};
 use self::log::Log;
 use super::Error;
+use super::keeper_id::{self, ID_FILE};
 use super::process::{self, sleep_until};
 use crate::keeper::Keeper;
 use crate::keeper::io::Output;
 
-/// Holds the id of the running keeper, and on a second line the file's own device and inode. If a new
-/// keeper finds it, the last one was killed, unless it is a copy from another keeper's directory.
-const ID_FILE: &str = "keeper.id";
 /// The most inputs that one turn takes from each source.
 const BATCH: usize = 64;
 
@@ -83,26 +79,14 @@ pub fn run_keeper(state_dir: &Path) -> Result<(), Error> {
 
 /// Clears away what a killed predecessor's tasks left, and notes this keeper's id for the next.
 fn succeed(id_file: &Path, id: KeeperId, cgroups: Option<Cgroups>) {
-    let place = |file: fs::Metadata| format!("{} {}", file.dev(), file.ino());
-    let text = fs::read_to_string(id_file).unwrap_or_default();
-    let mut lines = text.lines();
-    if let Some(dead) = lines.next().and_then(|line| line.parse().ok())
-        && (lines.next())
-            .is_none_or(|line| fs::metadata(id_file).is_ok_and(|file| place(file) == line))
-    {
+    if let Some(dead) = keeper_id::read(id_file) {
         tokio::task::spawn_blocking(move || {
-            lineage::kill_heirs_of(KeeperId(dead));
-            cgroups.inspect(|it| it.remove_all_of(KeeperId(dead)));
-            directory::remove_all_of(KeeperId(dead));
+            lineage::kill_heirs_of(dead);
+            cgroups.inspect(|it| it.remove_all_of(dead));
+            directory::remove_all_of(dead);
         });
     }
-    let mut options = fs::File::options();
-    options.write(true).create(true).truncate(true).mode(0o600);
-    if let Err(error) = options.open(id_file).and_then(|mut file| {
-        file.write_all(format!("{}\n{}", id.0, place(file.metadata()?)).as_bytes())
-    }) {
-        tracing::warn!("cannot write {}: {error}", id_file.display());
-    }
+    keeper_id::write(id_file, id);
 }
 
 async fn serve(
