@@ -114,9 +114,11 @@ fn output_past_the_quota_is_cut_and_says_so_until_some_is_deleted() {
     let notice = format!("{} bytes of the output of job {first}", whole.len());
     assert!(deleted.stdout.is_empty() && deleted.stderr.contains(&notice));
     assert!(deleted.stderr.contains("deleted"));
+    // The cut job may have taken all that the first had left, and the same output may weigh a little more.
+    let third = submit(&cluster, ADA, "--wait seq 30000");
     assert_eq!(
-        ADA.run(&cluster, &format!("logs {}", print(ADA))).ok(),
-        whole
+        ADA.run(&cluster, &format!("logs {third}")).ok(),
+        cluster.shell("seq 30000").ok()
     );
 
     ADA.run(&cluster, "logs --delete --all").ok();
