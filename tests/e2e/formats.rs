@@ -3,12 +3,6 @@
 use banyan_tests::{Launch, Network, Sandbox};
 use serde_json::{Value, json};
 
-/// Made by `scripts/record-state` with the release that brought in this format. Never record it again.
-const FORMAT_1: &str = concat!(
-    env!("CARGO_MANIFEST_DIR"),
-    "/fixtures/state-format-1.tar.gz"
-);
-
 const READ_BACK: &str = "
 set -e
 banyan nodes --json > nodes.json
@@ -31,9 +25,11 @@ banyan wait 13 2>/dev/null || echo script $?
 banyan submit true
 ";
 
-fn unpack(archive: &str) -> Sandbox {
-    let sandbox = Sandbox::default();
-    sandbox.command("tar").args(["-xzf", archive]).run().ok();
+/// Each was made by `scripts/record-state` with the release that brought in its format. Never record one again.
+fn unpack(format: u32) -> Sandbox {
+    let (sandbox, tests) = (Sandbox::default(), env!("CARGO_MANIFEST_DIR"));
+    let archive = format!("{tests}/fixtures/state-format-{format}.tar.gz");
+    sandbox.command("tar").args(["-xzf", &archive]).run().ok();
     sandbox
 }
 
@@ -45,7 +41,7 @@ fn root_in(sandbox: &Sandbox, file: &str) -> String {
 
 #[test]
 fn a_dump_of_format_1_restores_to_the_root_that_it_had() {
-    let sandbox = unpack(FORMAT_1);
+    let sandbox = unpack(1);
     let restore = "banyan kvs restore dump && banyan kvs status --json > restored.json";
     sandbox
         .run(&format!("start -N 1 -- sh -c '{restore}'"))
@@ -58,7 +54,15 @@ fn a_dump_of_format_1_restores_to_the_root_that_it_had() {
 
 #[test]
 fn an_instance_of_format_1_resumes_with_its_jobs_output_keys_and_drains() {
-    let sandbox = unpack(FORMAT_1);
+    check_resumed(unpack(1));
+}
+
+#[test]
+fn an_instance_of_format_2_resumes_with_its_jobs_output_keys_and_drains() {
+    check_resumed(unpack(2));
+}
+
+fn check_resumed(sandbox: Sandbox) {
     sandbox.write("read-back.sh", READ_BACK);
     // The agents dial the ports that they remember, which here may be anyone's.
     let network = Network::default();
