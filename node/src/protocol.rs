@@ -67,6 +67,9 @@ pub enum Direct {
         /// What the sender's own copy says.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         testimony: Option<Box<kvs::Testimony>>,
+        /// The voters, as the sender last knew them.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        voters: Vec<Contact>,
     },
     /// Between holders of the log.
     Log(kvs::Message),

@@ -22,7 +22,7 @@ impl fmt::Debug for PeerId {
 pub struct Contact {
     /// Who it is.
     pub peer: PeerId,
-    /// How often it has started.
+    /// Grows with each start.
     pub boot: u64,
     /// Its UDP address.
     pub address: SocketAddr,

@@ -26,7 +26,7 @@ pub struct Setup {
     pub peer: PeerId,
     /// The highest that it supports: [`ClusterVersion::LATEST`], unless it simulates an older release.
     pub version: ClusterVersion,
-    /// Higher than in any earlier start with this identity, and on disk already.
+    /// From [`next_boot`](super::next_boot), and on disk already.
     pub boot: u64,
     /// The bound address, whose IP may be unspecified.
     pub listen: SocketAddr,

@@ -180,6 +180,7 @@ impl Core {
                 founded,
                 council: self.book.entries().chain(own).collect(),
                 testimony,
+                voters: self.memory.council.clone(),
             },
         );
     }

@@ -183,6 +183,7 @@ impl Core {
     /// Carries out what the log asks, and says whether anything happened.
     pub(super) fn drain_log(&mut self, now: Now) -> bool {
         let mut any = false;
+        self.set_election_floor(now.instant);
         while let Some(log) = &mut self.log
             && let Some(output) = log.replica.poll_output(now.instant)
         {
@@ -230,6 +231,7 @@ impl Core {
                 },
             }
             self.check_log_version(now.instant);
+            self.set_election_floor(now.instant);
         }
         self.follow_log(now);
         any | self.update_role(now)

@@ -4,6 +4,7 @@
 //! all is quiet, so that whatever arrived together shares its messages and its write to disk.
 
 mod book;
+mod boot;
 mod checkup;
 mod clients;
 mod inspect;
@@ -39,6 +40,7 @@ use crate::hooks::Hooks;
 use crate::protocol::{Applicant, Direct, ToKeeper, ToRoot};
 use crate::topology::Topology;
 use book::AddressBook;
+pub use boot::next_boot;
 use checkup::Checkups;
 use clients::{Clients, Local};
 pub use inspect::Inspection;
@@ -299,8 +301,8 @@ impl Core {
 
     fn settle(&mut self, now: Now) {
         self.handle_events(now);
-        self.settle_vetting(now.instant);
         self.drain_log(now);
+        self.begin_vetting(now.instant);
         while self.life != Life::Ended {
             self.found_if_due(now);
             self.seek_rank(now);
@@ -339,6 +341,9 @@ impl Core {
                 Event::Beat => self.handle_beat(now),
                 Event::Paused(pause) => {
                     self.clients.handle_pause(now.instant, pause);
+                    if let Some(vetting) = self.log.as_mut().and_then(|log| log.vetting.as_mut()) {
+                        vetting.handle_pause(pause);
+                    }
                     self.with_root(now, |root, cx| root.handle_pause(cx));
                 }
                 Event::Seed(index, answer) => {

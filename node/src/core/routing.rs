@@ -22,13 +22,12 @@ impl Core {
                 founded,
                 council,
                 testimony,
-            } => self.handle_referral(
-                now.instant,
-                from.peer,
-                founded,
-                council,
-                testimony.as_deref(),
-            ),
+                voters,
+            } => {
+                let testimony = testimony.as_deref();
+                self.handle_referral(now.instant, from.peer, founded, council, testimony);
+                self.handle_known_voters(now.instant, from.peer, voters);
+            }
             Direct::Log(message) => self.handle_log_message(now.instant, from, message),
             Direct::Invite => self.handle_invite(now.instant, from),
             Direct::Dismiss(member) => self.handle_dismissal(now.instant, member),
@@ -43,7 +42,7 @@ impl Core {
             }
             Direct::Blobs(message) => self.blobs.faults.handle_message(now.instant, from, message),
             Direct::Disk(health) => {
-                self.with_root(now, |root, cx| root.handle_health(cx, from.peer, health))
+                self.with_root(now, |root, cx| root.handle_health(cx, from, health))
             }
             Direct::Room(room, index) => {
                 self.with_root(now, |root, cx| root.handle_room(cx, from.peer, room, index))

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use banyan_node::core::{ClientId, Core, Input, Output, Setup};
+use banyan_node::core::{ClientId, Core, Input, Output, Setup, next_boot};
 use banyan_node::keeper;
 use banyan_overlay::net::{self, Address, Command};
 use bytes::Bytes;
@@ -57,7 +57,7 @@ fn frame_cost(frame: &Bytes) -> Duration {
 impl Machine {
     pub fn start_agent(&mut self, shared: &mut Shared, name: String, seeds: Vec<Address>) {
         let files = &mut self.disk.files;
-        files.boot += 1;
+        files.boot = next_boot(files.boot, self.clock.read(shared.agenda.now()).wall);
         let mut setup = Setup {
             name,
             peer: files.peer,

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use banyan_api::message::Request;
-use banyan_kvs::{Replica, Stored};
+use banyan_kvs::{Position, Replica, Stored};
+use banyan_node::core::next_boot;
 use banyan_overlay::Generation;
 use banyan_store::Hash;
 use bytes::Bytes;
@@ -129,7 +130,8 @@ impl Net {
     }
 
     /// Whether the instance promises to go on by itself if the image is put back on the machine: the
-    /// agent is not refused for its boot, and every other voter can tell that its log is old.
+    /// agent is not refused for its boot, its log needs other voters, and each of those can tell
+    /// that the log is old.
     pub(crate) fn survives(&self, node: Node, image: &Image) -> bool {
         let open = |stored: &Stored| Replica::open(self.shared.origin, stored.clone(), 0);
         let can_tell = |voter: Node| {
@@ -141,8 +143,17 @@ impl Net {
             })
         };
         let mut others = self.voters().into_iter().filter(|&voter| voter != node);
+        let needs_others = |stored: &Stored| {
+            let mut old = open(stored);
+            old.set_election_floor(Some(Position::MAX));
+            while old.poll_output(self.shared.origin).is_some() {}
+            old.membership().voters.len() != 1
+        };
+        let machine = &self.machines[node];
+        let boot = next_boot(image.files.boot, machine.clock.read(self.now()).wall);
         self.is_identity_of(node, image)
-            && self.machines[node].disk.files.boot <= image.files.boot + 1
-            && (!image.has_log() || others.all(can_tell))
+            && machine.disk.files.boot < boot
+            && (image.files.log.as_ref())
+                .is_none_or(|log| others.all(can_tell) && needs_others(log))
     }
 }

@@ -68,7 +68,7 @@ const FAULTS: [Fault; 21] = [
     Storm::cut,
     |_, net, node| net.break_connections(node),
     Storm::spoil_weather,
-    |storm, net, node| net.set_clock_offset(node, storm.rng.i64(-36_000..36_000)),
+    Storm::set_clock,
     Storm::crash_many,
     Storm::restore_disk,
     Storm::start_copy,
@@ -346,6 +346,13 @@ impl Storm {
             delay: up_to(&mut self.rng, longest),
         });
         self.later(net, Mending::Weather);
+    }
+
+    /// Only under an agent, as a copy that has been put back needs the clock by which it was chosen.
+    fn set_clock(&mut self, net: &mut Net, node: Node) {
+        if net.is_running(node) {
+            net.set_clock_offset(node, self.rng.i64(-36_000..36_000));
+        }
     }
 
     fn crash_many(&mut self, net: &mut Net, node: Node) {

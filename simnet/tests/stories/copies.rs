@@ -2,7 +2,7 @@
 
 use banyan_api::kvs::Freshness;
 use banyan_api::message::{Request, Response};
-use banyan_sched::JobState;
+use banyan_sched::{JobId, JobState};
 use banyan_simnet::{Config, Errand, Image, Job, Net, Node, Program, Verdict, millis, secs};
 
 use crate::council::move_service;
@@ -238,7 +238,7 @@ fn an_image_of_a_live_node_displaces_nobody() -> Verdict {
         net.run_for(secs(1))?;
         for (original, image) in images.iter().enumerate() {
             is_refused(&mut net, image, original, None)?;
-            // The original's boot is then the copy's.
+            // The original has then started as often as the copy.
             net.kill_agent(original);
             net.start(original);
             net.settle()?;
@@ -263,5 +263,95 @@ fn an_image_under_a_new_name_takes_nothing_from_a_node_whose_agent_is_away() -> 
     net.start(original);
     let info = net.wait(job)?;
     assert_eq!((info.state, info.attempt), (JobState::Completed, 1));
+    net.audit()
+}
+
+/// Starts a job on `node`, and puts the image back under it.
+fn put_back_under_a_job(net: &mut Net, node: Node, image: &Image) -> Verdict<JobId> {
+    let job = net.submit(Job::of(Program::lasting(secs(5), 10)).on(&[node]))?;
+    net.run_for(secs(1))?;
+    net.restore_disk(node, image);
+    net.start(node);
+    Ok(job)
+}
+
+#[test]
+fn a_node_that_boots_from_one_image_again_and_again_joins_as_itself() -> Verdict {
+    let mut net = Net::booted(5, 2)?;
+    let node = workers(&net)[0];
+    let image = net.copy_disk(node);
+    for _ in 0..3 {
+        let job = put_back_under_a_job(&mut net, node, &image)?;
+        let info = net.wait(job)?;
+        assert_eq!((info.state, info.attempt), (JobState::Completed, 2));
+        // Each new keeper makes a report, so the leader has later ones than the next agent's first.
+        for _ in 0..3 {
+            net.kill_keeper(node);
+            net.run_for(secs(2))?;
+        }
+    }
+    net.audit()
+}
+
+#[test]
+fn an_image_that_is_put_back_again_under_a_clock_that_is_behind_says_why_it_stops() -> Verdict {
+    let mut net = Net::booted(5, 2)?;
+    let node = workers(&net)[0];
+    let image = net.copy_disk(node);
+    let job = put_back_under_a_job(&mut net, node, &image)?;
+    net.wait(job)?;
+    net.set_clock_offset(node, -3600);
+    net.restore_disk(node, &image);
+    net.start(node);
+    net.run_until(secs(15), "the agent stops", |net| !net.is_running(node))?;
+    assert!(matches!(net.exit(node), Some(Err(why)) if why.contains("has started again since")));
+    net.lose_disk(node);
+    net.start(node);
+    net.audit()
+}
+
+/// Five nodes, of which one votes.
+fn with_one_voter(seeds: usize) -> Verdict<Net> {
+    let mut config = Config::new(5, 2);
+    (config.settings.council, config.seeds) = (1, seeds);
+    let mut net = Net::booted_with(config)?;
+    net.run_until(secs(15), "one voter is left", |net| net.voters().len() == 1)?;
+    net.run_for(secs(1))?;
+    Ok(net)
+}
+
+#[test]
+fn an_old_copy_of_a_sole_voter_does_not_lead_beside_the_present_one() -> Verdict {
+    for (seeds, successor) in [(1, 1), (1, 4), (3, 4)] {
+        let mut net = with_one_voter(seeds)?;
+        let former = net.root();
+        let backup = net.copy_disk(former);
+        move_service(&mut net, "kvs", successor)?;
+        net.settle()?;
+        net.put("k", "v")?;
+        net.restore_disk(former, &backup);
+        net.start(former);
+        net.run_until(secs(2), "the old log is set aside", |net| {
+            let agent = net.inspect(former).unwrap();
+            assert_eq!(agent.leads_in, None);
+            agent.replica.is_none()
+        })?;
+        net.audit()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_sole_voter_that_restarts_waits_only_for_nodes_that_do_not_answer() -> Verdict {
+    let mut net = with_one_voter(1)?;
+    let voter = net.root();
+    for (silent, patience) in [(None, millis(100)), (Some(1), secs(3))] {
+        silent.into_iter().for_each(|node| net.crash(node));
+        net.kill_agent(voter);
+        net.start(voter);
+        net.run_until(patience, "it leads", |net| net.leader() == Some(voter))?;
+        silent.into_iter().for_each(|node| net.start(node));
+        net.settle()?;
+    }
     net.audit()
 }

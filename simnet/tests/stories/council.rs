@@ -6,7 +6,7 @@ use banyan_simnet::{
     Config, DiskHealth, Errand, Failure, Job, Net, Program, Verdict, name_of, secs,
 };
 
-use crate::{error_of, follower, lose_power, workers};
+use crate::{error_of, follower, followers, lose_power, workers};
 
 pub fn move_service(net: &mut Net, service: &str, node: usize) -> Verdict {
     net.call(Request::Await(Await::MoveService {
@@ -152,6 +152,23 @@ fn writes_resume_when_full_disks_have_room_again() -> Verdict {
     net.all()
         .for_each(|node| net.set_disk(node, DiskHealth::Sound));
     net.await_room()?;
+    net.put("k", "w")?;
+    net.audit()
+}
+
+#[test]
+fn voters_that_restart_with_room_are_no_longer_taken_for_full() -> Verdict {
+    let mut net = Net::booted(3, 2)?;
+    let full = followers(&net);
+    (full.iter()).for_each(|&node| net.set_disk(node, DiskHealth::Full));
+    let write = net.begin_errand(&[net.root()], Errand::put("k", "v"));
+    assert_eq!(error_of(&mut net, write)?.kind, ErrorKind::Disk);
+    for &node in &full {
+        net.kill_agent(node);
+        net.set_disk(node, DiskHealth::Sound);
+        net.start(node);
+    }
+    net.run_for(secs(1))?;
     net.put("k", "w")?;
     net.audit()
 }

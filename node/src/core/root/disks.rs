@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use banyan_api::message::{Change, Error, ErrorKind};
-use banyan_overlay::PeerId;
+use banyan_overlay::{Contact, PeerId};
 use banyan_sched::hostlist;
 use banyan_store::archive::Health;
 
@@ -17,9 +17,16 @@ const MEMORY: Duration = Duration::from_secs(3);
 /// write, so with a majority of those nobody could be elected in its place.
 const HAND_OVER_AFTER: Duration = Duration::from_millis(500);
 
+struct Report {
+    health: Health,
+    /// Of the agent that made it. The next one says nothing if its disk is sound.
+    boot: u64,
+    at: Instant,
+}
+
 #[derive(Default)]
 pub struct Disks {
-    troubles: BTreeMap<PeerId, (Health, Instant)>,
+    troubles: BTreeMap<PeerId, Report>,
     /// Since when the leader's own disk fails.
     failing_since: Option<Instant>,
 }
@@ -28,19 +35,29 @@ fn is_failing(health: &Health) -> bool {
     matches!(health, Health::Failing(_))
 }
 
+/// A holder tells the leader of each boot, even one that the log cannot take for lack of a majority.
+fn has_restarted(cx: &Context, peer: PeerId, report: &Report) -> bool {
+    (cx.book.entries()).any(|(_, holder)| holder.peer == peer && holder.boot > report.boot)
+}
+
 impl Disks {
-    pub fn handle_health(&mut self, cx: &mut Context, peer: PeerId, health: Health) {
-        self.troubles.insert(peer, (health, cx.now));
+    pub fn handle_health(&mut self, cx: &mut Context, from: Contact, health: Health) {
+        let (boot, at) = (from.boot, cx.now);
+        self.troubles.insert(from.peer, Report { health, boot, at });
         self.review(cx);
     }
 
     /// Passes the lead on if that helps, and else holds on to it.
     pub fn review(&mut self, cx: &mut Context) {
-        self.troubles
-            .retain(|_, (health, at)| *health != Health::Sound && cx.now < *at + MEMORY);
+        self.troubles.retain(|&peer, report| {
+            report.health != Health::Sound
+                && cx.now < report.at + MEMORY
+                && !has_restarted(cx, peer, report)
+        });
         let is_hopeless = self.blockers(cx, is_failing).is_some();
         cx.replica.set_irreplaceable(is_hopeless);
-        let fails = |peer| self.troubles.get(&peer).is_some_and(|it| is_failing(&it.0));
+        let fails =
+            |peer| (self.troubles.get(&peer)).is_some_and(|report| is_failing(&report.health));
         self.failing_since =
             fails(cx.overlay.contact().peer).then(|| self.failing_since.unwrap_or(cx.now));
         if !is_hopeless
@@ -83,16 +100,16 @@ impl Disks {
             let Some(rank) = nodes.of_peer(peer) else {
                 continue;
             };
-            match self
-                .troubles
-                .get(&peer)
-                .filter(|(health, _)| counts(health))
+            let report = self.troubles.get(&peer);
+            match report.filter(|report| counts(&report.health) && !has_restarted(cx, peer, report))
             {
-                Some((health, _)) => troubled.push((nodes.name(rank), health)),
+                Some(report) => troubled.push((nodes.name(rank), &report.health)),
                 None => sound += usize::from(nodes.up().contains(rank)),
             }
         }
         troubled.sort_by(|(one, _), (other, _)| hostlist::natural_order(one, other));
+        // A node has two seats while its lost log is being replaced.
+        troubled.dedup();
         let worst = troubled.iter().map(|&(_, health)| health).max()?;
         let names = hostlist::fold(troubled.iter().map(|&(name, _)| name));
         (2 * sound <= cx.replica.membership().voters.len()).then_some((names, worst))

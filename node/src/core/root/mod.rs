@@ -36,7 +36,7 @@ use std::time::{Duration, Instant};
 use banyan_api::message::CallId;
 use banyan_api::view::Upkept;
 use banyan_kvs::MemberId;
-use banyan_overlay::{InstanceId, PeerId, RankSet, net};
+use banyan_overlay::{Contact, InstanceId, PeerId, RankSet, net};
 use banyan_sched::{Effect as JobEffect, JobId, Placement, Timestamp};
 use banyan_store::archive::{Health, Room};
 
@@ -291,8 +291,8 @@ impl Root {
         self.has_news |= self.seats.handle_vacancy(cx, member, peer);
     }
 
-    pub fn handle_health(&mut self, cx: &mut Context, peer: PeerId, health: Health) {
-        self.disks.handle_health(cx, peer, health);
+    pub fn handle_health(&mut self, cx: &mut Context, from: Contact, health: Health) {
+        self.disks.handle_health(cx, from, health);
     }
 
     pub fn handle_room(&mut self, cx: &mut Context, peer: PeerId, room: Room, index: u64) {

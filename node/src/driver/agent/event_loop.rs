@@ -177,7 +177,7 @@ impl Sources {
     }
 }
 
-fn now() -> Now {
+pub fn now() -> Now {
     let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     Now {
         instant: Instant::now(),

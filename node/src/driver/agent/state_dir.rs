@@ -3,7 +3,7 @@
 //! | file | holds |
 //! | --- | --- |
 //! | `lock` | nothing; the running agent holds a lock on it |
-//! | `identity` | the agent's secret key, and how often it has started |
+//! | `identity` | the agent's secret key, and the number of its last boot |
 //! | `memory` | its [`Memory`] of the instance |
 //! | `log` | the replicated log, on members of the council |
 //! | `blobs` | the blobs that the log's checkpoint names, and later ones |
@@ -21,7 +21,8 @@ use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::core::Memory;
+use super::event_loop::now;
+use crate::core::{Memory, next_boot};
 use crate::driver::{Error, key_file};
 
 /// Raised when an older release would misread a file.
@@ -91,7 +92,7 @@ impl StateDir {
         Ok(match self.read("identity")? {
             Some(Boot { secret, number }) => Boot {
                 secret,
-                number: number.saturating_add(1),
+                number: next_boot(number, now().wall),
             },
             None => Boot::first()?,
         })
@@ -203,7 +204,8 @@ mod tests {
         assert_eq!(state.recall().unwrap(), Memory::default());
         state.remember(&memory).unwrap();
         let (again, second) = state.begin(state.next_boot().unwrap()).unwrap();
-        assert_eq!((again.peer(), second), (identity.peer(), first + 1));
+        assert_eq!(again.peer(), identity.peer());
+        assert!(second > first);
         assert_eq!(state.recall().unwrap(), memory);
     }
 
