@@ -97,6 +97,9 @@ pub struct Lending {
     pub environment: EnvironmentId,
     /// Their indices, if they are of an array.
     pub array: Option<Array>,
+    /// See [`Venue::census`](crate::Venue::census).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub census: Option<u64>,
 }
 
 /// One word about some members of a loan.

@@ -99,6 +99,9 @@ pub struct PartPlan {
     pub part: Part,
     /// What the child is asked for, unless that is the job's own shape.
     pub shape: Option<Box<Shape>>,
+    /// See [`Venue::census`](crate::Venue::census).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub census: Option<u64>,
 }
 
 impl JobTable {
@@ -200,6 +203,7 @@ impl JobTable {
                 user: of.user.clone(),
                 environment: of.environment,
                 array: (!indices.is_empty()).then(|| indices.iter().copied().collect()),
+                census: part.census,
             })
         });
         let lendings: Vec<_> = lendings.collect::<Option<_>>()?;
@@ -229,7 +233,7 @@ impl JobTable {
         &self,
         stamp: Stamp,
         (first, loan): (JobId, LoanId),
-        PartPlan { part, shape }: &PartPlan,
+        PartPlan { part, shape, .. }: &PartPlan,
         placed: Option<&Placed>,
     ) -> Option<JobSpec> {
         let (job, of) = self.get(first)?;

@@ -4,8 +4,9 @@
 use super::JobTable;
 use super::lifecycle::{MAX_NODELIST_BYTES, Start};
 use crate::{
-    About, Amounts, Event, Failure, JobId, JobState, KeeperId, LinkId, LoanId, MAX_PER_NODE,
-    NodeId, Part, Placed, Report, Share, ShareEnd, Stamp, Trouble, Usage, Wish, hostlist,
+    About, Amounts, ClusterVersion, Event, Failure, JobId, JobState, KeeperId, LinkId, LoanId,
+    MAX_PER_NODE, NodeId, Part, Placed, Report, Share, ShareEnd, Stamp, Trouble, Usage, Wish,
+    hostlist,
 };
 
 /// Longer than any clause of a child that runs this release.
@@ -108,6 +109,9 @@ impl JobTable {
             (Report::Placed(placed), true) => _ = self.handle_placed(stamp, id, part.link, placed),
             (Report::Noted(event), _) => self.note(stamp, id, event.clone()),
             (Report::Troubled(end), false) => self.share_trouble(stamp, id, end),
+            (Report::Ended(end), false) if let Some(loss) = self.as_loss(part, end) => {
+                self.end_part(stamp, id, part.link, &loss, usage);
+            }
             (Report::Ended(end), false) => _ = self.end_part(stamp, id, part.link, end, usage),
             (Report::Ended(end), true) => {
                 let unexplained = || (Trouble::Spawn, part.quote("it has ended without starting"));
@@ -126,6 +130,15 @@ impl JobTable {
             }
             (Report::Placed(_), false) | (Report::Troubled(_), true) => {}
         }
+    }
+
+    /// A part whose launch has failed after the go counts as lost. That stops the other parts, which
+    /// would wait for its ranks and its output.
+    fn as_loss(&self, part: &Part, end: &ShareEnd) -> Option<ShareEnd> {
+        let (trouble, clause) = end.trouble.as_ref()?;
+        let is_unstarted = *trouble == Trouble::Spawn && end.exit.is_none();
+        (is_unstarted && !part.places.is_empty() && self.version >= ClusterVersion::V2)
+            .then(|| ShareEnd::troubled(Trouble::NodeLost, clause.clone()))
     }
 
     fn handle_placed(

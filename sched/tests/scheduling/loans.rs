@@ -21,7 +21,11 @@ fn lend(cluster: &mut Cluster, link: LinkId) -> (JobId, LoanId) {
         jobs: id.0..id.0 + 1,
         amendment: cluster.job(id).amendment,
         partition: 0,
-        parts: vec![PartPlan { part, shape: None }],
+        parts: vec![PartPlan {
+            part,
+            shape: None,
+            census: None,
+        }],
         placed: None,
     };
     let rules = cluster.rules.clone();

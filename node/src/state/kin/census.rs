@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use banyan_api::view::NodeState;
 use banyan_overlay::{Rank, RankSet};
-use banyan_sched::{Amounts, Catalog, KeeperId, LinkId, Node, NodeId, Profile, Venue, hostlist};
+use banyan_sched::{
+    Amounts, Catalog, ClusterVersion, KeeperId, LinkId, Node, NodeId, Profile, Venue, hostlist,
+};
 use serde::{Deserialize, Serialize};
 
 use super::joining::MAX_DEPTH;
@@ -157,6 +159,7 @@ impl State {
             link: LinkId::OWN,
             prefix: String::new(),
             nodes,
+            census: None,
             queued: Some(0),
         };
         let children = self.kin.children().map(|(id, link)| {
@@ -166,6 +169,7 @@ impl State {
                 link: id,
                 prefix: format!("{}/", link.name),
                 nodes: link.resources(view).collect(),
+                census: (self.version() >= ClusterVersion::V2).then_some(link.census),
                 queued: view.filter(is_known).map(|view| view.queued),
             }
         });

@@ -288,7 +288,10 @@ impl State {
             user,
             environment,
             array,
+            census,
         } = lending;
+        let is_outdated = self.version() >= ClusterVersion::V2
+            && census.is_some_and(|census| census != self.kin.links[&from].census);
         let mut guest = spec.guest.take().ok_or(None)?;
         // At version 1 the job has no command, as release 0.1 sees it, and so is refused.
         (spec.process.stored).take_if(|_| self.version() < ClusterVersion::V2);
@@ -308,7 +311,8 @@ impl State {
         guest.link = from;
         submission.spec.guest = Some(guest);
         let (rules, nodes) = (&self.settings.rules, self.all_nodes());
-        let points = Admission::new(rules, &nodes).admit(&mut submission.spec, |_| false)?;
+        let points = Admission::new(rules, &nodes).admit(&mut submission.spec, |_| false);
+        let points = points.map_err(|reason| (!is_outdated).then_some(reason))?;
         let origin = Origin {
             user,
             node: NodeId::FAR_CLIENT,

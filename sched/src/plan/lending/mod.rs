@@ -40,6 +40,9 @@ pub struct Venue {
     pub prefix: String,
     /// Its nodes. Those that take jobs have any keeper.
     pub nodes: Vec<Node>,
+    /// From cluster version 2 on: which of the child's lists of nodes that is. A child that has changed
+    /// its nodes since gives back a job that does not fit, where it would else refuse it for good.
+    pub census: Option<u64>,
     /// How many jobs wait there. It is `None` until the child is heard from or given up on, and till
     /// then keeps what it has.
     pub queued: Option<u64>,
@@ -221,7 +224,13 @@ impl<'a> Lender<'a> {
             _ => {
                 let part = room.part(fit.weight, Vec::new());
                 let shape = room.translate(&of.spec.shape, fit.partition, self.at.rules);
-                self.push_loan(id, job, fit.partition, vec![PartPlan { part, shape }], None);
+                let census = room.venue.census;
+                let parts = vec![PartPlan {
+                    part,
+                    shape,
+                    census,
+                }];
+                self.push_loan(id, job, fit.partition, parts, None);
             }
         }
         Turn::Lent

@@ -125,6 +125,7 @@ impl Lender<'_> {
             PartPlan {
                 part: room.part(weight, places),
                 shape: Some(Box::new(shape)),
+                census: room.venue.census,
             }
         });
         let placed = Placed {

@@ -1,7 +1,7 @@
 //! What becomes of lent jobs when either side fails.
 
 use banyan_api::kin::LinkState;
-use banyan_sched::{Cause, JobState};
+use banyan_sched::{Cause, JobState, Tolerate};
 use banyan_simnet::{Job, Program, Verdict, millis, secs};
 
 use super::*;
@@ -103,5 +103,29 @@ fn a_node_that_one_part_loses_ends_the_others_too() -> Verdict {
     assert_eq!(net.at(ROOT).wait(wide)?.cause, Some(Cause::NodeLost));
     audit(&mut net, 2)?;
     assert!(net.now() - began < secs(30));
+    Ok(())
+}
+
+#[test]
+fn a_part_that_fails_while_the_go_is_on_its_way_ends_the_others_too() -> Verdict {
+    for (failing, other) in [(EAST, WEST), (WEST, EAST)] {
+        let mut net = family(2)?;
+        let blocker = net.at(other).submit(whole(4, lasting(2)))?;
+        let mut wide = at_most_once(whole(8, lasting(1)));
+        (wide.to_file, wide.resilience.tolerate) = (true, Tolerate::None);
+        let wide = net.at(ROOT).submit(wide)?;
+        net.run_for(millis(1500))?;
+        net.isolate(failing);
+        let node = net.at(failing).all().end - 1;
+        net.kill_keeper(node);
+        completes(net.at(other), blocker)?;
+        net.run_for(secs(1))?;
+        assert_eq!(net.at(ROOT).show(wide)?.info.state, JobState::Running);
+        net.heal();
+        let healed = net.now();
+        assert_eq!(net.wait(wide)?.cause, Some(Cause::NodeLost));
+        assert!(net.now() - healed < secs(15));
+        audit(&mut net, 2)?;
+    }
     Ok(())
 }

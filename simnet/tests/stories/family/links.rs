@@ -137,3 +137,28 @@ fn both_logs_come_to_rest_after_a_busy_link_has_ended() -> Verdict {
     }
     Ok(())
 }
+
+#[test]
+fn a_job_for_a_grandchild_that_has_just_left_waits_for_its_return() -> Verdict {
+    let mut net = apart(2)?;
+    net.at(EAST).adopt(WEST)?;
+    net.at(ROOT).adopt(EAST)?;
+    let node = net.at(WEST).all().start;
+    let mut named = lasting(1);
+    named.shape.hosts = Some(Net::name_below(&[EAST, WEST], node));
+    net.run_for(secs(1))?;
+    net.isolate(ROOT);
+    let jobs = [
+        net.at(ROOT).submit(named)?,
+        net.submit(lasting(1).across(8))?,
+    ];
+    let leave = KinChange::Leave { force: false };
+    net.at(WEST).change_link(leave)?.expect("it leaves");
+    net.heal();
+    net.run_for(secs(5))?;
+    net.at(EAST).adopt(WEST)?;
+    for job in jobs {
+        completes(net.at(ROOT), job)?;
+    }
+    audit(&mut net, 2)
+}
