@@ -288,6 +288,19 @@ fn a_job_that_was_running_runs_again_on_resume() {
 }
 
 #[test]
+fn an_agent_keeps_only_the_end_of_a_long_log() {
+    let sandbox = Sandbox::default();
+    sandbox.write(
+        "grow.sh",
+        "yes complaint | head -n 200000 >> state/n0.log
+         until [ $(wc -c < state/n0.log) -lt 1000000 ]; do banyan nodes > /dev/null; done
+         head -n 1 state/n0.log",
+    );
+    let first_line = sandbox.run("start --state-dir state -- sh grow.sh").ok();
+    assert_eq!(first_line, "complaint\n");
+}
+
+#[test]
 fn a_state_directory_in_use_is_refused() {
     let sandbox = Sandbox::default();
     let first = sandbox.spawn("start --state-dir state -- sh -c 'echo ready; sleep 1000'");

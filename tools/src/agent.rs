@@ -55,6 +55,9 @@ pub struct AgentArgs {
     /// For `start`: the file of which the configuration is a copy, and from which its paths start
     #[arg(long, hide = true)]
     config_origin: Option<PathBuf>,
+    /// For `start`: the file that standard error goes to, which the agent keeps short
+    #[arg(long, hide = true)]
+    log_file: Option<PathBuf>,
     /// For `start`: the state is not worth syncing
     #[arg(long, hide = true)]
     scratch: bool,
@@ -201,6 +204,7 @@ fn options(args: AgentArgs, socket: Option<PathBuf>, mut config: Config) -> Outc
             ..config.settings
         },
         durable: !args.scratch,
+        log_file: args.log_file,
         fresh: args.fresh,
         keeper_command: vec![own_binary()?.into(), "keeper".into()],
     })

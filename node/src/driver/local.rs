@@ -18,9 +18,8 @@ use super::Error;
 pub(super) const MAX_SOCKET_PATH_BYTES: usize = 107;
 /// The keeper's socket in the state directory.
 pub(super) const KEEPER_SOCKET: &str = "keeper.sock";
-/// The keeper's standard error in the state directory, and the length past which it is cut.
+/// The keeper's standard error in the state directory.
 pub(super) const KEEPER_LOG: &str = "keeper.log";
-pub(super) const MAX_KEEPER_LOG_BYTES: u64 = 1 << 20;
 /// How much may wait to be sent between an agent and its keeper. More is dropped.
 pub const MAX_KEEPER_QUEUE_BYTES: usize = 32 << 20;
 /// How long the last frames of a connection have to leave.

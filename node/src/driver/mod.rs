@@ -13,6 +13,7 @@ mod keeper;
 mod keeper_id;
 mod key_file;
 mod local;
+mod log_file;
 mod ports;
 mod process;
 
@@ -68,6 +69,8 @@ pub struct AgentOptions {
     pub settings: Settings,
     /// Whether writes to the state directory are synced.
     pub durable: bool,
+    /// The file to which its standard error goes, if the agent is to keep that short.
+    pub log_file: Option<PathBuf>,
     /// Whether the instance is known to be new, so that founders need not listen for an older one.
     pub fresh: bool,
     /// A command line that calls [`run_keeper`]. The state directory is appended to it.

@@ -72,7 +72,9 @@ fn command(binary: &Path, plan: &Plan, node: u32) -> Command {
         .arg("--key")
         .arg(directory.key())
         .arg("--state-dir")
-        .arg(directory.state(node));
+        .arg(directory.state(node))
+        .arg("--log-file")
+        .arg(directory.log(node));
     command.args(directory.is_scratch.then_some("--scratch"));
     command.args((node > 0).then_some("--no-metrics"));
     // Only this process is a service manager's to hear from.

@@ -19,6 +19,7 @@ use super::prober::Prober;
 use super::submit_hook::Screener;
 use crate::core::{Core, Input, Now, Output, Setup};
 use crate::driver::Error;
+use crate::driver::log_file::LogFile;
 use crate::driver::process::sleep_until;
 
 /// The most inputs that one turn takes from each source.
@@ -42,6 +43,7 @@ pub struct Sources {
     pub screener: Screener,
     pub prober: Prober,
     pub termination: Termination,
+    pub log_file: LogFile,
 }
 
 /// The signals that ask an agent to stop.
@@ -81,6 +83,7 @@ pub async fn run(setup: Setup, mut sources: Sources) -> Result<(), Error> {
             sources.catch_up(&mut core).await;
         }
         let now = now();
+        sources.log_file.trim(now.instant);
         if core
             .poll_timeout()
             .is_some_and(|deadline| deadline <= now.instant)

@@ -22,9 +22,8 @@ use tokio::sync::mpsc;
 use crate::core::Input;
 use crate::driver::Error;
 use crate::driver::keeper_id::{self, ID_FILE};
-use crate::driver::local::{
-    self, KEEPER_LOG, KEEPER_SOCKET, MAX_KEEPER_LOG_BYTES, MAX_KEEPER_QUEUE_BYTES,
-};
+use crate::driver::local::{self, KEEPER_LOG, KEEPER_SOCKET, MAX_KEEPER_QUEUE_BYTES};
+use crate::driver::log_file::MAX_LOG_FILE_BYTES;
 use crate::driver::process::{self, Inheritance};
 use crate::protocol::{KEEPER_PROTOCOLS, KeeperGreeting, ToKeeper};
 
@@ -202,7 +201,7 @@ impl Launcher {
             .create(true)
             .append(true)
             .open(self.state_dir.join(KEEPER_LOG))?;
-        if log.metadata()?.len() > MAX_KEEPER_LOG_BYTES {
+        if log.metadata()?.len() > MAX_LOG_FILE_BYTES {
             log.set_len(0)?;
         }
         Ok(log)

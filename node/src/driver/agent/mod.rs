@@ -36,6 +36,7 @@ use self::state_dir::{Boot, StateDir};
 use self::submit_hook::Screener;
 pub use self::submit_hook::SubmitHook;
 use super::local::{KEEPER_SOCKET, MAX_SOCKET_PATH_BYTES};
+use super::log_file::LogFile;
 use super::process::{self, Inheritance};
 use super::{AgentOptions, Error, Listen, key_file, ports};
 use crate::core::Setup;
@@ -156,6 +157,7 @@ async fn start(
             screener: Screener::new(options.submit_hook),
             prober: Prober::new(patient),
             termination,
+            log_file: LogFile::open(options.log_file.as_deref()),
         },
     ))
 }

@@ -10,7 +10,6 @@ mod file_threads;
 mod files;
 mod hooks;
 mod lineage;
-mod log;
 mod nest;
 mod pipes;
 mod pmi;
@@ -37,9 +36,10 @@ use self::agent_link::AgentLink;
 use self::attempts::Attempts;
 use self::cgroups::Cgroups;
 pub use self::escort::{ESCORT_COMMAND, run_escort};
-use self::log::Log;
 use super::Error;
 use super::keeper_id::{self, ID_FILE};
+use super::local::KEEPER_LOG;
+use super::log_file::LogFile;
 use super::process::{self, sleep_until};
 use crate::keeper::Keeper;
 use crate::keeper::io::Output;
@@ -66,7 +66,8 @@ pub fn run_keeper(state_dir: &Path) -> Result<(), Error> {
         let id_file = state_dir.join(ID_FILE);
         succeed(&id_file, id, cgroups);
         let keeper = Keeper::new(Instant::now(), id, containment);
-        let outcome = serve(keeper, &mut agent, &mut attempts, Log::open(&state_dir)).await;
+        let log = LogFile::open(Some(&state_dir.join(KEEPER_LOG)));
+        let outcome = serve(keeper, &mut agent, &mut attempts, log).await;
         attempts.kill_all().await;
         // No successor starts while the socket is open, so the file is not yet another's.
         if agent.is_reachable() {
@@ -93,7 +94,7 @@ async fn serve(
     mut keeper: Keeper,
     agent: &mut AgentLink,
     attempts: &mut Attempts,
-    mut log: Log,
+    mut log: LogFile,
 ) -> Result<(), Error> {
     let mut terminate = signal(SignalKind::terminate()).map_err(Error::system("handle signals"))?;
     while obey(&mut keeper, agent, attempts).is_continue() {

@@ -1,4 +1,4 @@
-//! Keeps `keeper.log` short while the keeper runs.
+//! Keeps the file that has the messages of a keeper or an agent short while that runs.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -6,29 +6,28 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use crate::driver::local::{KEEPER_LOG, MAX_KEEPER_LOG_BYTES};
-
+/// The length past which the file is cut.
+pub const MAX_LOG_FILE_BYTES: u64 = 1 << 20;
 /// How much of its end stays of a log that has grown too long.
-const KEPT_BYTES: u64 = MAX_KEEPER_LOG_BYTES / 4;
+const KEPT_BYTES: u64 = MAX_LOG_FILE_BYTES / 4;
 /// The least time between two looks at it.
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 
-/// Under a service manager there is no such file, as that takes the keeper's messages.
-pub struct Log {
+/// Under a service manager there is no such file, as that takes the messages.
+pub struct LogFile {
     file: Option<File>,
     next_look: Instant,
 }
 
-impl Log {
-    pub fn open(state_dir: &Path) -> Self {
-        let path = state_dir.join(KEEPER_LOG);
+impl LogFile {
+    pub fn open(path: Option<&Path>) -> Self {
         Self {
-            file: File::options().read(true).append(true).open(path).ok(),
+            file: path.and_then(|path| File::options().read(true).append(true).open(path).ok()),
             next_look: Instant::now(),
         }
     }
 
-    /// To be called whenever the keeper is awake anyway.
+    /// To be called whenever the process is awake anyway.
     pub fn trim(&mut self, now: Instant) {
         if let Some(file) = self.file.as_mut().filter(|_| now >= self.next_look) {
             self.next_look = now + LOOK_EVERY;
@@ -40,7 +39,7 @@ impl Log {
 
 fn keep_end(file: &mut File) -> io::Result<()> {
     let length = file.metadata()?.len();
-    if length <= MAX_KEEPER_LOG_BYTES {
+    if length <= MAX_LOG_FILE_BYTES {
         return Ok(());
     }
     let mut end = vec![0; KEPT_BYTES as usize];
