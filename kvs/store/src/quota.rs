@@ -60,7 +60,7 @@ impl fmt::Display for Quota {
 /// An update would take its user past a quota.
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 #[error(
-    "the quota {quota} is {limit}, you use {used}, and this needs {} more; {}",
+    "the quota {quota} is {limit}, you use {used}, and this needs at least {} more; {}",
     .wanted - .used,
     self.remedy()
 )]

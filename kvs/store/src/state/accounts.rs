@@ -69,6 +69,15 @@ impl Accounts {
         self.by_user.get(&uid)
     }
 
+    /// What the chunks of an upload have counted for so far.
+    pub fn uploaded(&self, pin: PinId) -> u64 {
+        let account = self.owner_of(pin).and_then(|uid| self.get(uid));
+        match account.and_then(|account| account.pins.get(&pin)) {
+            Some(&Charge::Upload { bytes, .. }) => bytes,
+            Some(Charge::Read { .. }) | None => 0,
+        }
+    }
+
     pub fn owner_of(&self, pin: PinId) -> Option<u32> {
         self.owners.get(&pin).copied()
     }

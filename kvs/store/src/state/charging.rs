@@ -36,7 +36,11 @@ impl Store {
     ) -> Result<(), OverQuota> {
         let used = self.usage_of(tenant.uid).value_bytes;
         let bytes = MIN_CHUNK_BYTES.max(length as u64);
-        tenant.check(Quota::ValueBytes, used, used + bytes)?;
+        // A refusal ends the upload, so its earlier chunks are part of what it needs.
+        (tenant.check(Quota::ValueBytes, used, used + bytes)).map_err(|over| OverQuota {
+            used: used - self.accounts.uploaded(upload),
+            ..over
+        })?;
         self.accounts.note_upload(upload, bytes);
         Ok(())
     }

@@ -137,3 +137,31 @@ fn equal_values_of_two_users_share_no_blob_and_meet_the_same_condition() {
         assert_eq!(blobs.len(), if size == 1000 { 2 } else { 6 });
     }
 }
+
+#[test]
+fn a_refused_upload_counts_its_own_chunks_as_needed_and_not_as_used() {
+    let (mut store, upload) = (Store::default(), PinId(1));
+    store.apply_for(tenant(7), put(7, 0, 0, 1000)).unwrap();
+    store
+        .apply_for(tenant(7), Update::Open(upload, Hold::Upload))
+        .unwrap();
+    let mut send = |position| {
+        let bytes = vec![position as u8; 150_000].into();
+        store.apply_for(
+            tenant(7),
+            Update::Chunk {
+                upload,
+                position,
+                bytes,
+            },
+        )
+    };
+    send(0).unwrap();
+    let over = OverQuota {
+        quota: Quota::ValueBytes,
+        limit: 200_000,
+        used: 1000,
+        wanted: 301_000,
+    };
+    assert_eq!(send(1), Err(over.into()));
+}
