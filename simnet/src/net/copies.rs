@@ -124,11 +124,6 @@ impl Net {
         agents.any(|agent| self.copies.generations.contains(&agent.memory.generation))
     }
 
-    /// Whether there is another instance, to which the one in view may have a link.
-    pub(crate) fn is_joined(&self) -> bool {
-        self.sites.len() > 1 + self.copies.machines.len()
-    }
-
     /// Whether the instance promises to go on by itself if the image is put back on the machine: the
     /// agent is not refused for its boot, its log needs other voters, and each of those can tell
     /// that the log is old.

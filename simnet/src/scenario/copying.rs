@@ -29,8 +29,6 @@ impl Backups {
     pub fn for_another_machine(&self, net: &Net, node: Node) -> Option<Image> {
         let image = self.0.get(&node)?;
         match image.has_log() {
-            // A leader that is new has not yet heard from the true other end of a link.
-            true if net.is_joined() => None,
             // A node without a state joins whichever council answers first.
             true if net.has_empty_disk() => None,
             true => image.recovered().ok(),

@@ -139,7 +139,7 @@ impl Kin {
         };
         let (link, tie) = (cx.state.kin.links.get(&id)?, self.ties.get_mut(&id)?);
         if let Message::Post(post) = &message
-            && !tie.believes(cx.now, post.generation)
+            && !tie.believes(cx.now, post)
         {
             self.lines.close(cx, connection);
             self.choose_line(id);

@@ -26,6 +26,7 @@ const SUCCESSION_WAIT: Duration = Duration::from_secs(20);
 
 pub struct Tie {
     id: LinkId,
+    created: Instant,
     /// When the other end last spoke, or this leader first knew of the link.
     pub heard: Instant,
     /// The connection that carries all but the posts of beats.
@@ -63,6 +64,7 @@ impl Tie {
         let (line, theirs, told, sent, inbox, moved, gate) = Default::default();
         Self {
             id,
+            created: now,
             heard: now,
             line,
             theirs,
@@ -85,10 +87,13 @@ impl Tie {
         is_new
     }
 
-    /// Whether to take a post of this generation. A copy that was recovered on a test host has the
-    /// link's secret too, and would end the link.
-    pub fn believes(&mut self, now: Instant, generation: Option<Generation>) -> bool {
-        let is_rival = (self.generation)
+    /// Whether to take the post. A copy that was recovered on a test host has the link's secret too,
+    /// and would end the link.
+    pub fn believes(&mut self, now: Instant, post: &Post) -> bool {
+        let generation = post.generation;
+        // A new leader has no generation to compare with, so it doubts any recovered end that parts.
+        let unknown = post.status.ends_after.map(|_| (None, self.created));
+        let is_rival = (self.generation.or(unknown))
             .is_some_and(|(known, heard)| generation > known && now < heard + SUCCESSION_WAIT);
         if !is_rival {
             self.generation = Some((generation, now));
