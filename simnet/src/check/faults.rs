@@ -131,6 +131,11 @@ impl Faults {
         })
     }
 
+    /// Whether the node's disk was slow or short of room during `span`, or just before.
+    pub(super) fn spoil_disk(&self, node: Node, span: &Span) -> bool {
+        (self.on(node, &with_aftermath(span))).any(|fault| fault == Fault::Disk)
+    }
+
     /// Whether any node had this fault during `span`.
     pub(super) fn struck(&self, fault: Fault, span: &Span) -> bool {
         (self.records.iter()).any(|(_, kind, lasted)| *kind == fault && overlap(lasted, span))

@@ -6,8 +6,7 @@ use banyan_api::message::{Await, Error, Request};
 use banyan_api::view::JobInfo;
 use banyan_store::{KEY_OVERHEAD_BYTES, Value};
 
-use super::faults::AFTERMATH;
-use super::{Fault, Invariant, Verdict};
+use super::{Invariant, Verdict};
 use crate::client::{Command, Id};
 use crate::user::key_prefix;
 use crate::{ADMINISTRATOR, Net, Uid};
@@ -99,11 +98,13 @@ impl Net {
         });
         let deleted = Vec::from_iter(deletions.flatten().map(|name| name.id));
         let whole = info.array.map_or(info.id, |(array, _)| array);
-        let since_submission = began.saturating_sub(AFTERMATH)..self.now();
-        if deleted.contains(&info.id)
-            || deleted.contains(&whole)
-            || (self.shared.timeline.faults).struck(Fault::Disk, &since_submission)
-        {
+        let timeline = &self.shared.timeline;
+        let member = (info.name.parse().ok()).map(|tag| (tag, info.array.map(|(_, index)| index)));
+        let last = member.and_then(|member| timeline.attempts.last(member));
+        let life = began..last.map_or(self.now(), |attempt| attempt.span.end);
+        // Only the disks of the job's own instance store its output.
+        let has_short_disk = (self.all()).any(|node| timeline.faults.spoil_disk(node, &life));
+        if deleted.contains(&info.id) || deleted.contains(&whole) || has_short_disk {
             return Ok(true);
         }
         let quota = self.shared.config.settings.quotas.output_bytes;
