@@ -134,7 +134,7 @@ pub struct Scope {
     pub nodes: RankSet,
     /// Foreground jobs that must not start, as their clients may be gone.
     pub held: BTreeSet<JobId>,
-    /// The nodes whose keepers do not support the cluster version.
+    /// The nodes whose keepers are of an older release than the leader.
     #[serde(default)]
     pub old_keepers: RankSet,
 }

@@ -66,6 +66,7 @@ fn enqueue(cluster: &mut Cluster, nodes: &[Node], specs: impl Iterator<Item = Jo
     for mut spec in specs {
         let origin = Origin {
             environment_bytes: 0,
+            disk_bytes: None,
             points: admission.admit(&mut spec, |_| false).unwrap(),
             user: User {
                 uid: 1,

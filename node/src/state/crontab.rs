@@ -8,7 +8,7 @@ use banyan_api::cron::{CronChange, CronInfo, Firings};
 use banyan_api::message::{Error, ErrorKind, Response};
 use banyan_overlay::Rank;
 use banyan_sched::{
-    Admission, ClusterVersion, JobId, JobKind, Schedule, Submission, Timestamp, User,
+    Admission, ClusterVersion, EnvironmentId, JobId, JobKind, Schedule, Submission, Timestamp, User,
 };
 use banyan_store::Hash;
 use bstr::ByteSlice;
@@ -39,6 +39,9 @@ struct Standing {
     user: User,
     job: Submission<()>,
     environment: Hash,
+    /// What that counts for among its user's queued bytes: its size, from cluster version 2 on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    environment_bytes: Option<u64>,
 }
 
 impl Crontab {
@@ -90,6 +93,7 @@ impl Crontab {
     fn check_room(
         &self,
         user: &User,
+        is_administrator: bool,
         schedule: &Schedule,
         job: &Submission<()>,
     ) -> Result<(), String> {
@@ -97,23 +101,22 @@ impl Crontab {
             .entries
             .values()
             .filter(|(it, _)| it.user.uid == user.uid);
-        Err(
-            if self.entries.len() >= MAX_ENTRIES || own.count() >= MAX_USER_ENTRIES {
-                format!(
-                    "the crontab has at most {MAX_ENTRIES} entries, and {MAX_USER_ENTRIES} of one user"
-                )
-            } else if schedule.pattern.len().max(schedule.zone.len()) > Schedule::MAX_BYTES {
-                format!("a schedule has at most {} bytes", Schedule::MAX_BYTES)
-            } else if encoded_size(job) > MAX_JOB_BYTES {
-                format!(
-                    "an entry's command and options have at most {MAX_JOB_BYTES} bytes; put them in a script"
-                )
-            } else if !matches!(job.spec.kind, JobKind::Background { .. }) || job.key.is_some() {
-                "an entry's job runs in the background, and has no key".into()
-            } else {
-                return Ok(());
-            },
-        )
+        let is_full = self.entries.len() >= MAX_ENTRIES && !is_administrator;
+        Err(if is_full || own.count() >= MAX_USER_ENTRIES {
+            format!(
+                "the crontab has at most {MAX_ENTRIES} entries, and {MAX_USER_ENTRIES} of one user"
+            )
+        } else if schedule.pattern.len().max(schedule.zone.len()) > Schedule::MAX_BYTES {
+            format!("a schedule has at most {} bytes", Schedule::MAX_BYTES)
+        } else if encoded_size(job) > MAX_JOB_BYTES {
+            format!(
+                "an entry's command and options have at most {MAX_JOB_BYTES} bytes; put them in a script"
+            )
+        } else if !matches!(job.spec.kind, JobKind::Background { .. }) || job.key.is_some() {
+            "an entry's job runs in the background, and has no key".into()
+        } else {
+            return Ok(());
+        })
     }
 }
 
@@ -128,35 +131,48 @@ impl State {
             CronChange::Remove(ids) => {
                 ids.iter()
                     .try_for_each(|&id| self.crontab.owner_of(id).map(drop))?;
-                ids.iter()
-                    .for_each(|id| _ = self.crontab.entries.remove(id));
+                for (entry, _) in ids.iter().filter_map(|id| self.crontab.entries.remove(id)) {
+                    let environment = EnvironmentId(entry.environment.0);
+                    let bytes = entry.environment_bytes.unwrap_or(0);
+                    self.jobs
+                        .refund_environment(entry.user.uid, environment, bytes);
+                }
                 return Ok(Response::Done);
             }
         };
-        if self.version() >= ClusterVersion::V2 {
+        let is_v2 = self.version() >= ClusterVersion::V2;
+        if is_v2 {
             let refuse = |fault| Error::refused(format!("cannot use the schedule: {fault}"));
             schedule.check_fields().map_err(refuse)?;
         }
-        let blob = Submitter::store(&inherited)?;
+        let by = Submitter::new(user.clone(), Rank(0), &inherited)?;
         job.check().map_err(Error::refused)?;
+        let is_administrator = is_v2 && user.uid == self.storage.administrator;
         self.crontab
-            .check_room(&user, &schedule, &job)
+            .check_room(&user, is_administrator, &schedule, &job)
             .map_err(Error::refused)?;
         let nodes = self.all_nodes();
         let admitted =
             Admission::new(&self.settings.rules, &nodes).admit(&mut job.spec.clone(), |_| false);
         admitted.map_err(Error::refused)?;
+        let origin = by.origin(0, self.storage);
+        if is_v2 {
+            self.jobs
+                .charge_environment(&origin)
+                .map_err(Error::refused)?;
+        }
         let standing = Standing {
             schedule,
             user,
             job,
-            environment: blob.hash(),
+            environment: Hash(origin.environment.0),
+            environment_bytes: is_v2.then_some(origin.environment_bytes),
         };
         let firings = Firings {
             since: self.stamp.wall,
             ..Firings::default()
         };
-        self.new_blobs.push(blob);
+        self.new_blobs.extend(by.blob);
         self.crontab.last_id += 1;
         self.crontab
             .entries

@@ -8,8 +8,8 @@ use banyan_sched::{
 };
 use banyan_store::{Blob, Hash};
 
-use super::State;
 use super::keys::Key;
+use super::{State, Storage};
 use crate::protocol::node_of;
 
 /// The longest sentence for one job of many, so that all their answers fit in a frame.
@@ -21,12 +21,13 @@ pub(super) struct Submitter {
     origin: Rank,
     environment: Hash,
     /// That blob, unless the state names it already.
-    blob: Option<Blob>,
+    pub blob: Option<Blob>,
 }
 
 impl Submitter {
-    fn new(user: User, origin: Rank, inherited: &Inherited) -> Result<Self, Error> {
-        let blob = Self::store(inherited)?;
+    pub fn new(user: User, origin: Rank, inherited: &Inherited) -> Result<Self, Error> {
+        inherited.check().map_err(Error::refused)?;
+        let blob = Blob::new(frame::encode(inherited));
         let by = Self::with_stored(user, origin, blob.hash());
         Ok(Self {
             blob: Some(blob),
@@ -43,17 +44,13 @@ impl Submitter {
         }
     }
 
-    pub fn store(inherited: &Inherited) -> Result<Blob, Error> {
-        inherited.check().map_err(Error::refused)?;
-        Ok(Blob::new(frame::encode(inherited)))
-    }
-
-    fn origin(&self, points: i64) -> Origin {
+    pub fn origin(&self, points: i64, storage: Storage) -> Origin {
         Origin {
             user: self.user.clone(),
             node: node_of(self.origin),
             environment: EnvironmentId(self.environment.0),
             environment_bytes: (self.blob.as_ref()).map_or(0, |blob| blob.bytes().len() as u64),
+            disk_bytes: storage.disk_bytes,
             points,
         }
     }
@@ -155,7 +152,10 @@ impl State {
             }
             submission.check()?;
             let is_closed = |name: &str| self.jobs.queue_state(name) == QueueState::Draining;
-            let origin = by.origin(admission.admit(&mut submission.spec, is_closed)?);
+            let origin = by.origin(
+                admission.admit(&mut submission.spec, is_closed)?,
+                self.storage,
+            );
             let id = (self.jobs).submit(self.stamp, rules, &self.history, submission, origin)?;
             key.into_iter().for_each(|key| self.keys.insert(key, id));
             is_any_new = true;
@@ -188,7 +188,7 @@ impl State {
         };
         let layout = self.nodes.in_order(&up).filter_map(share).collect();
         let [nodes, skipped] = [up, down].map(|ranks| self.nodes.hostlist(&ranks));
-        let (rules, origin) = (&self.settings.rules, by.origin(0));
+        let (rules, origin) = (&self.settings.rules, by.origin(0, self.storage));
         let id = (self.jobs).submit(self.stamp, rules, &self.history, submission, origin);
         let id = id.map_err(Error::refused)?;
         self.new_blobs.extend(by.blob);

@@ -82,6 +82,8 @@ pub struct Origin {
     pub environment: EnvironmentId,
     /// The size of that, or 0 if it is stored for another reason anyway.
     pub environment_bytes: u64,
+    /// The size of the smallest disk that stores it, if that is known to be small.
+    pub disk_bytes: Option<u64>,
     /// What its [`Admission`](crate::Admission) gave.
     pub points: i64,
 }

@@ -50,8 +50,23 @@ const STORAGE: Limit = Limit {
     scale: 1024,
     unit: "KiB of environments, scripts and long commands",
 };
+/// On a smaller disk, [`STORAGE`] shrinks in proportion, so that one user takes at most an eighth.
+const AMPLE_DISK_BYTES: u64 = 8 * STORAGE.per_user;
 
 impl Limit {
+    /// No level is too low for one job of the largest size.
+    fn of_storage(disk_bytes: Option<u64>) -> Self {
+        let disk_bytes = disk_bytes.map_or(AMPLE_DISK_BYTES, |bytes| bytes.min(AMPLE_DISK_BYTES));
+        let scaled = |level: u64| (level * disk_bytes / AMPLE_DISK_BYTES).max(MIB);
+        Self {
+            per_user: scaled(STORAGE.per_user),
+            shared: scaled(STORAGE.shared),
+            small_share: scaled(STORAGE.small_share),
+            hard: scaled(STORAGE.hard),
+            ..STORAGE
+        }
+    }
+
     fn of_jobs(rules: &Rules, version: ClusterVersion) -> Self {
         let shared = MAX_ACTIVE_JOBS as u64;
         Self {
@@ -165,7 +180,7 @@ impl Charge {
 pub(super) struct Charges {
     memory: Tally,
     storage: Tally,
-    /// How many unended submissions of a user share each environment, which counts once.
+    /// How many unended submissions and cron entries of a user share each environment, which counts once.
     environments: OrdMap<(u32, EnvironmentId), u32>,
     amendments: OrdMap<u64, (u32, Charge)>,
     /// The memory of the ended jobs in the table.
@@ -175,23 +190,31 @@ pub(super) struct Charges {
 impl Charges {
     pub fn add_submission(&mut self, uid: u32, environment: EnvironmentId, charge: Charge) {
         self.memory.add(uid, charge.memory);
-        if charge.storage > 0 {
-            let sharers = self.environments.entry((uid, environment)).or_default();
-            *sharers += 1;
-            if *sharers == 1 {
-                self.storage.add(uid, charge.storage);
-            }
-        }
+        self.add_environment(uid, environment, charge.storage);
     }
 
     /// The last job of a submission has ended.
     pub fn end_submission(&mut self, uid: u32, environment: EnvironmentId, charge: Charge) {
+        self.remove_environment(uid, environment, charge.storage);
+    }
+
+    fn add_environment(&mut self, uid: u32, environment: EnvironmentId, bytes: u64) {
+        if bytes > 0 {
+            let sharers = self.environments.entry((uid, environment)).or_default();
+            *sharers += 1;
+            if *sharers == 1 {
+                self.storage.add(uid, bytes);
+            }
+        }
+    }
+
+    fn remove_environment(&mut self, uid: u32, environment: EnvironmentId, bytes: u64) {
         match self.environments.get_mut(&(uid, environment)) {
-            _ if charge.storage == 0 => {}
+            _ if bytes == 0 => {}
             Some(sharers @ 2..) => *sharers -= 1,
             _ => {
                 self.environments.remove(&(uid, environment));
-                self.storage.subtract(uid, charge.storage);
+                self.storage.subtract(uid, bytes);
             }
         }
     }
@@ -250,7 +273,7 @@ impl JobTable {
         dependency: Option<&Dependency>,
         size: u64,
     ) -> Result<Charge, String> {
-        let (user, storage) = (&origin.user, &self.charges.storage);
+        let user = &origin.user;
         self.check_job_count(rules, user, spec, size)?;
         if self.version < ClusterVersion::V2 {
             return Ok(Charge::default());
@@ -259,11 +282,39 @@ impl JobTable {
         let charge = Charge::new(spec, dependency, size, origin.environment_bytes);
         if spec.guest.is_none() && !is_administrators_exec(spec) {
             self.check_memory(user, charge.memory)?;
-            if !(self.charges.environments).contains_key(&(user.uid, origin.environment)) {
-                STORAGE.check(user, storage.of(user.uid), storage.total, charge.storage)?;
-            }
+            self.check_storage(origin)?;
         }
         Ok(charge)
+    }
+
+    /// Counts an environment that is stored without a job, unless there is no room for it.
+    pub fn charge_environment(&mut self, origin: &Origin) -> Result<(), String> {
+        self.check_storage(origin)?;
+        (self.charges).add_environment(
+            origin.user.uid,
+            origin.environment,
+            origin.environment_bytes,
+        );
+        Ok(())
+    }
+
+    /// Undoes [`Self::charge_environment`].
+    pub fn refund_environment(&mut self, uid: u32, environment: EnvironmentId, bytes: u64) {
+        self.charges.remove_environment(uid, environment, bytes);
+    }
+
+    fn check_storage(&self, origin: &Origin) -> Result<(), String> {
+        let (user, storage) = (&origin.user, &self.charges.storage);
+        if (self.charges.environments).contains_key(&(user.uid, origin.environment)) {
+            return Ok(());
+        }
+        let limit = Limit::of_storage(origin.disk_bytes);
+        limit.check(
+            user,
+            storage.of(user.uid),
+            storage.total,
+            origin.environment_bytes,
+        )
     }
 
     pub(super) fn check_memory(&self, user: &User, more: u64) -> Result<(), String> {

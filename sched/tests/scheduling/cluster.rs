@@ -100,6 +100,7 @@ impl Cluster {
             node: NodeId(0),
             environment: self.environment.0,
             environment_bytes: self.environment.1,
+            disk_bytes: None,
         };
         let id = self
             .table

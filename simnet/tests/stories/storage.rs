@@ -1,7 +1,8 @@
 //! Quotas, deleted output and small disks.
 
-use banyan_api::message::{Await, ErrorKind, Query, Request, Upkeep};
-use banyan_sched::JobId;
+use banyan_api::cron::CronChange;
+use banyan_api::message::{Await, Change, ErrorKind, Query, Request, Response, Upkeep};
+use banyan_sched::{Inherited, JobId, Schedule, Submission};
 use banyan_simnet::{Config, Job, Net, Program, Uid, Verdict, millis, secs};
 
 use crate::{error_of, lose_power};
@@ -110,5 +111,73 @@ fn the_history_keeps_to_its_share_of_a_small_disk() -> Verdict {
     assert!(net.jobs(true)?.len() > 20);
     net.upkeep(Upkeep::Collect)?;
     assert!(net.disk_use(1) < SIZE / 6);
+    Ok(())
+}
+
+/// Its job is held. Its environment is of 400 KB, and like no other.
+fn cron_entry(pattern: &str, number: u8) -> Request {
+    let mut job = Submission::default();
+    job.spec.process.command = vec!["true".into()];
+    job.spec.process.directory = "/".into();
+    job.deferral.is_held = true;
+    let variable = |name: char| (name.to_string().into(), vec![b'a' + number; 100_000].into());
+    job.inherited = Inherited {
+        environment: ('A'..='D').map(variable).collect(),
+        ..Inherited::default()
+    };
+    let schedule = Schedule {
+        pattern: pattern.into(),
+        zone: "UTC0".into(),
+    };
+    Request::Change(Change::Cron(CronChange::Add(schedule, Box::new(job))))
+}
+
+#[test]
+fn one_users_cron_entries_and_queued_jobs_share_an_eighth_of_a_small_disk() -> Verdict {
+    let mut net = Net::booted(3, 2)?;
+    net.set_disk_size(1, 16 << 20);
+    net.run_for(secs(3))?;
+    for number in 0..5 {
+        net.as_user(OWNER, |net| net.call(cron_entry("@yearly", number)))?;
+    }
+    let job = Job {
+        environment_bytes: 400_000,
+        ..Job::default()
+    };
+    let refused = net.as_user(OWNER, |net| net.begin(&[0], cron_entry("@yearly", 5)));
+    let message = error_of(&mut net, refused)?.message;
+    assert!(
+        message.contains("at most 2048 KiB of environments"),
+        "{message}"
+    );
+    net.as_user(STRANGER, |net| net.submit(job.clone()))?;
+    lose_power(&mut net);
+    net.settle()?;
+    net.change(Change::Cron(CronChange::Remove(vec![1, 1])))?;
+    net.as_user(OWNER, |net| {
+        net.submit(Job {
+            is_held: true,
+            ..job
+        })
+    })?;
+    let refused = net.as_user(OWNER, |net| net.begin(&[0], cron_entry("@yearly", 5)));
+    assert_eq!(error_of(&mut net, refused)?.kind, ErrorKind::Refused);
+    Ok(())
+}
+
+#[test]
+fn cron_adds_no_job_to_nearly_full_disks_and_fires_once_they_have_room() -> Verdict {
+    let mut net = Net::booted(3, 2)?;
+    net.call(cron_entry("@every 20s", 0))?;
+    let submitted = |net: &mut Net| match net.call(Request::Query(Query::Crontab { from: 0 }))? {
+        Response::Crontab(page) => Verdict::Ok(page.items[0].firings.submitted),
+        other => panic!("{other:?} is no crontab"),
+    };
+    (net.all()).for_each(|node| net.set_disk_size(node, 420_000));
+    net.run_for(secs(45) - net.now())?;
+    assert_eq!(submitted(&mut net)?, 0);
+    (net.all()).for_each(|node| net.set_disk_size(node, 1 << 30));
+    net.run_for(secs(5))?;
+    assert_eq!(submitted(&mut net)?, 1);
     Ok(())
 }

@@ -59,7 +59,7 @@ use output::OutputStore;
 use pins::Pins;
 use presence::Presence;
 use queries::Forecasts;
-use room::Rooms;
+use room::{Addition, Fit, Rooms};
 use seats::Seats;
 use services::Services;
 use shutdown::Shutdown;
@@ -268,9 +268,14 @@ impl Root {
 
     pub fn handle_fire(&mut self, cx: &mut Context, epoch: u64, mut due: Vec<(u64, Timestamp)>) {
         due.retain(|&firing| cx.state.crontab.owes(firing, cx.stamp.wall));
-        if !due.is_empty() && self.shutdown.is_none() {
+        if !due.is_empty() && self.takes_jobs(cx) {
             cx.propose(Command::Fire { epoch, due });
         }
+    }
+
+    /// Whether to add jobs that no client is there to be refused: those of `cron` and of a parent.
+    fn takes_jobs(&self, cx: &Context) -> bool {
+        self.shutdown.is_none() && !matches!(self.rooms.fit(cx, Addition::Jobs, 0), Fit::No(_))
     }
 
     /// Takes what the network reports of a connection to another instance.
@@ -418,8 +423,8 @@ impl Root {
             self.tell_scheduler(cx);
             self.kin.handle_change();
         }
-        self.kin
-            .settle(cx, self.presence.usable(), self.shutdown.is_some());
+        let takes_jobs = self.takes_jobs(cx);
+        self.kin.settle(cx, self.presence.usable(), takes_jobs);
         self.has_news |= self.resume_at.take_if(|at| *at <= cx.now).is_some();
         if std::mem::take(&mut self.has_news)
             || self.seats.poll_timeout().is_some_and(|at| at <= cx.now)

@@ -318,6 +318,7 @@ impl State {
             node: NodeId::FAR_CLIENT,
             environment,
             environment_bytes: blob.as_ref().map_or(0, |blob| blob.bytes().len() as u64),
+            disk_bytes: self.storage.disk_bytes,
             points,
         };
         (self.jobs).submit(self.stamp, rules, &self.history, submission, origin)?;

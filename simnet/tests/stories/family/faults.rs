@@ -1,8 +1,9 @@
 //! What becomes of lent jobs when either side fails.
 
 use banyan_api::kin::LinkState;
+use banyan_api::message::Change;
 use banyan_sched::{Cause, JobState, Tolerate};
-use banyan_simnet::{Job, Program, Verdict, millis, secs};
+use banyan_simnet::{Job, Program, Verdict, millis, name_of, secs};
 
 use super::*;
 use crate::lose_power;
@@ -128,4 +129,39 @@ fn a_part_that_fails_while_the_go_is_on_its_way_ends_the_others_too() -> Verdict
         audit(&mut net, 2)?;
     }
     Ok(())
+}
+
+#[test]
+fn a_child_whose_disks_are_nearly_full_is_lent_nothing_until_they_have_room() -> Verdict {
+    let mut net = family(1)?;
+    net.at(EAST).put("k", vec![7; 200_000])?;
+    let voters = net.voters();
+    (voters.iter()).for_each(|&voter| net.set_disk_size(voter, 210_000));
+    net.run_for(secs(3))?;
+    let job = net.at(ROOT).submit(lasting(1))?;
+    net.run_for(secs(5))?;
+    assert_eq!(net.tasks_started(), 0);
+    (voters.iter()).for_each(|&voter| net.set_disk_size(voter, 1 << 30));
+    completes(&mut net, job)?;
+    audit(&mut net, 1)
+}
+
+#[test]
+fn a_parent_that_misses_news_of_its_childs_nodes_hears_it_again() -> Verdict {
+    let mut net = family(1)?;
+    let hosts = name_of(net.at(EAST).all().start);
+    net.change(Change::Drain {
+        hosts: hosts.clone(),
+        reason: None,
+    })?;
+    let job = net.at(ROOT).submit(lasting(1).across(4))?;
+    net.run_for(secs(2))?;
+    net.sabotage_network(|frame| frame.windows(7).any(|name| name == b"Vacancy"));
+    net.at(EAST).change(Change::Undrain { hosts })?;
+    net.run_for(secs(2))?;
+    assert_eq!(net.at(ROOT).tasks_started(), 0);
+    net.sabotage_network(|_| false);
+    await_tasks(&mut net, 4)?;
+    completes(net.at(ROOT), job)?;
+    audit(&mut net, 1)
 }

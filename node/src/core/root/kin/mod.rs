@@ -210,6 +210,7 @@ impl Kin {
 
     pub fn handle_beat(&mut self, cx: &mut Context) {
         self.handle_change();
+        self.vacancies.handle_beat();
         self.dialled.clear();
         for purpose in self.lines.close_idle(cx) {
             if let Purpose::Link(id) = purpose {
@@ -258,12 +259,12 @@ impl Kin {
         }
     }
 
-    pub fn settle(&mut self, cx: &mut Context, usable: &RankSet, is_stopping: bool) {
+    pub fn settle(&mut self, cx: &mut Context, usable: &RankSet, takes_jobs: bool) {
         let kin = &cx.state.kin;
         let parent = kin.parent().filter(|(_, link)| link.is_live());
         let parent = parent.and_then(|(id, link)| Some((link, self.ties.get(&id)?.line?)));
         self.vacancies
-            .settle(cx, parent, (usable, is_stopping), &self.abroad);
+            .settle(cx, parent, (usable, takes_jobs), &self.abroad);
         if !std::mem::take(&mut self.has_news) {
             return;
         }

@@ -19,7 +19,8 @@ const NODES_PER_PAGE: usize = 512;
 #[derive(Default)]
 pub struct Vacancies {
     /// The pages that the parent has had on the present line.
-    told: Vec<Vacancy>,
+    told: Vec<Option<Vacancy>>,
+    beats: usize,
     rests_until: Option<Instant>,
     has_news: bool,
 }
@@ -27,6 +28,14 @@ pub struct Vacancies {
 impl Vacancies {
     pub fn handle_change(&mut self) {
         self.has_news = true;
+    }
+
+    /// A page may be lost, or overtaken by an older one on another line. So each is repeated in turn.
+    pub fn handle_beat(&mut self) {
+        self.beats += 1;
+        if let Some(number) = self.beats.checked_rem(self.told.len()) {
+            self.told[number] = None;
+        }
     }
 
     pub fn handle_new_line(&mut self) {
@@ -45,7 +54,7 @@ impl Vacancies {
         &mut self,
         cx: &mut Context,
         parent: Option<(&Link, ConnectionId)>,
-        (usable, is_stopping): (&RankSet, bool),
+        (usable, takes_jobs): (&RankSet, bool),
         abroad: &Abroad,
     ) {
         self.rests_until.take_if(|until| cx.now >= *until);
@@ -56,7 +65,7 @@ impl Vacancies {
         let (jobs, mut sights) = (&cx.state.jobs, cx.state.offer(usable, abroad));
         sights
             .iter_mut()
-            .for_each(|sight| sight.is_open &= !is_stopping);
+            .for_each(|sight| sight.is_open &= takes_jobs);
         let own = if jobs.has_queue() {
             jobs.pending().len() as u64
         } else {
@@ -84,11 +93,11 @@ impl Vacancies {
             }
         }));
         for (number, page) in pages.iter().enumerate() {
-            if self.told.get(number) != Some(page) {
+            if self.told.get(number).and_then(Option::as_ref) != Some(page) {
                 send(cx, line, &Message::Vacancy(page.clone()));
             }
         }
-        self.told = pages;
+        self.told = pages.into_iter().map(Some).collect();
     }
 }
 
