@@ -52,13 +52,18 @@ impl Reserve {
     }
 
     /// Repeats `write` with ever more of the reserve for as long as it `lacks_room`. The last part
-    /// stays for [`Self::spend_all`].
+    /// stays for reads and starts.
     pub fn spend<T, E>(
         &self,
         lacks_room: fn(&E) -> bool,
         write: impl FnMut() -> Result<T, E>,
     ) -> Result<T, E> {
         self.spend_down_to(PART_BYTES, lacks_room, write)
+    }
+
+    /// Like [`Self::spend`], for a read that must first open a database. It gets half of the last part.
+    pub(crate) fn spend_on_read<T>(&self, read: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+        self.spend_down_to(PART_BYTES / 2, is_out_of_room, read)
     }
 
     /// Like [`Self::spend`], for what an agent cannot start without.

@@ -94,7 +94,7 @@ impl Shelf for BlobFiles {
     fn get(&mut self, hash: Hash) -> io::Result<Option<Bytes>> {
         match fs::read(self.large(hash)) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
-                self.reserve.spend(is_out_of_room, || self.small.get(hash))
+                self.reserve.spend_on_read(|| self.small.get(hash))
             }
             outcome => outcome.map(|bytes| Some(bytes.into())),
         }
@@ -124,7 +124,7 @@ impl Shelf for BlobFiles {
     }
 
     fn list(&mut self) -> io::Result<BTreeMap<Hash, u64>> {
-        let mut sizes = self.reserve.spend(is_out_of_room, || self.small.list())?;
+        let mut sizes = self.reserve.spend_on_read(|| self.small.list())?;
         let large = self.path.join("large");
         if large.exists() {
             for entry in fs::read_dir(large)? {

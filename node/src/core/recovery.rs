@@ -62,6 +62,12 @@ impl Core {
             _ if is_attached && now.instant >= request.asked_at + LEADER_DOUBT => Err(
                 Error::refused("the instance has a leader, and so needs no recovery"),
             ),
+            _ if let Some(cause) = log.and_then(|log| log.custody.load_failure()) => {
+                Err(Error::refused(format!(
+                    "{} cannot load the store's keys: {cause}; mend its disk first, and the keys may all be there",
+                    self.name
+                )))
+            }
             Some(lost) if !is_attached => self.recover(request, lost),
             _ => return self.recovery = Recovering::Waiting(request),
         };

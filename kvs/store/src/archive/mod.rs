@@ -208,8 +208,13 @@ impl Archive {
             Chore::Load(mut store) => {
                 self.flush(shelf)?;
                 let mut missing = Vec::new();
+                self.stock.read_error = None;
                 for keys in [&mut store.keys, &mut store.draft] {
                     *keys = walk::load(keys, |hash| self.blob(shelf, hash), &mut missing);
+                }
+                // What is missing is given up for lost, by a recovery or by setting the log aside.
+                if let Some(error) = self.stock.read_error.take().filter(spares_the_blob) {
+                    return Err(error);
                 }
                 Outcome::Loaded { store, missing }
             }
@@ -323,4 +328,15 @@ fn seal(sealer: &mut Sealer, stock: &mut Stock, shelf: &mut impl Shelf, keys: &K
         keys.root
             .set(sealer.seal(&keys.map, |node| stock.put(shelf, node)));
     }
+}
+
+/// Whether a read that failed so says nothing about the blob, which may be read once the cause is gone.
+fn spares_the_blob(error: &io::Error) -> bool {
+    /// Linux's `ENFILE` and `EMFILE`, which have no kind.
+    const TOO_MANY_FILES: [Option<i32>; 2] = [Some(23), Some(24)];
+    use io::ErrorKind::{OutOfMemory, PermissionDenied, QuotaExceeded, StorageFull};
+    matches!(
+        error.kind(),
+        StorageFull | QuotaExceeded | OutOfMemory | PermissionDenied
+    ) || TOO_MANY_FILES.contains(&error.raw_os_error())
 }

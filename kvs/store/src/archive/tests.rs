@@ -185,30 +185,36 @@ fn a_value_whose_bytes_are_an_index_node_hides_nothing_below_that_node() {
     assert_eq!(holder.shelf.len(), count + 1);
 }
 
+/// Every read fails with this kind of error.
+struct Unreadable(BTreeMap<Hash, Bytes>, io::ErrorKind);
+
+impl Shelf for Unreadable {
+    fn get(&mut self, _: Hash) -> io::Result<Option<Bytes>> {
+        Err(self.1.into())
+    }
+    fn put(&mut self, blobs: &[&Blob]) -> io::Result<()> {
+        self.0.put(blobs)
+    }
+    fn remove(&mut self, hashes: &[Hash]) -> io::Result<()> {
+        Shelf::remove(&mut self.0, hashes)
+    }
+    fn list(&mut self) -> io::Result<BTreeMap<Hash, u64>> {
+        self.0.list()
+    }
+    fn room(&mut self) -> Room {
+        Room::ENDLESS
+    }
+}
+
 #[test]
 fn nothing_is_collected_while_reads_fail() {
-    struct Unreadable(BTreeMap<Hash, Bytes>);
-    impl Shelf for Unreadable {
-        fn get(&mut self, _: Hash) -> io::Result<Option<Bytes>> {
-            Err(io::Error::other("too many open files"))
-        }
-        fn put(&mut self, blobs: &[&Blob]) -> io::Result<()> {
-            self.0.put(blobs)
-        }
-        fn remove(&mut self, hashes: &[Hash]) -> io::Result<()> {
-            Shelf::remove(&mut self.0, hashes)
-        }
-        fn list(&mut self) -> io::Result<BTreeMap<Hash, u64>> {
-            self.0.list()
-        }
-        fn room(&mut self) -> Room {
-            Room::ENDLESS
-        }
-    }
     let mut holder = Holder::default();
     holder.put_large("k", 1);
     holder.save();
-    let (checkpoint, mut shelf) = (Arc::new(holder.store), Unreadable(holder.shelf.clone()));
+    let (checkpoint, mut shelf) = (
+        Arc::new(holder.store),
+        Unreadable(holder.shelf.clone(), io::ErrorKind::Other),
+    );
     let present = checkpoint.clone();
     let collect = Chore::Collect {
         checkpoint,
@@ -285,4 +291,25 @@ fn a_version_that_a_user_has_pinned_keeps_only_the_values_of_that_user() {
         listing.map(|page| page.entries.len()),
         crate::Lookup::Here(302)
     );
+}
+
+#[test]
+fn an_index_that_cannot_be_read_for_lack_of_room_is_not_missing() {
+    let mut holder = Holder::with_keys(10);
+    let checkpoint = holder.save();
+    let load = |kind| {
+        let chore = Chore::Load(ciborium::from_reader(&checkpoint[..]).unwrap());
+        let mut shelf = Unreadable(holder.shelf.clone(), kind);
+        Archive::default()
+            .perform(&mut shelf, Task::Chore(Ticket(1), chore))
+            .remove(0)
+    };
+    assert!(matches!(
+        load(io::ErrorKind::StorageFull),
+        Report::Done(_, Err(_))
+    ));
+    let Report::Done(_, Ok(Outcome::Loaded { missing, .. })) = load(io::ErrorKind::Other) else {
+        panic!("damage must not keep a recovery waiting")
+    };
+    assert_eq!(missing, [holder.root()]);
 }

@@ -79,6 +79,11 @@ impl Custody {
         own.map_or(Some(0), |own| Some(own.missing()?.len() as u64))
     }
 
+    /// What keeps the disk from giving the keys, although it may have them all.
+    pub fn load_failure(&self) -> Option<&str> {
+        self.own.as_ref()?.failure()
+    }
+
     pub fn handle_order(&mut self, from: Contact, order: UpkeepOrder) {
         let report = self.upkeep.handle_order(from, order);
         self.news

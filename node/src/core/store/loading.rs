@@ -15,6 +15,8 @@ pub struct Loading {
     step: Step,
     /// The index nodes that could not be read when that was last tried.
     missing: Option<Vec<Hash>>,
+    /// Why the last try failed, if the disk is at fault and no blob.
+    failure: Option<String>,
 }
 
 enum Step {
@@ -44,6 +46,7 @@ impl Loading {
             state,
             step,
             missing: None,
+            failure: None,
         }
     }
 
@@ -53,6 +56,7 @@ impl Loading {
             state,
             step: Step::Mending(Mending::distrustful()),
             missing: None,
+            failure: None,
         }
     }
 
@@ -62,6 +66,10 @@ impl Loading {
 
     pub fn missing(&self) -> Option<&[Hash]> {
         self.missing.as_deref()
+    }
+
+    pub fn failure(&self) -> Option<&str> {
+        self.failure.as_deref()
     }
 
     pub fn finish(self, store: Store) -> State {
@@ -83,6 +91,10 @@ impl Loading {
 
     pub fn handle_done(&mut self, outcome: Result<Outcome, String>) -> Option<Loaded> {
         let step = std::mem::replace(&mut self.step, Step::Resting);
+        let known = std::mem::replace(&mut self.failure, outcome.as_ref().err().cloned());
+        if let (None, Some(cause)) = (known, &self.failure) {
+            error!("cannot load the store's keys: {cause}; trying again until it works");
+        }
         let Ok(Outcome::Loaded { store, missing }) = outcome else {
             return None;
         };
