@@ -60,32 +60,18 @@ pub(super) fn describe(order: &Order) -> Variables {
         Memory::Proportional | Memory::All => {}
     }
 
-    let mut per_task = Vec::new();
-    if shape.cpus_per_task > 1 || is_set("SLURM_CPUS_PER_TASK") {
-        variables.set("CPUS_PER_TASK", shape.cpus_per_task);
-        per_task.push(format!("cpu={}", shape.cpus_per_task));
-    }
+    describe_each_task(&mut variables, shape, is_set("SLURM_CPUS_PER_TASK"));
     if let Some(gpus) = &shape.gpus {
-        let (model, count) = (gpus.model.as_ref(), gpus.count);
         let name = match gpus.per {
             Per::Job => "GPUS",
             Per::Node => "GPUS_PER_NODE",
             Per::Task => "GPUS_PER_TASK",
         };
-        let before = model.map(|model| format!("{model}:")).unwrap_or_default();
-        variables.set(name, format!("{before}{count}"));
-        if gpus.per == Per::Task {
-            let after = model.map(|model| format!(":{model}")).unwrap_or_default();
-            per_task.push(format!("gres/gpu{after}={count}"));
-        }
+        let model = gpus.model.as_ref().map(|model| format!("{model}:"));
+        variables.set(name, format!("{}{}", model.unwrap_or_default(), gpus.count));
     }
     let licenses = (shape.licenses.iter()).map(|kind| format!("{}:{}", kind.name, kind.count));
-    for (name, list) in [
-        ("TRES_PER_TASK", per_task),
-        ("JOB_LICENSES", licenses.collect()),
-    ] {
-        variables.set_some(name, (!list.is_empty()).then(|| list.join(",")));
-    }
+    variables.set_list("JOB_LICENSES", licenses.collect());
 
     let distribution = match process.distribution {
         Distribution::Block => is_set("SLURM_DISTRIBUTION").then_some("block"),
@@ -98,6 +84,24 @@ pub(super) fn describe(order: &Order) -> Variables {
     };
     variables.set_some("DISTRIBUTION", distribution);
     variables
+}
+
+/// What one task has. A single CPU is named only if `names_cpus`.
+pub(super) fn describe_each_task(variables: &mut Variables, shape: &Shape, names_cpus: bool) {
+    let mut resources = Vec::new();
+    if shape.cpus_per_task > 1 || names_cpus {
+        variables.set("CPUS_PER_TASK", shape.cpus_per_task);
+        resources.push(format!("cpu={}", shape.cpus_per_task));
+    }
+    if let Some(gpus) = shape.gpus.as_ref().filter(|gpus| gpus.per == Per::Task) {
+        let model = gpus.model.as_ref().map(|model| format!(":{model}"));
+        resources.push(format!(
+            "gres/gpu{}={}",
+            model.unwrap_or_default(),
+            gpus.count
+        ));
+    }
+    variables.set_list("TRES_PER_TASK", resources);
 }
 
 /// How many each node has.

@@ -87,6 +87,11 @@ impl Variables {
         }
     }
 
+    /// An empty list sets nothing.
+    fn set_list(&mut self, name: &str, items: Vec<String>) {
+        self.set_some(name, (!items.is_empty()).then(|| items.join(",")));
+    }
+
     /// Those whose values have at most `max_bytes`.
     fn within(mut self, max_bytes: usize) -> Environment {
         self.0.retain(|(_, value)| value.len() <= max_bytes);

@@ -170,10 +170,11 @@ fn describe_step(variables: &mut Variables, order: &Order, mpi: Mpi, step: u64) 
     ] {
         names.iter().for_each(|name| variables.set(name, &value));
     }
-    let cpus = order.spec.shape.cpus_per_task;
-    if cpus > 1 || value_of(&variables.0, "SLURM_CPUS_PER_TASK").is_some() {
-        variables.set("CPUS_PER_TASK", cpus);
-    }
+    let names_cpus = value_of(&variables.0, "SLURM_CPUS_PER_TASK").is_some();
+    variables
+        .0
+        .retain(|(name, _)| name != "SLURM_TRES_PER_TASK");
+    job::describe_each_task(variables, &order.spec.shape, names_cpus);
     // Open MPI aborts in a step that has an id and no PMIx.
     if mpi.has_pmix() {
         variables.set("STEP_ID", step);

@@ -114,6 +114,13 @@ echo $SLURM_JOB_GPUS $SLURM_GPUS_ON_NODE $SLURM_TRES_PER_TASK $SLURM_JOB_LICENSE
 }
 
 #[test]
+fn a_step_is_told_what_its_own_tasks_have() {
+    let cluster = Cluster::up(1);
+    let step = "alloc -n 1 -c 2 banyan run -c 1 printenv SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK";
+    assert_eq!(cluster.run(step).ok(), "1\ncpu=1\n");
+}
+
+#[test]
 fn a_long_command_and_environment_change_none() {
     let cluster = Cluster::up(1);
     let long = "x".repeat(30_000);
