@@ -45,6 +45,9 @@ impl Schedule {
             let past = time.0.rem_euclid(period.as_micros() as i64);
             return Ok(Timestamp(time.0 - past).after(period));
         }
+        if pattern == "@reboot" {
+            return Err("@reboot is not supported, as an instance outlives any node's boot".into());
+        }
         let cron = parser_for(&pattern)
             .parse(&pattern)
             .map_err(|error| format!("{error}"))?;

@@ -215,7 +215,12 @@ fn describe(recovery: &Recovery) -> String {
         ..
     } = recovery;
     let time = console::local_time(recovery.time);
-    let voters = hostlist::fold(recovery.voters.iter().map(String::as_str));
+    let set_aside = match hostlist::fold(recovery.voters.iter().map(String::as_str)) {
+        voters if voters.is_empty() => voters,
+        voters => format!(
+            "Set aside: the logs of the other voters ({voters}), which rejoin as new members if they return with nothing more than this.\n"
+        ),
+    };
     let unreadable = match recovery.lost_index_nodes {
         0 => String::new(),
         count => format!(
@@ -226,7 +231,6 @@ fn describe(recovery: &Recovery) -> String {
     format!(
         "Kept: the log of {node} up to entry {position}, made at {time}, with {pending_jobs} pending and {running_jobs} running jobs.\n\
          May be lost: every job, write and drain acknowledged after that. A pending job that had started since then runs again.\n\
-         Set aside: the logs of the other voters ({voters}), which rejoin as new members if they return with nothing more than this.\n\
-         {unreadable}"
+         {set_aside}{unreadable}"
     )
 }

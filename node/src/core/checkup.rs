@@ -92,11 +92,17 @@ impl Core {
     pub(super) fn handle_examined(&mut self, now: Now, mut found: Examination) {
         self.checkups.is_examining = false;
         (found.release, found.clock) = (RELEASE.into(), now.wall);
-        if let Health::Failing(cause) = self.disks.worst() {
-            found
-                .problems
-                .push(("disk".into(), format!("it cannot write its state: {cause}")));
-        }
+        let knows_of_disk = found.problems.iter().any(|(check, _)| check == "disk");
+        let disk = match self.disks.worst() {
+            Health::Failing(cause) => Some(format!("it cannot write its state: {cause}")),
+            Health::NearlyFull if self.log.is_some() && !knows_of_disk => Some(
+                "the disk of its log is too full for more values or output; make room there".into(),
+            ),
+            Health::NearlyFull | Health::Sound => None,
+        };
+        found
+            .problems
+            .extend(disk.map(|problem| ("disk".into(), problem)));
         if self.checkups.has_old_keeper {
             let problem = "its keeper is from before an upgrade, and stays until the node has no jobs; drain the node to bring that about";
             found.problems.push(("version".into(), problem.into()));

@@ -108,6 +108,12 @@ pub fn explain(order: &Order, error: &SpawnError) -> (Exit, String) {
     let process = &order.spec.process;
     let program = process.command.first().cloned().unwrap_or_default();
     match error {
+        SpawnError::NotFound if program.contains(&b'/') => (
+            Exit::Code(127),
+            format!(
+                "cannot run {program:?}: command not found; if it is a script, check the interpreter in its first line, which CRLF spoils"
+            ),
+        ),
         SpawnError::NotFound => (
             Exit::Code(127),
             format!("cannot run {program:?}: command not found"),

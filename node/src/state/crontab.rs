@@ -101,10 +101,13 @@ impl Crontab {
             .entries
             .values()
             .filter(|(it, _)| it.user.uid == user.uid);
-        let is_full = self.entries.len() >= MAX_ENTRIES && !is_administrator;
-        Err(if is_full || own.count() >= MAX_USER_ENTRIES {
+        Err(if own.count() >= MAX_USER_ENTRIES {
             format!(
-                "the crontab has at most {MAX_ENTRIES} entries, and {MAX_USER_ENTRIES} of one user"
+                "a user has at most {MAX_USER_ENTRIES} entries; remove one with `banyan cron rm`"
+            )
+        } else if self.entries.len() >= MAX_ENTRIES && !is_administrator {
+            format!(
+                "the crontab has at most {MAX_ENTRIES} entries of all users; ask the administrator to remove some"
             )
         } else if schedule.pattern.len().max(schedule.zone.len()) > Schedule::MAX_BYTES {
             format!("a schedule has at most {} bytes", Schedule::MAX_BYTES)

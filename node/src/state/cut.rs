@@ -34,7 +34,7 @@ impl fmt::Display for Cut {
         match self {
             Self::Quota { limit, used, .. } => write!(
                 f,
-                "the quota max_user_output_bytes was {limit}, and its owner used {used}; `banyan logs --delete` makes room"
+                "the quota max_user_output_bytes was {limit}, and its owner used {used}, which left too little for them; `banyan logs --delete` makes room"
             ),
             Self::Disk { .. } => f.write_str("a voter's disk was nearly full"),
             Self::Deleted => f.write_str("they were deleted"),

@@ -8,7 +8,7 @@ use banyan_simnet::{Config, Errand, Image, Job, Net, Node, Program, Verdict, mil
 use crate::council::move_service;
 use crate::{follower, followers, lose_power, workers};
 
-fn doctor_says(net: &mut Net, node: Node, words: &str) -> Verdict<bool> {
+pub fn doctor_says(net: &mut Net, node: Node, words: &str) -> Verdict<bool> {
     let examination = net.begin(&[node], Request::Examine);
     let Response::Findings(findings) = net.finish(examination)? else {
         panic!("no findings")

@@ -5,6 +5,7 @@ use banyan_api::message::{Await, Change, ErrorKind, Query, Request, Response, Up
 use banyan_sched::{Inherited, JobId, Schedule, Submission};
 use banyan_simnet::{Config, Job, Net, Program, Uid, Verdict, millis, secs};
 
+use crate::copies::doctor_says;
 use crate::{error_of, lose_power};
 
 const OWNER: Uid = 1001;
@@ -176,6 +177,7 @@ fn cron_adds_no_job_to_nearly_full_disks_and_fires_once_they_have_room() -> Verd
     (net.all()).for_each(|node| net.set_disk_size(node, 420_000));
     net.run_for(secs(45) - net.now())?;
     assert_eq!(submitted(&mut net)?, 0);
+    assert!(doctor_says(&mut net, 0, "too full")?);
     (net.all()).for_each(|node| net.set_disk_size(node, 1 << 30));
     net.run_for(secs(5))?;
     assert_eq!(submitted(&mut net)?, 1);
