@@ -9,8 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use super::JobTable;
 use crate::{
-    About, AttemptId, Event, Grant, Guest, JobId, JobKind, JobSpec, Lending, Lent, Letter, LinkId,
-    LoanId, Phase, Placed, Rules, Shape, Span, Stamp, TimeLimit, Tolerate, Trouble, Wish, hostlist,
+    About, AttemptId, ClusterVersion, Event, Grant, Guest, JobId, JobKind, JobSpec, Lending, Lent,
+    Letter, LinkId, LoanId, Phase, Placed, Rules, Shape, Span, Stamp, TimeLimit, Tolerate, Trouble,
+    Wish, hostlist,
 };
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -142,7 +143,13 @@ impl JobTable {
     pub fn step_loans(&mut self, stamp: Stamp, rules: &Rules, step: LoanStep) {
         match step {
             LoanStep::Lend(plan) => _ = self.lend(stamp, rules, plan),
-            LoanStep::Recall(ids) => ids.for_each(|id| _ = self.recall(stamp, JobId(id), None)),
+            LoanStep::Recall(ids) => {
+                for id in ids.map(JobId) {
+                    if self.version < ClusterVersion::V2 || !self.awaits_go(id) {
+                        self.recall(stamp, id, None);
+                    }
+                }
+            }
             LoanStep::Fail(id) => {
                 let events = self.jobs.get(&id).filter(|_| self.pending.contains(&id));
                 let refusal = events
@@ -162,6 +169,13 @@ impl JobTable {
             }
             LoanStep::Overflow(_) => {}
         }
+    }
+
+    /// Whether this instance has told its own parent that the lent job is ready. The parent's go may
+    /// be on its way, so to take the job back for a better place would make it fail.
+    pub(crate) fn awaits_go(&self, id: JobId) -> bool {
+        let lent = self.jobs.get(&id).and_then(|job| job.lent());
+        lent.is_some_and(|lent| lent.poised.is_some())
     }
 
     /// Lends the first run of the jobs that may leave the queue.

@@ -181,13 +181,16 @@ fn run(net: &mut Net, others: usize, mut rng: Rng, lines: &mut Vec<String>) -> V
         .try_for_each(|&site| workloads[site.0].finish_changes(net.at(site)))?;
     ties.mend(net)?;
     // A hook that began in the storm may yet drain its node.
-    let deadline = net.now() + DRAIN_TIME;
+    let mut deadline = net.now() + DRAIN_TIME;
     loop {
         let mut is_done = true;
         for &site in &sites {
             is_done &= let_jobs_go(net.at(site), &storms[site.0])?;
         }
-        ties.mend(net)?;
+        // Another link may have shown itself lost meanwhile, and no job could use this one until now.
+        if ties.mend(net)? {
+            deadline = net.now() + DRAIN_TIME;
+        }
         if is_done || net.now() > deadline {
             break;
         }

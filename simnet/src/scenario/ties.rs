@@ -97,7 +97,9 @@ impl Ties {
 
     /// To be called when faults have stopped. Any link that has ended is made anew. One is made anew too
     /// if both its ends have moved to new ports while they were apart, as an operator would have to.
-    pub fn mend(&mut self, net: &mut Net) -> Verdict {
+    /// Says whether it has had to end a link for that.
+    pub fn mend(&mut self, net: &mut Net) -> Verdict<bool> {
+        let mut has_ended_link = false;
         std::mem::take(&mut self.changes)
             .into_iter()
             .try_for_each(|id| net.outcome(id).map(drop))?;
@@ -130,6 +132,7 @@ impl Ties {
                         _ = net
                             .at(child)
                             .change_link(KinChange::Leave { force: true })?;
+                        has_ended_link = true;
                     }
                     _ => net.run_for(secs(1))?,
                 }
@@ -138,6 +141,6 @@ impl Ties {
                 })?;
             }
         }
-        Ok(())
+        Ok(has_ended_link)
     }
 }

@@ -29,8 +29,9 @@ impl Lender<'_> {
         self.work = self.work.min(MAX_WORK / 2);
         // The newest would wait longest.
         for (id, loan) in table.waiting_loans().rev() {
-            let is_waiting =
-                |(_, job): &(JobId, &Job)| job.lent().is_some() && job.loan() == Some(id);
+            let is_waiting = |&(member, job): &(JobId, &Job)| {
+                job.lent().is_some() && job.loan() == Some(id) && !table.awaits_go(member)
+            };
             let members = loan
                 .jobs
                 .clone()

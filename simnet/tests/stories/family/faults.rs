@@ -165,3 +165,30 @@ fn a_parent_that_misses_news_of_its_childs_nodes_hears_it_again() -> Verdict {
     completes(net.at(ROOT), job)?;
     audit(&mut net, 1)
 }
+
+#[test]
+fn a_child_does_not_take_a_job_back_from_its_own_child_while_the_go_is_on_its_way() -> Verdict {
+    let mut net = apart(2)?;
+    net.at(EAST).adopt(WEST)?;
+    net.at(ROOT).adopt(EAST)?;
+    let blocker = net.at(WEST).submit(whole(4, lasting(3)))?;
+    let node = net.all().start;
+    let mut job = at_most_once(lasting(1));
+    job.shape.hosts = Some(Net::name_below(&[EAST, WEST], node));
+    net.run_for(secs(1))?;
+    let job = net.at(ROOT).submit(job)?;
+    net.run_for(secs(1))?;
+    net.isolate(ROOT);
+    completes(net.at(WEST), blocker)?;
+    net.run_for(millis(200))?;
+    // The job is ready there, but its node now looks closed from above.
+    let hosts = name_of(node);
+    net.change(Change::Drain {
+        hosts,
+        reason: None,
+    })?;
+    net.run_for(millis(500))?;
+    net.heal();
+    completes(net.at(ROOT), job)?;
+    audit(&mut net, 2)
+}
