@@ -199,7 +199,7 @@ fn sigterm_ends_it_even_if_the_command_ignores_it() {
 #[test]
 fn ctrl_c_reaches_the_command_and_not_the_agents() {
     let sandbox = Sandbox::default();
-    sandbox.write("inner.sh", "trap 'echo caught' INT; sleep 1000 & echo ready; wait; read -r word; banyan run -N 3 echo $word </dev/null");
+    sandbox.write("inner.sh", "trap 'caught=1' INT; echo ready; until [ $caught ]; do sleep 0.1; done; echo caught; read -r word; banyan run -N 3 echo $word </dev/null");
     let mut terminal = Terminal::open(&sandbox, "exec banyan start -N 3 -- sh inner.sh");
     terminal.await_text("ready", 1);
     terminal.press("\x03");

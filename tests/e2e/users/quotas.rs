@@ -54,7 +54,13 @@ fn an_upload_counts_before_it_is_committed() {
     };
     let endless = ["-c", "yes | banyan kvs put endless -"];
     let upload = ADA.command(&cluster, "sh").args(endless).run();
-    upload.fails(1, &["max_user_value_bytes is 1048576", "you use 1032192"]);
+    upload.fails(
+        1,
+        &[
+            "max_user_value_bytes is 1048576",
+            "you use 0, and this needs at least 1290240 more",
+        ],
+    );
     // What was refused is given back at once.
     assert_eq!(account(&cluster, ADA, "max_user_value_bytes").0, 0);
 
