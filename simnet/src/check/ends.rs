@@ -93,7 +93,7 @@ impl Ledger {
                 self.site,
                 info.id,
                 span,
-                info.nodelist.clone(),
+                self.jobs.nodes_of_exec(info),
             )];
         }
         let member = (tag, info.array.map(|(_, index)| index));

@@ -15,6 +15,8 @@ pub(crate) struct Jobs {
     submitted: BTreeMap<Tag, Job>,
     refused: BTreeSet<Tag>,
     acknowledged: BTreeMap<JobId, Tag>,
+    /// The nodes on which each acknowledged exec started, of which some may have been released since.
+    exec_nodes: BTreeMap<JobId, String>,
     /// The first report of each job's end to each user.
     ends: BTreeMap<JobId, BTreeMap<Uid, JobInfo>>,
     /// By whom and when each was submitted.
@@ -54,11 +56,20 @@ impl Jobs {
             .extend(self.submitted.remove(&tag).map(|_| tag));
     }
 
-    pub fn acknowledge(&mut self, tag: Tag, id: JobId) -> Verdict {
+    pub fn acknowledge(&mut self, tag: Tag, id: JobId, nodes: &str) -> Verdict {
+        self.exec_nodes
+            .extend((!nodes.is_empty()).then(|| (id, nodes.into())));
         let earlier = self.acknowledged.insert(id, tag);
         Invariant::NothingLost.require(earlier.is_none(), || {
             format!("two submissions were given the id {id}")
         })
+    }
+
+    pub fn nodes_of_exec(&self, info: &JobInfo) -> String {
+        self.exec_nodes
+            .get(&info.id)
+            .unwrap_or(&info.nodelist)
+            .clone()
     }
 
     pub fn submission_of(&self, info: &JobInfo) -> Option<&Job> {

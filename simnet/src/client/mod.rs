@@ -332,9 +332,10 @@ impl Command {
         }
         let next = match (result, &self.call.request, &self.request) {
             (Ok(_), Request::Query(_), Request::Change(_)) => self.request.clone(),
-            (Ok(response @ Response::Submitted { id, .. }), ..) => {
+            (Ok(Response::Submitted { id, nodes, skipped }), ..) => {
                 self.job_id = Some(id);
-                let verdict = around.shared.ledger.jobs.acknowledge(self.id.0, id);
+                let verdict = around.shared.ledger.jobs.acknowledge(self.id.0, id, &nodes);
+                let response = Response::Submitted { id, nodes, skipped };
                 around.shared.judge(verdict);
                 let Some(job) = self.job.as_ref().filter(|job| job.has_client()) else {
                     return self.end(around, Ok(response));
