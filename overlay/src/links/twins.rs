@@ -40,6 +40,8 @@ pub(super) enum Reception {
 
 struct Doubt {
     since: Instant,
+    /// An answer from any other address may be that of the copy.
+    known: SocketAddr,
     /// The number of the dial to the known address. An earlier connection proves nothing: its
     /// greeting may be the last word of a process that has ended.
     first_dial: u64,
@@ -54,11 +56,12 @@ impl Doubts {
         self.0.retain(|_, doubt| now < doubt.since + FORGET_AFTER);
     }
 
-    /// `process` has answered the dial of this number.
-    fn handle_answer(&mut self, peer: PeerId, process: Process, dial: u64) {
+    /// `process` has answered the dial of this number, at this address.
+    fn handle_answer(&mut self, peer: PeerId, process: Process, dial: u64, address: SocketAddr) {
         let of_peer = (peer, Process::MIN)..=(peer, Process::MAX);
         for ((_, doubted), doubt) in self.0.range_mut(of_peer) {
-            doubt.has_twin |= *doubted != process && dial >= doubt.first_dial;
+            doubt.has_twin |=
+                *doubted != process && dial >= doubt.first_dial && address == doubt.known;
         }
     }
 
@@ -119,7 +122,7 @@ impl<M: Wire> Links<M> {
     ) -> Reception {
         let process = theirs.process();
         if let ConnectionId::Outgoing(dial) = id {
-            self.doubts.handle_answer(peer, process, dial);
+            self.doubts.handle_answer(peer, process, dial, address);
         }
         let (mut others, mut incumbent) = (Vec::new(), None);
         for &open in self.links.get(&peer).iter().flat_map(|link| &link.open) {
@@ -151,11 +154,13 @@ impl<M: Wire> Links<M> {
         };
         if let Some(known) = known_address.filter(|&known| known != address) {
             let patience = ANSWER_WITHIN + self.slack();
-            match self.doubts.0.get(&(peer, process)) {
+            let doubt = self.doubts.0.get(&(peer, process));
+            match doubt.filter(|doubt| doubt.known == known) {
                 None if self.doubts.0.len() < MAX_NODES as usize => {
                     self.dial(now, Purpose::Visit, Address::Socket(known));
                     let doubt = Doubt {
                         since: now,
+                        known,
                         first_dial: self.dialled,
                         has_twin: false,
                     };
