@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use banyan_overlay::{Rank, RankSet};
-use banyan_sched::Event;
+use banyan_sched::{ClusterVersion, Event};
 
 use super::{Admissible, Arrival, Service, State};
 use crate::protocol::{Applicant, node_of};
@@ -27,6 +27,12 @@ impl State {
                     "was replaced",
                     "another node has taken its name",
                 );
+            }
+            // A node with a new state is down until it reports, which it may never do.
+            if let (None, Ok(taken)) = (self.nodes.of_peer(peer), self.nodes.find(&applicant.name))
+                && self.version() >= ClusterVersion::V2
+            {
+                self.lose_stays("has restarted", |_, rank, _| rank == taken);
             }
             self.nodes.admit(applicant, &self.settings.rules);
             self.nodes

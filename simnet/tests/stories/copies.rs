@@ -1,7 +1,9 @@
 //! State directories that were copied: to a test host, into an image, or back from a backup.
 
+use std::time::Duration;
+
 use banyan_api::kvs::Freshness;
-use banyan_api::message::{Request, Response};
+use banyan_api::message::{Change, Request, Response};
 use banyan_sched::{JobId, JobState};
 use banyan_simnet::{Config, Errand, Image, Job, Net, Node, Program, Verdict, millis, secs};
 
@@ -353,5 +355,45 @@ fn a_sole_voter_that_restarts_waits_only_for_nodes_that_do_not_answer() -> Verdi
         silent.into_iter().for_each(|node| net.start(node));
         net.settle()?;
     }
+    net.audit()
+}
+
+#[test]
+fn a_node_that_moves_while_a_copy_of_it_runs_is_not_taken_for_the_copy() -> Verdict {
+    for delay in [0, 500, 1500, 2500].map(millis) {
+        let mut net = Net::booted(5, 2)?;
+        let (original, voter) = (workers(&net)[0], follower(&net));
+        let image = net.copy_disk(original);
+        net.change_port(original);
+        net.start_copy(&image, None);
+        net.run_for(delay)?;
+        // Without a roster, it knows only the address of whichever of the two it meets first.
+        net.kill_agent(voter);
+        net.start(voter);
+        net.start(original);
+        net.audit()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_node_that_is_emptied_and_dies_as_it_joins_keeps_no_cores_for_an_epilog() -> Verdict {
+    let mut net = Net::booted_with(Config {
+        hook_time: Some(secs(1)),
+        ..Config::new(5, 2)
+    })?;
+    let node = workers(&net)[0];
+    let job = net.submit(Job::default().on(&[node]))?;
+    net.run_for(millis(100))?;
+    net.lose_disk(node);
+    net.change(Change::Cancel(vec![job.into()]))?;
+    net.start(node);
+    let has_rank = |net: &Net| net.inspect(node).unwrap().overlay.rank().is_some();
+    let deadline = net.now() + secs(2);
+    while !has_rank(&net) {
+        assert!(net.now() < deadline);
+        net.run_for(Duration::from_micros(20))?;
+    }
+    net.crash(node);
     net.audit()
 }
