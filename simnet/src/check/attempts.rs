@@ -71,6 +71,15 @@ impl Attempt {
         }
     }
 
+    pub fn is_stopped(&self) -> bool {
+        (self.events.iter()).any(|event| {
+            matches!(
+                event,
+                Event::Trouble(Trouble::Cancelled | Trouble::Timeout, _)
+            )
+        })
+    }
+
     fn new(site: Site, job: JobId, number: usize, span: Span) -> Self {
         Self {
             site,

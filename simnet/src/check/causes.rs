@@ -23,14 +23,16 @@ const SILENCE_MARGIN: Duration = millis(1500);
 const CONFIRMATION_TIME: Duration = secs(1);
 
 impl Timeline {
-    /// A job that `may_be_stopping` waits for no node.
+    /// A job that `may_be_stopping` waits for no node. Nor does one that has been cancelled or has
+    /// timed out, for which its end must show a cause.
     pub(super) fn explains_loss(
         &self,
         job: &Job,
         may_be_stopping: bool,
         parts: &[Attempt],
     ) -> bool {
-        let waits = !may_be_stopping && job.kind != JobKind::Exec;
+        let waits =
+            !may_be_stopping && job.kind != JobKind::Exec && !parts.iter().any(Attempt::is_stopped);
         let lacks_go = |part: &Attempt| part.is_guest && part.started.is_none();
         parts.iter().any(|part| {
             let grace = match waits && !self.may_be_unconfirmed(job, part) {

@@ -116,9 +116,14 @@ impl Workload {
         Ok(())
     }
 
-    /// Waits for the drains that are under way, so that they can be undone, and for the errands.
+    /// Waits for the drains and submissions that are under way, so that any hold can be undone, and
+    /// for the errands.
     pub fn finish_changes(&mut self, net: &mut Net) -> Verdict {
         self.errands.finish(net)?;
+        net.run_until(secs(600), "every submission is answered", |net| {
+            let mut submissions = self.submissions.iter().map(|&id| net.command(id));
+            submissions.all(|command| command.job_id.is_some() || command.outcome.is_some())
+        })?;
         self.drains
             .iter()
             .try_for_each(|&id| net.outcome(id).map(drop))
