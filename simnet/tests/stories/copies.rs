@@ -397,3 +397,18 @@ fn a_node_that_is_emptied_and_dies_as_it_joins_keeps_no_cores_for_an_epilog() ->
     net.crash(node);
     net.audit()
 }
+
+#[test]
+fn a_read_waits_for_a_sole_voter_that_has_restarted_and_does_not_lead_yet() -> Verdict {
+    let mut net = with_one_voter(1)?;
+    let voter = net.root();
+    net.crash(1);
+    net.put("k", "v")?;
+    let dump = net.begin_errand(&[voter], Errand::Dump { pause: millis(500) });
+    net.run_for(millis(20))?;
+    net.kill_agent(voter);
+    net.start(voter);
+    net.finish(dump)?;
+    net.start(1);
+    net.audit()
+}

@@ -64,7 +64,9 @@ fn sources(parent: Option<Contact>, log: Option<&LogCopy>, book: &AddressBook) -
         let others = seats.keys().copied();
         let others = others.filter(|&it| it != own && Some(it) != leader && may_answer(it));
         holders.extend(leader.filter(|&it| it != own).and_then(contact));
-        if log.root.is_some() || seats.keys().eq([&own]) {
+        // Any other sole holder is about to lead, and may have entries to apply first that make the blob.
+        let is_stuck_alone = seats.keys().eq([&own]) && log.custody.lost_index_nodes() != Some(0);
+        if log.root.is_some() || is_stuck_alone {
             judge = Judge::Itself;
         } else if !holders.is_empty() {
             judge = Judge::Leader;
