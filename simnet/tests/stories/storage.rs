@@ -1,12 +1,13 @@
 //! Quotas, deleted output and small disks.
 
 use banyan_api::cron::CronChange;
+use banyan_api::kvs::Freshness;
 use banyan_api::message::{Await, Change, ErrorKind, Query, Request, Response, Upkeep};
 use banyan_sched::{Inherited, JobId, Schedule, Submission};
-use banyan_simnet::{Config, Job, Net, Program, Uid, Verdict, millis, secs};
+use banyan_simnet::{Config, Errand, Job, Net, Program, Uid, Verdict, millis, secs};
 
 use crate::copies::doctor_says;
-use crate::{error_of, lose_power};
+use crate::{error_of, lose_power, workers};
 
 const OWNER: Uid = 1001;
 const STRANGER: Uid = 1002;
@@ -182,4 +183,27 @@ fn cron_adds_no_job_to_nearly_full_disks_and_fires_once_they_have_room() -> Verd
     net.run_for(secs(5))?;
     assert_eq!(submitted(&mut net)?, 1);
     Ok(())
+}
+
+#[test]
+fn a_cached_read_outlasts_any_number_of_collections() -> Verdict {
+    let mut net = Net::booted(5, 2)?;
+    net.put("k", "first")?;
+    let drops_fetches = |frame: &[u8]| frame.windows(5).any(|name| name == b"Fetch");
+    let drops_versions = |frame: &[u8]| frame.windows(7).any(|name| name == b"Version");
+    net.sabotage_network(drops_fetches);
+    let reader = workers(&net)[0];
+    let read = net.begin_errand(&[reader], Errand::Get("k".into(), Freshness::Cached));
+    for value in ["second", "third"] {
+        // The read gets a version, whose index is collected before it can be fetched.
+        net.sabotage_network(drops_fetches);
+        net.run_for(secs(3))?;
+        net.put("k", value)?;
+        net.upkeep(Upkeep::Collect)?;
+        net.sabotage_network(drops_versions);
+        net.run_for(secs(5))?;
+    }
+    net.sabotage_network(|_| false);
+    net.finish(read)?;
+    net.audit()
 }

@@ -26,8 +26,8 @@ struct Pending {
     /// For a cached read: the least revision that will do, and the version once it has one.
     floor: u64,
     version: Option<Version>,
-    /// Whether a version that it had was collected.
-    is_retry: bool,
+    /// The blob that its last version lacked. That was collected, unless a later version lacks it too.
+    lacked: Option<Hash>,
 }
 
 pub struct Reads {
@@ -72,7 +72,7 @@ impl Reads {
             began: now,
             floor: self.floor,
             version: None,
-            is_retry: false,
+            lacked: None,
         };
         if matches!(pending.read, Read::Cached(_)) {
             let age = self.version.map_or(Duration::MAX, |(_, asked)| now - asked);
@@ -194,10 +194,12 @@ impl Reads {
         };
         match lookup {
             Lookup::Here(response) => self.answers.push_back((call, Ok(response))),
-            Lookup::Gone(_) if matches!(pending.read, Read::Cached(_)) && !pending.is_retry => {
+            Lookup::Gone(hash)
+                if matches!(pending.read, Read::Cached(_)) && pending.lacked != Some(hash) =>
+            {
                 let collected = pending.version.take();
                 self.version.take_if(|(it, _)| Some(*it) == collected);
-                (self.wants_version, pending.is_retry) = (true, true);
+                (self.wants_version, pending.lacked) = (true, Some(hash));
                 self.pending.insert(call, pending);
             }
             Lookup::Gone(hash) => self.answers.push_back((call, Err(Error::gone(hash)))),
