@@ -17,18 +17,20 @@ impl fmt::Debug for PeerId {
     }
 }
 
-/// Where an agent listened in one of its boots. The latest boot wins.
+/// An agent's identity and its address in one boot, which lasts from a start of the agent to its exit. Of two
+/// contacts for a peer, the one with the higher boot number is current.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Contact {
-    /// Who it is.
+    /// The agent's peer id.
     pub peer: PeerId,
-    /// Grows with each start.
+    /// The agent's boot number, which grows with each start.
     pub boot: u64,
-    /// Its UDP address.
+    /// The UDP address at which the agent listens.
     pub address: SocketAddr,
 }
 
-/// Drawn at random when an instance is founded. Agents of different instances never talk.
+/// Identifies an instance. It is drawn at random when the instance is founded. Agents of different
+/// instances refuse each other, except over a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct InstanceId(pub u64);
 
@@ -38,27 +40,29 @@ impl fmt::Display for InstanceId {
     }
 }
 
-/// Raised by each forced recovery of the council. Agents of different generations never talk.
+/// Grows with each forced recovery of the council. Agents of different generations refuse each other.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Generation {
     /// How many recoveries there have been.
     pub count: u32,
-    /// Decides between two survivors that recovered without knowing of each other.
+    /// Orders two generations of equal `count`, made by separate recoveries on replicas that did not know of
+    /// each other.
     pub tiebreak: u32,
 }
 
-/// The copy of the log from which a generation was recovered. It tells an agent of the generation
-/// before whether any log holds something that the recovery has left out.
+/// The replica from whose log a generation was recovered. An agent of the previous generation uses this to
+/// find out whether any replica has entries that the recovery left out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Origin {
-    /// The generation of that copy.
+pub struct RecoverySource {
+    /// The generation that the replica was in before the recovery.
     pub generation: Generation,
-    /// The agent that recovered it.
-    pub holder: Contact,
-    /// The member of the log that the copy was.
+    /// The agent that ran the recovery.
+    #[serde(rename = "holder")]
+    pub agent: Contact,
+    /// The replica's member id in the Raft log.
     pub member: u64,
-    /// The term of its last entry.
+    /// The term of the replica's last log entry.
     pub term: u64,
-    /// The index of that entry.
+    /// The index of the replica's last log entry.
     pub index: u64,
 }

@@ -1,23 +1,22 @@
-//! How agents find, watch and reach each other. Payloads are opaque here.
+//! How agents find, watch and reach each other: connections, the member list, the mesh and the tree.
+//!
+//! Start at [`Overlay`]. This crate does no I/O, and does not look inside the payloads that it carries.
 
-mod beat;
-pub mod frame;
-pub mod framed;
 mod identity;
-mod links;
+mod member_list;
 mod mesh;
 pub mod net;
 mod overlay;
-pub mod quic;
-mod rank;
-mod roster;
+mod peers;
+mod tick;
 mod tree;
 
-pub use beat::BEAT;
-pub use identity::{Contact, Generation, InstanceId, Origin, PeerId};
-pub use links::{Greeting, PROTOCOLS, Rival, SeedAnswer, Twin, Wire};
-pub use mesh::Leader;
-pub use overlay::{Admission, Event, Overlay};
-pub use rank::{Rank, RankSet};
-pub use roster::{MAX_NODES, Member, PageCache, Roster};
-pub use tree::{Destination, Edge, EdgeId, Motive, Move};
+pub use identity::{Contact, Generation, InstanceId, PeerId, RecoverySource};
+pub use member_list::{ClusterMember, MAX_NODES, MemberList, PageCache};
+pub use mesh::LeaderHint;
+pub use overlay::{Event, NodeAdmission, Overlay};
+pub use peers::{
+    ConflictingAgent, DuplicateIdentity, Greeting, PROTOCOL_VERSIONS, SeedAnswer, WireMessage,
+};
+pub use tick::TICK;
+pub use tree::{Destination, Edge, EdgeId, Reparent, ReparentReason};

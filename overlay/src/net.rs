@@ -1,8 +1,9 @@
-//! What the protocols ask of a network. QUIC provides it, and so does the simulator.
+//! The interface between an agent's protocols (the overlay and the links to other instances) and the network.
+//! The QUIC transport implements it, and so does the simulator.
 //!
-//! A connection is reported only once the other end has proved the cluster key, or for one to another
-//! instance a [`KinKey`]. Within one
-//! connection and lane, frames arrive in order.
+//! A connection is reported only once the other end has proved that it has the cluster key, or a [`LinkKey`]
+//! if it belongs to another instance. Within one connection, control frames arrive in order, and so do bulk
+//! frames. Datagrams may be reordered.
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -11,33 +12,33 @@ use bytes::Bytes;
 
 use crate::PeerId;
 
-/// Names one connection of this agent. Never reused within a boot.
+/// Names one connection of this agent. An id is not reused until the agent restarts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum ConnectionId {
     /// This agent dialled, and the protocols chose the number.
     Outgoing(u64),
     /// The other end dialled, and the network chose the number.
     Incoming(u64),
-    /// Like `Outgoing`, to another instance.
-    ToKin(u64),
-    /// Like `Incoming`, from another instance.
-    FromKin(u64),
+    /// Like `Outgoing`, but for a link to another instance.
+    ToLink(u64),
+    /// Like `Incoming`, but for a link from another instance.
+    FromLink(u64),
 }
 
 impl ConnectionId {
-    /// Whether the other end is of another instance, and so must never reach the overlay.
-    pub fn is_kin(self) -> bool {
-        matches!(self, Self::ToKin(_) | Self::FromKin(_))
+    /// Whether the other end belongs to another instance, so that its frames must never reach the overlay.
+    pub fn is_link(self) -> bool {
+        matches!(self, Self::ToLink(_) | Self::FromLink(_))
     }
 }
 
 /// A secret that takes the place of the cluster key between two instances.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct KinKey(pub [u8; 32]);
+pub struct LinkKey(pub [u8; 32]);
 
-impl fmt::Debug for KinKey {
+impl fmt::Debug for LinkKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("KinKey")
+        f.write_str("LinkKey")
     }
 }
 
@@ -61,21 +62,23 @@ impl fmt::Display for Address {
 
 /// How a frame travels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Lane {
-    /// Ahead of bulk. Past [`MAX_QUEUED_BYTES`] the connection closes.
+pub enum Channel {
+    /// Reliable, and sent ahead of bulk frames. If more than [`MAX_QUEUED_BYTES`] would wait, the connection
+    /// closes.
     Control,
-    /// Behind control. Past [`MAX_QUEUED_BYTES`] the frame is dropped.
+    /// Sent at a lower priority than control frames. If more than [`MAX_QUEUED_BYTES`] would wait, the frame
+    /// is dropped.
     Bulk,
     /// One unreliable packet of at most [`MAX_DATAGRAM_BYTES`].
     Datagram,
 }
 
-/// How much may wait to be sent on one lane of one connection.
+/// How much may wait to be sent on one channel of one connection.
 pub const MAX_QUEUED_BYTES: usize = 8 << 20;
-/// The longest frame of [`Lane::Datagram`].
+/// The longest frame on [`Channel::Datagram`].
 pub const MAX_DATAGRAM_BYTES: usize = 1100;
-/// How many incoming handshakes may be under way. More are refused, unless this agent has
-/// lately dialled their address itself, which lets founders and voters through a boot storm.
+/// How many incoming handshakes may be under way. More are refused, unless this agent has recently dialled
+/// their address itself. That lets founders and voters through when all nodes boot at once.
 pub const MAX_HANDSHAKES: usize = 64;
 /// A dial that has not completed in this time fails.
 pub const DIAL_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(3);
@@ -83,16 +86,17 @@ pub const DIAL_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(3);
 /// What the protocols want done.
 #[derive(Debug)]
 pub enum Command {
-    /// Answered by one [`Event::Connected`] or [`Event::Closed`].
+    /// Dials an agent that has this instance's cluster key. Answered by one [`Event::Connected`] or
+    /// [`Event::Closed`].
     Dial(ConnectionId, Address),
-    /// Answered by one [`Event::KinConnected`] or [`Event::Closed`].
-    DialKin(ConnectionId, SocketAddr, KinKey),
+    /// Dials an agent of another instance. Answered by one [`Event::LinkConnected`] or [`Event::Closed`].
+    DialLink(ConnectionId, SocketAddr, LinkKey),
     /// From now on, other instances may connect with these keys and no others.
-    ExpectKin(Vec<KinKey>),
-    /// Closes all connections with other instances, and expects none. No event follows.
-    DropKin,
+    ExpectLinks(Vec<LinkKey>),
+    /// Closes all connections with other instances, and accepts no new ones. No event follows.
+    DropLinks,
     /// Sends a frame. Ignored if the connection is not open.
-    Send(ConnectionId, Lane, Bytes),
+    Send(ConnectionId, Channel, Bytes),
     /// Gives queued control frames a moment to leave, then closes. No event follows.
     Close(ConnectionId),
 }
@@ -106,23 +110,23 @@ pub enum Event {
         connection: ConnectionId,
         /// Who is at the other end.
         peer: PeerId,
-        /// Where its packets come from, which is where it listens.
+        /// The address that the peer's packets come from, which is also where it listens.
         address: SocketAddr,
     },
-    /// Both ends of a new connection, whose other end is at this address, have proved this key.
-    KinConnected(ConnectionId, SocketAddr, KinKey),
-    /// A frame arrived, on any lane.
+    /// A connection with another instance's agent at this address is open. Both ends have proved this key.
+    LinkConnected(ConnectionId, SocketAddr, LinkKey),
+    /// A frame has arrived, on any channel.
     Frame(ConnectionId, Bytes),
     /// A dial failed, or an open connection ended.
-    Closed(ConnectionId, Cause),
+    Closed(ConnectionId, CloseCause),
 }
 
 impl Event {
-    /// The connection that it is about.
+    /// The connection that this event is about.
     pub fn connection(&self) -> ConnectionId {
         match *self {
             Self::Connected { connection: id, .. }
-            | Self::KinConnected(id, ..)
+            | Self::LinkConnected(id, ..)
             | Self::Frame(id, _)
             | Self::Closed(id, _) => id,
         }
@@ -131,9 +135,9 @@ impl Event {
 
 /// Why a connection ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Cause {
-    /// The other end has a different cluster key, or does not expect the [`KinKey`].
+pub enum CloseCause {
+    /// The other end has a different cluster key, or does not expect the [`LinkKey`].
     WrongKey,
-    /// Anything else, in words for the log.
+    /// Any other cause, as text for a log message.
     Other(String),
 }

@@ -1,60 +1,67 @@
-//! Links, roster, mesh, tree and beat as one state machine.
+//! [`Overlay`], which joins the peer connections, member list, mesh, tree and tick into one state machine.
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use banyan_base::{NodeId, NodeSet};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
-use crate::beat::Beat;
-use crate::links::{self, Links};
 use crate::mesh::{self, Mesh};
-use crate::net::{self, Address, Command, Lane};
-use crate::tree::{self, Move, Place, Tree, View};
+use crate::net::{self, Address, Channel, Command};
+use crate::peers::{self, Peers};
+use crate::tick::Ticker;
+use crate::tree::{self, Reparent, Tree, TreeContext, TreePosition};
 use crate::{
-    Contact, Destination, Edge, Generation, Greeting, InstanceId, Leader, Origin, PageCache,
-    PeerId, Rank, RankSet, Rival, Roster, SeedAnswer, Twin, Wire,
+    ConflictingAgent, Contact, Destination, DuplicateIdentity, Edge, Generation, Greeting,
+    InstanceId, LeaderHint, MemberList, PageCache, PeerId, RecoverySource, SeedAnswer, WireMessage,
 };
 
 /// A timer that fires this late shows that the agent itself did not run.
-const PAUSE: Duration = Duration::from_millis(250);
+const PAUSE_THRESHOLD: Duration = Duration::from_millis(250);
 
-/// What the leader gives a node that it admits.
+/// What the leader gives a node that it lets join the instance.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Admission {
-    /// The node's rank.
-    pub rank: Rank,
+pub struct NodeAdmission {
+    /// The id that the node is given.
+    #[serde(rename = "rank")]
+    pub node: NodeId,
     /// The tree's fanout.
     pub fanout: u32,
-    /// Who admits it.
-    pub leader: Leader,
-    /// Its proper ancestors and some others, which it can ask before it has a roster.
-    pub adopters: Vec<(Rank, Contact)>,
+    /// The leader that admits the node.
+    pub leader: LeaderHint,
+    /// The node's ideal ancestors and some other nodes. The new node can ask any of these to be its parent
+    /// before it has a member list.
+    #[serde(rename = "adopters")]
+    pub parent_hints: Vec<(NodeId, Contact)>,
 }
 
-/// What the overlay tells its user. `D` is the user's message to one other agent.
+/// What the overlay tells its owner, which is the code that drives it. `D` is the owner's type for direct
+/// messages between two agents.
 #[derive(Debug)]
 pub enum Event<D> {
-    /// From [`Overlay::send_direct`].
+    /// A message that the given agent sent with [`Overlay::send_direct`].
     Direct(Contact, D),
-    /// From [`Overlay::send`], by each of these nodes.
-    Packet(RankSet, Bytes),
-    /// There is a new path to the root. Whatever is unacknowledged may have been lost.
+    /// A payload that each of these nodes sent with [`Overlay::send`].
+    Packet(NodeSet, Bytes),
+    /// There is a new path to the root. Any payload that was sent through the tree and is not yet
+    /// acknowledged may have been lost.
     Rerouted,
-    /// The roster has changed.
-    Roster,
+    /// The member list has changed.
+    MemberList,
     /// Time for periodic work.
-    Beat,
+    Tick,
     /// This agent did not run for about this long.
     Paused(Duration),
     /// The answer to [`Overlay::dial_seed`].
     Seed(usize, SeedAnswer),
-    /// An agent on the other side of a recovery has just been refused.
-    Rival(Box<Rival>),
-    /// This live node has the same identity as this agent, and the better claim to it.
-    Twin(Twin),
+    /// An agent of this instance, but of another generation, has just been refused.
+    GenerationConflict(Box<ConflictingAgent>),
+    /// The node named here is alive and has the same peer id as this agent. That node is in the member list
+    /// or has run for longer, so this agent is the one that must give way.
+    DuplicateIdentity(DuplicateIdentity),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -64,12 +71,12 @@ enum Message<D> {
     Direct(D),
 }
 
-impl<D: Wire> Wire for Message<D> {
-    fn lane(&self) -> Lane {
+impl<D: WireMessage> WireMessage for Message<D> {
+    fn channel(&self) -> Channel {
         match self {
-            Self::Mesh(message) => message.lane(),
-            Self::Tree(message) => message.lane(),
-            Self::Direct(message) => message.lane(),
+            Self::Mesh(message) => message.channel(),
+            Self::Tree(message) => message.channel(),
+            Self::Direct(message) => message.channel(),
         }
     }
 
@@ -82,27 +89,37 @@ impl<D: Wire> Wire for Message<D> {
     }
 }
 
-/// What an agent has once it holds a rank.
-struct Seat {
+/// The parts of the overlay that exist only while the agent has a node id.
+struct Admitted {
     mesh: Mesh,
     tree: Tree,
 }
 
-/// One agent's part of the overlay. Until it is admitted it can only send direct messages.
+/// One agent's part of the overlay. It carries payloads through the tree, and messages directly to other
+/// agents. Until [`Self::admit`] gives the agent a node id, only direct messages work.
+///
+/// It does no I/O. Its owner drives it in a loop:
+///
+/// 1. Pass network events to [`Self::handle_net`], and call [`Self::handle_timeout`] at the time that
+///    [`Self::poll_timeout`] gives.
+/// 2. Handle each event from [`Self::poll_event`], and send with [`Self::send`] and [`Self::send_direct`].
+/// 3. Call [`Self::flush`], and give the network each command from [`Self::poll_command`].
 pub struct Overlay<D> {
-    links: Links<Message<D>>,
-    seat: Option<Seat>,
-    /// How many seats it has had in this boot.
-    seats: u64,
-    roster: Roster,
+    peers: Peers<Message<D>>,
+    admitted: Option<Admitted>,
+    /// How many times the agent has been given a node id since it started. Each time makes a new `Tree`. This
+    /// count is the top 16 bits of that tree's serial numbers, so that they exceed those of all earlier
+    /// trees.
+    admission_count: u64,
+    member_list: MemberList,
     pages: PageCache,
-    beat: Beat,
+    ticker: Ticker,
     rng: fastrand::Rng,
     events: VecDeque<Event<D>>,
 }
 
-impl<D: Wire> Overlay<D> {
-    /// An agent that holds no rank yet.
+impl<D: WireMessage> Overlay<D> {
+    /// The overlay of an agent that has no node id yet. `seed` seeds its random choices.
     pub fn new(
         now: Instant,
         peer: PeerId,
@@ -112,12 +129,12 @@ impl<D: Wire> Overlay<D> {
         seed: u64,
     ) -> Self {
         Self {
-            links: Links::new(now, peer, listen, greeting),
-            seat: None,
-            seats: 0,
-            roster: Roster::default(),
+            peers: Peers::new(now, peer, listen, greeting),
+            admitted: None,
+            admission_count: 0,
+            member_list: MemberList::default(),
             pages,
-            beat: Beat::new(now),
+            ticker: Ticker::new(now),
             rng: fastrand::Rng::with_seed(seed),
             events: VecDeque::new(),
         }
@@ -125,35 +142,35 @@ impl<D: Wire> Overlay<D> {
 
     /// Where others can reach this agent, as far as it knows.
     pub fn contact(&self) -> Contact {
-        self.links.contact()
+        self.peers.contact()
     }
 
-    /// This node's rank.
-    pub fn rank(&self) -> Option<Rank> {
-        self.tree().map(Tree::rank)
+    /// This node's id, once it has been admitted.
+    pub fn node_id(&self) -> Option<NodeId> {
+        self.tree().map(Tree::node_id)
     }
 
-    /// This agent's copy of the roster.
-    pub fn roster(&self) -> &Roster {
-        &self.roster
+    /// This agent's copy of the member list.
+    pub fn member_list(&self) -> &MemberList {
+        &self.member_list
     }
 
-    /// The latest leader that it has heard of.
-    pub fn leader(&self) -> Option<Leader> {
-        self.seat.as_ref().map(|seat| seat.mesh.leader())
+    /// The latest leader that this agent has heard of.
+    pub fn leader(&self) -> Option<LeaderHint> {
+        self.mesh().map(Mesh::leader)
     }
 
-    /// Whether it has a path to the root, or is the root.
+    /// Whether this node has a path to the root, or is the root.
     pub fn is_attached(&self) -> bool {
         self.tree().is_some_and(Tree::is_attached)
     }
 
-    /// Whether it is the root.
+    /// Whether this node is the root.
     pub fn is_root(&self) -> bool {
         self.tree().is_some_and(Tree::is_root)
     }
 
-    /// Whether it lacks a rank, or a parent that answers.
+    /// Whether this agent has no node id, or is searching for a parent because it has none that answers.
     pub fn is_orphaned(&self) -> bool {
         self.tree().is_none_or(Tree::is_orphaned)
     }
@@ -163,375 +180,354 @@ impl<D: Wire> Overlay<D> {
         self.tree().is_some_and(Tree::is_halting)
     }
 
-    /// The edge that it holds as a child.
+    /// The edge to this node's parent.
     pub fn parent(&self) -> Option<Edge> {
         self.tree()?.parent()
     }
 
-    /// Its latest change of parent, once.
-    pub fn take_move(&mut self) -> Option<Move> {
-        self.seat.as_mut()?.tree.take_move()
+    /// This node's latest change of parent, unless an earlier call has returned it.
+    pub fn take_reparent(&mut self) -> Option<Reparent> {
+        self.admitted.as_mut()?.tree.take_reparent()
     }
 
-    /// The fanout by which it seeks its parent.
+    /// The fanout from which this node computes its ideal parent.
     pub fn fanout(&self) -> Option<u32> {
         self.tree().map(Tree::fanout)
     }
 
-    /// Changes that.
+    /// Changes the fanout. The current edges stay until each node has found its new ideal parent.
     pub fn set_fanout(&mut self, fanout: u32) {
-        if let Some(seat) = &mut self.seat {
-            seat.tree.set_fanout(fanout);
+        if let Some(admitted) = &mut self.admitted {
+            admitted.tree.set_fanout(fanout);
         }
     }
 
-    /// The edges that it holds as a parent.
+    /// The edges to this node's children.
     pub fn children(&self) -> impl Iterator<Item = Edge> {
         self.tree().into_iter().flat_map(Tree::children)
     }
 
-    /// This node and those below it.
-    pub fn subtree(&self) -> Option<&RankSet> {
+    /// This node and all nodes below it in the tree.
+    pub fn subtree(&self) -> Option<&NodeSet> {
         self.tree().map(Tree::subtree)
     }
 
-    /// Nodes that are up, but have failed a probe and not refuted it.
-    pub fn suspects(&self) -> RankSet {
-        self.seat
-            .as_ref()
-            .map(|seat| seat.mesh.suspects())
-            .unwrap_or_default()
+    /// The nodes that are up, but have failed a probe and have not refuted the suspicion.
+    pub fn suspects(&self) -> NodeSet {
+        self.mesh().map(Mesh::suspects).unwrap_or_default()
     }
 
-    /// Whether `rank` is suspect and has had its time to refute it.
-    pub fn is_confirmed_suspect(&self, now: Instant, rank: Rank) -> bool {
-        self.seat
-            .as_ref()
-            .is_some_and(|seat| seat.mesh.is_confirmed(now, rank))
+    /// Whether `node` is suspect and its time to refute the suspicion has run out.
+    pub fn is_confirmed_suspect(&self, now: Instant, node: NodeId) -> bool {
+        self.mesh().is_some_and(|mesh| mesh.is_confirmed(now, node))
     }
 
-    /// Connections, open or being made.
+    /// The number of connections that are open or being made.
     pub fn connection_count(&self) -> usize {
-        self.links.connection_count()
+        self.peers.connection_count()
     }
 
-    /// Whether a direct message to `peer` would leave at once, on a connection that seems sound.
+    /// Whether there is an open connection to `peer`, and no answer from it is overdue.
     pub fn is_connected(&self, now: Instant, peer: PeerId) -> bool {
-        self.links.is_connected(now, peer)
+        self.peers.is_connected(now, peer)
     }
 
-    /// From now on, talks only to agents of this instance and generation, or of none. See
-    /// [`Greeting::abandoned`].
-    pub fn belong_to(
+    /// From now on, talks only to agents of this instance and generation, and to agents that have not joined
+    /// an instance. `abandoned` is an earlier generation that an administrator has given up in favour of
+    /// `generation`. This agent announces it in the greeting with which each connection begins.
+    pub fn set_instance(
         &mut self,
         instance: InstanceId,
         generation: Generation,
         abandoned: Option<Generation>,
     ) {
-        self.links.belong_to(instance, generation, abandoned);
+        self.peers.set_instance(instance, generation, abandoned);
     }
 
-    /// See [`Greeting::origin`].
-    pub fn origin(&self) -> Option<Origin> {
-        self.links.greeting().origin
+    /// The replica from which this agent's generation was recovered, if the agent knows it.
+    pub fn recovery_source(&self) -> Option<RecoverySource> {
+        self.peers.greeting().recovery_source
     }
 
-    /// Changes that, for all later greetings.
-    pub fn set_origin(&mut self, origin: Option<Origin>) {
-        self.links.set_origin(origin);
+    /// Sets the recovery source that all later greetings announce.
+    pub fn set_recovery_source(&mut self, source: Option<RecoverySource>) {
+        self.peers.set_recovery_source(source);
     }
 
-    /// Some of the agents of other generations that this one has met lately.
-    pub fn rivals(&self) -> impl Iterator<Item = &Rival> {
-        self.links.rivals()
+    /// Some of the agents of other generations that this agent has met recently.
+    pub fn conflicting_agents(&self) -> impl Iterator<Item = &ConflictingAgent> {
+        self.peers.conflicting_agents()
     }
 
-    /// Dials those. Each that still is a rival gives another [`Event::Rival`].
-    pub fn visit_rivals(&mut self, now: Instant) {
-        self.links.visit_rivals(now);
+    /// Dials each of [`Self::conflicting_agents`]. Each one that is still in another generation gives a new
+    /// [`Event::GenerationConflict`].
+    pub fn redial_conflicting_agents(&mut self, now: Instant) {
+        self.peers.redial_conflicting_agents(now);
     }
 
-    /// Takes a rank, or only the new addresses if it has that rank already.
-    pub fn admit(&mut self, now: Instant, admission: Admission) {
-        let Admission {
-            rank,
-            fanout,
-            leader,
-            adopters: hints,
-        } = admission;
-        if let Some(seat) = self.seat.as_mut().filter(|seat| seat.tree.rank() == rank) {
-            seat.mesh.hear_leader(leader);
-            return seat.tree.set_hints(now, hints);
+    /// Takes the node id in `admission`, and starts to search for a parent. If the agent has that id already,
+    /// only the leader and the parent hints are updated.
+    pub fn admit(&mut self, now: Instant, admission: NodeAdmission) {
+        let (node, leader) = (admission.node, admission.leader);
+        if let Some(Admitted { mesh, tree }) = &mut self.admitted
+            && tree.node_id() == node
+        {
+            mesh.update_leader(leader);
+            return tree.set_hints(now, admission.parent_hints);
         }
-        self.depart(now);
-        self.links.set_rank(Some(rank));
-        self.seats += 1;
-        let place = Place {
-            rank,
-            fanout: fanout.max(2),
-            hints,
+        self.leave(now);
+        self.peers.set_node_id(Some(node));
+        self.admission_count += 1;
+        let position = TreePosition {
+            node,
+            fanout: admission.fanout.max(2),
+            hints: admission.parent_hints,
         };
-        let tree = Tree::new(now, place, self.seats << 48, self.rng.fork());
-        self.seat = Some(Seat {
-            mesh: Mesh::new(rank, self.contact().boot, leader),
-            tree,
-        });
-        self.share_slack();
+        let tree = Tree::new(now, position, self.admission_count << 48, self.rng.fork());
+        let mesh = Mesh::new(node, self.contact().boot, leader);
+        self.admitted = Some(Admitted { mesh, tree });
+        self.propagate_timeout_margin();
     }
 
-    /// Gives up its rank and its roster, and tells its parent and children.
-    pub fn depart(&mut self, now: Instant) {
+    /// Gives up the node id and the member list, and tells the parent and the children that their edges have
+    /// ended.
+    pub fn leave(&mut self, now: Instant) {
         self.flush(now);
-        if let Some(seat) = &mut self.seat {
-            seat.tree.depart();
+        if let Some(admitted) = &mut self.admitted {
+            admitted.tree.leave();
         }
-        self.drain_tree(now);
-        self.seat = None;
-        self.links.set_rank(None);
-        self.roster = Roster::default();
+        self.handle_tree_outputs(now);
+        self.admitted = None;
+        self.peers.set_node_id(None);
+        self.member_list = MemberList::default();
     }
 
-    /// Becomes the root for a term, or with `None` stops being it.
-    pub fn lead(&mut self, now: Instant, term: Option<u64>) {
+    /// Makes this node the root for the Raft term `term`. With `None`, it stops being the root.
+    pub fn set_leader_term(&mut self, now: Instant, term: Option<u64>) {
         let contact = self.contact();
-        let Some(Seat { mesh, tree }) = &mut self.seat else {
+        let Some(Admitted { mesh, tree }) = &mut self.admitted else {
             return;
         };
-        tree.stop_leading();
+        tree.stop_being_root();
         if let Some(term) = term {
-            let leader = Leader {
+            let leader = LeaderHint {
                 term,
-                rank: tree.rank(),
+                node: tree.node_id(),
                 contact,
             };
-            mesh.lead(leader);
-            mesh.restart_clocks(now);
-            tree.lead(leader);
+            mesh.become_leader(leader);
+            mesh.restart_suspicion_timers(now);
+            tree.become_root(leader);
         }
     }
 
-    /// On the root: sends a newer roster down the tree.
-    pub fn publish(&mut self, roster: &Roster) {
-        if roster.version() > self.roster.version() {
-            self.roster = roster.clone();
-            self.handle_roster();
+    /// On the root: adopts `member_list` if it is newer, and sends it down the tree.
+    pub fn publish_member_list(&mut self, member_list: &MemberList) {
+        if member_list.version() > self.member_list.version() {
+            self.member_list = member_list.clone();
+            self.handle_member_list();
         }
     }
 
     /// On the root: tells every node that the instance is stopping.
     pub fn halt(&mut self) {
-        if let Some(seat) = &mut self.seat {
-            seat.tree.halt();
+        if let Some(admitted) = &mut self.admitted {
+            admitted.tree.halt();
         }
     }
 
-    /// Sends a payload through the tree, which may lose or repeat it. Equal short payloads for
-    /// the root may arrive as one.
+    /// Sends a payload through the tree, which may lose or repeat it. Equal short payloads for the root may
+    /// arrive as one, with several senders. A `bulk` payload travels behind other traffic.
     pub fn send(&mut self, to: Destination, payload: Bytes, bulk: bool) {
-        if let Some(seat) = &mut self.seat {
-            seat.tree.send_packet(to, payload, bulk);
+        if let Some(admitted) = &mut self.admitted {
+            admitted.tree.send_packet(to, payload, bulk);
         }
     }
 
     /// Sends a message straight to another agent.
     pub fn send_direct(&mut self, now: Instant, to: Contact, message: D) {
-        self.links.send(now, to, &Message::Direct(message));
+        self.peers.send(now, to, &Message::Direct(message));
     }
 
     /// Finds out who listens at `address`. Answered by one [`Event::Seed`] with this `index`.
     pub fn dial_seed(&mut self, now: Instant, index: usize, address: Address) {
-        self.links.dial_seed(now, index, address);
+        self.peers.dial_seed(now, index, address);
     }
 
     /// Closes the connections to `peer`, unless the tree uses them.
-    pub fn hang_up(&mut self, peer: PeerId) {
-        if !self
-            .children()
-            .chain(self.parent())
-            .any(|edge| edge.contact.peer == peer)
-        {
-            self.links.hang_up(peer);
+    pub fn disconnect(&mut self, peer: PeerId) {
+        let is_to_peer = |edge: Edge| edge.contact.peer == peer;
+        if !self.children().chain(self.parent()).any(is_to_peer) {
+            self.peers.disconnect(peer);
         }
     }
 
-    /// Takes what the network reports.
+    /// Handles an event from the network.
     pub fn handle_net(&mut self, now: Instant, event: net::Event) {
-        let (contact, mut events) = (self.contact(), Vec::new());
-        self.links
-            .handle_event(now, event, &self.roster, &mut events);
-        self.share_slack();
-        events
-            .into_iter()
-            .for_each(|event| self.handle_link(now, event));
-        // An agent that listens on every address learns its own from the first remote peer.
+        let contact = self.contact();
+        self.peers.handle_event(now, event, &self.member_list);
+        self.handle_peer_events(now);
+        // An agent that listens on a wildcard address learns its real address from the first remote peer. A
+        // leader then announces the new address, and any other node repeats what it has sent to the root.
         if self.contact() != contact {
             match self.tree().and_then(Tree::term) {
-                Some(term) => self.lead(now, Some(term)),
-                None => self
-                    .events
-                    .extend(self.is_attached().then_some(Event::Rerouted)),
+                Some(term) => self.set_leader_term(now, Some(term)),
+                None if self.is_attached() => self.events.push_back(Event::Rerouted),
+                None => {}
             }
         }
     }
 
-    /// Does what is due.
+    /// Runs the tick and the timeouts that are due.
     pub fn handle_timeout(&mut self, now: Instant) {
-        if let Some(late) = now
-            .checked_duration_since(self.poll_timeout())
-            .filter(|&late| late >= PAUSE)
-        {
+        let late = now.saturating_duration_since(self.poll_timeout());
+        if late >= PAUSE_THRESHOLD {
             warn!("this agent did not run for {late:.1?}; its node is short of CPU or was paused");
             self.events.push_back(Event::Paused(late));
-            if let Some(seat) = &mut self.seat {
-                seat.mesh.handle_pause(now);
-                seat.tree.handle_pause(now);
+            if let Some(admitted) = &mut self.admitted {
+                admitted.mesh.handle_pause(now);
+                admitted.tree.handle_pause(now);
             }
         }
-        if let Some(count) = self.beat.fire(now) {
-            self.events.push_back(Event::Beat);
-            let mut events = Vec::new();
-            self.links.handle_beat(now, &mut events);
-            self.share_slack();
-            events
-                .into_iter()
-                .for_each(|event| self.handle_link(now, event));
-            if let Some(Seat { mesh, tree }) = &mut self.seat {
-                mesh.handle_beat(now, count, &self.roster);
-                tree.handle_beat(
-                    now,
-                    &View {
-                        roster: &self.roster,
-                        mesh,
-                        beat: &self.beat,
-                    },
-                );
+        if let Some(count) = self.ticker.fire(now) {
+            self.events.push_back(Event::Tick);
+            self.peers.handle_tick(now);
+            self.handle_peer_events(now);
+            if let Some(Admitted { mesh, tree }) = &mut self.admitted {
+                mesh.handle_tick(now, count, &self.member_list);
+                let context = TreeContext::new(&self.member_list, mesh, &self.ticker);
+                tree.handle_tick(now, &context);
             }
         }
-        if let Some(seat) = &mut self.seat {
-            seat.mesh.handle_timeout(now, &self.roster);
-            seat.tree.handle_timeout(now);
+        if let Some(admitted) = &mut self.admitted {
+            admitted.mesh.handle_timeout(now, &self.member_list);
+            admitted.tree.check_parent_deadline(now);
         }
     }
 
     /// When to call [`Self::handle_timeout`].
     pub fn poll_timeout(&self) -> Instant {
-        let deadlines = self
-            .seat
-            .iter()
-            .flat_map(|seat| [seat.mesh.poll_timeout(), seat.tree.poll_timeout()]);
-        deadlines.flatten().fold(self.beat.next(), Instant::min)
+        let mesh = self.mesh().and_then(Mesh::poll_timeout);
+        let tree = self.tree().and_then(Tree::poll_timeout);
+        let deadlines = mesh.into_iter().chain(tree);
+        deadlines.fold(self.ticker.next(), Instant::min)
     }
 
-    /// The next event for the user.
+    /// The next event for the owner.
     pub fn poll_event(&mut self, now: Instant) -> Option<Event<D>> {
         if self.events.is_empty() {
-            self.seat.as_mut()?.tree.settle();
-            self.drain_tree(now);
+            self.admitted.as_mut()?.tree.propagate_changes();
+            self.handle_tree_outputs(now);
         }
         self.events.pop_front()
     }
 
-    /// Sends all that has gathered. Call it when the events are handled, for the largest batches.
+    /// Sends everything that is queued. Call it after handling all events, to get the largest batches.
     pub fn flush(&mut self, now: Instant) {
-        let Some(seat) = &mut self.seat else { return };
-        seat.tree.flush(
-            now,
-            &View {
-                roster: &self.roster,
-                mesh: &seat.mesh,
-                beat: &self.beat,
-            },
-        );
-        self.drain_tree(now);
-        while let Some((to, message)) = self
-            .seat
-            .as_mut()
-            .and_then(|seat| seat.mesh.poll_message(&self.roster))
+        let Some(Admitted { mesh, tree }) = &mut self.admitted else {
+            return;
+        };
+        let context = TreeContext::new(&self.member_list, mesh, &self.ticker);
+        tree.flush(now, &context);
+        self.handle_tree_outputs(now);
+        while let Some(admitted) = &mut self.admitted
+            && let Some((to, message)) = admitted.mesh.poll_message(&self.member_list)
         {
-            self.links.send(now, to, &Message::Mesh(message));
+            self.peers.send(now, to, &Message::Mesh(message));
         }
     }
 
     /// The next thing for the network to do.
     pub fn poll_command(&mut self) -> Option<Command> {
-        self.links.poll_command()
+        self.peers.poll_command()
     }
 
     fn tree(&self) -> Option<&Tree> {
-        self.seat.as_ref().map(|seat| &seat.tree)
+        self.admitted.as_ref().map(|admitted| &admitted.tree)
     }
 
-    fn share_slack(&mut self) {
-        if let Some(Seat { mesh, tree }) = &mut self.seat {
-            mesh.set_slack(self.links.slack());
-            tree.set_slack(self.links.slack());
+    fn mesh(&self) -> Option<&Mesh> {
+        self.admitted.as_ref().map(|admitted| &admitted.mesh)
+    }
+
+    fn propagate_timeout_margin(&mut self) {
+        if let Some(Admitted { mesh, tree }) = &mut self.admitted {
+            mesh.set_timeout_margin(self.peers.timeout_margin());
+            tree.set_timeout_margin(self.peers.timeout_margin());
         }
     }
 
-    fn handle_link(&mut self, now: Instant, event: links::Event<Message<D>>) {
-        match (event, &mut self.seat) {
-            (links::Event::Message(from, Message::Direct(message)), _) => {
-                self.events.push_back(Event::Direct(from, message))
-            }
-            (links::Event::Seed(index, answer), _) => {
-                self.events.push_back(Event::Seed(index, answer))
-            }
-            (links::Event::Rival(rival), _) => self.events.push_back(Event::Rival(rival)),
-            (links::Event::Twin(twin), _) => self.events.push_back(Event::Twin(twin)),
-            (links::Event::Message(from, Message::Mesh(message)), Some(Seat { mesh, tree })) => {
-                let leader = mesh.leader();
-                mesh.handle_message(now, from, message, &self.roster);
-                if mesh.leader() != leader {
-                    tree.hurry(now);
+    fn handle_peer_events(&mut self, now: Instant) {
+        self.propagate_timeout_margin();
+        for event in self.peers.take_events() {
+            match event {
+                peers::Event::Message(from, message) => self.handle_message(now, from, message),
+                peers::Event::Seed(index, answer) => {
+                    self.events.push_back(Event::Seed(index, answer))
+                }
+                peers::Event::GenerationConflict(agent) => {
+                    self.events.push_back(Event::GenerationConflict(agent))
+                }
+                peers::Event::DuplicateIdentity(identity) => {
+                    self.events.push_back(Event::DuplicateIdentity(identity))
+                }
+                peers::Event::ConnectionChanged(peer) => {
+                    if let Some(admitted) = &mut self.admitted {
+                        admitted.tree.handle_connection_change(peer);
+                    }
                 }
             }
-            (links::Event::Message(from, Message::Tree(message)), Some(Seat { mesh, tree })) => {
-                tree.handle_message(
-                    now,
-                    from,
-                    message,
-                    &View {
-                        roster: &self.roster,
-                        mesh,
-                        beat: &self.beat,
-                    },
-                );
-                self.drain_tree(now);
+        }
+    }
+
+    fn handle_message(&mut self, now: Instant, from: Contact, message: Message<D>) {
+        match (message, &mut self.admitted) {
+            (Message::Direct(message), _) => self.events.push_back(Event::Direct(from, message)),
+            (Message::Mesh(message), Some(Admitted { mesh, tree })) => {
+                let leader = mesh.leader();
+                mesh.handle_message(now, from, message, &self.member_list);
+                if mesh.leader() != leader {
+                    tree.search_now(now);
+                }
             }
-            (links::Event::Disturbed(peer), Some(seat)) => seat.tree.handle_disturbance(peer),
-            (_, None) => {}
+            (Message::Tree(message), Some(Admitted { mesh, tree })) => {
+                let context = TreeContext::new(&self.member_list, mesh, &self.ticker);
+                tree.handle_message(now, from, message, &context);
+                self.handle_tree_outputs(now);
+            }
+            (Message::Mesh(_) | Message::Tree(_), None) => {}
         }
     }
 
-    fn handle_roster(&mut self) {
-        self.events.push_back(Event::Roster);
-        if let Some(seat) = &mut self.seat {
-            seat.mesh.handle_roster(&self.roster);
+    fn handle_member_list(&mut self) {
+        self.events.push_back(Event::MemberList);
+        if let Some(admitted) = &mut self.admitted {
+            admitted.mesh.handle_member_list(&self.member_list);
         }
     }
 
-    fn drain_tree(&mut self, now: Instant) {
-        while let Some(Seat { mesh, tree }) = &mut self.seat
+    fn handle_tree_outputs(&mut self, now: Instant) {
+        while let Some(Admitted { mesh, tree }) = &mut self.admitted
             && let Some(output) = tree.poll_output()
         {
             match output {
                 tree::Output::Send(to, message) => {
-                    self.links.send(now, to, &Message::Tree(message))
+                    self.peers.send(now, to, &Message::Tree(message))
                 }
                 tree::Output::Deliver { from, payload } => {
                     self.events.push_back(Event::Packet(from, payload))
                 }
                 tree::Output::Rerouted => self.events.push_back(Event::Rerouted),
-                tree::Output::Silent(rank) => mesh.probe(now, rank, &self.roster),
-                tree::Output::Phase(phase) => self.beat.align(now, phase),
-                tree::Output::Leader(leader) if leader.term > mesh.leader().term => {
-                    mesh.hear_leader(leader);
-                    tree.hurry(now);
+                tree::Output::Silent(node) => mesh.probe(now, node, &self.member_list),
+                tree::Output::TickPhase(phase) => self.ticker.align(now, phase),
+                tree::Output::LeaderHint(leader) if leader.term > mesh.leader().term => {
+                    mesh.update_leader(leader);
+                    tree.search_now(now);
                 }
-                tree::Output::Leader(_) => {}
-                tree::Output::Roster(delta) => {
-                    self.roster.apply(delta, &self.pages);
-                    self.handle_roster();
+                tree::Output::LeaderHint(_) => {}
+                tree::Output::MemberList(delta) => {
+                    self.member_list.apply(delta, &self.pages);
+                    self.handle_member_list();
                 }
             }
         }

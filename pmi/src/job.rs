@@ -1,17 +1,19 @@
-//! One attempt, as MPI sees it from one node.
+//! The description of an attempt that the PMI and PMIx servers need.
 
 use banyan_sched::RankMap;
 use serde::{Deserialize, Serialize};
 
-/// See the module.
+/// One attempt as MPI sees it from one node: its name, its ranks and its nodes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Job {
-    /// Letters, digits, `-` and `.`. It is the same on all nodes, and no other attempt on a host has it.
+pub struct MpiJob {
+    /// The attempt's name, made of letters, digits, `-` and `.`. It is the same on all nodes, and no other
+    /// attempt on the same machine has this name.
     pub name: String,
     /// Which ranks are on which node.
-    pub map: RankMap,
-    /// The nodes' names in the order of `map`, as a hostlist.
+    #[serde(rename = "map")]
+    pub rank_map: RankMap,
+    /// The nodes' names as a hostlist, in the order of `rank_map`.
     pub nodelist: String,
-    /// This node's place among them, from 0.
+    /// This node's index in `nodelist`, from 0.
     pub position: u32,
 }

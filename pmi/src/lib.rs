@@ -1,8 +1,8 @@
-//! What MPI libraries ask of a launcher.
+//! The services that MPI libraries need from a launcher.
 //!
-//! A [`Wiring`] serves one attempt on one node, without I/O. It answers PMI-1 and PMI-2 itself, and
-//! leaves PMIx to a [host](pmix) in a process of its own. All three meet the other nodes in one
-//! kind of [`fence`].
+//! A [`PmiSession`] serves one attempt on one node, without I/O. It answers PMI-1 and PMI-2 itself, and
+//! leaves PMIx to a [host](pmix) in a process of its own. All three interfaces exchange data with the other
+//! nodes through the same [`fence`].
 
 mod client;
 pub mod fence;
@@ -10,12 +10,12 @@ mod job;
 mod mapping;
 pub mod pmix;
 mod server;
+mod session;
 mod table;
 mod variables;
 mod wire;
-mod wiring;
 
 pub use client::Client;
-pub use job::Job;
-pub use variables::is_of_connection;
-pub use wiring::{Output, Wiring, describe_exit};
+pub use job::MpiJob;
+pub use session::{Output, PmiSession, describe_exit};
+pub use variables::is_launcher_variable;

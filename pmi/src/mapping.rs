@@ -6,24 +6,27 @@ use banyan_sched::RankMap;
 
 use crate::wire::MAX_VALUE_BYTES;
 
-/// `None` if it is too long for a value. MPI then compares host names, but would be misled by a part.
+/// The mapping, or `None` if it is too long for a PMI value. Without a mapping, MPI compares host names
+/// instead. A truncated mapping would mislead MPI.
 pub fn process_mapping(map: &RankMap) -> Option<String> {
-    spelt_out(map).or_else(|| one_round(map))
+    full_mapping(map).or_else(|| repeating_mapping(map))
 }
 
-/// The first round, if it says it all, as MPI repeats a map until all ranks are placed.
-fn one_round(map: &RankMap) -> Option<String> {
-    let (hand, nodes) = (map.distribution.hand()?, map.nodes());
+/// Describes only the first round of ranks over the nodes, if all later rounds repeat it. That is enough,
+/// because MPI repeats a mapping until all ranks are placed.
+fn repeating_mapping(map: &RankMap) -> Option<String> {
+    let (ranks_per_round, nodes) = (map.distribution.ranks_per_round()?, map.nodes());
     let is_regular = (0..)
         .zip(map.positions())
-        .all(|(rank, at)| at == rank / hand % nodes);
-    is_regular.then(|| format!("(vector,(0,{nodes},{hand}))"))
+        .all(|(rank, position)| position == rank / ranks_per_round % nodes);
+    is_regular.then(|| format!("(vector,(0,{nodes},{ranks_per_round}))"))
 }
 
-fn spelt_out(map: &RankMap) -> Option<String> {
+/// Lists every block as `(first node, node count, ranks per node)`, such as `(vector,(0,2,3),(2,1,1))`.
+fn full_mapping(map: &RankMap) -> Option<String> {
     let mut text = String::from("(vector");
-    for it in map.stretches() {
-        write!(text, ",({},{},{})", it.first, it.nodes, it.tasks).ok()?;
+    for block in map.blocks() {
+        write!(text, ",({},{},{})", block.first, block.nodes, block.tasks).ok()?;
         // The last bracket and a C string's NUL must fit too.
         if text.len() + 2 > MAX_VALUE_BYTES {
             return None;

@@ -1,7 +1,9 @@
-//! The keys and values of PMI-1 and PMI-2. A node keeps them as the fence brought them, once.
+//! The keys and values of PMI-1 and PMI-2. A node keeps one copy of them, in the byte chunks in which the
+//! results of fences arrived, and indexes the records in place.
 //!
-//! A record is the lengths of its key and value, in two big-endian bytes each, and then both.
-//! None spans two pieces.
+//! A record is the key's length and the value's length, in two big-endian bytes each, followed by the key and
+//! the value. A node sends its records to a fence in pieces of at most `PIECE_BYTES`, and no record spans two
+//! pieces.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
@@ -13,12 +15,14 @@ use crate::pmix::PIECE_BYTES;
 const HEADER_BYTES: usize = 4;
 
 #[derive(Default)]
-pub struct Table {
-    /// What has been put here since the last fence.
+pub struct KeyValueTable {
+    /// The records that local tasks have put since the last fence. The latest are in `open_piece`, which
+    /// still has room.
     full_pieces: Vec<Bytes>,
     open_piece: Vec<u8>,
-    /// Of the above and the below.
+    /// The total size of `full_pieces`, `open_piece` and `chunks`.
     bytes: u64,
+    /// The results of all fences so far.
     chunks: Vec<Bytes>,
     /// The chunk and offset of each key's latest record, in the first `indexed` chunks.
     index: HashTable<(u32, u32)>,
@@ -29,23 +33,24 @@ fn hash(key: &[u8]) -> u64 {
     BuildHasherDefault::<DefaultHasher>::new().hash_one(key)
 }
 
-/// The key and value of the record that `bytes` begin with.
-fn record(mut bytes: &[u8]) -> Option<(&[u8], &[u8])> {
+/// The key and value of the record at the start of `bytes`.
+fn parse_record(mut bytes: &[u8]) -> Option<(&[u8], &[u8])> {
     let (key, value) = (bytes.try_get_u16().ok()?, bytes.try_get_u16().ok()?);
     let key = bytes.split_off(..usize::from(key))?;
     Some((key, bytes.get(..usize::from(value))?))
 }
 
 fn record_at(chunks: &[Bytes], (chunk, offset): (u32, u32)) -> (&[u8], &[u8]) {
-    record(&chunks[chunk as usize][offset as usize..]).expect("only whole records are indexed")
+    parse_record(&chunks[chunk as usize][offset as usize..])
+        .expect("only whole records are indexed")
 }
 
-impl Table {
+impl KeyValueTable {
     pub fn bytes(&self) -> u64 {
         self.bytes
     }
 
-    /// It can be got after the next fence.
+    /// Adds a record, which [`Self::get`] finds only after the next fence.
     pub fn put(&mut self, key: &[u8], value: &[u8]) {
         let size = HEADER_BYTES + key.len() + value.len();
         if self.open_piece.len() + size > PIECE_BYTES {
@@ -58,38 +63,41 @@ impl Table {
         self.open_piece.put_slice(value);
     }
 
-    /// What this node brings to a fence.
+    /// Takes the records that were put since the last fence, as this node's pieces for the next fence.
     pub fn take_pieces(&mut self) -> Vec<Bytes> {
         self.close_piece();
         self.bytes -= total_bytes(&self.full_pieces);
         std::mem::take(&mut self.full_pieces)
     }
 
-    /// Takes what all nodes have brought.
+    /// Adds the result of a fence, which has the records of all nodes.
     pub fn extend(&mut self, chunks: Vec<Bytes>) {
         self.bytes += total_bytes(&chunks);
         self.chunks.extend(chunks);
     }
 
     pub fn get(&mut self, key: &[u8]) -> Option<&[u8]> {
-        self.index_the_rest();
-        let is_it = |&place: &_| record_at(&self.chunks, place).0 == key;
-        let &place = self.index.find(hash(key), is_it)?;
+        self.index_new_chunks();
+        let has_key = |&place: &_| record_at(&self.chunks, place).0 == key;
+        let &place = self.index.find(hash(key), has_key)?;
         Some(record_at(&self.chunks, place).1)
     }
 
     fn close_piece(&mut self) {
         let piece = std::mem::take(&mut self.open_piece).into_boxed_slice();
-        (self.full_pieces).extend((!piece.is_empty()).then(|| piece.into()));
+        if !piece.is_empty() {
+            self.full_pieces.push(piece.into());
+        }
     }
 
-    fn index_the_rest(&mut self) {
+    fn index_new_chunks(&mut self) {
         let key_at = |&place: &_| record_at(&self.chunks, place).0;
         for (number, chunk) in (0..).zip(&self.chunks).skip(self.indexed) {
             let mut offset = 0;
-            while let Some((key, value)) = record(&chunk[offset..]) {
-                let (is_it, rehash) = (|it: &_| key_at(it) == key, |it: &_| hash(key_at(it)));
-                let entry = self.index.entry(hash(key), is_it, rehash);
+            while let Some((key, value)) = parse_record(&chunk[offset..]) {
+                let has_key = |place: &_| key_at(place) == key;
+                let rehash = |place: &_| hash(key_at(place));
+                let entry = self.index.entry(hash(key), has_key, rehash);
                 entry.insert((number, offset as u32));
                 offset += HEADER_BYTES + key.len() + value.len();
             }
@@ -118,7 +126,7 @@ mod tests {
         fn a_get_gives_the_last_value_put_before_the_last_fence(
             fences in vec(vec((0..500_u16, 0..1025_usize, any::<u8>()), 0..400), 1..4),
         ) {
-            let (mut table, mut model) = (Table::default(), BTreeMap::new());
+            let (mut table, mut model) = (KeyValueTable::default(), BTreeMap::new());
             for puts in fences {
                 let mut next = model.clone();
                 for (key, length, byte) in puts {

@@ -1,9 +1,9 @@
-//! Which variables tie a process to its launcher, and so must not reach any other job.
+//! The environment variables that tie a process to its launcher, and so must not reach any other job.
 
-/// How their names begin, under Banyan, Hydra, Slurm, Open MPI and Cray's launchers. The others with
-/// these prefixes are settings, or say where a library is installed.
+/// The prefixes of these variables under Banyan, Hydra (MPICH's launcher), Slurm, Open MPI and Cray's
+/// launchers. Other `PMI_` and `PMIX_` variables are settings, or say where a library is installed.
 #[rustfmt::skip]
-const OF_CONNECTION: [&str; 27] = [
+const LAUNCHER_VARIABLE_PREFIXES: [&str; 27] = [
     "PMI_APPNUM", "PMI_CONTROL_PORT", "PMI_FD", "PMI_HOSTNAME", "PMI_ID", "PMI_JOBID", "PMI_KVSNAME",
     "PMI_LOCAL_", "PMI_PORT", "PMI_RANK", "PMI_SHARED_SECRET", "PMI_SIZE", "PMI_SPAWNED", "PMI_UNIVERSE_SIZE",
     "PMIX_BFROP_BUFFER_TYPE", "PMIX_DSTORE_", "PMIX_GDS_MODULE", "PMIX_HOSTNAME", "PMIX_ID",
@@ -11,7 +11,8 @@ const OF_CONNECTION: [&str; 27] = [
     "PMIX_SERVER_", "PMIX_SYSTEM_TMPDIR", "PMIX_VERSION",
 ];
 
-/// See the module.
-pub fn is_of_connection(name: &[u8]) -> bool {
-    (OF_CONNECTION.iter()).any(|stem| name.starts_with(stem.as_bytes()))
+/// Whether the variable `name` ties a process to its PMI or PMIx launcher, as `PMI_FD` does. A job must not
+/// inherit such a variable from the process that submits it.
+pub fn is_launcher_variable(name: &[u8]) -> bool {
+    (LAUNCHER_VARIABLE_PREFIXES.iter()).any(|prefix| name.starts_with(prefix.as_bytes()))
 }

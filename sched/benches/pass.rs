@@ -4,7 +4,8 @@
 //! cargo bench -p banyan-sched
 //! ```
 //!
-//! The exit status is 1 if a row misses its target.
+//! The exit status is 1 if the slowest `Easy` pass exceeds `PASS_TARGET`, or the cost of a new job grows by
+//! more than `GROWTH_TARGET`.
 
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../tests/scheduling/cluster.rs"]
@@ -14,60 +15,63 @@ use std::collections::BTreeSet;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
+use banyan_base::NodeId;
 use banyan_sched::*;
 use fastrand::Rng;
 
-use self::cluster::{Cluster, job, minutes, shape};
+use self::cluster::{Cluster, job, minutes, request};
 
 const NODES: usize = 10_000;
 const CORES: u32 = 36;
 const QUEUE: usize = 100_000;
 const PASS_TARGET: Duration = Duration::from_millis(100);
-/// How much more a new job may cost behind the long queue than behind one of a hundredth.
+/// The largest allowed ratio between the cost of one new job behind `QUEUE` jobs and behind `QUEUE / 100`.
 const GROWTH_TARGET: f64 = 1.5;
-/// Each pass follows the end of so many jobs.
+/// How many passes are timed.
 const PASSES: usize = 40;
+/// How many jobs end before each timed pass.
 const ENDS_PER_PASS: usize = 5;
 
-/// From one core to 4,096 nodes, from a minute to a day, and hardly two alike.
-fn draw(rng: &mut Rng) -> JobSpec {
+/// A job of between one core and 4,096 nodes, with a limit of between a minute and a day. Few of these jobs
+/// share a job class.
+fn random_job(rng: &mut Rng) -> JobSpec {
     let mut up_to = |bits: u32| {
-        let most = 1 << rng.u32(..=bits);
-        rng.u32(1..=most)
+        let max = 1 << rng.u32(..=bits);
+        rng.u32(1..=max)
     };
     let (nodes, tasks, cpus_per_task) = (up_to(12), up_to(9), up_to(3));
-    let mut shape = match rng.u8(..10) {
-        0..3 => Shape::default(),
-        3..7 => Shape {
+    let mut request = match rng.u8(..10) {
+        0..3 => ResourceRequest::default(),
+        3..7 => ResourceRequest {
             cpus_per_task,
-            ..shape(None, Some(tasks), None)
+            ..request(None, Some(tasks), None)
         },
-        7 => Shape {
+        7 => ResourceRequest {
             cpus_per_task,
-            ..shape(Some(nodes), None, None)
+            ..request(Some(nodes), None, None)
         },
-        _ => Shape {
+        _ => ResourceRequest {
             tasks_per_node: Some(CORES),
-            ..shape(Some(nodes), None, None)
+            ..request(Some(nodes), None, None)
         },
     };
     if rng.u8(..4) == 0 {
-        shape.memory = Memory::PerCpu(rng.u64(100..=1024));
+        request.memory = Memory::PerCpu(rng.u64(100..=1024));
     }
     JobSpec {
         time_limit: TimeLimit::Of(minutes(rng.u64(1..=1440))),
-        ..job(shape)
+        ..job(request)
     }
 }
 
-/// Admits jobs as an entry of the log does, from one view of the nodes.
+/// Admits and queues jobs as a log entry does, checking them all against one view of the nodes.
 fn enqueue(cluster: &mut Cluster, nodes: &[Node], specs: impl Iterator<Item = JobSpec>) {
     let (stamp, mut admission) = (cluster.stamp(), Admission::new(&cluster.rules, nodes));
     for mut spec in specs {
-        let origin = Origin {
+        let submitter_info = SubmitterInfo {
             environment_bytes: 0,
             disk_bytes: None,
-            points: admission.admit(&mut spec, |_| false).unwrap(),
+            priority: admission.admit(&mut spec, |_| false).unwrap(),
             user: User {
                 uid: 1,
                 name: "u".into(),
@@ -82,15 +86,15 @@ fn enqueue(cluster: &mut Cluster, nodes: &[Node], specs: impl Iterator<Item = Jo
         };
         cluster
             .table
-            .submit(stamp, &cluster.rules, &(), submission, origin)
+            .submit(stamp, &cluster.rules, &(), submission, submitter_info)
             .unwrap();
     }
-    cluster.table.settle(stamp, &cluster.profiles);
+    cluster.table.flush_effects(stamp, &cluster.profiles);
 }
 
-/// Busy with all that fits, and with so many jobs left waiting.
-fn busy(policy: Policy, waiting: usize) -> Cluster {
-    let mut cluster = Cluster::with(
+/// A cluster that runs every job that fits, and has `waiting` more jobs in its queue.
+fn busy_cluster(policy: Policy, waiting: usize) -> Cluster {
+    let mut cluster = Cluster::with_rules(
         Rules {
             policy,
             ..Rules::default()
@@ -100,23 +104,28 @@ fn busy(policy: Policy, waiting: usize) -> Cluster {
     let (mut rng, nodes) = (Rng::with_seed(1), cluster.nodes());
     while cluster.table.pending().len() < waiting {
         let missing = waiting - cluster.table.pending().len();
-        enqueue(&mut cluster, &nodes, (0..missing).map(|_| draw(&mut rng)));
+        enqueue(
+            &mut cluster,
+            &nodes,
+            (0..missing).map(|_| random_job(&mut rng)),
+        );
         cluster.pass();
     }
     cluster
 }
 
-/// One call of the planner, with the view of the nodes if it asks for that. Starts what it places.
+/// Times one call of the planner, including the building of the node list if the planner asks for it. Starts
+/// the jobs that were placed, and returns the time and the number of jobs.
 fn timed_plan(cluster: &mut Cluster) -> (Duration, usize) {
-    let (mut planner, held) = (std::mem::take(&mut cluster.planner), BTreeSet::new());
-    let at = Situation {
+    let (mut planner, blocked) = (std::mem::take(&mut cluster.planner), BTreeSet::new());
+    let input = PlanInput {
         now: cluster.now,
         rules: &cluster.rules,
         table: &cluster.table,
-        held: &held,
+        blocked: &blocked,
     };
     let began = Instant::now();
-    let placements = planner.plan(&at, || cluster.nodes());
+    let placements = planner.plan(&input, || cluster.nodes());
     let took = began.elapsed();
     cluster.planner = planner;
     placements
@@ -126,20 +135,20 @@ fn timed_plan(cluster: &mut Cluster) -> (Duration, usize) {
 }
 
 fn end_earliest(cluster: &mut Cluster) {
-    let end = |it: &Attempt| it.began + it.directive.time_limit.unwrap();
+    let end = |attempt: &Attempt| attempt.began + attempt.desired_state.time_limit.unwrap();
     let (time, id) = cluster
         .table
         .running()
-        .map(|it| (end(it), it.id.job))
+        .map(|attempt| (end(attempt), attempt.id.job))
         .min()
         .unwrap();
     cluster.now = cluster.now.max(time);
     cluster.finish(id, 0);
 }
 
-/// Gives the slowest.
-fn passes(policy: Policy) -> Duration {
-    let (mut cluster, mut times, mut started) = (busy(policy, QUEUE), Vec::new(), 0);
+/// Times passes on a busy cluster, and returns the time of the slowest.
+fn time_passes(policy: Policy) -> Duration {
+    let (mut cluster, mut times, mut started) = (busy_cluster(policy, QUEUE), Vec::new(), 0);
     for _ in 0..PASSES {
         (0..ENDS_PER_PASS).for_each(|_| end_earliest(&mut cluster));
         let (took, jobs) = timed_plan(&mut cluster);
@@ -159,40 +168,43 @@ fn passes(policy: Policy) -> Duration {
     times[PASSES - 1]
 }
 
-/// The first job waits for all nodes, of which half are free for jobs of under a minute. The queue
-/// has none, so a pass goes through all of it.
-fn blocked(waiting: usize) -> Cluster {
+/// A cluster whose first queued job needs all nodes, and has a backfill slot. Half of the nodes are free, but
+/// only for jobs of under a minute. The queue has no such job, so a pass goes through all of it.
+fn blocked_cluster(waiting: usize) -> Cluster {
     let mut cluster = Cluster::new(&[CORES; NODES]);
     let (mut rng, nodes) = (Rng::with_seed(1), cluster.nodes());
-    let whole = |nodes, limit| JobSpec {
+    let exclusive_job = |nodes, limit| JobSpec {
         time_limit: TimeLimit::Of(limit),
-        ..job(Shape {
+        ..job(ResourceRequest {
             sharing: Sharing::Exclusive,
-            ..shape(Some(nodes as u32), None, None)
+            ..request(Some(nodes as u32), None, None)
         })
     };
-    let first = [whole(NODES / 2, minutes(1) / 2), whole(NODES, minutes(60))];
+    let first = [
+        exclusive_job(NODES / 2, minutes(1) / 2),
+        exclusive_job(NODES, minutes(60)),
+    ];
     enqueue(
         &mut cluster,
         &nodes,
         first
             .into_iter()
-            .chain((0..waiting).map(|_| draw(&mut rng))),
+            .chain((0..waiting).map(|_| random_job(&mut rng))),
     );
     cluster.pass();
     cluster
 }
 
-/// Gives the slowest.
-fn whole_passes() -> Duration {
-    let mut cluster = blocked(QUEUE);
+/// Times passes that go through the whole queue, and returns the time of the slowest.
+fn time_full_passes() -> Duration {
+    let mut cluster = blocked_cluster(QUEUE);
     let mut times = Vec::from_iter((0..PASSES).map(|_| {
-        cluster.planner.disturb();
+        cluster.planner.invalidate();
         timed_plan(&mut cluster).0
     }));
     times.sort();
-    let last = cluster.submit(short());
-    cluster.planner.disturb();
+    let last = cluster.submit(short_job());
+    cluster.planner.invalidate();
     assert_eq!(
         cluster.pass(),
         [last],
@@ -205,19 +217,19 @@ fn whole_passes() -> Duration {
     worst
 }
 
-fn short() -> JobSpec {
+fn short_job() -> JobSpec {
     JobSpec {
         time_limit: TimeLimit::Of(minutes(1) / 4),
         ..JobSpec::default()
     }
 }
 
-/// The median for admitting, queueing and planning one.
-fn one_more(waiting: usize) -> Duration {
-    let mut cluster = blocked(waiting);
+/// The median time to admit, queue and plan one more job behind `waiting` others.
+fn time_one_more_job(waiting: usize) -> Duration {
+    let mut cluster = blocked_cluster(waiting);
     let nodes = cluster.nodes();
     let mut times = Vec::from_iter((0..1000).map(|_| {
-        let (spec, began) = (short(), Instant::now());
+        let (spec, began) = (short_job(), Instant::now());
         enqueue(&mut cluster, &nodes, [spec].into_iter());
         let (queued, (planned, started)) = (began.elapsed(), timed_plan(&mut cluster));
         assert_eq!(started, 1);
@@ -230,11 +242,11 @@ fn one_more(waiting: usize) -> Duration {
 
 fn main() -> ExitCode {
     println!("{NODES} nodes of {CORES} cores, {QUEUE} jobs waiting");
-    let easy = passes(Policy::Easy).max(whole_passes());
+    let easy = time_passes(Policy::Easy).max(time_full_passes());
     for policy in [Policy::Fcfs, Policy::Hybrid, Policy::Conservative] {
-        passes(policy);
+        time_passes(policy);
     }
-    let growth = one_more(QUEUE).div_duration_f64(one_more(QUEUE / 100));
+    let growth = time_one_more_job(QUEUE).div_duration_f64(time_one_more_job(QUEUE / 100));
     if easy > PASS_TARGET || growth > GROWTH_TARGET {
         println!(
             "missed: an easy pass within {PASS_TARGET:?}, or a growth of at most {GROWTH_TARGET}"

@@ -1,80 +1,84 @@
-//! Whether a job is accepted, and for which partitions.
+//! Admission: decides whether a job is accepted, and in which partitions it may run.
 
 use std::cmp::Reverse;
 use std::time::Duration;
 
-use crate::demand::Demand;
+use crate::matcher::NodeMatcher;
 use crate::units::format_duration;
-use crate::{Amounts, JobSpec, Node, Partition, Rules, Shape, TimeLimit, count, priority};
+use crate::{
+    JobSpec, Node, Partition, ResourceRequest, Resources, Rules, TimeLimit, count, policy,
+};
 
 impl Rules {
-    /// The place of the partition of that name.
-    pub fn find(&self, name: &str) -> Option<usize> {
-        self.partitions.iter().position(|it| it.name == name)
+    /// The index in [`Rules::partitions`] of the partition called `name`.
+    pub fn partition_index(&self, name: &str) -> Option<usize> {
+        self.partitions
+            .iter()
+            .position(|partition| partition.name == name)
     }
 
-    /// Like [`Self::find`], with a sentence for a name that is unknown.
-    pub fn look_up(&self, name: &str) -> Result<usize, String> {
-        self.find(name).ok_or_else(|| {
-            let known = Vec::from_iter(self.partitions.iter().map(|it| &*it.name)).join(", ");
-            format!("there is no partition {name:?}; the instance has {known}")
+    /// Like [`Self::partition_index`], but gives an error message for the user if the name is unknown.
+    pub fn require_partition(&self, name: &str) -> Result<usize, String> {
+        self.partition_index(name).ok_or_else(|| {
+            let quoted = |known: &Partition| format!("{:?}", known.name);
+            let known = Vec::from_iter(self.partitions.iter().map(quoted)).join(", ");
+            format!("there is no partition {name:?}; choose one of: {known}")
         })
     }
 
-    pub(crate) fn all_licenses(&self) -> Amounts {
-        Amounts::of(self.licenses.iter().map(|(name, &count)| (name, count)))
+    pub(crate) fn all_licenses(&self) -> Resources {
+        Resources::from_counts(self.licenses.iter().map(|(name, &count)| (name, count)))
     }
 
-    /// The place of the partition for jobs that name none.
+    /// The index of the partition that takes jobs which name none.
     pub fn default_partition(&self) -> usize {
-        (self.partitions.iter().position(|it| it.is_default)).unwrap_or(0)
+        let is_default = |partition: &Partition| partition.is_default;
+        self.partitions.iter().position(is_default).unwrap_or(0)
     }
 }
 
 impl Partition {
-    /// What a job's time limit comes to here.
+    /// The effective time limit, in this partition, of a job that asked for `asked`. `None` is unlimited.
     pub fn time_limit(&self, asked: TimeLimit) -> Option<Duration> {
         asked.or(self.default_time.or(self.max_time))
     }
 
-    /// Refuses a time limit past the longest.
+    /// Refuses a time limit that is longer than the partition's `max_time`.
     pub fn check_time(&self, asked: TimeLimit) -> Result<(), String> {
         let asked = self.time_limit(asked);
-        match self
-            .max_time
-            .filter(|&most| asked.is_none_or(|it| it > most))
-        {
-            Some(most) => Err(format!(
+        match self.max_time {
+            Some(max_time) if asked.is_none_or(|limit| limit > max_time) => Err(format!(
                 "the job asks for {}, but partition {:?} allows {}; ask for less",
                 asked.map_or("unlimited time".into(), format_duration),
                 self.name,
-                format_duration(most)
+                format_duration(max_time)
             )),
-            None => Ok(()),
+            _ => Ok(()),
         }
     }
 }
 
-/// Judges jobs by one view of the instance.
+/// Checks new or updated jobs against one view of the instance's rules and nodes.
+///
+/// Create one for a batch of jobs, and call [`Self::admit`] for each.
 pub struct Admission<'a> {
     rules: &'a Rules,
     nodes: &'a [Node],
-    cores: u64,
-    /// The last shape that fitted, and where, as a stream repeats itself.
-    fitted: Option<(Shape, usize)>,
+    total_cores: u64,
+    /// The last request that fitted, and the index of its partition. Consecutive jobs often have the same
+    /// request, so this saves most searches.
+    last_fit: Option<(ResourceRequest, usize)>,
 }
 
 impl<'a> Admission<'a> {
-    /// `nodes` are all, up or not.
+    /// Creates a checker. `nodes` must include the nodes that are down or drained.
     pub fn new(rules: &'a Rules, nodes: &'a [Node]) -> Self {
+        let cores = |node: &Node| u64::from(node.profile.capacity.cores);
         Self {
             rules,
             nodes,
-            cores: nodes
-                .iter()
-                .map(|it| u64::from(it.profile.capacity.cores))
-                .sum(),
-            fitted: None,
+            total_cores: nodes.iter().map(cores).sum(),
+            last_fit: None,
         }
     }
 
@@ -82,49 +86,56 @@ impl<'a> Admission<'a> {
         self.rules
     }
 
-    /// Leaves the job those of its partitions in which it could ever run, best first, and gives its
-    /// points. With none it is refused, as it is by those that are `closed` to new jobs.
+    /// Admits a job, and returns its initial priority.
+    ///
+    /// Reduces `spec.partitions` to those in which the job could ever run, highest priority first, and fills
+    /// in the partition's default node count if the job gives no size. A partition for which `is_closed` is
+    /// true takes no new jobs. If every partition refuses the job, the error is the refusal of the partition
+    /// with the highest priority.
     pub fn admit(
         &mut self,
         spec: &mut JobSpec,
-        closed: impl Fn(&str) -> bool,
+        is_closed: impl Fn(&str) -> bool,
     ) -> Result<i64, String> {
         let rules = self.rules;
-        self.check_licenses(&spec.shape)?;
-        let mut named: Vec<_> =
-            (spec.partitions.iter().map(|name| rules.look_up(name))).collect::<Result<_, _>>()?;
-        named.extend(named.is_empty().then(|| rules.default_partition()));
-        named.sort_by_key(|&at| (Reverse(rules.partitions[at].priority), at));
-        named.dedup();
-        let shape = &mut spec.shape;
-        if (shape.nodes, shape.tasks, &shape.hosts, &shape.gpus) == (None, None, &None, &None) {
-            shape.nodes = rules.partitions[named[0]].default_nodes;
+        self.check_licenses(&spec.request)?;
+        let mut indices = Vec::new();
+        for name in &spec.partitions {
+            indices.push(rules.require_partition(name)?);
+        }
+        if indices.is_empty() {
+            indices.push(rules.default_partition());
+        }
+        indices.sort_by_key(|&index| (Reverse(rules.partitions[index].priority), index));
+        indices.dedup();
+        let request = &mut spec.request;
+        if (request.nodes, request.tasks, &request.hosts, &request.gpus)
+            == (None, None, &None, &None)
+        {
+            request.nodes = rules.partitions[indices[0]].default_nodes;
         }
         let mut refusal = None;
-        named.retain(|&at| {
-            let partition = &rules.partitions[at];
-            let verdict = match closed(&partition.name) {
+        indices.retain(|&index| {
+            let partition = &rules.partitions[index];
+            let result = match is_closed(&partition.name) {
                 true => Err(format!(
                     "partition {:?} is draining, and takes no new jobs",
                     partition.name
                 )),
                 false => (partition.check_time(spec.time_limit))
-                    .and_then(|()| self.check_fit(&spec.shape, at)),
+                    .and_then(|()| self.check_fit(&spec.request, index)),
             };
-            verdict.map_err(|it| refusal.get_or_insert(it)).is_ok()
+            result.map_err(|error| refusal.get_or_insert(error)).is_ok()
         });
-        let best = named.first().ok_or_else(|| refusal.unwrap_or_default())?;
-        spec.partitions = (named.iter().map(|&at| rules.partitions[at].name.clone())).collect();
-        Ok(priority::points(
-            rules,
-            spec,
-            &rules.partitions[*best],
-            self.cores,
-        ))
+        let best = indices.first().ok_or_else(|| refusal.unwrap_or_default())?;
+        let partition = |&index: &usize| &rules.partitions[index];
+        spec.partitions = Vec::from_iter(indices.iter().map(|index| partition(index).name.clone()));
+        let priority = policy::initial_priority(rules, spec, partition(best), self.total_cores);
+        Ok(priority)
     }
 
-    fn check_licenses(&self, shape: &Shape) -> Result<(), String> {
-        for license in &shape.licenses {
+    fn check_licenses(&self, request: &ResourceRequest) -> Result<(), String> {
+        for license in &request.licenses {
             let name = &license.name;
             let total = (self.rules.licenses.get(name)).ok_or_else(|| {
                 format!("there is no licence {name:?}; `banyan queue` lists them")
@@ -139,26 +150,27 @@ impl<'a> Admission<'a> {
         Ok(())
     }
 
-    fn check_fit(&mut self, shape: &Shape, at: usize) -> Result<(), String> {
-        if (self.fitted.as_ref()).is_some_and(|(known, place)| (known, *place) == (shape, at)) {
+    /// Refuses a request that could not run in the partition at `index`, even if all nodes were idle.
+    fn check_fit(&mut self, request: &ResourceRequest, index: usize) -> Result<(), String> {
+        if (self.last_fit.as_ref())
+            .is_some_and(|(known, known_index)| (known, *known_index) == (request, index))
+        {
             return Ok(());
         }
-        let (partition, mut demand) = (&self.rules.partitions[at], Demand::new(shape, self.nodes));
+        let partition = &self.rules.partitions[index];
+        let mut matcher = NodeMatcher::new(request, self.nodes);
         let owner = match *self.rules.partitions == *Rules::default().partitions {
             true => "the instance".to_owned(),
             false => format!("partition {:?}", partition.name),
         };
         let mut refusal = None;
-        for way in demand.ways(std::slice::from_ref(&partition.name), self.rules) {
-            demand.choose(way, self.rules);
-            match demand.check_fit(self.nodes, &owner) {
-                Ok(()) => {
-                    self.fitted = Some((shape.clone(), at));
-                    return Ok(());
-                }
-                Err(error) => _ = refusal.get_or_insert(error),
-            }
-        }
-        Err(refusal.unwrap_or_default())
+        let names = std::slice::from_ref(&partition.name);
+        let found = matcher.find_choice(names, self.rules, |matcher| {
+            let result = matcher.check_fit(self.nodes, &owner);
+            result.map_err(|error| refusal.get_or_insert(error)).ok()
+        });
+        found.ok_or_else(|| refusal.unwrap_or_default())?;
+        self.last_fit = Some((request.clone(), index));
+        Ok(())
     }
 }

@@ -1,4 +1,5 @@
-//! The indices of an array.
+//! Job arrays: the set of member indices, stored compactly, and the throttle, which limits how many members
+//! run at once.
 
 use std::ops::RangeInclusive;
 
@@ -7,17 +8,19 @@ use serde::{Deserialize, Serialize};
 /// The most members of one array.
 pub const MAX_ARRAY_SIZE: usize = 100_000;
 
-/// See the module.
+/// The indices and the throttle of a job array, as in `--array=0-15:4%2`.
+///
+/// Collect one from ascending indices, or parse one with [`parse_array`](crate::units::parse_array).
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Array {
-    /// The first index, the step and the length of each run, ascending.
+    /// The indices as ascending runs of `(first index, step, length)`. For example, 0, 4, 8 is `(0, 4, 3)`.
     runs: Vec<(u32, u32, u32)>,
     /// How many members may run at once.
     pub throttle: Option<u32>,
 }
 
 impl FromIterator<u32> for Array {
-    /// Of indices in ascending order.
+    /// Builds an array without a throttle. The indices must be in ascending order.
     fn from_iter<I: IntoIterator<Item = u32>>(indices: I) -> Self {
         let (mut runs, mut last) = (Vec::new(), 0);
         for index in indices {
@@ -35,44 +38,46 @@ impl FromIterator<u32> for Array {
 }
 
 impl Array {
-    /// How many members it has.
+    /// The number of members.
     pub fn size(&self) -> u64 {
         self.runs.iter().map(|run| u64::from(run.2)).sum()
     }
 
-    /// Its indices, ascending.
+    /// The members' indices, ascending.
     pub fn indices(&self) -> impl Iterator<Item = u32> {
         (self.runs.iter())
-            .flat_map(|&(first, step, length)| (0..length).map(move |at| first + at * step))
+            .flat_map(|&(first, step, length)| (0..length).map(move |offset| first + offset * step))
     }
 
-    /// Its least and greatest index, and the step if all are equally far apart. `None` if it is not sound.
+    /// The range from the lowest to the highest index, and the step if the indices are evenly spaced. Returns
+    /// `None` if the array is invalid.
     pub fn bounds(&self) -> Option<(RangeInclusive<u32>, Option<u32>)> {
         self.check().ok()?;
-        let (&(least, ..), &(first, step, length)) = self.runs.first().zip(self.runs.last())?;
-        let greatest = first + step * (length - 1);
-        Some((least..=greatest, (self.runs.len() == 1).then_some(step)))
+        let (&(lowest, ..), &(first, step, length)) = self.runs.first().zip(self.runs.last())?;
+        let highest = first + step * (length - 1);
+        Some((lowest..=highest, (self.runs.len() == 1).then_some(step)))
     }
 
-    /// How many members come before the one with this index.
+    /// How many members come before the one with this index, or `None` if there is no such member.
     pub fn position(&self, index: u32) -> Option<u64> {
         let before = self.runs.partition_point(|run| run.0 <= index);
         let (&(first, step, length), earlier) = self.runs[..before].split_last()?;
         let skipped: u64 = earlier.iter().map(|run| u64::from(run.2)).sum();
-        let (at, rest) = ((index - first) / step, (index - first) % step);
-        (rest == 0 && at < length).then_some(skipped + u64::from(at))
+        let (offset, rest) = ((index - first) / step, (index - first) % step);
+        (rest == 0 && offset < length).then_some(skipped + u64::from(offset))
     }
 
+    /// Refuses a throttle of 0, and indices that are too few, too many, out of order or past `u32::MAX`.
     pub(crate) fn check(&self) -> Result<(), String> {
-        let next_free = |least: u64, &(first, step, length): &(u32, u32, u32)| {
+        let next_free = |min_index: u64, &(first, step, length): &(u32, u32, u32)| {
             let last = first.checked_add(step.checked_mul(length.checked_sub(1)?)?)?;
-            (step > 0 && u64::from(first) >= least).then_some(u64::from(last) + 1)
+            (step > 0 && u64::from(first) >= min_index).then_some(u64::from(last) + 1)
         };
-        let is_sound = self.runs.iter().try_fold(0, next_free).is_some()
+        let is_valid = self.runs.iter().try_fold(0, next_free).is_some()
             && (1..=MAX_ARRAY_SIZE as u64).contains(&self.size());
         match self.throttle {
             Some(0) => Err("an array must let at least one member run".into()),
-            _ if is_sound => Ok(()),
+            _ if is_valid => Ok(()),
             _ => Err(format!(
                 "an array has from 1 to {MAX_ARRAY_SIZE} indices, in ascending order"
             )),
@@ -89,15 +94,15 @@ mod tests {
 
     proptest! {
         #[test]
-        fn runs_hold_exactly_their_indices(indices in btree_set(0..40_u32, 1..30)) {
+        fn runs_contain_exactly_their_indices(indices in btree_set(0..40_u32, 1..30)) {
             let array = Array::from_iter(indices.iter().copied());
             prop_assert_eq!(array.check(), Ok(()));
             prop_assert!(array.indices().eq(indices.iter().copied()));
             let (range, _) = array.bounds().unwrap();
             prop_assert_eq!(Some((range.start(), range.end())), indices.first().zip(indices.last()));
             for index in 0..41 {
-                let position = indices.iter().position(|&it| it == index);
-                prop_assert_eq!(array.position(index), position.map(|it| it as u64));
+                let position = indices.iter().position(|&other| other == index);
+                prop_assert_eq!(array.position(index), position.map(|found| found as u64));
             }
         }
     }

@@ -1,14 +1,17 @@
-//! Expressions over the features of nodes, as Slurm's `--constraint` has them.
+//! Expressions over the features of nodes, in the syntax of Slurm's `--constraint`.
 //!
 //! `&` or `,` is "and", `|` is "or", and `!` is "not". As in Slurm they bind from left to right, and
 //! parentheses group. In `[a|b]` all nodes of the job have `a`, or all have `b`.
 
 use std::str::FromStr;
 
-/// Bounds the depth of the parser, and the number of alternatives.
+/// The longest constraint. This bounds the parser's recursion depth and the number of alternatives.
 const MAX_BYTES: usize = 1024;
 
-/// See the module.
+/// A parsed `--constraint` expression, which says what features a job's nodes must have.
+///
+/// Get one with `str::parse`. Pick one of its [`Self::alternatives`], then test each node with
+/// [`Self::admits`].
 #[derive(Clone, Debug)]
 pub struct Constraint {
     expression: Expression,
@@ -21,40 +24,41 @@ enum Expression {
     Not(Box<Self>),
     And(Box<[Self; 2]>),
     Or(Box<[Self; 2]>),
-    /// The same one for all nodes.
+    /// `[a|b]`: all nodes of the job must match the same one of these alternatives.
     OneOf(Vec<Self>),
 }
 
 /// Whether a feature may have this name.
 pub fn is_feature_name(name: &str) -> bool {
-    !name.is_empty() && name.chars().all(is_in_name)
+    !name.is_empty() && name.chars().all(is_name_char)
 }
 
-fn is_in_name(c: char) -> bool {
+fn is_name_char(c: char) -> bool {
     c.is_ascii_alphanumeric() || "_-.=:+".contains(c)
 }
 
 impl Constraint {
-    /// In how many ways it can be met. All nodes of a job meet it in the same way.
+    /// The number of alternatives: 2 for `[a|b]`, and 1 without brackets. All nodes of a job must meet the
+    /// same alternative.
     pub fn alternatives(&self) -> usize {
         self.alternatives
     }
 
-    /// Whether a node with these features meets it in that way.
+    /// Whether a node with these features meets the given alternative of the constraint.
     pub fn admits(&self, alternative: usize, features: &[String]) -> bool {
-        self.expression.holds(alternative, features)
+        self.expression.matches(alternative, features)
     }
 }
 
 impl Expression {
-    fn holds(&self, way: usize, features: &[String]) -> bool {
-        let holds = |it: &Self| it.holds(way, features);
+    fn matches(&self, alternative: usize, features: &[String]) -> bool {
+        let is_met = |operand: &Self| operand.matches(alternative, features);
         match self {
             Self::Has(feature) => features.contains(feature),
-            Self::Not(inner) => !holds(inner),
-            Self::And(both) => both.iter().all(holds),
-            Self::Or(either) => either.iter().any(holds),
-            Self::OneOf(ways) => ways.get(way).is_some_and(holds),
+            Self::Not(inner) => !is_met(inner),
+            Self::And(both) => both.iter().all(is_met),
+            Self::Or(either) => either.iter().any(is_met),
+            Self::OneOf(alternatives) => alternatives.get(alternative).is_some_and(is_met),
         }
     }
 }
@@ -70,14 +74,18 @@ impl FromStr for Constraint {
             rest: text,
             alternatives: None,
         };
-        let expression = parser.chain(true).and_then(|it| match parser.rest.trim() {
-            "" => Ok(it),
-            rest if rest.starts_with('*') => Err("Banyan cannot count nodes by feature with '*'"),
-            _ => Err("expected '&', '|' or the end"),
-        });
-        let expression = expression.map_err(|fault| {
-            let at = text.len() - parser.rest.len() + 1;
-            format!("bad constraint {text:?} at character {at}: {fault}")
+        let expression = parser
+            .chain(true)
+            .and_then(|parsed| match parser.rest.trim() {
+                "" => Ok(parsed),
+                rest if rest.starts_with('*') => {
+                    Err("Banyan cannot count nodes by feature with '*'")
+                }
+                _ => Err("expected '&', '|' or the end"),
+            });
+        let expression = expression.map_err(|message| {
+            let column = text.len() - parser.rest.len() + 1;
+            format!("bad constraint {text:?} at character {column}: {message}")
         })?;
         let alternatives = parser.alternatives.unwrap_or(1);
         Ok(Self {
@@ -87,20 +95,25 @@ impl FromStr for Constraint {
     }
 }
 
+/// A recursive-descent parser.
 struct Parser<'a> {
     rest: &'a str,
+    /// The number of alternatives in the brackets, once a `[` has been read.
     alternatives: Option<usize>,
 }
 
 type Parsed = Result<Expression, &'static str>;
 
 impl Parser<'_> {
+    /// Consumes the next character after any white space if it is in `any_of`, and returns whether it was.
     fn eat(&mut self, any_of: &[char]) -> bool {
         let rest = self.rest.trim_start().strip_prefix(any_of);
         self.rest = rest.unwrap_or(self.rest);
         rest.is_some()
     }
 
+    /// Parses terms that are joined by operators. Directly inside brackets `takes_or` is false, because there
+    /// `|` separates the alternatives.
     fn chain(&mut self, takes_or: bool) -> Parsed {
         let mut left = self.term()?;
         loop {
@@ -127,24 +140,25 @@ impl Parser<'_> {
             return self.one_of();
         }
         let rest = self.rest.trim_start();
-        self.rest = rest.trim_start_matches(is_in_name);
+        self.rest = rest.trim_start_matches(is_name_char);
         match &rest[..rest.len() - self.rest.len()] {
             "" => Err("expected the name of a feature"),
             name => Ok(Expression::Has(name.into())),
         }
     }
 
+    /// Parses what follows a `[`.
     fn one_of(&mut self) -> Parsed {
         if self.alternatives.replace(1).is_some() {
             return Err("only one pair of brackets is allowed");
         }
-        let mut ways = vec![self.chain(false)?];
+        let mut alternatives = vec![self.chain(false)?];
         while self.eat(&['|']) {
-            ways.push(self.chain(false)?);
+            alternatives.push(self.chain(false)?);
         }
-        self.alternatives = Some(ways.len());
+        self.alternatives = Some(alternatives.len());
         if self.eat(&[']']) {
-            Ok(Expression::OneOf(ways))
+            Ok(Expression::OneOf(alternatives))
         } else if self.rest.starts_with('*') {
             Err("Banyan cannot count nodes by feature with '*'")
         } else {
@@ -159,15 +173,17 @@ mod tests {
 
     use super::*;
 
-    /// For each way of meeting it, which of the nodes `a`, `ab`, `c` and `bc` do.
+    /// For each alternative of the constraint, which of the nodes `a`, `ab`, `c` and `bc` meet it. Each
+    /// letter of a node's name is a feature.
     fn admitted(text: &str) -> Vec<String> {
         let constraint: Constraint = text.parse().unwrap();
-        let ways = (0..constraint.alternatives()).map(|way| {
+        let alternatives = (0..constraint.alternatives()).map(|alternative| {
             let features = |node: &str| Vec::from_iter(node.chars().map(String::from));
             let nodes = ["a", "ab", "c", "bc"].into_iter();
-            Vec::from_iter(nodes.filter(|node| constraint.admits(way, &features(node)))).join(" ")
+            Vec::from_iter(nodes.filter(|node| constraint.admits(alternative, &features(node))))
+                .join(" ")
         });
-        ways.collect()
+        alternatives.collect()
     }
 
     #[test]
@@ -181,8 +197,8 @@ mod tests {
     }
 
     #[test]
-    fn a_fault_is_named_with_its_place() {
-        for (text, fault) in [
+    fn an_error_names_its_position() {
+        for (text, expected) in [
             ("a&", "character 3: expected the name"),
             ("(a|b", "expected ')'"),
             ("a b", "expected '&'"),
@@ -191,7 +207,7 @@ mod tests {
             (&"(".repeat(5000), "at most 1024 bytes"),
         ] {
             let error = text.parse::<Constraint>().unwrap_err();
-            assert!(error.contains(fault), "{error}");
+            assert!(error.contains(expected), "{error}");
         }
     }
 

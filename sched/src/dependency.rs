@@ -1,4 +1,4 @@
-//! What a job awaits of other jobs, in the words of Slurm's `--dependency`.
+//! Job dependencies, parsed and printed in the syntax of Slurm's `--dependency`.
 
 use std::fmt;
 use std::str::FromStr;
@@ -6,51 +6,61 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{JobName, units};
+use crate::{JobSelector, units};
 
 /// The most jobs that one dependency names.
 pub const MAX_CONDITIONS: usize = 10_000;
 
-/// See the module.
+/// The conditions on other jobs that must be met before a job may start, such as `afterok:1,afterany:2`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Dependency {
-    /// Whether one condition is enough.
+    /// Whether any one condition is enough (`?`). Otherwise all must be met (`,`).
     pub is_any: bool,
-    /// What is awaited.
+    /// The conditions.
     pub conditions: Vec<Condition>,
 }
 
-/// One part of a [`Dependency`].
+/// One condition of a [`Dependency`].
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Condition {
-    /// That job, or every member of that array, has come so far.
-    Job(Milestone, JobName),
-    /// Each member's counterpart in that array, which has the same index, has completed.
-    Corresponding(JobName),
+    /// The job, or every member of the array, has reached the milestone.
+    Job(Milestone, JobSelector),
+    /// `aftercorr`: the member of this array that has the same index as the waiting job has completed.
+    Corresponding(JobSelector),
     /// Every earlier job of the same name and user has ended.
     Singleton,
 }
 
-/// See [`Condition::Job`].
+/// How far another job must have come to meet a [`Condition::Job`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Milestone {
-    /// It started or ended this long ago.
+    /// `after`: the job started, or ended without starting, at least this long ago.
     Begun(Duration),
-    /// It has ended.
+    /// `afterany`: the job has ended.
     Ended,
-    /// It has completed.
+    /// `afterok`: the job has completed.
     Completed,
-    /// It has ended, and did not complete. For an array, one such member is enough.
+    /// `afternotok`: the job has ended, and did not complete. For an array, all members must have ended, and
+    /// one that did not complete is enough.
     Unsuccessful,
 }
 
 impl Dependency {
+    /// Whether each member of an array needs conditions of its own, as it does with `aftercorr`.
+    pub(crate) fn is_per_member(&self) -> bool {
+        let is_corresponding = |condition| matches!(condition, &Condition::Corresponding(_));
+        self.conditions.iter().any(is_corresponding)
+    }
+
     pub(crate) fn check(&self) -> Result<(), String> {
-        let is_long = |it: &Condition| matches!(*it, Condition::Job(Milestone::Begun(delay), _) if delay > units::MAX_DURATION);
+        let has_long_delay = |condition: &Condition| match *condition {
+            Condition::Job(Milestone::Begun(delay), _) => delay > units::MAX_DURATION,
+            _ => false,
+        };
         if self.conditions.len() > MAX_CONDITIONS {
             return Err(format!("a dependency names at most {MAX_CONDITIONS} jobs"));
         }
-        match self.conditions.iter().any(is_long) {
+        match self.conditions.iter().any(has_long_delay) {
             true => Err("the delay of a dependency is at most ten years".into()),
             false => Ok(()),
         }
@@ -76,7 +86,7 @@ impl FromStr for Dependency {
             };
             let kind = kind.to_ascii_lowercase();
             for job in jobs.split(':').take(MAX_CONDITIONS + 1 - conditions.len()) {
-                conditions.push(condition(&kind, job.trim())?);
+                conditions.push(parse_condition(&kind, job.trim())?);
             }
         }
         let dependency = Self { is_any, conditions };
@@ -84,19 +94,19 @@ impl FromStr for Dependency {
     }
 }
 
-fn condition(kind: &str, job: &str) -> Result<Condition, String> {
-    let name = |job: &str| match job {
+fn parse_condition(kind: &str, job: &str) -> Result<Condition, String> {
+    let parse_job = |job: &str| match job {
         "" => Err(format!("{kind} needs the id of a job, as in {kind}:7")),
-        _ => job.parse::<JobName>().map_err(str::to_owned),
+        _ => job.parse::<JobSelector>().map_err(str::to_owned),
     };
     let milestone = match kind {
         "singleton" if job.is_empty() => return Ok(Condition::Singleton),
-        "aftercorr" => return name(job).map(Condition::Corresponding),
+        "aftercorr" => return parse_job(job).map(Condition::Corresponding),
         "after" => {
             let (job, delay) = job.split_once('+').unwrap_or((job, "0"));
             let delay = units::parse_time_limit(delay).map_err(|error| error.to_string())?;
             let milestone = Milestone::Begun(delay.unwrap_or_default());
-            return Ok(Condition::Job(milestone, name(job)?));
+            return Ok(Condition::Job(milestone, parse_job(job)?));
         }
         "afterany" => Milestone::Ended,
         "afterok" => Milestone::Completed,
@@ -107,7 +117,7 @@ fn condition(kind: &str, job: &str) -> Result<Condition, String> {
             ));
         }
     };
-    Ok(Condition::Job(milestone, name(job)?))
+    Ok(Condition::Job(milestone, parse_job(job)?))
 }
 
 impl fmt::Display for Condition {

@@ -1,73 +1,76 @@
-//! How much memory a job's spec takes on a voter. These numbers decide what is refused, so they are
-//! rules of a [cluster version](crate::ClusterVersion), and not the sizes of this build's types.
+//! Estimates how much memory a job's spec takes on a replica. Quotas refuse jobs by these numbers, so every
+//! replica must get the same result. The estimates are therefore fixed rules of a [cluster
+//! version](crate::ClusterVersion), and not the sizes of this build's types.
 
-use crate::{Binding, Counted, Distribution, Inherited, JobSpec, Process, Shape, Stdin};
+use crate::{Binding, Distribution, Gres, Inherited, JobSpec, Process, ResourceRequest};
 
-/// What a text takes beside its bytes.
-pub(crate) const WORD_BYTES: u64 = 32;
+/// The bytes that each string counts for, in addition to its length.
+pub(crate) const STRING_OVERHEAD_BYTES: u64 = 32;
 const NUMBER_BYTES: u64 = 4;
 
-fn of_texts(texts: impl IntoIterator<Item: AsRef<[u8]>>) -> u64 {
-    let lengths = texts.into_iter().map(|text| text.as_ref().len() as u64);
-    lengths.map(|length| WORD_BYTES + length).sum()
+fn strings_bytes(strings: impl IntoIterator<Item: AsRef<[u8]>>) -> u64 {
+    let lengths = strings.into_iter().map(|text| text.as_ref().len() as u64);
+    lengths.map(|length| STRING_OVERHEAD_BYTES + length).sum()
 }
 
-fn of_numbers(numbers: &[u32]) -> u64 {
+fn numbers_bytes(numbers: &[u32]) -> u64 {
     NUMBER_BYTES * numbers.len() as u64
 }
 
-/// Its words and its variables.
-pub(crate) fn of_command(process: &Process) -> u64 {
+/// The footprint of the command's words, of the preview that stands in for a long command, and of the
+/// variables.
+pub(crate) fn command_bytes(process: &Process) -> u64 {
     let variables = (process.variables.iter()).flat_map(|(name, value)| [name, value]);
-    let start = process.stored.iter().flat_map(|stored| &stored.start);
-    of_texts(process.command.iter().chain(start).chain(variables))
+    let preview = process.stored.iter().flat_map(|stored| &stored.preview);
+    strings_bytes(process.command.iter().chain(preview).chain(variables))
 }
 
-fn of_process(process: &Process) -> u64 {
-    let input = match &process.input {
-        Stdin::File(pattern) => Some(pattern),
-        Stdin::Rank(_) | Stdin::All | Stdin::None => None,
-    };
+fn process_bytes(process: &Process) -> u64 {
     let paths = [
         Some(&process.directory),
-        input,
+        process.input.file(),
         process.output.as_ref(),
         process.error.as_ref(),
         process.task_prolog.as_ref(),
         process.task_epilog.as_ref(),
     ];
     let binding = match &process.binding {
-        Binding::Listed(sets) => sets.iter().map(|set| WORD_BYTES + of_numbers(set)).sum(),
+        Binding::Listed(sets) => sets
+            .iter()
+            .map(|set| STRING_OVERHEAD_BYTES + numbers_bytes(set))
+            .sum(),
         _ => 0,
     };
     let distribution = match &process.distribution {
-        Distribution::Arbitrary(positions) => of_numbers(positions),
+        Distribution::Arbitrary(positions) => numbers_bytes(positions),
         _ => 0,
     };
-    of_command(process) + of_texts(paths.into_iter().flatten()) + binding + distribution
+    command_bytes(process) + strings_bytes(paths.into_iter().flatten()) + binding + distribution
 }
 
-fn of_shape(shape: &Shape) -> u64 {
-    let counted = shape.gres.iter().chain(&shape.licenses);
-    let names = counted.flat_map(|Counted { name, model, .. }| model.iter().chain([name]));
-    let model = shape.gpus.iter().flat_map(|gpus| &gpus.model);
-    let lists = [&shape.hosts, &shape.excluded, &shape.constraint];
-    of_texts(names.chain(model).chain(lists.into_iter().flatten())) + of_numbers(&shape.host_tasks)
+fn request_bytes(request: &ResourceRequest) -> u64 {
+    let gres = request.gres.iter().chain(&request.licenses);
+    let names = gres.flat_map(|Gres { name, model, .. }| model.iter().chain([name]));
+    let model = request.gpus.iter().flat_map(|gpus| &gpus.model);
+    let lists = [&request.hosts, &request.excluded, &request.constraint];
+    strings_bytes(names.chain(model).chain(lists.into_iter().flatten()))
+        + numbers_bytes(&request.host_tasks)
 }
 
 impl Inherited {
-    /// The bytes that its variables and texts take in memory.
+    /// The estimated memory, in bytes, of the variables, the script and the configuration.
     pub fn footprint(&self) -> u64 {
         let variables = (self.environment.iter()).flat_map(|(name, value)| [name, value]);
-        of_texts(variables.chain(&self.script).chain(&self.config))
+        strings_bytes(variables.chain(&self.script).chain(&self.config))
     }
 }
 
 impl JobSpec {
-    /// The bytes that its texts and lists take in memory.
+    /// The estimated memory, in bytes, of the spec's strings and lists.
     pub fn footprint(&self) -> u64 {
-        of_texts(self.partitions.iter().chain([&self.name]))
-            + of_shape(&self.shape)
-            + of_process(&self.process)
+        strings_bytes(self.partitions.iter().chain([&self.name]))
+            + strings_bytes(self.labels.texts())
+            + request_bytes(&self.request)
+            + process_bytes(&self.process)
     }
 }

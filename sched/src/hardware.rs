@@ -1,33 +1,36 @@
-//! What an agent finds on its node.
+//! The description of a node's hardware, as its agent reports it.
 
 use serde::{Deserialize, Serialize};
 
-use crate::Counted;
+use crate::Gres;
 
-/// The most cores of a node. It reports all its jobs in one frame, and may have one for each core.
+/// The maximum number of cores of a node. A node reports all its jobs in one frame, and may have a job on
+/// each core.
 pub const MAX_CORES: u32 = 1 << 14;
 
-/// The system's numbers for hardware threads are below this.
+/// The operating system's number for a hardware thread must be below this.
 pub const MAX_CPUS: u32 = 1 << 15;
 
-/// See the module.
+/// The resources that an agent finds on its node. [`Profile::new`](crate::Profile::new) applies the site's
+/// rules to them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Hardware {
-    /// Its schedulable cores.
+    /// The number of schedulable cores.
     pub cores: u32,
-    /// Whether the agent was told that number, which no rule then overrides.
+    /// Whether the number of cores was given to the agent, and not detected. No node rule overrides a number
+    /// that was given.
     pub is_declared: bool,
-    /// The hardware threads of each.
+    /// The number of hardware threads per core.
     pub threads_per_core: u32,
-    /// Its MiB of memory.
+    /// The memory, in MiB.
     pub memory: u64,
-    /// Its GPUs.
+    /// The number of GPUs.
     pub gpus: u32,
-    /// Their model, if it is known.
+    /// The GPUs' model, if it is known.
     pub gpu_model: Option<String>,
-    /// The counted resources that a job has given to a nested instance there.
-    pub gres: Vec<Counted>,
-    /// The features that the node has in the instance of that job.
+    /// In a subinstance: the generic resources that the enclosing job has on this node.
+    pub gres: Vec<Gres>,
+    /// In a subinstance: the features that the node has in the enclosing job's instance.
     pub features: Vec<String>,
 }

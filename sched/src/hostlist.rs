@@ -16,15 +16,15 @@ const MAX_QUOTED_CHARS: usize = 80;
 
 /// A faulty hostlist or node name.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("the {what} {quoted:?} {fault}")]
+#[error("the {what} {quoted:?} {kind}")]
 pub struct Error {
     what: &'static str,
     quoted: String,
-    fault: Fault,
+    kind: ErrorKind,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-enum Fault {
+enum ErrorKind {
     #[error("has a '[' that is never closed")]
     Unclosed,
     #[error("has a ']' without a '['")]
@@ -51,17 +51,17 @@ enum Fault {
     NameCharacter(char),
 }
 
-impl Fault {
-    fn about(self, what: &'static str, text: &str) -> Error {
+impl ErrorKind {
+    fn into_error(self, what: &'static str, text: &str) -> Error {
         Error {
             what,
-            quoted: shorten(text),
-            fault: self,
+            quoted: truncate_for_error(text),
+            kind: self,
         }
     }
 }
 
-fn shorten(text: &str) -> String {
+fn truncate_for_error(text: &str) -> String {
     match text.char_indices().nth(MAX_QUOTED_CHARS) {
         Some((end, _)) => format!("{}...", &text[..end]),
         None => text.to_owned(),
@@ -70,6 +70,7 @@ fn shorten(text: &str) -> String {
 
 /// Names that differ only in a number, or a single name if `numbers` is `None`.
 struct Run<'a> {
+    /// What comes before the number, or the whole name if there is no number.
     prefix: &'a str,
     numbers: Option<Range>,
     suffix: &'a str,
@@ -83,24 +84,18 @@ struct Range {
     width: usize,
 }
 
-/// Refuses what [`expand`] would, at a cost that grows only with the text.
+/// Refuses the same lists as [`expand`]. The cost grows with the length of the text, not with the number of
+/// names.
 pub fn check(list: &str) -> Result<(), Error> {
-    parse(list)
-        .map(drop)
-        .map_err(|fault| fault.about("hostlist", list))
+    parse(list).map(drop)
 }
 
 /// The names in `list`, in order and with any duplicates.
 pub fn expand(list: &str) -> Result<Vec<String>, Error> {
-    let runs = parse(list).map_err(|fault| fault.about("hostlist", list))?;
     let mut names = Vec::new();
-    for Run {
-        prefix,
-        numbers,
-        suffix,
-    } in runs
-    {
-        match numbers {
+    for run in parse(list)? {
+        let Run { prefix, suffix, .. } = run;
+        match run.numbers {
             None => names.push(prefix.to_owned()),
             Some(Range { first, last, width }) => {
                 names.extend((first..=last).map(|n| format!("{prefix}{n:0width$}{suffix}")));
@@ -112,9 +107,10 @@ pub fn expand(list: &str) -> Result<Vec<String>, Error> {
 
 /// The same list with `prefix` before each name.
 pub fn prefixed(prefix: &str, list: &str) -> String {
-    Vec::from_iter(expressions(list).map(|it| format!("{prefix}{it}"))).join(",")
+    Vec::from_iter(expressions(list).map(|expression| format!("{prefix}{expression}"))).join(",")
 }
 
+/// Splits a list at the commas that are outside brackets, and leaves out empty pieces.
 fn expressions(list: &str) -> impl Iterator<Item = &str> {
     let mut in_brackets = false;
     let pieces = list.split(move |c| {
@@ -124,9 +120,13 @@ fn expressions(list: &str) -> impl Iterator<Item = &str> {
     pieces.filter(|expression| !expression.is_empty())
 }
 
-fn parse(list: &str) -> Result<Vec<Run<'_>>, Fault> {
+fn parse(list: &str) -> Result<Vec<Run<'_>>, Error> {
+    parse_runs(list).map_err(|kind| kind.into_error("hostlist", list))
+}
+
+fn parse_runs(list: &str) -> Result<Vec<Run<'_>>, ErrorKind> {
     if let Some(character) = list.chars().find(|c| !c.is_ascii_graphic()) {
-        return Err(Fault::Character(character));
+        return Err(ErrorKind::Character(character));
     }
     let mut runs = Vec::new();
     let mut count = 0;
@@ -137,10 +137,10 @@ fn parse(list: &str) -> Result<Vec<Run<'_>>, Fault> {
             });
             count += names;
             if count > MAX_HOSTS as u64 {
-                return Err(Fault::TooMany);
+                return Err(ErrorKind::TooMany);
             }
             if run.prefix.len() + digits + run.suffix.len() > MAX_ENTRY_BYTES {
-                return Err(Fault::LongEntry);
+                return Err(ErrorKind::LongEntry);
             }
             runs.push(run);
             Ok(())
@@ -151,13 +151,12 @@ fn parse(list: &str) -> Result<Vec<Run<'_>>, Fault> {
 
 fn parse_expression<'a>(
     expression: &'a str,
-    mut add: impl FnMut(Run<'a>) -> Result<(), Fault>,
-) -> Result<(), Fault> {
-    let (prefix, rest) = expression
-        .split_once('[')
-        .map_or((expression, None), |(a, b)| (a, Some(b)));
+    mut add: impl FnMut(Run<'a>) -> Result<(), ErrorKind>,
+) -> Result<(), ErrorKind> {
+    let (prefix, rest) = expression.split_once('[').unzip();
+    let prefix = prefix.unwrap_or(expression);
     if prefix.contains(']') {
-        return Err(Fault::Unopened);
+        return Err(ErrorKind::Unopened);
     }
     let Some(rest) = rest else {
         return add(Run {
@@ -166,14 +165,14 @@ fn parse_expression<'a>(
             suffix: "",
         });
     };
-    let (ranges, suffix) = rest.split_once(']').ok_or(Fault::Unclosed)?;
+    let (ranges, suffix) = rest.split_once(']').ok_or(ErrorKind::Unclosed)?;
     if ranges.contains('[') || suffix.contains('[') {
-        return Err(Fault::SecondBracket);
+        return Err(ErrorKind::SecondBracket);
     }
     if suffix.contains(']') {
-        return Err(Fault::Unopened);
+        return Err(ErrorKind::Unopened);
     }
-    // The zeros of the first number pad all the others too.
+    // The first number's zero padding also applies to all the others.
     let mut list_width = None;
     for text in ranges.split(',') {
         let mut range = parse_range(text)?;
@@ -187,26 +186,26 @@ fn parse_expression<'a>(
     Ok(())
 }
 
-fn parse_range(text: &str) -> Result<Range, Fault> {
+fn parse_range(text: &str) -> Result<Range, ErrorKind> {
     let (low, high) = text.split_once('-').unwrap_or((text, text));
-    match (number(low), number(high)) {
+    match (parse_number(low), parse_number(high)) {
         (Some(first), Some(last)) if first <= last => Ok(Range {
             first,
             last,
-            width: padding(low),
+            width: padded_width(low),
         }),
-        (Some(first), Some(last)) => Err(Fault::Backwards(first, last)),
-        _ => Err(Fault::NotARange(shorten(text))),
+        (Some(first), Some(last)) => Err(ErrorKind::Backwards(first, last)),
+        _ => Err(ErrorKind::NotARange(truncate_for_error(text))),
     }
 }
 
-fn number(digits: &str) -> Option<u64> {
-    let plain = digits.len() <= MAX_DIGITS && digits.bytes().all(|byte| byte.is_ascii_digit());
-    digits.parse().ok().filter(|_| plain)
+fn parse_number(digits: &str) -> Option<u64> {
+    let is_plain = digits.len() <= MAX_DIGITS && digits.bytes().all(|byte| byte.is_ascii_digit());
+    digits.parse().ok().filter(|_| is_plain)
 }
 
 /// The width that leading zeros call for, or 1 if there are none.
-fn padding(digits: &str) -> usize {
+fn padded_width(digits: &str) -> usize {
     if digits.starts_with('0') {
         digits.len()
     } else {
@@ -218,19 +217,15 @@ fn padding(digits: &str) -> usize {
 pub fn fold<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     let mut groups: Vec<Group> = Vec::new();
     for name in names {
-        let group = Group::of(name);
-        if !groups.last_mut().is_some_and(|last| last.absorb(&group)) {
+        let group = Group::from_name(name);
+        if !groups.last_mut().is_some_and(|last| last.try_merge(&group)) {
             groups.push(group);
         }
     }
-    groups
-        .iter()
-        .map(Group::render)
-        .collect::<Vec<_>>()
-        .join(",")
+    Vec::from_iter(groups.iter().map(Group::render)).join(",")
 }
 
-/// One expression of a folded list. It has no ranges if its name has no number.
+/// One comma-separated expression of a folded list. `ranges` is empty for a name without a number.
 struct Group<'a> {
     prefix: &'a str,
     /// The first number as it was written.
@@ -241,11 +236,11 @@ struct Group<'a> {
 
 impl<'a> Group<'a> {
     /// Splits `name` around its last number.
-    fn of(name: &'a str) -> Self {
+    fn from_name(name: &'a str) -> Self {
         let head = name.trim_end_matches(|c: char| !c.is_ascii_digit());
         let prefix = head.trim_end_matches(|c: char| c.is_ascii_digit());
         let digits = &head[prefix.len()..];
-        let ranges = number(digits).map(|n| (n, n)).into_iter().collect();
+        let ranges = parse_number(digits).map(|n| (n, n)).into_iter().collect();
         Self {
             prefix,
             digits,
@@ -254,11 +249,13 @@ impl<'a> Group<'a> {
         }
     }
 
-    fn absorb(&mut self, next: &Self) -> bool {
+    /// Appends `next`, which is a single name, if that name differs from the group's only in its number, and
+    /// has the same padding. Returns whether the name was appended.
+    fn try_merge(&mut self, next: &Self) -> bool {
         let (Some((_, last)), Some(&(n, _))) = (self.ranges.last_mut(), next.ranges.first()) else {
             return false;
         };
-        let width = padding(self.digits);
+        let width = padded_width(self.digits);
         if (self.prefix, self.suffix) != (next.prefix, next.suffix)
             || format!("{n:0width$}") != next.digits
         {
@@ -282,7 +279,7 @@ impl<'a> Group<'a> {
         if ranges.len() <= 1 && ranges.iter().all(|(first, last)| first == last) {
             return format!("{prefix}{digits}{suffix}");
         }
-        let width = padding(digits);
+        let width = padded_width(digits);
         let mut text = (*prefix).to_owned();
         for (index, (first, last)) in ranges.iter().enumerate() {
             let separator = if index == 0 { '[' } else { ',' };
@@ -296,48 +293,46 @@ impl<'a> Group<'a> {
     }
 }
 
-/// The order in which people list names: `n2` comes before `n10`. Only equal names tie.
+/// Compares names in the order that people expect: `n2` comes before `n10`. Only equal names tie.
 pub fn natural_order(a: &str, b: &str) -> Ordering {
-    pieces(a).cmp(pieces(b)).then_with(|| a.cmp(b))
+    sort_keys(a).cmp(sort_keys(b)).then_with(|| a.cmp(b))
 }
 
 /// Cuts `name` into runs of digits and of other bytes, as keys that sort numbers by value.
-fn pieces(name: &str) -> impl Iterator<Item = (bool, usize, &[u8])> {
-    name.as_bytes()
-        .chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit())
-        .map(|piece| {
-            if piece[0].is_ascii_digit() {
-                let zeros = piece.iter().take_while(|&&digit| digit == b'0').count();
-                (false, piece.len() - zeros, &piece[zeros..])
-            } else {
-                (true, 0, piece)
-            }
-        })
+fn sort_keys(name: &str) -> impl Iterator<Item = (bool, usize, &[u8])> {
+    let is_alike = |a: &u8, b: &u8| a.is_ascii_digit() == b.is_ascii_digit();
+    name.as_bytes().chunk_by(is_alike).map(|piece| {
+        if piece[0].is_ascii_digit() {
+            let zeros = piece.iter().take_while(|&&digit| digit == b'0').count();
+            (false, piece.len() - zeros, &piece[zeros..])
+        } else {
+            (true, 0, piece)
+        }
+    })
 }
 
-/// Checks a name that may be that of a child's node, such as `east/n2`.
+/// Checks a node name that may have the prefix of a child instance, such as `east/n2`.
 pub fn check_path(path: &str) -> Result<(), Error> {
     path.split('/').try_for_each(check_name)
 }
 
-/// Names of children's nodes in the form that files, MPI libraries and nested instances get: `east-n2`.
+/// Turns `east/n2` into `east-n2`. File names, MPI libraries and subinstances get children's nodes in this
+/// form.
 pub fn flattened(list: &str) -> String {
     list.replace('/', "-")
 }
 
-/// Checks that `name` can be a node's: it is then safe in a hostlist, a path and a command line.
+/// Checks that `name` is a valid node name, and so is safe in a hostlist, a path and a command line.
 pub fn check_name(name: &str) -> Result<(), Error> {
-    let stray = name
-        .chars()
-        .find(|&c| !c.is_ascii_alphanumeric() && !".-_".contains(c));
-    let fault = match (name.chars().next(), stray) {
-        (None, _) => Fault::Empty,
-        (_, Some(stray)) => Fault::NameCharacter(stray),
-        (Some(first @ ('.' | '-')), _) => Fault::Start(first),
-        _ if name.len() > MAX_NAME_BYTES => Fault::LongName,
+    let is_stray = |&c: &char| !c.is_ascii_alphanumeric() && !".-_".contains(c);
+    let kind = match (name.chars().next(), name.chars().find(is_stray)) {
+        (None, _) => ErrorKind::Empty,
+        (_, Some(stray)) => ErrorKind::NameCharacter(stray),
+        (Some(first @ ('.' | '-')), _) => ErrorKind::Start(first),
+        _ if name.len() > MAX_NAME_BYTES => ErrorKind::LongName,
         _ => return Ok(()),
     };
-    Err(fault.about("node name", name))
+    Err(kind.into_error("node name", name))
 }
 
 #[cfg(test)]
@@ -364,8 +359,8 @@ mod tests {
     }
 
     #[test]
-    fn errors_quote_the_list_and_name_the_fault() {
-        for (list, fault) in [
+    fn errors_quote_the_list_and_say_what_is_wrong() {
+        for (list, expected) in [
             ("n[0-3", "never closed"),
             ("n0]", "without a '['"),
             ("n[1]]", "without a '['"),
@@ -379,7 +374,7 @@ mod tests {
             ("a[1-100000],b", "more than 100000"),
         ] {
             let error = expand(list).unwrap_err().to_string();
-            assert!(error.contains(list) && error.contains(fault), "{error}");
+            assert!(error.contains(list) && error.contains(expected), "{error}");
         }
         assert_eq!(expand("a[1-100000]").unwrap().len(), MAX_HOSTS);
         assert!(expand(&"x".repeat(5000)).unwrap_err().to_string().len() < 200);

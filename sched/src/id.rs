@@ -1,15 +1,27 @@
-//! The names of jobs, attempts and the places where they run.
+//! The ids of jobs, attempts, keepers, links, delegations and environments.
 
 use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-/// A job or an array. Never reused within an instance.
+/// The id of a job or an array. Never reused within an instance.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
 pub struct JobId(pub u64);
+
+impl JobId {
+    /// Execs and [local parts](crate::JobSpec::is_local_part) are numbered from here, so that they use up no
+    /// ordinary job ids.
+    pub(crate) const FIRST_UNLISTED: Self = Self(1 << 62);
+
+    /// Whether the job is *listed*: listings show it, and it counts toward limits. Execs and local parts are
+    /// not listed.
+    pub fn is_listed(self) -> bool {
+        self < Self::FIRST_UNLISTED
+    }
+}
 
 impl fmt::Display for JobId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -17,38 +29,36 @@ impl fmt::Display for JobId {
     }
 }
 
-/// What a user may call a job: `7`, which may be a whole array, or the member `7_3`.
+/// How a user names jobs: `7` is a job or a whole array, and `7_3` is one member of an array.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct JobName {
+pub struct JobSelector {
     /// The job or array.
     pub id: JobId,
     /// The index within the array.
     pub index: Option<u32>,
 }
 
-impl From<JobId> for JobName {
+impl From<JobId> for JobSelector {
     fn from(id: JobId) -> Self {
         Self { id, index: None }
     }
 }
 
-impl FromStr for JobName {
+impl FromStr for JobSelector {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         const EXPECTED: &str =
             "a job is named by its id, such as 7, or as a member of an array, such as 7_3";
-        let (id, index) = text
-            .split_once('_')
-            .map_or((text, None), |(id, index)| (id, Some(index)));
+        let (id, index) = text.split_once('_').unzip();
         Ok(Self {
-            id: JobId(id.parse().map_err(|_| EXPECTED)?),
+            id: JobId(id.unwrap_or(text).parse().map_err(|_| EXPECTED)?),
             index: index.map(str::parse).transpose().map_err(|_| EXPECTED)?,
         })
     }
 }
 
-impl fmt::Display for JobName {
+impl fmt::Display for JobSelector {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.index {
             Some(index) => write!(f, "{}_{index}", self.id),
@@ -57,12 +67,13 @@ impl fmt::Display for JobName {
     }
 }
 
-/// One try at running a job. Its tasks start at most once.
+/// Identifies one run of a job's tasks. The tasks of an attempt start at most once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct AttemptId {
     /// The job.
     pub job: JobId,
-    /// Counts from 1.
+    /// The attempt's number, counted from 1. Prefilled attempts that were retracted use up numbers too, so
+    /// this may be higher than the number that users see.
     pub number: u32,
 }
 
@@ -72,30 +83,25 @@ impl fmt::Display for AttemptId {
     }
 }
 
-/// A node, by its rank in the instance. A node of another instance is [afar](Self::is_afar).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct NodeId(pub u32);
-
-impl NodeId {
-    /// The client of a guest, wherever that is.
-    pub const FAR_CLIENT: Self = Self((1 << 30) - 1);
-
-    /// The node at this position among those of a job, in whichever instance it is.
-    pub fn at(position: u32) -> Self {
-        Self((1 << 30) | position)
-    }
-
-    /// Undoes [`Self::at`].
-    pub fn position(self) -> Option<u32> {
-        self.0.checked_sub(1 << 30)
-    }
-
-    /// Whether only the root knows the way there, and only for one job.
-    pub fn is_afar(self) -> bool {
-        self >= Self::FAR_CLIENT
-    }
-}
-
-/// One life of a node's keeper. Tasks do not outlive it.
+/// Identifies one keeper process of a node. A restarted keeper has a new id. Tasks do not outlive their
+/// keeper.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KeeperId(pub u64);
+
+/// Identifies a link to a parent or a child. Each end has its own number for the link, and never reuses it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct LinkId(pub u64);
+
+impl LinkId {
+    /// The link from an instance to itself, which carries the part of a job that runs on its own nodes.
+    pub const LOCAL: Self = Self(0);
+}
+
+/// Identifies a delegation. The parent chooses it, and never reuses it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct DelegationId(pub u64);
+
+/// The hash of the blob that stores a job's [`Inherited`](crate::Inherited): its environment, limits and
+/// script.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct EnvironmentId(#[serde(with = "serde_bytes")] pub [u8; 32]);

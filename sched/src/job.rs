@@ -1,213 +1,264 @@
-//! One job of the table, and its life.
+//! The record of one job in the table: its phase, its current attempt, its outcome and its events.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use banyan_base::NodeId;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Amounts, AttemptId, Cause, Exit, JobId, JobState, KeeperId, Launch, Layout, Lent, LinkId,
-    LoanId, NodeId, Process, Rules, Seniority, TimeLimit, Timestamp, Usage,
+    AttemptId, AttemptRecord, DelegationId, EndCause, Exit, FailureCause, JobId, JobReason,
+    JobState, KeeperId, Launch, Layout, LinkId, NamedLayout, PriorityKey, Process, Resources,
+    Rules, TimeLimit, Timestamp, Usage,
 };
 
-/// How many of a job's events are kept, beside its first.
+/// The most attempts that a job gets. If the last one loses a node, the job fails.
+pub const MAX_ATTEMPTS: u32 = 5;
+/// How many of a job's events are kept, in addition to its first.
 const MAX_EVENTS: usize = 256;
-/// How many signals can be on their way to an attempt's nodes.
+/// How many signals an attempt's desired state keeps. Beyond that, the oldest is dropped.
 const MAX_SIGNALS: usize = 16;
 
-/// When something was decided.
+/// The time at which something was decided, on two clocks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Stamp {
-    /// For people.
+    /// The wall-clock time, which is shown to people.
     pub wall: Timestamp,
     /// How long the instance has run, summed from the monotonic clocks of its leaders.
     pub uptime: Duration,
 }
 
-/// A job, or one member of an array.
+/// The replicated state of a job, or of one member of an array.
+///
+/// The spec and the owner are shared with the other jobs of the submission, and are in the
+/// [`JobDefinition`](crate::JobDefinition). [`JobTable::get`](crate::JobTable::get) returns both.
 #[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Job {
-    /// The id of its submission: its own, or its array's.
-    pub batch: JobId,
-    /// Its index in the array.
+    /// The id of the job's submission: the job's own id, or its array's.
+    #[serde(rename = "batch")]
+    pub submission: JobId,
+    /// The job's index in its array.
     pub index: Option<u32>,
-    /// Which amendment has replaced the spec of its submission, or 0.
-    pub amendment: u64,
-    /// Its place in the queue.
-    pub seniority: Seniority,
-    /// What keeps it out of the queue while it is pending, if anything.
+    /// The id of the update whose spec has replaced the submitted one, or 0 if the job was never updated.
+    #[serde(rename = "amendment")]
+    pub update_id: u64,
+    /// Sorts the job in the queue.
+    #[serde(rename = "seniority")]
+    pub priority_key: PriorityKey,
+    /// What keeps the job out of the queue while it is pending, if anything.
     pub deferred: Option<Box<Deferred>>,
-    /// What it was given when it last left the queue, unless it is pending.
-    pub grant: Option<Box<Grant>>,
+    /// What the job was given when it last left the queue. `None` in [`Phase::Pending`].
+    #[serde(rename = "grant")]
+    pub allocation: Option<Box<Allocation>>,
     /// How many launches have begun.
     pub launches: u32,
-    /// What its launches have met with since it last ran, if anything.
-    pub setbacks: Option<Box<Setbacks>>,
+    /// The failures that the job's launches have had since its last attempt began, if any.
+    #[serde(rename = "setbacks")]
+    pub launch_failures: Option<Box<LaunchFailures>>,
     /// How many attempts have begun.
     pub attempts: u32,
-    /// How many of those were lost with their node while [queued](Directive::is_queued) there. They may
-    /// have started, so they use up an attempt, but they meet no dependency.
+    /// How many of the `attempts` were prefilled, and were lost with their node while still
+    /// [queued](DesiredState::is_queued) there. They may have started, so each counts toward `MAX_ATTEMPTS`.
+    /// But none counts as a start for another job's `after` dependency.
     pub lost_in_queue: u32,
-    /// How many more were [granted ahead](Attempt::is_ahead) and given back. Those used up an id, and
-    /// count for nothing else.
-    pub returns: u32,
-    /// Where it stands.
+    /// How many [prefilled](Attempt::is_prefilled) attempts were retracted. Each used up an attempt number,
+    /// but is not counted in `attempts`.
+    #[serde(rename = "returns")]
+    pub retractions: u32,
+    /// The records of the job's attempts, oldest first. There are at most [`MAX_ATTEMPTS`]. A prefilled
+    /// attempt that is known never to have started leaves no record.
+    pub records: Vec<AttemptRecord>,
+    /// The job's current phase.
     #[serde_with(skip_apply)]
     pub phase: Phase,
-    /// The receiver of a foreground job's output, while there is one.
+    /// The client that receives a foreground job's output, while there is one.
     pub client: Option<Client>,
-    /// What has happened, oldest first.
+    /// The job's events, oldest first.
     #[serde_with(skip_apply)]
     pub events: Vec<(Timestamp, Event)>,
 }
 
-/// See [`Job::deferred`].
+/// The reasons that keep a pending job out of the queue. The job enters the queue once none is left.
 #[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Deferred {
-    /// It waits to be released.
+    /// Whether the job is held, and waits to be released.
     pub is_held: bool,
-    /// Another than its owner has held it.
-    pub is_imposed: bool,
-    /// It waits for this time.
+    /// Whether someone other than the job's owner placed the hold.
+    #[serde(rename = "is_imposed")]
+    pub is_admin_hold: bool,
+    /// The earliest time at which the job may start.
     pub begin: Option<Timestamp>,
-    /// It waits for other jobs.
-    pub(crate) wait: Option<u64>,
+    /// The key of the job's unmet dependency in the table's `DependencyIndex`.
+    #[serde(rename = "wait")]
+    pub(crate) dependency_id: Option<u64>,
 }
 
-/// See [`Job::grant`].
+/// The job-wide part of what a job was given when it left the queue. The resources on each node are in its
+/// [`Launch`] or [`Attempt`].
 #[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Grant {
-    /// The partition.
+pub struct Allocation {
+    /// The name of the partition.
     pub partition: String,
-    /// What its time limit comes to there.
+    /// The effective time limit in that partition. `None` is unlimited.
     pub time_limit: Option<Duration>,
-    /// Its licences, which it holds while it starts or runs.
-    pub licenses: Amounts,
-    /// The loan that it is in, if a child runs it.
-    pub loan: Option<LoanId>,
+    /// The licences that the job uses while it starts or runs.
+    pub licenses: Resources,
+    /// The job's delegation, if a child instance runs the job.
+    #[serde(rename = "loan")]
+    pub delegation: Option<DelegationId>,
 }
 
-impl Grant {
-    /// Whether a job would have more time than this gives it, if it `asked` for that limit.
+impl Allocation {
+    /// Whether changing the job's time limit to `asked` would give it more time than it has now.
     pub fn is_extended_by(&self, rules: &Rules, asked: TimeLimit) -> bool {
-        let partition = rules.find(&self.partition);
-        let new = partition.and_then(|at| rules.partitions[at].time_limit(asked));
+        let partition = rules.partition_index(&self.partition);
+        let new = partition.and_then(|index| rules.partitions[index].time_limit(asked));
         (self.time_limit).is_some_and(|old| new.is_none_or(|new| new > old))
     }
 }
 
-/// See [`Job::setbacks`].
+/// The failures of a job's launches and delegations. They decide where the job is tried next, and when the
+/// job fails for good.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Setbacks {
-    /// The nodes that cannot enter its directory.
-    pub shunned: BTreeSet<NodeId>,
-    /// How often a node was late for it, or failed its prolog or its directory.
-    pub refusals: u32,
-    /// How often late or silent nodes have sent it back to the queue.
+pub struct LaunchFailures {
+    /// The nodes that cannot enter the job's working directory. The job is not placed on them again.
+    #[serde(rename = "shunned")]
+    pub excluded: BTreeSet<NodeId>,
+    /// How many times a node was late for the job, failed its prolog, or could not enter its directory. Each
+    /// time that a child reports a dropped node also counts as one, because the child's own count ends when the
+    /// job comes back.
+    #[serde(rename = "refusals")]
+    pub node_failures: u32,
+    /// How many times the job went back to the queue from a launch in which a node missed the launch timeout
+    /// or did not answer.
     pub stalls: u32,
-    /// The children that will not have it.
+    /// The child instances that have refused the job.
     #[serde(default)]
     pub refused_by: BTreeSet<LinkId>,
-    /// The instance's uptime when its parts last came back.
-    #[serde(default)]
-    pub disbanded: Option<Duration>,
+    /// The instance's uptime when the job last came back from being delegated in parts.
+    #[serde(rename = "disbanded", default)]
+    pub parts_returned_at: Option<Duration>,
 }
 
 /// Where a foreground job's client is.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Client {
-    /// The node of its agent.
+    /// The node of the agent that the client is connected to.
     pub node: NodeId,
-    /// Grows as the client moves between agents.
+    /// Grows each time the client moves to another agent.
     pub serial: u32,
 }
 
-/// See [`Job::phase`].
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// The stage that a job has reached, with the data that exists only in that stage.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub enum Phase {
-    /// In the queue.
+    /// The job waits in this instance: in the queue, or [deferred](Deferred).
+    #[default]
     Pending,
-    /// In the queue of a child. It counts against limits as if it ran.
-    Lent(Box<Lent>),
-    /// It holds cores, and its nodes prepare.
+    /// The job waits in a child's queue. It counts against limits as if it were running.
+    #[serde(rename = "Lent")]
+    Delegated(Box<Delegated>),
+    /// The job's resources are allocated, and its nodes are preparing.
     Starting(Box<Launch>),
-    /// Its tasks have been ordered to start, at once or when their node has room.
+    /// The nodes have been told to start the tasks: at once or, for a prefilled job, when there is room.
     Running(Box<Attempt>),
-    /// For good.
+    /// The job has ended, and will not run again.
     Ended(Outcome),
+}
+
+/// What a parent keeps about a delegated job that is not known to have started.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Delegated {
+    /// Whether the parent has asked for the job back.
+    pub is_recalled: bool,
+    /// A cause and a reason for ending the job, such as a cancellation. They are applied once the child has
+    /// returned the job, or has reported that the job started.
+    #[serde(rename = "fate")]
+    pub pending_end: Option<(EndCause, JobReason)>,
+    /// The nodes that are ready for the job. Set only if the job is itself a remote job, and waits for the
+    /// start approval of this instance's parent.
+    #[serde(rename = "poised")]
+    pub prepared: Option<NamedLayout>,
 }
 
 /// A job's current attempt.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Attempt {
-    /// Its id.
+    /// The attempt's id.
     pub id: AttemptId,
-    /// Where it runs.
+    /// The nodes, and the tasks on each.
     pub layout: Layout,
-    /// The names of those nodes, as a hostlist.
+    /// The names of the layout's nodes, as a hostlist.
     pub nodelist: String,
-    /// The instance's uptime when it began.
+    /// The instance's uptime when the attempt began.
     pub began: Duration,
-    /// The nodes whose tasks have neither ended nor been lost, with their keepers and what they hold.
-    pub remaining: BTreeMap<NodeId, (KeeperId, Amounts)>,
-    /// The writer of the files, if its tasks have ended. It remains, but holds no core.
+    /// The nodes whose tasks have neither ended nor been lost, each with its keeper and its allocated
+    /// resources.
+    pub remaining: BTreeMap<NodeId, (KeeperId, Resources)>,
+    /// The node that writes the output files, if its own tasks have ended. That node stays in `remaining`,
+    /// but with no resources.
     pub idle_writer: Option<NodeId>,
-    /// What its nodes are to do.
-    pub directive: Directive,
-    /// The worst end of any task so far, or that of a [`Failure`].
+    /// What the attempt's nodes are to do.
+    #[serde(rename = "directive")]
+    pub desired_state: DesiredState,
+    /// The worst exit of any task so far, or the exit that an [`MpiFailure`] gave.
     pub exit: Option<Exit>,
     /// What the tasks that have ended have used.
     pub usage: Usage,
-    /// What has gone wrong, other than the tasks' own statuses.
-    pub trouble: Option<(Trouble, String)>,
-    /// It is a part of a job, and lasts until [`Wish::Close`](crate::Wish::Close).
+    /// What has gone wrong, and why. A task's own exit status is not recorded here.
+    #[serde(rename = "trouble")]
+    pub end_cause: Option<(EndCause, JobReason)>,
+    /// Whether this is a part of a job that spans instances. The attempt of a part does not end until the
+    /// parent sends [`JobCommand::Close`](crate::JobCommand::Close).
     #[serde(default)]
     pub awaits_close: bool,
-    /// Its node has got it without a launch, and maybe before there is room. The node may give it
-    /// back, as [`Trouble::Returned`].
-    #[serde(default)]
-    pub is_ahead: bool,
+    /// Whether the attempt was sent to its node without a launch, possibly before there is room for it. The
+    /// node may retract such an attempt, which then ends with [`EndCause::Returned`].
+    #[serde(rename = "is_ahead", default)]
+    pub is_prefilled: bool,
 }
 
 impl Attempt {
-    /// Whether children run it. Its nodes are then known by position, each with the
-    /// [`LinkId`] that leads to it for a keeper, and hold nothing here.
-    pub fn is_lent(&self) -> bool {
-        self.layout.nodes().next().is_some_and(NodeId::is_afar)
+    /// Whether child instances run the attempt. In that case each node id in the layout is only a position in
+    /// the job, each share has a [link](crate::NodeShare::link), and no resources are allocated here.
+    pub fn is_delegated(&self) -> bool {
+        self.layout.nodes().next().is_some_and(NodeId::is_remote)
     }
 
-    /// How it stands, as if it were one node.
+    /// The attempt's exit and end cause so far, in the form of one node's report. A child sends this to its
+    /// parent.
     pub(crate) fn summary(&self) -> ShareEnd {
         ShareEnd {
             exit: self.exit,
-            trouble: self.trouble.clone(),
+            end_cause: self.end_cause.clone(),
             ..ShareEnd::default()
         }
     }
 
-    /// Whether a [`Failure`] would change anything.
-    pub fn may_fail(&self) -> bool {
-        (self.trouble.as_ref()).is_none_or(|(known, _)| *known < Trouble::Mpi)
+    /// Whether an [`MpiFailure`] would still count: the attempt has no end cause of equal or higher
+    /// precedence.
+    pub fn accepts_mpi_failure(&self) -> bool {
+        (self.end_cause.as_ref()).is_none_or(|(known, _)| *known < EndCause::Mpi)
     }
 
-    /// Whether the node is no longer the job's, so that the end of its tasks does not count.
-    pub fn has_shed(&self, node: NodeId) -> bool {
-        self.directive.shed.contains(&node)
+    /// Whether the node has been removed from the job. The exit of its tasks then does not count.
+    pub fn has_removed(&self, node: NodeId) -> bool {
+        self.desired_state.removed.contains(&node)
     }
 
-    /// The nodes that are still the job's, in order, whether or not their tasks have ended.
+    /// The nodes that have not been removed, in layout order, whether or not their tasks have ended.
     pub fn nodes(&self) -> impl Iterator<Item = NodeId> {
-        self.layout.nodes().filter(|&node| !self.has_shed(node))
+        self.layout.nodes().filter(|&node| !self.has_removed(node))
     }
 
-    /// The nodes that still read its client's input.
-    pub fn readers(&self, process: &Process) -> Vec<NodeId> {
-        let mut readers = self.layout.readers(process);
-        readers.retain(|&node| !self.has_ended_on(node) && !self.has_shed(node));
-        readers
+    /// The nodes that still read the client's standard input.
+    pub fn stdin_nodes(&self, process: &Process) -> Vec<NodeId> {
+        let mut nodes = self.layout.stdin_nodes(process);
+        nodes.retain(|&node| !self.has_ended_on(node) && !self.has_removed(node));
+        nodes
     }
 
     /// Whether the node's tasks have ended or are lost.
@@ -215,50 +266,57 @@ impl Attempt {
         !self.remaining.contains_key(&node) || self.idle_writer == Some(node)
     }
 
-    /// After a failure the other tasks are killed, which must not hide its status.
-    pub(crate) fn count_exit(&mut self, exit: Option<Exit>) {
-        if !matches!(self.trouble, Some((Trouble::Mpi, _))) {
+    /// Records a node's exit if it is the worst so far. After an MPI failure the exit is ignored: the other
+    /// tasks are killed then, and their exits must not hide the status of the failure.
+    pub(crate) fn merge_exit(&mut self, exit: Option<Exit>) {
+        if !matches!(self.end_cause, Some((EndCause::Mpi, _))) {
             self.exit = Exit::worse(self.exit, exit);
         }
     }
 
     /// Whether no node has tasks left.
-    pub(crate) fn is_spent(&self) -> bool {
+    pub(crate) fn all_tasks_ended(&self) -> bool {
         self.remaining
             .keys()
             .all(|&node| self.idle_writer == Some(node))
     }
 
-    /// Whether the report of this end would change anything.
-    pub fn is_news(&self, node: NodeId, end: &ShareEnd) -> bool {
+    /// Whether this report of a node's end would change anything. The `idle_writer` has already reported the
+    /// end of its tasks, so its second report counts only if that says that the node has stopped writing.
+    pub fn is_new_end(&self, node: NodeId, end: &ShareEnd) -> bool {
         self.remaining.contains_key(&node)
             && (self.idle_writer != Some(node) || end.stops_writing())
     }
 }
 
-/// All that an attempt's nodes have been told since it began. They need only the latest.
+/// Everything that an attempt's nodes have been told since it began. A node needs only the latest revision.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Directive {
+pub struct DesiredState {
     /// Grows with every change.
     pub revision: u32,
     /// How long the tasks may run, from their start.
     pub time_limit: Option<Duration>,
-    /// End the tasks.
+    /// Whether the tasks must be stopped.
     pub stop: bool,
     /// The node of the client, if there is one.
     pub client: Option<NodeId>,
-    /// The node that writes the output files, unless there are none or nobody is left to.
+    /// The node that writes the output files. `None` if there are no files, or no node is left to write them.
     pub writer: Option<NodeId>,
-    /// The nodes that were released or lost while the job runs on. They end their tasks.
-    pub shed: BTreeSet<NodeId>,
-    /// The job's nodes as a hostlist, if it has had others too.
+    /// The nodes that were released or lost while the job runs on. They must stop their tasks.
+    #[serde(rename = "shed")]
+    pub removed: BTreeSet<NodeId>,
+    /// The job's current nodes as a hostlist. Set only if the launch also prepared nodes that got no tasks,
+    /// or the job has shrunk since.
     pub resized: Option<String>,
-    /// The log that knew which nodes had started their tasks is lost, so none may start now.
+    /// Whether nodes may only continue tasks that have already started. Set after a forced recovery, which
+    /// may have lost the log entries that said which nodes had started their tasks.
     pub resume_only: bool,
-    /// The command of a [nest](crate::Role::Nest) has ended, so its other nodes have no more to do.
-    pub is_nest_over: bool,
-    /// It is [granted ahead](Attempt::is_ahead), and not known to have started. Its node is to say when it
-    /// has. Before cluster version 2, such an attempt counted as started at once.
+    /// Whether the command of a [subinstance](crate::Role::Subinstance) has ended, so that the job's other
+    /// nodes have nothing more to do.
+    #[serde(rename = "is_nest_over")]
+    pub is_subinstance_over: bool,
+    /// Whether the attempt is [prefilled](Attempt::is_prefilled) and not known to have started. Its node must
+    /// report when it starts. Before cluster version 2, a prefilled attempt counted as started at once.
     #[serde(default, skip_serializing_if = "crate::is_default")]
     pub is_queued: bool,
     /// The latest signals, each with the revision that added it.
@@ -268,23 +326,25 @@ pub struct Directive {
 /// A signal for a job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Signal {
-    /// Which.
+    /// The signal's number.
     pub number: u8,
-    /// Whether it is only for the tasks' own processes, and not for those that they have started.
-    /// In a nest it is then for the command, and else for the tasks of the jobs inside.
-    pub spares_children: bool,
+    /// Whether the signal is only for the tasks' own processes, and not for their child processes. For a job
+    /// that runs a subinstance, `true` sends the signal to the command, and `false` to the tasks of the jobs
+    /// inside.
+    #[serde(rename = "spares_children")]
+    pub skips_children: bool,
 }
 
 impl From<u8> for Signal {
     fn from(number: u8) -> Self {
         Self {
             number,
-            spares_children: false,
+            skips_children: false,
         }
     }
 }
 
-impl Directive {
+impl DesiredState {
     pub(crate) fn add_signal(&mut self, signal: Signal) {
         if self.signals.len() == MAX_SIGNALS {
             self.signals.remove(0);
@@ -293,123 +353,93 @@ impl Directive {
     }
 }
 
-/// Why an attempt cannot complete. A later variant overrides an earlier one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Trouble {
-    /// It goes back unstarted: a guest to the parent, or one that was granted ahead to the queue.
-    Returned,
-    /// What it awaited of other jobs can no longer happen.
-    Dependency,
-    /// A task did not start. The others run on.
-    Spawn,
-    /// A rank aborted, left the others waiting for it, or failed where that ends them all.
-    Mpi,
-    /// It ran out of memory.
-    Memory,
-    /// A node was lost.
-    NodeLost,
-    /// Its output could not be written.
-    Output,
-    /// It reached its time limit.
-    Timeout,
-    /// It was cancelled.
-    Cancelled,
-}
-
-impl Trouble {
-    /// Whether its reason may quote the job's program, paths or messages, which other users must not see.
-    pub fn is_private(self) -> bool {
-        match self {
-            Self::Spawn | Self::Mpi | Self::Output => true,
-            Self::Returned
-            | Self::Dependency
-            | Self::Memory
-            | Self::NodeLost
-            | Self::Timeout
-            | Self::Cancelled => false,
-        }
-    }
-}
-
 /// How one node's tasks ended.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ShareEnd {
-    /// The worst end of any of them.
+    /// The worst exit of any of the tasks.
     pub exit: Option<Exit>,
-    /// What went wrong there, as a clause.
-    pub trouble: Option<(Trouble, String)>,
+    /// What went wrong on the node, and why.
+    #[serde(rename = "trouble")]
+    pub end_cause: Option<(EndCause, JobReason)>,
     /// Why the node must be drained.
-    pub sickness: Option<String>,
+    #[serde(rename = "sickness")]
+    pub drain_reason: Option<String>,
     /// What the tasks have used.
     pub usage: Usage,
-    /// For an attempt that is [queued](Directive::is_queued): how long ago it started, if it has.
+    /// For a [queued](DesiredState::is_queued) attempt: how long ago it started, if it has.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub started_ago: Option<Duration>,
 }
 
 impl ShareEnd {
-    /// Of tasks that have no status.
-    pub fn troubled(trouble: Trouble, clause: String) -> Self {
+    /// An end with a cause, but with no exit status and no usage.
+    pub fn with_cause(end_cause: EndCause, reason: JobReason) -> Self {
         Self {
-            trouble: Some((trouble, clause)),
+            end_cause: Some((end_cause, reason)),
             ..Self::default()
         }
     }
 
+    /// Whether the node can no longer write the job's output files.
     pub(crate) fn stops_writing(&self) -> bool {
-        matches!(self.trouble, Some((Trouble::NodeLost | Trouble::Output, _)))
+        matches!(
+            self.end_cause,
+            Some((EndCause::NodeLost | EndCause::Output, _))
+        )
     }
 }
 
 /// Why an MPI job cannot go on.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Failure {
-    /// What stands for the ends of all its tasks, unless the fault is none of theirs.
+pub struct MpiFailure {
+    /// The exit to report for the whole job. `None` if no task is at fault.
     pub exit: Option<Exit>,
     /// What happened.
-    pub clause: String,
+    #[serde(rename = "clause")]
+    pub message: String,
 }
 
 /// How a job ended.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Outcome {
-    /// Its final state.
+    /// The job's final state.
     pub state: JobState,
-    /// Why it failed.
-    pub cause: Option<Cause>,
-    /// What went wrong, as a clause.
-    pub reason: Option<String>,
-    /// The worst end of any task.
+    /// Why the job failed, if its state is `Failed`.
+    pub cause: Option<FailureCause>,
+    /// What went wrong.
+    pub reason: Option<JobReason>,
+    /// The worst exit of any task.
     pub exit: Option<Exit>,
-    /// What the tasks of its last attempt used, if it ended in one.
+    /// What the tasks of the last attempt used. `None` if the job ended outside an attempt.
     pub usage: Option<Usage>,
 }
 
 impl Outcome {
-    /// Whether its reason is that of a [private](Trouble::is_private) trouble.
+    /// Whether the reason may come from a [private](EndCause::is_private) end cause, and so must be hidden
+    /// from other users.
     pub fn is_private(&self) -> bool {
         match self.cause {
-            Some(Cause::Launch | Cause::Exit | Cause::Signal) => true,
-            Some(Cause::Dependency | Cause::Oom | Cause::NodeLost) => false,
-            // A rank may abort with the status 0.
+            Some(FailureCause::Launch | FailureCause::Exit | FailureCause::Signal) => true,
+            Some(FailureCause::Dependency | FailureCause::Oom | FailureCause::NodeLost) => false,
+            // A completed job can have a private reason, because a rank may abort with the status 0.
             None => self.state == JobState::Completed,
         }
     }
 
-    pub(crate) fn new(exit: Option<Exit>, trouble: Option<(Trouble, String)>) -> Self {
-        let (trouble, reason) = trouble.unzip();
-        let (state, cause) = match (trouble, exit) {
-            (Some(Trouble::Cancelled | Trouble::Returned), _) => (JobState::Cancelled, None),
-            (Some(Trouble::Timeout), _) => (JobState::Timeout, None),
-            (Some(Trouble::Dependency), _) => (JobState::Failed, Some(Cause::Dependency)),
-            (Some(Trouble::Memory), _) => (JobState::Failed, Some(Cause::Oom)),
-            (Some(Trouble::NodeLost), _) => (JobState::Failed, Some(Cause::NodeLost)),
-            (Some(Trouble::Spawn | Trouble::Output), _) | (_, None) => {
-                (JobState::Failed, Some(Cause::Launch))
+    pub(crate) fn new(exit: Option<Exit>, cause_and_reason: Option<(EndCause, JobReason)>) -> Self {
+        let (end_cause, reason) = cause_and_reason.unzip();
+        let (state, cause) = match (end_cause, exit) {
+            (Some(EndCause::Cancelled | EndCause::Returned), _) => (JobState::Cancelled, None),
+            (Some(EndCause::Timeout), _) => (JobState::Timeout, None),
+            (Some(EndCause::Dependency), _) => (JobState::Failed, Some(FailureCause::Dependency)),
+            (Some(EndCause::Memory), _) => (JobState::Failed, Some(FailureCause::Oom)),
+            (Some(EndCause::NodeLost), _) => (JobState::Failed, Some(FailureCause::NodeLost)),
+            (Some(EndCause::Spawn | EndCause::Output), _) | (_, None) => {
+                (JobState::Failed, Some(FailureCause::Launch))
             }
-            (Some(Trouble::Mpi) | None, Some(Exit::Code(0))) => (JobState::Completed, None),
-            (_, Some(Exit::Code(_))) => (JobState::Failed, Some(Cause::Exit)),
-            (_, Some(Exit::Signal(_))) => (JobState::Failed, Some(Cause::Signal)),
+            (Some(EndCause::Mpi) | None, Some(Exit::Code(0))) => (JobState::Completed, None),
+            (_, Some(Exit::Code(_))) => (JobState::Failed, Some(FailureCause::Exit)),
+            (_, Some(Exit::Signal(_))) => (JobState::Failed, Some(FailureCause::Signal)),
         };
         Self {
             state,
@@ -421,112 +451,158 @@ impl Outcome {
     }
 }
 
-/// Something that happened to a job.
+/// Something that happened to a job, as recorded in [`Job::events`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Event {
-    /// It was accepted.
+    /// The job was accepted.
     Submit,
-    /// A user held it.
+    /// A user held the job.
     Hold,
-    /// A user let it go again.
+    /// A user released the hold.
     Unhold,
-    /// A user changed it, as this clause says.
-    Amend(String),
-    /// It was handed to the children of these names.
-    Lend(String),
-    /// It came back from there unstarted, with any reason for a refusal.
-    Return(Option<String>),
+    /// A user updated the job. The text lists the fields that changed.
+    #[serde(rename = "Amend")]
+    Update(String),
+    /// The job was delegated to the children of these names.
+    #[serde(rename = "Lend")]
+    Delegate(String),
+    /// The job came back from a child unstarted, with the reason if the child refused it.
+    Return(Option<JobReason>),
     /// The nodes of this hostlist began to prepare.
     Prepare(String),
-    /// These did so as spares.
+    /// The nodes of this hostlist began to prepare as spares.
     Spare(String),
-    /// Nodes were dropped from its launch, as this clause says.
-    Replace(String),
-    /// Its launch found no nodes in their place, and it went back to the queue.
+    /// Nodes were dropped from the launch. The reason says which, and why.
+    Replace(JobReason),
+    /// The launch found no replacements for dropped nodes, so the job went back to the queue.
     PutBack,
-    /// These spares were not needed.
+    /// The spares of this hostlist were not needed.
     Prune(String),
     /// An attempt began.
     Start {
-        /// On how many nodes.
+        /// The number of nodes.
         nodes: u32,
-        /// Which, as a hostlist.
+        /// The nodes, as a hostlist.
         nodelist: String,
     },
-    /// It runs on with fewer nodes.
+    /// The job runs on with fewer nodes.
     Resize {
-        /// How many.
+        /// The number of nodes that are left.
         nodes: u32,
-        /// Which, as a hostlist.
+        /// The nodes that are left, as a hostlist.
         nodelist: String,
     },
     /// A user released the nodes of this hostlist.
-    Release(String),
-    /// It has lost a node, as this clause says, and tolerates that.
-    Survive(String),
-    /// A node was drained after its tasks, as this clause says.
-    Drain(String),
+    #[serde(rename = "Release")]
+    ReleaseNodes(String),
+    /// The job lost a node, and runs on because it tolerates that. The reason says what happened.
+    Survive(JobReason),
+    /// A node was drained after it had run the job's tasks. The reason says which, and why.
+    Drain(JobReason),
     /// A user sent this signal.
     Signal(u8),
-    /// The named node, which has tasks of it, went down.
+    /// The named node, which has tasks of the job, went down.
     NodeDown(String),
-    /// The named node came back with those tasks.
+    /// The named node came back, and still has the job's tasks.
     NodeBack(String),
-    /// Something went wrong.
-    Trouble(Trouble, String),
-    /// It went back to the queue.
+    /// Something went wrong, for this reason.
+    #[serde(rename = "Trouble")]
+    EndCause(EndCause, JobReason),
+    /// The job went back to the queue for a new attempt.
     Requeue,
-    /// It ended.
+    /// The job ended.
     End,
 }
 
+impl Event {
+    pub(crate) fn reason_mut(&mut self) -> Option<&mut JobReason> {
+        use Event::*;
+        match self {
+            Replace(reason) | Survive(reason) | Drain(reason) | EndCause(_, reason) => Some(reason),
+            Return(refusal) => refusal.as_mut(),
+            Submit
+            | Hold
+            | Unhold
+            | Update(_)
+            | Delegate(_)
+            | Prepare(_)
+            | Spare(_)
+            | PutBack
+            | Prune(_)
+            | Start { .. }
+            | Resize { .. }
+            | ReleaseNodes(_)
+            | Signal(_)
+            | NodeDown(_)
+            | NodeBack(_)
+            | Requeue
+            | End => None,
+        }
+    }
+}
+
 impl Job {
-    /// Where it stands.
+    /// The state that users see. A delegated job is pending, and a prefilled one is starting, until it is
+    /// known to have started.
     pub fn state(&self) -> JobState {
         match &self.phase {
-            Phase::Pending | Phase::Lent(_) => JobState::Pending,
+            Phase::Pending | Phase::Delegated(_) => JobState::Pending,
             Phase::Starting(_) => JobState::Starting,
-            Phase::Running(attempt) if attempt.directive.is_queued => JobState::Starting,
+            Phase::Running(attempt) if attempt.desired_state.is_queued => JobState::Starting,
             Phase::Running(_) => JobState::Running,
             Phase::Ended(outcome) => outcome.state,
         }
     }
 
-    /// Its current or last attempt, from 1.
+    /// The number of the job's current or last attempt, from 1. For a job that has yet to start or has been
+    /// requeued, this is the number of its next attempt.
     pub fn attempt_number(&self) -> u32 {
         self.attempts + u32::from(self.last_start().is_none())
     }
 
-    /// Whether any of its attempts is known to have started.
+    /// Whether any of the job's attempts is known to have started.
     pub(crate) fn has_started(&self) -> bool {
         self.attempts > self.lost_in_queue
     }
 
-    /// Whether it waits to be released.
+    /// The record of the attempt that is under way. An attempt from before cluster version 2 has none.
+    pub(crate) fn open_record(&mut self) -> Option<&mut AttemptRecord> {
+        (self.records.last_mut()).filter(|record| record.ended.is_none())
+    }
+
+    pub(crate) fn dependency_id(&self) -> Option<u64> {
+        self.deferred.as_ref()?.dependency_id
+    }
+
+    /// Whether the job is held.
     pub fn is_held(&self) -> bool {
-        self.deferred.as_ref().is_some_and(|it| it.is_held)
+        self.deferred
+            .as_ref()
+            .is_some_and(|deferred| deferred.is_held)
     }
 
-    /// Whether it waits to be released by an operator.
-    pub fn has_imposed_hold(&self) -> bool {
-        self.deferred.as_ref().is_some_and(|it| it.is_imposed)
+    /// Whether the job has a hold that only an operator may release.
+    pub fn has_admin_hold(&self) -> bool {
+        self.deferred
+            .as_ref()
+            .is_some_and(|deferred| deferred.is_admin_hold)
     }
 
-    /// Present while it waits in a child.
-    pub fn lent(&self) -> Option<&Lent> {
+    /// The job's state as a delegated job, while it waits in a child.
+    pub fn delegated(&self) -> Option<&Delegated> {
         match &self.phase {
-            Phase::Lent(lent) => Some(lent),
+            Phase::Delegated(delegated) => Some(delegated),
             _ => None,
         }
     }
 
-    /// The loan that it is in, until it ends or comes back.
-    pub fn loan(&self) -> Option<LoanId> {
-        let grant = self.grant.as_ref().filter(|_| !self.state().has_ended());
-        grant?.loan
+    /// The delegation that the job is in, until the job ends or comes back.
+    pub fn delegation(&self) -> Option<DelegationId> {
+        let delegation = self.allocation.as_ref()?.delegation;
+        delegation.filter(|_| !self.state().has_ended())
     }
 
-    /// Its launch, while it starts.
+    /// The job's launch, in [`Phase::Starting`].
     pub fn launch(&self) -> Option<&Launch> {
         match &self.phase {
             Phase::Starting(launch) => Some(launch),
@@ -534,16 +610,16 @@ impl Job {
         }
     }
 
-    /// Its attempt, while it runs.
+    /// The job's attempt, in [`Phase::Running`].
     pub fn attempt(&self) -> Option<&Attempt> {
-        if let Phase::Running(attempt) = &self.phase {
-            Some(attempt)
-        } else {
-            None
+        match &self.phase {
+            Phase::Running(attempt) => Some(attempt),
+            _ => None,
         }
     }
 
-    /// When its attempt began, and on how many nodes and on which it last ran, unless it has yet to.
+    /// When the job's latest attempt began, and its node count and hostlist after any resize. `None` if the
+    /// job has not started since it was submitted or requeued.
     pub fn last_start(&self) -> Option<(Timestamp, u32, &str)> {
         let mut resized = None;
         for (time, event) in self.events.iter().rev() {
@@ -560,11 +636,18 @@ impl Job {
         None
     }
 
-    pub(crate) fn record(&mut self, stamp: Stamp, event: Event) {
-        // Only the latest list is kept, as a large job may shrink thousands of times.
+    /// When the job was submitted to this instance.
+    pub fn submit_time(&self) -> Option<Timestamp> {
+        self.events.first().map(|&(time, _)| time)
+    }
+
+    /// Appends an event. If the job has more than `MAX_EVENTS`, this drops the oldest event that is not a
+    /// submit, a start, a resize or a requeue.
+    pub(crate) fn record_event(&mut self, stamp: Stamp, event: Event) {
+        // Keep only the latest resize, as a large job may shrink thousands of times.
         if let Event::Resize { .. } = event {
             self.events
-                .retain(|(_, it)| !matches!(it, Event::Resize { .. }));
+                .retain(|(_, earlier)| !matches!(earlier, Event::Resize { .. }));
         }
         let is_minor = |event: &Event| {
             use Event::{Requeue, Resize, Start, Submit};

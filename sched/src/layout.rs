@@ -1,30 +1,53 @@
-//! Which tasks of an attempt run where.
+//! The layout of an attempt: how many tasks and GPUs it has on each node.
 
+use banyan_base::NodeId;
 use serde::{Deserialize, Serialize};
 
-use crate::{Distribution, KeeperId, NodeId, Placed, Process, RankMap, Role, Stdin};
+use crate::{Distribution, KeeperId, LinkId, Process, RankMap, Role, Stdin};
 
 /// One node's part of an attempt.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Share {
+pub struct NodeShare {
     /// The node.
     pub node: NodeId,
-    /// The only keeper that may start these tasks.
+    /// The only keeper that may start these tasks. For a node of another instance, read [`Self::link`]
+    /// instead.
     pub keeper: KeeperId,
-    /// How many tasks.
+    /// The number of tasks.
     pub tasks: u32,
-    /// How many GPUs they have. The keeper chooses which, as it does cores.
+    /// The number of GPUs. The keeper chooses which ones, as it does for cores.
     pub gpus: u32,
 }
 
-/// The shares of an attempt in order of their first ranks. Every node of a job reads all of them, so they are
-/// packed: node, GPUs, tasks and keeper as 4, 2, 2 and 8 big-endian bytes.
+impl NodeShare {
+    /// The share of the job's node at `position`, if that node belongs to another instance. `link` leads to
+    /// that instance.
+    pub(crate) fn remote(position: u32, link: LinkId, tasks: u32) -> Self {
+        Self {
+            node: NodeId::from_position(position),
+            keeper: KeeperId(link.0),
+            tasks,
+            gpus: 0,
+        }
+    }
+
+    /// The link that leads to the node, in a [delegated](crate::Attempt::is_delegated) attempt. The link's id
+    /// is stored in the field `keeper`.
+    pub fn link(self) -> Option<LinkId> {
+        self.node.is_remote().then_some(LinkId(self.keeper.0))
+    }
+}
+
+/// The shares of an attempt, in order of their first ranks.
+///
+/// Every node of a job reads all the shares, so they are packed. Each takes 16 bytes: the node (4), the GPUs
+/// (2), the tasks (2) and the keeper (8), all big-endian.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Layout(#[serde(with = "serde_bytes")] Vec<u8>);
 
-fn unpack(&bytes: &[u8; 16]) -> Share {
+fn unpack(&bytes: &[u8; 16]) -> NodeShare {
     let packed = u128::from_be_bytes(bytes);
-    Share {
+    NodeShare {
         node: NodeId((packed >> 96) as u32),
         gpus: ((packed >> 80) as u16).into(),
         tasks: ((packed >> 64) as u16).into(),
@@ -33,61 +56,69 @@ fn unpack(&bytes: &[u8; 16]) -> Share {
 }
 
 impl Layout {
-    /// The shares.
-    pub fn shares(&self) -> impl ExactSizeIterator<Item = Share> + '_ {
+    /// The shares, in order.
+    pub fn shares(&self) -> impl ExactSizeIterator<Item = NodeShare> + '_ {
         self.0.as_chunks().0.iter().map(unpack)
     }
 
     /// The share at a position.
-    pub fn share(&self, position: usize) -> Option<Share> {
+    pub fn share(&self, position: usize) -> Option<NodeShare> {
         self.0.as_chunks().0.get(position).map(unpack)
     }
 
-    /// The nodes.
+    /// The nodes, in order.
     pub fn nodes(&self) -> impl ExactSizeIterator<Item = NodeId> + '_ {
         self.shares().map(|share| share.node)
     }
 
-    /// The place of this keeper's share, if it has one.
+    /// The position of the share that has tasks for this node and keeper, if there is one.
     pub fn position_of(&self, node: NodeId, keeper: KeeperId) -> Option<u32> {
-        let is_it = |share: Share| (share.node, share.keeper) == (node, keeper) && share.tasks > 0;
-        self.shares()
-            .position(is_it)
-            .map(|position| position as u32)
+        let is_match =
+            |share: NodeShare| (share.node, share.keeper) == (node, keeper) && share.tasks > 0;
+        Some(self.shares().position(is_match)? as u32)
     }
 
-    pub(crate) fn placed(&self, nodelist: String) -> Placed {
+    pub(crate) fn with_names(&self, nodelist: String) -> NamedLayout {
         let tasks = self.shares().map(|share| share.tasks).collect();
-        Placed { nodelist, tasks }
+        NamedLayout { nodelist, tasks }
     }
 
-    /// Which ranks the tasks have.
+    /// The assignment of ranks to nodes. A subinstance has one rank on each node.
     pub fn rank_map(&self, process: &Process) -> RankMap {
         let tasks = self.shares().map(|share| share.tasks);
         match process.role {
-            Role::Nest => RankMap::new(vec![1; tasks.len()], &Distribution::Block),
+            Role::Subinstance => RankMap::new(vec![1; tasks.len()], &Distribution::Block),
             _ => RankMap::new(tasks.collect(), &process.distribution),
         }
     }
 
     /// The nodes whose tasks read the standard input of the job's client.
-    pub fn readers(&self, process: &Process) -> Vec<NodeId> {
+    pub fn stdin_nodes(&self, process: &Process) -> Vec<NodeId> {
         let position = match process.input {
             Stdin::All => return self.nodes().collect(),
             Stdin::Rank(0) => Some(0),
             Stdin::Rank(rank) => (self.rank_map(process).positions()).nth(rank as usize),
             Stdin::None | Stdin::File(_) => None,
         };
-        Vec::from_iter(position.and_then(|at| self.nodes().nth(at as usize)))
+        Vec::from_iter(position.and_then(|index| self.nodes().nth(index as usize)))
     }
 }
 
-impl FromIterator<Share> for Layout {
-    fn from_iter<I: IntoIterator<Item = Share>>(shares: I) -> Self {
-        let pack = |it: Share| {
-            let counts = u128::from(it.gpus as u16) << 80 | u128::from(it.tasks as u16) << 64;
-            (u128::from(it.node.0) << 96 | counts | u128::from(it.keeper.0)).to_be_bytes()
+impl FromIterator<NodeShare> for Layout {
+    fn from_iter<I: IntoIterator<Item = NodeShare>>(shares: I) -> Self {
+        let pack = |share: NodeShare| {
+            let counts = u128::from(share.gpus as u16) << 80 | u128::from(share.tasks as u16) << 64;
+            (u128::from(share.node.0) << 96 | counts | u128::from(share.keeper.0)).to_be_bytes()
         };
         Self(shares.into_iter().flat_map(pack).collect())
     }
+}
+
+/// The nodes of a job by name, in order of their first ranks.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NamedLayout {
+    /// The nodes' names, as a hostlist.
+    pub nodelist: String,
+    /// The number of tasks on each node.
+    pub tasks: Vec<u32>,
 }

@@ -1,65 +1,111 @@
-//! What jobs are, where they stand, and where they go. No I/O, and no knowledge of agents.
+//! Jobs, the job table and the scheduler. This crate does no I/O, and knows nothing of agents or the log.
+//!
+//! - A [`Submission`] is what a user asks for, and [`Admission`] checks that it could ever run.
+//! - The [`JobTable`] is the replicated state of all jobs. Its methods take a job through its life.
+//! - The [`StartPolicy`] says whether a job may start, or gives the [`PendingReason`].
+//! - The [`Planner`] reads the table and proposes [`Placement`]s, which the table checks again.
+//! - [`plan_delegations`] decides which jobs go to child instances.
+//!
+//! Modules import only from earlier layers: the model types (ids, specs, jobs, rules), then the table's
+//! components (ledger, queue, quota, dependency index, federation), then the policy, the table, and the
+//! planners.
 
 mod admission;
-mod amounts;
 mod array;
+mod attempt_record;
+mod consistency;
 mod constraint;
-mod demand;
+mod cron;
+mod definition;
 mod dependency;
+mod dependency_index;
+mod federation;
 mod footprint;
 mod hardware;
+mod history;
 pub mod hostlist;
 mod id;
 mod job;
+mod job_reason;
+mod labels;
 mod launch;
 mod layout;
-mod loan;
+mod ledger;
 mod long_command;
+mod matcher;
 mod node;
 pub mod pattern;
 mod plan;
+mod policy;
 mod priority;
 mod process;
+mod queue;
+mod quota;
 mod ranks;
+mod reason;
+mod remote_origin;
+mod replacements;
+mod request;
+mod resources;
 mod rules;
-mod schedule;
-mod shape;
 mod spec;
-mod standins;
 mod status;
 mod table;
 pub mod units;
 mod version;
 
 pub use admission::Admission;
-pub use amounts::Amounts;
 pub use array::{Array, MAX_ARRAY_SIZE};
+pub use attempt_record::AttemptRecord;
 pub use constraint::{Constraint, is_feature_name};
-pub use demand::Way;
+pub use cron::CronSchedule;
+pub use definition::JobDefinition;
 pub use dependency::{Condition, Dependency, MAX_CONDITIONS, Milestone};
+pub use federation::delegations::{Delegation, DelegationAction, DelegationPlan, Part, PartPlan};
+pub use federation::messages::{DelegationRequest, JobBatch, JobCommand, JobMessage, JobReport};
 pub use hardware::{Hardware, MAX_CORES, MAX_CPUS};
-pub use id::{AttemptId, JobId, JobName, KeeperId, NodeId};
-pub use job::*;
-pub use launch::{Candidate, Fault, Launch, LaunchId, Resilience, Spare, Tolerate};
-pub use layout::{Layout, Share};
-pub use loan::*;
-pub use long_command::{LongCommand, StoredCommand, abridge_command};
-pub use node::{Catalog, GPU, Node, Profile};
-pub use plan::{Forecast, Paces, Placement, Planner, Situation, Venue, plan_loans, would_fit};
-pub use priority::Seniority;
-pub use process::*;
-pub use ranks::{Distribution, RankMap, Stretch};
-pub use rules::*;
-pub use schedule::Schedule;
-pub use shape::*;
-pub use spec::*;
-pub use standins::{Remedy, deal, remedy};
-pub use status::*;
-pub use table::{
-    ArrayNote, Effect, EnvironmentId, Hold, JobTable, Loan, LoanPlan, LoanStep, MAX_ACTIVE_JOBS,
-    MAX_ATTEMPTS, Origin, Part, PartPlan, PartitionLoad, Past, Retired, Submitted, Transition,
-    Turn,
+pub use history::{ArraySummary, JobHistory, RetiredJob};
+pub use id::{AttemptId, DelegationId, EnvironmentId, JobId, JobSelector, KeeperId, LinkId};
+pub use job::{
+    Allocation, Attempt, Client, Deferred, Delegated, DesiredState, Event, Job, LaunchFailures,
+    MAX_ATTEMPTS, MpiFailure, Outcome, Phase, ShareEnd, Signal, Stamp,
 };
+pub use job_reason::{JobFact, JobReason, NodeLoss, worse_end};
+pub use labels::{Labels, MAX_LABEL_BYTES};
+pub use launch::{
+    Candidate, Choice, EpilogAllocation, Launch, LaunchFault, LaunchId, Placement, Resilience,
+    Spare, Tolerate,
+};
+pub use layout::{Layout, NamedLayout, NodeShare};
+pub use ledger::PartitionLoad;
+pub use long_command::truncate_command;
+pub use node::{GPU, Node, NodeCatalog, Profile};
+pub use plan::{
+    CompletionRates, Forecast, PlanInput, Planner, Target, plan_delegations, would_fit,
+};
+pub use policy::{PendingReason, StartPolicy};
+pub use priority::PriorityKey;
+pub use process::{
+    Binding, Environment, Inherited, LongCommand, Mpi, Process, Rlimit, Role, Stdin, StoredCommand,
+    WarningSignal, WindowSize,
+};
+pub use queue::QueuePos;
+pub use quota::MAX_ACTIVE_JOBS;
+pub use ranks::{Distribution, RankBlock, RankMap};
+pub use reason::Reason;
+pub use remote_origin::{JobSpan, RemoteOrigin};
+pub use replacements::{ReplacementPlan, distribute_tasks, plan_replacements};
+pub use request::{Gpus, Gres, MAX_PER_NODE, MAX_TASKS, Memory, Per, ResourceRequest, Sharing};
+pub use resources::Resources;
+pub use rules::{
+    HostSet, MAX_PARTITIONS, NodeRule, NodeSelection, Partition, Policy, QueueState, Rules, Switch,
+};
+pub use spec::{
+    Deferral, JobKind, JobSpec, JobUpdate, MAX_JOB_NAME_BYTES, Submission, SubmitterInfo,
+    TimeLimit, User,
+};
+pub use status::{EndCause, Exit, FailureCause, JobState, Timestamp, Usage};
+pub use table::{Effect, JobTable, Transition};
 pub use version::ClusterVersion;
 
 /// A number and its noun, such as `1 node` or `2 nodes`.
@@ -70,7 +116,8 @@ pub fn count(number: impl Into<u64>, noun: &str) -> String {
     }
 }
 
-/// Fields that have their defaults are not stored, as a queue has many jobs that say little.
+/// For serde's `skip_serializing_if`. Fields that have their default values are not stored, as a queue has
+/// many jobs that set few options.
 pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }

@@ -1,59 +1,62 @@
 //! Nodes as the scheduler sees them.
 
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use banyan_base::NodeId;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Amounts, Counted, Hardware, KeeperId, MAX_CORES, MAX_CPUS, MAX_PARTITIONS, MAX_PER_NODE,
-    NodeId, Rules, hostlist,
+    Gres, Hardware, KeeperId, MAX_CORES, MAX_CPUS, MAX_PARTITIONS, MAX_PER_NODE, Resources, Rules,
+    hostlist,
 };
 
 /// The name under which GPUs are counted.
 pub const GPU: &str = "gpu";
 
-/// What a node's hardware and the site's rules make of it.
+/// What a node offers to jobs: its hardware, after the site's rules have been applied.
 #[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Profile {
-    /// Its name.
+    /// The node's name.
     pub name: String,
-    /// What jobs can have.
-    pub capacity: Amounts,
-    /// The hardware threads of each core.
+    /// The resources that jobs can have.
+    pub capacity: Resources,
+    /// The number of hardware threads per core.
     pub threads_per_core: u32,
-    /// The models of those counted resources that have one.
+    /// The model of each generic resource that has one, by the resource's name. This includes GPUs.
     pub models: BTreeMap<String, String>,
-    /// Its features, in order.
+    /// The node's features, sorted.
     pub features: Vec<String>,
-    /// Lighter nodes are given out first.
+    /// Nodes of lower weight are allocated first.
     pub weight: u32,
-    /// Its place in [`Rules::switches`].
+    /// The index of the node's switch in [`Rules::switches`].
     pub switch: Option<u32>,
-    /// A bit for each of [`Rules::partitions`] that has it.
+    /// A bit mask: bit `i` is set if the node is in partition `i` of [`Rules::partitions`].
     pub partitions: u64,
 }
 
-fn entry(counted: &Counted) -> (&str, (u64, Option<String>)) {
-    (&counted.name, (counted.count, counted.model.clone()))
+fn gres_entry(gres: &Gres) -> (&str, (u64, Option<String>)) {
+    (&gres.name, (gres.count, gres.model.clone()))
 }
 
-fn partitions_of(name: &str, rules: &Rules) -> u64 {
-    let partitions = (0..MAX_PARTITIONS).zip(&rules.partitions);
-    let own = partitions.filter(|(_, it)| it.nodes.as_ref().is_none_or(|it| it.contains(name)));
-    own.map(|(at, _)| 1 << at).sum()
+fn partition_mask(name: &str, rules: &Rules) -> u64 {
+    let node_sets = rules.partitions.iter().map(|partition| &partition.nodes);
+    let containing = (0..MAX_PARTITIONS)
+        .zip(node_sets)
+        .filter(|(_, nodes)| nodes.as_ref().is_none_or(|nodes| nodes.contains(name)));
+    containing.map(|(index, _)| 1 << index).sum()
 }
 
 impl Profile {
-    /// See the type.
+    /// Applies the rules that match the node `name` to the hardware that its agent has reported.
     pub fn new(name: &str, hardware: &Hardware, rules: &Rules) -> Self {
         let (given, mut hardware) = (&hardware.gres, hardware.clone());
-        let mut counted =
-            BTreeMap::from([(GPU, (hardware.gpus.into(), hardware.gpu_model.take()))]);
-        let (mut reserved, mut weight, mut features) =
-            (rules.reserved_memory, 1, hardware.features.clone());
-        counted.extend(given.iter().map(entry));
+        let mut gres = BTreeMap::from([(GPU, (hardware.gpus.into(), hardware.gpu_model.take()))]);
+        let (mut reserved, mut weight) = (rules.reserved_memory, 1);
+        let mut features = hardware.features.clone();
+        gres.extend(given.iter().map(gres_entry));
         for rule in rules.nodes.iter().filter(|rule| rule.names.contains(name)) {
             let cores = rule.cores.filter(|_| !hardware.is_declared);
             hardware.cores = cores.unwrap_or(hardware.cores);
@@ -62,17 +65,21 @@ impl Profile {
             reserved = rule.reserved_memory.unwrap_or(reserved);
             weight = rule.weight.unwrap_or(weight);
             features.extend(rule.features.iter().cloned());
-            counted.extend(rule.gres.iter().map(entry));
+            gres.extend(rule.gres.iter().map(gres_entry));
         }
         features.sort();
         features.dedup();
-        counted.retain(|_, (count, _)| *count > 0);
-        let mut others = BTreeMap::from_iter(counted.iter().map(|(&it, of)| (it.into(), of.0)));
+        gres.retain(|_, (count, _)| *count > 0);
+        let counts = gres.iter().map(|(&name, &(count, _))| (name.into(), count));
+        let mut others = BTreeMap::from_iter(counts);
         let gpus = others.remove(GPU).unwrap_or(0);
-        let models = (counted.into_iter()).filter_map(|(it, (_, model))| Some((it.into(), model?)));
+        let models = (gres.into_iter())
+            .filter_map(|(gres_name, (_, model))| Some((gres_name.into(), model?)));
+        let mut switches = rules.switches.iter();
+        let switch = switches.position(|switch| switch.nodes.contains(name));
         Self {
             name: name.into(),
-            capacity: Amounts {
+            capacity: Resources {
                 cores: hardware.cores.min(MAX_CORES),
                 gpus: gpus.min(MAX_PER_NODE.into()) as u32,
                 memory: hardware.memory.saturating_sub(reserved),
@@ -82,76 +89,96 @@ impl Profile {
             models: models.collect(),
             features,
             weight,
-            switch: (rules.switches.iter().position(|it| it.nodes.contains(name)))
-                .map(|at| at as u32),
-            partitions: partitions_of(name, rules),
+            switch: switch.map(|index| index as u32),
+            partitions: partition_mask(name, rules),
         }
     }
 
-    /// What a parent with these rules makes of a child's node, which it knows as `name`.
-    pub fn adopted(mut self, name: String, rules: &Rules) -> Self {
+    /// Converts the profile of a child's node for use in the parent. `name` is the node's name in the parent,
+    /// and `rules` are the parent's. The child's numbers are clamped to the usual limits.
+    pub fn for_parent(mut self, name: String, rules: &Rules) -> Self {
         self.capacity.cores = self.capacity.cores.min(MAX_CORES);
         self.capacity.gpus = self.capacity.gpus.min(MAX_PER_NODE);
         self.features.sort();
         Self {
             threads_per_core: self.threads_per_core.clamp(1, MAX_CPUS),
             switch: None,
-            partitions: partitions_of(&name, rules),
+            partitions: partition_mask(&name, rules),
             name,
             ..self
         }
     }
 
-    /// The counted resources of some of its amounts, GPUs included.
-    pub fn gres(&self, amounts: &Amounts) -> Vec<Counted> {
-        let gpus = (amounts.gpus > 0).then_some((GPU, amounts.gpus.into()));
-        let others = amounts.others.iter().map(|(name, &count)| (&**name, count));
-        let counted = |(name, count): (&str, u64)| Counted {
+    /// Lists the GPUs and other generic resources in `resources`, with the models that this node has.
+    pub fn gres(&self, resources: &Resources) -> Vec<Gres> {
+        let gpus = (resources.gpus > 0).then_some((GPU, resources.gpus.into()));
+        let others = resources.others.iter();
+        let others = others.map(|(name, &count)| (&**name, count));
+        let to_gres = |(name, count): (&str, u64)| Gres {
             name: name.into(),
             model: self.models.get(name).cloned(),
             count,
         };
-        gpus.into_iter().chain(others).map(counted).collect()
+        gpus.into_iter().chain(others).map(to_gres).collect()
     }
 
-    /// Whether it is in the partition at this place.
-    pub fn is_in(&self, partition: usize) -> bool {
+    /// Whether the node is in the partition with this index.
+    pub fn is_in_partition(&self, partition: usize) -> bool {
         self.partitions >> partition & 1 == 1
     }
 
-    /// Whether what it has of a counted resource is of the model that is asked for, if one is.
+    /// Whether the node's generic resource `name` is of the requested model. True if no model is requested.
     pub(crate) fn has_model(&self, name: &str, model: Option<&str>) -> bool {
-        model.is_none_or(|it| {
-            (self.models.get(name)).is_some_and(|own| own.eq_ignore_ascii_case(it))
+        model.is_none_or(|wanted| {
+            (self.models.get(name)).is_some_and(|actual| actual.eq_ignore_ascii_case(wanted))
         })
     }
 }
 
-/// A node at one moment. Lists of them are in the natural order of their names.
+/// The state of a node at one moment. A list of nodes must be sorted by name, in [natural
+/// order](hostlist::natural_order).
 #[derive(Clone, Debug)]
 pub struct Node {
-    /// Its id.
+    /// The node's id.
     pub id: NodeId,
-    /// What it is.
+    /// The node's name, capacity and other properties.
     pub profile: Arc<Profile>,
-    /// Its keeper, if it takes new jobs: it is up, attached and not drained.
+    /// The node's keeper, if the node takes new jobs: the node is up and not drained, and the leader counts
+    /// it as usable.
     pub keeper: Option<KeeperId>,
-    /// What no job holds.
-    pub free: Amounts,
+    /// The resources that are not allocated to any job.
+    pub free: Resources,
 }
 
-/// The instance's nodes, which the job table knows only by their ids.
-pub trait Catalog {
-    /// That of one node, unless it has been removed.
+impl Node {
+    pub(crate) fn takes_jobs(&self) -> bool {
+        self.keeper.is_some()
+    }
+
+    /// The order in which a list of nodes must be sorted.
+    pub(crate) fn by_name(&self, other: &Self) -> Ordering {
+        hostlist::natural_order(&self.profile.name, &other.profile.name)
+    }
+}
+
+/// The index of the node called `name` in a list that is sorted by name.
+pub(crate) fn find_node(nodes: &[Node], name: &str) -> Option<usize> {
+    let found = nodes.binary_search_by(|node| hostlist::natural_order(&node.profile.name, name));
+    found.ok()
+}
+
+/// Looks up the instance's nodes for the job table, which stores only their ids.
+pub trait NodeCatalog {
+    /// The node's profile, unless the node has been removed.
     fn profile(&self, node: NodeId) -> Option<&Arc<Profile>>;
 
-    /// The name of one node.
+    /// The node's name, or `?` if the node has been removed.
     fn name(&self, node: NodeId) -> &str {
         self.profile(node).map_or("?", |profile| &profile.name)
     }
 
-    /// Those of several, as a hostlist in the same order.
-    fn fold(&self, nodes: impl IntoIterator<Item = NodeId>) -> String {
+    /// The names of several nodes, as a hostlist in the same order.
+    fn nodelist(&self, nodes: impl IntoIterator<Item = NodeId>) -> String {
         hostlist::fold(nodes.into_iter().map(|node| self.name(node)))
     }
 }

@@ -1,10 +1,10 @@
-//! The names of output files, with sbatch's replacement symbols such as `out-%j.txt`.
+//! Patterns for the names of output files, with sbatch's replacement symbols, such as `out-%j.txt`.
 
 use bstr::{BStr, BString, ByteSlice};
 
 use crate::JobId;
 
-/// The longest pattern, as no longer path can be opened.
+/// The longest pattern. The system cannot open a longer path.
 pub const MAX_PATTERN_BYTES: usize = 4095;
 /// The most digits that a number is padded to.
 const MAX_WIDTH: usize = 10;
@@ -12,7 +12,7 @@ const MAX_WIDTH: usize = 10;
 const NO_INDEX: u32 = u32::MAX - 1;
 const SYMBOLS: &str = "AabJjNnstux";
 
-/// What the symbols stand for.
+/// The values that the symbols stand for.
 #[derive(Clone, Copy, Debug)]
 pub struct Fields<'a> {
     /// `%j` and `%J`.
@@ -25,25 +25,25 @@ pub struct Fields<'a> {
     pub user: &'a str,
     /// `%N`.
     pub node: &'a str,
-    /// `%n`: the node's place within the job.
+    /// `%n`: the node's position in the job.
     pub node_index: u32,
     /// `%t`: the task's rank.
     pub task: u32,
 }
 
-/// A pattern that cannot name a file.
+/// Why a pattern cannot name a file.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
-    /// It is empty.
+    /// The pattern is empty.
     #[error("the file name is empty")]
     Empty,
-    /// It is too long.
+    /// The pattern is too long.
     #[error("the file name is longer than {MAX_PATTERN_BYTES} bytes")]
     TooLong,
-    /// It has a byte that no path may.
+    /// The pattern contains a NUL byte.
     #[error("the file name {0:?} contains a NUL byte")]
     Nul(BString),
-    /// It has a letter after `%` that stands for nothing.
+    /// The pattern has an unknown letter after a `%`.
     #[error("the file name {0:?} has the unknown symbol %{1}; write %% for a percent sign")]
     Unknown(BString, char),
 }
@@ -64,14 +64,14 @@ pub fn check(pattern: &BStr) -> Result<(), Error> {
     if pattern.contains(&0) {
         return Err(Error::Nul(pattern.into()));
     }
-    pieces(pattern)
-        .into_iter()
-        .try_for_each(|piece| match piece {
-            Piece::Symbol { letter, .. } if !SYMBOLS.contains(letter) => {
-                Err(Error::Unknown(pattern.into(), letter))
-            }
-            _ => Ok(()),
-        })
+    for piece in pieces(pattern) {
+        if let Piece::Symbol { letter, .. } = piece
+            && !SYMBOLS.contains(letter)
+        {
+            return Err(Error::Unknown(pattern.into(), letter));
+        }
+    }
+    Ok(())
 }
 
 /// The file name for one task.
@@ -86,6 +86,7 @@ pub fn expand(pattern: &BStr, fields: &Fields) -> BString {
     path
 }
 
+/// Splits a pattern into literal text and symbols.
 fn pieces(pattern: &[u8]) -> Vec<Piece<'_>> {
     // As in sbatch, a backslash anywhere turns all symbols off and is itself dropped.
     if pattern.contains(&b'\\') {
@@ -102,13 +103,8 @@ fn pieces(pattern: &[u8]) -> Vec<Piece<'_>> {
                 let width = digits.iter().fold(0, |width, digit| {
                     (width * 10 + usize::from(digit - b'0')).min(MAX_WIDTH)
                 });
-                (
-                    Piece::Symbol {
-                        letter: char::from(*letter),
-                        width,
-                    },
-                    next,
-                )
+                let letter = char::from(*letter);
+                (Piece::Symbol { letter, width }, next)
             }
             _ => (Piece::Text(b"%"), after.strip_prefix(b"%").unwrap_or(after)),
         };
@@ -129,18 +125,19 @@ impl Fields<'_> {
             'J' | 'j' => self.job.0,
             'n' => self.node_index.into(),
             't' => self.task.into(),
-            'N' => return component(self.node),
+            'N' => return sanitize_component(self.node),
             's' => return "batch".to_owned(),
-            'u' => return component(self.user),
-            'x' => return component(self.name),
+            'u' => return sanitize_component(self.user),
+            'x' => return sanitize_component(self.name),
             _ => return format!("%{letter}"),
         };
         format!("{number:0width$}")
     }
 }
 
-/// `text` as part of one file name, which can lead to no other directory.
-fn component(text: &str) -> String {
+/// Makes `text` safe as part of a file name. It then cannot lead to another directory, and has no characters
+/// that control the terminal or reorder text.
+fn sanitize_component(text: &str) -> String {
     if text.chars().all(|c| c == '.') {
         return "_".repeat(text.len().max(1));
     }

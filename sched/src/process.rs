@@ -1,35 +1,37 @@
-//! How a job's tasks are started.
+//! The description of a job's processes: command, environment, input and output, binding and MPI.
 
 use std::time::Duration;
 
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 
-use crate::{Distribution, JobId, LongCommand, MAX_CPUS, StoredCommand, pattern};
+use crate::{Distribution, JobId, MAX_CPUS, pattern};
 
 /// Variables and their values, which need not be UTF-8.
 pub type Environment = Vec<(BString, BString)>;
 
-/// What tasks have from their submitter. Many jobs have the same, so it is stored once.
+/// What tasks inherit from their submitter. Many jobs have the same value, so it is stored once, as a blob
+/// outside the job table.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Inherited {
     /// The variables, to which the job's own are added.
     pub environment: Environment,
     /// Soft resource limits.
-    pub limits: Vec<Limit>,
-    /// For a [`Role::Nest`]: the script that it runs, with [`Process::command`] as name and arguments.
+    pub limits: Vec<Rlimit>,
+    /// For a [`Role::Subinstance`]: the script to run, with [`Process::command`] as its name and arguments.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub script: Option<BString>,
-    /// For a [`Role::Nest`]: the text of its instance's configuration.
+    /// For a [`Role::Subinstance`]: the text of the subinstance's configuration.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub config: Option<BString>,
-    /// The long commands of the jobs that share this. See [`Process::stored`]. No client may set it.
+    /// The long commands of the jobs that share this value, to which [`Process::stored`] refers. No client
+    /// may set this.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub commands: Vec<LongCommand>,
 }
 
 impl Inherited {
-    /// Refuses what no process could be given, with a sentence that says why.
+    /// Refuses an environment that no process could be given. The error is a message for the user.
     pub fn check(&self) -> Result<(), String> {
         check_variables(&self.environment)
     }
@@ -51,8 +53,8 @@ pub struct Process {
     pub role: Role,
     /// The program and its arguments.
     pub command: Vec<BString>,
-    /// Present if `command` and `variables` are empty because they are too long for the voters' memory,
-    /// and lie in the job's [`Inherited`]. No client may set it.
+    /// Set if `command` and `variables` were too long to keep in the replicas' memory. They are then empty
+    /// here, and are stored in the job's [`Inherited`]. No client may set this.
     pub stored: Option<Box<StoredCommand>>,
     /// The absolute working directory.
     pub directory: BString,
@@ -62,63 +64,73 @@ pub struct Process {
     pub variables: Environment,
     /// Whether each line of output starts with its task's rank.
     pub label: bool,
-    /// The pattern of the file for standard output, and for standard error unless that has its own.
-    /// It is relative to `directory`.
+    /// The file name pattern for standard output, and also for standard error unless `error` is set. It is
+    /// relative to `directory`.
     pub output: Option<BString>,
-    /// The pattern of the file for standard error.
+    /// The file name pattern for standard error.
     pub error: Option<BString>,
     /// The only rank whose standard output is kept.
     pub output_rank: Option<u32>,
     /// The only rank whose standard error is kept.
     pub error_rank: Option<u32>,
-    /// Whether those files are emptied first; without it, only in the first attempt.
+    /// Whether the output files are emptied first. If unset, they are emptied only in the first attempt.
     pub truncate: Option<bool>,
-    /// What it reads.
+    /// Where the tasks' standard input comes from.
     pub input: Stdin,
-    /// Rank 0 runs on a terminal, which at first has this size.
-    pub terminal: Option<Window>,
-    /// Where it may run, among the job's cores.
+    /// If set, rank 0 runs on a terminal of this initial size.
+    pub terminal: Option<WindowSize>,
+    /// Which of the job's CPUs each task may run on.
     pub binding: Binding,
-    /// Whether it begins by saying where that is.
+    /// Whether each task prints its CPU binding when it starts.
     pub shows_binding: bool,
-    /// The absolute path of a program that runs before it, and may change its variables.
+    /// The absolute path of a program that runs before each task, and may change the task's variables.
     pub task_prolog: Option<BString>,
-    /// That of one that runs after it.
+    /// The absolute path of a program that runs after each task.
     pub task_epilog: Option<BString>,
-    /// Whether its failure ends all the others.
+    /// Whether the failure of one task ends all the others.
     pub kill_on_bad_exit: bool,
-    /// Which rank it has on which node.
+    /// How ranks are assigned to nodes.
     pub distribution: Distribution,
-    /// How an MPI library in it finds the other tasks.
+    /// How a task's MPI library finds the other tasks.
     pub mpi: Mpi,
-    /// A signal ahead of the time limit.
-    pub warning: Option<Warning>,
+    /// A signal to send some time before the time limit.
+    pub warning: Option<WarningSignal>,
 }
 
-/// See [`Process::role`].
+/// What a job's processes are for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Role {
     /// Each task runs the command.
     #[default]
     Tasks,
-    /// In place of its tasks, each node has one agent of an instance inside the job. The first runs
-    /// the command once, and the job ends as that does.
-    Nest,
-    /// An exec whose input and output are a connection to the instance inside that job.
+    /// In place of tasks, each node runs one agent of a subinstance. The first node also runs the command,
+    /// once, and the job ends with that command's status.
+    #[serde(rename = "Nest")]
+    Subinstance,
+    /// A relay: an exec whose input and output are a connection to the subinstance inside the given job.
     Relay(JobId),
 }
 
-/// See [`Process::input`]. Any task that this leaves out reads `/dev/null`.
+/// Where the tasks' standard input comes from. A task that gets none reads `/dev/null`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Stdin {
     /// This rank reads the input of the job's client, if it has one.
     Rank(u32),
-    /// Every rank does.
+    /// Every rank reads the client's input.
     All,
-    /// None does.
+    /// No rank gets any input.
     None,
-    /// Each reads the file of this pattern, which is relative to the working directory.
+    /// Each rank reads the file of this name pattern, which is relative to the working directory.
     File(BString),
+}
+
+impl Stdin {
+    pub(crate) fn file(&self) -> Option<&BString> {
+        match self {
+            Self::File(pattern) => Some(pattern),
+            Self::Rank(_) | Self::All | Self::None => None,
+        }
+    }
 }
 
 impl Default for Stdin {
@@ -129,53 +141,55 @@ impl Default for Stdin {
 
 /// The size of a terminal, in characters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Window {
-    /// Its height.
+pub struct WindowSize {
+    /// The height.
     pub rows: u16,
-    /// Its width.
+    /// The width.
     pub columns: u16,
 }
 
-/// See [`Process::binding`].
+/// Which of the job's CPUs each task may run on.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum Binding {
-    /// On its own CPUs, unless the node has declared cores that it lacks.
+    /// Bind each task to its own CPUs, unless the node is configured with more cores than it really has.
     #[default]
     Auto,
-    /// Anywhere.
+    /// Do not bind tasks.
     None,
-    /// On one hardware thread for each of its CPUs.
+    /// Bind each task to one hardware thread for each of its CPUs.
     Threads,
-    /// On all threads of its cores.
+    /// Bind each task to all hardware threads of its cores.
     Cores,
-    /// On all of the job's cores in its sockets.
+    /// Bind each task to all of the job's cores in the task's sockets.
     Sockets,
-    /// The tasks of a node take these sets of hardware threads in turn.
+    /// Bind the tasks of a node to these sets of hardware threads, round-robin.
     Listed(Vec<Vec<u32>>),
 }
 
-/// See [`Process::warning`].
+/// A signal that warns a job of its time limit, as with Slurm's `--signal`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Warning {
-    /// Which signal.
+pub struct WarningSignal {
+    /// The signal's number.
     pub signal: u8,
-    /// How long before the limit.
-    pub ahead: Duration,
-    /// Whether it is only for the tasks' own processes, and not for those that they have started.
-    pub spares_children: bool,
+    /// How long before the time limit the signal is sent.
+    #[serde(rename = "ahead")]
+    pub lead_time: Duration,
+    /// Whether the signal is only for the tasks' own processes, and not for their child processes.
+    #[serde(rename = "spares_children")]
+    pub skips_children: bool,
 }
 
-/// The interfaces that tasks are offered.
+/// The process management interfaces that tasks are offered.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Mpi {
-    /// All of them. PMIx is started only if a task asks for it.
+    /// PMI-1, PMI-2 and PMIx. PMIx is started only if a task asks for it.
     #[default]
     Auto,
     /// PMI-1 and PMI-2.
     Pmi,
     /// PMIx, which is started before the tasks.
     Pmix,
-    /// None.
+    /// No interface.
     None,
 }
 
@@ -192,7 +206,7 @@ impl Mpi {
 }
 
 impl Process {
-    /// Refuses what no node could start, with a sentence that says why.
+    /// Refuses a process that no node could start. The error is a message for the user.
     pub fn check(&self) -> Result<(), String> {
         if self.command.is_empty() && self.stored.is_none() {
             return Err("the job has no command".into());
@@ -217,12 +231,9 @@ impl Process {
             ));
         }
         check_variables(&self.variables)?;
-        let input = match &self.input {
-            Stdin::File(file) => Some(file),
-            _ => None,
-        };
+        let input = self.input.file();
         let mut files = self.output.iter().chain(&self.error).chain(input);
-        files.try_for_each(|file| pattern::check(file.as_ref()).map_err(|e| e.to_string()))
+        files.try_for_each(|file| pattern::check(file.as_ref()).map_err(|error| error.to_string()))
     }
 
     /// Whether any output goes to a file.
@@ -231,11 +242,28 @@ impl Process {
     }
 }
 
-/// A soft resource limit. A node lowers it to its own hard limit.
+/// A soft resource limit. A node whose hard limit is lower uses that instead.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Limit {
-    /// As in `RLIMIT_NOFILE`, without the prefix.
+pub struct Rlimit {
+    /// The resource's name without the prefix, such as `NOFILE` for `RLIMIT_NOFILE`.
     pub resource: String,
-    /// `None` is unlimited.
+    /// The soft limit. `None` is unlimited.
     pub soft: Option<u64>,
+}
+
+/// A command and its variables, which were moved from a [`Process`] into [`Inherited::commands`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LongCommand {
+    pub(crate) command: Vec<BString>,
+    pub(crate) variables: Environment,
+}
+
+/// What a [`Process`] keeps of a long command: a reference to it, and a preview.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StoredCommand {
+    /// The command's index in [`Inherited::commands`].
+    pub(crate) index: usize,
+    /// The command's first words, and `...` if there are more.
+    #[serde(rename = "start")]
+    pub(crate) preview: Vec<BString>,
 }

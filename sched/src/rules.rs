@@ -1,4 +1,4 @@
-//! How a site wants its jobs scheduled, and what it says of its nodes.
+//! A site's scheduling configuration: the policy, limits, partitions, node rules, switches and licences.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,38 +6,39 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Counted, hostlist};
+use crate::{Gres, hostlist};
 
 /// The most partitions of an instance.
 pub const MAX_PARTITIONS: usize = 64;
 
-/// See the module.
+/// The settings that decide how an instance admits and schedules jobs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Rules {
-    /// Which jobs may pass others that wait.
+    /// Which jobs may overtake others that wait.
     pub policy: Policy,
-    /// For how many jobs of each partition [`Policy::Hybrid`] reserves.
+    /// How many waiting jobs of each partition get a backfill slot under [`Policy::Hybrid`].
     pub reservations: u32,
     /// Which nodes a job gets, of those that have room.
-    pub selection: Selection,
-    /// Points for a job that needs every core of the instance. Smaller ones get their part.
+    pub selection: NodeSelection,
+    /// The priority bonus of a job that needs every core of the instance. Smaller jobs get a proportional
+    /// part.
     pub size_priority: i32,
     /// How many jobs one user may have that have not ended.
     pub max_user_jobs: u32,
-    /// How many of those may run at once.
+    /// How many jobs of one user may run at once.
     pub max_user_running: Option<u32>,
     /// The time between SIGTERM and SIGKILL.
     pub kill_grace: Duration,
     /// How long a job is remembered after its end.
     pub retention: Duration,
-    /// The MiB of each node that jobs do not get.
+    /// The MiB of memory on each node that jobs do not get.
     pub reserved_memory: u64,
-    /// From one to [`MAX_PARTITIONS`], each of another name.
+    /// Between 1 and [`MAX_PARTITIONS`] partitions, with distinct names.
     pub partitions: Vec<Partition>,
-    /// Later ones override earlier ones.
+    /// Rules that override what agents report about their nodes. Later rules override earlier ones.
     pub nodes: Vec<NodeRule>,
-    /// A node is under the first that has it.
+    /// The network topology. A node is under the first switch that lists it.
     pub switches: Vec<Switch>,
     /// How many there are of each licence.
     pub licenses: BTreeMap<String, u64>,
@@ -52,7 +53,7 @@ impl Default for Rules {
         Self {
             policy: Policy::default(),
             reservations: 16,
-            selection: Selection::default(),
+            selection: NodeSelection::default(),
             size_priority: 0,
             max_user_jobs: 200_000,
             max_user_running: None,
@@ -67,88 +68,89 @@ impl Default for Rules {
     }
 }
 
-/// See [`Rules::policy`]. A job may pass those that have a reservation only if it delays none of them.
+/// Which waiting jobs get a backfill slot. A job may overtake jobs that have a slot only if it delays none of
+/// them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Policy {
-    /// No job passes another.
+    /// No job overtakes another.
     Fcfs,
-    /// The first waiting job of each partition has a reservation.
+    /// The first waiting job of each partition has a slot.
     #[default]
     Easy,
-    /// Every waiting job has one.
+    /// Every waiting job has a slot.
     Conservative,
-    /// The first [`Rules::reservations`] have one.
+    /// The first [`Rules::reservations`] waiting jobs of each partition have a slot.
     Hybrid,
 }
 
-/// See [`Rules::selection`]. It decides among nodes of equal weight.
+/// Which nodes are allocated first, among nodes of equal weight.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Selection {
+pub enum NodeSelection {
     /// In the order of their names.
     #[default]
     FirstFit,
-    /// Those with the fewest free cores.
+    /// The nodes with the fewest free cores.
     BestFit,
-    /// Those with the largest part of their cores free.
+    /// The nodes with the largest fraction of their cores free.
     LeastLoaded,
 }
 
-/// Some nodes, and the limits of the jobs that run there.
+/// A set of nodes, and the limits of the jobs that run there.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Partition {
-    /// Its name.
+    /// The partition's name.
     pub name: String,
-    /// Its nodes; `None` is all.
+    /// The partition's nodes. `None` means all nodes.
     pub nodes: Option<HostSet>,
-    /// Whether it takes the jobs that name none. If none does, the first does.
+    /// Whether jobs that name no partition go here. If no partition is the default, they go to the first.
     pub is_default: bool,
-    /// The time limit of a job that has none of its own; without it, `max_time`.
+    /// The time limit of a job that sets none. If unset, `max_time` is used.
     pub default_time: Option<Duration>,
-    /// The longest time limit.
+    /// The longest time limit that a job may have.
     pub max_time: Option<Duration>,
-    /// The nodes of a job that says nothing of its size.
+    /// The node count of a job that does not give its size.
     pub default_nodes: Option<u32>,
-    /// The most nodes of a job.
+    /// The most nodes that a job may have.
     pub max_nodes: Option<u32>,
-    /// Points for its jobs.
+    /// Added to the priority of the partition's jobs.
     pub priority: i32,
 }
 
-/// What holds for some nodes, whatever their agents have found.
+/// Settings for some nodes, which override what their agents have detected.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct NodeRule {
-    /// Which nodes.
+    /// The nodes that the rule applies to.
     pub names: HostSet,
-    /// Their cores, unless an agent's own flag says.
+    /// The number of cores, unless the node's agent was [told a number](crate::Hardware::is_declared).
     pub cores: Option<u32>,
-    /// The hardware threads of each.
+    /// The number of hardware threads per core.
     pub threads_per_core: Option<u32>,
-    /// Their MiB of memory.
+    /// The memory, in MiB.
     pub memory: Option<u64>,
-    /// In place of [`Rules::reserved_memory`].
+    /// Overrides [`Rules::reserved_memory`].
     pub reserved_memory: Option<u64>,
-    /// Counted resources, each in place of any of its name. GPUs are `gpu`.
-    pub gres: Vec<Counted>,
+    /// Generic resources. Each replaces any resource of the same name. GPUs have the name `gpu`.
+    pub gres: Vec<Gres>,
     /// Features, which add to those from other rules.
     pub features: Vec<String>,
-    /// Lighter nodes are given out first. The default is 1.
+    /// Nodes of lower weight are allocated first. The default is 1.
     pub weight: Option<u32>,
 }
 
-/// Nodes that are close to each other.
+/// A network switch, whose nodes are close to each other.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Switch {
-    /// Its name.
+    /// The switch's name.
     pub name: String,
-    /// The nodes.
+    /// The nodes under the switch.
     pub nodes: HostSet,
 }
 
-/// A hostlist that can say quickly whether it has a name.
+/// A hostlist with a fast membership test. It is serialised as its text.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct HostSet {
@@ -157,9 +159,10 @@ pub struct HostSet {
 }
 
 impl HostSet {
-    /// Whether it has the name.
+    /// Whether the set contains the node `name`.
     pub fn contains(&self, name: &str) -> bool {
-        (self.sorted.binary_search_by(|it| it.as_str().cmp(name))).is_ok()
+        let found = self.sorted.binary_search_by_key(&name, String::as_str);
+        found.is_ok()
     }
 }
 
@@ -180,15 +183,15 @@ impl From<HostSet> for String {
     }
 }
 
-/// What a partition does with jobs, by an operator's word.
+/// Whether a partition accepts and starts jobs. An operator sets this.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum QueueState {
-    /// It takes them and starts them.
+    /// The partition accepts jobs, and starts them.
     #[default]
     Started,
-    /// It takes them, and starts none.
+    /// The partition accepts jobs, but starts none.
     Stopped,
-    /// It takes none, and starts those that it has.
+    /// The partition accepts no new jobs, but starts those that it has.
     Draining,
 }

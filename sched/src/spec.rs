@@ -1,42 +1,46 @@
-//! What a user asks for.
+//! What a user asks for: submissions, job specs, and updates to queued jobs.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use banyan_base::NodeId;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Array, Dependency, Guest, Inherited, LinkId, Process, Resilience, Shape, Timestamp, units,
+    Array, ClusterVersion, Dependency, EnvironmentId, Inherited, Labels, LinkId, Process,
+    RemoteOrigin, Resilience, ResourceRequest, Timestamp, units,
 };
 
 /// The longest job name, and the longest [`Submission::key`].
 pub const MAX_JOB_NAME_BYTES: usize = 256;
 
-/// A job or an array, as it is handed in. Those that are handed in together share one [`Inherited`],
-/// and have `()` in its place.
+/// A job or an array, as a client submits it. A request with several submissions carries one [`Inherited`]
+/// for all of them, and each submission is then a `Submission<()>`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Submission<I = Inherited> {
     /// What to run.
     pub spec: JobSpec,
-    /// What its tasks have from the submitter.
+    /// What the tasks inherit from the submitter.
     pub inherited: I,
-    /// Its members, if it is an array.
+    /// The members' indices, if this is an array.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub array: Option<Array>,
-    /// What it waits for before it competes for resources.
+    /// What the job waits for before it competes for resources.
     #[serde(default, skip_serializing_if = "crate::is_default")]
     pub deferral: Deferral,
-    /// If its user has lately submitted anything under this key, that is meant, and nothing is queued.
+    /// An idempotency key. If the same user has recently submitted something under this key, the answer is
+    /// that earlier submission, and nothing new is queued.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub key: Option<String>,
-    /// Why the site's hook refuses it. The agent sets this, so that a refusal is decided once, like
-    /// any other answer.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub veto: Option<String>,
+    /// The reason, if the site's submit hook has refused the job. The agent sets this and still sends the job
+    /// to the leader. The hook may run again if the client repeats the call, and only the leader can make
+    /// sure that the call has just one outcome.
+    #[serde(rename = "veto", default, skip_serializing_if = "Option::is_none")]
+    pub hook_refusal: Option<String>,
 }
 
 impl<I> Submission<I> {
-    /// The same job with `inherited` in place of its own, and its own.
+    /// Puts `inherited` in the submission, and returns the submission and the value that it had before.
     pub fn replace_inherited<J>(self, inherited: J) -> (Submission<J>, I) {
         let submission = Submission {
             spec: self.spec,
@@ -44,18 +48,18 @@ impl<I> Submission<I> {
             array: self.array,
             deferral: self.deferral,
             key: self.key,
-            veto: self.veto,
+            hook_refusal: self.hook_refusal,
         };
         (submission, self.inherited)
     }
 
-    /// Refuses what no instance could run, with a sentence that says why.
+    /// Refuses a submission that no instance could run. The error is a message for the user.
     pub fn check(&self) -> Result<(), String> {
-        if let Some(veto) = &self.veto {
-            return Err(veto.clone());
+        if let Some(refusal) = &self.hook_refusal {
+            return Err(refusal.clone());
         }
-        if self.spec.guest.is_some() {
-            return Err("only a parent instance can submit a guest".into());
+        if self.spec.remote_origin.is_some() {
+            return Err("only a parent instance can submit a remote job".into());
         }
         if (self.key.as_ref()).is_some_and(|key| key.len() > MAX_JOB_NAME_BYTES) {
             return Err(format!("a key has at most {MAX_JOB_NAME_BYTES} bytes"));
@@ -69,55 +73,70 @@ impl<I> Submission<I> {
     }
 }
 
-/// See [`Submission::deferral`].
+/// What a newly submitted job waits for before it competes for resources.
 #[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Deferral {
-    /// Until it is released.
+    /// Whether the job is held until someone releases it.
     pub is_held: bool,
-    /// Until this time on the leader's clock.
+    /// The earliest start, on the leader's clock.
     pub begin: Option<Timestamp>,
-    /// Until other jobs have come so far.
+    /// The conditions on other jobs that must be met first.
     pub dependency: Option<Dependency>,
 }
 
-/// What all members of an array have in common.
+/// What a job runs and what it asks for. The members of an array share one spec.
 #[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct JobSpec {
-    /// For listings.
+    /// The name that listings show.
     pub name: String,
-    /// How it is run.
+    /// Other text that listings show.
+    pub labels: Labels,
+    /// Whether this is a background job, a foreground job or an exec.
     pub kind: JobKind,
-    /// What it needs.
-    pub shape: Shape,
-    /// It runs in whichever of these can start it first; with none, in the default one.
+    /// The resources that the job needs.
+    #[serde(rename = "shape")]
+    pub request: ResourceRequest,
+    /// The job runs in whichever of these partitions can start it first. Empty means the default partition.
     pub partitions: Vec<String>,
     /// How long an attempt may run.
     pub time_limit: TimeLimit,
-    /// Points off its priority.
+    /// Subtracted from the job's priority.
     pub nice: i32,
-    /// How it meets the faults of its nodes.
+    /// How the job deals with failures of its nodes.
     pub resilience: Resilience,
-    /// What each task is.
+    /// How each task is started.
     pub process: Process,
-    /// Present if a parent has lent it to this instance. No client may set it.
-    pub guest: Option<Box<Guest>>,
+    /// Set if a parent has delegated the job to this instance. No client may set this.
+    #[serde(rename = "guest")]
+    pub remote_origin: Option<Box<RemoteOrigin>>,
 }
 
 impl JobSpec {
-    /// Whether a wait for all of its user's jobs covers it.
-    pub fn is_awaited(&self) -> bool {
-        self.kind != JobKind::Foreground && self.guest.is_none()
+    /// Drops what the replicas of an older cluster version would not store.
+    pub fn fit_to(&mut self, version: ClusterVersion) {
+        if version < ClusterVersion::V2 {
+            self.labels = Labels::default();
+            if let Some(origin) = &mut self.remote_origin {
+                origin.submitted = None;
+            }
+        }
     }
 
-    /// Whether it is the part on an instance's own nodes of a job that the instance has lent. It is
-    /// not listed, and counts toward no limit, as that job does both.
-    pub fn is_own_part(&self) -> bool {
-        (self.guest.as_ref()).is_some_and(|guest| guest.link == LinkId::OWN)
+    /// Whether a client that waits for all of a user's jobs to end also waits for this job.
+    pub fn counts_in_wait_all(&self) -> bool {
+        self.kind != JobKind::Foreground && self.remote_origin.is_none()
     }
 
-    /// Refuses what no instance could run, with a sentence that says why.
+    /// Whether this is a **local part**: the part of a delegated job that runs on the delegating instance's
+    /// own nodes. A local part is not listed and counts toward no limit, because the whole job is already
+    /// listed and counted.
+    pub fn is_local_part(&self) -> bool {
+        (self.remote_origin.as_ref()).is_some_and(|origin| origin.link == LinkId::LOCAL)
+    }
+
+    /// Refuses a spec that no instance could run. The error is a message for the user.
     pub fn check(&self) -> Result<(), String> {
         if self.name.len() > MAX_JOB_NAME_BYTES {
             return Err(format!(
@@ -128,25 +147,26 @@ impl JobSpec {
             let longest = units::format_duration(units::MAX_DURATION);
             return Err(format!("a time limit is at most {longest}"));
         }
-        self.shape.check()?;
+        self.labels.check()?;
+        self.request.check()?;
         self.process.check()
     }
 }
 
-/// See [`JobSpec::time_limit`].
+/// The time limit that a job asks for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum TimeLimit {
-    /// That of its partition.
+    /// The default of the job's partition.
     #[default]
     Default,
-    /// None.
+    /// No limit.
     Unlimited,
     /// This long.
     Of(Duration),
 }
 
 impl TimeLimit {
-    /// The limit where `default` is the default.
+    /// The effective limit, given the partition's `default`. `None` is unlimited.
     pub fn or(self, default: Option<Duration>) -> Option<Duration> {
         match self {
             Self::Default => default,
@@ -162,18 +182,18 @@ impl From<Option<Duration>> for TimeLimit {
     }
 }
 
-/// How a job is run, and where output goes that no file takes.
+/// How a job is run, and where its output goes if not to a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum JobKind {
-    /// On its own; output is stored.
+    /// The job runs without a client, and its output is stored.
     Background {
-        /// Whether it gets a new attempt after losing a node.
+        /// Whether the job gets a new attempt after losing a node.
         requeue: bool,
     },
-    /// For a client that receives its output, and at most once. It ends if the client goes away.
+    /// A client receives the job's output. The job runs at most once, and ends if the client goes away.
     Foreground,
-    /// Like `Foreground`, but one task on each node at once, holding no core and not listed.
-    /// It runs on [`Shape::hosts`], or else on every node that is up.
+    /// Like `Foreground`, but it starts at once with one task on each node, takes no resources, and is not
+    /// listed. It runs on [`ResourceRequest::hosts`], or else on every node that is up.
     Exec,
 }
 
@@ -183,31 +203,34 @@ impl Default for JobKind {
     }
 }
 
-/// Changes to jobs that are queued already. A running job takes only `name` and `time_limit`.
+/// Changes to jobs that were submitted earlier. A field that is `None` changes nothing. Once a job has left
+/// the queue, only `name`, `labels`, `time_limit` and `throttle` can change.
 #[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[allow(
     missing_docs,
-    reason = "each replaces its namesake in `JobSpec`, `Shape` or `Deferral`"
+    reason = "each replaces its namesake in `JobSpec`, `ResourceRequest` or `Deferral`"
 )]
-pub struct Amendment {
+pub struct JobUpdate {
     pub name: Option<String>,
+    /// An empty text removes a label.
+    pub labels: Labels,
     pub time_limit: Option<TimeLimit>,
     pub nice: Option<i32>,
     pub partitions: Option<Vec<String>>,
-    /// [`Shape::nodes`] and [`Shape::max_nodes`].
+    /// Replaces [`ResourceRequest::nodes`] and [`ResourceRequest::max_nodes`].
     pub nodes: Option<(u32, Option<u32>)>,
     pub tasks: Option<u32>,
     pub cpus_per_task: Option<u32>,
     pub memory: Option<crate::Memory>,
-    /// An empty one removes it, as for `excluded` and `constraint`.
+    /// An empty string removes the setting. The same goes for `excluded` and `constraint`.
     pub hosts: Option<String>,
     pub excluded: Option<String>,
     pub constraint: Option<String>,
     pub begin: Option<Timestamp>,
-    /// One without conditions removes it.
+    /// A dependency without conditions removes the job's dependency.
     pub dependency: Option<Dependency>,
-    /// [`Array::throttle`], which 0 removes.
+    /// Replaces [`Array::throttle`]. 0 removes the throttle.
     pub throttle: Option<u32>,
 }
 
@@ -218,22 +241,40 @@ pub struct User {
     pub uid: u32,
     /// The login name, or the id in decimal if there is none.
     pub name: String,
-    /// The group that the client had.
+    /// The client's primary group.
     #[serde(default, skip_serializing_if = "crate::is_default")]
     pub gid: u32,
-    /// Its supplementary groups.
+    /// The client's supplementary groups.
     #[serde(default, skip_serializing_if = "crate::is_default")]
     pub groups: Arc<[u32]>,
 }
 
 impl User {
-    /// Whether this is the user's name or uid.
-    pub fn is_called(&self, word: &str) -> bool {
-        word == self.name || word.parse() == Ok(self.uid)
+    /// Whether `text` is the user's name or uid.
+    pub fn matches_name_or_uid(&self, text: &str) -> bool {
+        text == self.name || text.parse() == Ok(self.uid)
     }
 
-    /// Whether it has the uid or the group of root.
+    /// Whether the user has uid 0, or is in group 0.
     pub fn has_root(&self) -> bool {
         self.uid == 0 || self.gid == 0 || self.groups.contains(&0)
     }
+}
+
+/// What the job table needs to know, besides the [`Submission`] itself, to queue a job.
+pub struct SubmitterInfo {
+    /// The user.
+    pub user: User,
+    /// The node of the client.
+    pub node: NodeId,
+    /// The id under which the job's environment is stored.
+    pub environment: EnvironmentId,
+    /// The environment's size, which counts toward the storage quota. It is 0 if the environment would be
+    /// stored even without this job.
+    pub environment_bytes: u64,
+    /// The size of the smallest disk among the voters, which store the environment. The storage quota is
+    /// scaled down to fit that disk. `None` if the size is unknown, or too large to lower any quota.
+    pub disk_bytes: Option<u64>,
+    /// The initial priority, from [`Admission::admit`](crate::Admission::admit).
+    pub priority: i64,
 }

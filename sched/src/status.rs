@@ -1,42 +1,40 @@
-//! The words for where a job stands and how it ended.
+//! Small types that describe a job's status: its state, how it ended, what it used, and timestamps.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// Wall-clock time in microseconds since 1970. It is shown to people, and decides only
-/// what they have asked for by the clock.
+/// Wall-clock time in microseconds since 1970. It is shown to people, and affects scheduling only where a
+/// user has asked for a time, such as a begin time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Timestamp(pub i64);
 
 impl Timestamp {
-    /// The time so much later.
+    /// The time `delay` later. The addition saturates.
     pub fn after(self, delay: Duration) -> Self {
-        Self(
-            self.0
-                .saturating_add(delay.as_micros().try_into().unwrap_or(i64::MAX)),
-        )
+        let micros = delay.as_micros().try_into().unwrap_or(i64::MAX);
+        Self(self.0.saturating_add(micros))
     }
 }
 
-/// Where a job stands.
+/// The state of a job, as users see it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum JobState {
-    /// In the queue.
+    /// The job is waiting to be given resources.
     #[default]
     Pending,
-    /// Its nodes are preparing, and no task has started.
+    /// The job's nodes are preparing, and no task is known to have started.
     Starting,
-    /// It holds cores, and its tasks may not all have ended.
+    /// The job's tasks have started, and some may still be running.
     Running,
     /// Every task exited with 0.
     Completed,
-    /// See its [`Cause`].
+    /// The job failed, for a [`FailureCause`].
     Failed,
-    /// A user ended it, or its client went away.
+    /// A user ended the job, or its client went away.
     Cancelled,
-    /// It reached its time limit.
+    /// The job reached its time limit.
     Timeout,
 }
 
@@ -50,38 +48,38 @@ impl JobState {
 /// Why a job failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Cause {
+pub enum FailureCause {
     /// A task exited with a status other than 0.
     Exit,
     /// A signal ended a task.
     Signal,
-    /// It needed more memory than it had.
+    /// The job needed more memory than it had.
     Oom,
-    /// A node was lost, with tasks on it.
+    /// A node that had tasks of the job was lost.
     NodeLost,
     /// A task could not be started, or its output could not be written.
     Launch,
-    /// What it awaited of other jobs can no longer happen.
+    /// The job's dependency can no longer be met.
     Dependency,
 }
 
-/// What tasks have used.
+/// The CPU time and memory that tasks have used.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Usage {
-    /// Their user and system time, in microseconds.
+    /// The user and system time, in microseconds.
     pub cpu_us: u64,
-    /// The largest resident set of any one of their processes, in KiB.
+    /// The largest resident set of any one process, in KiB.
     pub peak_kib: u64,
 }
 
 impl Usage {
-    /// Counts in what other tasks have used.
+    /// Adds the usage of other tasks: CPU times are summed, and the higher peak is kept.
     pub fn add(&mut self, other: Self) {
         self.cpu_us = self.cpu_us.saturating_add(other.cpu_us);
         self.peak_kib = self.peak_kib.max(other.peak_kib);
     }
 
-    /// Their user and system time.
+    /// The user and system time.
     pub fn cpu_time(self) -> Duration {
         Duration::from_micros(self.cpu_us)
     }
@@ -90,14 +88,14 @@ impl Usage {
 /// How a task ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Exit {
-    /// It exited with this status.
+    /// The task exited with this status.
     Code(u8),
-    /// This signal ended it.
+    /// This signal ended the task.
     Signal(u8),
 }
 
 impl Exit {
-    /// The status as a shell gives it.
+    /// The status as a shell reports it: the exit code, or 128 plus the signal's number.
     pub fn status(self) -> u8 {
         match self {
             Self::Code(code) => code,
@@ -105,8 +103,48 @@ impl Exit {
         }
     }
 
-    /// The one with the larger status, which stands for both.
+    /// The exit with the larger [status](Self::status).
     pub fn worse(a: Option<Self>, b: Option<Self>) -> Option<Self> {
         a.into_iter().chain(b).max_by_key(|exit| exit.status())
+    }
+}
+
+/// Why an attempt cannot complete. The order is the precedence: a later variant overrides an earlier one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum EndCause {
+    /// The job goes back unstarted: a remote job to its parent, or a prefilled job to the queue.
+    Returned,
+    /// The job's dependency can no longer be met.
+    Dependency,
+    /// A task could not be started. The other tasks run on.
+    Spawn,
+    /// A rank aborted, left the other ranks waiting for it, or failed in a job where one failure ends all
+    /// tasks.
+    Mpi,
+    /// The job ran out of memory.
+    Memory,
+    /// A node was lost.
+    NodeLost,
+    /// The job's output could not be written.
+    Output,
+    /// The job reached its time limit.
+    Timeout,
+    /// The job was cancelled.
+    Cancelled,
+}
+
+impl EndCause {
+    /// Whether the message for this cause may quote the job's program, paths or output, which other users
+    /// must not see.
+    pub fn is_private(self) -> bool {
+        match self {
+            Self::Spawn | Self::Mpi | Self::Output => true,
+            Self::Returned
+            | Self::Dependency
+            | Self::Memory
+            | Self::NodeLost
+            | Self::Timeout
+            | Self::Cancelled => false,
+        }
     }
 }

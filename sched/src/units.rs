@@ -1,4 +1,4 @@
-//! Durations, sizes and array ranges, as users write them.
+//! Parses and prints durations, sizes and array ranges, in the forms that users write.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -26,16 +26,16 @@ pub enum Error {
     /// Not a duration.
     #[error("{0:?} is not a duration such as 500ms, 90s, 5m, 2h, 1d, MM:SS, HH:MM:SS or D-HH:MM")]
     Duration(String),
-    /// Past [`MAX_DURATION`].
+    /// A duration longer than [`MAX_DURATION`].
     #[error("{0:?} is longer than the limit of {limit}", limit = format_duration(MAX_DURATION))]
     LongDuration(String),
     /// Not a size.
     #[error("{0:?} is not a size such as 4096, 512K, 10M, 2G or 1T")]
     Size(String),
-    /// Not a part of an array's indices.
+    /// Not an array index or a range of indices.
     #[error("{0:?} is not an index or a rising range of indices, such as 7, 1-100 or 0-15:4")]
     Range(String),
-    /// Past [`MAX_ARRAY_SIZE`].
+    /// An array of more than [`MAX_ARRAY_SIZE`] members.
     #[error("an array may have at most {MAX_ARRAY_SIZE} members")]
     LargeArray,
     /// Not a limit on an array's running members.
@@ -45,26 +45,26 @@ pub enum Error {
 
 /// Reads a duration. A bare number is seconds.
 pub fn parse_duration(text: &str) -> Result<Duration, Error> {
-    duration(text, SECOND_MS)
+    parse_duration_with_unit(text, SECOND_MS)
 }
 
 /// Reads a job's time limit. As in Slurm, a bare number is minutes, and zero means no limit.
 pub fn parse_time_limit(text: &str) -> Result<Option<Duration>, Error> {
-    if ["unlimited", "infinite"]
-        .iter()
-        .any(|word| text.trim().eq_ignore_ascii_case(word))
-    {
+    let is_word = |word| text.trim().eq_ignore_ascii_case(word);
+    if is_word("unlimited") || is_word("infinite") {
         return Ok(None);
     }
-    duration(text, MINUTE_MS).map(|limit| Some(limit).filter(|limit| !limit.is_zero()))
+    parse_duration_with_unit(text, MINUTE_MS)
+        .map(|limit| Some(limit).filter(|limit| !limit.is_zero()))
 }
 
-fn duration(text: &str, bare_ms: u64) -> Result<Duration, Error> {
+/// Reads a duration in any form. A bare number is in units of `bare_ms` milliseconds.
+fn parse_duration_with_unit(text: &str, bare_ms: u64) -> Result<Duration, Error> {
     let plain = text.trim().to_ascii_lowercase();
     let ms = if plain.contains([':', '-']) {
-        clock_ms(&plain)
+        parse_clock_ms(&plain)
     } else {
-        scale(&plain, bare_ms).or_else(|| suffixed_ms(&plain))
+        parse_scaled(&plain, bare_ms).or_else(|| parse_suffixed_ms(&plain))
     };
     match ms.map(Duration::from_millis) {
         Some(duration) if duration <= MAX_DURATION => Ok(duration),
@@ -74,7 +74,7 @@ fn duration(text: &str, bare_ms: u64) -> Result<Duration, Error> {
 }
 
 /// Reads `MM:SS`, `HH:MM:SS` or `D-HH[:MM[:SS]]`.
-fn clock_ms(text: &str) -> Option<u64> {
+fn parse_clock_ms(text: &str) -> Option<u64> {
     let (days, clock) = text
         .split_once('-')
         .map_or((None, text), |(a, b)| (Some(a), b));
@@ -83,24 +83,22 @@ fn clock_ms(text: &str) -> Option<u64> {
         (_, ..=3) => &[HOUR_MS, MINUTE_MS, SECOND_MS],
         _ => return None,
     };
-    let mut fields = days
-        .map(|days| (days, &DAY_MS))
-        .into_iter()
-        .chain(clock.split(':').zip(units));
+    let days = days.map(|days| (days, &DAY_MS));
+    let mut fields = days.into_iter().chain(clock.split(':').zip(units));
     fields.try_fold(0, |sum: u64, (digits, &unit)| {
-        Some(sum.saturating_add(scale(digits, unit)?))
+        Some(sum.saturating_add(parse_scaled(digits, unit)?))
     })
 }
 
 /// Reads terms such as `1h30m`.
-fn suffixed_ms(mut text: &str) -> Option<u64> {
+fn parse_suffixed_ms(mut text: &str) -> Option<u64> {
     let mut sum: u64 = 0;
     loop {
         let (number, rest) = text.split_at(text.find(char::is_alphabetic)?);
         let next = rest.trim_start_matches(char::is_alphabetic);
         let suffix = &rest[..rest.len() - next.len()];
         let (_, unit) = TIME_UNITS.iter().find(|(name, _)| *name == suffix)?;
-        sum = sum.saturating_add(scale(number.trim(), *unit)?);
+        sum = sum.saturating_add(parse_scaled(number.trim(), *unit)?);
         if next.is_empty() {
             return Some(sum);
         }
@@ -108,24 +106,18 @@ fn suffixed_ms(mut text: &str) -> Option<u64> {
     }
 }
 
-/// A decimal `number` of `unit`s. It is rounded up, so that only zero gives zero, and saturates.
-fn scale(number: &str, unit: u64) -> Option<u64> {
+/// Reads a decimal `number` such as `1.5`, and multiplies it by `unit`. The result saturates, and is rounded
+/// up so that only zero gives zero.
+fn parse_scaled(number: &str, unit: u64) -> Option<u64> {
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     let digits = [whole, fraction].concat();
     if digits.is_empty() || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
         return None;
     }
     let divisor = 10u64.checked_pow(fraction.len().try_into().ok()?)?;
-    let scaled = digits
-        .parse()
-        .unwrap_or(u128::MAX)
-        .saturating_mul(unit.into());
-    Some(
-        scaled
-            .div_ceil(divisor.into())
-            .try_into()
-            .unwrap_or(u64::MAX),
-    )
+    let value = digits.parse().unwrap_or(u128::MAX);
+    let scaled = value.saturating_mul(unit.into()).div_ceil(divisor.into());
+    Some(scaled.try_into().unwrap_or(u64::MAX))
 }
 
 /// Writes a duration to the millisecond, such as `30s`, `5m` or `1h30m`.
@@ -158,7 +150,7 @@ pub fn parse_size(text: &str) -> Result<u64, Error> {
         "t" | "tb" | "tib" => Some(1 << 40),
         _ => None,
     };
-    let bytes = unit.and_then(|unit| scale(number.trim_end(), unit));
+    let bytes = unit.and_then(|unit| parse_scaled(number.trim_end(), unit));
     bytes
         .filter(|&bytes| bytes < u64::MAX)
         .ok_or_else(|| Error::Size(text.to_owned()))
@@ -177,18 +169,19 @@ pub fn parse_mebibytes(text: &str) -> Result<u64, Error> {
 pub fn parse_array(text: &str) -> Result<Array, Error> {
     let (indices, throttle) = text.split_once('%').unwrap_or((text, "0"));
     let throttle = (throttle.trim().parse()).map_err(|_| Error::Throttle(throttle.to_owned()))?;
-    let mut array = Array::from_iter(array_indices(indices)?);
-    array.throttle = Some(throttle).filter(|&most| most > 0);
+    let mut array = Array::from_iter(parse_array_indices(indices)?);
+    array.throttle = Some(throttle).filter(|&limit| limit > 0);
     Ok(array)
 }
 
-/// Gives each index once, ascending.
-fn array_indices(text: &str) -> Result<Vec<u32>, Error> {
+/// Reads a list of index ranges, and returns each index once, ascending.
+fn parse_array_indices(text: &str) -> Result<Vec<u32>, Error> {
     let mut indices = BTreeSet::new();
-    // Counting repeats too bounds the work, not only the result.
+    // Repeated indices count too, so that the limit bounds the work as well as the result.
     let mut count = 0;
     for part in text.split(',') {
-        let (first, last, step) = array_range(part).ok_or_else(|| Error::Range(part.to_owned()))?;
+        let (first, last, step) =
+            parse_array_range(part).ok_or_else(|| Error::Range(part.to_owned()))?;
         count += u64::from((last - first) / step) + 1;
         if count > MAX_ARRAY_SIZE as u64 {
             return Err(Error::LargeArray);
@@ -198,7 +191,7 @@ fn array_indices(text: &str) -> Result<Vec<u32>, Error> {
     Ok(indices.into_iter().collect())
 }
 
-fn array_range(text: &str) -> Option<(u32, u32, u32)> {
+fn parse_array_range(text: &str) -> Option<(u32, u32, u32)> {
     let (range, step) = text.split_once(':').unwrap_or((text, "1"));
     let (first, last) = range.split_once('-').unwrap_or((range, range));
     let [first, last, step] = [first, last, step].map(|number| number.trim().parse::<u32>().ok());
@@ -264,12 +257,15 @@ mod tests {
 
     #[test]
     fn arrays_are_sorted_and_bounded() {
-        assert_eq!(array_indices("9,0-8:4,4-5"), Ok(vec![0, 4, 5, 8, 9]));
-        assert_eq!(array_indices("1-100000").unwrap().len(), MAX_ARRAY_SIZE);
-        assert_eq!(array_indices("0-100000"), Err(Error::LargeArray));
-        assert_eq!(array_indices("0-4294967295"), Err(Error::LargeArray));
+        assert_eq!(parse_array_indices("9,0-8:4,4-5"), Ok(vec![0, 4, 5, 8, 9]));
+        assert_eq!(
+            parse_array_indices("1-100000").unwrap().len(),
+            MAX_ARRAY_SIZE
+        );
+        assert_eq!(parse_array_indices("0-100000"), Err(Error::LargeArray));
+        assert_eq!(parse_array_indices("0-4294967295"), Err(Error::LargeArray));
         for text in ["", "3-1", "1-9:0", "-1", "a"] {
-            assert_eq!(array_indices(text), Err(Error::Range(text.into())));
+            assert_eq!(parse_array_indices(text), Err(Error::Range(text.into())));
         }
     }
 
@@ -301,7 +297,7 @@ mod tests {
         fn any_text_is_refused_or_within_limits(text in "[0-9]{0,22}[0-9.:,dmsTé -]{0,8}") {
             prop_assert!(parse_duration(&text).unwrap_or_default() <= MAX_DURATION);
             prop_assert!(parse_size(&text).unwrap_or_default() < u64::MAX);
-            let indices = array_indices(&text).unwrap_or_default();
+            let indices = parse_array_indices(&text).unwrap_or_default();
             prop_assert!(indices.len() <= MAX_ARRAY_SIZE && indices.is_sorted_by(|a, b| a < b));
         }
     }

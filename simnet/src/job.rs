@@ -1,57 +1,61 @@
-//! Jobs for the simulated instance to run.
+//! Describes a job for a simulated instance, and turns the description into a real submission.
 
 use std::time::Duration;
 
 use banyan_sched::{
     Array, Condition, Deferral, Dependency, Inherited, JobId, JobKind, JobSpec, Milestone, Process,
-    Resilience, Shape, Submission,
+    Resilience, ResourceRequest, Submission,
 };
 use bstr::BString;
 
-use crate::{Node, Program, Uid, name_of, private_text};
+use crate::event_queue::hostlist_of;
+use crate::{Node, Program, Uid, private_text};
 
-/// The variables by which a task knows its program, its submission, and the cores that it holds.
+/// The environment variables that give a simulated task's program, its `SubmissionTag` and the number of
+/// cores that it holds.
 pub(crate) const PROGRAM_VARIABLE: &str = "SIM_PROGRAM";
 pub(crate) const TAG_VARIABLE: &str = "SIM_TAG";
 pub(crate) const CORES_VARIABLE: &str = "SIM_CORES";
 
-/// Tells one submission from another, whatever ids the instance gives them.
-pub(crate) type Tag = usize;
+/// Identifies a submission independently of the job id that the instance assigns. It is the index of the
+/// submitting command, and is also used as the job's name.
+pub(crate) type SubmissionTag = usize;
 
-/// What a user would submit. By default it is one task in the background, and may be requeued.
+/// A job for a simulated user to submit, with [`Sim::submit`](crate::Sim::submit) or
+/// [`Sim::run`](crate::Sim::run). The default is one background task that may be requeued.
 #[derive(Clone, Debug, Default)]
 pub struct Job {
     /// What each task does.
     pub program: Program,
-    /// How it is run.
+    /// Whether the job is a background job, a foreground job or an exec.
     pub kind: JobKind,
-    /// What it needs.
-    pub shape: Shape,
+    /// The resources that the job asks for.
+    pub request: ResourceRequest,
     /// How long an attempt may run.
     pub time_limit: Option<Duration>,
-    /// Points off its priority.
+    /// How much to lower the job's priority.
     pub nice: i32,
-    /// How it meets the faults of its nodes.
+    /// How the job handles node failures.
     pub resilience: Resilience,
-    /// Whether its output goes to a file, on a file system that all nodes share.
-    pub to_file: bool,
-    /// How many members it has, if it is an array.
-    pub array: Option<u32>,
-    /// How many of those may run at once.
+    /// Whether the output goes to a file, on a file system that all nodes share.
+    pub has_output_file: bool,
+    /// The number of members, if the job is an array.
+    pub array_size: Option<u32>,
+    /// How many members of the array may run at once.
     pub throttle: Option<u32>,
     /// The job that must have ended first.
-    pub after: Option<JobId>,
-    /// Whether it is submitted held.
+    pub dependency: Option<JobId>,
+    /// Whether the job is submitted with a hold.
     pub is_held: bool,
-    /// How many bytes of arguments it has.
+    /// Bytes of filler arguments to add to the command.
     pub argument_bytes: usize,
-    /// How many bytes of variables it has, beside the few that every job has.
+    /// Bytes of filler variables to add to the few variables that every job has.
     pub environment_bytes: usize,
 }
 
-/// Strings of `bytes` in all, which differ from those of any other submission.
-fn filler(tag: Tag, bytes: usize) -> impl Iterator<Item = BString> {
-    /// Linux takes no argument or variable of more than 128 KiB.
+/// Filler strings whose lengths add up to `bytes`. They differ from those of every other submission.
+fn padding(tag: SubmissionTag, bytes: usize) -> impl Iterator<Item = BString> {
+    /// Linux rejects an argument or variable of more than 128 KiB.
     const PIECE_BYTES: usize = 100_000;
     (0..bytes).step_by(PIECE_BYTES).map(move |start| {
         let (unit, length) = (format!("{tag}+{start},"), PIECE_BYTES.min(bytes - start));
@@ -62,7 +66,7 @@ fn filler(tag: Tag, bytes: usize) -> impl Iterator<Item = BString> {
 }
 
 impl Job {
-    /// One task of `program`.
+    /// A job that runs one task of `program`.
     pub fn of(program: Program) -> Self {
         Self {
             program,
@@ -70,49 +74,41 @@ impl Job {
         }
     }
 
-    /// With one task on each of these nodes.
+    /// Runs one task on each of these nodes.
     pub fn on(mut self, nodes: &[Node]) -> Self {
-        self.shape.hosts = Some(
-            nodes
-                .iter()
-                .map(|&node| name_of(node))
-                .collect::<Vec<_>>()
-                .join(","),
-        );
+        self.request.hosts = Some(hostlist_of(nodes));
         self.across(nodes.len())
     }
 
-    /// With one task on each of any `count` nodes.
+    /// Runs one task on each of `count` nodes, which the scheduler chooses.
     pub fn across(mut self, count: usize) -> Self {
-        self.shape.nodes = Some(count as u32);
+        self.request.nodes = Some(count as u32);
         self
     }
 
-    /// With its output sent to the client, as `run` has it.
-    pub fn in_foreground(self) -> Self {
-        Self {
-            kind: JobKind::Foreground,
-            ..self
-        }
+    /// Sends the output to the client, as `banyan run` does.
+    pub fn in_foreground(mut self) -> Self {
+        self.kind = JobKind::Foreground;
+        self
     }
 
+    /// Whether a client stays attached while the job runs, as for a foreground job or an exec.
     pub(crate) fn has_client(&self) -> bool {
         !matches!(self.kind, JobKind::Background { .. })
     }
 
-    pub(crate) fn to_submission(&self, tag: Tag, user: Uid) -> Submission {
-        let cores = if self.kind == JobKind::Exec {
-            0
-        } else {
-            self.shape.cpus_per_task
+    pub(crate) fn to_submission(&self, tag: SubmissionTag, user: Uid) -> Submission {
+        let cores = match self.kind {
+            JobKind::Exec => 0,
+            _ => self.request.cpus_per_task,
         };
         let private = private_text(user);
         let mut command = vec![format!("task-{private}").into()];
-        command.extend(filler(tag, self.argument_bytes));
+        command.extend(padding(tag, self.argument_bytes));
         let process = Process {
             command,
             directory: format!("/{private}").into(),
-            output: self.to_file.then(|| "/%x-%j".into()),
+            output: self.has_output_file.then(|| "/%x-%j".into()),
             ..Process::default()
         };
         let mut environment = vec![
@@ -122,14 +118,13 @@ impl Job {
             ("SIM_PRIVATE".into(), private.into()),
         ];
         let names = (0..).map(|number| format!("SIM_FILLER_{number}").into());
-        environment.extend(names.zip(filler(tag, self.environment_bytes)));
-        let (kind, shape, time_limit) = (self.kind, self.shape.clone(), self.time_limit);
+        environment.extend(names.zip(padding(tag, self.environment_bytes)));
         Submission {
             spec: JobSpec {
                 name: tag.to_string(),
-                kind,
-                shape,
-                time_limit: time_limit.into(),
+                kind: self.kind,
+                request: self.request.clone(),
+                time_limit: self.time_limit.into(),
                 nice: self.nice,
                 resilience: self.resilience.clone(),
                 process,
@@ -139,13 +134,13 @@ impl Job {
                 environment,
                 ..Inherited::default()
             },
-            array: self.array.map(|members| {
+            array: self.array_size.map(|members| {
                 let mut array = Array::from_iter(0..members);
                 array.throttle = self.throttle;
                 array
             }),
             deferral: Deferral {
-                dependency: self.after.map(|job| Dependency {
+                dependency: self.dependency.map(|job| Dependency {
                     is_any: false,
                     conditions: vec![Condition::Job(Milestone::Ended, job.into())],
                 }),

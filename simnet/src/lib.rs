@@ -1,40 +1,40 @@
 //! Runs the production agent and keeper in virtual time.
 //!
-//! Only the network, disks, clocks, tasks and clients are models. A run depends on nothing but its
-//! seed, so whatever it finds can be replayed. Start with [`Net`].
+//! Only the network, disks, clocks, tasks and clients are models. A run depends on nothing but its random
+//! seed, so any failure can be replayed. Start with [`Sim`].
 //!
 //! ```
-//! use banyan_simnet::Net;
+//! use banyan_simnet::Sim;
 //!
-//! let mut net = Net::booted(15, 2)?;
-//! net.put("greeting", "hello")?;
-//! net.crash(net.root());
-//! net.audit()?;
+//! let mut sim = Sim::booted(15, 2)?;
+//! sim.put("greeting", "hello")?;
+//! sim.crash(sim.expect_leader());
+//! sim.audit()?;
 //! # Ok::<(), banyan_simnet::Violation>(())
 //! ```
 
-mod agenda;
 mod check;
 mod client;
+mod event_queue;
 mod job;
 mod machine;
-mod net;
 mod network;
 mod program;
 mod sabotage;
 pub mod scenario;
-mod sweep;
+mod seed_runner;
+mod sim;
 mod trace;
 mod user;
 
-pub use agenda::{Node, Time, millis, name_of, secs};
-pub use check::{Invariant, Verdict, Violation};
-pub use client::{Command, Errand, Failure, Findings, Id, noise};
+pub use check::{Invariant, SimResult, Violation};
+pub use client::{Command, CommandFailure, CommandId, KvsOp, KvsResults, random_bytes};
+pub use event_queue::{Node, Time, millis, node_name, secs};
 pub use job::Job;
-pub use machine::{Ailment, Condition, DiskHealth, SharedFiles};
-pub use net::{Config, Image, Net, Site};
-pub use network::{Traffic, Weather};
+pub use machine::{DiskMode, MachineConfig, NodeFault, SharedFiles};
+pub use network::{NetworkConditions, Traffic};
 pub use program::{Fences, Program};
 pub use sabotage::Sabotage;
-pub use sweep::sweep;
+pub use seed_runner::run_seeds;
+pub use sim::{Config, DiskImage, InstanceIndex, Sim};
 pub use user::{ADMINISTRATOR, Uid, private_text};

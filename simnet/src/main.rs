@@ -6,8 +6,8 @@ use std::ops::Range;
 use std::process::ExitCode;
 
 use banyan_overlay::MAX_NODES;
-use banyan_simnet::scenario::{self, Report};
-use banyan_simnet::sweep;
+use banyan_simnet::run_seeds;
+use banyan_simnet::scenario::{self, ScenarioReport};
 use clap::{Parser, ValueEnum, value_parser};
 use tracing::Level;
 
@@ -54,10 +54,8 @@ enum Scenario {
 }
 
 fn parse_seeds(text: &str) -> Result<Range<u64>, &'static str> {
-    let range = text
-        .split_once("..")
-        .and_then(|(start, end)| Some(start.parse().ok()?..end.parse().ok()?));
-    range
+    text.split_once("..")
+        .and_then(|(start, end)| Some(start.parse().ok()?..end.parse().ok()?))
         .filter(|range| !range.is_empty())
         .ok_or("give two rising numbers, as in 0..100")
 }
@@ -77,7 +75,8 @@ fn main() -> ExitCode {
         Some(seeds) => {
             let cpus = std::thread::available_parallelism().unwrap_or(NonZero::<usize>::MIN);
             let threads = arguments.threads.unwrap_or(cpus);
-            sweep(seeds, threads, |seed| run(&arguments, seed), out).map(|failed| failed.is_empty())
+            run_seeds(seeds, threads, |seed| run(&arguments, seed), out)
+                .map(|failed| failed.is_empty())
         }
         None => run_one(&arguments, out),
     };
@@ -91,20 +90,22 @@ fn main() -> ExitCode {
     }
 }
 
-fn run(arguments: &Arguments, seed: u64) -> Report {
-    let nodes = arguments.nodes.map(|nodes| nodes as usize);
+fn run(arguments: &Arguments, seed: u64) -> ScenarioReport {
+    let chosen = arguments.nodes.map(|nodes| nodes as usize);
+    let nodes = chosen.unwrap_or(DEFAULT_NODES);
     match arguments.scenario {
-        Scenario::Boot => scenario::boot(nodes.unwrap_or(DEFAULT_NODES), seed),
-        Scenario::Fence => scenario::fence(nodes.unwrap_or(DEFAULT_NODES), seed),
-        Scenario::Launch => scenario::launch(nodes.unwrap_or(DEFAULT_NODES), seed),
-        Scenario::Rate => scenario::rate(nodes.unwrap_or(DEFAULT_NODES), seed),
-        Scenario::Streams => scenario::streams(nodes.unwrap_or(DEFAULT_NODES), seed),
-        Scenario::Chaos => scenario::chaos(nodes, seed),
+        Scenario::Boot => scenario::boot(nodes, seed),
+        Scenario::Fence => scenario::fence(nodes, seed),
+        Scenario::Launch => scenario::launch(nodes, seed),
+        Scenario::Rate => scenario::rate(nodes, seed),
+        Scenario::Streams => scenario::streams(nodes, seed),
+        Scenario::Chaos => scenario::chaos(chosen, seed),
     }
 }
 
+/// Runs one seed and prints its report. Returns whether every invariant held.
 fn run_one(arguments: &Arguments, out: &mut impl Write) -> io::Result<bool> {
     let report = run(arguments, arguments.seed);
     writeln!(out, "{}\ndigest {}", report.lines.join("\n"), report.digest)?;
-    Ok(report.verdict.is_ok())
+    Ok(report.result.is_ok())
 }

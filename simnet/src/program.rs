@@ -1,50 +1,54 @@
-//! What simulated tasks do, and the check that their output arrives as they wrote it.
+//! What simulated tasks do, and the check that their output arrives exactly as written.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
-use banyan_api::stream::{Channel, Chunk};
-use banyan_overlay::frame;
+use banyan_api::stream::{Chunk, OutputChannel};
+use banyan_base::cbor;
 use banyan_sched::{AttemptId, JobId};
 use bstr::{BString, ByteSlice};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+/// The length of every line that a task writes, including the newline.
 pub(crate) const LINE_BYTES: u64 = 40;
 
 /// The behaviour of each task of a job. It travels in the job's environment.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Program {
-    /// How long it runs, unless its output holds it up.
+    /// How long the task runs, unless a full output pipe blocks it.
     pub duration: Duration,
-    /// How many lines it writes, spread over that time. Each says who wrote it, and its number.
+    /// How many lines the task writes, spread over `duration`. Each line has the job, attempt, rank and line
+    /// number.
     pub lines: u64,
     /// The exit status of rank 0. The others exit with 0.
     pub status: u8,
-    /// Rank 0 copies its input instead, which the client feeds with those same lines.
+    /// If set, rank 0 writes no lines of its own, and copies stdin to its output like `cat`. The client sends
+    /// the lines that rank 0 would otherwise write.
     pub copies_input: bool,
-    /// Only SIGKILL ends it.
-    pub is_stubborn: bool,
+    /// The task ignores every signal except SIGKILL.
+    #[serde(rename = "is_stubborn")]
+    pub ignores_signals: bool,
     /// The program cannot be found.
     pub is_missing: bool,
-    /// What it does through PMI, before it may end.
+    /// The PMI fences that the task must complete before it exits.
     pub fences: Fences,
 }
 
-/// The fences of a [`Program`]. After each, every rank checks some values of the others.
+/// The PMI fences of a [`Program`]. After each fence, every rank checks some of the other ranks' values.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Fences {
-    /// How many. With none, it does not use PMI.
+    /// The number of fences. With 0, the program does not use PMI.
     pub count: u32,
-    /// How many values each rank puts before each.
+    /// How many values each rank puts before each fence.
     pub keys: u32,
     /// The length of a value.
     pub value_bytes: usize,
 }
 
 impl Program {
-    /// One that runs for `duration`, writes `lines` lines and succeeds.
+    /// A program that runs for `duration`, writes `lines` lines and succeeds.
     pub fn lasting(duration: Duration, lines: u64) -> Self {
         Self {
             duration,
@@ -53,7 +57,7 @@ impl Program {
         }
     }
 
-    /// One that only meets the other ranks.
+    /// A program that only goes through `fences` and exits.
     pub fn fencing(fences: Fences) -> Self {
         Self {
             fences,
@@ -65,14 +69,14 @@ impl Program {
         self.lines * LINE_BYTES
     }
 
-    /// The bytes of the first `part` of `parts` of its lines.
-    pub(crate) fn share_bytes(&self, part: u32, parts: u32) -> u64 {
+    /// The size in bytes of the first `floor(lines × part / parts)` lines.
+    pub(crate) fn partial_output_bytes(&self, part: u32, parts: u32) -> u64 {
         self.lines * u64::from(part) / u64::from(parts) * LINE_BYTES
     }
 
-    /// As text, since a variable cannot hold every byte.
+    /// Encodes the program as two letters for each byte of CBOR, since a variable cannot hold every byte.
     pub(crate) fn to_variable(&self) -> BString {
-        frame::encode(self)
+        cbor::encode(self)
             .iter()
             .flat_map(|byte| [b'a' + (byte >> 4), b'a' + (byte & 15)])
             .collect()
@@ -80,13 +84,9 @@ impl Program {
 
     pub(crate) fn from_variable(text: &[u8]) -> Option<Self> {
         let digit = |letter: u8| letter.wrapping_sub(b'a') & 15;
-        let bytes: Vec<_> = text
-            .as_chunks()
-            .0
-            .iter()
-            .map(|&[high, low]| digit(high) << 4 | digit(low))
-            .collect();
-        frame::decode(&bytes).ok()
+        let (pairs, _) = text.as_chunks();
+        let byte = |&[high, low]: &[u8; 2]| digit(high) << 4 | digit(low);
+        cbor::decode(&Vec::from_iter(pairs.iter().map(byte))).ok()
     }
 }
 
@@ -98,20 +98,23 @@ pub(crate) struct TaskId {
 }
 
 impl TaskId {
-    pub fn channel(self) -> Channel {
+    pub fn new(attempt: AttemptId, rank: u32) -> Self {
+        Self { attempt, rank }
+    }
+
+    /// Every fourth rank writes to stderr, so that both channels are tested.
+    pub fn channel(self) -> OutputChannel {
         if self.rank % 4 == 3 {
-            Channel::Stderr
+            OutputChannel::Stderr
         } else {
-            Channel::Stdout
+            OutputChannel::Stdout
         }
     }
 
-    /// That part of all that the task ever writes.
-    pub fn text(self, range: Range<u64>) -> Bytes {
-        let Self {
-            attempt: AttemptId { job, number },
-            rank,
-        } = self;
+    /// The bytes at `range` of the task's output. They depend only on the task's id, so a receiver can check
+    /// what it gets.
+    pub fn expected_output(self, range: Range<u64>) -> Bytes {
+        let (AttemptId { job, number }, rank) = (self.attempt, self.rank);
         let mut line = format!("{:016x} {number:02x} {rank:08x} 0000000000\n", job.0).into_bytes();
         let lines = range.start / LINE_BYTES..range.end.div_ceil(LINE_BYTES);
         let mut text = Vec::with_capacity(((lines.end - lines.start) * LINE_BYTES) as usize);
@@ -125,29 +128,20 @@ impl TaskId {
         Bytes::from(text).slice(skipped..skipped + (range.end - range.start) as usize)
     }
 
-    /// Who wrote a line that starts like this.
-    fn of_line(line: &[u8]) -> Option<Self> {
-        let mut fields = line
-            .to_str()
-            .ok()?
-            .split(' ')
-            .map(|field| u64::from_str_radix(field, 16).ok());
-        let attempt = AttemptId {
-            job: JobId(fields.next()??),
-            number: fields.next()?? as u32,
-        };
-        Some(Self {
-            attempt,
-            rank: fields.next()?? as u32,
-        })
+    /// The task that wrote `line`, according to the line's first three fields.
+    fn from_line(line: &[u8]) -> Option<Self> {
+        let mut fields = line.to_str().ok()?.split(' ');
+        let mut field = || u64::from_str_radix(fields.next()?, 16).ok();
+        let (job, number, rank) = (JobId(field()?), field()? as u32, field()? as u32);
+        Some(Self::new(AttemptId { job, number }, rank))
     }
 }
 
-/// How much of each task's output a receiver has had, with no gap and no repeat.
+/// How many bytes of each task's output a receiver has got. Adding bytes fails on a gap or a repeat.
 #[derive(Debug, Default)]
-pub(crate) struct Transcript(BTreeMap<TaskId, u64>);
+pub(crate) struct ReceivedOutput(BTreeMap<TaskId, u64>);
 
-impl Transcript {
+impl ReceivedOutput {
     pub fn bytes_of(&self, task: TaskId) -> u64 {
         self.0.get(&task).copied().unwrap_or(0)
     }
@@ -157,27 +151,22 @@ impl Transcript {
     }
 
     pub fn add_chunk(&mut self, attempt: AttemptId, chunk: &Chunk) -> Result<(), String> {
-        let task = TaskId {
-            attempt,
-            rank: chunk.task,
-        };
-        if chunk.channel != task.channel() {
+        let (rank, channel) = (chunk.task, chunk.channel);
+        let task = TaskId { attempt, rank };
+        if channel != task.channel() {
             return Err(format!(
-                "rank {} of {attempt} never wrote to {:?}",
-                task.rank, chunk.channel
+                "rank {rank} of {attempt} never wrote to {channel:?}"
             ));
         }
         self.add(task, &chunk.bytes)
     }
 
-    /// Adds whole lines, of any tasks of `job`.
+    /// Adds whole lines, which may come from any task of `job`.
     pub fn add_lines(&mut self, job: JobId, lines: &[u8]) -> Result<(), String> {
         lines.lines_with_terminator().try_for_each(|line| {
-            let task = TaskId::of_line(line).filter(|task| task.attempt.job == job);
-            self.add(
-                task.ok_or_else(|| format!("no task of job {job} wrote {:?}", line.as_bstr()))?,
-                line,
-            )
+            let task = TaskId::from_line(line).filter(|task| task.attempt.job == job);
+            let foreign = || format!("no task of job {job} wrote {:?}", line.as_bstr());
+            self.add(task.ok_or_else(foreign)?, line)
         })
     }
 
@@ -185,14 +174,11 @@ impl Transcript {
         let offset = self.0.entry(task).or_default();
         let range = *offset..*offset + bytes.len() as u64;
         *offset = range.end;
-        if task.text(range.clone()) == bytes {
+        if task.expected_output(range.clone()) == bytes {
             return Ok(());
         }
-        let (rank, attempt, start) = (
-            task.rank,
-            task.attempt,
-            bytes[..bytes.len().min(LINE_BYTES as usize)].as_bstr(),
-        );
+        let TaskId { attempt, rank } = task;
+        let start = bytes[..bytes.len().min(LINE_BYTES as usize)].as_bstr();
         Err(format!(
             "rank {rank} of {attempt} was at line {:x}, but went on with {start:?}",
             range.start / LINE_BYTES
@@ -213,14 +199,14 @@ mod tests {
     };
 
     fn check(ranges: &[Range<u64>]) -> Result<(), String> {
-        let mut transcript = Transcript::default();
+        let mut output = ReceivedOutput::default();
         ranges
             .iter()
-            .try_for_each(|range| transcript.add_lines(JobId(7), &TASK.text(range.clone())))
+            .try_for_each(|range| output.add_lines(JobId(7), &TASK.expected_output(range.clone())))
     }
 
     #[test]
-    fn a_transcript_takes_only_what_comes_next() {
+    fn received_output_rejects_gaps_and_repeats() {
         assert_eq!(check(&[0..80, 80..120]), Ok(()));
         assert!(check(&[0..80, 120..160]).is_err(), "a gap");
         assert!(check(&[0..80, 40..120]).is_err(), "a repeat");

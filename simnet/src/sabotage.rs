@@ -1,62 +1,63 @@
 //! Ways to break an instance from outside, so that the production code needs no switch for them.
 
-use banyan_api::message::{FromAgent, Reply, Response};
-use banyan_node::core::{Output, Setup};
-use banyan_node::keeper::io;
-use banyan_overlay::frame::MAX_FRAME_BYTES;
-use banyan_overlay::net::{Address, Command, Lane};
+use banyan_agent::{Output, Setup};
+use banyan_api::message::{Reply, Response, ToClient};
+use banyan_base::cbor::MAX_FRAME_BYTES;
+use banyan_keeper::io;
+use banyan_overlay::net::{Address, Channel, Command};
 use banyan_sched::{Deferral, Exit, Submission, TimeLimit};
 use bstr::ByteSlice;
 
 use crate::{ADMINISTRATOR, Uid, secs};
 
-/// What the drivers or the clients do wrong.
+/// A deliberate bug in the simulated drivers or clients, which shows that an invariant can fail. Set it in
+/// [`Config::sabotage`](crate::Config::sabotage).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sabotage {
-    /// Nothing.
+    /// Nothing is broken.
     None,
     /// Agents are given eight times the fanout.
     WideFanout,
     /// Each agent is given only itself as a seed.
     OwnSeed,
-    /// Agents are not told of the hooks.
+    /// Agents are not told about the hooks.
     NoHooks,
-    /// Agents are told of twice the cores.
+    /// Agents are told that they have twice their real cores.
     ExtraCores,
-    /// Agents are told of twice the memory.
+    /// Agents are told that they have twice their real memory.
     ExtraMemory,
-    /// Agents are given a grace of a second.
+    /// Agents are given a `node_grace` of one second.
     ShortGrace,
-    /// Agents are not told of the quotas.
+    /// Agents are not told about the quotas.
     NoQuotas,
-    /// Agents are given no room for users' output.
+    /// Agents are given a quota of zero for users' stored output.
     ZeroOutputQuota,
-    /// Agents take every client for the administrator.
+    /// Agents treat every client as the administrator.
     TrustedUsers,
-    /// Between agents, the text `sound` becomes `wrong`.
+    /// In frames between agents, the text `sound` is replaced by `wrong`.
     AlteredFrames,
-    /// Bulk frames between agents are padded past their limit.
+    /// Bulk frames between agents are padded beyond the size limit.
     PaddedFrames,
     /// Submissions lose their dependency and their hold.
     NoDeferral,
     /// Submissions get half their time limit.
-    HalfLimit,
+    HalfTimeLimit,
     /// A client that repeats a call gives it a new id.
     NewCallIds,
-    /// A client that wants the latest value takes what its agent has cached.
+    /// A client that wants the latest value reads its agent's cache instead.
     CachedReads,
-    /// A watch loses the first change of each answer.
-    LostEvents,
-    /// Keepers read nothing of their tasks' output.
+    /// A watch loses the first event of each reply.
+    LostWatchEvents,
+    /// Keepers receive none of their tasks' output.
     LostOutput,
-    /// Keepers hear that every task has succeeded.
+    /// Keepers are told that every task exited with 0.
     LostStatus,
-    /// Tasks are given other values than those of the fence.
-    AlteredValues,
+    /// After a fence, tasks read values that differ from those that the ranks put.
+    AlteredFenceValues,
 }
 
 impl Sabotage {
-    pub(crate) fn spoil_setup(self, setup: &mut Setup) {
+    pub(crate) fn apply_to_setup(self, setup: &mut Setup) {
         match self {
             Self::WideFanout => setup.settings.fanout *= 8,
             Self::OwnSeed => setup.seeds = vec![Address::Socket(setup.listen)],
@@ -70,37 +71,36 @@ impl Sabotage {
         }
     }
 
-    pub(crate) fn spoil_user(self, user: Uid) -> Uid {
-        if self == Self::TrustedUsers {
-            ADMINISTRATOR
-        } else {
-            user
+    pub(crate) fn apply_to_user(self, user: Uid) -> Uid {
+        match self {
+            Self::TrustedUsers => ADMINISTRATOR,
+            _ => user,
         }
     }
 
-    pub(crate) fn spoil_output(self, output: &mut Output) {
+    pub(crate) fn apply_to_agent_output(self, output: &mut Output) {
         match (self, output) {
             (Self::AlteredFrames, Output::Net(Command::Send(_, _, frame))) => {
                 *frame = frame.replace("sound", "wrong").into();
             }
-            (Self::PaddedFrames, Output::Net(Command::Send(_, Lane::Bulk, frame))) => {
+            (Self::PaddedFrames, Output::Net(Command::Send(_, Channel::Bulk, frame))) => {
                 *frame = [&frame[..], &vec![0; MAX_FRAME_BYTES]].concat().into();
             }
             _ => {}
         }
     }
 
-    pub(crate) fn spoil_submission(self, submission: &mut Submission) {
+    pub(crate) fn apply_to_submission(self, submission: &mut Submission) {
         match (self, &mut submission.spec.time_limit) {
             (Self::NoDeferral, _) => submission.deferral = Deferral::default(),
-            (Self::HalfLimit, TimeLimit::Of(limit)) => *limit /= 2,
+            (Self::HalfTimeLimit, TimeLimit::Of(limit)) => *limit /= 2,
             _ => {}
         }
     }
 
-    pub(crate) fn spoil_answer(self, message: &mut FromAgent) {
-        if self == Self::LostEvents
-            && let FromAgent::Reply(Reply { result, .. }) = message
+    pub(crate) fn apply_to_reply(self, message: &mut ToClient) {
+        if self == Self::LostWatchEvents
+            && let ToClient::Reply(Reply { result, .. }) = message
             && let Ok(Response::Events(page)) = result
             && !page.events.is_empty()
         {
@@ -108,9 +108,9 @@ impl Sabotage {
         }
     }
 
-    pub(crate) fn spoil_task_inputs(self, inputs: &mut Vec<io::Input>) {
+    pub(crate) fn apply_to_task_inputs(self, inputs: &mut Vec<io::Input>) {
         match self {
-            Self::LostOutput => inputs.retain(|input| !matches!(input, io::Input::Read(..))),
+            Self::LostOutput => inputs.retain(|input| !matches!(input, io::Input::TaskOutput(..))),
             Self::LostStatus => {
                 for input in inputs {
                     if let io::Input::Exited(_, _, exit) = input {
@@ -122,8 +122,8 @@ impl Sabotage {
         }
     }
 
-    pub(crate) fn spoil_keeper_output(self, output: &mut io::Output) {
-        if let (Self::AlteredValues, io::Output::Pmi(_, _, reply)) = (self, output) {
+    pub(crate) fn apply_to_keeper_output(self, output: &mut io::Output) {
+        if let (Self::AlteredFenceValues, io::Output::Pmi(_, _, reply)) = (self, output) {
             *reply = reply.replace("value=", "value=x").into();
         }
     }

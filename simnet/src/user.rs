@@ -1,8 +1,8 @@
-//! The users of a simulated instance. Root runs the agents, so that they serve everyone.
+//! The users of a simulated instance. The agents run as root, so they serve every user.
 
 use banyan_sched::User;
 
-/// A user. Any number will do, and `Settings::operators` takes it in decimal.
+/// A user id. Any number is valid, and `Settings::operators` takes it in decimal.
 pub type Uid = u32;
 
 /// Root, who runs the agents.
@@ -11,8 +11,8 @@ pub const ADMINISTRATOR: Uid = 0;
 /// What each [`private_text`] starts with.
 pub(crate) const PRIVATE_MARK: &str = "private-of-";
 
-/// What the kernel tells an agent of the user's processes.
-pub(crate) fn account(uid: Uid) -> User {
+/// The credentials that the kernel would report to an agent for this user's client.
+pub(crate) fn user_of(uid: Uid) -> User {
     User {
         uid,
         name: match uid {

@@ -10,7 +10,7 @@ use std::process::ExitCode;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use banyan_tests::{Cluster, Launch, Program, print_header, print_row};
+use banyan_tests::{Cluster, Program, RunCaptured, print_header, print_row};
 use fastrand::Rng;
 
 const NODES: usize = 16;
@@ -27,7 +27,7 @@ fn start() -> Cluster {
     cluster
 }
 
-/// How long a job took while `victim` was killed, if its tasks ran once each. Then all is mended.
+/// How long a job took while `victim` was killed, if its tasks ran once each. It then restores the cluster.
 fn launch(
     cluster: &mut Cluster,
     spares: u32,
@@ -46,7 +46,11 @@ fn launch(
     victim.inspect(|&victim| cluster.start_agent(victim));
     cluster.await_up(NODES);
     cluster.await_idle();
-    let mut ranks = Vec::from_iter(run.text().lines().filter_map(|it| it.parse::<usize>().ok()));
+    let mut ranks = Vec::from_iter(
+        run.text()
+            .lines()
+            .filter_map(|line| line.parse::<usize>().ok()),
+    );
     ranks.sort_unstable();
     let is_right = run.status == 0 && ranks.into_iter().eq(0..WIDTH);
     if !is_right {
@@ -66,9 +70,9 @@ fn three_faults(program: &str) -> Duration {
     let (began, run) = (Instant::now(), run.start());
     [5, 6]
         .iter()
-        .for_each(|&it| cluster.await_hooks(it, "prolog"));
+        .for_each(|&node| cluster.await_hooks(node, "prolog"));
     cluster.crash(&[5]);
-    cluster.stop(6);
+    cluster.freeze(6);
     run.finish().exits(0);
     began.elapsed()
 }
@@ -81,7 +85,7 @@ fn main() -> ExitCode {
     for _ in 0..TRIALS {
         healthy.extend(launch(&mut cluster, 2, None, &mut rng));
         let root = cluster.leader();
-        let victim = rng.choice(Vec::from_iter((0..WIDTH).filter(|&it| it != root)));
+        let victim = rng.choice(Vec::from_iter((0..WIDTH).filter(|&node| node != root)));
         struck.extend(launch(&mut cluster, 2, victim, &mut rng));
     }
     let is_whole = healthy.len() + struck.len() == 2 * TRIALS;
@@ -96,7 +100,7 @@ fn main() -> ExitCode {
     let victims = Vec::from_iter((0..LAUNCHES).map(|_| rng.usize(..NODES)));
     let times = victims
         .into_iter()
-        .map(|it| launch(&mut cluster, 0, Some(it), &mut rng));
+        .map(|node| launch(&mut cluster, 0, Some(node), &mut rng));
     let times = Vec::from_iter(times.flatten());
     if times.len() < LAUNCHES {
         missed.push(format!("all {LAUNCHES} launches must succeed"));

@@ -77,7 +77,7 @@ fn main() -> ExitCode {
     });
     drop(cluster);
     let cluster = Cluster::plan(15).fanout(2).start();
-    let ends = [cluster.await_deep_line()[0], cluster.leader()];
+    let ends = [cluster.await_ancestor_chain()[0], cluster.leader()];
     let short = row("an unfinished line", || unfinished_line(&cluster, ends, 0));
     let long = row("the same, at the end of a large write", || {
         unfinished_line(&cluster, ends, 5000)

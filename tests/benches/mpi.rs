@@ -10,7 +10,9 @@
 use std::process::{Command, ExitCode};
 use std::time::{Duration, Instant};
 
-use banyan_tests::{Cluster, Launch, MPI_SETTINGS, Program, peak_bytes, print_header, print_row};
+use banyan_tests::{
+    Cluster, MPI_SETTINGS, Program, RunCaptured, peak_bytes, print_header, print_row,
+};
 
 const NODES: usize = 16;
 const FENCE_NODES: usize = 8;

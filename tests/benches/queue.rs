@@ -20,7 +20,7 @@ const IDS_PER_CANCEL: usize = 10_000;
 
 /// From the command's start to its end, through a node that does not vote.
 fn time(cluster: &Cluster, arguments: &str) -> Duration {
-    let mut command = cluster.banyan_at(cluster.others(&cluster.voters())[0], arguments);
+    let mut command = cluster.banyan_at(cluster.nodes_except(&cluster.voters())[0], arguments);
     let began = Instant::now();
     assert!(command.stdout(Stdio::null()).status().unwrap().success());
     began.elapsed()
@@ -35,7 +35,7 @@ fn peak_mib(cluster: &Cluster) -> usize {
     let peaks = cluster
         .voters()
         .into_iter()
-        .map(|it| peak_bytes(cluster.pid(it)) >> 20);
+        .map(|node| peak_bytes(cluster.pid(node)) >> 20);
     let peak = peaks.max().unwrap();
     println!(
         "| {:52} | {:9} | {:11} | {peak:7} MiB |",

@@ -1,12 +1,12 @@
-//! Each mistake gets one sentence that names it, and harms nothing.
+//! Each mistake gets one message that names it, and harms nothing.
 
 use std::io::{Read, Write};
 use std::net::UdpSocket;
 use std::os::unix::net::UnixStream;
 
-use banyan_api::message::FromAgent;
-use banyan_overlay::frame;
-use banyan_tests::{Cluster, Launch, PATIENCE, Sandbox, free_address};
+use banyan_api::message::ToClient;
+use banyan_base::cbor;
+use banyan_tests::{Cluster, RunCaptured, Sandbox, WAIT_TIMEOUT, free_address};
 use serde_json::{Value, json};
 
 fn agent(options: &str) -> String {
@@ -196,10 +196,10 @@ fn what_the_instance_cannot_do_is_refused() {
 fn an_unknown_request_or_job_field_gets_an_error_and_the_connection_stays() {
     let cluster = Cluster::up(1);
     let mut connection = UnixStream::connect(cluster.socket(0)).unwrap();
-    connection.set_read_timeout(Some(PATIENCE)).unwrap();
+    connection.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
     let mut ask = |request: Value| {
         let call = json!({"Call": {"id": [1, 1], "since": 1, "request": request}});
-        let bytes = frame::encode(&call);
+        let bytes = cbor::encode(&call);
         let length = (bytes.len() as u32).to_be_bytes();
         connection
             .write_all(&[&length[..], &bytes].concat())
@@ -209,13 +209,13 @@ fn an_unknown_request_or_job_field_gets_an_error_and_the_connection_stays() {
             connection.read_exact(&mut length).unwrap();
             let mut bytes = vec![0; u32::from_be_bytes(length) as usize];
             connection.read_exact(&mut bytes).unwrap();
-            if let FromAgent::Reply(reply) = frame::decode(&bytes).unwrap() {
+            if let ToClient::Reply(reply) = cbor::decode(&bytes).unwrap() {
                 return reply.result;
             }
         }
     };
-    let submit = |shape| {
-        let spec = json!({"shape": shape, "process": {"command": [b"true"], "directory": b"/"}});
+    let submit = |request| {
+        let spec = json!({"shape": request, "process": {"command": [b"true"], "directory": b"/"}});
         let inherited = json!({"environment": [], "limits": []});
         json!({"Change": {"Submit": {"spec": spec, "inherited": inherited}}})
     };
@@ -234,7 +234,7 @@ fn a_malformed_or_oversized_frame_closes_only_its_connection() {
     run.await_stdout("ready", 2);
     for frame in [&b"\0\0\0\x04junk"[..], b"\0\0\0\0", b"\xff\xff\xff\xff"] {
         let mut connection = UnixStream::connect(cluster.socket(0)).unwrap();
-        connection.set_read_timeout(Some(PATIENCE)).unwrap();
+        connection.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
         connection.write_all(frame).unwrap();
         connection
             .read_to_end(&mut Vec::new())

@@ -1,8 +1,8 @@
-//! The council mends itself, hands services over, and can be rebuilt from one survivor.
+//! The council repairs itself, hands services over, and can be rebuilt from one survivor.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use banyan_tests::{Cluster, Counters, Launch, is_alive, wait_until};
+use banyan_tests::{Cluster, CounterTasks, RunCaptured, is_alive, wait_until};
 
 #[test]
 fn lost_voters_are_replaced_until_none_of_the_first_is_left() {
@@ -16,7 +16,7 @@ fn lost_voters_are_replaced_until_none_of_the_first_is_left() {
             voters.len() == 3 && !voters.contains(&voter)
         });
     }
-    assert_eq!(cluster.voters(), cluster.others(&first));
+    assert_eq!(cluster.voters(), cluster.nodes_except(&first));
     for voter in first {
         assert_eq!(cluster.run(&format!("kvs get key{voter}")).ok(), "value");
     }
@@ -91,7 +91,7 @@ fn services_move_to_any_node_without_losing_or_repeating_a_request() {
 #[test]
 fn the_scheduler_fails_over_from_an_owner_outside_the_council() {
     let mut cluster = Cluster::up(5);
-    let plain = cluster.others(&cluster.voters());
+    let plain = cluster.nodes_except(&cluster.voters());
     cluster
         .run(&format!("service move sched n{}", plain[0]))
         .ok();
@@ -110,9 +110,9 @@ fn without_a_quorum_tasks_run_on_and_clients_say_why_they_wait() {
     let mut cluster = Cluster::plan(4)
         .config("council_nodes = 'n[0-2]'\nnode_grace = '10s'")
         .start();
-    let counters = Counters::prepare(&cluster, 1);
-    let id = cluster.submit(&format!("-w n3 {}", Counters::COMMAND));
-    let pids = counters.await_pids(&cluster);
+    let counter_tasks = CounterTasks::prepare(&cluster, 1);
+    let id = cluster.submit(&format!("-w n3 {}", CounterTasks::COMMAND));
+    let pids = counter_tasks.await_pids(&cluster);
     cluster.crash(&[0, 1]);
     let mut put = cluster.banyan_at(3, "kvs put key value").start();
     put.await_stderr("leader");
@@ -121,9 +121,11 @@ fn without_a_quorum_tasks_run_on_and_clients_say_why_they_wait() {
     assert!(is_alive(pids[0]));
 
     cluster.start_agent(0);
-    counters.stop(&cluster);
-    cluster.run(&format!("wait {id}")).exits(Counters::STATUS);
-    counters
+    counter_tasks.stop(&cluster);
+    cluster
+        .run(&format!("wait {id}"))
+        .exits(CounterTasks::STATUS);
+    counter_tasks
         .check(&cluster, &cluster.run(&format!("logs {id}")).ok())
         .unwrap();
 }
@@ -131,16 +133,16 @@ fn without_a_quorum_tasks_run_on_and_clients_say_why_they_wait() {
 #[test]
 fn a_survivor_rebuilds_a_lost_council_and_old_voters_rejoin_it() {
     let mut cluster = Cluster::up(5);
-    let (survivor, plain) = (cluster.leader(), cluster.others(&cluster.voters()));
+    let (survivor, plain) = (cluster.leader(), cluster.nodes_except(&cluster.voters()));
     let lost: Vec<_> = cluster
         .voters()
         .into_iter()
         .filter(|&voter| voter != survivor)
         .collect();
     cluster.run("kvs put key old").ok();
-    let counters = Counters::prepare(&cluster, 1);
-    let id = cluster.submit(&format!("-w n{} {}", plain[0], Counters::COMMAND));
-    counters.await_pids(&cluster);
+    let counter_tasks = CounterTasks::prepare(&cluster, 1);
+    let id = cluster.submit(&format!("-w n{} {}", plain[0], CounterTasks::COMMAND));
+    counter_tasks.await_pids(&cluster);
     cluster.run_at(survivor, "recover --force").exits(1);
 
     cluster.crash(&lost);
@@ -153,13 +155,15 @@ fn a_survivor_rebuilds_a_lost_council_and_old_voters_rejoin_it() {
     cluster.run_at(survivor, "recover --force").ok();
     assert_eq!(cluster.run_at(plain[1], "kvs get key").ok(), "old");
     cluster.run("kvs put key new").ok();
-    cluster.await_voters(&cluster.others(&lost));
+    cluster.await_voters(&cluster.nodes_except(&lost));
     assert!(
         cluster.submit("true") > id + 1000,
         "ids that may have been given are skipped"
     );
-    counters.stop(&cluster);
-    cluster.run(&format!("wait {id}")).exits(Counters::STATUS);
+    counter_tasks.stop(&cluster);
+    cluster
+        .run(&format!("wait {id}"))
+        .exits(CounterTasks::STATUS);
 
     lost.iter().for_each(|&node| cluster.start_agent(node));
     cluster.await_up(5);

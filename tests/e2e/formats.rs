@@ -1,6 +1,6 @@
 //! What a release has stored opens whole in every later one.
 
-use banyan_tests::{Launch, Network, Sandbox};
+use banyan_tests::{Network, RunCaptured, Sandbox};
 use serde_json::{Value, json};
 
 const READ_BACK: &str = "
@@ -25,7 +25,8 @@ banyan wait 13 2>/dev/null || echo script $?
 banyan submit true
 ";
 
-/// Each was made by `scripts/record-state` with the release that brought in its format. Never record one again.
+/// Each was made by `scripts/record-state` with the release that brought in its format. Never record one
+/// again.
 fn unpack(format: u32) -> Sandbox {
     let (sandbox, tests) = (Sandbox::default(), env!("CARGO_MANIFEST_DIR"));
     let archive = format!("{tests}/fixtures/state-format-{format}.tar.gz");
@@ -34,7 +35,7 @@ fn unpack(format: u32) -> Sandbox {
 }
 
 /// The store's root, from a file with the output of `kvs status --json`.
-fn root_in(sandbox: &Sandbox, file: &str) -> String {
+fn merkle_root_in(sandbox: &Sandbox, file: &str) -> String {
     let status: Value = serde_json::from_str(&sandbox.read(file)).unwrap();
     status["root"].as_str().unwrap().into()
 }
@@ -47,8 +48,8 @@ fn a_dump_of_format_1_restores_to_the_root_that_it_had() {
         .run(&format!("start -N 1 -- sh -c '{restore}'"))
         .ok();
     assert_eq!(
-        root_in(&sandbox, "restored.json"),
-        root_in(&sandbox, "status.json")
+        merkle_root_in(&sandbox, "restored.json"),
+        merkle_root_in(&sandbox, "status.json")
     );
 }
 
@@ -77,8 +78,8 @@ fn check_resumed(sandbox: Sandbox) {
 
     let listing = |file| serde_json::from_str::<Vec<Value>>(&sandbox.read(file)).unwrap();
     assert_eq!(
-        root_in(&sandbox, "resumed.json"),
-        root_in(&sandbox, "status.json")
+        merkle_root_in(&sandbox, "resumed.json"),
+        merkle_root_in(&sandbox, "status.json")
     );
     assert!(
         sandbox
@@ -90,7 +91,7 @@ fn check_resumed(sandbox: Sandbox) {
         !checks.is_empty()
             && checks
                 .iter()
-                .all(|it| it["damaged"] == 0 && it["lost"] == 0)
+                .all(|report| report["damaged"] == 0 && report["lost"] == 0)
     );
     let nodes = listing("nodes.json");
     assert_eq!(

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::os::unix::fs::PermissionsExt;
 
-use banyan_tests::{Cluster, Launch, Network, Sandbox, free_address, wait_until};
+use banyan_tests::{Cluster, Network, RunCaptured, Sandbox, free_address, wait_until};
 
 use crate::GATED;
 

@@ -2,10 +2,10 @@
 
 use std::net::UdpSocket;
 
-use banyan_overlay::frame::MAX_FRAME_BYTES;
-use banyan_overlay::net::{Address, Command, ConnectionId, Event, Lane};
-use banyan_overlay::quic::{ClusterKey, Identity, Transport};
-use banyan_tests::{Cluster, Launch, PATIENCE, free_address, wait_until};
+use banyan_base::cbor::MAX_FRAME_BYTES;
+use banyan_overlay::net::{Address, Channel, Command, ConnectionId, Event};
+use banyan_quic::{ClusterKey, Identity, Transport};
+use banyan_tests::{Cluster, RunCaptured, WAIT_TIMEOUT, free_address, wait_until};
 
 #[test]
 fn a_new_name_joins_and_takes_jobs() {
@@ -39,10 +39,10 @@ fn an_empty_disk_takes_its_name_over_at_the_old_address_or_a_new_one() {
 fn the_name_of_a_live_agent_is_refused() {
     let cluster = Cluster::up(4);
     let (address, join) = (free_address(), cluster.join_list());
-    let twin = cluster.run(&format!(
+    let duplicate = cluster.run(&format!(
         "agent --key key --name n3 --listen {address} --join {join} --state-dir twin"
     ));
-    let stderr = twin.exits(1).stderr;
+    let stderr = duplicate.exits(1).stderr;
     assert!(stderr.lines().last().unwrap().contains("n3"), "{stderr}");
     assert_eq!(cluster.node(3)["pid"], cluster.pid(3));
 }
@@ -81,24 +81,27 @@ async fn a_bad_frame_from_a_holder_of_the_key_closes_only_its_connection() {
     let socket = UdpSocket::bind(free_address()).unwrap();
     let mut peer = Transport::new(socket, &Identity([1; 32]), ClusterKey([7; 32])).unwrap();
     let cases = [
-        (0, Lane::Control, b"not CBOR".to_vec(), "malformed frame"),
-        (1, Lane::Datagram, vec![0x81; 1000], "malformed frame"),
+        (0, Channel::Control, b"not CBOR".to_vec(), "malformed frame"),
+        (1, Channel::Datagram, vec![0x81; 1000], "malformed frame"),
         (
             2,
-            Lane::Bulk,
+            Channel::Bulk,
             vec![0; MAX_FRAME_BYTES + 1],
             "exceeds the limit",
         ),
     ];
-    for (node, lane, frame, complaint) in cases {
+    for (node, channel, frame, complaint) in cases {
         let id = ConnectionId::Outgoing(node as u64);
         peer.handle(Command::Dial(id, Address::Socket(cluster.address(node))));
         loop {
-            match tokio::time::timeout(PATIENCE, peer.next()).await.unwrap() {
+            match tokio::time::timeout(WAIT_TIMEOUT, peer.next())
+                .await
+                .unwrap()
+            {
                 Event::Connected { .. } => {
-                    peer.handle(Command::Send(id, lane, frame.clone().into()))
+                    peer.handle(Command::Send(id, channel, frame.clone().into()))
                 }
-                Event::Frame(..) | Event::KinConnected(..) => {}
+                Event::Frame(..) | Event::LinkConnected(..) => {}
                 Event::Closed(..) => break,
             }
         }

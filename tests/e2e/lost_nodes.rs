@@ -1,6 +1,6 @@
 //! What becomes of the jobs of a node that is lost.
 
-use banyan_tests::{Cluster, is_alive, number, wait_for, wait_until};
+use banyan_tests::{Cluster, is_alive, node_number, wait_for, wait_until};
 
 /// Attempt 1 notes its pid and runs for ever. Later ones complete.
 const STUCK_ONCE: &str = "sh -c '[ $BANYAN_ATTEMPT -gt 1 ] || { echo $$ > pid; exec sleep 600; }'";
@@ -18,7 +18,7 @@ fn cluster(grace: &str) -> Cluster {
 fn start_stuck(cluster: &Cluster, options: &str) -> (u64, usize, u32) {
     let id = cluster.submit(&format!("{options} {STUCK_ONCE}"));
     let pid = wait_for("the task", || cluster.read("pid").trim().parse().ok());
-    (id, number(&cluster.job(id)["nodelist"][0]), pid)
+    (id, node_number(&cluster.job(id)["nodelist"][0]), pid)
 }
 
 #[test]
@@ -49,7 +49,7 @@ fn run_names_a_lost_leaf_and_ends_its_other_tasks_after_the_grace() {
         .fanout(2)
         .config("node_grace = '3s'")
         .start();
-    let [leaf, parent, _] = cluster.await_deep_line();
+    let [leaf, parent, _] = cluster.await_ancestor_chain();
     let run = cluster.spawn(&format!(
         "run -N 2 -w n{leaf},n{parent} sh -c 'echo $$; exec sleep 600'"
     ));

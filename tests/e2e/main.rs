@@ -2,9 +2,9 @@
 
 mod administration;
 mod bad_input;
-mod copies;
+mod copied_state;
 mod council;
-mod family;
+mod federation;
 mod formats;
 mod founding;
 mod healing;
@@ -14,7 +14,6 @@ mod large_jobs;
 mod launches;
 mod lost_nodes;
 mod mpi;
-mod nesting;
 mod operating;
 mod output;
 mod partitions;
@@ -23,6 +22,7 @@ mod queue;
 mod restarts;
 mod scheduling;
 mod start;
+mod subinstances;
 mod tasks;
 mod users;
 

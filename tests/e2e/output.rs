@@ -4,10 +4,10 @@ use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::process::Stdio;
 
-use banyan_tests::{Cluster, Launch, Terminal, wait_until};
+use banyan_tests::{Cluster, RunCaptured, Terminal, wait_until};
 
 /// Writes half a line, and the rest only once the file `go` exists.
-const HALTING: &str = "printf half; until [ -e go ]; do sleep 0.02; done; echo ' and half'";
+const PRINT_HALF_LINE: &str = "printf half; until [ -e go ]; do sleep 0.02; done; echo ' and half'";
 
 fn random_bytes(length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
@@ -18,7 +18,7 @@ fn random_bytes(length: usize) -> Vec<u8> {
 #[test]
 fn a_partial_line_is_live_on_a_pipe_a_file_and_a_terminal() {
     let cluster = Cluster::up(2);
-    cluster.write("task.sh", HALTING);
+    cluster.write("task.sh", PRINT_HALF_LINE);
     let piped = cluster.spawn("run sh task.sh");
     let mut filed = cluster
         .banyan("run sh task.sh")
@@ -225,7 +225,7 @@ fn stored_output_is_exact_and_can_be_followed() {
     assert!(logs.stdout == bytes);
     assert_eq!(logs.stderr, "err\n");
 
-    cluster.write("task.sh", HALTING);
+    cluster.write("task.sh", PRINT_HALF_LINE);
     let follower = cluster.spawn(&format!("logs -f {}", cluster.submit("sh task.sh")));
     follower.await_stdout("half", 1);
     cluster.write("go", "");

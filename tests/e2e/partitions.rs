@@ -1,6 +1,6 @@
 //! Networks that split, or lose packets.
 
-use banyan_tests::{Cluster, Counters, Launch, Network, wait_until};
+use banyan_tests::{Cluster, CounterTasks, Network, RunCaptured, wait_until};
 
 #[test]
 fn a_minority_with_the_old_root_acknowledges_nothing_and_catches_up() {
@@ -9,13 +9,13 @@ fn a_minority_with_the_old_root_acknowledges_nothing_and_catches_up() {
         .fanout(2)
         .wrapper(network.wrapper())
         .start();
-    let plain = cluster.others(&cluster.voters());
+    let plain = cluster.nodes_except(&cluster.voters());
     let (root, inside, outside) = (cluster.leader(), plain[0], plain[1]);
-    let counters = Counters::prepare(&cluster, 7);
+    let counter_tasks = CounterTasks::prepare(&cluster, 7);
     let run = cluster
-        .banyan_at(outside, &format!("run -N 7 {}", Counters::COMMAND))
+        .banyan_at(outside, &format!("run -N 7 {}", CounterTasks::COMMAND))
         .start();
-    counters.await_pids(&cluster);
+    counter_tasks.await_pids(&cluster);
     cluster.run("kvs put key old").ok();
 
     network.isolate(&cluster, &[root, inside]);
@@ -38,9 +38,9 @@ fn a_minority_with_the_old_root_acknowledges_nothing_and_catches_up() {
     write.finish().ok();
     assert_eq!(read.finish().ok(), "new");
     cluster.await_up(7);
-    counters.stop(&cluster);
-    counters
-        .check(&cluster, &run.finish().exits(Counters::STATUS).text())
+    counter_tasks.stop(&cluster);
+    counter_tasks
+        .check(&cluster, &run.finish().exits(CounterTasks::STATUS).text())
         .unwrap();
 }
 
@@ -49,7 +49,7 @@ fn a_voter_that_returns_changes_no_epoch() {
     let network = Network::default();
     let cluster = Cluster::plan(3).wrapper(network.wrapper()).start();
     let leader = cluster.leader();
-    let voter = cluster.others(&[leader])[1];
+    let voter = cluster.nodes_except(&[leader])[1];
     let before = cluster.list("services");
     network.isolate(&cluster, &[voter]);
     cluster.await_node_state(voter, "down");
@@ -68,7 +68,7 @@ fn output_arrives_whole_over_a_lossy_network() {
         .fanout(2)
         .wrapper(network.wrapper())
         .start();
-    network.lose(5);
+    network.drop_packets(5);
     let output = cluster.run("run -w n6 seq 500000").ok();
     assert!(
         output

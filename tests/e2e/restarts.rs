@@ -1,6 +1,6 @@
 //! Agents restart, one by one or all at once, and nothing is lost.
 
-use banyan_tests::{Cluster, Counters, Signal, is_alive, send_signal, wait_for, wait_until};
+use banyan_tests::{Cluster, CounterTasks, Signal, is_alive, send_signal, wait_for, wait_until};
 
 /// Waits until the instance lists the node's present agent as up.
 fn await_return(cluster: &Cluster, node: usize) {
@@ -13,16 +13,16 @@ fn await_return(cluster: &Cluster, node: usize) {
 #[test]
 fn a_foreground_job_outlives_a_restart_of_every_agent() {
     let mut cluster = Cluster::plan(7).fanout(2).start();
-    let counters = Counters::prepare(&cluster, 7);
-    let run = cluster.spawn(&format!("run -N 7 {}", Counters::COMMAND));
-    counters.await_pids(&cluster);
+    let counter_tasks = CounterTasks::prepare(&cluster, 7);
+    let run = cluster.spawn(&format!("run -N 7 {}", CounterTasks::COMMAND));
+    counter_tasks.await_pids(&cluster);
     for node in 0..7 {
         cluster.restart(node);
         await_return(&cluster, node);
     }
-    counters.stop(&cluster);
-    counters
-        .check(&cluster, &run.finish().exits(Counters::STATUS).text())
+    counter_tasks.stop(&cluster);
+    counter_tasks
+        .check(&cluster, &run.finish().exits(CounterTasks::STATUS).text())
         .unwrap();
 }
 
@@ -30,21 +30,23 @@ fn a_foreground_job_outlives_a_restart_of_every_agent() {
 fn a_job_that_ends_while_no_agent_runs_keeps_its_status_and_output() {
     for destination in ["", "-o out"] {
         let mut cluster = Cluster::up(3);
-        let counters = Counters::prepare(&cluster, 3);
-        let id = cluster.submit(&format!("-N 3 {destination} {}", Counters::COMMAND));
-        let pids = counters.await_pids(&cluster);
+        let counter_tasks = CounterTasks::prepare(&cluster, 3);
+        let id = cluster.submit(&format!("-N 3 {destination} {}", CounterTasks::COMMAND));
+        let pids = counter_tasks.await_pids(&cluster);
         (0..3).for_each(|node| assert!(cluster.terminate(node).success()));
         assert!(pids.iter().all(|&pid| is_alive(pid)));
-        counters.stop(&cluster);
+        counter_tasks.stop(&cluster);
         wait_until("the tasks to end", || {
             !pids.iter().any(|&pid| is_alive(pid))
         });
 
         (0..3).for_each(|node| cluster.start_agent(node));
         cluster.await_up(3);
-        cluster.run(&format!("wait {id}")).exits(Counters::STATUS);
+        cluster
+            .run(&format!("wait {id}"))
+            .exits(CounterTasks::STATUS);
         let output = cluster.run(&format!("logs {id}")).text() + &cluster.read("out");
-        counters.check(&cluster, &output).unwrap();
+        counter_tasks.check(&cluster, &output).unwrap();
         assert_eq!(cluster.job(id)["attempt"], 1);
     }
 }
@@ -57,7 +59,7 @@ fn a_power_cut_loses_nothing_even_if_the_council_returns_on_new_ports() {
         cluster.run("drain n6 fan").ok();
         let id = cluster.submit("-w n6 echo ran");
         cluster.run(&format!("kvs put key {round}")).ok();
-        cluster.crash(&cluster.others(&[]));
+        cluster.crash(&cluster.nodes_except(&[]));
         moved.for_each(|node| cluster.move_to_new_port(node));
         (0..7).for_each(|node| cluster.start_agent(node));
         cluster.await_up(7);

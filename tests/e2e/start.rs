@@ -2,7 +2,7 @@
 
 use std::os::unix::process::CommandExt;
 
-use banyan_tests::{Launch, Running, Sandbox, Signal, Terminal, send_signal, wait_until};
+use banyan_tests::{RunCaptured, Running, Sandbox, Signal, Terminal, send_signal, wait_until};
 use nix::sys::signal::killpg;
 use nix::unistd::Pid;
 
@@ -63,6 +63,14 @@ fn it_needs_no_options_and_brings_its_own_binary() {
         .json();
     assert_eq!(nodes.as_array().unwrap().len(), 1);
     assert_eq!(nodes[0]["name"], "n0");
+}
+
+#[test]
+fn a_launcher_with_an_impossible_rank_is_refused() {
+    let sandbox = Sandbox::default();
+    let variables = [("PMI_FD", "0"), ("PMI_RANK", "0"), ("PMI_SIZE", "0")];
+    let output = sandbox.banyan("start true").envs(variables).run();
+    output.fails(1, &["PMI_RANK=0", "PMI_SIZE=0"]);
 }
 
 #[test]
@@ -149,7 +157,7 @@ fn sigkill_of_the_whole_group_leaves_nothing() {
 }
 
 #[test]
-fn sigkill_of_its_helper_leaves_nothing() {
+fn sigkill_of_its_supervisor_leaves_nothing() {
     let sandbox = Sandbox::default();
     let start = start_busy(&sandbox);
     let is_helper =

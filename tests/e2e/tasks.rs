@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::process::Stdio;
 
 use banyan_tests::{
-    Cluster, Launch, Signal, Terminal, is_alive, send_signal, wait_for, wait_until,
+    Cluster, RunCaptured, Signal, Terminal, is_alive, send_signal, wait_for, wait_until,
 };
 
 /// Names each signal that it gets, and exits with 3 at SIGTERM.

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use banyan_tests::{Cluster, Finished, Launch};
+use banyan_tests::{Cluster, Finished, RunCaptured};
 
 /// One release's `banyan`, in the directory and environment of a cluster's sandbox.
 #[derive(Clone)]

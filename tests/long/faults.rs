@@ -7,16 +7,16 @@ use std::time::{Duration, SystemTime};
 const LAG: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Harm {
+pub enum Impact {
     /// The node is out of reach, and its tasks run on.
-    Absence,
-    /// Its tasks die.
-    Loss,
+    Unreachable,
+    /// The node's tasks die.
+    TasksLost,
 }
 
 #[derive(Debug)]
 struct Fault {
-    harm: Harm,
+    impact: Impact,
     nodes: Vec<usize>,
     start: SystemTime,
     end: Option<SystemTime>,
@@ -24,7 +24,7 @@ struct Fault {
 
 /// An attempt that did not run to the job's end.
 #[derive(Debug)]
-pub struct Interrupted {
+pub struct InterruptedAttempt {
     /// Unknown unless all its tasks started.
     pub nodes: Option<Vec<usize>>,
     /// When its first task started, or else when the job was submitted.
@@ -35,33 +35,33 @@ pub struct Interrupted {
 }
 
 #[derive(Clone, Default)]
-pub struct Faults(Arc<Mutex<Vec<Fault>>>);
+pub struct FaultLog(Arc<Mutex<Vec<Fault>>>);
 
-impl Faults {
+impl FaultLog {
     /// Records a fault that lasts until `inflict_and_mend` returns.
-    pub fn during(&self, harm: Harm, nodes: &[usize], inflict_and_mend: impl FnOnce()) {
+    pub fn during(&self, impact: Impact, nodes: &[usize], inflict_and_repair: impl FnOnce()) {
         let mut faults = self.0.lock().unwrap();
         let index = faults.len();
         faults.push(Fault {
-            harm,
+            impact,
             nodes: nodes.into(),
             start: SystemTime::now(),
             end: None,
         });
         drop(faults);
-        inflict_and_mend();
+        inflict_and_repair();
         self.0.lock().unwrap()[index].end = Some(SystemTime::now());
     }
 
     /// Whether a fault on one of its nodes, in its time, allows that under `docs/failures.md`.
-    pub fn excuse(&self, attempt: &Interrupted) -> bool {
+    pub fn explains(&self, attempt: &InterruptedAttempt) -> bool {
         self.0.lock().unwrap().iter().any(|fault| {
             let is_there = (attempt.nodes.as_ref())
                 .is_none_or(|nodes| nodes.iter().any(|node| fault.nodes.contains(node)));
             let is_then = fault.start <= attempt.end
                 && fault.end.is_none_or(|end| attempt.start <= end + LAG);
             // No absence outlasts the grace, but a start that was never confirmed has none.
-            let is_enough = fault.harm == Harm::Loss
+            let is_enough = fault.impact == Impact::TasksLost
                 || (attempt.may_requeue && fault.start <= attempt.start + LAG);
             is_there && is_then && is_enough
         })
@@ -70,13 +70,13 @@ impl Faults {
 
 #[test]
 fn only_a_fault_on_its_nodes_and_in_its_time_excuses_an_attempt() {
-    let faults = Faults::default();
-    faults.during(Harm::Loss, &[1], || ());
-    faults.during(Harm::Absence, &[2], || ());
+    let fault_log = FaultLog::default();
+    fault_log.during(Impact::TasksLost, &[1], || ());
+    fault_log.during(Impact::Unreachable, &[2], || ());
     let is_excused = |node, start: u32, end: u32, may_requeue| {
         // The faults are at 5.
         let origin = SystemTime::now() - LAG * 5;
-        faults.excuse(&Interrupted {
+        fault_log.explains(&InterruptedAttempt {
             nodes: Some(vec![node]),
             start: origin + LAG * start,
             end: origin + LAG * end,

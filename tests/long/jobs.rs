@@ -1,15 +1,15 @@
-//! The ledger of jobs. Each task notes in files of its own that it started and what it printed, so
+//! What to expect of jobs. Each task notes in files of its own that it started and what it printed, so
 //! an audit need not take Banyan's word for either.
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::time::SystemTime;
 
-use banyan_tests::{Finished, Launch, Running, Sandbox, number, wait_for, wait_until};
+use banyan_tests::{Finished, RunCaptured, Running, Sandbox, node_number, wait_for, wait_until};
 use serde_json::Value;
 
 use crate::client::Client;
-use crate::faults::{Faults, Interrupted};
+use crate::faults::{FaultLog, InterruptedAttempt};
 
 /// `task.sh NAME LINES STATUS` prints at least LINES lines, and goes on while `NAME/linger` exists.
 const TASK: &str = r#"
@@ -34,13 +34,13 @@ pub enum Output {
     #[default]
     Stored,
     File,
-    /// That of `run`.
+    /// Sent to the waiting client of `run`.
     Live,
 }
 
 /// What is asked for.
 #[derive(Clone, Debug, Default)]
-pub struct Order {
+pub struct TestJobSpec {
     /// No other job has it.
     pub name: String,
     /// Each has one task.
@@ -57,7 +57,7 @@ pub struct Order {
 
 /// A job that the instance has taken.
 pub struct Job {
-    order: Order,
+    spec: TestJobSpec,
     client: Client,
     submitted: SystemTime,
     handle: Handle,
@@ -84,15 +84,15 @@ struct Attempt {
     nodes: Vec<usize>,
 }
 
-/// Whether a fault had to excuse it.
+/// How a job ran. Any result but `RanOnce` must be explained by a fault.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Fate {
+pub enum AuditResult {
     RanOnce,
     RanAgain,
     Lost,
 }
 
-impl Order {
+impl TestJobSpec {
     #[track_caller]
     pub fn submit(self, client: &Client) -> Job {
         let Self {
@@ -124,7 +124,7 @@ impl Order {
             Output::Live => Handle::Attached(Some(client.command(&format!("run {job}")).start())),
         };
         Job {
-            order: self,
+            spec: self,
             client: client.clone(),
             submitted,
             handle,
@@ -143,9 +143,9 @@ impl Job {
 
     #[track_caller]
     pub fn await_start(&self) {
-        wait_until(&format!("{} to start", self.order.name), || {
+        wait_until(&format!("{} to start", self.spec.name), || {
             let first = |rank| self.read(&format!("start.1.{rank}"));
-            (0..self.order.nodes).all(|rank| !first(rank).is_empty())
+            (0..self.spec.nodes).all(|rank| !first(rank).is_empty())
         });
     }
 
@@ -158,58 +158,66 @@ impl Job {
     }
 
     /// Waits for its end, and compares what Banyan says with what its tasks have noted.
-    pub fn audit(&mut self, faults: &Faults) -> Fate {
+    pub fn audit(&mut self, fault_log: &FaultLog) -> AuditResult {
         let ending = self.await_ending();
-        let (order, attempts) = (&self.order, self.attempts());
+        let (test_job_spec, attempts) = (&self.spec, self.attempts());
         assert!(
-            order.may_requeue || attempts.len() <= 1,
-            "{order:?} ran again"
+            test_job_spec.may_requeue || attempts.len() <= 1,
+            "{test_job_spec:?} ran again"
         );
-        let excuse = |attempt: Option<&Attempt>, end| {
-            let interrupted = Interrupted {
+        let assert_explained = |attempt: Option<&Attempt>, end| {
+            let interrupted = InterruptedAttempt {
                 nodes: (attempt.map(|attempt| attempt.nodes.clone()))
-                    .filter(|nodes| nodes.len() == order.nodes as usize),
+                    .filter(|nodes| nodes.len() == test_job_spec.nodes as usize),
                 start: attempt.map_or(self.submitted, |attempt| attempt.start),
                 end,
-                may_requeue: order.may_requeue,
+                may_requeue: test_job_spec.may_requeue,
             };
             assert!(
-                faults.excuse(&interrupted),
-                "no fault excuses {interrupted:?} of {order:?}"
+                fault_log.explains(&interrupted),
+                "no fault excuses {interrupted:?} of {test_job_spec:?}"
             );
         };
         for (attempt, next) in attempts.values().zip(attempts.values().skip(1)) {
-            excuse(Some(attempt), next.start);
+            assert_explained(Some(attempt), next.start);
         }
         let printed = self.count_lines(&ending.output);
         let last = attempts.last_key_value();
-        let fate = if let Some(status) = ending.status {
-            assert_eq!(status, order.status, "the status of {order:?}");
-            let (number, _) = last.unwrap_or_else(|| panic!("{order:?} ended, but never ran"));
-            for rank in 0..order.nodes {
+        let audit_result = if let Some(status) = ending.status {
+            assert_eq!(
+                status, test_job_spec.status,
+                "the status of {test_job_spec:?}"
+            );
+            let (number, _) =
+                last.unwrap_or_else(|| panic!("{test_job_spec:?} ended, but never ran"));
+            for rank in 0..test_job_spec.nodes {
                 let task = format!("{number}.{rank}");
                 let noted = self.read(&format!("end.{task}")).trim_end().parse().ok();
                 let kept = printed.get(&task).copied().unwrap_or(0);
-                assert_eq!(Some(kept), noted, "the lines of task {task} of {order:?}");
+                assert_eq!(
+                    Some(kept),
+                    noted,
+                    "the lines of task {task} of {test_job_spec:?}"
+                );
             }
             if attempts.len() == 1 {
-                Fate::RanOnce
+                AuditResult::RanOnce
             } else {
-                Fate::RanAgain
+                AuditResult::RanAgain
             }
         } else {
-            excuse(last.map(|(_, attempt)| attempt), SystemTime::now());
-            Fate::Lost
+            assert_explained(last.map(|(_, attempt)| attempt), SystemTime::now());
+            AuditResult::Lost
         };
         self.ending = Some(ending);
-        fate
+        audit_result
     }
 
     /// Checks that Banyan still says what it said at the audit, and that no task has run twice since.
     pub fn audit_again(&mut self) {
         self.attempts();
-        if self.order.output != Output::Live {
-            assert_eq!(Some(self.await_ending()), self.ending, "{:?}", self.order);
+        if self.spec.output != Output::Live {
+            assert_eq!(Some(self.await_ending()), self.ending, "{:?}", self.spec);
         }
     }
 
@@ -218,47 +226,47 @@ impl Job {
             Handle::Id(id) => *id,
             Handle::Attached(run) => return Ending::of_run(run.take().unwrap().finish()),
         };
-        let entry: Value = wait_for(&format!("the end of {:?}", self.order), || {
+        let entry: Value = wait_for(&format!("the end of {:?}", self.spec), || {
             self.client.run(&format!("wait {id}"));
             let entry = self.client.run(&format!("jobs --json {id}")).json()[0].take();
             Some(entry).filter(|entry| !entry["end_time"].is_null())
         });
-        assert_eq!(entry["name"], self.order.name, "job {id}");
+        assert_eq!(entry["name"], self.spec.name, "job {id}");
         let status = match (entry["state"].as_str(), entry["cause"].as_str()) {
             (Some("failed"), Some("node_lost")) => None,
             (Some("completed"), None) | (Some("failed"), Some("exit")) => {
                 Some(entry["exit_code"].as_i64().unwrap() as i32)
             }
-            _ => panic!("{:?} ended as {entry}", self.order),
+            _ => panic!("{:?} ended as {entry}", self.spec),
         };
         // Each attempt that loses a node brings another, up to the fifth.
-        let may_be_lost = !self.order.may_requeue || entry["attempt"] == 5;
+        let may_be_lost = !self.spec.may_requeue || entry["attempt"] == 5;
         assert!(status.is_some() || may_be_lost, "not requeued: {entry}");
-        let output = match self.order.output {
+        let output = match self.spec.output {
             Output::File => self.read("output"),
             _ => self.client.run(&format!("logs {id}")).ok(),
         };
         Ending { status, output }
     }
 
-    /// How many lines each task has there, once all are known to be its own and in order.
+    /// How many lines each task has in `output`, after checking that all are its own and in order.
     fn count_lines(&self, output: &str) -> BTreeMap<String, u32> {
         let mut counts = BTreeMap::new();
         for line in output.lines() {
             let task = line.split(' ').nth(1).unwrap_or_default();
             let count = counts.entry(task.to_owned()).or_insert(0);
-            let expected = format!("{} {task} {count}", self.order.name);
+            let expected = format!("{} {task} {count}", self.spec.name);
             assert_eq!(
                 line, expected,
                 "a gap or a repeat in the output of {:?}",
-                self.order
+                self.spec
             );
             *count += 1;
         }
         counts
     }
 
-    /// Those that started a task, by number. It fails if any task started twice.
+    /// The attempts that started a task, by number. Panics if any task started twice.
     fn attempts(&self) -> BTreeMap<u32, Attempt> {
         let mut attempts = BTreeMap::new();
         for file in fs::read_dir(self.path("")).unwrap().map(Result::unwrap) {
@@ -273,7 +281,7 @@ impl Job {
             assert!(
                 nodes.lines().count() <= 1,
                 "{name} of {:?} came twice",
-                self.order
+                self.spec
             );
             let attempt = (attempts.entry(attempt.parse().unwrap())).or_insert(Attempt {
                 start,
@@ -282,14 +290,13 @@ impl Job {
             attempt.start = attempt.start.min(start);
             attempt
                 .nodes
-                .extend(nodes.lines().map(|node| number(&node.into())));
+                .extend(nodes.lines().map(|node| node_number(&node.into())));
         }
         attempts
     }
 
     fn path(&self, file: &str) -> std::path::PathBuf {
-        self.client
-            .path(&format!("jobs/{}/{file}", self.order.name))
+        self.client.path(&format!("jobs/{}/{file}", self.spec.name))
     }
 
     fn read(&self, file: &str) -> String {

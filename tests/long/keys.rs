@@ -1,4 +1,4 @@
-//! The ledger of one writer's keys: what the store has acknowledged, and so must give back.
+//! What to expect of one writer's keys: what the store has acknowledged, and so must give back.
 
 use std::collections::BTreeMap;
 use std::fs;

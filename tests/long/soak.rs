@@ -1,4 +1,4 @@
-//! Agents are killed, frozen and restarted at random, under users who keep their own ledgers.
+//! Agents are killed, frozen and restarted at random, under users who note what they were promised.
 
 use std::hash::{BuildHasher, RandomState};
 use std::str::FromStr;
@@ -10,13 +10,13 @@ use fastrand::Rng;
 
 use crate::await_return;
 use crate::client::Client;
-use crate::faults::{Faults, Harm};
-use crate::jobs::{self, Fate, Order};
+use crate::faults::{FaultLog, Impact};
+use crate::jobs::{self, AuditResult, TestJobSpec};
 use crate::workload::Workload;
 
 const NODES: usize = 5;
 const USERS: u32 = 3;
-/// Long enough for a node to be marked down, and well within the grace and a client's patience.
+/// Long enough for a node to be marked down, and well within the grace period and a client's timeout.
 const MAX_OUTAGE_MS: u64 = 8_000;
 const MAX_CALM_MS: u64 = 3_000;
 
@@ -40,10 +40,10 @@ impl Fault {
         Self::PowerCut,
     ];
 
-    fn harm(self) -> Harm {
+    fn impact(self) -> Impact {
         match self {
-            Self::KillKeeper | Self::PowerCut => Harm::Loss,
-            _ => Harm::Absence,
+            Self::KillKeeper | Self::PowerCut => Impact::TasksLost,
+            _ => Impact::Unreachable,
         }
     }
 
@@ -89,13 +89,13 @@ fn no_job_output_or_key_is_lost_to_kills_freezes_and_restarts() {
     println!("BANYAN_SOAK_SEED={seed}");
     let mut random = Rng::with_seed(seed);
     let mut cluster = Cluster::plan(NODES).cores(4).fanout(2).start();
-    let (client, faults) = (Client::new(&cluster, binary()), Faults::default());
+    let (client, fault_log) = (Client::new(&cluster, binary()), FaultLog::default());
     jobs::prepare(&cluster);
     let start = |user| {
         Workload::start(
             &format!("user{user}"),
             client.clone(),
-            &faults,
+            &fault_log,
             random.u64(..),
         )
     };
@@ -104,15 +104,15 @@ fn no_job_output_or_key_is_lost_to_kills_freezes_and_restarts() {
     let began = Instant::now();
     for round in 0.. {
         // The users' jobs are short. This one is running when the fault comes, on every node.
-        let mut witness = Order {
+        let mut long_job = TestJobSpec {
             name: format!("witness-{round}"),
             nodes: NODES as u32,
             lingers: true,
             options: "--overlap".into(),
-            ..Order::default()
+            ..TestJobSpec::default()
         }
         .submit(&client);
-        witness.await_start();
+        long_job.await_start();
         sleep(Duration::from_millis(random.u64(..MAX_CALM_MS)));
 
         let fault = Fault::ALL[random.usize(..Fault::ALL.len())];
@@ -127,15 +127,15 @@ fn no_job_output_or_key_is_lost_to_kills_freezes_and_restarts() {
             "{:.0?}: {fault:?} of {nodes:?} for {outage:?}",
             began.elapsed()
         );
-        faults.during(fault.harm(), &nodes, || {
+        fault_log.during(fault.impact(), &nodes, || {
             fault.inflict(&mut cluster, &nodes, outage)
         });
 
-        witness.let_end();
-        let fate = witness.audit(&faults);
+        long_job.let_end();
+        let audit_result = long_job.audit(&fault_log);
         assert!(
-            fate == Fate::RanOnce || fault.harm() == Harm::Loss,
-            "{fate:?}"
+            audit_result == AuditResult::RanOnce || fault.impact() == Impact::TasksLost,
+            "{audit_result:?}"
         );
         workloads.iter().for_each(Workload::check);
         if began.elapsed() > duration {
@@ -144,12 +144,14 @@ fn no_job_output_or_key_is_lost_to_kills_freezes_and_restarts() {
     }
 
     workloads.iter().for_each(Workload::await_progress);
-    let ledgers = Vec::from_iter(workloads.into_iter().map(Workload::stop));
+    let all_expected = Vec::from_iter(workloads.into_iter().map(Workload::stop));
     // So the last audit reads only what is on the disks.
-    let all = cluster.others(&[]);
+    let all = cluster.nodes_except(&[]);
     let cut = || Fault::PowerCut.inflict(&mut cluster, &all, Duration::ZERO);
-    faults.during(Harm::Loss, &all, cut);
-    ledgers.into_iter().for_each(|ledger| drop(ledger.audit()));
+    fault_log.during(Impact::TasksLost, &all, cut);
+    all_expected
+        .into_iter()
+        .for_each(|expected| drop(expected.audit()));
     cluster.run("kvs check").ok();
     wait_until("the last task and job to end", || {
         let is_task = |(_, command): &(u32, String)| command.starts_with("sh task.sh");

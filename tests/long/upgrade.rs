@@ -6,23 +6,23 @@ use std::path::{Path, PathBuf};
 use std::thread::sleep;
 use std::time::Duration;
 
-use banyan_tests::{Cluster, Launch, binary, wait_until};
+use banyan_tests::{Cluster, RunCaptured, binary, wait_until};
 
 use crate::await_return;
 use crate::client::Client;
-use crate::faults::{Faults, Harm};
-use crate::jobs::{self, Fate, Job, Order, Output};
+use crate::faults::{FaultLog, Impact};
+use crate::jobs::{self, AuditResult, Job, Output, TestJobSpec};
 use crate::workload::Workload;
 
 const NODES: usize = 5;
 const VOTERS: [usize; 3] = [0, 1, 2];
-/// It is upgraded last. It may vote only once the version has risen, or it would take the seat of a voter
+/// The node that is upgraded last. It may vote only once the version has risen, or it would replace a voter
 /// that is slow to restart.
 const STRAGGLER: usize = 3;
-/// It may not vote, and is upgraded first.
+/// The node that may not vote, and is upgraded first.
 const WORKER: usize = 4;
-/// The leader acts on each beat, so what it has not done in this time it has decided against.
-const SOME_BEATS: Duration = Duration::from_secs(4);
+/// The leader acts on each tick, so what it has not done in this time it has decided against.
+const SEVERAL_TICKS: Duration = Duration::from_secs(4);
 
 const READS: [&str; 11] = [
     "nodes",
@@ -43,7 +43,7 @@ struct Upgrade {
     old: PathBuf,
     /// The old release's, and this one's.
     clients: [Client; 2],
-    faults: Faults,
+    faults: FaultLog,
     workloads: Vec<Workload>,
 }
 
@@ -64,7 +64,7 @@ impl Upgrade {
             clients: [&old, binary()].map(|binary| Client::new(&cluster, binary)),
             cluster,
             old,
-            faults: Faults::default(),
+            faults: FaultLog::default(),
             workloads: Vec::new(),
         }
     }
@@ -88,7 +88,7 @@ impl Upgrade {
     fn upgrade_agent(&mut self, node: usize) {
         println!("upgrading the agent of n{node}");
         let (keeper, cluster) = (self.cluster.keeper_pid(node), &mut self.cluster);
-        self.faults.during(Harm::Absence, &[node], || {
+        self.faults.during(Impact::Unreachable, &[node], || {
             assert!(cluster.terminate(node).success());
             cluster.set_binary(node, binary());
             cluster.start_agent(node);
@@ -108,7 +108,7 @@ impl Upgrade {
         println!("upgrading the keeper of n{node}");
         self.cluster.run(&format!("drain n{node}")).ok();
         last_job.let_end();
-        assert_eq!(last_job.audit(&self.faults), Fate::RanOnce);
+        assert_eq!(last_job.audit(&self.faults), AuditResult::RanOnce);
         wait_until("a new keeper", || {
             program_of(self.cluster.keeper_pid(node)).as_deref() == Some(binary())
         });
@@ -136,7 +136,7 @@ impl Upgrade {
                 self.cluster
                     .run(&format!("service move kvs n{leader}"))
                     .ok();
-                sleep(SOME_BEATS);
+                sleep(SEVERAL_TICKS);
             }
             assert!(!self.has_version_risen(), "the voter n{voter} is still old");
             self.upgrade_agent(voter);
@@ -145,7 +145,7 @@ impl Upgrade {
         self.check_clients();
     }
 
-    /// A seat falls vacant, and the only node that may take it is old.
+    /// The council loses a voter, and the only node that may replace it runs the old release.
     fn check_that_only_a_new_agent_gets_the_log(&mut self) {
         self.cluster
             .write("banyan.toml", "fanout = 2\ncouncil_nodes = 'n[0-3]'");
@@ -163,10 +163,10 @@ impl Upgrade {
         self.workloads.iter().for_each(Workload::await_progress);
         self.faults
             .clone()
-            .during(Harm::Absence, &[voter, STRAGGLER], || {
+            .during(Impact::Unreachable, &[voter, STRAGGLER], || {
                 assert!(self.cluster.terminate(voter).success());
                 self.cluster.await_node_state(voter, "down");
-                sleep(SOME_BEATS);
+                sleep(SEVERAL_TICKS);
                 assert!(!self.has_log(STRAGGLER) && !self.cluster.voters().contains(&STRAGGLER));
                 self.check_that_an_old_agent_refuses(voter);
 
@@ -220,28 +220,28 @@ fn digests(directory: &Path) -> BTreeMap<PathBuf, blake3::Hash> {
 fn the_last_release_is_upgraded_node_by_node_under_jobs() {
     let mut upgrade = Upgrade::begin();
     let old_client = upgrade.clients[0].clone();
-    let order = |name: &str, nodes: usize, output, options: &str| Order {
+    let job_spec = |name: &str, nodes: usize, output, options: &str| TestJobSpec {
         name: name.into(),
         nodes: nodes as u32,
         lines: 3,
         status: 7,
         output,
         options: options.into(),
-        ..Order::default()
+        ..TestJobSpec::default()
     };
-    let run = |order| {
-        let job = Order {
+    let run = |test_job_spec| {
+        let job = TestJobSpec {
             lingers: true,
-            ..order
+            ..test_job_spec
         }
         .submit(&old_client);
         job.await_start();
         job
     };
     let mut wide = [Output::Stored, Output::File, Output::Live]
-        .map(|output| run(order(&format!("{output:?}"), NODES, output, "")));
+        .map(|output| run(job_spec(&format!("{output:?}"), NODES, output, "")));
     let pinned = |node| {
-        run(order(
+        run(job_spec(
             &format!("on-n{node}"),
             1,
             Output::Stored,
@@ -250,16 +250,16 @@ fn the_last_release_is_upgraded_node_by_node_under_jobs() {
     };
     let mut pinned = Vec::from_iter((0..NODES).map(pinned));
     let mut queued = [
-        order("held", 2, Output::Stored, "--hold"),
-        order(
+        job_spec("held", 2, Output::Stored, "--hold"),
+        job_spec(
             "dependent",
             NODES,
             Output::File,
             &format!("-d afterany:{}", pinned[4].id()),
         ),
-        order("exclusive", 1, Output::Stored, "--hold --exclusive"),
+        job_spec("exclusive", 1, Output::Stored, "--hold --exclusive"),
     ]
-    .map(|order| order.submit(&old_client));
+    .map(|test_job_spec| test_job_spec.submit(&old_client));
     let script = "#!/bin/sh\n#SBATCH -N 2 -H -o script.out\nbanyan run -N 2 echo step\n";
     upgrade.cluster.write("script.sh", script);
     let script = old_client.run("batch script.sh").ok();
@@ -274,7 +274,7 @@ fn the_last_release_is_upgraded_node_by_node_under_jobs() {
     assert!(!queued.iter().any(Job::has_started));
     for job in &mut wide {
         job.let_end();
-        assert_eq!(job.audit(&upgrade.faults), Fate::RanOnce);
+        assert_eq!(job.audit(&upgrade.faults), AuditResult::RanOnce);
     }
     for (node, job) in pinned.iter_mut().enumerate() {
         upgrade.upgrade_keeper(node, job);
@@ -287,7 +287,7 @@ fn the_last_release_is_upgraded_node_by_node_under_jobs() {
         ..
     } = upgrade;
     for workload in workloads {
-        assert!(!workload.stop().audit().contains_key(&Fate::Lost));
+        assert!(!workload.stop().audit().contains_key(&AuditResult::Lost));
     }
     cluster
         .run(&format!(
@@ -297,7 +297,7 @@ fn the_last_release_is_upgraded_node_by_node_under_jobs() {
         ))
         .ok();
     for job in &mut queued {
-        assert_eq!(job.audit(&faults), Fate::RanOnce);
+        assert_eq!(job.audit(&faults), AuditResult::RanOnce);
     }
     wide.iter_mut()
         .chain(&mut pinned)

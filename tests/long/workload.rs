@@ -11,8 +11,8 @@ use banyan_tests::wait_until;
 use fastrand::Rng;
 
 use crate::client::Client;
-use crate::faults::Faults;
-use crate::jobs::{Fate, Job, Order, Output};
+use crate::faults::FaultLog;
+use crate::jobs::{AuditResult, Job, Output, TestJobSpec};
 use crate::keys::Keys;
 
 /// With this many jobs not yet audited, it waits for the oldest.
@@ -21,41 +21,41 @@ const MAX_OPEN_JOBS: usize = 4;
 const MAX_CLOSED_JOBS: usize = 200;
 
 /// All that one user has been promised.
-pub struct Ledger {
+pub struct Expectations {
     name: String,
     client: Client,
-    faults: Faults,
+    faults: FaultLog,
     keys: Keys,
     open: VecDeque<Job>,
     closed: VecDeque<Job>,
-    fates: BTreeMap<Fate, u64>,
+    results: BTreeMap<AuditResult, u64>,
 }
 
 pub struct Workload {
-    thread: JoinHandle<Ledger>,
+    thread: JoinHandle<Expectations>,
     rounds: Arc<AtomicU64>,
     is_stopping: Arc<AtomicBool>,
 }
 
 impl Workload {
-    pub fn start(name: &str, client: Client, faults: &Faults, seed: u64) -> Self {
+    pub fn start(name: &str, client: Client, fault_log: &FaultLog, seed: u64) -> Self {
         let (rounds, is_stopping) = (Arc::<AtomicU64>::default(), Arc::<AtomicBool>::default());
-        let mut ledger = Ledger {
+        let mut expected = Expectations {
             name: name.into(),
             client,
-            faults: faults.clone(),
+            faults: fault_log.clone(),
             keys: Keys::new(name),
             open: VecDeque::new(),
             closed: VecDeque::new(),
-            fates: BTreeMap::new(),
+            results: BTreeMap::new(),
         };
         let (count, stop) = (rounds.clone(), is_stopping.clone());
         let thread = thread::spawn(move || {
             let mut random = Rng::with_seed(seed);
             while !stop.load(Ordering::Relaxed) {
-                ledger.round(count.fetch_add(1, Ordering::Relaxed), &mut random);
+                expected.round(count.fetch_add(1, Ordering::Relaxed), &mut random);
             }
-            ledger
+            expected
         });
         Self {
             thread,
@@ -83,8 +83,8 @@ impl Workload {
         });
     }
 
-    /// Its last jobs may still be queued or running.
-    pub fn stop(self) -> Ledger {
+    /// Stops the workload. Its last jobs may still be queued or running.
+    pub fn stop(self) -> Expectations {
         self.is_stopping.store(true, Ordering::Relaxed);
         self.thread
             .join()
@@ -92,22 +92,22 @@ impl Workload {
     }
 }
 
-impl Ledger {
+impl Expectations {
     fn round(&mut self, serial: u64, random: &mut Rng) {
         self.client.shuffle(random);
         self.keys.change_one(&self.client, random);
         let output =
             [Output::Stored, Output::Stored, Output::File, Output::Live][random.usize(..4)];
-        let order = Order {
+        let test_job_spec = TestJobSpec {
             name: format!("{}-{serial}", self.name),
             nodes: random.u32(1..=3),
             lines: [0, 1, 4, 4, 12, 12, 40][random.usize(..7)],
             status: [0, 0, 0, 3][random.usize(..4)],
             output,
             may_requeue: output != Output::Live && random.bool(),
-            ..Order::default()
+            ..TestJobSpec::default()
         };
-        self.open.push_back(order.submit(&self.client));
+        self.open.push_back(test_job_spec.submit(&self.client));
         if self.open.len() == MAX_OPEN_JOBS {
             self.close_oldest();
         }
@@ -115,7 +115,7 @@ impl Ledger {
 
     fn close_oldest(&mut self) {
         let mut job = self.open.pop_front().unwrap();
-        *self.fates.entry(job.audit(&self.faults)).or_default() += 1;
+        *self.results.entry(job.audit(&self.faults)).or_default() += 1;
         self.closed.push_back(job);
         if self.closed.len() > MAX_CLOSED_JOBS {
             self.closed.pop_front();
@@ -123,13 +123,13 @@ impl Ledger {
     }
 
     /// Audits every key, the jobs that were open, and once more those that ended last.
-    pub fn audit(mut self) -> BTreeMap<Fate, u64> {
+    pub fn audit(mut self) -> BTreeMap<AuditResult, u64> {
         self.closed.iter_mut().for_each(Job::audit_again);
         while !self.open.is_empty() {
             self.close_oldest();
         }
         self.keys.audit(&self.client);
-        println!("the jobs of {}: {:?}", self.name, self.fates);
-        self.fates
+        println!("the jobs of {}: {:?}", self.name, self.results);
+        self.results
     }
 }

@@ -219,7 +219,7 @@ struct Scope<'a> {
 }
 
 impl<'a> Scope<'a> {
-    /// That inside the definition at `path`.
+    /// The scope inside the definition at `path`.
     fn new(
         source: &'a Source,
         path: &'a [String],

@@ -30,7 +30,7 @@ pub struct Impl {
     pub module: FullPath,
     pub trait_name: String,
     pub for_type: Vec<String>,
-    /// That of its first function.
+    /// The body of the first function in the `impl`.
     pub body: Block,
 }
 

@@ -1,4 +1,4 @@
-//! Real agents, which a test can kill, stop and restart.
+//! A cluster of real agents, which a test can kill, freeze and restart.
 
 use std::fs::{self, File};
 use std::net::SocketAddr;
@@ -11,12 +11,12 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use serde_json::Value;
 
 use crate::{
-    Finished, Launch, PATIENCE, Sandbox, Signal, binary, free_address, send_signal, wait_for,
-    wait_until,
+    Finished, RunCaptured, Sandbox, Signal, WAIT_TIMEOUT, binary, free_address, send_signal,
+    wait_for, wait_until,
 };
 
-/// What a [`Cluster`] is to be like.
-pub struct Plan {
+/// The settings of a [`Cluster`] that has yet to be created. [`Cluster::plan`] makes one.
+pub struct ClusterPlan {
     count: usize,
     cores: u32,
     config: String,
@@ -24,7 +24,7 @@ pub struct Plan {
     is_fresh: bool,
 }
 
-impl Plan {
+impl ClusterPlan {
     /// Cores of each node; 2 by default.
     pub fn cores(self, cores: u32) -> Self {
         Self { cores, ..self }
@@ -43,7 +43,7 @@ impl Plan {
         }
     }
 
-    /// Starts each agent through this command, such as `nsenter`, which must exec the rest.
+    /// Starts each agent through this command, such as `nsenter`, which must exec its remaining arguments.
     pub fn wrapper(self, words: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self {
             wrapper: words.into_iter().map(Into::into).collect(),
@@ -51,7 +51,7 @@ impl Plan {
         }
     }
 
-    /// Spares the founders their three seconds of listening for an older instance, as `start` does.
+    /// Skips the three seconds for which founders listen for an older instance, as `banyan start` does.
     pub fn fresh(self) -> Self {
         Self {
             is_fresh: true,
@@ -91,12 +91,12 @@ impl Plan {
     }
 }
 
-/// Nodes `n0`, `n1`, … with durable state. The first three are the seeds, or `n0` in a smaller one.
+/// Nodes `n0`, `n1`, … with durable state. The seeds are the first three, or only `n0` if there are fewer.
 ///
-/// It is also a [`Sandbox`], whose commands are given all nodes' sockets, in order.
+/// A cluster dereferences to a [`Sandbox`], whose commands are given all nodes' sockets, in order.
 pub struct Cluster {
     sandbox: Sandbox,
-    plan: Plan,
+    plan: ClusterPlan,
     join: String,
     nodes: Vec<Node>,
 }
@@ -117,8 +117,8 @@ impl Deref for Cluster {
 
 impl Cluster {
     /// A plan for `count` nodes.
-    pub fn plan(count: usize) -> Plan {
-        Plan {
+    pub fn plan(count: usize) -> ClusterPlan {
+        ClusterPlan {
             count,
             cores: 2,
             config: String::new(),
@@ -138,7 +138,7 @@ impl Cluster {
         self.nodes.len()
     }
 
-    /// Makes room for one more node, without starting it, and gives its number.
+    /// Adds a node without starting its agent, and returns its number.
     pub fn add_node(&mut self) -> usize {
         self.nodes.push(Node {
             address: free_address(),
@@ -150,12 +150,12 @@ impl Cluster {
         self.size() - 1
     }
 
-    /// Where a node's agent listens for others.
+    /// The address at which a node's agent listens for other agents.
     pub fn address(&self, node: usize) -> SocketAddr {
         self.nodes[node].address
     }
 
-    /// The `--join` list of all agents. It does not follow a seed to a new port.
+    /// The `--join` list that every agent is given. It does not change when a seed moves to a new port.
     pub fn join_list(&self) -> &str {
         &self.join
     }
@@ -170,7 +170,7 @@ impl Cluster {
         self.state_dir(node).join("agent.sock")
     }
 
-    /// What all agents of a node have logged.
+    /// What a node's agent has logged, over all its starts.
     pub fn log(&self, node: usize) -> String {
         self.read(&format!("n{node}.log"))
     }
@@ -220,8 +220,8 @@ impl Cluster {
             .append(true)
             .open(self.path(&format!("n{node}.log")))
             .unwrap();
-        // In the tests' own group, if that is orphaned, the end of any `start` would bring a frozen
-        // agent SIGHUP.
+        // The agent gets its own process group. In the tests' group, if that is orphaned, a frozen agent
+        // would get SIGHUP whenever a `banyan start` ended.
         self.nodes[node].agent = Some(
             self.agent_command(node)
                 .process_group(0)
@@ -286,12 +286,12 @@ impl Cluster {
     }
 
     /// Freezes an agent with SIGSTOP.
-    pub fn stop(&self, node: usize) {
+    pub fn freeze(&self, node: usize) {
         send_signal(self.pid(node), Signal::SIGSTOP);
     }
 
-    /// Undoes [`Self::stop`].
-    pub fn resume(&self, node: usize) {
+    /// Undoes [`Self::freeze`].
+    pub fn thaw(&self, node: usize) {
         send_signal(self.pid(node), Signal::SIGCONT);
     }
 
@@ -308,7 +308,7 @@ impl Cluster {
         self.nodes[node].address = free_address();
     }
 
-    /// Gives a node another release for its next start.
+    /// Makes a node run another binary, such as an older release, from its next start.
     pub fn set_binary(&mut self, node: usize, binary: &Path) {
         self.nodes[node].binary = binary.into();
     }
@@ -346,7 +346,7 @@ impl Cluster {
     pub fn await_up(&self, count: usize) {
         self.run(&format!(
             "nodes --wait {count} --timeout {}",
-            PATIENCE.as_secs() / 2
+            WAIT_TIMEOUT.as_secs() / 2
         ))
         .ok();
     }

@@ -15,17 +15,17 @@ exit 7
 "#;
 
 /// The tasks of one job, each of which prints its rank and a count until it is told to stop.
-pub struct Counters {
+pub struct CounterTasks {
     tasks: usize,
 }
 
-impl Counters {
-    /// What each task must run.
+impl CounterTasks {
+    /// The command that each task must run.
     pub const COMMAND: &str = "sh counter.sh";
-    /// What each exits with.
+    /// The exit status of each task once it is told to stop.
     pub const STATUS: i32 = 7;
 
-    /// Writes the script, for a job of so many tasks.
+    /// Writes the script into the sandbox, for a job with `tasks` tasks.
     pub fn prepare(sandbox: &Sandbox, tasks: usize) -> Self {
         sandbox.write("counter.sh", SCRIPT);
         Self { tasks }

@@ -1,9 +1,9 @@
 //! Clusters whose nodes have a prolog, an epilog and a resize hook.
 
 use crate::wait::poll;
-use crate::{Cluster, Plan, wait_until};
+use crate::{Cluster, ClusterPlan, wait_until};
 
-impl Plan {
+impl ClusterPlan {
     /// Starts the agents with hooks. Each adds its name to the file `NODE.hooks`, and then runs the
     /// shell commands in `NODE.HOOK` if that exists, or else those in `all.HOOK`.
     #[track_caller]
@@ -28,7 +28,7 @@ impl Cluster {
         Vec::from_iter(self.read(&format!("n{node}.hooks")).lines()).join(",")
     }
 
-    /// Waits until [`Self::hooks`] are these.
+    /// Waits until [`Self::hooks`] returns `hooks`.
     #[track_caller]
     pub fn await_hooks(&self, node: usize, hooks: &str) {
         if poll(|| (self.hooks(node) == hooks).then_some(())).is_none() {

@@ -3,10 +3,10 @@
 use std::process::{Child, Command, Stdio};
 
 use crate::namespace::admin_path;
-use crate::{Launch, Network, Sandbox, wait_until};
+use crate::{Network, RunCaptured, Sandbox, wait_until};
 
-/// Runs in a host's namespaces, and holds them until its input ends.
-const BOOT: &str = r#"
+/// Sets up a host inside its namespaces, and keeps those alive until its standard input ends.
+const BOOT_SCRIPT: &str = r#"
     set -e
     mkdir -p "$0/etc" "$0/lib"
     cp /etc/passwd /etc/group /etc/ld.so.cache hosts "$0/etc"
@@ -20,16 +20,17 @@ const BOOT: &str = r#"
     exec cat
 "#;
 
-/// It is also what ends them.
+/// Simulated hosts, each in its own namespaces, connected by a bridge. Dropping this ends them.
 pub struct Hosts {
     switch: Network,
+    /// Each host's name, and the process that keeps its namespaces alive.
     hosts: Vec<(&'static str, Child)>,
-    /// Each host's `/etc` is `NAME/etc` in it.
+    /// The directory that all hosts share. A host's `/etc` is `NAME/etc` in this directory.
     pub sandbox: Sandbox,
 }
 
 impl Hosts {
-    /// Host number N, from 1, has the address that `network` and N make, such as `fd00::` and 1.
+    /// Starts the hosts. The address of the Nth, from 1, is `network` followed by N, such as `fd00::1`.
     pub fn new(names: &[&'static str], network: &str) -> Self {
         let (switch, sandbox) = (Network::default(), Sandbox::default());
         let lines = (1..)
@@ -41,27 +42,34 @@ impl Hosts {
             hosts: Vec::new(),
             sandbox,
         };
-        this.at_switch("ip link add switch up type bridge");
+        this.run_on_switch("ip link add switch up type bridge");
         for (number, &name) in (1..).zip(names) {
             let mut boot = this.enter_switch();
             boot.args([
-                "unshare", "--net", "--uts", "--mount", "sh", "-c", BOOT, name,
+                "unshare",
+                "--net",
+                "--uts",
+                "--mount",
+                "sh",
+                "-c",
+                BOOT_SCRIPT,
+                name,
             ]);
-            let holder = boot.stdin(Stdio::piped()).spawn().unwrap();
-            let pid = holder.id();
-            this.hosts.push((name, holder));
+            let process = boot.stdin(Stdio::piped()).spawn().unwrap();
+            let pid = process.id();
+            this.hosts.push((name, process));
             wait_until(name, || this.sandbox.path(name).join("booted").exists());
-            this.at_switch(&format!(
+            this.run_on_switch(&format!(
                 "ip link add port{number} master switch up type veth peer eth0 netns {pid}"
             ));
-            let rest = if network.contains(':') {
+            let prefix_length = if network.contains(':') {
                 "64 nodad"
             } else {
                 "24"
             };
             this.shell(
                 name,
-                &format!("ip address add dev eth0 {network}{number}/{rest} && ip link set eth0 up"),
+                &format!("ip address add dev eth0 {network}{number}/{prefix_length} && ip link set eth0 up"),
             )
             .run()
             .ok();
@@ -69,9 +77,9 @@ impl Hosts {
         this
     }
 
-    /// Lines of `sh` on a host, which finds its agent where a system's is.
+    /// A command that runs `lines` with `sh` on a host. `banyan` finds its agent there at the default socket.
     pub fn shell(&self, host: &str, lines: &str) -> Command {
-        let (_, holder) = self.hosts.iter().find(|(name, _)| *name == host).unwrap();
+        let (_, process) = self.hosts.iter().find(|(name, _)| *name == host).unwrap();
         let mut command = self.enter_switch();
         command.args([
             "nsenter",
@@ -79,7 +87,7 @@ impl Hosts {
             "--uts",
             "--mount",
             "--wd",
-            &format!("--target={}", holder.id()),
+            &format!("--target={}", process.id()),
         ]);
         command
             .args(["sh", "-ec", lines])
@@ -98,16 +106,16 @@ impl Hosts {
         command
     }
 
-    fn at_switch(&self, line: &str) {
+    fn run_on_switch(&self, line: &str) {
         self.enter_switch().args(line.split(' ')).run().ok();
     }
 }
 
 impl Drop for Hosts {
     fn drop(&mut self) {
-        // Waiting first closes their input.
+        // `wait` first closes the process's standard input, which makes it exit.
         self.hosts
             .iter_mut()
-            .for_each(|(_, holder)| _ = holder.wait());
+            .for_each(|(_, process)| _ = process.wait());
     }
 }

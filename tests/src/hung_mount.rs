@@ -12,9 +12,9 @@ use std::thread::JoinHandle;
 use nix::poll::{PollFd, PollFlags, poll};
 
 use crate::namespace::Namespace;
-use crate::{Launch, wait_until};
+use crate::{RunCaptured, wait_until};
 
-/// The requests of `linux/fuse.h` that it knows.
+/// The request codes of `linux/fuse.h` that this file system knows.
 const LOOKUP: u32 = 1;
 const FORGET: u32 = 2;
 const GETATTR: u32 = 3;
@@ -25,26 +25,27 @@ const INIT: u32 = 26;
 const INTERRUPT: u32 = 36;
 const BATCH_FORGET: u32 = 42;
 const REQUEST_HEADER_BYTES: usize = 40;
-const ROOT: u64 = 1;
+const ROOT_INODE: u64 = 1;
 
-/// Its files are named for the request that hangs on them.
+/// The name of each file, and the request that hangs on that file.
 const FILES: [(&str, u32); 3] = [("open", OPEN), ("write", WRITE), ("close", FLUSH)];
 
-/// It is mounted at [`Self::PATH`] in a namespace of its own, which takes root. It has the files
-/// `open`, `write` and `close`, on which that call hangs. Any other name hangs when it is looked up.
-/// No signal ends such a wait, but dropping this does.
+/// A file system that hangs, mounted at [`Self::PATH`] in a namespace of its own. Mounting it requires root.
+///
+/// It has the files `open`, `write` and `close`, and on each the system call of that name hangs. Looking up
+/// any other name hangs too. No signal ends such a wait, but dropping the `HungMount` does.
 pub struct HungMount {
     namespace: Namespace,
-    hung: Arc<AtomicUsize>,
-    is_over: Arc<AtomicBool>,
+    hung_requests: Arc<AtomicUsize>,
+    should_stop: Arc<AtomicBool>,
     server: Option<JoinHandle<()>>,
 }
 
 impl HungMount {
-    /// Where it is.
+    /// The mount point.
     pub const PATH: &str = "/mnt";
 
-    /// Without root or FUSE there is none, and it says so.
+    /// Mounts the file system. Without root or FUSE, prints that the test is skipped and returns `None`.
     pub fn new() -> Option<Self> {
         let mut options = File::options();
         options.read(true).write(true);
@@ -70,19 +71,20 @@ impl HungMount {
             Self::PATH,
         ]);
         let mount = mount.stdin(device.try_clone().unwrap()).start();
-        let (hung, is_over) = (Arc::<AtomicUsize>::default(), Arc::<AtomicBool>::default());
-        let shared = (hung.clone(), is_over.clone());
+        let (hung_requests, should_stop) =
+            (Arc::<AtomicUsize>::default(), Arc::<AtomicBool>::default());
+        let shared = (hung_requests.clone(), should_stop.clone());
         let server = std::thread::spawn(move || serve(device, &shared.0, &shared.1));
         mount.finish().ok();
         Some(Self {
             namespace,
-            hung,
-            is_over,
+            hung_requests,
+            should_stop,
             server: Some(server),
         })
     }
 
-    /// The words that run a command where it is mounted, in the same directory.
+    /// A command prefix that runs a command in the mount's namespace, with the same working directory.
     pub fn wrapper(&self) -> Vec<String> {
         let script = format!(
             r#"exec {} env --chdir="$PWD" "$@""#,
@@ -91,32 +93,32 @@ impl HungMount {
         vec!["sh".into(), "-c".into(), script, "sh".into()]
     }
 
-    /// Waits until it has left this many requests unanswered.
+    /// Waits until the file system has left `count` requests unanswered.
     #[track_caller]
     pub fn await_hung(&self, count: usize) {
         wait_until("requests to hang", || {
-            self.hung.load(Ordering::Relaxed) >= count
+            self.hung_requests.load(Ordering::Relaxed) >= count
         });
     }
 }
 
 impl Drop for HungMount {
     fn drop(&mut self) {
-        self.is_over.store(true, Ordering::Relaxed);
+        self.should_stop.store(true, Ordering::Relaxed);
         let _ = self.server.take().map(JoinHandle::join);
     }
 }
 
-fn serve(mut device: File, hung: &AtomicUsize, is_over: &AtomicBool) {
+fn serve(mut device: File, hung_requests: &AtomicUsize, should_stop: &AtomicBool) {
     let mut buffer = vec![0; 1 << 20];
-    while !is_over.load(Ordering::Relaxed) {
+    while !should_stop.load(Ordering::Relaxed) {
         let length = match device.read(&mut buffer) {
             Ok(length) => length,
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
                 let _ = poll(&mut [PollFd::new(device.as_fd(), PollFlags::POLLIN)], 20u8);
                 continue;
             }
-            // It is not mounted yet.
+            // The file system is not mounted yet.
             Err(_) => {
                 std::thread::sleep(std::time::Duration::from_millis(5));
                 continue;
@@ -124,12 +126,12 @@ fn serve(mut device: File, hung: &AtomicUsize, is_over: &AtomicBool) {
         };
         let (header, body) = buffer[..length].split_at(REQUEST_HEADER_BYTES);
         let kind = u32::from_ne_bytes(header[4..8].try_into().unwrap());
-        let node = u64::from_ne_bytes(header[16..24].try_into().unwrap());
+        let inode = u64::from_ne_bytes(header[16..24].try_into().unwrap());
         if [FORGET, BATCH_FORGET, INTERRUPT].contains(&kind) {
             continue;
         }
-        let Some(answer) = answer(kind, node, body) else {
-            hung.fetch_add(1, Ordering::Relaxed);
+        let Some(answer) = answer(kind, inode, body) else {
+            hung_requests.fetch_add(1, Ordering::Relaxed);
             continue;
         };
         let (error, body) = answer.map_or_else(|errno| (-errno, vec![]), |body| (0, body));
@@ -139,10 +141,10 @@ fn serve(mut device: File, hung: &AtomicUsize, is_over: &AtomicBool) {
 }
 
 /// The body of a reply, or an error number, or nothing if the request is to hang.
-fn answer(kind: u32, node: u64, body: &[u8]) -> Option<Result<Vec<u8>, i32>> {
+fn answer(kind: u32, inode: u64, body: &[u8]) -> Option<Result<Vec<u8>, i32>> {
     let words = |words: &[u32]| Vec::from_iter(words.iter().flat_map(|word| word.to_ne_bytes()));
-    let file = node
-        .checked_sub(ROOT + 1)
+    let file = inode
+        .checked_sub(ROOT_INODE + 1)
         .map(|index| FILES[index as usize]);
     Some(Ok(match kind {
         _ if file.is_some_and(|(_, hanging)| hanging == kind) => return None,
@@ -151,10 +153,10 @@ fn answer(kind: u32, node: u64, body: &[u8]) -> Option<Result<Vec<u8>, i32>> {
         LOOKUP => {
             let name = body.strip_suffix(&[0])?;
             let index = FILES.iter().position(|file| file.0.as_bytes() == name)?;
-            let node = ROOT + 1 + index as u64;
-            [&node.to_ne_bytes()[..], &[0; 32], &attributes(node)].concat()
+            let inode = ROOT_INODE + 1 + index as u64;
+            [&inode.to_ne_bytes()[..], &[0; 32], &attributes(inode)].concat()
         }
-        GETATTR => [vec![0; 16], attributes(node)].concat(),
+        GETATTR => [vec![0; 16], attributes(inode)].concat(),
         OPEN => vec![0; 16],
         WRITE => [&body[16..20], &[0; 4]].concat(),
         FLUSH => Vec::new(),
@@ -163,8 +165,12 @@ fn answer(kind: u32, node: u64, body: &[u8]) -> Option<Result<Vec<u8>, i32>> {
 }
 
 /// A `fuse_attr` with only its inode, mode and count of links.
-fn attributes(node: u64) -> Vec<u8> {
-    let mode: u32 = if node == ROOT { 0o040777 } else { 0o100666 };
+fn attributes(inode: u64) -> Vec<u8> {
+    let mode: u32 = if inode == ROOT_INODE {
+        0o040777
+    } else {
+        0o100666
+    };
     let (mode, links) = (mode.to_ne_bytes(), 1u32.to_ne_bytes());
-    [&node.to_ne_bytes()[..], &[0; 52], &mode, &links, &[0; 20]].concat()
+    [&inode.to_ne_bytes()[..], &[0; 52], &mode, &links, &[0; 20]].concat()
 }

@@ -1,8 +1,8 @@
-//! What the benchmarks share.
+//! Helpers for benchmarks: tables of times, and the resource usage of a process.
 
 use std::time::Duration;
 
-/// Prints the head of a table of times. `count` says what its second column counts.
+/// Prints the header of a table of times. `count` is the title of the column with the number of samples.
 pub fn print_header(count: &str) {
     println!(
         "| {:52} | {count:>9} | {:>11} | {:>11} |",
@@ -10,11 +10,11 @@ pub fn print_header(count: &str) {
     );
 }
 
-/// Prints a row of that table, and gives its median and its worst.
+/// Prints a row of the table that [`print_header`] began, and returns the median and the worst time.
 pub fn print_row(name: &str, mut times: Vec<Duration>) -> [Duration; 2] {
     times.sort();
     let both = [times[times.len() / 2], times[times.len() - 1]];
-    let ([median, worst], count) = (both.map(|it| it.as_secs_f64() * 1e3), times.len());
+    let ([median, worst], count) = (both.map(|time| time.as_secs_f64() * 1e3), times.len());
     println!("| {name:52} | {count:9} | {median:8.1} ms | {worst:8.1} ms |");
     both
 }
@@ -40,7 +40,7 @@ pub fn cpu_time(pid: u32) -> Duration {
     Duration::from_nanos(sum_threads(pid, "schedstat", |text| text.split(' ').next()))
 }
 
-/// How often they have gone to sleep, and so been woken.
+/// How often the live threads of a process have gone to sleep, and so been woken.
 pub fn wakeups(pid: u32) -> u64 {
     sum_threads(pid, "status", |text| {
         text.lines()

@@ -3,24 +3,24 @@
 use std::io::Read;
 use std::process::{Child, Command, Stdio};
 
-/// It lasts as long as this does, even if the test's own process is killed.
+/// A Linux namespace, kept alive by a process that exits when this is dropped or the test's process dies.
 pub(crate) struct Namespace {
-    holder: Child,
+    process: Child,
     kind: &'static str,
-    has_own_users: bool,
+    has_user_namespace: bool,
 }
 
 impl Namespace {
-    /// Makes one with privileges, or else in a user namespace. `kind` is the option of `unshare`,
-    /// and `setup` a script to run in it.
+    /// Creates a namespace directly if the test has the privileges, and otherwise inside a user namespace.
+    /// `kind` is the option for `unshare`, such as `--net`, and `setup` is a script to run in the namespace.
     pub(crate) fn new(kind: &'static str, setup: &str) -> Self {
-        // It says when the namespace is ready, and holds it until its input ends.
+        // The script prints a line when the namespace is ready, and then runs until its standard input ends.
         let script = format!("{setup} && echo && exec cat");
-        let mut complaints = String::new();
-        for has_own_users in [false, true] {
-            let mut holder = Command::new("unshare")
+        let mut errors = String::new();
+        for has_user_namespace in [false, true] {
+            let mut process = Command::new("unshare")
                 .arg(kind)
-                .args(has_own_users.then_some("--map-root-user"))
+                .args(has_user_namespace.then_some("--map-root-user"))
                 .args(["sh", "-c", &script])
                 .env("PATH", admin_path())
                 .stdin(Stdio::piped())
@@ -28,28 +28,28 @@ impl Namespace {
                 .stderr(Stdio::piped())
                 .spawn()
                 .expect("unshare, from util-linux, is installed");
-            if holder.stdout.take().unwrap().read_exact(&mut [0]).is_ok() {
+            if process.stdout.take().unwrap().read_exact(&mut [0]).is_ok() {
                 return Self {
-                    holder,
+                    process,
                     kind,
-                    has_own_users,
+                    has_user_namespace,
                 };
             }
-            complaints += &String::from_utf8_lossy(&holder.wait_with_output().unwrap().stderr);
+            errors += &String::from_utf8_lossy(&process.wait_with_output().unwrap().stderr);
         }
-        panic!("`unshare {kind} {setup}` needs root or user namespaces:\n{complaints}");
+        panic!("`unshare {kind} {setup}` needs root or user namespaces:\n{errors}");
     }
 
-    /// A process in it.
+    /// The id of a process in the namespace.
     pub(crate) fn pid(&self) -> u32 {
-        self.holder.id()
+        self.process.id()
     }
 
-    /// The words that run a command in it.
+    /// A command prefix that runs a command in the namespace.
     pub(crate) fn wrapper(&self) -> Vec<String> {
         let target = format!("--target={}", self.pid());
         let mut words = vec!["nsenter", &target, self.kind];
-        if self.has_own_users {
+        if self.has_user_namespace {
             words.extend(["--user", "--preserve-credentials"]);
         }
         words.into_iter().map(Into::into).collect()
@@ -58,12 +58,12 @@ impl Namespace {
 
 impl Drop for Namespace {
     fn drop(&mut self) {
-        // Waiting first closes its input.
-        let _ = self.holder.wait();
+        // `wait` first closes the process's standard input, which makes it exit.
+        let _ = self.process.wait();
     }
 }
 
-/// An ordinary user's PATH lacks `nft`.
+/// PATH with the `sbin` directories added, as an ordinary user's PATH lacks `nft`.
 pub(crate) fn admin_path() -> String {
     std::env::var("PATH").unwrap_or_default() + ":/usr/sbin:/sbin"
 }

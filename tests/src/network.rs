@@ -1,11 +1,11 @@
-//! A network namespace of a test's own, in which nftables loses packets.
+//! A network namespace of a test's own, in which nftables drops packets.
 
 use std::process::Command;
 
 use crate::namespace::{Namespace, admin_path};
-use crate::{Cluster, Launch};
+use crate::{Cluster, RunCaptured};
 
-/// A loopback network apart from the machine's, which its rules never touch.
+/// A private loopback network. Its firewall rules never affect the machine's own network.
 pub struct Network(Namespace);
 
 impl Default for Network {
@@ -19,7 +19,8 @@ impl Default for Network {
 }
 
 impl Network {
-    /// For [`Plan::wrapper`](crate::Plan::wrapper). Clients reach agents from outside all the same.
+    /// A command prefix that runs a command on this network, for
+    /// [`ClusterPlan::wrapper`](crate::ClusterPlan::wrapper). Clients outside it still reach the agents.
     pub fn wrapper(&self) -> Vec<String> {
         self.0.wrapper()
     }
@@ -37,8 +38,8 @@ impl Network {
         ));
     }
 
-    /// Drops this share of all packets, at random.
-    pub fn lose(&self, percent: u32) {
+    /// Drops this percentage of all packets, at random.
+    pub fn drop_packets(&self, percent: u32) {
         self.set_rules(&format!("numgen random mod 100 < {percent} drop"));
     }
 

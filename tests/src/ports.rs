@@ -12,7 +12,8 @@ const FIRST_PORT: u16 = 20_000;
 pub fn free_address() -> SocketAddr {
     static NEXT_PORT: AtomicU16 = AtomicU16::new(FIRST_PORT);
     let ip = Ipv4Addr::from_bits(0x7f40_0000 + std::process::id());
-    // A trial bind would linger in any child that another thread forks at that moment.
+    // Look for used ports in `/proc` instead of trying to bind. A trial socket would stay open in any child
+    // that another thread forks at that moment.
     let bound = ["/proc/net/udp", "/proc/net/udp6"]
         .map(|table| std::fs::read_to_string(table).unwrap_or_default())
         .concat();

@@ -18,24 +18,24 @@ pub fn send_signal(pid: u32, signal: Signal) {
     kill(Pid::from_raw(pid as i32), signal).expect("the process exists");
 }
 
-/// Whether a process exists and has not ended. One that only awaits collection has no executable.
+/// Whether a process exists and has not ended. A zombie has no `exe` link, and so counts as ended.
 pub fn is_alive(pid: u32) -> bool {
     std::fs::read_link(format!("/proc/{pid}/exe")).is_ok()
 }
 
 /// Runs a [`Command`] with its output captured.
-pub trait Launch {
-    /// Starts it.
+pub trait RunCaptured {
+    /// Starts the command, and does not wait for it.
     fn start(&mut self) -> Running;
 
-    /// Runs it to its end.
+    /// Runs the command to its end.
     #[track_caller]
     fn run(&mut self) -> Finished {
         self.start().finish()
     }
 }
 
-impl Launch for Command {
+impl RunCaptured for Command {
     #[track_caller]
     fn start(&mut self) -> Running {
         let mut child = self
@@ -56,7 +56,7 @@ impl Launch for Command {
     }
 }
 
-/// All that has been read from a stream so far.
+/// Reads a stream on a thread of its own, and keeps all that it has read.
 pub(crate) struct Capture {
     bytes: Arc<Mutex<Vec<u8>>>,
     reader: JoinHandle<()>,
@@ -83,8 +83,8 @@ impl Capture {
         self.reader.is_finished()
     }
 
-    /// Waits until `needle` has come `count` times, and says whether it did before the end.
-    pub(crate) fn shows(&self, needle: &str, count: usize) -> bool {
+    /// Waits until `needle` has appeared `count` times. Returns false if the stream or the wait ends first.
+    pub(crate) fn await_text(&self, needle: &str, count: usize) -> bool {
         let verdict = poll(|| {
             let has_ended = self.has_ended();
             let is_there = self.text().matches(needle).count() >= count;
@@ -133,29 +133,29 @@ impl Running {
         self.stderr.text()
     }
 
-    /// Waits until standard output has `needle` `count` times, and gives it.
+    /// Waits until `needle` has appeared `count` times on standard output, and returns the output so far.
     #[track_caller]
     pub fn await_stdout(&self, needle: &str, count: usize) -> String {
         assert!(
-            self.stdout.shows(needle, count),
+            self.stdout.await_text(needle, count),
             "no {count} of {needle:?} from {}",
-            self.report()
+            self.describe()
         );
         self.stdout()
     }
 
-    /// Waits until standard error has `needle`, and gives it.
+    /// Waits until `needle` has appeared on standard error, and returns the error output so far.
     #[track_caller]
     pub fn await_stderr(&self, needle: &str) -> String {
         assert!(
-            self.stderr.shows(needle, 1),
+            self.stderr.await_text(needle, 1),
             "no {needle:?} from {}",
-            self.report()
+            self.describe()
         );
         self.stderr()
     }
 
-    /// Waits until it has exited and both its streams have ended.
+    /// Waits until the command has exited and both its output streams have ended.
     #[track_caller]
     pub fn finish(mut self) -> Finished {
         let status = poll(|| {
@@ -163,7 +163,7 @@ impl Running {
             status.filter(|_| self.stdout.has_ended() && self.stderr.has_ended())
         });
         let Some(status) = status else {
-            panic!("no end of {}", self.report())
+            panic!("no end of {}", self.describe())
         };
         let stdout = std::mem::take(&mut *self.stdout.bytes.lock().unwrap());
         Finished {
@@ -177,7 +177,7 @@ impl Running {
         }
     }
 
-    fn report(&self) -> String {
+    fn describe(&self) -> String {
         format!(
             "{}\nstdout: {:.4000}\nstderr: {:.4000}",
             self.description,
@@ -237,7 +237,7 @@ impl Finished {
         serde_json::from_str(&self.ok()).expect("the output is one JSON document")
     }
 
-    /// Asserts the exit status, and that standard error is one line of Banyan's with all `needles`.
+    /// Asserts the exit status, and that standard error is one `banyan: ` line that contains all `needles`.
     #[track_caller]
     pub fn fails(self, status: i32, needles: &[&str]) {
         let Self {
@@ -245,10 +245,10 @@ impl Finished {
             stderr,
             ..
         } = self.exits(status);
-        let is_sentence = stderr.starts_with("banyan: ") && stderr.lines().count() == 1;
-        let says_all = needles.iter().all(|needle| stderr.contains(needle));
+        let is_one_message = stderr.starts_with("banyan: ") && stderr.lines().count() == 1;
+        let has_all_needles = needles.iter().all(|needle| stderr.contains(needle));
         assert!(
-            is_sentence && says_all,
+            is_one_message && has_all_needles,
             "expected one line with {needles:?} from {description}, got: {stderr}"
         );
     }

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::OnceLock;
 
-use crate::{Launch, Sandbox};
+use crate::{RunCaptured, Sandbox};
 
 /// Settings for many MPI nodes on one small host, whichever launcher starts them.
 pub const MPI_SETTINGS: [(&str, &str); 7] = [
@@ -18,7 +18,7 @@ pub const MPI_SETTINGS: [(&str, &str); 7] = [
     ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
 ];
 
-/// A source file and a library. Each source says what it does.
+/// A test program: a source file, and the library that it is built with. The source says what it does.
 #[derive(Clone, Copy, Debug)]
 pub enum Program {
     /// `world.c` with MPICH.
@@ -34,7 +34,7 @@ pub enum Program {
 }
 
 impl Program {
-    /// Its path. It is built when first asked for.
+    /// The path of the executable, which is built on the first call.
     pub fn path(self) -> &'static str {
         static PATHS: [OnceLock<String>; 5] = [const { OnceLock::new() }; 5];
         PATHS[self as usize].get_or_init(|| self.build())

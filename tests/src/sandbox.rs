@@ -1,4 +1,4 @@
-//! A scratch directory and the processes started in it, which all go together.
+//! A scratch directory and the processes started in it, which are all cleaned up together.
 
 use std::ffi::{OsStr, OsString};
 use std::fs;
@@ -6,15 +6,16 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
-use crate::{Finished, Launch, Running, binary};
+use crate::{Finished, RunCaptured, Running, binary};
 
 /// Every process of a sandbox inherits this variable, whose value is the sandbox's directory.
-const MARK: &str = "BANYAN_TEST_SANDBOX";
+const SANDBOX_VARIABLE: &str = "BANYAN_TEST_SANDBOX";
 /// How many of a log's last lines a failed test prints.
 const LOG_LINES: usize = 60;
 
-/// Waits for the end of its input, which comes however the test ends, and then clears up.
-const JANITOR: &str = r#"
+/// Waits for the end of its standard input, which comes however the test ends. It then kills the sandbox's
+/// processes and removes its directory.
+const CLEANUP_SCRIPT: &str = r#"
 read -r _
 while pids=$(grep -lszxF "$1=$2" /proc/[0-9]*/environ | cut -d/ -f3); [ -n "$pids" ]; do
     kill -KILL $pids 2>/dev/null
@@ -26,7 +27,7 @@ rm -rf "$2"
 pub struct Sandbox {
     directory: PathBuf,
     pub(crate) sockets: OsString,
-    janitor: Child,
+    cleanup_process: Child,
 }
 
 impl Default for Sandbox {
@@ -38,12 +39,12 @@ impl Default for Sandbox {
             .tempdir_in("/tmp")
             .unwrap()
             .keep();
-        let mut janitor = Command::new("sh");
-        janitor
-            .args(["-c", JANITOR, "janitor", MARK])
+        let mut cleanup = Command::new("sh");
+        cleanup
+            .args(["-c", CLEANUP_SCRIPT, "janitor", SANDBOX_VARIABLE])
             .arg(&directory)
             .process_group(0);
-        let janitor = janitor
+        let cleanup_process = cleanup
             .stdin(Stdio::piped())
             .stdout(Stdio::null())
             .spawn()
@@ -55,7 +56,7 @@ impl Default for Sandbox {
         Self {
             sockets: directory.join("nobody.sock").into(),
             directory,
-            janitor,
+            cleanup_process,
         }
     }
 }
@@ -66,7 +67,7 @@ impl Sandbox {
         &self.directory
     }
 
-    /// The path of `name` in that directory.
+    /// The path of `name` in the sandbox's directory.
     pub fn path(&self, name: &str) -> PathBuf {
         self.directory.join(name)
     }
@@ -76,25 +77,26 @@ impl Sandbox {
         &self.sockets
     }
 
-    /// Writes a file there.
+    /// Writes a file in the sandbox's directory.
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
         fs::write(self.path(name), contents).unwrap();
     }
 
-    /// Writes a program there, which is these lines of `sh`.
+    /// Writes an executable `sh` script with these lines in the sandbox's directory.
     pub fn script(&self, name: &str, lines: &str) {
-        // Through a child, as no process can run a file that a fork of this one has open.
+        // A child process makes the executable. If this process wrote it, a concurrent fork could inherit the
+        // open descriptor, and a file that is open for writing cannot be run.
         self.write("script", format!("#!/bin/sh\n{lines}\n"));
         self.shell(&format!("install -m 755 script {name}")).ok();
     }
 
-    /// The text of a file there, or nothing if it does not exist yet.
+    /// The text of a file in the sandbox's directory, or an empty string if the file does not exist yet.
     pub fn read(&self, name: &str) -> String {
         String::from_utf8_lossy(&fs::read(self.path(name)).unwrap_or_default()).into_owned()
     }
 
-    /// Any program, with no input, `banyan` on its PATH, `tmp` as its TMPDIR, and `shm` in place of
-    /// `/dev/shm` for the keepers that it starts.
+    /// A command that runs `program` in the sandbox, with no input. It has `banyan` on its PATH, `tmp` as its
+    /// TMPDIR, and `shm` in place of `/dev/shm` for the keepers that it starts.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut path = self.path("bin").into_os_string();
         path.extend([":".into(), std::env::var_os("PATH").unwrap_or_default()]);
@@ -102,7 +104,7 @@ impl Sandbox {
         command
             .current_dir(&self.directory)
             .stdin(Stdio::null())
-            .env(MARK, &self.directory);
+            .env(SANDBOX_VARIABLE, &self.directory);
         command
             .env("PATH", path)
             .env("TMPDIR", self.path("tmp"))
@@ -144,13 +146,13 @@ impl Sandbox {
 
     /// The id and command line of each live process that was started here, however indirectly.
     pub fn processes(&self) -> Vec<(u32, String)> {
-        let mark = format!("{MARK}={}", self.directory.display());
+        let sandbox_variable = format!("{SANDBOX_VARIABLE}={}", self.directory.display());
         let describe = |entry: fs::DirEntry| {
             let pid = entry.file_name().to_str()?.parse().ok()?;
             let environment = fs::read(entry.path().join("environ")).ok()?;
             environment
                 .split(|&byte| byte == 0)
-                .find(|&variable| variable == mark.as_bytes())?;
+                .find(|&variable| variable == sandbox_variable.as_bytes())?;
             let command = fs::read(entry.path().join("cmdline")).ok()?;
             Some((pid, String::from_utf8_lossy(&command).replace('\0', " ")))
         };
@@ -191,7 +193,7 @@ impl Drop for Sandbox {
         if std::thread::panicking() {
             Self::print_logs(&self.directory);
         }
-        // Waiting first closes its input.
-        let _ = self.janitor.wait();
+        // `wait` first closes the script's standard input, which starts the cleanup.
+        let _ = self.cleanup_process.wait();
     }
 }

@@ -7,18 +7,19 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use crate::namespace::admin_path;
-use crate::{Launch, Network, Running, Sandbox, wait_until};
+use crate::{Network, RunCaptured, Running, Sandbox, wait_until};
 
-/// The nodes `s1`, `s2` and so on, with 1000 MiB each. Its daemons end with the sandbox.
+/// A Slurm cluster of the nodes `s1`, `s2` and so on, with 1000 MiB each. Its daemons end with the sandbox.
 pub struct Slurm {
     sandbox: Sandbox,
     network: Network,
     daemons: Vec<Running>,
-    /// From the start of its first daemon until all nodes were idle.
+    /// The time from the start of the first daemon until all nodes were idle.
     pub startup: Duration,
 }
 
-/// In the namespace the user is root, whoever runs the test.
+/// The fixed part of `slurm.conf`. It names no user: in the namespace the user is root, whoever runs the
+/// test.
 const CONFIG: &str = "ClusterName=test
 SlurmctldHost=localhost
 AuthInfo=socket=DIR/munge.sock
@@ -44,12 +45,12 @@ impl Default for Slurm {
 }
 
 impl Slurm {
-    /// With two CPUs on each node, and further lines for its `slurm.conf`.
+    /// Starts a cluster with two CPUs on each node. `settings` are further lines for its `slurm.conf`.
     pub fn new(nodes: usize, settings: &str) -> Self {
         Self::with_cpus(nodes, 2, settings)
     }
 
-    /// The same with so many CPUs.
+    /// Like [`Self::new`], with `cpus` CPUs on each node.
     pub fn with_cpus(nodes: usize, cpus: u32, settings: &str) -> Self {
         let mut slurm = Self {
             sandbox: Sandbox::default(),
@@ -69,7 +70,7 @@ impl Slurm {
         );
         slurm.command("mungekey --keyfile munge.key").run().ok();
         let began = Instant::now();
-        let files = ["key", "pid", "seed"].map(|it| format!("--{it}-file {path}/munge.{it}"));
+        let files = ["key", "pid", "seed"].map(|kind| format!("--{kind}-file {path}/munge.{kind}"));
         slurm.start(&format!(
             "munged -F --num-threads 10 --socket {path}/munge.sock {}",
             files.join(" ")
@@ -77,7 +78,7 @@ impl Slurm {
         wait_until("munged", || slurm.sandbox.path("munge.sock").exists());
         slurm.start("slurmctld -D");
         wait_until("slurmctld", || {
-            // Slurm's own clients sleep before they try again.
+            // Probe the port directly, as Slurm's own clients sleep before they try again.
             slurm
                 .command("bash -c ': </dev/tcp/127.0.0.1/6817'")
                 .run()
@@ -97,7 +98,7 @@ impl Slurm {
         self.sandbox.directory()
     }
 
-    /// A command on its network, which is split as a shell would.
+    /// A command that runs on this Slurm's network. `line` is split as a shell would split it.
     pub fn command(&self, line: &str) -> Command {
         let (wrapper, bin) = (self.network.wrapper(), self.sandbox.path("bin"));
         let mut command = self.sandbox.command(&wrapper[0]);

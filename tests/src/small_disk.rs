@@ -10,12 +10,12 @@ use crate::namespace::Namespace;
 
 /// A tmpfs that holds one node's state. It is mounted only in a namespace of its own.
 pub struct SmallDisk {
-    root: PathBuf,
+    mount_point: PathBuf,
     _namespace: Namespace,
 }
 
 impl SmallDisk {
-    /// For a node that has not yet run.
+    /// Mounts the tmpfs, and links the node's state directory to it. The node must not have run yet.
     pub fn new(cluster: &Cluster, node: usize, mebibytes: u32) -> Self {
         let mount = cluster.path(&format!("disk{node}"));
         fs::create_dir(&mount).unwrap();
@@ -23,38 +23,38 @@ impl SmallDisk {
         let setup = format!("mount -t tmpfs -o size={mebibytes}m tmpfs {mount}");
         let namespace = Namespace::new("--mount", &setup);
         // This path leads into the namespace from outside.
-        let root = PathBuf::from(format!("/proc/{}/root{mount}", namespace.pid()));
-        fs::create_dir(root.join("state")).unwrap();
-        symlink(root.join("state"), cluster.state_dir(node)).unwrap();
+        let mount_point = PathBuf::from(format!("/proc/{}/root{mount}", namespace.pid()));
+        fs::create_dir(mount_point.join("state")).unwrap();
+        symlink(mount_point.join("state"), cluster.state_dir(node)).unwrap();
         Self {
-            root,
+            mount_point,
             _namespace: namespace,
         }
     }
 
-    /// Takes all the room that is left.
+    /// Fills all the free space with a file.
     pub fn fill(&self) {
-        let path = self.root.join("filler");
+        let path = self.mount_point.join("filler");
         let mut filler = File::options().create(true).append(true).open(path);
         let error = io::copy(&mut io::repeat(0), filler.as_mut().unwrap()).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::StorageFull);
     }
 
-    /// Takes the agent's reserve as well.
-    pub fn exhaust(&self) {
+    /// Like [`Self::fill`], and also deletes the agent's disk reserve and fills that space.
+    pub fn fill_including_reserve(&self) {
         self.fill();
-        let _ = fs::remove_file(self.root.join("state/reserve"));
+        let _ = fs::remove_file(self.mount_point.join("state/reserve"));
         self.fill();
     }
 
-    /// Gives that room back.
+    /// Frees the space that was filled.
     pub fn clear(&self) {
-        fs::remove_file(self.root.join("filler")).unwrap();
+        fs::remove_file(self.mount_point.join("filler")).unwrap();
     }
 
     /// How many bytes are free.
-    pub fn free(&self) -> u64 {
-        let disk = nix::sys::statvfs::statvfs(&self.root).unwrap();
+    pub fn free_bytes(&self) -> u64 {
+        let disk = nix::sys::statvfs::statvfs(&self.mount_point).unwrap();
         disk.blocks_available() * disk.fragment_size()
     }
 }

@@ -12,7 +12,7 @@ use nix::pty::{grantpt, posix_openpt, ptsname_r, unlockpt};
 use crate::process::Capture;
 use crate::{Sandbox, wait_for};
 
-/// What a user at a keyboard has.
+/// A terminal on which a test types keys and reads the screen, as a user would.
 pub struct Terminal {
     keyboard: File,
     screen: Capture,
@@ -29,13 +29,13 @@ impl Terminal {
             .read(true)
             .write(true)
             .custom_flags(OFlag::O_NOCTTY.bits());
-        let end = || options.open(ptsname_r(&master).unwrap()).unwrap();
+        let open_slave = || options.open(ptsname_r(&master).unwrap()).unwrap();
         let mut command = sandbox.command("setsid");
         command
             .args(["--ctty", "sh", "-c", script])
-            .stdin(end())
-            .stdout(end())
-            .stderr(end());
+            .stdin(open_slave())
+            .stdout(open_slave())
+            .stderr(open_slave());
         let shell = command
             .spawn()
             .expect("setsid, from util-linux, is installed");
@@ -56,7 +56,7 @@ impl Terminal {
     #[track_caller]
     pub fn await_text(&self, needle: &str, count: usize) {
         assert!(
-            self.screen.shows(needle, count),
+            self.screen.await_text(needle, count),
             "no {count} of {needle:?} in {:?}",
             self.screen.text()
         );

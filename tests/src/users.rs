@@ -1,20 +1,20 @@
-//! Real users other than the one who runs the tests, which takes root.
+//! Runs commands as other users than the one who runs the tests. This requires root.
 
 use std::ffi::OsStr;
 use std::process::Command;
 
-use crate::{Cluster, Finished, Launch, Plan, Sandbox, binary};
+use crate::{Cluster, ClusterPlan, Finished, RunCaptured, Sandbox, binary};
 
-/// Ids that no account of the machine needs to have.
+/// A user to run commands as. The machine need not have an account with its ids.
 #[derive(Clone, Copy)]
-pub struct Account {
-    /// Also its gid. It is in one more group, whose id is 100 higher.
+pub struct TestUser {
+    /// The uid, which is also the gid. The user is in one more group, with the id `uid + 100`.
     pub uid: u32,
 }
 
-impl Plan {
-    /// Starts agents that any user can reach, in a directory like `/tmp`. Without root it starts none,
-    /// and says so.
+impl ClusterPlan {
+    /// Starts agents that any user can reach, in a directory that anyone can write to, like `/tmp`. Without
+    /// root, prints that the test is skipped and returns `None`.
     #[track_caller]
     pub fn start_for_users(self) -> Option<Cluster> {
         if !nix::unistd::geteuid().is_root() {
@@ -22,7 +22,7 @@ impl Plan {
             return None;
         }
         let cluster = self.start();
-        // The checkout may be where only root can go.
+        // Link or copy the binary into the sandbox, as the checkout may be readable only by root.
         let script = r#"chmod 1777 . tmp shm && chmod 755 bin && rm bin/banyan && { ln "$0" bin/banyan || cp "$0" bin; }"#;
         cluster
             .command("sh")
@@ -34,8 +34,8 @@ impl Plan {
     }
 }
 
-impl Account {
-    /// Like [`Sandbox::command`].
+impl TestUser {
+    /// Like [`Sandbox::command`], as this user.
     pub fn command(self, sandbox: &Sandbox, program: impl AsRef<OsStr>) -> Command {
         let (uid, mut command) = (self.uid, sandbox.command("setpriv"));
         command.args([
@@ -47,7 +47,7 @@ impl Account {
         command
     }
 
-    /// Like [`Sandbox::run`].
+    /// Like [`Sandbox::run`], as this user.
     #[track_caller]
     pub fn run(self, sandbox: &Sandbox, arguments: &str) -> Finished {
         let arguments = shlex::split(arguments).expect("the quotes are balanced");

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 /// How long any one wait may take. It catches hangs, and says nothing about speed.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const WAIT_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Calls `probe` until it gives a value. `what` completes the words "waiting for".
@@ -25,10 +25,11 @@ pub(crate) fn poll<T>(mut probe: impl FnMut() -> Option<T>) -> Option<T> {
     let start = Instant::now();
     loop {
         let value = probe();
-        if value.is_some() || start.elapsed() > PATIENCE {
+        if value.is_some() || start.elapsed() > WAIT_TIMEOUT {
             return value;
         }
-        // In proportion, so that a benchmark's error stays a small part of what it measures.
+        // Sleep in proportion to the time waited, so that a benchmark's error stays a small part of its
+        // result.
         std::thread::sleep(
             (start.elapsed() / 16).clamp(Duration::from_millis(1), MAX_POLL_INTERVAL),
         );

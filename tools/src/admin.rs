@@ -1,34 +1,34 @@
-//! An operator's commands: `drain`, `undrain`, `node`, `shutdown` and `recover`.
+//! The commands that manage nodes and the whole instance: `drain`, `undrain`, `node`, `shutdown` and
+//! `recover`.
 
 use std::time::Duration;
 
 use banyan_api::Client;
-use banyan_api::client::Error;
-use banyan_api::message::{Await, Change, ErrorKind, Request, Response, RunningJobs};
-use banyan_api::view::Recovery;
+use banyan_api::message::{Await, Change, ErrorKind, Request, ShutdownMode};
+use banyan_api::view::RecoveryInfo;
 use banyan_sched::hostlist;
 use clap::{Args, Subcommand, value_parser};
 
 use crate::failure::{Failure, Outcome};
-use crate::{cli, console, nest};
+use crate::{calls, cli, console, subinstance};
 
-/// How long an agent may take to exit once it has said that it will.
+/// How long `shutdown` waits for the local agent to exit, after the agent has confirmed the shutdown.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(30);
 const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 #[derive(Args)]
-pub struct Hosts {
+pub struct HostsArgs {
     /// The nodes, such as n[0-3,7]
-    #[arg(value_name = "HOSTLIST", value_parser = cli::hosts)]
+    #[arg(value_name = "HOSTLIST", value_parser = cli::parse_hostlist)]
     hosts: String,
 }
 
 #[derive(Args)]
 pub struct HostsAndReason {
     /// The nodes, such as n[0-3,7]
-    #[arg(value_name = "HOSTLIST", value_parser = cli::hosts)]
+    #[arg(value_name = "HOSTLIST", value_parser = cli::parse_hostlist)]
     hosts: String,
-    /// Why, as `banyan nodes` will show it
+    /// The reason, which `banyan nodes` shows
     reason: Option<String>,
 }
 
@@ -36,7 +36,7 @@ pub struct HostsAndReason {
 pub struct DrainArgs {
     #[command(flatten)]
     target: HostsAndReason,
-    /// Then wait until no job runs there
+    /// Also wait until no job runs on these nodes
     #[arg(long)]
     wait: bool,
 }
@@ -45,26 +45,26 @@ pub struct DrainArgs {
 pub enum NodeCommand {
     /// Give up on the tasks of these nodes now, without waiting for them to return
     Down(HostsAndReason),
-    /// Forget nodes that are down
-    Remove(Hosts),
+    /// Remove nodes that are down from the instance
+    Remove(HostsArgs),
     /// Drain nodes, reboot them a few at a time, and let them take jobs once they are back and healthy
     Reboot {
         #[command(flatten)]
-        target: Hosts,
-        /// How many may be out of service at once
+        target: HostsArgs,
+        /// How many nodes may be out of service at once
         #[arg(long, value_name = "COUNT", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
         max: u32,
-        /// Return at once; the instance goes on with it either way
+        /// Return at once instead of waiting for the reboots to finish
         #[arg(long)]
         no_wait: bool,
     },
     /// Inside an allocation: let the jobs on these nodes end, and give the nodes back
-    Release(Hosts),
+    Release(HostsArgs),
 }
 
 #[derive(Args)]
 pub struct ShutdownArgs {
-    /// Wait for running jobs, and start no more
+    /// Let running jobs finish first, and start no new ones
     #[arg(long, conflicts_with = "force")]
     wait: bool,
     /// Cancel running jobs
@@ -74,72 +74,75 @@ pub struct ShutdownArgs {
 
 #[derive(Args)]
 pub struct RecoverArgs {
-    /// Do it; without this, only say what would be kept and lost
+    /// Carry out the recovery; without this option, only report what would be kept and lost
     #[arg(long)]
     force: bool,
-    /// Give up this node's council, and all that only it holds, for one that has been recovered
-    /// without it
+    /// Discard this node's council, with all data that only it holds, and join a council that was
+    /// recovered without it
     #[arg(long, conflicts_with = "force")]
     abandon: bool,
 }
 
 pub async fn drain(mut client: Client, args: DrainArgs) -> Outcome {
     let HostsAndReason { hosts, reason } = args.target;
-    client
-        .call(Request::Change(Change::Drain {
-            hosts: hosts.clone(),
-            reason,
-        }))
-        .await?;
-    if args.wait {
-        client.call(Request::Await(Await::Idle { hosts })).await?;
+    drain_nodes(&mut client, &hosts, reason, args.wait).await
+}
+
+/// Drains `hosts`. With `waits`, it returns only once no job runs on them.
+pub async fn drain_nodes(
+    client: &mut Client,
+    hosts: &str,
+    reason: Option<String>,
+    waits: bool,
+) -> Outcome {
+    let change = Change::Drain {
+        hosts: hosts.into(),
+        reason,
+    };
+    calls::change(client, change).await?;
+    if waits {
+        let hosts = hosts.into();
+        calls::wait(client, Await::Idle { hosts }).await?;
     }
     Ok(())
 }
 
-pub async fn undrain(mut client: Client, Hosts { hosts }: Hosts) -> Outcome {
-    client
-        .call(Request::Change(Change::Undrain { hosts }))
-        .await?;
-    Ok(())
+pub async fn undrain(mut client: Client, HostsArgs { hosts }: HostsArgs) -> Outcome {
+    calls::change(&mut client, Change::Undrain { hosts }).await
 }
 
 pub async fn node(mut client: Client, command: NodeCommand) -> Outcome {
     let change = match command {
         NodeCommand::Down(HostsAndReason { hosts, reason }) => Change::NodeDown { hosts, reason },
-        NodeCommand::Remove(Hosts { hosts }) => Change::NodeRemove { hosts },
+        NodeCommand::Remove(HostsArgs { hosts }) => Change::NodeRemove { hosts },
         NodeCommand::Reboot {
-            target: Hosts { hosts },
+            target: HostsArgs { hosts },
             max,
             no_wait,
         } => {
             let change = Change::Reboot {
                 hosts: hosts.clone(),
-                most: max,
+                max_parallel: max,
             };
-            client.call(Request::Change(change)).await?;
-            return if no_wait {
-                Ok(())
-            } else {
-                await_reboots(client, hosts).await
-            };
+            calls::change(&mut client, change).await?;
+            if no_wait {
+                return Ok(());
+            }
+            return await_reboots(client, hosts).await;
         }
-        NodeCommand::Release(Hosts { hosts }) => return nest::release_nodes(client, hosts).await,
+        NodeCommand::Release(HostsArgs { hosts }) => {
+            return subinstance::release_nodes(client, hosts).await;
+        }
     };
-    client.call(Request::Change(change)).await?;
-    Ok(())
+    calls::change(&mut client, change).await
 }
 
 async fn await_reboots(mut client: Client, hosts: String) -> Outcome {
     match client.call(Request::Await(Await::Rebooted { hosts })).await {
-        // This node may be one of them, and so may the last voter that made a majority.
-        Err(error)
-            if error
-                .kind()
-                .is_none_or(|kind| kind == ErrorKind::Unavailable) =>
-        {
+        // The reboots may include this node, or a voter without which the council has no majority.
+        Err(error) if matches!(error.kind(), None | Some(ErrorKind::Unavailable)) => {
             Err(Failure::new(format!(
-                "lost sight of the reboots, which go on: {error}"
+                "cannot follow the reboots any more, but they continue: {error}"
             )))
         }
         outcome => Ok(outcome.map(drop)?),
@@ -147,17 +150,12 @@ async fn await_reboots(mut client: Client, hosts: String) -> Outcome {
 }
 
 pub async fn shutdown(mut client: Client, args: ShutdownArgs) -> Outcome {
-    let running = match args {
-        ShutdownArgs { force: true, .. } => RunningJobs::Cancel,
-        ShutdownArgs { wait: true, .. } => RunningJobs::Wait,
-        _ => RunningJobs::Refuse,
+    let mode = match args {
+        ShutdownArgs { force: true, .. } => ShutdownMode::Cancel,
+        ShutdownArgs { wait: true, .. } => ShutdownMode::Wait,
+        _ => ShutdownMode::Refuse,
     };
-    let Response::Stopping { abandoned } = client
-        .call(Request::Await(Await::Shutdown(running)))
-        .await?
-    else {
-        return Err(Error::Unexpected.into());
-    };
+    let abandoned = client.shutdown(mode).await?;
     if !abandoned.is_empty() {
         console::warn(&format!(
             "gave up on {abandoned}, where agents or tasks may still be running"
@@ -166,7 +164,7 @@ pub async fn shutdown(mut client: Client, args: ShutdownArgs) -> Outcome {
     let gone = async {
         let agent = client.agent_pid();
         client.closed().await;
-        // Its port and state directory are free only when the process has ended.
+        // The agent's port and state directory are free only once its process has exited.
         while agent.is_some_and(is_running) {
             tokio::time::sleep(EXIT_POLL_INTERVAL).await;
         }
@@ -179,7 +177,8 @@ pub async fn shutdown(mut client: Client, args: ShutdownArgs) -> Outcome {
     })
 }
 
-/// A process that has ended has no executable, even before its parent collects it.
+/// Whether the process still runs. This reads its `/proc/PID/exe` link, which disappears when a process
+/// exits, even if it remains a zombie.
 fn is_running(pid: i32) -> bool {
     std::fs::read_link(format!("/proc/{pid}/exe")).is_ok()
 }
@@ -191,10 +190,8 @@ pub async fn recover(mut client: Client, RecoverArgs { force, abandon }: Recover
             "Abandoned: the nodes on this side set their logs aside, and join the recovered council.\n",
         );
     }
-    let Response::Recovery(recovery) = client.call(Request::Recover { force }).await? else {
-        return Err(Error::Unexpected.into());
-    };
-    console::print(describe(&recovery))?;
+    let recovery = client.recover(force).await?;
+    console::print(describe_recovery(&recovery))?;
     if !force {
         return Err(Failure::new(
             "nothing was changed; if the other voters are lost for good, run `banyan recover --force` on the survivor with the highest entry",
@@ -206,14 +203,9 @@ pub async fn recover(mut client: Client, RecoverArgs { force, abandon }: Recover
     ))
 }
 
-fn describe(recovery: &Recovery) -> String {
-    let Recovery {
-        node,
-        position,
-        pending_jobs,
-        running_jobs,
-        ..
-    } = recovery;
+fn describe_recovery(recovery: &RecoveryInfo) -> String {
+    let (node, position) = (&recovery.node, recovery.position);
+    let (pending_jobs, running_jobs) = (recovery.pending_jobs, recovery.running_jobs);
     let time = console::local_time(recovery.time);
     let set_aside = match hostlist::fold(recovery.voters.iter().map(String::as_str)) {
         voters if voters.is_empty() => voters,

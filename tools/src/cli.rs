@@ -1,17 +1,19 @@
-//! The list of commands. Each one's options stand next to its code.
+//! The top-level command line. Each command's own options are defined next to its code.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::time::Duration;
 
-use banyan_sched::{hostlist, units};
+use banyan_jobspec::batch::{AllocArgs, BatchArgs};
+use banyan_jobspec::values::error_message;
+pub use banyan_jobspec::values::{parse_bool, parse_choice, parse_hostlist, parse_timeout};
+use banyan_jobspec::{CommandLine, JobOptions, SubmitArgs};
 use clap::error::ErrorKind;
-use clap::{Parser, Subcommand};
+use clap::{Args, Parser, Subcommand};
 
 use crate::failure::{Failure, Outcome};
 use crate::{
-    admin, agent, config, cron, doctor, events, instance, job, kvs, nest, nodes, queue, quota, run,
-    start, top, topology,
+    admin, agent, config, cron, doctor, events, instance, job, kvs, nodes, queue, run, start,
+    subinstance, top, topology,
 };
 
 /// A resource manager and parallel launcher in which no node is special
@@ -26,17 +28,18 @@ pub struct Cli {
     /// [default: for a client $BANYAN_SOCKET, else /run/banyan/agent.sock]
     #[arg(long, global = true, value_name = "PATH", display_order = 100)]
     pub socket: Option<OsString>,
-    /// Address the instance around the allocation that this runs in
+    /// Inside an allocation, send the command to the enclosing instance
     #[arg(long, global = true, conflicts_with = "socket", display_order = 100)]
     pub parent: bool,
-    /// Address the instance inside this job of `batch` or `alloc`; 812/3 is job 3 inside 812
+    /// Send the command to the instance inside this job of `batch` or `alloc`; 812/3 is job 3 inside 812
     #[arg(long = "in", global = true, value_name = "ID", display_order = 100)]
-    pub inside: Option<nest::JobPath>,
+    pub inside: Option<subinstance::JobPath>,
     #[command(subcommand)]
     pub command: Command,
 }
 
 #[derive(Subcommand)]
+#[allow(clippy::large_enum_variant, reason = "a process has only one")]
 pub enum Command {
     /// Start an instance on this machine or under a launcher, run a command in it, and stop it
     Start(start::StartArgs),
@@ -59,34 +62,34 @@ pub enum Command {
         /// Where to write them, such as /usr/local/share/man/man1
         directory: PathBuf,
     },
-    /// Keep an agent's tasks; agents run this themselves
+    /// Start and supervise an agent's tasks; agents run this themselves
     #[command(hide = true)]
     Keeper { state_dir: PathBuf },
     /// Serve PMIx to one job on one node; keepers run this themselves
-    #[command(hide = true, name = banyan_pmi::pmix::HOST_COMMAND)]
+    #[command(hide = true, name = banyan_pmix::HOST_COMMAND)]
     PmixHost,
-    /// Run one node of the instance inside a job; keepers run this themselves
-    #[command(hide = true, name = banyan_node::nest::NEST_COMMAND)]
-    Nest(start::NestArgs),
-    /// Join standard input and output to that node; keepers run this themselves
-    #[command(hide = true, name = banyan_node::nest::RELAY_COMMAND)]
+    /// Run one node of a subinstance; keepers run this themselves
+    #[command(hide = true, name = banyan_protocol::subinstance::SUBINSTANCE_COMMAND)]
+    Subinstance(start::SubinstanceArgs),
+    /// Connect standard input and output to a subinstance's agent; keepers run this themselves
+    #[command(hide = true, name = banyan_protocol::subinstance::RELAY_COMMAND)]
     Relay { directory: PathBuf, job: OsString },
     /// Run a task between its prolog and epilog; keepers run this themselves
-    #[command(hide = true, name = banyan_node::driver::ESCORT_COMMAND)]
-    Escort { arguments: Vec<OsString> },
+    #[command(hide = true, name = banyan_node::TASK_WRAPPER_COMMAND)]
+    TaskWrapper { arguments: Vec<OsString> },
 }
 
-/// The commands that ask an agent.
+/// The commands that send requests to an agent.
 #[derive(Subcommand)]
 pub enum ClientCommand {
     /// Run a job in the foreground
-    Run(job::Typed<job::JobOptions>),
+    Run(CommandLine<JobOptions>),
     /// Queue a job, an array or a stream of jobs, and print the ids
-    Submit(job::Typed<job::SubmitArgs>),
+    Submit(CommandLine<SubmitArgs>),
     /// Queue a script, which runs in an instance of its own, and print its id
-    Batch(job::Typed<nest::BatchArgs>),
+    Batch(CommandLine<BatchArgs>),
     /// Run a command in the foreground, in an instance of its own
-    Alloc(job::Typed<nest::AllocArgs>),
+    Alloc(CommandLine<AllocArgs>),
     /// List jobs, or follow their changes
     Jobs(job::JobsArgs),
     /// Describe a job in full, with its events
@@ -95,22 +98,22 @@ pub enum ClientCommand {
     Logs(job::LogsArgs),
     /// Wait until jobs end
     Wait(job::WaitArgs),
-    /// End jobs: SIGTERM, and SIGKILL after a grace
+    /// End jobs with SIGTERM, and with SIGKILL after a grace period
     Cancel(job::CancelArgs),
     /// Send a signal to all processes of running jobs
     Signal(job::SignalArgs),
     /// Keep pending jobs from starting
-    Hold(job::Ids),
+    Hold(job::JobIdsArgs),
     /// Let held jobs start
-    Release(job::Ids),
+    Release(job::JobIdsArgs),
     /// Change jobs
     Update(job::UpdateArgs),
     /// Print how many seconds a job has left
     Timeleft(job::TimeleftArgs),
     /// List the partitions and licences, or stop, start or drain the queue
     Queue(queue::QueueArgs),
-    /// Show what you have stored and may store; for the administrator, every user's
-    Quota(quota::QuotaArgs),
+    /// Show your storage use and quotas; the administrator sees every user's
+    Quota(JsonArgs),
     /// Submit jobs on a schedule
     Cron(cron::CronArgs),
     /// Run a command once on each node, outside the queue
@@ -121,14 +124,14 @@ pub enum ClientCommand {
     Top(top::TopArgs),
     /// List what has happened to the nodes and services, and why
     Events(events::EventsArgs),
-    /// Say what is wrong with this node and the instance; exits 1 if anything is
+    /// Report problems with this node and the instance; exit with 1 if there are any
     Doctor(doctor::DoctorArgs),
     /// Show, check or apply the instance's settings
     Config(config::command::ConfigArgs),
     /// Show the tree as it is connected now
     Tree(topology::TreeArgs),
     /// List services and their owners
-    Services(topology::ServicesArgs),
+    Services(JsonArgs),
     /// Manage services
     #[command(subcommand)]
     Service(topology::ServiceCommand),
@@ -137,8 +140,8 @@ pub enum ClientCommand {
     /// Start no more jobs on some nodes
     Drain(admin::DrainArgs),
     /// Let drained nodes take jobs again
-    Undrain(admin::Hosts),
-    /// Reboot nodes, give up on them, forget them, or give them back
+    Undrain(admin::HostsArgs),
+    /// Reboot nodes, mark them down, remove them, or release them from an allocation
     #[command(subcommand)]
     Node(admin::NodeCommand),
     /// Stop the whole instance, keeping queued jobs
@@ -153,11 +156,19 @@ pub enum ClientCommand {
     Kvs(kvs::KvsCommand),
 }
 
+// The options of a listing whose only option is `--json`. Clap would take a doc comment for help text.
+#[derive(Args)]
+pub struct JsonArgs {
+    /// Print one JSON document
+    #[arg(long)]
+    pub json: bool,
+}
+
 impl ClientCommand {
-    /// Whether, inside an allocation, it is for the instance outside. A script's successor must
-    /// outlast that script.
-    pub fn goes_to_parent(&self) -> bool {
-        matches!(self, Self::Batch(typed) if !typed.layer().has("here"))
+    /// Whether the command goes to the enclosing instance when it is run inside a subinstance. Only `batch`
+    /// without `--here` does, so that a script can queue a successor job that outlives the subinstance.
+    pub fn targets_enclosing_instance(&self) -> bool {
+        matches!(self, Self::Batch(command_line) if !command_line.layer().has("here"))
     }
 }
 
@@ -168,69 +179,18 @@ impl Cli {
             ErrorKind::DisplayHelp
             | ErrorKind::DisplayVersion
             | ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => error.exit(),
-            _ => Failure::usage(one_sentence(&error)),
+            _ => Failure::usage(usage_message(&error)),
         })
     }
 }
 
-/// Clap's complaint and any spelling that it suggests, without the usage that follows.
-fn one_sentence(error: &clap::Error) -> String {
+/// Clap's error message on one line, followed by its spelling suggestion or a pointer to `--help`.
+fn usage_message(error: &clap::Error) -> String {
     let text = error.to_string();
-    let tip = text.lines().find_map(|line| {
-        line.trim()
-            .strip_prefix("tip: ")
-            .filter(|tip| tip.contains("similar"))
-    });
-    format!("{}; {}", complaint(error), tip.unwrap_or("see --help"))
-}
-
-/// What clap finds wrong, on one line.
-pub fn complaint(error: &clap::Error) -> String {
-    let text = error.to_string();
-    let lines = text.trim_start_matches("error: ").lines().map(str::trim);
-    Vec::from_iter(lines.take_while(|line| !line.is_empty())).join(" ")
-}
-
-/// The one of `known` that `word` is most likely a misspelling of.
-pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> &'a str {
-    // No known word is long, and the distance costs the product of the lengths.
-    let word = format!("{word:.64}").to_lowercase();
-    let distance = |known: &&str| strsim::damerau_levenshtein(&word, known);
-    known.into_iter().min_by_key(distance).unwrap_or_default()
-}
-
-/// The value that `words` has for `text`, in any case, and with '-' or '_'.
-pub fn choice<T: Copy>(text: &str, words: &[(&str, T)]) -> Result<T, String> {
-    let plain = text.trim().to_ascii_lowercase().replace('-', "_");
-    let found = words.iter().find(|(word, _)| *word == plain);
-    found.map(|&(_, value)| value).ok_or_else(|| {
-        let words = Vec::from_iter(words.iter().map(|&(word, _)| word));
-        format!("{text:?} is not one of {}", words.join(", "))
-    })
-}
-
-/// Yes or no, where a flag cannot simply be left out.
-pub fn truth(text: &str) -> Result<bool, String> {
-    let (yes, no) = (["true", "yes", "1"], ["false", "no", "0"]);
-    let words = [yes.map(|word| (word, true)), no.map(|word| (word, false))];
-    choice(text, words.as_flattened())
-}
-
-/// Checks a hostlist argument, which the agent expands again.
-pub fn hosts(list: &str) -> Result<String, String> {
-    match hostlist::expand(list) {
-        Ok(names) if names.is_empty() => Err("the hostlist names no node".to_owned()),
-        Ok(_) => Ok(list.to_owned()),
-        Err(error) => Err(error.to_string()),
-    }
-}
-
-/// A duration that is a limit.
-pub fn timeout(text: &str) -> Result<Duration, String> {
-    match units::parse_duration(text).map_err(|error| error.to_string())? {
-        Duration::ZERO => Err("it must be longer than 0".to_owned()),
-        limit => Ok(limit),
-    }
+    let lines = text.lines().map(str::trim);
+    let mut tips = lines.filter_map(|line| line.strip_prefix("tip: "));
+    let tip = tips.find(|tip| tip.contains("similar"));
+    format!("{}; {}", error_message(error), tip.unwrap_or("see --help"))
 }
 
 #[cfg(test)]
@@ -249,14 +209,14 @@ mod tests {
         let error = Cli::try_parse_from(["banyan", "run", "--node", "2", "true"])
             .err()
             .unwrap();
-        let sentence = one_sentence(&error);
+        let message = usage_message(&error);
         assert!(
-            sentence.starts_with("unexpected argument '--node' found; "),
-            "{sentence}"
+            message.starts_with("unexpected argument '--node' found; "),
+            "{message}"
         );
         assert!(
-            sentence.ends_with("'--nodes'") && !sentence.contains('\n'),
-            "{sentence}"
+            message.ends_with("'--nodes'") && !message.contains('\n'),
+            "{message}"
         );
     }
 }

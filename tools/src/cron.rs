@@ -1,59 +1,53 @@
-//! `cron`.
+//! `cron`: adding, listing and removing the entries that submit jobs on a schedule.
 
 use std::path::Path;
 
 use banyan_api::Client;
-use banyan_api::client::Error;
 use banyan_api::cron::{CronChange, CronInfo};
-use banyan_api::message::{Change, Request, Response};
-use banyan_sched::{JobId, Schedule};
+use banyan_api::message::Change;
+use banyan_jobspec::{CommandLine, SingleJobArgs};
+use banyan_sched::{CronSchedule, JobId, Timestamp};
 use clap::{Args, Subcommand};
 use serde::Serialize;
 
+use crate::cli::JsonArgs;
 use crate::failure::{Failure, Outcome};
-use crate::job::{self, SingleArgs, Typed};
+use crate::job::{self, FRONTEND};
 use crate::table::{Cell, Table};
-use crate::{console, nest};
+use crate::{calls, console, subinstance};
 
 #[derive(Args)]
 pub struct CronArgs {
     #[command(subcommand)]
     command: Option<CronCommand>,
     #[command(flatten)]
-    list: ListArgs,
+    list: JsonArgs,
 }
 
 #[derive(Subcommand)]
 enum CronCommand {
-    /// Have a job submitted whenever it is due, and print the entry's id
-    #[command(mut_args(hide_unfit))]
+    /// Submit a job on a schedule, and print the new entry's id
+    #[command(mut_args(hide_unsupported))]
     Add {
         /// The five fields of a crontab as one word, such as '30 2 * * MON-FRI', in your time zone;
         /// or @hourly, @daily, @weekly, @monthly, @yearly; or '@every 10m'
         schedule: String,
         #[command(flatten)]
-        job: Typed<SingleArgs>,
+        job: CommandLine<SingleJobArgs>,
     },
     /// List the entries (the default)
     #[command(alias = "ls")]
-    List(ListArgs),
-    /// Remove entries; jobs that they have submitted go on
+    List(JsonArgs),
+    /// Remove entries; jobs that they have already submitted are not affected
     #[command(alias = "remove")]
     Rm {
-        /// From `banyan cron list`
+        /// The ids that `banyan cron list` shows
         #[arg(value_name = "ID", required = true)]
         entries: Vec<u64>,
     },
 }
 
-#[derive(Args)]
-struct ListArgs {
-    /// Print one JSON document
-    #[arg(long)]
-    json: bool,
-}
-
-/// Scripts rely on these keys: none may be renamed or removed.
+/// An entry in `cron list --json`. Scripts rely on these keys: none may be renamed or removed.
 #[derive(Serialize)]
 struct EntryJson<'a> {
     id: u64,
@@ -69,75 +63,68 @@ struct EntryJson<'a> {
     reason: Option<&'a str>,
 }
 
-/// The options of `submit` that make no sense for a job that comes again.
-const UNFIT: [&str; 5] = ["wait", "key", "test_only", "begin", "dependency"];
+/// The options of `submit` that make no sense for a recurring job.
+const UNSUPPORTED_OPTIONS: [&str; 5] = ["wait", "key", "test_only", "begin", "dependency"];
 
-fn hide_unfit(arg: clap::Arg) -> clap::Arg {
-    let is_hidden = arg.is_hide_set() || UNFIT.contains(&arg.get_id().as_str());
+fn hide_unsupported(arg: clap::Arg) -> clap::Arg {
+    let is_hidden = arg.is_hide_set() || UNSUPPORTED_OPTIONS.contains(&arg.get_id().as_str());
     arg.hide(is_hidden)
 }
 
+/// Runs `banyan cron`.
 pub async fn cron(mut client: Client, args: CronArgs) -> Outcome {
     let as_json = args.list.json;
     match args.command.unwrap_or(CronCommand::List(args.list)) {
         CronCommand::Add { schedule, job } => add(client, schedule, job).await,
-        CronCommand::List(own) if own.json || as_json => {
+        CronCommand::List(list_args) if list_args.json || as_json => {
             console::print_json(&Vec::from_iter(client.crontab().await?.iter().map(json)))
         }
         CronCommand::List(_) => table(&client.crontab().await?).print(),
         CronCommand::Rm { entries } => {
-            client
-                .call(Request::Change(Change::Cron(CronChange::Remove(entries))))
-                .await?;
-            Ok(())
+            calls::change(&mut client, Change::Cron(CronChange::Remove(entries))).await
         }
     }
 }
 
-async fn add(mut client: Client, pattern: String, job: Typed<SingleArgs>) -> Outcome {
-    if let Some(id) = UNFIT.iter().find(|id| job.layer().has(id)) {
-        return Err(Failure::usage(format!(
-            "a job of cron takes no --{}",
-            id.replace('_', "-")
-        )));
+async fn add(mut client: Client, pattern: String, job: CommandLine<SingleJobArgs>) -> Outcome {
+    if let Some(id) = UNSUPPORTED_OPTIONS.iter().find(|id| job.layer().has(id)) {
+        let long = id.replace('_', "-");
+        return Err(Failure::usage(format!("a job of cron takes no --{long}")));
     }
-    let schedule = Schedule {
+    let schedule = CronSchedule {
         pattern: pattern.trim().to_owned(),
         zone: zone(),
     };
-    let first = schedule
+    let first_time = schedule
         .check_fields()
-        .and_then(|()| schedule.after(job::now()));
-    first.map_err(|fault| {
+        .and_then(|()| schedule.next_after(job::now()));
+    first_time.map_err(|error| {
+        let error = error.trim_end_matches('.');
         Failure::usage(format!(
-            "cannot use the schedule '{pattern:.64}': {fault}; see --help"
+            "cannot use the schedule '{pattern:.64}': {error}; see --help"
         ))
     })?;
-    let (submission, _) = job.resolve()?.into_submission()?;
-    nest::refuse_batch_script(
-        &submission.spec.process,
-        "banyan cron add SCHEDULE banyan batch",
-    )
-    .map_err(Failure::usage)?;
-    let change = Change::Cron(CronChange::Add(schedule, Box::new(submission)));
-    match client.call(Request::Change(change)).await? {
-        Response::CronEntry(id) => console::print(format!("{id}\n")),
-        _ => Err(Error::Unexpected.into()),
-    }
+    let options = job::resolve(job)?.options;
+    let (submission, _) = options.into_submission(FRONTEND).map_err(job::failure)?;
+    let instead = "banyan cron add SCHEDULE banyan batch --wait";
+    subinstance::refuse_batch_script(&submission.spec.process, instead).map_err(Failure::usage)?;
+    let id = client.add_cron_entry(schedule, submission).await?;
+    console::print(format!("{id}\n"))
 }
 
-/// The user's time zone as POSIX writes it, which is the last line of a zone's file (RFC 8536).
+/// The user's time zone as a POSIX TZ string, which is the last line of the zone's file (RFC 8536).
 fn zone() -> String {
-    let named = std::env::var("TZ").ok().filter(|name| !name.is_empty());
-    let name = named
-        .as_deref()
-        .map_or("/etc/localtime", |name| name.trim_start_matches(':'));
-    let file = std::fs::read(Path::new("/usr/share/zoneinfo").join(name)).unwrap_or_default();
-    let footer = String::from_utf8_lossy(&file)
-        .lines()
-        .next_back()
-        .map(str::to_owned);
-    footer.or(named).unwrap_or("UTC0".into())
+    let tz_variable = std::env::var("TZ").ok().filter(|name| !name.is_empty());
+    let name = tz_variable.as_deref().unwrap_or("/etc/localtime");
+    let path = Path::new("/usr/share/zoneinfo").join(name.trim_start_matches(':'));
+    let file = std::fs::read(path).unwrap_or_default();
+    let text = String::from_utf8_lossy(&file);
+    let footer = text.lines().next_back().map(str::to_owned);
+    footer.or(tz_variable).unwrap_or("UTC0".into())
+}
+
+fn next_time(entry: &CronInfo) -> Option<Timestamp> {
+    entry.schedule.next_after(entry.status.since).ok()
 }
 
 fn json(entry: &CronInfo) -> EntryJson<'_> {
@@ -148,50 +135,30 @@ fn json(entry: &CronInfo) -> EntryJson<'_> {
         command: entry.command.as_deref(),
         schedule: &entry.schedule.pattern,
         zone: &entry.schedule.zone,
-        next_time: entry
-            .schedule
-            .after(entry.firings.since)
-            .ok()
-            .map(job::seconds),
-        submitted: entry.firings.submitted,
-        skipped: entry.firings.skipped,
-        job: entry.firings.job,
-        reason: entry.firings.trouble.as_deref(),
+        next_time: next_time(entry).map(job::unix_seconds),
+        submitted: entry.status.submitted,
+        skipped: entry.status.skipped,
+        job: entry.status.job,
+        reason: entry.status.skip_reason.as_deref(),
     }
 }
 
 fn table(entries: &[CronInfo]) -> Table {
-    let mut table = Table::with_header([
-        "ID",
-        "NAME",
-        "USER",
-        "SCHEDULE",
-        "NEXT",
-        "SUBMITTED",
-        "SKIPPED",
-        "JOB",
-        "COMMAND",
-        "REASON",
-    ]);
-    for it in entries {
+    let mut table =
+        Table::with_header("ID NAME USER SCHEDULE NEXT SUBMITTED SKIPPED JOB COMMAND REASON");
+    for entry in entries {
         table.push([
-            Cell::new(it.id),
-            Cell::new(&it.name),
-            Cell::new(&it.user),
-            Cell::new(&it.schedule.pattern),
-            Cell::or_dash(
-                it.schedule
-                    .after(it.firings.since)
-                    .ok()
-                    .map(console::local_second),
-            ),
-            Cell::new(it.firings.submitted),
-            Cell::new(it.firings.skipped),
-            Cell::or_dash(it.firings.job),
-            Cell::or_dash(it.command.as_ref()),
-            Cell::or_dash(it.firings.trouble.as_ref()),
+            Cell::new(entry.id),
+            Cell::new(&entry.name),
+            Cell::new(&entry.user),
+            Cell::new(&entry.schedule.pattern),
+            Cell::or_dash(next_time(entry).map(console::local_time_seconds)),
+            Cell::new(entry.status.submitted),
+            Cell::new(entry.status.skipped),
+            Cell::or_dash(entry.status.job),
+            Cell::or_dash(entry.command.as_ref()),
+            Cell::or_dash(entry.status.skip_reason.as_ref()),
         ]);
     }
-    table.drop_dashes();
-    table
+    table.without_empty_columns()
 }

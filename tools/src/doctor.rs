@@ -1,15 +1,14 @@
-//! `doctor`.
+//! `doctor`: lists the problems of this node and of the instance, even if no agent answers.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use banyan_api::Client;
-use banyan_api::client::Error;
-use banyan_api::message::{Await, ErrorKind, Request, Response};
+use banyan_api::message::ErrorKind;
 use banyan_api::operations::Finding;
-use banyan_node::driver;
 use banyan_sched::hostlist;
 use clap::Args;
+use tokio::time::timeout;
 
 use crate::config::{self, Config};
 use crate::failure::{Failure, Outcome};
@@ -17,7 +16,7 @@ use crate::table::{Cell, Table};
 use crate::{agent, console};
 
 /// How long this node's agent, and then the leader, may take to answer.
-const PATIENCE: Duration = Duration::from_secs(10);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Args)]
 pub struct DoctorArgs {
@@ -29,24 +28,26 @@ pub struct DoctorArgs {
     json: bool,
 }
 
+/// Runs `banyan doctor`. The leader is asked for the other nodes' findings only if there is a quorum.
 pub async fn doctor(client: Client, args: DoctorArgs) -> Outcome {
     let mut client = client.on_notice(|_| {});
-    let findings = match ask(&mut client, Request::Examine).await {
-        Ok(own) if own.iter().any(|it| it.check == "quorum") => own,
-        Ok(own) => add_survey(&mut client, own).await,
-        Err((_, problem)) => without_agent(problem, args.config),
+    let findings = match timeout(RESPONSE_TIMEOUT, client.diagnose()).await {
+        Ok(Ok(local)) if local.iter().any(|finding| finding.check == "quorum") => local,
+        Ok(Ok(local)) => add_instance_findings(&mut client, local).await,
+        Ok(Err(error)) => diagnose_without_agent(error.to_string(), args.config),
+        Err(_) => diagnose_without_agent(no_answer(), args.config),
     };
     if args.json {
         console::print_json(&findings)?;
     } else if findings.is_empty() {
         console::print("Nothing is wrong.\n")?;
     } else {
-        let mut table = Table::with_header(["CHECK", "NODES", "PROBLEM"]);
-        for it in &findings {
+        let mut table = Table::with_header("CHECK NODES PROBLEM");
+        for finding in &findings {
             table.push([
-                Cell::new(&it.check),
-                Cell::hosts(&it.nodes),
-                Cell::new(&it.problem),
+                Cell::new(&finding.check),
+                Cell::hosts(&finding.nodes),
+                Cell::new(&finding.problem),
             ]);
         }
         table.print()?;
@@ -54,58 +55,46 @@ pub async fn doctor(client: Client, args: DoctorArgs) -> Outcome {
     findings.is_empty().then_some(()).ok_or(Failure::silent(1))
 }
 
-async fn ask(
-    client: &mut Client,
-    request: Request,
-) -> Result<Vec<Finding>, (Option<ErrorKind>, String)> {
-    match tokio::time::timeout(PATIENCE, client.call(request)).await {
-        Ok(Ok(Response::Findings(findings))) => Ok(findings),
-        Ok(Ok(_)) => Err((None, Error::Unexpected.to_string())),
-        Ok(Err(error)) => Err((error.kind(), error.to_string())),
-        Err(_) => Err((
-            None,
-            format!("no answer has come in {} s", PATIENCE.as_secs()),
-        )),
-    }
+fn no_answer() -> String {
+    format!("no answer has come in {} s", RESPONSE_TIMEOUT.as_secs())
 }
 
-async fn add_survey(client: &mut Client, mut own: Vec<Finding>) -> Vec<Finding> {
-    match ask(client, Request::Await(Await::Survey)).await {
-        Ok(all) => {
-            let has = |finding: &Finding, node| {
-                hostlist::expand(&finding.nodes).is_ok_and(|it| it.contains(&node))
+/// Adds the leader's findings about all nodes, and drops the local findings that are among them.
+async fn add_instance_findings(client: &mut Client, mut local: Vec<Finding>) -> Vec<Finding> {
+    let unexamined = |problem: String| {
+        let problem = format!("the leader could not examine the nodes: {problem}");
+        Finding::new("quorum", "", problem)
+    };
+    match timeout(RESPONSE_TIMEOUT, client.diagnose_all()).await {
+        Ok(Ok(all)) => {
+            let repeats = |other: &Finding, own: &Finding| {
+                other.problem == own.problem
+                    && hostlist::expand(&other.nodes).is_ok_and(|names| names.contains(&own.nodes))
             };
-            own.retain(|it| {
-                !all.iter()
-                    .any(|other| other.problem == it.problem && has(other, it.nodes.clone()))
-            });
-            own.extend(all);
+            local.retain(|own| !all.iter().any(|other| repeats(other, own)));
+            local.extend(all);
         }
-        Err((Some(ErrorKind::Denied), _)) => {
-            console::warn("only this node is examined; an operator's `banyan doctor` examines all")
-        }
-        Err((_, problem)) => own.push(Finding::new(
-            "quorum",
-            "",
-            format!("the leader gives no survey: {problem}"),
-        )),
+        Ok(Err(error)) if error.kind() == Some(ErrorKind::Denied) => console::warn(
+            "only this node is examined; an operator can examine all nodes with `banyan doctor`",
+        ),
+        Ok(Err(error)) => local.push(unexamined(error.to_string())),
+        Err(_) => local.push(unexamined(no_answer())),
     }
-    own
+    local
 }
 
-/// Looks for what would keep an agent from starting.
-fn without_agent(problem: String, file: Option<PathBuf>) -> Vec<Finding> {
+/// Checks the configuration and the key, either of which could keep an agent from starting.
+fn diagnose_without_agent(problem: String, file: Option<PathBuf>) -> Vec<Finding> {
     let mut findings = vec![Finding::new("agent", "", problem)];
-    let usual = || Some(config::DEFAULT_PATH.into()).filter(|path: &PathBuf| path.exists());
-    match file.or_else(usual).map(|path| Config::load(&path)) {
-        Some(Err(failure)) => findings.push(Finding::new(
-            "config",
-            "",
-            failure.message.unwrap_or_default(),
-        )),
+    let file = file.or_else(config::default_file);
+    match file.map(|path| Config::load(&path)) {
+        Some(Err(failure)) => {
+            let problem = failure.message.unwrap_or_default();
+            findings.push(Finding::new("config", "", problem));
+        }
         Some(Ok(Config { key, .. })) => {
             let checked =
-                driver::check_key(key.as_deref().unwrap_or(Path::new(agent::DEFAULT_KEY)));
+                banyan_node::check_key(key.as_deref().unwrap_or(Path::new(agent::DEFAULT_KEY)));
             findings.extend(checked.err().map(|error| Finding::new("key", "", error)));
         }
         None => {}

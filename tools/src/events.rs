@@ -1,9 +1,8 @@
-//! `events`.
+//! `events`: lists or follows the instance's event log.
 
 use banyan_api::Client;
 use banyan_api::client::Error;
-use banyan_api::message::{Await, Request, Response};
-use banyan_api::operations::InstanceEvent;
+use banyan_api::operations::ClusterEventInfo;
 use clap::Args;
 use serde::Serialize;
 
@@ -13,23 +12,19 @@ use crate::{console, job};
 
 #[derive(Args)]
 pub struct EventsArgs {
-    /// Then go on, with a line for each new event
+    /// Keep running, and print a line for each new event
     #[arg(short, long)]
     follow: bool,
-    /// Only those after the event with this cursor, which --json gives
-    #[arg(
-        long,
-        value_name = "CURSOR",
-        default_value_t = 0,
-        hide_default_value = true
-    )]
+    /// Only the events after this cursor; --json shows each event's cursor
+    #[arg(long, value_name = "CURSOR")]
+    #[arg(default_value_t = 0, hide_default_value = true)]
     since: u64,
     /// Print one JSON document; with --follow, one object a line
     #[arg(long)]
     json: bool,
 }
 
-/// Scripts rely on these keys: none may be renamed or removed.
+/// An event in `events --json`. Scripts rely on these keys: none may be renamed or removed.
 #[derive(Serialize)]
 struct EventJson<'a> {
     cursor: u64,
@@ -39,6 +34,7 @@ struct EventJson<'a> {
     cause: &'a str,
 }
 
+/// Runs `banyan events`.
 pub async fn events(mut client: Client, args: EventsArgs) -> Outcome {
     if !args.follow {
         let events = since(&mut client, args.since).await?;
@@ -49,7 +45,7 @@ pub async fn events(mut client: Client, args: EventsArgs) -> Outcome {
     }
     let mut after = args.since;
     loop {
-        for event in page(&mut client, after, true).await? {
+        for event in client.event_log_page(after, true).await? {
             after = event.cursor;
             match args.json {
                 true => console::print_json(&json(&event))?,
@@ -59,11 +55,11 @@ pub async fn events(mut client: Client, args: EventsArgs) -> Outcome {
     }
 }
 
-/// All that come after a cursor.
-pub async fn since(client: &mut Client, mut after: u64) -> Result<Vec<InstanceEvent>, Error> {
+/// Fetches all events after the cursor `after`, page by page.
+pub async fn since(client: &mut Client, mut after: u64) -> Result<Vec<ClusterEventInfo>, Error> {
     let mut events = Vec::new();
     loop {
-        let more = page(client, after, false).await?;
+        let more = client.event_log_page(after, false).await?;
         let Some(last) = more.last() else {
             return Ok(events);
         };
@@ -72,49 +68,31 @@ pub async fn since(client: &mut Client, mut after: u64) -> Result<Vec<InstanceEv
     }
 }
 
-async fn page(client: &mut Client, after: u64, follow: bool) -> Result<Vec<InstanceEvent>, Error> {
-    match client
-        .call(Request::Await(Await::Journal { after, follow }))
-        .await?
-    {
-        Response::Journal(events) => Ok(events),
-        _ => Err(Error::Unexpected),
-    }
-}
-
-fn json(event: &InstanceEvent) -> EventJson<'_> {
+fn json(event: &ClusterEventInfo) -> EventJson<'_> {
     EventJson {
         cursor: event.cursor,
-        time: job::seconds(event.time),
+        time: job::unix_seconds(event.time),
         event: &event.event,
         nodes: &event.nodes,
         cause: &event.cause,
     }
 }
 
-fn line(
-    InstanceEvent {
-        time,
-        event,
-        nodes,
-        cause,
-        ..
-    }: &InstanceEvent,
-) -> String {
-    console::escape(&format!(
-        "{}  {event:8}  {nodes}  {cause}",
-        console::local_time(*time)
-    )) + "\n"
+fn line(info: &ClusterEventInfo) -> String {
+    let (time, event) = (console::local_time(info.time), &info.event);
+    let line = format!("{time}  {event:8}  {}  {}", info.nodes, info.cause);
+    console::escape(&line) + "\n"
 }
 
-pub fn table<'a>(events: impl Iterator<Item = &'a InstanceEvent>) -> Table {
-    let mut table = Table::with_header(["TIME", "EVENT", "NODES", "CAUSE"]);
-    for it in events {
+/// A table with one row for each event.
+pub fn table<'a>(events: impl Iterator<Item = &'a ClusterEventInfo>) -> Table {
+    let mut table = Table::with_header("TIME EVENT NODES CAUSE");
+    for event in events {
         table.push([
-            Cell::new(console::local_time(it.time)),
-            Cell::new(&it.event),
-            Cell::hosts(&it.nodes),
-            Cell::new(&it.cause),
+            Cell::new(console::local_time(event.time)),
+            Cell::new(&event.event),
+            Cell::hosts(&event.nodes),
+            Cell::new(&event.cause),
         ]);
     }
     table

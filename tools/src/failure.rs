@@ -1,19 +1,23 @@
-//! How a command ends other than with status 0.
+//! The error type of all commands: an exit status and an optional message.
 
 use std::fmt::Display;
 
 use crate::console;
 
+/// The result of a command, or of a step in one.
 pub type Outcome<T = ()> = Result<T, Failure>;
 
-/// An exit status, and the sentence that explains it if one is due.
+/// Why a command exits with a status other than 0. `main` prints the message and exits with the status.
 #[derive(Debug)]
 pub struct Failure {
+    /// The process's exit status.
     pub status: u8,
+    /// `None` if the status needs no explanation, as when it is a task's own.
     pub message: Option<String>,
 }
 
 impl Failure {
+    /// A general failure, with status 1.
     pub fn new(message: impl Display) -> Self {
         Self {
             status: 1,
@@ -21,10 +25,12 @@ impl Failure {
         }
     }
 
+    /// A usage error, with status 2.
     pub fn usage(message: impl Display) -> Self {
         Self::new(message).with_status(2)
     }
 
+    /// A failure without a message.
     pub fn silent(status: u8) -> Self {
         Self {
             status,
@@ -32,16 +38,17 @@ impl Failure {
         }
     }
 
-    /// The status that a shell gives a process that `signal` ended.
+    /// A silent failure with status 128 + `signal`, as a shell reports a process that the signal killed.
     pub fn signalled(signal: i32) -> Self {
         Self::silent(128 | signal as u8)
     }
 
+    /// Replaces the exit status.
     pub fn with_status(self, status: u8) -> Self {
         Self { status, ..self }
     }
 
-    /// Prints the message, and gives the status.
+    /// Prints the message, and returns the exit status.
     pub fn report(self) -> u8 {
         if let Some(message) = &self.message {
             console::warn(message);
@@ -56,7 +63,7 @@ impl<E: std::error::Error> From<E> for Failure {
     }
 }
 
-/// Says what was being done when an error that does not know it occurred.
+/// Adds the action that failed to an error's message.
 pub trait Context<T> {
     /// Fails with `cannot {action}: {error}`.
     fn cannot(self, action: impl Display) -> Outcome<T>;

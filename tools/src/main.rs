@@ -1,11 +1,11 @@
-//! The `banyan` command. It parses and presents; agents do the work.
+//! The `banyan` command. It parses arguments and presents results; the agents do the work.
 
 mod admin;
 mod agent;
+mod calls;
 mod cli;
 mod config;
 mod console;
-mod counted;
 mod cron;
 mod doctor;
 mod events;
@@ -15,13 +15,14 @@ mod job;
 mod kvs;
 mod manual;
 mod metrics;
-mod nest;
 mod nodes;
 mod queue;
 mod quota;
 mod run;
+mod runtime;
 mod seeds;
 mod start;
+mod subinstance;
 mod sys;
 mod table;
 mod top;
@@ -34,13 +35,14 @@ use banyan_api::Client;
 use banyan_api::client::SOCKET_VARIABLE;
 
 use crate::cli::{Cli, ClientCommand, Command};
-use crate::failure::Outcome;
-use crate::nest::{Allocation, JobPath, Tunnels};
+use crate::failure::{Context, Outcome};
+use crate::runtime::block_on;
+use crate::subinstance::{EnclosingJob, mpirun};
 
 fn main() -> ExitCode {
-    banyan_node::driver::abort_on_panic();
-    let outcome = match nest::mpirun::shell_arguments() {
-        Some(arguments) => block_on(nest::mpirun::remote_shell(Client::from_env(), arguments)),
+    banyan_node::abort_on_panic();
+    let outcome = match mpirun::shell_arguments() {
+        Some(arguments) => block_on(mpirun::remote_shell(Client::from_env(), arguments)),
         None => Cli::from_arguments().and_then(execute),
     };
     console::clear_progress();
@@ -51,69 +53,53 @@ fn main() -> ExitCode {
 }
 
 fn execute(cli: Cli) -> Outcome {
-    let Cli {
-        socket,
-        parent,
-        inside,
-        command,
-    } = cli;
-    match command {
+    match cli.command {
         Command::Start(args) => start::start(args),
-        Command::Nest(args) => start::nest(args),
-        Command::Relay { directory, .. } => nest::relay(directory),
-        Command::Keygen { file } => agent::keygen(&file),
-        Command::Agent(args) => agent::agent(args, socket),
+        Command::Subinstance(args) => start::run_subinstance(args),
+        Command::Relay { directory, .. } => subinstance::relay(directory),
+        Command::Keygen { file } => Ok(banyan_node::write_key(&file)?),
+        Command::Agent(args) => agent::agent(args, cli.socket),
         Command::Keeper { state_dir } => agent::keeper(&state_dir),
         Command::Completions { shell } => manual::completions(shell),
         Command::Man { directory } => manual::man(&directory),
-        Command::PmixHost => agent::pmix_host(),
-        Command::Escort { arguments } => banyan_node::driver::run_escort(&arguments),
+        Command::PmixHost => banyan_pmix::run_host().cannot("serve PMIx"),
+        Command::TaskWrapper { arguments } => banyan_node::run_task_wrapper(&arguments),
         Command::Client(command) => {
-            let socket = match parent {
-                true => Some(Allocation::needed_by("--parent")?.parent_socket),
-                false if socket.is_some() || inside.is_some() => socket,
-                false => Allocation::own()
-                    .filter(|_| command.goes_to_parent())
-                    .map(|it| it.parent_socket),
+            let socket = match cli.parent {
+                true => Some(EnclosingJob::required_by("--parent")?.parent_socket),
+                false if cli.socket.is_some() || cli.inside.is_some() => cli.socket,
+                false => EnclosingJob::current()
+                    .filter(|_| command.targets_enclosing_instance())
+                    .map(|job| job.parent_socket),
             };
-            nest::mpirun::forget();
-            if socket.is_some() || inside.is_some() {
-                nest::leave();
+            mpirun::unset_variables();
+            if socket.is_some() || cli.inside.is_some() {
+                subinstance::clear_environment();
             }
             let socket = socket.or_else(|| std::env::var_os(SOCKET_VARIABLE));
-            block_on(reach(&socket.unwrap_or_default(), inside, command))
+            let sockets = socket.unwrap_or_default();
+            match cli.inside {
+                None => block_on(run_client_command(client(&sockets), command)),
+                Some(path) => block_on(subinstance::run_inside(&sockets, path, async |socket| {
+                    run_client_command(client(socket).patient(), command).await
+                })),
+            }
         }
     }
 }
 
-fn block_on(work: impl Future<Output = Outcome>) -> Outcome {
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
-    runtime.block_on(work)
+/// A client of the agents at `sockets` that shows notices and progress on standard error.
+fn client(sockets: &OsStr) -> Client {
+    Client::new(sockets)
+        .on_notice(console::warn)
+        .on_waiting(console::show_progress)
 }
 
-async fn reach(sockets: &OsStr, inside: Option<JobPath>, command: ClientCommand) -> Outcome {
-    let client = |sockets: &OsStr| {
-        Client::new(sockets)
-            .on_notice(console::warn)
-            .on_waiting(console::show_progress)
-    };
-    let Some(path) = inside else {
-        return ask(client(sockets), command).await;
-    };
-    let mut tunnels = Tunnels::open(sockets, path).await?;
-    tokio::select! {
-        outcome = ask(client(tunnels.socket().as_os_str()).patient(), command) => outcome,
-        failure = tunnels.broken() => Err(failure),
-    }
-}
-
-async fn ask(client: Client, command: ClientCommand) -> Outcome {
+async fn run_client_command(client: Client, command: ClientCommand) -> Outcome {
     match command {
         ClientCommand::Run(args) => run::run(client, args).await,
-        ClientCommand::Batch(args) => nest::batch(client, args).await,
-        ClientCommand::Alloc(args) => nest::alloc(client, args).await,
+        ClientCommand::Batch(args) => subinstance::batch(client, args).await,
+        ClientCommand::Alloc(args) => subinstance::alloc(client, args).await,
         ClientCommand::Submit(args) => job::submit(client, args).await,
         ClientCommand::Jobs(args) => job::jobs(client, args).await,
         ClientCommand::Show(args) => job::show(client, args).await,

@@ -1,4 +1,4 @@
-//! `nodes`.
+//! `nodes`: lists the nodes, in full or as a summary, and can first wait for them to come up.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -27,7 +27,7 @@ pub struct NodesArgs {
     /// Give up waiting after this long, and say what is missing
     #[arg(long, value_name = "DURATION", requires = "wait", value_parser = units::parse_duration)]
     timeout: Option<Duration>,
-    /// Only count them, by partition and state
+    /// Print only the number of nodes in each partition and state
     #[arg(short, long)]
     summary: bool,
     /// Print one JSON document
@@ -44,7 +44,7 @@ struct NodeJson<'a> {
 
 /// The nodes of one partition that are in one state. Scripts rely on these keys.
 #[derive(Default, Serialize)]
-struct Tally<'a> {
+struct SummaryRow<'a> {
     partition: Option<&'a str>,
     state: &'static str,
     nodes: u64,
@@ -54,51 +54,43 @@ struct Tally<'a> {
     names: Vec<&'a str>,
 }
 
+/// Runs `banyan nodes`.
 pub async fn nodes(mut client: Client, args: NodesArgs) -> Outcome {
     if let Some(count) = args.wait {
-        // An instance that is still forming has no leader, which is no news to one who waits.
+        // An instance that is still forming has no leader. That is expected here, so notices are dropped.
         client = client.patient().on_notice(|_| {});
         wait_until_up(&mut client, count, args.timeout).await?;
     }
     let nodes = client.nodes().await?;
     if args.summary {
         return match args.json {
-            true => console::print_json(&tallies(&nodes)),
+            true => console::print_json(&summary_rows(&nodes)),
             false => summary(&nodes).print(),
         };
     }
     if args.json {
-        let nodes: Vec<_> = nodes
-            .iter()
-            .map(|node| NodeJson {
-                node,
-                usage: usage(node),
-            })
-            .collect();
-        return console::print_json(&nodes);
+        let rows = nodes.iter().map(|node| NodeJson {
+            node,
+            usage: usage(node),
+        });
+        return console::print_json(&Vec::from_iter(rows));
     }
-    let table = table(&nodes);
-    table.print()?;
-    match table.is_long() {
-        true => console::print(format!("\n{}", summary(&nodes).text())),
-        false => Ok(()),
-    }
+    table(&nodes).print_with_summary(|| summary(&nodes))
 }
 
-/// Waits for `count` nodes, through the absence of a leader and, up to `limit`, of an agent.
+/// Waits until `count` nodes are up, for at most `limit`. It keeps trying while there is no leader. If
+/// there is a limit, it also keeps trying while no agent answers.
 pub async fn wait_until_up(client: &mut Client, count: u32, limit: Option<Duration>) -> Outcome {
     let mut missing = None;
     let wait = async {
         loop {
-            let note = |progress| {
-                if let Progress::Waiting(clause) | Progress::Notice(clause) = progress {
-                    missing = Some(clause);
+            let on_progress = |progress| {
+                if let Progress::Waiting(message) | Progress::Notice(message) = progress {
+                    missing = Some(message);
                 }
             };
-            match client
-                .watch(Request::Await(Await::Nodes { count }), note)
-                .await
-            {
+            let request = Request::Await(Await::Nodes { count });
+            match client.watch(request, on_progress).await {
                 Err(Error::Silence { .. }) if limit.is_some() => {}
                 Err(error) if error.kind() == Some(ErrorKind::Unavailable) => {
                     tokio::time::sleep(RETRY_PAUSE).await
@@ -117,9 +109,9 @@ pub async fn wait_until_up(client: &mut Client, count: u32, limit: Option<Durati
         (false, _) => format!("no agent answers at {}", client.first_socket().display()),
         (true, missing) => missing.unwrap_or("the agent has found no leader".to_owned()),
     };
+    let limit = units::format_duration(limit);
     Err(Failure::new(format!(
-        "gave up waiting after {}: {missing}",
-        units::format_duration(limit)
+        "gave up waiting after {limit}: {missing}"
     )))
 }
 
@@ -131,8 +123,8 @@ fn usage(node: &NodeInfo) -> &'static str {
     }
 }
 
-fn tallies(nodes: &[NodeInfo]) -> Vec<Tally<'_>> {
-    let mut tallies = BTreeMap::<_, Tally>::new();
+fn summary_rows(nodes: &[NodeInfo]) -> Vec<SummaryRow<'_>> {
+    let mut rows = BTreeMap::<_, SummaryRow>::new();
     for node in nodes {
         let state = match node.state {
             NodeState::Down => "down",
@@ -142,34 +134,34 @@ fn tallies(nodes: &[NodeInfo]) -> Vec<Tally<'_>> {
         };
         let partitions = node.partitions.iter().map(|name| Some(name.as_str()));
         for partition in partitions.chain(node.partitions.is_empty().then_some(None)) {
-            let tally = tallies.entry((partition, state)).or_default();
-            (tally.partition, tally.state) = (partition, state);
-            tally.nodes += 1;
-            tally.cores += u64::from(node.cores);
-            tally.free_cores += u64::from(node.free_cores);
-            tally.names.push(&node.name);
+            let row = rows.entry((partition, state)).or_default();
+            (row.partition, row.state) = (partition, state);
+            row.nodes += 1;
+            row.cores += u64::from(node.cores);
+            row.free_cores += u64::from(node.free_cores);
+            row.names.push(&node.name);
         }
     }
-    tallies.into_values().collect()
+    rows.into_values().collect()
 }
 
+/// A table with one row for each partition and state.
 pub fn summary(nodes: &[NodeInfo]) -> Table {
-    let mut table =
-        Table::with_header(["PARTITION", "STATE", "NODES", "CORES", "FREE", "NODELIST"]);
-    for tally in tallies(nodes) {
+    let mut table = Table::with_header("PARTITION STATE NODES CORES FREE NODELIST");
+    for row in summary_rows(nodes) {
         table.push([
-            Cell::or_dash(tally.partition),
-            Cell::new(tally.state),
-            Cell::new(tally.nodes),
-            Cell::new(tally.cores),
-            Cell::new(tally.free_cores),
-            Cell::hosts(&hostlist::fold(tally.names)),
+            Cell::or_dash(row.partition),
+            Cell::new(row.state),
+            Cell::new(row.nodes),
+            Cell::new(row.cores),
+            Cell::new(row.free_cores),
+            Cell::hosts(&hostlist::fold(row.names)),
         ]);
     }
     table
 }
 
-/// One row for each set of nodes that are alike.
+/// A table with one row for each group of similar nodes, whose resources are summed.
 pub fn table(nodes: &[NodeInfo]) -> Table {
     fn likeness(node: &NodeInfo) -> impl Ord {
         (
@@ -186,35 +178,17 @@ pub fn table(nodes: &[NodeInfo]) -> Table {
     }
     let mut nodes: Vec<_> = nodes.iter().collect();
     nodes.sort_by(|a, b| likeness(a).cmp(&likeness(b)));
-    let mut table = Table::with_header([
-        "NODELIST",
-        "NODES",
-        "STATE",
-        "USAGE",
-        "CORES",
-        "FREE",
-        "MEMORY",
-        "LOAD",
-        "GPUS",
-        "PARTITIONS",
-        "FEATURES",
-        "HEALTH",
-        "CONTAINMENT",
-        "COUNCIL",
-        "REASON",
-    ]);
+    let mut table = Table::with_header(
+        "NODELIST NODES STATE USAGE CORES FREE MEMORY LOAD GPUS PARTITIONS FEATURES HEALTH CONTAINMENT COUNCIL REASON",
+    );
     for group in nodes.chunk_by(|a, b| likeness(a) == likeness(b)) {
         let total = |amount: fn(&NodeInfo) -> u64| {
             (group.iter()).fold(0, |sum: u64, node| sum.saturating_add(amount(node)))
         };
-        let memory = [
-            total(|node| node.free_memory_mib),
-            total(|node| node.memory_mib),
-        ];
-        let gpus = [
-            total(|node| node.free_gpus.into()),
-            total(|node| node.gpus.into()),
-        ];
+        let free_memory = console::format_mebibytes(total(|node| node.free_memory_mib));
+        let memory = console::format_mebibytes(total(|node| node.memory_mib));
+        let free_gpus = total(|node| node.free_gpus.into());
+        let gpus = total(|node| node.gpus.into());
         let list = |words: &[String]| Cell::or_dash((!words.is_empty()).then(|| words.join(",")));
         let loads = Vec::from_iter(group.iter().filter_map(|node| node.load));
         let load = (!loads.is_empty()).then(|| loads.iter().sum::<f64>() / loads.len() as f64);
@@ -226,19 +200,18 @@ pub fn table(nodes: &[NodeInfo]) -> Table {
             Cell::new(usage(first)),
             Cell::new(total(|node| node.cores.into())),
             Cell::new(total(|node| node.free_cores.into())),
-            Cell::new(memory.map(console::mebibytes).join("/")),
+            Cell::new(format!("{free_memory}/{memory}")),
             Cell::or_dash(load.map(|load| format!("{load:.2}"))),
-            Cell::or_dash((gpus[1] > 0).then(|| format!("{}/{}", gpus[0], gpus[1]))),
+            Cell::or_dash((gpus > 0).then(|| format!("{free_gpus}/{gpus}"))),
             list(&first.partitions),
             list(&first.features),
-            Cell::or_dash(first.health.map(console::word)),
-            Cell::or_dash(first.containment.map(console::word)),
+            Cell::or_dash(first.health.map(console::json_name)),
+            Cell::or_dash(first.containment.map(console::json_name)),
             Cell::new(if first.council { "yes" } else { "no" }),
             Cell::new(first.reason.as_deref().unwrap_or_default()),
         ]);
     }
-    table.drop_dashes();
-    table
+    table.without_empty_columns()
 }
 
 fn state(node: &NodeInfo) -> Cell {
@@ -247,8 +220,6 @@ fn state(node: &NodeInfo) -> Cell {
         (NodeState::Down, _) => AnsiColor::Red,
         _ => AnsiColor::Yellow,
     };
-    Cell::coloured(
-        console::word(node.state) + if node.drained { ",drained" } else { "" },
-        colour,
-    )
+    let suffix = if node.drained { ",drained" } else { "" };
+    Cell::coloured(console::json_name(node.state) + suffix, colour)
 }

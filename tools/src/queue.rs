@@ -1,21 +1,21 @@
-//! `queue`.
+//! `queue`: lists the partitions and licences, and stops, starts or drains the queue.
 
 use std::time::Duration;
 
 use banyan_api::Client;
-use banyan_api::client::Error;
-use banyan_api::message::{Await, Change, Query, Request, Response};
+use banyan_api::message::{Await, Change};
 use banyan_api::view::{LicenseInfo, PartitionInfo, QueueInfo};
 use banyan_sched::{Policy, QueueState, units};
 use clap::builder::styling::AnsiColor;
 use clap::{Args, Subcommand};
 use serde::Serialize;
 
-use crate::console;
+use crate::cli::JsonArgs;
 use crate::failure::Outcome;
 use crate::table::{Cell, Table};
+use crate::{calls, console};
 
-/// How often `stop --wait` looks whether jobs still run.
+/// How often `stop --wait` checks whether jobs are still running.
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(Args)]
@@ -23,39 +23,32 @@ pub struct QueueArgs {
     #[command(subcommand)]
     command: Option<QueueCommand>,
     #[command(flatten)]
-    status: StatusArgs,
+    status: JsonArgs,
 }
 
 #[derive(Subcommand)]
 enum QueueCommand {
     /// List the partitions and licences (the default)
-    Status(StatusArgs),
-    /// Take jobs, but start none; running ones go on
-    Stop(Target),
-    /// Take jobs and start them
-    Start(Target),
+    Status(JsonArgs),
+    /// Accept jobs but start none; running jobs continue
+    Stop(QueueStateArgs),
+    /// Accept jobs and start them
+    Start(QueueStateArgs),
     /// Refuse new jobs, and start those that are queued
-    Drain(Target),
+    Drain(QueueStateArgs),
 }
 
 #[derive(Args)]
-struct StatusArgs {
-    /// Print one JSON document
-    #[arg(long)]
-    json: bool,
-}
-
-#[derive(Args)]
-struct Target {
+struct QueueStateArgs {
     /// Only these partitions
     #[arg(short, long, value_name = "NAME,...", value_delimiter = ',')]
     partition: Vec<String>,
-    /// Then wait until no job runs there and, unless the queue is stopped, none is pending
+    /// Also wait until these partitions have no running jobs and, unless stopped, no pending ones
     #[arg(long)]
     wait: bool,
 }
 
-/// Scripts rely on these keys: none may be renamed or removed.
+/// The output of `queue --json`. Scripts rely on these keys: none may be renamed or removed.
 #[derive(Serialize)]
 struct QueueJson<'a> {
     policy: Policy,
@@ -78,59 +71,54 @@ struct PartitionJson<'a> {
     running: u64,
 }
 
+/// Runs `banyan queue`.
 pub async fn queue(mut client: Client, args: QueueArgs) -> Outcome {
     let as_json = args.status.json;
     match args.command.unwrap_or(QueueCommand::Status(args.status)) {
-        QueueCommand::Status(own) if own.json || as_json => print_json(&status(&mut client).await?),
-        QueueCommand::Status(_) => print(&status(&mut client).await?),
-        QueueCommand::Stop(target) => set(client, target, QueueState::Stopped).await,
-        QueueCommand::Start(target) => set(client, target, QueueState::Started).await,
-        QueueCommand::Drain(target) => set(client, target, QueueState::Draining).await,
+        QueueCommand::Status(status) if status.json || as_json => {
+            print_json(&client.queue().await?)
+        }
+        QueueCommand::Status(_) => print(&client.queue().await?),
+        QueueCommand::Stop(args) => set_state(client, args, QueueState::Stopped).await,
+        QueueCommand::Start(args) => set_state(client, args, QueueState::Started).await,
+        QueueCommand::Drain(args) => set_state(client, args, QueueState::Draining).await,
     }
 }
 
-async fn set(mut client: Client, target: Target, state: QueueState) -> Outcome {
-    let partitions = target.partition;
+async fn set_state(mut client: Client, args: QueueStateArgs, state: QueueState) -> Outcome {
+    let partitions = args.partition;
     let change = Change::Queue {
         partitions: partitions.clone(),
         state,
     };
-    client.call(Request::Change(change)).await?;
-    if target.wait && state == QueueState::Stopped {
-        let is_busy = |it: &PartitionInfo| {
-            it.running > 0 && (partitions.is_empty() || partitions.contains(&it.name))
+    calls::change(&mut client, change).await?;
+    if args.wait && state == QueueState::Stopped {
+        let is_busy = |partition: &PartitionInfo| {
+            partition.running > 0 && (partitions.is_empty() || partitions.contains(&partition.name))
         };
-        while status(&mut client).await?.partitions.iter().any(is_busy) {
+        while client.queue().await?.partitions.iter().any(is_busy) {
             tokio::time::sleep(POLL_INTERVAL).await;
         }
-    } else if target.wait {
-        let request = Request::Await(Await::Empty { partitions });
-        client.call(request).await?;
+    } else if args.wait {
+        calls::wait(&mut client, Await::Empty { partitions }).await?;
     }
     Ok(())
 }
 
-pub async fn status(client: &mut Client) -> Result<QueueInfo, Error> {
-    match client.call(Request::Query(Query::Queue)).await? {
-        Response::Queue(queue) => Ok(*queue),
-        _ => Err(Error::Unexpected),
-    }
-}
-
 fn print_json(queue: &QueueInfo) -> Outcome {
-    let partitions = queue.partitions.iter().map(|it| {
+    let partitions = queue.partitions.iter().map(|partition| {
         Ok(PartitionJson {
-            name: &it.name,
-            default: it.is_default,
-            state: it.state,
-            nodes: it.nodes,
-            nodelist: banyan_sched::hostlist::expand(&it.nodelist)?,
-            default_time: it.default_time.as_ref().map(Duration::as_secs_f64),
-            max_time: it.max_time.as_ref().map(Duration::as_secs_f64),
-            max_nodes: it.max_nodes,
-            priority: it.priority,
-            pending: it.pending,
-            running: it.running,
+            name: &partition.name,
+            default: partition.is_default,
+            state: partition.state,
+            nodes: partition.nodes,
+            nodelist: banyan_sched::hostlist::expand(&partition.nodelist)?,
+            default_time: partition.default_time.as_ref().map(Duration::as_secs_f64),
+            max_time: partition.max_time.as_ref().map(Duration::as_secs_f64),
+            max_nodes: partition.max_nodes,
+            priority: partition.priority,
+            pending: partition.pending,
+            running: partition.running,
         })
     });
     console::print_json(&QueueJson {
@@ -140,54 +128,46 @@ fn print_json(queue: &QueueInfo) -> Outcome {
     })
 }
 
+/// A table with one row for each partition.
 pub fn partitions(queue: &QueueInfo) -> Table {
-    let mut table = Table::with_header([
-        "PARTITION",
-        "STATE",
-        "PENDING",
-        "RUNNING",
-        "DEFAULT_TIME",
-        "MAX_TIME",
-        "MAX_NODES",
-        "PRIORITY",
-        "NODES",
-        "NODELIST",
-    ]);
-    for it in &queue.partitions {
-        let colour = match it.state {
+    let mut table = Table::with_header(
+        "PARTITION STATE PENDING RUNNING DEFAULT_TIME MAX_TIME MAX_NODES PRIORITY NODES NODELIST",
+    );
+    for partition in &queue.partitions {
+        let colour = match partition.state {
             QueueState::Started => AnsiColor::Green,
             QueueState::Stopped | QueueState::Draining => AnsiColor::Yellow,
         };
+        let mark = if partition.is_default { "*" } else { "" };
         table.push([
-            Cell::new(format!(
-                "{}{}",
-                it.name,
-                if it.is_default { "*" } else { "" }
-            )),
-            Cell::coloured(console::word(it.state), colour),
-            Cell::new(it.pending),
-            Cell::new(it.running),
-            Cell::or_dash(it.default_time.map(units::format_duration)),
-            Cell::or_dash(it.max_time.map(units::format_duration)),
-            Cell::or_dash(it.max_nodes),
-            Cell::or_dash(Some(it.priority).filter(|&points| points != 0)),
-            Cell::new(it.nodes),
-            Cell::hosts(&it.nodelist),
+            Cell::new(format!("{}{mark}", partition.name)),
+            Cell::coloured(console::json_name(partition.state), colour),
+            Cell::new(partition.pending),
+            Cell::new(partition.running),
+            Cell::or_dash(partition.default_time.map(units::format_duration)),
+            Cell::or_dash(partition.max_time.map(units::format_duration)),
+            Cell::or_dash(partition.max_nodes),
+            Cell::or_dash(Some(partition.priority).filter(|&priority| priority != 0)),
+            Cell::new(partition.nodes),
+            Cell::hosts(&partition.nodelist),
         ]);
     }
-    table.drop_dashes();
-    table
+    table.without_empty_columns()
 }
 
 fn print(queue: &QueueInfo) -> Outcome {
     partitions(queue).print()?;
     if !queue.licenses.is_empty() {
-        let mut table = Table::with_header(["LICENCE", "TOTAL", "FREE"]);
-        for it in &queue.licenses {
-            table.push([Cell::new(&it.name), Cell::new(it.total), Cell::new(it.free)]);
+        let mut table = Table::with_header("LICENCE TOTAL FREE");
+        for license in &queue.licenses {
+            table.push([
+                Cell::new(&license.name),
+                Cell::new(license.total),
+                Cell::new(license.free),
+            ]);
         }
         console::print("\n")?;
         table.print()?;
     }
-    console::print(format!("\npolicy: {}\n", console::word(queue.policy)))
+    console::print(format!("\npolicy: {}\n", console::json_name(queue.policy)))
 }

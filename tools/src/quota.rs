@@ -1,24 +1,15 @@
-//! `quota`.
+//! `quota`: shows how much of each storage quota a user has used.
 
 use banyan_api::Client;
-use banyan_api::client::Error;
-use banyan_api::message::{Query, Request, Response};
-use banyan_api::quota::{Account, Footprint, Quotas};
-use clap::Args;
-use nix::unistd::{Uid, User};
+use banyan_api::quota::{Quotas, StorageUsage, UserQuota};
 use serde::Serialize;
 
+use crate::cli::JsonArgs;
 use crate::console;
 use crate::failure::Outcome;
 use crate::table::{Cell, Table};
 
-#[derive(Args)]
-pub struct QuotaArgs {
-    /// Print one JSON document
-    #[arg(long)]
-    json: bool,
-}
-
+/// One quota of one user. A `limit` of `None` means unlimited.
 #[derive(Serialize)]
 struct Row {
     user: String,
@@ -28,15 +19,14 @@ struct Row {
     limit: Option<u64>,
 }
 
-pub async fn quota(mut client: Client, QuotaArgs { json }: QuotaArgs) -> Outcome {
-    let Response::Accounts(accounts) = client.call(Request::Query(Query::Accounts)).await? else {
-        return Err(Error::Unexpected.into());
-    };
-    let rows = Vec::from_iter(accounts.iter().flat_map(rows_of));
+/// Runs `banyan quota`.
+pub async fn quota(mut client: Client, JsonArgs { json }: JsonArgs) -> Outcome {
+    let quotas = client.quotas().await?;
+    let rows = Vec::from_iter(quotas.iter().flat_map(rows_of));
     if json {
         return console::print_json(&rows);
     }
-    let mut table = Table::with_header(["USER", "QUOTA", "USED", "LIMIT"]);
+    let mut table = Table::with_header("USER QUOTA USED LIMIT");
     for row in rows {
         let limit = (row.limit).map_or("unlimited".into(), |limit| limit.to_string());
         table.push([row.user, row.quota.into(), row.used.to_string(), limit].map(Cell::new));
@@ -44,20 +34,19 @@ pub async fn quota(mut client: Client, QuotaArgs { json }: QuotaArgs) -> Outcome
     table.print()
 }
 
-fn rows_of(&Account { uid, used, limits }: &Account) -> [Row; 4] {
-    let found = User::from_uid(Uid::from_raw(uid)).ok().flatten();
-    let user = found.map_or_else(|| uid.to_string(), |user| user.name);
-    let row = |quota, part: fn(&Footprint) -> u64| Row {
+fn rows_of(&UserQuota { uid, used, limits }: &UserQuota) -> [Row; 4] {
+    let user = console::user_name(uid).unwrap_or(uid.to_string());
+    let row = |quota, field: fn(&StorageUsage) -> u64| Row {
         user: user.clone(),
         uid,
         quota,
-        used: part(&used),
-        limit: (limits.as_ref().map(part)).filter(|&limit| limit != Quotas::UNLIMITED),
+        used: field(&used),
+        limit: (limits.as_ref().map(field)).filter(|&limit| limit != Quotas::UNLIMITED),
     };
     [
-        row("max_user_key_bytes", |all| all.store.key_bytes),
-        row("max_user_value_bytes", |all| all.store.value_bytes),
-        row("max_user_pins", |all| all.store.pins),
-        row("max_user_output_bytes", |all| all.output_bytes),
+        row("max_user_key_bytes", |usage| usage.store.key_bytes),
+        row("max_user_value_bytes", |usage| usage.store.value_bytes),
+        row("max_user_pins", |usage| usage.store.pins),
+        row("max_user_output_bytes", |usage| usage.output_bytes),
     ]
 }

@@ -1,34 +1,30 @@
-//! The addresses of `--join` and `--listen`.
+//! Parsing the addresses of `--join` and `--listen`.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
-use banyan_node::driver::Address;
+use banyan_jobspec::values;
+use banyan_node::Address;
 use banyan_sched::hostlist::{self, MAX_HOSTS};
 
+/// The UDP port of an address that names none.
 pub const DEFAULT_PORT: u16 = 7475;
 
 /// Reads `IP:PORT`, or an IP address alone.
 pub fn parse_listen(text: &str) -> Result<SocketAddr, String> {
-    let ip = text
-        .strip_prefix('[')
-        .and_then(|text| text.strip_suffix(']'))
-        .unwrap_or(text);
+    let in_brackets = text.strip_prefix('[').and_then(|ip| ip.strip_suffix(']'));
+    let ip = in_brackets.unwrap_or(text);
     let with_default_port = |_| ip.parse::<IpAddr>().map(|ip| (ip, DEFAULT_PORT).into());
     let expected =
         |_| format!("{text:?} is not an IP address and port such as 0.0.0.0:{DEFAULT_PORT}");
     text.parse().or_else(with_default_port).map_err(expected)
 }
 
-/// Reads a hostlist of `host[:port]`. Order is kept, as it decides who founds; repeats are dropped.
+/// Reads a hostlist of `host[:port]`, and drops duplicates. The order is kept, because the first seeds
+/// are the founders.
 pub fn parse_join(list: &str) -> Result<Vec<Address>, String> {
-    let mut in_brackets = false;
-    let entries = list.split(|c| {
-        in_brackets = c == '[' || (in_brackets && c != ']');
-        c == ',' && !in_brackets
-    });
     let mut seeds = Vec::new();
-    for entry in entries.map(str::trim) {
+    for entry in values::split_hostlist(list).map(str::trim) {
         // The brackets of an IPv6 address are not those of a hostlist.
         let hosts = match parse_listen(entry) {
             Ok(_) => vec![entry.to_owned()],
@@ -43,12 +39,11 @@ pub fn parse_join(list: &str) -> Result<Vec<Address>, String> {
     }
     let mut seen = BTreeSet::new();
     seeds.retain(|seed| seen.insert(seed.to_string()));
-    // An agent without seeds founds an instance, which an unset shell variable must not cause.
+    // An agent without seeds creates a new instance. `--join "$UNSET"` must not do that by accident.
     if seeds.is_empty() {
-        Err("the list names no host".to_owned())
-    } else {
-        Ok(seeds)
+        return Err("the list names no host".to_owned());
     }
+    Ok(seeds)
 }
 
 fn address(text: &str) -> Option<Address> {
@@ -59,10 +54,8 @@ fn address(text: &str) -> Option<Address> {
         Some((host, port)) => (host, port.parse().ok()?),
         None => (text, DEFAULT_PORT),
     };
-    let is_name = host
-        .chars()
-        .all(|c| c.is_ascii_alphanumeric() || ".-_".contains(c))
-        && host.contains(|c: char| c.is_ascii_alphabetic());
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || ".-_".contains(c);
+    let is_name = host.chars().all(is_plain) && host.contains(|c: char| c.is_ascii_alphabetic());
     (is_name && port != 0).then(|| Address::Named(host.to_owned(), port))
 }
 

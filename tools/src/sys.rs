@@ -10,7 +10,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 
-use banyan_sched::Window;
+use banyan_sched::WindowSize;
 use nix::errno::Errno;
 use nix::sys::signal::{SigHandler, SigSet, Signal};
 use nix::unistd::{ForkResult, Pid};
@@ -25,30 +25,28 @@ pub fn is_ignored(signal: Signal) -> bool {
     }
 }
 
-/// The size of the terminal, if it is one.
-pub fn window(terminal: BorrowedFd) -> Option<Window> {
+/// The window size of `terminal`, or `None` if the descriptor is not a terminal.
+pub fn window_size(terminal: BorrowedFd) -> Option<WindowSize> {
     // SAFETY: all zeros are a valid `winsize`, which is what the request writes.
     let (result, size) = unsafe {
         let mut size: libc::winsize = std::mem::zeroed();
-        (
-            libc::ioctl(terminal.as_raw_fd(), libc::TIOCGWINSZ, &mut size),
-            size,
-        )
+        let result = libc::ioctl(terminal.as_raw_fd(), libc::TIOCGWINSZ, &mut size);
+        (result, size)
     };
-    (result == 0).then_some(Window {
+    (result == 0).then_some(WindowSize {
         rows: size.ws_row,
         columns: size.ws_col,
     })
 }
 
-/// Undoes an inherited ignoring of SIGCHLD, under which children's statuses would be lost.
-pub fn keep_child_statuses() -> nix::Result<()> {
+/// Restores the default action for SIGCHLD. If it stayed ignored, children's exit statuses would be lost.
+pub fn reset_sigchld() -> nix::Result<()> {
     // SAFETY: the default action runs no code of ours.
     unsafe { nix::sys::signal::signal(Signal::SIGCHLD, SigHandler::SigDfl) }.map(drop)
 }
 
-/// The set with the first real-time signal added, which nix has no name for.
-pub fn with_real_time(set: SigSet) -> SigSet {
+/// Adds SIGRTMIN, for which nix has no name, to `set`.
+pub fn with_sigrtmin(set: SigSet) -> SigSet {
     let mut raw = *set.as_ref();
     // SAFETY: the set is initialised, and stays so.
     unsafe {
@@ -57,8 +55,9 @@ pub fn with_real_time(set: SigSet) -> SigSet {
     }
 }
 
-/// Takes over a descriptor that this process has inherited and that nothing else in it knows of.
-pub fn adopt(fd: RawFd) -> nix::Result<OwnedFd> {
+/// Takes ownership of an inherited descriptor, and marks it close-on-exec. Nothing else in this process
+/// may be using it.
+pub fn take_inherited_fd(fd: RawFd) -> nix::Result<OwnedFd> {
     // SAFETY: the call takes no pointer, and if it succeeds the descriptor is open.
     unsafe {
         Errno::result(libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC))?;
@@ -66,7 +65,7 @@ pub fn adopt(fd: RawFd) -> nix::Result<OwnedFd> {
     }
 }
 
-/// Removes the variables that `is_stale` picks. It is called before anything has made a thread.
+/// Removes the variables that `is_stale` selects. Call it only before any thread has been started.
 pub fn unset_variables(is_stale: impl Fn(&str) -> bool) {
     let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
     for name in Vec::from_iter(names.filter(|name| is_stale(name) && !name.contains('='))) {
@@ -75,7 +74,7 @@ pub fn unset_variables(is_stale: impl Fn(&str) -> bool) {
     }
 }
 
-/// It is called before anything has made a thread.
+/// Sets an environment variable. Call it only before any thread has been started.
 pub fn set_variable(name: &str, value: &OsStr) {
     // SAFETY: the process has one thread.
     unsafe { std::env::set_var(name, value) };
@@ -87,10 +86,11 @@ pub fn niceness() -> i32 {
     unsafe { libc::getpriority(libc::PRIO_PROCESS, 0) }
 }
 
-/// Gives the command's process its own id as the variable `name`. Only the child knows that id, and
-/// `Command` fixes the environment before the fork, so the child runs the program by itself. The
-/// command's words and variables must be complete.
-pub fn tell_own_pid(command: &mut Command, name: &str) -> io::Result<()> {
+/// Sets the variable `name`, in the process that `command` starts, to that process's own pid.
+///
+/// Only the child knows its pid, and `Command` fixes the environment before the fork. So a `pre_exec`
+/// hook fills in the pid and calls `execvp` itself. Set all arguments and variables of `command` first.
+pub fn export_child_pid(command: &mut Command, name: &str) -> io::Result<()> {
     unsafe extern "C" {
         static mut environ: *const *const libc::c_char;
     }
@@ -108,15 +108,15 @@ pub fn tell_own_pid(command: &mut Command, name: &str) -> io::Result<()> {
     let words = std::iter::once(command.get_program()).chain(command.get_args());
     let words = words.map(|word| CString::new(word.as_bytes()));
     let words = words.collect::<Result<Vec<_>, _>>()?;
-    // Room for any id and a NUL, and for both lists of addresses, as the child must not allocate.
-    let (mut own, id_at) = (format!("{name}={:\0<11}", "").into_bytes(), name.len() + 1);
+    // The child must not allocate, so reserve room for any pid with its NUL, and for both pointer arrays.
+    let (mut pid_entry, pid_offset) = (format!("{name}={:\0<11}", "").into_bytes(), name.len() + 1);
     let mut addresses = Vec::<usize>::with_capacity(words.len() + entries.len() + 3);
     let run = move || {
-        write!(&mut own[id_at..], "{}", std::process::id())?;
+        write!(&mut pid_entry[pid_offset..], "{}", std::process::id())?;
         let address = |text: &CString| text.as_ptr().expose_provenance();
         addresses.extend(words.iter().map(address).chain([0]));
         addresses.extend(entries.iter().map(address));
-        addresses.extend([own.as_ptr().expose_provenance(), 0]);
+        addresses.extend([pid_entry.as_ptr().expose_provenance(), 0]);
         // SAFETY: both lists end in a null pointer, and their strings outlive the call. The child has
         // one thread, and its own copy of `environ`, in whose PATH the program is sought.
         unsafe {
@@ -130,20 +130,21 @@ pub fn tell_own_pid(command: &mut Command, name: &str) -> io::Result<()> {
     Ok(())
 }
 
-/// Sends any signal to a process, or with a negative id to a group, if that still exists.
+/// Sends any signal, real-time ones too, to a process, or to a group if `pid` is negative. Errors are
+/// ignored.
 pub fn kill(pid: Pid, signal: u8) {
     // SAFETY: the call takes no pointer.
     unsafe { libc::kill(pid.as_raw(), signal.into()) };
 }
 
-/// Forks. Only `start` does so, before anything has made a thread or a runtime.
+/// Forks. Call it only before any thread or runtime has been started, as `start` does.
 pub fn fork() -> nix::Result<ForkResult> {
     // SAFETY: the process has one thread, so no lock is held by a thread that the child lacks.
     unsafe { nix::unistd::fork() }
 }
 
-/// Collects the child `pid`, or any child, if it has ended. Unlike nix's `waitpid`, this copes
-/// with one that a real-time signal ended.
+/// Reaps the child `pid`, or any child, if it has exited. Unlike nix's `waitpid`, this also works for a
+/// child that a real-time signal killed.
 pub fn reap(pid: Option<Pid>) -> nix::Result<Option<(Pid, ExitStatus)>> {
     let mut status = 0;
     // SAFETY: `status` is valid for the write.

@@ -9,13 +9,14 @@ use unicode_width::UnicodeWidthStr;
 use crate::console;
 use crate::failure::Outcome;
 
-/// On a terminal, a hostlist is cut short at this.
+/// On a terminal, a hostlist is truncated to this many characters.
 const MAX_HOSTS_CHARS: usize = 48;
-/// A wider cell does not widen its column, or one long hostlist would pad every row.
+/// A cell wider than this does not widen its column. Otherwise one long hostlist would pad every row.
 const MAX_COLUMN_WIDTH: usize = 100;
 
 static IS_ON_TERMINAL: LazyLock<bool> = LazyLock::new(|| stdout().is_terminal());
 
+/// The escaped text of one cell, with its width on screen.
 pub struct Cell {
     text: String,
     width: usize,
@@ -23,6 +24,7 @@ pub struct Cell {
 }
 
 impl Cell {
+    /// A plain cell. Control characters are escaped.
     pub fn new(text: impl ToString) -> Self {
         let mut text = text.to_string();
         // Most text needs neither escaping nor measuring, and a table may have a million cells.
@@ -35,6 +37,7 @@ impl Cell {
         Self { text, width, style }
     }
 
+    /// A hostlist, or a dash if it is empty. On a terminal, a long list is truncated.
     pub fn hosts(list: &str) -> Self {
         match list.len() {
             0 => Self::new("-"),
@@ -45,10 +48,12 @@ impl Cell {
         }
     }
 
+    /// The text, or a dash for `None`.
     pub fn or_dash(text: Option<impl ToString>) -> Self {
         text.map_or_else(|| Self::new("-"), Self::new)
     }
 
+    /// A cell that has `colour` if the table is printed in colour.
     pub fn coloured(text: impl ToString, colour: AnsiColor) -> Self {
         Self {
             style: colour.on_default(),
@@ -57,52 +62,62 @@ impl Cell {
     }
 }
 
+/// Rows of cells, printed in aligned columns. The default table has no header.
 #[derive(Default)]
 pub struct Table {
     rows: Vec<Vec<Cell>>,
 }
 
 impl Table {
-    pub fn with_header<const N: usize>(titles: [&str; N]) -> Self {
-        let header = titles.map(|title| Cell {
+    /// A table whose first row holds `titles`, in bold. Spaces separate the titles.
+    pub fn with_header(titles: &str) -> Self {
+        let header = titles.split(' ').map(|title| Cell {
             style: Style::new().bold(),
             ..Cell::new(title)
         });
         Self {
-            rows: vec![header.into()],
+            rows: vec![header.collect()],
         }
     }
 
-    pub fn push(&mut self, row: impl Into<Vec<Cell>>) {
-        self.rows.push(row.into());
+    /// Appends a row.
+    pub fn push(&mut self, row: impl IntoIterator<Item = Cell>) {
+        self.rows.push(Vec::from_iter(row));
     }
 
     /// Leaves out the columns in which every row has only a dash.
-    pub fn drop_dashes(&mut self) {
+    pub fn without_empty_columns(mut self) -> Self {
         let [header, body @ ..] = &self.rows[..] else {
-            return;
+            return self;
         };
-        let says =
+        let has_content =
             |column: usize| body.is_empty() || body.iter().any(|row| row[column].text != "-");
-        let kept = Vec::from_iter((0..header.len()).map(says));
+        let kept = Vec::from_iter((0..header.len()).map(has_content));
         for row in &mut self.rows {
             let mut kept = kept.iter();
             row.retain(|_| kept.next() == Some(&true));
         }
+        self
     }
 
-    /// Whether it scrolls far off a terminal, so that a summary should follow it.
-    pub fn is_long(&self) -> bool {
-        *IS_ON_TERMINAL && self.rows.len() > 100
+    /// Prints the table. On a terminal, the `summary` follows a table of more than 100 rows.
+    pub fn print_with_summary(&self, summary: impl FnOnce() -> Self) -> Outcome {
+        self.print()?;
+        if *IS_ON_TERMINAL && self.rows.len() > 100 {
+            console::print(format!("\n{}", summary().text()))?;
+        }
+        Ok(())
     }
 
+    /// Writes the table to standard output.
     pub fn print(&self) -> Outcome {
         console::print(self.text())
     }
 
+    /// Renders the table, in colour if standard output is a terminal and `NO_COLOR` is unset or empty.
     pub fn text(&self) -> String {
-        let declined = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
-        self.render(*IS_ON_TERMINAL && !declined)
+        let no_colour = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
+        self.render(*IS_ON_TERMINAL && !no_colour)
     }
 
     fn render(&self, colour: bool) -> String {
@@ -122,10 +137,8 @@ impl Table {
                     style if colour => text += &format!("{style}{}{style:#}", cell.text),
                     _ => text += &cell.text,
                 }
-                text.extend(std::iter::repeat_n(
-                    ' ',
-                    width.saturating_sub(cell.width) + 2,
-                ));
+                let padding = width.saturating_sub(cell.width) + 2;
+                text.extend(std::iter::repeat_n(' ', padding));
             }
             text.truncate(text.trim_end_matches(' ').len());
             text.push('\n');
@@ -140,7 +153,7 @@ mod tests {
 
     #[test]
     fn columns_align_by_width_on_screen() {
-        let mut table = Table::with_header(["NAME", "STATE"]);
+        let mut table = Table::with_header("NAME STATE");
         table.push([Cell::new("日本語"), Cell::coloured("up", AnsiColor::Green)]);
         table.push([Cell::new("a\n"), Cell::new("")]);
         assert_eq!(table.render(false), "NAME    STATE\n日本語  up\na\\n\n");

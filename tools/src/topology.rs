@@ -1,30 +1,23 @@
-//! How the instance hangs together: `tree`, `services`, `service move` and `ping`.
+//! The commands about the overlay and its services: `tree`, `services`, `service move` and `ping`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use banyan_api::Client;
-use banyan_api::client::Error;
-use banyan_api::message::{Await, Query, Request, Response};
-use banyan_api::view::{ServiceInfo, TreeEdge};
+use banyan_api::message::Await;
+use banyan_api::view::TreeEdge;
 use banyan_sched::hostlist;
 use clap::{Args, Subcommand, value_parser};
 
-use crate::console;
+use crate::cli::JsonArgs;
 use crate::failure::Outcome;
 use crate::table::{Cell, Table};
+use crate::{calls, console};
 
 #[derive(Args)]
 pub struct TreeArgs {
     /// Print a graph for Graphviz
     #[arg(long, conflicts_with = "json")]
     dot: bool,
-    /// Print one JSON document
-    #[arg(long)]
-    json: bool,
-}
-
-#[derive(Args)]
-pub struct ServicesArgs {
     /// Print one JSON document
     #[arg(long)]
     json: bool,
@@ -53,16 +46,14 @@ pub struct PingArgs {
     json: bool,
 }
 
+/// Runs `banyan tree`.
 pub async fn tree(mut client: Client, args: TreeArgs) -> Outcome {
     let edges = client.tree().await?;
-    if args.json {
-        return console::print_json(&edges);
+    match args {
+        TreeArgs { json: true, .. } => console::print_json(&edges),
+        TreeArgs { dot: true, .. } => console::print(dot(&edges)),
+        _ => console::print(outline(&edges)),
     }
-    console::print(if args.dot {
-        dot(&edges)
-    } else {
-        outline(&edges)
-    })
 }
 
 fn dot(edges: &[TreeEdge]) -> String {
@@ -73,26 +64,19 @@ fn dot(edges: &[TreeEdge]) -> String {
     format!("digraph banyan {{\n{}}}\n", lines.collect::<String>())
 }
 
-/// Each node above its indented children, with the leaves among them folded into one line.
+/// Draws the tree as text, with children indented under their parent. A node's leaf children are folded
+/// into one hostlist.
 pub fn outline(edges: &[TreeEdge]) -> String {
     let listed: BTreeSet<_> = edges.iter().map(|edge| edge.name.as_str()).collect();
     let mut children: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for edge in edges {
         // The tree can change between two pages of the listing, and leave a node without its parent.
-        let parent = edge
-            .parent
-            .as_deref()
-            .filter(|parent| listed.contains(parent));
+        let parent = edge.parent.as_deref().filter(|name| listed.contains(name));
         children.entry(parent).or_default().push(edge.name.as_str());
     }
     let mut text = String::new();
-    let mut stack: Vec<_> = children
-        .remove(&None)
-        .unwrap_or_default()
-        .into_iter()
-        .rev()
-        .map(|root| (root, 0))
-        .collect();
+    let roots = children.remove(&None).unwrap_or_default();
+    let mut stack = Vec::from_iter(roots.into_iter().rev().map(|root| (root, 0)));
     while let Some((node, depth)) = stack.pop() {
         let indent = "  ".repeat(depth);
         text += &format!("{indent}{node}\n");
@@ -108,51 +92,34 @@ pub fn outline(edges: &[TreeEdge]) -> String {
     text
 }
 
-pub async fn list_services(client: &mut Client) -> Result<Vec<ServiceInfo>, Error> {
-    match client.call(Request::Query(Query::Services)).await? {
-        Response::Services(services) => Ok(services),
-        _ => Err(Error::Unexpected),
-    }
-}
-
-pub async fn services(mut client: Client, args: ServicesArgs) -> Outcome {
-    let services = list_services(&mut client).await?;
+/// Runs `banyan services`.
+pub async fn services(mut client: Client, args: JsonArgs) -> Outcome {
+    let services = client.services().await?;
     if args.json {
         return console::print_json(&services);
     }
-    let mut table = Table::with_header(["SERVICE", "OWNER", "EPOCH"]);
+    let mut table = Table::with_header("SERVICE OWNER EPOCH");
     for service in services {
-        table.push([
-            Cell::new(service.name),
-            Cell::new(service.owner),
-            Cell::new(service.epoch),
-        ]);
+        table.push([service.name, service.owner, service.epoch.to_string()].map(Cell::new));
     }
     table.print()
 }
 
-pub async fn service(
-    mut client: Client,
-    ServiceCommand::Move { service, node }: ServiceCommand,
-) -> Outcome {
-    client
-        .call(Request::Await(Await::MoveService { service, node }))
-        .await?;
-    Ok(())
+/// Runs `banyan service move`.
+pub async fn service(mut client: Client, command: ServiceCommand) -> Outcome {
+    let ServiceCommand::Move { service, node } = command;
+    calls::wait(&mut client, Await::MoveService { service, node }).await
 }
 
+/// Runs `banyan ping`.
 pub async fn ping(mut client: Client, PingArgs { node, count, json }: PingArgs) -> Outcome {
     let mut seconds = Vec::new();
     for number in 1..=count {
-        let Response::Pong(time) = client.call(Request::Ping(node.clone())).await? else {
-            return Err(Error::Unexpected.into());
-        };
-        seconds.push(time.as_secs_f64());
+        let time = client.ping(node.clone()).await?.as_secs_f64();
+        seconds.push(time);
         if !json {
-            console::print(format!(
-                "{node}: round trip {number} took {:.3} ms\n",
-                time.as_secs_f64() * 1e3
-            ))?;
+            let millis = time * 1e3;
+            console::print(format!("{node}: round trip {number} took {millis:.3} ms\n"))?;
         }
     }
     if json {

@@ -1,49 +1,50 @@
-//! What one user may keep in the store.
+//! Quotas: how much one user may keep in the store.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// What a user's keys begin with.
-pub fn home_of(uid: u32) -> String {
+/// The prefix of all of a user's keys.
+pub fn user_prefix(uid: u32) -> String {
     format!("user/{uid}/")
 }
 
-/// The user in whose home `key` lies.
+/// The user whose prefix `key` has, if any.
 pub(crate) fn owner_of(key: &str) -> Option<u32> {
     key.strip_prefix("user/")?.split_once('/')?.0.parse().ok()
 }
 
-/// What a user has in the store, or may have.
+/// How much a user has in the store. The same type gives a user's limits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Usage {
-    /// The keys, counted as for [`MAX_INDEX_BYTES`](crate::MAX_INDEX_BYTES).
+    /// The size of the keys, counted as for [`MAX_INDEX_BYTES`](crate::MAX_INDEX_BYTES).
     pub key_bytes: u64,
-    /// The values that lie in blobs, with uploads and the removed values that pins keep.
+    /// The size of the values that are stored in blobs, including unfinished uploads, and removed values that
+    /// are still pinned.
     pub value_bytes: u64,
-    /// The open pins.
+    /// The number of open pins.
     pub pins: u64,
 }
 
 /// A user other than the administrator.
 #[derive(Clone, Copy, Debug)]
-pub struct Tenant {
-    /// Who it is. Its updates name only keys in its [home](home_of).
+pub struct RestrictedUser {
+    /// The user's uid. The user's updates name only keys that begin with its [`user_prefix`].
     pub uid: u32,
-    /// Its quotas.
+    /// The user's quotas.
     pub limits: Usage,
-    /// Where its new blobs go: see [`Hash`](crate::Hash).
+    /// The number that is mixed into the names of the user's new blobs, as [`Hash`](crate::Hash) explains.
     pub namespace: u32,
 }
 
 /// One of a user's limits. It displays as the name of its setting.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Quota {
-    /// See [`Usage::key_bytes`].
+    /// The limit on the size of the keys, [`Usage::key_bytes`].
     KeyBytes,
-    /// See [`Usage::value_bytes`].
+    /// The limit on the size of the values in blobs, [`Usage::value_bytes`].
     ValueBytes,
-    /// See [`Usage::pins`].
+    /// The limit on the number of open pins, [`Usage::pins`].
     Pins,
 }
 
@@ -65,13 +66,13 @@ impl fmt::Display for Quota {
     self.remedy()
 )]
 pub struct OverQuota {
-    /// Which.
+    /// The quota that would be exceeded.
     pub quota: Quota,
-    /// Its value.
+    /// The value of that quota.
     pub limit: u64,
-    /// The use before the update.
+    /// The usage before the update.
     pub used: u64,
-    /// The use after it.
+    /// The usage that the update would lead to.
     pub wanted: u64,
 }
 
@@ -84,22 +85,28 @@ impl OverQuota {
     }
 }
 
-impl Tenant {
-    /// A user who is past a quota may still do what uses no more.
-    pub(crate) fn check(&self, quota: Quota, used: u64, wanted: u64) -> Result<(), OverQuota> {
+impl RestrictedUser {
+    /// Refuses a change from `used` to `wanted` if `wanted > max(limit, used)`. So a user who is already over
+    /// a quota may still make updates that do not increase the usage.
+    pub(crate) fn check_quota(
+        &self,
+        quota: Quota,
+        used: u64,
+        wanted: u64,
+    ) -> Result<(), OverQuota> {
         let limit = match quota {
             Quota::KeyBytes => self.limits.key_bytes,
             Quota::ValueBytes => self.limits.value_bytes,
             Quota::Pins => self.limits.pins,
         };
-        match wanted > limit.max(used) {
-            true => Err(OverQuota {
-                quota,
-                limit,
-                used,
-                wanted,
-            }),
-            false => Ok(()),
+        if wanted <= limit.max(used) {
+            return Ok(());
         }
+        Err(OverQuota {
+            quota,
+            limit,
+            used,
+            wanted,
+        })
     }
 }

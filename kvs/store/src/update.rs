@@ -7,20 +7,23 @@ use crate::{CHUNK_BYTES, Hash, OverQuota, Value};
 
 /// The longest key.
 pub const MAX_KEY_BYTES: usize = 4 << 10;
-/// The longest value. The list of its chunks still fits a frame.
+/// The longest value. The list of the chunk hashes of such a value still fits a frame.
 pub const MAX_VALUE_BYTES: u64 = 4 << 30;
 /// The most conditions and operations of a transaction, and the most keys that it may remove by prefix.
 pub const MAX_TXN_STEPS: usize = 10_000;
 /// The most bytes of keys and values that a transaction carries. An upload does not count.
 pub const MAX_TXN_BYTES: usize = 512 << 10;
-/// Voters hold the keys and the inline values in memory. Each key counts [`KEY_OVERHEAD_BYTES`] more.
+/// The limit on the size of all keys and inline values, which every replica holds in memory. Each key counts
+/// as its length + the length of its inline value + [`KEY_OVERHEAD_BYTES`].
 pub const MAX_INDEX_BYTES: u64 = 1 << 30;
-/// See [`MAX_INDEX_BYTES`].
+/// The fixed amount that each key counts toward [`MAX_INDEX_BYTES`], for the memory of the data structures
+/// that hold it.
 pub const KEY_OVERHEAD_BYTES: u64 = 128;
-/// The most pins at a time of the administrator, and of all other users together.
+/// The most open pins. The administrator may have this many, and all other users together may have this many
+/// more.
 pub const MAX_PINS: usize = 65_536;
 
-/// Names a pin, which keeps blobs from being collected. Whoever opens one draws this at random.
+/// Identifies a pin, which keeps blobs from being collected. Whoever opens the pin chooses its id at random.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct PinId(pub u64);
 
@@ -28,13 +31,15 @@ pub struct PinId(pub u64);
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the variants describe their fields")]
 pub enum Update {
-    /// [`Applied::Committed`] or [`Applied::Unmet`].
+    /// Runs a transaction. The result is [`Applied::Committed`] or [`Applied::Unmet`].
     Commit(Txn),
-    /// Removes the first [`MAX_TXN_STEPS`] keys that have this prefix: [`Applied::Committed`].
-    Sweep(String),
-    /// Opens a pin. For [`Hold::Value`] it gives [`Applied::Pinned`], and else [`Applied::Done`].
-    Open(PinId, Hold),
-    /// Adds the chunk at `position` to an upload. Chunks may come in any order.
+    /// Removes the first [`MAX_TXN_STEPS`] keys that have this prefix. The result is [`Applied::Committed`].
+    #[serde(rename = "Sweep")]
+    RemoveBatch(String),
+    /// Opens a pin. The result is [`Applied::Pinned`] for [`PinTarget::Value`], and else [`Applied::Done`].
+    Open(PinId, PinTarget),
+    /// Adds a chunk to an upload, which is a pin that gathers a large value. `position` is the chunk's number
+    /// within the value, from 0. Chunks may come in any order.
     Chunk {
         upload: PinId,
         position: u32,
@@ -42,43 +47,44 @@ pub enum Update {
     },
     /// Carries out `ops` on a draft, which no read sees.
     Stage { draft: PinId, ops: Vec<Op> },
-    /// Replaces all keys by those of a draft, and closes it: [`Applied::Committed`].
-    Adopt(PinId),
-    /// Closes those of these pins that are open.
+    /// Replaces all keys with those of a draft, and closes the draft. The result is [`Applied::Committed`].
+    #[serde(rename = "Adopt")]
+    CommitDraft(PinId),
+    /// Closes these pins. Any that is not open is ignored.
     Close(Vec<PinId>),
 }
 
 /// What a pin keeps.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Hold {
-    /// The chunks that will be added to it.
+pub enum PinTarget {
+    /// The chunks that [`Update::Chunk`] will add to the pin.
     Upload,
-    /// The value that this key has now. Without one, no pin opens.
+    /// The value that this key has now. If the key has no value, no pin is opened.
     Value(String),
     /// All keys and values as they are now.
     Version,
-    /// A second set of keys, empty at first. There is one at a time, and the newest wins.
+    /// A second set of keys, empty at first, which a restore fills. Opening a draft discards any earlier one.
     Draft,
 }
 
-/// Operations that take effect together and in order, if all conditions hold before the first.
+/// Operations that take effect together and in order, if all conditions hold before the first operation.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Txn {
-    /// Each with its key.
+    /// Each key that is checked, and what is expected of it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<(String, Condition)>,
-    /// What to do.
+    /// The operations, in order.
     pub ops: Vec<Op>,
 }
 
 /// What a transaction expects of a key.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Condition {
-    /// It has no value.
+    /// The key has no value.
     Absent,
-    /// It has any value.
+    /// The key has any value.
     Present,
-    /// It has this value.
+    /// The key has this value.
     Is(Value),
 }
 
@@ -100,21 +106,21 @@ pub enum Op {
     RemovePrefix(String),
 }
 
-/// What came of an [`Update`].
+/// The result of an [`Update`] that was not refused.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Applied {
-    /// Nothing more to say.
+    /// The update succeeded, and has no other result.
     Done,
-    /// The keys are as asked.
+    /// The changes to the keys were made.
     Committed {
-        /// The store's revision afterwards. Each change of a key takes one.
+        /// The store's revision afterwards. Each change of a key raises the revision by one.
         revision: u64,
         /// How many keys were stored or removed.
         changes: u64,
     },
-    /// Nothing has changed, because the condition at this position did not hold.
+    /// Nothing has changed, because the condition with this index in `Txn::conditions` did not hold.
     Unmet(u32),
-    /// The key's value, which the pin keeps if there is one.
+    /// The value of the key to be pinned. With `None` the key has no value, and no pin was opened.
     Pinned(Option<Value>),
 }
 
@@ -165,7 +171,7 @@ pub fn check_prefix(prefix: &str) -> Result<(), Refusal> {
 }
 
 impl Op {
-    /// What it counts toward [`MAX_TXN_BYTES`].
+    /// How many bytes the operation counts toward [`MAX_TXN_BYTES`].
     pub fn bytes(&self) -> usize {
         match self {
             Self::Put(key, value) => key.len() + value.len(),
@@ -173,7 +179,7 @@ impl Op {
         }
     }
 
-    /// Refuses what is past a limit on its own.
+    /// Refuses an operation whose key, prefix or value is past a limit.
     pub fn check(&self) -> Result<(), Refusal> {
         match self {
             Self::Link { size, .. } if *size > MAX_VALUE_BYTES => Err(Refusal::Value),
@@ -184,7 +190,7 @@ impl Op {
 }
 
 impl Condition {
-    /// What it counts toward [`MAX_TXN_BYTES`], besides its key.
+    /// How many bytes the condition counts toward [`MAX_TXN_BYTES`], besides its key.
     pub fn bytes(&self) -> usize {
         match self {
             Self::Absent | Self::Present => 0,
@@ -193,7 +199,7 @@ impl Condition {
         }
     }
 
-    pub(crate) fn holds_for(&self, value: Option<&Value>) -> bool {
+    pub(crate) fn is_met_by(&self, value: Option<&Value>) -> bool {
         match self {
             Self::Absent => value.is_none(),
             Self::Present => value.is_some(),
@@ -203,32 +209,33 @@ impl Condition {
 }
 
 impl Update {
-    /// About how many bytes of keys and values it carries.
+    /// About how many bytes of keys and values the update carries.
     pub fn bytes(&self) -> usize {
         match self {
             Self::Chunk { bytes, .. } => bytes.len(),
             _ => {
-                let (conditions, ops) = self.steps();
-                let conditions = conditions.iter().map(|(key, it)| key.len() + it.bytes());
-                conditions.chain(ops.iter().map(Op::bytes)).sum()
+                let (conditions, ops) = self.conditions_and_ops();
+                let size = |(key, condition): &(String, Condition)| key.len() + condition.bytes();
+                let sizes = conditions.iter().map(size).chain(ops.iter().map(Op::bytes));
+                sizes.sum()
             }
         }
     }
 
-    /// Whether it may make the store larger.
-    pub fn adds(&self) -> bool {
+    /// Whether the update may make the store larger.
+    pub fn may_grow(&self) -> bool {
         let adds = |op: &Op| matches!(op, Op::Put(..) | Op::Link { .. });
-        matches!(self, Self::Chunk { .. }) || self.steps().1.iter().any(adds)
+        matches!(self, Self::Chunk { .. }) || self.conditions_and_ops().1.iter().any(adds)
     }
 
-    /// Refuses what is past a limit whatever the store holds.
+    /// Checks the limits that do not depend on what the store holds.
     pub fn check(&self) -> Result<(), Refusal> {
-        let (conditions, ops) = self.steps();
+        let (conditions, ops) = self.conditions_and_ops();
         conditions.iter().try_for_each(|(key, _)| check_key(key))?;
         ops.iter().try_for_each(Op::check)?;
         match self {
-            Self::Sweep(prefix) => check_prefix(prefix),
-            Self::Open(_, Hold::Value(key)) => check_key(key),
+            Self::RemoveBatch(prefix) => check_prefix(prefix),
+            Self::Open(_, PinTarget::Value(key)) => check_key(key),
             Self::Chunk { bytes, .. } if !(1..=CHUNK_BYTES).contains(&bytes.len()) => {
                 Err(Refusal::Chunks)
             }
@@ -245,7 +252,7 @@ impl Update {
         }
     }
 
-    fn steps(&self) -> (&[(String, Condition)], &[Op]) {
+    fn conditions_and_ops(&self) -> (&[(String, Condition)], &[Op]) {
         match self {
             Self::Commit(txn) => (&txn.conditions, &txn.ops),
             Self::Stage { ops, .. } => (&[], ops),

@@ -1,33 +1,33 @@
-//! What a key holds. Equal bytes give an equal [`Value`], but for its namespace: see [`Hash`].
+//! The value of a key. Equal bytes give an equal [`Value`], except for the namespace in its [`Hash`].
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::{Blob, Hash};
 
-/// A value up to this long lies in the index itself.
+/// A value of up to this length is stored in the index itself.
 pub const MAX_INLINE_BYTES: usize = 256;
-/// The length of every chunk but a value's last. With its envelope a chunk stays under 256 KiB,
-/// as the log's file rounds an entry up to a power of two.
+/// The length of every chunk but a value's last. It keeps a whole log entry with one chunk under 256 KiB,
+/// which matters because the log's file rounds the size of an entry up to a power of two.
 pub const CHUNK_BYTES: usize = 252 << 10;
 
 /// A value's bytes, or where to find them.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Value {
-    /// At most [`MAX_INLINE_BYTES`].
+    /// A value of at most [`MAX_INLINE_BYTES`], stored in the index.
     Inline(Bytes),
-    /// At most [`CHUNK_BYTES`], in one blob.
+    /// A value of at most [`CHUNK_BYTES`], stored in one blob.
     Chunk {
-        /// Its length.
+        /// The value's length in bytes.
         size: u64,
         /// The blob.
         hash: Hash,
     },
-    /// Any more, in several.
+    /// A longer value, stored in one blob for each chunk.
     Chunks {
-        /// Its length.
+        /// The value's length in bytes.
         size: u64,
-        /// A blob that holds the hashes of the chunks, end to end: see [`Hash::chunks`].
+        /// The chunk list: a blob of the chunks' hashes, concatenated. [`Hash::chunks`] reads it.
         list: Hash,
     },
 }
@@ -38,7 +38,7 @@ impl Value {
         Self::cut(bytes, |_| {})
     }
 
-    /// Like [`Self::of`], and gives `keep` the blobs that it consists of.
+    /// Like [`Self::of`], and passes each of the value's blobs to `keep`.
     pub fn cut(bytes: Bytes, mut keep: impl FnMut(Blob)) -> Self {
         if bytes.len() <= MAX_INLINE_BYTES {
             return Self::Inline(bytes);
@@ -52,7 +52,8 @@ impl Value {
         Self::join(bytes.len() as u64, &hashes, keep)
     }
 
-    /// The value of more than [`MAX_INLINE_BYTES`] that has these chunks. `keep` gets its list.
+    /// The value that consists of `chunks`. `size` must be greater than [`MAX_INLINE_BYTES`]. If there are
+    /// several chunks, the blob that lists them is passed to `keep`.
     pub fn join(size: u64, chunks: &[Hash], keep: impl FnOnce(Blob)) -> Self {
         if let &[hash] = chunks {
             return Self::Chunk { size, hash };
@@ -63,7 +64,7 @@ impl Value {
         Self::Chunks { size, list }
     }
 
-    /// Its length in bytes.
+    /// The value's length in bytes.
     pub fn size(&self) -> u64 {
         match *self {
             Self::Inline(ref bytes) => bytes.len() as u64,
@@ -71,7 +72,7 @@ impl Value {
         }
     }
 
-    /// Whether both stand for the same bytes, whoever stored them.
+    /// Whether both values have the same bytes, ignoring their namespaces.
     pub fn has_content_of(&self, other: &Self) -> bool {
         let is_same_blob = |(own, other): (Hash, Hash)| own.has_content_of(&other);
         self == other
@@ -79,7 +80,7 @@ impl Value {
                 && self.blob().zip(other.blob()).is_some_and(is_same_blob)
     }
 
-    /// Its one chunk, or the list of them.
+    /// The hash of the value's only chunk, or of its chunk list. `None` for an inline value.
     pub fn blob(&self) -> Option<Hash> {
         match *self {
             Self::Inline(_) => None,
@@ -89,12 +90,12 @@ impl Value {
 
     pub(crate) fn into_namespace(mut self, namespace: u32) -> Self {
         if let Self::Chunk { hash, .. } | Self::Chunks { list: hash, .. } = &mut self {
-            *hash = hash.toggle(namespace);
+            *hash = hash.xor_namespace(namespace);
         }
         self
     }
 
-    /// How many of its bytes it carries itself.
+    /// The length of an inline value, and 0 for any other.
     pub(crate) fn inline_bytes(&self) -> usize {
         match self {
             Self::Inline(bytes) => bytes.len(),

@@ -1,48 +1,52 @@
 //! Jobs that are submitted on a schedule.
 
-use banyan_sched::{JobId, Schedule, Submission, Timestamp};
+use banyan_sched::{CronSchedule, JobId, Submission, Timestamp};
 use serde::{Deserialize, Serialize};
 
 /// A change to the instance's crontab.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum CronChange {
-    /// Has a background job submitted whenever it is due. The response is
+    /// Adds an entry, which submits a background job whenever it is due. The response is
     /// [`Response::CronEntry`](crate::message::Response::CronEntry).
-    Add(Schedule, Box<Submission>),
-    /// Removes the entries of these ids. Their jobs go on.
+    Add(CronSchedule, Box<Submission>),
+    /// Removes the entries with these ids. Jobs that they have submitted are not affected.
     Remove(Vec<u64>),
 }
 
 /// One entry of the crontab.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CronInfo {
-    /// Never reused.
+    /// The entry's id, which is never reused.
     pub id: u64,
-    /// Its jobs' name.
+    /// The name of the entry's jobs.
     pub name: String,
-    /// Whose they are.
+    /// The name of the user who added the entry.
     pub user: String,
     /// The uid of that user.
     pub uid: u32,
-    /// The start of their command, unless that is another user's.
+    /// The first characters of the jobs' command, or `None` if it is hidden because the entry is another
+    /// user's.
     pub command: Option<String>,
-    /// When it is due.
-    pub schedule: Schedule,
-    /// What has come of it.
-    pub firings: Firings,
+    /// When the entry is due.
+    pub schedule: CronSchedule,
+    /// What the entry has done so far.
+    #[serde(rename = "firings")]
+    pub status: CronStatus,
 }
 
-/// What has come of an entry.
+/// What a crontab entry has done so far.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Firings {
-    /// When it was last due, or else added. It is next due after this.
+pub struct CronStatus {
+    /// When the entry last fired, or else when it was added. It is next due at the first time in its schedule
+    /// that is later than `since`.
     pub since: Timestamp,
-    /// How often it has submitted a job.
+    /// How many times the entry has submitted a job.
     pub submitted: u64,
-    /// How often it was due, and submitted none.
+    /// How many times the entry was due, but submitted no job.
     pub skipped: u64,
-    /// The latest of its jobs.
+    /// The latest job that the entry submitted.
     pub job: Option<JobId>,
-    /// Why it submitted none the last time.
-    pub trouble: Option<String>,
+    /// If the entry submitted no job the last time that it was due: the reason.
+    #[serde(rename = "trouble")]
+    pub skip_reason: Option<String>,
 }

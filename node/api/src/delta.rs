@@ -1,46 +1,73 @@
-//! Lists in which each item is written as its difference from the one before.
+//! Delta encoding for lists: each item is written as its difference from the previous one.
 //!
-//! Neighbouring jobs are much alike, and a listing may have hundreds of thousands. Each item is a map
-//! with only the fields that have changed; before the first, all have their defaults.
+//! Neighbouring jobs are much alike, and a listing may have hundreds of thousands of them. So each item is a
+//! map with only the fields that have changed. The first item is compared with the default value.
 
 use std::time::Duration;
 
-use banyan_sched::{Cause, Exit, JobId, JobState, Timestamp, Usage};
+use banyan_sched::{Exit, FailureCause, JobId, JobState, Labels, Timestamp, Usage};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::message::Page;
 use crate::view::{JobChange, JobInfo};
 
-/// More than any field's name and value, but for its text.
+/// An upper bound on the encoded size of one field's name and value, not counting the contents of a string.
 const FIELD_BYTES: usize = 48;
 
-/// Tells a field that is null from one that is absent.
-fn present<'de, T: Deserialize<'de>, D: Deserializer<'de>>(from: D) -> Result<Option<T>, D::Error> {
-    T::deserialize(from).map(Some)
+/// Deserializes a field and wraps it in `Some`, so that a null value can be told from an absent field.
+fn deserialize_some<'de, T: Deserialize<'de>, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<T>, D::Error> {
+    T::deserialize(deserializer).map(Some)
 }
 
-/// An item of such a list.
+/// An item of a delta-encoded list.
 pub trait Differing: Clone + Default {
-    /// The fields that differ.
+    /// The fields in which one item differs from another.
     type Delta: Serialize + for<'de> Deserialize<'de>;
 
-    /// How it differs from `before`.
+    /// The fields in which this item differs from `before`.
     fn delta(&self, before: &Self) -> Self::Delta;
 
-    /// Makes this the next item.
+    /// Turns this item into the next one, by applying that item's delta.
     fn advance(&mut self, delta: Self::Delta);
 
-    /// The most bytes that it takes after `before`.
+    /// An upper bound on the encoded size of this item when it follows `before`.
     fn bytes_after(&self, before: &Self) -> usize;
 }
 
+/// A field whose encoded size has no small bound.
+trait Text {
+    /// An upper bound on what the field's value adds to [`FIELD_BYTES`].
+    fn text_bytes(&self) -> usize;
+}
+
+impl Text for String {
+    fn text_bytes(&self) -> usize {
+        self.len()
+    }
+}
+
+impl Text for Option<String> {
+    fn text_bytes(&self) -> usize {
+        self.as_ref().map_or(0, String::len)
+    }
+}
+
+impl Text for Labels {
+    fn text_bytes(&self) -> usize {
+        self.texts().map(|text| FIELD_BYTES + text.len()).sum()
+    }
+}
+
+/// Implements [`Differing`] for a struct, given all its fields. `texts` names the fields that hold strings.
 macro_rules! differing {
     ($item:ident as $delta:ident { $($field:ident: $type:ty),* } texts { $($text:ident),* }) => {
         #[derive(Serialize, Deserialize)]
         #[doc(hidden)]
         pub struct $delta {
             $(
-                #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+                #[serde(default, deserialize_with = "deserialize_some", skip_serializing_if = "Option::is_none")]
                 $field: Option<$type>,
             )*
         }
@@ -59,42 +86,43 @@ macro_rules! differing {
 
             fn bytes_after(&self, before: &Self) -> usize {
                 let changed = 1 $(+ usize::from(self.$field != before.$field))*;
-                let text = |own: Option<&String>, other| own.filter(|_| own != other).map_or(0, String::len);
-                changed * FIELD_BYTES $(+ text((&self.$text).into(), (&before.$text).into()))*
+                changed * FIELD_BYTES
+                    $(+ if self.$text == before.$text { 0 } else { self.$text.text_bytes() })*
             }
         }
     };
 }
 
 differing!(JobInfo as JobDelta {
-    id: JobId, name: String, user: String, state: JobState, reason: Option<String>,
-    cause: Option<Cause>, nodes: u32, tasks: u32, nodelist: String, exit: Option<Exit>, attempt: u32,
+    id: JobId, name: String, labels: Labels, user: String, state: JobState, reason: Option<String>,
+    cause: Option<FailureCause>, nodes: u32, tasks: u32, nodelist: String, exit: Option<Exit>, attempt: u32,
     array: Option<(JobId, u32)>, submit_time: Timestamp, start_time: Option<Timestamp>,
     end_time: Option<Timestamp>, time_limit: Option<Duration>, time_left: Option<Duration>,
     partition: String, is_held: bool, priority: Option<i64>, estimated_start: Option<Timestamp>,
     usage: Option<Usage>
-} texts { name, user, reason, nodelist, partition });
+} texts { name, labels, user, reason, nodelist, partition });
 
 differing!(JobChange as ChangeDelta {
     cursor: u64, time: Timestamp, id: JobId, array: Option<(JobId, u32)>, name: String, user: String,
-    state: JobState, attempt: u32, cause: Option<Cause>, exit: Option<Exit>
+    state: JobState, attempt: u32, cause: Option<FailureCause>, exit: Option<Exit>
 } texts { name, user });
 
-/// For `#[serde(with)]`.
-pub fn serialize<T: Differing, S: Serializer>(items: &[T], to: S) -> Result<S::Ok, S::Error> {
+/// Writes a delta-encoded list. For use with `#[serde(with)]`.
+pub fn serialize<T: Differing, S: Serializer>(
+    items: &[T],
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
     let first = T::default();
     let befores = std::iter::once(&first).chain(items);
-    to.collect_seq(
-        items
-            .iter()
-            .zip(befores)
-            .map(|(item, before)| item.delta(before)),
-    )
+    let pairs = items.iter().zip(befores);
+    serializer.collect_seq(pairs.map(|(item, before)| item.delta(before)))
 }
 
-/// For `#[serde(with)]`.
-pub fn deserialize<'de, T: Differing, D: Deserializer<'de>>(from: D) -> Result<Vec<T>, D::Error> {
-    let (deltas, mut item) = (Vec::<T::Delta>::deserialize(from)?, T::default());
+/// Reads a delta-encoded list. For use with `#[serde(with)]`.
+pub fn deserialize<'de, T: Differing, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Vec<T>, D::Error> {
+    let (deltas, mut item) = (Vec::<T::Delta>::deserialize(deserializer)?, T::default());
     let items = deltas.into_iter().map(|delta| {
         item.advance(delta);
         item.clone()
@@ -102,7 +130,7 @@ pub fn deserialize<'de, T: Differing, D: Deserializer<'de>>(from: D) -> Result<V
     Ok(items.collect())
 }
 
-/// [`Page`] with such a list.
+/// The encoding of a [`Page`] of jobs, whose items are delta-encoded.
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "Page<JobInfo>")]
 pub(crate) struct JobPage {
@@ -142,7 +170,7 @@ mod tests {
         #[test]
         fn a_list_reads_back_and_keeps_within_its_estimate(items in vec(jobs(), 1..8)) {
             let befores = std::iter::once(JobInfo::default()).chain(items.clone());
-            let estimate: usize = items.iter().zip(befores).map(|(it, before)| it.bytes_after(&before)).sum();
+            let estimate: usize = items.iter().zip(befores).map(|(item, before)| item.bytes_after(&before)).sum();
             let (sent, mut bytes) = (Response::Jobs(Page { items, next: None }), Vec::new());
             ciborium::into_writer(&sent, &mut bytes).unwrap();
             prop_assert!(bytes.len() <= estimate);

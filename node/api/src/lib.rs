@@ -1,10 +1,12 @@
 //! The messages of an agent's local socket, and a client for it. Start with [`Client`],
 //! or for the key-value store with [`kvs::Kvs`].
 
+#[cfg(feature = "client")]
 pub mod client;
 pub mod cron;
 pub mod delta;
-pub mod kin;
+pub mod federation;
+#[cfg(feature = "client")]
 pub mod kvs;
 pub mod message;
 pub mod operations;
@@ -15,4 +17,5 @@ pub mod ticket;
 pub mod view;
 
 pub use banyan_store as store;
+#[cfg(feature = "client")]
 pub use client::Client;

@@ -1,12 +1,13 @@
-//! What a client and its agent say to each other.
+//! The messages between a client and its agent, on the agent's local socket.
 //!
 //! Each frame is a 4-byte big-endian length and one CBOR value with named fields.
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use banyan_base::NodeId;
 use banyan_sched::{
-    Amendment, ClusterVersion, Inherited, JobId, JobName, JobState, LinkId, NodeId, QueueState,
+    ClusterVersion, Inherited, JobId, JobSelector, JobState, JobUpdate, Labels, LinkId, QueueState,
     Signal, Submission, Timestamp,
 };
 use banyan_store::index::Listing;
@@ -15,15 +16,15 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::cron::{CronChange, CronInfo};
-use crate::kin::{Family, KinChange};
-use crate::operations::{Finding, InstanceEvent};
-use crate::quota::Account;
+use crate::federation::{FederationChange, FederationInfo};
+use crate::operations::{ClusterEventInfo, Finding};
+use crate::quota::UserQuota;
 use crate::settings::Settings;
 use crate::stream::StreamMessage;
 use crate::ticket::Ticket;
 use crate::view::{
-    Allotment, Changes, Ended, JobDetail, JobInfo, LogPage, NodeInfo, QueueInfo, Recovery,
-    ServiceInfo, Traffic, TreeEdge, Upkept,
+    AllocationInfo, EndedJobs, JobChanges, JobDetail, JobInfo, MaintenanceReport, NodeInfo,
+    OutputPage, QueueInfo, RecoveryInfo, ServiceInfo, Traffic, TreeEdge,
 };
 
 /// The version of these messages.
@@ -34,72 +35,75 @@ pub const MAX_FRAME_BYTES: usize = 1 << 20;
 pub const MAX_CALL_BYTES: usize = 768 << 10;
 /// The most jobs of one [`Change::SubmitAll`].
 pub const MAX_SUBMISSIONS: usize = 512;
-/// The most pins that one connection holds.
-pub const MAX_HELD_PINS: usize = 1024;
-/// A pin closes when no connection has held it for this long.
+/// The most pins that one connection can keep open.
+pub const MAX_OPEN_PINS: usize = 1024;
+/// A pin closes when no connection has kept it open for this long.
 pub const PIN_LIFETIME: Duration = Duration::from_secs(60);
-/// How long a call waits when there is no leader in reach.
+/// How long a call waits when no leader can be reached.
 pub const LEADER_TIMEOUT: Duration = Duration::from_secs(30);
-/// An agent sends a client with calls outstanding something at least this often.
+/// While a client has calls outstanding, its agent sends it a frame at least this often.
 pub const HEARTBEAT: Duration = Duration::from_secs(1);
 
-/// From a client.
+/// A frame from a client to its agent.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum ToAgent {
-    /// Answered by one [`FromAgent::Reply`].
+pub enum FromClient {
+    /// A call, which is answered by one [`ToClient::Reply`].
     Call(Box<Call>),
     /// The client no longer wants an answer. A change may still take effect.
     Withdraw(CallId),
-    /// For a keeper of the foreground job that this connection submitted or attached to.
+    /// A stream message for the keeper on the given node. It must concern the foreground job that this
+    /// connection submitted or attached to.
     Stream(NodeId, StreamMessage),
-    /// The pins that must stay open for as long as this connection does, in place of any named before.
-    Hold(Vec<PinId>),
+    /// The pins that must stay open for as long as this connection is open. The list replaces any earlier
+    /// one.
+    #[serde(rename = "Hold")]
+    KeepPins(Vec<PinId>),
 }
 
-/// From an agent.
+/// A frame from an agent to its client.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum FromAgent {
+pub enum ToClient {
     /// The first frame.
     Greeting {
         /// The agent's [`PROTOCOL`].
         protocol: u32,
-        /// Its node's name.
+        /// The name of the agent's node.
         node: String,
     },
-    /// The only frame, to a client that this agent does not serve.
+    /// The agent does not serve this client, for this reason. This is then the only frame.
     Refusal(String),
     /// The agent is alive.
     Heartbeat,
-    /// News of a call that goes on.
+    /// Progress of a call that has not been answered yet.
     Progress(CallId, Progress),
-    /// The end of a call.
+    /// The final answer to a call.
     Reply(Reply),
-    /// From a keeper of this connection's foreground job.
+    /// A stream message from the keeper on the given node, for this connection's foreground job.
     Stream(NodeId, StreamMessage),
-    /// The agent's path to the root has changed: stream messages may have been lost.
+    /// The agent's path to the leader has changed, so stream messages may have been lost.
     Rerouted,
 }
 
-/// Unique to each call, and kept when the call is repeated through another agent.
+/// The unique id of a call. It stays the same when the call is repeated through another agent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct CallId(pub u64, pub u64);
 
 /// A position in the replicated log.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Position(pub u64);
+pub struct LogPosition(pub u64);
 
-/// A request, with what makes it take effect once however often it is sent.
+/// A request, with the fields that make it take effect only once however often it is sent.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Call {
-    /// Its identity.
+    /// The call's id, by which the instance recognises a repeat.
     pub id: CallId,
-    /// For a [`Change`]: a [`Reply::position`] received shortly before it was first sent.
-    /// If the instance no longer remembers changes that far back, it answers
-    /// [`ErrorKind::OutcomeUnknown`] instead of risking a second effect.
-    pub since: Position,
-    /// What is asked.
+    /// For a [`Change`]: a [`Reply::position`] received shortly before the change was first sent. If the
+    /// instance no longer remembers changes that far back, it answers [`ErrorKind::OutcomeUnknown`] instead
+    /// of risking that the change is applied twice.
+    pub since: LogPosition,
+    /// What the client asks for.
     pub request: Request,
-    /// For a [`Read::Blob`] of any user but the administrator.
+    /// The ticket that a [`Read::Blob`] needs, unless the caller is the administrator.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ticket: Option<Ticket>,
 }
@@ -107,45 +111,46 @@ pub struct Call {
 /// What a client may ask.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// Answered once it is durable.
+    /// Alters the instance. Answered once the change is durable.
     Change(Change),
-    /// Answered at once, from a state that has every change acknowledged before it.
+    /// Reads the state. Answered at once, from a state that has every change acknowledged before the query.
     Query(Query),
-    /// Answered by the client's own agent, which fetches blobs as it needs them.
+    /// Reads the store. Answered by the client's own agent, which fetches blobs as it needs them.
     Read(Read),
-    /// Answered when something has happened.
+    /// Waits for a condition. Answered once the condition holds.
     Await(Await),
     /// One round trip through the tree to the named node: [`Response::Pong`].
     Ping(String),
-    /// [`Response::Findings`]: what this agent can tell is wrong, with or without a leader.
-    Examine,
-    /// Makes this agent the only voter of a council whose majority is lost for good, or without
-    /// `force` only says what that would mean: [`Response::Recovery`].
+    /// [`Response::Findings`]: the problems that this agent can find, with or without a leader.
+    #[serde(rename = "Examine")]
+    Diagnose,
+    /// Makes this agent the only voter of a council whose majority is lost for good: [`Response::Recovery`].
     Recover {
-        /// Whether to do it.
+        /// Whether to recover. If it is false, the response only says what a recovery would keep and lose.
         force: bool,
     },
-    /// Gives up this agent's council, with all that only it holds, for one that was recovered from a
-    /// copy of its log. Every node on this side then joins that one: [`Response::Done`].
+    /// Abandons this agent's council in favour of a council that was recovered from a copy of the same log:
+    /// [`Response::Done`]. The entries that only the abandoned council has are lost, and all its nodes join
+    /// the recovered council.
     Abandon,
 }
 
 impl Request {
-    /// The lowest cluster version that understands all of it. An older release would drop a new field,
-    /// so a request that sets one needs the version that brought the field.
+    /// The lowest cluster version that understands the whole request. An older release would ignore a new
+    /// field, so a request that sets one needs the version that introduced the field.
     pub fn version(&self) -> ClusterVersion {
         match self {
-            Self::Query(Query::Accounts) | Self::Await(Await::DeleteOutput { .. }) => {
-                ClusterVersion::V2
-            }
-            Self::Change(Change::Configure(settings)) if !settings.quotas.is_default() => {
-                ClusterVersion::V2
-            }
             Self::Change(change) => match change {
+                Change::Configure(settings) if !settings.quotas.is_default() => ClusterVersion::V2,
+                Change::Update { update, .. } if update.labels != Labels::default() => {
+                    ClusterVersion::V2
+                }
+                // A submission with labels needs only version 1, which accepts the job and drops the labels.
+                // Requiring version 2 would break scripts that already use `--comment`.
                 Change::Submit(_)
                 | Change::SubmitAll { .. }
                 | Change::Hold { .. }
-                | Change::Amend { .. }
+                | Change::Update { .. }
                 | Change::Queue { .. }
                 | Change::Cancel(_)
                 | Change::Signal { .. }
@@ -156,22 +161,68 @@ impl Request {
                 | Change::NodeRemove { .. }
                 | Change::Reboot { .. }
                 | Change::Configure(_)
-                | Change::Cron(_)
-                | Change::Store(_)
-                | Change::Kin(_) => ClusterVersion::V1,
+                | Change::Cron(CronChange::Add(..) | CronChange::Remove(_))
+                | Change::Store(
+                    Update::Commit(_)
+                    | Update::RemoveBatch(_)
+                    | Update::Open(..)
+                    | Update::Chunk { .. }
+                    | Update::Stage { .. }
+                    | Update::CommitDraft(_)
+                    | Update::Close(_),
+                )
+                | Change::Federation(
+                    FederationChange::Invite { .. }
+                    | FederationChange::Join(_)
+                    | FederationChange::Leave { .. }
+                    | FederationChange::Drop { .. },
+                ) => ClusterVersion::V1,
             },
-            Self::Query(_)
-            | Self::Read(_)
-            | Self::Await(_)
-            | Self::Ping(_)
-            | Self::Examine
-            | Self::Recover { .. } => ClusterVersion::V1,
-            // No leader sees it, and none may be in reach to tell the version.
+            Self::Query(query) => match query {
+                Query::Quotas => ClusterVersion::V2,
+                Query::Position
+                | Query::Nodes { .. }
+                | Query::Tree { .. }
+                | Query::Services
+                | Query::Jobs { .. }
+                | Query::Allocation { .. }
+                | Query::Federation
+                | Query::Settings
+                | Query::Crontab { .. }
+                | Query::Queue
+                | Query::Trial(_)
+                | Query::Job(_)
+                | Query::Get(_)
+                | Query::Version(_) => ClusterVersion::V1,
+            },
+            Self::Await(wait) => match wait {
+                Await::DeleteOutput { .. } => ClusterVersion::V2,
+                Await::Nodes { .. }
+                | Await::Idle { .. }
+                | Await::Jobs { .. }
+                | Await::Empty { .. }
+                | Await::Changes { .. }
+                | Await::Attach { .. }
+                | Await::Logs { .. }
+                | Await::Events { .. }
+                | Await::EventLog { .. }
+                | Await::DiagnoseAll
+                | Await::Rebooted { .. }
+                | Await::Maintenance(_)
+                | Await::MoveService { .. }
+                | Await::Link(_)
+                | Await::Shutdown(_) => ClusterVersion::V1,
+            },
+            Self::Read(Read::Cached(_) | Read::List { .. } | Read::Blob(_) | Read::Traffic) => {
+                ClusterVersion::V1
+            }
+            Self::Ping(_) | Self::Diagnose | Self::Recover { .. } => ClusterVersion::V1,
+            // The agent handles this itself, and there may be no leader to report the cluster version.
             Self::Abandon => ClusterVersion::V1,
         }
     }
 
-    /// Refuses it for an instance at version `cluster`, if that is too low.
+    /// Fails if the request needs a higher cluster version than `cluster`.
     pub fn check_version(&self, cluster: ClusterVersion) -> Result<(), Error> {
         match self.version() {
             needed if needed > cluster => Err(Error::refused(format!(
@@ -184,6 +235,8 @@ impl Request {
 
 /// A request that alters the instance. Unless noted, the response is [`Response::Done`].
 /// Every `hosts` is a hostlist.
+///
+/// The log stores changes as they are, so this type is part of the stored format.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the variants describe their fields")]
 pub enum Change {
@@ -194,55 +247,69 @@ pub enum Change {
         inherited: Inherited,
         jobs: Vec<Submission<()>>,
     },
-    /// Keeps pending jobs from starting, or lets them again.
-    Hold { jobs: Vec<JobName>, is_held: bool },
-    /// Changes jobs. Of an array, those members change that can.
-    Amend {
-        jobs: Vec<JobName>,
-        amendment: Box<Amendment>,
+    /// Holds pending jobs so that they do not start, or releases them.
+    Hold {
+        jobs: Vec<JobSelector>,
+        is_held: bool,
     },
-    /// Stops, starts or drains the named partitions, or with no names all.
+    /// Updates jobs. In an array, only the members that allow the update are changed.
+    #[serde(rename = "Amend")]
+    Update {
+        jobs: Vec<JobSelector>,
+        #[serde(rename = "amendment")]
+        update: Box<JobUpdate>,
+    },
+    /// Stops, starts or drains the named partitions, or all partitions if none is named.
     Queue {
         partitions: Vec<String>,
         state: QueueState,
     },
-    /// Ends jobs: SIGTERM, and SIGKILL after the instance's grace. Jobs that have ended are left alone.
-    Cancel(Vec<JobName>),
+    /// Cancels jobs: SIGTERM, and SIGKILL after the setting `kill_grace`. Jobs that have ended are left
+    /// alone.
+    Cancel(Vec<JobSelector>),
     /// Signals running jobs.
-    Signal { jobs: Vec<JobName>, signal: Signal },
-    /// Ends a running job's tasks on some of its nodes, and frees those. It runs on with the others.
-    ReleaseNodes { job: JobName, hosts: String },
-    /// Starts no more jobs there.
+    Signal {
+        jobs: Vec<JobSelector>,
+        signal: Signal,
+    },
+    /// Ends a running job's tasks on some of its nodes, and frees those nodes. The job runs on with the rest.
+    ReleaseNodes { job: JobSelector, hosts: String },
+    /// Starts no more jobs on these nodes.
     Drain {
         hosts: String,
         reason: Option<String>,
     },
     /// Undoes `Drain`.
     Undrain { hosts: String },
-    /// Gives up on the tasks there.
+    /// Marks nodes down, and gives their tasks up for lost.
     NodeDown {
         hosts: String,
         reason: Option<String>,
     },
-    /// Forgets nodes that are down.
+    /// Removes nodes from the instance. They must be down.
     NodeRemove { hosts: String },
-    /// Reboots nodes, at most `most` at a time. [`Await::Rebooted`] tells how it went.
-    Reboot { hosts: String, most: u32 },
+    /// Reboots nodes, at most `max_parallel` at a time. [`Await::Rebooted`] gives the outcome.
+    Reboot {
+        hosts: String,
+        #[serde(rename = "most")]
+        max_parallel: u32,
+    },
     /// Replaces the instance's settings.
     Configure(Box<Settings>),
-    /// See there.
+    /// Adds or removes crontab entries.
     Cron(CronChange),
-    /// [`Response::Applied`].
+    /// Changes the key-value store: [`Response::Applied`].
     Store(Update),
-    /// See there.
-    Kin(KinChange),
+    /// Invites a child, joins a parent, or ends a link.
+    #[serde(rename = "Kin")]
+    Federation(FederationChange),
 }
 
 /// A request that reads. A listing comes in pages: ask again with `from` set to [`Page::next`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the variants describe their fields")]
 pub enum Query {
-    /// [`Response::Done`], for the sake of its [`Reply::position`].
+    /// [`Response::Done`]. It is sent only to learn the [`Reply::position`] and [`Reply::version`].
     Position,
     /// [`Response::Nodes`], in no useful order.
     Nodes { from: u64 },
@@ -250,56 +317,60 @@ pub enum Query {
     Tree { from: u64 },
     /// [`Response::Services`].
     Services,
-    /// [`Response::Jobs`], in no useful order. A job that comes again has moved on meanwhile.
+    /// [`Response::Jobs`], in no useful order. A job may be listed twice, and then the later entry is newer.
     Jobs { filter: Box<JobFilter>, from: u64 },
-    /// [`Response::Allotment`].
-    Allotment { job: JobId, node: String },
-    /// [`Response::Family`].
-    Family,
+    /// [`Response::Allocation`]: what a running job has on one node.
+    #[serde(rename = "Allotment")]
+    Allocation { job: JobId, node: String },
+    /// [`Response::Federation`].
+    #[serde(rename = "Family")]
+    Federation,
     /// [`Response::Settings`].
     Settings,
     /// [`Response::Crontab`].
     Crontab { from: u64 },
-    /// [`Response::Accounts`]: the caller's own, or for the administrator those that use the most.
-    Accounts,
+    /// [`Response::Quotas`]: the caller's storage use and quotas. The administrator gets those of the users
+    /// who store the most.
+    #[serde(rename = "Accounts")]
+    Quotas,
     /// [`Response::Queue`].
     Queue,
-    /// [`Response::Trial`]: refused as the submission would be, and else the job as it would stand.
+    /// [`Response::Trial`]: a dry run of a submission. It is refused if the real submission would be refused.
     Trial(Box<Submission<()>>),
     /// [`Response::Job`]. An array's id is refused with [`ErrorKind::IsArray`].
-    Job(JobName),
-    /// [`Response::Value`].
+    Job(JobSelector),
+    /// [`Response::Value`]: the latest value of a key.
     Get(String),
-    /// [`Response::Version`]: that which a pin keeps, or else the present one.
+    /// [`Response::Version`]: the version of the store that the pin keeps, or without a pin the current one.
     Version(Option<PinId>),
 }
 
-/// Which jobs are meant: those that pass every part. An empty list passes all.
+/// Selects jobs for a listing. A job must match every field, and an empty list matches all jobs.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct JobFilter {
-    /// These jobs or arrays, each of which must be remembered.
-    pub named: Vec<JobName>,
-    /// Whether jobs that have ended pass. They always do if `named`, `states`, `since` or `until`
-    /// says anything.
+    /// Only these jobs or arrays. The query fails if the instance does not know one of them.
+    pub named: Vec<JobSelector>,
+    /// Whether to include ended jobs. `named`, `since` and `until` imply it. If `states` is not empty,
+    /// `states` alone decides.
     pub all: bool,
-    /// Those of these users, by name or uid.
+    /// Only jobs of these users, given by name or uid.
     pub users: Vec<String>,
-    /// Those in these states.
+    /// Only jobs in these states.
     pub states: Vec<JobState>,
-    /// Those with these names.
+    /// Only jobs with these names.
     pub names: Vec<String>,
-    /// Those that run in, or wait for, any of these partitions.
+    /// Only jobs that run in, or wait for, any of these partitions.
     pub partitions: Vec<String>,
-    /// Those that had not ended by then.
+    /// Only jobs that had not ended before this time.
     pub since: Option<Timestamp>,
-    /// Those that were submitted by then.
+    /// Only jobs that had been submitted by this time.
     pub until: Option<Timestamp>,
 }
 
 impl JobFilter {
-    /// These jobs or arrays, ended or not.
-    pub fn named(named: impl Into<Vec<JobName>>) -> Self {
+    /// A filter for these jobs or arrays, whether or not they have ended.
+    pub fn named(named: impl Into<Vec<JobSelector>>) -> Self {
         Self {
             named: named.into(),
             ..Self::default()
@@ -307,34 +378,35 @@ impl JobFilter {
     }
 }
 
-/// A request for what lies under a root or a hash. It fails with [`ErrorKind::Gone`] if that has
-/// been collected, which a pin prevents.
+/// A read of the store that the client's agent answers from blobs. It fails with [`ErrorKind::Gone`] if a
+/// blob has been garbage-collected, which a pin prevents.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the variants describe their fields")]
 pub enum Read {
-    /// [`Response::Value`], from a version that has every write made through this agent, and is
-    /// at most a second old while there is a leader.
+    /// [`Response::Value`] for a key. The version that is read has every write made through this agent, and
+    /// is at most a second old while there is a leader.
     Cached(String),
-    /// [`Response::Listing`]: the keys with `prefix` that come `after` a key, or after "". `root` and
-    /// `revision` are those of a [`Version`].
+    /// [`Response::Listing`]: the keys with `prefix` that sort after the key `after`, which is "" for the
+    /// first page. `root` and `revision` come from a [`Version`].
     List {
         root: Hash,
         revision: u64,
         prefix: String,
         after: String,
     },
-    /// [`Response::Blob`]. A user may read only what a reply has named: see [`ticket`](crate::ticket).
+    /// [`Response::Blob`]. A user may read only blobs that a reply has named, and needs the
+    /// [`ticket`](crate::ticket) that came with that reply.
     Blob(Hash),
     /// [`Response::Traffic`].
     Traffic,
 }
 
-/// What every holder of the log can be asked to do to its blobs. Both fetch what is missing.
+/// The maintenance that every replica can be asked to do on its blobs. Both kinds also fetch missing blobs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Upkeep {
-    /// Remove those that nothing needs.
+pub enum MaintenanceKind {
+    /// Remove the blobs that nothing needs.
     Collect,
-    /// Read them all, and replace the damaged.
+    /// A scrub: read all blobs, and replace the damaged ones.
     Check,
 }
 
@@ -342,112 +414,118 @@ pub enum Upkeep {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the variants describe their fields")]
 pub enum Await {
-    /// [`Response::Done`] once `count` nodes are up and the council has its size.
+    /// [`Response::Done`] once `count` nodes are up and the council has its full size.
     /// [`Progress::Waiting`] says what is missing.
     Nodes { count: u32 },
     /// [`Response::Done`] once no job runs on the nodes of this hostlist.
     Idle { hosts: String },
-    /// [`Response::Ended`] once all, or `any`, of the named jobs have ended. With no names,
-    /// the caller's background jobs.
-    Jobs { named: Vec<JobName>, any: bool },
-    /// [`Response::Done`] once no job is pending or running in the named partitions, or with no names
-    /// in any.
+    /// [`Response::Ended`] once all the named jobs have ended or, if `any` is set, once one of them has. If
+    /// `named` is empty, it waits for the caller's background jobs.
+    Jobs { named: Vec<JobSelector>, any: bool },
+    /// [`Response::Done`] once no job is pending or running in the named partitions, or in any partition if
+    /// none is named.
     Empty { partitions: Vec<String> },
-    /// [`Response::Changes`]: the changes of jobs' states that come `after` a cursor, once there is
-    /// one. 0 stands before the oldest that is remembered. Without a cursor it answers at once, with
-    /// none and the present cursor. Fails with [`ErrorKind::Behind`] if some are forgotten.
+    /// [`Response::Changes`]: job state changes after the cursor `after`, once there is at least one.
+    /// `Some(0)` starts at the oldest remembered change. `None` answers at once, with only the current
+    /// cursor. Fails with [`ErrorKind::Behind`] if changes after the cursor have been purged.
     Changes { after: Option<u64> },
     /// Receives a foreground job's output on this connection: [`Progress::Started`] and, after
     /// all output, [`Response::Ended`]. The job is cancelled if the connection closes first.
     /// `serial` starts at 0 and grows with each new connection of the client.
     Attach { job: JobId, serial: u32 },
-    /// [`Response::Logs`]: stored output from the byte `from` on. With `follow` it waits until
-    /// there is some, or the job has ended. An array's id is refused with [`ErrorKind::IsArray`].
+    /// [`Response::Logs`]: stored output from the byte offset `from`. With `follow` it waits until there is
+    /// some output, or the job has ended. An array's id is refused with [`ErrorKind::IsArray`].
     Logs {
-        job: JobName,
+        job: JobSelector,
         from: u64,
         follow: bool,
     },
-    /// [`Response::Done`] once what these jobs have stored of their output is deleted. With no names,
-    /// that of all jobs of `uid`, or else of the caller.
+    /// [`Response::Done`] once the stored output of `jobs` is deleted. If `jobs` is empty, this covers all
+    /// jobs of `uid`, or without a `uid` all jobs of the caller.
     DeleteOutput {
-        jobs: Vec<JobName>,
+        jobs: Vec<JobSelector>,
         uid: Option<u32>,
     },
-    /// [`Response::Events`]: changes in `scope` that come `after` a revision. There may be none,
-    /// if the store has moved on. Fails with [`ErrorKind::Behind`] if they are forgotten.
+    /// [`Response::Events`]: changes of keys in `scope` after the revision `after`. The list may be empty if
+    /// only other keys have changed. Fails with [`ErrorKind::Behind`] if the changes have been forgotten.
     Events { scope: Scope, after: u64 },
-    /// [`Response::Journal`]: some of the instance's events that come `after` a cursor, or after 0 the
-    /// oldest that are remembered. With `follow` it waits until there is one.
-    Journal { after: u64, follow: bool },
-    /// [`Response::Findings`], once every node has examined itself or had its time to.
-    Survey,
-    /// [`Response::Done`] once no reboot of these nodes is under way. Fails if the last of any has.
+    /// [`Response::EventLog`]: a page of the instance's events after the cursor `after`. 0 starts at the
+    /// oldest remembered event. With `follow` it waits until there is at least one.
+    #[serde(rename = "Journal")]
+    EventLog { after: u64, follow: bool },
+    /// [`Response::Findings`], once every node has sent its diagnosis or has run out of time.
+    #[serde(rename = "Survey")]
+    DiagnoseAll,
+    /// [`Response::Done`] once no reboot of these nodes is under way. Fails if the last reboot of any of them
+    /// failed.
     Rebooted { hosts: String },
-    /// [`Response::Upkept`] once every holder of the log that is up has done it.
-    Upkeep(Upkeep),
+    /// [`Response::Maintenance`] once every replica that is up has done the maintenance.
+    #[serde(rename = "Upkeep")]
+    Maintenance(MaintenanceKind),
     /// [`Response::Done`] once `node` owns `service`.
     MoveService { service: String, node: String },
-    /// [`Response::Done`] once the other instance knows that the link has begun or ended, or is out of
-    /// reach. Fails with the cause if it has refused to be the parent.
+    /// [`Response::Done`] once the other instance either knows that the link has begun or ended, or is found
+    /// to be unreachable. Fails with the reason if the other instance has refused to become the parent.
     Link(LinkId),
     /// [`Response::Stopping`] as the agents begin to exit.
-    Shutdown(RunningJobs),
+    Shutdown(ShutdownMode),
 }
 
 /// What a shutdown does about running jobs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum RunningJobs {
-    /// It is refused if there are any.
+pub enum ShutdownMode {
+    /// Refuse the shutdown if any job is running.
     Refuse,
-    /// It waits for them, and starts no more meanwhile.
+    /// Wait for the running jobs, and start no more meanwhile.
     Wait,
-    /// It cancels them.
+    /// Cancel the running jobs.
     Cancel,
 }
 
-/// News of a call that goes on.
+/// News about a call that has not been answered yet.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Progress {
-    /// What the call is waiting for in the ordinary course of things, as a clause such as
+    /// What the call is waiting for when nothing is wrong, as a phrase such as
     /// `3 of 4 nodes are up; n2 is down`. Sent when it changes.
     Waiting(String),
-    /// Trouble that the user should hear of, as a clause: no leader, or a lost node.
+    /// A problem that the user should be told of, as a phrase. For example, there is no leader.
     Notice(String),
-    /// A fault that the attached job has outlived, as a clause. It may come more than once.
-    Outlived(String),
-    /// The attached job has started.
+    /// A fault that the job of an `Await::Attach` has survived, as a phrase. The same fault may be reported
+    /// more than once.
+    #[serde(rename = "Outlived")]
+    SurvivedFault(String),
+    /// The job of an `Await::Attach` has started.
     Started {
         /// The nodes that still take standard input.
         readers: Vec<NodeId>,
     },
 }
 
-/// The end of a call.
+/// The final answer to a call.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Reply {
-    /// Which call.
+    /// The id of the call.
     pub id: CallId,
     /// A position that the log had reached; 0 if the agent answered by itself.
-    pub position: Position,
-    /// The cluster version then. An agent of release 0.1 leaves it out, so it reads as 1 through that.
+    pub position: LogPosition,
+    /// The cluster version at that position. An agent of release 0.1 leaves it out, and it then reads as 1.
     #[serde(default)]
     pub version: ClusterVersion,
-    /// How it went.
+    /// The response, or why the call failed.
     pub result: Result<Response, Error>,
-    /// Those for the [blobs that it names](crate::ticket::named_blobs).
+    /// The tickets for the [blobs that the response names](crate::ticket::named_blobs), in the same order.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tickets: Vec<Ticket>,
 }
 
-/// What a call gave.
+/// The result of a successful call. Each request documents which variant answers it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Response {
-    /// Nothing more to say.
+    /// The request has succeeded, and there is no data to return.
     Done,
     /// The job or array is queued.
     Submitted {
-        /// Its id.
+        /// The id of the job or array.
         id: JobId,
         /// For an exec: the node of each task, by rank, as a hostlist.
         nodes: String,
@@ -456,52 +534,56 @@ pub enum Response {
     },
     /// The id of each job or array, or why it is refused.
     SubmittedAll(Vec<Result<JobId, String>>),
-    /// A job that was not queued. Its id is that which it would have had.
+    /// The job as a dry run would have queued it, with the id that it would have had.
     Trial(Box<JobInfo>),
     /// What a job has on a node.
-    Allotment(Box<Allotment>),
+    #[serde(rename = "Allotment")]
+    Allocation(Box<AllocationInfo>),
     /// The partitions and licences.
     Queue(Box<QueueInfo>),
-    /// What users have stored.
-    Accounts(Vec<Account>),
-    /// The parent and the children.
-    Family(Box<Family>),
+    /// Users' storage use and quotas.
+    #[serde(rename = "Accounts")]
+    Quotas(Vec<UserQuota>),
+    /// This instance's links to its parent and child instances.
+    #[serde(rename = "Family")]
+    Federation(Box<FederationInfo>),
     /// The instance's settings.
     Settings(Box<Settings>),
-    /// Some entries of the crontab.
+    /// A page of the crontab.
     Crontab(Page<CronInfo>),
-    /// The id of a new one.
+    /// The id of a new crontab entry.
     CronEntry(u64),
-    /// Some events, oldest first.
-    Journal(Vec<InstanceEvent>),
-    /// What is wrong.
+    /// A page of the instance's events, oldest first.
+    #[serde(rename = "Journal")]
+    EventLog(Vec<ClusterEventInfo>),
+    /// The problems that a diagnosis has found.
     Findings(Vec<Finding>),
-    /// Where the voters listen.
+    /// The addresses of the voters.
     Addresses(Vec<SocketAddr>),
-    /// A link to another instance is about to begin or end: see [`Await::Link`].
+    /// A link to another instance is about to begin or end. Wait for the outcome with [`Await::Link`].
     Link {
-        /// Which.
+        /// The link's id.
         id: LinkId,
-        /// How many running jobs its end waits for.
+        /// How many running jobs must finish before the link can end.
         running: u64,
     },
-    /// Some changes of jobs' states.
-    Changes(Changes),
-    /// Some nodes.
+    /// A page of job state changes.
+    Changes(JobChanges),
+    /// A page of nodes.
     Nodes(Page<NodeInfo>),
-    /// Some attached nodes.
+    /// A page of the nodes that are attached to the tree, each with its parent.
     Tree(Page<TreeEdge>),
     /// All services.
     Services(Vec<ServiceInfo>),
-    /// Some jobs.
+    /// A page of jobs.
     Jobs(#[serde(with = "crate::delta::JobPage")] Page<JobInfo>),
     /// One job in full.
     Job(Box<JobDetail>),
     /// The jobs have ended.
-    Ended(Box<Ended>),
+    Ended(Box<EndedJobs>),
     /// Stored output.
-    Logs(LogPage),
-    /// What came of a change to the store.
+    Logs(OutputPage),
+    /// The outcome of a change to the store.
     Applied(Applied),
     /// A key's value.
     Value {
@@ -512,33 +594,34 @@ pub enum Response {
     },
     /// A version of the store.
     Version(Version),
-    /// Some keys and values.
+    /// A page of keys and values.
     Listing(Listing),
     /// A blob, which has been checked against its hash.
     Blob(Bytes),
-    /// Some changes of keys.
+    /// A page of changes of keys.
     Events(Events),
-    /// What each holder of the log has done, by name.
-    Upkept(Vec<Upkept>),
-    /// The blobs that have passed through the client's agent.
+    /// The report of each replica, sorted by node name.
+    #[serde(rename = "Upkept")]
+    Maintenance(Vec<MaintenanceReport>),
+    /// Counts of the blobs that have passed through the client's agent.
     Traffic(Traffic),
     /// The time of the round trip from the client's agent.
     Pong(Duration),
     /// The instance is stopping.
     Stopping {
-        /// Nodes that did not confirm it, or whose tasks had not ended, as a hostlist.
+        /// The nodes that did not confirm the shutdown, or whose tasks had not ended, as a hostlist.
         abandoned: String,
     },
-    /// What a recovery keeps.
-    Recovery(Recovery),
+    /// What a forced recovery keeps and loses.
+    Recovery(RecoveryInfo),
 }
 
 /// Part of a listing.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Page<T> {
-    /// This part.
+    /// The items on this page.
     pub items: Vec<T>,
-    /// Where the next begins, if there is one.
+    /// The `from` for the next page, or `None` if this is the last.
     pub next: Option<u64>,
 }
 
@@ -559,15 +642,15 @@ pub enum ErrorKind {
     NotFound,
     /// The id names an array where one job is needed.
     IsArray,
-    /// There was no leader, or the node was out of reach. A change may yet take effect.
+    /// There was no leader, or the node could not be reached. A change may still take effect.
     Unavailable,
     /// The disks of too many voters are full or failing. A change may yet take effect.
     Disk,
     /// The change is too old to tell whether it has taken effect.
     OutcomeUnknown,
-    /// No node has a blob that is needed: it has been collected, or every copy is damaged.
+    /// No node has a blob that is needed: it has been garbage-collected, or every copy is damaged.
     Gone,
-    /// A watch or a follower has fallen too far behind.
+    /// A watch, or a reader of job state changes, has fallen too far behind.
     Behind,
     /// The caller may not make the request.
     Denied,
@@ -597,4 +680,13 @@ impl Error {
     pub fn refused(message: impl ToString) -> Self {
         Self::new(ErrorKind::Refused, message.to_string())
     }
+}
+
+/// How new a value must be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Freshness {
+    /// It reflects every write that was acknowledged before the read began.
+    Latest,
+    /// It may be up to a second old, but reflects every write made through this agent. Uses [`Read::Cached`].
+    Cached,
 }

@@ -1,59 +1,59 @@
-//! What an operator sees of an instance: its events, its nodes' vital signs, and what is wrong.
+//! What an operator sees of an instance: its events, the health of its nodes, and diagnosed problems.
 
 use banyan_sched::Timestamp;
 use serde::{Deserialize, Serialize};
 
 /// Something that has happened to the instance or its nodes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct InstanceEvent {
-    /// Asking for what comes after this gives the next.
+pub struct ClusterEventInfo {
+    /// The event's place in the event log. Ask for the events after this cursor to get the next one.
     pub cursor: u64,
-    /// When.
+    /// When the event happened.
     pub time: Timestamp,
     /// One word, such as `join` or `drain`.
     pub event: String,
-    /// To which nodes, as a hostlist.
+    /// The nodes that the event happened to, as a hostlist.
     pub nodes: String,
-    /// Why, as a clause.
+    /// Why the event happened, as a phrase.
     pub cause: String,
 }
 
-/// What a node's health script has said.
+/// The latest result of a node's health script.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum NodeHealth {
-    /// It has yet to end since the agent started.
+    /// The script has not run to its end since the agent started.
     Unchecked,
-    /// It passed.
+    /// The script passed.
     Passed,
-    /// It failed.
+    /// The script failed.
     Failed,
 }
 
-/// What keeps a node's jobs within what they were given.
+/// How a node confines its jobs to their allocations.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Containment {
-    /// Only the affinity that their tasks start with.
+    /// Only by the CPU affinity that the tasks start with.
     #[default]
     Affinity,
-    /// A cgroup for each.
+    /// By a cgroup for each job.
     Cgroup,
 }
 
-/// Something that is wrong.
+/// A problem that a diagnosis has found.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Finding {
-    /// One word for what was looked at, such as `clock`.
+    /// One word for what was checked, such as `clock`.
     pub check: String,
-    /// Where, as a hostlist.
+    /// The nodes that have the problem, as a hostlist.
     pub nodes: String,
     /// What is wrong there, and what to do.
     pub problem: String,
 }
 
 impl Finding {
-    /// See the fields.
+    /// A finding of `check` on these nodes.
     pub fn new(check: &str, nodes: impl Into<String>, problem: impl ToString) -> Self {
         Self {
             check: check.into(),

@@ -1,4 +1,4 @@
-//! What each user may store. The administrator has no quotas.
+//! The quotas on what each user may store. The administrator has no quotas.
 
 use banyan_store::Usage;
 use serde::{Deserialize, Serialize};
@@ -7,38 +7,38 @@ const DEFAULT_KEY_BYTES: u64 = 64 << 20;
 const DEFAULT_VALUE_BYTES: u64 = 8 << 30;
 const DEFAULT_PINS: u64 = 16_384;
 const DEFAULT_OUTPUT_BYTES: u64 = 1 << 30;
-/// A default in bytes is at most this part of the smallest voter's disk.
-const DISK_SHARE: u64 = 8;
+/// A default quota in bytes is at most 1 / `DISK_DIVISOR` of the smallest disk among the voters.
+const DISK_DIVISOR: u64 = 8;
 
-/// The quotas as they are configured. `None` is the default.
+/// The configured quotas, which apply to each user. `None` means the default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Quotas {
-    /// See [`Usage::key_bytes`].
+    /// The limit on the size of a user's keys, counted as in [`Usage::key_bytes`].
     pub key_bytes: Option<u64>,
-    /// See [`Usage::value_bytes`].
+    /// The limit on the size of a user's values in blobs, counted as in [`Usage::value_bytes`].
     pub value_bytes: Option<u64>,
-    /// See [`Usage::pins`].
+    /// The limit on a user's open pins.
     pub pins: Option<u64>,
-    /// See [`Footprint::output_bytes`].
+    /// The limit on a user's stored job output, counted as in [`StorageUsage::output_bytes`].
     pub output_bytes: Option<u64>,
 }
 
 impl Quotas {
-    /// The value of a quota that does not limit.
+    /// The value that turns a quota off.
     pub const UNLIMITED: u64 = u64::MAX;
     /// On disks of this size or more, no default is lowered.
-    pub const AMPLE_DISK_BYTES: u64 = DEFAULT_VALUE_BYTES * DISK_SHARE;
+    pub const AMPLE_DISK_BYTES: u64 = DEFAULT_VALUE_BYTES * DISK_DIVISOR;
 
-    /// Whether none is configured.
+    /// Whether no quota is configured.
     pub fn is_default(&self) -> bool {
         *self == Self::default()
     }
 
-    /// Their values where the smallest voter's disk has this size.
-    pub fn limits(&self, disk_bytes: u64) -> Footprint {
-        let share = disk_bytes / DISK_SHARE;
-        Footprint {
+    /// The effective quotas, given the size of the smallest disk among the voters.
+    pub fn limits(&self, disk_bytes: u64) -> StorageUsage {
+        let share = disk_bytes / DISK_DIVISOR;
+        StorageUsage {
             store: Usage {
                 key_bytes: self.key_bytes.unwrap_or(DEFAULT_KEY_BYTES.min(share)),
                 value_bytes: self.value_bytes.unwrap_or(DEFAULT_VALUE_BYTES.min(share)),
@@ -49,22 +49,22 @@ impl Quotas {
     }
 }
 
-/// What a user has on the voters' disks, or may have.
+/// Amounts of storage on the voters' disks: either what a user has stored, or the user's quotas.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Footprint {
-    /// In the key-value store.
+pub struct StorageUsage {
+    /// The keys, values and pins in the key-value store.
     pub store: Usage,
-    /// The stored output of the user's jobs, with 48 bytes more for each piece that a task wrote.
+    /// The stored output of the user's jobs: its bytes, plus 48 for each [`Chunk`](crate::stream::Chunk).
     pub output_bytes: u64,
 }
 
-/// One user's use and quotas.
+/// One user's storage use and quotas.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Account {
-    /// Whose.
+pub struct UserQuota {
+    /// The user's uid.
     pub uid: u32,
-    /// The present use.
-    pub used: Footprint,
-    /// The quotas, unless it is the administrator.
-    pub limits: Option<Footprint>,
+    /// What the user has stored now.
+    pub used: StorageUsage,
+    /// The user's quotas, or `None` for the administrator.
+    pub limits: Option<StorageUsage>,
 }

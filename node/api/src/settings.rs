@@ -1,4 +1,4 @@
-//! What holds for a whole instance.
+//! The settings that apply to a whole instance.
 
 use std::time::Duration;
 
@@ -7,28 +7,29 @@ use serde::{Deserialize, Serialize};
 
 use crate::quota::Quotas;
 
-/// See the module.
+/// An instance's settings. They are part of the replicated state, and
+/// [`Change::Configure`](crate::message::Change::Configure) replaces them as a whole.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Settings {
-    /// Proper children of each node, from 2 to [`Self::MAX_FANOUT`].
+    /// How many children a node ideally has in the tree, from 2 to [`Self::MAX_FANOUT`].
     pub fanout: u32,
-    /// Voters, once there are that many nodes: 1, 3 or 5.
+    /// The number of voters, once there are that many nodes: 1, 3 or 5.
     pub council: u32,
-    /// The hostlist of the nodes that may vote or own services; `None` is all.
+    /// The hostlist of the nodes that may vote or own services. `None` means all.
     pub council_nodes: Option<String>,
-    /// The names or uids of those who may control any job, and drain nodes.
+    /// The names or uids of the users who may control any job, and drain nodes.
     pub operators: Vec<String>,
     /// How long a node may take to return from a reboot.
     pub reboot_timeout: Duration,
-    /// The longest that a job waits for a lost node.
+    /// The longest time for which a running job waits for a node that is down.
     pub node_grace: Duration,
     /// How many bytes of one job's output are stored.
     pub output_limit: u64,
     /// What each user may store.
     #[serde(skip_serializing_if = "Quotas::is_default")]
     pub quotas: Quotas,
-    /// How many of the jobs that ended last stay in memory. A simulation lowers it to reach the history.
+    /// How many of the latest ended jobs stay in the job table. The simulator lowers it to test the history.
     pub recent_jobs: u32,
     /// How jobs are scheduled.
     pub rules: Rules,
@@ -37,12 +38,14 @@ pub struct Settings {
 impl Settings {
     /// The largest `fanout`.
     pub const MAX_FANOUT: u32 = 1024;
-    /// The values of `council`.
-    pub const COUNCILS: [u32; 3] = [1, 3, 5];
+    /// The allowed values of `council`.
+    pub const COUNCIL_SIZES: [u32; 3] = [1, 3, 5];
 
     /// Whether `operators` names the user.
     pub fn has_operator(&self, user: &User) -> bool {
-        self.operators.iter().any(|it| user.is_called(it))
+        self.operators
+            .iter()
+            .any(|operator| user.matches_name_or_uid(operator))
     }
 }
 

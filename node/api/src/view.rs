@@ -1,67 +1,68 @@
-//! The instance as clients see it.
+//! The instance as clients see it: the descriptions of nodes, jobs and partitions that responses carry.
 
 use std::net::IpAddr;
 use std::time::Duration;
 
 use banyan_sched::{
-    Cause, Counted, Exit, JobId, JobSpec, JobState, Policy, QueueState, Shape, Timestamp, Usage,
+    Exit, FailureCause, Gres, JobId, JobSpec, JobState, Labels, Policy, QueueState,
+    ResourceRequest, Timestamp, Usage,
 };
 use banyan_store::Hash;
-pub use banyan_store::archive::Tally;
-pub use banyan_store::faults::Traffic;
+pub use banyan_store::blob_store::Tally;
+pub use banyan_store::fetch::Traffic;
 use serde::{Deserialize, Serialize};
 
 use crate::operations::{Containment, NodeHealth};
 use crate::stream::Chunk;
 
-/// One node.
+/// One node, as listings show it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NodeInfo {
-    /// Its name.
+    /// The node's name.
     pub name: String,
-    /// Whether it is alive.
+    /// Whether the node is up, suspect or down.
     pub state: NodeState,
-    /// Whether it is kept from new jobs.
+    /// Whether the node is drained, and so gets no new jobs.
     pub drained: bool,
-    /// Why it is drained, or else why it is down.
+    /// Why the node is drained, or else why it is down.
     pub reason: Option<String>,
-    /// Whether it votes.
+    /// Whether the node is a voter.
     pub council: bool,
-    /// Its schedulable cores.
+    /// The number of cores that jobs can be given.
     pub cores: u32,
-    /// Those that no job holds.
+    /// The number of cores that no job holds.
     pub free_cores: u32,
-    /// The hardware threads of each core.
+    /// The number of hardware threads in each core.
     pub threads_per_core: u32,
-    /// The memory that jobs can have.
+    /// The memory that jobs can be given.
     pub memory_mib: u64,
-    /// What no job holds of that.
+    /// The memory that no job holds.
     pub free_memory_mib: u64,
-    /// Its GPUs.
+    /// The number of GPUs.
     pub gpus: u32,
-    /// Those that no job holds.
+    /// The number of GPUs that no job holds.
     pub free_gpus: u32,
-    /// All its counted resources, GPUs included.
-    pub gres: Vec<Counted>,
-    /// Its features.
+    /// All the node's generic resources, including GPUs.
+    pub gres: Vec<Gres>,
+    /// The node's features.
     pub features: Vec<String>,
-    /// Lighter nodes are given out first.
+    /// The scheduling weight. Nodes with a lower weight are given out first.
     pub weight: u32,
-    /// The switch that it is under.
+    /// The network switch that the node is connected to.
     pub switch: Option<String>,
-    /// The partitions that it is in.
+    /// The partitions that the node is in.
     pub partitions: Vec<String>,
-    /// Its agent's process id.
+    /// The process id of the node's agent.
     pub pid: u32,
-    /// Where its agent listens.
+    /// The address that the node's agent listens on.
     pub address: String,
-    /// Its load average over a minute. This and the rest are known only while it is up.
+    /// The load average over a minute. This and the following fields are known only while the node is up.
     pub load: Option<f64>,
-    /// The memory that its kernel could give out.
+    /// The memory that the node's kernel has available for new processes.
     pub available_memory_mib: Option<u64>,
-    /// What its health script has said, if it has one.
+    /// The result of the node's health script, if it has one.
     pub health: Option<NodeHealth>,
-    /// What keeps its jobs within what they were given.
+    /// How the node confines its jobs.
     pub containment: Option<Containment>,
 }
 
@@ -69,29 +70,29 @@ pub struct NodeInfo {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum NodeState {
-    /// It is attached to the tree.
+    /// The node is attached to the tree.
     Up,
-    /// It is silent or detached, and gets no new jobs.
+    /// The node does not answer or is detached from the tree, and gets no new jobs.
     Suspect,
-    /// The leader has given it up.
+    /// The leader has marked the node down.
     Down,
 }
 
-/// An attached node and its parent.
+/// A node that is attached to the tree, and its parent there.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TreeEdge {
-    /// The node.
+    /// The node's name.
     pub name: String,
-    /// `None` for the root.
+    /// The parent's name, or `None` for the root.
     pub parent: Option<String>,
 }
 
 /// Who owns a service.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ServiceInfo {
-    /// The service.
+    /// The service's name.
     pub name: String,
-    /// The node.
+    /// The name of the node that owns the service.
     pub owner: String,
     /// Grows with each change of owner.
     pub epoch: u64,
@@ -100,159 +101,165 @@ pub struct ServiceInfo {
 /// One job, in brief.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct JobInfo {
-    /// Its id.
+    /// The job's id.
     pub id: JobId,
-    /// Its name.
+    /// The job's name.
     pub name: String,
-    /// Who submitted it.
+    /// The job's labels.
+    #[serde(default, skip_serializing_if = "banyan_sched::is_default")]
+    pub labels: Labels,
+    /// The name of the user who submitted the job.
     pub user: String,
-    /// Where it stands.
+    /// The job's state.
     pub state: JobState,
-    /// What it waits for, or what went wrong, as a clause.
+    /// What the job waits for, or what went wrong, as a phrase.
     pub reason: Option<String>,
-    /// Why it failed.
-    pub cause: Option<Cause>,
-    /// How many nodes it has, or needs at least.
+    /// Why the job failed.
+    pub cause: Option<FailureCause>,
+    /// How many nodes the job has. Before the job starts, this is the smallest number that it needs.
     pub nodes: u32,
-    /// How many tasks it has.
+    /// How many tasks the job has.
     pub tasks: u32,
-    /// The nodes of its latest attempt in order of rank, as a hostlist, without any that it has
-    /// shed; empty until it runs.
+    /// The nodes of the latest attempt in order of rank, as a hostlist, without any that have been removed
+    /// from the job. Empty until the job runs.
     pub nodelist: String,
-    /// The worst end of any task, once the job has ended.
+    /// The worst exit of any task, once the job has ended.
     pub exit: Option<Exit>,
-    /// Its current or last attempt, from 1.
+    /// The number of the current or last attempt, counted from 1.
     pub attempt: u32,
-    /// Its array and its index there.
+    /// The id of the job's array, and the job's index in it.
     pub array: Option<(JobId, u32)>,
-    /// When it was submitted.
+    /// When the job was submitted.
     pub submit_time: Timestamp,
-    /// When its latest attempt began.
+    /// When the latest attempt began.
     pub start_time: Option<Timestamp>,
-    /// When it ended.
+    /// When the job ended.
     pub end_time: Option<Timestamp>,
     /// How long an attempt may run.
     pub time_limit: Option<Duration>,
-    /// How much of that is left, while it runs.
+    /// How much of the time limit is left, while the job runs.
     pub time_left: Option<Duration>,
-    /// Where it runs or ran. Until then, those that it may run in, joined by commas.
+    /// The partition where the job runs or ran. Before the job starts, this is all partitions that it may run
+    /// in, joined by commas.
     pub partition: String,
-    /// Whether it is pending, and held.
+    /// Whether the job is pending and held.
     pub is_held: bool,
-    /// Its points, while it is pending. It gains one a minute.
+    /// The job's priority, while it is pending. It rises by one each minute.
     pub priority: Option<i64>,
-    /// When it will start if all jobs run to their time limits, where that is known.
+    /// When the job will start if all jobs run to their time limits, if that is known.
     pub estimated_start: Option<Timestamp>,
-    /// What those tasks of its last attempt have used that have ended.
+    /// The resources used by those tasks of the latest attempt that have ended.
     pub usage: Option<Usage>,
 }
 
 /// What a running job has on one of its nodes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Allotment {
-    /// What an instance inside the job is to call the node.
+pub struct AllocationInfo {
+    /// The name that a subinstance inside the job must use for the node.
     pub name: String,
     /// How long the job has between SIGTERM and SIGKILL.
-    pub kill_grace: std::time::Duration,
-    /// For how many tasks.
+    pub kill_grace: Duration,
+    /// The number of the job's tasks on the node.
     pub tasks: u32,
-    /// Its cores.
+    /// The number of the job's cores on the node.
     pub cores: u32,
-    /// The hardware threads of each.
+    /// The number of hardware threads in each core.
     pub threads_per_core: u32,
-    /// Its memory.
+    /// The job's memory on the node.
     pub memory_mib: u64,
-    /// Its counted resources, GPUs included.
-    pub gres: Vec<Counted>,
+    /// The job's generic resources on the node, including GPUs.
+    pub gres: Vec<Gres>,
     /// The node's features.
     pub features: Vec<String>,
-    /// Where other nodes reach this one.
+    /// The address at which other nodes reach this one.
     pub address: IpAddr,
-    /// What the job asked for, but for its lists of nodes.
-    pub shape: Shape,
+    /// The job's resource request, without its lists of nodes.
+    #[serde(rename = "shape")]
+    pub request: ResourceRequest,
 }
 
 /// The queue as a whole.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct QueueInfo {
-    /// Which jobs may pass others.
+    /// The scheduling policy, which decides whether jobs may overtake others.
     pub policy: Policy,
-    /// In the order of the configuration.
+    /// The partitions, in the order of the configuration.
     pub partitions: Vec<PartitionInfo>,
-    /// By name.
+    /// The licences, sorted by name.
     pub licenses: Vec<LicenseInfo>,
 }
 
 /// One partition.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PartitionInfo {
-    /// Its name.
+    /// The partition's name.
     pub name: String,
-    /// Whether it takes the jobs that name none.
+    /// Whether this partition takes the jobs that name no partition.
     pub is_default: bool,
-    /// Whether it takes and starts jobs.
+    /// Whether the partition accepts and starts jobs.
     pub state: QueueState,
-    /// How many nodes it has.
+    /// How many nodes the partition has.
     pub nodes: u32,
-    /// Which, as a hostlist.
+    /// The partition's nodes, as a hostlist.
     pub nodelist: String,
     /// The time limit of a job that has none of its own.
     pub default_time: Option<Duration>,
-    /// The longest time limit.
+    /// The longest time limit that a job may have.
     pub max_time: Option<Duration>,
-    /// The most nodes of a job.
+    /// The most nodes that one job may have.
     pub max_nodes: Option<u32>,
-    /// Points for its jobs.
+    /// What the partition adds to the priority of its jobs.
     pub priority: i32,
-    /// The jobs that wait for it, whether or not they wait for others too.
+    /// How many jobs wait for this partition, including those that wait for other partitions too.
     pub pending: u64,
-    /// The jobs that start or run there.
+    /// How many jobs are starting or running in this partition.
     pub running: u64,
 }
 
 /// One kind of licence.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LicenseInfo {
-    /// Its name.
+    /// The licence's name.
     pub name: String,
-    /// How many there are.
+    /// How many licences of this kind there are.
     pub total: u64,
-    /// Those that no job holds.
+    /// How many of them no job holds.
     pub free: u64,
 }
 
-/// Some changes of jobs' states.
+/// A page of job state changes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Changes {
-    /// Oldest first.
+pub struct JobChanges {
+    /// The changes, oldest first.
     #[serde(with = "crate::delta")]
     pub changes: Vec<JobChange>,
-    /// Where to go on.
+    /// Ask for the changes after this cursor to get the next page.
     pub cursor: u64,
 }
 
-/// A job has come to a state.
+/// A job has entered a new state.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct JobChange {
-    /// Asking for what comes after this gives the next change.
+    /// The change's place in the sequence of all job state changes. Ask for the changes after this cursor to
+    /// get the next one.
     pub cursor: u64,
-    /// When.
+    /// When the state changed.
     pub time: Timestamp,
-    /// Which job.
+    /// The job's id.
     pub id: JobId,
-    /// Its array and its index there.
+    /// The id of the job's array, and the job's index in it.
     pub array: Option<(JobId, u32)>,
-    /// Its name.
+    /// The job's name.
     pub name: String,
-    /// Who submitted it.
+    /// The name of the user who submitted the job.
     pub user: String,
     /// The new state.
     pub state: JobState,
-    /// Its current or last attempt, from 1.
+    /// The number of the current or last attempt, counted from 1.
     pub attempt: u32,
-    /// Why it failed.
-    pub cause: Option<Cause>,
-    /// The worst end of any task, once the job has ended.
+    /// Why the job failed.
+    pub cause: Option<FailureCause>,
+    /// The worst exit of any task, once the job has ended.
     pub exit: Option<Exit>,
 }
 
@@ -267,14 +274,14 @@ impl JobInfo {
     pub fn exit_status(&self) -> u8 {
         const TERMINATED: u8 = 128 + 15;
         const KILLED: u8 = 128 + 9;
-        let of_tasks = self.exit.map(Exit::status).filter(|&status| status != 0);
+        let task_status = self.exit.map(Exit::status).filter(|&status| status != 0);
         match (self.state, self.cause) {
             (JobState::Completed, _) => 0,
             (JobState::Timeout, _) => STATUS_TIMEOUT,
-            (JobState::Cancelled, _) => of_tasks.unwrap_or(TERMINATED),
-            (_, Some(Cause::NodeLost)) => STATUS_FAULT,
-            (_, Some(Cause::Oom)) => KILLED,
-            _ => of_tasks.unwrap_or(STATUS_FAULT),
+            (JobState::Cancelled, _) => task_status.unwrap_or(TERMINATED),
+            (_, Some(FailureCause::NodeLost)) => STATUS_FAULT,
+            (_, Some(FailureCause::Oom)) => KILLED,
+            _ => task_status.unwrap_or(STATUS_FAULT),
         }
     }
 }
@@ -282,118 +289,121 @@ impl JobInfo {
 /// One job in full.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct JobDetail {
-    /// Where it stands.
+    /// The summary that listings show.
     pub info: JobInfo,
-    /// Its submitter's.
+    /// The uid of the user who submitted the job.
     pub uid: u32,
-    /// What was asked. Of another user's job, it lacks what the tasks run.
+    /// What the job runs and asks for. For another user's job, what it runs is left out.
     pub spec: JobSpec,
-    /// What it awaits of other jobs, if it still does.
+    /// The job's dependency on other jobs, if it still waits for one.
     pub dependency: Option<String>,
-    /// The time before which it does not start, if that is still to come.
+    /// The job's earliest start time, if that is still to come.
     pub begin: Option<Timestamp>,
-    /// How many members of its array may run at once.
+    /// How many members of the job's array may run at once.
     pub throttle: Option<u32>,
-    /// What has happened, oldest first.
+    /// The job's events, oldest first.
     pub events: Vec<JobEvent>,
 }
 
 /// Something that happened to a job.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct JobEvent {
-    /// When.
+    /// When the event happened.
     pub time: Timestamp,
     /// One word, such as `submit` or `node_lost`.
     pub event: String,
-    /// The particulars, or empty.
+    /// Details of the event, or an empty string.
     pub detail: String,
 }
 
 /// How the awaited jobs ended.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Ended {
-    /// How many have ended.
+pub struct EndedJobs {
+    /// How many jobs have ended.
     pub count: u64,
     /// How many of those did not complete.
     pub unsuccessful: u64,
-    /// The one with the largest [`JobInfo::exit_status`].
+    /// The job with the largest [`JobInfo::exit_status`].
     pub worst: Option<JobInfo>,
-    /// For a foreground job: the faults that it outlived, as its end may overtake their notices.
+    /// For a foreground job: the faults that it survived. They are repeated here, because the job's end may
+    /// reach the client before their notices do.
     pub notices: Vec<String>,
 }
 
 /// Part of a job's stored output.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct LogPage {
-    /// How many bytes before these chunks were dropped for a limit.
+pub struct OutputPage {
+    /// How many bytes directly before these chunks were dropped.
     pub dropped: u64,
-    /// Why, as a clause, unless it was for `output_limit` or for their age.
+    /// Why those bytes were dropped, as a phrase. `None` if the reason was `output_limit` or their age.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cause: Option<String>,
     /// The output.
     pub chunks: Vec<Chunk>,
-    /// Where to go on.
+    /// The byte offset at which the next page begins.
     pub next: u64,
-    /// Whether more is stored already.
+    /// Whether more output is stored already.
     pub more: bool,
     /// Whether the job has ended, so that no more will be stored.
     pub ended: bool,
-    /// Whether the job asked for labels, which are not part of the chunks.
+    /// Whether the job was submitted with `--label`. The prefixes with the ranks are not part of the chunks.
     pub label: bool,
-    /// The patterns of the files that took the job's output instead.
+    /// The file name patterns to which the job's output went instead of being stored.
     pub files: Vec<String>,
 }
 
-/// What a survivor's copy of the log holds.
+/// What a forced recovery from one surviving replica would keep and lose.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Recovery {
-    /// The survivor.
+pub struct RecoveryInfo {
+    /// The name of the surviving node.
     pub node: String,
-    /// Its last entry. Of several survivors, the one with the highest has lost least.
+    /// The index of the replica's last entry. Of several survivors, the one with the highest index has lost
+    /// the fewest entries.
     pub position: u64,
     /// When that entry was made. Whatever was acknowledged later is lost.
     pub time: Timestamp,
     /// The other voters, whose logs no longer count.
     pub voters: Vec<String>,
-    /// Queued jobs, which may run again if they had started in the lost entries.
+    /// The number of queued jobs. Any that started in the lost entries may run a second time.
     pub pending_jobs: u64,
-    /// Running jobs, which go on where their nodes still have them.
+    /// The number of running jobs. They go on if their nodes still have them.
     pub running_jobs: u64,
-    /// Nodes of the store's index that the survivor cannot read. The keys in them are lost.
+    /// How many nodes of the store's Merkle index the survivor cannot read. The keys in them are lost.
     pub lost_index_nodes: u64,
 }
 
-/// What one holder of the log found in a collection or a check.
+/// What one replica found when it garbage-collected or scrubbed its blobs.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Upkept {
-    /// The holder.
+pub struct MaintenanceReport {
+    /// The name of the replica's node.
     pub node: String,
-    /// Whether it is down, and so has done nothing.
+    /// Whether the node is down, and so has done nothing.
     pub is_down: bool,
-    /// The blobs that it has now.
+    /// The blobs that the replica has now.
     pub kept: Tally,
-    /// Those that it has removed as unneeded.
+    /// The blobs that the replica has removed as unneeded.
     pub removed: Tally,
-    /// Those that were damaged there.
-    pub damaged: Named,
-    /// How many it lacked or had damaged, and has fetched again.
+    /// The blobs of which the replica had a damaged copy.
+    pub damaged: BlobSample,
+    /// How many missing or damaged blobs the replica has fetched again.
     pub fetched: u64,
-    /// Those that are needed, and that no node has.
-    pub lost: Named,
-    /// Why it could not finish, as a clause.
-    pub trouble: Option<String>,
+    /// The blobs that are needed, but that no node has.
+    pub lost: BlobSample,
+    /// Why the replica could not finish, as a phrase.
+    #[serde(rename = "trouble")]
+    pub error: Option<String>,
 }
 
-/// A number of blobs, and the names of the first few.
+/// A count of blobs, and the hashes of the first few.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Named {
-    /// How many there are.
+pub struct BlobSample {
+    /// How many blobs there are.
     pub count: u64,
-    /// At most 100 of them.
+    /// The hashes of at most 100 of them.
     pub hashes: Vec<Hash>,
 }
 
-impl Extend<Hash> for Named {
+impl Extend<Hash> for BlobSample {
     fn extend<I: IntoIterator<Item = Hash>>(&mut self, hashes: I) {
         for hash in hashes {
             self.count += 1;

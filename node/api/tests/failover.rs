@@ -5,12 +5,13 @@ use std::path::Path;
 use banyan_api::Client;
 use banyan_api::client::{Error, Foreground, ForegroundEvent};
 use banyan_api::message::{
-    Await, Call, Change, FromAgent, PROTOCOL, Page, Position, Progress, Query, Reply, Request,
-    Response, ToAgent,
+    Await, Call, Change, FromClient, LogPosition, PROTOCOL, Page, Progress, Query, Reply, Request,
+    Response, ToClient,
 };
-use banyan_api::stream::{Body, Channel, Chunk, Segment, Sink, StreamMessage};
+use banyan_api::stream::{Chunk, OutputChannel, Sink, StreamBody, StreamMessage, StreamSegment};
 use banyan_api::view::TreeEdge;
-use banyan_sched::{AttemptId, JobId, NodeId, Submission};
+use banyan_base::NodeId;
+use banyan_sched::{AttemptId, JobId, Submission};
 use banyan_store::Update;
 use bytes::Bytes;
 use futures_util::{SinkExt, StreamExt};
@@ -26,7 +27,7 @@ const NODE: NodeId = NodeId(3);
 struct Agent(Framed<UnixStream, LengthDelimitedCodec>);
 
 impl Agent {
-    async fn accept(listener: &UnixListener, first: FromAgent) -> Self {
+    async fn accept(listener: &UnixListener, first: ToClient) -> Self {
         let mut agent = Self(Framed::new(
             listener.accept().await.unwrap().0,
             LengthDelimitedCodec::new(),
@@ -38,7 +39,7 @@ impl Agent {
     async fn greet(listener: &UnixListener) -> Self {
         Self::accept(
             listener,
-            FromAgent::Greeting {
+            ToClient::Greeting {
                 protocol: PROTOCOL,
                 node: "n0".into(),
             },
@@ -46,34 +47,34 @@ impl Agent {
         .await
     }
 
-    async fn send(&mut self, message: FromAgent) {
+    async fn send(&mut self, message: ToClient) {
         let mut bytes = Vec::new();
         ciborium::into_writer(&message, &mut bytes).unwrap();
         self.0.send(Bytes::from(bytes)).await.unwrap();
     }
 
-    async fn receive(&mut self) -> ToAgent {
+    async fn receive(&mut self) -> FromClient {
         ciborium::from_reader(&self.0.next().await.unwrap().unwrap()[..]).unwrap()
     }
 
     async fn call(&mut self) -> Call {
         match self.receive().await {
-            ToAgent::Call(call) => *call,
+            FromClient::Call(call) => *call,
             other => panic!("{other:?} is not a call"),
         }
     }
 
-    async fn stream(&mut self) -> Body {
+    async fn stream(&mut self) -> StreamBody {
         match self.receive().await {
-            ToAgent::Stream(NODE, message) => message.body,
+            FromClient::Stream(NODE, message) => message.body,
             other => panic!("{other:?} is not for the keeper"),
         }
     }
 
     async fn reply(&mut self, call: &Call, response: Response) {
-        self.send(FromAgent::Reply(Reply {
+        self.send(ToClient::Reply(Reply {
             id: call.id,
-            position: Position(42),
+            position: LogPosition(42),
             version: banyan_sched::ClusterVersion::LATEST,
             result: Ok(response),
             tickets: Vec::new(),
@@ -90,19 +91,19 @@ impl Agent {
     async fn print(&mut self, text: &'static str) {
         let chunks = vec![Chunk {
             task: 0,
-            channel: Channel::Stdout,
+            channel: OutputChannel::Stdout,
             bytes: text.into(),
         }];
-        let body = Body::Output(
+        let body = StreamBody::Output(
             Sink::Client,
-            Segment {
+            StreamSegment {
                 offset: 0,
                 chunks,
                 wanted: text.len() as u64,
-                ..Segment::default()
+                ..StreamSegment::default()
             },
         );
-        self.send(FromAgent::Stream(
+        self.send(ToClient::Stream(
             NODE,
             StreamMessage {
                 attempt: AttemptId {
@@ -128,7 +129,7 @@ fn client() -> (TempDir, Client) {
 }
 
 fn put() -> Request {
-    Request::Change(Change::Store(Update::Sweep("k".into())))
+    Request::Change(Change::Store(Update::RemoveBatch("k".into())))
 }
 
 const POSITION: Request = Request::Query(Query::Position);
@@ -149,7 +150,7 @@ async fn a_change_is_repeated_at_the_next_socket_as_the_same_call() {
         let repeat = second.call().await;
         assert_eq!(
             (repeat.id, repeat.since, original.since),
-            (original.id, Position(42), Position(42))
+            (original.id, LogPosition(42), LogPosition(42))
         );
         second.reply(&repeat, Response::Done).await;
     };
@@ -166,7 +167,7 @@ async fn agents_that_are_silent_are_passed_over() {
     let agents = async {
         let mut frozen = Agent::greet(&b).await;
         frozen.call().await;
-        // The first try of this socket, which got no greeting.
+        // Discard the client's first connection to this socket, which got no greeting.
         a.accept().await.unwrap();
         Agent::greet(&a).await.answer(Response::Done).await;
     };
@@ -188,7 +189,7 @@ async fn only_an_agent_that_was_there_is_waited_for() {
         Agent::greet(&a).await.call().await;
         drop(a);
         std::fs::remove_file(dir.path().join("a")).unwrap();
-        // Not a wait for anything: the outage itself.
+        // This sleep is the outage that the client must outlast. It does not wait for any event.
         tokio::time::sleep(std::time::Duration::from_millis(100)).await;
         Agent::greet(&listen(dir.path(), "a"))
             .await
@@ -205,7 +206,7 @@ async fn only_an_agent_that_was_there_is_waited_for() {
 async fn an_agent_that_will_not_serve_is_an_error() {
     let (dir, mut client) = client();
     let a = listen(dir.path(), "a");
-    let refusal = Agent::accept(&a, FromAgent::Refusal("not yours".into()));
+    let refusal = Agent::accept(&a, ToClient::Refusal("not yours".into()));
     assert_eq!(
         tokio::join!(client.call(POSITION), refusal)
             .0
@@ -215,7 +216,7 @@ async fn an_agent_that_will_not_serve_is_an_error() {
     );
     let newer = Agent::accept(
         &a,
-        FromAgent::Greeting {
+        ToClient::Greeting {
             protocol: PROTOCOL + 1,
             node: "n0".into(),
         },
@@ -271,7 +272,7 @@ async fn a_foreground_job_resumes_its_streams_through_another_agent() {
     let (a, b) = (listen(dir.path(), "a"), listen(dir.path(), "b"));
     let (keyboard, input) = mpsc::channel(1);
     keyboard.send("typed".into()).await.unwrap();
-    let typed = Body::Input {
+    let typed = StreamBody::Input {
         offset: 0,
         bytes: "typed".into(),
         end: false,
@@ -299,9 +300,11 @@ async fn a_foreground_job_resumes_its_streams_through_another_agent() {
                 serial: 0
             })
         ));
-        assert!(matches!(first.stream().await, Body::Receipt(_, receipt) if receipt.written == 5));
+        assert!(
+            matches!(first.stream().await, StreamBody::Receipt(_, receipt) if receipt.written == 5)
+        );
         first
-            .send(FromAgent::Progress(
+            .send(ToClient::Progress(
                 attach.id,
                 Progress::Started {
                     readers: vec![NODE],

@@ -1,235 +1,558 @@
-//! A [`Keeper`] alone, in virtual time.
+//! Tests of [`Attempts`] with real processes.
 
-use std::sync::Arc;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::process::Command;
+use std::time::Duration;
 
-use banyan_sched::{
-    Directive, Exit, JobId, JobSpec, LaunchId, Share, ShareEnd, Trouble, Usage, User, Warning,
-};
+use banyan_api::stream::OutputChannel;
+use banyan_keeper::io::{FileWrites, Input, Spawn, SpawnError, StdinSource, Task};
+use banyan_sched::{AttemptId, Exit, JobId, Rlimit, Usage, User};
+use nix::unistd::Pid;
 
-use super::io::Spawn;
-use super::seats::tests::machine;
 use super::*;
 
-const KEEPER: KeeperId = KeeperId(7);
-const NODE: NodeId = NodeId(0);
-const SIGKILL: u8 = 9;
-const SIGUSR1: u8 = 10;
-const SIGTERM: u8 = 15;
+const A: AttemptId = AttemptId {
+    job: JobId(1),
+    number: 1,
+};
+const B: AttemptId = AttemptId {
+    job: JobId(2),
+    number: 1,
+};
+const KEEPER: KeeperId = KeeperId(0);
+const SIGTERM: u8 = libc::SIGTERM as u8;
+const TEST_TIMEOUT: Duration = Duration::from_secs(60);
 
-struct Bench {
-    keeper: Keeper,
-    start: Instant,
-    now: Instant,
-    spawns: Vec<Spawn>,
-    /// Each with its second.
-    signals: Vec<(u64, u8)>,
-    reports: Vec<ToRoot>,
+/// Runs the calling test in a process of its own, because a keeper reaps every child of its process.
+fn in_own_process(test: impl AsyncFnOnce(&mut Attempts, &Path)) {
+    const INSIDE: &str = "BANYAN_TEST_ALONE";
+    if std::env::var_os(INSIDE).is_none() {
+        let name = std::thread::current().name().unwrap().to_owned();
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        let output = command
+            .args(["--exact", &name])
+            .env(INSIDE, "1")
+            .output()
+            .unwrap();
+        let report = String::from_utf8_lossy(&output.stdout);
+        assert!(report.contains("1 passed"), "{report}");
+        return;
+    }
+    let dir = tempfile::tempdir().unwrap();
+    process::block_on(async {
+        let mut attempts = Attempts::new(KEEPER, None)?;
+        let test = std::panic::AssertUnwindSafe(test(&mut attempts, dir.path())).catch_unwind();
+        let outcome = tokio::time::timeout(TEST_TIMEOUT, test).await;
+        attempts.kill_all().await;
+        assert!(matches!(outcome, Ok(Ok(()))), "the test failed or hung");
+        Ok(())
+    })
+    .unwrap();
 }
 
-/// One task with one GPU, and three seconds of grace.
-fn order(job: u64, edit: impl FnOnce(&mut JobSpec)) -> Order {
-    let (job, mut spec) = (JobId(job), JobSpec::default());
-    edit(&mut spec);
-    let share = Share {
-        node: NODE,
-        keeper: KEEPER,
-        tasks: 1,
-        gpus: 1,
-    };
-    Order {
-        attempt: AttemptId { job, number: 1 },
-        known_as: AttemptId { job, number: 1 },
-        launch: LaunchId { job, number: 1 },
-        array: None,
-        user: User {
-            name: "ada".into(),
-            ..User::default()
+fn user() -> User {
+    User {
+        uid: nix::unistd::geteuid().as_raw(),
+        ..User::default()
+    }
+}
+
+fn command(attempt: AttemptId, words: &[&str]) -> Spawn {
+    Spawn {
+        user: user(),
+        cgroup_limits: Default::default(),
+        role: Default::default(),
+        subinstance_files: Vec::new(),
+        attempt,
+        command: words.iter().map(|&word| word.into()).collect(),
+        task_prolog: None,
+        task_epilog: None,
+        directory: "/".into(),
+        umask: None,
+        limits: Vec::new(),
+        environment: vec![("PATH".into(), "/usr/bin:/bin".into())],
+        mpi: banyan_sched::Mpi::None,
+        pmi_job: banyan_pmi::MpiJob {
+            name: "job".into(),
+            rank_map: banyan_sched::Layout::default().rank_map(&Default::default()),
+            nodelist: "n0".into(),
+            position: 0,
         },
-        spec: Arc::new(spec),
-        inherited: Arc::default(),
-        environment: None,
-        partition: "all".into(),
-        kill_grace: Duration::from_secs(3),
-        layout: [share].into_iter().collect(),
-        memory: Vec::new(),
-        nodelist: "n0".into(),
-        directive: Directive::default(),
-        ahead: None,
-        submitted: None,
+        tasks: tasks(1),
     }
 }
 
-fn warned(seconds: u64) -> Order {
-    let ahead = Duration::from_secs(seconds);
-    let warning = Warning {
-        signal: SIGUSR1,
-        ahead,
-        spares_children: false,
-    };
-    order(1, |spec| spec.process.warning = Some(warning))
+fn shell(attempt: AttemptId, script: &str) -> Spawn {
+    command(attempt, &["sh", "-c", script])
 }
 
-impl Bench {
-    fn new() -> Self {
-        let now = Instant::now();
-        let mut bench = Self {
-            keeper: Keeper::new(now, KEEPER, Containment::Affinity),
-            start: now,
-            now,
-            spawns: Vec::new(),
-            signals: Vec::new(),
-            reports: Vec::new(),
-        };
-        let site = Site {
-            allocation: Vec::new(),
-            node: NODE,
-            name: "n0".into(),
-            socket: "/socket".into(),
-            hooks: Default::default(),
-            topology: machine(1, 2, 1).into(),
-        };
-        bench.handle(Input::AgentConnected);
-        bench.handle(Input::Agent(frame::encode(&ToKeeper::Attached(site))));
-        bench
-    }
+fn tasks(count: u32) -> Vec<Task> {
+    (0..count)
+        .map(|rank| Task {
+            rank,
+            environment: Vec::new(),
+            cpus: Vec::new(),
+            stdin: StdinSource::Null,
+        })
+        .collect()
+}
 
-    fn handle(&mut self, input: Input) {
-        self.keeper.handle(self.now, input);
-        self.collect();
-    }
+#[derive(Debug, Default)]
+struct Outcome {
+    stdout: String,
+    stderr: String,
+    exits: Vec<Exit>,
+    failures: Vec<SpawnError>,
+    usage: Usage,
+}
 
-    fn collect(&mut self) {
-        while let Some(output) = self.keeper.poll_output(self.now) {
-            match output {
-                Output::Spawn(spawn) => self.spawns.push(*spawn),
-                Output::Signal(_, it) => self.signals.push(((self.now - self.start).as_secs(), it)),
-                Output::Agent(bytes) => {
-                    if let Ok(FromKeeper::Send { payload, .. }) = frame::decode(&bytes)
-                        && let Ok(Routed::Root(report)) = frame::decode(&payload)
-                    {
-                        self.reports.push(report);
-                    }
+/// Follows an attempt as a keeper would, until its tasks have ended and its cleanup is done.
+async fn finish(attempts: &mut Attempts, id: AttemptId, tasks: usize) -> Outcome {
+    let mut outcome = Outcome::default();
+    loop {
+        match attempts.next().await {
+            Input::TaskOutput(from, _, channel, bytes) if from == id => {
+                let text = std::str::from_utf8(&bytes).unwrap();
+                match channel {
+                    OutputChannel::Stdout => outcome.stdout += text,
+                    OutputChannel::Stderr => outcome.stderr += text,
                 }
-                _ => {}
+                continue;
+            }
+            Input::Exited(from, _, exit) if from == id => outcome.exits.push(exit),
+            Input::SpawnFailed(from, _, error) if from == id => outcome.failures.push(error),
+            Input::CleanedUp(from, usage) if from == id => return Outcome { usage, ..outcome },
+            _ => continue,
+        }
+        if outcome.exits.len() + outcome.failures.len() == tasks {
+            attempts.start_cleanup(id);
+        }
+    }
+}
+
+async fn run(attempts: &mut Attempts, spawn: Spawn) -> Outcome {
+    let (id, tasks) = (spawn.attempt, spawn.tasks.len());
+    attempts.spawn(spawn);
+    let outcome = finish(attempts, id, tasks).await;
+    attempts.free(id);
+    outcome
+}
+
+/// Starts a long-running task, with one sleeping descendant for each way of escaping from it. Returns
+/// their pids. The last descendant has dropped its session, its environment and its rlimit tag.
+async fn start_process_tree(attempts: &mut Attempts, id: AttemptId) -> Vec<Pid> {
+    let script = r#"
+        nap='echo $$; exec sleep 600'
+        setsid sh -c "$nap" | head -1 &
+        (sh -c "$nap" &) | head -1
+        (setsid sh -c "$nap" &) | head -1
+        (env -i sh -c "$nap" &) | head -1
+        (env -i setsid sh -c "$nap" &) | head -1
+        echo $$ >&2
+        (env -i setsid prlimit --locks=unlimited sh -c "$nap" &) | head -1 >&2
+        exec sleep 600
+    "#;
+    attempts.spawn(shell(id, script));
+    let mut text = [String::new(), String::new()];
+    while text.concat().lines().count() < 7 {
+        if let Input::TaskOutput(_, _, channel, bytes) = attempts.next().await {
+            text[channel as usize] += std::str::from_utf8(&bytes).unwrap();
+        }
+    }
+    text.concat()
+        .lines()
+        .map(|line| Pid::from_raw(line.parse().unwrap()))
+        .collect()
+}
+
+fn state(pid: Pid) -> Option<char> {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    stat.rsplit_once(") ")?.1.chars().next()
+}
+
+fn is_alive(pid: &Pid) -> bool {
+    state(*pid).is_some_and(|state| !"ZX".contains(state))
+}
+
+async fn wait_until(condition: impl Fn() -> bool) {
+    while !condition() {
+        tokio::time::sleep(Duration::from_millis(2)).await;
+    }
+}
+
+fn writes(truncate: bool, writes: &[(&Path, &'static str)]) -> FileWrites {
+    let writes = writes
+        .iter()
+        .map(|(path, text)| (path.to_str().unwrap().into(), (*text).into()));
+    FileWrites {
+        user: user(),
+        truncate,
+        umask: Some(0o027),
+        writes: writes.collect(),
+        ..FileWrites::default()
+    }
+}
+
+async fn written(attempts: &mut Attempts, id: AttemptId) -> Result<(), String> {
+    match attempts.next().await {
+        Input::FilesWritten(from, outcome) if from == id => outcome.map(drop),
+        input => panic!("expected {id} to be written, got {input:?}"),
+    }
+}
+
+#[test]
+fn a_task_gets_its_directory_variables_mask_and_limits() {
+    in_own_process(async |attempts, _| {
+        let mut spawn = shell(
+            A,
+            "pwd; printenv X XY; umask; ulimit -n; echo oops >&2; exit 3",
+        );
+        spawn.directory = "/usr".into();
+        spawn
+            .environment
+            .extend([("X".into(), "all".into()), ("XY".into(), "a=b".into())]);
+        spawn.tasks[0].environment.push(("X".into(), "own".into()));
+        spawn.umask = Some(0o027);
+        spawn.limits.push(Rlimit {
+            resource: "NOFILE".into(),
+            soft: Some(99),
+        });
+        let outcome = run(attempts, spawn).await;
+        assert_eq!(outcome.stdout, "/usr\nown\na=b\n0027\n99\n");
+        assert_eq!(
+            (&outcome.stderr[..], &outcome.exits[..]),
+            ("oops\n", &[Exit::Code(3)][..])
+        );
+    });
+}
+
+#[test]
+fn a_task_inherits_no_descriptor_signal_or_session() {
+    in_own_process(async |attempts, _| {
+        let outcome = run(attempts, shell(A, "ls /proc/$$/fd; true")).await;
+        assert_eq!(outcome.stdout, "0\n1\n2\n");
+        let status = run(attempts, command(B, &["cat", "/proc/self/status"]))
+            .await
+            .stdout;
+        let field = |name| {
+            status
+                .lines()
+                .find_map(|line| line.strip_prefix(name))
+                .unwrap()
+        };
+        assert_eq!(
+            [field("SigBlk:\t"), field("SigIgn:\t")],
+            ["0000000000000000"; 2]
+        );
+        assert_eq!(field("NSsid:"), field("NSpid:"));
+    });
+}
+
+#[test]
+fn a_program_is_sought_on_the_jobs_path_from_the_jobs_directory() {
+    in_own_process(async |attempts, dir| {
+        for (folder, mode) in [("first", 0o644), ("second", 0o755)] {
+            let program = dir.join(folder).join("greet");
+            fs::create_dir(dir.join(folder)).unwrap();
+            fs::write(&program, format!("echo {folder} $1")).unwrap();
+            fs::set_permissions(program, fs::Permissions::from_mode(mode)).unwrap();
+        }
+        let mut spawn = command(A, &["greet", "hello"]);
+        spawn.directory = dir.to_str().unwrap().into();
+        spawn.environment = vec![("PATH".into(), "missing:first:second".into())];
+        assert_eq!(run(attempts, spawn).await.stdout, "second hello\n");
+    });
+}
+
+#[test]
+fn a_search_for_a_program_ends_as_the_c_librarys_does() {
+    in_own_process(async |attempts, dir| {
+        for (name, mode) in [("runs", 0o755), ("text", 0o644)] {
+            fs::write(dir.join(name), "echo ran").unwrap();
+            fs::set_permissions(dir.join(name), fs::Permissions::from_mode(mode)).unwrap();
+        }
+        let too_long = format!("{}:/bin", "/x".repeat(4096));
+        for (name, path, expected) in [
+            ("true", None, "exits: [Code(0)]"),
+            ("true", Some(&too_long[..]), "exits: [Code(0)]"),
+            ("true", Some("text:/bin"), "exits: [Code(0)]"),
+            ("runs", None, "NotFound"),
+            ("runs", Some("/bin:"), "ran"),
+            ("./runs", Some("/bin"), "ran"),
+            ("text", Some(".:/bin"), "Permission denied"),
+            ("", Some("/bin"), "NotFound"),
+        ] {
+            let mut spawn = command(A, &[name]);
+            spawn.directory = dir.to_str().unwrap().into();
+            spawn.environment = Vec::from_iter(path.map(|path| ("PATH".into(), path.into())));
+            let outcome = format!("{:?}", run(attempts, spawn).await);
+            assert!(outcome.contains(expected), "{name:?}: {outcome}");
+        }
+    });
+}
+
+#[test]
+fn a_task_that_hangs_before_its_exec_blocks_no_other_and_cannot_crash_the_keeper() {
+    in_own_process(async |attempts, dir| {
+        let fifo = dir.join("fifo");
+        nix::unistd::mkfifo(&fifo, nix::sys::stat::Mode::S_IRWXU).unwrap();
+        let mut hanging = command(A, &["true"]);
+        hanging.tasks[0].stdin = StdinSource::File(fifo.to_str().unwrap().into());
+        attempts.spawn(hanging);
+        assert_eq!(run(attempts, shell(B, "echo on")).await.stdout, "on\n");
+        attempts.signal(A, libc::SIGQUIT as u8);
+        assert_eq!(finish(attempts, A, 1).await.exits, [Exit::Code(131)]);
+    });
+}
+
+#[test]
+fn a_task_is_not_charged_with_the_keepers_past_memory() {
+    in_own_process(async |attempts, _| {
+        drop(std::hint::black_box(vec![1u8; 128 << 20]));
+        let usage = run(attempts, command(A, &["true"])).await.usage;
+        assert!(usage.peak_kib < 64 << 10, "{usage:?}");
+    });
+}
+
+#[test]
+fn a_task_that_cannot_start_says_why() {
+    in_own_process(async |attempts, _| {
+        for (spawn, expected) in [
+            (command(A, &["no-such-program"]), "NotFound"),
+            (
+                command(A, &["/etc/passwd"]),
+                r#"Other("Permission denied")"#,
+            ),
+            (command(A, &["a\0b"]), "NUL byte"),
+            (
+                Spawn {
+                    directory: "/no/such".into(),
+                    ..shell(A, "")
+                },
+                r#"Directory("No such file"#,
+            ),
+        ] {
+            let outcome = run(attempts, spawn).await;
+            assert!(
+                format!("{:?}", outcome.failures).contains(expected),
+                "{outcome:?}"
+            );
+        }
+        assert_eq!(
+            run(attempts, shell(A, "exit 127")).await.exits,
+            [Exit::Code(127)]
+        );
+    });
+}
+
+#[test]
+fn a_signal_reaches_tasks_that_are_yet_to_start() {
+    in_own_process(async |attempts, _| {
+        let realtime = libc::SIGRTMAX() as u8;
+        for (id, signal) in [
+            (A, Attempts::signal as fn(&mut _, _, _)),
+            (B, Attempts::signal_tasks),
+        ] {
+            attempts.spawn(Spawn {
+                tasks: tasks(50),
+                ..command(id, &["sleep", "600"])
+            });
+            signal(attempts, id, realtime);
+            assert_eq!(
+                finish(attempts, id, 50).await.exits,
+                [Exit::Signal(realtime); 50]
+            );
+        }
+    });
+}
+
+#[test]
+fn a_signal_reaches_the_whole_process_tree_and_no_other() {
+    in_own_process(async |attempts, _| {
+        let ours = start_process_tree(attempts, A).await;
+        let theirs = start_process_tree(attempts, B).await;
+        attempts.signal(A, libc::SIGSTOP as u8);
+        wait_until(|| ours[..6].iter().all(|&pid| state(pid) == Some('T'))).await;
+        assert!(
+            theirs
+                .iter()
+                .all(|&pid| is_alive(&pid) && state(pid) != Some('T'))
+        );
+    });
+}
+
+#[test]
+fn cleanup_kills_what_a_task_left_and_nothing_else() {
+    in_own_process(async |attempts, _| {
+        let first = start_process_tree(attempts, A).await;
+        let second = start_process_tree(attempts, B).await;
+        syscalls::kill(first[5], SIGTERM);
+        assert_eq!(finish(attempts, A, 1).await.exits, [Exit::Signal(SIGTERM)]);
+        assert!(!first[..6].iter().any(is_alive) && second.iter().all(is_alive));
+        syscalls::kill(second[5], SIGTERM);
+        finish(attempts, B, 1).await;
+        wait_until(|| !first.iter().chain(&second).any(is_alive)).await;
+    });
+}
+
+#[test]
+fn a_new_keeper_kills_the_tracked_processes_of_a_dead_one() {
+    in_own_process(async |_, _| {
+        let (dead, living) = (getrandom::u64().unwrap(), getrandom::u64().unwrap());
+        let start_tracked = |keeper| {
+            let tracking_id = format!("{keeper}.1.1");
+            let child = Command::new("sleep")
+                .arg("600")
+                .env(process_tracker::TRACKING_VARIABLE, tracking_id)
+                .spawn();
+            Pid::from_raw(child.unwrap().id() as i32)
+        };
+        let (survivor, other) = (start_tracked(dead), start_tracked(living));
+        wait_until(|| procfs::variable(survivor, process_tracker::TRACKING_VARIABLE).is_some())
+            .await;
+        process_tracker::kill_processes_of(KeeperId(dead));
+        wait_until(|| !is_alive(&survivor)).await;
+        assert!(is_alive(&other));
+    });
+}
+
+#[test]
+fn a_paused_attempt_is_not_read_until_it_resumes() {
+    in_own_process(async |attempts, _| {
+        attempts.spawn(shell(A, "echo held"));
+        attempts.pause_reading(A, true);
+        assert!(matches!(
+            attempts.next().await,
+            Input::Exited(A, 0, Exit::Code(0))
+        ));
+        attempts.start_cleanup(A);
+        // Whatever came for A during this would be lost.
+        assert_eq!(run(attempts, shell(B, "echo free")).await.stdout, "free\n");
+        attempts.pause_reading(A, false);
+        assert_eq!(finish(attempts, A, 0).await.stdout, "held\n");
+    });
+}
+
+#[test]
+fn a_flood_of_output_blocks_no_other_task() {
+    in_own_process(async |attempts, _| {
+        attempts.spawn(Spawn {
+            tasks: tasks(4),
+            ..command(A, &["cat", "/dev/zero"])
+        });
+        attempts.next().await;
+        let outcome = run(attempts, command(B, &["seq", "100000"])).await;
+        assert!(
+            outcome
+                .stdout
+                .lines()
+                .map(|line| line.parse::<u32>().unwrap())
+                .eq(1..=100_000)
+        );
+    });
+}
+
+#[test]
+fn input_reaches_the_one_task_that_takes_it() {
+    in_own_process(async |attempts, _| {
+        let mut spawn = Spawn {
+            tasks: tasks(2),
+            ..command(A, &["wc", "-c"])
+        };
+        spawn.tasks[1].stdin = StdinSource::Pipe;
+        attempts.spawn(spawn);
+        (0..3).for_each(|_| attempts.write_stdin(A, vec![0; 100_000].into()));
+        attempts.close_stdin(A);
+        let outcome = finish(attempts, A, 2).await;
+        assert!(
+            ["0\n300000\n", "300000\n0\n"].contains(&&outcome.stdout[..]),
+            "{outcome:?}"
+        );
+    });
+}
+
+#[test]
+fn input_that_a_task_has_closed_is_reported_broken() {
+    in_own_process(async |attempts, _| {
+        let mut spawn = shell(A, "exec sleep 600 <&-");
+        spawn.tasks[0].stdin = StdinSource::Pipe;
+        attempts.spawn(spawn);
+        attempts.write_stdin(A, vec![0; 2 << 20].into());
+        assert!(matches!(attempts.next().await, Input::StdinBroken(A)));
+    });
+}
+
+#[test]
+fn two_names_for_a_file_empty_it_once_and_share_its_end() {
+    in_own_process(async |attempts, dir| {
+        let (file, alias, new) = (dir.join("out"), dir.join("alias"), dir.join("new"));
+        fs::write(&file, "stale").unwrap();
+        fs::hard_link(&file, &alias).unwrap();
+        attempts.write_files(
+            A,
+            writes(
+                true,
+                &[(&file, "a"), (&alias, "b"), (&file, "c"), (&new, "")],
+            ),
+        );
+        written(attempts, A).await.unwrap();
+        attempts.write_files(B, writes(false, &[(&file, "d")]));
+        written(attempts, B).await.unwrap();
+        assert_eq!(fs::read_to_string(file).unwrap(), "abcd");
+        assert_eq!(fs::metadata(new).unwrap().mode() & 0o777, 0o640);
+    });
+}
+
+#[test]
+fn a_file_that_hangs_or_fails_harms_no_other() {
+    in_own_process(async |attempts, dir| {
+        let (fifo, missing, good) = (dir.join("fifo"), dir.join("no/file"), dir.join("good"));
+        nix::unistd::mkfifo(&fifo, nix::sys::stat::Mode::S_IRWXU).unwrap();
+        attempts.write_files(A, writes(true, &[(&fifo, "late")]));
+        attempts.write_files(B, writes(true, &[(&missing, "lost"), (&good, "kept")]));
+        assert!(
+            written(attempts, B)
+                .await
+                .unwrap_err()
+                .contains(missing.to_str().unwrap())
+        );
+        assert_eq!(fs::read_to_string(good).unwrap(), "kept");
+        let _reader = fs::File::open(fifo).unwrap();
+        written(attempts, A).await.unwrap();
+    });
+}
+
+#[test]
+fn usage_counts_children_and_orphans() {
+    in_own_process(async |attempts, _| {
+        let work = "import time; kept = b'x' * (64 << 20)\nwhile time.process_time() < 0.2: pass";
+        // The orphan holds the pipe open, so `cat` ends when it does.
+        let script = format!("python3 -c \"{work}\"; (python3 -c \"{work}\" &) | cat");
+        let Usage { cpu_us, peak_kib } = run(attempts, shell(A, &script)).await.usage;
+        assert!(
+            cpu_us >= 400_000 && peak_kib >= 64 << 10,
+            "{cpu_us} us, {peak_kib} KiB"
+        );
+        let idle = run(attempts, shell(B, "true")).await.usage;
+        assert!(idle.cpu_us < cpu_us && idle.peak_kib < peak_kib, "{idle:?}");
+    });
+}
+
+#[test]
+fn a_terminal_that_nobody_reads_any_more_breaks_the_input() {
+    in_own_process(async |attempts, _| {
+        let mut spawn = shell(A, "stty raw -echo; head -c 1");
+        spawn.tasks[0].stdin = StdinSource::Terminal(banyan_sched::WindowSize {
+            rows: 24,
+            columns: 80,
+        });
+        attempts.spawn(spawn);
+        attempts.write_stdin(A, vec![b'\n'; 2 << 20].into());
+        loop {
+            match attempts.next().await {
+                Input::StdinBroken(A) => break,
+                input => assert!(!matches!(input, Input::StdinWritten(_))),
             }
         }
-    }
-
-    /// Sends the next revision of `order`, with this limit.
-    fn direct(&mut self, order: &mut Order, seconds: Option<u64>) {
-        order.directive.revision += 1;
-        order.directive.time_limit = seconds.map(Duration::from_secs);
-        let message = frame::encode(&ForKeeper::Run(Authority::default(), order.clone().into()));
-        self.handle(Input::Agent(frame::encode(&ToKeeper::Deliver(
-            NODE, message,
-        ))));
-    }
-
-    fn run_until(&mut self, second: u64) {
-        let end = self.start + Duration::from_secs(second);
-        while let Some(at) = self.keeper.poll_timeout().filter(|&at| at <= end) {
-            self.now = self.now.max(at);
-            self.keeper.handle_timeout(self.now);
-            self.collect();
-        }
-        self.now = end;
-    }
-
-    fn finish(&mut self, order: &Order, exit: Exit, usage: Usage) {
-        self.handle(Input::Exited(order.attempt, 0, exit));
-        self.handle(Input::Swept(order.attempt, usage));
-    }
-
-    fn end(&self) -> Option<&ShareEnd> {
-        self.reports.iter().find_map(|report| match report {
-            ToRoot::Ended(_, end) => Some(end),
-            _ => None,
-        })
-    }
-}
-
-#[test]
-fn the_limit_brings_a_warning_and_then_sigterm_and_after_the_grace_sigkill() {
-    let (mut bench, mut order) = (Bench::new(), warned(20));
-    bench.direct(&mut order, Some(100));
-    bench.run_until(104);
-    assert_eq!(
-        bench.signals,
-        [(80, SIGUSR1), (100, SIGTERM), (103, SIGKILL)]
-    );
-    let usage = Usage {
-        cpu_us: 5,
-        peak_kib: 6,
-    };
-    bench.finish(&order, Exit::Signal(SIGKILL), usage);
-    let end = bench.end().unwrap();
-    assert!(matches!(end.trouble, Some((Trouble::Timeout, _))));
-    assert_eq!(end.usage, usage);
-}
-
-#[test]
-fn a_changed_limit_still_counts_from_the_start() {
-    for (limit, signals) in [
-        (
-            Some(200),
-            &[(180, SIGUSR1), (200, SIGTERM), (203, SIGKILL)][..],
-        ),
-        (Some(60), &[(50, SIGUSR1), (60, SIGTERM), (63, SIGKILL)]),
-        (Some(10), &[(50, SIGUSR1), (50, SIGTERM), (53, SIGKILL)]),
-        (None, &[]),
-    ] {
-        let (mut bench, mut order) = (Bench::new(), warned(20));
-        bench.direct(&mut order, Some(100));
-        bench.run_until(50);
-        bench.direct(&mut order, limit);
-        bench.run_until(1000);
-        assert_eq!(bench.signals, signals, "{limit:?}");
-    }
-}
-
-#[test]
-fn a_warning_comes_once_and_not_in_the_first_second() {
-    let (mut bench, mut order) = (Bench::new(), warned(60));
-    bench.direct(&mut order, Some(30));
-    bench.run_until(10);
-    bench.direct(&mut order, Some(500));
-    bench.run_until(500);
-    assert_eq!(bench.signals, [(1, SIGUSR1), (500, SIGTERM)]);
-}
-
-#[test]
-fn a_core_and_a_gpu_are_free_again_only_when_no_process_is_left() {
-    let mut bench = Bench::new();
-    let [mut first, mut second, mut third] = [1, 2, 3].map(|job| order(job, |_| {}));
-    bench.direct(&mut first, None);
-    bench.handle(Input::Exited(first.attempt, 0, Exit::Code(0)));
-    bench.direct(&mut second, None);
-    bench.handle(Input::Swept(first.attempt, Usage::default()));
-    bench.direct(&mut third, None);
-    let given = bench.spawns.iter().map(|spawn| {
-        let task = &spawn.tasks[0];
-        let gpus = task
-            .environment
-            .iter()
-            .find(|it| it.0 == "CUDA_VISIBLE_DEVICES");
-        format!("{:?} {}", task.cpus, gpus.unwrap().1)
     });
-    assert_eq!(Vec::from_iter(given), ["[0] 0", "[1] 1", "[0] 0"]);
-}
-
-#[test]
-fn a_bad_exit_is_repeated_until_the_root_stops_the_job() {
-    let mut order = order(1, |spec| spec.process.kill_on_bad_exit = true);
-    let mut bench = Bench::new();
-    bench.direct(&mut order, None);
-    bench.finish(&order, Exit::Code(3), Usage::default());
-    bench.run_until(2);
-    let failures = bench
-        .reports
-        .iter()
-        .filter(|it| matches!(it, ToRoot::Failed(..)));
-    assert_eq!((failures.count(), bench.end()), (3, None));
-    order.directive.stop = true;
-    bench.direct(&mut order, None);
-    assert_eq!(bench.end().unwrap().exit, Some(Exit::Code(3)));
 }

@@ -1,65 +1,82 @@
-//! SWIM among a few neighbours: probes, suspicion and refutation, and news of who leads.
+//! The failure detector: SWIM among a few neighbours.
+//!
+//! On each tick a node probes one neighbour. If no answer comes, the node probes again and asks the target's
+//! other neighbours to try too. If that also fails, the node gossips a suspicion to all nodes, and the
+//! suspect can refute it. The same gossip spreads the news of who leads.
 
+mod gossip;
 mod rings;
-mod rumours;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
+use banyan_base::{NodeId, NodeSet};
+use gossip::{GossipEntry, GossipTable, MergeOutcome};
+use rings::Neighbours;
+pub(crate) use rings::splitmix64;
 use serde::{Deserialize, Serialize};
 use tracing::info;
 
-use crate::net::Lane;
-use crate::{Contact, Rank, RankSet, Roster, Wire};
-use rings::Neighbours;
-pub(crate) use rings::scramble;
-use rumours::{Hearing, Rumour, Rumours};
+use crate::net::Channel;
+use crate::{Contact, MemberList, WireMessage};
 
+/// How long a probe waits for an answer before other nodes are asked to try.
 const DIRECT_TIMEOUT: Duration = Duration::from_millis(250);
+/// How much longer the probe then waits before its target becomes a suspect.
 const INDIRECT_TIMEOUT: Duration = Duration::from_millis(500);
-/// How many of a silent node's other neighbours are asked to try.
-const HELPERS: usize = 3;
-/// The most that an agent stretches its timeouts when it finds itself slow.
-const MAX_SLOWNESS: u32 = 5;
-const MAX_RUMOURS_PER_MESSAGE: usize = 4096;
+/// How many of a silent node's other neighbours are asked to probe it.
+const INDIRECT_PROBERS: usize = 3;
+/// The largest factor by which an agent lengthens its timeouts when it finds that it is itself slow.
+const MAX_HEALTH_MULTIPLIER: u32 = 5;
+const MAX_GOSSIP_PER_MESSAGE: usize = 4096;
 
-/// Who leads in a term.
+/// The leader of a Raft term, as far as an agent has heard.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Leader {
+pub struct LeaderHint {
     /// The Raft term.
     pub term: u64,
-    /// The leader's rank.
-    pub rank: Rank,
-    /// Its agent.
+    /// The leader's node id.
+    #[serde(rename = "rank")]
+    pub node: NodeId,
+    /// The identity and address of the leader's agent.
     pub contact: Contact,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Message {
-    /// `on_behalf` travels out and back unchanged, so that a helper keeps no state.
+    /// Asks for an `Ack`. In an indirect probe, `on_behalf` is the agent that asked the sender to probe. The
+    /// `Ack` echoes that field, so the sender need not remember who asked. `digest` is a hash of the sender's
+    /// gossip.
     Probe {
         on_behalf: Option<Contact>,
         digest: u64,
     },
+    /// The answer of `node` to a `Probe`.
     Ack {
-        rank: Rank,
+        #[serde(rename = "rank")]
+        node: NodeId,
         on_behalf: Option<Contact>,
         digest: u64,
     },
-    PleaseProbe(Contact),
-    Reached(Rank),
+    /// Asks the receiver to probe the given agent on the sender's behalf.
+    #[serde(rename = "PleaseProbe")]
+    IndirectProbe(Contact),
+    /// The given node has answered the indirect probe that the receiver asked for.
+    #[serde(rename = "Reached")]
+    IndirectAck(NodeId),
     Gossip {
-        leader: Option<Leader>,
-        rumours: Vec<Rumour>,
+        leader: Option<LeaderHint>,
+        #[serde(rename = "rumours")]
+        entries: Vec<GossipEntry>,
     },
 }
 
-impl Wire for Message {
-    fn lane(&self) -> Lane {
+impl WireMessage for Message {
+    fn channel(&self) -> Channel {
         if matches!(self, Self::Gossip { .. }) {
-            Lane::Control
+            Channel::Control
         } else {
-            Lane::Datagram
+            Channel::Datagram
         }
     }
 
@@ -68,124 +85,126 @@ impl Wire for Message {
     }
 }
 
+/// A probe that has not been answered yet.
 struct Probe {
     target: Contact,
+    /// Whether the direct probe has timed out, and other nodes have been asked to try.
     indirect: bool,
     deadline: Instant,
 }
 
-/// This agent's part in watching the others.
+/// This agent's part of the failure detector. It only reports suspects: the leader marks nodes down.
 pub struct Mesh {
-    rank: Rank,
+    node: NodeId,
     boot: u64,
-    /// With the roster version that they were found in.
+    /// This node's neighbours, cached with the member list version that they were computed from.
     neighbours: (u64, Neighbours),
-    probes: BTreeMap<Rank, Probe>,
-    rumours: Rumours,
-    leader: Leader,
-    /// Lifeguard's local health: an agent that is late or accused trusts its own timeouts less.
-    slowness: u32,
-    slack: Duration,
-    /// What to flood.
-    news: BTreeSet<Rank>,
-    leader_is_news: bool,
+    probes: BTreeMap<NodeId, Probe>,
+    gossip: GossipTable,
+    leader: LeaderHint,
+    /// The factor on all timeouts, like the local health multiplier of Lifeguard, an extension of SWIM. It
+    /// rises when this agent runs late or is accused, and falls by one on each tick.
+    health_multiplier: u32,
+    timeout_margin: Duration,
+    /// The nodes whose gossip entries have changed, and are yet to be sent to the neighbours.
+    unsent: BTreeSet<NodeId>,
+    is_leader_unsent: bool,
     outbox: VecDeque<(Contact, Message)>,
 }
 
 impl Mesh {
-    pub fn new(rank: Rank, boot: u64, leader: Leader) -> Self {
+    pub fn new(node: NodeId, boot: u64, leader: LeaderHint) -> Self {
         Self {
-            rank,
+            node,
             boot,
             neighbours: Default::default(),
             probes: BTreeMap::new(),
-            rumours: Rumours::default(),
+            gossip: GossipTable::default(),
             leader,
-            slowness: 1,
-            slack: Duration::ZERO,
-            news: BTreeSet::new(),
-            leader_is_news: false,
+            health_multiplier: 1,
+            timeout_margin: Duration::ZERO,
+            unsent: BTreeSet::new(),
+            is_leader_unsent: false,
             outbox: VecDeque::new(),
         }
     }
 
-    pub fn leader(&self) -> Leader {
+    pub fn leader(&self) -> LeaderHint {
         self.leader
     }
 
-    pub fn set_slack(&mut self, slack: Duration) {
-        self.slack = slack;
+    pub fn set_timeout_margin(&mut self, margin: Duration) {
+        self.timeout_margin = margin;
     }
 
-    pub fn is_suspect(&self, rank: Rank) -> bool {
-        self.rumours.is_suspect(rank)
+    pub fn is_suspect(&self, node: NodeId) -> bool {
+        self.gossip.is_suspect(node)
     }
 
-    pub fn suspects(&self) -> RankSet {
-        self.rumours.suspects()
+    pub fn suspects(&self) -> NodeSet {
+        self.gossip.suspects()
     }
 
-    pub fn is_confirmed(&self, now: Instant, rank: Rank) -> bool {
-        self.rumours
-            .is_confirmed(now, rank, |usual| self.stretch(usual))
+    pub fn is_confirmed(&self, now: Instant, node: NodeId) -> bool {
+        self.gossip
+            .is_confirmed(now, node, |usual| self.scale_timeout(usual))
     }
 
-    pub fn hear_leader(&mut self, leader: Leader) {
+    /// Adopts `leader` if its term is newer, and then passes it on to the neighbours.
+    pub fn update_leader(&mut self, leader: LeaderHint) {
         if leader.term > self.leader.term {
             self.leader = leader;
-            self.leader_is_news = true;
+            self.is_leader_unsent = true;
         }
     }
 
-    /// This agent's own word also holds within a term, in which it may learn its address.
-    pub fn lead(&mut self, leader: Leader) {
+    /// Announces this agent as the leader. Unlike [`Self::update_leader`] it also accepts the current term,
+    /// as a leader may learn its own address during its term.
+    pub fn become_leader(&mut self, leader: LeaderHint) {
         if leader.term >= self.leader.term {
-            (self.leader, self.leader_is_news) = (leader, true);
+            (self.leader, self.is_leader_unsent) = (leader, true);
         }
     }
 
-    /// Probes `rank` out of turn, because something else has found it silent.
-    pub fn probe(&mut self, now: Instant, rank: Rank, roster: &Roster) {
-        let Some(member) = roster
-            .get(rank)
-            .filter(|member| member.up && rank != self.rank)
-        else {
-            return;
-        };
-        if !self.probes.contains_key(&rank) {
-            let (target, deadline) = (member.contact, now + self.stretch(DIRECT_TIMEOUT));
-            self.probes.insert(
-                rank,
-                Probe {
-                    target,
-                    indirect: false,
-                    deadline,
-                },
-            );
-            self.send_probe(target, None);
+    /// Probes `node`, unless a probe of it is under way. The tree also uses this, when a parent or child
+    /// falls silent.
+    pub fn probe(&mut self, now: Instant, node: NodeId, member_list: &MemberList) {
+        if let Some(member) = member_list.get(node)
+            && member.up
+            && node != self.node
+            && !self.probes.contains_key(&node)
+        {
+            let probe = Probe {
+                target: member.contact,
+                indirect: false,
+                deadline: now + self.scale_timeout(DIRECT_TIMEOUT),
+            };
+            self.probes.insert(node, probe);
+            self.send_probe(member.contact, None);
         }
     }
 
-    pub fn handle_beat(&mut self, now: Instant, beat: u64, roster: &Roster) {
-        self.slowness = (self.slowness - 1).max(1);
-        if let Some(successor) = self.neighbours(roster).successor(beat) {
-            self.probe(now, successor, roster);
+    pub fn handle_tick(&mut self, now: Instant, tick: u64, member_list: &MemberList) {
+        self.health_multiplier = (self.health_multiplier - 1).max(1);
+        if let Some(successor) = self.neighbours(member_list).successor(tick) {
+            self.probe(now, successor, member_list);
         }
     }
 
-    /// This agent did not run for a while, so the silence of others proves nothing.
+    /// Handles a pause in which this agent did not run. Hearing nothing from other nodes during the pause
+    /// does not show that they have failed.
     pub fn handle_pause(&mut self, now: Instant) {
-        self.slowness = (self.slowness + 2).min(MAX_SLOWNESS);
+        self.health_multiplier = (self.health_multiplier + 2).min(MAX_HEALTH_MULTIPLIER);
         self.probes.clear();
-        self.restart_clocks(now);
+        self.restart_suspicion_timers(now);
     }
 
-    pub fn restart_clocks(&mut self, now: Instant) {
-        self.rumours.restart_clocks(now);
+    pub fn restart_suspicion_timers(&mut self, now: Instant) {
+        self.gossip.restart_suspicion_timers(now);
     }
 
-    pub fn handle_roster(&mut self, roster: &Roster) {
-        self.rumours.prune(roster);
+    pub fn handle_member_list(&mut self, member_list: &MemberList) {
+        self.gossip.prune(member_list);
     }
 
     pub fn handle_message(
@@ -193,81 +212,62 @@ impl Mesh {
         now: Instant,
         from: Contact,
         message: Message,
-        roster: &Roster,
+        member_list: &MemberList,
     ) {
         match message {
             Message::Probe { on_behalf, digest } => {
-                self.outbox.push_back((
-                    from,
-                    Message::Ack {
-                        rank: self.rank,
-                        on_behalf,
-                        digest: self.digest(),
-                    },
-                ));
-                self.repair(from, digest);
+                let ack = Message::Ack {
+                    node: self.node,
+                    on_behalf,
+                    digest: self.digest(),
+                };
+                self.send(from, ack);
+                self.sync_gossip(from, digest);
             }
             Message::Ack {
-                rank,
+                node,
                 on_behalf,
                 digest,
             } => {
-                self.probes.remove(&rank);
-                self.outbox
-                    .extend(on_behalf.map(|asker| (asker, Message::Reached(rank))));
-                self.repair(from, digest);
+                self.probes.remove(&node);
+                if let Some(asker) = on_behalf {
+                    self.send(asker, Message::IndirectAck(node));
+                }
+                self.sync_gossip(from, digest);
             }
-            Message::PleaseProbe(target) => self.send_probe(target, Some(from)),
-            Message::Reached(rank) => _ = self.probes.remove(&rank),
-            Message::Gossip { leader, rumours } => {
-                leader
+            Message::IndirectProbe(target) => self.send_probe(target, Some(from)),
+            Message::IndirectAck(node) => _ = self.probes.remove(&node),
+            Message::Gossip { leader, entries } => {
+                if let Some(leader) = leader {
+                    self.update_leader(leader);
+                }
+                let outdated: Vec<_> = entries
                     .into_iter()
-                    .for_each(|leader| self.hear_leader(leader));
-                let outdated: Vec<_> = rumours
-                    .into_iter()
-                    .filter_map(|rumour| self.hear(now, rumour, roster))
+                    .filter_map(|entry| self.merge_gossip(now, entry, member_list))
                     .collect();
-                self.tell(from, None, &outdated);
+                self.send_gossip(from, None, &outdated);
             }
         }
     }
 
-    pub fn handle_timeout(&mut self, now: Instant, roster: &Roster) {
-        let due: Vec<_> = self
-            .probes
-            .extract_if(.., |_, probe| probe.deadline <= now)
-            .collect();
-        for (
-            rank,
-            Probe {
-                target, indirect, ..
-            },
-        ) in due
-        {
-            if indirect {
-                self.accuse(now, rank, target.boot, roster);
+    pub fn handle_timeout(&mut self, now: Instant, member_list: &MemberList) {
+        let due = self.probes.extract_if(.., |_, probe| probe.deadline <= now);
+        for (node, mut probe) in Vec::from_iter(due) {
+            let target = probe.target;
+            if probe.indirect {
+                self.suspect(now, node, target.boot, member_list);
                 continue;
             }
             self.send_probe(target, None);
-            let others = Neighbours::of(rank, roster).all().into_iter();
-            let helpers =
-                others.filter(|&other| other != self.rank && !self.rumours.is_suspect(other));
-            for helper in helpers
-                .filter_map(|helper| roster.get(helper))
-                .take(HELPERS)
-            {
-                self.outbox
-                    .push_back((helper.contact, Message::PleaseProbe(target)));
+            let mut others = Neighbours::of(node, member_list).all();
+            others.retain(|&other| other != self.node && !self.is_suspect(other));
+            let helpers = others.iter().filter_map(|&other| member_list.get(other));
+            for helper in helpers.take(INDIRECT_PROBERS) {
+                self.send(helper.contact, Message::IndirectProbe(target));
             }
-            let deadline = now + self.stretch(INDIRECT_TIMEOUT);
-            self.probes.insert(
-                rank,
-                Probe {
-                    target,
-                    indirect: true,
-                    deadline,
-                },
-            );
+            probe.indirect = true;
+            probe.deadline = now + self.scale_timeout(INDIRECT_TIMEOUT);
+            self.probes.insert(node, probe);
         }
     }
 
@@ -275,138 +275,117 @@ impl Mesh {
         self.probes.values().map(|probe| probe.deadline).min()
     }
 
-    /// All news since the last call goes out together.
-    pub fn poll_message(&mut self, roster: &Roster) -> Option<(Contact, Message)> {
-        if self.leader_is_news || !self.news.is_empty() {
-            let news = Vec::from_iter(std::mem::take(&mut self.news));
-            let leader = std::mem::take(&mut self.leader_is_news).then_some(self.leader);
-            for neighbour in self
-                .neighbours(roster)
-                .all()
-                .into_iter()
-                .filter_map(|rank| roster.get(rank))
-            {
-                self.tell(neighbour.contact, leader, &news);
+    /// The next message to send. All gossip that has changed since the last call goes out in one batch.
+    pub fn poll_message(&mut self, member_list: &MemberList) -> Option<(Contact, Message)> {
+        if self.is_leader_unsent || !self.unsent.is_empty() {
+            let changed = Vec::from_iter(std::mem::take(&mut self.unsent));
+            let leader = std::mem::take(&mut self.is_leader_unsent).then_some(self.leader);
+            let neighbours = self.neighbours(member_list).all();
+            for neighbour in neighbours.iter().filter_map(|&node| member_list.get(node)) {
+                self.send_gossip(neighbour.contact, leader, &changed);
             }
         }
         self.outbox.pop_front()
     }
 
-    fn neighbours(&mut self, roster: &Roster) -> &Neighbours {
-        if self.neighbours.0 != roster.version() {
-            self.neighbours = (roster.version(), Neighbours::of(self.rank, roster));
+    fn neighbours(&mut self, member_list: &MemberList) -> &Neighbours {
+        let version = member_list.version();
+        if self.neighbours.0 != version {
+            self.neighbours = (version, Neighbours::of(self.node, member_list));
         }
         &self.neighbours.1
     }
 
-    fn stretch(&self, usual: Duration) -> Duration {
-        usual * self.slowness + self.slack
+    fn scale_timeout(&self, usual: Duration) -> Duration {
+        usual * self.health_multiplier + self.timeout_margin
     }
 
+    /// A hash of the suspicions and the leader's term. Two agents with different digests exchange gossip.
     fn digest(&self) -> u64 {
-        self.rumours.digest() ^ self.leader.term
+        self.gossip.digest() ^ self.leader.term
+    }
+
+    fn send(&mut self, to: Contact, message: Message) {
+        self.outbox.push_back((to, message));
     }
 
     fn send_probe(&mut self, target: Contact, on_behalf: Option<Contact>) {
-        self.outbox.push_back((
-            target,
-            Message::Probe {
-                on_behalf,
-                digest: self.digest(),
-            },
-        ));
+        let digest = self.digest();
+        self.send(target, Message::Probe { on_behalf, digest });
     }
 
-    /// Makes up for a flood that one of the two has missed.
-    fn repair(&mut self, peer: Contact, their_digest: u64) {
+    /// Sends `peer` the leader and all suspicions if the digests differ, as one side has missed some gossip.
+    fn sync_gossip(&mut self, peer: Contact, their_digest: u64) {
         if their_digest != self.digest() {
-            self.tell(
-                peer,
-                Some(self.leader),
-                &Vec::from_iter(self.suspects().iter()),
-            );
+            let suspects = Vec::from_iter(self.suspects().iter());
+            self.send_gossip(peer, Some(self.leader), &suspects);
         }
     }
 
-    fn tell(&mut self, peer: Contact, leader: Option<Leader>, ranks: &[Rank]) {
+    fn send_gossip(&mut self, peer: Contact, leader: Option<LeaderHint>, nodes: &[NodeId]) {
+        let gossip = |leader, entries| Message::Gossip { leader, entries };
         if leader.is_some() {
-            self.outbox.push_back((
-                peer,
-                Message::Gossip {
-                    leader,
-                    rumours: Vec::new(),
-                },
-            ));
+            self.send(peer, gossip(leader, Vec::new()));
         }
-        for ranks in ranks.chunks(MAX_RUMOURS_PER_MESSAGE) {
-            let rumours = ranks
-                .iter()
-                .filter_map(|&rank| self.rumours.get(rank).cloned())
-                .collect();
-            self.outbox.push_back((
-                peer,
-                Message::Gossip {
-                    leader: None,
-                    rumours,
-                },
-            ));
+        for batch in nodes.chunks(MAX_GOSSIP_PER_MESSAGE) {
+            let entries = batch.iter().filter_map(|&node| self.gossip.get(node));
+            self.send(peer, gossip(None, entries.cloned().collect()));
         }
     }
 
-    fn accuse(&mut self, now: Instant, rank: Rank, boot: u64, roster: &Roster) {
-        if let Some(member) = roster
-            .get(rank)
-            .filter(|member| member.up && !self.is_suspect(rank))
+    /// Starts or joins a suspicion of `node`, whose agent with the boot number `boot` has answered neither
+    /// direct nor indirect probes.
+    fn suspect(&mut self, now: Instant, node: NodeId, boot: u64, member_list: &MemberList) {
+        if let Some(member) = member_list.get(node)
+            && member.up
+            && !self.is_suspect(node)
         {
             info!("{} answers no probe", member.name);
         }
-        let incarnation = self
-            .rumours
-            .get(rank)
-            .map_or(0, |rumour| rumour.incarnation);
-        self.hear(
-            now,
-            Rumour {
-                rank,
-                boot,
-                incarnation,
-                accusers: vec![self.rank],
-            },
-            roster,
-        );
+        let accusation = GossipEntry {
+            node,
+            boot,
+            incarnation: self.gossip.get(node).map_or(0, |entry| entry.incarnation),
+            accusers: vec![self.node],
+        };
+        self.merge_gossip(now, accusation, member_list);
     }
 
-    /// Gives the rumour's rank if its teller is behind.
-    fn hear(&mut self, now: Instant, rumour: Rumour, roster: &Roster) -> Option<Rank> {
-        let (rank, boot, incarnation) = (rumour.rank, rumour.boot, rumour.incarnation);
-        let is_me = (rank, boot) == (self.rank, self.boot);
-        if !is_me && !rumours::concerns(roster, &rumour) {
+    /// Merges an entry into the table. Refutes a suspicion of this node, and probes a suspect neighbour if
+    /// one more accuser would shorten its time to refute. Returns the entry's node if the sender should be
+    /// told a newer entry for it.
+    fn merge_gossip(
+        &mut self,
+        now: Instant,
+        entry: GossipEntry,
+        member_list: &MemberList,
+    ) -> Option<NodeId> {
+        let (node, boot, incarnation) = (entry.node, entry.boot, entry.incarnation);
+        let is_me = (node, boot) == (self.node, self.boot);
+        if !is_me && !gossip::is_current(member_list, &entry) {
             return None;
         }
-        match self.rumours.hear(now, rumour) {
-            Hearing::Known => return None,
-            Hearing::Outdated => return Some(rank),
-            Hearing::News => self.news.insert(rank),
+        match self.gossip.merge(now, entry) {
+            MergeOutcome::Known => return None,
+            MergeOutcome::Outdated => return Some(node),
+            MergeOutcome::New => self.unsent.insert(node),
         };
-        if is_me && self.is_suspect(rank) {
+        if is_me && self.is_suspect(node) {
             info!("refuting a suspicion of this node, which may be slow");
-            self.slowness = (self.slowness + 1).min(MAX_SLOWNESS);
-            let incarnation = incarnation.saturating_add(1);
-            self.rumours.hear(
-                now,
-                Rumour {
-                    rank,
-                    boot,
-                    incarnation,
-                    accusers: Vec::new(),
-                },
-            );
-            return Some(rank);
+            self.health_multiplier = (self.health_multiplier + 1).min(MAX_HEALTH_MULTIPLIER);
+            let refutation = GossipEntry {
+                node,
+                boot,
+                incarnation: incarnation.saturating_add(1),
+                accusers: Vec::new(),
+            };
+            self.gossip.merge(now, refutation);
+            return Some(node);
         }
-        if self.rumours.needs_accuser(rank, self.rank)
-            && self.neighbours(roster).all().contains(&rank)
+        if self.gossip.needs_accuser(node, self.node)
+            && self.neighbours(member_list).all().contains(&node)
         {
-            self.probe(now, rank, roster);
+            self.probe(now, node, member_list);
         }
         None
     }

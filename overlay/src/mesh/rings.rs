@@ -1,65 +1,63 @@
-//! Who is next to whom.
+//! Each node's neighbours in the mesh. The nodes that are up are ordered on three rings, each by a different
+//! hash of their ids. A node's neighbours are the nodes next to it on each ring.
 
-use crate::{Rank, Roster};
+use banyan_base::NodeId;
 
-pub const RINGS: usize = 3;
+use crate::MemberList;
 
-/// The nodes on either side of one node, on each hashed ring over those that are up.
+const RINGS: usize = 3;
+
+/// The node after and the node before a given node, on each ring.
 #[derive(Clone, Debug, Default)]
 pub struct Neighbours {
-    successors: [Option<Rank>; RINGS],
-    predecessors: [Option<Rank>; RINGS],
+    successors: [Option<NodeId>; RINGS],
+    predecessors: [Option<NodeId>; RINGS],
 }
 
 impl Neighbours {
-    pub fn of(rank: Rank, roster: &Roster) -> Self {
+    pub fn of(node: NodeId, member_list: &MemberList) -> Self {
         let mut nearest = [[None; 2]; RINGS];
-        for (other, _) in roster
-            .iter()
-            .filter(|&(other, member)| member.up && other != rank)
-        {
+        let members = member_list.iter();
+        for (other, _) in members.filter(|&(other, member)| member.up && other != node) {
             for (ring, sides) in nearest.iter_mut().enumerate() {
-                let ahead = position(ring, other).wrapping_sub(position(ring, rank));
-                for (side, distance) in sides.iter_mut().zip([ahead, ahead.wrapping_neg()]) {
+                let clockwise = ring_position(ring, other).wrapping_sub(ring_position(ring, node));
+                for (side, distance) in sides.iter_mut().zip([clockwise, clockwise.wrapping_neg()])
+                {
                     if side.is_none_or(|(best, _)| distance < best) {
                         *side = Some((distance, other));
                     }
                 }
             }
         }
-        let side = |side: usize| nearest.map(|sides| sides[side].map(|(_, rank)| rank));
+        let side = |side: usize| nearest.map(|sides| sides[side].map(|(_, node)| node));
         Self {
             successors: side(0),
             predecessors: side(1),
         }
     }
 
-    /// Whom to probe on this beat. All nodes count alike, so each is probed once a beat.
-    pub fn successor(&self, beat: u64) -> Option<Rank> {
-        self.successors[(beat % RINGS as u64) as usize]
+    /// The node to probe on this tick. Each tick uses the next ring, and all nodes have the same tick count,
+    /// so all use the same ring and each node is probed once per tick.
+    pub fn successor(&self, tick: u64) -> Option<NodeId> {
+        self.successors[(tick % RINGS as u64) as usize]
     }
 
-    /// Each neighbour once.
-    pub fn all(&self) -> Vec<Rank> {
-        let mut all: Vec<_> = self
-            .successors
-            .iter()
-            .chain(&self.predecessors)
-            .flatten()
-            .copied()
-            .collect();
+    /// All neighbours, without duplicates.
+    pub fn all(&self) -> Vec<NodeId> {
+        let sides = self.successors.into_iter().chain(self.predecessors);
+        let mut all = Vec::from_iter(sides.flatten());
         all.sort();
         all.dedup();
         all
     }
 }
 
-fn position(ring: usize, rank: Rank) -> u64 {
-    scramble(((ring as u64) << 32) | u64::from(rank.0))
+fn ring_position(ring: usize, node: NodeId) -> u64 {
+    splitmix64(((ring as u64) << 32) | u64::from(node.0))
 }
 
 /// SplitMix64's output function. It is part of the protocol: all agents must see the same rings.
-pub fn scramble(value: u64) -> u64 {
+pub fn splitmix64(value: u64) -> u64 {
     let mut x = value.wrapping_add(0x9e37_79b9_7f4a_7c15);
     x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
@@ -72,13 +70,13 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::{Contact, Member, PeerId};
+    use crate::{ClusterMember, Contact, PeerId};
 
     proptest! {
         #[test]
-        fn on_each_beat_every_node_that_is_up_is_probed_once(
+        fn on_each_tick_every_node_that_is_up_is_probed_once(
             mut up in vec(any::<bool>(), 0..40),
-            beat in 0..9_u64,
+            tick in 0..9_u64,
         ) {
             up.extend([true, true]);
             let contact = Contact {
@@ -86,11 +84,11 @@ mod tests {
                 boot: 1,
                 address: ([127, 0, 0, 1], 7475).into(),
             };
-            let mut roster = Roster::default();
-            for (rank, &up) in (0..).zip(&up) {
-                roster.set(
-                    Rank(rank),
-                    Some(Member {
+            let mut member_list = MemberList::default();
+            for (id, &up) in (0..).zip(&up) {
+                member_list.set(
+                    NodeId(id),
+                    Some(ClusterMember {
                         name: String::new(),
                         contact,
                         up,
@@ -98,19 +96,19 @@ mod tests {
                     }),
                 );
             }
-            let ranks: Vec<_> = roster
+            let nodes: Vec<_> = member_list
                 .iter()
                 .filter(|(_, member)| member.up)
-                .map(|(rank, _)| rank)
+                .map(|(node, _)| node)
                 .collect();
             let mut probed = Vec::new();
-            for &rank in &ranks {
-                let target = Neighbours::of(rank, &roster).successor(beat).unwrap();
-                prop_assert!(Neighbours::of(target, &roster).all().contains(&rank));
+            for &node in &nodes {
+                let target = Neighbours::of(node, &member_list).successor(tick).unwrap();
+                prop_assert!(Neighbours::of(target, &member_list).all().contains(&node));
                 probed.push(target);
             }
             probed.sort();
-            prop_assert_eq!(probed, ranks);
+            prop_assert_eq!(probed, nodes);
         }
     }
 }

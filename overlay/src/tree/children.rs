@@ -1,170 +1,177 @@
-//! The parent's half of the tree: whom it adopts, what it tells them, and when it lets go.
+//! The parent's half of the tree: which children it accepts, what it sends them, and when it drops them.
 
 use std::time::{Duration, Instant};
 
-use super::message::{Claim, Down, EdgeId, Message, Path, Up};
-use super::routing::Hop;
-use super::{Output, Role, Tree, View};
-use crate::mesh::scramble;
-use crate::{BEAT, Contact, PeerId, Rank, RankSet};
+use banyan_base::{NodeId, NodeSet};
 
-/// A child speaks on every beat. One that misses a beat is probed, and after two it is dropped.
+use super::message::{AttachRequest, ChildStatus, EdgeId, Message, ParentStatus, RootPath};
+use super::routing::HopQueue;
+use super::{Output, Tree, TreeContext, TreeRole};
+use crate::mesh::splitmix64;
+use crate::{Contact, PeerId, TICK};
+
+/// A child sends a status on every tick. It is probed after missing one tick, and dropped after two.
 const PROBE_AFTER: Duration = Duration::from_millis(1500);
 const DROP_AFTER: Duration = Duration::from_millis(2500);
 
+/// What a parent knows of one child.
 pub struct Child {
     pub contact: Contact,
     pub edge: EdgeId,
-    pub claim: Claim,
-    pub subtree: RankSet,
-    pub heard: Instant,
-    pub hop: Hop,
-    pub owed_status: bool,
+    /// The request with which the child attached.
+    pub request: AttachRequest,
+    pub subtree: NodeSet,
+    pub last_heard: Instant,
+    pub queue: HopQueue,
+    pub is_status_due: bool,
+    /// The serial number of the latest status from the child.
     serial: u64,
-    /// Part of the child's path id, new with each adoption.
-    nonce: u64,
-    /// The roster version that it has or was sent, and when.
-    roster: (u64, Instant),
+    /// A random number that is mixed into the id of the child's `RootPath`, so that the id changes each time
+    /// the child attaches or its connection changes.
+    pub nonce: u64,
+    /// The member list version that the child has or was sent. If the child still reports an older version a
+    /// tick after `member_list_sent_at`, the pages are sent again.
+    member_list_version: u64,
+    member_list_sent_at: Instant,
 }
 
-impl Child {
-    /// Gives the child a new path id.
-    pub fn renew(&mut self, nonce: u64) {
-        (self.nonce, self.owed_status) = (nonce, true);
-    }
-}
-
-enum Verdict {
+enum AttachVerdict {
     Accept,
+    /// Accept, and drop this child to make room.
     Displace(PeerId),
-    /// Not while this node has no path.
+    /// This node has no path to the root, and may accept once it has one.
     Later,
     Reject,
 }
 
 impl Tree {
-    fn is_proper(&self, child: Rank) -> bool {
+    fn is_ideal_child(&self, child: NodeId) -> bool {
         child
-            .proper_parent(self.place.fanout)
-            .map_or(self.is_root(), |parent| parent == self.place.rank)
+            .ideal_parent(self.position.fanout)
+            .map_or(self.is_root(), |parent| parent == self.position.node)
     }
 
-    /// Every edge leads to a lower rank, or to a node without a parent, or from a node without
-    /// children. A loop would need one that does none of these.
-    fn may_hold(&self, claim: Claim) -> bool {
-        let is_leaf = matches!(&self.role, Role::Child(parent) if parent.claim.leaf);
-        let in_order = self.place.rank < claim.rank || self.is_root() || claim.leaf;
-        !is_leaf && in_order && claim.rank != self.place.rank
+    /// The rule that keeps loops out of the tree. On every edge, the parent has a lower id than the child, or
+    /// the parent is the root, or the child has promised to stay a leaf. No loop can be made of such edges
+    /// alone.
+    fn may_be_parent_of(&self, request: AttachRequest) -> bool {
+        let is_leaf = matches!(&self.role, TreeRole::Child(parent) if parent.request.leaf);
+        let in_order = self.position.node < request.node || self.is_root() || request.leaf;
+        !is_leaf && in_order && request.node != self.position.node
     }
 
-    fn judge(&self, peer: PeerId, claim: Claim) -> Verdict {
-        if !self.may_hold(claim) {
-            return Verdict::Reject;
+    /// Decides whether `peer` may become a child. If there is no room, an existing child may be dropped: one
+    /// with the same node id as `peer`, or else the adopted child with the highest id. That child is dropped
+    /// if this node is the ideal parent of `peer`, or if `peer` has set `may_displace` and has a lower id
+    /// than that child.
+    fn evaluate_attach(&self, peer: PeerId, request: AttachRequest) -> AttachVerdict {
+        if !self.may_be_parent_of(request) {
+            return AttachVerdict::Reject;
         }
-        if self.children.contains_key(&peer) && self.path().is_some() {
-            return Verdict::Accept;
+        if !self.is_attached() {
+            return AttachVerdict::Later;
         }
-        if self.path().is_none() {
-            return Verdict::Later;
+        if self.children.contains_key(&peer) || self.children.len() < self.max_children() {
+            return AttachVerdict::Accept;
         }
-        if self.children.len() < self.capacity() {
-            return Verdict::Accept;
-        }
-        let same_rank = self
-            .children
-            .iter()
-            .find(|(_, child)| child.claim.rank == claim.rank);
-        let adopted = self
-            .children
-            .iter()
-            .filter(|(_, child)| !self.is_proper(child.claim.rank));
-        match same_rank.or(adopted.max_by_key(|(_, child)| child.claim.rank)) {
-            Some((&other, child))
-                if self.is_proper(claim.rank)
-                    || (claim.insistent && claim.rank < child.claim.rank) =>
+        let children = || self.children.values();
+        let same_id = children().find(|child| child.request.node == request.node);
+        let adopted = children().filter(|child| !self.is_ideal_child(child.request.node));
+        match same_id.or(adopted.max_by_key(|child| child.request.node)) {
+            Some(child)
+                if self.is_ideal_child(request.node)
+                    || (request.may_displace && request.node < child.request.node) =>
             {
-                Verdict::Displace(other)
+                AttachVerdict::Displace(child.contact.peer)
             }
-            _ => Verdict::Reject,
+            _ => AttachVerdict::Reject,
         }
     }
 
-    fn capacity(&self) -> usize {
-        2 * self.place.fanout as usize
+    fn max_children(&self) -> usize {
+        2 * self.position.fanout as usize
     }
 
-    pub(super) fn handle_ask(&mut self, from: Contact, claim: Claim, view: &View) {
-        // A root has no use for the promise to stay a leaf.
-        let claim = Claim {
-            leaf: claim.leaf && !self.is_root(),
-            ..claim
-        };
-        let answer = match self.judge(from.peer, claim) {
-            Verdict::Accept | Verdict::Displace(_) => Message::Offer {
-                rank: self.place.rank,
-                claim,
+    pub(super) fn handle_attach_request(
+        &mut self,
+        from: Contact,
+        mut request: AttachRequest,
+        context: &TreeContext,
+    ) {
+        // No loop can pass through the root, so its children need not promise to stay leaves.
+        request.leaf &= !self.is_root();
+        let answer = match self.evaluate_attach(from.peer, request) {
+            AttachVerdict::Accept | AttachVerdict::Displace(_) => Message::Offer {
+                node: self.position.node,
+                request,
             },
             verdict => {
-                let has_room = self.askers.len() < self.capacity() || self.is_proper(claim.rank);
-                if matches!(verdict, Verdict::Later) && !claim.leaf && has_room {
-                    self.askers.insert(claim.rank, (from, claim));
+                let has_room = self.deferred_requests.len() < self.max_children()
+                    || self.is_ideal_child(request.node);
+                if matches!(verdict, AttachVerdict::Later) && !request.leaf && has_room {
+                    self.deferred_requests.insert(request.node, (from, request));
                 }
-                Message::Decline(view.mesh.leader())
+                Message::Decline(context.mesh.leader())
             }
         };
         self.send(from, answer);
     }
 
-    pub(super) fn handle_up(&mut self, now: Instant, from: Contact, up: Up) {
-        let Up {
+    pub(super) fn handle_child_status(&mut self, now: Instant, from: Contact, status: ChildStatus) {
+        let ChildStatus {
             edge,
             serial,
-            claim,
+            request,
             subtree,
-            roster,
-        } = up;
+            member_list_version,
+        } = status;
         if let Some(child) = self.children.get_mut(&from.peer) {
             if (from.boot, serial) <= (child.contact.boot, child.serial) {
                 return;
             }
             if (from.boot, edge) == (child.contact.boot, child.edge) {
-                (child.serial, child.heard, child.owed_status) = (serial, now, true);
-                if roster > child.roster.0 || now >= child.roster.1 + BEAT {
-                    child.roster.0 = roster;
+                (child.serial, child.last_heard, child.is_status_due) = (serial, now, true);
+                if member_list_version > child.member_list_version
+                    || now >= child.member_list_sent_at + TICK
+                {
+                    child.member_list_version = member_list_version;
                 }
                 self.subtree_is_stale |= child.subtree != subtree;
                 child.subtree = subtree;
                 return;
             }
         }
-        let verdict = self.judge(from.peer, claim);
+        let verdict = self.evaluate_attach(from.peer, request);
         self.forget_child(from.peer);
         match verdict {
-            Verdict::Accept => {}
-            Verdict::Displace(other) => self.drop_children(|child| child.contact.peer == other),
-            Verdict::Later | Verdict::Reject => return self.send(from, Message::Cut(edge)),
+            AttachVerdict::Accept => {}
+            AttachVerdict::Displace(other) => {
+                self.drop_children(|child| child.contact.peer == other)
+            }
+            AttachVerdict::Later | AttachVerdict::Reject => {
+                return self.send(from, Message::Detach(edge));
+            }
         }
         let child = Child {
             contact: from,
             edge,
-            claim,
+            request,
             subtree,
-            heard: now,
-            hop: Hop::default(),
-            owed_status: true,
+            last_heard: now,
+            queue: HopQueue::default(),
+            is_status_due: true,
             serial,
             nonce: self.rng.u64(..),
-            roster: (roster, now),
+            member_list_version,
+            member_list_sent_at: now,
         };
         self.children.insert(from.peer, child);
         self.subtree_is_stale = true;
     }
 
     pub(super) fn handle_leave(&mut self, from: Contact, edge: EdgeId) {
-        if self
-            .children
-            .get(&from.peer)
-            .is_some_and(|child| (child.contact.boot, child.edge) == (from.boot, edge))
+        if let Some(child) = self.children.get(&from.peer)
+            && (child.contact.boot, child.edge) == (from.boot, edge)
         {
             self.forget_child(from.peer);
         }
@@ -174,56 +181,53 @@ impl Tree {
         self.subtree_is_stale |= self.children.remove(&peer).is_some();
     }
 
-    pub(super) fn drop_children(&mut self, which: impl Fn(&Child) -> bool) {
-        for (_, child) in self.children.extract_if(.., |_, child| which(child)) {
+    pub(super) fn drop_children(&mut self, should_drop: impl Fn(&Child) -> bool) {
+        for (_, child) in self.children.extract_if(.., |_, child| should_drop(child)) {
             self.outputs
-                .push_back(Output::Send(child.contact, Message::Cut(child.edge)));
+                .push_back(Output::Send(child.contact, Message::Detach(child.edge)));
             self.subtree_is_stale = true;
         }
     }
 
-    pub(super) fn watch_children(&mut self, now: Instant) {
-        let slack = self.slack;
-        let silent = self
-            .children
-            .values()
-            .filter(|child| now >= child.heard + PROBE_AFTER + slack);
-        self.outputs
-            .extend(silent.map(|child| Output::Silent(child.claim.rank)));
-        self.drop_children(|child| now >= child.heard + DROP_AFTER + slack);
+    pub(super) fn check_silent_children(&mut self, now: Instant) {
+        let margin = self.timeout_margin;
+        for child in self.children.values() {
+            if now >= child.last_heard + PROBE_AFTER + margin {
+                self.outputs.push_back(Output::Silent(child.request.node));
+            }
+        }
+        self.drop_children(|child| now >= child.last_heard + DROP_AFTER + margin);
     }
 
-    pub(super) fn flush_children(&mut self, now: Instant, view: &View) {
+    pub(super) fn flush_children(&mut self, now: Instant, context: &TreeContext) {
         let path = self.path();
         if path.is_some() {
-            for (from, claim) in std::mem::take(&mut self.askers).into_values() {
-                self.handle_ask(from, claim, view);
+            for (from, request) in std::mem::take(&mut self.deferred_requests).into_values() {
+                self.handle_attach_request(from, request, context);
             }
         }
         for child in self.children.values_mut() {
             let mut send = |message| self.outputs.push_back(Output::Send(child.contact, message));
-            if std::mem::take(&mut child.owed_status) {
+            if std::mem::take(&mut child.is_status_due) {
                 self.serial += 1;
-                let path = path.map(|path| Path {
-                    id: scramble(path.id ^ child.nonce),
+                let path = path.map(|path| RootPath {
+                    id: splitmix64(path.id ^ child.nonce),
                     ..path
                 });
-                let (edge, serial, phase) = (child.edge, self.serial, view.beat.phase(now));
-                send(Message::Down(Down {
-                    edge,
-                    serial,
+                send(Message::ParentStatus(ParentStatus {
+                    edge: child.edge,
+                    serial: self.serial,
                     path,
-                    phase,
+                    phase: context.ticker.phase(now),
                     halting: self.halting,
                 }));
             }
-            child.hop.drain(false, &mut send);
-            while child.roster.0 < view.roster.version() {
-                let Some(delta) = view.roster.delta(child.roster.0) else {
-                    break;
-                };
-                child.roster = (delta.version(), now);
-                send(Message::Roster(delta));
+            child.queue.drain(false, &mut send);
+            while child.member_list_version < context.member_list.version()
+                && let Some(delta) = context.member_list.delta(child.member_list_version)
+            {
+                (child.member_list_version, child.member_list_sent_at) = (delta.version(), now);
+                send(Message::MemberList(delta));
             }
         }
     }

@@ -1,4 +1,7 @@
 //! The self-healing k-ary tree, and the routing of packets along it.
+//!
+//! The root is the Raft leader. Each node's id and the fanout give its *ideal parent*. A node whose parent is
+//! missing or silent asks other nodes to adopt it, and keeps asking its ideal parent to take it back.
 
 mod children;
 mod message;
@@ -9,129 +12,157 @@ mod search;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
+use banyan_base::{NodeId, NodeSet};
 use bytes::Bytes;
-use serde::{Deserialize, Serialize};
-
-use crate::beat::{Beat, Phase};
-use crate::mesh::Mesh;
-use crate::roster::Delta;
-use crate::{Contact, Leader, PeerId, Rank, RankSet, Roster};
 use children::Child;
-use message::{Claim, Path};
+use message::{AttachRequest, RootPath};
 pub use message::{EdgeId, Message};
-use parent::{Parent, Wait};
+use parent::{Parent, ParentWait};
 pub use routing::Destination;
 use routing::Packet;
-pub use search::Place;
-use search::{Need, Search};
+pub use search::TreePosition;
+use search::{ParentSearch, SearchReason};
+use serde::{Deserialize, Serialize};
 
-/// What the tree reads of the rest of the overlay.
-pub struct View<'a> {
-    pub roster: &'a Roster,
+use crate::member_list::MemberListDelta;
+use crate::mesh::Mesh;
+use crate::tick::{TickPhase, Ticker};
+use crate::{Contact, LeaderHint, MemberList, PeerId};
+
+/// The other parts of the overlay that the tree reads.
+pub struct TreeContext<'a> {
+    pub member_list: &'a MemberList,
     pub mesh: &'a Mesh,
-    pub beat: &'a Beat,
+    pub ticker: &'a Ticker,
 }
 
-impl View<'_> {
-    fn is_gone(&self, rank: Rank) -> bool {
-        self.mesh.is_suspect(rank) || self.roster.get(rank).is_some_and(|member| !member.up)
+impl<'a> TreeContext<'a> {
+    pub fn new(member_list: &'a MemberList, mesh: &'a Mesh, ticker: &'a Ticker) -> Self {
+        Self {
+            member_list,
+            mesh,
+            ticker,
+        }
+    }
+
+    fn leader(&self) -> NodeId {
+        self.mesh.leader().node
+    }
+
+    /// A node that is missing from the member list does not count as down, as the list may be out of date.
+    fn is_suspect_or_down(&self, node: NodeId) -> bool {
+        self.mesh.is_suspect(node) || self.member_list.get(node).is_some_and(|member| !member.up)
     }
 }
 
+/// What the tree asks of the rest of the overlay, or tells it.
 pub enum Output {
     Send(Contact, Message),
+    /// A packet for this node has arrived.
     Deliver {
-        from: RankSet,
+        from: NodeSet,
         payload: Bytes,
     },
     /// There is a new path to the root.
     Rerouted,
-    /// A parent or child has missed its turn.
-    Silent(Rank),
-    Leader(Leader),
-    Phase(Phase),
-    Roster(Delta),
+    /// A message from this parent or child is overdue, so the mesh should probe it.
+    Silent(NodeId),
+    LeaderHint(LeaderHint),
+    /// The parent's tick, with which this node should align its own.
+    TickPhase(TickPhase),
+    MemberList(MemberListDelta),
 }
 
-/// One end of an edge, as this node holds it.
+/// An edge of the tree, as seen from this node.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Edge {
-    /// The same at both ends.
+    /// The edge's id, which is the same at both ends.
     pub id: EdgeId,
-    /// The rank at the other end.
-    pub rank: Rank,
+    /// The node at the other end.
+    pub node: NodeId,
     /// The agent at the other end.
     pub contact: Contact,
 }
 
 /// A node's change of parent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Move {
-    /// The old one.
-    pub from: Rank,
-    /// The new one.
-    pub to: Rank,
-    /// Why.
-    pub motive: Motive,
+pub struct Reparent {
+    /// The old parent.
+    pub from: NodeId,
+    /// The new parent.
+    pub to: NodeId,
+    /// Why the node changed parent.
+    #[serde(rename = "motive")]
+    pub reason: ReparentReason,
 }
 
-/// See [`Move::motive`].
+/// Why a node changed its parent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Motive {
+pub enum ReparentReason {
     /// The old parent fell silent.
     Silence,
-    /// It let the node go.
+    /// The old parent ended the edge.
     Dropped,
-    /// It has long had no path to the root.
-    Stranded,
-    /// The new one is where the node belongs.
-    Shape,
+    /// The old parent answered, but had no path to the root for too long.
+    #[serde(rename = "Stranded")]
+    NoPath,
+    /// The new parent is a better one: it is the ideal parent, or the node had promised its old parent to
+    /// stay a leaf and may now have children again.
+    #[serde(rename = "Shape")]
+    Rebalance,
 }
 
-enum Role {
-    Root(Path),
+enum TreeRole {
+    Root(RootPath),
     Child(Box<Parent>),
     Orphan,
 }
 
-/// This agent's place in the tree. Holds no job state.
+/// This agent's place in the tree: its parent, its children and the packets that wait for each of them. It
+/// holds no state about jobs.
+///
+/// Statuses and packets are only queued until [`Self::flush`], so that many inputs share few messages.
 pub struct Tree {
-    place: Place,
-    role: Role,
-    search: Option<Search>,
-    last_parent: Option<Rank>,
-    unreported_move: Option<Move>,
-    patience: Duration,
-    slack: Duration,
+    position: TreePosition,
+    role: TreeRole,
+    /// The search for a new parent, if one is under way.
+    search: Option<ParentSearch>,
+    /// The current or most recent parent. It becomes the `from` of the next [`Reparent`].
+    last_parent: Option<NodeId>,
+    unreported_reparent: Option<Reparent>,
+    /// How long the parent may take to answer. It grows when the parent answers late, and shrinks each tick.
+    parent_timeout: Duration,
+    timeout_margin: Duration,
     children: BTreeMap<PeerId, Child>,
-    /// Those who asked while this node had no path, and get an offer once it has.
-    askers: BTreeMap<Rank, (Contact, Claim)>,
-    subtree: RankSet,
+    /// The nodes that asked to attach while this node had no path. They are answered again once it has one.
+    deferred_requests: BTreeMap<NodeId, (Contact, AttachRequest)>,
+    subtree: NodeSet,
     subtree_is_stale: bool,
     /// The path that the children were last told of.
-    announced: Option<Path>,
+    announced_path: Option<RootPath>,
     halting: bool,
+    /// The counter from which this node's edge ids and the serial numbers of its statuses are taken.
     serial: u64,
     rng: fastrand::Rng,
     outputs: VecDeque<Output>,
 }
 
 impl Tree {
-    /// `serial` must exceed that of any earlier tree in this boot.
-    pub fn new(now: Instant, place: Place, serial: u64, rng: fastrand::Rng) -> Self {
+    /// `serial` must exceed every serial number that an earlier tree has used in this boot.
+    pub fn new(now: Instant, position: TreePosition, serial: u64, rng: fastrand::Rng) -> Self {
         Self {
-            subtree: place.rank.into(),
-            place,
-            role: Role::Orphan,
-            search: Some(Search::new(now, Need::Newcomer)),
+            subtree: position.node.into(),
+            position,
+            role: TreeRole::Orphan,
+            search: Some(ParentSearch::new(now, SearchReason::Newcomer)),
             last_parent: None,
-            unreported_move: None,
-            patience: parent::MIN_PATIENCE,
-            slack: Duration::ZERO,
+            unreported_reparent: None,
+            parent_timeout: parent::MIN_PARENT_TIMEOUT,
+            timeout_margin: Duration::ZERO,
             children: BTreeMap::new(),
-            askers: BTreeMap::new(),
+            deferred_requests: BTreeMap::new(),
             subtree_is_stale: false,
-            announced: None,
+            announced_path: None,
             halting: false,
             serial,
             rng,
@@ -139,20 +170,19 @@ impl Tree {
         }
     }
 
-    pub fn rank(&self) -> Rank {
-        self.place.rank
+    pub fn node_id(&self) -> NodeId {
+        self.position.node
     }
 
     pub fn is_root(&self) -> bool {
-        matches!(self.role, Role::Root(_))
+        matches!(self.role, TreeRole::Root(_))
     }
 
-    /// The term in which this node is the root.
+    /// The Raft term in which this node is the root, or `None` if it is not the root.
     pub fn term(&self) -> Option<u64> {
-        if let Role::Root(path) = &self.role {
-            Some(path.leader.term)
-        } else {
-            None
+        match &self.role {
+            TreeRole::Root(path) => Some(path.leader.term),
+            TreeRole::Child(_) | TreeRole::Orphan => None,
         }
     }
 
@@ -160,11 +190,10 @@ impl Tree {
         self.path().is_some()
     }
 
-    /// Whether there is no parent that answers.
+    /// Whether this node is searching for a parent because it has none that answers.
     pub fn is_orphaned(&self) -> bool {
-        self.search
-            .as_ref()
-            .is_some_and(|search| search.need != Need::Stranded)
+        self.search_reason()
+            .is_some_and(|reason| reason != SearchReason::NoPath)
     }
 
     pub fn is_halting(&self) -> bool {
@@ -172,12 +201,12 @@ impl Tree {
     }
 
     pub fn parent(&self) -> Option<Edge> {
-        let Role::Child(parent) = &self.role else {
+        let TreeRole::Child(parent) = &self.role else {
             return None;
         };
         Some(Edge {
             id: parent.edge,
-            rank: parent.rank,
+            node: parent.node,
             contact: parent.contact,
         })
     }
@@ -185,201 +214,205 @@ impl Tree {
     pub fn children(&self) -> impl Iterator<Item = Edge> {
         self.children.values().map(|child| Edge {
             id: child.edge,
-            rank: child.claim.rank,
+            node: child.request.node,
             contact: child.contact,
         })
     }
 
     /// This node and all below it, as of the last flush.
-    pub fn subtree(&self) -> &RankSet {
+    pub fn subtree(&self) -> &NodeSet {
         &self.subtree
     }
 
-    pub fn take_move(&mut self) -> Option<Move> {
-        self.unreported_move.take()
+    pub fn take_reparent(&mut self) -> Option<Reparent> {
+        self.unreported_reparent.take()
     }
 
     pub fn fanout(&self) -> u32 {
-        self.place.fanout
+        self.position.fanout
     }
 
-    /// The edges stay, until each node has found its new proper parent.
+    /// Changes the fanout. The current edges stay until each node has found its new ideal parent.
     pub fn set_fanout(&mut self, fanout: u32) {
-        self.place.fanout = fanout.max(2);
+        self.position.fanout = fanout.max(2);
     }
 
-    pub fn set_slack(&mut self, slack: Duration) {
-        self.slack = slack;
+    pub fn set_timeout_margin(&mut self, margin: Duration) {
+        self.timeout_margin = margin;
     }
 
-    pub fn set_hints(&mut self, now: Instant, hints: Vec<(Rank, Contact)>) {
-        self.place.hints = hints;
-        self.hurry(now);
+    pub fn set_hints(&mut self, now: Instant, hints: Vec<(NodeId, Contact)>) {
+        self.position.hints = hints;
+        self.search_now(now);
     }
 
-    /// Asks again at once, as there is news of whom to ask.
-    pub fn hurry(&mut self, now: Instant) {
+    /// Starts the search's next round at once, because there is news of which nodes to ask.
+    pub fn search_now(&mut self, now: Instant) {
         if let Some(search) = &mut self.search {
             search.next_round = now;
         }
     }
 
-    pub fn lead(&mut self, leader: Leader) {
+    pub fn become_root(&mut self, leader: LeaderHint) {
         self.leave_parent();
-        (self.last_parent, self.unreported_move) = (None, None);
-        self.role = Role::Root(Path {
-            id: self.rng.u64(..),
-            leader,
-        });
+        (self.last_parent, self.unreported_reparent) = (None, None);
+        let id = self.rng.u64(..);
+        self.role = TreeRole::Root(RootPath { id, leader });
     }
 
-    pub fn stop_leading(&mut self) {
+    /// Gives up the role of root, and drops the children with lower ids than this node. Under any node but
+    /// the root, such children could form a loop.
+    pub fn stop_being_root(&mut self) {
         if self.is_root() {
-            let rank = self.place.rank;
-            self.drop_children(|child| child.claim.rank < rank);
-            self.role = Role::Orphan;
+            let node = self.position.node;
+            self.drop_children(|child| child.request.node < node);
+            self.role = TreeRole::Orphan;
         }
     }
 
     /// Tells this subtree that the instance is stopping.
     pub fn halt(&mut self) {
         if !std::mem::replace(&mut self.halting, true) {
-            self.children
-                .values_mut()
-                .for_each(|child| child.owed_status = true);
+            self.make_child_statuses_due();
         }
     }
 
-    /// Gives up every edge, so that nobody need wait for this node's silence.
-    pub fn depart(&mut self) {
+    /// Ends every edge and tells the other ends, so that they need not wait for a timeout.
+    pub fn leave(&mut self) {
         self.drop_children(|_| true);
         self.leave_parent();
         self.halting = true;
     }
 
     pub fn send_packet(&mut self, to: Destination, payload: Bytes, bulk: bool) {
-        self.route(
-            Packet {
-                from: self.place.rank.into(),
-                to,
-                payload,
-            },
-            bulk,
-            None,
-            true,
-        );
+        let from = self.position.node.into();
+        self.route(Packet { from, to, payload }, bulk, None, true);
     }
 
-    pub fn handle_message(&mut self, now: Instant, from: Contact, message: Message, view: &View) {
+    pub fn handle_message(
+        &mut self,
+        now: Instant,
+        from: Contact,
+        message: Message,
+        context: &TreeContext,
+    ) {
         match message {
-            Message::Ask(claim) => self.handle_ask(from, claim, view),
-            Message::Offer { rank, claim } => self.handle_offer(now, from, rank, claim, view),
-            Message::Decline(leader) => self.outputs.push_back(Output::Leader(leader)),
-            Message::Up(up) => self.handle_up(now, from, up),
-            Message::Down(down) => self.handle_down(now, from, down),
-            Message::Cut(edge) => self.handle_cut(from, edge),
+            Message::AttachRequest(request) => self.handle_attach_request(from, request, context),
+            Message::Offer { node, request } => {
+                self.handle_offer(now, from, node, request, context)
+            }
+            Message::Decline(leader) => self.outputs.push_back(Output::LeaderHint(leader)),
+            Message::ChildStatus(status) => self.handle_child_status(now, from, status),
+            Message::ParentStatus(status) => self.handle_parent_status(now, from, status),
+            Message::Detach(edge) => self.handle_detach(from, edge),
             Message::Leave(edge) => self.handle_leave(from, edge),
-            Message::Roster(delta) => {
-                if self.hear_parent(from) {
-                    self.outputs.push_back(Output::Roster(delta));
+            Message::MemberList(delta) => {
+                if self.record_parent_contact(from) {
+                    self.outputs.push_back(Output::MemberList(delta));
                 }
             }
-            Message::Carry {
+            Message::Packets {
                 upward,
                 bulk,
                 packets,
             } => {
                 let is_on_edge = match self.children.get_mut(&from.peer) {
                     Some(child) if upward => {
-                        child.heard = now;
+                        child.last_heard = now;
                         true
                     }
-                    _ => !upward && self.hear_parent(from),
+                    _ => !upward && self.record_parent_contact(from),
                 };
                 if is_on_edge {
-                    packets
-                        .into_iter()
-                        .for_each(|packet| self.route(packet, bulk, Some(from.peer), upward));
+                    for packet in packets {
+                        self.route(packet, bulk, Some(from.peer), upward);
+                    }
                 }
             }
         }
     }
 
-    /// Messages to or from `peer` may have been lost. A new path id makes those below repeat theirs.
-    pub fn handle_disturbance(&mut self, peer: PeerId) {
+    /// Handles the possible loss of messages to or from `peer`. If `peer` is a child, it gets a new
+    /// `RootPath` id, which makes all nodes in its subtree repeat their unconfirmed messages. If `peer` is
+    /// the parent, it is sent a new status.
+    pub fn handle_connection_change(&mut self, peer: PeerId) {
         if let Some(child) = self.children.get_mut(&peer) {
-            child.renew(self.rng.u64(..));
-        } else if let Role::Child(parent) = &mut self.role {
-            parent.owed_status |= parent.contact.peer == peer;
+            (child.nonce, child.is_status_due) = (self.rng.u64(..), true);
+        } else if let TreeRole::Child(parent) = &mut self.role {
+            parent.is_status_due |= parent.contact.peer == peer;
         }
     }
 
-    pub fn handle_beat(&mut self, now: Instant, view: &View) {
-        self.watch_children(now);
-        self.visit_parent(view);
+    pub fn handle_tick(&mut self, now: Instant, context: &TreeContext) {
+        self.check_silent_children(now);
+        self.tick_parent(context);
     }
 
-    /// This agent did not run for a while, so the silence of others proves nothing.
+    /// Handles a pause in which this agent did not run. Hearing nothing from other nodes during the pause
+    /// does not show that they have failed.
     pub fn handle_pause(&mut self, now: Instant) {
-        self.children
-            .values_mut()
-            .for_each(|child| child.heard = now);
-        if let Role::Child(parent) = &mut self.role
-            && parent.wait != Wait::Overdue
-        {
-            (parent.wait, parent.owed_status) = (Wait::Nothing, true);
+        for child in self.children.values_mut() {
+            child.last_heard = now;
         }
-    }
-
-    pub fn handle_timeout(&mut self, now: Instant) {
-        self.watch_parent(now);
+        if let TreeRole::Child(parent) = &mut self.role
+            && parent.wait != ParentWait::Overdue
+        {
+            (parent.wait, parent.is_status_due) = (ParentWait::Nothing, true);
+        }
     }
 
     pub fn poll_timeout(&self) -> Option<Instant> {
-        self.parent_deadline()
-            .into_iter()
-            .chain(self.search.as_ref().map(|search| search.next_round))
-            .min()
+        let next_round = self.search.as_ref().map(|search| search.next_round);
+        self.parent_deadline().into_iter().chain(next_round).min()
     }
 
     pub fn poll_output(&mut self) -> Option<Output> {
         self.outputs.pop_front()
     }
 
-    /// Works out what has changed since the last call.
-    pub fn settle(&mut self) {
+    /// Recomputes the subtree and the path to the root. Makes a status due for the parent if the subtree has
+    /// changed, and for the children if the path has.
+    pub fn propagate_changes(&mut self) {
         if std::mem::take(&mut self.subtree_is_stale) {
-            let mut subtree = RankSet::from(self.place.rank);
-            self.children
-                .values()
-                .for_each(|child| subtree |= &child.subtree);
-            if let Role::Child(parent) = &mut self.role {
-                parent.owed_status |= subtree != self.subtree;
+            let mut subtree = NodeSet::from(self.position.node);
+            for child in self.children.values() {
+                subtree |= &child.subtree;
+            }
+            if let TreeRole::Child(parent) = &mut self.role {
+                parent.is_status_due |= subtree != self.subtree;
             }
             self.subtree = subtree;
         }
         let path = self.path();
-        if std::mem::replace(&mut self.announced, path) != path {
-            self.children
-                .values_mut()
-                .for_each(|child| child.owed_status = true);
+        if std::mem::replace(&mut self.announced_path, path) != path {
+            self.make_child_statuses_due();
             self.outputs.extend(path.map(|_| Output::Rerouted));
         }
     }
 
-    /// Sends all that has gathered since the last call.
-    pub fn flush(&mut self, now: Instant, view: &View) {
-        self.settle();
-        self.seek_parent(now, view);
-        self.flush_parent(now, view);
-        self.flush_children(now, view);
+    /// Sends the attach requests, statuses and packets that have become due since the last call.
+    pub fn flush(&mut self, now: Instant, context: &TreeContext) {
+        self.propagate_changes();
+        self.search_for_parent(now, context);
+        self.flush_parent(now, context);
+        self.flush_children(now, context);
     }
 
-    fn path(&self) -> Option<Path> {
+    fn path(&self) -> Option<RootPath> {
         match &self.role {
-            Role::Root(path) => Some(*path),
-            Role::Child(parent) => parent.path(),
-            Role::Orphan => None,
+            TreeRole::Root(path) => Some(*path),
+            TreeRole::Child(parent) => parent.path(),
+            TreeRole::Orphan => None,
+        }
+    }
+
+    fn search_reason(&self) -> Option<SearchReason> {
+        self.search.as_ref().map(|search| search.reason)
+    }
+
+    fn make_child_statuses_due(&mut self) {
+        for child in self.children.values_mut() {
+            child.is_status_due = true;
         }
     }
 
@@ -387,7 +420,9 @@ impl Tree {
         self.outputs.push_back(Output::Send(to, message));
     }
 
-    /// A packet climbs until it meets its destination's subtree, and never climbs again.
+    /// Delivers a packet here if it is for this node, and queues it for each child, other than `sender`,
+    /// whose subtree has some of its destinations. For any remaining destinations, the packet goes to the
+    /// parent if `may_climb`. A packet that came from the parent may not climb again, so it cannot loop.
     fn route(&mut self, packet: Packet, bulk: bool, sender: Option<PeerId>, may_climb: bool) {
         let Packet { from, to, payload } = packet;
         let deliver = || Output::Deliver {
@@ -397,38 +432,28 @@ impl Tree {
         let to = match to {
             Destination::Root if self.is_root() => return self.outputs.push_back(deliver()),
             Destination::Root => Destination::Root,
-            Destination::Ranks(mut ranks) => {
-                if ranks.remove(self.place.rank) {
+            Destination::Nodes(mut nodes) => {
+                if nodes.remove(self.position.node) {
                     self.outputs.push_back(deliver());
                 }
-                let mut elsewhere = ranks.clone();
-                for child in self
-                    .children
-                    .values_mut()
-                    .filter(|child| Some(child.contact.peer) != sender)
-                {
-                    let below = &ranks & &child.subtree;
-                    if !below.is_empty() {
+                let mut elsewhere = nodes.clone();
+                for child in self.children.values_mut() {
+                    let below = &nodes & &child.subtree;
+                    if !below.is_empty() && Some(child.contact.peer) != sender {
                         elsewhere -= &below;
-                        let (from, payload) = (from.clone(), payload.clone());
-                        child.hop.push(
-                            Packet {
-                                from,
-                                to: Destination::Ranks(below),
-                                payload,
-                            },
-                            bulk,
-                        );
+                        let (from, to, payload) =
+                            (from.clone(), Destination::Nodes(below), payload.clone());
+                        child.queue.push(Packet { from, to, payload }, bulk);
                     }
                 }
                 if elsewhere.is_empty() {
                     return;
                 }
-                Destination::Ranks(elsewhere)
+                Destination::Nodes(elsewhere)
             }
         };
-        if let (Role::Child(parent), true) = (&mut self.role, may_climb) {
-            parent.hop.push(Packet { from, to, payload }, bulk);
+        if may_climb && let TreeRole::Child(parent) = &mut self.role {
+            parent.queue.push(Packet { from, to, payload }, bulk);
         }
     }
 }

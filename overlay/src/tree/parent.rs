@@ -1,156 +1,168 @@
-//! The child's half of the tree: keeping a parent, doubting it, and finding a better one.
+//! The child's half of the tree: keeping a parent, noticing its silence, and moving to a better one.
 
 use std::time::{Duration, Instant};
 
+use banyan_base::NodeId;
 use tracing::debug;
 
-use super::message::{Claim, Down, EdgeId, Message, Path, Up};
-use super::routing::Hop;
-use super::search::{Need, Search};
-use super::{Motive, Move, Output, Role, Tree, View};
-use crate::{Contact, Rank};
+use super::message::{AttachRequest, ChildStatus, EdgeId, Message, ParentStatus, RootPath};
+use super::routing::HopQueue;
+use super::search::{ParentSearch, SearchReason};
+use super::{Output, Reparent, ReparentReason, Tree, TreeContext, TreeRole};
+use crate::Contact;
 
-/// Silence for this long, with a message outstanding, is doubt.
-pub const MIN_PATIENCE: Duration = Duration::from_millis(250);
-/// Patience doubles up to this each time a doubted parent answers after all, so that a slow
-/// machine is not slowed further by moves.
-const MAX_PATIENCE: Duration = Duration::from_secs(2);
-/// Packets are not acknowledged one by one. If nothing comes back this soon, the child asks.
-const NUDGE_AFTER: Duration = Duration::from_millis(100);
-/// How long a child leaves it to its parent to find a path.
-const STRANDED_AFTER: Duration = Duration::from_secs(2);
+/// A child searches for a new parent once its status has gone unanswered for at least this long.
+pub const MIN_PARENT_TIMEOUT: Duration = Duration::from_millis(250);
+/// The timeout for the parent's answer doubles, up to this, each time the parent answers after the timeout.
+/// So a slow machine is not slowed further by changes of parent.
+const MAX_PARENT_TIMEOUT: Duration = Duration::from_secs(2);
+/// Packets are not acknowledged one by one. If the parent sends nothing within this time after a packet was
+/// sent to it, the child sends its status, which the parent must answer.
+const SEND_STATUS_AFTER: Duration = Duration::from_millis(100);
+/// How long a child waits for its parent to find a path to the root, before it searches for another parent.
+const NO_PATH_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// What a child knows of its parent.
 pub struct Parent {
-    pub rank: Rank,
+    pub node: NodeId,
     pub contact: Contact,
     pub edge: EdgeId,
-    pub claim: Claim,
-    pub hop: Hop,
-    pub owed_status: bool,
-    pub wait: Wait,
-    /// Or since when there has been none.
-    path: Result<Path, Instant>,
+    /// The request with which this node attached.
+    pub request: AttachRequest,
+    pub queue: HopQueue,
+    pub is_status_due: bool,
+    pub wait: ParentWait,
+    /// The path to the root through this parent, or else the time since which there has been none.
+    path: Result<RootPath, Instant>,
+    /// The serial number of the latest status from the parent.
     serial: u64,
 }
 
-/// What the parent owes.
+/// What the child is waiting for from its parent.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Wait {
+pub enum ParentWait {
     Nothing,
-    /// A sign of life, for packets sent at this time.
-    Sign(Instant),
-    /// An answer to an `Up`, and it has been silent since this time.
-    Answer(Instant),
+    /// Any message, as a sign of life after the packets that were sent at this time.
+    AnyMessage(Instant),
+    /// The answer to a `ChildStatus`. The parent has been silent since this time.
+    Status(Instant),
+    /// The answer has timed out. The child keeps the edge while it searches for another parent.
     Overdue,
 }
 
 impl Parent {
-    pub fn path(&self) -> Option<Path> {
-        self.path.ok().filter(|_| self.wait != Wait::Overdue)
+    pub fn path(&self) -> Option<RootPath> {
+        self.path.ok().filter(|_| self.wait != ParentWait::Overdue)
     }
 }
 
 impl Tree {
     fn parent_mut(&mut self, from: Contact) -> Option<&mut Parent> {
         match &mut self.role {
-            Role::Child(parent) if parent.contact.peer == from.peer => Some(parent),
+            TreeRole::Child(parent) if parent.contact.peer == from.peer => Some(parent),
             _ => None,
         }
     }
 
-    /// Notes a sign of life, and says whether `from` is the parent.
-    pub(super) fn hear_parent(&mut self, from: Contact) -> bool {
+    /// Returns whether `from` is the parent, and if so records that the parent is alive.
+    pub(super) fn record_parent_contact(&mut self, from: Contact) -> bool {
         let Some(parent) = self.parent_mut(from) else {
             return false;
         };
-        if std::mem::replace(&mut parent.wait, Wait::Nothing) == Wait::Overdue {
-            self.patience = (self.patience * 2).min(MAX_PATIENCE);
+        if std::mem::replace(&mut parent.wait, ParentWait::Nothing) == ParentWait::Overdue {
+            self.parent_timeout = (self.parent_timeout * 2).min(MAX_PARENT_TIMEOUT);
         }
         true
     }
 
-    pub(super) fn handle_down(&mut self, now: Instant, from: Contact, down: Down) {
-        let Some(parent) = self
-            .parent_mut(from)
-            .filter(|parent| parent.edge == down.edge)
-        else {
-            return self.send(from, Message::Leave(down.edge));
+    pub(super) fn handle_parent_status(
+        &mut self,
+        now: Instant,
+        from: Contact,
+        status: ParentStatus,
+    ) {
+        let parent = self.parent_mut(from);
+        let Some(parent) = parent.filter(|parent| parent.edge == status.edge) else {
+            return self.send(from, Message::Leave(status.edge));
         };
-        if (from.boot, down.serial) <= (parent.contact.boot, parent.serial) {
+        if (from.boot, status.serial) <= (parent.contact.boot, parent.serial) {
             return;
         }
-        (parent.contact.boot, parent.serial) = (from.boot, down.serial);
-        parent.path = down.path.ok_or(parent.path.err().unwrap_or(now));
-        self.hear_parent(from);
-        self.outputs.push_back(Output::Phase(down.phase));
-        self.outputs
-            .extend(down.path.map(|path| Output::Leader(path.leader)));
-        if down.halting {
+        (parent.contact.boot, parent.serial) = (from.boot, status.serial);
+        parent.path = status.path.ok_or(parent.path.err().unwrap_or(now));
+        self.record_parent_contact(from);
+        self.outputs.push_back(Output::TickPhase(status.phase));
+        if let Some(path) = status.path {
+            self.outputs.push_back(Output::LeaderHint(path.leader));
+        }
+        if status.halting {
             self.halt();
         }
     }
 
-    pub(super) fn handle_cut(&mut self, from: Contact, edge: EdgeId) {
-        if self
-            .parent_mut(from)
-            .is_some_and(|parent| parent.edge == edge)
+    pub(super) fn handle_detach(&mut self, from: Contact, edge: EdgeId) {
+        if let Some(parent) = self.parent_mut(from)
+            && parent.edge == edge
         {
-            self.role = Role::Orphan;
+            self.role = TreeRole::Orphan;
         }
     }
 
+    /// Moves to `node`, which offers to accept `request`, if this node needs a parent or gains by the move:
+    /// `node` is its ideal parent, or lets it stop being a leaf.
     pub(super) fn handle_offer(
         &mut self,
         now: Instant,
         from: Contact,
-        rank: Rank,
-        claim: Claim,
-        view: &View,
+        node: NodeId,
+        request: AttachRequest,
+        context: &TreeContext,
     ) {
         let is_better = match &self.role {
-            Role::Root(_) => false,
-            Role::Orphan => true,
-            Role::Child(parent)
-                if parent.contact.peer == from.peer && parent.claim.leaf == claim.leaf =>
-            {
-                false
-            }
-            Role::Child(parent) => {
-                let is_proper = rank == self.place.proper_parent(view);
-                self.search.is_some() || (!claim.leaf && (is_proper || parent.claim.leaf))
+            TreeRole::Root(_) => false,
+            TreeRole::Orphan => true,
+            TreeRole::Child(parent) => {
+                let is_same =
+                    parent.contact.peer == from.peer && parent.request.leaf == request.leaf;
+                let is_ideal = node == self.position.ideal_parent(context);
+                let is_better_place = !request.leaf && (is_ideal || parent.request.leaf);
+                !is_same && (self.search.is_some() || is_better_place)
             }
         };
-        if !is_better || claim.rank != self.place.rank || self.halting {
+        if !is_better || request.node != self.position.node || self.halting {
             return;
         }
-        debug!(%rank, claim.leaf, "moving to a new parent");
-        let motive = match (&self.role, self.search.as_ref().map(|search| search.need)) {
-            (Role::Child(_), Some(Need::Stranded)) => Motive::Stranded,
-            (Role::Child(parent), _) if parent.wait == Wait::Overdue => Motive::Silence,
-            (Role::Child(_), _) => Motive::Shape,
-            _ => Motive::Dropped,
+        debug!(%node, request.leaf, "moving to a new parent");
+        let reason = match (&self.role, self.search_reason()) {
+            (TreeRole::Child(_), Some(SearchReason::NoPath)) => ReparentReason::NoPath,
+            (TreeRole::Child(parent), _) if parent.wait == ParentWait::Overdue => {
+                ReparentReason::Silence
+            }
+            (TreeRole::Child(_), _) => ReparentReason::Rebalance,
+            _ => ReparentReason::Dropped,
         };
-        let from_rank = self.last_parent.replace(rank).filter(|&old| old != rank);
-        self.unreported_move = from_rank
-            .map(|from| Move {
+        if let Some(from) = self.last_parent.replace(node)
+            && from != node
+        {
+            self.unreported_reparent = Some(Reparent {
                 from,
-                to: rank,
-                motive,
-            })
-            .or(self.unreported_move);
-        if claim.leaf {
+                to: node,
+                reason,
+            });
+        }
+        if request.leaf {
             self.drop_children(|_| true);
         }
         self.leave_parent();
         self.serial += 1;
-        self.role = Role::Child(Box::new(Parent {
-            rank,
+        self.role = TreeRole::Child(Box::new(Parent {
+            node,
             contact: from,
             edge: EdgeId(self.serial),
-            claim,
-            hop: Hop::default(),
-            owed_status: true,
-            wait: Wait::Nothing,
+            request,
+            queue: HopQueue::default(),
+            is_status_due: true,
+            wait: ParentWait::Nothing,
             path: Err(now),
             serial: 0,
         }));
@@ -158,132 +170,130 @@ impl Tree {
     }
 
     pub(super) fn leave_parent(&mut self) {
-        if let Role::Child(parent) = std::mem::replace(&mut self.role, Role::Orphan) {
+        if let TreeRole::Child(parent) = std::mem::replace(&mut self.role, TreeRole::Orphan) {
             self.send(parent.contact, Message::Leave(parent.edge));
         }
     }
 
-    /// Speaks to the parent, and tries to get back to the proper one.
-    pub(super) fn visit_parent(&mut self, view: &View) {
-        self.patience = self.patience.mul_f32(0.7).max(MIN_PATIENCE);
-        let Role::Child(parent) = &mut self.role else {
+    /// Makes a status due, and asks the ideal parent to take this node back. A node that has promised to stay
+    /// a leaf also asks the leader and a random node with a lower id, under either of which it could have
+    /// children again.
+    pub(super) fn tick_parent(&mut self, context: &TreeContext) {
+        self.parent_timeout = self.parent_timeout.mul_f32(0.7).max(MIN_PARENT_TIMEOUT);
+        let TreeRole::Child(parent) = &mut self.role else {
             return;
         };
-        parent.owed_status = true;
-        let (current, is_leaf) = (parent.rank, parent.claim.leaf);
-        let proper = Some(self.place.proper_parent(view))
-            .filter(|&rank| (rank != current || is_leaf) && !view.is_gone(rank));
+        parent.is_status_due = true;
+        let (current, is_leaf) = (parent.node, parent.request.leaf);
+        let ideal = Some(self.position.ideal_parent(context))
+            .filter(|&node| (node != current || is_leaf) && !context.is_suspect_or_down(node));
         let lower = (is_leaf && self.search.is_none())
-            .then(|| self.place.draw_lower(&mut self.rng))
+            .then(|| self.position.random_lower_node(&mut self.rng))
             .flatten();
-        let leader = is_leaf.then_some(view.mesh.leader().rank);
-        for rank in [proper, lower, leader].into_iter().flatten() {
-            self.ask(
-                rank,
-                Claim {
-                    rank: self.place.rank,
-                    leaf: false,
-                    insistent: is_leaf,
-                },
-                view,
-            );
+        let leader = is_leaf.then_some(context.leader());
+        let request = AttachRequest {
+            node: self.position.node,
+            leaf: false,
+            may_displace: is_leaf,
+        };
+        for node in [ideal, lower, leader].into_iter().flatten() {
+            self.request_attach(node, request, context);
         }
     }
 
-    fn ask(&mut self, rank: Rank, claim: Claim, view: &View) {
-        if let Some(contact) = self.place.contact(rank, view) {
-            self.send(contact, Message::Ask(claim));
+    fn request_attach(&mut self, node: NodeId, request: AttachRequest, context: &TreeContext) {
+        if let Some(contact) = self.position.contact(node, context) {
+            self.send(contact, Message::AttachRequest(request));
         }
     }
 
     pub(super) fn parent_deadline(&self) -> Option<Instant> {
-        let Role::Child(parent) = &self.role else {
+        let TreeRole::Child(parent) = &self.role else {
             return None;
         };
         match parent.wait {
-            Wait::Sign(since) => Some(since + NUDGE_AFTER),
-            Wait::Answer(since) => Some(since + self.patience + self.slack),
-            Wait::Nothing | Wait::Overdue => None,
+            ParentWait::AnyMessage(since) => Some(since + SEND_STATUS_AFTER),
+            ParentWait::Status(since) => Some(since + self.parent_timeout + self.timeout_margin),
+            ParentWait::Nothing | ParentWait::Overdue => None,
         }
     }
 
-    pub(super) fn watch_parent(&mut self, now: Instant) {
-        let is_due = self
-            .parent_deadline()
-            .is_some_and(|deadline| now >= deadline);
-        match &mut self.role {
-            Role::Child(parent) if is_due && matches!(parent.wait, Wait::Sign(_)) => {
-                parent.wait = Wait::Answer(now - NUDGE_AFTER);
-                parent.owed_status = true;
+    pub fn check_parent_deadline(&mut self, now: Instant) {
+        if self.parent_deadline().is_some_and(|due| now >= due)
+            && let TreeRole::Child(parent) = &mut self.role
+        {
+            if let ParentWait::AnyMessage(_) = parent.wait {
+                parent.wait = ParentWait::Status(now - SEND_STATUS_AFTER);
+                parent.is_status_due = true;
+            } else {
+                parent.wait = ParentWait::Overdue;
+                self.outputs.push_back(Output::Silent(parent.node));
             }
-            Role::Child(parent) if is_due => {
-                parent.wait = Wait::Overdue;
-                self.outputs.push_back(Output::Silent(parent.rank));
-            }
-            _ => {}
         }
     }
 
     /// Starts, continues or ends the search for a parent, as the role requires.
-    pub(super) fn seek_parent(&mut self, now: Instant, view: &View) {
-        let need = match &self.role {
+    pub(super) fn search_for_parent(&mut self, now: Instant, context: &TreeContext) {
+        let search_reason = match &self.role {
             _ if self.halting => None,
-            Role::Root(_) => None,
-            Role::Orphan => Some(
-                self.search
-                    .as_ref()
-                    .map_or(Need::Orphaned, |search| search.need.max(Need::Newcomer)),
-            ),
-            Role::Child(parent) if parent.wait == Wait::Overdue => Some(Need::Orphaned),
-            Role::Child(parent) => parent
-                .path
-                .err()
-                .filter(|&since| now >= since + STRANDED_AFTER + self.slack)
-                .map(|_| Need::Stranded),
+            TreeRole::Root(_) => None,
+            TreeRole::Orphan => match self.search_reason() {
+                Some(reason) => Some(reason.max(SearchReason::Newcomer)),
+                None => Some(SearchReason::Orphaned),
+            },
+            TreeRole::Child(parent) if parent.wait == ParentWait::Overdue => {
+                Some(SearchReason::Orphaned)
+            }
+            TreeRole::Child(parent) => {
+                let is_too_long = |since| now >= since + NO_PATH_TIMEOUT + self.timeout_margin;
+                parent
+                    .path
+                    .is_err_and(is_too_long)
+                    .then_some(SearchReason::NoPath)
+            }
         };
-        if self.search.as_ref().map(|search| search.need) != need {
-            self.search = need.map(|need| Search::new(now, need));
+        if self.search_reason() != search_reason {
+            self.search = search_reason.map(|reason| ParentSearch::new(now, reason));
         }
-        if let Some(search) = self
-            .search
-            .as_mut()
-            .filter(|search| now >= search.next_round)
+        if let Some(search) = &mut self.search
+            && now >= search.next_round
         {
-            for (rank, claim) in search.round(now, self.slack, &self.place, view, &mut self.rng) {
-                self.ask(rank, claim, view);
+            let (margin, rng) = (self.timeout_margin, &mut self.rng);
+            for (node, request) in search.next_requests(now, margin, &self.position, context, rng) {
+                self.request_attach(node, request, context);
             }
         }
     }
 
-    /// The status goes first, so that the answers to the packets find their way back.
-    pub(super) fn flush_parent(&mut self, now: Instant, view: &View) {
-        let Role::Child(parent) = &mut self.role else {
+    /// Sends the status, if due, and then the queued packets. The status goes first, so that the parent knows
+    /// the subtree and can route the answers to those packets.
+    pub(super) fn flush_parent(&mut self, now: Instant, context: &TreeContext) {
+        let TreeRole::Child(parent) = &mut self.role else {
             return;
         };
         let mut send = |message| {
             self.outputs
                 .push_back(Output::Send(parent.contact, message))
         };
-        if std::mem::take(&mut parent.owed_status) {
+        if std::mem::take(&mut parent.is_status_due) {
             self.serial += 1;
-            let (edge, claim, subtree) = (parent.edge, parent.claim, self.subtree.clone());
-            send(Message::Up(Up {
-                edge,
+            send(Message::ChildStatus(ChildStatus {
+                edge: parent.edge,
                 serial: self.serial,
-                claim,
-                subtree,
-                roster: view.roster.version(),
+                request: parent.request,
+                subtree: self.subtree.clone(),
+                member_list_version: context.member_list.version(),
             }));
             parent.wait = match parent.wait {
-                Wait::Nothing => Wait::Answer(now),
-                Wait::Sign(since) => Wait::Answer(since),
+                ParentWait::Nothing => ParentWait::Status(now),
+                ParentWait::AnyMessage(since) => ParentWait::Status(since),
                 waiting => waiting,
             };
         }
-        if !parent.hop.is_empty() {
-            parent.hop.drain(true, send);
-            if parent.wait == Wait::Nothing {
-                parent.wait = Wait::Sign(now);
+        if !parent.queue.is_empty() {
+            parent.queue.drain(true, send);
+            if parent.wait == ParentWait::Nothing {
+                parent.wait = ParentWait::AnyMessage(now);
             }
         }
     }

@@ -1,57 +1,57 @@
-//! Packets, and the queue in which they wait for one hop.
+//! Packets, which carry payloads through the tree, and the queue in which they wait to cross one edge.
 
 use std::collections::BTreeMap;
 
+use banyan_base::NodeSet;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::message::Message;
-use crate::RankSet;
 
-/// A frame takes no further packet once it would pass this size.
+/// A message takes no further packet that would bring it past this size.
 const BATCH_BYTES: usize = 256 << 10;
-/// Only payloads this short are compared for merging.
+/// Equal payloads for the root are merged into one packet only if they are at most this long.
 const MAX_MERGED_BYTES: usize = 512;
 
 /// Where a packet goes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Destination {
-    /// Whoever leads.
+    /// The root of the tree, whichever node leads.
     Root,
     /// Each of these nodes.
-    Ranks(RankSet),
+    #[serde(rename = "Ranks")]
+    Nodes(NodeSet),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Packet {
-    /// Several, if equal payloads for the root were merged on the way.
-    pub from: RankSet,
+    /// The senders. There are several if equal payloads for the root were merged on the way.
+    pub from: NodeSet,
     pub to: Destination,
     pub payload: Bytes,
 }
 
 impl Packet {
-    /// At least its encoded size.
+    /// An upper bound on the packet's encoded size.
     fn size(&self) -> usize {
-        let to = if let Destination::Ranks(ranks) = &self.to {
-            ranks.len()
-        } else {
-            0
+        let to = match &self.to {
+            Destination::Root => 0,
+            Destination::Nodes(nodes) => nodes.len(),
         };
         self.payload.len() + 2 * (self.from.len() + to) + 96
     }
 }
 
-/// What has gathered for one neighbour since the agent last sent.
+/// The packets that have been queued for the parent, or for one child, since the last flush.
 #[derive(Default)]
-pub struct Hop {
+pub struct HopQueue {
     control: Vec<Packet>,
     bulk: Vec<Packet>,
-    /// Where in `control` each short payload for the root is.
+    /// The index in `control` of each short payload for the root, so that an equal one can be merged with it.
     mergeable: BTreeMap<Bytes, usize>,
 }
 
-impl Hop {
+impl HopQueue {
     pub fn is_empty(&self) -> bool {
         self.control.is_empty() && self.bulk.is_empty()
     }
@@ -61,10 +61,8 @@ impl Hop {
             return self.bulk.push(packet);
         }
         if matches!(packet.to, Destination::Root) && packet.payload.len() <= MAX_MERGED_BYTES {
-            let index = *self
-                .mergeable
-                .entry(packet.payload.clone())
-                .or_insert(self.control.len());
+            let entry = self.mergeable.entry(packet.payload.clone());
+            let index = *entry.or_insert(self.control.len());
             if let Some(equal) = self.control.get_mut(index) {
                 return equal.from |= &packet.from;
             }
@@ -72,29 +70,26 @@ impl Hop {
         self.control.push(packet);
     }
 
-    /// Empties the queue into as few messages as fit.
+    /// Empties the queue into as few messages as `BATCH_BYTES` allows.
     pub fn drain(&mut self, upward: bool, mut send: impl FnMut(Message)) {
         let Self { control, bulk, .. } = std::mem::take(self);
         for (queue, bulk) in [(control, false), (bulk, true)] {
+            let message = |packets| Message::Packets {
+                upward,
+                bulk,
+                packets,
+            };
             let (mut packets, mut size) = (Vec::new(), 0);
             for packet in queue {
                 if size > 0 && size + packet.size() > BATCH_BYTES {
-                    send(Message::Carry {
-                        upward,
-                        bulk,
-                        packets: std::mem::take(&mut packets),
-                    });
+                    send(message(std::mem::take(&mut packets)));
                     size = 0;
                 }
                 size += packet.size();
                 packets.push(packet);
             }
             if size > 0 {
-                send(Message::Carry {
-                    upward,
-                    bulk,
-                    packets,
-                });
+                send(message(packets));
             }
         }
     }
@@ -102,24 +97,25 @@ impl Hop {
 
 #[cfg(test)]
 mod tests {
+    use banyan_base::{NodeId, cbor};
+
     use super::*;
-    use crate::{Rank, frame};
 
     fn sent(packets: impl IntoIterator<Item = (u32, Destination, Bytes)>) -> Vec<Vec<Packet>> {
-        let (mut hop, mut frames) = (Hop::default(), Vec::new());
+        let (mut queue, mut frames) = (HopQueue::default(), Vec::new());
         for (from, to, payload) in packets {
-            hop.push(
+            queue.push(
                 Packet {
-                    from: Rank(from).into(),
+                    from: NodeId(from).into(),
                     to,
                     payload,
                 },
                 false,
             );
         }
-        hop.drain(true, |message| {
-            assert!(frame::encode(&message).len() <= frame::MAX_FRAME_BYTES);
-            if let Message::Carry { packets, .. } = message {
+        queue.drain(true, |message| {
+            assert!(cbor::encode(&message).len() <= cbor::MAX_FRAME_BYTES);
+            if let Message::Packets { packets, .. } = message {
                 frames.push(packets);
             }
         });
@@ -128,7 +124,7 @@ mod tests {
 
     #[test]
     fn only_equal_reports_for_the_root_are_merged() {
-        let (root, other) = (|| Destination::Root, Destination::Ranks(Rank(9).into()));
+        let (root, other) = (|| Destination::Root, Destination::Nodes(NodeId(9).into()));
         let frames = sent([
             (3, root(), "a".into()),
             (4, root(), "b".into()),
@@ -137,7 +133,7 @@ mod tests {
         ]);
         let senders: Vec<Vec<u32>> = frames[0]
             .iter()
-            .map(|packet| packet.from.iter().map(|rank| rank.0).collect())
+            .map(|packet| packet.from.iter().map(|node| node.0).collect())
             .collect();
         assert_eq!(senders, [vec![3, 5], vec![4], vec![6]]);
     }

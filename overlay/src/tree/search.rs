@@ -1,173 +1,164 @@
-//! Whom a node asks to adopt it, and when.
+//! The search for a parent: which nodes to ask, and when.
 
 use std::time::{Duration, Instant};
 
-use super::View;
-use super::message::Claim;
-use crate::{BEAT, Contact, Rank};
+use banyan_base::NodeId;
 
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-/// How long a newcomer asks only its proper parent, which may be just as new.
+use super::TreeContext;
+use super::message::AttachRequest;
+use crate::{Contact, TICK};
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(100);
+/// How long a node that has just joined asks only its ideal parent, which may have just joined too.
 const NEWCOMER_WAIT: Duration = Duration::from_millis(600);
-const INSIST_AFTER: Duration = Duration::from_millis(600);
-/// After this long a node offers to give up its children, and so may ask anyone.
+/// After searching for this long, a node also asks the leader to be its parent. It also asks any node that is
+/// full to make room by dropping an adopted child with a higher id.
+const DISPLACE_AFTER: Duration = Duration::from_millis(600);
+/// After searching for this long, a node also asks nodes with higher ids than its own. It then offers to give
+/// up its children, because a leaf can have any parent without forming a loop.
 const LEAF_AFTER: Duration = Duration::from_secs(3);
 const ANCESTORS_PER_ROUND: usize = 3;
-const STRANGERS_PER_ROUND: usize = 3;
-/// How many draws may hit a node that is down, for each stranger wanted.
-const DRAWS: usize = 8;
+const RANDOM_CANDIDATES_PER_ROUND: usize = 3;
+/// The most draws for each random node to ask. A draw is discarded if its node is suspect or down.
+const DRAWS_PER_CANDIDATE: usize = 8;
 
-/// Why a node seeks a parent, from the least pressing to the most.
+/// Why a node searches for a parent, from the least urgent reason to the most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Need {
-    /// Its parent answers, but has long had no path. That is probably true of every node.
-    Stranded,
-    /// It has just joined.
+pub enum SearchReason {
+    /// The parent answers, but has had no path to the root for a while. The other nodes probably have no path
+    /// either.
+    NoPath,
+    /// The node has just joined.
     Newcomer,
-    /// Its parent is gone or silent.
+    /// The parent is gone or silent.
     Orphaned,
 }
 
-/// A node's place in the shape of the tree, and the addresses that it was given with it.
+/// A node's ideal place in the tree, and the possible parents that it was told of when it joined.
 #[derive(Clone, Debug)]
-pub struct Place {
-    pub rank: Rank,
+pub struct TreePosition {
+    pub node: NodeId,
     pub fanout: u32,
-    /// Adopters, for as long as the roster is missing or behind.
-    pub hints: Vec<(Rank, Contact)>,
+    /// Possible parents and their addresses, for use while the member list is missing or out of date.
+    pub hints: Vec<(NodeId, Contact)>,
 }
 
-impl Place {
-    pub fn proper_parent(&self, view: &View) -> Rank {
-        self.rank
-            .proper_parent(self.fanout)
-            .unwrap_or(view.mesh.leader().rank)
+impl TreePosition {
+    pub fn ideal_parent(&self, context: &TreeContext) -> NodeId {
+        let ideal = self.node.ideal_parent(self.fanout);
+        ideal.unwrap_or(context.leader())
     }
 
-    /// The latest known boot of `rank`. The roster may be too old to list the leader's agent.
-    pub fn contact(&self, rank: Rank, view: &View) -> Option<Contact> {
-        let leader = Some(view.mesh.leader())
-            .filter(|leader| leader.rank == rank)
-            .map(|leader| leader.contact);
-        let listed = view.roster.get(rank).map(|member| member.contact);
-        let hinted = self
-            .hints
-            .iter()
-            .filter(|hint| hint.0 == rank)
-            .map(|hint| hint.1);
-        let holder = leader.or(listed).map(|contact| contact.peer);
+    /// The identity and address of the agent that has the id `node`, from that agent's latest known boot.
+    ///
+    /// Three sources may disagree on which agent has the id. The mesh's news of the leader is trusted first,
+    /// as the member list may be out of date. Next comes the member list, and last [`Self::hints`].
+    pub fn contact(&self, node: NodeId, context: &TreeContext) -> Option<Contact> {
+        let leader = context.mesh.leader();
+        let leader = (leader.node == node).then_some(leader.contact);
+        let listed = context.member_list.get(node).map(|member| member.contact);
+        let hints = self.hints.iter();
+        let hinted = hints.filter_map(|&(id, contact)| (id == node).then_some(contact));
+        let current_peer = leader.or(listed).map(|contact| contact.peer);
         let known = hinted.chain(listed).chain(leader);
         known
-            .filter(|contact| holder.is_none_or(|peer| peer == contact.peer))
+            .filter(|contact| current_peer.is_none_or(|peer| peer == contact.peer))
             .max_by_key(|contact| contact.boot)
     }
 
-    /// A rank below this one, with each level half as likely as the one above it.
-    pub fn draw_lower(&self, rng: &mut fastrand::Rng) -> Option<Rank> {
+    /// A random id below this node's own. The top level of the ideal tree is chosen with probability 1/2, the
+    /// next with 1/4 and so on. The deepest level with such ids takes the remaining probability.
+    pub fn random_lower_node(&self, rng: &mut fastrand::Rng) -> Option<NodeId> {
         let mut level = 0..self.fanout;
-        while level.end < self.rank.0 && rng.bool() {
+        while level.end < self.node.0 && rng.bool() {
             level = level.end..(level.end + 1).saturating_mul(self.fanout);
         }
-        rng.choice(level.start..level.end.min(self.rank.0))
-            .map(Rank)
+        rng.choice(level.start..level.end.min(self.node.0))
+            .map(NodeId)
     }
 }
 
-pub struct Search {
-    pub need: Need,
+/// A search for a parent. It runs in rounds, with a growing pause between them.
+pub struct ParentSearch {
+    pub reason: SearchReason,
     pub next_round: Instant,
     began: Instant,
-    pause: Duration,
+    backoff: Duration,
 }
 
-impl Search {
-    pub fn new(now: Instant, need: Need) -> Self {
+impl ParentSearch {
+    pub fn new(now: Instant, reason: SearchReason) -> Self {
         Self {
-            need,
+            reason,
             next_round: now,
             began: now,
-            pause: FIRST_PAUSE,
+            backoff: FIRST_BACKOFF,
         }
     }
 
-    /// Whom to ask now, and on what terms.
-    pub fn round(
+    /// The nodes to ask in this round, each with its request. Also schedules the next round.
+    pub fn next_requests(
         &mut self,
         now: Instant,
-        slack: Duration,
-        place: &Place,
-        view: &View,
+        margin: Duration,
+        position: &TreePosition,
+        context: &TreeContext,
         rng: &mut fastrand::Rng,
-    ) -> Vec<(Rank, Claim)> {
-        let age = (now - self.began).saturating_sub(slack);
-        self.next_round = now
-            + slack
-            + if self.need == Need::Stranded {
-                BEAT
-            } else {
-                self.pause
-            };
-        self.pause = self.pause.mul_f32(1.5).min(BEAT);
-
-        let claim = Claim {
-            rank: place.rank,
-            leaf: false,
-            insistent: age >= INSIST_AFTER,
+    ) -> Vec<(NodeId, AttachRequest)> {
+        let age = (now - self.began).saturating_sub(margin);
+        let pause = match self.reason {
+            SearchReason::NoPath => TICK,
+            SearchReason::Newcomer | SearchReason::Orphaned => self.backoff,
         };
-        let proper = place.proper_parent(view);
-        if self.need == Need::Newcomer && age < NEWCOMER_WAIT && !view.is_gone(proper) {
-            return vec![(proper, claim)];
-        }
-        // After a partition this node's news is old: those it counts as gone may be there.
-        let desperate = age >= LEAF_AFTER;
-        let hopeful = |rank: &Rank| !view.is_gone(*rank);
-        let mut ranks = Vec::new();
-        let mut strangers = 1;
-        if self.need != Need::Stranded {
-            let leader = view.mesh.leader().rank;
-            ranks.extend(
-                place
-                    .rank
-                    .ancestors(place.fanout)
-                    .chain([leader])
-                    .filter(hopeful)
-                    .take(ANCESTORS_PER_ROUND),
-            );
-            ranks.extend(
-                rng.choice(&place.hints)
-                    .map(|hint| hint.0)
-                    .filter(|&rank| rank < place.rank),
-            );
-            ranks.extend(claim.insistent.then_some(leader));
-            strangers = STRANGERS_PER_ROUND;
-        }
-        let draws = std::iter::repeat_with(|| place.draw_lower(rng))
-            .take(DRAWS * strangers)
-            .flatten();
-        ranks.extend(
-            draws
-                .filter(|rank| desperate || hopeful(rank))
-                .take(strangers),
-        );
-        ranks.sort();
-        ranks.dedup();
+        self.next_round = now + margin + pause;
+        self.backoff = self.backoff.mul_f32(1.5).min(TICK);
 
-        let mut asks: Vec<_> = ranks.into_iter().map(|rank| (rank, claim)).collect();
-        if desperate {
-            let hinted = rng.choice(&place.hints).map(|hint| hint.0);
-            let anyone = std::iter::repeat_with(|| rng.choice(0..view.roster.end().0).map(Rank))
-                .take(strangers);
-            asks.extend(anyone.chain([hinted]).flatten().map(|rank| {
-                (
-                    rank,
-                    Claim {
-                        leaf: rank > place.rank,
-                        ..claim
-                    },
-                )
-            }));
+        let request = AttachRequest {
+            node: position.node,
+            leaf: false,
+            may_displace: age >= DISPLACE_AFTER,
+        };
+        let ideal = position.ideal_parent(context);
+        if self.reason == SearchReason::Newcomer
+            && age < NEWCOMER_WAIT
+            && !context.is_suspect_or_down(ideal)
+        {
+            return vec![(ideal, request)];
         }
-        asks.retain(|&(rank, _)| rank != place.rank);
-        asks
+        // After a network partition this node's view is stale, and nodes that it counts as suspect or down
+        // may be alive. So a long search asks those too.
+        let is_long_search = age >= LEAF_AFTER;
+        let seems_up = |node: &NodeId| !context.is_suspect_or_down(*node);
+        let mut nodes = Vec::new();
+        let mut random_count = 1;
+        if self.reason != SearchReason::NoPath {
+            let leader = context.leader();
+            let above = position.node.ancestors(position.fanout).chain([leader]);
+            nodes.extend(above.filter(seems_up).take(ANCESTORS_PER_ROUND));
+            let hinted = rng.choice(&position.hints).map(|hint| hint.0);
+            nodes.extend(hinted.filter(|&node| node < position.node));
+            nodes.extend(request.may_displace.then_some(leader));
+            random_count = RANDOM_CANDIDATES_PER_ROUND;
+        }
+        let draws = std::iter::repeat_with(|| position.random_lower_node(rng))
+            .take(DRAWS_PER_CANDIDATE * random_count)
+            .flatten()
+            .filter(|node| is_long_search || seems_up(node));
+        nodes.extend(draws.take(random_count));
+        nodes.sort();
+        nodes.dedup();
+
+        let mut requests = Vec::from_iter(nodes.into_iter().map(|node| (node, request)));
+        if is_long_search {
+            let hinted = rng.choice(&position.hints).map(|hint| hint.0);
+            let id_limit = context.member_list.id_limit().0;
+            let anyone = (0..random_count).map(|_| rng.choice(0..id_limit).map(NodeId));
+            for node in anyone.chain([hinted]).flatten() {
+                let leaf = node > position.node;
+                requests.push((node, AttachRequest { leaf, ..request }));
+            }
+        }
+        requests.retain(|&(node, _)| node != position.node);
+        requests
     }
 }

@@ -1,4 +1,5 @@
-//! The first half of a fence on the first node: getting every node's pieces.
+//! The first half of a fence on the gatherer, which is the job's first node: collecting every node's data. A
+//! node announces its data in an offer, and the gatherer then requests (pulls) the data piece by piece.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
@@ -6,55 +7,58 @@ use std::time::Instant;
 
 use bytes::Bytes;
 
-use super::{Body, Break, Kind, MAX_BYTES, Offer, Outbox, Output, Retry, WINDOW};
+use super::{Body, FenceError, Interface, MAX_BYTES, Offer, Outbox, Output, Retry, WINDOW};
 use crate::pmix::PIECE_BYTES;
 
 pub(super) struct Gathering {
     pub number: u32,
     pub retry: Retry,
-    kind: Kind,
+    kind: Interface,
+    /// The total size of the offers so far.
     bytes: u64,
-    /// The nodes that have not offered, and those that have done so again.
-    absent: BTreeSet<u32>,
-    insistent: BTreeSet<u32>,
-    /// Each piece is known by its node and its index.
+    /// The nodes that have not offered yet.
+    missing_nodes: BTreeSet<u32>,
+    /// The nodes that have repeated their offer, and are owed an `OfferAck`.
+    repeat_offers: BTreeSet<u32>,
+    /// The pieces that are yet to be requested, as a node and a range of indices. The nodes take turns.
     unpulled: VecDeque<(u32, Range<u32>)>,
+    /// The pieces that have been requested and have not arrived, by node and index.
     pulled: BTreeSet<(u32, u32)>,
+    /// The pieces that have arrived, by node and index.
     pieces: BTreeMap<(u32, u32), Bytes>,
 }
 
 impl Gathering {
-    pub fn new(now: Instant, number: u32, kind: Kind, nodes: u32) -> Self {
-        let (bytes, insistent, unpulled, pulled, pieces) = Default::default();
+    pub fn new(now: Instant, number: u32, kind: Interface, node_count: u32) -> Self {
         Self {
             number,
             retry: Retry::new(now),
             kind,
-            bytes,
-            absent: (0..nodes).collect(),
-            insistent,
-            unpulled,
-            pulled,
-            pieces,
+            bytes: 0,
+            missing_nodes: (0..node_count).collect(),
+            repeat_offers: BTreeSet::new(),
+            unpulled: VecDeque::new(),
+            pulled: BTreeSet::new(),
+            pieces: BTreeMap::new(),
         }
     }
 
-    pub fn awaits(&self, node: u32) -> bool {
-        self.absent.contains(&node) || self.pulled.iter().any(|it| it.0 == node)
+    pub fn is_waiting_for(&self, node: u32) -> bool {
+        self.missing_nodes.contains(&node) || self.pulled.iter().any(|piece| piece.0 == node)
     }
 
     pub fn handle_offer(&mut self, now: Instant, from: u32, offer: Offer, out: &mut Outbox) {
-        if !self.absent.contains(&from) {
-            self.insistent.insert(from);
+        if !self.missing_nodes.contains(&from) {
+            self.repeat_offers.insert(from);
         } else if offer.kind != self.kind {
-            out.push(Output::Broken(Break::Mixed(from)));
+            out.push(Output::Failed(FenceError::MixedInterfaces(from)));
         } else if offer.bytes > MAX_BYTES - self.bytes {
-            out.push(Output::Broken(Break::TooLarge));
+            out.push(Output::Failed(FenceError::TooLarge));
         } else {
-            self.absent.remove(&from);
+            self.missing_nodes.remove(&from);
             self.bytes += offer.bytes;
-            match offer.only {
-                Some(only) => _ = self.pieces.insert((from, 0), only),
+            match offer.inline_piece {
+                Some(piece) => _ = self.pieces.insert((from, 0), piece),
                 None if offer.pieces == 0 => {}
                 None => {
                     self.unpulled.push_back((from, 0..offer.pieces));
@@ -72,27 +76,25 @@ impl Gathering {
     }
 
     pub fn handle_timeout(&mut self, now: Instant, out: &mut Outbox) {
-        let Some(is_long) = self.retry.fire(now) else {
+        if !self.retry.poll_due(now) {
             return;
-        };
-        out.send(self.absent.iter().copied(), self.number, Body::Call);
+        }
+        let missing = self.missing_nodes.iter().copied();
+        out.send(missing.clone(), self.number, Body::OfferRequest);
         for &(node, index) in &self.pulled {
             out.send([node], self.number, Body::Pull(index));
         }
-        if is_long {
-            let silent = self.pulled.iter().map(|it| it.0);
-            let awaited = self.absent.iter().copied().chain(silent);
-            out.push(Output::Inquire(awaited.collect()));
+        if self.retry.has_waited_long() {
+            let silent = self.pulled.iter().map(|piece| piece.0);
+            out.push(Output::CheckEnded(missing.chain(silent).collect()));
         }
     }
 
-    /// Says whether it has everything.
+    /// Acknowledges repeated offers, and sends pulls until `WINDOW` of them are unanswered. Returns whether
+    /// all pieces are here.
     pub fn flush(&mut self, out: &mut Outbox) -> bool {
-        out.send(
-            std::mem::take(&mut self.insistent),
-            self.number,
-            Body::Heard,
-        );
+        let repeaters = std::mem::take(&mut self.repeat_offers);
+        out.send(repeaters, self.number, Body::OfferAck);
         while self.pulled.len() < WINDOW as usize
             && let Some((node, mut indices)) = self.unpulled.pop_front()
         {
@@ -102,10 +104,11 @@ impl Gathering {
                 self.unpulled.push_back((node, indices));
             }
         }
-        self.absent.is_empty() && self.pulled.is_empty()
+        self.missing_nodes.is_empty() && self.pulled.is_empty()
     }
 
-    /// The pieces in order, with small ones joined. There is always one.
+    /// The pieces in order, with small ones joined up to `PIECE_BYTES`. There is always at least one chunk,
+    /// even if it is empty, as the chunks also tell the nodes that the fence is complete.
     pub fn into_chunks(self) -> Vec<Bytes> {
         let mut pieces = self.pieces.into_values().peekable();
         let mut chunks = Vec::new();

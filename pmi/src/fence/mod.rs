@@ -1,12 +1,15 @@
-//! The fence: every node of an attempt gets what all have brought, once all have come.
+//! The fence: a barrier among the nodes of an attempt, at which each node gets the data of all nodes.
 //!
-//! Nodes are known by their positions in the job. The first gathers: the others offer what they
-//! have, it pulls a window of pieces at a time, and then multicasts a window of chunks at a time.
+//! Nodes are known by their positions in the job, and the first node is the *gatherer*. Each node splits its
+//! data into *pieces*, and offers them to the gatherer. The gatherer pulls the pieces, joins them into
+//! *chunks*, and multicasts the chunks. Pulling and multicasting each keep at most `WINDOW` pieces or chunks
+//! in flight.
+//!
 //! Fences are numbered from 1, and any message may be lost, repeated or late.
 
+mod broadcast;
 mod gather;
-mod member;
-mod spread;
+mod participant;
 #[cfg(test)]
 mod tests;
 
@@ -16,119 +19,140 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use self::broadcast::Broadcast;
 use self::gather::Gathering;
-use self::member::Member;
-use self::spread::Spreading;
+use self::participant::Participant;
 
-/// The most that all nodes may bring to one fence, and that a node keeps of all PMI fences.
+/// The most data that all nodes together may bring to one fence. It also limits the PMI values that a node
+/// keeps over all fences.
 pub const MAX_BYTES: u64 = 2 << 30;
-/// How many pieces or chunks are on their way at once. As many fit the queue of a link.
+/// How many pieces or chunks may be in flight at once. A full window fits in the send queue of a connection.
 const WINDOW: u32 = 32;
+/// The position of the node that gathers and broadcasts.
 const GATHERER: u32 = 0;
 
-/// Which interface a node's tasks use. They cannot read each other's data.
+/// The interface that a node's tasks use. Tasks that use one interface cannot read data that was put through
+/// the other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Kind {
+pub enum Interface {
     /// PMI-1 or PMI-2.
     Pmi,
     /// PMIx.
     Pmix,
 }
 
-/// From one node of an attempt to another.
+/// A fence message from one node of an attempt to another.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Message {
+    /// The number of the fence that the message belongs to.
     number: u32,
     body: Body,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 enum Body {
-    /// All of the sender's tasks wait. It is repeated until the gatherer shows that it has heard.
+    /// All of the sender's tasks are in the fence. Repeated until an `OfferAck`, `Pull` or `Chunk` comes.
     Offer(Offer),
-    Heard,
-    /// Others wait for the receiver.
-    Call,
+    /// The gatherer already has the receiver's offer. Sent only in answer to a repeated offer.
+    #[serde(rename = "Heard")]
+    OfferAck,
+    /// The gatherer asks for the receiver's offer, because other nodes are waiting in the fence.
+    #[serde(rename = "Call")]
+    OfferRequest,
+    /// The gatherer asks for the receiver's piece with this index.
     Pull(u32),
+    /// The answer to `Pull`.
     Piece(u32, Bytes),
+    /// One of the `total` chunks of the result.
     Chunk {
         index: u32,
         total: u32,
         bytes: Bytes,
     },
-    /// The sender has all chunks before this one.
-    Got(u32),
+    /// The sender has all chunks below this index. `u32::MAX` means that it has them all.
+    #[serde(rename = "Got")]
+    ChunkAck(u32),
 }
 
+/// What a node brings to a fence: the number of its pieces, and their total size.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Offer {
-    kind: Kind,
+    kind: Interface,
     pieces: u32,
     bytes: u64,
-    /// The only piece, if all nodes can send one like it at once.
-    only: Option<Bytes>,
+    /// The node's data, if that is a single piece of at most `WINDOW × PIECE_BYTES / node count` bytes.
+    /// Sending the piece with the offer saves a pull.
+    #[serde(rename = "only")]
+    inline_piece: Option<Bytes>,
 }
 
 impl Message {
-    /// Whether it should yield to other traffic.
+    /// Whether the message carries data, and so should have a lower priority than other traffic.
     pub fn is_bulk(&self) -> bool {
         match &self.body {
             Body::Piece(..) | Body::Chunk { .. } => true,
-            Body::Offer(offer) => offer.only.is_some(),
-            Body::Heard | Body::Call | Body::Pull(_) | Body::Got(_) => false,
+            Body::Offer(offer) => offer.inline_piece.is_some(),
+            Body::OfferAck | Body::OfferRequest | Body::Pull(_) | Body::ChunkAck(_) => false,
         }
     }
 }
 
-/// What a [`Fence`] asks of its owner, or tells it.
+/// A request or a result from a [`Fence`] to its caller.
 #[derive(Debug, PartialEq)]
 pub enum Output {
-    /// Send this to each of these nodes, or lose it.
+    /// Send the message to the nodes at these positions. Delivery need not be reliable.
     Send(Vec<u32>, Message),
-    /// These nodes have long been awaited. Answer with [`Fence::handle_ended`] if any has ended.
-    Inquire(Vec<u32>),
-    /// What all nodes have brought, in their order. No piece has been split.
-    Done(Kind, Vec<Bytes>),
-    /// The fence can never be complete.
-    Broken(Break),
+    /// The fence has waited long for these nodes. Call [`Fence::handle_ended`] for any that has ended.
+    CheckEnded(Vec<u32>),
+    /// The fence is complete. The chunks contain the pieces of all nodes in order, and no piece spans two
+    /// chunks.
+    Done(Interface, Vec<Bytes>),
+    /// The fence can never complete.
+    Failed(FenceError),
 }
 
-/// Why a fence can never be complete.
+/// Why a fence can never complete.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Break {
-    /// The tasks of this node have ended without it.
-    Ended(u32),
-    /// This node's tasks use another interface than the others.
-    Mixed(u32),
+pub enum FenceError {
+    /// The tasks of the node at this position have ended without completing the fence.
+    NodeEnded(u32),
+    /// The tasks of the node at this position use a different interface from those of the other nodes.
+    MixedInterfaces(u32),
     /// The nodes bring more than [`MAX_BYTES`].
     TooLarge,
 }
 
-/// When to repeat what has drawn no answer: ever more slowly, as a fence may wait for hours.
+/// The timer for repeating unanswered messages. It backs off, as a fence may wait for hours.
 #[derive(Clone, Copy)]
 struct Retry {
     at: Instant,
-    pause: Duration,
+    backoff: Duration,
 }
 
 impl Retry {
-    const FIRST_PAUSE: Duration = Duration::from_millis(400);
-    const LONGEST_PAUSE: Duration = Duration::from_millis(3200);
+    const FIRST_BACKOFF: Duration = Duration::from_millis(400);
+    const MAX_BACKOFF: Duration = Duration::from_millis(3200);
 
     fn new(now: Instant) -> Self {
         Self {
-            at: now + Self::FIRST_PAUSE,
-            pause: Self::FIRST_PAUSE,
+            at: now + Self::FIRST_BACKOFF,
+            backoff: Self::FIRST_BACKOFF,
         }
     }
 
-    /// If it is due: whether the silence has lasted long enough to inquire.
-    fn fire(&mut self, now: Instant) -> Option<bool> {
-        (self.at <= now).then(|| {
-            self.pause = Self::LONGEST_PAUSE.min(self.pause * 2);
-            self.at = now + self.pause;
-            self.pause == Self::LONGEST_PAUSE
-        })
+    /// Whether a retry is due. If so, this schedules the next one.
+    fn poll_due(&mut self, now: Instant) -> bool {
+        let is_due = self.at <= now;
+        if is_due {
+            self.backoff = Self::MAX_BACKOFF.min(self.backoff * 2);
+            self.at = now + self.backoff;
+        }
+        is_due
+    }
+
+    /// Whether it is time to check for nodes that have ended.
+    fn has_waited_long(&self) -> bool {
+        self.backoff == Self::MAX_BACKOFF
     }
 }
 
@@ -148,111 +172,125 @@ impl Outbox {
     }
 }
 
-/// One node's part in the fences of an attempt.
+/// One node's part in the fences of an attempt. It does no I/O.
+///
+/// Call [`Self::enter`] once all local tasks are in a fence. Pass in other nodes' messages and the timeouts,
+/// and after each input call [`Self::poll_output`] until it gives `None`. [`Output::Done`] has the result.
 pub struct Fence {
     position: u32,
-    nodes: u32,
-    member: Member,
-    /// On the first node: how many fences it has gathered. The next may begin while the last spreads.
+    node_count: u32,
+    participant: Participant,
+    /// On the gatherer: the number of the last fence that it has gathered in full. Gathering the next one may
+    /// begin while that one is still being broadcast.
     gathered: u32,
     gathering: Option<Gathering>,
-    spreading: Option<Spreading>,
+    broadcast: Option<Broadcast>,
     out: Outbox,
 }
 
 impl Fence {
-    /// For the node at `position` among `nodes`.
-    pub fn new(position: u32, nodes: u32) -> Self {
+    /// The fence state of the node at `position`, in a job of `node_count` nodes.
+    pub fn new(position: u32, node_count: u32) -> Self {
         Self {
             position,
-            nodes,
-            member: Member::default(),
+            node_count,
+            participant: Participant::default(),
             gathered: 0,
             gathering: None,
-            spreading: None,
+            broadcast: None,
             out: Outbox::default(),
         }
     }
 
     /// Enters the next fence, unless this node is in one. No piece may be larger than
     /// [`PIECE_BYTES`](crate::pmix::PIECE_BYTES).
-    pub fn enter(&mut self, now: Instant, kind: Kind, pieces: Vec<Bytes>) {
-        (self.member).enter(now, kind, pieces, self.nodes, &mut self.out);
+    pub fn enter(&mut self, now: Instant, interface: Interface, pieces: Vec<Bytes>) {
+        self.participant
+            .enter(now, interface, pieces, self.node_count, &mut self.out);
     }
 
-    /// Whether this node is in a fence, or others are known to wait for it.
+    /// Whether this node is in a fence, or knows that other nodes wait for it to enter one.
     pub fn is_open(&self) -> bool {
-        self.member.is_open()
+        self.participant.is_open()
     }
 
-    /// Whether other nodes have yet to get a fence from this one.
-    pub fn is_spreading(&self) -> bool {
-        self.spreading.is_some()
+    /// Whether this node is the gatherer, and some node has yet to acknowledge the last fence's result.
+    pub fn is_broadcasting(&self) -> bool {
+        self.broadcast.is_some()
     }
 
-    /// Takes a message from the node at the position `from`.
+    /// Handles a message from the node at the position `from`.
     pub fn handle_message(&mut self, now: Instant, from: u32, Message { number, body }: Message) {
         match body {
-            _ if from >= self.nodes => {}
+            _ if from >= self.node_count => {}
             Body::Offer(offer) if self.position == GATHERER && number == self.gathered + 1 => {
-                self.handle_got(now, from, self.gathered, u32::MAX);
-                let begin = || Gathering::new(now, number, offer.kind, self.nodes);
+                // A node that offers for the next fence must have all chunks of the last one.
+                self.handle_chunk_ack(now, from, self.gathered, u32::MAX);
+                let begin = || Gathering::new(now, number, offer.kind, self.node_count);
                 let gathering = self.gathering.get_or_insert_with(begin);
                 gathering.handle_offer(now, from, offer, &mut self.out);
             }
             Body::Offer(_) => {}
             Body::Piece(index, bytes) => {
-                if let Some(gathering) = self.gathering.as_mut().filter(|it| it.number == number) {
+                if let Some(gathering) = &mut self.gathering
+                    && gathering.number == number
+                {
                     gathering.handle_piece(now, from, index, bytes);
                 }
             }
-            Body::Got(count) => self.handle_got(now, from, number, count),
-            body => self.member.handle(now, number, body, &mut self.out),
+            Body::ChunkAck(count) => self.handle_chunk_ack(now, from, number, count),
+            body => self.participant.handle(now, number, body, &mut self.out),
         }
     }
 
-    /// Takes the word that the tasks of this node have ended, and that it has nothing to spread.
+    /// Handles the news that the tasks of the node at position `node` have ended, and that the node has
+    /// nothing left to broadcast. The fence fails if it still needs that node.
     pub fn handle_ended(&mut self, now: Instant, node: u32) {
-        self.handle_got(now, node, self.gathered, u32::MAX);
-        let is_awaited = self.gathering.as_ref().is_some_and(|it| it.awaits(node));
-        if is_awaited || (node == GATHERER && self.member.is_waiting()) {
-            self.out.push(Output::Broken(Break::Ended(node)));
+        self.handle_chunk_ack(now, node, self.gathered, u32::MAX);
+        let gathering = self.gathering.as_ref();
+        let is_awaited = gathering.is_some_and(|gathering| gathering.is_waiting_for(node));
+        if is_awaited || (node == GATHERER && self.participant.is_waiting()) {
+            self.out.push(Output::Failed(FenceError::NodeEnded(node)));
         }
     }
 
-    /// Messages may have been lost: repeats them soon.
+    /// Makes all retries due at once, because messages may have been lost.
     pub fn resend(&mut self, now: Instant) {
-        let gathering = self.gathering.as_mut().map(|it| &mut it.retry);
-        let spreading = self.spreading.as_mut().map(|it| &mut it.retry);
-        for retry in [self.member.retry_mut(), gathering, spreading]
-            .into_iter()
-            .flatten()
-        {
-            *retry = Retry::new(now);
-            retry.at = now;
+        let due = Retry {
+            at: now,
+            ..Retry::new(now)
+        };
+        if let Some(retry) = self.participant.retry_mut() {
+            *retry = due;
+        }
+        if let Some(gathering) = &mut self.gathering {
+            gathering.retry = due;
+        }
+        if let Some(broadcast) = &mut self.broadcast {
+            broadcast.retry = due;
         }
     }
 
-    /// Does what is due.
+    /// Repeats the messages whose retry is due.
     pub fn handle_timeout(&mut self, now: Instant) {
-        self.member.handle_timeout(now, &mut self.out);
+        self.participant.handle_timeout(now, &mut self.out);
         if let Some(gathering) = &mut self.gathering {
             gathering.handle_timeout(now, &mut self.out);
         }
-        if let Some(spreading) = &mut self.spreading {
-            spreading.handle_timeout(now, &mut self.out);
+        if let Some(broadcast) = &mut self.broadcast {
+            broadcast.handle_timeout(now, &mut self.out);
         }
     }
 
     /// When to call [`Self::handle_timeout`].
     pub fn poll_timeout(&self) -> Option<Instant> {
-        let gathering = self.gathering.as_ref().map(|it| it.retry.at);
-        let spreading = self.spreading.as_ref().map(|it| it.retry.at);
-        let deadlines = [self.member.poll_timeout(), gathering, spreading];
+        let gathering = self.gathering.as_ref().map(|gathering| gathering.retry.at);
+        let broadcast = self.broadcast.as_ref().map(|broadcast| broadcast.retry.at);
+        let deadlines = [self.participant.poll_timeout(), gathering, broadcast];
         deadlines.into_iter().flatten().min()
     }
 
-    /// The next thing to do. What a node sends to itself never leaves.
+    /// The next thing for the caller to do. Messages from this node to itself are handled here.
     pub fn poll_output(&mut self, now: Instant) -> Option<Output> {
         loop {
             if self.out.0.is_empty() {
@@ -271,20 +309,24 @@ impl Fence {
         }
     }
 
-    fn handle_got(&mut self, now: Instant, from: u32, number: u32, count: u32) {
-        if let Some(spreading) = self.spreading.as_mut().filter(|it| it.number == number) {
-            spreading.handle_got(now, from, count);
+    fn handle_chunk_ack(&mut self, now: Instant, from: u32, number: u32, count: u32) {
+        if let Some(broadcast) = &mut self.broadcast
+            && broadcast.number == number
+        {
+            broadcast.handle_chunk_ack(now, from, count);
         }
     }
 
-    /// Sends what many inputs can share.
+    /// Sends the acknowledgements, pulls and chunks that are due, and starts the broadcast once the gathering
+    /// is complete. This runs only when `out` is empty, so that one message can answer many inputs.
     fn flush(&mut self, now: Instant) {
-        self.member.flush(&mut self.out);
-        if let Some(gathering) = self.gathering.take_if(|it| it.flush(&mut self.out)) {
+        let out = &mut self.out;
+        self.participant.flush(out);
+        if let Some(gathering) = self.gathering.take_if(|gathering| gathering.flush(out)) {
             self.gathered = gathering.number;
             let chunks = gathering.into_chunks();
-            self.spreading = Some(Spreading::new(now, self.gathered, chunks, self.nodes));
+            self.broadcast = Some(Broadcast::new(now, self.gathered, chunks, self.node_count));
         }
-        self.spreading.take_if(|it| it.flush(&mut self.out));
+        self.broadcast.take_if(|broadcast| broadcast.flush(out));
     }
 }

@@ -1,27 +1,7 @@
-//! The PMIx host: a process that runs the system's PMIx server for one attempt on one node.
-//!
-//! The keeper listens on a loopback port and names it in the tasks' [variables](Setup::variables),
-//! so the host need not exist before a task connects. It then inherits that port, and hands the
-//! connections of the job's user to libpmix, which has no port of its own.
-//!
-//! Keeper and host exchange [frames](wire). The keeper sends a [`Setup`] and then [`ToHost`]s. The
-//! host sends a [`Started`] and then [`FromHost`]s.
+//! The protocol between the keeper and the PMIx host. The host itself is in the crate `banyan-pmix`.
 
-mod abi;
-mod fences;
-mod handover;
-mod host;
-mod library;
 mod message;
-mod owner;
-mod port;
 mod setup;
-mod upcalls;
-pub mod wire;
 
-pub use host::run_host;
-pub use message::{FromHost, PIECE_BYTES, Started, ToHost};
-pub use setup::Setup;
-
-/// The hidden subcommand with which the keeper's binary calls [`run_host`].
-pub const HOST_COMMAND: &str = "pmix-host";
+pub use message::{FromHost, PIECE_BYTES, StartResult, ToHost};
+pub use setup::{HostSetup, SERVER_NAME};

@@ -1,4 +1,4 @@
-//! What a host is told, and the variables with which it and its tasks start.
+//! The first message to a PMIx host, and the environment variables with which the host and the tasks start.
 
 use std::net::SocketAddr;
 
@@ -6,11 +6,11 @@ use banyan_sched::Environment;
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 
-use crate::Job;
+use crate::MpiJob;
 
-/// The server's own namespace, in which it has rank 0.
-pub(super) const SERVER_NAME: &str = "banyan-host";
-/// Each generation of clients looks for the server under its own name.
+/// The PMIx namespace of the libpmix server itself, in which the server has rank 0.
+pub const SERVER_NAME: &str = "banyan-host";
+/// Each release of the client library looks for the server's address in a different variable.
 const URI_VARIABLES: [&str; 5] = [
     "PMIX_SERVER_URI2",
     "PMIX_SERVER_URI21",
@@ -18,50 +18,54 @@ const URI_VARIABLES: [&str; 5] = [
     "PMIX_SERVER_URI4",
     "PMIX_SERVER_URI41",
 ];
-/// Open MPI names its shared memory after the host, so two agents on one host would share files.
+/// These variables say where Open MPI puts its shared-memory files. Open MPI names the files after the
+/// machine, so in a common directory two agents on one machine would use the same files.
 const MEMORY_VARIABLES: [&str; 4] = [
     "OMPI_MCA_btl_vader_backing_directory",
     "OMPI_MCA_btl_sm_backing_directory",
     "OMPI_MCA_osc_sm_backing_directory",
     "OMPI_MCA_osc_rdma_backing_directory",
 ];
-/// What tasks get unless the job says otherwise.
+/// Variables that tasks get unless the job sets them.
 const DEFAULTS: [(&str, &str); 2] = [
     // MPICH 5 aborts if it is offered both PMI and PMIx, and not told which to take.
     ("MPIR_CVAR_PMI_VERSION", "1"),
-    // Open MPI 4 runs as a singleton under any launcher that it does not know by name.
+    // Without this, Open MPI 4 runs each task as a job of one rank under any launcher that it does not know
+    // by name.
     ("OMPI_MCA_schizo", "ompi"),
 ];
-/// For the host alone, as they would harm an `mpirun` that a task starts.
+/// Variables for the host alone. In a task they would harm any `mpirun` that it starts.
 const HOST_VARIABLES: [(&str, &str); 5] = [
-    // Tasks were told of these two before the server existed.
+    // The server must use these two modules, because the tasks' variables name them and are set before the
+    // server starts.
     ("PMIX_MCA_gds", "hash"),
     ("PMIX_MCA_psec", "native"),
-    // The server shares no topology, and finding the real one is most of what its start costs.
+    // Give the server a dummy hardware topology. It passes none on to the tasks, and detecting the real one
+    // would take most of its start-up time.
     ("HWLOC_SYNTHETIC", "pu:1"),
     ("HWLOC_COMPONENTS", "synthetic,stop"),
     ("HWLOC_PLUGINS_PATH", ""),
 ];
 
-/// The keeper's first frame.
+/// The first message that the keeper sends to a host.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Setup {
+pub struct HostSetup {
     /// The attempt.
-    pub job: Job,
+    pub job: MpiJob,
     /// This node's name.
     pub node: String,
-    /// For all files of the host and of MPI. The keeper makes and removes it.
+    /// The directory for all files of the host and of MPI. The keeper makes and removes it.
     pub directory: BString,
-    /// Whether a connection made the keeper start the host, which may have been a stray one.
+    /// Whether the keeper started the host because of a connection, which need not have come from a task.
     pub is_on_demand: bool,
 }
 
-impl Setup {
+impl HostSetup {
     /// The variable that holds a task's own rank.
     pub const RANK_VARIABLE: &str = "PMIX_RANK";
 
-    /// What to add to `environment` for tasks that are to find their host at `address`. It stands
-    /// in for `PMIx_server_setup_fork`, which needs a running server.
+    /// The variables to add to `environment`, so that tasks find their host at `address`. This replaces
+    /// `PMIx_server_setup_fork`, which needs a running server.
     pub fn variables(&self, environment: &Environment, address: SocketAddr) -> Environment {
         let uri = format!("{SERVER_NAME}.0;tcp4://{address}");
         let fixed = [
@@ -79,7 +83,7 @@ impl Setup {
         texts.map(variable).chain(memory).collect()
     }
 
-    /// The host's environment: the job's, which may say where libpmix is, and its own settings.
+    /// The host's environment: the job's, which may say where libpmix is, plus `HOST_VARIABLES`.
     pub fn host_environment(environment: &Environment) -> Environment {
         let own = HOST_VARIABLES.map(variable);
         environment.iter().cloned().chain(own).collect()

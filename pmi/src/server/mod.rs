@@ -8,17 +8,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use bstr::BString;
 use bytes::Bytes;
 
-use crate::Job;
+use crate::MpiJob;
 use crate::fence::MAX_BYTES;
 use crate::mapping::process_mapping;
-use crate::table::Table;
+use crate::table::KeyValueTable;
 use crate::wire::{Command, MAX_KEY_BYTES, MAX_VALUE_BYTES, Malformed, Version};
 
 /// How much a task may send while it waits for an answer.
 const MAX_BACKLOG_BYTES: usize = 1 << 20;
 const MAPPING_KEY: &[u8] = b"PMI_process_mapping";
 
-/// What a task has done that concerns more than its own session.
+/// Something that a task has done which matters beyond its own connection.
 #[derive(Debug, PartialEq)]
 pub enum Event {
     Initialized,
@@ -27,70 +27,73 @@ pub enum Event {
         code: i32,
         message: BString,
     },
-    /// What it did wrong, as a clause that follows its rank.
-    Misbehaved(String),
+    /// The task broke the protocol or a limit. The text completes a message that begins with "rank N".
+    ProtocolError(String),
 }
 
-/// What a command comes to.
-enum Step {
+/// The result of handling one command.
+enum CommandOutcome {
     Reply(Command),
     Wait(Wait),
     Nothing,
 }
 
-#[derive(PartialEq)]
+/// What a task's command waits for.
 enum Wait {
     Fence,
+    /// The fence that implements Slurm's ring exchange (`PMIX_Ring`), in which each rank gets a value from
+    /// each of its two neighbours.
     Ring,
+    /// A node attribute with this key, which another local task has yet to put.
     Attribute(BString),
 }
 
-struct Session {
+#[derive(Default)]
+struct TaskConnection {
     version: Version,
     input: Vec<u8>,
     output: Vec<u8>,
-    /// With the command that waits.
+    /// What the task waits for, and the command that is still to be answered.
     wait: Option<(Wait, Command)>,
 }
 
+/// Answers the PMI commands of one node's tasks, without I/O.
+///
+/// Pass each task's bytes to [`Self::handle_bytes`], and then take the replies and the events. When
+/// [`Self::poll_fence`] gives pieces, run a fence with them and pass its result to [`Self::handle_fenced`].
 pub struct Server {
-    job: Job,
+    job: MpiJob,
     local_tasks: usize,
-    sessions: BTreeMap<u32, Session>,
-    /// Those with output.
-    speaking: BTreeSet<u32>,
+    connections: BTreeMap<u32, TaskConnection>,
+    /// The ranks whose connection has bytes to send.
+    ranks_with_output: BTreeSet<u32>,
+    /// How many local tasks wait in a fence that this node has not entered yet.
     in_fence: usize,
-    table: Table,
+    table: KeyValueTable,
     node_attributes: BTreeMap<BString, BString>,
     events: Vec<(u32, Event)>,
 }
 
 impl Server {
-    pub fn new(job: Job, local_tasks: usize) -> Self {
-        let (sessions, speaking, in_fence, table, node_attributes, events) = Default::default();
+    pub fn new(job: MpiJob, local_tasks: usize) -> Self {
         Self {
             job,
             local_tasks,
-            sessions,
-            speaking,
-            in_fence,
-            table,
-            node_attributes,
-            events,
+            connections: BTreeMap::new(),
+            ranks_with_output: BTreeSet::new(),
+            in_fence: 0,
+            table: KeyValueTable::default(),
+            node_attributes: BTreeMap::new(),
+            events: Vec::new(),
         }
     }
 
     pub fn handle_bytes(&mut self, rank: u32, bytes: &[u8]) {
-        let session = self.sessions.entry(rank).or_insert(Session {
-            version: Version::One,
-            input: Vec::new(),
-            output: Vec::new(),
-            wait: None,
-        });
-        session.input.extend_from_slice(bytes);
-        if session.wait.is_some() && session.input.len() > MAX_BACKLOG_BYTES {
-            let clause = "kept sending PMI commands without waiting for their answers";
-            return self.events.push((rank, Event::Misbehaved(clause.into())));
+        let connection = self.connections.entry(rank).or_default();
+        connection.input.extend_from_slice(bytes);
+        if connection.wait.is_some() && connection.input.len() > MAX_BACKLOG_BYTES {
+            let message = "kept sending PMI commands without waiting for their answers";
+            return self.report_error(rank, message.into());
         }
         let attributes = self.node_attributes.len();
         self.serve(rank);
@@ -102,20 +105,20 @@ impl Server {
         }
     }
 
-    /// Whether any task waits in a fence.
+    /// Whether some local task waits in a fence that this node has not entered yet.
     pub fn is_fencing(&self) -> bool {
         self.in_fence > 0
     }
 
-    /// How many wait for another task, in a fence or otherwise.
-    pub fn waiting(&self) -> usize {
-        self.sessions
+    /// How many local tasks wait for other tasks, in a fence or for a node attribute.
+    pub fn waiting_count(&self) -> usize {
+        self.connections
             .values()
-            .filter(|it| it.wait.is_some())
+            .filter(|connection| connection.wait.is_some())
             .count()
     }
 
-    /// What this node brings to the fence, once all of its tasks wait in it.
+    /// This node's pieces for the next fence, once all local tasks wait in it.
     pub fn poll_fence(&mut self) -> Option<Vec<Bytes>> {
         (self.in_fence == self.local_tasks).then(|| {
             self.in_fence = 0;
@@ -132,62 +135,64 @@ impl Server {
         std::mem::take(&mut self.events)
     }
 
-    /// Bytes for the task of some rank.
+    /// The next bytes to write to a task, with that task's rank.
     pub fn poll_output(&mut self) -> Option<(u32, Bytes)> {
-        let rank = self.speaking.pop_first()?;
-        Some((rank, std::mem::take(&mut self.session(rank).output).into()))
+        let rank = self.ranks_with_output.pop_first()?;
+        let output = std::mem::take(&mut self.connection(rank).output);
+        Some((rank, output.into()))
     }
 
-    fn session(&mut self, rank: u32) -> &mut Session {
-        let session = self.sessions.get_mut(&rank);
-        session.expect("a session begins with its first bytes")
+    fn connection(&mut self, rank: u32) -> &mut TaskConnection {
+        let connection = self.connections.get_mut(&rank);
+        connection.expect("a session begins with its first bytes")
     }
 
-    /// Carries out commands until one waits.
+    /// Handles the task's buffered commands, until one has to wait or no whole command is left.
     fn serve(&mut self, rank: u32) {
-        let mut input = std::mem::take(&mut self.session(rank).input);
+        let mut input = std::mem::take(&mut self.connection(rank).input);
         let mut rest = &input[..];
-        while self.session(rank).wait.is_none() {
-            let version = self.session(rank).version;
-            let step = version.parse(&mut rest).and_then(|command| {
-                let step = |command: Command| match version {
-                    Version::One => Ok((self.obey_v1(rank, &command)?, command)),
-                    Version::Two => Ok((self.obey_v2(rank, &command)?, command)),
-                };
-                command.map(step).transpose()
-            });
-            match step {
-                Ok(None) => break,
-                Ok(Some((Step::Nothing, _))) => {}
-                Ok(Some((Step::Reply(reply), _))) => self.reply(rank, version, &reply),
-                Ok(Some((Step::Wait(wait), command))) => {
+        if let Err(error) = self.handle_commands(rank, &mut rest) {
+            return self.report_error(rank, format!("sent {error}"));
+        }
+        input.drain(..input.len() - rest.len());
+        self.connection(rank).input = input;
+    }
+
+    fn handle_commands(&mut self, rank: u32, input: &mut &[u8]) -> Result<(), Malformed> {
+        while self.connection(rank).wait.is_none()
+            && let version = self.connection(rank).version
+            && let Some(command) = version.parse(input)?
+        {
+            let outcome = match version {
+                Version::One => self.handle_v1_command(rank, &command)?,
+                Version::Two => self.handle_v2_command(rank, &command)?,
+            };
+            match outcome {
+                CommandOutcome::Nothing => {}
+                CommandOutcome::Reply(reply) => self.reply(rank, version, &reply),
+                CommandOutcome::Wait(wait) => {
                     self.in_fence += usize::from(matches!(wait, Wait::Fence | Wait::Ring));
-                    self.session(rank).wait = Some((wait, command));
-                }
-                Err(error) => {
-                    let event = Event::Misbehaved(format!("sent {error}"));
-                    return self.events.push((rank, event));
+                    self.connection(rank).wait = Some((wait, command));
                 }
             }
         }
-        input.drain(..input.len() - rest.len());
-        self.session(rank).input = input;
+        Ok(())
     }
 
-    /// Answers the commands whose wait `is_over`, and goes on with those behind them.
+    /// Answers each waiting command whose wait `is_over` accepts, and then handles the later commands of the
+    /// same task.
     fn wake(&mut self, is_over: impl Fn(&Self, &Wait) -> bool) {
-        let is_woken = |it: &Session| it.wait.as_ref().is_some_and(|it| is_over(self, &it.0));
-        let woken = self
-            .sessions
-            .iter()
-            .filter(|(_, session)| is_woken(session));
-        for rank in Vec::from_iter(woken.map(|(&rank, _)| rank)) {
-            let Some((wait, command)) = self.session(rank).wait.take() else {
+        let woken = self.connections.iter().filter_map(|(&rank, connection)| {
+            let (wait, _) = connection.wait.as_ref()?;
+            is_over(self, wait).then_some(rank)
+        });
+        for rank in Vec::from_iter(woken) {
+            let Some((wait, command)) = self.connection(rank).wait.take() else {
                 continue;
             };
-            let version = self.session(rank).version;
+            let version = self.connection(rank).version;
             let reply = match version {
-                Version::One => v1::fenced(),
+                Version::One => v1::done("barrier_out"),
                 Version::Two => self.answer_wait(rank, &wait, &command),
             };
             self.reply(rank, version, &reply);
@@ -196,16 +201,21 @@ impl Server {
     }
 
     fn reply(&mut self, rank: u32, version: Version, reply: &Command) {
-        version.encode(reply, &mut self.session(rank).output);
-        self.speaking.insert(rank);
+        version.encode(reply, &mut self.connection(rank).output);
+        self.ranks_with_output.insert(rank);
     }
 
-    /// Says whether the key and value are within their limits.
+    fn report_error(&mut self, rank: u32, message: String) {
+        self.events.push((rank, Event::ProtocolError(message)));
+    }
+
+    /// Stores a key and its value if both are within their length limits, and returns whether they are. If
+    /// the table is full, this stores nothing and reports a protocol error.
     fn put(&mut self, rank: u32, key: &[u8], value: &[u8]) -> bool {
         let fits = fits(key, value);
         if self.table.bytes() > MAX_BYTES {
-            let clause = format!("put more than {} GiB of PMI values", MAX_BYTES >> 30);
-            self.events.push((rank, Event::Misbehaved(clause)));
+            let message = format!("put more than {} GiB of PMI values", MAX_BYTES >> 30);
+            self.report_error(rank, message);
         } else if fits {
             self.table.put(key, value);
         }
@@ -214,20 +224,20 @@ impl Server {
 
     fn get(&mut self, key: &[u8]) -> Option<Vec<u8>> {
         match key {
-            MAPPING_KEY => process_mapping(&self.job.map).map(String::into_bytes),
+            MAPPING_KEY => process_mapping(&self.job.rank_map).map(String::into_bytes),
             _ => self.table.get(key).map(<[u8]>::to_vec),
         }
     }
 
-    fn abort(&mut self, rank: u32, command: &Command) -> Step {
-        let mut texts = ["msg", "message", "error_msg"].into_iter();
-        let message = texts.find_map(|it| command.get(it)).unwrap_or_default();
+    fn abort(&mut self, rank: u32, command: &Command) -> CommandOutcome {
+        let fields = ["msg", "message", "error_msg"];
+        let message = fields.iter().find_map(|field| command.get(field));
         let event = Event::Aborted {
             code: command.number("exitcode").unwrap_or(1),
-            message: message.into(),
+            message: message.unwrap_or_default().into(),
         };
         self.events.push((rank, event));
-        Step::Nothing
+        CommandOutcome::Nothing
     }
 }
 
@@ -235,7 +245,7 @@ fn fits(key: &[u8], value: &[u8]) -> bool {
     key.len() <= MAX_KEY_BYTES && value.len() <= MAX_VALUE_BYTES
 }
 
-/// A field without which the command makes no sense.
+/// The value of `field`, or an error that quotes the command if it has no such field.
 fn required<'a>(command: &'a Command, field: &str) -> Result<&'a [u8], Malformed> {
     command.get(field).ok_or_else(|| malformed(command))
 }

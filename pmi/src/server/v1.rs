@@ -1,27 +1,27 @@
 //! The commands of PMI-1.1.
 
-use super::{Event, Server, Step, Wait, malformed, required};
+use super::{CommandOutcome, Event, Server, Wait, malformed, required};
 use crate::wire::{Command, MAX_KEY_BYTES, MAX_VALUE_BYTES, Malformed, Version};
 
 const MAX_NAME_BYTES: usize = 256;
 
-fn done(name: &str) -> Command {
+pub(super) fn done(name: &str) -> Command {
     Command::named(name).with("rc", "0")
 }
 
-/// Clients read no message that has a space.
+/// An error reply. `message` must have no spaces, as clients cannot parse those.
 fn failed(name: &str, message: &str) -> Command {
     Command::named(name).with("rc", "-1").with("msg", message)
 }
 
-pub(super) fn fenced() -> Command {
-    done("barrier_out")
-}
-
 impl Server {
-    pub(super) fn obey_v1(&mut self, rank: u32, command: &Command) -> Result<Step, Malformed> {
+    pub(super) fn handle_v1_command(
+        &mut self,
+        rank: u32,
+        command: &Command,
+    ) -> Result<CommandOutcome, Malformed> {
         let unsupported = |name| failed(name, "not_supported");
-        Ok(Step::Reply(match required(command, "cmd")? {
+        Ok(CommandOutcome::Reply(match required(command, "cmd")? {
             b"init" => self.init(rank, command),
             b"get_maxes" => done("maxes")
                 .with("kvsname_max", MAX_NAME_BYTES.to_string())
@@ -30,7 +30,7 @@ impl Server {
             b"get_appnum" => done("appnum").with("appnum", "0"),
             b"get_my_kvsname" => done("my_kvsname").with("kvsname", &self.job.name),
             b"get_universe_size" => {
-                done("universe_size").with("size", self.job.map.size().to_string())
+                done("universe_size").with("size", self.job.rank_map.size().to_string())
             }
             b"put" => {
                 match self.put(rank, required(command, "key")?, required(command, "value")?) {
@@ -42,7 +42,7 @@ impl Server {
                 Some(value) => done("get_result").with("value", value),
                 None => failed("get_result", "key_not_found"),
             },
-            b"barrier_in" => return Ok(Step::Wait(Wait::Fence)),
+            b"barrier_in" => return Ok(CommandOutcome::Wait(Wait::Fence)),
             b"abort" => return Ok(self.abort(rank, command)),
             b"finalize" => {
                 self.events.push((rank, Event::Finalized));
@@ -51,9 +51,9 @@ impl Server {
             b"publish_name" => unsupported("publish_result"),
             b"unpublish_name" => unsupported("unpublish_result"),
             b"lookup_name" => unsupported("lookup_result"),
-            // Several programs are several commands with one answer.
+            // A spawn of several programs is one command for each, and only the last is answered.
             b"spawn" if command.number("spawnssofar") < command.number("totspawns") => {
-                return Ok(Step::Nothing);
+                return Ok(CommandOutcome::Nothing);
             }
             b"spawn" => unsupported("spawn_result"),
             _ => return Err(malformed(command)),
@@ -66,9 +66,11 @@ impl Server {
             Some(2) => (Version::Two, "2", "0"),
             _ => (Version::One, "1", "1"),
         };
-        self.session(rank).version = version;
+        self.connection(rank).version = version;
         let is_served = matches!(wanted, Some(1 | 2));
-        (self.events).extend(is_served.then_some((rank, Event::Initialized)));
+        if is_served {
+            self.events.push((rank, Event::Initialized));
+        }
         // Slurm's library reads the fields in this order.
         Command::named("response_to_init")
             .with("rc", if is_served { "0" } else { "-1" })

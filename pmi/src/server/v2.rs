@@ -1,12 +1,13 @@
-//! The commands of PMI-2, with Slurm's ring.
+//! The commands of PMI-2, with Slurm's ring exchange (`PMIX_Ring`), in which each rank gets a value from each
+//! of its two neighbours.
 
-use super::{Event, MAPPING_KEY, Server, Step, Wait, fits, malformed, required};
+use super::{CommandOutcome, Event, MAPPING_KEY, Server, Wait, fits, malformed, required};
 use crate::wire::{Command, MAX_KEY_BYTES, Malformed, Version};
 
 const MAX_NODE_ATTRIBUTES: usize = 65_536;
 const TOO_LONG: &str = "the key or value is too long";
 
-/// A client with threads tells answers apart by the id in its command.
+/// The start of the reply to `command`. It echoes `thrid`, by which a client with threads matches replies.
 fn response(command: &Command, code: &str) -> Command {
     let name = [command.get("cmd").unwrap_or_default(), b"-response"].concat();
     let response = match command.get("thrid") {
@@ -31,16 +32,21 @@ fn found(command: &Command, value: Option<impl AsRef<[u8]>>) -> Command {
     }
 }
 
-/// The ring is a fence over keys that are too long for any task to put.
+/// The key of the value that `rank` gives to its left or right neighbour in the ring. The ring exchange is an
+/// ordinary fence. Its keys are padded beyond `MAX_KEY_BYTES`, so that no task can put the same key.
 fn ring_key(side: &str, rank: u32) -> Vec<u8> {
     format!("{side}{rank:MAX_KEY_BYTES$}").into_bytes()
 }
 
 impl Server {
-    pub(super) fn obey_v2(&mut self, rank: u32, command: &Command) -> Result<Step, Malformed> {
+    pub(super) fn handle_v2_command(
+        &mut self,
+        rank: u32,
+        command: &Command,
+    ) -> Result<CommandOutcome, Malformed> {
         let field = |name| required(command, name);
-        let size = || self.job.map.size().to_string();
-        Ok(Step::Reply(match field("cmd")? {
+        let size = || self.job.rank_map.size().to_string();
+        Ok(CommandOutcome::Reply(match field("cmd")? {
             b"fullinit" => done(command)
                 .with("pmi-version", "2")
                 .with("pmi-subversion", "0")
@@ -60,14 +66,14 @@ impl Server {
                 false => failed(command, TOO_LONG),
             },
             b"kvs-get" => found(command, self.get(field("key")?)),
-            b"kvs-fence" => return Ok(Step::Wait(Wait::Fence)),
+            b"kvs-fence" => return Ok(CommandOutcome::Wait(Wait::Fence)),
             b"info-putnodeattr" => self.put_attribute(command, field("key")?, field("value")?),
             b"info-getnodeattr" => match self.node_attributes.get(field("key")?) {
                 None if command
                     .get("wait")
-                    .is_some_and(|it| it.eq_ignore_ascii_case(b"true")) =>
+                    .is_some_and(|flag| flag.eq_ignore_ascii_case(b"true")) =>
                 {
-                    return Ok(Step::Wait(Wait::Attribute(field("key")?.into())));
+                    return Ok(CommandOutcome::Wait(Wait::Attribute(field("key")?.into())));
                 }
                 value => found(command, value),
             },
@@ -75,13 +81,13 @@ impl Server {
                 for side in ["ring-left", "ring-right"] {
                     self.table.put(&ring_key(side, rank), field(side)?);
                 }
-                return Ok(Step::Wait(Wait::Ring));
+                return Ok(CommandOutcome::Wait(Wait::Ring));
             }
             b"ring" => failed(command, TOO_LONG),
             b"abort" => return Ok(self.abort(rank, command)),
             b"finalize" => {
-                // Another program of the same task begins as every client does.
-                self.session(rank).version = Version::One;
+                // The task may run another program, and every client sends its `init` in PMI-1.
+                self.connection(rank).version = Version::One;
                 self.events.push((rank, Event::Finalized));
                 done(command)
             }
@@ -91,12 +97,13 @@ impl Server {
         }))
     }
 
+    /// The reply to `command`, now that its wait is over.
     pub(super) fn answer_wait(&mut self, rank: u32, wait: &Wait, command: &Command) -> Command {
         match wait {
             Wait::Fence => done(command),
             Wait::Attribute(key) => found(command, self.node_attributes.get(key)),
             Wait::Ring => {
-                let size = self.job.map.size();
+                let size = self.job.rank_map.size();
                 let left = self.get(&ring_key("ring-right", (rank + size - 1) % size));
                 let right = self.get(&ring_key("ring-left", (rank + 1) % size));
                 match left.zip(right) {
@@ -114,7 +121,9 @@ impl Server {
         if !fits(key, value) {
             return failed(command, TOO_LONG);
         }
-        if self.node_attributes.len() == MAX_NODE_ATTRIBUTES {
+        if self.node_attributes.len() == MAX_NODE_ATTRIBUTES
+            && !self.node_attributes.contains_key(key)
+        {
             return failed(command, "the node has too many attributes");
         }
         self.node_attributes.insert(key.into(), value.into());

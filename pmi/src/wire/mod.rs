@@ -1,11 +1,12 @@
-//! The two text protocols on `PMI_FD`. In both a command is named fields, one of which is `cmd`.
+//! The two text protocols on `PMI_FD`. In both, a command is a list of named fields, one of which is `cmd`.
 
 mod v1;
 mod v2;
 
 use bstr::{BString, ByteSlice};
 
-/// What is advertised, and what clients have room for. Both count a C string's NUL.
+/// The limits on keys and values that the server advertises, and that clients have room for. Both include
+/// a C string's NUL.
 pub const MAX_KEY_BYTES: usize = 64;
 pub const MAX_VALUE_BYTES: usize = 1024;
 /// The longest command.
@@ -13,8 +14,9 @@ pub const MAX_COMMAND_BYTES: usize = 64 << 10;
 /// How much of a malformed command is quoted.
 const QUOTED_BYTES: usize = 60;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Version {
+    #[default]
     One,
     Two,
 }
@@ -22,7 +24,7 @@ pub enum Version {
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Malformed {
     #[error("a PMI command of more than {MAX_COMMAND_BYTES} bytes")]
-    Endless,
+    TooLong,
     #[error("the malformed PMI command {0:?}")]
     Syntax(BString),
 }
@@ -33,6 +35,7 @@ impl Malformed {
     }
 }
 
+/// A command or a reply, as the names and values of its fields in order.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Command(Vec<(BString, BString)>);
 
@@ -56,8 +59,14 @@ impl Command {
     }
 }
 
+/// The command that was parsed from `text`, or an error if there is none or it lacks `cmd`.
+fn require_cmd(parsed: Option<Command>, text: &[u8]) -> Result<Command, Malformed> {
+    let named = parsed.filter(|command| command.get("cmd").is_some());
+    named.ok_or_else(|| Malformed::quoting(text))
+}
+
 impl Version {
-    /// Takes the first command off `input`, if all of it is there.
+    /// Parses the first command and advances `input` past it. Returns `None` if the command is incomplete.
     pub fn parse(self, input: &mut &[u8]) -> Result<Option<Command>, Malformed> {
         match self {
             Self::One => v1::parse(input),
@@ -99,7 +108,7 @@ mod tests {
         let (commands, mut bytes) = (Vec::from_iter(pairs.into_iter().map(put)), Vec::new());
         commands
             .iter()
-            .for_each(|it| version.encode(it, &mut bytes));
+            .for_each(|command| version.encode(command, &mut bytes));
         parse_all(version, &bytes, step) == Ok(commands)
     }
 
@@ -126,7 +135,7 @@ mod tests {
             step in 1..9_usize,
         ) {
             for version in [Version::One, Version::Two] {
-                let [cut, whole] = [step, 999].map(|it| parse_all(version, text.as_bytes(), it).ok());
+                let [cut, whole] = [step, 999].map(|size| parse_all(version, text.as_bytes(), size).ok());
                 prop_assert_eq!(&cut, &whole);
                 prop_assert!(whole.iter().flatten().all(|command| command.get("cmd").is_some()));
             }
@@ -137,10 +146,10 @@ mod tests {
     fn an_endless_command_is_refused_at_its_limit() {
         let line = vec![b'a'; MAX_COMMAND_BYTES + 1];
         assert_eq!(Version::One.parse(&mut &line[1..]), Ok(None));
-        assert_eq!(Version::One.parse(&mut &line[..]), Err(Malformed::Endless));
+        assert_eq!(Version::One.parse(&mut &line[..]), Err(Malformed::TooLong));
         assert_eq!(
             Version::Two.parse(&mut &b"999999"[..]),
-            Err(Malformed::Endless)
+            Err(Malformed::TooLong)
         );
     }
 }

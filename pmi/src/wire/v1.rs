@@ -2,7 +2,7 @@
 
 use bstr::ByteSlice;
 
-use super::{Command, MAX_COMMAND_BYTES, Malformed};
+use super::{Command, MAX_COMMAND_BYTES, Malformed, require_cmd};
 
 /// Fields whose value is the rest of the line.
 const TEXT_FIELDS: [&[u8]; 4] = [b"value", b"message", b"error_msg", b"msg"];
@@ -13,34 +13,31 @@ pub fn parse(input: &mut &[u8]) -> Result<Option<Command>, Malformed> {
     let terminator = if is_multiline { "\nendcmd\n" } else { "\n" };
     let end = input.find(terminator);
     if end.unwrap_or(input.len()) > MAX_COMMAND_BYTES {
-        return Err(Malformed::Endless);
+        return Err(Malformed::TooLong);
     }
     let Some(end) = end else { return Ok(None) };
     let text = &input[..end];
     *input = &input[end + terminator.len()..];
     let command = match is_multiline {
-        // That makes `mcmd` an ordinary `cmd`.
-        true => lines(&text[1..]),
-        false => words(text.strip_suffix(b"\r").unwrap_or(text)),
+        // Dropping the first byte turns `mcmd` into an ordinary `cmd`.
+        true => parse_lines(&text[1..]),
+        false => parse_words(text.strip_suffix(b"\r").unwrap_or(text)),
     };
-    match command.filter(|command| command.get("cmd").is_some()) {
-        None => Err(Malformed::quoting(text)),
-        command => Ok(command),
-    }
+    require_cmd(command, text).map(Some)
 }
 
-fn lines(text: &[u8]) -> Option<Command> {
+fn parse_lines(text: &[u8]) -> Option<Command> {
     let fields = text.lines().map(|line| line.split_once_str("="));
     let fields = fields.map(|field| field.map(|(name, value)| (name.into(), value.into())));
     fields.collect::<Option<_>>().map(Command)
 }
 
-fn words(mut line: &[u8]) -> Option<Command> {
+fn parse_words(mut line: &[u8]) -> Option<Command> {
     let mut fields = Vec::new();
     while !line.is_empty() {
         let (name, rest) = line
             .split_once_str("=")
-            .filter(|it| !it.0.contains(&b' '))?;
+            .filter(|field| !field.0.contains(&b' '))?;
         let end = rest
             .find_byte(b' ')
             .filter(|_| !TEXT_FIELDS.contains(&name));

@@ -2,7 +2,7 @@
 
 use bstr::ByteSlice;
 
-use super::{Command, MAX_COMMAND_BYTES, Malformed};
+use super::{Command, MAX_COMMAND_BYTES, Malformed, require_cmd};
 
 const LENGTH_BYTES: usize = 6;
 
@@ -10,26 +10,25 @@ pub fn parse(input: &mut &[u8]) -> Result<Option<Command>, Malformed> {
     let Some((digits, rest)) = input.split_at_checked(LENGTH_BYTES) else {
         return Ok(None);
     };
-    let length = digits.to_str().ok().and_then(|it| it.trim().parse().ok());
+    let digits = digits.to_str().ok();
+    let length = digits.and_then(|digits| digits.trim().parse().ok());
     let length: usize = length.ok_or_else(|| Malformed::quoting(input))?;
     if length > MAX_COMMAND_BYTES {
-        return Err(Malformed::Endless);
+        return Err(Malformed::TooLong);
     }
     let Some((text, rest)) = rest.split_at_checked(length) else {
         return Ok(None);
     };
     *input = rest;
-    match fields(text).filter(|command| command.get("cmd").is_some()) {
-        None => Err(Malformed::quoting(text)),
-        command => Ok(command),
-    }
+    require_cmd(parse_fields(text), text).map(Some)
 }
 
-fn fields(mut text: &[u8]) -> Option<Command> {
+fn parse_fields(mut text: &[u8]) -> Option<Command> {
     let mut fields = Vec::new();
     while !text.is_empty() {
-        let (name, mut value);
-        ((name, text), value) = (text.split_once_str("=")?, Vec::new());
+        let (name, rest) = text.split_once_str("=")?;
+        text = rest;
+        let mut value = Vec::new();
         loop {
             let (part, rest) = text.split_once_str(";")?;
             value.extend_from_slice(part);

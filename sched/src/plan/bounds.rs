@@ -1,124 +1,91 @@
-//! Cheap proofs that a job does not fit, which spare a search through the nodes.
+//! Cheap tests that prove that a job does not fit, and so save a search through the nodes. A job that passes
+//! them may still not fit.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use crate::demand::{Demand, Offer};
-use crate::{Amounts, Memory, Shape, Sharing};
+use crate::Resources;
+use crate::matcher::{NodeMatcher, Offer};
+use crate::queue::MinRequest;
 
-/// The least that a job needs, whichever nodes it gets.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Least {
-    cores: u64,
-    nodes: u32,
-    /// On each node.
-    width: u32,
-    gpus: u32,
-    memory: u32,
-}
-
-impl Least {
-    pub fn of(shape: &Shape) -> Self {
-        if shape.sharing == Sharing::Overlap {
-            return Self::default();
-        }
-        let tasks = shape.least_tasks();
-        let memory = match shape.memory {
-            Memory::PerNode(memory) => memory,
-            Memory::PerCpu(memory) => memory.saturating_mul(shape.cpus_for(tasks)),
-            Memory::Proportional | Memory::All => 0,
-        };
-        Self {
-            cores: shape.least_cores(),
-            nodes: shape.nodes.unwrap_or(1),
-            width: shape.cores_for(tasks).try_into().unwrap_or(u32::MAX),
-            gpus: shape.gpus_for(tasks),
-            memory: memory.try_into().unwrap_or(u32::MAX),
-        }
-    }
-
-    /// Whether the job takes any core.
-    pub fn takes_cores(&self) -> bool {
-        self.cores > 0
-    }
-}
-
-/// A summary of what is free on many nodes.
+/// A summary of the free resources of many nodes, against which a [`MinRequest`] is tested.
 #[derive(Debug)]
-pub(super) struct Pool {
-    /// For each number of free cores, descending: how many nodes have at least that, and their cores.
-    widths: Vec<(u32, u32, u64)>,
+pub(super) struct FreeSummary {
+    /// One entry for each distinct number `n` of free cores, in descending order:
+    /// `(n, the nodes that have at least n free cores, the total free cores of those nodes)`.
+    by_free_cores: Vec<(u32, u32, u64)>,
     nodes_with_gpus: u32,
-    most_gpus: u32,
-    most_memory: u64,
+    max_gpus: u32,
+    max_memory: u64,
 }
 
-impl Pool {
-    pub fn new(free: impl Iterator<Item = Amounts>) -> Self {
-        let (mut counts, mut with_gpus, mut most) = (BTreeMap::new(), 0, Amounts::default());
+impl FreeSummary {
+    pub fn new(free: impl Iterator<Item = Resources>) -> Self {
+        let (mut counts, mut with_gpus, mut max) = (BTreeMap::new(), 0, Resources::default());
         for free in free.filter(|free| free.cores > 0) {
             *counts.entry(Reverse(free.cores)).or_insert(0) += 1;
             with_gpus += u32::from(free.gpus > 0);
-            (most.gpus, most.memory) = (most.gpus.max(free.gpus), most.memory.max(free.memory));
+            (max.gpus, max.memory) = (max.gpus.max(free.gpus), max.memory.max(free.memory));
         }
-        let widths = counts
+        let entries = counts
             .into_iter()
-            .scan((0, 0), |sum, (Reverse(width), nodes)| {
-                *sum = (sum.0 + nodes, sum.1 + u64::from(width) * u64::from(nodes));
-                Some((width, sum.0, sum.1))
+            .scan((0, 0), |sum, (Reverse(cores), nodes)| {
+                *sum = (sum.0 + nodes, sum.1 + u64::from(cores) * u64::from(nodes));
+                Some((cores, sum.0, sum.1))
             });
         Self {
-            widths: widths.collect(),
+            by_free_cores: entries.collect(),
             nodes_with_gpus: with_gpus,
-            most_gpus: most.gpus,
-            most_memory: most.memory,
+            max_gpus: max.gpus,
+            max_memory: max.memory,
         }
     }
 
-    pub fn may_hold(&self, least: &Least) -> bool {
-        let wide = &self.widths[..self.widths.partition_point(|it| it.0 >= least.width)];
-        let (_, nodes, cores) = wide.last().copied().unwrap_or_default();
-        nodes >= least.nodes
-            && cores >= least.cores
-            && self.most_memory >= least.memory.into()
-            && self.most_gpus >= least.gpus
-            && (least.gpus == 0 || self.nodes_with_gpus >= least.nodes)
+    pub fn may_fit(&self, min_request: &MinRequest) -> bool {
+        let entries = &self.by_free_cores;
+        let large_enough = entries.partition_point(|entry| entry.0 >= min_request.cores_per_node);
+        let (_, nodes, cores) = entries[..large_enough].last().copied().unwrap_or_default();
+        nodes >= min_request.nodes
+            && cores >= min_request.cores
+            && self.max_memory >= min_request.memory.into()
+            && self.max_gpus >= min_request.gpus
+            && (min_request.gpus == 0 || self.nodes_with_gpus >= min_request.nodes)
     }
 }
 
-/// The room for one job on each node, summed up as it changes.
-pub(super) struct Tally {
+/// Each node's offer for one job, which is how many of its tasks and GPUs fit there, with totals that are
+/// kept up to date as offers change.
+#[derive(Default)]
+pub(super) struct OfferTotals {
     offers: Vec<Option<Offer>>,
-    /// How many nodes have room for each number of tasks.
+    /// For each number of tasks, how many nodes have room for exactly that many.
     by_tasks: BTreeMap<u32, usize>,
+    /// How many nodes have an offer.
     nodes: usize,
+    /// How many of the job's required nodes have an offer.
     required: usize,
     tasks: u64,
     gpus: u64,
 }
 
-impl Tally {
+impl OfferTotals {
     pub fn new(nodes: usize) -> Self {
         Self {
             offers: vec![None; nodes],
-            by_tasks: BTreeMap::new(),
-            nodes: 0,
-            required: 0,
-            tasks: 0,
-            gpus: 0,
+            ..Self::default()
         }
     }
 
-    pub fn get(&self, at: usize) -> Option<Offer> {
-        self.offers[at]
+    pub fn get(&self, position: usize) -> Option<Offer> {
+        self.offers[position]
     }
 
-    pub fn set(&mut self, demand: &Demand, at: usize, offer: Option<Offer>) {
-        if self.offers[at] == offer {
+    pub fn set(&mut self, matcher: &NodeMatcher, position: usize, offer: Option<Offer>) {
+        if self.offers[position] == offer {
             return;
         }
-        let required = usize::from(demand.requires(at));
-        if let Some(old) = std::mem::replace(&mut self.offers[at], offer) {
+        let required = usize::from(matcher.requires(position));
+        if let Some(old) = std::mem::replace(&mut self.offers[position], offer) {
             *self.by_tasks.entry(old.tasks).or_default() -= 1;
             (self.nodes, self.required) = (self.nodes - 1, self.required - required);
             self.tasks -= u64::from(old.tasks);
@@ -132,17 +99,20 @@ impl Tally {
         }
     }
 
-    pub fn may_hold(&self, demand: &Demand) -> bool {
-        let ((least, mut left), tasks) = (demand.widths(), demand.shape.tasks.map_or(0, u64::from));
-        let on_roomiest = self.by_tasks.iter().rev().map(|(&tasks, &nodes)| {
-            let taken = nodes.min(left);
-            left -= taken;
+    /// Whether the totals are enough for the job. If the job may have at most N nodes, only the N largest
+    /// offers count toward its tasks.
+    pub fn may_fit(&self, matcher: &NodeMatcher) -> bool {
+        let (min_nodes, mut nodes_left) = matcher.node_count_range();
+        let tasks = matcher.request.tasks.map_or(0, u64::from);
+        let on_largest = self.by_tasks.iter().rev().map(|(&tasks, &nodes)| {
+            let taken = nodes.min(nodes_left);
+            nodes_left -= taken;
             u64::from(tasks) * taken as u64
         });
-        self.nodes >= least
-            && self.required == demand.required().len()
-            && self.gpus >= demand.job_gpus()
+        self.nodes >= min_nodes
+            && self.required == matcher.required().len()
+            && self.gpus >= matcher.job_gpus()
             && self.tasks >= tasks
-            && on_roomiest.sum::<u64>() >= tasks
+            && on_largest.sum::<u64>() >= tasks
     }
 }

@@ -1,57 +1,64 @@
-//! How much work a pass may do, and which partition is left alone when that is spent.
+//! Limits the work of one pass, and chooses which partition the pass gives up on when the limit is reached.
 
 use crate::MAX_PARTITIONS;
 
-pub struct Budget {
-    /// What a pass begins with.
+/// The work that a pass may do, and how much of it each partition has used. One unit of work is the cost of
+/// examining one node.
+pub struct WorkBudget {
+    /// The limit with which a pass begins.
     base: u64,
-    /// The board's work at which the next partition is left alone.
+    /// When the resource map's work exceeds this, the pass drops a partition: it considers no more jobs
+    /// there.
     pub limit: u64,
-    /// The work that has gone to the jobs of each.
+    /// The work that has been spent on the jobs of each partition.
     spent: [u64; MAX_PARTITIONS],
-    /// A bit for each that is not left alone.
-    pub served: u64,
-    partitions: u64,
+    /// A bit mask of the partitions that have not been dropped.
+    pub active_partitions: u64,
+    partition_count: u64,
 }
 
-impl Budget {
+impl WorkBudget {
     pub fn new(base: u64, partitions: usize) -> Self {
         Self {
             base,
             limit: base,
             spent: [0; MAX_PARTITIONS],
-            served: u64::MAX >> (u64::BITS as usize - partitions.clamp(1, MAX_PARTITIONS)),
-            partitions: partitions as u64,
+            active_partitions: u64::MAX
+                >> (u64::BITS as usize - partitions.clamp(1, MAX_PARTITIONS)),
+            partition_count: partitions as u64,
         }
     }
 
-    /// For more turns in the same pass. What was left alone stays so.
+    /// Resets the budget so that the pass can continue with new jobs. Dropped partitions stay dropped.
     pub fn renew(&mut self) {
         (self.limit, self.spent) = (self.base, [0; MAX_PARTITIONS]);
     }
 
-    /// Whether a pass that has done so much can afford to keep or to improve reservations, and still
-    /// come to other jobs.
-    pub fn has_spare(&self, work: u64) -> bool {
+    /// Whether a pass that has done `work` can afford to keep or improve backfill slots, and still reach
+    /// other jobs.
+    pub fn has_headroom(&self, work: u64) -> bool {
         work < self.base / 3
     }
 
+    /// Adds `work` to each partition in the bit mask `partitions`.
     pub fn charge(&mut self, partitions: u64, work: u64) {
-        places(partitions).for_each(|place| self.spent[place] += work);
+        set_bits(partitions).for_each(|index| self.spent[index] += work);
     }
 
-    /// Gives the bit of the partition that has cost most, unless it is the last. The others go on with
-    /// a little more, so that a whole pass costs at most three times the base.
+    /// Drops the partition that has cost most, and returns its bit. Returns `None`, and drops nothing, if
+    /// only one partition is left. The other partitions get `2 × base / max(partition count, 8)` more units
+    /// of work, so a whole pass costs at most `3 × base`.
     pub fn drop_costliest(&mut self, work: u64) -> Option<u64> {
-        let costliest = places(self.served).max_by_key(|&place| self.spent[place]);
-        let bit = Some(1 << costliest?).filter(|&bit| bit != self.served)?;
-        self.served &= !bit;
-        self.limit = work + 2 * self.base / self.partitions.max(8);
+        let costliest = set_bits(self.active_partitions).max_by_key(|&index| self.spent[index]);
+        let bit = Some(1 << costliest?).filter(|&bit| bit != self.active_partitions)?;
+        self.active_partitions &= !bit;
+        self.limit = work + 2 * self.base / self.partition_count.max(8);
         Some(bit)
     }
 }
 
-fn places(bits: u64) -> impl Iterator<Item = usize> {
+/// The indices of the bits that are set, ascending.
+fn set_bits(bits: u64) -> impl Iterator<Item = usize> {
     let rests = std::iter::successors(Some(bits), |rest| Some(rest & rest.checked_sub(1)?));
     (rests.take_while(|&rest| rest != 0)).map(|rest| rest.trailing_zeros() as usize)
 }

@@ -1,14 +1,15 @@
-//! The scheduler: which jobs start now, and where.
+//! The scheduler: decides which jobs start now, and on which nodes.
 //!
-//! All policies are one pass over the queue, and differ in how many of the jobs that have to wait get
-//! a reservation. A later job starts only on what no reservation needs before its time limit.
+//! Every policy is one pass over the queue. The policies differ in how many of the jobs that have to wait get
+//! a backfill slot. A later job starts only if it can run to its time limit without using resources that a
+//! slot needs.
 
-mod ahead;
-mod board;
 mod bounds;
 mod budget;
-mod lending;
+mod federation;
 mod pass;
+mod prefill;
+mod resource_map;
 mod search;
 mod timeline;
 mod walk;
@@ -16,188 +17,183 @@ mod walk;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
-pub use self::ahead::Paces;
-use self::board::{Board, FOREVER};
-pub(crate) use self::bounds::Least;
-use self::budget::Budget;
-pub use self::lending::{Venue, plan_loans};
+pub use self::federation::{Target, plan_delegations};
 use self::pass::Pass;
-use self::timeline::Time;
-use crate::demand::Demand;
-use crate::{Job, JobId, JobSpec, JobTable, Layout, Node, Policy, Rules, Way};
+pub use self::prefill::CompletionRates;
+use self::resource_map::FOREVER;
+use self::timeline::UptimeMs;
+use crate::matcher::NodeMatcher;
+use crate::{Job, JobId, JobSpec, JobTable, Node, Placement, Policy, Rules, StartPolicy};
 
-/// A pass leaves a partition where it has looked at this many nodes, or done as much else. The jobs
-/// after that place wait for those before to go. It is counted, not timed, so that a simulation replays.
-const MAX_PASS_WORK: u64 = 4_000_000;
-/// The same for a forecast.
-const MAX_FORECAST_WORK: u64 = 1_000_000;
-
-/// A proposal to launch a job. Applying it checks that the job may start and all of this is free.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Placement {
-    /// The job.
-    pub job: JobId,
-    /// Its [`Job::amendment`], as it may change before this is applied.
-    pub amendment: u64,
-    /// What its nodes were chosen for.
-    pub way: Way,
-    /// Where.
-    pub layout: Layout,
-    /// Further nodes that prepare, in case some of those fail.
-    pub spares: Layout,
-    /// It is [granted ahead](crate::Attempt::is_ahead), and so need not be free yet.
-    #[serde(default)]
-    pub is_ahead: bool,
-}
-
-/// All that the scheduler knows, but for the nodes.
-pub struct Situation<'a> {
+/// Everything that the scheduler reads, apart from the nodes.
+pub struct PlanInput<'a> {
     /// The instance's uptime.
     pub now: Duration,
     /// The site's rules.
     pub rules: &'a Rules,
     /// The jobs.
     pub table: &'a JobTable,
-    /// Those that must not start now, and hold up no other.
-    pub held: &'a BTreeSet<JobId>,
+    /// The foreground jobs that must not start now, because their clients may be gone. They delay no other
+    /// job.
+    pub blocked: &'a BTreeSet<JobId>,
 }
 
-impl Situation<'_> {
-    fn time(&self) -> Time {
-        self.now.as_millis() as Time
+impl<'a> PlanInput<'a> {
+    fn policy(&self) -> StartPolicy<'a> {
+        self.table.policy(self.rules)
+    }
+
+    fn now_ms(&self) -> UptimeMs {
+        self.now.as_millis() as UptimeMs
     }
 }
 
-/// The scheduler. It keeps its last pass, so that a new job costs only its own turn, and so that no
-/// reservation slips back. Nothing else depends on that: a new one can take over at any time.
+/// The scheduler, which turns the job table and the nodes into [`Placement`]s.
+///
+/// Call [`Self::plan`], and apply its placements to the table before the next call. Call [`Self::invalidate`]
+/// after any other change, except for the submission of new jobs.
+///
+/// The planner keeps its last pass. A new job then needs no pass over the whole queue, and no backfill slot
+/// moves to a later time. Nothing else depends on that state, so a new planner can take over at any time.
 #[derive(Default)]
 pub struct Planner {
-    last: Option<Pass>,
-    /// The last job that was submitted then, if nothing else has happened since.
-    current_through: Option<JobId>,
+    last_pass: Option<Pass>,
+    /// The highest job id at the time of the last pass. `None` if that pass is out of date.
+    valid_through: Option<JobId>,
 }
 
 impl Planner {
-    /// Something has changed, other than by new jobs or by the start of those that it has placed.
-    pub fn disturb(&mut self) {
-        self.current_through = None;
+    /// Makes the next pass a full one. Call this after any change other than a submission, or the start of a
+    /// job that the planner has placed.
+    pub fn invalidate(&mut self) {
+        self.valid_through = None;
     }
 
-    /// Whether the next call to [`Self::plan`] will go through the whole queue.
-    pub fn is_disturbed(&self) -> bool {
-        self.current_through.is_none()
+    /// Whether the next call to [`Self::plan`] is certain to go through the whole queue.
+    pub fn needs_full_pass(&self) -> bool {
+        self.valid_through.is_none()
     }
 
-    /// About how long the last call took.
+    /// An estimate of how long the last call to [`Self::plan`] took.
     pub fn cost(&self) -> Duration {
-        self.last
-            .as_ref()
-            .map_or(Duration::ZERO, |pass| pass.board.cost())
+        let pass = self.last_pass.as_ref();
+        pass.map_or(Duration::ZERO, |pass| pass.resource_map.cost())
     }
 
-    /// The jobs to start. The table must have those of the last call, unless it is disturbed.
-    pub fn plan(&mut self, at: &Situation, nodes: impl FnOnce() -> Vec<Node>) -> Vec<Placement> {
-        let placements = self.carry_on(at).unwrap_or_else(|| self.pass(at, nodes()));
-        let is_settled = self.last.as_ref().is_some_and(|pass| !pass.is_unsettled);
-        self.current_through = is_settled.then(|| at.table.last_id());
+    /// Returns the jobs to start now. `nodes` is called only for a full pass.
+    ///
+    /// The placements of the previous call must have been applied to the table, unless [`Self::invalidate`]
+    /// has been called since.
+    pub fn plan(&mut self, input: &PlanInput, nodes: impl FnOnce() -> Vec<Node>) -> Vec<Placement> {
+        let placements = self
+            .incremental_pass(input)
+            .unwrap_or_else(|| self.full_pass(input, nodes()));
+        let pass = self.last_pass.as_ref();
+        let is_final = pass.is_some_and(|pass| !pass.needs_another_pass);
+        self.valid_through = is_final.then(|| input.table.last_id());
         placements
     }
 
-    /// Adds to the `placements` of the last call what the quick nodes are granted ahead.
-    pub fn plan_ahead(&mut self, at: &Situation, paces: &Paces, placements: &mut Vec<Placement>) {
-        if let Some(pass) = &self.last {
-            ahead::plan(at, &pass.board.nodes, paces, placements);
+    /// Adds prefilled jobs, for nodes that finish their jobs quickly, to `placements`, the result of the last
+    /// call to [`Self::plan`]. It may also mark existing placements as prefilled.
+    pub fn plan_prefill(
+        &mut self,
+        input: &PlanInput,
+        rates: &CompletionRates,
+        placements: &mut Vec<Placement>,
+    ) {
+        if let Some(pass) = &self.last_pass {
+            prefill::plan(input, &pass.resource_map.nodes, rates, placements);
         }
-        if placements.iter().any(|it| it.is_ahead) {
-            self.disturb();
+        if placements.iter().any(|placement| placement.is_prefilled) {
+            self.invalidate();
         }
     }
 
-    /// Gives the new jobs their turns, unless one of them comes before a reservation.
-    fn carry_on(&mut self, at: &Situation) -> Option<Vec<Placement>> {
-        let (pass, known) = (self.last.as_mut()?, self.current_through?);
-        let mut new = at.table.queued_after(known);
-        let first = new.first().map(|&(turn, _)| turn);
-        if !pass.board.advance(at.time()) || first.is_some_and(|it| Some(it) < pass.frontier) {
+    /// Continues the last pass with only the jobs that were submitted since. Returns `None` if a full pass is
+    /// needed: the last pass is out of date, a backfill slot is due, or a new job sorts before a waiting job
+    /// that later jobs must not delay.
+    fn incremental_pass(&mut self, input: &PlanInput) -> Option<Vec<Placement>> {
+        let (pass, last_known_id) = (self.last_pass.as_mut()?, self.valid_through?);
+        let mut new = input.table.class_heads_after(last_known_id);
+        let first = new.first().map(|&(queue_pos, _)| queue_pos);
+        if !pass.resource_map.advance(input.now_ms())
+            || first.is_some_and(|first_pos| Some(first_pos) < pass.last_protected)
+        {
             return None;
         }
-        new.retain(|&(turn, _)| pass.stopped_at.is_none_or(|stop| turn < stop));
-        Some(pass.run(at, new.into_iter()))
+        new.retain(|&(queue_pos, _)| pass.stopped_at.is_none_or(|stop| queue_pos < stop));
+        Some(pass.run(input, new.into_iter()))
     }
 
-    fn pass(&mut self, at: &Situation, nodes: Vec<Node>) -> Vec<Placement> {
-        let board = Board::new(at.time(), nodes, at.rules, at.table);
-        let budget = Budget::new(MAX_PASS_WORK, at.rules.partitions.len());
-        let mut pass = Pass::new(board, false, budget);
-        let ids = |pass: &Pass| Vec::from_iter(pass.board.nodes.iter().map(|node| node.id));
-        // A lone reservation is found again each time, or a better one.
-        if matches!(at.rules.policy, Policy::Conservative | Policy::Hybrid) {
-            let last = self.last.take().filter(|last| ids(last) == ids(&pass));
-            let promises = last
+    fn full_pass(&mut self, input: &PlanInput, nodes: Vec<Node>) -> Vec<Placement> {
+        let mut pass = Pass::new(input, nodes, false);
+        let ids = |pass: &Pass| Vec::from_iter(pass.resource_map.nodes.iter().map(|node| node.id));
+        // Only these policies carry slots over from the last pass. The others have at most one slot per
+        // partition, and each pass finds the same slot again, or a better one.
+        if matches!(input.rules.policy, Policy::Conservative | Policy::Hybrid) {
+            let last = self.last_pass.take().filter(|last| ids(last) == ids(&pass));
+            let slots = last
                 .into_iter()
-                .flat_map(|it| it.promises.into_iter().chain(it.inherited));
-            pass.inherit(at, promises.collect());
+                .flat_map(|last| last.backfill_slots.into_iter().chain(last.inherited_slots));
+            pass.inherit_slots(input, slots.collect());
         }
-        self.last.insert(pass).run(at, at.table.lanes())
+        self.last_pass
+            .insert(pass)
+            .run(input, input.table.queue().class_heads())
     }
 
-    /// When the jobs that have a reservation will start at the latest, as the instance's uptime.
-    pub fn reservations(&self) -> BTreeMap<JobId, Duration> {
-        self.last.iter().flat_map(known_starts).collect()
+    /// When each job's backfill slot begins, as the instance's uptime. The job should start by then.
+    pub fn slot_starts(&self) -> BTreeMap<JobId, Duration> {
+        self.last_pass.iter().flat_map(slot_starts).collect()
     }
 }
 
-fn known_starts(pass: &Pass) -> impl Iterator<Item = (JobId, Duration)> {
-    let promises = pass.promises.iter().chain(&pass.inherited);
-    let starts = promises.map(|(turn, promise)| (turn.1, promise.booking.span.from));
+/// The start of each backfill slot, except for slots that wait for a job without a time limit.
+fn slot_starts(pass: &Pass) -> impl Iterator<Item = (JobId, Duration)> {
+    let slots = pass.backfill_slots.iter().chain(&pass.inherited_slots);
+    let starts = slots.map(|(queue_pos, slot)| (queue_pos.1, slot.booking.interval.from));
     (starts.filter(|&(_, from)| from < FOREVER))
         .map(|(job, from)| (job, Duration::from_millis(from)))
 }
 
-/// How the front of the queue would fare if every job ran to its time limit and no other came.
+/// A prediction for the front of the queue. It assumes that every job runs to its time limit, and that no new
+/// job arrives.
 #[derive(Debug, Default)]
 pub struct Forecast {
     /// When jobs would start, as the instance's uptime.
     pub starts: BTreeMap<JobId, Duration>,
-    /// The first job of each partition that is not waiting for nodes to come back.
-    pub firsts: BTreeSet<JobId>,
-    /// About how long this took.
+    /// The first waiting job of each partition, leaving aside jobs that need nodes which are down or drained.
+    pub partition_heads: BTreeSet<JobId>,
+    /// An estimate of how long the forecast took.
     pub cost: Duration,
 }
 
 impl Forecast {
-    /// See the type.
-    pub fn new(at: &Situation, nodes: Vec<Node>) -> Self {
-        let board = Board::new(at.time(), nodes, at.rules, at.table);
-        let budget = Budget::new(MAX_FORECAST_WORK, at.rules.partitions.len());
-        let mut pass = Pass::new(board, true, budget);
-        pass.run(at, at.table.lanes());
-        let firsts = pass
-            .promises
-            .iter()
-            .rev()
-            .map(|(turn, it)| (it.partition, turn.1));
+    /// Runs a pass that starts nothing, and gives every job that it reaches a backfill slot.
+    pub fn new(input: &PlanInput, nodes: Vec<Node>) -> Self {
+        let mut pass = Pass::new(input, nodes, true);
+        pass.run(input, input.table.queue().class_heads());
+        let slots = pass.backfill_slots.iter().rev();
+        let heads = slots.map(|(queue_pos, slot)| (slot.partition, queue_pos.1));
         Self {
-            starts: known_starts(&pass).collect(),
-            firsts: BTreeMap::from_iter(firsts).into_values().collect(),
-            cost: pass.board.cost(),
+            starts: slot_starts(&pass).collect(),
+            partition_heads: BTreeMap::from_iter(heads).into_values().collect(),
+            cost: pass.resource_map.cost(),
         }
     }
 }
 
-/// Whether the job would fit, in any way, if the nodes that `counts` picks were idle.
+/// Whether the job would fit, in any of its partitions, on the nodes that `is_usable` accepts if they were
+/// idle.
 pub fn would_fit(
     job: &Job,
     spec: &JobSpec,
     rules: &Rules,
     nodes: &[Node],
-    counts: impl Fn(&Node) -> bool,
+    is_usable: impl Fn(&Node) -> bool,
 ) -> bool {
-    let mut demand = Demand::of(job, &spec.shape, nodes);
-    demand.ways(&spec.partitions, rules).into_iter().any(|way| {
-        demand.choose(way, rules);
-        demand.fits(nodes, &counts)
-    })
+    let mut matcher = NodeMatcher::for_job(job, &spec.request, nodes);
+    let fits = |matcher: &NodeMatcher| matcher.fits(nodes, &is_usable).then_some(());
+    matcher.find_choice(&spec.partitions, rules, fits).is_some()
 }

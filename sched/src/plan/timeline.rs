@@ -1,22 +1,26 @@
-//! What will be in use on one node, if every job runs to its time limit.
+//! The future use of one node's resources, assuming that every job runs to its time limit.
 
-use crate::Amounts;
+use std::ops::Range;
+
+use crate::Resources;
 
 /// The instance's uptime in milliseconds.
-pub type Time = u64;
+pub type UptimeMs = u64;
 
-/// From each time on, until the next. Nothing is in use before the first or from the last.
+/// A step function, sorted by time. Each step gives the resources in use from its time until the next step.
+/// Nothing is in use before the first step, or from the last step on.
 #[derive(Clone, Debug, Default)]
-pub struct Timeline(Vec<(Time, Amounts)>);
+pub struct Timeline(Vec<(UptimeMs, Resources)>);
 
 impl Timeline {
-    /// Of what is held now, each part until a time to come.
-    pub fn new(now: Time, mut ends: Vec<(Time, &Amounts)>) -> Self {
+    /// Builds a timeline from what is in use now. Each entry of `ends` gives resources, and the future time
+    /// at which they come free.
+    pub fn new(now: UptimeMs, mut ends: Vec<(UptimeMs, &Resources)>) -> Self {
         ends.sort_unstable_by_key(|&(end, _)| end);
-        let (mut steps, mut used) = (Vec::with_capacity(ends.len() + 1), Amounts::default());
+        let (mut steps, mut used) = (Vec::with_capacity(ends.len() + 1), Resources::default());
         for together in ends.chunk_by(|a, b| a.0 == b.0).rev() {
             steps.push((together[0].0, used.clone()));
-            together.iter().for_each(|(_, held)| used += held);
+            together.iter().for_each(|(_, resources)| used += resources);
         }
         steps.push((now, used));
         steps.reverse();
@@ -24,49 +28,48 @@ impl Timeline {
     }
 
     /// The times after `from` at which something may come free.
-    pub fn changes(&self, from: Time) -> impl Iterator<Item = Time> {
+    pub fn change_times(&self, from: UptimeMs) -> impl Iterator<Item = UptimeMs> {
         let steps = self.0[self.0.partition_point(|step| step.0 <= from)..].iter();
         steps.map(|step| step.0)
     }
 
-    /// What stays free of `capacity` throughout, and how many steps that took to find.
-    pub fn free(&self, capacity: &Amounts, from: Time, until: Time) -> (Amounts, usize) {
-        let first = self
-            .0
-            .partition_point(|step| step.0 <= from)
-            .saturating_sub(1);
-        let (mut peak, mut steps) = (Amounts::default(), 0);
-        for (_, used) in self.0[first..].iter().take_while(|step| step.0 < until) {
+    /// The part of `capacity` that is free during all of `period`, and the number of steps that were
+    /// looked at.
+    pub fn free(&self, capacity: &Resources, period: Range<UptimeMs>) -> (Resources, usize) {
+        let begun = self.0.partition_point(|step| step.0 <= period.start);
+        let from_start = self.0[begun.saturating_sub(1)..].iter();
+        let (mut peak, mut steps) = (Resources::default(), 0);
+        for (_, used) in from_start.take_while(|step| step.0 < period.end) {
             peak.raise_to(used);
             steps += 1;
             if peak.cores >= capacity.cores && capacity.cores > 0 {
                 break;
             }
         }
-        (capacity.less(&peak), steps)
+        (capacity.saturating_sub(&peak), steps)
     }
 
-    pub fn book(&mut self, from: Time, until: Time, held: &Amounts) {
-        self.span(from, until).for_each(|used| *used += held);
+    pub fn book(&mut self, period: Range<UptimeMs>, resources: &Resources) {
+        self.steps_in(period).for_each(|used| *used += resources);
     }
 
-    pub fn cancel(&mut self, from: Time, until: Time, held: &Amounts) {
-        self.span(from, until).for_each(|used| *used -= held);
+    pub fn cancel(&mut self, period: Range<UptimeMs>, resources: &Resources) {
+        self.steps_in(period).for_each(|used| *used -= resources);
         self.0.dedup_by(|later, earlier| later.1 == earlier.1);
     }
 
-    fn span(&mut self, from: Time, until: Time) -> impl Iterator<Item = &mut Amounts> {
-        let (first, last) = (self.split(from), self.split(until));
+    fn steps_in(&mut self, period: Range<UptimeMs>) -> impl Iterator<Item = &mut Resources> {
+        let (first, last) = (self.split(period.start), self.split(period.end));
         self.0[first..last].iter_mut().map(|(_, used)| used)
     }
 
-    /// The index of a step that begins at `time`.
-    fn split(&mut self, time: Time) -> usize {
+    /// Makes sure that a step begins at `time`, and returns its index.
+    fn split(&mut self, time: UptimeMs) -> usize {
         let found = self.0.binary_search_by_key(&time, |step| step.0);
-        found.unwrap_or_else(|at| {
-            let before = self.0[..at].last().map(|step| step.1.clone());
-            self.0.insert(at, (time, before.unwrap_or_default()));
-            at
+        found.unwrap_or_else(|index| {
+            let before = self.0[..index].last().map(|step| step.1.clone());
+            self.0.insert(index, (time, before.unwrap_or_default()));
+            index
         })
     }
 }

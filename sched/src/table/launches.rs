@@ -1,234 +1,219 @@
-//! The steps from pending to running. As in the rest of a job's life, one that no longer applies
-//! does nothing.
+//! The steps that take a job from pending to running. As in the rest of a job's life, a step that no longer
+//! applies does nothing.
 
 use std::collections::BTreeSet;
 
-use serde::{Deserialize, Serialize};
+use banyan_base::NodeId;
 
-use super::lifecycle::Start;
+use super::attempts::{NewAttempt, StartMode};
 use super::{Effect, JobTable};
-use crate::job::{Event, Phase, Stamp, Trouble};
-use crate::launch::{Candidate, Fault, Launch, LaunchId, Tolerate};
 use crate::{
-    Amounts, Catalog, ClusterVersion, Grant, JobId, KeeperId, Layout, NodeId, Placement,
-    QueueState, Report, Rules, Share,
+    Allocation, Candidate, ClusterVersion, EndCause, EpilogAllocation, Event, JobFact, JobId,
+    JobReport, Launch, LaunchFault, LaunchId, Layout, NodeCatalog, NodeShare, Phase, Placement,
+    Resources, Rules, Stamp, Tolerate,
 };
 
-/// What a node had for a launch that it has left, which stays taken until its epilog has run.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Hold {
-    /// The keeper that has to say so.
-    pub keeper: KeeperId,
-    /// What stays taken.
-    pub held: Amounts,
-    /// Whether its prolog has drained it already, which an operator may since have undone.
-    pub is_blamed: bool,
-}
-
-fn is_within(layout: &Layout, partition: usize, names: &impl Catalog) -> bool {
-    let mut profiles = layout.nodes().map(|node| names.profile(node));
-    profiles.all(|profile| profile.is_some_and(|profile| profile.is_in(partition)))
+fn is_within_partition(layout: &Layout, partition: usize, catalog: &impl NodeCatalog) -> bool {
+    let mut profiles = layout.nodes().map(|node| catalog.profile(node));
+    profiles.all(|profile| profile.is_some_and(|profile| profile.is_in_partition(partition)))
 }
 
 impl JobTable {
     /// The launch, if it is still under way.
     pub fn launch(&self, id: LaunchId) -> Option<&Launch> {
-        let launch = self.jobs.get(&id.job)?.launch();
+        let launch = self.job(id.job)?.launch();
         launch.filter(|launch| launch.id == id)
     }
 
     /// All launches under way.
     pub fn launches(&self) -> impl Iterator<Item = &Launch> {
-        self.active().filter_map(|id| self.jobs.get(&id)?.launch())
+        self.active().filter_map(|id| self.job(id)?.launch())
     }
 
-    /// The nodes that have yet to clean up after a launch in which they had no part in the end.
-    pub fn holds(&self) -> impl Iterator<Item = (LaunchId, NodeId, &Hold)> {
-        (self.holds.iter()).map(|(&(id, node), hold)| (id, node, hold))
+    /// The nodes that were dropped from a launch, and have yet to run their epilog.
+    pub fn epilog_allocations(
+        &self,
+    ) -> impl Iterator<Item = (LaunchId, NodeId, &EpilogAllocation)> {
+        (self.epilog_allocations.iter()).map(|(&(id, node), allocation)| (id, node, allocation))
     }
 
-    /// Whether the node is among those.
-    pub fn has_hold(&self, id: LaunchId, node: NodeId) -> bool {
-        self.holds.contains_key(&(id, node))
+    /// Whether the node has yet to run its epilog after being dropped from this launch.
+    pub fn has_epilog_allocation(&self, id: LaunchId, node: NodeId) -> bool {
+        self.epilog_allocations.contains_key(&(id, node))
     }
 
-    /// Whether the job still wants the node for this launch, or for the attempt that came of it.
-    pub fn wants(&self, id: LaunchId, node: NodeId) -> bool {
-        match self
-            .jobs
-            .get(&id.job)
-            .filter(|job| job.launches == id.number)
-        {
-            Some(job) if let Some(launch) = job.launch() => launch.candidates.contains_key(&node),
-            Some(job) => {
-                (job.attempt()).is_some_and(|attempt| attempt.remaining.contains_key(&node))
-            }
-            None => false,
+    /// Whether the job still wants the node for this launch, or for the attempt that the launch started.
+    pub fn wants_node(&self, id: LaunchId, node: NodeId) -> bool {
+        let job = self.job(id.job).filter(|job| job.launches == id.number);
+        match job.map(|job| &job.phase) {
+            Some(Phase::Starting(launch)) => launch.candidates.contains_key(&node),
+            Some(Phase::Running(attempt)) => attempt.remaining.contains_key(&node),
+            _ => false,
         }
     }
 
-    /// Begins a launch, if the job may start as it was placed and all that it takes is free. The
-    /// caller has checked that the nodes take jobs.
-    pub fn prepare(
+    /// Applies a placement: begins a launch or, for a prefilled job, an attempt. Does nothing unless the job
+    /// may still start as it was placed, and its resources are available. The caller must have checked that
+    /// the nodes take jobs.
+    pub fn begin_launch(
         &mut self,
         stamp: Stamp,
         rules: &Rules,
         placement: &Placement,
-        names: &impl Catalog,
+        catalog: &impl NodeCatalog,
     ) {
-        if !self.suits_partition(rules, placement, names) {
+        if !self.fits_partition(rules, placement, catalog) {
             return;
         }
-        if placement.is_ahead {
-            self.grant_ahead(stamp, rules, placement, names);
-            return;
+        if placement.is_prefilled {
+            return self.prefill(stamp, rules, placement, catalog);
         }
-        let Placement {
-            job: id,
-            way,
-            layout,
-            spares,
-            ..
-        } = placement;
-        let has_room = [layout, spares]
-            .iter()
-            .all(|it| self.has_room(*id, it, names));
-        let Some(grant) = self
-            .grant(rules, *id, placement.amendment, way.partition)
-            .filter(|_| has_room)
-        else {
+        let (id, choice) = (placement.job, placement.choice);
+        let (layout, spares) = (&placement.layout, &placement.spares);
+        let has_room = |shares| self.has_free_resources(id, shares, catalog);
+        let allocation = self.allocation_for(rules, id, placement.update_id, choice.partition);
+        let Some(allocation) = allocation.filter(|_| has_room(layout) && has_room(spares)) else {
             return;
         };
-        self.leave_pending(*id);
-        self.activate(*id, grant);
-        let Some(job) = self.job_mut(*id) else { return };
+        self.activate(id, allocation);
+        let Some(job) = self.job_mut(id) else { return };
         job.launches += 1;
         let id = LaunchId {
-            job: *id,
+            job: id,
             number: job.launches,
         };
-        let most = |of: fn(Share) -> u32| layout.shares().map(of).max().unwrap_or(0);
+        let max_of = |field: fn(NodeShare) -> u32| layout.shares().map(field).max().unwrap_or(0);
         let launch = Launch {
             id,
-            width: layout.shares().len() as u32,
-            most_tasks: most(|it| it.tasks),
-            most_gpus: most(|it| it.gpus),
-            way: *way,
+            node_count: layout.shares().len() as u32,
+            max_tasks_per_node: max_of(|share| share.tasks),
+            max_gpus_per_node: max_of(|share| share.gpus),
+            choice,
             candidates: Default::default(),
             dropped: BTreeSet::new(),
             has_stalled: false,
-            poised: None,
+            prepared: None,
         };
         self.set_phase(id.job, Phase::Starting(Box::new(launch)));
-        self.enlist(stamp, id, layout, false, names);
-        self.enlist(stamp, id, spares, true, names);
+        self.add_candidates(stamp, id, layout, false, catalog);
+        self.add_candidates(stamp, id, spares, true, catalog);
     }
 
-    /// The partitions may have changed since the scheduler made the placement.
-    fn suits_partition(&self, rules: &Rules, placement: &Placement, names: &impl Catalog) -> bool {
-        let (partition, width) = (placement.way.partition, placement.layout.shares().len());
+    /// Whether the placement's nodes, and their number, are still allowed in its partition. The partitions
+    /// may have changed since the scheduler made the placement.
+    fn fits_partition(
+        &self,
+        rules: &Rules,
+        placement: &Placement,
+        catalog: &impl NodeCatalog,
+    ) -> bool {
+        let (partition, node_count) = (placement.choice.partition, placement.layout.shares().len());
         let max_nodes = (rules.partitions.get(partition)).and_then(|found| found.max_nodes);
         self.version < ClusterVersion::V2
-            || (max_nodes.is_none_or(|most| width <= most as usize)
-                && is_within(&placement.layout, partition, names)
-                && is_within(&placement.spares, partition, names))
+            || (max_nodes.is_none_or(|max| node_count <= max as usize)
+                && is_within_partition(&placement.layout, partition, catalog)
+                && is_within_partition(&placement.spares, partition, catalog))
     }
 
-    /// What the job gets in the partition at that place, if it may leave the queue as it was then amended.
-    pub(super) fn grant(
+    /// The allocation that the job would get in the partition with this index. `None` if the job may not
+    /// leave the queue now, or if its update id is no longer `update_id`.
+    pub(super) fn allocation_for(
         &self,
         rules: &Rules,
         id: JobId,
-        amendment: u64,
+        update_id: u64,
         partition: usize,
-    ) -> Option<Grant> {
-        let (job, of) = self.get(id)?;
+    ) -> Option<Allocation> {
+        let (job, definition) = self.get(id)?;
         let partition = rules.partitions.get(partition)?;
-        let licenses = Amounts::of_counted(&of.spec.shape.licenses);
-        let may_start = self.is_queued((job.seniority, id), of.lane().id)
-            && job.amendment == amendment
-            && of.spec.partitions.contains(&partition.name)
-            && self.queue_state(&partition.name) != QueueState::Stopped
-            && self.user_allowance(rules, &of).min(of.array_allowance()) > 0
-            && self.free_licenses(rules).covers(&licenses);
-        may_start.then(|| Grant {
+        let policy = self.policy(rules);
+        let queue_pos = (job.priority_key, id);
+        let may_start = self.queue.contains(queue_pos, definition.class().id)
+            && job.update_id == update_id
+            && definition.spec.partitions.contains(&partition.name)
+            && policy.starts_jobs(&partition.name)
+            && policy.may_start(job, &definition).is_ok();
+        may_start.then(|| Allocation {
             partition: partition.name.clone(),
-            time_limit: partition.time_limit(of.spec.time_limit),
-            licenses,
-            loan: None,
+            time_limit: partition.time_limit(definition.spec.time_limit),
+            licenses: Resources::from_gres(&definition.spec.request.licenses),
+            delegation: None,
         })
     }
 
-    /// What a job would hold for one of its shares.
-    pub(super) fn holding(&self, id: JobId, share: Share, names: &impl Catalog) -> Option<Amounts> {
-        let shape = &self.get(id)?.1.spec.shape;
-        Some(shape.holding(names.profile(share.node)?, share.tasks, share.gpus))
+    /// The resources that a job would be allocated for one of its shares.
+    pub(super) fn resources_for(
+        &self,
+        id: JobId,
+        share: NodeShare,
+        catalog: &impl NodeCatalog,
+    ) -> Option<Resources> {
+        let request = &self.spec(id)?.request;
+        Some(request.resources_for(catalog.profile(share.node)?, share.tasks, share.gpus))
     }
 
-    fn has_room(&self, id: JobId, layout: &Layout, names: &impl Catalog) -> bool {
+    fn has_free_resources(&self, id: JobId, layout: &Layout, catalog: &impl NodeCatalog) -> bool {
         layout.shares().all(|share| {
-            let free = names
-                .profile(share.node)
-                .map(|it| self.free_of(share.node, &it.capacity));
-            (free.zip(self.holding(id, share, names)))
-                .is_some_and(|(free, held)| free.covers(&held))
+            let profile = catalog.profile(share.node);
+            let free = profile.map(|profile| self.free_resources(share.node, &profile.capacity));
+            let needed = self.resources_for(id, share, catalog);
+            free.zip(needed)
+                .is_some_and(|(free, needed)| free.covers(&needed))
         })
     }
 
-    /// Has more nodes prepare, if they all have room. The caller has checked that they take jobs.
-    pub fn enlist(
+    /// Adds nodes to a launch and allocates their resources, if none of them has been in this launch before
+    /// and all have room. The caller must have checked that they take jobs.
+    pub fn add_candidates(
         &mut self,
         stamp: Stamp,
         id: LaunchId,
         layout: &Layout,
         is_spare: bool,
-        names: &impl Catalog,
+        catalog: &impl NodeCatalog,
     ) {
-        let is_new = |it: &Launch| {
-            let is_known = |node| it.candidates.contains_key(&node) || it.dropped.contains(&node);
+        let is_new = |launch: &Launch| {
+            let is_known =
+                |node| launch.candidates.contains_key(&node) || launch.dropped.contains(&node);
             layout.shares().len() > 0
                 && !layout.nodes().any(is_known)
-                && (self.version < ClusterVersion::V2 || is_within(layout, it.way.partition, names))
+                && (self.version < ClusterVersion::V2
+                    || is_within_partition(layout, launch.choice.partition, catalog))
         };
-        if !self.launch(id).is_some_and(is_new) || !self.has_room(id.job, layout, names) {
+        if !self.launch(id).is_some_and(is_new) || !self.has_free_resources(id.job, layout, catalog)
+        {
             return;
         }
-        for share @ Share {
-            node,
-            keeper,
-            tasks,
-            gpus,
-        } in layout.shares()
-        {
-            let held = self.holding(id.job, share, names).unwrap_or_default();
-            self.loads.take(node, &held);
+        for share in layout.shares() {
+            let resources = self.resources_for(id.job, share, catalog);
             let candidate = Candidate {
-                keeper,
-                tasks,
-                gpus,
-                held,
+                keeper: share.keeper,
+                tasks: share.tasks,
+                gpus: share.gpus,
+                resources: resources.unwrap_or_default(),
                 is_spare,
             };
-            self.launch_mut(id)
-                .map(|it| it.candidates.insert(node, candidate));
+            self.ledger.take(share.node, &candidate.resources);
+            if let Some(launch) = self.launch_mut(id) {
+                launch.candidates.insert(share.node, candidate);
+            }
         }
-        let event = if is_spare {
-            Event::Spare
-        } else {
-            Event::Prepare
+        let event = match is_spare {
+            true => Event::Spare,
+            false => Event::Prepare,
         };
-        self.note(stamp, id.job, event(names.fold(layout.nodes())));
-        self.effects.push(Effect::Preparing(id));
+        self.record_event(stamp, id.job, event(catalog.nodelist(layout.nodes())));
+        self.effects.push(Effect::LaunchChanged(id));
     }
 
-    /// Drops nodes from a launch, and fails a job that tolerates none.
-    pub fn fault(
+    /// Drops nodes from a launch, and fails the job if it tolerates no node failures.
+    pub fn drop_faulty_nodes(
         &mut self,
         stamp: Stamp,
         id: LaunchId,
         nodes: &[NodeId],
-        fault: &Fault,
-        names: &impl Catalog,
+        fault: &LaunchFault,
+        catalog: &impl NodeCatalog,
     ) {
         let Some(launch) = self.launch_mut(id) else {
             return;
@@ -238,182 +223,212 @@ impl JobTable {
         if nodes.is_empty() {
             return;
         }
-        launch.has_stalled |= matches!(fault, Fault::Late | Fault::Silent);
-        let (is_blamed, is_poised) = (matches!(fault, Fault::Prolog(_)), launch.poised.is_some());
-        nodes
-            .iter()
-            .for_each(|&node| self.dismiss(id, node, is_blamed));
-        self.effects.push(Effect::Preparing(id));
+        launch.has_stalled |= matches!(fault, LaunchFault::Late | LaunchFault::Silent);
+        let was_prepared = launch.prepared.is_some();
+        for &node in &nodes {
+            self.drop_candidate(id, node, matches!(fault, LaunchFault::Prolog(_)));
+        }
+        self.effects.push(Effect::LaunchChanged(id));
 
         let tolerate = self.tolerate(id.job);
         let Some(job) = self.job_mut(id.job) else {
             return;
         };
-        let setbacks = job.setbacks.get_or_insert_default();
-        if !matches!(fault, Fault::Lost(_) | Fault::Silent) {
-            setbacks.refusals += nodes.len() as u32;
+        let failures = job.launch_failures.get_or_insert_default();
+        if !matches!(fault, LaunchFault::Lost(_) | LaunchFault::Silent) {
+            failures.node_failures += nodes.len() as u32;
         }
-        if let Fault::Directory(_) = fault {
-            setbacks.shunned.extend(&nodes);
+        if let LaunchFault::Directory(_) = fault {
+            failures.excluded.extend(&nodes);
         }
-        let clause = format!("{}: {fault}", names.fold(nodes));
+        let nodelist = catalog.nodelist(nodes);
+        let reason = self.reason(JobFact::At(nodelist, fault.reason(self.version)));
         if tolerate == Tolerate::None {
-            self.trouble(stamp, id.job, Trouble::Spawn, clause);
+            self.end_with_cause(stamp, id.job, EndCause::Spawn, reason);
         } else {
-            self.note(stamp, id.job, Event::Replace(clause));
+            self.record_event(stamp, id.job, Event::Replace(reason));
         }
-        // Its parent has been told of other nodes.
-        if is_poised {
-            self.give_back(stamp, id.job);
-        }
-    }
-
-    /// Sends a job that lacks nodes back to its place in the queue.
-    pub fn put_back(&mut self, stamp: Stamp, id: LaunchId) {
-        let Some(has_stalled) = self.launch(id).map(|launch| launch.has_stalled) else {
-            return;
-        };
-        let Some(job) = self.job_mut(id.job) else {
-            return;
-        };
-        job.setbacks.get_or_insert_default().stalls += u32::from(has_stalled);
-        job.record(stamp, Event::PutBack);
-        self.return_to_queue(id.job);
-    }
-
-    /// Starts the tasks on these candidates, and dismisses the others. A guest may first ask for the go.
-    pub fn go(&mut self, stamp: Stamp, id: LaunchId, layout: Layout, names: &impl Catalog) {
-        if !self.guest(id.job).is_some_and(|it| it.needs_go) {
-            return self.commit(stamp, id, layout, names);
-        }
-        let is_new = |it: &&mut Launch| {
-            it.poised.is_none() && layout.nodes().all(|node| it.candidates.contains_key(&node))
-        };
-        if let Some(launch) = self.launch_mut(id).filter(is_new) {
-            let placed = layout.placed(names.fold(layout.nodes()));
-            launch.poised = Some(layout);
-            self.report(id.job, Report::Placed(placed), None);
+        // The parent has been told of prepared nodes that the job no longer has.
+        if was_prepared {
+            self.return_to_parent(stamp, id.job);
         }
     }
 
-    pub(super) fn commit(
+    /// Ends a launch that lacks nodes, and puts the job back at its old position in the queue.
+    pub fn put_back_in_queue(&mut self, stamp: Stamp, id: LaunchId) {
+        if let Some(&Launch { has_stalled, .. }) = self.launch(id)
+            && let Some(job) = self.job_mut(id.job)
+        {
+            job.launch_failures.get_or_insert_default().stalls += u32::from(has_stalled);
+            job.record_event(stamp, Event::PutBack);
+            self.return_to_queue(id.job);
+        }
+    }
+
+    /// Starts the tasks on the candidates in `layout`, and drops the other candidates. A remote job that
+    /// needs a start approval only reports the layout to its parent, and starts when the approval arrives.
+    pub fn complete_launch(
         &mut self,
         stamp: Stamp,
         id: LaunchId,
         layout: Layout,
-        names: &impl Catalog,
+        catalog: &impl NodeCatalog,
+    ) {
+        if !self.needs_approval(id.job) {
+            return self.start_tasks(stamp, id, layout, catalog);
+        }
+        let is_new = |launch: &&mut Launch| {
+            let is_candidate = |node| launch.candidates.contains_key(&node);
+            launch.prepared.is_none() && layout.nodes().all(is_candidate)
+        };
+        if let Some(launch) = self.launch_mut(id).filter(is_new) {
+            let named_layout = layout.with_names(catalog.nodelist(layout.nodes()));
+            launch.prepared = Some(layout);
+            self.send_report(id.job, JobReport::Placed(named_layout), None);
+        }
+    }
+
+    /// Turns a launch into an attempt. Does nothing unless every share of `layout` fits within a candidate.
+    pub(super) fn start_tasks(
+        &mut self,
+        stamp: Stamp,
+        id: LaunchId,
+        layout: Layout,
+        catalog: &impl NodeCatalog,
     ) {
         let Some(launch) = self.launch(id) else {
             return;
         };
         let mut unused = launch.candidates.clone();
-        let is_held = layout.shares().all(|share| {
+        let is_covered = layout.shares().all(|share| {
             let candidate = unused.remove(&share.node);
-            candidate.is_some_and(|it| {
-                it.keeper == share.keeper && it.tasks >= share.tasks && it.gpus >= share.gpus
+            candidate.is_some_and(|found| {
+                found.keeper == share.keeper
+                    && found.tasks >= share.tasks
+                    && found.gpus >= share.gpus
             })
         });
-        if !is_held {
+        if !is_covered {
             return;
         }
-        let is_pruned = !unused.is_empty() || !launch.dropped.is_empty();
-        let of_kind = |is_spare| {
-            let nodes = unused.iter().filter(|(_, it)| it.is_spare == is_spare);
-            names.fold(nodes.map(|(&node, _)| node))
+        let had_other_nodes = !unused.is_empty() || !launch.dropped.is_empty();
+        let unused_nodelist = |is_spare| {
+            let nodes = unused
+                .iter()
+                .filter(|(_, other)| other.is_spare == is_spare);
+            catalog.nodelist(nodes.map(|(&node, _)| node))
         };
-        let (slow, idle) = (of_kind(false), of_kind(true));
+        let (slow, idle) = (unused_nodelist(false), unused_nodelist(true));
         if !slow.is_empty() {
-            let clause = format!("{slow}: enough other nodes were ready first");
-            self.note(stamp, id.job, Event::Replace(clause));
+            let reason = self.reason(JobFact::At(slow, self.reason(JobFact::CandidateNotNeeded)));
+            self.record_event(stamp, id.job, Event::Replace(reason));
         }
         if !idle.is_empty() {
-            self.note(stamp, id.job, Event::Prune(idle));
+            self.record_event(stamp, id.job, Event::Prune(idle));
         }
-        unused
-            .into_keys()
-            .for_each(|node| self.dismiss(id, node, false));
-        // The attempt keeps of each candidate's room what it needs.
-        let chosen = self
-            .launch_mut(id)
-            .map(|it| std::mem::take(&mut it.candidates));
-        let (chosen, mut held) = (chosen.unwrap_or_default(), Vec::new());
+        for node in unused.into_keys() {
+            self.drop_candidate(id, node, false);
+        }
+        // The attempt keeps only as much of each candidate's resources as it needs.
+        let launch = self.launch_mut(id);
+        let chosen = launch.map(|launch| std::mem::take(&mut launch.candidates));
+        let (chosen, mut allocated) = (chosen.unwrap_or_default(), Vec::new());
         for share in layout.shares() {
-            let room = &chosen[&share.node].held;
-            let mut needed = self.holding(id.job, share, names).unwrap_or_default();
+            let room = &chosen[&share.node].resources;
+            let needed = self.resources_for(id.job, share, catalog);
+            let mut needed = needed.unwrap_or_default();
             needed.limit_to(room);
-            self.loads.free(share.node, room);
-            held.push(needed);
+            self.ledger.free(share.node, room);
+            allocated.push(needed);
         }
-        self.effects.push(Effect::Preparing(id));
-        self.start(stamp, id.job, layout, held, Start::Now, names);
-        if let Some(attempt) = self.attempt_mut(id.job).filter(|_| is_pruned) {
-            attempt.directive.resized = Some(attempt.nodelist.clone());
+        self.effects.push(Effect::LaunchChanged(id));
+        let new = NewAttempt {
+            mode: StartMode::Now,
+            nodelist: catalog.nodelist(layout.nodes()),
+            layout,
+            resources: allocated,
+        };
+        self.allocate(stamp, id.job, new);
+        if let Some(attempt) = self.attempt_mut(id.job).filter(|_| had_other_nodes) {
+            attempt.desired_state.resized = Some(attempt.nodelist.clone());
         }
     }
 
-    /// Has the launches find their partitions in new rules.
-    pub fn follow_rules(&mut self, rules: &Rules) {
+    /// Updates the partition index of each launch after the rules have changed, by looking the partition's
+    /// name up again.
+    pub fn reindex_launch_partitions(&mut self, rules: &Rules) {
         for id in Vec::from_iter(self.launches().map(|launch| launch.id)) {
-            let grant = self.jobs.get(&id.job).and_then(|job| job.grant.as_ref());
-            let place = grant.and_then(|grant| rules.find(&grant.partition));
-            if let Some((launch, place)) = self.launch_mut(id).zip(place) {
-                launch.way.partition = place;
+            if let Some(allocation) = self.allocation(id.job)
+                && let Some(index) = rules.partition_index(&allocation.partition)
+                && let Some(launch) = self.launch_mut(id)
+            {
+                launch.choice.partition = index;
             }
         }
     }
 
-    /// Lets the queued jobs try again those of their shunned nodes that `is_mended` picks.
-    pub fn forgive(&mut self, is_mended: impl Fn(NodeId) -> bool) {
-        let has_setbacks = |id: &JobId| self.jobs.get(id).is_some_and(|it| it.setbacks.is_some());
-        for id in Vec::from_iter(self.pending().filter(has_setbacks)) {
-            if let Some(setbacks) = self.job_mut(id).and_then(|job| job.setbacks.as_mut()) {
-                setbacks.shunned.retain(|&node| !is_mended(node));
+    /// Lifts the exclusions that earlier launches have put on pending jobs, for the nodes that `is_repaired`
+    /// accepts. A node is excluded for a job when it cannot enter the job's working directory.
+    pub fn clear_exclusions(&mut self, is_repaired: impl Fn(NodeId) -> bool) {
+        let has_failures = |&id: &JobId| {
+            self.job(id)
+                .is_some_and(|job| job.launch_failures.is_some())
+        };
+        for id in Vec::from_iter(self.pending().filter(has_failures)) {
+            if let Some(job) = self.job_mut(id)
+                && let Some(failures) = &mut job.launch_failures
+            {
+                failures.excluded.retain(|&node| !is_repaired(node));
             }
         }
     }
 
-    /// Frees what is held on a node that has cleaned up, or is gone.
-    pub fn end_hold(&mut self, id: LaunchId, node: NodeId) -> Option<Hold> {
-        let hold = self.holds.remove(&(id, node))?;
-        self.loads.free(node, &hold.held);
-        Some(hold)
+    /// Frees the resources of a dropped node that has run its epilog, or is gone.
+    pub fn free_epilog_allocation(
+        &mut self,
+        id: LaunchId,
+        node: NodeId,
+    ) -> Option<EpilogAllocation> {
+        let allocation = self.epilog_allocations.remove(&(id, node))?;
+        self.ledger.free(node, &allocation.resources);
+        Some(allocation)
     }
 
-    /// Dismisses all nodes of a job that is starting, and says whether it was.
-    pub(super) fn call_off(&mut self, id: JobId) -> bool {
-        let Some(launch) = self.jobs.get(&id).and_then(|job| job.launch()) else {
+    /// Drops all candidates of a starting job, and stops counting the job as active. Returns false if it was
+    /// not starting. The caller must requeue or end the job.
+    pub(super) fn cancel_launch(&mut self, id: JobId) -> bool {
+        let Some(launch) = self.job(id).and_then(|job| job.launch()) else {
             return false;
         };
         let (launch, nodes) = (launch.id, Vec::from_iter(launch.candidates.keys().copied()));
-        nodes
-            .into_iter()
-            .for_each(|node| self.dismiss(launch, node, false));
-        self.effects.push(Effect::Preparing(launch));
+        for node in nodes {
+            self.drop_candidate(launch, node, false);
+        }
+        self.effects.push(Effect::LaunchChanged(launch));
         self.deactivate(id);
         true
     }
 
     /// Makes a job that is starting pending again.
     pub(super) fn return_to_queue(&mut self, id: JobId) {
-        if self.call_off(id) {
+        if self.cancel_launch(id) {
             self.enter_pending(id);
         }
     }
 
-    fn dismiss(&mut self, id: LaunchId, node: NodeId, is_blamed: bool) {
+    /// Removes a node from a launch. Its resources stay allocated, as an [`EpilogAllocation`].
+    fn drop_candidate(&mut self, id: LaunchId, node: NodeId, prolog_failed: bool) {
         if let Some(launch) = self.launch_mut(id)
-            && let Some(Candidate { keeper, held, .. }) = launch.candidates.remove(&node)
+            && let Some(candidate) = launch.candidates.remove(&node)
         {
             launch.dropped.insert(node);
-            self.holds.insert(
-                (id, node),
-                Hold {
-                    keeper,
-                    held,
-                    is_blamed,
-                },
-            );
-            self.effects.push(Effect::Dismissed(id, node));
+            let allocation = EpilogAllocation {
+                keeper: candidate.keeper,
+                resources: candidate.resources,
+                prolog_failed,
+            };
+            self.epilog_allocations.insert((id, node), allocation);
+            self.effects.push(Effect::CandidateDropped(id, node));
         }
     }
 

@@ -1,140 +1,129 @@
-//! Every job of the instance, until a while after its end. Each replica makes the same changes to it
-//! in the same order.
+//! The job table, which has every job of the instance until a while after its end. Each replica makes the
+//! same changes to it in the same order. Each submodule adds the methods for one aspect of a job's life.
+//!
+//! The ledger, the queue, the quotas, the dependencies and the delegations keep their own counters, in modules
+//! that know nothing of the table.
 
-mod ahead;
-mod amending;
-mod batch;
-mod deferring;
-mod guests;
+mod attempts;
+mod deferral;
+mod dependencies;
+mod federation;
+mod invariants;
 mod launches;
 mod lifecycle;
-mod loads;
-mod loans;
-mod namesakes;
-mod queue;
-mod reports;
+mod prefill;
+mod queueing;
+mod resources;
 mod retiring;
-mod room;
 mod shrinking;
-mod waits;
+mod singleton;
+mod submitting;
+mod updates;
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use banyan_base::NodeId;
 use imbl::{OrdMap, OrdSet, Vector};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use self::batch::{Batch, Terms};
-pub use self::batch::{EnvironmentId, Submitted};
-pub use self::launches::Hold;
-pub use self::lifecycle::MAX_ATTEMPTS;
-use self::loads::Loads;
-pub use self::loads::PartitionLoad;
-use self::loans::Loans;
-pub use self::loans::{Loan, LoanPlan, LoanStep, Part, PartPlan};
-use self::namesakes::Namesakes;
-pub(crate) use self::queue::Lane;
-use self::queue::Queue;
-pub use self::queue::Turn;
-pub use self::retiring::{ArrayNote, Past, Retired};
-use self::room::{Charge, Charges};
-use self::waits::Waits;
-use crate::job::{Attempt, Client, Event, Job, Phase, Stamp};
-use crate::priority::AHEAD_OF_ALL_POINTS;
+use crate::definition::{ClassifiedSpec, SubmissionRecord};
+use crate::dependency_index::DependencyIndex;
+use crate::federation::delegations::Delegations;
+use crate::ledger::Ledger;
+use crate::queue::Queue;
+use crate::quota::QuotaUsage;
 use crate::{
-    AttemptId, Catalog, ClusterVersion, JobId, JobKind, JobName, JobState, LaunchId, Layout,
-    Letter, LinkId, LoanId, NodeId, Rules, Seniority, Submission, Timestamp, Tolerate, User,
+    Allocation, Attempt, AttemptId, ClusterVersion, DelegationId, EnvironmentId, EpilogAllocation,
+    Event, Job, JobDefinition, JobFact, JobHistory, JobId, JobMessage, JobReason, JobSelector,
+    JobSpec, JobState, LaunchId, Layout, LinkId, NodeCatalog, Phase, Stamp, Timestamp, Tolerate,
 };
 
-/// With this many jobs pending or running, the queue takes more only from users who have few.
-pub const MAX_ACTIVE_JOBS: usize = 250_000;
-/// Execs and [own parts](crate::JobSpec::is_own_part) are numbered from here, so that they take no id from
-/// jobs.
-const FIRST_EXEC: JobId = JobId(1 << 62);
-
-/// What a change to the table means for the nodes and for those who wait.
+/// A consequence of a change to the table, which the caller must pass on to nodes or to waiting clients.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Effect {
-    /// A launch has begun, has other candidates, or is over.
-    Preparing(LaunchId),
-    /// The node has left the launch, and must clean up.
-    Dismissed(LaunchId, NodeId),
-    /// An attempt has begun, or has a new directive.
-    Directed(JobId),
-    /// These nodes may forget the attempt.
-    Over(AttemptId, Layout),
-    /// The job is final.
-    Ended(JobId),
+    /// A launch has begun, has different candidates, or is over.
+    LaunchChanged(LaunchId),
+    /// The node has left the launch, and must run its epilog.
+    CandidateDropped(LaunchId, NodeId),
+    /// An attempt of the job has begun, or has a new desired state.
+    DesiredStateChanged(JobId),
+    /// The attempt has ended, and the nodes of this layout may forget it.
+    AttemptEnded(AttemptId, Layout),
+    /// The job has reached its final state.
+    JobEnded(JobId),
 }
 
-/// A job other than an exec has come to a state, in an attempt of this number.
+/// A change of a job's state: the job, its new state, and its attempt number. Execs and local parts have
+/// none.
 pub type Transition = (JobId, JobState, u32);
 
-/// Who hands in a [`Submission`], and what has been made of it.
-pub struct Origin {
-    /// The user.
-    pub user: User,
-    /// The node of the client.
-    pub node: NodeId,
-    /// Where what it inherits is stored.
-    pub environment: EnvironmentId,
-    /// The size of that, or 0 if it is stored for another reason anyway.
-    pub environment_bytes: u64,
-    /// The size of the smallest disk that stores it, if that is known to be small.
-    pub disk_bytes: Option<u64>,
-    /// What its [`Admission`](crate::Admission) gave.
-    pub points: i64,
-}
-
-/// See the module. A clone shares nearly everything, and so is cheap.
+/// The replicated state of all jobs, and of the resources that they use.
+///
+/// Log entries are applied by calling methods such as [`Self::submit`], [`Self::begin_launch`] and
+/// [`Self::end_share`]. These are deterministic, and check again that the step is valid. After a batch of
+/// changes, call [`Self::flush_effects`] and [`Self::take_messages`] to get what must be passed on to nodes,
+/// clients and other instances. [`Self::retire`] removes ended jobs, which go into the history.
+///
+/// A clone shares nearly all its memory with the original, and so is cheap.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(remote = "Self")]
 pub struct JobTable {
-    /// The instance's, which decides some of the table's rules.
+    /// The cluster version, which decides some of the table's rules.
     #[serde(default, skip_serializing_if = "crate::is_default")]
     version: ClusterVersion,
     last_id: u64,
+    /// How many ids, counted from `JobId::FIRST_UNLISTED`, have been given to execs and local parts.
     execs: u64,
-    batches: OrdMap<JobId, Arc<Batch>>,
-    /// Each with the number of jobs that have it.
-    amendments: OrdMap<u64, (Terms, u32)>,
-    last_amendment: u64,
+    #[serde(rename = "batches")]
+    submissions: OrdMap<JobId, Arc<SubmissionRecord>>,
+    /// The specs that updates have made, by update id. Each has the number of jobs that use it.
+    #[serde(rename = "amendments")]
+    updated_specs: OrdMap<u64, (ClassifiedSpec, u32)>,
+    #[serde(rename = "last_amendment")]
+    last_update_id: u64,
     jobs: OrdMap<JobId, Arc<Job>>,
     pending: OrdSet<JobId>,
-    /// Those that are starting or running.
+    /// The jobs that are starting, running or delegated.
     active: OrdSet<JobId>,
-    holds: OrdMap<(LaunchId, NodeId), Hold>,
-    /// In the order of their ends, with the instance's uptime then.
+    #[serde(rename = "holds")]
+    epilog_allocations: OrdMap<(LaunchId, NodeId), EpilogAllocation>,
+    /// The ended jobs in the order of their ends, each with the instance's uptime at its end.
     ended: Vector<(JobId, Duration)>,
-    loads: Loads,
-    #[serde(default, skip_serializing_if = "crate::is_default")]
-    charges: Charges,
-    waits: Waits,
-    /// The pending jobs that wait for a time.
-    begins: OrdSet<(Timestamp, JobId)>,
-    /// What it has lent.
-    #[serde(default)]
-    loans: Loans,
-    /// The jobs of each loan that it has taken, until all have ended.
-    #[serde(default)]
-    guests: OrdMap<(LinkId, LoanId), Range<u64>>,
+    #[serde(rename = "loads")]
+    ledger: Ledger,
+    #[serde(rename = "charges", default, skip_serializing_if = "crate::is_default")]
+    quota_usage: QuotaUsage,
+    #[serde(rename = "waits")]
+    dependencies: DependencyIndex,
+    /// The pending jobs that wait for a begin time.
+    #[serde(rename = "begins")]
+    begin_times: OrdSet<(Timestamp, JobId)>,
+    /// The jobs that this instance has sent to children.
+    #[serde(rename = "loans", default)]
+    delegations: Delegations,
+    /// The job ids of each delegation that this instance has accepted, until all of its jobs have ended.
+    #[serde(rename = "guests", default)]
+    remote_jobs: OrdMap<(LinkId, DelegationId), Range<u64>>,
     #[serde(skip)]
-    mail: Vec<(LinkId, Letter)>,
-    /// The pending jobs that are not deferred.
+    outbox: Vec<(LinkId, JobMessage)>,
+    /// The pending jobs that do not wait for a hold, a begin time or a dependency.
     #[serde(skip)]
     queue: Queue,
+    /// The jobs that have not ended, by a hash of their user and name.
     #[serde(skip)]
-    namesakes: Namesakes,
+    singleton_index: OrdSet<(u64, JobId)>,
     #[serde(skip)]
     effects: Vec<Effect>,
     #[serde(skip)]
     transitions: Vec<Transition>,
-    /// The jobs and arrays that have begun or ended since [`Self::settle`].
+    /// The jobs and arrays that have started or ended since the last [`Self::flush_effects`]. The
+    /// dependencies on them must be re-evaluated.
     #[serde(skip)]
-    stirred: Vec<JobId>,
-    /// The jobs that have shed nodes since then.
+    dirty: Vec<JobId>,
+    /// The jobs that have had nodes removed since the last [`Self::flush_effects`].
     #[serde(skip)]
     shrunk: BTreeSet<JobId>,
 }
@@ -148,117 +137,29 @@ impl Serialize for JobTable {
 impl<'de> Deserialize<'de> for JobTable {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let mut table = Self::deserialize(deserializer)?;
-        table.index_queue();
-        for id in Vec::from_iter(table.pending().chain(table.active())) {
-            table.index_name(id);
-        }
+        table.queue = table.build_queue();
+        table.singleton_index = table.build_singleton_index();
         Ok(table)
     }
 }
 
 impl JobTable {
-    /// Queues a job or an array that has been admitted, and gives its id. A refusal changes nothing.
-    pub fn submit(
-        &mut self,
-        stamp: Stamp,
-        rules: &Rules,
-        past: &impl Past,
-        submission: Submission<()>,
-        origin: Origin,
-    ) -> Result<JobId, String> {
-        let Submission {
-            spec,
-            array,
-            deferral,
-            ..
-        } = submission;
-        let (size, kind) = (array.as_ref().map_or(1, |it| it.size()), spec.kind);
-        let charge = self.check_room(rules, &origin, &spec, deferral.dependency.as_ref(), size)?;
-        let dependency = deferral.dependency.unwrap_or_default();
-        self.check_dependency(past, &dependency, size, array.is_some())?;
-        // An own part's job has had its turn, and holds what an earlier job may be waiting for.
-        let points = if spec.is_own_part() {
-            AHEAD_OF_ALL_POINTS
-        } else {
-            origin.points
-        };
-        let seniority = Seniority::new(stamp.uptime, points);
-        let seniority = self
-            .head_start(&spec)
-            .map_or(seniority, |it| it.min(seniority));
-        let (base, used) = match kind == JobKind::Exec || spec.is_own_part() {
-            true => (FIRST_EXEC.0, &mut self.execs),
-            false => (0, &mut self.last_id),
-        };
-        let id = JobId(base + *used + 1);
-        let first = id.0 + u64::from(array.is_some());
-        let members = first..first + size;
-        *used = members.end - 1 - base;
-
-        let has_client = !matches!(kind, JobKind::Background { .. });
-        let job = Job {
-            batch: id,
-            index: None,
-            amendment: 0,
-            seniority,
-            deferred: None,
-            grant: None,
-            launches: 0,
-            setbacks: None,
-            attempts: 0,
-            lost_in_queue: 0,
-            returns: 0,
-            phase: Phase::Pending,
-            client: has_client.then_some(Client {
-                node: origin.node,
-                serial: 0,
-            }),
-            events: vec![(stamp.wall, Event::Submit)],
-        };
-        let mut indices = array.iter().flat_map(|it| it.indices());
-        for member in members.clone().map(JobId) {
-            let index = indices.next();
-            self.jobs.insert(
-                member,
-                Arc::new(Job {
-                    index,
-                    ..job.clone()
-                }),
-            );
-        }
-        drop(indices);
-        self.guests
-            .extend((spec.guest.as_ref()).map(|it| ((it.link, it.loan), members.clone())));
-        (self.charges).add_submission(origin.user.uid, origin.environment, charge);
-        let batch = Batch::new(stamp, spec, members.clone(), array, origin, charge);
-        self.batches.insert(id, Arc::new(batch));
-        let members = Vec::from_iter(members.map(JobId));
-        for &member in &members {
-            self.load(member, |loads, _, of| loads.user(of).jobs += 1);
-            self.index_name(member);
-            self.enter_pending(member);
-            if deferral.is_held || deferral.begin.is_some() {
-                let begin = deferral.begin.filter(|&begin| begin > stamp.wall);
-                self.defer(member, |it| {
-                    (it.is_held, it.begin) = (deferral.is_held, begin)
-                });
-            }
-        }
-        self.depend(stamp, past, &members, &dependency);
-        Ok(id)
-    }
-
-    /// The version whose rules it follows.
+    /// The cluster version whose rules the table follows.
     pub fn version(&self) -> ClusterVersion {
         self.version
     }
 
-    /// Follows the rules of `version` from now on, unless it is at a later one.
+    /// The reason to store for `fact`, under the table's cluster version.
+    pub fn reason(&self, fact: JobFact) -> JobReason {
+        JobReason::new(fact, self.version)
+    }
+
+    /// Follows the rules of `version` from now on, unless the table is already at a later version.
     pub fn upgrade(&mut self, version: ClusterVersion) {
         self.version = self.version.max(version);
     }
 
-    /// Leaves out `count` ids, which a lost part of the log may have given out.
+    /// Skips `count` ids, which a lost part of the log may have given out.
     pub fn skip_ids(&mut self, count: u64) {
         self.last_id += count;
         self.execs += count;
@@ -268,48 +169,63 @@ impl JobTable {
         JobId(self.last_id)
     }
 
-    /// The ids that `name` stands for, if any is remembered. Some of an array's may be forgotten.
-    pub fn resolve(&self, past: &impl Past, name: JobName) -> Option<Range<u64>> {
-        let id = match (self.batches.get(&name.id), name.index) {
-            (Some(batch), None) => return Some(batch.members.clone()),
-            (Some(batch), Some(index)) => {
-                batch.members.start + batch.array.as_ref()?.position(index)?
+    /// The range of job ids that `selector` stands for, or `None` if it is unknown. Some members of an array
+    /// may have been forgotten.
+    pub fn resolve(&self, history: &impl JobHistory, selector: JobSelector) -> Option<Range<u64>> {
+        let id = match (self.submissions.get(&selector.id), selector.index) {
+            (Some(record), None) => return Some(record.members.clone()),
+            (Some(record), Some(index)) => {
+                record.members.start + record.array.as_ref()?.position(index)?
             }
-            (None, index) => match (past.array(name.id), index) {
-                (Some(note), None) => return Some(note.members()),
-                (Some(note), Some(index)) => note.members().start + note.array.position(index)?,
-                (None, None) => name.id.0,
+            (None, index) => match (history.array(selector.id), index) {
+                (Some(summary), None) => return Some(summary.members()),
+                (Some(summary), Some(index)) => {
+                    summary.members().start + summary.array.position(index)?
+                }
+                (None, None) => selector.id.0,
                 (None, Some(_)) => return None,
             },
         };
         let is_known =
-            self.jobs.contains_key(&JobId(id)) || past.has_completed(JobId(id)).is_some();
+            self.jobs.contains_key(&JobId(id)) || history.has_completed(JobId(id)).is_some();
         is_known.then(|| id..id + 1)
     }
 
-    /// A job and its submission.
-    pub fn get(&self, id: JobId) -> Option<(&Job, Submitted<'_>)> {
-        let job = self.jobs.get(&id)?;
-        Some((job, self.submitted(job)?))
+    /// A job, and its definition.
+    pub fn get(&self, id: JobId) -> Option<(&Job, JobDefinition<'_>)> {
+        let job = self.job(id)?;
+        Some((job, self.definition(job)?))
     }
 
-    /// That of a job of this table.
-    pub fn submitted(&self, job: &Job) -> Option<Submitted<'_>> {
-        let amended = (job.amendment != 0).then(|| self.amendments.get(&job.amendment));
-        let batch = self.batches.get(&job.batch)?;
-        Some(batch.view(job.batch, amended.flatten().map(|(terms, _)| terms)))
+    fn job(&self, id: JobId) -> Option<&Job> {
+        self.jobs.get(&id).map(Arc::as_ref)
+    }
+
+    pub(crate) fn spec(&self, id: JobId) -> Option<&JobSpec> {
+        Some(self.get(id)?.1.spec)
+    }
+
+    pub(crate) fn allocation(&self, id: JobId) -> Option<&Allocation> {
+        self.job(id)?.allocation.as_deref()
+    }
+
+    /// The definition of a job of this table: its owner, and its spec after any update.
+    pub fn definition(&self, job: &Job) -> Option<JobDefinition<'_>> {
+        let updated = (job.update_id != 0).then(|| self.updated_specs.get(&job.update_id));
+        let record = self.submissions.get(&job.submission)?;
+        Some(record.definition(job.submission, updated.flatten().map(|(spec, _)| spec)))
     }
 
     /// The attempt, if it is still under way.
     pub fn attempt(&self, id: AttemptId) -> Option<&Attempt> {
-        let attempt = self.jobs.get(&id.job)?.attempt();
+        let attempt = self.job(id.job)?.attempt();
         attempt.filter(|attempt| attempt.id == id)
     }
 
-    /// The environments that jobs have which have not ended, some more than once.
+    /// The environments of the jobs that have not ended. An environment may appear more than once.
     pub fn environments(&self) -> impl Iterator<Item = EnvironmentId> {
-        let unended = self.batches.values().filter(|batch| batch.unended > 0);
-        unended.map(|batch| batch.environment)
+        let records = self.submissions.values();
+        records.filter_map(|record| (record.unended > 0).then_some(record.environment))
     }
 
     /// The table's jobs in a range of ids, execs included.
@@ -319,9 +235,9 @@ impl JobTable {
             .map(|(&id, job)| (id, &**job))
     }
 
-    /// The table's jobs from the id `from` on, without execs.
+    /// The table's jobs from the id `from` on, without execs and local parts.
     pub fn listed(&self, from: u64) -> impl Iterator<Item = (JobId, &Job)> {
-        self.range(from..FIRST_EXEC.0)
+        self.range(from..JobId::FIRST_UNLISTED.0)
     }
 
     /// The jobs that are pending, by id.
@@ -329,37 +245,42 @@ impl JobTable {
         self.pending.iter().copied()
     }
 
-    /// The jobs that are starting or running, execs included.
+    /// The jobs that are starting, running or delegated, execs included.
     pub fn active(&self) -> impl ExactSizeIterator<Item = JobId> {
         self.active.iter().copied()
     }
 
     /// All attempts under way on the instance's own nodes, execs included.
     pub fn running(&self) -> impl Iterator<Item = &Attempt> {
-        let attempts = self.active().filter_map(|id| self.jobs.get(&id)?.attempt());
-        attempts.filter(|attempt| !attempt.is_lent())
+        let attempts = self.active().filter_map(|id| self.job(id)?.attempt());
+        attempts.filter(|attempt| !attempt.is_delegated())
     }
 
-    /// Which faults the job outlives.
+    /// Which node failures the job survives.
     pub fn tolerate(&self, id: JobId) -> Tolerate {
-        let of_job = self.get(id).map(|(_, it)| it.spec.resilience.tolerate);
-        of_job.unwrap_or_default()
+        self.spec(id)
+            .map_or_else(Tolerate::default, |spec| spec.resilience.tolerate)
     }
 
-    /// Draws the consequences of a batch of changes, and says what they all mean.
-    pub fn settle(
+    /// Finishes a batch of changes: announces resizes and re-evaluates dependencies. Returns all effects and
+    /// state transitions since the last call.
+    pub fn flush_effects(
         &mut self,
         stamp: Stamp,
-        catalog: &impl Catalog,
+        catalog: &impl NodeCatalog,
     ) -> (Vec<Effect>, Vec<Transition>) {
-        self.announce_resizes(stamp, catalog);
-        self.review_waits(stamp);
+        // A job may lose thousands of nodes in one batch, so its resize is announced only now.
+        for id in self.shrunk.clone() {
+            self.announce_resize(stamp, id, catalog);
+        }
+        self.reevaluate_dependencies(stamp);
         let mut effects = std::mem::take(&mut self.effects);
-        // Following one of these costs as much as the job is wide, and reads only its latest state.
-        let (mut directed, mut preparing) = (BTreeSet::new(), BTreeSet::new());
+        // Keep only one `DesiredStateChanged` per job, and one `LaunchChanged` per launch. Handling one takes
+        // time in proportion to the job's node count, and reads only the latest state.
+        let (mut seen_jobs, mut seen_launches) = (BTreeSet::new(), BTreeSet::new());
         effects.retain(|effect| match effect {
-            Effect::Directed(job) => directed.insert(*job),
-            Effect::Preparing(launch) => preparing.insert(*launch),
+            Effect::DesiredStateChanged(job) => seen_jobs.insert(*job),
+            Effect::LaunchChanged(launch) => seen_launches.insert(*launch),
             _ => true,
         });
         (effects, std::mem::take(&mut self.transitions))
@@ -367,63 +288,52 @@ impl JobTable {
 
     fn set_phase(&mut self, id: JobId, phase: Phase) {
         if let Some(job) = self.job_mut(id) {
-            // To its user, a job that goes to a child or comes back only stays pending.
-            let is_news = job.lent().is_none() || !matches!(phase, Phase::Pending);
+            // To its user, a job that comes back from a child has simply stayed pending.
+            let is_visible = job.delegated().is_none() || !matches!(phase, Phase::Pending);
             job.phase = phase;
             let state = job.state();
-            self.announce(id, state, is_news);
+            if is_visible {
+                self.record_transition(id, state);
+            }
         }
     }
 
-    fn announce(&mut self, id: JobId, state: JobState, is_news: bool) {
-        let job = self.jobs.get(&id).filter(|_| is_news && id < FIRST_EXEC);
-        self.transitions
-            .extend(job.map(|job| (id, state, job.attempt_number())));
+    fn record_transition(&mut self, id: JobId, state: JobState) {
+        if let Some(job) = self.job(id).filter(|_| id.is_listed()) {
+            self.transitions.push((id, state, job.attempt_number()));
+        }
     }
 
-    /// Whether [`Self::take_mail`] would give any.
-    pub fn has_mail(&self) -> bool {
-        !self.mail.is_empty()
-    }
-
-    /// The letters that the changes since the last call have made, in order.
-    pub fn take_mail(&mut self) -> Vec<(LinkId, Letter)> {
-        std::mem::take(&mut self.mail)
-    }
-
-    fn post(&mut self, link: LinkId, letter: Letter) {
-        let last = self.mail.iter_mut().rev().find(|(to, _)| *to == link);
-        let is_absorbed = match (last, &letter) {
-            (Some((_, Letter::Down(last))), Letter::Down(next)) => last.absorb(next),
-            (Some((_, Letter::Up(last))), Letter::Up(next)) => last.absorb(next),
-            _ => false,
-        };
-        self.mail.extend((!is_absorbed).then_some((link, letter)));
-    }
-
-    /// Records a user's change of a job. Any number of those may come, so only the latest are kept.
-    fn record_request(&mut self, stamp: Stamp, id: JobId, event: Event) -> Option<()> {
-        const MAX_REQUESTS: usize = 8;
-        let is_request = |(_, event): &(_, Event)| {
-            matches!(event, Event::Hold | Event::Unhold | Event::Amend(_))
-        };
+    /// Records that a user held the job, released its hold or updated it. A user can cause any number of
+    /// these, so only the latest are kept.
+    fn record_user_event(&mut self, stamp: Stamp, id: JobId, event: Event) {
+        const MAX_USER_EVENTS: usize = 8;
         let is_bounded = self.version >= ClusterVersion::V2;
-        let job = self.job_mut(id)?;
-        if is_bounded && job.events.iter().filter(|event| is_request(event)).count() >= MAX_REQUESTS
-        {
-            job.events.remove(job.events.iter().position(is_request)?);
+        let Some(job) = self.job_mut(id) else { return };
+        let is_user_event = |&index: &usize| {
+            let (_, event) = &job.events[index];
+            matches!(event, Event::Hold | Event::Unhold | Event::Update(_))
+        };
+        let user_events = Vec::from_iter((0..job.events.len()).filter(is_user_event));
+        if is_bounded && user_events.len() >= MAX_USER_EVENTS {
+            job.events.remove(user_events[0]);
         }
-        job.record(stamp, event);
-        Some(())
+        job.record_event(stamp, event);
+    }
+
+    /// Appends an event to a job in any phase. Unlike [`Self::record_event`], this does not tell the parent.
+    fn push_event(&mut self, stamp: Stamp, id: JobId, event: Event) {
+        if let Some(job) = self.job_mut(id) {
+            job.record_event(stamp, event);
+        }
     }
 
     fn job_mut(&mut self, id: JobId) -> Option<&mut Job> {
         self.jobs.get_mut(&id).map(Arc::make_mut)
     }
 
-    fn batch_of(&mut self, id: JobId) -> Option<&mut Batch> {
-        self.batches
-            .get_mut(&self.jobs.get(&id)?.batch)
-            .map(Arc::make_mut)
+    fn submission_mut(&mut self, id: JobId) -> Option<&mut SubmissionRecord> {
+        let submission = self.job(id)?.submission;
+        self.submissions.get_mut(&submission).map(Arc::make_mut)
     }
 }

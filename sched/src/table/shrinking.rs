@@ -1,37 +1,42 @@
-//! Running jobs that shed nodes.
+//! Removes nodes from running jobs, which run on without them.
+
+use banyan_base::NodeId;
 
 use super::JobTable;
-use crate::job::{Event, Stamp};
-use crate::{Catalog, JobId, NodeId};
+use crate::{Event, JobId, NodeCatalog, Stamp};
 
 impl JobTable {
     /// Ends the tasks on some nodes of a running job, which runs on without them.
-    pub fn release(&mut self, stamp: Stamp, id: JobId, nodes: &[NodeId], names: &impl Catalog) {
-        self.note(stamp, id, Event::Release(names.fold(nodes.iter().copied())));
-        self.shed(id, nodes);
+    pub fn release_nodes(
+        &mut self,
+        stamp: Stamp,
+        id: JobId,
+        nodes: &[NodeId],
+        catalog: &impl NodeCatalog,
+    ) {
+        let nodelist = catalog.nodelist(nodes.iter().copied());
+        self.record_event(stamp, id, Event::ReleaseNodes(nodelist));
+        self.remove_nodes(id, nodes);
     }
 
-    /// Tells the jobs that have shed nodes which are left. To be called after a batch of changes, as
-    /// each may have shed thousands.
-    pub(super) fn announce_resizes(&mut self, stamp: Stamp, names: &impl Catalog) {
-        for id in self.shrunk.clone() {
-            self.announce_resize(stamp, id, names);
-        }
-    }
-
-    pub(super) fn announce_resize(&mut self, stamp: Stamp, id: JobId, names: &impl Catalog) {
+    /// If the job has shrunk, records its remaining nodes and tells its keepers.
+    pub(super) fn announce_resize(&mut self, stamp: Stamp, id: JobId, catalog: &impl NodeCatalog) {
         if self.shrunk.remove(&id)
             && let Some(attempt) = self.attempt_mut(id)
         {
-            let (nodes, nodelist) = (attempt.nodes().count() as u32, names.fold(attempt.nodes()));
-            self.direct(id, |directive| directive.resized = Some(nodelist.clone()));
-            self.note(stamp, id, Event::Resize { nodes, nodelist });
+            let nodes = attempt.nodes().count() as u32;
+            let nodelist = catalog.nodelist(attempt.nodes());
+            self.update_desired_state(id, |desired_state| {
+                desired_state.resized = Some(nodelist.clone())
+            });
+            self.record_event(stamp, id, Event::Resize { nodes, nodelist });
         }
     }
 
-    pub(super) fn shed(&mut self, id: JobId, nodes: &[NodeId]) {
+    /// Marks nodes as removed. The keepers hear of it when [`Self::announce_resize`] raises the revision.
+    pub(super) fn remove_nodes(&mut self, id: JobId, nodes: &[NodeId]) {
         if let Some(attempt) = self.attempt_mut(id) {
-            attempt.directive.shed.extend(nodes);
+            attempt.desired_state.removed.extend(nodes);
             self.shrunk.insert(id);
         }
     }

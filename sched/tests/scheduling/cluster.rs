@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use banyan_base::NodeId;
 use banyan_sched::*;
 
 pub struct Profiles(pub Vec<Arc<Profile>>);
 
-impl Catalog for Profiles {
+impl NodeCatalog for Profiles {
     fn profile(&self, node: NodeId) -> Option<&Arc<Profile>> {
         self.0.get(node.0 as usize)
     }
@@ -21,13 +22,13 @@ pub struct Cluster {
     pub table: JobTable,
     pub planner: Planner,
     pub now: Duration,
-    /// Who submits.
+    /// The user who submits jobs.
     pub uid: u32,
-    /// The name and the size of what their jobs inherit.
+    /// The id and the size of the environment that submitted jobs inherit.
     pub environment: (EnvironmentId, u64),
 }
 
-/// With 1 GiB for each core.
+/// A node with 1 GiB of memory for each core.
 pub fn hardware(cores: u32) -> Hardware {
     Hardware {
         cores,
@@ -38,15 +39,16 @@ pub fn hardware(cores: u32) -> Hardware {
 
 impl Cluster {
     pub fn new(cores: &[u32]) -> Self {
-        Self::with(Rules::default(), cores)
+        Self::with_rules(Rules::default(), cores)
     }
 
-    pub fn with(rules: Rules, cores: &[u32]) -> Self {
-        Self::of(rules, cores.iter().copied().map(hardware))
+    pub fn with_rules(rules: Rules, cores: &[u32]) -> Self {
+        Self::with_hardware(rules, cores.iter().copied().map(hardware))
     }
 
-    pub fn of(rules: Rules, nodes: impl IntoIterator<Item = Hardware>) -> Self {
-        let profile = |(at, hardware)| Arc::new(Profile::new(&format!("n{at}"), &hardware, &rules));
+    pub fn with_hardware(rules: Rules, nodes: impl IntoIterator<Item = Hardware>) -> Self {
+        let profile =
+            |(index, hardware)| Arc::new(Profile::new(&format!("n{index}"), &hardware, &rules));
         let mut table = JobTable::default();
         table.upgrade(ClusterVersion::LATEST);
         Self {
@@ -61,6 +63,21 @@ impl Cluster {
         }
     }
 
+    /// Checks the table's invariants, unless its queue is too long to check after every step.
+    pub fn check(&self) {
+        if self.table.pending().len() <= 200 {
+            assert_eq!(self.table.check_invariants(), Ok(()));
+        }
+    }
+
+    /// Retires all ended jobs.
+    pub fn retire_all(&mut self) -> Vec<RetiredJob> {
+        let ended = self.table.ended_count_and_oldest().0;
+        let retired = (0..ended).filter_map(|_| self.table.retire()).collect();
+        self.check();
+        retired
+    }
+
     pub fn stamp(&self) -> Stamp {
         Stamp {
             wall: Timestamp(0).after(self.now),
@@ -69,11 +86,13 @@ impl Cluster {
     }
 
     pub fn nodes(&self) -> Vec<Node> {
-        let node = |(at, profile): (usize, &Arc<Profile>)| Node {
-            id: NodeId(at as u32),
+        let node = |(index, profile): (usize, &Arc<Profile>)| Node {
+            id: NodeId(index as u32),
             profile: profile.clone(),
-            keeper: (!self.drained.contains(&at)).then_some(KeeperId(7)),
-            free: self.table.free_of(NodeId(at as u32), &profile.capacity),
+            keeper: (!self.drained.contains(&index)).then_some(KeeperId(7)),
+            free: self
+                .table
+                .free_resources(NodeId(index as u32), &profile.capacity),
         };
         self.profiles.0.iter().enumerate().map(node).collect()
     }
@@ -88,10 +107,13 @@ impl Cluster {
         let (stamp, nodes) = (self.stamp(), self.nodes());
         let process = &mut submission.spec.process;
         (process.command, process.directory) = (vec!["true".into()], "/".into());
+        // The check is for users' jobs, which have no origin.
+        let origin = submission.spec.remote_origin.take();
         submission.check()?;
+        submission.spec.remote_origin = origin;
         let is_closed = |name: &str| self.table.queue_state(name) == QueueState::Draining;
-        let origin = Origin {
-            points: Admission::new(&self.rules, &nodes).admit(&mut submission.spec, is_closed)?,
+        let submitter_info = SubmitterInfo {
+            priority: Admission::new(&self.rules, &nodes).admit(&mut submission.spec, is_closed)?,
             user: User {
                 uid: self.uid,
                 name: "u".into(),
@@ -104,8 +126,9 @@ impl Cluster {
         };
         let id = self
             .table
-            .submit(stamp, &self.rules, &(), submission, origin);
-        self.table.settle(stamp, &self.profiles);
+            .submit(stamp, &self.rules, &(), submission, submitter_info);
+        self.table.flush_effects(stamp, &self.profiles);
+        self.check();
         id
     }
 
@@ -126,45 +149,49 @@ impl Cluster {
     }
 
     pub fn plan(&mut self) -> Vec<Placement> {
-        let (nodes, held) = (self.nodes(), BTreeSet::new());
-        let at = Situation {
+        let (nodes, blocked) = (self.nodes(), BTreeSet::new());
+        let input = PlanInput {
             now: self.now,
             rules: &self.rules,
             table: &self.table,
-            held: &held,
+            blocked: &blocked,
         };
-        self.planner.plan(&at, || nodes)
+        self.planner.plan(&input, || nodes)
     }
 
     pub fn forecast(&self) -> Forecast {
-        let held = BTreeSet::new();
-        let at = Situation {
+        let blocked = BTreeSet::new();
+        let input = PlanInput {
             now: self.now,
             rules: &self.rules,
             table: &self.table,
-            held: &held,
+            blocked: &blocked,
         };
-        Forecast::new(&at, self.nodes())
+        Forecast::new(&input, self.nodes())
     }
 
     pub fn prepare(&mut self, placement: &Placement) {
         self.table
-            .prepare(self.stamp(), &self.rules, placement, &self.profiles);
+            .begin_launch(self.stamp(), &self.rules, placement, &self.profiles);
+        self.check();
     }
 
     pub fn launch_at_once(&mut self, placement: &Placement) {
         self.prepare(placement);
         let (stamp, launch) = (self.stamp(), self.launch(placement.job));
-        let shape = &self.table.get(placement.job).unwrap().1.spec.shape;
-        let layout = deal(shape, launch, &self.rules, &self.profiles, |_| true).unwrap();
+        let request = &self.table.get(placement.job).unwrap().1.spec.request;
+        let layout =
+            distribute_tasks(request, launch, &self.rules, &self.profiles, |_| true).unwrap();
         assert_eq!(
             layout, placement.layout,
             "a launch with no faults keeps its layout"
         );
-        self.table.go(stamp, launch.id, layout, &self.profiles);
+        self.table
+            .complete_launch(stamp, launch.id, layout, &self.profiles);
+        self.check();
     }
 
-    /// Plans until nothing more comes of it, and gives the jobs that started.
+    /// Plans until no more jobs can start, and returns the jobs that started.
     pub fn pass(&mut self) -> Vec<JobId> {
         let mut started = Vec::new();
         loop {
@@ -176,18 +203,19 @@ impl Cluster {
                 self.change(|_, _, _| ());
                 started.extend(self.pass());
             }
-            if !self.planner.is_disturbed() {
+            if !self.planner.needs_full_pass() {
                 return started;
             }
         }
     }
 
-    /// Any change but a submission or a start.
+    /// Changes the table and invalidates the planner. Use this for any change but a submission or a start.
     pub fn change<T>(&mut self, change: impl FnOnce(&mut JobTable, Stamp, &Profiles) -> T) -> T {
         let stamp = self.stamp();
         let result = change(&mut self.table, stamp, &self.profiles);
-        self.table.settle(stamp, &self.profiles);
-        self.planner.disturb();
+        self.table.flush_effects(stamp, &self.profiles);
+        self.check();
+        self.planner.invalidate();
         result
     }
 
@@ -201,7 +229,7 @@ impl Cluster {
         self.table.get(job).unwrap().0
     }
 
-    pub fn shares(&self, job: JobId) -> Vec<Share> {
+    pub fn shares(&self, job: JobId) -> Vec<NodeShare> {
         self.job(job).attempt().unwrap().layout.shares().collect()
     }
 
@@ -209,15 +237,15 @@ impl Cluster {
     pub fn layout(&self, job: JobId) -> Vec<(u32, u32)> {
         self.shares(job)
             .iter()
-            .map(|it| (it.node.0, it.tasks))
+            .map(|share| (share.node.0, share.tasks))
             .collect()
     }
 
-    /// Submits a job that starts at once, and gives its nodes.
+    /// Submits a job that must start at once, and returns its nodes.
     pub fn start(&mut self, spec: JobSpec) -> Vec<u32> {
         let job = self.submit(spec);
         assert_eq!(self.pass(), [job]);
-        self.layout(job).iter().map(|it| it.0).collect()
+        self.layout(job).iter().map(|entry| entry.0).collect()
     }
 
     pub fn end(&mut self, job: JobId, node: u32, end: ShareEnd) {
@@ -225,7 +253,9 @@ impl Cluster {
             job,
             number: self.job(job).attempts,
         };
-        self.change(|it, stamp, names| it.end_share(stamp, attempt, NodeId(node), end, names));
+        self.change(|table, stamp, catalog| {
+            table.end_share(stamp, attempt, NodeId(node), end, catalog)
+        });
     }
 
     pub fn finish(&mut self, job: JobId, code: u8) {
@@ -233,12 +263,12 @@ impl Cluster {
     }
 }
 
-pub fn shape(nodes: Option<u32>, tasks: Option<u32>, hosts: Option<&str>) -> Shape {
-    Shape {
+pub fn request(nodes: Option<u32>, tasks: Option<u32>, hosts: Option<&str>) -> ResourceRequest {
+    ResourceRequest {
         nodes,
         tasks,
         hosts: hosts.map(Into::into),
-        ..Shape::default()
+        ..ResourceRequest::default()
     }
 }
 
@@ -250,21 +280,21 @@ pub fn exited(code: u8) -> ShareEnd {
 }
 
 pub fn lost() -> ShareEnd {
-    ShareEnd::troubled(Trouble::NodeLost, "lost".into())
+    ShareEnd::with_cause(EndCause::NodeLost, "lost".into())
 }
 
-pub fn job(shape: Shape) -> JobSpec {
+pub fn job(request: ResourceRequest) -> JobSpec {
     JobSpec {
-        shape,
+        request,
         ..JobSpec::default()
     }
 }
 
-/// One task on each of so many nodes, for so many minutes or with 0 for no limit.
+/// A job with one task on each of `nodes` nodes, and a time limit of `limit` minutes. 0 means no limit.
 pub fn timed(nodes: u32, limit: u64) -> JobSpec {
     JobSpec {
         time_limit: (limit > 0).then(|| minutes(limit)).into(),
-        ..job(shape(Some(nodes), None, None))
+        ..job(request(Some(nodes), None, None))
     }
 }
 
@@ -284,8 +314,8 @@ pub fn partition(name: &str, nodes: &str) -> Partition {
     }
 }
 
-pub fn counted(name: &str, count: u64) -> Counted {
-    Counted {
+pub fn gres(name: &str, count: u64) -> Gres {
+    Gres {
         name: name.into(),
         model: None,
         count,

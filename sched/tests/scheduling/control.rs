@@ -1,11 +1,11 @@
-//! Dependencies, holds, changes and the end of a job's stay in the table.
+//! Dependencies, holds, updates, and the retiring of ended jobs.
 
 use banyan_sched::*;
 
 use crate::cluster::*;
 
 impl Cluster {
-    fn after(&mut self, dependency: &str, members: u32) -> Result<JobId, String> {
+    fn submit_with_dependency(&mut self, dependency: &str, members: u32) -> Result<JobId, String> {
         self.try_submit(Submission {
             array: (members > 0).then(|| (0..members).collect()),
             deferral: Deferral {
@@ -16,21 +16,23 @@ impl Cluster {
         })
     }
 
-    pub fn amend(&mut self, jobs: &[JobId], amendment: Amendment) -> Result<(), String> {
+    pub fn update(&mut self, jobs: &[JobId], job_update: JobUpdate) -> Result<(), String> {
         let (rules, nodes) = (self.rules.clone(), self.nodes());
-        self.change(|it, stamp, _| {
-            it.amend(
+        self.change(|table, stamp, _| {
+            table.update(
                 stamp,
                 &mut Admission::new(&rules, &nodes),
                 &(),
                 jobs,
-                &amendment,
+                &job_update,
             )
         })
     }
 
     pub fn cancel(&mut self, id: JobId) {
-        self.change(|it, stamp, _| it.trouble(stamp, id, Trouble::Cancelled, "by the test".into()));
+        self.change(|table, stamp, _| {
+            table.end_with_cause(stamp, id, EndCause::Cancelled, "by the test".into())
+        });
     }
 }
 
@@ -55,7 +57,7 @@ fn an_array_and_each_of_its_members_have_an_id() {
 }
 
 #[test]
-fn a_dependency_comes_to_the_same_before_and_after_its_jobs_end() {
+fn a_dependency_has_the_same_result_before_and_after_its_jobs_end() {
     // Job 1 completes and 2 fails. Of the array 3, the member 3_0 completes and 3_1 fails.
     let cases = [
         ("after:2", true),
@@ -69,13 +71,15 @@ fn a_dependency_comes_to_the_same_before_and_after_its_jobs_end() {
         ("afternotok:3", true),
         ("afterany:3", true),
     ];
-    for ((dependency, runs), is_early) in cases.into_iter().flat_map(|it| [(it, true), (it, false)])
+    for ((dependency, runs), is_early) in cases
+        .into_iter()
+        .flat_map(|case| [(case, true), (case, false)])
     {
         let mut cluster = Cluster::new(&[8]);
         for members in [0, 0, 2] {
-            cluster.after("", members).unwrap();
+            cluster.submit_with_dependency("", members).unwrap();
         }
-        let early = is_early.then(|| cluster.after(dependency, 0).unwrap());
+        let early = is_early.then(|| cluster.submit_with_dependency(dependency, 0).unwrap());
         assert_eq!(
             cluster.pass().len(),
             4 + usize::from(is_early && dependency == "after:2")
@@ -83,11 +87,11 @@ fn a_dependency_comes_to_the_same_before_and_after_its_jobs_end() {
         for (id, code) in [(1, 0), (2, 1), (4, 0), (5, 1)] {
             cluster.finish(JobId(id), code);
         }
-        let id = early.unwrap_or_else(|| cluster.after(dependency, 0).unwrap());
+        let id = early.unwrap_or_else(|| cluster.submit_with_dependency(dependency, 0).unwrap());
         cluster.pass();
         match &cluster.job(id).phase {
             Phase::Ended(outcome) => assert!(
-                !runs && outcome.cause == Some(Cause::Dependency),
+                !runs && outcome.cause == Some(FailureCause::Dependency),
                 "{dependency}"
             ),
             phase => assert!(runs && matches!(phase, Phase::Running(_)), "{dependency}"),
@@ -101,24 +105,29 @@ fn a_failure_runs_down_a_long_chain() {
     let mut cluster = Cluster::new(&[1]);
     let first = cluster.submit(timed(1, 0));
     let last = (0..20_000).fold(first, |before, _| {
-        cluster.after(&format!("afterok:{before}"), 0).unwrap()
+        cluster
+            .submit_with_dependency(&format!("afterok:{before}"), 0)
+            .unwrap()
     });
     cluster.cancel(first);
     assert_eq!(cluster.job(last).state(), JobState::Failed);
 }
 
 #[test]
-fn singletons_take_turns_and_members_follow_their_counterparts() {
+fn singletons_run_one_at_a_time_and_aftercorr_pairs_members() {
     let mut cluster = Cluster::new(&[8]);
-    let turns = [(); 3].map(|()| cluster.after("singleton", 0).unwrap());
-    assert_eq!(cluster.pass(), [turns[0]]);
-    cluster.cancel(turns[1]);
+    let singletons = [(); 3].map(|()| cluster.submit_with_dependency("singleton", 0).unwrap());
+    assert_eq!(cluster.pass(), [singletons[0]]);
+    cluster.cancel(singletons[1]);
     assert_eq!(cluster.pass(), []);
-    cluster.finish(turns[0], 1);
-    assert_eq!(cluster.pass(), [turns[2]]);
+    cluster.finish(singletons[0], 1);
+    assert_eq!(cluster.pass(), [singletons[2]]);
 
     assert_eq!(
-        [cluster.after("", 2), cluster.after("aftercorr:4", 2)],
+        [
+            cluster.submit_with_dependency("", 2),
+            cluster.submit_with_dependency("aftercorr:4", 2)
+        ],
         [Ok(JobId(4)), Ok(JobId(7))]
     );
     assert_eq!(cluster.pass(), [5, 6].map(JobId));
@@ -126,43 +135,43 @@ fn singletons_take_turns_and_members_follow_their_counterparts() {
     assert_eq!(cluster.pass(), [JobId(9)]);
     assert!(
         cluster
-            .after("aftercorr:1", 2)
+            .submit_with_dependency("aftercorr:1", 2)
             .unwrap_err()
             .contains("follows another array")
     );
     assert!(
         cluster
-            .after("afterok:99", 0)
+            .submit_with_dependency("afterok:99", 0)
             .unwrap_err()
             .contains("no job 99")
     );
 }
 
 #[test]
-fn a_singleton_goes_by_present_names_and_closes_no_circle() {
+fn a_singleton_uses_current_names_and_cannot_form_a_cycle() {
     let mut cluster = Cluster::new(&[8]);
-    let named = |name: &str| Amendment {
+    let named = |name: &str| JobUpdate {
         name: Some(name.into()),
-        ..Amendment::default()
+        ..JobUpdate::default()
     };
-    let after = |text: &str| Amendment {
+    let after = |text: &str| JobUpdate {
         dependency: text.parse().ok(),
-        ..Amendment::default()
+        ..JobUpdate::default()
     };
     let jobs = [(); 3].map(|()| cluster.submit(timed(1, 0)));
-    cluster.amend(&jobs[..1], after("afterany:3")).unwrap();
+    cluster.update(&jobs[..1], after("afterany:3")).unwrap();
     assert_eq!(
-        cluster.amend(&jobs[2..], after("singleton")),
+        cluster.update(&jobs[2..], after("singleton")),
         Err("job 3 would wait for itself".into())
     );
-    cluster.amend(&jobs[..1], after("")).unwrap();
-    cluster.amend(&jobs[2..], after("singleton")).unwrap();
+    cluster.update(&jobs[..1], after("")).unwrap();
+    cluster.update(&jobs[2..], after("singleton")).unwrap();
     assert_eq!(
-        cluster.amend(&jobs[..1], after("afterany:3")),
+        cluster.update(&jobs[..1], after("afterany:3")),
         Err("job 1 would wait for itself".into())
     );
 
-    cluster.amend(&jobs[..1], named("other")).unwrap();
+    cluster.update(&jobs[..1], named("other")).unwrap();
     assert_eq!(cluster.pass(), jobs[..2]);
     cluster.finish(jobs[1], 0);
     assert_eq!(cluster.pass(), jobs[2..]);
@@ -173,85 +182,85 @@ fn a_delay_is_one_condition_among_others() {
     let mut cluster = Cluster::new(&[8]);
     let [_, second] = [(); 2].map(|()| cluster.submit(timed(1, 0)));
     let [any, all, lifted] = ["after:1+60?afterok:2", "after:1+60,afterok:2", "after:1+60"]
-        .map(|it| cluster.after(it, 0).unwrap());
+        .map(|dependency_text| cluster.submit_with_dependency(dependency_text, 0).unwrap());
     assert_eq!(cluster.pass().len(), 2);
     cluster.finish(second, 0);
     assert_eq!(cluster.pass(), [any]);
     let dependency = Some(Dependency::default());
     cluster
-        .amend(
+        .update(
             &[lifted],
-            Amendment {
+            JobUpdate {
                 dependency,
-                ..Amendment::default()
+                ..JobUpdate::default()
             },
         )
         .unwrap();
     assert_eq!(cluster.pass(), [lifted]);
     cluster.now = minutes(60);
-    cluster.change(|it, stamp, _| it.begin_due(stamp.wall));
+    cluster.change(|table, stamp, _| table.enqueue_due_jobs(stamp.wall));
     assert_eq!(cluster.pass(), [all]);
-    assert_eq!(cluster.table.next_begin(), None);
+    assert_eq!(cluster.table.next_begin_time(), None);
 }
 
 #[test]
 fn a_job_starts_only_when_nothing_defers_it() {
     let mut cluster = Cluster::new(&[2]);
     let first = cluster.submit(timed(1, 0));
-    let id = cluster.after("after:1+10", 0).unwrap();
-    cluster.change(|it, stamp, _| it.hold(stamp, id, true));
+    let id = cluster.submit_with_dependency("after:1+10", 0).unwrap();
+    cluster.change(|table, stamp, _| table.set_hold(stamp, id, true));
     assert_eq!(cluster.pass(), [first]);
     assert_eq!(
-        cluster.table.next_begin(),
+        cluster.table.next_begin_time(),
         Some(Timestamp(0).after(minutes(10)))
     );
     cluster.now = minutes(10);
-    cluster.change(|it, stamp, _| it.begin_due(stamp.wall));
+    cluster.change(|table, stamp, _| table.enqueue_due_jobs(stamp.wall));
     assert_eq!(cluster.pass(), []);
-    cluster.change(|it, stamp, _| {
-        it.set_queue_state("all", QueueState::Stopped);
-        it.hold(stamp, id, false)
+    cluster.change(|table, stamp, _| {
+        table.set_queue_state("all", QueueState::Stopped);
+        table.set_hold(stamp, id, false)
     });
     assert_eq!(cluster.pass(), []);
-    cluster.change(|it, _, _| it.set_queue_state("all", QueueState::Draining));
+    cluster.change(|table, _, _| table.set_queue_state("all", QueueState::Draining));
     assert!(cluster.refusal(timed(1, 0)).contains("draining"));
     assert_eq!(cluster.pass(), [id]);
 }
 
 #[test]
-fn a_change_takes_whole_or_not_at_all_and_voids_an_earlier_placement() {
+fn an_update_is_atomic_and_voids_an_earlier_placement() {
     let mut cluster = Cluster::new(&[1, 1]);
-    cluster.after("", 2).unwrap();
+    cluster.submit_with_dependency("", 2).unwrap();
     let members = [2, 3].map(JobId);
     let stale = cluster.plan();
-    let nodes = |count| Amendment {
+    let nodes = |count| JobUpdate {
         nodes: Some((count, None)),
-        ..Amendment::default()
+        ..JobUpdate::default()
     };
     assert!(
         cluster
-            .amend(&members, nodes(3))
+            .update(&members, nodes(3))
             .unwrap_err()
             .contains("3 nodes")
     );
-    cluster.amend(&members[..1], nodes(2)).unwrap();
+    cluster.update(&members[..1], nodes(2)).unwrap();
     cluster.prepare(&stale[0]);
     assert_eq!(cluster.pass(), members[..1]);
     assert_eq!(cluster.layout(members[0]).len(), 2);
 
     assert!(
         cluster
-            .amend(&members[..1], nodes(1))
+            .update(&members[..1], nodes(1))
             .unwrap_err()
             .contains("only while it is pending")
     );
     let time_limit = Some(TimeLimit::Of(minutes(3)));
     cluster
-        .amend(
+        .update(
             &members,
-            Amendment {
+            JobUpdate {
                 time_limit,
-                ..Amendment::default()
+                ..JobUpdate::default()
             },
         )
         .unwrap();
@@ -261,21 +270,21 @@ fn a_change_takes_whole_or_not_at_all_and_voids_an_earlier_placement() {
             .job(members[0])
             .attempt()
             .unwrap()
-            .directive
+            .desired_state
             .time_limit,
         Some(minutes(3))
     );
 
-    let follower = cluster.after("afterok:1", 0).unwrap();
+    let follower = cluster.submit_with_dependency("afterok:1", 0).unwrap();
     let dependency = Some(format!("afterany:{follower}").parse().unwrap());
-    let circle = cluster.amend(
+    let cycle = cluster.update(
         &members[1..],
-        Amendment {
+        JobUpdate {
             dependency,
-            ..Amendment::default()
+            ..JobUpdate::default()
         },
     );
-    assert_eq!(circle, Err("job 3 would wait for itself".into()));
+    assert_eq!(cycle, Err("job 3 would wait for itself".into()));
 }
 
 #[test]
@@ -287,25 +296,26 @@ fn a_table_that_is_read_back_has_its_queue_and_one_that_is_emptied_has_nothing()
     };
     let sizes = [100, 1000].map(|members| {
         let mut cluster = Cluster::new(&[1]);
-        cluster.after("", members).unwrap();
-        let late = cluster.after("afterany:1", 0).unwrap();
+        cluster.submit_with_dependency("", members).unwrap();
+        let late = cluster.submit_with_dependency("afterany:1", 0).unwrap();
         cluster
-            .amend(
+            .update(
                 &[JobId(9)],
-                Amendment {
+                JobUpdate {
                     nice: Some(-1),
-                    ..Amendment::default()
+                    ..JobUpdate::default()
                 },
             )
             .unwrap();
         cluster.table = ciborium::from_reader(&encode(&cluster.table)[..]).unwrap();
+        cluster.check();
         assert_eq!(cluster.pass(), [JobId(9)]);
         cluster.finish(JobId(9), 0);
         (2..=late.0).rev().for_each(|id| cluster.cancel(JobId(id)));
-        let arrays = std::iter::from_fn(|| cluster.table.retire()).filter_map(|it| it.array);
+        let arrays = cluster.retire_all().into_iter().filter_map(|job| job.array);
         assert!(
             arrays
-                .map(|it| (it.members(), it.has_completed))
+                .map(|summary| (summary.members(), summary.has_completed))
                 .eq([(2..late.0, false)])
         );
         encode(&cluster.table).len()

@@ -1,10 +1,13 @@
 //! The job table and the scheduler together, on a small cluster.
 
+mod attempts;
 mod cluster;
 mod control;
+mod delegation;
+mod invariants;
 mod launches;
-mod loans;
 mod model;
 mod placement;
 mod policies;
-mod room;
+mod quota;
+mod reasons;

@@ -1,5 +1,5 @@
-//! Random workloads under each policy, held against a model that tries every choice of nodes.
-//! The model keeps its own books, and shares no arithmetic with the scheduler.
+//! Random workloads under each policy, checked against a model that tries every choice of nodes. The model
+//! does its own accounting, and shares no arithmetic with the scheduler.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -12,11 +12,11 @@ use proptest::prelude::*;
 use crate::cluster::*;
 
 const LICENSES: u64 = 3;
-/// Later than any job with a limit ends.
+/// A time by which every job with a limit has ended.
 const NEVER: u64 = 1 << 40;
 
 /// Cores, MiB and GPUs.
-type Room = [u64; 3];
+type ModelResources = [u64; 3];
 
 pub fn nodes(count: Range<usize>) -> impl Strategy<Value = Vec<Hardware>> {
     vec(
@@ -28,7 +28,7 @@ pub fn nodes(count: Range<usize>) -> impl Strategy<Value = Vec<Hardware>> {
     )
 }
 
-pub fn shapes() -> impl Strategy<Value = Shape> {
+pub fn requests() -> impl Strategy<Value = ResourceRequest> {
     let memory = prop_oneof![
         3 => Just(Memory::Proportional),
         1 => (1..3000_u64).prop_map(Memory::PerNode),
@@ -46,88 +46,89 @@ pub fn shapes() -> impl Strategy<Value = Shape> {
         sharing,
     )
         .prop_map(
-            |(nodes, more, cpus_per_task, memory, gpus, sharing)| Shape {
+            |(nodes, more, cpus_per_task, memory, gpus, sharing)| ResourceRequest {
                 cpus_per_task,
                 memory,
                 gpus,
                 sharing,
-                ..shape(nodes, Some(nodes.unwrap_or(1) + more), None)
+                ..request(nodes, Some(nodes.unwrap_or(1) + more), None)
             },
         )
 }
 
 /// A job, with all times in minutes.
 #[derive(Clone, Debug)]
-struct Wish {
-    shape: Shape,
-    /// After the job before.
+struct ModelJob {
+    request: ResourceRequest,
+    /// The time between the previous job's submission and this one's.
     gap: u64,
-    runs: u64,
+    runtime: u64,
     limit: Option<u64>,
 }
 
-fn wishes(limits: impl Strategy<Value = Option<u64>>) -> impl Strategy<Value = Vec<Wish>> {
+fn workloads(limits: impl Strategy<Value = Option<u64>>) -> impl Strategy<Value = Vec<ModelJob>> {
     let licenses = prop_oneof![4 => Just(0), 1 => 1..=LICENSES];
-    let wish = (shapes(), licenses, 0..3_u64, 1..12_u64, limits).prop_map(
-        |(mut shape, licenses, gap, runs, slack)| {
-            shape
+    let model_job = (requests(), licenses, 0..3_u64, 1..12_u64, limits).prop_map(
+        |(mut request, licenses, gap, runtime, margin)| {
+            request
                 .licenses
-                .extend((licenses > 0).then(|| counted("l", licenses)));
-            Wish {
-                shape,
+                .extend((licenses > 0).then(|| gres("l", licenses)));
+            ModelJob {
+                request,
                 gap,
-                runs,
-                limit: slack.map(|slack| runs + slack),
+                runtime,
+                limit: margin.map(|margin| runtime + margin),
             }
         },
     );
-    vec(wish, 1..24)
+    vec(model_job, 1..24)
 }
 
 fn any_limits() -> impl Strategy<Value = Option<u64>> {
     option::weighted(0.7, 0..6_u64)
 }
 
-fn capacity(node: &Hardware) -> Room {
+fn capacity(node: &Hardware) -> ModelResources {
     [node.cores.into(), node.memory, node.gpus.into()]
 }
 
-/// What so many tasks take of a node, if it has the cores and GPUs for them at all.
-fn taken(shape: &Shape, node: &Hardware, tasks: u64) -> Option<Room> {
-    let cpus = tasks * u64::from(shape.cpus_per_task);
-    let gpus = shape
+/// What `tasks` tasks take of a node, or `None` if the node lacks the cores or GPUs even when idle.
+fn resources_for(request: &ResourceRequest, node: &Hardware, tasks: u64) -> Option<ModelResources> {
+    let cpus = tasks * u64::from(request.cpus_per_task);
+    let gpus = request
         .gpus
         .as_ref()
-        .map_or(0, |it| if it.per == Per::Task { tasks } else { 1 });
+        .map_or(0, |wanted| if wanted.per == Per::Task { tasks } else { 1 });
     let [all_cores, _, all_gpus] = capacity(node);
-    let (cores, held_gpus) = match shape.sharing {
+    let (cores, allocated_gpus) = match request.sharing {
         Sharing::Exclusive => (all_cores, all_gpus),
         _ => (cpus, gpus),
     };
-    let memory = match shape.memory {
+    let memory = match request.memory {
         Memory::PerNode(memory) => memory,
         Memory::PerCpu(memory) => memory * cpus,
         _ => 1024 * cores,
     };
-    (cpus <= all_cores && gpus <= all_gpus).then_some([cores, memory, held_gpus])
+    (cpus <= all_cores && gpus <= all_gpus).then_some([cores, memory, allocated_gpus])
 }
 
 /// Whether any choice of nodes has room.
-fn fits(shape: &Shape, nodes: &[Hardware], free: &[Room]) -> bool {
-    let tasks = u64::from(shape.tasks.unwrap());
-    let slots = |at: usize| {
-        let fits = |room: Room| room.iter().zip(free[at]).all(|(&need, has)| need <= has);
+fn fits(request: &ResourceRequest, nodes: &[Hardware], free: &[ModelResources]) -> bool {
+    let tasks = u64::from(request.tasks.unwrap());
+    let slots = |index: usize| {
+        let fits =
+            |room: ModelResources| room.iter().zip(free[index]).all(|(&need, has)| need <= has);
         (1..=tasks)
-            .filter(|&it| taken(shape, &nodes[at], it).is_some_and(fits))
+            .filter(|&count| resources_for(request, &nodes[index], count).is_some_and(fits))
             .count() as u64
     };
     (1_u32..1 << nodes.len()).any(|choice| {
         let slots = Vec::from_iter(
             (0..nodes.len())
-                .filter(|at| choice >> at & 1 == 1)
+                .filter(|index| choice >> index & 1 == 1)
                 .map(slots),
         );
-        shape
+        request
             .nodes
             .is_none_or(|nodes| nodes as usize == slots.len())
             && slots.len() as u64 <= tasks
@@ -141,14 +142,14 @@ struct Trial {
     cluster: Cluster,
     nodes: Vec<Hardware>,
     minute: u64,
-    wishes: BTreeMap<JobId, Wish>,
+    jobs: BTreeMap<JobId, ModelJob>,
     waiting: Vec<JobId>,
     starts: BTreeMap<JobId, u64>,
-    running: BTreeMap<JobId, Vec<Share>>,
+    running: BTreeMap<JobId, Vec<NodeShare>>,
 }
 
 impl Trial {
-    fn new(policy: Policy, selection: Selection, nodes: &[Hardware]) -> Self {
+    fn new(policy: Policy, selection: NodeSelection, nodes: &[Hardware]) -> Self {
         let licenses = [("l".into(), LICENSES)].into();
         let rules = Rules {
             policy,
@@ -157,23 +158,23 @@ impl Trial {
             licenses,
             ..Rules::default()
         };
-        let (minute, wishes, waiting, starts, running) = Default::default();
-        let cluster = Cluster::of(rules, nodes.to_vec());
+        let (minute, jobs, waiting, starts, running) = Default::default();
+        let cluster = Cluster::with_hardware(rules, nodes.to_vec());
         Self {
             cluster,
             nodes: nodes.into(),
             minute,
-            wishes,
+            jobs,
             waiting,
             starts,
             running,
         }
     }
 
-    fn submit(&mut self, wish: &Wish) -> Option<JobId> {
+    fn submit(&mut self, model_job: &ModelJob) -> Option<JobId> {
         let spec = JobSpec {
-            time_limit: wish.limit.map(minutes).into(),
-            ..job(wish.shape.clone())
+            time_limit: model_job.limit.map(minutes).into(),
+            ..job(model_job.request.clone())
         };
         let id = self
             .cluster
@@ -185,39 +186,44 @@ impl Trial {
         let all = Vec::from_iter(self.nodes.iter().map(capacity));
         assert_eq!(
             id.is_some(),
-            fits(&wish.shape, &self.nodes, &all),
-            "{wish:?}"
+            fits(&model_job.request, &self.nodes, &all),
+            "{model_job:?}"
         );
-        self.wishes.insert(id?, wish.clone());
+        self.jobs.insert(id?, model_job.clone());
         self.waiting.extend(id);
         id
     }
 
     /// When the job ends at the latest.
     fn deadline(&self, id: JobId) -> u64 {
-        self.starts[&id] + self.wishes[&id].limit.unwrap_or(NEVER)
+        self.starts[&id] + self.jobs[&id].limit.unwrap_or(NEVER)
     }
 
-    /// Whether the job fits beside the running ones that `counts` picks. Fails if they do not fit themselves.
-    fn fits_beside(&self, id: Option<JobId>, counts: impl Fn(JobId) -> bool) -> bool {
+    /// Whether the job fits beside the running jobs that `is_counted` accepts. Panics if those do not fit
+    /// themselves.
+    fn fits_beside(&self, id: Option<JobId>, is_counted: impl Fn(JobId) -> bool) -> bool {
         let licenses = |id: &JobId| {
-            self.wishes[id]
-                .shape
+            self.jobs[id]
+                .request
                 .licenses
                 .first()
-                .map_or(0, |it| it.count)
+                .map_or(0, |license| license.count)
         };
         let (mut free, mut left) = (Vec::from_iter(self.nodes.iter().map(capacity)), LICENSES);
-        for (id, shares) in self.running.iter().filter(|it| counts(*it.0)) {
+        for (id, shares) in self.running.iter().filter(|entry| is_counted(*entry.0)) {
             left = left
                 .checked_sub(licenses(id))
                 .expect("no licence is given twice");
             for share in shares {
-                let at = share.node.0 as usize;
-                let room =
-                    taken(&self.wishes[id].shape, &self.nodes[at], share.tasks.into()).unwrap();
+                let index = share.node.0 as usize;
+                let room = resources_for(
+                    &self.jobs[id].request,
+                    &self.nodes[index],
+                    share.tasks.into(),
+                )
+                .unwrap();
                 assert_eq!(room[2], share.gpus.into());
-                for (free, need) in free[at].iter_mut().zip(room) {
+                for (free, need) in free[index].iter_mut().zip(room) {
                     *free = free
                         .checked_sub(need)
                         .expect("nothing of a node is given twice");
@@ -225,31 +231,38 @@ impl Trial {
             }
         }
         id.is_some_and(|id| {
-            licenses(&id) <= left && fits(&self.wishes[&id].shape, &self.nodes, &free)
+            licenses(&id) <= left && fits(&self.jobs[&id].request, &self.nodes, &free)
         })
     }
 
-    /// The earliest time that the limits of the running jobs that `counts` picks leave for this one.
-    fn shadow(&self, id: JobId, counts: impl Fn(JobId) -> bool) -> u64 {
+    /// The earliest time at which the job fits, if the running jobs that `is_counted` accepts run to their
+    /// limits.
+    fn shadow_time(&self, id: JobId, is_counted: impl Fn(JobId) -> bool) -> u64 {
         let times = self
             .running
             .keys()
-            .map(|&it| self.deadline(it))
+            .map(|&other| self.deadline(other))
             .chain([self.minute]);
-        let fits_at =
-            |&time: &u64| self.fits_beside(Some(id), |it| counts(it) && self.deadline(it) > time);
+        let fits_at = |&time: &u64| {
+            self.fits_beside(Some(id), |other| {
+                is_counted(other) && self.deadline(other) > time
+            })
+        };
         times.filter(fits_at).min().unwrap()
     }
 
-    /// Starts what the scheduler says, and gives those jobs.
+    /// Starts the jobs that the scheduler places, and returns them.
     fn pass(&mut self) -> Vec<JobId> {
         let started = self.cluster.pass();
         for &id in &started {
-            let (shares, shape) = (self.cluster.shares(id), &self.wishes[&id].shape);
-            assert_eq!(Some(shares.iter().map(|it| it.tasks).sum()), shape.tasks);
-            assert!(shares.iter().all(|it| it.tasks > 0));
+            let (shares, request) = (self.cluster.shares(id), &self.jobs[&id].request);
+            assert_eq!(
+                Some(shares.iter().map(|share| share.tasks).sum()),
+                request.tasks
+            );
+            assert!(shares.iter().all(|share| share.tasks > 0));
             assert!(
-                shape
+                request
                     .nodes
                     .is_none_or(|nodes| nodes as usize == shares.len())
             );
@@ -264,7 +277,7 @@ impl Trial {
     fn tick(&mut self) {
         self.minute += 1;
         self.cluster.now = minutes(self.minute);
-        let is_over = |id: &JobId| self.starts[id] + self.wishes[id].runs <= self.minute;
+        let is_over = |id: &JobId| self.starts[id] + self.jobs[id].runtime <= self.minute;
         for id in Vec::from_iter(self.running.keys().copied().filter(is_over)) {
             self.cluster.finish(id, 0);
             self.running.remove(&id);
@@ -272,17 +285,17 @@ impl Trial {
     }
 
     /// Runs all jobs to their ends, and lets `check` see each pass with the jobs that it started.
-    fn run(&mut self, wishes: &[Wish], mut check: impl FnMut(&Self, &[JobId])) {
+    fn run(&mut self, workload: &[ModelJob], mut check: impl FnMut(&Self, &[JobId])) {
         let mut pass = |trial: &mut Self| {
             let started = trial.pass();
             check(trial, &started);
         };
-        for wish in wishes {
-            for _ in 0..wish.gap {
+        for model_job in workload {
+            for _ in 0..model_job.gap {
                 self.tick();
                 pass(self);
             }
-            self.submit(wish);
+            self.submit(model_job);
             pass(self);
         }
         while !self.running.is_empty() {
@@ -304,41 +317,41 @@ fn policies() -> impl Strategy<Value = Policy> {
     )
 }
 
-fn selections() -> impl Strategy<Value = Selection> {
+fn selections() -> impl Strategy<Value = NodeSelection> {
     prop::sample::select(
         &[
-            Selection::FirstFit,
-            Selection::BestFit,
-            Selection::LeastLoaded,
+            NodeSelection::FirstFit,
+            NodeSelection::BestFit,
+            NodeSelection::LeastLoaded,
         ][..],
     )
 }
 
 proptest! {
     #[test]
-    fn nothing_is_given_twice_and_the_first_job_starts_when_it_fits(
-        policy in policies(), selection in selections(), nodes in nodes(1..6), wishes in wishes(any_limits()),
+    fn nothing_is_allocated_twice_and_the_first_job_starts_when_it_fits(
+        policy in policies(), selection in selections(), nodes in nodes(1..6), workload in workloads(any_limits()),
     ) {
-        Trial::new(policy, selection, &nodes).run(&wishes, |trial, started| {
+        Trial::new(policy, selection, &nodes).run(&workload, |trial, started| {
             let first = trial.waiting.first().copied();
-            // With more reservations than one, those of later jobs may be in its way.
+            // If several jobs have backfill slots, those of later jobs may be in the first job's way.
             if matches!(policy, Policy::Fcfs | Policy::Easy) {
                 assert!(!trial.fits_beside(first, |_| true));
             }
-            assert!(policy != Policy::Fcfs || started.iter().all(|&id| first.is_none_or(|it| id < it)));
+            assert!(policy != Policy::Fcfs || started.iter().all(|&id| first.is_none_or(|first_id| id < first_id)));
         });
     }
 
     #[test]
     fn easy_never_delays_the_first_waiting_job(
-        selection in selections(), nodes in nodes(2..6), wishes in wishes(any_limits()),
+        selection in selections(), nodes in nodes(2..6), workload in workloads(any_limits()),
     ) {
         let mut promised = BTreeMap::new();
         let mut trial = Trial::new(Policy::Easy, selection, &nodes);
-        trial.run(&wishes, |trial, started| {
+        trial.run(&workload, |trial, started| {
             if let Some(&first) = trial.waiting.first() {
-                let without_backfill = trial.shadow(first, |id| id < first || !started.contains(&id));
-                assert_eq!(trial.shadow(first, |_| true), without_backfill);
+                let without_backfill = trial.shadow_time(first, |id| id < first || !started.contains(&id));
+                assert_eq!(trial.shadow_time(first, |_| true), without_backfill);
                 assert!(without_backfill <= *promised.entry(first).or_insert(without_backfill));
             }
         });
@@ -347,12 +360,12 @@ proptest! {
 
     #[test]
     fn easy_starts_whatever_fits_and_ends_before_the_first_waiting_job_can_start(
-        nodes in nodes(2..6), wishes in wishes(any_limits()),
+        nodes in nodes(2..6), workload in workloads(any_limits()),
     ) {
-        Trial::new(Policy::Easy, Selection::FirstFit, &nodes).run(&wishes, |trial, _| {
+        Trial::new(Policy::Easy, NodeSelection::FirstFit, &nodes).run(&workload, |trial, _| {
             if let Some((&first, others)) = trial.waiting.split_first() {
-                let window = trial.shadow(first, |_| true) - trial.minute;
-                let short = others.iter().filter(|id| trial.wishes[id].limit.is_some_and(|it| it <= window));
+                let window = trial.shadow_time(first, |_| true) - trial.minute;
+                let short = others.iter().filter(|id| trial.jobs[id].limit.is_some_and(|limit| limit <= window));
                 short.for_each(|&id| assert!(!trial.fits_beside(Some(id), |_| true)));
             }
         });
@@ -360,16 +373,16 @@ proptest! {
 
     #[test]
     fn conservative_delays_no_job_past_the_start_that_it_was_first_given(
-        selection in selections(), nodes in nodes(2..6), wishes in wishes((0..6_u64).prop_map(Some)),
+        selection in selections(), nodes in nodes(2..6), workload in workloads((0..6_u64).prop_map(Some)),
     ) {
         let mut promised = BTreeMap::new();
         let mut trial = Trial::new(Policy::Conservative, selection, &nodes);
-        trial.run(&wishes, |trial, _| {
-            let reservations = trial.cluster.planner.reservations();
+        trial.run(&workload, |trial, _| {
+            let slot_starts = trial.cluster.planner.slot_starts();
             // A full cluster is not worth planning for.
             let is_full = trial.cluster.nodes().iter().all(|node| node.free.cores == 0);
-            assert!(is_full || trial.waiting.iter().all(|id| reservations.contains_key(id)));
-            for (id, start) in reservations {
+            assert!(is_full || trial.waiting.iter().all(|id| slot_starts.contains_key(id)));
+            for (id, start) in slot_starts {
                 let before = promised.insert(id, start);
                 assert!(before.is_none_or(|before| start <= before), "job {id}");
             }
@@ -379,21 +392,22 @@ proptest! {
 
     #[test]
     fn a_wide_job_starts_although_small_ones_keep_coming(
-        policy in policies(), selection in selections(), nodes in nodes(2..6), wide in shapes(),
-        mut small in wishes(any_limits()), has_limits: bool,
+        policy in policies(), selection in selections(), nodes in nodes(2..6), wide in requests(),
+        mut small in workloads(any_limits()), has_limits: bool,
     ) {
-        small.iter_mut().for_each(|wish| wish.limit = wish.limit.filter(|_| has_limits));
+        small.iter_mut().for_each(|model_job| model_job.limit = model_job.limit.filter(|_| has_limits));
         let (mut trial, mut stream) = (Trial::new(policy, selection, &nodes), small.iter().cycle());
-        stream.by_ref().take(4).for_each(|wish| _ = trial.submit(wish));
+        stream.by_ref().take(4).for_each(|model_job| _ = trial.submit(model_job));
         trial.pass();
-        let Some(wide) = trial.submit(&Wish { shape: wide, gap: 0, runs: 1, limit: None }) else {
+        let Some(wide) = trial.submit(&ModelJob { request: wide, gap: 0, runtime: 1, limit: None }) else {
             return Ok(());
         };
-        // For each job before it and for itself, what is running must end, with what slips in meanwhile.
-        let longest = small.iter().map(|wish| wish.limit.unwrap_or(wish.runs)).max().unwrap();
+        // Allow two run times for each of the four earlier jobs and for the wide one: one for the running
+        // jobs to end, and one for any jobs that are backfilled meanwhile.
+        let longest = small.iter().map(|model_job| model_job.limit.unwrap_or(model_job.runtime)).max().unwrap();
         for _ in 0..=5 * 2 * longest {
             trial.tick();
-            stream.by_ref().take(2).for_each(|wish| _ = trial.submit(wish));
+            stream.by_ref().take(2).for_each(|model_job| _ = trial.submit(model_job));
             if trial.pass().contains(&wide) {
                 return Ok(());
             }

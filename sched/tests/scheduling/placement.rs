@@ -6,55 +6,55 @@ use crate::cluster::*;
 
 #[test]
 fn tasks_are_packed_unless_the_nodes_are_given() {
-    let cases: [(Shape, &[(u32, u32)]); 12] = [
+    let cases: [(ResourceRequest, &[(u32, u32)]); 12] = [
         (
-            Shape {
+            ResourceRequest {
                 tasks_per_node: Some(4),
-                ..shape(Some(3), None, None)
+                ..request(Some(3), None, None)
             },
             &[(0, 4), (1, 4), (3, 4)],
         ),
         (
-            Shape {
+            ResourceRequest {
                 tasks_per_node: Some(2),
-                ..shape(None, Some(5), None)
+                ..request(None, Some(5), None)
             },
             &[(0, 2), (1, 2), (2, 1)],
         ),
         (
-            Shape {
+            ResourceRequest {
                 max_nodes: Some(9),
-                ..shape(Some(2), None, None)
+                ..request(Some(2), None, None)
             },
             &[(0, 1), (1, 1), (2, 1), (3, 1)],
         ),
         (
-            Shape {
+            ResourceRequest {
                 excluded: Some("n[0,2,7]".into()),
-                ..shape(Some(2), None, None)
+                ..request(Some(2), None, None)
             },
             &[(1, 1), (3, 1)],
         ),
         (
-            Shape {
+            ResourceRequest {
                 host_tasks: vec![1, 3],
-                ..shape(None, Some(4), Some("n3,n0"))
+                ..request(None, Some(4), Some("n3,n0"))
             },
             &[(3, 1), (0, 3)],
         ),
-        (shape(None, Some(5), None), &[(0, 4), (1, 1)]),
-        (shape(Some(3), None, None), &[(0, 1), (1, 1), (2, 1)]),
-        (shape(Some(2), Some(5), None), &[(0, 3), (1, 2)]),
-        (shape(Some(2), Some(12), None), &[(0, 4), (3, 8)]),
-        (shape(None, None, Some("n[3,1]")), &[(1, 1), (3, 1)]),
-        (shape(Some(2), None, Some("n2")), &[(0, 1), (2, 1)]),
-        (shape(Some(1), None, Some("n[2-3]")), &[(2, 1)]),
+        (request(None, Some(5), None), &[(0, 4), (1, 1)]),
+        (request(Some(3), None, None), &[(0, 1), (1, 1), (2, 1)]),
+        (request(Some(2), Some(5), None), &[(0, 3), (1, 2)]),
+        (request(Some(2), Some(12), None), &[(0, 4), (3, 8)]),
+        (request(None, None, Some("n[3,1]")), &[(1, 1), (3, 1)]),
+        (request(Some(2), None, Some("n2")), &[(0, 1), (2, 1)]),
+        (request(Some(1), None, Some("n[2-3]")), &[(2, 1)]),
     ];
-    for (shape, expected) in cases {
+    for (request, expected) in cases {
         let mut cluster = Cluster::new(&[4, 4, 1, 8]);
-        let id = cluster.submit(job(shape.clone()));
+        let id = cluster.submit(job(request.clone()));
         cluster.pass();
-        assert_eq!(cluster.layout(id), expected, "{shape:?}");
+        assert_eq!(cluster.layout(id), expected, "{request:?}");
     }
 }
 
@@ -62,85 +62,85 @@ fn tasks_are_packed_unless_the_nodes_are_given() {
 fn a_job_that_can_never_fit_is_refused_with_the_numbers() {
     let cases = [
         (
-            Shape {
+            ResourceRequest {
                 memory: Memory::PerNode(5000),
-                ..Shape::default()
+                ..ResourceRequest::default()
             },
             "5000 MiB of memory on one node, but the largest of the instance has 4096 MiB",
         ),
         (
-            Shape {
+            ResourceRequest {
                 memory: Memory::PerNode(3000),
-                ..shape(Some(2), None, None)
+                ..request(Some(2), None, None)
             },
             "2 nodes with 1 core and 3000 MiB of memory, but the instance has 1",
         ),
         (
-            Shape {
+            ResourceRequest {
                 gpus: gpus(1, Per::Node),
-                ..Shape::default()
+                ..ResourceRequest::default()
             },
             "1 GPU on one node, but the largest of the instance has 0",
         ),
         (
-            Shape {
+            ResourceRequest {
                 constraint: Some("fast".into()),
-                ..Shape::default()
+                ..ResourceRequest::default()
             },
             "1 node with the features \"fast\", but the instance has 0",
         ),
         (
-            Shape {
+            ResourceRequest {
                 threads_per_core: Some(2),
-                ..Shape::default()
+                ..ResourceRequest::default()
             },
             "cores of 2 threads on one node, but the largest of the instance has 1",
         ),
         (
-            Shape {
+            ResourceRequest {
                 excluded: Some("n0".into()),
-                ..shape(Some(3), None, None)
+                ..request(Some(3), None, None)
             },
             "3 nodes, but the rest of the instance has 2",
         ),
         (
-            Shape {
-                licenses: vec![counted("matlab", 1)],
-                ..Shape::default()
+            ResourceRequest {
+                licenses: vec![gres("matlab", 1)],
+                ..ResourceRequest::default()
             },
             "no licence \"matlab\"",
         ),
         (
-            shape(Some(4), None, None),
+            request(Some(4), None, None),
             "needs 4 nodes, but the instance has 3",
         ),
         (
-            shape(Some(3), None, None),
+            request(Some(3), None, None),
             "needs 3 nodes with 1 core, but the instance has 2",
         ),
         (
-            shape(None, Some(7), None),
+            request(None, Some(7), None),
             "needs 7 cores for 7 tasks, but the instance has room for 6",
         ),
         (
-            shape(Some(1), Some(5), None),
+            request(Some(1), Some(5), None),
             "for 5 tasks on 1 node, but the instance has room for 4",
         ),
         (
-            shape(None, None, Some("n2")),
+            request(None, None, Some("n2")),
             "needs 1 core on n2, but that node has 0",
         ),
-        (shape(None, None, Some("n9")), "no node \"n9\""),
+        (request(None, None, Some("n9")), "no node \"n9\""),
         (
-            Shape {
+            ResourceRequest {
                 cpus_per_task: 5,
-                ..Shape::default()
+                ..ResourceRequest::default()
             },
             "5 cores on one node, but the largest of the instance has 4",
         ),
     ];
-    for (shape, expected) in cases {
-        let message = Cluster::new(&[2, 4, 0]).refusal(job(shape));
+    for (request, expected) in cases {
+        let message = Cluster::new(&[2, 4, 0]).refusal(job(request));
         assert!(message.contains(expected), "{message}");
     }
 }
@@ -152,8 +152,8 @@ fn rule(names: &str) -> NodeRule {
     }
 }
 
-fn ruled(nodes: Vec<NodeRule>, cores: &[u32]) -> Cluster {
-    Cluster::with(
+fn cluster_with_node_rules(nodes: Vec<NodeRule>, cores: &[u32]) -> Cluster {
+    Cluster::with_rules(
         Rules {
             nodes,
             ..Rules::default()
@@ -169,7 +169,7 @@ fn rules_override_the_hardware_but_not_declared_cores() {
         nodes: vec![NodeRule {
             cores: Some(8),
             memory: Some(900),
-            gres: vec![counted(GPU, 0)],
+            gres: vec![gres(GPU, 0)],
             ..rule("n[0-1]")
         }],
         ..Rules::default()
@@ -182,28 +182,28 @@ fn rules_override_the_hardware_but_not_declared_cores() {
         is_declared: true,
         ..found.clone()
     };
-    let cluster = Cluster::of(rules, [found.clone(), declared, found]);
+    let cluster = Cluster::with_hardware(rules, [found.clone(), declared, found]);
     let capacities = cluster
         .nodes()
         .into_iter()
-        .map(|it| (it.free.cores, it.free.memory, it.free.gpus));
+        .map(|node| (node.free.cores, node.free.memory, node.free.gpus));
     assert!(capacities.eq([(8, 800, 0), (2, 800, 0), (2, 1948, 2)]));
 }
 
 #[test]
 fn memory_follows_the_cores_unless_it_is_asked_for() {
     let mut cluster = Cluster::new(&[4]);
-    cluster.start(job(Shape::default()));
-    cluster.start(job(Shape {
+    cluster.start(job(ResourceRequest::default()));
+    cluster.start(job(ResourceRequest {
         memory: Memory::PerNode(2049),
-        ..Shape::default()
+        ..ResourceRequest::default()
     }));
     assert_eq!(cluster.nodes()[0].free.memory, 1023);
     let (plain, modest) = (
-        job(Shape::default()),
-        job(Shape {
+        job(ResourceRequest::default()),
+        job(ResourceRequest {
             memory: Memory::PerCpu(500),
-            ..shape(None, Some(2), None)
+            ..request(None, Some(2), None)
         }),
     );
     cluster.submit(plain);
@@ -213,7 +213,7 @@ fn memory_follows_the_cores_unless_it_is_asked_for() {
 
 #[test]
 fn threads_count_as_cpus_only_when_asked() {
-    let mut cluster = Cluster::of(
+    let mut cluster = Cluster::with_hardware(
         Rules::default(),
         [Hardware {
             threads_per_core: 2,
@@ -222,12 +222,12 @@ fn threads_count_as_cpus_only_when_asked() {
     );
     assert!(
         cluster
-            .refusal(job(shape(None, Some(5), None)))
+            .refusal(job(request(None, Some(5), None)))
             .contains("room for 4")
     );
-    cluster.start(job(Shape {
+    cluster.start(job(ResourceRequest {
         threads_per_core: Some(2),
-        ..shape(None, Some(5), None)
+        ..request(None, Some(5), None)
     }));
     assert_eq!(cluster.nodes()[0].free.cores, 1);
 }
@@ -236,58 +236,57 @@ fn threads_count_as_cpus_only_when_asked() {
 fn gpus_are_counted_for_the_job_the_node_or_the_task() {
     let cases: [(_, &[_]); 5] = [
         (
-            Shape {
+            ResourceRequest {
                 gpus: gpus(5, Per::Job),
-                ..Shape::default()
+                ..ResourceRequest::default()
             },
             &[(1, 1, 2), (2, 1, 3)],
         ),
         (
-            Shape {
+            ResourceRequest {
                 gpus: gpus(3, Per::Job),
-                ..shape(None, Some(1), None)
+                ..request(None, Some(1), None)
             },
             &[(2, 1, 3)],
         ),
         (
-            Shape {
+            ResourceRequest {
                 gpus: gpus(2, Per::Node),
-                ..shape(Some(2), Some(3), None)
+                ..request(Some(2), Some(3), None)
             },
             &[(1, 2, 2), (2, 1, 2)],
         ),
         (
-            Shape {
+            ResourceRequest {
                 gpus: gpus(2, Per::Task),
-                ..shape(None, Some(3), None)
+                ..request(None, Some(3), None)
             },
             &[(1, 1, 2), (2, 2, 4)],
         ),
         (
-            Shape {
+            ResourceRequest {
                 sharing: Sharing::Exclusive,
-                ..shape(None, None, Some("n2"))
+                ..request(None, None, Some("n2"))
             },
             &[(2, 1, 4)],
         ),
     ];
-    for (shape, expected) in cases {
-        let mut cluster = Cluster::of(
+    for (request, expected) in cases {
+        let mut cluster = Cluster::with_hardware(
             Rules::default(),
             [0, 2, 4].map(|gpus| Hardware {
                 gpus,
                 ..hardware(4)
             }),
         );
-        let id = cluster.submit(job(shape));
+        let id = cluster.submit(job(request));
         cluster.pass();
         assert_eq!(
-            Vec::from_iter(
-                cluster
-                    .shares(id)
-                    .iter()
-                    .map(|it| (it.node.0, it.tasks, it.gpus))
-            ),
+            Vec::from_iter(cluster.shares(id).iter().map(|share| (
+                share.node.0,
+                share.tasks,
+                share.gpus
+            ))),
             expected
         );
     }
@@ -297,9 +296,9 @@ fn gpus_are_counted_for_the_job_the_node_or_the_task() {
 fn an_exclusive_job_has_whole_nodes_and_an_overlapping_one_waits_for_none() {
     let mut cluster = Cluster::new(&[2, 2]);
     let sharing = |sharing| {
-        job(Shape {
+        job(ResourceRequest {
             sharing,
-            ..Shape::default()
+            ..ResourceRequest::default()
         })
     };
     assert_eq!(cluster.start(sharing(Sharing::Shared)), [0]);
@@ -317,12 +316,13 @@ fn brackets_keep_a_job_to_nodes_of_one_feature() {
         ..rule(names)
     };
     for (constraint, expected) in [("a|b", [0, 1]), ("[a|b]", [1, 3]), ("!b", [0, 2])] {
-        let mut cluster = ruled(vec![feature("n0", "a"), feature("n[1,3]", "b")], &[1; 4]);
+        let mut cluster =
+            cluster_with_node_rules(vec![feature("n0", "a"), feature("n[1,3]", "b")], &[1; 4]);
         let constraint = Some(constraint.into());
         assert_eq!(
-            cluster.start(job(Shape {
+            cluster.start(job(ResourceRequest {
                 constraint,
-                ..shape(Some(2), None, None)
+                ..request(Some(2), None, None)
             })),
             expected
         );
@@ -332,16 +332,16 @@ fn brackets_keep_a_job_to_nodes_of_one_feature() {
 #[test]
 fn weight_comes_before_the_selection() {
     let cases = [
-        (Selection::FirstFit, [1, 1, 1, 1]),
-        (Selection::BestFit, [2, 2, 3, 3]),
-        (Selection::LeastLoaded, [1, 2, 3, 1]),
+        (NodeSelection::FirstFit, [1, 1, 1, 1]),
+        (NodeSelection::BestFit, [2, 2, 3, 3]),
+        (NodeSelection::LeastLoaded, [1, 2, 3, 1]),
     ];
     for (selection, expected) in cases {
         let nodes = vec![NodeRule {
             weight: Some(5),
             ..rule("n0")
         }];
-        let mut cluster = Cluster::with(
+        let mut cluster = Cluster::with_rules(
             Rules {
                 selection,
                 nodes,
@@ -350,21 +350,21 @@ fn weight_comes_before_the_selection() {
             &[1, 4, 2, 3],
         );
         assert_eq!(
-            [(); 4].map(|()| cluster.start(job(Shape::default()))[0]),
+            [(); 4].map(|()| cluster.start(job(ResourceRequest::default()))[0]),
             expected
         );
     }
 }
 
 #[test]
-fn a_job_goes_under_the_tightest_switch_that_holds_it_or_else_under_few() {
+fn a_job_goes_under_the_tightest_switch_that_fits_it_or_else_under_few() {
     let cases: [(u32, &[u32]); 3] = [(2, &[2, 5]), (3, &[1, 3, 4]), (5, &[1, 2, 3, 4, 5])];
     for (width, expected) in cases {
         let switches = ["n0", "n[1,3-4]", "n[2,5]"].map(|list| Switch {
             name: list.into(),
             nodes: hosts(list),
         });
-        let mut cluster = Cluster::with(
+        let mut cluster = Cluster::with_rules(
             Rules {
                 switches: switches.into(),
                 ..Rules::default()
@@ -387,7 +387,7 @@ fn a_job_keeps_the_partitions_that_could_run_it_and_takes_the_limit_of_the_one_t
         default_nodes: Some(2),
         ..partition("wide", "n[2-5]")
     };
-    let mut cluster = Cluster::with(
+    let mut cluster = Cluster::with_rules(
         Rules {
             partitions: vec![debug, wide],
             ..Rules::default()
@@ -413,22 +413,25 @@ fn a_job_keeps_the_partitions_that_could_run_it_and_takes_the_limit_of_the_one_t
             "2 nodes, but partition \"debug\" allows a job 1",
         ),
         (
-            job(shape(None, None, Some("n2"))),
+            job(request(None, None, Some("n2"))),
             "that node is not in partition \"debug\"",
         ),
         (
             within("wid", timed(1, 1)),
-            "no partition \"wid\"; the instance has debug, wide",
+            r#"no partition "wid"; choose one of: "debug", "wide""#,
         ),
     ] {
         let message = cluster.refusal(spec);
         assert!(message.contains(expected), "{message}");
     }
     assert_eq!(cluster.start(within("debug,wide", timed(1, 61))), [2]);
-    assert_eq!(cluster.start(within("wide", job(Shape::default()))), [3, 4]);
+    assert_eq!(
+        cluster.start(within("wide", job(ResourceRequest::default()))),
+        [3, 4]
+    );
     let either =
-        [(); 3].map(|()| cluster.submit(within("wide,debug", job(shape(Some(1), None, None)))));
+        [(); 3].map(|()| cluster.submit(within("wide,debug", job(request(Some(1), None, None)))));
     assert_eq!(cluster.pass(), either);
-    let limits = either.map(|id| cluster.job(id).attempt().unwrap().directive.time_limit);
+    let limits = either.map(|id| cluster.job(id).attempt().unwrap().desired_state.time_limit);
     assert_eq!(limits, [Some(minutes(30)), Some(minutes(30)), None]);
 }

@@ -1,12 +1,12 @@
-//! Which jobs pass which.
+//! Which jobs overtake which, under each policy.
 
 use banyan_sched::*;
 
 use crate::cluster::*;
 
-/// On four nodes of one core, of which two are taken for ten minutes.
+/// A cluster of four one-core nodes, of which two are busy for ten minutes.
 fn half_busy(rules: Rules) -> Cluster {
-    let mut cluster = Cluster::with(rules, &[1; 4]);
+    let mut cluster = Cluster::with_rules(rules, &[1; 4]);
     cluster.start(timed(2, 10));
     cluster
 }
@@ -26,12 +26,13 @@ fn each_policy_protects_its_number_of_waiting_jobs() {
             reservations,
             ..Rules::default()
         });
-        // The third would leave the first job its three nodes, but not the second its four.
+        // The third job would not delay the first, which needs three nodes, but would delay the second, which
+        // needs four.
         let jobs = [(3, 10), (4, 10), (1, 30), (1, 10)]
             .map(|(nodes, limit)| cluster.submit(timed(nodes, limit)));
         assert_eq!(
             cluster.pass(),
-            Vec::from_iter(expected.iter().map(|&at| jobs[at])),
+            Vec::from_iter(expected.iter().map(|&index| jobs[index])),
             "{policy:?}"
         );
     }
@@ -47,10 +48,10 @@ fn a_job_without_a_limit_passes_no_job_that_needs_its_nodes() {
 }
 
 #[test]
-fn a_job_that_waits_holds_up_no_other_partition() {
+fn a_job_that_waits_delays_no_other_partition() {
     for policy in [Policy::Fcfs, Policy::Easy] {
         let partitions = vec![partition("a", "n[0-1]"), partition("b", "n[2-3]")];
-        let mut cluster = Cluster::with(
+        let mut cluster = Cluster::with_rules(
             Rules {
                 policy,
                 partitions,
@@ -70,14 +71,14 @@ fn a_job_that_waits_holds_up_no_other_partition() {
 }
 
 #[test]
-fn a_backlog_that_outlasts_a_pass_holds_up_no_other_partition() {
+fn a_backlog_that_outlasts_a_pass_delays_no_other_partition() {
     let partitions = vec![partition("a", "n[0-3]"), partition("b", "n4")];
     let rules = Rules {
         policy: Policy::Conservative,
         partitions,
         ..Rules::default()
     };
-    let mut cluster = Cluster::with(rules, &[1; 5]);
+    let mut cluster = Cluster::with_rules(rules, &[1; 5]);
     let array = Some((0..5000).collect());
     cluster
         .try_submit(Submission {
@@ -100,7 +101,7 @@ fn a_backlog_that_outlasts_a_pass_holds_up_no_other_partition() {
 fn a_pass_that_spends_its_work_on_starts_is_followed_by_another() {
     let mut cluster = Cluster::new(&[1; 8]);
     let mut spec = timed(1, 0);
-    spec.shape.excluded = Some("gone[1-40000]".into());
+    spec.request.excluded = Some("gone[1-40000]".into());
     let array = Some((0..5).collect());
     cluster
         .try_submit(Submission {
@@ -114,7 +115,7 @@ fn a_pass_that_spends_its_work_on_starts_is_followed_by_another() {
 }
 
 #[test]
-fn a_reservation_follows_a_change_of_its_job() {
+fn a_reservation_follows_an_update_of_its_job() {
     let mut cluster = half_busy(Rules {
         policy: Policy::Conservative,
         ..Rules::default()
@@ -122,20 +123,20 @@ fn a_reservation_follows_a_change_of_its_job() {
     cluster.start(timed(1, 20));
     let id = cluster.submit(timed(2, 10));
     cluster.pass();
-    assert_eq!(cluster.planner.reservations()[&id], minutes(10));
+    assert_eq!(cluster.planner.slot_starts()[&id], minutes(10));
     let nodes = Some((4, None));
     cluster
-        .amend(
+        .update(
             &[id],
-            Amendment {
+            JobUpdate {
                 nodes,
-                ..Amendment::default()
+                ..JobUpdate::default()
             },
         )
         .unwrap();
     cluster.submit(timed(1, 25));
     assert_eq!(cluster.pass(), []);
-    assert_eq!(cluster.planner.reservations()[&id], minutes(20));
+    assert_eq!(cluster.planner.slot_starts()[&id], minutes(20));
 }
 
 #[test]
@@ -149,12 +150,12 @@ fn a_forecast_gives_each_waiting_job_its_start() {
             [(3, 20), (4, 5), (1, 10)].map(|(nodes, limit)| cluster.submit(timed(nodes, limit)));
         let forecast = cluster.forecast();
         assert_eq!(jobs.map(|id| forecast.starts[&id]), expected.map(minutes));
-        assert_eq!(forecast.firsts, [jobs[0]].into());
+        assert_eq!(forecast.partition_heads, [jobs[0]].into());
     }
 }
 
 #[test]
-fn points_are_a_head_start_that_age_makes_up_for() {
+fn priority_is_a_head_start_that_age_makes_up_for() {
     let urgent = Partition {
         priority: 5,
         ..partition("urgent", "n[0-1]")
@@ -166,7 +167,7 @@ fn points_are_a_head_start_that_age_makes_up_for() {
         partitions,
         ..Rules::default()
     };
-    let mut cluster = Cluster::with(rules, &[1; 2]);
+    let mut cluster = Cluster::with_rules(rules, &[1; 2]);
     let nice = cluster.submit(JobSpec {
         nice: 100,
         ..timed(1, 0)
@@ -182,7 +183,7 @@ fn points_are_a_head_start_that_age_makes_up_for() {
     let late = cluster.submit(timed(2, 0));
     let order = [urgent, wide, old, late, nice];
     assert_eq!(
-        order.map(|id| cluster.job(id).seniority.points(cluster.now)),
+        order.map(|id| cluster.job(id).priority_key.priority(cluster.now)),
         [11, 10, 9, 8, -91]
     );
     for id in order {
@@ -192,13 +193,13 @@ fn points_are_a_head_start_that_age_makes_up_for() {
 }
 
 #[test]
-fn a_user_or_an_array_at_its_limit_holds_up_no_other() {
+fn a_user_or_an_array_at_its_limit_delays_no_other() {
     let rules = Rules {
         max_user_jobs: 5,
         max_user_running: Some(3),
         ..Rules::default()
     };
-    let mut cluster = Cluster::with(rules, &[8]);
+    let mut cluster = Cluster::with_rules(rules, &[8]);
     let mut array = Array::from_iter(0..3);
     array.throttle = Some(2);
     cluster

@@ -1,37 +1,39 @@
-//! What is checked inside an agent after each of its turns.
+//! Checks an agent's internal state after each of its turns: the tree's shape, unique leaders and service
+//! owners, and the resources that the log has allocated.
 
 use std::collections::BTreeMap;
 
-use banyan_node::core::Inspection;
-use banyan_node::state::{Service, State};
-use banyan_overlay::{Generation, InstanceId, Rank};
-use banyan_sched::{Amounts, Catalog, NodeId};
+use banyan_agent::Inspection;
+use banyan_base::NodeId;
+use banyan_overlay::{Generation, InstanceId};
+use banyan_sched::{NodeCatalog, Resources};
+use banyan_state::{Service, State};
 
-use super::{Invariant, Verdict};
+use super::{Invariant, SimResult};
 use crate::machine::{Machine, node_at};
 use crate::{Config, Node};
 
 #[derive(Default)]
-pub(crate) struct Watch {
-    /// Whom each agent took for its parent after its last turn.
+pub(crate) struct AgentChecker {
+    /// The node that each agent considered its parent after its last turn.
     parents: Vec<Option<Node>>,
     instance: Option<InstanceId>,
+    /// The first agent that was seen leading in each term.
     leaders: BTreeMap<(Generation, u64), Node>,
-    owners: BTreeMap<(Generation, Service, u64), Rank>,
-    /// The latest entry whose state has been checked.
-    checked: (Generation, u64),
+    /// The first owner that was seen for each epoch of each service.
+    service_owners: BTreeMap<(Generation, Service, u64), NodeId>,
+    /// The generation and log index of the latest entry whose resources have been checked.
+    last_checked: (Generation, u64),
 }
 
-impl Watch {
-    pub fn check(&mut self, machines: &[Machine], node: Node, config: &Config) -> Verdict {
+impl AgentChecker {
+    pub fn check(&mut self, machines: &[Machine], node: Node, config: &Config) -> SimResult {
         let Some(agent) = machines[node].inspect() else {
             return Ok(());
         };
         self.parents.resize(machines.len(), None);
-        self.parents[node] = agent
-            .overlay
-            .parent()
-            .map(|edge| node_at(edge.contact.address));
+        let edge = agent.overlay.parent();
+        self.parents[node] = edge.map(|edge| node_at(edge.contact.address));
         Invariant::TreeShape.require(!self.is_in_loop(machines, node), || {
             format!("n{node} is its own ancestor")
         })?;
@@ -43,22 +45,18 @@ impl Watch {
         agent.state.map_or(Ok(()), |state| self.check_state(state))
     }
 
-    /// An edge comes to exist in a turn of one of its ends, so no loop escapes this.
+    /// Whether `node` is its own ancestor, by edges that both ends agree on. An edge can only appear in a
+    /// turn of one of its ends, so checking after every turn finds every loop.
     fn is_in_loop(&self, machines: &[Machine], node: Node) -> bool {
-        let ancestors = || {
-            std::iter::successors(self.parents[node], |&next| self.parents[next])
-                .take(machines.len())
-        };
-        let length = ancestors().position(|ancestor| ancestor == node);
-        length.is_some_and(|length| {
-            ancestors()
-                .take(length + 1)
-                .all(|member| parent_of(machines, member).is_some())
-        })
+        let ancestors = std::iter::successors(self.parents[node], |&next| self.parents[next]);
+        let ancestors = ancestors.take(machines.len());
+        let is_agreed = |member| parent_of(machines, member).is_some();
+        let length = ancestors.clone().position(|ancestor| ancestor == node);
+        length.is_some_and(|length| ancestors.take(length + 1).all(is_agreed))
     }
 
-    fn check_leader(&mut self, agent: &Inspection, node: Node) -> Verdict {
-        let Some((term, state)) = agent.leads_in.zip(agent.state) else {
+    fn check_leader(&mut self, agent: &Inspection, node: Node) -> SimResult {
+        let Some((term, state)) = agent.leader_term.zip(agent.state) else {
             return Ok(());
         };
         let first = *self.leaders.entry((state.generation, term)).or_insert(node);
@@ -67,7 +65,7 @@ impl Watch {
         })
     }
 
-    fn check_state(&mut self, state: &State) -> Verdict {
+    fn check_state(&mut self, state: &State) -> SimResult {
         if let Some(instance) = state.instance {
             let first = *self.instance.get_or_insert(instance);
             Invariant::OneOwner.require(first == instance, || {
@@ -75,52 +73,53 @@ impl Watch {
             })?;
         }
         for service in Service::ALL {
-            if let Some(ownership) = state.council.owner(service) {
-                let (owner, epoch) = (ownership.owner, ownership.epoch);
-                let first = *self
-                    .owners
-                    .entry((state.generation, service, epoch))
-                    .or_insert(owner);
+            if let Some(service_owner) = state.council.owner(service) {
+                let (owner, epoch) = (service_owner.owner, service_owner.epoch);
+                let key = (state.generation, service, epoch);
+                let first = *self.service_owners.entry(key).or_insert(owner);
                 Invariant::OneOwner.require(first == owner, || {
                     format!("{first} and {owner} both own {service:?} in epoch {epoch}")
                 })?;
             }
         }
-        if self.checked < (state.generation, state.index) {
-            self.checked = (state.generation, state.index);
+        if self.last_checked < (state.generation, state.index) {
+            self.last_checked = (state.generation, state.index);
             check_resources(state)?;
         }
         Ok(())
     }
 }
 
-/// The node's parent, if both hold the edge.
+/// The node's parent in the tree, if both ends agree that the edge exists.
 pub(crate) fn parent_of(machines: &[Machine], node: Node) -> Option<Node> {
     let child = machines[node].inspect()?.overlay;
     let edge = child.parent()?;
     let parent = node_at(edge.contact.address);
-    let mut held = machines[parent].inspect()?.overlay.children();
-    held.any(|theirs| (theirs.id, theirs.contact) == (edge.id, child.contact()))
+    let mut child_edges = machines[parent].inspect()?.overlay.children();
+    child_edges
+        .any(|child_edge| (child_edge.id, child_edge.contact) == (edge.id, child.contact()))
         .then_some(parent)
 }
 
-/// Sums up what jobs hold, apart from the table's own running totals.
-fn check_resources(state: &State) -> Verdict {
-    let mut given = BTreeMap::<Option<NodeId>, Amounts>::new();
-    (state.jobs).for_each_holding(|node, held, _, _| *given.entry(node).or_default() += held);
-    // Their nodes keep those within bounds, as the check of cores and memory at each start shows.
-    for attempt in state.jobs.running().filter(|it| it.is_ahead) {
+/// Fails if jobs hold more than a node's capacity, or more licences than exist. It sums the allocations
+/// itself, and does not trust the job table's ledger.
+fn check_resources(state: &State) -> SimResult {
+    let mut allocated = BTreeMap::<Option<NodeId>, Resources>::new();
+    (state.jobs).for_each_allocated(|node, held, _, _| *allocated.entry(node).or_default() += held);
+    // Prefilled jobs may exceed the capacity, as their keepers limit how many run. For those jobs, the
+    // simulated keeper driver checks the cores and memory whenever it starts tasks.
+    for attempt in state.jobs.running().filter(|running| running.is_prefilled) {
         for (&node, (_, held)) in &attempt.remaining {
-            *given.entry(Some(node)).or_default() -= held;
+            *allocated.entry(Some(node)).or_default() -= held;
         }
     }
     let licenses = state.settings.rules.licenses.iter();
-    let licenses = Amounts::of(licenses.map(|(name, &count)| (name, count)));
-    given.into_iter().try_for_each(|(node, given)| {
+    let licenses = Resources::from_counts(licenses.map(|(name, &count)| (name, count)));
+    allocated.into_iter().try_for_each(|(node, allocated)| {
         let profile = node.and_then(|node| state.nodes.profile(node));
-        let all = profile.map_or(&licenses, |profile| &profile.capacity);
-        Invariant::NoCoreTwice.require(all.covers(&given), || {
-            format!("the log gives out {given:?} of {node:?}, which has {all:?}")
+        let capacity = profile.map_or(&licenses, |profile| &profile.capacity);
+        Invariant::NoCoreTwice.require(capacity.covers(&allocated), || {
+            format!("the log gives out {allocated:?} of {node:?}, which has {capacity:?}")
         })
     })
 }

@@ -1,114 +1,110 @@
-//! Drains: a listing may give only what no acknowledged change had replaced.
+//! Checks that a node listing never shows a drain state which an acknowledged change had already replaced.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::{Invariant, Verdict};
+use super::{Invariant, SimResult};
 use crate::Time;
-use crate::client::Id;
+use crate::client::CommandId;
 
-struct Write {
-    /// The command whose answer acknowledges it.
-    by: Option<Id>,
+/// One change of a node's drain state.
+#[derive(Default)]
+struct DrainWrite {
+    /// The command whose reply acknowledges the write. `None` if the instance makes the change by itself.
+    command: Option<CommandId>,
     is_drained: bool,
-    /// Whether it may leave the node as it is, although it succeeds.
+    /// Whether the command may succeed without changing the drain state.
     is_optional: bool,
     began: Time,
-    /// When it was acknowledged or first read. Until then it may take effect at any time, or never.
-    done: Option<Time>,
+    /// When the write was acknowledged or first read. Until then it may take effect at any time, or never.
+    done_at: Option<Time>,
 }
 
-/// By the node's name.
+/// The writes to each node's drain state, by node name.
 #[derive(Default)]
-pub(super) struct Drains(BTreeMap<String, Vec<Write>>);
+pub(super) struct DrainHistory(BTreeMap<String, Vec<DrainWrite>>);
 
-impl Drains {
-    pub fn write(&mut self, now: Time, by: Option<Id>, node: String, is_drained: bool) {
-        self.add(now, by, node, is_drained, false);
+impl DrainHistory {
+    pub fn write(&mut self, now: Time, command: Option<CommandId>, node: String, is_drained: bool) {
+        self.add(now, command, node, is_drained);
     }
 
-    pub fn may_write(&mut self, now: Time, by: Option<Id>, node: String, is_drained: bool) {
-        self.add(now, by, node, is_drained, true);
+    /// Like [`Self::write`], for a write that may leave the drain state as it is.
+    pub fn may_write(
+        &mut self,
+        now: Time,
+        command: Option<CommandId>,
+        node: String,
+        is_drained: bool,
+    ) {
+        self.add(now, command, node, is_drained).is_optional = true;
     }
 
     fn add(
         &mut self,
         now: Time,
-        by: Option<Id>,
+        command: Option<CommandId>,
         node: String,
         is_drained: bool,
-        is_optional: bool,
-    ) {
-        let initial = || {
-            vec![Write {
-                by: None,
-                is_drained: false,
-                is_optional: false,
-                began: Time::ZERO,
-                done: Some(Time::ZERO),
-            }]
+    ) -> &mut DrainWrite {
+        let undrained = DrainWrite {
+            done_at: Some(Time::ZERO),
+            ..DrainWrite::default()
         };
-        let began = now + Time::from_nanos(1);
-        self.0.entry(node).or_insert_with(initial).push(Write {
-            by,
+        let writes = self.0.entry(node).or_insert_with(|| vec![undrained]);
+        writes.push_mut(DrainWrite {
+            command,
             is_drained,
-            is_optional,
-            began,
-            done: None,
-        });
+            began: now + Time::from_nanos(1),
+            ..DrainWrite::default()
+        })
     }
 
-    /// The node's reboots that began before `during` were over by its end.
+    /// Marks the node's reboots that began no later than `during.start` as finished at `during.end`.
     pub fn end_reboots(&mut self, during: Range<Time>, node: &str) {
         for write in self.0.get_mut(node).into_iter().flatten() {
-            if write.is_optional && write.by.is_none() && write.began <= during.start {
-                write.done.get_or_insert(during.end);
+            if write.is_optional && write.command.is_none() && write.began <= during.start {
+                write.done_at.get_or_insert(during.end);
             }
         }
     }
 
-    pub fn acknowledge(&mut self, now: Time, by: Id) {
-        for write in self
-            .0
-            .values_mut()
-            .flatten()
-            .filter(|write| write.by == Some(by))
-        {
-            write.done.get_or_insert(now);
+    pub fn acknowledge(&mut self, now: Time, command: CommandId) {
+        let writes = self.0.values_mut().flatten();
+        for write in writes.filter(|write| write.command == Some(command)) {
+            write.done_at.get_or_insert(now);
         }
     }
 
-    pub fn refuse(&mut self, by: Id) {
+    pub fn refuse(&mut self, command: CommandId) {
         self.0
             .values_mut()
-            .for_each(|writes| writes.retain(|write| write.by != Some(by)));
+            .for_each(|writes| writes.retain(|write| write.command != Some(command)));
     }
 
-    pub fn read(&mut self, during: Range<Time>, node: &str, is_drained: bool) -> Verdict {
-        let stale = || {
-            format!(
-                "a read begun at {:?} found {node} drained: {is_drained}",
-                during.start
-            )
-        };
+    /// Checks a node listing that was made in the time `during`, and that shows `is_drained` for the node. At
+    /// least one write must have set that value, and not have been replaced before the listing began.
+    pub fn read(&mut self, during: Range<Time>, node: &str, is_drained: bool) -> SimResult {
+        let began = during.start;
+        let stale = || format!("a read begun at {began:?} found {node} drained: {is_drained}");
         let Some(writes) = self.0.get_mut(node) else {
             return Invariant::NothingLost.require(!is_drained, stale);
         };
-        let settled = writes.iter().filter(|write| {
-            !write.is_optional && write.done.is_some_and(|done| done <= during.start)
-        });
-        let horizon = settled.map(|write| write.began).max().unwrap_or_default();
-        let is_source = |write: &&mut Write| {
-            write.is_drained == is_drained && write.done.is_none_or(|done| done >= horizon)
+        let required = writes.iter().filter(|write| !write.is_optional);
+        let completed = required.filter(|write| write.done_at.is_some_and(|done| done <= began));
+        let horizon = completed.map(|write| write.began).max().unwrap_or_default();
+        let is_source = |write: &&mut DrainWrite| {
+            write.is_drained == is_drained && write.done_at.is_none_or(|done| done >= horizon)
         };
         let mut sources = writes.iter_mut().filter(is_source);
         let source = sources
             .next()
-            .ok_or_else(|| Invariant::NothingLost.broken(stale()))?;
-        // A reboot writes both, and may do so again after this read.
-        if sources.next().is_none() && (source.by.is_some() || !source.is_optional) {
+            .ok_or_else(|| Invariant::NothingLost.violation(stale()))?;
+        // If only one write explains the value, that write has now taken effect. A reboot is the exception:
+        // it both drains and undrains, and may do so again after this read.
+        if sources.next().is_none() && (source.command.is_some() || !source.is_optional) {
             source.is_optional = false;
-            source.done.get_or_insert(during.end);
+            source.done_at.get_or_insert(during.end);
         }
         Ok(())
     }
@@ -121,12 +117,16 @@ mod tests {
 
     #[test]
     fn a_drain_is_stale_once_its_end_has_been_acknowledged_or_read() {
-        let mut drains = Drains::default();
-        drains.write(secs(1), Some(Id(0)), "n0".into(), true);
-        drains.acknowledge(secs(2), Id(0));
-        assert!(drains.read(secs(3)..secs(4), "n0", false).is_err());
-        drains.write(secs(4), Some(Id(1)), "n0".into(), false);
-        let mut read = |at, value| drains.read(secs(at)..secs(at + 1), "n0", value).is_ok();
+        let mut drain_history = DrainHistory::default();
+        drain_history.write(secs(1), Some(CommandId(0)), "n0".into(), true);
+        drain_history.acknowledge(secs(2), CommandId(0));
+        assert!(drain_history.read(secs(3)..secs(4), "n0", false).is_err());
+        drain_history.write(secs(4), Some(CommandId(1)), "n0".into(), false);
+        let mut read = |at, value| {
+            drain_history
+                .read(secs(at)..secs(at + 1), "n0", value)
+                .is_ok()
+        };
         assert!(read(5, true));
         assert!(read(6, false));
         assert!(!read(8, true));
@@ -134,12 +134,12 @@ mod tests {
 
     #[test]
     fn node_down_may_drain_a_node_but_not_after_its_answer() {
-        let mut drains = Drains::default();
-        drains.may_write(secs(1), Some(Id(0)), "n0".into(), true);
-        drains.acknowledge(secs(2), Id(0));
-        assert!(drains.read(secs(3)..secs(4), "n0", false).is_ok());
-        drains.write(secs(5), Some(Id(1)), "n0".into(), false);
-        drains.acknowledge(secs(6), Id(1));
-        assert!(drains.read(secs(7)..secs(8), "n0", true).is_err());
+        let mut drain_history = DrainHistory::default();
+        drain_history.may_write(secs(1), Some(CommandId(0)), "n0".into(), true);
+        drain_history.acknowledge(secs(2), CommandId(0));
+        assert!(drain_history.read(secs(3)..secs(4), "n0", false).is_ok());
+        drain_history.write(secs(5), Some(CommandId(1)), "n0".into(), false);
+        drain_history.acknowledge(secs(6), CommandId(1));
+        assert!(drain_history.read(secs(7)..secs(8), "n0", true).is_err());
     }
 }

@@ -1,62 +1,63 @@
-//! Submissions, and what clients have been told of the jobs that came of them.
+//! Records submissions, and checks what clients are told about the resulting jobs.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use banyan_api::view::JobInfo;
 use banyan_sched::{JobId, JobKind};
 
-use super::{Invariant, Verdict};
-use crate::job::Tag;
+use super::{Invariant, SimResult};
+use crate::job::SubmissionTag;
 use crate::{Job, Time, Uid};
 
 #[derive(Default)]
-pub(crate) struct Jobs {
-    /// Those that were not refused.
-    submitted: BTreeMap<Tag, Job>,
-    refused: BTreeSet<Tag>,
-    acknowledged: BTreeMap<JobId, Tag>,
-    /// The nodes on which each acknowledged exec started, of which some may have been released since.
+pub(crate) struct Submissions {
+    /// The submissions that were not refused.
+    submitted: BTreeMap<SubmissionTag, Job>,
+    refused: BTreeSet<SubmissionTag>,
+    acknowledged: BTreeMap<JobId, SubmissionTag>,
+    /// The nodes on which each acknowledged exec started. Some of the nodes may have been removed from the
+    /// exec since.
     exec_nodes: BTreeMap<JobId, String>,
     /// The first report of each job's end to each user.
-    ends: BTreeMap<JobId, BTreeMap<Uid, JobInfo>>,
-    /// By whom and when each was submitted.
-    origins: BTreeMap<Tag, (Uid, Time)>,
-    /// Those whose client has died, given up, or closed a connection that was still open.
-    hung_up: BTreeSet<Tag>,
+    end_reports: BTreeMap<JobId, BTreeMap<Uid, JobInfo>>,
+    /// Who made each submission, and when.
+    submitters: BTreeMap<SubmissionTag, (Uid, Time)>,
+    /// The submissions whose client has died, given up, or closed a connection that was still open.
+    disconnected: BTreeSet<SubmissionTag>,
 }
 
-impl Jobs {
-    pub fn submit(&mut self, now: Time, tag: Tag, user: Uid, job: Job) {
+impl Submissions {
+    pub fn submit(&mut self, now: Time, tag: SubmissionTag, user: Uid, job: Job) {
         self.submitted.insert(tag, job);
-        self.origins.insert(tag, (user, now));
+        self.submitters.insert(tag, (user, now));
     }
 
-    pub fn hang_up(&mut self, tag: Tag) {
-        self.hung_up.insert(tag);
+    pub fn record_disconnect(&mut self, tag: SubmissionTag) {
+        self.disconnected.insert(tag);
     }
 
-    pub fn has_hung_up(&self, tag: Tag) -> bool {
-        self.hung_up.contains(&tag)
+    pub fn has_disconnected(&self, tag: SubmissionTag) -> bool {
+        self.disconnected.contains(&tag)
     }
 
-    pub fn submitted_at(&self, tag: Tag) -> Time {
-        self.origins[&tag].1
+    pub fn submitted_at(&self, tag: SubmissionTag) -> Time {
+        self.submitters[&tag].1
     }
 
     pub fn owner_of(&self, id: JobId) -> Option<Uid> {
-        Some(self.origins.get(self.acknowledged.get(&id)?)?.0)
+        Some(self.submitters.get(self.acknowledged.get(&id)?)?.0)
     }
 
-    pub fn submission(&self, tag: Tag) -> Option<&Job> {
+    pub fn submission(&self, tag: SubmissionTag) -> Option<&Job> {
         self.submitted.get(&tag)
     }
 
-    pub fn refuse(&mut self, tag: Tag) {
+    pub fn refuse(&mut self, tag: SubmissionTag) {
         self.refused
             .extend(self.submitted.remove(&tag).map(|_| tag));
     }
 
-    pub fn acknowledge(&mut self, tag: Tag, id: JobId, nodes: &str) -> Verdict {
+    pub fn acknowledge(&mut self, tag: SubmissionTag, id: JobId, nodes: &str) -> SimResult {
         self.exec_nodes
             .extend((!nodes.is_empty()).then(|| (id, nodes.into())));
         let earlier = self.acknowledged.insert(id, tag);
@@ -66,24 +67,27 @@ impl Jobs {
     }
 
     pub fn nodes_of_exec(&self, info: &JobInfo) -> String {
-        self.exec_nodes
-            .get(&info.id)
-            .unwrap_or(&info.nodelist)
-            .clone()
+        let nodes = self.exec_nodes.get(&info.id);
+        nodes.unwrap_or(&info.nodelist).clone()
     }
 
     pub fn submission_of(&self, info: &JobInfo) -> Option<&Job> {
         self.submitted.get(&info.name.parse().ok()?)
     }
 
-    /// Whether the job of that name was submitted to this instance, and is no guest.
-    pub fn is_own(&self, name: &str) -> bool {
+    /// Whether the job of that name was submitted to this instance, and not delegated to it.
+    pub fn was_submitted_here(&self, name: &str) -> bool {
         name.parse()
             .is_ok_and(|tag| self.submitted.contains_key(&tag) || self.refused.contains(&tag))
     }
 
-    /// Notes what a client is told of a job. Gives its submission if this is the first word of its end.
-    pub fn observe(&mut self, viewer: Uid, info: &JobInfo) -> Verdict<Option<(Tag, Job)>> {
+    /// Records and checks what a client is told about a job. Returns the job's submission if this is the
+    /// first report of the job's end.
+    pub fn observe(
+        &mut self,
+        viewer: Uid,
+        info: &JobInfo,
+    ) -> SimResult<Option<(SubmissionTag, Job)>> {
         let (id, Ok(tag)) = (info.id, info.name.parse()) else {
             return Ok(None);
         };
@@ -100,51 +104,49 @@ impl Jobs {
         if !info.state.has_ended() {
             return Ok(None);
         }
-        let reports = self.ends.entry(id).or_default();
+        let reports = self.end_reports.entry(id).or_default();
         let is_first = reports.is_empty();
         reports.entry(viewer).or_insert_with(|| info.clone());
         for (&user, earlier) in &*reports {
-            // Not every user is told the whole reason.
-            let reason = if user == viewer { info } else { earlier }.reason.clone();
-            Invariant::NothingLost.require(
-                *earlier
-                    == JobInfo {
-                        reason,
-                        ..info.clone()
-                    },
-                || format!("{earlier:?} has become {info:?}"),
-            )?;
+            // The `reason` field may differ between users, as not every user is shown all of it.
+            let mut expected = info.clone();
+            if user != viewer {
+                expected.reason = earlier.reason.clone();
+            }
+            Invariant::NothingLost.require(*earlier == expected, || {
+                format!("{earlier:?} has become {info:?}")
+            })?;
         }
         Ok(is_first.then(|| (tag, job.clone())))
     }
 
-    /// Judges a listing of all jobs, made when no submission is under way.
-    pub fn check_listing(&self, listing: &[JobInfo]) -> Verdict {
-        let mut batches = BTreeMap::<&str, (JobId, u32)>::new();
+    /// Checks that each acknowledged submission is listed exactly once, with all its members if it is an
+    /// array. No submission may be in flight while the listing is made.
+    pub fn check_listing(&self, listing: &[JobInfo]) -> SimResult {
+        let mut listed = BTreeMap::<&str, (JobId, u32)>::new();
         for info in listing {
-            let id = batch_of(info);
-            let (first, members) = batches.entry(&info.name).or_insert((id, 0));
+            let id = submission_id_of(info);
+            let (first, members) = listed.entry(&info.name).or_insert((id, 0));
             Invariant::OnlyOnce.require(*first == id, || {
                 format!("one submission became jobs {first} and {id}")
             })?;
             *members += 1;
         }
         self.acknowledged.iter().try_for_each(|(&id, tag)| {
-            let Some(job) = self
-                .submitted
-                .get(tag)
-                .filter(|job| job.kind != JobKind::Exec)
-            else {
+            let job = self.submitted.get(tag);
+            let Some(job) = job.filter(|job| job.kind != JobKind::Exec) else {
                 return Ok(());
             };
-            let is_whole = batches.get(&*tag.to_string()) == Some(&(id, job.array.unwrap_or(1)));
-            Invariant::NothingLost.require(is_whole, || {
+            let is_complete =
+                listed.get(&*tag.to_string()) == Some(&(id, job.array_size.unwrap_or(1)));
+            Invariant::NothingLost.require(is_complete, || {
                 format!("job {id} was acknowledged, but is not listed")
             })
         })
     }
 }
 
-fn batch_of(info: &JobInfo) -> JobId {
+/// The job's own id, or the id of its array.
+pub(super) fn submission_id_of(info: &JobInfo) -> JobId {
     info.array.map_or(info.id, |(array, _)| array)
 }

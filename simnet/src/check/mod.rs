@@ -1,24 +1,24 @@
-//! What must hold in every run, and the records by which it is judged.
+//! The invariants that must hold in every run, and the records against which they are checked.
 
 mod agents;
 mod attempts;
 mod audit;
 mod causes;
-mod copies;
+mod clones;
+mod convergence;
 mod drains;
-mod ends;
 mod faults;
-mod feed;
-mod history;
+mod hooks;
+mod job_ends;
+mod job_events;
 mod jobs;
+mod kvs_history;
+mod kvs_model;
 mod links;
-mod model;
 mod quotas;
 mod replicas;
 mod requests;
 mod rights;
-mod settled;
-mod stays;
 mod store;
 mod tasks;
 mod timeline;
@@ -28,36 +28,37 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::rc::Rc;
 
-use banyan_api::message::{Await, Change, ErrorKind, Request, Response};
+use banyan_api::message::{Await, Change, Error, ErrorKind, Request, Response};
 use banyan_api::settings::Settings;
 use banyan_sched::hostlist;
 
-pub(crate) use self::agents::{Watch, parent_of};
-use self::drains::Drains;
+pub(crate) use self::agents::{AgentChecker, parent_of};
+use self::drains::DrainHistory;
 pub(crate) use self::faults::Fault;
-pub(crate) use self::history::History;
-use self::jobs::Jobs;
-pub(crate) use self::model::{Sight, Write};
-use self::requests::Requests;
+use self::hooks::HookChecker;
+use self::jobs::Submissions;
+pub(crate) use self::kvs_history::KvsHistory;
+pub(crate) use self::kvs_model::{KvsWrite, Observation};
+use self::requests::RequestHistory;
 use self::rights::Operators;
 pub(crate) use self::rights::check_privacy;
-use self::stays::Stays;
-use self::tasks::Tasks;
-pub(crate) use self::tasks::{Cores, Launch};
+use self::tasks::TaskHistory;
+pub(crate) use self::tasks::{BusyCores, StartedTasks};
 pub(crate) use self::timeline::Timeline;
-use crate::client::{Command, Failure, Id};
-use crate::{Node, Site, Time, name_of};
+use crate::client::{Command, CommandFailure, CommandId};
+use crate::{InstanceIndex, Node, Time, node_name};
 
-/// A promise of Banyan.
+/// A guarantee of Banyan that the simulator checks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Invariant {
-    /// The tree has no loop, and no node more than twice the fanout in children.
+    /// The tree has no loop, and no node has more than 2 × fanout children.
     TreeShape,
-    /// A term has one leader, and a service's epoch one owner.
+    /// Each term has at most one leader, and each epoch of a service at most one owner.
     OneOwner,
-    /// All copies of the log give the same state after the same entry.
+    /// All replicas have the same state after the same entry, and the state's counters and lookup tables
+    /// agree with its data.
     SameState,
-    /// What was acknowledged stays so, and a read sees it.
+    /// An acknowledged change is never lost, and later reads see it.
     NothingLost,
     /// A request takes effect once, and a task of an attempt starts once.
     OnlyOnce,
@@ -65,18 +66,18 @@ pub enum Invariant {
     Bracketed,
     /// A job starts only when its holds, the queue, its dependency and its array's throttle allow.
     InTurn,
-    /// No node runs tasks for more cores or memory than it has, and the log gives out nothing twice.
+    /// No node runs tasks for more cores or memory than it has, and the log allocates no resource twice.
     NoCoreTwice,
     /// Input and output have no gap and no repeat.
     WholeOutput,
-    /// A watch or a follower sees every change once and in order.
+    /// A watch, or a reader of job events, sees every change once and in order.
     WholeWatch,
-    /// After a fence, every rank reads what the others put before it.
+    /// After a fence, every rank reads the values that the other ranks put before the fence.
     WholeFence,
-    /// No blob is served damaged, and every voter has those that are needed.
+    /// No blob is served damaged, and every voter has the blobs that its state needs.
     WholeBlobs,
-    /// A job's end is that of its tasks, unless a request, its time limit or a fault of its own nodes
-    /// has ended it.
+    /// A job's final state follows from how its tasks ended, unless a request, its time limit or a fault of
+    /// the job's own nodes has ended the job.
     TrueStatus,
     /// No user changes another's job, or does what only an operator or the administrator may.
     Rights,
@@ -84,110 +85,115 @@ pub enum Invariant {
     Privacy,
     /// No user stores more than a quota allows.
     WithinQuota,
-    /// No frame is longer than its link takes.
+    /// No frame is longer than its connection allows.
     Deliverable,
-    /// A machine that runs on a copied disk takes no node's rank, and draws no node from its council.
+    /// A machine that runs on a copied disk takes no real node's id, and draws no node out of its council.
     NotDisplaced,
-    /// Once faults stop there is one tree, all views are equal, and every job ends.
+    /// Once faults stop there is one tree, all agents agree on the members, and every job ends. A wait that
+    /// times out, or a failure of a command that must succeed, is reported as this invariant too.
     Recovery,
 }
 
 impl Invariant {
-    pub(crate) fn broken(self, detail: impl Into<String>) -> Violation {
+    pub(crate) fn violation(self, detail: impl Into<String>) -> Violation {
         Violation {
             invariant: self,
             detail: detail.into(),
         }
     }
 
-    pub(crate) fn require(self, holds: bool, detail: impl FnOnce() -> String) -> Verdict {
+    pub(crate) fn require(self, holds: bool, detail: impl FnOnce() -> String) -> SimResult {
         if holds {
             Ok(())
         } else {
-            Err(self.broken(detail()))
+            Err(self.violation(detail()))
         }
     }
 }
 
-/// A broken promise. It ends the run.
+/// A broken invariant. It ends the run.
 #[derive(Clone, PartialEq, thiserror::Error)]
 #[error("{invariant:?}: {detail}")]
 pub struct Violation {
-    /// Which.
+    /// The invariant that was broken.
     pub invariant: Invariant,
-    /// How.
+    /// What went wrong.
     pub detail: String,
 }
 
-/// As a test that returns one prints it this way.
+/// Same as `Display`, because a test that returns an error prints it with `Debug`.
 impl fmt::Debug for Violation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
     }
 }
 
-/// The result of anything that lets time pass.
-pub type Verdict<T = ()> = Result<T, Violation>;
+/// The result of any method that lets time pass, during which an invariant may be broken.
+pub type SimResult<T = ()> = Result<T, Violation>;
 
-/// What clients asked and were told, and what tasks really did. It never looks inside an agent.
+/// Records what the clients of one instance asked and were told, and what its tasks really did, and checks
+/// these against each other. The checker never looks inside an agent.
 #[derive(Default)]
-pub(crate) struct Ledger {
-    pub jobs: Jobs,
-    pub tasks: Tasks,
-    pub stays: Stays,
-    /// The errands that are under way write to it as well.
-    pub history: Rc<RefCell<History>>,
+pub(crate) struct Checker {
+    pub jobs: Submissions,
+    pub tasks: TaskHistory,
+    pub hooks: HookChecker,
+    /// Shared with the running `KvsOp`s, which record their reads and writes in it.
+    pub kvs_history: Rc<RefCell<KvsHistory>>,
     pub has_damaged_blobs: bool,
-    site: Site,
-    drains: Drains,
-    requests: Requests,
+    instance: InstanceIndex,
+    drains: DrainHistory,
+    requests: RequestHistory,
     operators: Operators,
     /// The commands that must fail, as their users lack the right.
-    forbidden: BTreeSet<Id>,
+    forbidden_commands: BTreeSet<CommandId>,
 }
 
-/// Without the children that they are in, as no two machines have one name.
-pub(crate) fn names(hosts: &str) -> Vec<String> {
+/// Expands a hostlist and strips each name's path of instances, so `s1/n2` gives `n2`. Machine names are
+/// unique across instances.
+fn node_names(hosts: &str) -> Vec<String> {
     let paths = hostlist::expand(hosts).unwrap_or_default();
-    paths
-        .iter()
-        .flat_map(|path| path.rsplit('/').next())
-        .map(str::to_owned)
-        .collect()
+    let names = paths.iter().flat_map(|path| path.rsplit('/').next());
+    names.map(str::to_owned).collect()
 }
 
-/// The machine that an instance knows by this name, unless that is in a child.
-fn machine_called(name: &str) -> Option<Node> {
+/// The machine of a name such as `n3`. Returns `None` for a node in a child instance, such as `s1/n3`.
+pub(crate) fn parse_node_name(name: &str) -> Option<Node> {
     name.strip_prefix('n')?.parse().ok()
 }
 
-impl Ledger {
-    pub fn new(site: Site, settings: &Settings) -> Self {
-        let mut ledger = Self {
-            site,
+/// Whether the error proves that its request has had no effect.
+fn is_refusal(error: &Error) -> bool {
+    matches!(error.kind, ErrorKind::Refused | ErrorKind::Denied)
+}
+
+impl Checker {
+    pub fn new(instance: InstanceIndex, settings: &Settings) -> Self {
+        let mut checker = Self {
+            instance,
             ..Self::default()
         };
-        ledger.operators.add(settings);
-        ledger
+        checker.operators.add(settings);
+        checker
     }
 
-    /// The node may be drained from now on. Any other that is must have been asked to be.
+    /// Allows the node's drain state to become `is_drained` from now on. Any other change needs a command.
     pub fn expect_drain(&mut self, now: Time, node: Node, is_drained: bool) {
-        self.drains.write(now, None, name_of(node), is_drained);
+        self.drains.write(now, None, node_name(node), is_drained);
     }
 
-    pub fn begin(&mut self, timeline: &mut Timeline, id: Id, command: &Command) {
+    pub fn begin_command(&mut self, timeline: &mut Timeline, id: CommandId, command: &Command) {
         let (now, request) = (command.began, &command.request);
         if let Some(job) = &command.job {
             self.jobs.submit(now, id.0, command.user, job.clone());
         }
         let caller = self.operators.caller(command.user);
-        if caller.may_not(request, |job| self.jobs.owner_of(job)) {
-            self.forbidden.insert(id);
+        if caller.must_be_denied(request, |job| self.jobs.owner_of(job)) {
+            self.forbidden_commands.insert(id);
             return;
         }
         self.requests.begin(now, id, caller, request);
-        timeline.begin(now, self.site, id, request);
+        timeline.begin_command(now, self.instance, id, request);
         let Request::Change(change) = request else {
             return;
         };
@@ -196,19 +202,20 @@ impl Ledger {
             | Change::Undrain { hosts }
             | Change::NodeRemove { hosts } => {
                 let is_drained = matches!(change, Change::Drain { .. });
-                for name in names(hosts) {
+                for name in node_names(hosts) {
                     self.drains.write(now, Some(id), name, is_drained);
                 }
             }
-            // It drains a node only if that is up.
+            // `node down` drains a node only if the node is up.
             Change::NodeDown { hosts, .. } => {
-                for name in names(hosts) {
+                for name in node_names(hosts) {
                     self.drains.may_write(now, Some(id), name, true);
                 }
             }
-            // It drains and undrains in its own time, until `Await::Rebooted` says that it is over.
+            // A reboot drains and undrains at unknown times, until `Await::Rebooted` reports that the reboot
+            // is over.
             Change::Reboot { hosts, .. } => {
-                for name in names(hosts) {
+                for name in node_names(hosts) {
                     self.drains.may_write(now, None, name.clone(), true);
                     self.drains.may_write(now, None, name, false);
                 }
@@ -218,13 +225,13 @@ impl Ledger {
         }
     }
 
-    pub fn end(
+    pub fn end_command(
         &mut self,
         now: Time,
         timeline: &mut Timeline,
-        id: Id,
+        id: CommandId,
         command: &Command,
-    ) -> Verdict {
+    ) -> SimResult {
         tracing::debug!(
             "command {} ends: {:.200}",
             id.0,
@@ -232,71 +239,65 @@ impl Ledger {
         );
         let response = match &command.outcome {
             Some(Ok(response)) => response,
-            Some(Err(Failure::Error(error)))
-                if matches!(error.kind, ErrorKind::Refused | ErrorKind::Denied)
-                    && command.job_id.is_none() =>
+            Some(Err(CommandFailure::Error(error)))
+                if is_refusal(error) && command.job_id.is_none() =>
             {
                 self.drains.refuse(id);
                 self.jobs.refuse(id.0);
                 self.requests.refuse(id);
-                timeline.answer(now, id);
+                timeline.end_command(now, id);
                 return Ok(());
             }
             _ => {
-                self.jobs.hang_up(id.0);
+                self.jobs.record_disconnect(id.0);
                 return Ok(());
             }
         };
-        // Cancelling a job that has long ended changes nothing. Any other would end for no reason.
-        let may_be_idle = matches!(command.request, Request::Change(Change::Cancel(_)));
-        Invariant::Rights.require(may_be_idle || !self.forbidden.contains(&id), || {
-            format!(
-                "uid {} was granted {:.300}",
-                command.user,
-                format!("{:?}", command.request)
-            )
+        // A forbidden cancel may succeed if its job ended long ago, as the cancel then changes nothing. If
+        // the cancel does end a job, the check of that job's end fails.
+        let may_be_no_op = matches!(command.request, Request::Change(Change::Cancel(_)));
+        let is_allowed = may_be_no_op || !self.forbidden_commands.contains(&id);
+        Invariant::Rights.require(is_allowed, || {
+            let request = format!("{:?}", command.request);
+            format!("uid {} was granted {request:.300}", command.user)
         })?;
         self.requests.acknowledge(now, id);
-        timeline.answer(now, id);
+        timeline.end_command(now, id);
         if let Request::Await(Await::Rebooted { hosts }) = &command.request {
-            (names(hosts).iter())
-                .for_each(|name| self.drains.end_reboots(command.began..now, name));
+            for name in node_names(hosts) {
+                self.drains.end_reboots(command.began..now, &name);
+            }
         }
+        let (user, during) = (command.user, command.began..now);
         match response {
             Response::Recovery(_)
                 if matches!(command.request, Request::Recover { force: true }) =>
             {
-                self.history.borrow_mut().recover();
-                self.requests.distrust();
-                Ok(())
+                self.kvs_history.borrow_mut().record_recovery();
+                self.requests.forget_acknowledgements();
             }
-            // A parent's view of its children's nodes may be stale.
-            Response::Nodes(page) => page
-                .items
-                .iter()
-                .filter(|node| !node.name.contains('/'))
-                .try_for_each(|node| {
-                    self.drains
-                        .read(command.began..now, &node.name, node.drained)
-                }),
-            Response::Jobs(page) => page
-                .items
-                .iter()
-                .try_for_each(|info| self.observe(now, timeline, command.user, info)),
-            Response::Job(detail) => self.observe(now, timeline, command.user, &detail.info),
-            Response::Ended(ended) => ended.worst.iter().try_for_each(|info| {
-                self.observe(now, timeline, command.user, info)?;
-                let receives_output = command.job.as_ref().is_some_and(|job| !job.to_file);
-                if receives_output {
-                    self.tasks.check_output(info, &command.transcript)
-                } else {
-                    Ok(())
+            Response::Nodes(page) => {
+                // A parent's view of its children's nodes may be stale.
+                for node in page.items.iter().filter(|node| !node.name.contains('/')) {
+                    self.drains.read(during.clone(), &node.name, node.drained)?;
                 }
-            }),
-            _ => {
-                self.drains.acknowledge(now, id);
-                Ok(())
             }
+            Response::Jobs(page) => {
+                for info in &page.items {
+                    self.check_job_end(now, timeline, user, info)?;
+                }
+            }
+            Response::Job(detail) => self.check_job_end(now, timeline, user, &detail.info)?,
+            Response::Ended(ended) => {
+                if let Some(info) = &ended.worst {
+                    self.check_job_end(now, timeline, user, info)?;
+                    if command.job.as_ref().is_some_and(|job| !job.has_output_file) {
+                        self.tasks.check_output(info, &command.received_output)?;
+                    }
+                }
+            }
+            _ => self.drains.acknowledge(now, id),
         }
+        Ok(())
     }
 }

@@ -1,204 +1,204 @@
-//! What owners and operators have asked of jobs and of the queue, and what that forbids.
+//! Records what owners and operators have asked of jobs and of the queue, and checks that jobs obey those
+//! requests.
 
 use std::time::Duration;
 
 use banyan_api::message::{Await, Change, Request};
-use banyan_sched::{Event, JobId, JobName, QueueState, Timestamp};
+use banyan_sched::{Event, JobId, JobSelector, QueueState, Timestamp};
 
-use super::faults::{OPEN, Span};
+use super::faults::{OPEN_END, TimeSpan};
 use super::rights::Caller;
-use super::{Invariant, Verdict};
-use crate::client::Id;
+use super::{Invariant, SimResult};
+use crate::client::CommandId;
 use crate::{Job, Time, Uid};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Kind {
+pub(super) enum RequestKind {
     Cancel,
     Signal,
     ReleaseNodes,
     Hold,
     Release,
-    Limit(Option<Duration>),
+    SetTimeLimit(Option<Duration>),
     StopQueue,
     StartQueue,
 }
 
-/// A job as requests can name it.
+/// The ids by which a request can name a job: its own, or its array's id and its index.
 #[derive(Clone, Copy)]
-pub(super) struct Subject {
+pub(super) struct JobIdentity {
     pub id: JobId,
     pub array: Option<(JobId, u32)>,
 }
 
-struct Record {
-    command: Id,
+struct RequestRecord {
+    command: CommandId,
     caller: Caller,
-    kind: Kind,
+    kind: RequestKind,
     /// `None` for all jobs.
-    job: Option<JobName>,
-    /// When it can have taken effect. It is open unless it was acknowledged.
-    span: Span,
+    job: Option<JobSelector>,
+    /// When the request can have taken effect. The span stays open until the request is acknowledged.
+    span: TimeSpan,
 }
 
-/// Those that the caller had the right to make, and that were not refused.
+/// The requests that their callers had the right to make, and that were not refused.
 #[derive(Default)]
-pub(super) struct Requests(Vec<Record>);
+pub(super) struct RequestHistory(Vec<RequestRecord>);
 
-impl Subject {
-    fn is_called(self, name: JobName) -> bool {
+impl JobIdentity {
+    fn matches_name(self, name: JobSelector) -> bool {
         let is_member =
             |(array, index)| name.id == array && name.index.is_none_or(|named| named == index);
         name.id == self.id || self.array.is_some_and(is_member)
     }
 }
 
-impl Requests {
-    pub fn begin(&mut self, now: Time, command: Id, caller: Caller, request: &Request) {
-        let each = |kind, jobs: &[JobName]| (kind, Vec::from_iter(jobs.iter().copied().map(Some)));
+impl RequestHistory {
+    pub fn begin(&mut self, now: Time, command: CommandId, caller: Caller, request: &Request) {
+        let each =
+            |kind, jobs: &[JobSelector]| (kind, Vec::from_iter(jobs.iter().copied().map(Some)));
         let (kind, jobs) = match request {
-            Request::Await(Await::Shutdown(_)) => (Kind::Cancel, vec![None]),
+            Request::Await(Await::Shutdown(_)) => (RequestKind::Cancel, vec![None]),
             Request::Change(change) => match change {
-                Change::Cancel(jobs) => each(Kind::Cancel, jobs),
-                Change::Signal { jobs, .. } => each(Kind::Signal, jobs),
-                Change::ReleaseNodes { job, .. } => each(Kind::ReleaseNodes, &[*job]),
-                Change::Hold {
-                    jobs,
-                    is_held: true,
-                } => each(Kind::Hold, jobs),
-                Change::Hold { jobs, .. } => each(Kind::Release, jobs),
-                Change::Amend { jobs, amendment } => match amendment.time_limit {
-                    Some(limit) => each(Kind::Limit(limit.or(None)), jobs),
+                Change::Cancel(jobs) => each(RequestKind::Cancel, jobs),
+                Change::Signal { jobs, .. } => each(RequestKind::Signal, jobs),
+                Change::ReleaseNodes { job, .. } => each(RequestKind::ReleaseNodes, &[*job]),
+                Change::Hold { jobs, is_held } if *is_held => each(RequestKind::Hold, jobs),
+                Change::Hold { jobs, .. } => each(RequestKind::Release, jobs),
+                Change::Update { jobs, update } => match update.time_limit {
+                    Some(limit) => each(RequestKind::SetTimeLimit(limit.or(None)), jobs),
                     None => return,
                 },
-                Change::Queue {
-                    partitions,
-                    state: QueueState::Stopped,
-                } if partitions.is_empty() => (Kind::StopQueue, vec![None]),
-                Change::Queue {
-                    state: QueueState::Stopped,
-                    ..
-                } => return,
+                Change::Queue { partitions, state } if *state == QueueState::Stopped => {
+                    if !partitions.is_empty() {
+                        return;
+                    }
+                    (RequestKind::StopQueue, vec![None])
+                }
                 // New settings may bring a partition that has not been stopped.
-                Change::Queue { .. } | Change::Configure(_) => (Kind::StartQueue, vec![None]),
+                Change::Queue { .. } | Change::Configure(_) => {
+                    (RequestKind::StartQueue, vec![None])
+                }
                 _ => return,
             },
             _ => return,
         };
-        self.0.extend(jobs.into_iter().map(|job| Record {
+        self.0.extend(jobs.into_iter().map(|job| RequestRecord {
             command,
             caller,
             kind,
             job,
-            span: now..OPEN,
+            span: now..OPEN_END,
         }));
     }
 
-    pub fn acknowledge(&mut self, now: Time, command: Id) {
-        (self.0.iter_mut().filter(|record| record.command == command))
-            .for_each(|record| record.span.end = now);
+    pub fn acknowledge(&mut self, now: Time, command: CommandId) {
+        for record in self.0.iter_mut().filter(|record| record.command == command) {
+            record.span.end = now;
+        }
     }
 
-    pub fn refuse(&mut self, command: Id) {
+    pub fn refuse(&mut self, command: CommandId) {
         self.0.retain(|record| record.command != command);
     }
 
-    /// A forced recovery may lose what was acknowledged.
-    pub fn distrust(&mut self) {
-        self.0.iter_mut().for_each(|record| record.span.end = OPEN);
+    /// Reopens every request's span, as a forced recovery may lose changes that were acknowledged.
+    pub fn forget_acknowledgements(&mut self) {
+        for record in &mut self.0 {
+            record.span.end = OPEN_END;
+        }
     }
 
-    pub fn has(&self, job: Subject, kind: Kind) -> bool {
-        self.of(job).any(|record| record.kind == kind)
+    pub fn has(&self, job: JobIdentity, kind: RequestKind) -> bool {
+        self.of_kind(job, kind).next().is_some()
     }
 
     /// The shortest time limit that the job may have had.
-    pub fn least_limit(&self, job: Subject, submitted: &Job) -> Option<Duration> {
-        let amended = self.limits(job).filter_map(|(_, limit)| limit);
-        amended.chain(submitted.time_limit).min()
+    pub fn min_time_limit(&self, job: JobIdentity, submitted: &Job) -> Option<Duration> {
+        let updated = self.time_limit_updates(job).filter_map(|(_, limit)| limit);
+        updated.chain(submitted.time_limit).min()
     }
 
-    /// Fails if a job leaves the queue that is surely held, or while the queue is surely stopped.
-    /// `held_by` is its owner if it was submitted held.
-    pub fn check_departure(
+    /// Called when a job leaves the queue. Fails if the job is certainly held, or the queue is certainly
+    /// stopped. `held_by` is the job's owner if the job was submitted with a hold.
+    pub fn check_dequeue(
         &self,
-        job: Subject,
+        job: JobIdentity,
         held_by: Option<Uid>,
         was_active_until: Option<Time>,
-    ) -> Verdict {
-        let acknowledged = |kind| {
-            (self.of(job)).filter(move |record| record.kind == kind && record.span.end != OPEN)
-        };
-        let may_follow = |kind, since: Time| {
-            (self.of(job)).filter(move |record| record.kind == kind && record.span.end >= since)
-        };
-        // A hold takes only those members of an array that are in the queue.
-        let holds = acknowledged(Kind::Hold)
+    ) -> SimResult {
+        let id = job.id;
+        let of_kind = |kind| self.of_kind(job, kind);
+        let acknowledged = |kind| of_kind(kind).filter(|record| record.span.end != OPEN_END);
+        let may_follow =
+            |kind, since: Time| of_kind(kind).filter(move |record| record.span.end >= since);
+        // A hold on an array affects only its queued members, so skip the holds that began before this job
+        // last returned to the queue.
+        let holds = acknowledged(RequestKind::Hold)
             .filter(|hold| was_active_until.is_none_or(|until| until < hold.span.start))
             .map(|hold| (hold.span.start, hold.caller.uid));
         for (since, holder) in holds.chain(held_by.map(|owner| (Time::ZERO, owner))) {
-            let lifts =
-                |release: &Record| release.caller.is_operator || release.caller.uid == holder;
-            Invariant::InTurn.require(may_follow(Kind::Release, since).any(lifts), || {
-                format!(
-                    "job {} leaves the queue, but uid {holder} has held it since {since:?}",
-                    job.id
-                )
+            let lifts = |release: &RequestRecord| {
+                release.caller.is_operator || release.caller.uid == holder
+            };
+            let may_be_released = may_follow(RequestKind::Release, since).any(lifts);
+            Invariant::InTurn.require(may_be_released, || {
+                format!("job {id} leaves the queue, but uid {holder} has held it since {since:?}")
             })?;
         }
-        acknowledged(Kind::StopQueue).try_for_each(|stop| {
+        acknowledged(RequestKind::StopQueue).try_for_each(|stop| {
             let since = stop.span.start;
-            Invariant::InTurn.require(may_follow(Kind::StartQueue, since).next().is_some(), || {
-                format!(
-                    "job {} leaves a queue that is stopped since {since:?}",
-                    job.id
-                )
+            let may_be_started = may_follow(RequestKind::StartQueue, since).next().is_some();
+            Invariant::InTurn.require(may_be_started, || {
+                format!("job {id} leaves a queue that is stopped since {since:?}")
             })
         })
     }
 
-    /// Fails if a job's owner has given it more time after it had left the queue.
-    pub fn check_extension(
+    /// Fails if a job's owner has raised its time limit after the job had left the queue.
+    pub fn check_time_extension(
         &self,
-        job: Subject,
+        job: JobIdentity,
         submitted: &Job,
         events: &[(Timestamp, Event)],
-    ) -> Verdict {
+    ) -> SimResult {
         let is_update =
-            |event: &Event| matches!(event, Event::Amend(parts) if parts.contains("time limit"));
+            |event: &Event| matches!(event, Event::Update(parts) if parts.contains("time limit"));
         let first = events.iter().position(|(_, event)| is_update(event));
-        let Some((first, own)) = first.zip(submitted.time_limit) else {
+        let Some((first, original_limit)) = first.zip(submitted.time_limit) else {
             return Ok(());
         };
-        let was_active = events[..first]
-            .iter()
-            .rev()
-            .find_map(|(_, event)| match event {
-                Event::Prepare(_) | Event::Start { .. } => Some(true),
-                Event::PutBack | Event::Requeue => Some(false),
-                _ => None,
-            });
+        let mut earlier = events[..first].iter().rev();
+        let was_active = earlier.find_map(|(_, event)| match event {
+            Event::Prepare(_) | Event::Start { .. } => Some(true),
+            Event::PutBack | Event::Requeue => Some(false),
+            _ => None,
+        });
         let is_allowed = |(caller, limit): (Caller, Option<Duration>)| {
-            caller.is_operator || limit.is_some_and(|limit| limit <= own)
+            caller.is_operator || limit.is_some_and(|limit| limit <= original_limit)
         };
-        Invariant::Rights.require(
-            was_active != Some(true) || self.limits(job).any(is_allowed),
-            || {
-                format!(
-                    "job {} got more time out of the queue, and from no operator",
-                    job.id
-                )
-            },
-        )
+        let is_rightful = was_active != Some(true) || self.time_limit_updates(job).any(is_allowed);
+        Invariant::Rights.require(is_rightful, || {
+            let id = job.id;
+            format!("job {id} got more time out of the queue, and from no operator")
+        })
     }
 
-    fn limits(&self, job: Subject) -> impl Iterator<Item = (Caller, Option<Duration>)> {
-        self.of(job).filter_map(|record| match record.kind {
-            Kind::Limit(limit) => Some((record.caller, limit)),
+    fn time_limit_updates(
+        &self,
+        job: JobIdentity,
+    ) -> impl Iterator<Item = (Caller, Option<Duration>)> {
+        self.for_job(job).filter_map(|record| match record.kind {
+            RequestKind::SetTimeLimit(limit) => Some((record.caller, limit)),
             _ => None,
         })
     }
 
-    fn of(&self, job: Subject) -> impl Iterator<Item = &Record> {
-        (self.0.iter()).filter(move |record| record.job.is_none_or(|name| job.is_called(name)))
+    fn of_kind(&self, job: JobIdentity, kind: RequestKind) -> impl Iterator<Item = &RequestRecord> {
+        self.for_job(job).filter(move |record| record.kind == kind)
+    }
+
+    fn for_job(&self, job: JobIdentity) -> impl Iterator<Item = &RequestRecord> {
+        (self.0.iter()).filter(move |record| record.job.is_none_or(|name| job.matches_name(name)))
     }
 }

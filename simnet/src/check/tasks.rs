@@ -1,45 +1,46 @@
-//! Every task that has ever started, and how it ended.
+//! Records every task that has started and how it ended, and checks each job's status and output against its
+//! tasks.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use banyan_api::view::JobInfo;
-use banyan_sched::{AttemptId, Cause, Exit, JobId, JobState};
+use banyan_sched::{AttemptId, Exit, FailureCause, JobId, JobState};
 
-use super::faults::{OPEN, Span};
-use super::{Invariant, Verdict, names};
-use crate::job::Tag;
-use crate::program::{TaskId, Transcript};
-use crate::{Node, Time, name_of};
+use super::faults::{OPEN_END, TimeSpan};
+use super::{Invariant, SimResult, node_names};
+use crate::job::SubmissionTag;
+use crate::program::{ReceivedOutput, TaskId};
+use crate::{Node, Time, node_name};
 
-/// The status of an MPI job whose ranks wait for one that has gone.
+/// The status of an MPI job whose ranks wait for a rank that has gone.
 const MPI_FAILED: Exit = Exit::Code(1);
-/// How tasks end that are told to stop.
-const STOPPED: [Exit; 2] = [Exit::Signal(15), Exit::Signal(9)];
+/// The exit statuses of tasks that are stopped: SIGTERM and SIGKILL.
+const STOP_EXITS: [Exit; 2] = [Exit::Signal(15), Exit::Signal(9)];
 
 /// One node's tasks of an attempt, as its keeper starts them.
-pub(crate) struct Launch<'a> {
+pub(crate) struct StartedTasks<'a> {
     pub time: Time,
     pub node: Node,
     pub attempt: AttemptId,
-    pub tag: Tag,
+    pub tag: SubmissionTag,
     /// The job's index, if it is in an array.
-    pub member: Option<usize>,
+    pub array_index: Option<usize>,
     pub ranks: &'a [u32],
     /// How many nodes the attempt has.
-    pub nodes: u32,
+    pub node_count: u32,
 }
 
-/// How many cores of each machine have tasks, of whichever instance.
+/// How many cores of each machine are running tasks, whichever instance the tasks come from.
 #[derive(Default)]
-pub(crate) struct Cores(BTreeMap<Node, u32>);
+pub(crate) struct BusyCores(BTreeMap<Node, u32>);
 
-impl Cores {
-    pub fn take(&mut self, node: Node, count: u32, all: u32) -> Verdict {
+impl BusyCores {
+    pub fn allocate(&mut self, node: Node, count: u32, capacity: u32) -> SimResult {
         let busy = self.0.entry(node).or_default();
         *busy += count;
-        Invariant::NoCoreTwice.require(*busy <= all, || {
-            format!("n{node} runs tasks for {busy} of {all} cores")
+        Invariant::NoCoreTwice.require(*busy <= capacity, || {
+            format!("n{node} runs tasks for {busy} of {capacity} cores")
         })
     }
 
@@ -49,46 +50,40 @@ impl Cores {
 }
 
 #[derive(Default)]
-pub(crate) struct Tasks {
-    started: BTreeMap<TaskId, Task>,
-    widths: BTreeMap<AttemptId, u32>,
-    /// The jobs that were cancelled or timed out, while nothing was wrong with their nodes.
-    whole_stops: BTreeSet<JobId>,
-    /// The job that each submission, or member of one, turned into.
-    jobs: BTreeMap<(Tag, Option<usize>), JobId>,
+pub(crate) struct TaskHistory {
+    started: BTreeMap<TaskId, TaskRecord>,
+    node_counts: BTreeMap<AttemptId, u32>,
+    /// The jobs that were cancelled or timed out while nothing was wrong with their nodes.
+    clean_stops: BTreeSet<JobId>,
+    /// The job id that each submission, or each member of an array, ran under.
+    jobs: BTreeMap<(SubmissionTag, Option<usize>), JobId>,
 }
 
-struct Task {
+struct TaskRecord {
     node: Node,
-    /// When it started, and when it ended or `OPEN`.
-    span: Span,
-    /// Its end and how much it wrote, unless it runs or was lost with its keeper.
+    /// From the task's start to its end, or to [`OPEN_END`] while it runs.
+    span: TimeSpan,
+    /// The task's exit status and the bytes that it wrote. `None` if it still runs or died with its keeper.
     end: Option<(Exit, u64)>,
 }
 
-impl Tasks {
+impl TaskHistory {
     pub fn count(&self) -> usize {
         self.started.len()
     }
 
-    pub fn start(&mut self, launch: &Launch) -> Verdict {
-        let &Launch {
-            node, attempt, tag, ..
-        } = launch;
-        let job = *self.jobs.entry((tag, launch.member)).or_insert(attempt.job);
+    pub fn start(&mut self, tasks: &StartedTasks) -> SimResult {
+        let (node, attempt) = (tasks.node, tasks.attempt);
+        let key = (tasks.tag, tasks.array_index);
+        let job = *self.jobs.entry(key).or_insert(attempt.job);
         Invariant::OnlyOnce.require(job == attempt.job, || {
             format!("one submission ran as jobs {job} and {}", attempt.job)
         })?;
-        self.widths.insert(attempt, launch.nodes);
-        for &rank in launch.ranks {
-            let earlier = self.started.insert(
-                TaskId { attempt, rank },
-                Task {
-                    node,
-                    span: launch.time..OPEN,
-                    end: None,
-                },
-            );
+        self.node_counts.insert(attempt, tasks.node_count);
+        for &rank in tasks.ranks {
+            let (span, end) = (tasks.time..OPEN_END, None);
+            let record = TaskRecord { node, span, end };
+            let earlier = self.started.insert(TaskId { attempt, rank }, record);
             Invariant::OnlyOnce.require(earlier.is_none(), || {
                 format!("rank {rank} of {attempt} started again, on n{node}")
             })?;
@@ -102,100 +97,109 @@ impl Tasks {
             .and_modify(|task| (task.span.end, task.end) = (now, Some((exit, bytes))));
     }
 
-    /// All tasks of this job, which was stopped, must have ended, and all their output must arrive.
-    pub fn expect_whole_stop(&mut self, job: JobId) {
-        self.whole_stops.insert(job);
+    /// Marks a cancelled or timed-out job as one whose tasks must all have ended, and whose output must all
+    /// arrive.
+    pub fn expect_clean_stop(&mut self, job: JobId) {
+        self.clean_stops.insert(job);
     }
 
-    /// How long the longest task of the job's last attempt has run, if all have started.
+    /// The longest run time among the tasks of the job's last attempt. `None` unless all its tasks have
+    /// started.
     pub fn longest_run(&self, now: Time, info: &JobInfo) -> Option<Duration> {
-        let runs = self
-            .last_attempt(info)
-            .map(|(_, task)| task.span.end.min(now) - task.span.start);
-        runs.max()
-            .filter(|_| self.last_attempt(info).count() >= info.tasks as usize)
+        let tasks = || self.last_attempt_tasks(info);
+        let runs = tasks().map(|(_, task)| task.span.end.min(now) - task.span.start);
+        let have_all_started = tasks().count() >= info.tasks as usize;
+        runs.max().filter(|_| have_all_started)
     }
 
-    /// Fails if a job has ended before its tasks, or is said to have ended as they did and they did
-    /// otherwise. `may_lack_rank` is for an MPI job that may have lost a rank.
-    pub fn check_status(&self, info: &JobInfo, may_lack_rank: bool) -> Verdict {
+    /// Fails if the job has ended before its tasks, or if its exit status does not follow from theirs.
+    /// `may_lack_rank` says that the job is an MPI job which may have lost a rank.
+    pub fn check_status(&self, info: &JobInfo, may_lack_rank: bool) -> SimResult {
         let has_shrunk = self.has_shrunk(info);
-        // Banyan stops the other ranks then, some perhaps before their start, and reports the first.
+        // When a rank is lost, Banyan stops the other ranks, perhaps before they start. The job then reports
+        // the first failure, and not the worst exit status.
         let is_mpi_failure = info.state == JobState::Failed && may_lack_rank;
-        let mut worst = None;
-        for (id, end) in self.ends(info) {
+        let (job, state, mut worst) = (info.id, info.state, None);
+        for (id, end) in self.awaited_task_ends(info) {
             let has_started = self.started.contains_key(&id);
-            Invariant::TrueStatus.require(
-                end.is_some() || (is_mpi_failure && !has_started),
-                || {
-                    format!(
-                        "job {} is {:?}, but its rank {} has not ended",
-                        info.id, info.state, id.rank
-                    )
-                },
-            )?;
+            let is_settled = end.is_some() || (is_mpi_failure && !has_started);
+            Invariant::TrueStatus.require(is_settled, || {
+                format!(
+                    "job {job} is {state:?}, but its rank {} has not ended",
+                    id.rank
+                )
+            })?;
             worst = Exit::worse(worst, end.map(|(exit, _)| exit));
         }
-        if worst.is_none() || self.whole_stops.contains(&info.id) {
+        if worst.is_none() || self.clean_stops.contains(&info.id) {
             return Ok(());
         }
-        let is_of_a_task = |exit| {
-            (self.last_attempt(info)).any(|(_, task)| task.end.is_some_and(|end| end.0 == exit))
+        let is_exit_of_task = |exit| {
+            let mut tasks = self.last_attempt_tasks(info);
+            tasks.any(|(_, task)| task.end.is_some_and(|end| end.0 == exit))
         };
-        // A signal also counts for tasks that had yet to start.
-        let is_of_unstarted = info.cause == Some(Cause::Signal)
-            && self.last_attempt(info).count() < info.tasks as usize;
-        let is_true = info.exit.is_some_and(|exit| {
-            // A node that leaves after its tasks have ended has had its say.
-            let is_of_shed = has_shrunk && !STOPPED.contains(&exit) && is_of_a_task(exit);
+        // A task that was signalled before it started has no record here, but the signal counts toward the
+        // job's status.
+        let signalled_unstarted = info.cause == Some(FailureCause::Signal)
+            && self.last_attempt_tasks(info).count() < info.tasks as usize;
+        let is_correct = info.exit.is_some_and(|exit| {
+            // A node that is removed after its tasks have ended still counts toward the job's status.
+            let is_from_removed_node =
+                has_shrunk && !STOP_EXITS.contains(&exit) && is_exit_of_task(exit);
             let is_worst = Some(exit) == worst
-                || ((is_of_shed || is_of_unstarted) && Exit::worse(worst, info.exit) == info.exit);
-            let is_first = is_mpi_failure && (exit == MPI_FAILED || is_of_a_task(exit));
+                || ((is_from_removed_node || signalled_unstarted)
+                    && Exit::worse(worst, info.exit) == info.exit);
+            let is_first = is_mpi_failure && (exit == MPI_FAILED || is_exit_of_task(exit));
             (is_worst || is_first) && (exit == Exit::Code(0)) == (info.state == JobState::Completed)
         });
-        Invariant::TrueStatus.require(is_true, || {
-            format!(
-                "job {} is {:?} with {:?}, but its tasks gave {worst:?}",
-                info.id, info.state, info.exit
-            )
+        Invariant::TrueStatus.require(is_correct, || {
+            let exit = info.exit;
+            format!("job {job} is {state:?} with {exit:?}, but its tasks gave {worst:?}")
         })
     }
 
-    /// Fails if a job ended as its tasks did, and its receiver lacks some of what they wrote.
-    pub fn check_output(&self, info: &JobInfo, transcript: &Transcript) -> Verdict {
-        self.ends(info).try_for_each(|(id, end)| {
-            let (written, received) = (end.map_or(0, |(_, bytes)| bytes), transcript.bytes_of(id));
+    /// Fails if the job waited for its tasks, and `output` lacks some of what they wrote.
+    pub fn check_output(&self, info: &JobInfo, output: &ReceivedOutput) -> SimResult {
+        self.awaited_task_ends(info).try_for_each(|(id, end)| {
+            let (written, received) = (end.map_or(0, |(_, bytes)| bytes), output.bytes_of(id));
             Invariant::WholeOutput.require(written == received, || {
+                let TaskId { attempt, rank } = id;
                 format!(
-                    "rank {} of {} wrote {written} bytes, of which {received} arrived",
-                    id.rank, id.attempt
+                    "rank {rank} of {attempt} wrote {written} bytes, of which {received} arrived"
                 )
             })
         })
     }
 
-    fn last_attempt(&self, info: &JobInfo) -> impl Iterator<Item = (&TaskId, &Task)> {
+    fn last_attempt_tasks(&self, info: &JobInfo) -> impl Iterator<Item = (&TaskId, &TaskRecord)> {
         let attempt = last_attempt_of(info);
         let [first, last] = [0, u32::MAX].map(|rank| TaskId { attempt, rank });
         self.started.range(first..=last)
     }
 
+    /// Whether the job's last attempt now has fewer nodes than it started with.
     pub fn has_shrunk(&self, info: &JobInfo) -> bool {
-        self.widths.get(&last_attempt_of(info)) > Some(&info.nodes)
+        self.node_counts.get(&last_attempt_of(info)) > Some(&info.nodes)
     }
 
-    /// The tasks of the job's last attempt, if the job has waited for them, less those of nodes that
-    /// it has shed.
-    fn ends(&self, info: &JobInfo) -> impl Iterator<Item = (TaskId, Option<(Exit, u64)>)> {
+    /// The tasks of the last attempt that the job must have waited for, each with its end if it has ended.
+    /// Leaves out tasks on removed nodes. Empty if the job may have ended without waiting for its tasks, as
+    /// after the loss of a node.
+    fn awaited_task_ends(
+        &self,
+        info: &JobInfo,
+    ) -> impl Iterator<Item = (TaskId, Option<(Exit, u64)>)> {
         // A signal or a stop also ends tasks that had yet to start.
-        let is_cut_short = info.cause == Some(Cause::Signal) || self.whole_stops.contains(&info.id);
-        let has_run_out = info.state == JobState::Completed || info.cause == Some(Cause::Exit);
-        let (attempt, started) = (last_attempt_of(info), self.last_attempt(info));
-        let ids = if !is_cut_short && !has_run_out {
+        let is_cut_short =
+            info.cause == Some(FailureCause::Signal) || self.clean_stops.contains(&info.id);
+        let ran_to_end =
+            info.state == JobState::Completed || info.cause == Some(FailureCause::Exit);
+        let (attempt, started) = (last_attempt_of(info), self.last_attempt_tasks(info));
+        let ids = if !is_cut_short && !ran_to_end {
             Vec::new()
         } else if self.has_shrunk(info) {
-            let nodes = BTreeSet::from_iter(names(&info.nodelist));
-            let kept = started.filter(|(_, task)| nodes.contains(&name_of(task.node)));
+            let nodes = BTreeSet::from_iter(node_names(&info.nodelist));
+            let kept = started.filter(|(_, task)| nodes.contains(&node_name(task.node)));
             kept.map(|(&id, _)| id).collect()
         } else if is_cut_short {
             started.map(|(&id, _)| id).collect()

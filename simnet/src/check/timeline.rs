@@ -1,163 +1,183 @@
-//! What happened when, in all instances of a run: the faults, and what the logs made of jobs and nodes.
+//! Records what happened when, across all instances of a run: the faults, and the changes of jobs and nodes
+//! in each instance's log. Each time that a job leaves the queue or is requeued, the timeline checks that
+//! this was allowed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use banyan_api::kin::KinChange;
+use banyan_api::federation::FederationChange;
 use banyan_api::message::{Await, Change, Request};
-use banyan_node::state::State;
-use banyan_overlay::{Rank, RankSet};
+use banyan_base::{NodeId, NodeSet};
 use banyan_sched::{ClusterVersion, JobId, JobKind, JobState};
+use banyan_state::State;
 use banyan_store::Lookup;
 
-use super::attempts::Attempts;
-use super::faults::{Fault, Faults};
-use super::links::Links;
-use super::replicas::{Position, Replicas, position};
-use super::requests::Subject;
-use super::{Invariant, Ledger, Verdict, machine_called, names};
-use crate::client::Id;
+use super::attempts::AttemptTraces;
+use super::faults::{Fault, FaultHistory};
+use super::links::LinkHistory;
+use super::replicas::{LogPosition, ReplicaChecker, log_position};
+use super::requests::JobIdentity;
+use super::{Checker, Invariant, SimResult, node_names, parse_node_name};
+use crate::client::CommandId;
 use crate::machine::Machine;
-use crate::{Net, Node, Site, Time, name_of};
+use crate::{InstanceIndex, Node, Sim, Time, node_name};
 
 #[derive(Default)]
 pub(crate) struct Timeline {
-    pub faults: Faults,
-    pub(super) links: Links,
-    pub(super) attempts: Attempts,
-    /// That of each machine.
-    pub(super) sites: Vec<Site>,
-    instances: Vec<Instance>,
+    pub faults: FaultHistory,
+    pub(super) links: LinkHistory,
+    pub(super) attempts: AttemptTraces,
+    /// The instance of each machine.
+    pub node_instances: Vec<InstanceIndex>,
+    instances: Vec<InstanceTimeline>,
 }
 
 #[derive(Default)]
-struct Instance {
-    /// The least `node_grace` that it has been given.
+struct InstanceTimeline {
+    /// The shortest `node_grace` that the instance has ever been given.
     node_grace: Duration,
-    /// The agent that has claimed the latest term, while it keeps that claim.
+    /// The agent that leads in the latest term, for as long as it believes that it leads.
     leader: Option<Node>,
-    latest_claim: Position,
-    replicas: Replicas,
-    /// The latest entry that any agent has applied. The rest is as of that entry.
-    position: Position,
-    cursor: u64,
+    latest_term: LogPosition,
+    replicas: ReplicaChecker,
+    /// The latest entry that any agent has applied. The fields below are as of that entry.
+    position: LogPosition,
+    job_events_cursor: u64,
+    /// The jobs that were seen while the cluster version was 1.
     jobs_of_version_1: BTreeSet<JobId>,
-    up: RankSet,
-    machines: BTreeMap<Rank, Node>,
-    /// The jobs that are out of the queue, each with what changes whenever it moves on.
+    up: NodeSet,
+    machines: BTreeMap<NodeId, Node>,
+    /// The jobs that are out of the queue, each with its event count, launch count and state. A difference in
+    /// these shows that the job has changed.
     active: BTreeMap<JobId, (usize, u32, JobState)>,
 }
 
 impl Timeline {
     pub fn add_instance(&mut self, node_grace: Duration) {
-        self.instances.push(Instance {
+        self.instances.push(InstanceTimeline {
             node_grace,
-            ..Instance::default()
+            ..InstanceTimeline::default()
         });
     }
 
-    pub fn add_machine(&mut self, site: Site) {
-        self.sites.push(site);
+    pub(super) fn node_grace(&self, index: InstanceIndex) -> Duration {
+        self.instances[index.0].node_grace
     }
 
-    pub(super) fn node_grace(&self, site: Site) -> Duration {
-        self.instances[site.0].node_grace
-    }
-
-    /// Notes a command that its user has the right to give.
-    pub(super) fn begin(&mut self, now: Time, site: Site, id: Id, request: &Request) {
-        let parted = match request {
+    /// Records a command that its user has the right to give.
+    pub(super) fn begin_command(
+        &mut self,
+        now: Time,
+        index: InstanceIndex,
+        id: CommandId,
+        request: &Request,
+    ) {
+        let unlinked_child = match request {
             Request::Change(Change::NodeDown { hosts, .. } | Change::NodeRemove { hosts }) => {
-                for node in names(hosts).iter().filter_map(|name| machine_called(name)) {
-                    self.faults.begin(now, node, Fault::GivenUp(id));
+                let names = node_names(hosts);
+                for node in names.iter().filter_map(|name| parse_node_name(name)) {
+                    self.faults.begin(now, node, Fault::DeclaredDown(id));
                 }
                 None
             }
             Request::Change(Change::Configure(settings)) => {
-                let grace = &mut self.instances[site.0].node_grace;
+                let grace = &mut self.instances[index.0].node_grace;
                 *grace = settings.node_grace.min(*grace);
                 None
             }
-            Request::Change(Change::Kin(KinChange::Drop { name, .. })) => Net::site_called(name),
-            Request::Change(Change::Kin(KinChange::Leave { .. }))
+            Request::Change(Change::Federation(FederationChange::Drop { name, .. })) => {
+                Sim::parse_instance_name(name)
+            }
+            Request::Change(Change::Federation(FederationChange::Leave { .. }))
             | Request::Await(Await::Shutdown(_))
-            | Request::Recover { force: true } => Some(site),
+            | Request::Recover { force: true } => Some(index),
             _ => None,
         };
-        if let Some(child) = parted {
-            self.links.begin_parting(now, id, child);
+        if let Some(child) = unlinked_child {
+            self.links.begin_unlink(now, id, child);
         }
     }
 
-    /// The command has taken effect, or never will.
-    pub(super) fn answer(&mut self, now: Time, id: Id) {
-        self.faults.end(now, |_, fault| fault == Fault::GivenUp(id));
-        self.links.end_parting(now, id);
+    /// Called once the command has taken effect, or is known never to.
+    pub(super) fn end_command(&mut self, now: Time, id: CommandId) {
+        self.faults
+            .end(now, |_, fault| fault == Fault::DeclaredDown(id));
+        self.links.end_unlink(now, id);
     }
 
-    /// An agent has taken a frame from one of another instance.
-    pub fn hear(&mut self, now: Time, speaker: Node, listener: Node) {
-        let leads = |node: Node| self.instances[self.sites[node].0].leader == Some(node);
-        if leads(speaker) && leads(listener) {
-            self.links
-                .hear(now, self.sites[speaker], self.sites[listener]);
+    /// Called when an agent receives a frame from another instance. Only frames between leaders count.
+    pub fn record_link_frame(&mut self, now: Time, sender: Node, receiver: Node) {
+        let (from, to) = (self.node_instances[sender], self.node_instances[receiver]);
+        let leader = |instance: InstanceIndex| self.instances[instance.0].leader;
+        if leader(from) == Some(sender) && leader(to) == Some(receiver) {
+            self.links.record_frame(now, from, to);
         }
     }
 
-    /// Looks at an agent after its turn. `ledger` is that of its instance.
-    pub fn follow(
+    /// Records and checks an agent's state after its turn. `checker` is the checker of the agent's instance.
+    pub fn observe_agent(
         &mut self,
         now: Time,
         machines: &[Machine],
         node: Node,
-        ledger: &Ledger,
-    ) -> Verdict {
-        let site = self.sites[node];
-        let instance = &mut self.instances[site.0];
+        checker: &Checker,
+    ) -> SimResult {
+        let index = self.node_instances[node];
+        let instance = &mut self.instances[index.0];
         instance.leader.take_if(|leader| *leader == node);
         let agent = machines[node].inspect();
-        let Some((state, term)) = agent.and_then(|agent| Some((agent.state?, agent.leads_in)))
+        let Some((state, term)) = agent.and_then(|agent| Some((agent.state?, agent.leader_term)))
         else {
             return Ok(());
         };
-        if let Some(claim) = term.map(|term| (state.generation, term))
-            && claim >= instance.latest_claim
+        if let Some(leader_term) = term.map(|term| (state.generation, term))
+            && leader_term >= instance.latest_term
         {
-            (instance.leader, instance.latest_claim) = (Some(node), claim);
+            (instance.leader, instance.latest_term) = (Some(node), leader_term);
         }
         instance.replicas.check(now, node, state)?;
-        if position(state) <= instance.position {
+        if log_position(state) <= instance.position {
             return Ok(());
         }
-        if std::mem::replace(&mut instance.position, position(state)).0 != state.generation {
-            for node in (0..self.sites.len()).filter(|&node| self.sites[node] == site) {
-                self.faults.strike(now, node, Fault::Recovery);
+        if std::mem::replace(&mut instance.position, log_position(state)).0 != state.generation {
+            for node in
+                (0..self.node_instances.len()).filter(|&node| self.node_instances[node] == index)
+            {
+                self.faults.record_instant(now, node, Fault::ForcedRecovery);
             }
         }
-        self.follow_nodes(now, site, state, machines);
-        let changed = self.instances[site.0].changed_jobs(state);
-        (changed.into_iter()).try_for_each(|id| self.follow_job(now, site, (state, id), ledger))
+        self.observe_nodes(now, index, state, machines);
+        let changed = self.instances[index.0].changed_jobs(state);
+        changed
+            .into_iter()
+            .try_for_each(|id| self.observe_job(now, index, state, id, checker))
     }
 
-    fn follow_nodes(&mut self, now: Time, site: Site, state: &State, machines: &[Machine]) {
-        let (instance, up) = (&mut self.instances[site.0], state.nodes.up());
+    fn observe_nodes(
+        &mut self,
+        now: Time,
+        index: InstanceIndex,
+        state: &State,
+        machines: &[Machine],
+    ) {
+        let (instance, up) = (&mut self.instances[index.0], state.nodes.up());
         if instance.up != *up {
-            for rank in (&instance.up - up).iter() {
-                if let Some(node) = instance.machines.remove(&rank) {
+            for node_id in (&instance.up - up).iter() {
+                if let Some(node) = instance.machines.remove(&node_id) {
                     self.faults.set_down(now, node, true);
                 }
             }
-            for rank in (up - &instance.up).iter() {
-                if let Some(node) = machine_called(state.nodes.name(rank)) {
-                    instance.machines.insert(rank, node);
+            for node_id in (up - &instance.up).iter() {
+                if let Some(node) = parse_node_name(state.nodes.name(node_id)) {
+                    instance.machines.insert(node_id, node);
                     self.faults.set_down(now, node, false);
                 }
             }
             instance.up = up.clone();
         }
         let named_keeper = |node| {
-            let rank = state.nodes.find(&name_of(node)).ok()?;
-            state.nodes.get(rank)?.1.keeper
+            let node_id = state.nodes.find(&node_name(node)).ok()?;
+            state.nodes.get(node_id)?.1.keeper
         };
         self.faults.end(now, |node, fault| {
             fault == Fault::KeeperGone
@@ -165,50 +185,54 @@ impl Timeline {
         });
     }
 
-    fn follow_job(
+    fn observe_job(
         &mut self,
         now: Time,
-        site: Site,
-        (state, id): (&State, JobId),
-        ledger: &Ledger,
-    ) -> Verdict {
-        let Some((job, of)) = state.jobs.get(id) else {
+        index: InstanceIndex,
+        state: &State,
+        id: JobId,
+        checker: &Checker,
+    ) -> SimResult {
+        let Some((job, definition)) = state.jobs.get(id) else {
             return Ok(());
         };
-        let Some(tag) = (of.spec.name.parse().ok()).filter(|_| of.spec.kind != JobKind::Exec)
+        let spec = &definition.spec;
+        let Some(tag) = spec
+            .name
+            .parse()
+            .ok()
+            .filter(|_| spec.kind != JobKind::Exec)
         else {
             return Ok(());
         };
-        let (member, is_guest) = ((tag, job.index), of.spec.guest.is_some());
-        let news = self.attempts.follow(now, site, member, (id, job), is_guest);
-        Invariant::TrueStatus.require(!news.is_back_without_requeue, || {
+        let (job_key, is_remote) = ((tag, job.index), spec.remote_origin.is_some());
+        let changes = self
+            .attempts
+            .observe(now, index, job_key, id, job, is_remote);
+        Invariant::TrueStatus.require(!changes.is_back_without_requeue, || {
             format!("job {id} is pending again, but was not requeued")
         })?;
-        let subject = Subject {
-            id,
-            array: job.index.map(|index| (job.batch, index)),
-        };
-        let submitted = ledger.jobs.submission(tag).filter(|_| !is_guest);
-        if news.has_left_queue {
-            let held_by = submitted.and_then(|job| job.is_held.then_some(of.user.uid));
-            (ledger.requests).check_departure(subject, held_by, news.was_active_until)?;
+        let array = job.index.map(|member| (job.submission, member));
+        let (identity, requests) = (JobIdentity { id, array }, &checker.requests);
+        let submitted = checker.jobs.submission(tag).filter(|_| !is_remote);
+        if changes.has_left_queue {
+            let held_by = submitted.and_then(|job| job.is_held.then_some(definition.user.uid));
+            requests.check_dequeue(identity, held_by, changes.was_active_until)?;
         }
         let Some(submitted) = submitted else {
             return Ok(());
         };
-        // Version 1 keeps the rule of release 0.1, which judged an update only before its entry.
-        let old_jobs = &mut self.instances[site.0].jobs_of_version_1;
+        // Cluster version 1 keeps the rule of release 0.1: the caller's right to an update is checked only
+        // when the update is proposed, and the job may start before the update is applied.
+        let old_jobs = &mut self.instances[index.0].jobs_of_version_1;
         old_jobs.extend((state.version() == ClusterVersion::V1).then_some(id));
         if !old_jobs.contains(&id) {
-            (ledger.requests).check_extension(subject, submitted, &job.events)?;
+            requests.check_time_extension(identity, submitted, &job.events)?;
         }
-        news.losses.iter().try_for_each(|attempt| {
-            let parts = self.attempts.with_guests(member, attempt);
-            let is_explained = self.explains_loss(
-                submitted,
-                ledger.may_be_stopping(submitted, subject),
-                &parts,
-            );
+        changes.node_losses.iter().try_for_each(|attempt| {
+            let parts = self.attempts.with_remote_parts(job_key, attempt);
+            let may_be_stopping = checker.may_be_stopping(submitted, identity);
+            let is_explained = self.explains_node_loss(submitted, may_be_stopping, &parts);
             Invariant::TrueStatus.require(is_explained, || {
                 format!("job {id} has lost a node for no reason: {parts:?}")
             })
@@ -216,20 +240,22 @@ impl Timeline {
     }
 }
 
-impl Instance {
+impl InstanceTimeline {
+    /// The jobs that may have left the queue, changed or ended since the last call.
     fn changed_jobs(&mut self, state: &State) -> BTreeSet<JobId> {
         let active = state.jobs.active().filter_map(|id| {
             let (job, _) = state.jobs.get(id)?;
             Some((id, (job.events.len(), job.launches, job.state())))
         });
         let mut before = std::mem::replace(&mut self.active, active.collect());
-        let moved = (self.active.iter()).filter(|&(id, now)| before.remove(id) != Some(*now));
+        let moved =
+            (self.active.iter()).filter(|&(id, current)| before.remove(id) != Some(*current));
         let mut changed = BTreeSet::from_iter(moved.map(|(&id, _)| id));
         changed.extend(before.into_keys());
         // A job can leave the queue and end within the entries of one turn.
-        let after = std::mem::replace(&mut self.cursor, state.feed.cursor());
-        if after < self.cursor
-            && let Ok(page) = state.feed.read(Some(after), &mut |_| Lookup::Coming)
+        let after = std::mem::replace(&mut self.job_events_cursor, state.job_events.cursor());
+        if after < self.job_events_cursor
+            && let Ok(page) = state.job_events.read(Some(after), &mut |_| Lookup::Pending)
         {
             let starts = (page.changes.iter()).filter(|change| change.state == JobState::Starting);
             changed.extend(starts.map(|change| change.id));

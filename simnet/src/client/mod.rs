@@ -1,39 +1,40 @@
-//! A model of one command of a user. It speaks the real messages of the agents' sockets.
+//! Models the client process of one user command. The model exchanges the real protocol's messages with an
+//! agent. In the simulator, a *command* is what a user runs, and not an entry of the log.
 
-mod errands;
-mod link;
-mod session;
+mod connection;
+mod kvs_ops;
+mod kvs_session;
 mod streams;
 
 use std::time::{Duration, Instant};
 
+use banyan_agent::ClientId;
 use banyan_api::message::{
-    self, Await, Call, CallId, FromAgent, Position, Progress, Query, Reply, Request, Response,
-    ToAgent,
+    self, Await, Call, CallId, FromClient, LogPosition, Progress, Query, Reply, Request, Response,
+    ToClient,
 };
 use banyan_api::stream::StreamMessage;
-use banyan_api::ticket::Tickets;
-use banyan_node::core::ClientId;
-use banyan_overlay::frame;
-use banyan_sched::{JobId, NodeId};
+use banyan_api::ticket::TicketCache;
+use banyan_base::{NodeId, cbor};
+use banyan_sched::JobId;
 use banyan_store::PinId;
 use bytes::Bytes;
 
-pub use self::errands::{Errand, Findings, noise};
-use self::link::Link;
-use self::session::{Answer, Halt, Script, Step};
-use self::streams::Streams;
-use crate::agenda::{self, millis};
+use self::connection::AgentConnection;
+pub use self::kvs_ops::{KvsOp, KvsResults, random_bytes};
+use self::kvs_session::{CallOutcome, KvsOpError, KvsStep, KvsTask};
+use self::streams::JobStreams;
 use crate::check::check_privacy;
+use crate::event_queue::millis;
 use crate::machine::Machine;
-use crate::net::Shared;
-use crate::program::Transcript;
+use crate::program::ReceivedOutput;
+use crate::sim::Shared;
 use crate::{Invariant, Job, Node, Sabotage, Time, Uid};
 
-/// How often a client looks at its timers, and tries one more agent while it has none.
+/// How often a client checks its timers, and dials another agent while it has no connection.
 const TICK: Duration = millis(250);
 
-/// Takes a response apart that must be of the given kind.
+/// Extracts the content of a response, and panics unless the response is of the given variant.
 macro_rules! unpack {
     ($response:expr, $kind:ident) => {
         match $response {
@@ -44,9 +45,10 @@ macro_rules! unpack {
 }
 pub(crate) use unpack;
 
-/// Names a command that has been begun.
+/// Identifies a command that has been begun. Pass it to [`Sim::command`](crate::Sim::command) or
+/// [`Sim::outcome`](crate::Sim::outcome).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Id(pub(crate) usize);
+pub struct CommandId(pub(crate) usize);
 
 pub(crate) enum Event {
     Tick,
@@ -56,70 +58,83 @@ pub(crate) enum Event {
 
 /// Why a command has no response.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Failure {
-    /// The instance answered with this.
+pub enum CommandFailure {
+    /// The instance answered with this error.
     Error(message::Error),
-    /// No agent spoke for as long as a client waits.
+    /// The client gave up, as it had heard from no agent for too long.
     NoAgent,
     /// The client itself was killed.
     Killed,
 }
 
-pub(crate) struct Surroundings<'a> {
+impl CommandFailure {
+    /// The kind of the instance's error, if the instance has answered.
+    pub(crate) fn error_kind(&self) -> Option<message::ErrorKind> {
+        match self {
+            Self::Error(error) => Some(error.kind),
+            Self::NoAgent | Self::Killed => None,
+        }
+    }
+}
+
+/// The parts of the simulator that a client uses while it handles an event.
+pub(crate) struct ClientContext<'a> {
     pub shared: &'a mut Shared,
     pub machines: &'a mut [Machine],
 }
 
-impl Surroundings<'_> {
+impl ClientContext<'_> {
     fn now(&self) -> Time {
-        self.shared.agenda.now()
+        self.shared.now()
     }
 
     fn instant(&self) -> Instant {
-        self.shared.origin + self.now()
+        self.shared.start_instant + self.now()
     }
 }
 
-/// A command, as far as it has come.
+/// A simulated client that runs one command, and the results that it has got so far.
 pub struct Command {
-    /// How it ended. For a foreground job, that is the job's end.
-    pub outcome: Option<Result<Response, Failure>>,
-    /// The id that its submission was given.
+    /// The command's result, once it has ended. For a foreground job, the response describes the job's end.
+    pub outcome: Option<Result<Response, CommandFailure>>,
+    /// The job id, once the command's submission has been acknowledged.
     pub job_id: Option<JobId>,
-    /// The news that it has had.
+    /// The progress messages that the client has received.
     pub progress: Vec<Progress>,
-    /// What its errand has read, once that has succeeded.
-    pub findings: Findings,
-    /// For an errand, the latest.
+    /// What the command's [`KvsOp`] has read. Filled in once the operation has succeeded.
+    pub kvs_results: KvsResults,
+    /// The command's request. For a [`KvsOp`], the request of its latest call.
     pub(crate) request: Request,
     pub(crate) job: Option<Job>,
     pub(crate) user: Uid,
     pub(crate) began: Time,
-    pub(crate) transcript: Transcript,
-    id: Id,
-    link: Link,
-    /// A change is preceded by a query for its `since`, and a foreground job followed by an attach.
+    pub(crate) received_output: ReceivedOutput,
+    id: CommandId,
+    connection: AgentConnection,
+    /// The call in flight, which is not always for `request`. Before a change, the client queries the log
+    /// position to use as the change's `Call::since`. After a foreground submission, it attaches to the job.
     call: Call,
-    streams: Option<Streams>,
-    /// Stream messages that overtook the job's id.
-    early: Vec<(NodeId, StreamMessage)>,
-    script: Option<Script>,
-    /// Until when its errand idles, with no call outstanding.
+    streams: Option<JobStreams>,
+    /// Stream messages that arrived before the reply with the job's id.
+    early_messages: Vec<(NodeId, StreamMessage)>,
+    kvs_task: Option<KvsTask>,
+    /// When the current pause of the [`KvsOp`] ends. No call is in flight during a pause.
     idles_until: Option<Time>,
-    /// The pins that its agent has been told of.
-    held: Vec<PinId>,
-    tickets: Tickets,
+    /// The pins that the current agent has been asked to keep alive.
+    reported_pins: Vec<PinId>,
+    tickets: TicketCache,
 }
 
+/// The first call for a request. For a change, that is the query for the current log position.
 fn first_call(shared: &mut Shared, request: &Request) -> Call {
     let first = match request {
         Request::Change(_) => Request::Query(Query::Position),
         request => request.clone(),
     };
-    new_call(shared, Position::default(), first)
+    new_call(shared, LogPosition::default(), first)
 }
 
-fn new_call(shared: &mut Shared, since: Position, request: Request) -> Call {
+fn new_call(shared: &mut Shared, since: LogPosition, request: Request) -> Call {
     Call {
         id: CallId(shared.rng.u64(..), shared.rng.u64(..)),
         since,
@@ -131,170 +146,176 @@ fn new_call(shared: &mut Shared, since: Position, request: Request) -> Call {
 impl Command {
     pub(crate) fn new(
         shared: &mut Shared,
-        id: Id,
+        id: CommandId,
         sockets: Vec<Node>,
         request: Request,
         job: Option<Job>,
     ) -> Self {
-        let now = shared.agenda.now();
-        shared
-            .agenda
-            .plan(now, agenda::Event::Client(id, Event::Tick));
+        let now = shared.now();
+        shared.events.schedule_client(now, id, Event::Tick);
         let call = first_call(shared, &request);
         Self {
             outcome: None,
             job_id: None,
             progress: Vec::new(),
-            findings: Findings::default(),
+            kvs_results: KvsResults::default(),
             request,
             job,
             user: shared.user,
             began: now,
-            transcript: Transcript::default(),
+            received_output: ReceivedOutput::default(),
             id,
-            link: Link::new(now, id, shared.user, sockets),
+            connection: AgentConnection::new(now, id, shared.user, sockets),
             call,
             streams: None,
-            early: Vec::new(),
-            script: None,
+            early_messages: Vec::new(),
+            kvs_task: None,
             idles_until: None,
-            held: Vec::new(),
-            tickets: Tickets::default(),
+            reported_pins: Vec::new(),
+            tickets: TicketCache::default(),
         }
     }
 
-    pub(crate) fn for_errand(
+    pub(crate) fn for_kvs_op(
         shared: &mut Shared,
-        id: Id,
+        id: CommandId,
         sockets: Vec<Node>,
-        errand: Errand,
+        kvs_op: KvsOp,
     ) -> Self {
         let command = Self::new(shared, id, sockets, Request::Query(Query::Position), None);
         Self {
-            script: Some(Script::new(shared, errand)),
+            kvs_task: Some(KvsTask::new(shared, kvs_op)),
             idles_until: Some(command.began),
             ..command
         }
     }
 
-    /// How much output of its foreground job it has received.
+    /// How many bytes of its foreground job's output the client has received.
     pub fn output_bytes(&self) -> u64 {
-        self.transcript.total_bytes()
+        self.received_output.total_bytes()
     }
 
-    /// The trouble that it has been told of.
+    /// The notices that the client has received, such as why it is waiting.
     pub fn notices(&self) -> impl Iterator<Item = &str> {
-        self.progress.iter().filter_map(|news| {
-            if let Progress::Notice(text) = news {
-                Some(&**text)
-            } else {
-                None
-            }
+        self.progress.iter().filter_map(|progress| match progress {
+            Progress::Notice(text) => Some(&**text),
+            _ => None,
         })
     }
 
-    pub(crate) fn handle(&mut self, around: &mut Surroundings, event: Event) {
+    pub(crate) fn handle(&mut self, context: &mut ClientContext, event: Event) {
         match event {
             _ if self.outcome.is_some() => return,
-            Event::Tick => self.tick(around),
-            Event::Closed(connection) => self.link.handle_closed(around, connection),
-            Event::Frame(connection, frame) if self.link.hear(around, connection) => {
-                around.shared.judge(check_privacy(self.user, &frame));
-                let mut message = frame::decode(&frame).expect("an agent's frame decodes");
-                around.shared.config.sabotage.spoil_answer(&mut message);
-                self.handle_message(around, message);
+            Event::Tick => self.tick(context),
+            Event::Closed(connection) => self.connection.handle_closed(context, connection),
+            Event::Frame(connection, frame)
+                if self.connection.handle_frame(context, connection) =>
+            {
+                let shared = &mut *context.shared;
+                shared.record_result(check_privacy(self.user, &frame));
+                let mut message = cbor::decode(&frame).expect("an agent's frame decodes");
+                shared.config.sabotage.apply_to_reply(&mut message);
+                self.handle_message(context, message);
             }
             Event::Frame(..) => {}
         }
-        while let Some((node, message)) = self
-            .streams
-            .as_mut()
-            .and_then(|streams| streams.poll_message(around.instant()))
+        while let Some(streams) = &mut self.streams
+            && let Some((node, message)) = streams.poll_message(context.instant())
         {
-            self.link.send(around, &ToAgent::Stream(node, message));
+            self.connection
+                .send(context, &FromClient::Stream(node, message));
         }
     }
 
-    pub(crate) fn end(&mut self, around: &mut Surroundings, outcome: Result<Response, Failure>) {
+    pub(crate) fn end(
+        &mut self,
+        context: &mut ClientContext,
+        outcome: Result<Response, CommandFailure>,
+    ) {
         if self.outcome.is_none() {
-            self.link.close(around);
-            (self.outcome, self.streams, self.script) = (Some(outcome), None, None);
-            let Shared {
-                agenda,
-                ledger,
-                timeline,
-                ..
-            } = around.shared;
-            let verdict = ledger.end(agenda.now(), timeline, self.id, self);
-            around.shared.judge(verdict);
+            self.connection.close(context);
+            (self.outcome, self.streams, self.kvs_task) = (Some(outcome), None, None);
+            let (now, shared) = (context.now(), &mut *context.shared);
+            let checker = &mut shared.checker;
+            let result = checker.end_command(now, &mut shared.timeline, self.id, self);
+            shared.record_result(result);
         }
     }
 
-    fn tick(&mut self, around: &mut Surroundings) {
-        if self.idles_until.take_if(|at| *at <= around.now()).is_some() {
-            self.link.wake(around.now());
-            self.resume(around, None);
+    fn tick(&mut self, context: &mut ClientContext) {
+        let now = context.now();
+        if self.idles_until.take_if(|at| *at <= now).is_some() {
+            self.connection.reset_timeout(now);
+            self.resume(context, None);
         }
-        if self.outcome.is_some() || (self.idles_until.is_none() && !self.link.tick(around)) {
-            return self.end(around, Err(Failure::NoAgent));
-        }
-        let tick = agenda::Event::Client(self.id, Event::Tick);
-        around.shared.agenda.plan(around.now() + TICK, tick);
-    }
-
-    /// Takes the errand's next step. Without one, the answer ends the command.
-    fn resume(&mut self, around: &mut Surroundings, answer: Option<Answer>) {
-        let Some(script) = &mut self.script else {
-            let (_, result) = answer.expect("only an errand idles");
-            return self.end(around, result.map_err(Failure::Error));
-        };
-        match script.resume(answer) {
-            Step::Call(request) => {
-                self.call = first_call(around.shared, &request);
-                self.request = request;
-                self.send_call(around);
-            }
-            Step::Pause(time) => self.idles_until = Some(around.now() + time),
-            Step::End(Ok(findings)) => {
-                self.findings = findings;
-                self.end(around, Ok(Response::Done));
-            }
-            Step::End(Err(Halt::Error(error))) => self.end(around, Err(Failure::Error(error))),
-            Step::End(Err(Halt::Violation(violation))) => around.shared.judge(Err(violation)),
-        }
-        self.send_pins(around);
-    }
-
-    fn send_pins(&mut self, around: &mut Surroundings) {
-        if let Some(held) = self.script.as_ref().map(Script::held)
-            && held != self.held
+        if self.outcome.is_some() || (self.idles_until.is_none() && !self.connection.tick(context))
         {
-            self.link.send(around, &ToAgent::Hold(held.clone()));
-            self.held = held;
+            return self.end(context, Err(CommandFailure::NoAgent));
+        }
+        let events = &mut context.shared.events;
+        events.schedule_client(now + TICK, self.id, Event::Tick);
+    }
+
+    /// Takes the next step of the command's [`KvsOp`]. If the command has none, `answer` ends the command.
+    fn resume(&mut self, context: &mut ClientContext, answer: Option<CallOutcome>) {
+        let Some(kvs_task) = &mut self.kvs_task else {
+            let (_, result) = answer.expect("only a `KvsOp` pauses");
+            return self.end(context, result.map_err(CommandFailure::Error));
+        };
+        match kvs_task.resume(answer) {
+            KvsStep::Call(request) => {
+                self.call = first_call(context.shared, &request);
+                self.request = request;
+                self.send_call(context);
+            }
+            KvsStep::Pause(time) => self.idles_until = Some(context.now() + time),
+            KvsStep::End(Ok(kvs_results)) => {
+                self.kvs_results = kvs_results;
+                self.end(context, Ok(Response::Done));
+            }
+            KvsStep::End(Err(KvsOpError::Error(error))) => {
+                self.end(context, Err(CommandFailure::Error(error)))
+            }
+            KvsStep::End(Err(KvsOpError::Violation(violation))) => {
+                context.shared.record_result(Err(violation))
+            }
+        }
+        self.send_pins(context);
+    }
+
+    fn send_pins(&mut self, context: &mut ClientContext) {
+        if let Some(open_pins) = self.kvs_task.as_ref().map(KvsTask::open_pins)
+            && open_pins != self.reported_pins
+        {
+            self.connection
+                .send(context, &FromClient::KeepPins(open_pins.clone()));
+            self.reported_pins = open_pins;
         }
     }
 
-    fn handle_message(&mut self, around: &mut Surroundings, message: FromAgent) {
-        if matches!(message, FromAgent::Greeting { .. } | FromAgent::Rerouted) {
-            self.streams
-                .iter_mut()
-                .for_each(|streams| streams.feeder.resend());
+    fn handle_message(&mut self, context: &mut ClientContext, message: ToClient) {
+        if let Some(streams) = &mut self.streams
+            && matches!(message, ToClient::Greeting { .. } | ToClient::Rerouted)
+        {
+            streams.input.resend();
         }
         match message {
-            FromAgent::Greeting { .. } => {
-                if around.shared.config.sabotage == Sabotage::NewCallIds {
-                    self.call = new_call(around.shared, self.call.since, self.call.request.clone());
+            ToClient::Greeting { .. } => {
+                if context.shared.config.sabotage == Sabotage::NewCallIds {
+                    self.call =
+                        new_call(context.shared, self.call.since, self.call.request.clone());
                 }
-                self.held.clear();
-                self.send_pins(around);
+                self.reported_pins.clear();
+                self.send_pins(context);
                 if self.idles_until.is_none() {
-                    self.send_call(around);
+                    self.send_call(context);
                 }
             }
-            FromAgent::Refusal(why) => {
-                self.end(around, Err(Failure::Error(message::Error::refused(why))))
+            ToClient::Refusal(why) => {
+                let failure = CommandFailure::Error(message::Error::refused(why));
+                self.end(context, Err(failure));
             }
-            FromAgent::Progress(id, progress) if id == self.call.id => {
+            ToClient::Progress(id, progress) if id == self.call.id => {
                 if let (Progress::Started { readers }, Some(streams)) =
                     (&progress, &mut self.streams)
                 {
@@ -302,74 +323,67 @@ impl Command {
                 }
                 self.progress.push(progress);
             }
-            FromAgent::Reply(reply) if reply.id == self.call.id && self.idles_until.is_none() => {
-                self.link.confirm(around);
-                self.handle_reply(around, reply);
+            ToClient::Reply(reply) if reply.id == self.call.id && self.idles_until.is_none() => {
+                self.connection.close_replaced(context);
+                self.handle_reply(context, reply);
             }
-            FromAgent::Stream(node, message) => {
-                self.link.confirm(around);
-                self.handle_stream(around, node, message);
+            ToClient::Stream(node, message) => {
+                self.connection.close_replaced(context);
+                self.handle_stream(context, node, message);
             }
-            FromAgent::Progress(..)
-            | FromAgent::Reply(_)
-            | FromAgent::Heartbeat
-            | FromAgent::Rerouted => {}
+            ToClient::Progress(..)
+            | ToClient::Reply(_)
+            | ToClient::Heartbeat
+            | ToClient::Rerouted => {}
         }
     }
 
-    fn handle_reply(
-        &mut self,
-        around: &mut Surroundings,
-        Reply {
-            position,
-            result,
-            tickets,
-            ..
-        }: Reply,
-    ) {
-        if let Ok(response) = &result {
-            self.tickets.keep(&self.call.request, response, &tickets);
+    fn handle_reply(&mut self, context: &mut ClientContext, reply: Reply) {
+        if let Ok(response) = &reply.result {
+            self.tickets
+                .insert(&self.call.request, response, &reply.tickets);
         }
-        let next = match (result, &self.call.request, &self.request) {
+        let next = match (reply.result, &self.call.request, &self.request) {
             (Ok(_), Request::Query(_), Request::Change(_)) => self.request.clone(),
             (Ok(Response::Submitted { id, nodes, skipped }), ..) => {
                 self.job_id = Some(id);
-                let verdict = around.shared.ledger.jobs.acknowledge(self.id.0, id, &nodes);
+                let submissions = &mut context.shared.checker.jobs;
+                let checked = submissions.acknowledge(self.id.0, id, &nodes);
                 let response = Response::Submitted { id, nodes, skipped };
-                around.shared.judge(verdict);
+                context.shared.record_result(checked);
                 let Some(job) = self.job.as_ref().filter(|job| job.has_client()) else {
-                    return self.end(around, Ok(response));
+                    return self.end(context, Ok(response));
                 };
-                self.streams = Some(Streams::new(id, &job.program));
-                for (node, message) in std::mem::take(&mut self.early) {
-                    self.handle_stream(around, node, message);
+                self.streams = Some(JobStreams::new(id, &job.program));
+                for (node, message) in std::mem::take(&mut self.early_messages) {
+                    self.handle_stream(context, node, message);
                 }
                 Request::Await(Await::Attach { job: id, serial: 0 })
             }
             (result, ..) => {
-                let agent = self.link.agent().expect("an agent has answered");
-                return self.resume(around, Some((agent, result)));
+                let agent = self.connection.agent().expect("an agent has answered");
+                return self.resume(context, Some((agent, result)));
             }
         };
-        self.call = new_call(around.shared, position, next);
-        self.send_call(around);
+        self.call = new_call(context.shared, reply.position, next);
+        self.send_call(context);
     }
 
-    fn handle_stream(&mut self, around: &mut Surroundings, node: NodeId, message: StreamMessage) {
+    fn handle_stream(&mut self, context: &mut ClientContext, node: NodeId, message: StreamMessage) {
         let Some(streams) = &mut self.streams else {
-            return self.early.push((node, message));
+            return self.early_messages.push((node, message));
         };
-        let verdict = streams.receive(around.instant(), node, message, &mut self.transcript);
-        around
-            .shared
-            .judge(verdict.map_err(|why| Invariant::WholeOutput.broken(why)));
+        let result = streams.receive(context.instant(), node, message, &mut self.received_output);
+        let result = result.map_err(|why| Invariant::WholeOutput.violation(why));
+        context.shared.record_result(result);
     }
 
-    fn send_call(&mut self, around: &mut Surroundings) {
+    fn send_call(&mut self, context: &mut ClientContext) {
         self.call.ticket = self.tickets.for_request(&self.call.request);
         if let Request::Await(Await::Attach { serial, .. }) = &mut self.call.request {
-            *serial = self.link.serial();
+            *serial = self.connection.serial();
         }
-        (self.link).send(around, &ToAgent::Call(Box::new(self.call.clone())));
+        let message = FromClient::Call(Box::new(self.call.clone()));
+        self.connection.send(context, &message);
     }
 }

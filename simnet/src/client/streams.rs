@@ -2,40 +2,37 @@
 
 use std::time::Instant;
 
-use banyan_api::stream::{Body, Collector, Feeder, Sink, StreamMessage};
-use banyan_sched::{AttemptId, JobId, NodeId};
+use banyan_api::stream::{InputSender, OutputCollector, Sink, StreamBody, StreamMessage};
+use banyan_base::NodeId;
+use banyan_sched::{AttemptId, JobId};
 
 use crate::Program;
-use crate::program::{LINE_BYTES, TaskId, Transcript};
+use crate::program::{LINE_BYTES, ReceivedOutput, TaskId};
 
 const INPUT_PIECE_BYTES: u64 = 1000 * LINE_BYTES;
 
-pub(super) struct Streams {
+pub(super) struct JobStreams {
     attempt: AttemptId,
-    collector: Collector,
-    /// Whether the output comes from tasks, and is not the keeper saying why there are none.
+    collector: OutputCollector,
+    /// False if the program is missing. The output is then the keeper's error message, and is not checked.
     has_tasks: bool,
-    pub feeder: Feeder,
+    pub input: InputSender,
+    /// The node that reads the job's stdin, once the job has started.
     pub first_node: Option<NodeId>,
-    /// What of the input is yet to be fed, until its end has been.
-    unfed: Option<std::ops::Range<u64>>,
+    /// The byte range of stdin that is still to be sent. `None` once the end of input has been sent too.
+    unsent_input: Option<std::ops::Range<u64>>,
 }
 
-impl Streams {
+impl JobStreams {
     pub fn new(job: JobId, program: &Program) -> Self {
+        let input_bytes = program.copies_input.then(|| program.output_bytes());
         Self {
             attempt: AttemptId { job, number: 1 },
-            collector: Collector::default(),
+            collector: OutputCollector::default(),
             has_tasks: !program.is_missing,
-            feeder: Feeder::default(),
+            input: InputSender::default(),
             first_node: None,
-            unfed: Some(
-                0..if program.copies_input {
-                    program.output_bytes()
-                } else {
-                    0
-                },
-            ),
+            unsent_input: Some(0..input_bytes.unwrap_or(0)),
         }
     }
 
@@ -44,59 +41,48 @@ impl Streams {
         now: Instant,
         node: NodeId,
         message: StreamMessage,
-        transcript: &mut Transcript,
+        output: &mut ReceivedOutput,
     ) -> Result<(), String> {
         match message.body {
             _ if message.attempt.job != self.attempt.job => {}
-            Body::Output(Sink::Client, segment) => {
+            StreamBody::Output(Sink::Client, segment) => {
                 if let Some(delivery) = self.collector.receive(now, node, segment) {
-                    delivery
-                        .chunks
-                        .iter()
-                        .filter(|_| self.has_tasks)
-                        .try_for_each(|chunk| transcript.add_chunk(self.attempt, chunk))?;
+                    for chunk in delivery.chunks.iter().filter(|_| self.has_tasks) {
+                        output.add_chunk(self.attempt, chunk)?;
+                    }
                     self.collector.written(now, node, delivery.end);
                 }
             }
-            Body::InputReceipt {
+            StreamBody::InputReceipt {
                 written,
                 received,
                 closed,
-            } => self.feeder.handle_receipt(written, received, closed),
+            } => self.input.handle_receipt(written, received, closed),
             _ => {}
         }
         Ok(())
     }
 
     pub fn poll_message(&mut self, now: Instant) -> Option<(NodeId, StreamMessage)> {
-        let receipt = self.collector.poll_receipt();
-        let receipt = receipt.map(|(node, receipt)| (node, Body::Receipt(Sink::Client, receipt)));
-        let (node, body) = receipt.or_else(|| Some((self.first_node?, self.poll_input(now)?)))?;
-        Some((
-            node,
-            StreamMessage {
-                attempt: self.attempt,
-                body,
-            },
-        ))
+        let (node, body) = match self.collector.poll_receipt() {
+            Some((node, receipt)) => (node, StreamBody::Receipt(Sink::Client, receipt)),
+            None => (self.first_node?, self.poll_input(now)?),
+        };
+        let attempt = self.attempt;
+        Some((node, StreamMessage { attempt, body }))
     }
 
-    fn poll_input(&mut self, now: Instant) -> Option<Body> {
-        while let Some(unfed) = self.unfed.take_if(|_| self.feeder.has_room()) {
-            if unfed.is_empty() {
-                self.feeder.end();
+    fn poll_input(&mut self, now: Instant) -> Option<StreamBody> {
+        while let Some(unsent) = self.unsent_input.take_if(|_| self.input.has_room()) {
+            if unsent.is_empty() {
+                self.input.end();
             } else {
-                let end = unfed.end.min(unfed.start + INPUT_PIECE_BYTES);
-                self.feeder.push(
-                    TaskId {
-                        attempt: self.attempt,
-                        rank: 0,
-                    }
-                    .text(unfed.start..end),
-                );
-                self.unfed = Some(end..unfed.end);
+                let end = unsent.end.min(unsent.start + INPUT_PIECE_BYTES);
+                let reader = TaskId::new(self.attempt, 0);
+                self.input.push(reader.expected_output(unsent.start..end));
+                self.unsent_input = Some(end..unsent.end);
             }
         }
-        self.feeder.poll_message(now)
+        self.input.poll_message(now)
     }
 }

@@ -1,53 +1,59 @@
-//! The driver of a machine's [`Core`], and what its work costs.
+//! The simulated driver of a machine's [`Agent`], and the CPU time that the agent's work costs.
+//!
+//! In one *turn* the agent handles its waiting inputs and its timeout, and the driver carries out its
+//! outputs.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use banyan_node::core::{ClientId, Core, Input, Output, Setup, next_boot};
-use banyan_node::keeper;
+use banyan_agent::{Agent, ClientId, Input, Output, Setup, next_boot};
 use banyan_overlay::net::{self, Address, Command};
+use banyan_sched::{ClusterVersion, Hardware};
 use bytes::Bytes;
 
-use super::archivist::Archivist;
-use super::disk::Change;
-use super::limits::{self, Unread};
+use super::blob_worker::BlobWorker;
+use super::disk::DiskWrite;
+use super::limits::{self, QueuedBytes};
 use super::process::Process;
-use super::{Link, Machine, Role, Shared};
-use crate::agenda::{self, micros};
+use super::{KeeperConnectionId, Machine, ProcessKind, Shared};
 use crate::check::Fault;
-use crate::network::{Flight, Serial};
-use crate::trace::Receiver;
-use crate::user::account;
+use crate::event_queue::{EventQueue, micros};
+use crate::network::{ConnectionSerial, Flight};
+use crate::trace::Destination;
+use crate::user::user_of;
 use crate::{ADMINISTRATOR, Invariant, Node, Time, client};
 
-/// The most inputs of one turn, unless a timer is due: the driver then reads all that waits.
-const BATCH: usize = 256;
+/// The most inputs that one turn handles. If a timer is due there is no limit, as the driver then reads
+/// all waiting inputs first.
+const MAX_INPUTS_PER_TURN: usize = 256;
 const TURN_COST: Duration = micros(10);
-/// Receiving or sending a frame costs this much, and more for its bytes: about 100,000 frames or
-/// 300 MB a second.
+/// Receiving or sending a frame costs `FRAME_COST + length × NANOS_PER_BYTE`. That allows about 100,000
+/// frames or 300 MB a second.
 const FRAME_COST: Duration = micros(8);
 const NANOS_PER_BYTE: u64 = 3;
 /// What each end spends on the cryptography of a handshake.
 const HANDSHAKE_COST: Duration = micros(700);
-/// A core whose timer is still due after this many turns in a row is spinning.
-const MAX_RESTLESS_TURNS: u32 = 1000;
+/// An agent whose timer is still due after this many turns in a row is spinning, which is a violation.
+const MAX_SPINNING_TURNS: u32 = 1000;
 
-pub(crate) enum Work {
-    Handshake(Serial, Flight),
-    KeeperConnected(Link),
+/// An item in an agent's inbox.
+pub(crate) enum AgentWork {
+    Handshake(ConnectionSerial, Flight),
+    KeeperConnected(KeeperConnectionId),
     Input(Input),
 }
 
-pub(crate) struct Agent {
-    pub core: Core,
-    pub process: Process<Work>,
-    pub archivist: Archivist,
-    pub clients: BTreeMap<ClientId, client::Id>,
-    /// The connection to the keeper that the core believes it has.
-    link: Option<Link>,
-    /// The keeper's frames that wait for it.
-    pub unread: Unread,
-    restless_turns: u32,
+/// A running agent and the state of its driver.
+pub(crate) struct AgentProcess {
+    pub agent: Agent,
+    pub process: Process<AgentWork>,
+    pub blob_worker: BlobWorker,
+    pub clients: BTreeMap<ClientId, client::CommandId>,
+    /// The keeper connection that the agent was last told of. The machine may already have a newer one.
+    keeper_connection: Option<KeeperConnectionId>,
+    /// The size of the keeper's frames that wait in this agent's inbox.
+    pub queued_bytes: QueuedBytes,
+    spinning_turns: u32,
 }
 
 fn frame_cost(frame: &Bytes) -> Duration {
@@ -57,205 +63,170 @@ fn frame_cost(frame: &Bytes) -> Duration {
 impl Machine {
     pub fn start_agent(&mut self, shared: &mut Shared, name: String, seeds: Vec<Address>) {
         let files = &mut self.disk.files;
-        files.boot = next_boot(files.boot, self.clock.read(shared.agenda.now()).wall);
+        files.boot = next_boot(files.boot, self.clock.read(shared.now()).wall);
         let mut setup = Setup {
             name,
             peer: files.peer,
-            version: (self.condition.older_release).unwrap_or(banyan_sched::ClusterVersion::LATEST),
+            version: self.config.older_release.unwrap_or(ClusterVersion::LATEST),
             boot: files.boot,
             listen: self.address,
             seeds,
-            fresh: false,
-            hardware: banyan_sched::Hardware {
+            is_new_instance: false,
+            hardware: Hardware {
                 cores: shared.config.cores,
                 threads_per_core: 1,
                 memory: super::MIB_PER_CORE * u64::from(shared.config.cores),
                 ..Default::default()
             },
             topology: Default::default(),
-            allocation: Vec::new(),
+            enclosing_job_env: Vec::new(),
             pid: self.rng.u32(2..1 << 22),
-            user: account(ADMINISTRATOR),
+            user: user_of(ADMINISTRATOR),
             secret: [0; 32],
-            outfit: self.condition.outfit,
+            capabilities: self.config.capabilities,
             socket: "/run/banyan/agent.sock".into(),
-            hooks: super::hooks::configured(shared.config.hook_time),
+            hooks: super::hooks::hook_config(shared.config.hook_time),
             has_submit_hook: false,
             settings: shared.config.settings.clone(),
-            memory: files.memory.clone(),
+            meta: files.node_meta.clone(),
             log: files.log.clone(),
-            entropy: self.rng.u64(..),
-            pages: shared.pages.clone(),
+            rng_seed: self.rng.u64(..),
+            page_cache: shared.pages.clone(),
         };
-        shared.config.sabotage.spoil_setup(&mut setup);
-        (shared.timeline.faults).set(shared.agenda.now(), self.node, Fault::AgentGone, false);
+        shared.config.sabotage.apply_to_setup(&mut setup);
+        shared.record_fault(self.node, Fault::AgentGone, false);
         shared.network.bind(self.node, self.address, files.peer);
-        let mut core = Core::new(self.clock.read(shared.agenda.now()), setup);
+        let mut agent = Agent::new(self.clock.read(shared.now()), setup);
         if let Some(bytes) = shared.config.compaction_bytes {
-            core.set_compaction_bytes(bytes);
+            agent.set_compaction_bytes(bytes);
         }
-        let mut process = Process::new(self.node, Role::Agent, self.load, self.rng.fork());
-        process.wake(&mut shared.agenda);
-        self.agent = Some(Box::new(Agent {
-            core,
+        let mut process = Process::new(self.node, ProcessKind::Agent, self.load, self.rng.fork());
+        process.wake(&mut shared.events);
+        self.agent = Some(Box::new(AgentProcess {
+            agent,
             process,
-            archivist: Archivist::new(self.node),
+            blob_worker: BlobWorker::default(),
             clients: BTreeMap::new(),
-            link: None,
-            unread: Unread::default(),
-            restless_turns: 0,
+            keeper_connection: None,
+            queued_bytes: QueuedBytes::default(),
+            spinning_turns: 0,
         }));
         self.exit = None;
         self.connect_keeper(shared);
     }
 
-    /// Ends the agent at once. The keeper and its tasks go on.
+    /// Kills the agent at once. The keeper and its tasks keep running.
     pub fn kill_agent(&mut self, shared: &mut Shared, now: Time) {
         let Some(agent) = self.agent.take() else {
             return;
         };
-        (shared.timeline.faults).begin(shared.agenda.now(), self.node, Fault::AgentGone);
+        shared.record_fault(self.node, Fault::AgentGone, true);
         shared.network.unbind(self.node);
         self.disk.interrupt();
+        let events = &mut shared.events;
         for (connection, client) in agent.clients {
-            shared.agenda.plan(
-                now,
-                agenda::Event::Client(client, client::Event::Closed(connection)),
-            );
+            events.schedule_client(now, client, client::Event::Closed(connection));
         }
-        if let (Some(keeper), Some(_)) = (&mut self.keeper, self.link.take()) {
-            keeper.process.push(
-                &mut shared.agenda,
-                super::keeper::Work::Input(keeper::Input::AgentGone),
-            );
+        if let (Some(keeper), Some(_)) = (&mut self.keeper, self.keeper_connection.take()) {
+            keeper.send(events, banyan_keeper::Input::AgentGone);
         }
     }
 
-    /// Says whether the agent ran.
+    /// Runs one turn of the agent if a turn is due. Returns whether the agent ran.
     pub(super) fn run_agent(&mut self, shared: &mut Shared) -> bool {
-        let time = shared.agenda.now();
+        let time = shared.now();
         let now = self.clock.read(time);
-        let Some(agent) = self.agent.as_deref_mut() else {
+        let Some(driver) = self.agent.as_deref_mut() else {
             return false;
         };
-        if !agent.process.begin_turn(time) {
+        if !driver.process.begin_turn(time) {
             return false;
         }
-        let changes = |agent: &Agent| {
-            agent
-                .core
-                .inspect()
-                .state
-                .map_or(0, |state| state.feed.cursor())
-        };
-        let (before, mut done) = (changes(agent), agent.feed(shared, self.node, now));
-        while let Some(output) = self
-            .agent
-            .as_mut()
-            .and_then(|agent| agent.core.poll_output(now))
+        let before = driver.job_event_count();
+        let mut done = driver.handle_inputs(shared, self.node, now);
+        while let Some(driver) = &mut self.agent
+            && let Some(output) = driver.agent.poll_output(now)
         {
-            done = self.obey(shared, done, output);
+            done = self.apply_agent_output(shared, done, output);
         }
-        if let Some(agent) = self.agent.as_deref_mut() {
-            let changed = changes(agent).saturating_sub(before).min(u32::MAX.into());
-            if !shared.config.change_cost.is_zero() {
-                done = agent
-                    .process
-                    .after(done, shared.config.change_cost * changed as u32);
-            }
-            let deadline = agent.core.poll_timeout();
-            let is_restless = deadline.is_some_and(|deadline| deadline <= now.instant);
-            agent.restless_turns = if is_restless {
-                agent.restless_turns + 1
-            } else {
-                0
+        if let Some(driver) = self.agent.as_deref_mut() {
+            let changes = driver.job_event_count().saturating_sub(before);
+            let cost = shared.config.job_change_cost * changes.min(u32::MAX.into()) as u32;
+            done = driver.process.finish_time(done, cost);
+            let deadline = driver.agent.poll_timeout();
+            driver.spinning_turns = match deadline {
+                Some(deadline) if deadline <= now.instant => driver.spinning_turns + 1,
+                _ => 0,
             };
-            if agent.restless_turns > MAX_RESTLESS_TURNS {
-                shared.judge(Err(Invariant::Recovery
-                    .broken(format!("the timer of n{} is always due", self.node))));
+            if driver.spinning_turns > MAX_SPINNING_TURNS {
+                let detail = format!("the timer of n{} is always due", self.node);
+                shared.record_result(Err(Invariant::Recovery.violation(detail)));
             }
-            agent.process.end_turn(
-                &mut shared.agenda,
-                done,
-                deadline.map(|deadline| self.clock.fires(deadline)),
-            );
+            let deadline = deadline.map(|deadline| self.clock.fire_time(deadline));
+            driver.process.end_turn(&mut shared.events, done, deadline);
         }
         true
     }
 
-    /// Carries out an output that is reached at `start`, and gives the time when that is done.
-    fn obey(&mut self, shared: &mut Shared, start: Time, mut output: Output) -> Time {
-        shared.config.sabotage.spoil_output(&mut output);
+    /// Carries out an output of the agent, beginning at time `start`. Returns the time at which that work
+    /// ends.
+    fn apply_agent_output(&mut self, shared: &mut Shared, start: Time, mut output: Output) -> Time {
+        shared.config.sabotage.apply_to_agent_output(&mut output);
         if let Err(violation) = limits::check_agent_output(self.node, &output) {
-            shared.judge(Err(violation));
+            shared.record_result(Err(violation));
             return start;
         }
         let Some(agent) = self.agent.as_deref_mut() else {
             return start;
         };
         let mut done = start;
-        let mut send = |shared: &mut Shared, receiver, frame: &Bytes| {
-            shared.trace.record(start, self.node, receiver, frame);
-            done = agent.process.after(start, frame_cost(frame));
+        let (events, network) = (&mut shared.events, &mut shared.network);
+        let mut send = |destination, frame: &Bytes| {
+            shared.trace.record(start, self.node, destination, frame);
+            done = agent.process.finish_time(start, frame_cost(frame));
             done
         };
         match output {
             Output::Net(command) => {
                 if let Command::Send(id, _, frame) = &command {
                     let to = tracing::enabled!(tracing::Level::TRACE)
-                        .then(|| shared.network.far_end(self.node, *id));
-                    send(shared, Receiver::Node(to.flatten()), frame);
+                        .then(|| network.remote_node(self.node, *id));
+                    send(Destination::Node(to.flatten()), frame);
                 }
-                shared
-                    .network
-                    .obey(&mut shared.agenda, done, self.node, command);
+                network.apply_command(events, done, self.node, command);
             }
             Output::Client(connection, frame) | Output::ClientIfRoom(connection, frame) => {
                 if let Some(&client) = agent.clients.get(&connection) {
-                    let at = send(shared, Receiver::Client(client.0), &frame);
-                    shared.agenda.plan(
-                        at,
-                        agenda::Event::Client(client, client::Event::Frame(connection, frame)),
-                    );
+                    let at = send(Destination::Client(client.0), &frame);
+                    events.schedule_client(at, client, client::Event::Frame(connection, frame));
                 }
             }
             Output::CloseClient(connection) => {
                 if let Some(client) = agent.clients.remove(&connection) {
-                    shared.agenda.plan(
-                        start,
-                        agenda::Event::Client(client, client::Event::Closed(connection)),
-                    );
+                    events.schedule_client(start, client, client::Event::Closed(connection));
                 }
             }
             Output::Keeper(frame) => {
-                send(shared, Receiver::Keeper, &frame);
-                if let Some(keeper) = self
-                    .keeper
-                    .as_mut()
-                    .filter(|_| self.link.is_some() && self.link == agent.link)
-                    && keeper.unread.admit(&frame)
+                send(Destination::Keeper, &frame);
+                if let (Some(keeper), Some(connection)) = (&mut self.keeper, self.keeper_connection)
+                    && agent.keeper_connection == Some(connection)
+                    && keeper.queued_bytes.try_enqueue(&frame)
                 {
-                    keeper.process.push(
-                        &mut shared.agenda,
-                        super::keeper::Work::Input(keeper::Input::Agent(frame)),
-                    );
+                    keeper.send(events, banyan_keeper::Input::Agent(frame));
                 }
             }
-            Output::Log(write) => self
-                .disk
-                .push(&mut shared.agenda, start, Change::Log(write)),
-            Output::Archive(task) => {
-                (agent.archivist).push(&mut shared.agenda, &mut self.disk, start, task)
+            Output::WriteLog(write) => self.disk.push(events, start, DiskWrite::Log(write)),
+            Output::BlobRequest(request) => {
+                agent
+                    .blob_worker
+                    .push(events, &mut self.disk, start, request)
             }
-            Output::Remember(memory) => {
-                self.disk
-                    .push(&mut shared.agenda, start, Change::Remember(memory))
-            }
-            Output::Probe(probe) => self.probe(shared, start, probe),
-            Output::Screen(..) => unreachable!("no simulated agent has a submit hook"),
+            Output::SaveMeta(meta) => self.disk.push(events, start, DiskWrite::NodeMeta(meta)),
+            Output::Probe(probe) => self.probe(events, start, probe),
+            Output::FilterSubmission(..) => unreachable!("no simulated agent has a submit hook"),
             Output::Exit(outcome) => {
                 tracing::debug!("the agent exits: {outcome:?}");
-                shared.network.hang_up(&mut shared.agenda, start, self.node);
+                network.close_all(events, start, self.node);
                 self.disk.flush();
                 self.kill_agent(shared, start);
                 self.exit = Some(outcome);
@@ -265,57 +236,63 @@ impl Machine {
     }
 }
 
-impl Agent {
-    /// Gives the core its inputs and then its timeout, and says when that is done.
-    fn feed(&mut self, shared: &mut Shared, node: Node, now: banyan_node::core::Now) -> Time {
-        let time = shared.agenda.now();
-        let mut done = self.process.after(time, TURN_COST);
-        let limit = if self.process.is_due(time) {
-            usize::MAX
-        } else {
-            BATCH
+impl AgentProcess {
+    pub fn send(&mut self, events: &mut EventQueue, input: Input) {
+        self.process.push(events, AgentWork::Input(input));
+    }
+
+    fn job_event_count(&self) -> u64 {
+        let state = self.agent.inspect().state;
+        state.map_or(0, |state| state.job_events.cursor())
+    }
+
+    /// Gives the agent its inputs and then its timeout. Returns the time when the agent is done with them.
+    fn handle_inputs(&mut self, shared: &mut Shared, node: Node, now: banyan_agent::Now) -> Time {
+        let time = shared.now();
+        let mut done = self.process.finish_time(time, TURN_COST);
+        let limit = match self.process.is_due(time) {
+            true => usize::MAX,
+            false => MAX_INPUTS_PER_TURN,
         };
         for _ in 0..limit {
             let Some(work) = self.process.inbox.pop_front() else {
                 break;
             };
-            done = self.process.after(done, work.cost());
+            done = self.process.finish_time(done, work.cost());
             let input = match work {
-                Work::Handshake(serial, flight) => shared
-                    .network
-                    .shake(&mut shared.agenda, done, serial, flight)
-                    .map(Input::Net),
-                Work::KeeperConnected(link) => {
-                    self.link = Some(link);
-                    Some(Input::KeeperConnected)
-                }
-                Work::Input(input) => Some(input),
-            };
-            if let Some(input) = input {
-                match &input {
-                    Input::Keeper(frame) => self.unread.read(frame),
-                    Input::Net(net::Event::Frame(id, _)) if id.is_kin() => {
-                        if let Some(speaker) = shared.network.far_end(node, *id) {
-                            shared.timeline.hear(time, speaker, node);
-                        }
+                AgentWork::Handshake(serial, flight) => {
+                    let (events, network) = (&mut shared.events, &mut shared.network);
+                    match network.advance_handshake(events, done, serial, flight) {
+                        Some(event) => Input::Net(event),
+                        None => continue,
                     }
-                    _ => {}
                 }
-                self.core.handle(now, input);
+                AgentWork::KeeperConnected(id) => {
+                    self.keeper_connection = Some(id);
+                    Input::KeeperConnected
+                }
+                AgentWork::Input(input) => input,
+            };
+            match &input {
+                Input::Keeper(frame) => self.queued_bytes.dequeue(frame),
+                Input::Net(net::Event::Frame(id, _)) if id.is_link() => {
+                    if let Some(sender) = shared.network.remote_node(node, *id) {
+                        shared.timeline.record_link_frame(time, sender, node);
+                    }
+                }
+                _ => {}
             }
+            self.agent.handle(now, input);
         }
-        if self
-            .core
-            .poll_timeout()
-            .is_some_and(|deadline| deadline <= now.instant)
-        {
-            self.core.handle_timeout(now);
+        let deadline = self.agent.poll_timeout();
+        if deadline.is_some_and(|deadline| deadline <= now.instant) {
+            self.agent.handle_timeout(now);
         }
         done
     }
 }
 
-impl Work {
+impl AgentWork {
     fn cost(&self) -> Duration {
         match self {
             Self::Handshake(_, Flight::Hello | Flight::Certificate) => HANDSHAKE_COST,

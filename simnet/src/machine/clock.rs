@@ -1,8 +1,8 @@
-//! A machine's two clocks.
+//! A machine's monotonic clock and wall clock. Both drift, and the wall clock can also be set wrong.
 
 use std::time::{Duration, Instant};
 
-use banyan_node::core::Now;
+use banyan_agent::Now;
 use banyan_sched::Timestamp;
 
 use crate::Time;
@@ -12,9 +12,10 @@ const START_MICROS: i64 = 1_767_225_600_000_000;
 const MILLION: u128 = 1_000_000;
 
 pub(crate) struct Clock {
-    /// Only differences from it matter, so it does not spoil a replay.
+    /// The real instant that stands for virtual time zero. Only differences from it matter, so a run still
+    /// replays.
     origin: Instant,
-    /// How many of its microseconds make a true second.
+    /// How many microseconds this clock counts in one true second.
     rate: u128,
     pub wall_offset_micros: i64,
 }
@@ -31,16 +32,15 @@ impl Clock {
     pub fn read(&self, time: Time) -> Now {
         let elapsed = Duration::from_nanos((time.as_nanos() * self.rate / MILLION) as u64);
         let wall = Timestamp(START_MICROS + elapsed.as_micros() as i64 + self.wall_offset_micros);
-        Now {
-            instant: self.origin + elapsed,
-            wall,
-        }
+        let instant = self.origin + elapsed;
+        Now { instant, wall }
     }
 
-    /// When a timer set for `deadline` fires. Timers are late by up to a millisecond, as tokio's are.
-    pub fn fires(&self, deadline: Instant) -> Time {
-        let nanos = (deadline.saturating_duration_since(self.origin).as_nanos() * MILLION)
-            .div_ceil(self.rate);
+    /// The virtual time at which a timer for `deadline` fires. It is rounded up to a millisecond, as tokio's
+    /// timers are.
+    pub fn fire_time(&self, deadline: Instant) -> Time {
+        let elapsed = deadline.saturating_duration_since(self.origin);
+        let nanos = (elapsed.as_nanos() * MILLION).div_ceil(self.rate);
         Duration::from_millis(nanos.div_ceil(MILLION) as u64)
     }
 }

@@ -1,16 +1,16 @@
-//! An agent's state directory.
+//! Models the disk that holds an agent's state directory. Writes take time, and can fail or be interrupted.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use banyan_kvs::{Stored, Write, Written};
-use banyan_node::core::{Input, Memory};
+use banyan_agent::{Input, NodeMeta};
 use banyan_overlay::PeerId;
-use banyan_store::archive::Health;
+use banyan_raft::{StoredLog, Write, Written};
+use banyan_store::blob_store::StorageHealth;
 
 use super::Event;
-use super::shelf::Shelf;
-use crate::agenda::{self, Agenda, micros, up_to};
+use super::blob_storage::SimBlobStorage;
+use crate::event_queue::{EventQueue, micros, random_duration};
 use crate::{Node, Time};
 
 const MIN_SYNC: Duration = micros(500);
@@ -19,43 +19,45 @@ const SYNC_SPREAD: Duration = micros(2000);
 const NANOS_PER_BYTE: u64 = 2;
 pub(super) const NO_SPACE: &str = "No space left on device";
 
-/// How a disk is doing.
+/// The condition of a simulated disk.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum DiskHealth {
+pub enum DiskMode {
     /// A synced write takes a millisecond or two.
     #[default]
-    Sound,
-    /// A write takes up to this much longer.
+    Healthy,
+    /// Each sync takes up to this much longer.
     Slow(Duration),
-    /// Writes succeed, but the room that is left should be saved.
+    /// Writes succeed, but the free space is only 1.5 times the reserve that an agent keeps for its log
+    /// (`DiskSpace::margin`). That leaves room for new jobs, but not for values or output.
     NearlyFull,
-    /// Every write fails, so the agent keeps trying the first.
+    /// Every write fails, and the agent keeps retrying the first one.
     Full,
 }
 
-/// What a state directory holds, but for blobs.
+/// The contents of a state directory, except for the blobs.
 #[derive(Clone)]
-pub(crate) struct Files {
+pub(crate) struct StateFiles {
     pub peer: PeerId,
     pub boot: u64,
-    pub memory: Memory,
-    pub log: Option<Stored>,
+    pub node_meta: NodeMeta,
+    pub log: Option<StoredLog>,
 }
 
-pub(crate) enum Change {
+pub(crate) enum DiskWrite {
     Log(Write),
-    Remember(Memory),
+    NodeMeta(NodeMeta),
 }
 
 pub(crate) struct Disk {
-    node: Node,
-    pub files: Files,
-    pub shelf: Shelf,
-    /// If the disk only claims to sync: the log as a power cut would leave it.
-    truly_synced: Option<Option<Stored>>,
-    queue: VecDeque<Change>,
-    /// When the first change in the queue is done or has failed. It is not tried again while the
-    /// disk stays full.
+    pub node: Node,
+    pub files: StateFiles,
+    pub blob_storage: SimBlobStorage,
+    /// Set by `Sim::sabotage_syncs`: the log that a power cut would leave. `Some(None)` if it would leave no
+    /// log.
+    durable_log: Option<Option<StoredLog>>,
+    queue: VecDeque<DiskWrite>,
+    /// When the first write in the queue completes or fails. A failed write is not retried while the disk
+    /// stays full.
     done_at: Option<Time>,
     has_failed: bool,
     rng: fastrand::Rng,
@@ -64,17 +66,17 @@ pub(crate) struct Disk {
 impl Disk {
     pub fn new(node: Node, mut rng: fastrand::Rng) -> Self {
         let peer = PeerId(std::array::from_fn(|_| rng.u8(..)));
-        let files = Files {
+        let files = StateFiles {
             peer,
             boot: 0,
-            memory: Memory::default(),
+            node_meta: NodeMeta::default(),
             log: None,
         };
         Self {
             node,
             files,
-            truly_synced: None,
-            shelf: Shelf::default(),
+            durable_log: None,
+            blob_storage: SimBlobStorage::default(),
             queue: VecDeque::new(),
             done_at: None,
             has_failed: false,
@@ -82,94 +84,96 @@ impl Disk {
         }
     }
 
-    pub fn push(&mut self, agenda: &mut Agenda, now: Time, change: Change) {
-        self.queue.push_back(change);
-        self.begin_next(agenda, now);
+    pub fn push(&mut self, events: &mut EventQueue, now: Time, disk_write: DiskWrite) {
+        self.queue.push_back(disk_write);
+        self.begin_next(events, now);
     }
 
-    pub fn set_health(&mut self, agenda: &mut Agenda, health: DiskHealth) {
-        (self.shelf.health, self.done_at) = (health, None);
-        self.begin_next(agenda, agenda.now());
+    pub fn set_mode(&mut self, events: &mut EventQueue, mode: DiskMode) {
+        (self.blob_storage.mode, self.done_at) = (mode, None);
+        self.begin_next(events, events.now());
     }
 
     pub fn stop_syncing(&mut self) {
-        self.truly_synced = Some(self.files.log.clone());
+        self.durable_log = Some(self.files.log.clone());
     }
 
-    pub fn handle_done(&mut self, agenda: &mut Agenda) -> Vec<Input> {
-        if self.done_at.take_if(|at| *at <= agenda.now()).is_none() {
+    pub fn handle_done(&mut self, events: &mut EventQueue) -> Vec<Input> {
+        let now = events.now();
+        if self.done_at.take_if(|at| *at <= now).is_none() {
             return Vec::new();
         }
         if self.is_full() {
             self.has_failed = true;
-            return vec![Input::LogHealth(Health::Failing(NO_SPACE.to_owned()))];
+            let health = StorageHealth::Failing(NO_SPACE.to_owned());
+            return vec![Input::LogHealth(health)];
         }
-        let relief =
-            std::mem::take(&mut self.has_failed).then_some(Input::LogHealth(Health::Sound));
-        let written = self.finish_one().map(Input::Logged);
-        self.begin_next(agenda, agenda.now());
-        relief.into_iter().chain(written).collect()
+        let recovered = std::mem::take(&mut self.has_failed)
+            .then_some(Input::LogHealth(StorageHealth::Healthy));
+        let written = self.finish_one().map(Input::LogWritten);
+        self.begin_next(events, now);
+        recovered.into_iter().chain(written).collect()
     }
 
-    /// The agent is killed. The changes that were under way may or may not have landed.
+    /// Called when the agent is killed. The write in progress may or may not land, and later ones are lost.
     pub fn interrupt(&mut self) {
         if self.done_at.take().is_some() && !self.is_full() && self.rng.bool() {
             self.finish_one();
         }
         self.queue.clear();
         self.has_failed = false;
-        self.shelf.interrupt(&mut self.rng);
+        self.blob_storage.interrupt(&mut self.rng);
     }
 
-    /// The agent exits, and waits for its last changes if the disk is sound.
+    /// Called when the agent exits by itself. The agent waits for its queued writes if the disk is healthy.
     pub fn flush(&mut self) {
-        while self.shelf.health == DiskHealth::Sound && !self.queue.is_empty() {
+        while self.blob_storage.mode == DiskMode::Healthy && !self.queue.is_empty() {
             self.finish_one();
         }
     }
 
     pub fn lose_power(&mut self) {
-        if let Some(log) = &self.truly_synced {
+        if let Some(log) = &self.durable_log {
             self.files.log = log.clone();
         }
-        self.shelf.lose_power();
+        self.blob_storage.lose_power();
     }
 
-    /// How long it takes to read or write that many bytes, and to sync that often.
-    pub fn time_for(&mut self, syncs: u32, bytes: u64) -> Duration {
-        let extra = match self.shelf.health {
-            DiskHealth::Slow(extra) => extra,
+    /// A random duration for `syncs` syncs and for reading or writing `bytes` bytes.
+    pub fn io_time(&mut self, syncs: u32, bytes: u64) -> Duration {
+        let extra = match self.blob_storage.mode {
+            DiskMode::Slow(extra) => extra,
             _ => Duration::ZERO,
         };
-        let syncs = (0..syncs).map(|_| MIN_SYNC + up_to(&mut self.rng, SYNC_SPREAD + extra));
+        let syncs =
+            (0..syncs).map(|_| MIN_SYNC + random_duration(&mut self.rng, SYNC_SPREAD + extra));
         syncs.sum::<Duration>() + Duration::from_nanos(bytes * NANOS_PER_BYTE)
     }
 
     fn is_full(&self) -> bool {
-        self.shelf.health == DiskHealth::Full
+        self.blob_storage.mode == DiskMode::Full
     }
 
-    fn begin_next(&mut self, agenda: &mut Agenda, now: Time) {
-        let (Some(change), None) = (self.queue.front(), self.done_at) else {
+    fn begin_next(&mut self, events: &mut EventQueue, now: Time) {
+        let (Some(disk_write), None) = (self.queue.front(), self.done_at) else {
             return;
         };
         if self.is_full() && self.has_failed {
             return;
         }
-        let bytes = if let Change::Log(write) = change {
-            write.entry_bytes()
-        } else {
-            0
+        let bytes = match disk_write {
+            DiskWrite::Log(write) => write.entry_bytes(),
+            DiskWrite::NodeMeta(_) => 0,
         };
-        let at = now + self.time_for(1, bytes);
+        let at = now + self.io_time(1, bytes);
         self.done_at = Some(at);
-        agenda.plan(at, agenda::Event::Machine(self.node, Event::DiskDone));
+        events.schedule_machine(at, self.node, Event::DiskDone);
     }
 
     fn finish_one(&mut self) -> Option<Written> {
         match self.queue.pop_front()? {
-            Change::Log(write) => return Some(write.apply_to(&mut self.files.log)),
-            Change::Remember(memory) => self.files.memory = memory,
+            DiskWrite::Log(write) => return Some(write.apply_to(&mut self.files.log)),
+            DiskWrite::NodeMeta(node_meta) => self.files.node_meta = node_meta,
         }
         None
     }

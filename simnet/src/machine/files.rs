@@ -1,12 +1,12 @@
-//! The file system of output files, which all machines share.
+//! The file system for jobs' output files, which all machines share.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
 
-use banyan_node::keeper::writer::{FileSystem, Stat};
+use banyan_keeper::writer::{FileSystem, Stat};
 use bstr::{BStr, BString};
 
-/// Files in memory. As on Unix, an open file outlives its name.
+/// An in-memory file system. As on Unix, an open file survives the removal of its name.
 #[derive(Default)]
 pub struct SharedFiles {
     inodes: Vec<Vec<u8>>,
@@ -15,13 +15,13 @@ pub struct SharedFiles {
 }
 
 impl SharedFiles {
-    /// The bytes of a file, or none if it is missing.
+    /// The contents of a file. Empty if the file does not exist.
     pub fn contents(&self, path: &str) -> &[u8] {
         let inode = self.names.get(path.as_bytes());
         inode.map_or(&[], |&inode| &self.inodes[inode])
     }
 
-    /// Those of all files and directories.
+    /// The paths of all files and directories.
     pub fn paths(&self) -> impl Iterator<Item = &BString> {
         self.names.keys().chain(&self.directories)
     }

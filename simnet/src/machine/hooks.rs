@@ -1,31 +1,31 @@
-//! A machine's prolog, epilog and resize hook, and its view of jobs' directories.
+//! Models a machine's prolog, epilog and resize hook, and the node faults that affect hooks and tasks.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use banyan_node::hooks::{HookKind, Hooks};
-use banyan_node::keeper::io::Input;
+use banyan_keeper::io::Input;
+use banyan_protocol::hooks::{HookKind, Hooks};
 use banyan_sched::LaunchId;
 
 use crate::Time;
 
-/// What is wrong with a machine, although its agent and keeper run.
+/// A fault that affects a machine's jobs while its agent and keeper keep running.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ailment {
+pub enum NodeFault {
     /// This hook fails, once it has run for its usual time.
-    Failing(HookKind),
+    FailingHook(HookKind),
     /// This hook runs until it is killed.
-    Hanging(HookKind),
+    HangingHook(HookKind),
     /// Jobs' directories do not exist.
-    Unmounted,
-    /// Whatever touches the file system hangs, and no signal ends a hook.
-    Stuck,
-    /// No signal ends a task.
-    Unkillable,
+    MissingDirectories,
+    /// Directory checks and hooks hang, and no signal kills a hook.
+    HungFileSystem,
+    /// No signal kills a task.
+    UnkillableTasks,
 }
 
-/// What an agent is told, if each hook takes so long.
-pub(crate) fn configured(hook_time: Option<Duration>) -> Hooks {
+/// The hook settings for an agent: all three hooks if `hook_time` is set, and otherwise none.
+pub(crate) fn hook_config(hook_time: Option<Duration>) -> Hooks {
     let program = || hook_time.map(|_| "/hook".into());
     Hooks {
         prolog: program(),
@@ -35,48 +35,52 @@ pub(crate) fn configured(hook_time: Option<Duration>) -> Hooks {
     }
 }
 
-/// The hooks that run, each with its end unless it hangs.
+/// The hooks that are running on one machine.
 #[derive(Default)]
-pub(crate) struct Scripts(BTreeMap<LaunchId, Script>);
+pub(crate) struct RunningHooks(BTreeMap<LaunchId, RunningHook>);
 
-struct Script {
+struct RunningHook {
     kind: HookKind,
+    /// When the hook will end, and with what result. `None` while it hangs.
     end: Option<(Time, Result<(), String>)>,
-    is_immortal: bool,
+    is_unkillable: bool,
 }
 
-impl Scripts {
-    pub fn start(&mut self, id: LaunchId, kind: HookKind, end: Time, ailment: Option<Ailment>) {
-        let is_immortal = ailment == Some(Ailment::Stuck);
-        let end = match ailment {
-            _ if is_immortal => None,
-            Some(Ailment::Hanging(which)) if which == kind => None,
-            Some(Ailment::Failing(which)) if which == kind => Some((end, Err("failed".into()))),
+impl RunningHooks {
+    pub fn start(&mut self, id: LaunchId, kind: HookKind, end: Time, fault: Option<NodeFault>) {
+        let is_unkillable = fault == Some(NodeFault::HungFileSystem);
+        let end = match fault {
+            _ if is_unkillable => None,
+            Some(NodeFault::HangingHook(which)) if which == kind => None,
+            Some(NodeFault::FailingHook(which)) if which == kind => {
+                Some((end, Err("failed".into())))
+            }
             _ => Some((end, Ok(()))),
         };
-        let script = Script {
+        let hook = RunningHook {
             kind,
             end,
-            is_immortal,
+            is_unkillable,
         };
-        self.0.insert(id, script);
+        self.0.insert(id, hook);
     }
 
     pub fn kill(&mut self, now: Time, id: LaunchId) {
-        if let Some(script) = self.0.get_mut(&id).filter(|it| !it.is_immortal) {
-            script.end = Some((now, Err("was killed".into())));
+        if let Some(hook) = self.0.get_mut(&id).filter(|hook| !hook.is_unkillable) {
+            hook.end = Some((now, Err("was killed".into())));
         }
     }
 
     pub fn next_end(&self) -> Option<Time> {
-        let ends = self.0.values().filter_map(|script| script.end.as_ref());
+        let ends = self.0.values().filter_map(|hook| hook.end.as_ref());
         ends.map(|&(time, _)| time).min()
     }
 
     pub fn take_ended(&mut self, now: Time) -> impl Iterator<Item = Input> {
-        let has_ended =
-            move |_: &LaunchId, it: &mut Script| it.end.as_ref().is_some_and(|end| end.0 <= now);
+        let has_ended = move |_: &LaunchId, hook: &mut RunningHook| {
+            hook.end.as_ref().is_some_and(|end| end.0 <= now)
+        };
         let ended = self.0.extract_if(.., has_ended);
-        ended.filter_map(|(id, script)| Some(Input::HookEnded(id, script.kind, script.end?.1)))
+        ended.filter_map(|(id, hook)| Some(Input::HookEnded(id, hook.kind, hook.end?.1)))
     }
 }

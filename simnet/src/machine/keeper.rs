@@ -1,111 +1,105 @@
-//! The driver of a machine's [`Keeper`].
+//! The simulated driver of a machine's [`Keeper`]. It runs the keeper's tasks, hooks and file writes, and
+//! reports them to the checker.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use banyan_node::core;
-use banyan_node::hooks::HookKind;
-use banyan_node::keeper::Keeper;
-use banyan_node::keeper::io::{FileWrites, Input, Output, Spawn};
-use banyan_node::keeper::writer::Writer;
+use banyan_keeper::Keeper;
+use banyan_keeper::io::{FileWrites, Input, Output, Spawn};
+use banyan_keeper::writer::Writer;
+use banyan_protocol::hooks::HookKind;
 use banyan_sched::{AttemptId, JobId, KeeperId, LaunchId, Memory};
 use bstr::ByteSlice;
 
+use super::agent::AgentWork;
 use super::files::SharedFiles;
-use super::hooks::Scripts;
-use super::limits::{self, Unread};
+use super::hooks::RunningHooks;
+use super::limits::{self, QueuedBytes};
 use super::process::Process;
-use super::tasks::{Owner, Progress, Tasks};
-use super::{Ailment, Event, Link, MIB_PER_CORE, Machine, Role, Shared, agent};
-use crate::agenda::{self, micros, millis};
-use crate::check::{Fault, Launch};
+use super::tasks::{AttemptTasks, JobOrigin, TaskProgress};
+use super::{Event, KeeperConnectionId, MIB_PER_CORE, Machine, NodeFault, ProcessKind, Shared};
+use crate::check::{Fault, StartedTasks};
+use crate::event_queue::{EventQueue, micros, millis};
 use crate::job::{CORES_VARIABLE, PROGRAM_VARIABLE, TAG_VARIABLE};
-use crate::trace::Receiver;
-use crate::{Invariant, Node, Program, Verdict};
+use crate::trace::Destination;
+use crate::{Invariant, Node, Program, SimResult};
 
-const BATCH: usize = 64;
+const MAX_INPUTS_PER_TURN: usize = 64;
 const TURN_COST: Duration = micros(20);
-/// How long an agent waits before it starts another keeper.
+/// How long after its keeper has gone an agent starts another one.
 const RESTART_INTERVAL: Duration = millis(500);
 
-pub(crate) enum Work {
-    Connected(Link),
+/// An item in a keeper's inbox.
+pub(crate) enum KeeperWork {
+    Connected(KeeperConnectionId),
     Input(Input),
 }
 
+/// A running keeper and the state of its driver.
 pub(crate) struct KeeperProcess {
     node: Node,
     pub id: KeeperId,
     keeper: Keeper,
-    /// The agent's frames that wait for it.
-    pub unread: Unread,
-    scripts: Scripts,
-    pub process: Process<Work>,
-    /// The connection that the keeper believes it has.
-    link: Option<Link>,
-    pub attempts: BTreeMap<AttemptId, Tasks>,
+    /// The size of the agent's frames that wait in this keeper's inbox.
+    pub queued_bytes: QueuedBytes,
+    hooks: RunningHooks,
+    pub process: Process<KeeperWork>,
+    /// The agent connection that the keeper was last told of. The machine may already have a newer one.
+    agent_connection: Option<KeeperConnectionId>,
+    pub attempts: BTreeMap<AttemptId, AttemptTasks>,
     writers: BTreeMap<AttemptId, Writer<SharedFiles>>,
 }
 
 impl Machine {
-    /// The agent reaches the keeper, which it starts if there is none.
+    /// Connects the agent to the keeper, and first starts a keeper if none is running.
     pub(super) fn connect_keeper(&mut self, shared: &mut Shared) {
-        let (Some(agent), None) = (&mut self.agent, self.link) else {
+        let (Some(agent), None) = (&mut self.agent, self.keeper_connection) else {
             return;
         };
-        let now = self.clock.read(shared.agenda.now()).instant;
+        let now = self.clock.read(shared.now()).instant;
         let keeper = self.keeper.get_or_insert_with(|| {
             let id = KeeperId(self.rng.u64(..));
             Box::new(KeeperProcess {
                 node: self.node,
                 id,
-                unread: Unread::default(),
+                queued_bytes: QueuedBytes::default(),
                 keeper: Keeper::new(now, id, Default::default()),
-                scripts: Scripts::default(),
-                process: Process::new(self.node, Role::Keeper, self.load, self.rng.fork()),
-                link: None,
+                hooks: RunningHooks::default(),
+                process: Process::new(self.node, ProcessKind::Keeper, self.load, self.rng.fork()),
+                agent_connection: None,
                 attempts: BTreeMap::new(),
                 writers: BTreeMap::new(),
             })
         });
-        let link = Link(self.rng.u64(..));
-        self.link = Some(link);
-        keeper
-            .process
-            .push(&mut shared.agenda, Work::Connected(link));
-        agent
-            .process
-            .push(&mut shared.agenda, agent::Work::KeeperConnected(link));
+        let id = KeeperConnectionId(self.rng.u64(..));
+        self.keeper_connection = Some(id);
+        let events = &mut shared.events;
+        keeper.process.push(events, KeeperWork::Connected(id));
+        agent.process.push(events, AgentWork::KeeperConnected(id));
     }
 
-    /// Ends the keeper and its tasks.
+    /// Kills the keeper and its tasks.
     pub fn kill_keeper(&mut self, shared: &mut Shared) {
         let Some(keeper) = self.keeper.take() else {
             return;
         };
-        // Even one that holds nothing takes with it the attempts that name it.
-        (shared.timeline.faults).begin(shared.agenda.now(), self.node, Fault::KeeperGone);
-        shared.ledger.stays.lose(self.node);
+        // Even an idle keeper's death is a fault, because run requests name the keeper's id, and every
+        // attempt that names the dead keeper is lost.
+        shared.record_fault(self.node, Fault::KeeperGone, true);
+        shared.checker.hooks.forget_node(self.node);
         for tasks in keeper.attempts.values() {
-            shared.cores.free(
-                self.node,
-                tasks.running().count() as u32 * tasks.owner.cores,
-            );
+            let cores = tasks.running().count() as u32 * tasks.origin.cores_per_task;
+            shared.busy_cores.free(self.node, cores);
         }
-        if let (Some(agent), Some(_)) = (&mut self.agent, self.link.take()) {
-            agent.process.push(
-                &mut shared.agenda,
-                agent::Work::Input(core::Input::KeeperGone),
-            );
-            let event = agenda::Event::Machine(self.node, Event::ConnectKeeper);
-            shared
-                .agenda
-                .plan(shared.agenda.now() + RESTART_INTERVAL, event);
+        if let (Some(agent), Some(_)) = (&mut self.agent, self.keeper_connection.take()) {
+            let (now, events) = (shared.now(), &mut shared.events);
+            agent.send(events, banyan_agent::Input::KeeperGone);
+            events.schedule_machine(now + RESTART_INTERVAL, self.node, Event::ConnectKeeper);
         }
     }
 
     pub(super) fn run_keeper(&mut self, shared: &mut Shared) {
-        let time = shared.agenda.now();
+        let time = shared.now();
         let now = self.clock.read(time).instant;
         let Some(driver) = self.keeper.as_deref_mut() else {
             return;
@@ -113,65 +107,55 @@ impl Machine {
         if !driver.process.begin_turn(time) {
             return;
         }
-        driver.feed(shared, now);
+        driver.handle_inputs(shared, now);
         while let Some(mut output) = driver.keeper.poll_output(now) {
-            shared.config.sabotage.spoil_keeper_output(&mut output);
+            shared.config.sabotage.apply_to_keeper_output(&mut output);
             match output {
                 Output::Agent(frame) => {
-                    shared
-                        .trace
-                        .record(time, self.node, Receiver::Agent, &frame);
-                    shared.judge(limits::check_keeper_frame(self.node, &frame));
-                    if let Some(agent) = self
-                        .agent
-                        .as_mut()
-                        .filter(|_| self.link.is_some() && self.link == driver.link)
-                        && agent.unread.admit(&frame)
+                    let trace = &mut shared.trace;
+                    trace.record(time, self.node, Destination::Agent, &frame);
+                    shared.record_result(limits::check_keeper_frame(self.node, &frame));
+                    if let (Some(agent), Some(connection)) =
+                        (&mut self.agent, self.keeper_connection)
+                        && driver.agent_connection == Some(connection)
+                        && agent.queued_bytes.try_enqueue(&frame)
                     {
-                        agent.process.push(
-                            &mut shared.agenda,
-                            agent::Work::Input(core::Input::Keeper(frame)),
-                        );
+                        agent.send(&mut shared.events, banyan_agent::Input::Keeper(frame));
                     }
                 }
                 Output::Spawn(spawn) => {
                     let mut tasks = spawn_tasks(shared, self.node, &spawn, &mut self.rng);
-                    tasks.is_immortal = self.ailment == Some(Ailment::Unkillable);
-                    if tasks.is_immortal {
-                        shared.ledger.expect_drain(time, self.node, true);
+                    tasks.is_unkillable = self.node_fault == Some(NodeFault::UnkillableTasks);
+                    if tasks.is_unkillable {
+                        shared.checker.expect_drain(time, self.node, true);
                     }
                     driver.attempts.insert(spawn.attempt, tasks);
-                    shared.judge(driver.check_memory(shared.config.cores));
+                    shared.record_result(driver.check_memory(shared.config.cores));
                 }
                 Output::Exit => return self.kill_keeper(shared),
-                output => driver.obey(shared, output, self.ailment),
+                output => driver.apply_output(shared, output, self.node_fault),
             }
         }
-        let timeout = driver
-            .keeper
-            .poll_timeout()
-            .map(|deadline| self.clock.fires(deadline));
-        let steps = driver
-            .attempts
-            .values()
-            .filter_map(|tasks| tasks.next_step(time));
-        let (deadline, busy_until) = (
-            steps.chain(timeout).chain(driver.scripts.next_end()).min(),
-            driver.process.after(time, TURN_COST),
-        );
-        driver
-            .process
-            .end_turn(&mut shared.agenda, busy_until, deadline);
+        let timeout = driver.keeper.poll_timeout();
+        let timeout = timeout.map(|deadline| self.clock.fire_time(deadline));
+        let attempts = driver.attempts.values();
+        let steps = attempts.filter_map(|tasks| tasks.next_step(time));
+        let deadline = steps.chain(timeout).chain(driver.hooks.next_end()).min();
+        let done = driver.process.finish_time(time, TURN_COST);
+        driver.process.end_turn(&mut shared.events, done, deadline);
     }
 }
 
-fn spawn_tasks(shared: &mut Shared, node: Node, spawn: &Spawn, rng: &mut fastrand::Rng) -> Tasks {
+/// Creates an attempt's tasks from the `SIM_*` variables of its environment, and tells the checker.
+fn spawn_tasks(
+    shared: &mut Shared,
+    node: Node,
+    spawn: &Spawn,
+    rng: &mut fastrand::Rng,
+) -> AttemptTasks {
     let variable = |name: &str| {
-        spawn
-            .environment
-            .iter()
-            .rfind(|(key, _)| key == name)
-            .map(|(_, value)| value)
+        let (_, value) = spawn.environment.iter().rfind(|(key, _)| key == name)?;
+        Some(value)
     };
     let number = |name| variable(name).and_then(|value| value.to_str().ok()?.parse::<usize>().ok());
     let program = variable(PROGRAM_VARIABLE).and_then(|text| Program::from_variable(text));
@@ -184,160 +168,151 @@ fn spawn_tasks(shared: &mut Shared, node: Node, spawn: &Spawn, rng: &mut fastran
     tracing::debug!("starting ranks {ranks:?} of {}", spawn.attempt);
     // An exec holds no core, and has no hooks.
     if shared.config.hook_time.is_some() && cores > 0 {
-        shared.judge(shared.ledger.stays.check_start(node, spawn.attempt.job));
+        shared.record_result(shared.checker.hooks.check_start(node, spawn.attempt.job));
     }
     let known = |name| number(name).expect("a task knows its job");
     let attempt = AttemptId {
         job: JobId(known("BANYAN_JOB_ID") as u64),
         number: known("BANYAN_ATTEMPT") as u32,
     };
-    let cores = if program.is_missing { 0 } else { cores as u32 };
-    let (home, busy) = (shared.homes[tag], u64::from(cores) * ranks.len() as u64);
-    let submitted = shared.ledger_of(home).jobs.submission(tag);
-    let memory = match submitted.map(|job| job.shape.memory) {
-        Some(Memory::PerNode(memory)) if busy > 0 => memory,
-        Some(Memory::PerCpu(memory)) => memory * busy,
-        _ => MIB_PER_CORE * busy,
+    let cores_per_task = if program.is_missing { 0 } else { cores as u32 };
+    let instance = shared.command_instances[tag];
+    let busy_cores = u64::from(cores_per_task) * ranks.len() as u64;
+    let submitted = shared.checker_of(instance).jobs.submission(tag);
+    let memory = match submitted.map(|job| job.request.memory) {
+        Some(Memory::PerNode(memory)) if busy_cores > 0 => memory,
+        Some(Memory::PerCpu(memory)) => memory * busy_cores,
+        _ => MIB_PER_CORE * busy_cores,
     };
-    let owner = Owner {
-        home,
+    let origin = JobOrigin {
+        instance,
         memory,
         attempt,
-        cores,
+        cores_per_task,
     };
     if !program.is_missing {
-        let member = number("BANYAN_ARRAY_INDEX");
-        let launch = Launch {
-            time: shared.agenda.now(),
+        let started = StartedTasks {
+            time: shared.now(),
             node,
             attempt,
             tag,
-            member,
+            array_index: number("BANYAN_ARRAY_INDEX"),
             ranks: &ranks,
-            nodes: spawn.job.map.nodes(),
+            node_count: spawn.pmi_job.rank_map.nodes(),
         };
-        let verdict = shared.ledger_of(owner.home).tasks.start(&launch);
-        let taken = shared
-            .cores
-            .take(node, cores * ranks.len() as u32, shared.config.cores);
-        shared.judge(verdict.and(taken));
+        let result = shared.checker_of(instance).tasks.start(&started);
+        let (count, capacity) = (cores_per_task * ranks.len() as u32, shared.config.cores);
+        let allocated = shared.busy_cores.allocate(node, count, capacity);
+        shared.record_result(result.and(allocated));
     }
-    let (now, size) = (shared.agenda.now(), spawn.job.map.size());
-    Tasks::new(now, (spawn.attempt, owner), program, &ranks, size, rng)
+    AttemptTasks::new(shared.now(), spawn, origin, program, rng)
 }
 
 impl KeeperProcess {
-    fn check_memory(&self, cores: u32) -> Verdict {
-        let live = (self.attempts.values()).filter(|tasks| tasks.running().next().is_some());
-        let (used, all) = (
-            live.map(|tasks| tasks.owner.memory).sum::<u64>(),
-            MIB_PER_CORE * u64::from(cores),
-        );
-        Invariant::NoCoreTwice.require(used <= all, || {
-            format!("n{} runs tasks for {used} of {all} MiB", self.node)
+    pub fn send(&mut self, events: &mut EventQueue, input: Input) {
+        self.process.push(events, KeeperWork::Input(input));
+    }
+
+    /// Fails if the running tasks have together asked for more memory than the machine has.
+    fn check_memory(&self, cores: u32) -> SimResult {
+        let attempts = self.attempts.values();
+        let live = attempts.filter(|tasks| tasks.running().next().is_some());
+        let used = live.map(|tasks| tasks.origin.memory).sum::<u64>();
+        let capacity = MIB_PER_CORE * u64::from(cores);
+        Invariant::NoCoreTwice.require(used <= capacity, || {
+            format!("n{} runs tasks for {used} of {capacity} MiB", self.node)
         })
     }
 
-    fn feed(&mut self, shared: &mut Shared, now: std::time::Instant) {
-        let count = self.process.inbox.len().min(BATCH);
+    fn handle_inputs(&mut self, shared: &mut Shared, now: std::time::Instant) {
+        let count = self.process.inbox.len().min(MAX_INPUTS_PER_TURN);
         for work in self.process.inbox.drain(..count) {
             let input = match work {
-                Work::Connected(link) => {
-                    self.link = Some(link);
+                KeeperWork::Connected(id) => {
+                    self.agent_connection = Some(id);
                     Input::AgentConnected
                 }
-                Work::Input(input) => input,
+                KeeperWork::Input(input) => input,
             };
             if let Input::Agent(frame) = &input {
-                self.unread.read(frame);
+                self.queued_bytes.dequeue(frame);
             }
             self.keeper.handle(now, input);
         }
-        let mut progress = Progress::default();
+        let (time, mut progress) = (shared.now(), TaskProgress::default());
         for tasks in self.attempts.values_mut() {
-            tasks.advance(shared.agenda.now(), &mut progress);
+            tasks.advance(time, &mut progress);
         }
-        for (owner, task, exit, bytes) in progress.ended {
-            shared.cores.free(self.node, owner.cores);
-            let time = shared.agenda.now();
-            shared
-                .ledger_of(owner.home)
-                .tasks
-                .end(time, task, exit, bytes);
+        for (origin, task, exit, bytes) in progress.ended {
+            shared.busy_cores.free(self.node, origin.cores_per_task);
+            let checker = shared.checker_of(origin.instance);
+            checker.tasks.end(time, task, exit, bytes);
         }
-        for input in self.scripts.take_ended(shared.agenda.now()) {
+        for input in self.hooks.take_ended(time) {
             if let Input::HookEnded(id, kind, result) = &input {
-                (shared.ledger.stays).end(self.node, *id, *kind, result.is_ok());
+                let hooks = &mut shared.checker.hooks;
+                hooks.end(self.node, *id, *kind, result.is_ok());
             }
             self.keeper.handle(now, input);
         }
-        shared
-            .config
-            .sabotage
-            .spoil_task_inputs(&mut progress.inputs);
+        let sabotage = shared.config.sabotage;
+        sabotage.apply_to_task_inputs(&mut progress.inputs);
         for input in progress.inputs {
             self.keeper.handle(now, input);
         }
-        if self
-            .keeper
-            .poll_timeout()
-            .is_some_and(|deadline| deadline <= now)
-        {
+        let deadline = self.keeper.poll_timeout();
+        if deadline.is_some_and(|deadline| deadline <= now) {
             self.keeper.handle_timeout(now);
         }
     }
 
-    fn obey(&mut self, shared: &mut Shared, output: Output, ailment: Option<Ailment>) {
-        let mut with =
-            |id, act: &mut dyn FnMut(&mut Tasks)| self.attempts.get_mut(&id).map_or((), act);
+    fn apply_output(&mut self, shared: &mut Shared, output: Output, fault: Option<NodeFault>) {
+        let mut with_tasks =
+            |id, act: &mut dyn FnMut(&mut AttemptTasks)| self.attempts.get_mut(&id).map_or((), act);
         match output {
-            Output::RunHook(id, hook) => self.run_hook(shared, id, hook.kind, ailment),
-            Output::KillHook(id) => self.scripts.kill(shared.agenda.now(), id),
+            Output::RunHook(id, hook) => self.run_hook(shared, id, hook.kind, fault),
+            Output::KillHook(id) => self.hooks.kill(shared.now(), id),
             Output::CheckDirectory(id, ..) => {
-                let result = match ailment {
-                    Some(Ailment::Stuck) => return,
-                    Some(Ailment::Unmounted) => Err("No such file or directory".into()),
+                let result = match fault {
+                    Some(NodeFault::HungFileSystem) => return,
+                    Some(NodeFault::MissingDirectories) => Err("No such file or directory".into()),
                     _ => Ok(()),
                 };
                 let input = Input::DirectoryChecked(id, result);
-                self.process.inbox.push_back(Work::Input(input));
+                self.process.inbox.push_back(KeeperWork::Input(input));
             }
-            Output::Instruct(id, _) => panic!("{id} is no nest"),
+            Output::InstructSubinstance(id, _) => panic!("{id} has no subinstance"),
             Output::Signal(id, signal) | Output::SignalTasks(id, signal) => {
-                with(id, &mut |tasks| tasks.signal(signal))
+                with_tasks(id, &mut |tasks| tasks.signal(signal))
             }
-            Output::Sweep(id) => with(id, &mut Tasks::sweep),
-            Output::PauseReading(id) => with(id, &mut |tasks| tasks.is_paused = true),
-            Output::ResumeReading(id) => with(id, &mut |tasks| tasks.is_paused = false),
-            Output::CloseInput(id) => with(id, &mut Tasks::close_input),
-            Output::WriteInput(id, bytes) => with(id, &mut |tasks| {
-                shared.judge(
-                    tasks
-                        .write_input(&bytes)
-                        .map_err(|why| Invariant::WholeOutput.broken(why)),
-                );
+            Output::Cleanup(id) => with_tasks(id, &mut |tasks| tasks.is_cleaning_up = true),
+            Output::PauseReading(id) => with_tasks(id, &mut |tasks| tasks.is_paused = true),
+            Output::ResumeReading(id) => with_tasks(id, &mut |tasks| tasks.is_paused = false),
+            Output::CloseStdin(id) => with_tasks(id, &mut |tasks| tasks.input_has_ended = true),
+            Output::WriteStdin(id, bytes) => with_tasks(id, &mut |tasks| {
+                shared.record_result(tasks.write_input(&bytes));
             }),
             Output::WriteFiles(id, writes) => self.write_files(shared, id, writes),
-            Output::Release(id) => {
+            // No simulated file is a FIFO.
+            Output::StopAwaitingReaders(_) => {}
+            Output::FreeAttempt(id) => {
                 self.writers.remove(&id);
-                let running = self
+                let killable = self
                     .attempts
                     .remove(&id)
-                    .filter(|tasks| !tasks.is_immortal)
-                    .and_then(|tasks| tasks.running().next());
-                assert!(
-                    running.is_none(),
-                    "the keeper let go of {running:?}, which still runs"
-                );
+                    .filter(|tasks| !tasks.is_unkillable);
+                if let Some(task) = killable.and_then(|tasks| tasks.running().next()) {
+                    panic!("the keeper has freed {task:?}, which still runs");
+                }
             }
-            Output::Pmi(id, rank, bytes) => with(id, &mut |tasks| {
-                let verdict = tasks.write_pmi(rank, &bytes);
-                shared.judge(verdict.map_err(|why| Invariant::WholeFence.broken(why)));
+            Output::Pmi(id, rank, bytes) => with_tasks(id, &mut |tasks| {
+                let result = tasks.write_pmi(rank, &bytes);
+                shared.record_result(result.map_err(|why| Invariant::WholeFence.violation(why)));
             }),
-            Output::Resize(..) => unreachable!("no task has a terminal"),
+            Output::ResizeTerminal(..) => unreachable!("no task has a terminal"),
             Output::Pmix(..) => unreachable!("no task uses PMIx"),
             Output::Agent(_) | Output::Spawn(_) | Output::Exit => {
-                unreachable!("the machine obeys these")
+                unreachable!("`run_keeper` carries these out")
             }
         }
     }
@@ -347,26 +322,26 @@ impl KeeperProcess {
         shared: &mut Shared,
         id: LaunchId,
         kind: HookKind,
-        ailment: Option<Ailment>,
+        fault: Option<NodeFault>,
     ) {
-        let now = shared.agenda.now();
-        let verdict = shared.ledger.stays.begin(self.node, id, kind);
-        shared.judge(verdict);
-        let is_sick = [
-            Ailment::Failing(kind),
-            Ailment::Hanging(kind),
-            Ailment::Stuck,
+        let now = shared.now();
+        let result = shared.checker.hooks.begin(self.node, id, kind);
+        shared.record_result(result);
+        let draining_faults = [
+            NodeFault::FailingHook(kind),
+            NodeFault::HangingHook(kind),
+            NodeFault::HungFileSystem,
         ];
-        if ailment.is_some_and(|it| is_sick.contains(&it)) {
-            shared.ledger.expect_drain(now, self.node, true);
+        if fault.is_some_and(|fault| draining_faults.contains(&fault)) {
+            shared.checker.expect_drain(now, self.node, true);
         }
         let end = now + shared.config.hook_time.unwrap_or_default();
-        self.scripts.start(id, kind, end, ailment);
+        self.hooks.start(id, kind, end, fault);
     }
 
     fn write_files(&mut self, shared: &mut Shared, id: AttemptId, writes: FileWrites) {
         let writer = self.writers.entry(id).or_default();
         let input = Input::FilesWritten(id, writer.write(&mut shared.files, &writes));
-        self.process.inbox.push_back(Work::Input(input));
+        self.process.inbox.push_back(KeeperWork::Input(input));
     }
 }

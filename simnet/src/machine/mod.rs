@@ -1,39 +1,39 @@
 //! One node: its agent and keeper, and the disk, clock and processes that they use.
 
 mod agent;
-mod archivist;
-mod care;
+mod blob_storage;
+mod blob_worker;
 mod clock;
 mod disk;
 mod files;
+mod health;
 mod hooks;
 mod keeper;
 mod limits;
 mod pmi;
 mod process;
-mod shelf;
 mod tasks;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::time::Instant;
 
-use banyan_node::core::{ClientId, Input, Inspection};
+use banyan_agent::{ClientId, Input, Inspection};
+use bytes::Bytes;
 
-use self::agent::{Agent, Work};
-pub use self::care::Condition;
-pub(crate) use self::care::REBOOT_TIME;
+use self::agent::{AgentProcess, AgentWork};
 use self::clock::Clock;
 use self::disk::Disk;
-pub use self::disk::DiskHealth;
-pub(crate) use self::disk::Files;
+pub use self::disk::DiskMode;
+pub(crate) use self::disk::StateFiles;
 pub use self::files::SharedFiles;
-pub use self::hooks::Ailment;
+pub use self::health::MachineConfig;
+pub(crate) use self::health::REBOOT_TIME;
+pub use self::hooks::NodeFault;
 use self::keeper::KeeperProcess;
-pub(crate) use self::process::Load;
-use crate::agenda::Agenda;
-use crate::net::Shared;
+pub(crate) use self::process::CpuLoad;
+use crate::event_queue::EventQueue;
 use crate::network::Arrival;
-use crate::user::account;
+use crate::sim::Shared;
+use crate::user::user_of;
 use crate::{Node, Uid, client};
 
 const FIRST_IP: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 1);
@@ -49,66 +49,67 @@ pub(crate) fn node_at(address: SocketAddr) -> Node {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Role {
+pub(crate) enum ProcessKind {
     Agent,
     Keeper,
 }
 
 pub(crate) enum Event {
-    Turn(Role),
-    Alarm(Role),
+    /// The process gets the CPU.
+    Turn(ProcessKind),
+    /// The process's timer may be due.
+    Alarm(ProcessKind),
     DiskDone,
-    ArchiveDone,
+    BlobTaskDone,
     ConnectKeeper,
-    /// The two ends of a reboot.
+    /// The start and the end of a reboot.
     PowerOff,
     PowerOn,
 }
 
-/// Names one connection between the agent and the keeper, so that no frame strays onto the next.
+/// Identifies one connection between agent and keeper, so that a frame for an old connection is not
+/// delivered on a new one.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Link(u64);
+pub(crate) struct KeeperConnectionId(u64);
 
 pub(crate) struct Machine {
     node: Node,
     pub address: SocketAddr,
     pub clock: Clock,
     pub disk: Disk,
-    pub ailment: Option<Ailment>,
-    pub condition: Condition,
-    /// How the last agent ended, if it did so by itself.
+    pub node_fault: Option<NodeFault>,
+    pub config: MachineConfig,
+    /// The result with which the last agent exited. `None` if it still runs or was killed.
     pub exit: Option<Result<(), String>>,
-    agent: Option<Box<Agent>>,
+    agent: Option<Box<AgentProcess>>,
     keeper: Option<Box<KeeperProcess>>,
-    link: Option<Link>,
-    load: Load,
+    keeper_connection: Option<KeeperConnectionId>,
+    load: CpuLoad,
     rng: fastrand::Rng,
 }
 
 impl Machine {
-    pub fn new(node: Node, origin: Instant, max_drift_ppm: u16, mut rng: fastrand::Rng) -> Self {
+    pub fn new(node: Node, shared: &mut Shared) -> Self {
+        let (mut rng, max_drift) = (shared.rng.fork(), i32::from(shared.config.max_drift_ppm));
         let ip = Ipv4Addr::from_bits(FIRST_IP.to_bits() + node as u32);
         Self {
             node,
             address: (ip, FIRST_PORT).into(),
-            clock: Clock::new(
-                origin,
-                rng.i32(-i32::from(max_drift_ppm)..=max_drift_ppm.into()),
-            ),
+            clock: Clock::new(shared.start_instant, rng.i32(-max_drift..=max_drift)),
             disk: Disk::new(node, rng.fork()),
-            ailment: None,
-            condition: Condition::default(),
+            node_fault: None,
+            config: MachineConfig::default(),
             exit: None,
             agent: None,
             keeper: None,
-            link: None,
-            load: Load::default(),
+            keeper_connection: None,
+            load: CpuLoad::default(),
             rng,
         }
     }
 
     pub fn inspect(&self) -> Option<Inspection<'_>> {
-        self.agent.as_ref().map(|agent| agent.core.inspect())
+        self.agent.as_ref().map(|agent| agent.agent.inspect())
     }
 
     pub fn has_agent(&self) -> bool {
@@ -123,106 +124,94 @@ impl Machine {
         self.keeper.as_ref().map(|keeper| keeper.id)
     }
 
-    /// An attempt that the keeper has not let go of, if there is any.
-    pub fn held_attempt(&self) -> Option<banyan_sched::AttemptId> {
+    /// One of the attempts that the keeper has not yet freed, if there are any.
+    pub fn unfinished_attempt(&self) -> Option<banyan_sched::AttemptId> {
         self.keeper.as_ref()?.attempts.keys().next().copied()
     }
 
-    /// Says whether the agent ran, and so may have changed.
+    /// Returns whether the agent ran a turn, after which its state needs checking.
     pub fn handle(&mut self, shared: &mut Shared, event: Event) -> bool {
-        let agenda = &mut shared.agenda;
+        let events = &mut shared.events;
         match event {
-            Event::Turn(Role::Agent) => return self.run_agent(shared),
-            Event::Turn(Role::Keeper) => self.run_keeper(shared),
-            Event::Alarm(Role::Agent) => self
-                .agent
-                .iter_mut()
-                .for_each(|agent| agent.process.handle_alarm(agenda)),
-            Event::Alarm(Role::Keeper) => self
-                .keeper
-                .iter_mut()
-                .for_each(|keeper| keeper.process.handle_alarm(agenda)),
+            Event::Turn(ProcessKind::Agent) => return self.run_agent(shared),
+            Event::Turn(ProcessKind::Keeper) => self.run_keeper(shared),
+            Event::Alarm(kind) => match (kind, &mut self.agent, &mut self.keeper) {
+                (ProcessKind::Agent, Some(agent), _) => agent.process.handle_alarm(events),
+                (ProcessKind::Keeper, _, Some(keeper)) => keeper.process.handle_alarm(events),
+                _ => {}
+            },
             Event::DiskDone => {
-                for input in self.disk.handle_done(agenda) {
-                    self.tell_agent(agenda, input);
+                for input in self.disk.handle_done(events) {
+                    self.send_to_agent(events, input);
                 }
             }
-            Event::ArchiveDone => {
+            Event::BlobTaskDone => {
                 if let Some(agent) = &mut self.agent {
-                    for report in agent.archivist.handle_done(agenda, &mut self.disk) {
-                        agent
-                            .process
-                            .push(agenda, Work::Input(Input::Archived(report)));
+                    for report in agent.blob_worker.handle_done(events, &mut self.disk) {
+                        agent.send(events, Input::BlobReply(report));
                     }
                 }
             }
             Event::ConnectKeeper => self.connect_keeper(shared),
-            Event::PowerOff | Event::PowerOn => unreachable!("the net switches machines"),
+            Event::PowerOff | Event::PowerOn => unreachable!("`Sim` handles reboots"),
         }
         false
     }
 
-    pub fn receive(&mut self, agenda: &mut Agenda, arrival: Arrival) {
+    pub fn receive(&mut self, events: &mut EventQueue, arrival: Arrival) {
         let work = match arrival {
-            Arrival::Handshake(serial, flight) => Work::Handshake(serial, flight),
-            Arrival::Event(event) => Work::Input(Input::Net(event)),
+            Arrival::Handshake(serial, flight) => AgentWork::Handshake(serial, flight),
+            Arrival::Event(event) => AgentWork::Input(Input::Net(event)),
         };
         if let Some(agent) = &mut self.agent {
-            agent.process.push(agenda, work);
+            agent.process.push(events, work);
         }
     }
 
-    pub fn tell_agent(&mut self, agenda: &mut Agenda, input: Input) {
+    pub fn send_to_agent(&mut self, events: &mut EventQueue, input: Input) {
         if let Some(agent) = &mut self.agent {
-            agent.process.push(agenda, Work::Input(input));
+            agent.send(events, input);
         }
     }
 
-    /// Connects a client, unless there is no agent. A frozen one's socket still accepts.
-    pub fn accept(
+    /// Connects a client. Returns false if no agent is running. A frozen agent's socket still accepts.
+    pub fn accept_client(
         &mut self,
-        agenda: &mut Agenda,
+        events: &mut EventQueue,
         connection: ClientId,
-        client: client::Id,
+        client: client::CommandId,
         user: Uid,
     ) -> bool {
         let Some(agent) = &mut self.agent else {
             return false;
         };
         agent.clients.insert(connection, client);
-        self.tell_agent(agenda, Input::ClientConnected(connection, account(user)));
+        agent.send(events, Input::ClientConnected(connection, user_of(user)));
         true
     }
 
-    /// Passes on a client's frame, or with `None` the end of its connection.
-    pub fn hear_client(
-        &mut self,
-        agenda: &mut Agenda,
-        connection: ClientId,
-        frame: Option<bytes::Bytes>,
-    ) {
-        let Some(agent) = self
-            .agent
-            .as_mut()
-            .filter(|agent| agent.clients.contains_key(&connection))
-        else {
-            return;
-        };
-        if frame.is_none() {
-            agent.clients.remove(&connection);
+    /// Passes a client's frame to the agent, unless the agent has closed the connection.
+    pub fn handle_client_frame(&mut self, events: &mut EventQueue, id: ClientId, frame: Bytes) {
+        if let Some(agent) = &mut self.agent
+            && agent.clients.contains_key(&id)
+        {
+            agent.send(events, Input::Client(id, frame));
         }
-        self.tell_agent(
-            agenda,
-            frame.map_or(Input::ClientGone(connection), |frame| {
-                Input::Client(connection, frame)
-            }),
-        );
     }
 
-    pub fn set_frozen(&mut self, agenda: &mut Agenda, role: Role, is_frozen: bool) {
-        match (role, &mut self.agent, &mut self.keeper) {
-            (Role::Agent, Some(agent), _) => agent.process.set_frozen(agenda, is_frozen),
-            (Role::Keeper, _, Some(keeper)) => keeper.process.set_frozen(agenda, is_frozen),
+    /// Tells the agent that a client has closed its connection.
+    pub fn close_client(&mut self, events: &mut EventQueue, id: ClientId) {
+        if let Some(agent) = &mut self.agent
+            && agent.clients.remove(&id).is_some()
+        {
+            agent.send(events, Input::ClientGone(id));
+        }
+    }
+
+    pub fn set_frozen(&mut self, events: &mut EventQueue, kind: ProcessKind, is_frozen: bool) {
+        match (kind, &mut self.agent, &mut self.keeper) {
+            (ProcessKind::Agent, Some(agent), _) => agent.process.set_frozen(events, is_frozen),
+            (ProcessKind::Keeper, _, Some(keeper)) => keeper.process.set_frozen(events, is_frozen),
             _ => {}
         }
     }
@@ -233,14 +222,14 @@ impl Machine {
             .is_some_and(|agent| agent.process.is_frozen)
     }
 
-    pub fn set_load(&mut self, load: Load) {
+    pub fn set_load(&mut self, load: CpuLoad) {
         self.load = load;
-        self.agent
-            .iter_mut()
-            .for_each(|agent| agent.process.load = load);
-        self.keeper
-            .iter_mut()
-            .for_each(|keeper| keeper.process.load = load);
+        if let Some(agent) = &mut self.agent {
+            agent.process.load = load;
+        }
+        if let Some(keeper) = &mut self.keeper {
+            keeper.process.load = load;
+        }
     }
 
     pub fn replace_disk(&mut self) {

@@ -1,4 +1,4 @@
-//! A task's end of `PMI_FD`: it speaks PMI-1 as MPICH does, and checks every answer.
+//! Models a task's end of `PMI_FD`. It speaks PMI-1 as MPICH does, and checks every reply.
 
 use std::collections::VecDeque;
 
@@ -11,10 +11,11 @@ pub(crate) struct PmiClient {
     task: TaskId,
     size: u32,
     fences: Fences,
-    /// How many fences it has entered.
-    entered: u32,
-    /// Requests yet to be written, and a part of each reply yet to come.
+    /// How many fences the task has entered.
+    fences_entered: u32,
+    /// Requests that the keeper has not yet read.
     unsent: Vec<String>,
+    /// For each reply that is still to come, a substring that the reply must contain.
     expected: VecDeque<String>,
 }
 
@@ -24,13 +25,13 @@ impl PmiClient {
             task,
             size,
             fences,
-            entered: 0,
+            fences_entered: 0,
             unsent: Vec::new(),
             expected: VecDeque::new(),
         };
         if fences.count > 0 {
-            client.ask("init pmi_version=1 pmi_subversion=1", "rc=0");
-            client.enter();
+            client.queue_request("init pmi_version=1 pmi_subversion=1", "rc=0");
+            client.enter_fence();
         }
         client
     }
@@ -47,55 +48,57 @@ impl PmiClient {
         self.unsent.drain(..).map(Bytes::from)
     }
 
-    /// Fails unless these are the right replies.
-    pub fn hear(&mut self, replies: &[u8]) -> Result<(), String> {
+    /// Fails unless each line of `replies` is the expected one.
+    pub fn handle_replies(&mut self, replies: &[u8]) -> Result<(), String> {
         for reply in replies.lines() {
             let expected = self.expected.pop_front();
-            if expected.as_ref().is_none_or(|it| !reply.contains_str(it)) {
+            let is_in_reply = |substring: &String| reply.contains_str(substring);
+            if !expected.as_ref().is_some_and(is_in_reply) {
                 let (task, reply) = (self.task, reply.as_bstr());
                 return Err(format!("{task:?} was told {reply:?}, not {expected:?}"));
             }
             if reply.starts_with(b"cmd=barrier_out") {
-                self.leave();
+                self.leave_fence();
             }
         }
         Ok(())
     }
 
-    fn enter(&mut self) {
-        self.entered += 1;
+    fn enter_fence(&mut self) {
+        self.fences_entered += 1;
         for index in 0..self.fences.keys {
-            let (key, value) = self.entry(self.task.rank, index);
-            self.ask(&format!("put key={key} value={value}"), "rc=0");
+            let (key, value) = self.key_and_value(self.task.rank, index);
+            self.queue_request(&format!("put key={key} value={value}"), "rc=0");
         }
-        self.ask("barrier_in", "cmd=barrier_out rc=0");
+        self.queue_request("barrier_in", "cmd=barrier_out rc=0");
     }
 
-    /// Between them, the ranks read the first and the last key of every rank.
-    fn leave(&mut self) {
+    /// Reads two values: the first key of the next rank, and the last key of rank `size - 1 - rank`. So the
+    /// first and last key of every rank are each read by some rank.
+    fn leave_fence(&mut self) {
         let Self { task, size, .. } = *self;
         if let Some(last) = self.fences.keys.checked_sub(1) {
             for (rank, index) in [((task.rank + 1) % size, 0), (size - 1 - task.rank, last)] {
-                let (key, value) = self.entry(rank, index);
-                self.ask(&format!("get key={key}"), &format!("value={value}"));
+                let (key, value) = self.key_and_value(rank, index);
+                self.queue_request(&format!("get key={key}"), &format!("value={value}"));
             }
         }
-        match self.entered < self.fences.count {
-            true => self.enter(),
-            false => self.ask("finalize", "cmd=finalize_ack"),
+        match self.fences_entered < self.fences.count {
+            true => self.enter_fence(),
+            false => self.queue_request("finalize", "cmd=finalize_ack"),
         }
     }
 
-    /// What a rank puts before the current fence.
-    fn entry(&self, rank: u32, index: u32) -> (String, String) {
-        let key = format!("{rank:x}-{:x}-{index:x}", self.entered);
+    /// The `index`-th key and value that `rank` puts before the current fence.
+    fn key_and_value(&self, rank: u32, index: u32) -> (String, String) {
+        let key = format!("{rank:x}-{:x}-{index:x}", self.fences_entered);
         let attempt = self.task.attempt;
         let unit = format!("{key}.{}.{}/", attempt.job, attempt.number);
         let value = unit.chars().cycle().take(self.fences.value_bytes);
         (key, value.collect())
     }
 
-    fn ask(&mut self, request: &str, reply: &str) {
+    fn queue_request(&mut self, request: &str, reply: &str) {
         self.unsent.push(format!("cmd={request}\n"));
         self.expected.push_back(reply.into());
     }
@@ -120,7 +123,9 @@ mod tests {
                 value_bytes: 9,
             };
             let mut client = PmiClient::new(TaskId { attempt, rank: 0 }, 1, fences);
-            client.hear(format!("rc=0\nrc=0\ncmd=barrier_out rc=0\nvalue={value}\n").as_bytes())
+            client.handle_replies(
+                format!("rc=0\nrc=0\ncmd=barrier_out rc=0\nvalue={value}\n").as_bytes(),
+            )
         };
         assert_eq!(read("0-1-0.7.2"), Ok(()));
         assert!(read("0-1-0.7.1").is_err());

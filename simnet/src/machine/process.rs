@@ -1,40 +1,43 @@
-//! When a process gets to run. While it is busy its inputs gather, and it takes them together.
+//! Decides when an agent or keeper gets the CPU. While a process is busy its inputs queue up, and it then
+//! handles them together in one turn.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::{Event, Role};
-use crate::agenda::{self, Agenda, up_to};
+use super::{Event, ProcessKind};
+use crate::event_queue::{EventQueue, random_duration};
 use crate::{Node, Time};
 
-/// How starved a machine is.
+/// The competition for a machine's CPU.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Load {
-    /// How many others share its CPU.
-    pub rivals: u32,
+pub(crate) struct CpuLoad {
+    /// How many other processes share the CPU.
+    pub competitors: u32,
     /// The longest that a process waits for the CPU.
-    pub lag: Duration,
+    pub max_lag: Duration,
 }
 
+/// The inbox and timer of one process, whose inputs have type `I`.
 pub(crate) struct Process<I> {
     node: Node,
-    role: Role,
+    kind: ProcessKind,
     pub inbox: VecDeque<I>,
-    pub load: Load,
+    pub load: CpuLoad,
     pub is_frozen: bool,
     busy_until: Time,
     deadline: Option<Time>,
-    /// When the events that count are planned. Others are left over, and are ignored.
+    /// When the current `Turn` and `Alarm` events are due. The event queue cannot cancel an event, so an
+    /// event that comes before the time stored here is stale and is ignored.
     turn_at: Option<Time>,
     alarm_at: Option<Time>,
     rng: fastrand::Rng,
 }
 
 impl<I> Process<I> {
-    pub fn new(node: Node, role: Role, load: Load, rng: fastrand::Rng) -> Self {
+    pub fn new(node: Node, kind: ProcessKind, load: CpuLoad, rng: fastrand::Rng) -> Self {
         Self {
             node,
-            role,
+            kind,
             inbox: VecDeque::new(),
             load,
             is_frozen: false,
@@ -46,70 +49,65 @@ impl<I> Process<I> {
         }
     }
 
-    pub fn push(&mut self, agenda: &mut Agenda, input: I) {
+    pub fn push(&mut self, events: &mut EventQueue, input: I) {
         self.inbox.push_back(input);
-        self.wake(agenda);
+        self.wake(events);
     }
 
-    pub fn wake(&mut self, agenda: &mut Agenda) {
+    /// Schedules a turn, unless one is already scheduled or the process is frozen.
+    pub fn wake(&mut self, events: &mut EventQueue) {
         if self.turn_at.is_none() && !self.is_frozen {
-            let at = agenda.now().max(self.busy_until) + up_to(&mut self.rng, self.load.lag);
+            let lag = random_duration(&mut self.rng, self.load.max_lag);
+            let at = events.now().max(self.busy_until) + lag;
             self.turn_at = Some(at);
-            agenda.plan(
-                at,
-                agenda::Event::Machine(self.node, Event::Turn(self.role)),
-            );
+            events.schedule_machine(at, self.node, Event::Turn(self.kind));
         }
     }
 
-    pub fn set_frozen(&mut self, agenda: &mut Agenda, is_frozen: bool) {
+    pub fn set_frozen(&mut self, events: &mut EventQueue, is_frozen: bool) {
         self.is_frozen = is_frozen;
-        self.wake(agenda);
+        self.wake(events);
     }
 
-    pub fn handle_alarm(&mut self, agenda: &mut Agenda) {
-        let now = agenda.now();
+    pub fn handle_alarm(&mut self, events: &mut EventQueue) {
+        let now = events.now();
         if self.alarm_at.take_if(|at| *at <= now).is_some() {
             if self.is_due(now) {
-                self.wake(agenda);
+                self.wake(events);
             } else {
-                self.set_alarm(agenda);
+                self.set_alarm(events);
             }
         }
     }
 
-    /// Whether the process is to run now.
+    /// Called on a `Turn` event. Returns false if the event is stale or the process is frozen.
     pub fn begin_turn(&mut self, now: Time) -> bool {
         self.turn_at.take_if(|at| *at <= now).is_some() && !self.is_frozen
     }
 
-    /// When work that takes an idle machine `cost` is done, if it begins at `start`.
-    pub fn after(&self, start: Time, cost: Duration) -> Time {
-        start + cost * (1 + self.load.rivals)
+    /// When work that begins at `start` is done, if it would take `cost` on an idle machine.
+    pub fn finish_time(&self, start: Time, cost: Duration) -> Time {
+        start + cost * (1 + self.load.competitors)
     }
 
-    pub fn end_turn(&mut self, agenda: &mut Agenda, busy_until: Time, deadline: Option<Time>) {
+    pub fn end_turn(&mut self, events: &mut EventQueue, busy_until: Time, deadline: Option<Time>) {
         (self.busy_until, self.deadline) = (busy_until, deadline);
         if !self.inbox.is_empty() {
-            self.wake(agenda);
+            self.wake(events);
         }
-        self.set_alarm(agenda);
+        self.set_alarm(events);
     }
 
     pub fn is_due(&self, now: Time) -> bool {
         self.deadline.is_some_and(|deadline| deadline <= now)
     }
 
-    fn set_alarm(&mut self, agenda: &mut Agenda) {
-        if let Some(deadline) = self
-            .deadline
-            .filter(|&deadline| self.alarm_at.is_none_or(|at| deadline < at))
+    fn set_alarm(&mut self, events: &mut EventQueue) {
+        if let Some(deadline) = self.deadline
+            && self.alarm_at.is_none_or(|at| deadline < at)
         {
             self.alarm_at = Some(deadline);
-            agenda.plan(
-                deadline,
-                agenda::Event::Machine(self.node, Event::Alarm(self.role)),
-            );
+            events.schedule_machine(deadline, self.node, Event::Alarm(self.kind));
         }
     }
 }

@@ -1,103 +1,107 @@
-//! The processes of one attempt on one machine, with their pipes.
+//! Models the tasks of one attempt on one machine, with their input and output pipes.
 
 use std::collections::VecDeque;
 
-use banyan_node::keeper::io::{Input, MAX_READ_BYTES, SpawnError};
+use banyan_keeper::io::{Input, MAX_READ_BYTES, Spawn, SpawnError};
 use banyan_sched::{AttemptId, Exit, Usage};
 
 use super::pmi::PmiClient;
-use crate::agenda::{millis, up_to};
+use crate::event_queue::{millis, random_duration};
 use crate::program::{LINE_BYTES, TaskId};
-use crate::{Program, Site, Time};
+use crate::{InstanceIndex, Invariant, Program, SimResult, Time};
 
-/// A whole number of lines, so that a task which is killed leaves none unfinished.
+/// The capacity of a task's output pipe. It is a whole number of lines, so that a killed task leaves no
+/// partial line.
 const PIPE_BYTES: u64 = 1600 * LINE_BYTES;
 /// A task writes its output in this many bursts, the first as it starts and the last as it ends.
 const BURSTS: u32 = 4;
 const MAX_START_TIME: Time = millis(5);
 const SIGKILL: u8 = 9;
 
-/// Whose tasks they are.
+/// The job that a set of tasks belongs to, as the instance where it was submitted knows it.
 #[derive(Clone, Copy)]
-pub(crate) struct Owner {
-    /// The instance that their job was submitted to.
-    pub home: Site,
-    /// As that knows it.
+pub(crate) struct JobOrigin {
+    /// The instance that the job was submitted to.
+    pub instance: InstanceIndex,
+    /// The attempt's id in that instance. For a remote job this differs from the id that the keeper uses.
     pub attempt: AttemptId,
-    /// Those of each task.
-    pub cores: u32,
-    /// The MiB that its job has asked for on this machine.
+    /// The cores that each task holds.
+    pub cores_per_task: u32,
+    /// The memory that the job has asked for on this machine, in MiB.
     pub memory: u64,
 }
 
-pub(crate) struct Tasks {
-    /// As the keeper knows it.
+pub(crate) struct AttemptTasks {
+    /// The attempt's id in the keeper's own instance.
     attempt: AttemptId,
-    pub owner: Owner,
+    pub origin: JobOrigin,
     program: Program,
     tasks: Vec<Task>,
+    /// Whether the keeper has stopped reading the tasks' output.
     pub is_paused: bool,
-    /// Whether no signal ends them.
-    pub is_immortal: bool,
-    is_sweeping: bool,
-    /// The offsets at which the pieces of input end that rank 0 has yet to take.
+    /// Whether the tasks survive every signal.
+    pub is_unkillable: bool,
+    pub is_cleaning_up: bool,
+    /// The end offset of each piece of stdin that rank 0 has not yet read.
     input: VecDeque<u64>,
     input_bytes: u64,
-    input_has_ended: bool,
+    pub input_has_ended: bool,
 }
 
 struct Task {
     id: TaskId,
     start: Time,
+    /// How many of its [`BURSTS`] the task has reached.
     bursts: u32,
+    /// Bytes that the task has written to its pipe.
     written: u64,
+    /// Bytes that the keeper has read from the pipe.
     read: u64,
-    state: State,
+    state: TaskState,
     pmi: PmiClient,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum State {
+enum TaskState {
     Running,
     Signalled(u8),
     Ended,
 }
 
-/// What the tasks did since they were last looked at.
+/// What the tasks have done since the keeper's last turn.
 #[derive(Default)]
-pub(crate) struct Progress {
+pub(crate) struct TaskProgress {
     pub inputs: Vec<Input>,
-    /// Each with how many bytes it wrote.
-    pub ended: Vec<(Owner, TaskId, Exit, u64)>,
+    /// The tasks that have ended, each with its exit status and the number of bytes that it wrote.
+    pub ended: Vec<(JobOrigin, TaskId, Exit, u64)>,
 }
 
-impl Tasks {
+impl AttemptTasks {
     pub fn new(
         now: Time,
-        (local, owner): (AttemptId, Owner),
+        spawn: &Spawn,
+        origin: JobOrigin,
         program: Program,
-        ranks: &[u32],
-        size: u32,
         rng: &mut fastrand::Rng,
     ) -> Self {
-        let attempt = owner.attempt;
-        let task = |&rank| Task {
+        let (attempt, size) = (origin.attempt, spawn.pmi_job.rank_map.size());
+        let task = |rank| Task {
             id: TaskId { attempt, rank },
-            start: now + up_to(rng, MAX_START_TIME),
+            start: now + random_duration(rng, MAX_START_TIME),
             bursts: 0,
             written: 0,
             read: 0,
-            state: State::Running,
+            state: TaskState::Running,
             pmi: PmiClient::new(TaskId { attempt, rank }, size, program.fences),
         };
         Self {
-            attempt: local,
-            owner,
-            tasks: ranks.iter().map(task).collect(),
+            attempt: spawn.attempt,
+            origin,
+            tasks: spawn.tasks.iter().map(|task| task.rank).map(task).collect(),
             program,
             is_paused: false,
-            is_immortal: false,
-            is_sweeping: false,
+            is_unkillable: false,
+            is_cleaning_up: false,
             input: VecDeque::new(),
             input_bytes: 0,
             input_has_ended: false,
@@ -107,48 +111,35 @@ impl Tasks {
     pub fn running(&self) -> impl Iterator<Item = TaskId> {
         self.tasks
             .iter()
-            .filter(|task| task.state != State::Ended)
+            .filter(|task| task.state != TaskState::Ended)
             .map(|task| task.id)
     }
 
     pub fn signal(&mut self, signal: u8) {
-        if !self.is_immortal && (signal == SIGKILL || !self.program.is_stubborn) {
-            let running = self
-                .tasks
-                .iter_mut()
-                .filter(|task| task.state == State::Running);
-            running.for_each(|task| task.state = State::Signalled(signal));
+        if !self.is_unkillable && (signal == SIGKILL || !self.program.ignores_signals) {
+            for task in &mut self.tasks {
+                if task.state == TaskState::Running {
+                    task.state = TaskState::Signalled(signal);
+                }
+            }
         }
     }
 
-    pub fn sweep(&mut self) {
-        self.is_sweeping = true;
-    }
-
-    /// Fails unless `bytes` are what the client fed next.
-    pub fn write_input(&mut self, bytes: &[u8]) -> Result<(), String> {
+    /// Writes to rank 0's stdin. Fails unless `bytes` continue the client's input without a gap or repeat.
+    pub fn write_input(&mut self, bytes: &[u8]) -> SimResult {
         let range = self.input_bytes..self.input_bytes + bytes.len() as u64;
         self.input_bytes = range.end;
         self.input.push_back(range.end);
-        let is_next = TaskId {
-            attempt: self.owner.attempt,
-            rank: 0,
-        }
-        .text(range.clone())
-            == bytes;
-        is_next
-            .then_some(())
-            .ok_or_else(|| format!("{} got the wrong input at {range:?}", self.attempt))
+        let expected = TaskId::new(self.origin.attempt, 0).expected_output(range.clone());
+        Invariant::WholeOutput.require(expected == bytes, || {
+            format!("{} got the wrong input at {range:?}", self.attempt)
+        })
     }
 
-    /// Fails unless `bytes` are what the task of this rank must be told.
+    /// Passes PMI replies to the task of this rank. Fails unless they are the replies that it expects.
     pub fn write_pmi(&mut self, rank: u32, bytes: &[u8]) -> Result<(), String> {
         let task = self.tasks.iter_mut().find(|task| task.id.rank == rank);
-        task.map_or(Ok(()), |task| task.pmi.hear(bytes))
-    }
-
-    pub fn close_input(&mut self) {
-        self.input_has_ended = true;
+        task.map_or(Ok(()), |task| task.pmi.handle_replies(bytes))
     }
 
     /// When [`Self::advance`] next has something to do.
@@ -156,83 +147,61 @@ impl Tasks {
         let is_readable = |task: &Task| task.read < task.written && !self.is_paused;
         let next = |task: &Task| match task.state {
             _ if is_readable(task) => Some(now),
-            State::Ended => None,
-            State::Signalled(_) => Some(now),
-            State::Running if task.written < self.goal(task).min(task.read + PIPE_BYTES) => {
-                Some(now)
-            }
-            State::Running if task.bursts > 0 && task.pmi.has_requests() => Some(now),
-            State::Running if task.bursts < BURSTS => Some(self.next_burst(task)),
-            State::Running => self.is_done(task).then_some(now),
+            TaskState::Ended => None,
+            TaskState::Signalled(_) => Some(now),
+            TaskState::Running if task.written < self.writable_bytes(task) => Some(now),
+            TaskState::Running if task.bursts > 0 && task.pmi.has_requests() => Some(now),
+            TaskState::Running if task.bursts < BURSTS => Some(self.next_burst(task)),
+            TaskState::Running => self.is_done(task).then_some(now),
         };
-        let is_due = self.is_swept()
-            || self
-                .input
-                .front()
-                .is_some_and(|&end| self.has_taken(end) != Some(false));
-        self.tasks
-            .iter()
-            .filter_map(next)
-            .chain(is_due.then_some(now))
-            .min()
+        let is_due = self.is_cleaned_up() || self.input_report().is_some();
+        let steps = self.tasks.iter().filter_map(next);
+        steps.chain(is_due.then_some(now)).min()
     }
 
-    pub fn advance(&mut self, now: Time, progress: &mut Progress) {
+    pub fn advance(&mut self, now: Time, progress: &mut TaskProgress) {
+        let attempt = self.attempt;
         for index in 0..self.tasks.len() {
-            self.run(now, index, progress);
+            self.run_task(now, index, progress);
             let task = &mut self.tasks[index];
             if task.read < task.written && !self.is_paused {
                 let range = task.read..task.written.min(task.read + MAX_READ_BYTES as u64);
                 task.read = range.end;
-                progress.inputs.push(Input::Read(
-                    self.attempt,
-                    task.id.rank,
-                    task.id.channel(),
-                    task.id.text(range),
-                ));
+                let (channel, bytes) = (task.id.channel(), task.id.expected_output(range));
+                let input = Input::TaskOutput(attempt, task.id.rank, channel, bytes);
+                progress.inputs.push(input);
             }
         }
-        while let Some(&end) = self.input.front() {
-            progress.inputs.push(match self.has_taken(end) {
-                Some(false) => break,
-                Some(true) => Input::InputWritten(self.attempt),
-                None => Input::InputBroken(self.attempt),
-            });
+        while let Some(report) = self.input_report() {
+            progress.inputs.push(report);
             self.input.pop_front();
         }
-        if self.is_swept() {
-            self.is_sweeping = false;
-            progress
-                .inputs
-                .push(Input::Swept(self.attempt, Usage::default()));
+        if self.is_cleaned_up() {
+            self.is_cleaning_up = false;
+            let input = Input::CleanedUp(attempt, Usage::default());
+            progress.inputs.push(input);
         }
     }
 
-    fn run(&mut self, now: Time, index: usize, progress: &mut Progress) {
+    fn run_task(&mut self, now: Time, index: usize, progress: &mut TaskProgress) {
         while self.tasks[index].bursts < BURSTS && self.next_burst(&self.tasks[index]) <= now {
             self.tasks[index].bursts += 1;
         }
         let task = &self.tasks[index];
-        let id = task.id;
+        let (attempt, id, inputs) = (self.attempt, task.id, &mut progress.inputs);
         let exit = match task.state {
-            State::Ended => return,
+            TaskState::Ended => return,
             _ if self.program.is_missing => {
-                self.tasks[index].state = State::Ended;
-                return progress.inputs.push(Input::SpawnFailed(
-                    self.attempt,
-                    id.rank,
-                    SpawnError::NotFound,
-                ));
+                self.tasks[index].state = TaskState::Ended;
+                return inputs.push(Input::SpawnFailed(attempt, id.rank, SpawnError::NotFound));
             }
-            State::Signalled(signal) => Exit::Signal(signal),
-            State::Running => {
-                self.tasks[index].written = self.goal(task).min(task.read + PIPE_BYTES);
+            TaskState::Signalled(signal) => Exit::Signal(signal),
+            TaskState::Running => {
+                self.tasks[index].written = self.writable_bytes(task);
                 let task = &mut self.tasks[index];
                 if task.bursts > 0 {
-                    let request = |bytes| Input::Pmi(self.attempt, id.rank, bytes);
-                    progress
-                        .inputs
-                        .extend(task.pmi.take_requests().map(request));
+                    let request = |bytes| Input::Pmi(attempt, id.rank, bytes);
+                    inputs.extend(task.pmi.take_requests().map(request));
                 }
                 if !self.is_done(&self.tasks[index]) {
                     return;
@@ -240,26 +209,28 @@ impl Tasks {
                 Exit::Code(if id.rank == 0 { self.program.status } else { 0 })
             }
         };
-        self.tasks[index].state = State::Ended;
-        progress
-            .inputs
-            .push(Input::Exited(self.attempt, id.rank, exit));
-        progress
-            .ended
-            .push((self.owner, id, exit, self.tasks[index].written));
+        self.tasks[index].state = TaskState::Ended;
+        inputs.push(Input::Exited(attempt, id.rank, exit));
+        let written = self.tasks[index].written;
+        progress.ended.push((self.origin, id, exit, written));
     }
 
-    fn copies(&self, task: &Task) -> bool {
+    fn copies_input(&self, task: &Task) -> bool {
         self.program.copies_input && task.id.rank == 0
     }
 
     /// How much the task would have written by now, if its pipe had room.
-    fn goal(&self, task: &Task) -> u64 {
-        if self.copies(task) {
+    fn target_bytes(&self, task: &Task) -> u64 {
+        if self.copies_input(task) {
             self.input_bytes
         } else {
-            self.program.share_bytes(task.bursts, BURSTS)
+            self.program.partial_output_bytes(task.bursts, BURSTS)
         }
+    }
+
+    /// How much the task can have written by now, given the room in its pipe.
+    fn writable_bytes(&self, task: &Task) -> u64 {
+        self.target_bytes(task).min(task.read + PIPE_BYTES)
     }
 
     fn next_burst(&self, task: &Task) -> Time {
@@ -269,18 +240,22 @@ impl Tasks {
     fn is_done(&self, task: &Task) -> bool {
         task.bursts == BURSTS
             && task.pmi.is_finished()
-            && task.written == self.goal(task)
-            && (self.input_has_ended || !self.copies(task))
+            && task.written == self.target_bytes(task)
+            && (self.input_has_ended || !self.copies_input(task))
     }
 
-    /// Whether rank 0 has taken the input up to `end`, or `None` if it never will.
-    fn has_taken(&self, end: u64) -> Option<bool> {
-        let task = self.tasks.first().filter(|task| self.copies(task))?;
-        (task.written >= end || task.state != State::Ended).then_some(task.written >= end)
+    /// What to tell the keeper about the oldest piece of stdin. `None` while rank 0 may yet read it.
+    fn input_report(&self) -> Option<Input> {
+        let &end = self.input.front()?;
+        match self.tasks.first().filter(|task| self.copies_input(task)) {
+            Some(task) if task.written >= end => Some(Input::StdinWritten(self.attempt)),
+            Some(task) if task.state != TaskState::Ended => None,
+            _ => Some(Input::StdinBroken(self.attempt)),
+        }
     }
 
-    fn is_swept(&self) -> bool {
-        self.is_sweeping
+    fn is_cleaned_up(&self) -> bool {
+        self.is_cleaning_up
             && !self.is_paused
             && self.tasks.iter().all(|task| task.read == task.written)
     }

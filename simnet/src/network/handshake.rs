@@ -1,17 +1,19 @@
-//! Making a connection: two round trips, of which the first costs both ends CPU time.
+//! Models the making of a connection: two round trips, of which the first costs CPU time at both ends.
 
-use banyan_overlay::net::{self, Address, ConnectionId, DIAL_TIMEOUT, KinKey, MAX_HANDSHAKES};
+use banyan_overlay::net::{self, Address, ConnectionId, DIAL_TIMEOUT, LinkKey, MAX_HANDSHAKES};
 
 use super::{
-    Arrival, Connection, DIALLER, End, EndState, Event, LISTENER, Network, Serial, backoff,
+    Arrival, Connection, ConnectionEnd, ConnectionSerial, DIALLER, EndId, EndState, Event,
+    LISTENER, Network, backoff,
 };
-use crate::agenda::{self, Agenda, secs};
+use crate::event_queue::{EventQueue, secs};
 use crate::{Node, Time};
 
-/// For this long after dialling a machine, an agent takes its handshakes past the limit.
-const FAVOUR: Time = secs(10);
+/// For this long after an agent has dialled a machine, it accepts that machine's handshakes even beyond
+/// `MAX_HANDSHAKES`.
+const HANDSHAKE_EXEMPTION: Time = secs(10);
 
-/// The packets of a handshake, in order.
+/// The packets of a handshake, in order. As in TLS, each is called a *flight*.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Flight {
     Hello,
@@ -32,168 +34,138 @@ impl Flight {
 impl Network {
     pub(super) fn dial(
         &mut self,
-        agenda: &mut Agenda,
+        events: &mut EventQueue,
         now: Time,
-        (node, id): (Node, ConnectionId),
-        to: &Address,
-        kin: Option<KinKey>,
+        node: Node,
+        id: ConnectionId,
+        to: Address,
+        link_key: Option<LinkKey>,
     ) {
         let Some(socket) = &mut self.sockets[node] else {
             return;
         };
         let address = match to {
-            Address::Socket(address) => Some(*address),
-            Address::Named(host, port) => self.hosts.get(host).map(|&ip| (ip, *port).into()),
+            Address::Socket(address) => Some(address),
+            Address::Named(host, port) => self.hosts.get(&host).map(|&ip| (ip, port).into()),
         };
         let target = address.and_then(|address| self.machines.get(&address.ip()).copied());
         self.next_serial += 1;
         let serial = self.next_serial;
-        socket.connections.insert(id, (serial, DIALLER));
-        socket
-            .favoured
-            .extend(target.map(|target| (target, now + FAVOUR)));
-        let dialler = End::new(
-            node,
-            socket.address,
-            Some((socket.peer, id)),
-            EndState::Shaking,
-        );
+        socket.connections.insert(id, EndId::new(serial, DIALLER));
+        let exemption = target.map(|target| (target, now + HANDSHAKE_EXEMPTION));
+        socket.exempt_until.extend(exemption);
+        let mut dialler = ConnectionEnd::new(node, socket.address);
+        (dialler.owner, dialler.state) = (Some((socket.peer, id)), EndState::Handshaking);
         // Packets for an address that no machine has are lost, as are those for a closed port.
         let nowhere = (socket.address.ip(), 0).into();
-        let listener = End::new(
-            target.unwrap_or(node),
-            address.unwrap_or(nowhere),
-            None,
-            EndState::Closed,
-        );
-        self.connections.insert(
-            serial,
-            Connection {
-                ends: [dialler, listener],
-                kin,
-            },
-        );
+        let listener = ConnectionEnd::new(target.unwrap_or(node), address.unwrap_or(nowhere));
+        let ends = [dialler, listener];
+        self.connections
+            .insert(serial, Connection { ends, link_key });
         self.traffic[node].dials += 1;
-        agenda.plan(
-            now + DIAL_TIMEOUT,
-            agenda::Event::Network(Event::DialTimeout(serial)),
-        );
-        self.launch(agenda, now, serial, Flight::Hello);
+        events.schedule_network(now + DIAL_TIMEOUT, Event::DialTimeout(serial));
+        self.send_flight(events, now, serial, Flight::Hello);
     }
 
-    fn launch(&mut self, agenda: &mut Agenda, now: Time, serial: Serial, flight: Flight) {
-        let event = Event::Handshake {
-            serial,
-            flight,
-            tries: 0,
-        };
-        agenda.plan(now + self.wires.latency(), agenda::Event::Network(event));
+    fn send_flight(
+        &mut self,
+        events: &mut EventQueue,
+        now: Time,
+        serial: ConnectionSerial,
+        flight: Flight,
+    ) {
+        let at = now + self.fabric.latency();
+        events.schedule_network(at, Event::Handshake(serial, flight, 0));
     }
 
     pub(super) fn handle_flight(
         &mut self,
-        agenda: &mut Agenda,
-        serial: Serial,
+        events: &mut EventQueue,
+        serial: ConnectionSerial,
         flight: Flight,
         tries: u8,
     ) {
         let Some(connection) = self.connections.get(&serial) else {
             return;
         };
-        let (to, from) = (
-            &connection.ends[flight.receiver()],
-            &connection.ends[1 - flight.receiver()],
-        );
+        let to = &connection.ends[flight.receiver()];
+        let from = &connection.ends[1 - flight.receiver()];
         if from.state == EndState::Closed {
             return;
         }
-        let is_heard = self.sockets[to.node]
-            .as_ref()
-            .is_some_and(|socket| socket.address == to.address);
-        let receiver = to.node;
-        if !(is_heard && self.wires.carries(from.node, receiver)) {
-            let event = Event::Handshake {
-                serial,
-                flight,
-                tries: tries + 1,
-            };
-            agenda.plan(agenda.now() + backoff(tries), agenda::Event::Network(event));
-        } else if !matches!(flight, Flight::Hello) || self.admit(agenda.now(), serial) {
+        let socket = self.sockets[to.node].as_ref();
+        let is_listening = socket.is_some_and(|socket| socket.address == to.address);
+        let (now, receiver) = (events.now(), to.node);
+        if !(is_listening && self.fabric.delivers(from.node, receiver)) {
+            let again = Event::Handshake(serial, flight, tries + 1);
+            events.schedule_network(now + backoff(tries), again);
+        } else if !matches!(flight, Flight::Hello) || self.admit_handshake(now, serial) {
             self.arrivals
                 .push_back((receiver, Arrival::Handshake(serial, flight)));
         } else {
-            self.send_close(agenda, agenda.now(), serial, DIALLER);
+            self.send_close(events, now, EndId::new(serial, DIALLER));
         }
     }
 
-    /// Counts a new handshake against the listener's limit, unless that is reached.
-    fn admit(&mut self, now: Time, serial: Serial) -> bool {
-        let Some(Connection {
-            ends: [dialler, listener],
-            kin,
-        }) = self.connections.get_mut(&serial)
-        else {
+    /// Counts a new handshake against the listener's limit. Returns false if the handshake is refused.
+    fn admit_handshake(&mut self, now: Time, serial: ConnectionSerial) -> bool {
+        let Some(Connection { ends, link_key }) = self.connections.get_mut(&serial) else {
             return false;
         };
+        let [dialler, listener] = ends;
         let Some(socket) = &mut self.sockets[listener.node] else {
             return false;
         };
-        let is_favoured = socket
-            .favoured
-            .get(&dialler.node)
-            .is_some_and(|&until| now < until);
-        if socket.handshakes >= MAX_HANDSHAKES && !is_favoured {
+        let exempt_until = socket.exempt_until.get(&dialler.node);
+        let is_exempt = exempt_until.is_some_and(|&until| now < until);
+        if socket.handshakes >= MAX_HANDSHAKES && !is_exempt {
             return false;
         }
-        let id = kin.map_or(ConnectionId::Incoming(serial), |_| {
-            ConnectionId::FromKin(serial)
+        let id = link_key.map_or(ConnectionId::Incoming(serial), |_| {
+            ConnectionId::FromLink(serial)
         });
         socket.handshakes += 1;
-        socket.connections.insert(id, (serial, LISTENER));
-        (listener.owner, listener.state) = (Some((socket.peer, id)), EndState::Shaking);
+        socket.connections.insert(id, EndId::new(serial, LISTENER));
+        (listener.owner, listener.state) = (Some((socket.peer, id)), EndState::Handshaking);
         true
     }
 
-    /// The receiving agent has got round to a flight. Gives what its core is to be told.
-    pub fn shake(
+    /// Called when the receiving agent has had CPU time for a flight. Sends the next flight, and returns the
+    /// event for the agent if its end is now open.
+    pub fn advance_handshake(
         &mut self,
-        agenda: &mut Agenda,
+        events: &mut EventQueue,
         now: Time,
-        serial: Serial,
+        serial: ConnectionSerial,
         flight: Flight,
     ) -> Option<net::Event> {
         let connection = self.connections.get(&serial)?;
-        if connection.ends[flight.receiver()].state != EndState::Shaking {
+        if connection.ends[flight.receiver()].state != EndState::Handshaking {
             return None;
         }
         let listener = self.sockets[connection.ends[LISTENER].node].as_ref();
-        let is_expected = |key| listener.is_some_and(|it| it.expected.contains(&key));
-        if matches!(flight, Flight::DiallerProof) && !connection.kin.is_none_or(is_expected) {
-            agenda.plan(
-                now + self.wires.latency(),
-                agenda::Event::Network(Event::Refusal(serial)),
-            );
-            self.close(serial, LISTENER);
+        let is_expected =
+            |key| listener.is_some_and(|socket| socket.expected_link_keys.contains(&key));
+        if matches!(flight, Flight::DiallerProof) && !connection.link_key.is_none_or(is_expected) {
+            events.schedule_network(now + self.fabric.latency(), Event::KeyRejected(serial));
+            self.close(EndId::new(serial, LISTENER));
             return None;
         }
-        let (answer, is_done) = match flight {
-            Flight::Hello => (Some(Flight::Certificate), false),
-            Flight::Certificate => (Some(Flight::DiallerProof), false),
-            Flight::DiallerProof => (Some(Flight::ListenerProof), true),
-            Flight::ListenerProof => (None, true),
+        let answer = match flight {
+            Flight::Hello => Flight::Certificate,
+            Flight::Certificate => Flight::DiallerProof,
+            Flight::DiallerProof => Flight::ListenerProof,
+            Flight::ListenerProof => return self.open(serial, DIALLER),
         };
-        if let Some(answer) = answer {
-            self.launch(agenda, now, serial, answer);
-        }
-        if is_done {
-            self.open(serial, flight.receiver())
-        } else {
-            None
+        self.send_flight(events, now, serial, answer);
+        match flight {
+            Flight::DiallerProof => self.open(serial, LISTENER),
+            _ => None,
         }
     }
 
-    fn open(&mut self, serial: Serial, side: usize) -> Option<net::Event> {
-        let Connection { ends, kin } = self.connections.get_mut(&serial)?;
+    fn open(&mut self, serial: ConnectionSerial, side: usize) -> Option<net::Event> {
+        let Connection { ends, link_key } = self.connections.get_mut(&serial)?;
         let ((_, connection), (peer, _)) = (ends[side].owner?, ends[1 - side].owner?);
         ends[side].state = EndState::Open;
         let socket = self.sockets[ends[side].node].as_mut()?;
@@ -201,8 +173,8 @@ impl Network {
         let peak = &mut self.traffic[ends[side].node].peak_connections;
         *peak = (*peak).max(socket.connections.len() as u64);
         let address = ends[1 - side].address;
-        Some(match *kin {
-            Some(key) => net::Event::KinConnected(connection, address, key),
+        Some(match *link_key {
+            Some(key) => net::Event::LinkConnected(connection, address, key),
             None => net::Event::Connected {
                 connection,
                 peer,
@@ -211,14 +183,10 @@ impl Network {
         })
     }
 
-    pub(super) fn handle_dial_timeout(&mut self, serial: Serial) {
-        for side in [DIALLER, LISTENER] {
-            if self
-                .connections
-                .get(&serial)
-                .is_some_and(|c| c.ends[side].state == EndState::Shaking)
-            {
-                self.fail(serial, side, "the handshake timed out");
+    pub(super) fn handle_dial_timeout(&mut self, serial: ConnectionSerial) {
+        for id in [DIALLER, LISTENER].map(|side| EndId::new(serial, side)) {
+            if self.end(id).map(|end| end.state) == Some(EndState::Handshaking) {
+                self.fail(id, "the handshake timed out");
             }
         }
     }

@@ -1,145 +1,148 @@
-//! Connections between agents, as QUIC would make them.
+//! Models the QUIC connections between agents. It carries out the agents' network commands, and queues what
+//! arrives for them.
 
+mod fabric;
 mod handshake;
 mod streams;
-mod wires;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use banyan_overlay::PeerId;
-use banyan_overlay::net::{self, Cause, Command, ConnectionId, KinKey, Lane};
+use banyan_overlay::net::{self, Channel, CloseCause, Command, ConnectionId, LinkKey};
 use bytes::Bytes;
 
+use self::fabric::Fabric;
+pub use self::fabric::NetworkConditions;
 pub(crate) use self::handshake::Flight;
 use self::streams::Stream;
-pub use self::wires::Weather;
-use self::wires::Wires;
-use crate::agenda::{self, Agenda, millis};
-use crate::{Node, Time};
+use crate::event_queue::{EventQueue, millis};
+use crate::{Node, Time, node_name};
 
-/// A lost packet is sent again after this long, which doubles with each further loss.
+/// A lost packet is sent again after this delay. The delay doubles with each further loss.
 const FIRST_RESEND: Duration = millis(30);
 
-/// The two sides of a connection.
+/// The two sides of a connection, as indices into `Connection::ends`.
 const DIALLER: usize = 0;
 const LISTENER: usize = 1;
 
-/// Names a connection in the whole network.
-pub(crate) type Serial = u64;
+/// Identifies a connection in the whole network, whereas a `ConnectionId` is local to one agent.
+pub(crate) type ConnectionSerial = u64;
 
-pub(crate) enum Event {
-    Handshake {
-        serial: Serial,
-        flight: Flight,
-        tries: u8,
-    },
-    DialTimeout(Serial),
-    /// The first frame that `side` has on this lane is due.
-    Stream {
-        serial: Serial,
-        side: usize,
-        lane: Lane,
-    },
-    Datagram {
-        serial: Serial,
-        side: u8,
-        frame: Bytes,
-    },
-    /// The dialler is told that its key is not expected.
-    Refusal(Serial),
-    /// `side` is told that the other end has closed.
-    Close {
-        serial: Serial,
-        side: usize,
-    },
+/// Identifies one end of a connection.
+#[derive(Clone, Copy)]
+pub(crate) struct EndId {
+    serial: ConnectionSerial,
+    side: usize,
 }
 
-/// What reaches an agent.
+impl EndId {
+    fn new(serial: ConnectionSerial, side: usize) -> Self {
+        Self { serial, side }
+    }
+
+    fn opposite(self) -> Self {
+        Self::new(self.serial, 1 - self.side)
+    }
+}
+
+pub(crate) enum Event {
+    /// A packet of a handshake is due to arrive. The number says how often it has been lost.
+    Handshake(ConnectionSerial, Flight, u8),
+    DialTimeout(ConnectionSerial),
+    /// The oldest undelivered frame that this end has sent on this channel is due to arrive.
+    Stream(EndId, Channel),
+    /// A datagram from this end is due to arrive.
+    Datagram(EndId, Bytes),
+    /// Tells the dialler that the listener does not accept its link key, which is the secret that two linked
+    /// instances share.
+    KeyRejected(ConnectionSerial),
+    /// Tells this end that the other end has closed.
+    Close(EndId),
+}
+
+/// Something that the network delivers to an agent.
 pub(crate) enum Arrival {
-    /// To be passed to [`Network::shake`] when the agent has time for it.
-    Handshake(Serial, Flight),
+    /// To be passed to [`Network::advance_handshake`] in the agent's next turn.
+    Handshake(ConnectionSerial, Flight),
     Event(net::Event),
 }
 
-/// What one machine has had to handle.
+/// One machine's network counters, since the simulation began.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Traffic {
     /// Frames sent and received.
     pub messages: u64,
-    /// Their bytes.
+    /// The bytes of those frames.
     pub bytes: u64,
-    /// Connections that it began.
+    /// Connections that the machine has dialled.
     pub dials: u64,
-    /// The most connections that it had at once.
+    /// The most connections that the machine has had at once.
     pub peak_connections: u64,
 }
 
 pub(crate) struct Network {
-    pub wires: Wires,
-    /// Frames for which this is true vanish.
-    pub censor: Option<fn(&[u8]) -> bool>,
+    pub fabric: Fabric,
+    /// Frames for which this function returns true are dropped.
+    pub drop_filter: Option<fn(&[u8]) -> bool>,
     pub traffic: Vec<Traffic>,
     hosts: BTreeMap<String, IpAddr>,
     machines: BTreeMap<IpAddr, Node>,
-    /// That of each machine's agent, while it has one.
+    /// The socket of each machine's agent, or `None` while no agent runs there.
     sockets: Vec<Option<Socket>>,
     /// A connection is kept until both its ends have closed.
-    connections: BTreeMap<Serial, Connection>,
-    next_serial: Serial,
+    connections: BTreeMap<ConnectionSerial, Connection>,
+    next_serial: ConnectionSerial,
     arrivals: VecDeque<(Node, Arrival)>,
 }
 
 struct Socket {
     address: SocketAddr,
     peer: PeerId,
-    connections: BTreeMap<ConnectionId, (Serial, usize)>,
+    connections: BTreeMap<ConnectionId, EndId>,
     /// Incoming handshakes under way.
     handshakes: usize,
-    favoured: BTreeMap<Node, Time>,
-    expected: Vec<KinKey>,
+    /// The machines whose handshakes are exempt from `MAX_HANDSHAKES`, and until when.
+    exempt_until: BTreeMap<Node, Time>,
+    expected_link_keys: Vec<LinkKey>,
 }
 
 struct Connection {
-    ends: [End; 2],
-    /// What the dialler proves, if it is of another instance.
-    kin: Option<KinKey>,
+    ends: [ConnectionEnd; 2],
+    /// The key that the dialler proves, if the connection is for a link between instances.
+    link_key: Option<LinkKey>,
 }
 
-struct End {
+struct ConnectionEnd {
     node: Node,
     address: SocketAddr,
-    /// The agent, and its name for the connection. A listener has none until the dial arrives.
+    /// The agent at this end, and its id for the connection. A listener has none until the dial arrives.
     owner: Option<(PeerId, ConnectionId)>,
     state: EndState,
     control: Stream,
     bulk: Stream,
+    /// Since when this end's packets have gone unanswered.
     unanswered_since: Option<Time>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum EndState {
-    Shaking,
+    Handshaking,
     Open,
     Closed,
 }
 
-impl End {
-    fn new(
-        node: Node,
-        address: SocketAddr,
-        owner: Option<(PeerId, ConnectionId)>,
-        state: EndState,
-    ) -> Self {
-        let (control, bulk) = Default::default();
+impl ConnectionEnd {
+    /// An end that is closed, as no agent owns it yet.
+    fn new(node: Node, address: SocketAddr) -> Self {
         Self {
             node,
             address,
-            owner,
-            state,
-            control,
-            bulk,
+            owner: None,
+            state: EndState::Closed,
+            control: Stream::default(),
+            bulk: Stream::default(),
             unanswered_since: None,
         }
     }
@@ -152,8 +155,8 @@ fn backoff(tries: u8) -> Duration {
 impl Network {
     pub fn new(rng: fastrand::Rng) -> Self {
         Self {
-            wires: Wires::new(rng),
-            censor: None,
+            fabric: Fabric::new(rng),
+            drop_filter: None,
             traffic: Vec::new(),
             hosts: BTreeMap::new(),
             machines: BTreeMap::new(),
@@ -164,121 +167,119 @@ impl Network {
         }
     }
 
-    pub fn add_machine(&mut self, name: String, ip: IpAddr) {
-        self.hosts.insert(name, ip);
-        self.machines.insert(ip, self.sockets.len());
+    pub fn add_machine(&mut self, node: Node, ip: IpAddr) {
+        self.hosts.insert(node_name(node), ip);
+        self.machines.insert(ip, node);
         self.sockets.push(None);
         self.traffic.push(Traffic::default());
-        self.wires.add_machine();
+        self.fabric.add_machine();
     }
 
     pub fn bind(&mut self, node: Node, address: SocketAddr, peer: PeerId) {
-        let (connections, favoured) = Default::default();
         self.sockets[node] = Some(Socket {
             address,
             peer,
-            connections,
+            connections: BTreeMap::new(),
             handshakes: 0,
-            expected: Vec::new(),
-            favoured,
+            exempt_until: BTreeMap::new(),
+            expected_link_keys: Vec::new(),
         });
     }
 
-    /// The agent is gone, and tells nobody.
+    /// Removes a dead agent's socket. Its peers are not told.
     pub fn unbind(&mut self, node: Node) {
-        for (serial, side) in self.ends_of(node) {
-            self.close(serial, side);
+        for end in self.ends_of(node) {
+            self.close(end);
         }
         self.sockets[node] = None;
     }
 
-    /// The agent closes all its connections in good order.
-    pub fn hang_up(&mut self, agenda: &mut Agenda, now: Time, node: Node) {
-        for (serial, side) in self.ends_of(node) {
-            self.send_close(agenda, now, serial, 1 - side);
-            self.close(serial, side);
+    /// Closes all of the agent's connections, and tells its peers.
+    pub fn close_all(&mut self, events: &mut EventQueue, now: Time, node: Node) {
+        for end in self.ends_of(node) {
+            self.send_close(events, now, end.opposite());
+            self.close(end);
         }
     }
 
-    /// All of the agent's connections fail, and what they carry is lost.
+    /// Fails both ends of each of the agent's connections. Frames in flight are lost.
     pub fn break_connections(&mut self, node: Node) {
-        for (serial, side) in self.ends_of(node) {
-            self.fail(serial, side, "the connection broke");
-            self.fail(serial, 1 - side, "the connection broke");
+        for end in self.ends_of(node) {
+            self.fail(end, "the connection broke");
+            self.fail(end.opposite(), "the connection broke");
         }
     }
 
     pub fn connection_count(&self, node: Node) -> usize {
-        self.sockets[node]
-            .as_ref()
-            .map_or(0, |socket| socket.connections.len())
+        let socket = self.sockets[node].as_ref();
+        socket.map_or(0, |socket| socket.connections.len())
     }
 
     /// The machine at the other end of a connection of `node`.
-    pub fn far_end(&self, node: Node, id: ConnectionId) -> Option<Node> {
-        let (serial, side) = self.find(node, id)?;
-        Some(self.connections.get(&serial)?.ends[1 - side].node)
+    pub fn remote_node(&self, node: Node, id: ConnectionId) -> Option<Node> {
+        Some(self.end(self.find(node, id)?.opposite())?.node)
     }
 
-    /// `now` is when the agent got this far, which may be ahead of the agenda.
-    pub fn obey(&mut self, agenda: &mut Agenda, now: Time, node: Node, command: Command) {
+    /// `now` is the time at which the agent issues the command. That time may be ahead of the event queue's
+    /// clock, as the agent's earlier work in the same turn has taken time.
+    pub fn apply_command(
+        &mut self,
+        events: &mut EventQueue,
+        now: Time,
+        node: Node,
+        command: Command,
+    ) {
         match command {
-            Command::Dial(id, address) => self.dial(agenda, now, (node, id), &address, None),
-            Command::DialKin(id, address, key) => self.dial(
-                agenda,
+            Command::Dial(id, address) => self.dial(events, now, node, id, address, None),
+            Command::DialLink(id, address, key) => self.dial(
+                events,
                 now,
-                (node, id),
-                &net::Address::Socket(address),
+                node,
+                id,
+                net::Address::Socket(address),
                 Some(key),
             ),
-            Command::ExpectKin(keys) => self.sockets[node]
+            Command::ExpectLinks(keys) => self.sockets[node]
                 .iter_mut()
-                .for_each(|it| it.expected.clone_from(&keys)),
-            Command::DropKin => {
-                let ids = self.sockets[node]
-                    .iter()
-                    .flat_map(|socket| socket.connections.keys());
-                for id in Vec::from_iter(ids.copied().filter(|id| id.is_kin())) {
-                    self.obey(agenda, now, node, Command::Close(id));
+                .for_each(|socket| socket.expected_link_keys.clone_from(&keys)),
+            Command::DropLinks => {
+                let socket = self.sockets[node].iter();
+                let ids = socket.flat_map(|socket| socket.connections.keys());
+                for id in Vec::from_iter(ids.copied().filter(|id| id.is_link())) {
+                    self.apply_command(events, now, node, Command::Close(id));
                 }
-                self.obey(agenda, now, node, Command::ExpectKin(Vec::new()));
+                self.apply_command(events, now, node, Command::ExpectLinks(Vec::new()));
             }
-            Command::Send(id, lane, frame) => {
+            Command::Send(id, channel, frame) => {
                 if let Some(end) = self.find(node, id) {
-                    self.send(agenda, now, end, lane, frame);
+                    self.send(events, now, end, channel, frame);
                 }
             }
             Command::Close(id) => {
-                if let Some((serial, side)) = self.find(node, id) {
-                    self.send_close(agenda, now, serial, 1 - side);
-                    self.close(serial, side);
+                if let Some(end) = self.find(node, id) {
+                    self.send_close(events, now, end.opposite());
+                    self.close(end);
                 }
             }
         }
     }
 
-    pub fn handle(&mut self, agenda: &mut Agenda, event: Event) {
+    pub fn handle(&mut self, events: &mut EventQueue, event: Event) {
         match event {
-            Event::Handshake {
-                serial,
-                flight,
-                tries,
-            } => self.handle_flight(agenda, serial, flight, tries),
-            Event::Refusal(serial) => self.fail_for(serial, DIALLER, Cause::WrongKey),
+            Event::Handshake(serial, flight, tries) => {
+                self.handle_flight(events, serial, flight, tries)
+            }
+            Event::KeyRejected(serial) => {
+                self.fail_with_cause(EndId::new(serial, DIALLER), CloseCause::WrongKey)
+            }
             Event::DialTimeout(serial) => self.handle_dial_timeout(serial),
-            Event::Stream { serial, side, lane } => self.handle_stream(agenda, serial, side, lane),
-            Event::Datagram {
-                serial,
-                side,
-                frame,
-            } => self.handle_datagram(agenda, serial, side.into(), frame),
-            Event::Close { serial, side } => {
-                let route = self
-                    .connections
-                    .get(&serial)
-                    .map(|c| (c.ends[1 - side].node, c.ends[side].node));
-                if route.is_some_and(|(from, to)| self.wires.carries(from, to)) {
-                    self.fail(serial, side, "closed by the peer");
+            Event::Stream(sender, channel) => self.handle_stream(events, sender, channel),
+            Event::Datagram(sender, frame) => self.handle_datagram(events, sender, frame),
+            Event::Close(end) => {
+                if let (Some(from), Some(to)) = (self.end(end.opposite()), self.end(end))
+                    && self.fabric.delivers(from.node, to.node)
+                {
+                    self.fail(end, "closed by the peer");
                 }
             }
         }
@@ -288,50 +289,48 @@ impl Network {
         self.arrivals.pop_front()
     }
 
-    fn find(&self, node: Node, id: ConnectionId) -> Option<(Serial, usize)> {
+    fn end(&self, id: EndId) -> Option<&ConnectionEnd> {
+        Some(&self.connections.get(&id.serial)?.ends[id.side])
+    }
+
+    fn find(&self, node: Node, id: ConnectionId) -> Option<EndId> {
         self.sockets[node].as_ref()?.connections.get(&id).copied()
     }
 
-    fn ends_of(&self, node: Node) -> Vec<(Serial, usize)> {
+    fn ends_of(&self, node: Node) -> Vec<EndId> {
         self.sockets[node]
             .iter()
             .flat_map(|socket| socket.connections.values().copied())
             .collect()
     }
 
-    /// Tells `side`, behind the control frames that are on their way to it.
-    fn send_close(&mut self, agenda: &mut Agenda, now: Time, serial: Serial, side: usize) {
-        let last_frame = self
-            .connections
-            .get(&serial)
-            .and_then(|c| c.ends[1 - side].control.last_due());
-        let due = last_frame.unwrap_or(now).max(now) + self.wires.latency();
-        agenda.plan(due, agenda::Event::Network(Event::Close { serial, side }));
+    /// Tells `to` that the other end has closed, after the control frames that are already on their way.
+    fn send_close(&mut self, events: &mut EventQueue, now: Time, to: EndId) {
+        let sender = self.end(to.opposite());
+        let last_frame = sender.and_then(|end| end.control.last_due());
+        let due = last_frame.unwrap_or(now).max(now) + self.fabric.latency();
+        events.schedule_network(due, Event::Close(to));
     }
 
-    /// Closes an end, and tells its agent if that knows of the connection.
-    fn fail(&mut self, serial: Serial, side: usize, why: &str) {
-        self.fail_for(serial, side, Cause::Other(why.to_owned()));
+    /// Closes an end, and tells its agent if the agent knows of the connection.
+    fn fail(&mut self, id: EndId, why: &str) {
+        self.fail_with_cause(id, CloseCause::Other(why.to_owned()));
     }
 
-    fn fail_for(&mut self, serial: Serial, side: usize, cause: Cause) {
-        let Some(end) = self
-            .connections
-            .get(&serial)
-            .map(|connection| &connection.ends[side])
-        else {
-            return;
-        };
-        let is_known =
-            end.state == EndState::Open || (end.state == EndState::Shaking && side == DIALLER);
-        if let Some((_, id)) = end.owner.filter(|_| is_known) {
-            let closed = net::Event::Closed(id, cause);
+    fn fail_with_cause(&mut self, id: EndId, cause: CloseCause) {
+        if let Some(end) = self.end(id)
+            && let Some((_, connection)) = end.owner
+            && (end.state == EndState::Open
+                || (end.state == EndState::Handshaking && id.side == DIALLER))
+        {
+            let closed = net::Event::Closed(connection, cause);
             self.arrivals.push_back((end.node, Arrival::Event(closed)));
         }
-        self.close(serial, side);
+        self.close(id);
     }
 
-    fn close(&mut self, serial: Serial, side: usize) {
+    fn close(&mut self, end: EndId) {
+        let EndId { serial, side } = end;
         let Some(connection) = self.connections.get_mut(&serial) else {
             return;
         };
@@ -341,13 +340,10 @@ impl Network {
             && was != EndState::Closed
         {
             socket.connections.remove(&id);
-            socket.handshakes -= usize::from(was == EndState::Shaking && side == LISTENER);
+            socket.handshakes -= usize::from(was == EndState::Handshaking && side == LISTENER);
         }
-        if connection
-            .ends
-            .iter()
-            .all(|end| end.state == EndState::Closed)
-        {
+        let is_closed = |end: &ConnectionEnd| end.state == EndState::Closed;
+        if connection.ends.iter().all(is_closed) {
             self.connections.remove(&serial);
         }
     }

@@ -1,18 +1,19 @@
-//! Frames on an open connection: two ordered lanes that send again what is lost, and datagrams.
+//! Models frames on an open connection: a control stream and a bulk stream, which keep their order and
+//! resend lost packets, and datagrams, which do neither.
 
 use std::collections::VecDeque;
 
-use banyan_overlay::net::{self, Lane, MAX_QUEUED_BYTES};
+use banyan_overlay::net::{self, Channel, MAX_QUEUED_BYTES};
 use bytes::Bytes;
 
-use super::{Arrival, Connection, EndState, Event, Network, Serial, backoff};
+use super::{Arrival, Connection, EndId, EndState, Event, Network, backoff};
 use crate::Time;
-use crate::agenda::{self, Agenda, secs};
+use crate::event_queue::{EventQueue, secs};
 
-/// An end whose packets have gone unanswered this long gives up.
+/// An end closes the connection once its packets have gone unanswered for this long.
 const IDLE_TIMEOUT: Time = secs(60);
 
-/// The frames of one lane that have yet to arrive. An event is planned for the first.
+/// The frames in flight on one stream, each with its arrival time. Only the first has an event scheduled.
 #[derive(Default)]
 pub(super) struct Stream {
     frames: VecDeque<(Time, Bytes)>,
@@ -28,12 +29,10 @@ impl Stream {
 }
 
 impl Connection {
-    fn stream(&mut self, side: usize, lane: Lane) -> &mut Stream {
-        let end = &mut self.ends[side];
-        if lane == Lane::Bulk {
-            &mut end.bulk
-        } else {
-            &mut end.control
+    fn stream(&mut self, side: usize, channel: Channel) -> &mut Stream {
+        match channel {
+            Channel::Bulk => &mut self.ends[side].bulk,
+            _ => &mut self.ends[side].control,
         }
     }
 }
@@ -41,129 +40,110 @@ impl Connection {
 impl Network {
     pub(super) fn send(
         &mut self,
-        agenda: &mut Agenda,
+        events: &mut EventQueue,
         now: Time,
-        (serial, side): (Serial, usize),
-        lane: Lane,
+        sender: EndId,
+        channel: Channel,
         frame: Bytes,
     ) {
+        let EndId { serial, side } = sender;
         let Some(connection) = self.connections.get_mut(&serial) else {
             return;
         };
-        if connection.ends[side].state != EndState::Open
-            || self.censor.is_some_and(|bans| bans(&frame))
-        {
+        let is_dropped = self.drop_filter.is_some_and(|filter| filter(&frame));
+        if connection.ends[side].state != EndState::Open || is_dropped {
             return;
         }
-        let route = (connection.ends[side].node, connection.ends[1 - side].node);
-        self.traffic[route.0].messages += 1;
-        self.traffic[route.0].bytes += frame.len() as u64;
-        for _ in 0..=u8::from(self.wires.duplicates()) {
-            let stream = connection.stream(side, lane);
-            if lane != Lane::Datagram && stream.bytes + frame.len() > MAX_QUEUED_BYTES {
-                if lane == Lane::Control {
-                    self.send_close(agenda, now, serial, 1 - side);
-                    self.fail(serial, side, "the peer does not read");
+        let (from, to) = (connection.ends[side].node, connection.ends[1 - side].node);
+        self.traffic[from].messages += 1;
+        self.traffic[from].bytes += frame.len() as u64;
+        for _ in 0..=u8::from(self.fabric.duplicates()) {
+            let stream = connection.stream(side, channel);
+            if channel != Channel::Datagram && stream.bytes + frame.len() > MAX_QUEUED_BYTES {
+                if channel == Channel::Control {
+                    self.send_close(events, now, sender.opposite());
+                    self.fail(sender, "the peer does not read");
                 }
                 return;
             }
-            let (due, frame) = (
-                self.wires.arrival(now, route, lane, frame.len()),
-                frame.clone(),
-            );
-            if lane == Lane::Datagram {
-                agenda.plan(
-                    due,
-                    agenda::Event::Network(Event::Datagram {
-                        serial,
-                        side: side as u8,
-                        frame,
-                    }),
-                );
+            let due = self
+                .fabric
+                .arrival_time(now, from, to, channel, frame.len());
+            if channel == Channel::Datagram {
+                events.schedule_network(due, Event::Datagram(sender, frame.clone()));
                 continue;
             }
             if stream.frames.is_empty() {
-                agenda.plan(
-                    due,
-                    agenda::Event::Network(Event::Stream { serial, side, lane }),
-                );
+                events.schedule_network(due, Event::Stream(sender, channel));
             }
             stream.bytes += frame.len();
-            stream.frames.push_back((due, frame));
+            stream.frames.push_back((due, frame.clone()));
         }
     }
 
-    pub(super) fn handle_datagram(
-        &mut self,
-        agenda: &mut Agenda,
-        serial: Serial,
-        side: usize,
-        frame: Bytes,
-    ) {
-        if self.gets_through(agenda, serial, side) {
-            self.deliver(serial, 1 - side, frame);
+    pub(super) fn handle_datagram(&mut self, events: &mut EventQueue, sender: EndId, frame: Bytes) {
+        if self.gets_through(events, sender) {
+            self.deliver(sender.opposite(), frame);
         }
     }
 
     pub(super) fn handle_stream(
         &mut self,
-        agenda: &mut Agenda,
-        serial: Serial,
-        side: usize,
-        lane: Lane,
+        events: &mut EventQueue,
+        sender: EndId,
+        channel: Channel,
     ) {
-        let (now, gets_through) = (agenda.now(), self.gets_through(agenda, serial, side));
-        while let Some(connection) = self.connections.get_mut(&serial) {
-            let is_abandoned = connection.ends[side].state == EndState::Closed;
-            let stream = connection.stream(side, lane);
-            let again = agenda::Event::Network(Event::Stream { serial, side, lane });
+        let now = events.now();
+        let gets_through = self.gets_through(events, sender);
+        while let Some(connection) = self.connections.get_mut(&sender.serial) {
+            let is_abandoned = connection.ends[sender.side].state == EndState::Closed;
+            let stream = connection.stream(sender.side, channel);
+            let again = Event::Stream(sender, channel);
             if !gets_through {
                 if !is_abandoned {
-                    agenda.plan(now + backoff(stream.tries), again);
+                    events.schedule_network(now + backoff(stream.tries), again);
                     stream.tries = stream.tries.saturating_add(1);
                 }
                 return;
             }
             stream.tries = 0;
             let Some((_, frame)) = stream.frames.pop_front_if(|(due, _)| *due <= now) else {
-                return stream
-                    .frames
-                    .front()
-                    .map_or((), |(due, _)| agenda.plan(*due, again));
+                if let Some(&(due, _)) = stream.frames.front() {
+                    events.schedule_network(due, again);
+                }
+                return;
             };
             stream.bytes -= frame.len();
-            self.deliver(serial, 1 - side, frame);
+            self.deliver(sender.opposite(), frame);
         }
     }
 
-    /// Whether a packet from `side` reaches an end that is open. An agent that knows nothing of
-    /// the connection answers with a reset, if it has the identity that made it.
-    fn gets_through(&mut self, agenda: &mut Agenda, serial: Serial, side: usize) -> bool {
-        let now = agenda.now();
+    /// Whether a packet from `sender` reaches an open end. An agent that has restarted with the same peer id
+    /// no longer knows its old connections, so it answers their packets with a reset.
+    fn gets_through(&mut self, events: &mut EventQueue, sender: EndId) -> bool {
+        let (now, EndId { serial, side }) = (events.now(), sender);
         let Some(connection) = self.connections.get_mut(&serial) else {
             return false;
         };
         let (from, to) = (&connection.ends[side], &connection.ends[1 - side]);
-        let socket = self.sockets[to.node]
-            .as_ref()
-            .filter(|socket| socket.address == to.address);
-        let is_heard =
-            socket.is_some_and(|socket| to.owner.is_some_and(|(peer, _)| peer == socket.peer));
-        let answer = (is_heard && self.wires.carries(from.node, to.node)).then_some(to.state);
+        let is_listening = self.sockets[to.node].as_ref().is_some_and(|socket| {
+            socket.address == to.address && to.owner.is_some_and(|(peer, _)| peer == socket.peer)
+        });
+        let answer = (is_listening && self.fabric.delivers(from.node, to.node)).then_some(to.state);
         let unanswered_since = &mut connection.ends[side].unanswered_since;
         match answer {
             Some(EndState::Open) => *unanswered_since = None,
-            Some(EndState::Closed) => self.send_close(agenda, now, serial, side),
+            Some(EndState::Closed) => self.send_close(events, now, sender),
             _ if now > *unanswered_since.get_or_insert(now) + IDLE_TIMEOUT => {
-                self.fail(serial, side, "timed out")
+                self.fail(sender, "timed out")
             }
             _ => {}
         }
         answer == Some(EndState::Open)
     }
 
-    fn deliver(&mut self, serial: Serial, side: usize, frame: Bytes) {
-        let end = &self.connections[&serial].ends[side];
+    fn deliver(&mut self, receiver: EndId, frame: Bytes) {
+        let end = &self.connections[&receiver.serial].ends[receiver.side];
         if let Some((_, id)) = end.owner {
             self.traffic[end.node].messages += 1;
             self.traffic[end.node].bytes += frame.len() as u64;

@@ -1,104 +1,86 @@
-//! Random faults under a workload, then calm, then an audit.
+//! The scenario `chaos`: random faults under a random workload, then a period without faults, then an audit.
 
 use std::time::Duration;
 
 use banyan_api::message::{Change, Request};
 use banyan_api::quota::Quotas;
-use banyan_sched::{Policy, QueueState, Selection};
+use banyan_sched::{NodeSelection, Policy, QueueState};
 use fastrand::Rng;
 
-use super::Report;
-use super::storm::Storm;
-use super::ties::Ties;
+use super::fault_schedule::FaultSchedule;
+use super::link_faults::LinkFaults;
 use super::users::OPERATOR;
 use super::workload::{LICENSE, Workload};
-use crate::agenda::up_to;
-use crate::{Config, Net, Site, Verdict, millis, name_of, secs};
+use super::{ScenarioReport, pick};
+use crate::event_queue::{hostlist_of, random_duration};
+use crate::{Config, InstanceIndex, Sim, SimResult, millis, secs};
 
-/// A storm is shorter than the least time that a job waits for a lost node by default, so that a
-/// job which is lost without cause shows.
-const MIN_STORM: Duration = secs(4);
-const STORM_SPREAD: Duration = secs(12);
-const DRAIN_TIME: Duration = secs(120);
+/// The period in which faults are injected lasts from 4 to 16 s. That is shorter than the default grace for a
+/// lost node, so that a job which is lost without cause is noticed.
+const MIN_FAULT_PERIOD: Duration = secs(4);
+const FAULT_PERIOD_SPREAD: Duration = secs(12);
+const UNBLOCK_DEADLINE: Duration = secs(120);
 const SHORT_GRACE: Duration = secs(2);
 
-/// Runs the scenario `chaos`. Without `nodes`, the seed picks from 5 to 64, mostly few. In a third of
-/// the runs, up to three smaller instances are joined below that one.
-pub fn chaos(nodes: Option<usize>, seed: u64) -> Report {
+/// Runs the scenario `chaos`. If `nodes` is `None`, the seed picks from 5 to 64 nodes, mostly under 10. In a
+/// third of the runs, up to three small instances are linked below the first.
+pub fn chaos(nodes: Option<usize>, seed: u64) -> ScenarioReport {
     let mut rng = Rng::with_seed(seed);
     let config = draw_config(nodes, &mut rng);
-    let Config {
-        nodes,
-        seeds,
-        ref settings,
-        ..
-    } = config;
+    let (nodes, seed_nodes, settings) = (config.nodes, config.seed_nodes, &config.settings);
     let (fanout, council, grace) = (settings.fanout, settings.council, settings.node_grace);
     let mut lines = vec![format!(
-        "chaos: {nodes} nodes, seed {seed}: fanout {fanout}, council {council}, {seeds} to join, grace {grace:?}"
+        "chaos: {nodes} nodes, seed {seed}: fanout {fanout}, council {council}, {seed_nodes} to join, grace {grace:?}"
     )];
     let cores = config.cores;
-    let (mut net, others) = (
-        Net::new(config),
-        if rng.u8(..3) == 0 {
-            rng.usize(1..=3)
-        } else {
-            0
-        },
-    );
+    let mut sim = Sim::new(config);
+    let others = match rng.u8(..3) {
+        0 => rng.usize(1..=3),
+        _ => 0,
+    };
     for _ in 0..others {
-        let config = Config {
-            cores,
-            ..draw_config(Some(rng.usize(1..=6)), &mut rng)
-        };
+        let mut config = draw_config(Some(rng.usize(1..=6)), &mut rng);
+        config.cores = cores;
         lines.push(format!("and an instance of {} nodes", config.nodes));
-        net.add_site(config);
+        sim.add_instance(config);
     }
-    let verdict = run(&mut net, others, rng, &mut lines);
-    if verdict.is_err() {
-        (0..=others).for_each(|site| net.at(Site(site)).log_jobs());
+    let result = run(&mut sim, others, rng, &mut lines);
+    if result.is_err() {
+        (0..=others).for_each(|index| sim.switch_to(InstanceIndex(index)).log_jobs());
     }
-    Report::new(&net, lines, verdict)
+    ScenarioReport::new(&sim, lines, result)
 }
 
 fn draw_config(nodes: Option<usize>, rng: &mut Rng) -> Config {
+    use NodeSelection::{BestFit, FirstFit, LeastLoaded};
+    use Policy::{Conservative, Easy, Fcfs, Hybrid};
     let drawn = match rng.u32(..100) {
         0..75 => rng.usize(5..=9),
         75..95 => rng.usize(10..=20),
         _ => rng.usize(21..=64),
     };
     let nodes = nodes.unwrap_or(drawn);
-    let mut pick = |options: &[u32]| options[rng.usize(..options.len())];
-    let mut config = Config::new(nodes, pick(&[2, 2, 2, 3, 4, 16]));
-    config.settings.council = pick(&[1, 3, 3, 3, 3, 5]);
-    config.seeds = nodes.min(pick(&[1, 3, 3, 3, 5]) as usize);
-    config.cores = pick(&[1, 2, 4]);
-    config.max_drift_ppm = pick(&[100, 10_000]) as u16;
+    let mut config = Config::new(nodes, pick(rng, &[2, 2, 2, 3, 4, 16]));
+    config.settings.council = pick(rng, &[1, 3, 3, 3, 3, 5]);
+    config.seed_nodes = nodes.min(pick(rng, &[1, 3, 3, 3, 5]));
+    config.cores = pick(rng, &[1, 2, 4]);
+    config.max_drift_ppm = pick(rng, &[100, 10_000]);
     config.settings.operators = vec![OPERATOR.to_string()];
-    config.settings.recent_jobs = pick(&[0, 2, 1024]);
+    config.settings.recent_jobs = pick(rng, &[0, 2, 1024]);
     let rules = &mut config.settings.rules;
     rules.reservations = 2;
     rules.licenses.insert(LICENSE.into(), 2);
-    rules.policy = [
-        Policy::Fcfs,
-        Policy::Easy,
-        Policy::Hybrid,
-        Policy::Conservative,
-    ][rng.usize(..4)];
-    rules.selection = [
-        Selection::FirstFit,
-        Selection::BestFit,
-        Selection::LeastLoaded,
-    ][rng.usize(..3)];
+    rules.policy = pick(rng, &[Fcfs, Easy, Hybrid, Conservative]);
+    rules.selection = pick(rng, &[FirstFit, BestFit, LeastLoaded]);
     if rng.bool() {
         config.settings.node_grace = SHORT_GRACE;
     }
     config.compaction_bytes = rng.bool().then(|| rng.u64(..10_000));
-    config.hook_time = rng.bool().then(|| up_to(rng, millis(300)));
+    config.hook_time = rng.bool().then(|| random_duration(rng, millis(300)));
     if rng.u8(..4) == 0 {
         config.settings.quotas = Quotas {
             key_bytes: Some(rng.u64(300..1000)),
-            value_bytes: Some([3000, 300_000][rng.usize(..2)]),
+            value_bytes: Some(pick(rng, &[3000, 300_000])),
             pins: Some(rng.u64(1..3)),
             output_bytes: Some(rng.u64(..20_000)),
         };
@@ -107,140 +89,129 @@ fn draw_config(nodes: Option<usize>, rng: &mut Rng) -> Config {
     config
 }
 
-fn run(net: &mut Net, others: usize, mut rng: Rng, lines: &mut Vec<String>) -> Verdict {
-    let (sites, mut ties) = (
-        Vec::from_iter((0..=others).map(Site)),
-        Ties::new(others, rng.fork()),
-    );
-    let mut storms = Vec::from_iter(
-        sites
-            .iter()
-            .map(|&site| Storm::new(net.at(site), rng.fork())),
-    );
+fn run(sim: &mut Sim, others: usize, mut rng: Rng, lines: &mut Vec<String>) -> SimResult {
+    let instances = Vec::from_iter((0..=others).map(InstanceIndex));
+    let mut link_faults = LinkFaults::new(others, rng.fork());
+    let mut schedules = Vec::new();
+    for &instance in &instances {
+        schedules.push(FaultSchedule::new(sim.switch_to(instance), rng.fork()));
+    }
     let has_payloads = rng.u8(..8) == 0;
     lines.extend(has_payloads.then(|| "with large arguments and environments".into()));
-    let mut workloads = Vec::from_iter(sites.iter().map(|&site| {
-        let below = sites
-            .iter()
-            .filter_map(|&it| Some((ties.path(site, it)?, storms[it.0].survivors())));
-        let hosts = below.flat_map(|(path, nodes)| {
-            Vec::from_iter(nodes.into_iter().map(|it| Net::name_below(&path, it)))
-        });
-        Workload::new(
-            storms[site.0].survivors(),
-            (hosts.collect(), net.shared.config.cores),
-            has_payloads,
-            rng.fork(),
-        )
-    }));
-    for &site in &sites {
-        // Quotas count only once the new instance has raised its cluster version.
-        let has_quotas = !net.at(site).shared.config.settings.quotas.is_default();
-        start(net, others > 0 || has_quotas, &mut rng)?;
-    }
-    ties.join_all(net)?;
-    let end = net.now() + MIN_STORM + up_to(&mut rng, STORM_SPREAD);
-    let fault_share = [0.1, 0.25, 0.5][rng.usize(..3)];
-    while net.now() < end {
-        ties.mend_what_is_due(net);
-        sites
-            .iter()
-            .for_each(|&site| storms[site.0].mend_what_is_due(net.at(site)));
-        let (is_fault, site) = (rng.f64() < fault_share, sites[rng.usize(..sites.len())]);
-        match is_fault {
-            true if others > 0 && rng.u8(..4) == 0 => ties.strike(net),
-            true => storms[site.0].strike(net.at(site)),
-            false if rng.bool() => workloads[0].act(net.at(Site(0)))?,
-            false => workloads[site.0].act(net.at(site))?,
+    let mut workloads = Vec::from_iter(instances.iter().map(|&instance| {
+        let mut hosts = Vec::new();
+        for &other in &instances {
+            if let Some(path) = link_faults.path(instance, other) {
+                let nodes = schedules[other.0].survivors().into_iter();
+                hosts.extend(nodes.map(|node| Sim::node_path(&path, node)));
+            }
         }
-        net.check_store_quotas()?;
+        let (survivors, cores) = (schedules[instance.0].survivors(), sim.config().cores);
+        Workload::new(survivors, hosts, cores, has_payloads, rng.fork())
+    }));
+    for &instance in &instances {
+        // Quotas apply only once the new instance has raised its cluster version.
+        sim.switch_to(instance);
+        let has_quotas = !sim.config().settings.quotas.is_default();
+        start(sim, others > 0 || has_quotas, &mut rng)?;
+    }
+    link_faults.join_all(sim)?;
+    let end = sim.now() + MIN_FAULT_PERIOD + random_duration(&mut rng, FAULT_PERIOD_SPREAD);
+    let fault_share = pick(&mut rng, &[0.1, 0.25, 0.5]);
+    while sim.now() < end {
+        link_faults.undo_due(sim);
+        for &instance in &instances {
+            schedules[instance.0].undo_due(sim.switch_to(instance));
+        }
+        let is_fault = rng.f64() < fault_share;
+        let instance = pick(&mut rng, &instances);
+        match is_fault {
+            true if others > 0 && rng.u8(..4) == 0 => link_faults.inject(sim),
+            true => schedules[instance.0].inject(sim.switch_to(instance)),
+            false if rng.bool() => workloads[0].step(sim.switch_to(InstanceIndex(0)))?,
+            false => workloads[instance.0].step(sim.switch_to(instance))?,
+        }
+        sim.check_store_quotas()?;
         // Many races lie within a few milliseconds of a command or of another fault.
         let pause = if rng.bool() { millis(10) } else { millis(500) };
-        net.run_for(up_to(&mut rng, pause) / sites.len() as u32)?;
+        sim.run_for(random_duration(&mut rng, pause) / instances.len() as u32)?;
     }
-    let faults: usize = storms.iter().map(Storm::faults).sum();
+    let faults: usize = schedules.iter().map(|schedule| schedule.fault_count).sum();
+    let (commands, seconds) = (sim.commands.len(), sim.now().as_secs_f64());
     lines.push(format!(
-        "{faults} faults and {} commands by {:.3} s",
-        net.commands.len(),
-        net.now().as_secs_f64()
+        "{faults} faults and {commands} commands by {seconds:.3} s"
     ));
-    net.heal();
-    sites
-        .iter()
-        .try_for_each(|&site| storms[site.0].abate(net.at(site)))?;
-    let calm = net.now();
-    sites
-        .iter()
-        .try_for_each(|&site| net.at(site).settle().map(drop))?;
-    lines.push(format!(
-        "settled {:.3} s after the last fault",
-        (net.now() - calm).as_secs_f64()
-    ));
-    sites
-        .iter()
-        .try_for_each(|&site| workloads[site.0].finish_changes(net.at(site)))?;
-    ties.mend(net)?;
-    // A hook that began in the storm may yet drain its node.
-    let mut deadline = net.now() + DRAIN_TIME;
+    sim.heal();
+    for &instance in &instances {
+        schedules[instance.0].undo_all(sim.switch_to(instance))?;
+    }
+    let faults_ended = sim.now();
+    for &instance in &instances {
+        sim.switch_to(instance).await_convergence()?;
+    }
+    let seconds = (sim.now() - faults_ended).as_secs_f64();
+    lines.push(format!("settled {seconds:.3} s after the last fault"));
+    for &instance in &instances {
+        workloads[instance.0].finish_changes(sim.switch_to(instance))?;
+    }
+    link_faults.repair_links(sim)?;
+    // A hook that began during the faults may still drain its node, so unblock the jobs repeatedly.
+    let mut deadline = sim.now() + UNBLOCK_DEADLINE;
     loop {
         let mut is_done = true;
-        for &site in &sites {
-            is_done &= let_jobs_go(net.at(site), &storms[site.0])?;
+        for &instance in &instances {
+            is_done &= unblock_jobs(sim.switch_to(instance), &schedules[instance.0])?;
         }
-        // Another link may have shown itself lost meanwhile, and no job could use this one until now.
-        if ties.mend(net)? {
-            deadline = net.now() + DRAIN_TIME;
+        // A link may turn out to be lost only now. Jobs could not use that link until this repair, so they
+        // get a new deadline.
+        if link_faults.repair_links(sim)? {
+            deadline = sim.now() + UNBLOCK_DEADLINE;
         }
-        if is_done || net.now() > deadline {
+        if is_done || sim.now() > deadline {
             break;
         }
-        net.run_for(secs(1))?;
+        sim.run_for(secs(1))?;
     }
     let mut tasks = 0;
-    for &site in &sites {
-        net.at(site).audit()?;
-        tasks += net.tasks_started();
+    for &instance in &instances {
+        sim.switch_to(instance).audit()?;
+        tasks += sim.tasks_started();
     }
-    lines.push(format!(
-        "{tasks} tasks had run by {:.3} s",
-        net.now().as_secs_f64()
-    ));
+    let seconds = sim.now().as_secs_f64();
+    lines.push(format!("{tasks} tasks had run by {seconds:.3} s"));
     Ok(())
 }
 
-/// Undoes all that operators have done to keep jobs from starting, and says whether none is left.
-fn let_jobs_go(net: &mut Net, storm: &Storm) -> Verdict<bool> {
-    let hosts = Vec::from_iter(storm.survivors().into_iter().map(name_of)).join(",");
-    net.change(Change::Undrain { hosts })?;
-    net.change(Change::Queue {
+/// Undrains the nodes, starts the queue and releases all holds. Returns whether every job has ended.
+fn unblock_jobs(sim: &mut Sim, fault_schedule: &FaultSchedule) -> SimResult<bool> {
+    let hosts = hostlist_of(&fault_schedule.survivors());
+    sim.change(Change::Undrain { hosts })?;
+    sim.change(Change::Queue {
         partitions: Vec::new(),
         state: QueueState::Started,
     })?;
-    let jobs = Vec::from_iter(net.jobs(false)?.iter().map(|job| job.id.into()));
+    let jobs = Vec::from_iter(sim.jobs(false)?.iter().map(|job| job.id.into()));
     if jobs.is_empty() {
         return Ok(true);
     }
-    net.begin(
-        &net.any_sockets(),
-        Request::Change(Change::Hold {
-            jobs,
-            is_held: false,
-        }),
-    );
+    let is_held = false;
+    let release = Request::Change(Change::Hold { jobs, is_held });
+    sim.begin(&sim.any_sockets(), release);
     Ok(false)
 }
 
-/// In a quarter of the runs of one instance, the faults begin while the instance is still being founded.
-fn start(net: &mut Net, must_settle: bool, rng: &mut Rng) -> Verdict {
-    let mut order: Vec<_> = net.all().collect();
+/// Starts the agents in random order. Unless `must_converge` is set, a quarter of the runs do not wait for
+/// convergence, so that the faults begin while the instance is still being founded.
+fn start(sim: &mut Sim, must_converge: bool, rng: &mut Rng) -> SimResult {
+    let mut order: Vec<_> = sim.all_nodes().collect();
     rng.shuffle(&mut order);
     let pause = secs(2) / order.len() as u32;
     for node in order {
-        net.start(node);
-        net.run_for(up_to(rng, pause))?;
+        sim.start(node);
+        sim.run_for(random_duration(rng, pause))?;
     }
-    if must_settle || rng.u8(..4) > 0 {
-        net.settle()?;
+    if must_converge || rng.u8(..4) > 0 {
+        sim.await_convergence()?;
     }
     Ok(())
 }

@@ -1,18 +1,21 @@
-//! The runs that `banyan-sim` offers.
+//! The scenarios that `banyan-sim` runs.
 
+mod backups;
 mod boot;
 mod chaos;
-mod copying;
-mod errands;
+mod fault_schedule;
 mod fence;
+mod kvs_workload;
 mod launch;
+mod link_faults;
 mod phases;
 mod rate;
-mod storm;
 mod streams;
-mod ties;
 mod users;
 mod workload;
+
+use banyan_agent::Settings;
+use fastrand::Rng;
 
 pub use self::boot::boot;
 pub use self::chaos::chaos;
@@ -20,31 +23,42 @@ pub use self::fence::fence;
 pub use self::launch::launch;
 pub use self::rate::rate;
 pub use self::streams::streams;
-use crate::{Net, Verdict};
+use crate::{Config, Sim, SimResult};
 
-/// What came of a run. It depends on nothing but the run's arguments.
+/// An instance with the default settings.
+fn default_config(nodes: usize, seed: u64) -> Config {
+    Config {
+        seed,
+        ..Config::new(nodes, Settings::default().fanout)
+    }
+}
+
+/// One of `options`, each with the same chance.
+fn pick<T: Copy>(rng: &mut Rng, options: &[T]) -> T {
+    options[rng.usize(..options.len())]
+}
+
+/// The result of a scenario. It depends only on the scenario's arguments.
 #[derive(Debug, PartialEq)]
-pub struct Report {
-    /// What happened, for people.
+pub struct ScenarioReport {
+    /// The lines of the report that `banyan-sim` prints.
     pub lines: Vec<String>,
-    /// Whether every invariant held.
-    pub verdict: Verdict,
-    /// Stands for the whole trace.
+    /// `Ok` if every invariant held, and otherwise the first violation.
+    pub result: SimResult,
+    /// A hash of every frame of the run and its time.
     pub digest: String,
 }
 
-impl Report {
-    fn new(net: &Net, mut lines: Vec<String>, verdict: Verdict) -> Self {
-        if let Err(violation) = &verdict {
-            lines.push(format!(
-                "FAILED at {:.6} s: {violation}",
-                net.now().as_secs_f64()
-            ));
+impl ScenarioReport {
+    fn new(sim: &Sim, mut lines: Vec<String>, result: SimResult) -> Self {
+        if let Err(violation) = &result {
+            let seconds = sim.now().as_secs_f64();
+            lines.push(format!("FAILED at {seconds:.6} s: {violation}"));
         }
         Self {
             lines,
-            verdict,
-            digest: net.digest(),
+            result,
+            digest: sim.digest(),
         }
     }
 }

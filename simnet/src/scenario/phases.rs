@@ -1,22 +1,22 @@
-//! Runs that are a row of phases, and the table of what each cost.
+//! Runs a scenario as a series of phases, and builds a table of each phase's time and traffic.
 
 use std::time::Duration;
 
 use banyan_api::message::{Await, Request};
 use banyan_sched::JobState;
 
-use crate::{Invariant, Job, Net, Traffic, Verdict, millis};
+use crate::{Invariant, Job, Sim, SimResult, Traffic, millis};
 
 /// The agents start within this time of each other, in any order.
 const START_SPREAD: Duration = millis(500);
 
-pub(super) type Phase = fn(&mut Net) -> Verdict;
+pub(super) type PhaseFn = fn(&mut Sim) -> SimResult;
 
-pub(super) struct Phases {
+pub(super) struct PhaseTable {
     pub lines: Vec<String>,
 }
 
-impl Phases {
+impl PhaseTable {
     pub fn titled(title: String) -> Self {
         let header = format!(
             "{:8}{:>9}{:>24}{:>24}{:>20}",
@@ -27,20 +27,27 @@ impl Phases {
         }
     }
 
-    pub fn run(&mut self, net: &mut Net, phases: &[(&str, Phase)]) -> Verdict {
+    /// Runs the phases `start` and `settle`, and then `phases`.
+    pub fn start_and_run(&mut self, sim: &mut Sim, phases: &[(&str, PhaseFn)]) -> SimResult {
+        let settle: PhaseFn = |sim| sim.await_convergence().map(drop);
+        self.run(sim, &[("start", cold_start), ("settle", settle)])?;
+        self.run(sim, phases)
+    }
+
+    pub fn run(&mut self, sim: &mut Sim, phases: &[(&str, PhaseFn)]) -> SimResult {
         for (name, phase) in phases {
-            let (began, before) = (net.now(), net.traffic().to_vec());
-            phase(net)?;
-            let spread = |of: fn(&Traffic) -> u64| {
-                let pairs = net.traffic().iter().zip(&before);
-                max_and_median(pairs.map(|(now, was)| of(now) - of(was)))
+            let (began, before) = (sim.now(), sim.traffic().to_vec());
+            phase(sim)?;
+            let spread = |counter: fn(&Traffic) -> u64| {
+                let pairs = sim.traffic().iter().zip(&before);
+                max_and_median(pairs.map(|(now, was)| counter(now) - counter(was)))
             };
             self.lines.push(format!(
                 "{name:8}{:>9.3}{:>24}{:>24}{:>20}",
-                (net.now() - began).as_secs_f64(),
-                spread(|it| it.messages),
-                spread(|it| it.bytes >> 10),
-                spread(|it| it.dials),
+                (sim.now() - began).as_secs_f64(),
+                spread(|traffic| traffic.messages),
+                spread(|traffic| traffic.bytes >> 10),
+                spread(|traffic| traffic.dials),
             ));
         }
         Ok(())
@@ -53,21 +60,21 @@ pub(super) fn max_and_median(values: impl Iterator<Item = u64>) -> String {
     format!("{}/{}", values[values.len() - 1], values[values.len() / 2])
 }
 
-/// A cold start, which ends when `nodes --wait` would.
-pub(super) fn start(net: &mut Net) -> Verdict {
-    let mut order: Vec<_> = net.all().collect();
-    net.shared.rng.shuffle(&mut order);
+/// Starts all agents, and returns when `nodes --wait` would.
+fn cold_start(sim: &mut Sim) -> SimResult {
+    let mut order: Vec<_> = sim.all_nodes().collect();
+    sim.shared.rng.shuffle(&mut order);
     let count = order.len() as u32;
     for node in order {
-        net.start(node);
-        net.run_for(START_SPREAD / count)?;
+        sim.start(node);
+        sim.run_for(START_SPREAD / count)?;
     }
-    net.call(Request::Await(Await::Nodes { count })).map(drop)
+    sim.call(Request::Await(Await::Nodes { count })).map(drop)
 }
 
 /// Runs a job that must succeed.
-pub(super) fn complete(net: &mut Net, job: Job) -> Verdict {
-    let info = net.run(job)?;
+pub(super) fn run_to_completion(sim: &mut Sim, job: Job) -> SimResult {
+    let info = sim.run(job)?;
     Invariant::Recovery.require(info.state == JobState::Completed, || {
         format!("the job did not complete: {info:?}")
     })

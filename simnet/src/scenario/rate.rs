@@ -1,96 +1,84 @@
-//! How many jobs of an array a second one instance runs, and a root with children of that size.
+//! The scenario `rate`: compares the job rate of one instance with that of a parent with 16 such children.
 
 use std::time::Duration;
 
-use banyan_api::message::{Await, Request, Response};
-use banyan_node::core::Settings;
+use banyan_api::message::Response;
 
-use super::Report;
+use super::{ScenarioReport, default_config};
 use crate::client::unpack;
-use crate::{Config, Invariant, Job, Net, Program, Verdict};
+use crate::sim::await_jobs;
+use crate::{Config, Invariant, Job, Sim, SimResult};
 
 const CHILDREN: u32 = 16;
-/// The children must together be so many times as fast as one.
+/// The scenario fails unless the parent with its children is this many times as fast as one instance.
 const TARGET: f64 = 8.0;
 const CORES: u32 = 16;
-/// The array has so many members for each instance that runs it.
-const JOBS_EACH: u32 = 6000;
-/// What a leader spends on each of the four changes of a job that it runs, and of one that it lends.
-/// With its frames, each adds up to what the `family` benchmark measures on real agents.
-pub(super) const OWN_CHANGE: Duration = Duration::from_micros(34);
-const LENT_CHANGE: Duration = Duration::from_micros(12);
+/// The array has this many members for each instance that runs it.
+const JOBS_PER_INSTANCE: u32 = 6000;
+/// A leader's CPU time for each of the four state changes of a job that it runs itself. Together with the
+/// cost of frames, this matches what the `family` benchmark measures on real agents.
+pub(super) const LOCAL_CHANGE_COST: Duration = Duration::from_micros(34);
+/// A leader's CPU time for each state change of a job that it delegates.
+const DELEGATED_CHANGE_COST: Duration = Duration::from_micros(12);
 
-/// Runs the scenario `rate`, with instances of so many nodes.
-pub fn rate(nodes: usize, seed: u64) -> Report {
+/// Runs the scenario `rate`. Each instance that runs jobs has `nodes` nodes.
+pub fn rate(nodes: usize, seed: u64) -> ScenarioReport {
     let config = Config {
-        seed,
         cores: CORES,
-        change_cost: OWN_CHANGE,
-        ..Config::new(nodes, Settings::default().fanout)
+        job_change_cost: LOCAL_CHANGE_COST,
+        ..default_config(nodes, seed)
     };
-    let mut net = Net::new(Config {
+    let mut sim = Sim::new(Config {
         cores: 0,
-        change_cost: LENT_CHANGE,
-        ..Config {
-            seed,
-            ..Config::new(3, 16)
-        }
+        job_change_cost: DELEGATED_CHANGE_COST,
+        seed,
+        ..Config::new(3, 16)
     });
     let mut lines = vec![format!(
         "rate: instances of {nodes} nodes of {CORES} cores, seed {seed}"
     )];
-    let verdict = compare(&mut net, &config, &mut lines);
-    Report::new(&net, lines, verdict)
+    let result = compare(&mut sim, &config, &mut lines);
+    ScenarioReport::new(&sim, lines, result)
 }
 
-fn compare(net: &mut Net, config: &Config, lines: &mut Vec<String>) -> Verdict {
-    net.all().for_each(|node| net.start(node));
-    net.settle()?;
-    let (root, first) = (net.site(), net.boot_site(config.clone())?);
-    let alone = measure(net.at(first), JOBS_EACH, "one instance", lines)?;
-    net.at(root).adopt(first)?;
+fn compare(sim: &mut Sim, config: &Config, lines: &mut Vec<String>) -> SimResult {
+    sim.boot()?;
+    let (parent, first) = (sim.current_instance(), sim.boot_instance(config.clone())?);
+    sim.switch_to(first);
+    let alone = measure(sim, JOBS_PER_INSTANCE, "one instance", lines)?;
+    sim.switch_to(parent).accept_child(first)?;
     for _ in 1..CHILDREN {
-        let child = net.boot_site(config.clone())?;
-        net.adopt(child)?;
+        let child = sim.boot_instance(config.clone())?;
+        sim.accept_child(child)?;
     }
-    let joined = measure(
-        net,
-        JOBS_EACH * CHILDREN,
-        &format!("a root of {CHILDREN}"),
-        lines,
-    )?;
+    let what = format!("a root of {CHILDREN}");
+    let joined = measure(sim, JOBS_PER_INSTANCE * CHILDREN, &what, lines)?;
     lines.push(format!("{:.1} times as fast", joined / alone));
     Invariant::Recovery.require(joined >= TARGET * alone, || {
         format!("the target is {TARGET} times")
     })
 }
 
-fn measure(net: &mut Net, jobs: u32, what: &str, lines: &mut Vec<String>) -> Verdict<f64> {
-    let (began, leader) = (net.now(), net.root());
-    let before = net.traffic()[leader];
-    let array = net.submit(Job {
-        array: Some(jobs),
-        ..Job::of(Program::default())
+fn measure(sim: &mut Sim, jobs: u32, what: &str, lines: &mut Vec<String>) -> SimResult<f64> {
+    let (began, leader) = (sim.now(), sim.expect_leader());
+    let before = sim.traffic()[leader];
+    let array = sim.submit(Job {
+        array_size: Some(jobs),
+        ..Job::default()
     })?;
-    let wait = Await::Jobs {
-        named: vec![array.into()],
-        any: false,
-    };
-    let ended = unpack!(net.call(Request::Await(wait))?, Ended);
-    let is_whole =
-        (ended.count, ended.unsuccessful, net.tasks_started()) == (jobs.into(), 0, jobs as usize);
-    Invariant::TrueStatus.require(is_whole, || {
-        format!("{} tasks ran for {ended:?}", net.tasks_started())
+    let ended = unpack!(sim.call(await_jobs(vec![array.into()]))?, Ended);
+    let is_complete =
+        (ended.count, ended.unsuccessful, sim.tasks_started()) == (jobs.into(), 0, jobs as usize);
+    Invariant::TrueStatus.require(is_complete, || {
+        format!("{} tasks ran for {ended:?}", sim.tasks_started())
     })?;
-    let (rate, after) = (
-        f64::from(jobs) / (net.now() - began).as_secs_f64(),
-        net.traffic()[leader],
-    );
-    let each = |total: u64| total as f64 / f64::from(jobs);
+    let rate = f64::from(jobs) / (sim.now() - began).as_secs_f64();
+    let after = sim.traffic()[leader];
+    let per_job = |total: u64| total as f64 / f64::from(jobs);
     lines.push(format!(
         "{what}: {jobs} jobs at {rate:.0} a second; for each, the leader had {:.2} messages of {:.0} bytes in all",
-        each(after.messages - before.messages),
-        each(after.bytes - before.bytes)
+        per_job(after.messages - before.messages),
+        per_job(after.bytes - before.bytes)
     ));
     Ok(rate)
 }

@@ -1,60 +1,56 @@
-//! Streams of empty jobs in three shapes, and the output of one job on every core.
+//! The scenario `streams`: stores the output of one job on every core, and then measures the rate of jobs
+//! that exit at once. A *stream* here is a series of jobs, and has one of three *shapes*: `single` (one task
+//! for each job), `half` (each job fills half the nodes) or `powers` (jobs fill 1, 2, 4, ... nodes, up to
+//! half).
 
 use std::time::Duration;
 
-use banyan_api::message::{Await, Request, Response};
-use banyan_node::core::Settings;
+use banyan_api::message::Response;
 
-use super::Report;
-use super::phases::{Phase, Phases, start};
-use super::rate::OWN_CHANGE;
+use super::phases::PhaseTable;
+use super::rate::LOCAL_CHANGE_COST;
+use super::{ScenarioReport, default_config};
 use crate::client::unpack;
 use crate::program::LINE_BYTES;
-use crate::{Config, Fences, Invariant, Job, Net, Program, Verdict};
+use crate::sim::await_jobs;
+use crate::{Config, Fences, Invariant, Job, Program, Sim, SimResult};
 
 const CORES: u32 = 36;
-/// The stream of single tasks has so many for each node.
+/// The shape `single` has this many one-task jobs for each node.
 const TASKS_PER_NODE: u32 = 8;
-/// The others have each of their widths so often.
+/// The shapes `half` and `powers` have this many jobs of each node count.
 const ROUNDS: u32 = 8;
 
-/// Runs the scenario `streams`.
-pub fn streams(nodes: usize, seed: u64) -> Report {
-    let mut net = Net::new(Config {
-        seed,
+/// Runs the scenario `streams`, and reports the job rate of each shape without and with a fence.
+pub fn streams(nodes: usize, seed: u64) -> ScenarioReport {
+    let mut sim = Sim::new(Config {
         cores: CORES,
-        change_cost: OWN_CHANGE,
-        ..Config::new(nodes, Settings::default().fanout)
+        job_change_cost: LOCAL_CHANGE_COST,
+        ..default_config(nodes, seed)
     });
-    let mut table = Phases::titled(format!(
-        "streams: {nodes} nodes of {CORES} cores, seed {seed}"
-    ));
-    let phases: [(&str, Phase); 3] = [
-        ("start", start),
-        ("settle", |net| net.settle().map(drop)),
-        ("capture", capture),
-    ];
-    let verdict = table
-        .run(&mut net, &phases)
-        .and_then(|()| run_streams(&mut net, &mut table.lines));
-    Report::new(&net, table.lines, verdict)
+    let title = format!("streams: {nodes} nodes of {CORES} cores, seed {seed}");
+    let mut table = PhaseTable::titled(title);
+    let result = table
+        .start_and_run(&mut sim, &[("capture", capture)])
+        .and_then(|()| run_streams(&mut sim, &mut table.lines));
+    ScenarioReport::new(&sim, table.lines, result)
 }
 
 /// Stores a line from each rank, and reads them back.
-fn capture(net: &mut Net) -> Verdict {
-    let mut job = Job::of(Program::lasting(Duration::ZERO, 1)).across(net.all().len());
-    let ranks = net.all().len() as u32 * CORES;
-    job.shape.tasks = Some(ranks);
-    let id = net.submit(job)?;
-    net.wait(id)?;
-    let bytes = net.logs(id)?.len() as u64;
+fn capture(sim: &mut Sim) -> SimResult {
+    let mut job = Job::of(Program::lasting(Duration::ZERO, 1)).across(sim.all_nodes().len());
+    let ranks = sim.all_nodes().len() as u32 * CORES;
+    job.request.tasks = Some(ranks);
+    let id = sim.submit(job)?;
+    sim.wait(id)?;
+    let bytes = sim.logs(id)?.len() as u64;
     Invariant::WholeOutput.require(bytes == u64::from(ranks) * LINE_BYTES, || {
         format!("{ranks} ranks have left {bytes} bytes")
     })
 }
 
-fn run_streams(net: &mut Net, lines: &mut Vec<String>) -> Verdict {
-    let nodes = net.all().len();
+fn run_streams(sim: &mut Sim, lines: &mut Vec<String>) -> SimResult {
+    let nodes = sim.all_nodes().len();
     let half = (nodes / 2).max(1);
     for (mpi, count) in [("plain", 0), ("mpi", 1)] {
         let task = Job::of(Program::fencing(Fences {
@@ -63,15 +59,13 @@ fn run_streams(net: &mut Net, lines: &mut Vec<String>) -> Verdict {
             value_bytes: 32,
         }));
         let wide = |width| {
-            let mut job = Job {
-                array: Some(ROUNDS),
-                ..task.clone().across(width)
-            };
-            job.shape.cpus_per_task = CORES;
+            let mut job = task.clone().across(width);
+            job.array_size = Some(ROUNDS);
+            job.request.cpus_per_task = CORES;
             job
         };
         let single = Job {
-            array: Some(TASKS_PER_NODE * nodes as u32),
+            array_size: Some(TASKS_PER_NODE * nodes as u32),
             ..task.clone()
         };
         let powers = (0..=half.ilog2()).map(|power| wide(1 << power)).collect();
@@ -80,28 +74,24 @@ fn run_streams(net: &mut Net, lines: &mut Vec<String>) -> Verdict {
             ("half", vec![wide(half)]),
             ("powers", powers),
         ] {
-            let (count, rate) = measure(net, jobs)?;
+            let (count, rate) = measure(sim, jobs)?;
             lines.push(format!("{shape}-{mpi} {count} jobs at {rate:.0} a second"));
         }
     }
     Ok(())
 }
 
-fn measure(net: &mut Net, arrays: Vec<Job>) -> Verdict<(u64, f64)> {
-    let began = net.now();
-    let named = arrays
-        .into_iter()
-        .map(|job| net.submit(job).map(Into::into))
-        .collect::<Verdict<_>>()?;
-    let ended = unpack!(
-        net.call(Request::Await(Await::Jobs { named, any: false }))?,
-        Ended
-    );
+/// Runs the arrays to their end. Returns the number of jobs, and the jobs per second.
+fn measure(sim: &mut Sim, arrays: Vec<Job>) -> SimResult<(u64, f64)> {
+    let began = sim.now();
+    let mut named = Vec::new();
+    for job in arrays {
+        named.push(sim.submit(job)?.into());
+    }
+    let ended = unpack!(sim.call(await_jobs(named))?, Ended);
     Invariant::TrueStatus.require(ended.unsuccessful == 0, || {
         format!("the stream ends in {ended:?}")
     })?;
-    Ok((
-        ended.count,
-        ended.count as f64 / (net.now() - began).as_secs_f64(),
-    ))
+    let seconds = (sim.now() - began).as_secs_f64();
+    Ok((ended.count, ended.count as f64 / seconds))
 }

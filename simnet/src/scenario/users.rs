@@ -1,4 +1,5 @@
-//! Who gives the commands of a chaos run. Most have the right to, and some do not.
+//! Picks the user for each command of a chaos run. The user usually has the right to give the command, but
+//! not always.
 
 use banyan_api::message::{Await, Change, Request};
 use banyan_sched::JobKind;
@@ -9,47 +10,45 @@ use crate::{ADMINISTRATOR, Job, Uid};
 pub(super) const OPERATOR: Uid = 1003;
 const USERS: [Uid; 4] = [ADMINISTRATOR, 1001, 1002, OPERATOR];
 
-pub(super) struct Users(Rng);
+fn needs_operator(change: &Change) -> bool {
+    use Change::{Drain, NodeDown, Queue, Undrain};
+    matches!(
+        change,
+        Queue { .. } | Drain { .. } | Undrain { .. } | NodeDown { .. }
+    )
+}
+
+pub(super) struct Users(pub Rng);
 
 impl Users {
-    pub fn new(rng: Rng) -> Self {
-        Self(rng)
-    }
-
     pub fn draw(&mut self) -> Uid {
-        USERS[self.0.usize(..USERS.len())]
+        super::pick(&mut self.0, &USERS)
     }
 
     pub fn draw_submitter(&mut self, job: &Job) -> Uid {
         match job.kind {
-            JobKind::Exec => self.mostly(ADMINISTRATOR),
+            JobKind::Exec => self.draw_preferring(ADMINISTRATOR),
             _ => self.draw(),
         }
     }
 
-    /// `owner` has submitted the job that the request names, if it names one.
+    /// `owner` is the user who submitted the job that the request names, if it names one.
     pub fn draw_caller(&mut self, request: &Request, owner: Option<Uid>) -> Uid {
         match (request, owner) {
-            (Request::Await(Await::MoveService { .. }), _) => self.mostly(ADMINISTRATOR),
-            (
-                Request::Change(
-                    Change::Queue { .. }
-                    | Change::Drain { .. }
-                    | Change::Undrain { .. }
-                    | Change::NodeDown { .. },
-                ),
-                _,
-            ) => self.mostly(OPERATOR),
+            (Request::Await(Await::MoveService { .. }), _) => self.draw_preferring(ADMINISTRATOR),
+            (Request::Change(change), _) if needs_operator(change) => {
+                self.draw_preferring(OPERATOR)
+            }
             (Request::Change(_), Some(owner)) if self.0.bool() => owner,
             _ => self.draw(),
         }
     }
 
-    fn mostly(&mut self, user: Uid) -> Uid {
-        if self.0.u8(..4) == 0 {
-            self.draw()
-        } else {
-            user
+    /// Picks `user` three times in four, and otherwise any user.
+    fn draw_preferring(&mut self, user: Uid) -> Uid {
+        match self.0.u8(..4) {
+            0 => self.draw(),
+            _ => user,
         }
     }
 }

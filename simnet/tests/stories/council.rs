@@ -3,21 +3,21 @@
 use banyan_api::message::{Await, Change, ErrorKind, Request, Response};
 use banyan_sched::JobState;
 use banyan_simnet::{
-    Config, DiskHealth, Errand, Failure, Job, Net, Program, Verdict, name_of, secs,
+    CommandFailure, Config, DiskMode, Job, KvsOp, Program, Sim, SimResult, node_name, secs,
 };
 
 use crate::{error_of, follower, followers, lose_power, workers};
 
-pub fn move_service(net: &mut Net, service: &str, node: usize) -> Verdict {
-    net.call(Request::Await(Await::MoveService {
+pub fn move_service(sim: &mut Sim, service: &str, node: usize) -> SimResult {
+    sim.call(Request::Await(Await::MoveService {
         service: service.to_owned(),
-        node: name_of(node),
+        node: node_name(node),
     }))
     .map(drop)
 }
 
-fn owner(net: &mut Net, service: &str) -> Verdict<String> {
-    Ok(net
+fn owner(sim: &mut Sim, service: &str) -> SimResult<String> {
+    Ok(sim
         .services()?
         .into_iter()
         .find(|info| info.name == service)
@@ -25,318 +25,386 @@ fn owner(net: &mut Net, service: &str) -> Verdict<String> {
         .owner)
 }
 
-/// A value, a drain, a job that has ended and one that waits.
-fn leave_things_to_lose(net: &mut Net) -> Verdict {
-    let drained = workers(net)[0];
-    net.put("k", "v")?;
-    net.run(Job::default())?;
-    net.change(Change::Drain {
-        hosts: name_of(drained),
+/// Creates a value, a drain, a job that has ended and a job that has not.
+fn populate_state(sim: &mut Sim) -> SimResult {
+    let drained = workers(sim)[0];
+    sim.put("k", "v")?;
+    sim.run(Job::default())?;
+    sim.change(Change::Drain {
+        hosts: node_name(drained),
         reason: None,
     })?;
-    net.submit(Job::of(Program::lasting(secs(5), 10))).map(drop)
+    sim.submit(Job::of(Program::lasting(secs(5), 10))).map(drop)
 }
 
 #[test]
-fn writes_succeed_within_two_seconds_of_losing_the_root() -> Verdict {
+fn writes_succeed_within_two_seconds_of_losing_the_leader() -> SimResult {
     for seed in 0..10 {
-        let mut net = Net::booted_with(Config {
+        let mut sim = Sim::booted_with(Config {
             seed,
             ..Config::new(16, 4)
         })?;
-        net.crash(net.root());
-        let began = net.now();
-        net.put("k", "v")?;
+        sim.crash(sim.expect_leader());
+        let began = sim.now();
+        sim.put("k", "v")?;
         assert!(
-            net.now() - began < secs(2),
+            sim.now() - began < secs(2),
             "seed {seed}: {:?}",
-            net.now() - began
+            sim.now() - began
         );
     }
     Ok(())
 }
 
 #[test]
-fn the_council_outlives_all_its_first_voters() -> Verdict {
-    let mut net = Net::booted(8, 2)?;
-    leave_things_to_lose(&mut net)?;
-    for voter in net.voters() {
-        net.crash(voter);
-        net.settle()?;
-        assert!(!net.voters().contains(&voter));
+fn the_council_outlives_all_its_first_voters() -> SimResult {
+    let mut sim = Sim::booted(8, 2)?;
+    populate_state(&mut sim)?;
+    for voter in sim.voters() {
+        sim.crash(voter);
+        sim.await_convergence()?;
+        assert!(!sim.voters().contains(&voter));
     }
-    net.audit()
+    sim.audit()
 }
 
 #[test]
-fn a_voter_with_an_empty_disk_returns_as_a_new_member() -> Verdict {
-    let mut net = Net::booted(3, 2)?;
-    net.put("k", "v")?;
-    for voter in net.voters() {
-        net.lose_disk(voter);
-        net.start(voter);
-        net.settle()?;
+fn a_voter_with_an_empty_disk_returns_as_a_new_member() -> SimResult {
+    let mut sim = Sim::booted(3, 2)?;
+    sim.put("k", "v")?;
+    for voter in sim.voters() {
+        sim.lose_disk(voter);
+        sim.start(voter);
+        sim.await_convergence()?;
     }
-    net.audit()
+    sim.audit()
 }
 
 #[test]
-fn nothing_is_lost_when_everything_loses_power() -> Verdict {
-    let mut net = Net::booted(8, 2)?;
-    leave_things_to_lose(&mut net)?;
-    lose_power(&mut net);
-    net.audit()
+fn nothing_is_lost_when_everything_loses_power() -> SimResult {
+    let mut sim = Sim::booted(8, 2)?;
+    populate_state(&mut sim)?;
+    lose_power(&mut sim);
+    sim.audit()
 }
 
 #[test]
-fn everything_restarts_on_new_ports_with_no_seed_in_the_council() -> Verdict {
+fn everything_restarts_on_new_ports_with_no_seed_in_the_council() -> SimResult {
     let mut config = Config::new(9, 2);
     config.settings.council_nodes = Some("n[5-8]".to_owned());
-    let mut net = Net::booted_with(config)?;
+    let mut sim = Sim::booted_with(config)?;
     assert!(
-        net.voters().iter().all(|&voter| voter >= 5),
+        sim.voters().iter().all(|&voter| voter >= 5),
         "{:?}",
-        net.voters()
+        sim.voters()
     );
-    leave_things_to_lose(&mut net)?;
-    for node in net.all() {
-        net.crash(node);
-        net.change_port(node);
+    populate_state(&mut sim)?;
+    for node in sim.all_nodes() {
+        sim.crash(node);
+        sim.change_port(node);
     }
-    net.all().for_each(|node| net.start(node));
-    net.audit()
+    sim.all_nodes().for_each(|node| sim.start(node));
+    sim.audit()
 }
 
 #[test]
-fn seeds_that_lose_their_disks_found_no_second_instance() -> Verdict {
+fn nodes_that_have_all_moved_rejoin_soon_after_their_only_seed_returns() -> SimResult {
+    let mut sim = Sim::booted_with(Config {
+        seed_nodes: 1,
+        ..Config::new(12, 2)
+    })?;
+    sim.all_nodes().for_each(|node| sim.change_port(node));
+    sim.all_nodes().skip(1).for_each(|node| sim.start(node));
+    sim.run_for(secs(8))?;
+    sim.start(0);
+    // 2 s of this go into making sure that each node has moved, and is not a copy.
+    let took = sim.await_convergence()?;
+    assert!(took < secs(5), "{took:?}");
+    sim.audit()
+}
+
+#[test]
+fn seeds_that_lose_their_disks_found_no_second_instance() -> SimResult {
     let mut config = Config::new(9, 2);
     config.settings.council_nodes = Some("n[5-8]".to_owned());
-    let mut net = Net::booted_with(config)?;
-    net.put("k", "v")?;
-    (0..3).for_each(|seed| net.lose_disk(seed));
-    (0..3).for_each(|seed| net.start(seed));
-    net.audit()
+    let mut sim = Sim::booted_with(config)?;
+    sim.put("k", "v")?;
+    (0..3).for_each(|seed| sim.lose_disk(seed));
+    (0..3).for_each(|seed| sim.start(seed));
+    sim.audit()
 }
 
 #[test]
-fn a_voter_that_returns_from_a_partition_changes_no_epoch() -> Verdict {
-    let mut net = Net::booted(3, 2)?;
-    let before = net.services()?;
-    net.partition(&[follower(&net)]);
-    net.run_for(secs(20))?;
-    net.heal();
-    net.settle()?;
-    assert_eq!(net.services()?, before);
+fn a_voter_that_returns_from_a_partition_changes_no_epoch() -> SimResult {
+    let mut sim = Sim::booted(3, 2)?;
+    let before = sim.services()?;
+    sim.partition(&[follower(&sim)]);
+    sim.run_for(secs(20))?;
+    sim.heal();
+    sim.await_convergence()?;
+    assert_eq!(sim.services()?, before);
     Ok(())
 }
 
 #[test]
-fn a_leader_with_a_full_disk_is_replaced() -> Verdict {
-    let mut net = Net::booted(5, 2)?;
-    let (stalled, began) = (net.root(), net.now());
-    net.set_disk(stalled, DiskHealth::Full);
-    net.put("k", "v")?;
-    assert!(net.now() - began < secs(5));
-    assert_ne!(net.root(), stalled);
-    net.set_disk(stalled, DiskHealth::Sound);
-    net.audit()
+fn a_leader_with_a_full_disk_is_replaced() -> SimResult {
+    let mut sim = Sim::booted(5, 2)?;
+    let (stalled, began) = (sim.expect_leader(), sim.now());
+    sim.set_disk_mode(stalled, DiskMode::Full);
+    sim.put("k", "v")?;
+    assert!(sim.now() - began < secs(5));
+    assert_ne!(sim.expect_leader(), stalled);
+    sim.set_disk_mode(stalled, DiskMode::Healthy);
+    sim.audit()
 }
 
 #[test]
-fn writes_resume_when_full_disks_have_room_again() -> Verdict {
-    let mut net = Net::booted(3, 2)?;
-    net.all()
-        .for_each(|node| net.set_disk(node, DiskHealth::Full));
-    let write = net.begin_errand(&[0], Errand::put("k", "v"));
-    assert_eq!(error_of(&mut net, write)?.kind, ErrorKind::Disk);
-    net.all()
-        .for_each(|node| net.set_disk(node, DiskHealth::Sound));
-    net.await_room()?;
-    net.put("k", "w")?;
-    net.audit()
+fn writes_resume_when_full_disks_have_room_again() -> SimResult {
+    let mut sim = Sim::booted(3, 2)?;
+    sim.all_nodes()
+        .for_each(|node| sim.set_disk_mode(node, DiskMode::Full));
+    let write = sim.begin_kvs_op(&[0], KvsOp::put("k", "v"));
+    assert_eq!(error_of(&mut sim, write)?.kind, ErrorKind::Disk);
+    sim.all_nodes()
+        .for_each(|node| sim.set_disk_mode(node, DiskMode::Healthy));
+    sim.await_disk_space()?;
+    sim.put("k", "w")?;
+    sim.audit()
 }
 
 #[test]
-fn voters_that_restart_with_room_are_no_longer_taken_for_full() -> Verdict {
-    let mut net = Net::booted(3, 2)?;
-    let full = followers(&net);
-    (full.iter()).for_each(|&node| net.set_disk(node, DiskHealth::Full));
-    let write = net.begin_errand(&[net.root()], Errand::put("k", "v"));
-    assert_eq!(error_of(&mut net, write)?.kind, ErrorKind::Disk);
+fn voters_that_restart_with_room_are_no_longer_taken_for_full() -> SimResult {
+    let mut sim = Sim::booted(3, 2)?;
+    let full = followers(&sim);
+    (full.iter()).for_each(|&node| sim.set_disk_mode(node, DiskMode::Full));
+    let write = sim.begin_kvs_op(&[sim.expect_leader()], KvsOp::put("k", "v"));
+    assert_eq!(error_of(&mut sim, write)?.kind, ErrorKind::Disk);
     for &node in &full {
-        net.kill_agent(node);
-        net.set_disk(node, DiskHealth::Sound);
-        net.start(node);
+        sim.kill_agent(node);
+        sim.set_disk_mode(node, DiskMode::Healthy);
+        sim.start(node);
     }
-    net.run_for(secs(1))?;
-    net.put("k", "w")?;
-    net.audit()
+    sim.run_for(secs(1))?;
+    sim.put("k", "w")?;
+    sim.audit()
 }
 
 #[test]
-fn a_paused_root_drains_nothing_and_all_take_jobs_again() -> Verdict {
-    let mut net = Net::booted(8, 2)?;
-    let root = net.root();
-    net.set_frozen(root, true);
-    net.run_for(secs(20))?;
-    net.set_frozen(root, false);
-    net.settle()?;
-    assert!(net.nodes()?.iter().all(|node| !node.drained));
+fn a_paused_leader_drains_nothing_and_all_take_jobs_again() -> SimResult {
+    let mut sim = Sim::booted(8, 2)?;
+    let leader = sim.expect_leader();
+    sim.set_frozen(leader, true);
+    sim.run_for(secs(20))?;
+    sim.set_frozen(leader, false);
+    sim.await_convergence()?;
+    assert!(sim.nodes()?.iter().all(|node| !node.drained));
     assert_eq!(
-        net.run(Job::default().across(8))?.state,
+        sim.run(Job::default().across(8))?.state,
         JobState::Completed
     );
     Ok(())
 }
 
 #[test]
-fn services_move_to_any_node_and_lose_no_request() -> Verdict {
-    let mut net = Net::booted(8, 2)?;
-    for (service, node) in [("sched", workers(&net)[0]), ("kvs", workers(&net)[1])] {
+fn services_move_to_any_node_and_lose_no_request() -> SimResult {
+    let mut sim = Sim::booted(8, 2)?;
+    for (service, node) in [("sched", workers(&sim)[0]), ("kvs", workers(&sim)[1])] {
         let commands = [
-            net.begin_errand(&[7], Errand::put("k", "v")),
-            net.begin_job(&[6], Job::default().in_foreground()),
+            sim.begin_kvs_op(&[7], KvsOp::put("k", "v")),
+            sim.begin_job(&[6], Job::default().in_foreground()),
         ];
-        move_service(&mut net, service, node)?;
-        assert_eq!(owner(&mut net, service)?, name_of(node));
+        move_service(&mut sim, service, node)?;
+        assert_eq!(owner(&mut sim, service)?, node_name(node));
         commands
             .into_iter()
-            .try_for_each(|command| net.finish(command).map(drop))?;
+            .try_for_each(|command| sim.finish(command).map(drop))?;
     }
-    net.audit()
+    sim.audit()
 }
 
 #[test]
-fn a_lost_scheduler_is_replaced_unaided() -> Verdict {
-    let mut net = Net::booted(8, 2)?;
-    let doomed = workers(&net)[0];
-    move_service(&mut net, "sched", doomed)?;
-    net.crash(doomed);
-    let job = Job::default().on(&workers(&net));
-    assert_eq!(net.run(job)?.state, JobState::Completed);
-    assert_ne!(owner(&mut net, "sched")?, name_of(doomed));
+fn a_lost_scheduler_is_replaced_unaided() -> SimResult {
+    let mut sim = Sim::booted(8, 2)?;
+    let doomed = workers(&sim)[0];
+    move_service(&mut sim, "sched", doomed)?;
+    sim.crash(doomed);
+    let job = Job::default().on(&workers(&sim));
+    assert_eq!(sim.run(job)?.state, JobState::Completed);
+    assert_ne!(owner(&mut sim, "sched")?, node_name(doomed));
     Ok(())
 }
 
 #[test]
-fn without_a_quorum_tasks_run_on_and_clients_say_why_they_wait() -> Verdict {
-    let mut net = Net::booted(6, 2)?;
-    let (voters, worker) = (net.voters(), workers(&net)[0]);
-    let job = net.submit(Job::of(Program::lasting(secs(90), 10)).on(&[worker]))?;
-    net.run_for(secs(1))?;
-    voters[..2].iter().for_each(|&voter| net.crash(voter));
-    let write = net.begin_errand(&[worker], Errand::put("k", "v"));
+fn without_a_quorum_tasks_run_on_and_clients_say_why_they_wait() -> SimResult {
+    let mut sim = Sim::booted(6, 2)?;
+    let (voters, worker) = (sim.voters(), workers(&sim)[0]);
+    let job = sim.submit(Job::of(Program::lasting(secs(90), 10)).on(&[worker]))?;
+    sim.run_for(secs(1))?;
+    voters[..2].iter().for_each(|&voter| sim.crash(voter));
+    let write = sim.begin_kvs_op(&[worker], KvsOp::put("k", "v"));
     assert!(
-        matches!(net.outcome(write)?, Err(Failure::Error(error)) if error.kind == ErrorKind::Unavailable)
+        matches!(sim.outcome(write)?, Err(CommandFailure::Error(error)) if error.kind == ErrorKind::Unavailable)
     );
     assert!(
-        net.command(write)
+        sim.command(write)
             .notices()
             .any(|notice| notice.contains("leader"))
     );
-    net.run_for(secs(120))?;
-    net.start(voters[0]);
-    let info = net.wait(job)?;
+    sim.run_for(secs(120))?;
+    sim.start(voters[0]);
+    let info = sim.wait(job)?;
     assert_eq!((info.state, info.attempt), (JobState::Completed, 1));
-    net.audit()
+    sim.audit()
 }
 
 #[test]
-fn a_survivor_recovers_a_lost_council_and_old_voters_rejoin() -> Verdict {
-    let mut net = Net::booted(7, 2)?;
-    leave_things_to_lose(&mut net)?;
-    net.settle()?;
-    let survivor = follower(&net);
-    let lost: Vec<_> = net
+fn a_survivor_recovers_a_lost_council_and_old_voters_rejoin() -> SimResult {
+    let mut sim = Sim::booted(7, 2)?;
+    populate_state(&mut sim)?;
+    sim.await_convergence()?;
+    let survivor = follower(&sim);
+    let lost: Vec<_> = sim
         .voters()
         .into_iter()
         .filter(|&voter| voter != survivor)
         .collect();
-    lost.iter().for_each(|&voter| net.crash(voter));
-    net.run_for(secs(10))?;
-    let recover = net.begin(&[survivor], Request::Recover { force: true });
+    lost.iter().for_each(|&voter| sim.crash(voter));
+    sim.run_for(secs(10))?;
+    let recover = sim.begin(&[survivor], Request::Recover { force: true });
     assert!(
-        matches!(net.finish(recover)?, Response::Recovery(recovery) if recovery.voters.len() == 2)
+        matches!(sim.finish(recover)?, Response::Recovery(recovery) if recovery.voters.len() == 2)
     );
-    net.put("later", "v")?;
-    net.audit()?;
-    lost.iter().for_each(|&voter| net.start(voter));
-    net.audit()
+    sim.put("later", "v")?;
+    sim.audit()?;
+    lost.iter().for_each(|&voter| sim.start(voter));
+    sim.audit()
 }
 
 #[test]
-fn a_leader_that_has_taken_over_a_name_is_found_by_a_node_with_an_old_roster() -> Verdict {
+fn a_leader_that_has_taken_over_a_name_is_found_by_a_node_with_an_old_member_list() -> SimResult {
     let mut config = Config::new(3, 2);
     config.settings.council = 1;
-    let mut net = Net::booted_with(config)?;
-    net.settle()?;
-    let [absent, interim, heir] = [0, 1, 2].map(|step| (net.root() + step) % 3);
-    move_service(&mut net, "kvs", interim)?;
-    net.settle()?;
-    net.partition(&[absent]);
-    net.lose_disk(heir);
-    net.start(heir);
-    net.run_for(secs(10))?;
+    let mut sim = Sim::booted_with(config)?;
+    sim.await_convergence()?;
+    let [absent, interim, successor] = [0, 1, 2].map(|step| (sim.expect_leader() + step) % 3);
+    move_service(&mut sim, "kvs", interim)?;
+    sim.await_convergence()?;
+    sim.partition(&[absent]);
+    sim.lose_disk(successor);
+    sim.start(successor);
+    sim.run_for(secs(10))?;
     let request = Await::MoveService {
         service: "kvs".into(),
-        node: name_of(heir),
+        node: node_name(successor),
     };
-    let moving = net.begin(&[heir], Request::Await(request));
-    net.finish(moving)?;
-    net.run_for(secs(5))?;
-    net.crash(interim);
-    net.heal();
-    let took = net.settle()?;
+    let moving = sim.begin(&[successor], Request::Await(request));
+    sim.finish(moving)?;
+    sim.run_for(secs(5))?;
+    sim.crash(interim);
+    sim.heal();
+    let took = sim.await_convergence()?;
     assert!(took < secs(5), "{took:?}");
-    net.audit()
+    sim.audit()
 }
 
 #[test]
-fn a_leader_that_has_no_rank_yet_ignores_the_scheduler() -> Verdict {
+fn a_leader_that_has_no_node_id_yet_ignores_the_scheduler() -> SimResult {
     for seed in 0..40 {
         let mut config = Config {
-            seeds: 1,
+            seed_nodes: 1,
             seed,
             ..Config::new(3, 2)
         };
         config.settings.council = 1;
-        let mut net = Net::booted_with(config)?;
-        move_service(&mut net, "sched", 1)?;
-        net.run_for(secs(1) / 40 * seed as u32)?;
-        // No start gets past its roll call, so the scheduler is still proposing one.
-        net.set_frozen(2, true);
+        let mut sim = Sim::booted_with(config)?;
+        move_service(&mut sim, "sched", 1)?;
+        sim.run_for(secs(1) / 40 * seed as u32)?;
+        // With n2 frozen no start gets past its roll call, so the scheduler keeps proposing one.
+        sim.set_frozen(2, true);
         let mut job = Job::default();
-        job.shape.nodes = Some(3);
-        net.begin_job(&[1], job);
-        net.run_for(secs(1) / 5)?;
-        net.kill_agent(0);
-        net.set_disk(0, DiskHealth::Slow(secs(2)));
-        net.start(0);
-        net.run_for(secs(8))?;
-        net.set_disk(0, DiskHealth::Sound);
-        net.set_frozen(2, false);
-        net.audit()?;
+        job.request.nodes = Some(3);
+        sim.begin_job(&[1], job);
+        sim.run_for(secs(1) / 5)?;
+        sim.kill_agent(0);
+        sim.set_disk_mode(0, DiskMode::Slow(secs(2)));
+        sim.start(0);
+        sim.run_for(secs(8))?;
+        sim.set_disk_mode(0, DiskMode::Healthy);
+        sim.set_frozen(2, false);
+        sim.audit()?;
     }
     Ok(())
 }
 
 #[test]
-fn wiped_seeds_found_nothing_at_whatever_point_of_the_voters_beat() -> Verdict {
+fn wiped_seeds_found_no_instance_at_any_point_of_the_voters_tick() -> SimResult {
     for tenths in 0..10 {
         let mut config = Config {
             seed: tenths.into(),
             ..Config::new(6, 2)
         };
         config.settings.council_nodes = Some("n[3-5]".into());
-        let mut net = Net::booted_with(config)?;
-        net.settle()?;
-        net.put("k", "v")?;
-        net.run_for(secs(10) + secs(1) / 10 * tenths)?;
+        let mut sim = Sim::booted_with(config)?;
+        sim.await_convergence()?;
+        sim.put("k", "v")?;
+        sim.run_for(secs(10) + secs(1) / 10 * tenths)?;
         for seed in 0..3 {
-            net.lose_disk(seed);
-            net.start(seed);
+            sim.lose_disk(seed);
+            sim.start(seed);
         }
-        net.audit()?;
+        sim.audit()?;
     }
     Ok(())
+}
+
+#[test]
+fn a_leader_replaces_the_member_that_it_was_before_it_lost_its_log() -> SimResult {
+    let mut config = Config::new(5, 2);
+    config.settings.council = 5;
+    let mut sim = Sim::booted_with(config)?;
+    sim.await_convergence()?;
+    let mut others = followers(&sim);
+    others.sort_by_key(|&node| sim.inspect(node).unwrap().overlay.node_id());
+    let (restored, absent) = (others[0], others[3]);
+    let image = sim.copy_disk(restored);
+    sim.put("k", "v")?;
+    sim.run_for(secs(1))?;
+    sim.crash(absent);
+    sim.run_for(secs(15))?;
+    // The node sets its old log aside, and votes as a new member. Of the two lost members, the one with the
+    // higher node id is removed, so the node is left with two.
+    sim.restore_disk(restored, &image);
+    sim.start(restored);
+    sim.run_until(secs(30), "the absent voter is removed", |sim| {
+        sim.voters().len() == 4
+    })?;
+    assert!(!sim.voters().contains(&absent));
+    move_service(&mut sim, "kvs", restored)?;
+    sim.start(absent);
+    sim.await_convergence()?;
+    assert_eq!(sim.voters().len(), 5);
+    sim.audit()
+}
+
+#[test]
+fn a_sole_voter_that_was_frozen_keeps_the_foreground_jobs() -> SimResult {
+    let mut config = Config::new(3, 2);
+    config.settings.council = 1;
+    let mut sim = Sim::booted_with(config)?;
+    sim.await_convergence()?;
+    let (leader, sockets) = (sim.expect_leader(), workers(&sim));
+    let job = Job::of(Program::lasting(secs(70), 4)).on(&sockets[1..]);
+    let run = sim.begin_job(&sockets, job.in_foreground());
+    sim.run_for(secs(2))?;
+    sim.set_frozen(leader, true);
+    // An agent fails a call after 30 s without a leader. The client outlasts its lease of 45 s because it
+    // moves to the second agent, where that time starts again.
+    sim.run_for(secs(26))?;
+    sim.kill_agent(sockets[0]);
+    sim.run_for(secs(20))?;
+    sim.set_frozen(leader, false);
+    sim.run_for(secs(15))?;
+    sim.start(sockets[0]);
+    assert_eq!(sim.finish_job(run)?.state, JobState::Completed);
+    sim.audit()
 }

@@ -1,7 +1,10 @@
-//! MPI jobs whose fence meets trouble. Every rank checks what it reads, so completing is the proof.
+//! MPI jobs that meet faults during a fence. Every rank checks what it reads, so a job that completes had a
+//! correct fence.
 
 use banyan_sched::JobState;
-use banyan_simnet::{Fences, Id, Job, Net, Node, Program, Verdict, Weather, millis, secs};
+use banyan_simnet::{
+    CommandId, Fences, Job, NetworkConditions, Node, Program, Sim, SimResult, millis, secs,
+};
 
 use crate::{deepest_branch, workers};
 
@@ -13,97 +16,97 @@ const LARGE: Fences = Fences {
     value_bytes: 1000,
 };
 
-/// Begins a job on a deepest node and two other leaves, and gives that node and its ancestors.
-fn begin(net: &mut Net, fences: Fences) -> (Id, Vec<Node>) {
-    let branch = deepest_branch(net);
-    let is_leaf = |&node: &Node| net.all().all(|other| net.parent(other) != Some(node));
-    let others = workers(net).into_iter().filter(is_leaf);
+/// Begins a job on a deepest node and two other leaves. Also returns the deepest node and its ancestors.
+fn begin(sim: &mut Sim, fences: Fences) -> (CommandId, Vec<Node>) {
+    let branch = deepest_branch(sim);
+    let is_leaf = |&node: &Node| sim.all_nodes().all(|other| sim.parent(other) != Some(node));
+    let others = workers(sim).into_iter().filter(is_leaf);
     let mut nodes: Vec<_> = others.filter(|&node| node != branch[0]).collect();
     nodes.truncate(TASKS - 1);
     nodes.push(branch[0]);
     let job = Job::of(Program::fencing(fences)).on(&nodes).in_foreground();
-    (net.begin_job(&nodes, job), branch)
+    (sim.begin_job(&nodes, job), branch)
 }
 
-fn complete(net: &mut Net, run: Id) -> Verdict {
-    assert_eq!(net.finish_job(run)?.state, JobState::Completed);
-    assert_eq!(net.tasks_started(), TASKS);
+fn complete(sim: &mut Sim, run: CommandId) -> SimResult {
+    assert_eq!(sim.finish_job(run)?.state, JobState::Completed);
+    assert_eq!(sim.tasks_started(), TASKS);
     Ok(())
 }
 
-/// Strikes once so many megabytes have passed the deepest node, for each stage of the fence.
-fn survive(strike: fn(&mut Net, &[Node]) -> Verdict) -> Verdict {
+/// Injects a fault at three stages of the fence: after 1, 3 and 6 MB have passed through the deepest node.
+fn assert_fence_survives(inject: fn(&mut Sim, &[Node]) -> SimResult) -> SimResult {
     for megabytes in [1, 3, 6] {
-        let mut net = Net::booted(15, 2)?;
-        let (run, branch) = begin(&mut net, LARGE);
-        let before = net.traffic()[branch[0]].bytes;
-        while net.traffic()[branch[0]].bytes < before + megabytes * 1_000_000 {
-            assert!(net.command(run).outcome.is_none(), "too late to strike");
-            net.run_for(millis(1) / 10)?;
+        let mut sim = Sim::booted(15, 2)?;
+        let (run, branch) = begin(&mut sim, LARGE);
+        let before = sim.traffic()[branch[0]].bytes;
+        while sim.traffic()[branch[0]].bytes < before + megabytes * 1_000_000 {
+            assert!(sim.command(run).outcome.is_none(), "too late to strike");
+            sim.run_for(millis(1) / 10)?;
         }
-        strike(&mut net, &branch)?;
-        complete(&mut net, run)?;
+        inject(&mut sim, &branch)?;
+        complete(&mut sim, run)?;
     }
     Ok(())
 }
 
 #[test]
-fn an_inner_node_may_die() -> Verdict {
-    survive(|net, branch| {
-        net.crash(branch[1]);
+fn an_inner_node_may_die() -> SimResult {
+    assert_fence_survives(|sim, branch| {
+        sim.crash(branch[1]);
         Ok(())
     })
 }
 
 #[test]
-fn the_root_may_die() -> Verdict {
-    survive(|net, _| {
-        net.crash(net.root());
+fn the_leader_may_die() -> SimResult {
+    assert_fence_survives(|sim, _| {
+        sim.crash(sim.expect_leader());
         Ok(())
     })
 }
 
 #[test]
-fn every_agent_may_restart() -> Verdict {
-    survive(|net, _| {
-        net.all().for_each(|node| net.kill_agent(node));
-        net.run_for(secs(1))?;
-        net.all().for_each(|node| net.start(node));
+fn every_agent_may_restart() -> SimResult {
+    assert_fence_survives(|sim, _| {
+        sim.all_nodes().for_each(|node| sim.kill_agent(node));
+        sim.run_for(secs(1))?;
+        sim.all_nodes().for_each(|node| sim.start(node));
         Ok(())
     })
 }
 
 #[test]
-fn many_fences_pass_a_network_that_loses_and_repeats() -> Verdict {
-    let mut net = Net::booted(15, 2)?;
-    net.set_weather(Weather {
+fn many_fences_pass_a_network_that_loses_and_repeats() -> SimResult {
+    let mut sim = Sim::booted(15, 2)?;
+    sim.set_network_conditions(NetworkConditions {
         loss: 0.05,
         duplication: 0.2,
-        ..Weather::default()
+        ..NetworkConditions::default()
     });
     let fences = Fences {
         count: 20,
         keys: 2,
         ..LARGE
     };
-    let (run, branch) = begin(&mut net, fences);
-    while net.command(run).outcome.is_none() {
-        net.run_for(secs(1))?;
-        net.break_connections(branch[1]);
+    let (run, branch) = begin(&mut sim, fences);
+    while sim.command(run).outcome.is_none() {
+        sim.run_for(secs(1))?;
+        sim.break_connections(branch[1]);
     }
-    complete(&mut net, run)
+    complete(&mut sim, run)
 }
 
 #[test]
-fn the_result_crosses_each_edge_once() -> Verdict {
-    let mut net = Net::booted(15, 2)?;
-    let before = net.traffic().to_vec();
+fn the_result_crosses_each_edge_once() -> SimResult {
+    let mut sim = Sim::booted(15, 2)?;
+    let before = sim.traffic().to_vec();
     let fences = Fences { keys: 400, ..LARGE };
-    let info = net.run(Job::of(Program::fencing(fences)).across(15))?;
+    let info = sim.run(Job::of(Program::fencing(fences)).across(15))?;
     assert_eq!(info.state, JobState::Completed);
-    let pairs = net.traffic().iter().zip(before);
+    let pairs = sim.traffic().iter().zip(before);
     let busiest = pairs.map(|(now, was)| now.bytes - was.bytes).max().unwrap();
-    // At most in and out on the way up, and in and twice out on the way down.
+    // A node carries the 6 MB at most five times: in and out going up, then in and twice out going down.
     assert!((6_000_000..32_000_000).contains(&busiest), "{busiest}");
     Ok(())
 }

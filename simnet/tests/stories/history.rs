@@ -1,19 +1,19 @@
 //! Jobs that have left the table, and the queue across a change of leader.
 
-use banyan_api::message::{Await, Change, ErrorKind, Query, Request, Response, Upkeep};
-use banyan_node::state::State;
-use banyan_overlay::frame;
-use banyan_sched::{JobId, JobName, JobState};
-use banyan_simnet::{Config, Job, Net, Program, Verdict, millis, secs};
+use banyan_api::message::{Await, Change, ErrorKind, MaintenanceKind, Query, Request, Response};
+use banyan_base::cbor;
+use banyan_sched::{JobId, JobSelector, JobState};
+use banyan_simnet::{Config, Job, Program, Sim, SimResult, millis, secs};
+use banyan_state::State;
 
 use crate::{error_of, lose_power};
 
-fn forgetful(recent_jobs: u32, retention: u64) -> Verdict<Net> {
+fn booted_with_retention(recent_jobs: u32, retention: u64) -> SimResult<Sim> {
     let mut config = Config::new(5, 2);
     config.settings.recent_jobs = recent_jobs;
     config.settings.rules.retention = secs(retention);
     config.compaction_bytes = Some(50_000);
-    Net::booted_with(config)
+    Sim::booted_with(config)
 }
 
 fn array(members: u32, status: u8) -> Job {
@@ -22,36 +22,37 @@ fn array(members: u32, status: u8) -> Job {
         ..Program::lasting(millis(1), 2)
     };
     Job {
-        array: Some(members),
+        array_size: Some(members),
         ..Job::of(program)
     }
 }
 
-fn state(net: &Net) -> &State {
-    net.inspect(net.root()).unwrap().state.unwrap()
+fn state(sim: &Sim) -> &State {
+    sim.inspect(sim.expect_leader()).unwrap().state.unwrap()
 }
 
 #[test]
-fn ended_jobs_outlast_collection_power_loss_and_a_new_voter_without_staying_in_memory() -> Verdict {
-    let mut net = forgetful(32, 1000)?;
-    let (failing, good) = (net.submit(array(3, 7))?, net.submit(array(300, 0))?);
-    net.wait(good)?;
-    let before = frame::encode(&state(&net).jobs).len();
-    let last = net.submit(array(300, 0))?;
-    net.wait(last)?;
-    assert!(frame::encode(&state(&net).jobs).len() < 2 * before);
-    assert!(state(&net).jobs.get(JobId(failing.0 + 1)).is_none());
+fn ended_jobs_outlast_collection_power_loss_and_a_new_voter_without_staying_in_memory() -> SimResult
+{
+    let mut sim = booted_with_retention(32, 1000)?;
+    let (failing, good) = (sim.submit(array(3, 7))?, sim.submit(array(300, 0))?);
+    sim.wait(good)?;
+    let before = cbor::encode(&state(&sim).jobs).len();
+    let last = sim.submit(array(300, 0))?;
+    sim.wait(last)?;
+    assert!(cbor::encode(&state(&sim).jobs).len() < 2 * before);
+    assert!(state(&sim).jobs.get(JobId(failing.0 + 1)).is_none());
 
-    net.upkeep(Upkeep::Collect)?;
-    lose_power(&mut net);
-    net.settle()?;
-    net.crash(net.root());
-    net.settle()?;
-    let member = JobName {
+    sim.run_maintenance(MaintenanceKind::Collect)?;
+    lose_power(&mut sim);
+    sim.await_convergence()?;
+    sim.crash(sim.expect_leader());
+    sim.await_convergence()?;
+    let member = JobSelector {
         id: failing,
         index: Some(2),
     };
-    let Response::Job(detail) = net.call(Request::Query(Query::Job(member)))? else {
+    let Response::Job(detail) = sim.call(Request::Query(Query::Job(member)))? else {
         panic!()
     };
     assert_eq!((detail.info.exit_status(), detail.info.nodes), (7, 1));
@@ -59,59 +60,62 @@ fn ended_jobs_outlast_collection_power_loss_and_a_new_voter_without_staying_in_m
         named: Vec::new(),
         any: false,
     });
-    let Response::Ended(ended) = net.call(all)? else {
+    let Response::Ended(ended) = sim.call(all)? else {
         panic!()
     };
     assert_eq!((ended.count, ended.unsuccessful), (603, 3));
-    net.change(Change::Cancel(vec![failing.into()]))?;
-    let follower = net.submit(Job {
-        after: Some(failing),
+    sim.change(Change::Cancel(vec![failing.into()]))?;
+    let follower = sim.submit(Job {
+        dependency: Some(failing),
         ..Job::default()
     })?;
-    assert_eq!(net.wait(follower)?.state, JobState::Completed);
-    net.audit()
+    assert_eq!(sim.wait(follower)?.state, JobState::Completed);
+    sim.audit()
 }
 
 #[test]
-fn past_the_retention_jobs_are_forgotten_and_their_blobs_collected() -> Verdict {
-    let mut net = forgetful(8, 60)?;
-    let id = net.submit(array(300, 0))?;
-    net.wait(id)?;
-    let kept = |net: &mut Net| net.upkeep(Upkeep::Collect).map(|it| it[0].kept.blobs);
-    net.run_for(secs(50))?;
-    assert_eq!(net.jobs(true)?.len(), 300);
-    assert!(kept(&mut net)? > 300);
-    net.run_for(secs(15))?;
-    assert_eq!(net.jobs(true)?, []);
-    assert!(kept(&mut net)? < 5);
-    let show = net.begin(&[0], Request::Query(Query::Job(id.into())));
-    assert_eq!(error_of(&mut net, show)?.kind, ErrorKind::NotFound);
-    let follow = net.begin(&[0], Request::Await(Await::Changes { after: Some(1) }));
-    assert_eq!(error_of(&mut net, follow)?.kind, ErrorKind::Behind);
+fn past_the_retention_jobs_are_forgotten_and_their_blobs_collected() -> SimResult {
+    let mut sim = booted_with_retention(8, 60)?;
+    let id = sim.submit(array(300, 0))?;
+    sim.wait(id)?;
+    let kept = |sim: &mut Sim| {
+        sim.run_maintenance(MaintenanceKind::Collect)
+            .map(|reports| reports[0].kept.blobs)
+    };
+    sim.run_for(secs(50))?;
+    assert_eq!(sim.jobs(true)?.len(), 300);
+    assert!(kept(&mut sim)? > 300);
+    sim.run_for(secs(15))?;
+    assert_eq!(sim.jobs(true)?, []);
+    assert!(kept(&mut sim)? < 5);
+    let show = sim.begin(&[0], Request::Query(Query::Job(id.into())));
+    assert_eq!(error_of(&mut sim, show)?.kind, ErrorKind::NotFound);
+    let follow = sim.begin(&[0], Request::Await(Await::Changes { after: Some(1) }));
+    assert_eq!(error_of(&mut sim, follow)?.kind, ErrorKind::Behind);
     Ok(())
 }
 
 #[test]
-fn a_new_leader_keeps_the_reservation_of_a_wide_job() -> Verdict {
+fn a_new_leader_keeps_the_backfill_slot_of_a_wide_job() -> SimResult {
     let mut config = Config::new(5, 2);
     config.cores = 1;
-    let mut net = Net::booted_with(config)?;
+    let mut sim = Sim::booted_with(config)?;
     let timed = |seconds, nodes| Job {
         time_limit: Some(secs(seconds + 1)),
         ..Job::of(Program::lasting(secs(seconds), 0)).across(nodes)
     };
-    net.submit(timed(60, 3))?;
-    let (wide, long) = (net.submit(timed(1, 5))?, net.submit(timed(90, 1))?);
-    assert!(net.show(wide)?.info.estimated_start < net.show(long)?.info.estimated_start);
+    sim.submit(timed(60, 3))?;
+    let (wide, long) = (sim.submit(timed(1, 5))?, sim.submit(timed(90, 1))?);
+    assert!(sim.show(wide)?.info.estimated_start < sim.show(long)?.info.estimated_start);
     let (service, node) = (
         "kvs".to_owned(),
-        banyan_simnet::name_of(crate::follower(&net)),
+        banyan_simnet::node_name(crate::follower(&sim)),
     );
-    net.call(Request::Await(Await::MoveService { service, node }))?;
-    let short = net.submit(timed(10, 2))?;
-    let [short, wide, long] = [net.wait(short)?, net.wait(wide)?, net.wait(long)?];
+    sim.call(Request::Await(Await::MoveService { service, node }))?;
+    let short = sim.submit(timed(10, 2))?;
+    let [short, wide, long] = [sim.wait(short)?, sim.wait(wide)?, sim.wait(long)?];
     // Each node is free as soon as its own task has ended, which may be before the job's end is logged.
     let first_free = wide.start_time.map(|start| start.after(secs(1)));
     assert!(short.end_time < wide.start_time && first_free <= long.start_time);
-    net.audit()
+    sim.audit()
 }

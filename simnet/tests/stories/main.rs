@@ -1,11 +1,9 @@
-//! What an instance does in each kind of trouble, one story a test.
+//! Stories: tests with a fixed script, which show what an instance does under each kind of fault.
 
-mod accounts;
 mod agents;
-mod ahead;
-mod copies;
 mod council;
-mod family;
+mod disk_images;
+mod federation;
 mod fences;
 mod files;
 mod history;
@@ -14,6 +12,7 @@ mod launches;
 mod membership;
 mod operations;
 mod payloads;
+mod prefill;
 mod rights;
 mod sabotage;
 mod scenarios;
@@ -21,46 +20,52 @@ mod storage;
 mod store;
 mod tree;
 mod upgrades;
+mod users;
 mod writers;
 
 use banyan_api::message::Error;
-use banyan_simnet::{Failure, Id, Net, Node, Verdict};
+use banyan_simnet::{CommandFailure, CommandId, Node, Sim, SimResult};
 
 /// Waits for a command that the instance must answer with an error.
-fn error_of(net: &mut Net, command: Id) -> Verdict<Error> {
-    match net.outcome(command)? {
-        Err(Failure::Error(error)) => Ok(error),
+fn error_of(sim: &mut Sim, command: CommandId) -> SimResult<Error> {
+    match sim.outcome(command)? {
+        Err(CommandFailure::Error(error)) => Ok(error),
         outcome => panic!("{outcome:?} is no error of the instance"),
     }
 }
 
 /// Every machine crashes and starts again.
-fn lose_power(net: &mut Net) {
-    net.all().for_each(|node| net.crash(node));
-    net.all().for_each(|node| net.start(node));
+fn lose_power(sim: &mut Sim) {
+    sim.all_nodes().for_each(|node| sim.crash(node));
+    sim.all_nodes().for_each(|node| sim.start(node));
 }
 
 /// The nodes without a vote, in order.
-fn workers(net: &Net) -> Vec<Node> {
-    let voters = net.voters();
-    net.running()
+fn workers(sim: &Sim) -> Vec<Node> {
+    let voters = sim.voters();
+    sim.running_nodes()
         .filter(|node| !voters.contains(node))
         .collect()
 }
 
 /// The voters that do not lead, in order.
-fn followers(net: &Net) -> Vec<Node> {
-    let voters = net.voters().into_iter();
-    voters.filter(|&voter| voter != net.root()).collect()
+fn followers(sim: &Sim) -> Vec<Node> {
+    let voters = sim.voters().into_iter();
+    voters
+        .filter(|&voter| voter != sim.expect_leader())
+        .collect()
 }
 
-fn follower(net: &Net) -> Node {
-    followers(net)[0]
+fn follower(sim: &Sim) -> Node {
+    followers(sim)[0]
 }
 
 /// A node as far from the root as any, and its ancestors, nearest first.
-fn deepest_branch(net: &Net) -> Vec<Node> {
+fn deepest_branch(sim: &Sim) -> Vec<Node> {
     let branch =
-        |node| std::iter::successors(Some(node), |&node| net.parent(node)).collect::<Vec<_>>();
-    net.running().map(branch).max_by_key(Vec::len).unwrap()
+        |node| std::iter::successors(Some(node), |&node| sim.parent(node)).collect::<Vec<_>>();
+    sim.running_nodes()
+        .map(branch)
+        .max_by_key(Vec::len)
+        .unwrap()
 }

@@ -1,27 +1,28 @@
-//! Who is up, who is down, and who belongs.
+//! Which nodes are members, and which of them count as up or down.
 
 use banyan_api::message::{Await, Change, Progress, Request};
 use banyan_sched::JobState;
 use banyan_simnet::{
-    Config, DiskHealth, Errand, Job, Net, Program, Verdict, Weather, millis, name_of, secs,
+    Config, DiskMode, Job, KvsOp, NetworkConditions, Program, Sim, SimResult, millis, node_name,
+    secs,
 };
 
 use crate::{deepest_branch, workers};
 
-fn all_see_down(net: &Net, dead: usize) -> bool {
-    net.running().all(|node| !net.sees_up(node, dead))
+fn all_see_down(sim: &Sim, dead: usize) -> bool {
+    sim.running_nodes().all(|node| !sim.sees_up(node, dead))
 }
 
 /// Fails if the leader ever counts one of `nodes` as down.
-fn stay_up(net: &mut Net, nodes: &[usize], seconds: u64) -> Verdict {
+fn stay_up(sim: &mut Sim, nodes: &[usize], seconds: u64) -> SimResult {
     for _ in 0..seconds * 10 {
-        net.run_for(millis(100))?;
-        if let Some(leader) = net.leader() {
+        sim.run_for(millis(100))?;
+        if let Some(leader) = sim.leader() {
             assert_eq!(
-                nodes.iter().find(|&&node| !net.sees_up(leader, node)),
+                nodes.iter().find(|&&node| !sim.sees_up(leader, node)),
                 None,
                 "at {:?}",
-                net.now()
+                sim.now()
             );
         }
     }
@@ -29,171 +30,175 @@ fn stay_up(net: &mut Net, nodes: &[usize], seconds: u64) -> Verdict {
 }
 
 #[test]
-fn all_know_of_a_death_within_five_seconds() -> Verdict {
+fn all_know_of_a_death_within_five_seconds() -> SimResult {
     for nodes in [16, 64] {
-        let mut net = Net::booted(nodes, 16)?;
-        for dead in [workers(&net)[0], net.root()] {
-            net.crash(dead);
-            net.run_until(secs(5), "all see it down", |net| all_see_down(net, dead))?;
+        let mut sim = Sim::booted(nodes, 16)?;
+        for dead in [workers(&sim)[0], sim.expect_leader()] {
+            sim.crash(dead);
+            sim.run_until(secs(5), "all see it down", |sim| all_see_down(sim, dead))?;
         }
     }
     Ok(())
 }
 
 #[test]
-fn a_short_pause_is_refuted() -> Verdict {
-    let mut net = Net::booted(16, 4)?;
-    let paused = workers(&net)[0];
-    net.set_frozen(paused, true);
-    net.run_until(secs(3), "it is suspect", |net| {
-        net.suspects(net.root(), paused)
+fn a_short_pause_is_refuted() -> SimResult {
+    let mut sim = Sim::booted(16, 4)?;
+    let paused = workers(&sim)[0];
+    sim.set_frozen(paused, true);
+    sim.run_until(secs(3), "it is suspect", |sim| {
+        sim.suspects(sim.expect_leader(), paused)
     })?;
-    net.set_frozen(paused, false);
-    stay_up(&mut net, &[paused], 10)?;
-    assert!(!net.suspects(net.root(), paused));
+    sim.set_frozen(paused, false);
+    stay_up(&mut sim, &[paused], 10)?;
+    assert!(!sim.suspects(sim.expect_leader(), paused));
     Ok(())
 }
 
 #[test]
-fn no_live_node_is_marked_down_under_load_and_loss() -> Verdict {
-    let mut net = Net::booted(16, 4)?;
-    let job = net.submit(Job::of(Program::lasting(secs(280), 10)).across(16))?;
-    net.set_weather(Weather {
+fn no_live_node_is_marked_down_under_load_and_loss() -> SimResult {
+    let mut sim = Sim::booted(16, 4)?;
+    let job = sim.submit(Job::of(Program::lasting(secs(280), 10)).across(16))?;
+    sim.set_network_conditions(NetworkConditions {
         loss: 0.05,
-        ..Weather::default()
+        ..NetworkConditions::default()
     });
-    let all: Vec<_> = net.all().collect();
+    let all: Vec<_> = sim.all_nodes().collect();
     all.iter()
-        .for_each(|&node| net.set_load(node, 10, millis(40)));
-    stay_up(&mut net, &all, 300)?;
-    let info = net.wait(job)?;
+        .for_each(|&node| sim.set_cpu_load(node, 10, millis(40)));
+    stay_up(&mut sim, &all, 300)?;
+    let info = sim.wait(job)?;
     assert_eq!((info.state, info.attempt), (JobState::Completed, 1));
     Ok(())
 }
 
 #[test]
-fn a_starved_node_gets_no_healthy_one_marked_down() -> Verdict {
-    let mut net = Net::booted(16, 2)?;
-    for starved in [deepest_branch(&net)[2], net.root()] {
-        net.set_load(starved, 100, secs(3));
-        net.set_disk(starved, DiskHealth::Slow(secs(3)));
-        let healthy: Vec<_> = net.all().filter(|&node| node != starved).collect();
-        stay_up(&mut net, &healthy, 60)?;
-        net.set_load(starved, 0, secs(0));
-        net.set_disk(starved, DiskHealth::Sound);
-        net.settle()?;
+fn a_starved_node_gets_no_healthy_one_marked_down() -> SimResult {
+    let mut sim = Sim::booted(16, 2)?;
+    for starved in [deepest_branch(&sim)[2], sim.expect_leader()] {
+        sim.set_cpu_load(starved, 100, secs(3));
+        sim.set_disk_mode(starved, DiskMode::Slow(secs(3)));
+        let healthy: Vec<_> = sim.all_nodes().filter(|&node| node != starved).collect();
+        stay_up(&mut sim, &healthy, 60)?;
+        sim.set_cpu_load(starved, 0, secs(0));
+        sim.set_disk_mode(starved, DiskMode::Healthy);
+        sim.await_convergence()?;
     }
     Ok(())
 }
 
 #[test]
-fn all_are_up_within_five_seconds_of_a_long_partition() -> Verdict {
-    let mut net = Net::booted(16, 4)?;
-    let minority = [&[net.root()], &workers(&net)[..5]].concat();
-    let bulk = net.begin_job(
-        &[workers(&net)[7]],
+fn all_are_up_within_five_seconds_of_a_long_partition() -> SimResult {
+    let mut sim = Sim::booted(16, 4)?;
+    let minority = [&[sim.expect_leader()], &workers(&sim)[..5]].concat();
+    let bulk = sim.begin_job(
+        &[workers(&sim)[7]],
         Job::of(Program::lasting(secs(25), 20_000))
             .across(16)
             .in_foreground(),
     );
-    net.run_for(secs(1))?;
-    net.partition(&minority);
+    sim.run_for(secs(1))?;
+    sim.partition(&minority);
     let writes: Vec<_> = minority
         .iter()
-        .map(|&node| net.begin_errand(&[node], Errand::put("k", "v")))
+        .map(|&node| sim.begin_kvs_op(&[node], KvsOp::put("k", "v")))
         .collect();
-    net.run_for(secs(20))?;
+    sim.run_for(secs(20))?;
     assert!(
         writes
             .iter()
-            .all(|&write| net.command(write).outcome.is_none())
+            .all(|&write| sim.command(write).outcome.is_none())
     );
-    net.heal();
-    net.run_until(secs(5), "all are up", |net| {
-        net.all().all(|a| net.all().all(|b| net.sees_up(a, b)))
+    sim.heal();
+    sim.run_until(secs(5), "all are up", |sim| {
+        sim.all_nodes()
+            .all(|a| sim.all_nodes().all(|b| sim.sees_up(a, b)))
     })?;
-    assert_eq!(net.finish_job(bulk)?.state, JobState::Completed);
-    net.audit()
+    assert_eq!(sim.finish_job(bulk)?.state, JobState::Completed);
+    sim.audit()
 }
 
 #[test]
-fn half_the_nodes_die_and_the_rest_run_jobs_within_ten_seconds() -> Verdict {
-    let mut net = Net::booted(64, 4)?;
-    let dead = [&[net.root()], &workers(&net)[..31]].concat();
-    dead.iter().for_each(|&node| net.crash(node));
-    let (began, rest) = (net.now(), net.running().collect::<Vec<_>>());
+fn half_the_nodes_die_and_the_rest_run_jobs_within_ten_seconds() -> SimResult {
+    let mut sim = Sim::booted(64, 4)?;
+    let dead = [&[sim.expect_leader()], &workers(&sim)[..31]].concat();
+    dead.iter().for_each(|&node| sim.crash(node));
+    let (began, rest) = (sim.now(), sim.running_nodes().collect::<Vec<_>>());
     assert_eq!(
-        net.run(Job::default().on(&rest))?.state,
+        sim.run(Job::default().on(&rest))?.state,
         JobState::Completed
     );
-    assert!(net.now() - began < secs(10), "{:?}", net.now() - began);
+    assert!(sim.now() - began < secs(10), "{:?}", sim.now() - began);
     Ok(())
 }
 
 #[test]
-fn a_node_with_a_new_name_joins_and_takes_jobs() -> Verdict {
-    let mut net = Net::booted(5, 2)?;
-    let newcomer = net.add_machine();
-    net.start(newcomer);
-    net.settle()?;
+fn a_node_with_a_new_name_joins_and_takes_jobs() -> SimResult {
+    let mut sim = Sim::booted(5, 2)?;
+    let newcomer = sim.add_machine();
+    sim.start(newcomer);
+    sim.await_convergence()?;
     assert_eq!(
-        net.run(Job::default().on(&[newcomer]))?.state,
+        sim.run(Job::default().on(&[newcomer]))?.state,
         JobState::Completed
     );
     Ok(())
 }
 
 #[test]
-fn a_node_that_is_down_can_be_removed() -> Verdict {
-    let mut net = Net::booted(6, 2)?;
-    let dead = workers(&net)[0];
-    net.crash(dead);
-    net.settle()?;
-    net.change(Change::NodeRemove {
-        hosts: name_of(dead),
+fn a_node_that_is_down_can_be_removed() -> SimResult {
+    let mut sim = Sim::booted(6, 2)?;
+    let dead = workers(&sim)[0];
+    sim.crash(dead);
+    sim.await_convergence()?;
+    sim.change(Change::NodeRemove {
+        hosts: node_name(dead),
     })?;
-    assert!(net.nodes()?.iter().all(|node| node.name != name_of(dead)));
-    net.start(dead);
-    net.audit()
+    assert!(sim.nodes()?.iter().all(|node| node.name != node_name(dead)));
+    sim.start(dead);
+    sim.audit()
 }
 
 #[test]
-fn waiting_for_nodes_names_the_missing_one_and_none_below_it() -> Verdict {
-    let mut net = Net::booted(9, 2)?;
-    let dead = deepest_branch(&net)[1];
-    net.crash(dead);
-    net.settle()?;
-    let wait = net.begin(&[net.root()], Request::Await(Await::Nodes { count: 9 }));
-    net.run_for(secs(3))?;
-    let Some(Progress::Waiting(clause)) = net.command(wait).progress.last() else {
+fn waiting_for_nodes_names_the_missing_one_and_none_below_it() -> SimResult {
+    let mut sim = Sim::booted(9, 2)?;
+    let dead = deepest_branch(&sim)[1];
+    sim.crash(dead);
+    sim.await_convergence()?;
+    let wait = sim.begin(
+        &[sim.expect_leader()],
+        Request::Await(Await::Nodes { count: 9 }),
+    );
+    sim.run_for(secs(3))?;
+    let Some(Progress::Waiting(message)) = sim.command(wait).progress.last() else {
         panic!("no news")
     };
     assert!(
-        clause.contains("8 of 9") && clause.contains(&name_of(dead)),
-        "{clause}"
+        message.contains("8 of 9") && message.contains(&node_name(dead)),
+        "{message}"
     );
     Ok(())
 }
 
 #[test]
-fn all_are_up_after_overlapping_restarts() -> Verdict {
-    let mut net = Net::booted(12, 2)?;
+fn all_are_up_after_overlapping_restarts() -> SimResult {
+    let mut sim = Sim::booted(12, 2)?;
     for step in 0..60 {
-        net.kill_agent(step * 5 % 12);
-        net.start((step + 9) * 5 % 12);
-        net.run_for(millis(150))?;
+        sim.kill_agent(step * 5 % 12);
+        sim.start((step + 9) * 5 % 12);
+        sim.run_for(millis(150))?;
     }
-    net.all().for_each(|node| net.start(node));
-    assert!(net.settle()? < secs(15));
+    sim.all_nodes().for_each(|node| sim.start(node));
+    assert!(sim.await_convergence()? < secs(15));
     Ok(())
 }
 
 #[test]
-fn an_instance_is_founded_with_its_seeds_started_last() -> Verdict {
-    let mut net = Net::new(Config::new(15, 2));
-    for node in net.all().rev() {
-        net.start(node);
-        net.run_for(millis(700))?;
+fn an_instance_is_founded_with_its_seeds_started_last() -> SimResult {
+    let mut sim = Sim::new(Config::new(15, 2));
+    for node in sim.all_nodes().rev() {
+        sim.start(node);
+        sim.run_for(millis(700))?;
     }
-    net.audit()
+    sim.audit()
 }

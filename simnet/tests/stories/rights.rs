@@ -1,19 +1,22 @@
 //! Entries that were allowed when the leader proposed them, and are not when they are applied.
 
-use banyan_api::message::{CallId, Change, ErrorKind, Position};
-use banyan_node::access::Clearance;
-use banyan_node::protocol::{node_of, rank_of};
-use banyan_node::state::{Command, Entry, Service, State};
-use banyan_overlay::Rank;
+use banyan_api::message::{CallId, Change, ErrorKind, LogPosition};
+use banyan_base::NodeId;
+use banyan_protocol::Privilege;
 use banyan_sched::{
-    Amendment, JobId, JobState, Layout, Partition, Placement, Share, TimeLimit, Way,
+    Choice, JobId, JobState, JobUpdate, Layout, NodeShare, Partition, Placement, TimeLimit,
 };
-use banyan_simnet::{Config, Job, Net, Program, Verdict, secs};
+use banyan_simnet::{Config, Job, Program, Sim, SimResult, secs};
+use banyan_state::{Command, Entry, Service, State};
 
 use crate::upgrades::old_instance;
 
-fn copy_of_state(net: &Net) -> State {
-    net.inspect(net.root()).unwrap().state.unwrap().clone()
+fn copy_of_state(sim: &Sim) -> State {
+    sim.inspect(sim.expect_leader())
+        .unwrap()
+        .state
+        .unwrap()
+        .clone()
 }
 
 fn apply(state: &mut State, command: Command) {
@@ -21,67 +24,68 @@ fn apply(state: &mut State, command: Command) {
     state.apply(state.index + 1, Entry { stamp, command });
 }
 
-/// The limit of a job of ten minutes, once its owner's wish for an hour has followed its start in the log.
-fn limit_after_late_update(mut net: Net) -> Verdict<(u64, Option<ErrorKind>)> {
-    let job = net.submit(Job {
+/// Applies an owner's update from ten minutes to an hour, after the job's start in the log. Returns the job's
+/// time limit in seconds, and the update's error if it has one.
+fn limit_after_late_update(mut sim: Sim) -> SimResult<(u64, Option<ErrorKind>)> {
+    let job = sim.submit(Job {
         time_limit: Some(secs(600)),
         ..Job::of(Program::lasting(secs(60), 0))
     })?;
-    net.run_for(secs(1))?;
-    let (mut state, id) = (copy_of_state(&net), CallId(1, 1));
-    let amendment = Box::new(Amendment {
+    sim.run_for(secs(1))?;
+    let (mut state, id) = (copy_of_state(&sim), CallId(1, 1));
+    let job_update = Box::new(JobUpdate {
         time_limit: Some(TimeLimit::Of(secs(3600))),
-        ..Amendment::default()
+        ..JobUpdate::default()
     });
     let update = Command::Change {
         id,
-        since: Position(state.index),
+        since: LogPosition(state.index),
         user: state.jobs.get(job).unwrap().1.user.clone(),
-        clearance: Clearance::User,
-        origin: Rank(0),
-        change: Change::Amend {
+        privilege: Privilege::User,
+        origin: NodeId(0),
+        change: Change::Update {
             jobs: vec![job.into()],
-            amendment,
+            update: job_update,
         },
     };
     apply(&mut state, update);
     let attempt = state.jobs.get(job).unwrap().0.attempt().unwrap();
-    let refusal = state.answer(id).unwrap().as_ref().err();
+    let refusal = state.answer(id).unwrap().err();
     Ok((
-        attempt.directive.time_limit.unwrap().as_secs(),
+        attempt.desired_state.time_limit.unwrap().as_secs(),
         refusal.map(|error| error.kind),
     ))
 }
 
 #[test]
-fn an_update_that_crosses_a_start_gives_no_more_time() -> Verdict {
-    let outcome = limit_after_late_update(Net::booted(1, 2)?)?;
+fn an_update_that_crosses_a_start_gives_no_more_time() -> SimResult {
+    let outcome = limit_after_late_update(Sim::booted(1, 2)?)?;
     assert_eq!(outcome, (600, Some(ErrorKind::Denied)));
     Ok(())
 }
 
 #[test]
-fn at_version_1_it_is_applied_as_release_0_1_applies_it() -> Verdict {
+fn at_version_1_a_late_update_is_applied_as_in_release_0_1() -> SimResult {
     let outcome = limit_after_late_update(old_instance(Config::new(1, 2))?)?;
     assert_eq!(outcome, (3600, None));
     Ok(())
 }
 
 fn place(state: &mut State, job: JobId, node: &str) {
-    let node = node_of(state.nodes.find(node).unwrap());
-    let share = Share {
+    let node = state.nodes.find(node).unwrap();
+    let share = NodeShare {
         node,
-        keeper: state.nodes.get(rank_of(node)).unwrap().1.keeper.unwrap(),
+        keeper: state.nodes.get(node).unwrap().1.keeper.unwrap(),
         tasks: 1,
         gpus: 0,
     };
     let placement = Placement {
         job,
-        amendment: 0,
-        way: Way::default(),
+        update_id: 0,
+        choice: Choice::default(),
         layout: [share].into_iter().collect(),
         spares: Layout::default(),
-        is_ahead: false,
+        is_prefilled: false,
     };
     let start = Command::Start {
         epoch: state.council.owner(Service::Sched).unwrap().epoch,
@@ -91,26 +95,26 @@ fn place(state: &mut State, job: JobId, node: &str) {
 }
 
 #[test]
-fn a_placement_outside_its_partition_starts_nothing() -> Verdict {
+fn a_placement_outside_its_partition_starts_nothing() -> SimResult {
     let mut config = Config::new(2, 2);
     config.settings.rules.partitions = vec![Partition {
         nodes: Some("n0".to_owned().try_into().unwrap()),
         ..config.settings.rules.partitions[0].clone()
     }];
-    let mut net = Net::booted_with(config)?;
+    let mut sim = Sim::booted_with(config)?;
     let hosts = || "n0".to_owned();
-    net.change(Change::Drain {
+    sim.change(Change::Drain {
         hosts: hosts(),
         reason: None,
     })?;
-    let job = net.submit(Job::default())?;
-    let mut state = copy_of_state(&net);
+    let job = sim.submit(Job::default())?;
+    let mut state = copy_of_state(&sim);
     let undrain = Command::Change {
         id: CallId(1, 1),
-        since: Position(state.index),
+        since: LogPosition(state.index),
         user: Default::default(),
-        clearance: Clearance::Administrator,
-        origin: Rank(0),
+        privilege: Privilege::Administrator,
+        origin: NodeId(0),
         change: Change::Undrain { hosts: hosts() },
     };
     apply(&mut state, undrain);

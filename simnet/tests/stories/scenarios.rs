@@ -3,10 +3,10 @@
 use std::num::NonZero;
 use std::process::Command;
 
-use banyan_simnet::scenario::{Report, boot, chaos};
-use banyan_simnet::{Invariant, Violation, sweep};
+use banyan_simnet::scenario::{ScenarioReport, boot, chaos};
+use banyan_simnet::{Invariant, Violation, run_seeds};
 
-fn sim(arguments: &str) -> (Option<i32>, String) {
+fn run_sim_binary(arguments: &str) -> (Option<i32>, String) {
     let output = Command::new(env!("CARGO_BIN_EXE_banyan-sim"))
         .args(arguments.split(' '))
         .output()
@@ -20,19 +20,19 @@ fn sim(arguments: &str) -> (Option<i32>, String) {
 #[test]
 fn instances_of_many_sizes_boot() {
     for nodes in [1, 2, 3, 4, 17, 300] {
-        assert_eq!(boot(nodes, 1).verdict, Ok(()), "{nodes} nodes");
+        assert_eq!(boot(nodes, 1).result, Ok(()), "{nodes} nodes");
     }
 }
 
-/// Some encodings change their form past 2,048 ranks.
+/// Some encodings change their form beyond 2,048 nodes.
 #[test]
 fn an_instance_of_2304_nodes_boots() {
-    assert_eq!(boot(2304, 0).verdict, Ok(()));
+    assert_eq!(boot(2304, 0).result, Ok(()));
 }
 
 #[test]
 fn a_sample_of_chaos_passes() {
-    let check = |seed| assert_eq!(chaos(None, seed).verdict, Ok(()), "seed {seed}");
+    let check = |seed| assert_eq!(chaos(None, seed).result, Ok(()), "seed {seed}");
     std::thread::scope(|scope| {
         scope.spawn(|| (0..100).for_each(check));
         (100..200).for_each(check);
@@ -42,7 +42,7 @@ fn a_sample_of_chaos_passes() {
 #[test]
 fn the_same_arguments_give_the_same_output() {
     for scenario in ["boot", "chaos", "fence", "launch", "streams"] {
-        let run = |seed| sim(&format!("{scenario} --nodes 12 --seed {seed}"));
+        let run = |seed| run_sim_binary(&format!("{scenario} --nodes 12 --seed {seed}"));
         let (first, other) = (run(1), run(2));
         assert_eq!(first.0, Some(0), "{}", first.1);
         assert_eq!(first, run(1));
@@ -52,10 +52,10 @@ fn the_same_arguments_give_the_same_output() {
 }
 
 #[test]
-fn a_sweep_goes_on_past_failures_and_panics_and_lists_their_seeds() {
-    let run = |seed| Report {
+fn a_run_of_many_seeds_goes_on_past_failures_and_panics_and_lists_their_seeds() {
+    let run = |seed| ScenarioReport {
         lines: Vec::new(),
-        verdict: match seed {
+        result: match seed {
             3 => Err(Violation {
                 invariant: Invariant::Recovery,
                 detail: "it hangs".into(),
@@ -67,7 +67,7 @@ fn a_sweep_goes_on_past_failures_and_panics_and_lists_their_seeds() {
     };
     let [alone, together] = [1, 3].map(|threads| {
         let mut out = Vec::new();
-        let failed = sweep(2..9, NonZero::new(threads).unwrap(), run, &mut out);
+        let failed = run_seeds(2..9, NonZero::new(threads).unwrap(), run, &mut out);
         assert_eq!(failed.unwrap(), [3, 5]);
         String::from_utf8(out).unwrap()
     });
@@ -87,6 +87,10 @@ fn bad_arguments_are_a_usage_error() {
         "chaos --seed x",
         "chaos --seeds 0..2 --threads 0",
     ] {
-        assert_eq!(sim(arguments), (Some(2), String::new()), "{arguments}");
+        assert_eq!(
+            run_sim_binary(arguments),
+            (Some(2), String::new()),
+            "{arguments}"
+        );
     }
 }

@@ -1,101 +1,101 @@
 //! Losing nodes of the tree.
 
 use banyan_api::message::Request;
-use banyan_simnet::{Config, Errand, Net, Verdict, millis, name_of, secs};
+use banyan_simnet::{Config, KvsOp, Sim, SimResult, millis, node_name, secs};
 
 use crate::{deepest_branch, workers};
 
 #[test]
-fn requests_succeed_within_a_second_of_losing_parent_and_grandparent() -> Verdict {
-    let mut net = Net::booted(31, 2)?;
-    let branch = deepest_branch(&net);
-    net.crash(branch[1]);
-    net.crash(branch[2]);
-    let write = net.begin_errand(&branch[..1], Errand::put("k", "v"));
-    net.run_for(secs(1))?;
-    assert!(matches!(net.command(write).outcome, Some(Ok(_))));
+fn requests_succeed_within_a_second_of_losing_parent_and_grandparent() -> SimResult {
+    let mut sim = Sim::booted(31, 2)?;
+    let branch = deepest_branch(&sim);
+    sim.crash(branch[1]);
+    sim.crash(branch[2]);
+    let write = sim.begin_kvs_op(&branch[..1], KvsOp::put("k", "v"));
+    sim.run_for(secs(1))?;
+    assert!(matches!(sim.command(write).outcome, Some(Ok(_))));
 
-    net.settle()?;
-    assert_eq!(net.tree()?.len(), 29);
-    for node in net.running().collect::<Vec<_>>() {
-        net.call(Request::Ping(name_of(node)))?;
+    sim.await_convergence()?;
+    assert_eq!(sim.tree()?.len(), 29);
+    for node in sim.running_nodes().collect::<Vec<_>>() {
+        sim.call(Request::Ping(node_name(node)))?;
     }
     Ok(())
 }
 
 #[test]
-fn an_orphan_outlives_its_adopter() -> Verdict {
-    let mut net = Net::booted(31, 2)?;
-    let orphan = deepest_branch(&net)[0];
+fn an_orphan_outlives_its_new_parent() -> SimResult {
+    let mut sim = Sim::booted(31, 2)?;
+    let orphan = deepest_branch(&sim)[0];
     for _ in 0..3 {
-        let parent = net.parent(orphan).unwrap();
-        net.crash(parent);
-        net.run_until(secs(5), "it is adopted", |net| {
-            net.parent(orphan).is_some_and(|new| new != parent)
+        let parent = sim.parent(orphan).unwrap();
+        sim.crash(parent);
+        sim.run_until(secs(5), "it is adopted", |sim| {
+            sim.parent(orphan).is_some_and(|new| new != parent)
         })?;
-        net.run_until(secs(30), "the council is whole", |net| {
-            let voters = net.voters();
-            voters.len() == 3 && voters.iter().all(|&voter| net.is_running(voter))
+        sim.run_until(secs(30), "the council is whole", |sim| {
+            let voters = sim.voters();
+            voters.len() == 3 && voters.iter().all(|&voter| sim.is_running(voter))
         })?;
     }
-    net.audit()
+    sim.audit()
 }
 
 #[test]
-fn the_tree_returns_to_its_shape() -> Verdict {
-    let mut net = Net::booted(15, 2)?;
-    let before = net.tree()?;
-    let inner = deepest_branch(&net)[1];
-    net.crash(inner);
-    net.settle()?;
-    assert_ne!(net.tree()?, before);
-    net.start(inner);
-    net.settle()?;
-    assert_eq!(net.tree()?, before);
+fn the_tree_returns_to_its_shape() -> SimResult {
+    let mut sim = Sim::booted(15, 2)?;
+    let before = sim.tree()?;
+    let inner = deepest_branch(&sim)[1];
+    sim.crash(inner);
+    sim.await_convergence()?;
+    assert_ne!(sim.tree()?, before);
+    sim.start(inner);
+    sim.await_convergence()?;
+    assert_eq!(sim.tree()?, before);
     Ok(())
 }
 
 #[test]
-fn nodes_that_die_during_the_start_hold_up_no_other() -> Verdict {
-    let mut net = Net::new(Config::new(40, 2));
-    net.all().for_each(|node| net.start(node));
-    net.run_until(secs(10), "some have joined", |net| {
-        net.running()
-            .filter(|&node| net.parent(node).is_some())
+fn nodes_that_die_during_the_start_hold_up_no_other() -> SimResult {
+    let mut sim = Sim::new(Config::new(40, 2));
+    sim.all_nodes().for_each(|node| sim.start(node));
+    sim.run_until(secs(10), "some have joined", |sim| {
+        sim.running_nodes()
+            .filter(|&node| sim.parent(node).is_some())
             .count()
             > 8
     })?;
-    let attached: Vec<_> = workers(&net)
+    let attached: Vec<_> = workers(&sim)
         .into_iter()
-        .filter(|&node| node > 2 && net.parent(node).is_some())
+        .filter(|&node| node > 2 && sim.parent(node).is_some())
         .collect();
-    attached.iter().take(4).for_each(|&node| net.crash(node));
-    net.audit()
+    attached.iter().take(4).for_each(|&node| sim.crash(node));
+    sim.audit()
 }
 
 #[test]
-fn a_node_that_reaches_only_one_late_joiner_still_attaches() -> Verdict {
-    let mut net = Net::booted(7, 2)?;
-    let branch = deepest_branch(&net);
+fn a_node_that_reaches_only_one_late_joiner_still_attaches() -> SimResult {
+    let mut sim = Sim::booted(7, 2)?;
+    let branch = deepest_branch(&sim);
     let (leaf, hermit) = (
         branch[0],
-        *workers(&net)
+        *workers(&sim)
             .iter()
             .find(|node| !branch.contains(node))
             .unwrap(),
     );
-    let others: Vec<_> = net
-        .all()
+    let others: Vec<_> = sim
+        .all_nodes()
         .filter(|&node| node != leaf && node != hermit)
         .collect();
-    net.cut(&[hermit], &others);
-    net.cut(&others, &[hermit]);
-    net.run_until(secs(30), "it hangs below the leaf", |net| {
-        net.parent(hermit) == Some(leaf)
+    sim.cut(&[hermit], &others);
+    sim.cut(&others, &[hermit]);
+    sim.run_until(secs(30), "it hangs below the leaf", |sim| {
+        sim.parent(hermit) == Some(leaf)
     })?;
-    net.run_for(millis(100))?;
-    let write = net.begin_errand(&[hermit], Errand::put("k", "v"));
-    net.finish(write)?;
-    net.heal();
-    net.audit()
+    sim.run_for(millis(100))?;
+    let write = sim.begin_kvs_op(&[hermit], KvsOp::put("k", "v"));
+    sim.finish(write)?;
+    sim.heal();
+    sim.audit()
 }

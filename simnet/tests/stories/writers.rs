@@ -1,51 +1,52 @@
-//! Writers of a job's files that stop at any call to the file system, and go on after their successor.
+//! Writers of a job's output files that pause at any file system call, and resume after their successor has
+//! run.
 
 use std::io;
 
-use banyan_node::keeper::io::{FileWrites, Offsets, Tenure};
-use banyan_node::keeper::writer::{FileSystem, Stat, Writer};
+use banyan_keeper::io::{FileWrites, Offsets, WriterEpoch};
+use banyan_keeper::writer::{FileSystem, Stat, Writer};
 use banyan_simnet::SharedFiles;
 use bstr::BStr;
 
 const FILE: &str = "/out";
 const LINES: [&str; 3] = ["one\n", "two\n", "six\n"];
 
-/// A writer's whole life, during which it may stop.
-type Life = fn(&mut Pausing);
+/// Everything that one writer does, during which it may be paused.
+type WriterFn = fn(&mut PausingFileSystem);
 
-/// Stops its writer after a number of calls, and lets the next one live meanwhile.
-struct Pausing<'a> {
+/// Pauses its writer after `calls_left` calls, and runs the writer's successors meanwhile.
+struct PausingFileSystem<'a> {
     files: &'a mut SharedFiles,
     calls_left: usize,
-    successors: &'a [(Life, usize)],
+    successors: &'a [(WriterFn, usize)],
 }
 
-impl Pausing<'_> {
+impl PausingFileSystem<'_> {
     fn call(&mut self) -> &mut SharedFiles {
         match self.calls_left.checked_sub(1) {
             Some(left) => self.calls_left = left,
-            None => live(self.files, std::mem::take(&mut self.successors)),
+            None => run_writers(self.files, std::mem::take(&mut self.successors)),
         }
         self.files
     }
 }
 
 /// Each writer comes with the number of calls after which the next takes over.
-fn live(files: &mut SharedFiles, writers: &[(Life, usize)]) {
-    if let Some((&(life, calls_left), successors)) = writers.split_first() {
-        let mut system = Pausing {
+fn run_writers(files: &mut SharedFiles, writers: &[(WriterFn, usize)]) {
+    if let Some((&(run_writer, calls_left), successors)) = writers.split_first() {
+        let mut system = PausingFileSystem {
             files,
             calls_left,
             successors,
         };
-        life(&mut system);
-        assert!(system.calls_left > 0 || calls_left < MOST_CALLS);
-        live(system.files, system.successors);
+        run_writer(&mut system);
+        assert!(system.calls_left > 0 || calls_left < MAX_CALLS);
+        run_writers(system.files, system.successors);
     }
 }
 
-/// More than any life makes.
-const MOST_CALLS: usize = 40;
+/// More calls than any writer makes.
+const MAX_CALLS: usize = 40;
 
 macro_rules! delegate {
     ($($name:ident($($argument:ident: $kind:ty),*) -> $result:ty;)*) => {$(
@@ -55,7 +56,7 @@ macro_rules! delegate {
     )*};
 }
 
-impl FileSystem for Pausing<'_> {
+impl FileSystem for PausingFileSystem<'_> {
     type File = usize;
 
     delegate! {
@@ -72,7 +73,7 @@ impl FileSystem for Pausing<'_> {
         remove(path: &BStr) -> ();
     }
 
-    /// It may also stop in the middle.
+    /// The writer may also be paused in the middle of an append.
     fn append(&mut self, file: &usize, bytes: &[u8]) -> io::Result<()> {
         let (head, tail) = bytes.split_at(bytes.len() / 2);
         self.call().append(file, head)?;
@@ -82,8 +83,8 @@ impl FileSystem for Pausing<'_> {
 
 fn batch((attempt, writer): (u32, u64), text: &'static str) -> FileWrites {
     FileWrites {
-        tenure: Tenure {
-            claims: "/.claims".into(),
+        writer_epoch: WriterEpoch {
+            claims_directory: "/.claims".into(),
             attempt,
             writer,
             submitted: 7,
@@ -95,7 +96,7 @@ fn batch((attempt, writer): (u32, u64), text: &'static str) -> FileWrites {
 }
 
 /// Opens the file, and writes a line of its own node unless it is the first attempt.
-fn attempt<const NUMBER: u32, const TRUNCATE: bool>(system: &mut Pausing) {
+fn attempt<const NUMBER: u32, const TRUNCATE: bool>(system: &mut PausingFileSystem) {
     let mut writer = Writer::default();
     let line = if NUMBER == 1 {
         ""
@@ -111,8 +112,9 @@ fn attempt<const NUMBER: u32, const TRUNCATE: bool>(system: &mut Pausing) {
     }
 }
 
-/// Writes what its predecessors have not of another node's lines, none of which was confirmed.
-fn takes_over<const WRITER: u64>(system: &mut Pausing) {
+/// Takes over the file, and writes those of another node's lines that earlier writers have not written. None
+/// of the lines was confirmed.
+fn takes_over<const WRITER: u64>(system: &mut PausingFileSystem) {
     let mut writer = Writer::default();
     let Ok(inherited) = writer.write(system, &batch((1, WRITER), "")) else {
         return;
@@ -130,25 +132,25 @@ fn takes_over<const WRITER: u64>(system: &mut Pausing) {
     }
 }
 
-fn outcome(before: &str, writers: &[(Life, usize)]) -> String {
+fn outcome(before: &str, writers: &[(WriterFn, usize)]) -> String {
     let mut files = SharedFiles::default();
     let file = files.open(FILE.into()).unwrap();
     files.append(&file, before.as_bytes()).unwrap();
-    live(&mut files, writers);
+    run_writers(&mut files, writers);
     String::from_utf8_lossy(files.contents(FILE)).into()
 }
 
-fn stops() -> impl Iterator<Item = (usize, usize)> {
-    (0..=MOST_CALLS).flat_map(|first| (0..=MOST_CALLS).map(move |second| (first, second)))
+fn stop_points() -> impl Iterator<Item = (usize, usize)> {
+    (0..=MAX_CALLS).flat_map(|first| (0..=MAX_CALLS).map(move |second| (first, second)))
 }
 
 #[test]
 fn wherever_the_first_attempt_stops_it_empties_nothing_of_the_second() {
     for (before, stop) in ["", "stale\n"]
         .into_iter()
-        .flat_map(|before| (0..=MOST_CALLS).map(move |stop| (before, stop)))
+        .flat_map(|before| (0..=MAX_CALLS).map(move |stop| (before, stop)))
     {
-        let writers: [(Life, _); 2] = [(attempt::<1, true>, stop), (attempt::<2, false>, 0)];
+        let writers: [(WriterFn, _); 2] = [(attempt::<1, true>, stop), (attempt::<2, false>, 0)];
         let text = outcome(before, &writers);
         assert_eq!(text.trim_start_matches("stale\n"), "two\n", "at {stop}");
     }
@@ -156,8 +158,8 @@ fn wherever_the_first_attempt_stops_it_empties_nothing_of_the_second() {
 
 #[test]
 fn where_every_attempt_empties_the_file_none_empties_a_later_ones() {
-    for stops @ (first, second) in stops() {
-        let writers: [(Life, _); 3] = [
+    for stops @ (first, second) in stop_points() {
+        let writers: [(WriterFn, _); 3] = [
             (attempt::<1, true>, first),
             (attempt::<2, true>, second),
             (attempt::<3, true>, 0),
@@ -169,8 +171,8 @@ fn where_every_attempt_empties_the_file_none_empties_a_later_ones() {
 
 #[test]
 fn wherever_two_writers_stop_each_line_is_written_once() {
-    for stops @ (first, second) in stops() {
-        let writers: [(Life, _); 3] = [
+    for stops @ (first, second) in stop_points() {
+        let writers: [(WriterFn, _); 3] = [
             (takes_over::<0>, first),
             (takes_over::<1>, second),
             (takes_over::<2>, 0),
@@ -180,11 +182,11 @@ fn wherever_two_writers_stop_each_line_is_written_once() {
 }
 
 #[test]
-fn the_claims_of_an_earlier_instances_job_hold_nobody_back() {
+fn the_claims_of_an_earlier_instances_job_block_no_writer() {
     let mut files = SharedFiles::default();
-    live(&mut files, &[(attempt::<2, false>, 0)]);
+    run_writers(&mut files, &[(attempt::<2, false>, 0)]);
     let mut opening = batch((1, 0), "new\n");
-    (opening.truncate, opening.tenure.submitted) = (true, 8);
+    (opening.truncate, opening.writer_epoch.submitted) = (true, 8);
     Writer::default().write(&mut files, &opening).unwrap();
     assert_eq!(files.contents(FILE), b"new\n");
 }

@@ -24,9 +24,9 @@ struct Row {
 }
 
 enum Measure {
-    /// A time of at most so many seconds.
+    /// A time that must not exceed this number of seconds.
     Within(u64, fn(usize) -> Result<Duration, String>),
-    /// A promise that is kept or broken, with the evidence for either.
+    /// A guarantee that is kept or broken, with the evidence for either.
     Holds(fn(usize) -> Result<String, String>),
     /// One trial of the length that the options give.
     Saturation,

@@ -5,7 +5,9 @@ use std::process::Stdio;
 use std::thread::{available_parallelism, sleep};
 use std::time::{Duration, Instant};
 
-use banyan_tests::{Cluster, Counters, Launch, Network, Plan, number, wait_until};
+use banyan_tests::{
+    Cluster, ClusterPlan, CounterTasks, Network, RunCaptured, node_number, wait_until,
+};
 
 const NODES: usize = 16;
 const PARTITION: Duration = Duration::from_secs(20);
@@ -16,8 +18,8 @@ const SURVEY_INTERVAL: Duration = Duration::from_millis(500);
 /// What the leader logs of a node that it gives up.
 const DOWN_IN_LOG: &str = "marking ";
 
-/// Starts an instance, lets it fall idle, and stops at a different point of its beat in each trial.
-fn start(plan: Plan, trial: usize) -> (Network, Cluster) {
+/// Starts an instance, lets it fall idle, and returns at a different point of its tick in each trial.
+fn start(plan: ClusterPlan, trial: usize) -> (Network, Cluster) {
     let network = Network::default();
     let cluster = plan.wrapper(network.wrapper()).start();
     sleep(Duration::from_millis(2000 + trial as u64 * 382 % 1000));
@@ -32,12 +34,12 @@ fn seen(cluster: &Cluster, asker: usize, state: &str) -> Vec<usize> {
         .unwrap()
         .iter()
         .filter(|node| node["state"] == state);
-    matching.map(|node| number(&node["name"])).collect()
+    matching.map(|node| node_number(&node["name"])).collect()
 }
 
 pub fn ancestors_die(trial: usize) -> Result<Duration, String> {
     let (_network, mut cluster) = start(Cluster::plan(NODES).fanout(2), trial);
-    let [node, parent, grandparent] = cluster.await_deep_line();
+    let [node, parent, grandparent] = cluster.await_ancestor_chain();
     let fault = cluster.crash(&[parent, grandparent]);
     cluster.run_at(node, "kvs put key value").ok();
     Ok(fault.elapsed())
@@ -45,7 +47,7 @@ pub fn ancestors_die(trial: usize) -> Result<Duration, String> {
 
 pub fn root_dies(trial: usize) -> Result<Duration, String> {
     let (_network, mut cluster) = start(Cluster::plan(NODES), trial);
-    let writer = cluster.others(&cluster.voters())[trial % 3];
+    let writer = cluster.nodes_except(&cluster.voters())[trial % 3];
     let fault = cluster.crash(&[cluster.leader()]);
     cluster.run_at(writer, "kvs put key value").ok();
     Ok(fault.elapsed())
@@ -55,7 +57,7 @@ pub fn root_dies(trial: usize) -> Result<Duration, String> {
 pub fn node_dies<const COUNT: usize>(trial: usize) -> Result<Duration, String> {
     let (_network, mut cluster) = start(Cluster::plan(COUNT), trial);
     let (tree, root) = (cluster.tree(), cluster.leader());
-    let mut others = cluster.others(&[root]);
+    let mut others = cluster.nodes_except(&[root]);
     others.sort_by_key(|&node| {
         (
             tree.values()
@@ -66,7 +68,7 @@ pub fn node_dies<const COUNT: usize>(trial: usize) -> Result<Duration, String> {
     });
     let victim = [others[0], root, others[COUNT - 2]][trial % 3];
     let fault = cluster.crash(&[victim]);
-    for asker in cluster.others(&[victim]) {
+    for asker in cluster.nodes_except(&[victim]) {
         wait_until("the victim to be down", || {
             seen(&cluster, asker, "down").contains(&victim)
         });
@@ -77,7 +79,7 @@ pub fn node_dies<const COUNT: usize>(trial: usize) -> Result<Duration, String> {
 /// The minority has the old root and four nodes that do not vote. All nodes stream output.
 pub fn partition_heals(trial: usize) -> Result<Duration, String> {
     let (network, cluster) = start(Cluster::plan(NODES), trial);
-    let plain = cluster.others(&cluster.voters());
+    let plain = cluster.nodes_except(&cluster.voters());
     let (minority, outside) = ([&[cluster.leader()], &plain[..4]].concat(), plain[4]);
     let mut traffic = cluster.banyan_at(
         outside,
@@ -123,9 +125,9 @@ pub fn partition_heals(trial: usize) -> Result<Duration, String> {
 
 pub fn rolling_restart(trial: usize) -> Result<String, String> {
     let (_network, mut cluster) = start(Cluster::plan(NODES), trial);
-    let counters = Counters::prepare(&cluster, NODES);
-    let run = cluster.spawn(&format!("run -N {NODES} {}", Counters::COMMAND));
-    counters.await_pids(&cluster);
+    let counter_tasks = CounterTasks::prepare(&cluster, NODES);
+    let run = cluster.spawn(&format!("run -N {NODES} {}", CounterTasks::COMMAND));
+    counter_tasks.await_pids(&cluster);
     for node in 0..NODES {
         cluster.restart(node);
         wait_until("the agent to return", || {
@@ -133,12 +135,12 @@ pub fn rolling_restart(trial: usize) -> Result<String, String> {
             entry["pid"] == cluster.pid(node) && entry["state"] == "up"
         });
     }
-    counters.stop(&cluster);
+    counter_tasks.stop(&cluster);
     let run = run.finish();
-    if run.status != Counters::STATUS {
+    if run.status != CounterTasks::STATUS {
         return Err(format!("run exited with {}", run.status));
     }
-    counters.check(&cluster, &run.text())?;
+    counter_tasks.check(&cluster, &run.text())?;
     Ok(format!(
         "{NODES} pids kept, {} lines whole",
         run.text().lines().count()
@@ -161,7 +163,7 @@ pub fn power_cut(trial: usize) -> Result<String, String> {
     cluster.await_voters(&[3, 4, 5]);
     let writer = cluster.command("sh").args(["-c", WRITER]).start();
     writer.await_stdout("\n", 50);
-    cluster.crash(&cluster.others(&[]));
+    cluster.crash(&cluster.nodes_except(&[]));
     let acknowledged = writer.finish().text();
 
     (3..NODES).for_each(|node| cluster.move_to_new_port(node));
@@ -194,13 +196,13 @@ pub fn power_cut(trial: usize) -> Result<String, String> {
 /// know who has died.
 pub fn half_die<const NAMES_NODES: bool>(trial: usize) -> Result<Duration, String> {
     let (_network, mut cluster) = start(Cluster::plan(NODES), trial);
-    let plain = cluster.others(&cluster.voters());
+    let plain = cluster.nodes_except(&cluster.voters());
     let mut doomed = plain[..NODES / 2].to_vec();
     if trial.is_multiple_of(2) {
         doomed[0] = cluster.leader();
     }
     let rest: Vec<_> = cluster
-        .others(&doomed)
+        .nodes_except(&doomed)
         .iter()
         .map(|node| format!("n{node}"))
         .collect();
@@ -224,7 +226,7 @@ pub fn half_die<const NAMES_NODES: bool>(trial: usize) -> Result<Duration, Strin
 
 pub fn saturate(length: Duration) -> Result<String, String> {
     let (network, cluster) = start(Cluster::plan(NODES), 0);
-    network.lose(LOSS_PERCENT);
+    network.drop_packets(LOSS_PERCENT);
     let spin = |_| {
         cluster
             .command("sh")
@@ -242,7 +244,11 @@ pub fn saturate(length: Duration) -> Result<String, String> {
     let logged: usize = (0..NODES)
         .map(|node| cluster.log(node).matches(DOWN_IN_LOG).count())
         .sum();
-    let marks = logged.max(down.len());
-    let text = format!("{marks} marked down in {} s", length.as_secs());
-    if marks == 0 { Ok(text) } else { Err(text) }
+    let times_marked_down = logged.max(down.len());
+    let text = format!("{times_marked_down} marked down in {} s", length.as_secs());
+    if times_marked_down == 0 {
+        Ok(text)
+    } else {
+        Err(text)
+    }
 }

@@ -3,7 +3,9 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use banyan_tests::{Cluster, Launch, Network, Sandbox, cpu_time, proc_number, wait_until, wakeups};
+use banyan_tests::{
+    Cluster, Network, RunCaptured, Sandbox, cpu_time, proc_number, wait_until, wakeups,
+};
 
 use crate::table::Table;
 use crate::{median, time};
@@ -11,7 +13,7 @@ use crate::{median, time};
 const NODES: usize = 64;
 const SETTLE: Duration = Duration::from_secs(10);
 const WATCH: Duration = Duration::from_secs(15);
-/// Wake-ups count as together within so many milliseconds of each second.
+/// Wake-ups count as simultaneous if they fall within a window of this length in each second.
 const TOGETHER_MS: usize = 25;
 const QUANTUM_STEPS: u64 = 100_000;
 const LOOP_TIME: Duration = Duration::from_secs(3);
@@ -25,11 +27,11 @@ struct Cost {
 }
 
 fn watch(nodes: &[Vec<u32>]) -> Cost {
-    let sum = |of: fn(u32) -> f64| {
+    let sum = |measure: fn(u32) -> f64| {
         Vec::from_iter(
             nodes
                 .iter()
-                .map(|pids| pids.iter().copied().map(of).sum::<f64>()),
+                .map(|pids| pids.iter().copied().map(measure).sum::<f64>()),
         )
     };
     let counters: [fn(u32) -> f64; 3] = [
@@ -79,12 +81,14 @@ fn serf() -> Cost {
     wait_until("Serf's agents", || {
         agents[0].stdout().matches("EventMemberJoin").count() >= NODES
     });
-    watch(&Vec::from_iter(agents.iter().map(|it| vec![it.pid()])))
+    watch(&Vec::from_iter(
+        agents.iter().map(|agent| vec![agent.pid()]),
+    ))
 }
 
 /// The agent and the keeper of each node that has no vote and no children.
 fn leaves(cluster: &Cluster) -> Vec<Vec<u32>> {
-    let (tree, voters) = (cluster.await_proper_tree(16), cluster.voters());
+    let (tree, voters) = (cluster.await_balanced_tree(16), cluster.voters());
     let is_leaf = |node: &usize| {
         !voters.contains(node) && !tree.values().any(|parent| *parent == Some(*node))
     };
@@ -96,21 +100,21 @@ fn leaves(cluster: &Cluster) -> Vec<Vec<u32>> {
 
 /// The most of the agents' wake-ups that fall within one such part of a second.
 fn share_together(nodes: &[Vec<u32>]) -> f64 {
-    let (began, mut by_ms) = (Instant::now(), [0; 1000]);
+    let (began, mut wakeups_by_ms) = (Instant::now(), [0; 1000]);
     let mut known = Vec::from_iter(nodes.iter().map(|pids| (pids[0], wakeups(pids[0]))));
     while began.elapsed() < SETTLE / 2 {
         sleep(Duration::from_millis(1));
         for (pid, count) in &mut known {
             let before = std::mem::replace(count, wakeups(*pid));
-            by_ms[began.elapsed().subsec_millis() as usize] += count.saturating_sub(before);
+            wakeups_by_ms[began.elapsed().subsec_millis() as usize] += count.saturating_sub(before);
         }
     }
-    let most = by_ms
+    let most = wakeups_by_ms
         .repeat(2)
         .windows(TOGETHER_MS)
-        .map(|it| it.iter().sum::<u64>())
+        .map(|window| window.iter().sum::<u64>())
         .max();
-    most.unwrap() as f64 / by_ms.iter().sum::<u64>() as f64
+    most.unwrap() as f64 / wakeups_by_ms.iter().sum::<u64>() as f64
 }
 
 pub fn beside_serf(table: &mut Table) {
@@ -118,10 +122,10 @@ pub fn beside_serf(table: &mut Table) {
     cluster.run(&format!("run -N {NODES} true")).ok();
     let leaves = leaves(&cluster);
     let ours = watch(&leaves);
-    let describe = |it: &Cost| {
+    let describe = |sample: &Cost| {
         format!(
             "{:.1} MiB, {:.3}% of a core, {} bytes written",
-            it.pss_mib, it.cpu_percent, it.bytes_written
+            sample.pss_mib, sample.cpu_percent, sample.bytes_written
         )
     };
     table.judge(
@@ -157,8 +161,8 @@ fn lost_percent() -> f64 {
     let usual = median(times.iter().copied());
     let lost: f64 = times
         .iter()
-        .filter(|&&it| it > 2.0 * usual)
-        .map(|it| it - usual)
+        .filter(|&&time| time > 2.0 * usual)
+        .map(|time| time - usual)
         .sum();
     100.0 * lost / LOOP_TIME.as_secs_f64()
 }

@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use banyan_tests::{Cluster, Launch, MPI_SETTINGS, Program, proc_number};
+use banyan_tests::{Cluster, MPI_SETTINGS, Program, RunCaptured, proc_number};
 use serde_json::json;
 
 use crate::table::Table;
@@ -28,7 +28,7 @@ fn bare_rate() -> f64 {
     JOBS as f64 / began.elapsed().as_secs_f64()
 }
 
-/// A new instance, and the command that runs so many jobs in it.
+/// A new instance, and the command that runs `jobs` jobs in it.
 fn flood(shape: &str, jobs: usize) -> (Cluster, Command) {
     let cluster = Cluster::plan(NODES).fresh().start();
     let line = |number| format!("{}\n", json!({"command": [TRUE, format!("{number}")]}));

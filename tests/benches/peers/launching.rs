@@ -90,8 +90,8 @@ pub fn large(table: &mut Table) {
     );
     for nodes in [320, 384, 448, 512, 768, 1024] {
         let time = start_and_run(nodes);
-        let outcome = time.map_or(format!("not clean within {LIMIT_SECONDS} s"), |it| {
-            format!("{it:.1} s")
+        let outcome = time.map_or(format!("not clean within {LIMIT_SECONDS} s"), |elapsed| {
+            format!("{elapsed:.1} s")
         });
         table.report(&format!("the same with {nodes}"), &outcome, "");
         if time.is_none() {

@@ -48,9 +48,16 @@ fn median(values: impl IntoIterator<Item = f64>) -> f64 {
 }
 
 fn main() -> ExitCode {
-    let named = Vec::from_iter(std::env::args().skip(1).filter(|it| it != "--bench"));
+    let named = Vec::from_iter(
+        std::env::args()
+            .skip(1)
+            .filter(|argument| argument != "--bench"),
+    );
     let known = SECTIONS.map(|(name, _)| name);
-    if let Some(name) = named.iter().find(|it| !known.contains(&it.as_str())) {
+    if let Some(name) = named
+        .iter()
+        .find(|argument| !known.contains(&argument.as_str()))
+    {
         eprintln!(
             "there is no section {name:?}, but these: {}",
             known.join(", ")
@@ -59,7 +66,7 @@ fn main() -> ExitCode {
     }
     let mut table = Table::begin();
     for (name, section) in SECTIONS {
-        if named.is_empty() || named.iter().any(|it| it == name) {
+        if named.is_empty() || named.iter().any(|argument| argument == name) {
             section(&mut table);
         }
     }

@@ -60,7 +60,9 @@ async fn relay(socket: UdpSocket, is_first: bool, next: Option<SocketAddr>) {
 /// With a thread for each end and each relay.
 fn time_relay() -> f64 {
     let sockets = [(); HOPS + 1].map(|()| UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).unwrap());
-    let addresses = sockets.each_ref().map(|it| it.local_addr().unwrap());
+    let addresses = sockets
+        .each_ref()
+        .map(|socket| socket.local_addr().unwrap());
     let began = Instant::now();
     let threads = Vec::from_iter(sockets.into_iter().enumerate().map(|(place, socket)| {
         std::thread::spawn(move || {
@@ -79,7 +81,7 @@ fn time_relay() -> f64 {
 
 pub fn beside_relay(table: &mut Table) {
     let cluster = Cluster::plan(2 << HOPS).fanout(2).fresh().start();
-    let tree = cluster.await_proper_tree(2);
+    let tree = cluster.await_balanced_tree(2);
     let depth = |&node: &usize| std::iter::successors(tree[&node], |above| tree[above]).count();
     let task = tree.keys().find(|node| depth(node) == HOPS).unwrap();
     cluster.write("lines", format!("{:79}\n", "line").repeat(BYTES / 80));

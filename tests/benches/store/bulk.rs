@@ -54,22 +54,25 @@ fn timed(work: impl FnOnce()) -> Duration {
 
 /// The most memory that any agent, or any command that has ended, has had.
 fn peak_mib(cluster: &Cluster, agents: &[usize]) -> f64 {
-    let of_agent = |&node: &usize| peak_bytes(cluster.pid(node)) as i64 >> 10;
+    let agent_peak_kib = |&node: &usize| peak_bytes(cluster.pid(node)) as i64 >> 10;
     let commands = getrusage(UsageWho::RUSAGE_CHILDREN).unwrap().max_rss();
-    agents.iter().map(of_agent).fold(commands, i64::max) as f64 / 1024.0
+    agents.iter().map(agent_peak_kib).fold(commands, i64::max) as f64 / 1024.0
 }
 
 /// The bytes of the files below `path`. Files come and go meanwhile.
 fn disk_use(path: &Path) -> u64 {
     match fs::read_dir(path) {
-        Ok(entries) => entries.flatten().map(|it| disk_use(&it.path())).sum(),
-        Err(_) => path.metadata().map_or(0, |it| it.len()),
+        Ok(entries) => entries.flatten().map(|entry| disk_use(&entry.path())).sum(),
+        Err(_) => path.metadata().map_or(0, |metadata| metadata.len()),
     }
 }
 
 fn blob_count(cluster: &Cluster) -> u64 {
     let reports = cluster.list("kvs gc");
-    reports.iter().map(|it| it["blobs"].as_u64().unwrap()).sum()
+    reports
+        .iter()
+        .map(|node_report| node_report["blobs"].as_u64().unwrap())
+        .sum()
 }
 
 fn small_writes_row(report: &mut Report, beside: &str, times: &[Duration]) {
@@ -104,7 +107,7 @@ pub fn large(report: &mut Report) {
     let lost = cluster
         .voters()
         .into_iter()
-        .find(|&it| it != cluster.leader())
+        .find(|&candidate| candidate != cluster.leader())
         .unwrap();
     let (time, small) = beside_small_writes(&socket, || {
         cluster.crash(&[lost]);
@@ -115,14 +118,14 @@ pub fn large(report: &mut Report) {
     let is_sound = cluster
         .list("kvs check")
         .iter()
-        .all(|it| it["fetched"] == 0);
+        .all(|node_report| node_report["fetched"] == 0);
     report.row(
         "a new voter catches up with 1 GiB",
         "whole, as writes go on",
         &format!("{time:.1?}, beside {} writes", small.len()),
         is_sound,
     );
-    let peak = peak_mib(&cluster, &cluster.others(&[lost]));
+    let peak = peak_mib(&cluster, &cluster.nodes_except(&[lost]));
     report.at_most("the largest process in all that", 256.0, peak, " MiB");
 }
 
@@ -161,7 +164,7 @@ pub fn broadcast(report: &mut Report) {
     let children = cluster
         .tree()
         .into_values()
-        .filter(|&it| it == Some(root))
+        .filter(|&parent| parent == Some(root))
         .count();
     let time = timed(|| {
         std::thread::scope(|scope| {

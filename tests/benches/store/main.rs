@@ -56,16 +56,23 @@ impl Report {
 /// An instance with fanout 2, and the node that is farthest from its root.
 fn instance(count: usize) -> (Cluster, usize) {
     let cluster = Cluster::plan(count).fanout(2).start();
-    let tree = cluster.await_proper_tree(2);
+    let tree = cluster.await_balanced_tree(2);
     let depth = |node: &usize| std::iter::successors(Some(*node), |node| tree[node]).count();
     let leaf = (0..count).max_by_key(depth).expect("there are nodes");
     (cluster, leaf)
 }
 
 fn main() -> ExitCode {
-    let named = Vec::from_iter(std::env::args().skip(1).filter(|it| it != "--bench"));
+    let named = Vec::from_iter(
+        std::env::args()
+            .skip(1)
+            .filter(|argument| argument != "--bench"),
+    );
     let names = GROUPS.map(|(name, _)| name);
-    if let Some(unknown) = named.iter().find(|it| !names.contains(&it.as_str())) {
+    if let Some(unknown) = named
+        .iter()
+        .find(|argument| !names.contains(&argument.as_str()))
+    {
         eprintln!(
             "store: there is no group {unknown}; choose from {}",
             names.join(", ")
@@ -74,7 +81,7 @@ fn main() -> ExitCode {
     }
     let mut report = Report::default();
     for (name, measure) in GROUPS {
-        if named.is_empty() || named.iter().any(|it| it == name) {
+        if named.is_empty() || named.iter().any(|argument| argument == name) {
             measure(&mut report);
         }
     }

@@ -14,7 +14,7 @@ fn key(number: usize) -> String {
 }
 
 fn fill(load: &mut Load, count: usize) {
-    let txn = |first| commit((first..first + KEYS_PER_TXN).map(|it| small_put(key(it))));
+    let txn = |first| commit((first..first + KEYS_PER_TXN).map(|number| small_put(key(number))));
     load.run(4, (0..count).step_by(KEYS_PER_TXN).map(txn));
 }
 

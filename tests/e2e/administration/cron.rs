@@ -3,8 +3,8 @@
 use banyan_api::Client;
 use banyan_api::cron::CronChange;
 use banyan_api::message::{Change, Request};
-use banyan_sched::{Schedule, Submission};
-use banyan_tests::{Cluster, Launch, wait_until};
+use banyan_sched::{CronSchedule, Submission};
+use banyan_tests::{Cluster, RunCaptured, wait_until};
 
 #[test]
 fn an_entry_fires_once_each_time_across_a_move_and_a_failover() {
@@ -86,7 +86,7 @@ fn a_schedule_is_read_as_a_crontab_reads_it() {
 #[tokio::test]
 async fn the_instance_too_refuses_a_field_for_seconds() {
     let cluster = Cluster::plan(1).fresh().start();
-    let schedule = Schedule {
+    let schedule = CronSchedule {
         pattern: "0 2 * * * *".into(),
         zone: "UTC0".into(),
     };

@@ -1,6 +1,6 @@
 //! `doctor`.
 
-use banyan_tests::{Cluster, Launch, SmallDisk, wait_for};
+use banyan_tests::{Cluster, RunCaptured, SmallDisk, wait_for};
 use serde_json::Value;
 
 /// Each finding as `CHECK NODES`, through one node.
@@ -9,9 +9,9 @@ fn findings(cluster: &Cluster, node: usize) -> Vec<String> {
     let finished = cluster.run_at(node, "doctor --config banyan.toml --json");
     let findings: Vec<Value> = serde_json::from_slice(&finished.stdout).unwrap();
     assert_eq!(finished.status, i32::from(!findings.is_empty()));
-    let words = |it: &Value| {
-        [&it["check"], &it["nodes"]]
-            .map(|it| it.as_str().unwrap())
+    let words = |entry: &Value| {
+        [&entry["check"], &entry["nodes"]]
+            .map(|field| field.as_str().unwrap())
             .join(" ")
     };
     findings.iter().map(words).collect()
@@ -20,7 +20,9 @@ fn findings(cluster: &Cluster, node: usize) -> Vec<String> {
 #[track_caller]
 fn await_finding(cluster: &Cluster, node: usize, finding: &str) {
     wait_for(finding, || {
-        findings(cluster, node).into_iter().find(|it| it == finding)
+        findings(cluster, node)
+            .into_iter()
+            .find(|found| found == finding)
     });
 }
 

@@ -1,6 +1,6 @@
 //! The steps of `docs/admin.md`, on hosts that know each other only by name.
 
-use banyan_tests::{Hosts, Launch};
+use banyan_tests::{Hosts, RunCaptured};
 
 const HANDBOOK: &str = include_str!("../../../docs/admin.md");
 const UNIT: &str = include_str!("../../../packaging/banyan.service");

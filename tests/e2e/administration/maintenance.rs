@@ -2,7 +2,9 @@
 
 use std::fs;
 
-use banyan_tests::{Cluster, Counters, Launch, Plan, Running, binary, is_alive, wait_until};
+use banyan_tests::{
+    Cluster, ClusterPlan, CounterTasks, RunCaptured, Running, binary, is_alive, wait_until,
+};
 use serde_json::json;
 
 use super::await_event;
@@ -10,7 +12,7 @@ use crate::GATED;
 
 /// A node is sick while the file `NODE.sick` exists, and its check hangs while `NODE.slow` does. Its
 /// reboot only stops its agent.
-fn tended(plan: Plan) -> Cluster {
+fn with_health_and_reboot(plan: ClusterPlan) -> Cluster {
     let config = "health = 'health'\nhealth_interval = 1\nreboot = 'reboot'";
     let mut cluster = plan.fresh().config(config).prepare();
     let here = "cd \"${0%/*}\"";
@@ -25,7 +27,7 @@ fn tended(plan: Plan) -> Cluster {
 }
 
 /// Starts each agent again that has gone, until `command` ends. Gives the most that were out at once.
-fn power(cluster: &mut Cluster, command: &mut Running) -> usize {
+fn restart_rebooted_agents(cluster: &mut Cluster, command: &mut Running) -> usize {
     let mut most = 0;
     wait_until("the reboots", || {
         let gone = Vec::from_iter((0..cluster.size()).filter(|&node| !is_alive(cluster.pid(node))));
@@ -42,7 +44,7 @@ fn power(cluster: &mut Cluster, command: &mut Running) -> usize {
 
 #[test]
 fn a_health_script_drains_and_undrains_but_leaves_an_operators_drain() {
-    let cluster = tended(Cluster::plan(2));
+    let cluster = with_health_and_reboot(Cluster::plan(2));
     cluster.run("drain n0 mine").ok();
     ["n0.sick", "n1.sick"]
         .into_iter()
@@ -69,7 +71,7 @@ fn a_health_script_drains_and_undrains_but_leaves_an_operators_drain() {
 
 #[test]
 fn a_node_that_has_crashed_takes_no_job_until_it_has_passed() {
-    let mut cluster = tended(Cluster::plan(2));
+    let mut cluster = with_health_and_reboot(Cluster::plan(2));
     cluster.crash(&[1]);
     cluster.write("n1.slow", "");
     cluster.start_agent(1);
@@ -83,7 +85,7 @@ fn a_node_that_has_crashed_takes_no_job_until_it_has_passed() {
 
 #[test]
 fn all_nodes_reboot_a_few_at_a_time_and_none_under_a_job() {
-    let mut cluster = tended(Cluster::plan(5));
+    let mut cluster = with_health_and_reboot(Cluster::plan(5));
     let id = cluster.submit(&format!("-w n0 {GATED}"));
     cluster.await_job_state(id, "running");
     let mut reboot = cluster.spawn("node reboot n[0-4] --max 2");
@@ -93,7 +95,7 @@ fn all_nodes_reboot_a_few_at_a_time_and_none_under_a_job() {
     });
     assert!(!cluster.read("reboots").contains("n0"));
     cluster.write("go", "");
-    assert!((1..=2).contains(&power(&mut cluster, &mut reboot)));
+    assert!((1..=2).contains(&restart_rebooted_agents(&mut cluster, &mut reboot)));
     reboot.finish().ok();
     assert_eq!(
         cluster.shell("cat reboots").sorted_lines(),
@@ -110,7 +112,7 @@ fn all_nodes_reboot_a_few_at_a_time_and_none_under_a_job() {
 
 #[test]
 fn a_reboot_that_goes_wrong_leaves_its_node_drained_and_spares_the_rest() {
-    let mut cluster = tended(Cluster::plan(3).config("council = 1"));
+    let mut cluster = with_health_and_reboot(Cluster::plan(3).config("council = 1"));
     cluster.write("stuck", "");
     cluster
         .run("node reboot n[1-2]")
@@ -122,7 +124,7 @@ fn a_reboot_that_goes_wrong_leaves_its_node_drained_and_spares_the_rest() {
         "cd \"${0%/*}\"; kill $PPID; echo no disk >$BANYAN_NODE.sick",
     );
     let mut reboot = cluster.spawn("node reboot n[1-2]");
-    power(&mut cluster, &mut reboot);
+    restart_rebooted_agents(&mut cluster, &mut reboot);
     reboot.finish().fails(1, &["n1", "no disk"]);
     assert_eq!(cluster.nodes_where("drained", true), [1]);
 }
@@ -143,9 +145,9 @@ fn a_rolling_upgrade_leaves_jobs_running_and_replaces_keepers_once_they_are_idle
     install(&cluster);
     (0..3).for_each(|node| cluster.start_agent(node));
     cluster.await_up(3);
-    let counters = Counters::prepare(&cluster, 3);
-    let run = cluster.spawn(&format!("run -N 3 {}", Counters::COMMAND));
-    counters.await_pids(&cluster);
+    let counter_tasks = CounterTasks::prepare(&cluster, 3);
+    let run = cluster.spawn(&format!("run -N 3 {}", CounterTasks::COMMAND));
+    counter_tasks.await_pids(&cluster);
     let keepers = [0, 1, 2].map(|node| cluster.keeper_pid(node));
 
     install(&cluster);
@@ -174,9 +176,9 @@ fn a_rolling_upgrade_leaves_jobs_running_and_replaces_keepers_once_they_are_idle
         "old\nold\n"
     );
     assert!(keepers.into_iter().all(is_alive));
-    counters.stop(&cluster);
-    counters
-        .check(&cluster, &run.finish().exits(Counters::STATUS).text())
+    counter_tasks.stop(&cluster);
+    counter_tasks
+        .check(&cluster, &run.finish().exits(CounterTasks::STATUS).text())
         .unwrap();
     wait_until("the old keepers to go", || {
         !keepers.into_iter().any(is_alive)
@@ -193,7 +195,10 @@ fn state_of_a_newer_format_is_refused_untouched() {
     for name in ["identity", "memory"] {
         let path = cluster.state_dir(0).join(name);
         let mut bytes = fs::read(&path).unwrap();
-        let at = 6 + bytes.windows(7).position(|it| it == b"format\x01").unwrap();
+        let at = 6 + bytes
+            .windows(7)
+            .position(|window| window == b"format\x01")
+            .unwrap();
         bytes[at] = 2;
         fs::write(&path, &bytes).unwrap();
         let sums = || {

@@ -4,9 +4,9 @@ mod cron;
 mod doctor;
 mod handbook;
 mod maintenance;
+mod monitoring;
+mod packaging;
 mod settings;
-mod shipping;
-mod watching;
 
 use banyan_tests::{Cluster, wait_for};
 
@@ -14,15 +14,15 @@ use banyan_tests::{Cluster, wait_for};
 #[track_caller]
 fn await_event(cluster: &Cluster, kind: &str, node: usize) -> String {
     wait_for(&format!("an event {kind} of n{node}"), || {
-        let names_it = |nodes: &str| {
+        let includes_node = |nodes: &str| {
             banyan_sched::hostlist::expand(nodes)
                 .unwrap()
                 .contains(&format!("n{node}"))
         };
         let events = cluster.list("events");
-        let event = events
-            .iter()
-            .rfind(|it| it["event"] == kind && names_it(it["nodes"].as_str().unwrap()))?;
+        let event = events.iter().rfind(|entry| {
+            entry["event"] == kind && includes_node(entry["nodes"].as_str().unwrap())
+        })?;
         event["cause"].as_str().map(str::to_owned)
     })
 }

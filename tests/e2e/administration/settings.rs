@@ -22,7 +22,7 @@ fn applied_settings_hold_at_once_and_after_a_restart_with_the_old_file() {
     cluster.run("run -p new true").exits(1);
     assert_eq!(cluster.run("config apply new.toml").ok(), foreseen);
     assert_eq!(cluster.run("run -p new printenv BANYAN_NODE").ok(), "n6\n");
-    cluster.await_proper_tree(2);
+    cluster.await_balanced_tree(2);
     banyan_tests::wait_until("five voters", || cluster.voters().len() == 5);
 
     (0..7).for_each(|node| cluster.restart(node));

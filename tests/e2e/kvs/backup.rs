@@ -6,12 +6,14 @@ use std::process::Stdio;
 
 use banyan_tests::Cluster;
 
-use super::{MIB, assert_holds, assert_sound, column, noise, put, put_many, root, up};
+use super::{
+    MIB, assert_blobs_intact, assert_value, column, merkle_root, put, put_many, seeded_bytes, up,
+};
 
-fn stock(cluster: &Cluster) {
+fn put_sample_keys(cluster: &Cluster) {
     put_many(cluster, "key/", 500);
     for size in [0, 300, 5000, MIB] {
-        put(cluster, &format!("'size\n{size}'"), &noise(1, size));
+        put(cluster, &format!("'size\n{size}'"), &seeded_bytes(1, size));
     }
 }
 
@@ -19,16 +21,16 @@ fn stock(cluster: &Cluster) {
 fn a_dump_brings_back_the_same_root_here_and_in_another_instance() {
     let (cluster, other) = (up(4), up(1));
     cluster.run("kvs dump empty").ok();
-    stock(&cluster);
+    put_sample_keys(&cluster);
     put_many(&cluster, "more/", 10_000);
-    let dumped = root(&cluster);
+    let dumped = merkle_root(&cluster);
     assert_eq!(cluster.run_at(3, "kvs dump backup").ok(), "");
     cluster.run("kvs rm -r key/001").ok();
     cluster.run("kvs put later value").ok();
     cluster.run_at(3, "kvs restore backup").ok();
-    assert_eq!(root(&cluster), dumped);
+    assert_eq!(merkle_root(&cluster), dumped);
     cluster.run("kvs get later").exits(3);
-    assert_sound(&cluster);
+    assert_blobs_intact(&cluster);
 
     let socket = other.socket(0);
     let pipe = format!(
@@ -36,8 +38,8 @@ fn a_dump_brings_back_the_same_root_here_and_in_another_instance() {
         socket.display()
     );
     cluster.shell(&pipe).ok();
-    assert_eq!(root(&other), dumped);
-    assert_holds(&other, 0, "'size\n1048576'", &noise(1, MIB));
+    assert_eq!(merkle_root(&other), dumped);
+    assert_value(&other, 0, "'size\n1048576'", &seeded_bytes(1, MIB));
     let again = other.run("kvs dump -").exits(0).stdout;
     assert!(again == fs::read(cluster.path("backup")).unwrap());
 
@@ -48,7 +50,7 @@ fn a_dump_brings_back_the_same_root_here_and_in_another_instance() {
 #[test]
 fn a_file_that_is_no_whole_dump_is_refused_and_changes_nothing() {
     let cluster = up(1);
-    stock(&cluster);
+    put_sample_keys(&cluster);
     let dump = cluster.run("kvs dump -").exits(0).stdout;
     cluster.run("kvs put later value").ok();
     let version = || {
@@ -85,7 +87,7 @@ fn gc_spares_what_a_stalled_get_or_dump_needs_until_it_has_finished() {
     let cluster = up(2);
     let kept = || column(&cluster.list("kvs gc"), "bytes")[0];
     for (seed, command) in [(1, "kvs get large"), (2, "kvs dump -")] {
-        put(&cluster, "large", &noise(seed, SIZE));
+        put(&cluster, "large", &seeded_bytes(seed, SIZE));
         let expected = cluster.run_at(0, command).exits(0).stdout;
         let mut reader = cluster.banyan_at(1, command);
         let mut reader = reader.stdout(Stdio::piped()).spawn().unwrap();

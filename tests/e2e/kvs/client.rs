@@ -4,12 +4,12 @@ use banyan_api::client::Error;
 use banyan_api::kvs::{Commit, Freshness};
 use banyan_store::{Condition, Op, Refusal, Scope, Txn, Value};
 
-use super::{MIB, assert_holds, noise, put_many, up, with_client};
+use super::{MIB, assert_value, put_many, seeded_bytes, up, with_client};
 
 #[test]
 fn a_program_stores_reads_watches_and_removes() {
     let cluster = up(2);
-    let large = noise(1, 2 * MIB);
+    let large = seeded_bytes(1, 2 * MIB);
     with_client(&cluster, 1, async |kvs| {
         kvs.put("nul\0", "").await.unwrap();
         assert_eq!(kvs.get("nul\0").await.unwrap().unwrap(), "");
@@ -39,13 +39,13 @@ fn a_program_stores_reads_watches_and_removes() {
             assert_eq!((event.revision, event.value), expected);
         }
     });
-    assert_holds(&cluster, 0, "large", &large);
+    assert_value(&cluster, 0, "large", &large);
 }
 
 #[test]
 fn a_client_that_drops_a_transfer_goes_on_with_others() {
     let cluster = up(1);
-    let (first, second) = (noise(1, 5 * MIB), noise(2, 3 * MIB));
+    let (first, second) = (seeded_bytes(1, 5 * MIB), seeded_bytes(2, 3 * MIB));
     with_client(&cluster, 0, async |kvs| {
         kvs.upload().write(&second).await.unwrap();
         kvs.put("first", first.clone()).await.unwrap();

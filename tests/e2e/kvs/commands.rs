@@ -3,29 +3,30 @@
 use std::fs::File;
 
 use banyan_store::{CHUNK_BYTES, MAX_VALUE_BYTES};
-use banyan_tests::{Cluster, Launch, wait_until};
+use banyan_tests::{Cluster, RunCaptured, wait_until};
 use serde_json::json;
 
 use super::{
-    MIB, assert_holds, assert_sound, launch, noise, put, put_many, restart_all, root, txn, up,
+    MIB, assert_blobs_intact, assert_value, merkle_root, put, put_many, restart_all, seeded_bytes,
+    start_cluster, txn, up,
 };
 
 #[test]
 fn values_of_every_size_come_back_exactly_from_memory_and_from_disk() {
     const C: usize = CHUNK_BYTES;
     let sizes = [0, 1, 256, 257, 4096, 4097, C - 1, C, C + 1, 2 * C, 3 * MIB];
-    let values = sizes.map(|size| (format!("size-{size}"), noise(size as u64, size)));
+    let values = sizes.map(|size| (format!("size-{size}"), seeded_bytes(size as u64, size)));
     let mut cluster = up(4);
     for (key, value) in &values {
         put(&cluster, key, value);
-        assert_holds(&cluster, 3, key, value);
+        assert_value(&cluster, 3, key, value);
     }
     cluster.run("kvs gc").ok();
     restart_all(&mut cluster);
     for (index, (key, value)) in values.iter().enumerate() {
-        assert_holds(&cluster, index % 4, key, value);
+        assert_value(&cluster, index % 4, key, value);
     }
-    assert_sound(&cluster);
+    assert_blobs_intact(&cluster);
 }
 
 #[test]
@@ -39,17 +40,17 @@ fn a_value_comes_from_an_argument_a_file_or_a_pipe() {
     cluster
         .shell(r#"banyan kvs put k "$(printf '\377\001')""#)
         .ok();
-    assert_holds(&cluster, 0, "k", b"\xff\x01");
+    assert_value(&cluster, 0, "k", b"\xff\x01");
 
-    let value = noise(1, MIB);
+    let value = seeded_bytes(1, MIB);
     cluster.write("value", &value);
     let script = "cat value | banyan kvs put a - && banyan kvs put b --file - < value";
     cluster.shell(script).ok();
-    assert_holds(&cluster, 0, "a", &value);
-    assert_holds(&cluster, 0, "b", &value);
+    assert_value(&cluster, 0, "a", &value);
+    assert_value(&cluster, 0, "b", &value);
     (cluster.run("kvs put a --file missing")).fails(1, &["missing", "No such file"]);
     (cluster.run("kvs put a --file bin")).fails(1, &["bin", "directory"]);
-    assert_holds(&cluster, 0, "a", &value);
+    assert_value(&cluster, 0, "a", &value);
 }
 
 #[test]
@@ -109,11 +110,11 @@ fn a_condition_that_fails_exits_with_3_and_changes_nothing() {
     (cluster.run("kvs put k new --if-absent")).fails(3, &["\"k\"", "already"]);
     let long = "x".repeat(5000);
     cluster.run(&format!("kvs put k {long} --if-value ''")).ok();
-    cluster.write("large", noise(1, MIB));
+    cluster.write("large", seeded_bytes(1, MIB));
     (cluster.run(&format!("kvs put k --file large --if-value {long}y"))).fails(3, &["\"k\""]);
     assert_eq!(cluster.run("kvs get k").ok(), long);
     (cluster.run(&format!("kvs put k --file large --if-value {long}"))).ok();
-    assert_holds(&cluster, 0, "k", &noise(1, MIB));
+    assert_value(&cluster, 0, "k", &seeded_bytes(1, MIB));
 
     cluster.run("kvs rm k").ok();
     cluster.run("kvs rm k").fails(3, &["\"k\""]);
@@ -126,7 +127,7 @@ fn many_keys_are_listed_in_order_and_removed_by_prefix() {
     let cluster = up(2);
     cluster.run("kvs put many before").ok();
     cluster.run("kvs put many0 after").ok();
-    let without = root(&cluster);
+    let without = merkle_root(&cluster);
     let keys = put_many(&cluster, "many/", 10_500);
     let listing = cluster.run_at(1, "kvs ls many/").ok();
     assert!(listing.lines().eq(&keys));
@@ -138,20 +139,20 @@ fn many_keys_are_listed_in_order_and_removed_by_prefix() {
     assert_eq!(cluster.run("kvs get many/00000").ok(), "many/00000 value");
     cluster.run("kvs rm -r many/").ok();
     assert_eq!(cluster.run("kvs ls").ok(), "many\nmany0\n");
-    assert_eq!(root(&cluster), without);
+    assert_eq!(merkle_root(&cluster), without);
 }
 
 #[test]
 fn cached_reads_fetch_once_follow_changes_and_outlast_the_council() {
     let cluster = up(2);
-    let reader = cluster.others(&cluster.voters())[0];
+    let reader = cluster.nodes_except(&cluster.voters())[0];
     let get = |key| cluster.run_at(reader, &format!("kvs get --cached {key}"));
     let received = || cluster.run_at(reader, "kvs status --json").json()["received_bytes"].take();
     get("k").exits(3);
     cluster.run_at(reader, "kvs put k own").ok();
     assert_eq!(get("k").ok(), "own");
 
-    let value = noise(1, 100_000);
+    let value = seeded_bytes(1, 100_000);
     put(&cluster, "k", &value);
     wait_until("the new value", || get("k").exits(0).stdout == value);
     let once = received();
@@ -159,7 +160,7 @@ fn cached_reads_fetch_once_follow_changes_and_outlast_the_council() {
     assert!(get("k").stdout == value);
     assert_eq!(received(), once);
 
-    cluster.stop(cluster.leader());
+    cluster.freeze(cluster.leader());
     assert!(get("k").exits(0).stdout == value);
 }
 
@@ -172,9 +173,9 @@ fn status_counts_each_change_and_names_the_content() {
         json!([0, null])
     );
     cluster.run("kvs put k one").ok();
-    let first = root(&cluster);
+    let first = merkle_root(&cluster);
     cluster.run("kvs put k two").ok();
-    assert_ne!(root(&cluster), first);
+    assert_ne!(merkle_root(&cluster), first);
     cluster.run("kvs put k one").ok();
     let status = cluster.run("kvs status").ok();
     let words = Vec::from_iter(status.split_whitespace().take(4));
@@ -206,7 +207,7 @@ fn tasks_exchange_values_through_their_own_agents() {
 
 #[test]
 fn keys_and_the_queue_answer_while_a_job_floods_its_output_and_logs_reads_it() {
-    let cluster = launch(
+    let cluster = start_cluster(
         Cluster::plan(3)
             .config("output_limit = '1G'")
             .fresh()

@@ -1,24 +1,25 @@
 //! Agents that die, and voters that take their place, while writes go on.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use banyan_api::Client;
 use banyan_api::kvs::Kvs;
 use banyan_tests::{Cluster, wait_until};
 
 use super::{
-    MIB, Raise, assert_holds, assert_sound, block_on, noise, put, put_many, restart_all, up,
-    with_client,
+    MIB, SetOnDrop, assert_blobs_intact, assert_value, block_on, put, put_many, restart_all,
+    seeded_bytes, up, with_client,
 };
 
 /// In the index, in sled, in a file, and in several.
 fn value(number: usize) -> Vec<u8> {
     let sizes = [10, 1000, 10, 4000, 10, 20_000, 10, 300_000];
-    noise(number as u64, sizes[number % sizes.len()])
+    seeded_bytes(number as u64, sizes[number % sizes.len()])
 }
 
 /// Stores the keys 0, 1, … through `node` during `story`, and gives how many were acknowledged.
-/// The story gets a function that waits for so many more.
+/// `story` gets a function that waits for a given number of further writes.
 fn write_during(
     cluster: &mut Cluster,
     node: usize,
@@ -35,7 +36,7 @@ fn write_during(
         }
     };
     std::thread::scope(|scope| {
-        let _stop = Raise(&is_over);
+        let _stop = SetOnDrop(&is_over);
         scope.spawn(|| block_on(write()));
         story(cluster, &|more| {
             let goal = count.load(SeqCst) + more;
@@ -67,7 +68,7 @@ fn every_acknowledged_write_outlives_the_death_of_all_agents_at_once() {
             collection.finish();
         }
     });
-    assert_sound(&cluster);
+    assert_blobs_intact(&cluster);
     assert_written(&cluster, 1, count);
 }
 
@@ -75,31 +76,33 @@ fn every_acknowledged_write_outlives_the_death_of_all_agents_at_once() {
 fn a_new_voter_catches_up_during_writes_and_then_serves_all_alone() {
     let mut cluster = up(4);
     let (voters, leader) = (cluster.voters(), cluster.leader());
-    let heir = cluster.others(&voters)[0];
-    let lost = cluster.others(&[leader, heir])[0];
+    let replacement = cluster.nodes_except(&voters)[0];
+    let lost = cluster.nodes_except(&[leader, replacement])[0];
     let keys = put_many(&cluster, "key/", 3000);
-    put(&cluster, "large", &noise(1, 5 * MIB));
+    put(&cluster, "large", &seeded_bytes(1, 5 * MIB));
     let job = cluster.submit("--wait seq 50000");
     cluster.run("kvs gc").ok();
 
     let count = write_during(&mut cluster, leader, |cluster, await_writes| {
         cluster.crash(&[lost]);
-        cluster.await_voters(&cluster.others(&[lost]));
+        cluster.await_voters(&cluster.nodes_except(&[lost]));
         await_writes(10);
     });
-    cluster.run(&format!("service move kvs n{heir}")).ok();
-    cluster.crash(&cluster.others(&[lost, heir]));
+    cluster
+        .run(&format!("service move kvs n{replacement}"))
+        .ok();
+    cluster.crash(&cluster.nodes_except(&[lost, replacement]));
     // Nothing that it has is then in memory only.
-    cluster.restart(heir);
+    cluster.restart(replacement);
     wait_until("a recovery", || {
-        cluster.run_at(heir, "recover --force").status == 0
+        cluster.run_at(replacement, "recover --force").status == 0
     });
-    assert_written(&cluster, heir, count);
-    assert_holds(&cluster, heir, "large", &noise(1, 5 * MIB));
+    assert_written(&cluster, replacement, count);
+    assert_value(&cluster, replacement, "large", &seeded_bytes(1, 5 * MIB));
     assert!(cluster.run("kvs ls key/").ok().lines().eq(&keys));
     assert_eq!(
         cluster.run(&format!("logs {job}")).ok(),
         cluster.shell("seq 50000").ok()
     );
-    assert_sound(&cluster);
+    assert_blobs_intact(&cluster);
 }

@@ -7,7 +7,8 @@ use banyan_tests::Cluster;
 use serde_json::{Value, json};
 
 use super::{
-    assert_holds, assert_sound, column, files_in, noise, put, put_many, restart_all, root, up,
+    assert_blobs_intact, assert_value, column, files_in, merkle_root, put, put_many, restart_all,
+    seeded_bytes, up,
 };
 
 /// Where a value of one chunk lies, if it is too large for sled.
@@ -17,13 +18,15 @@ fn file_of(cluster: &Cluster, node: usize, value: &[u8]) -> PathBuf {
 
 fn check(cluster: &Cluster, node: usize) -> Value {
     let mut reports = cluster.list("kvs check").into_iter();
-    reports.find(|it| it["node"] == format!("n{node}")).unwrap()
+    reports
+        .find(|entry| entry["node"] == format!("n{node}"))
+        .unwrap()
 }
 
 #[test]
 fn a_damaged_or_deleted_file_is_named_and_fetched_again() {
     let mut cluster = up(3);
-    let values = [1, 2, 3, 4].map(|seed| noise(seed, 50_000));
+    let values = [1, 2, 3, 4].map(|seed| seeded_bytes(seed, 50_000));
     let [read, cut, deleted, other] = &values;
     let name = |value| blake3::hash(value).to_string();
     for (key, value) in values.iter().enumerate() {
@@ -35,7 +38,7 @@ fn a_damaged_or_deleted_file_is_named_and_fetched_again() {
     let file = |value| file_of(&cluster, leader, value);
 
     fs::write(file(read), other).unwrap();
-    assert_holds(&cluster, leader, "0", read);
+    assert_value(&cluster, leader, "0", read);
     assert!(
         cluster
             .log(leader)
@@ -52,18 +55,18 @@ fn a_damaged_or_deleted_file_is_named_and_fetched_again() {
     for value in &values {
         assert!(fs::read(file(value)).unwrap() == *value);
     }
-    assert_sound(&cluster);
+    assert_blobs_intact(&cluster);
 }
 
 #[test]
 fn a_damaged_database_of_small_blobs_is_rebuilt_from_the_other_voters() {
     let mut cluster = up(3);
     put_many(&cluster, "key/", 500);
-    (0..20).for_each(|seed| put(&cluster, &seed.to_string(), &noise(seed, 3000)));
+    (0..20).for_each(|seed| put(&cluster, &seed.to_string(), &seeded_bytes(seed, 3000)));
     let dump = cluster.run("kvs dump -").exits(0).stdout;
-    let victim = cluster.others(&[cluster.leader()])[0];
+    let victim = cluster.nodes_except(&[cluster.leader()])[0];
     let small = cluster.state_dir(victim).join("blobs/small");
-    let harms: [fn(&mut Vec<u8>); 3] = [
+    let corruptions: [fn(&mut Vec<u8>); 3] = [
         |bytes| bytes.fill(0x55),
         |bytes| bytes.truncate(bytes.len() / 100),
         |bytes| {
@@ -74,12 +77,12 @@ fn a_damaged_database_of_small_blobs_is_rebuilt_from_the_other_voters() {
                 .for_each(|byte| *byte ^= 1)
         },
     ];
-    for harm in harms {
+    for corrupt in corruptions {
         cluster.run("kvs gc").ok();
         cluster.kill(victim);
         for file in files_in(&small) {
             let mut bytes = fs::read(&file).unwrap();
-            harm(&mut bytes);
+            corrupt(&mut bytes);
             fs::write(file, bytes).unwrap();
         }
         let logged = cluster.log(victim).len();
@@ -88,7 +91,7 @@ fn a_damaged_database_of_small_blobs_is_rebuilt_from_the_other_voters() {
         assert!(cluster.run_at(victim, "kvs dump -").exits(0).stdout == dump);
         cluster.await_up(3);
         assert_eq!(check(&cluster, victim)["lost"], 0);
-        assert_sound(&cluster);
+        assert_blobs_intact(&cluster);
         let log = &cluster.log(victim)[logged..];
         assert!(
             log.contains("damaged") || log.contains("lacks the blob"),
@@ -100,15 +103,15 @@ fn a_damaged_database_of_small_blobs_is_rebuilt_from_the_other_voters() {
 #[test]
 fn a_blob_that_every_voter_has_lost_is_an_error_until_it_is_stored_again() {
     let mut cluster = up(4);
-    let value = noise(1, 50_000);
+    let value = seeded_bytes(1, 50_000);
     let name = blake3::hash(&value).to_string();
     put(&cluster, "lost", &value);
-    put(&cluster, "other", &noise(2, 50_000));
-    let whole = root(&cluster);
+    put(&cluster, "other", &seeded_bytes(2, 50_000));
+    let whole = merkle_root(&cluster);
     cluster.run("kvs gc").ok();
     restart_all(&mut cluster);
     for voter in cluster.voters() {
-        fs::write(file_of(&cluster, voter, &value), noise(3, 50_000)).unwrap();
+        fs::write(file_of(&cluster, voter, &value), seeded_bytes(3, 50_000)).unwrap();
     }
     let get = cluster.run_at(3, "kvs get lost");
     assert!(get.stdout.is_empty());
@@ -120,10 +123,10 @@ fn a_blob_that_every_voter_has_lost_is_an_error_until_it_is_stored_again() {
     let reports: Vec<Value> = serde_json::from_slice(&check.stdout).unwrap();
     assert_eq!(column(&reports, "lost"), [1; 3]);
     check.fails(1, &[&name, "store them again"]);
-    assert_holds(&cluster, 3, "other", &noise(2, 50_000));
+    assert_value(&cluster, 3, "other", &seeded_bytes(2, 50_000));
 
     put(&cluster, "lost", &value);
-    assert_holds(&cluster, 3, "lost", &value);
-    assert_sound(&cluster);
-    assert_eq!(root(&cluster), whole);
+    assert_value(&cluster, 3, "lost", &value);
+    assert_blobs_intact(&cluster);
+    assert_eq!(merkle_root(&cluster), whole);
 }

@@ -1,23 +1,28 @@
 //! Disks that really are full.
 
-use banyan_tests::{Cluster, Launch, SmallDisk, wait_for, wait_until};
+use banyan_tests::{Cluster, RunCaptured, SmallDisk, wait_for, wait_until};
 
 use super::{
-    MIB, assert_holds, assert_sound, launch, noise, put, put_many, restart_all, start_all, try_put,
+    MIB, assert_blobs_intact, assert_value, put, put_many, restart_all, seeded_bytes, start_all,
+    start_cluster, try_put,
 };
 
 /// The first `small` nodes have small disks.
 fn start(nodes: usize, small: usize, mebibytes: u32) -> (Cluster, Vec<SmallDisk>) {
     let cluster = Cluster::plan(nodes).fresh().prepare();
     let disks = Vec::from_iter((0..small).map(|node| SmallDisk::new(&cluster, node, mebibytes)));
-    (launch(cluster), disks)
+    (start_cluster(cluster), disks)
 }
 
 /// Stores the keys `fill/0`, `fill/1`, … until one is refused, and gives how many were not.
 fn put_until_refused(cluster: &Cluster, size: usize, needles: &[&str]) -> u64 {
     let mut count = 0;
     let refusal = wait_for("a write to fail", || {
-        let put = try_put(cluster, &format!("fill/{count}"), &noise(count, size));
+        let put = try_put(
+            cluster,
+            &format!("fill/{count}"),
+            &seeded_bytes(count, size),
+        );
         count += u64::from(put.status == 0);
         (put.status != 0).then_some(put)
     });
@@ -27,7 +32,7 @@ fn put_until_refused(cluster: &Cluster, size: usize, needles: &[&str]) -> u64 {
 
 fn await_writes(cluster: &Cluster) {
     wait_until("writes to resume", || {
-        try_put(cluster, "after", &noise(1, MIB)).status == 0
+        try_put(cluster, "after", &seeded_bytes(1, MIB)).status == 0
     });
 }
 
@@ -37,19 +42,25 @@ fn a_full_disk_is_named_while_reads_go_on_and_writes_resume_with_room() {
     let sizes = [10, 1000, 50_000, MIB];
     let assert_all_read = |cluster: &Cluster| {
         for size in sizes {
-            assert_holds(cluster, 0, &size.to_string(), &noise(7, size));
+            assert_value(cluster, 0, &size.to_string(), &seeded_bytes(7, size));
         }
         assert_eq!(cluster.run("kvs ls key/").ok().lines().count(), 1000);
     };
     put_many(&cluster, "key/", 1000);
     for size in sizes {
-        put(&cluster, &size.to_string(), &noise(7, size));
+        put(&cluster, &size.to_string(), &seeded_bytes(7, size));
     }
     cluster.run("kvs gc").ok();
     // So that sled is among those who find the disk full.
-    (0..30).for_each(|seed| put(&cluster, &format!("small/{seed}"), &noise(seed, 4000)));
+    (0..30).for_each(|seed| {
+        put(
+            &cluster,
+            &format!("small/{seed}"),
+            &seeded_bytes(seed, 4000),
+        )
+    });
 
-    disks[0].exhaust();
+    disks[0].fill_including_reserve();
     cluster.run("kvs gc").fails(1, &["n0", "No space left"]);
     let count = put_until_refused(&cluster, 200_000, &["disk of n0"]);
     assert_all_read(&cluster);
@@ -60,9 +71,14 @@ fn a_full_disk_is_named_while_reads_go_on_and_writes_resume_with_room() {
     cluster.restart(0);
     assert_all_read(&cluster);
     for seed in 0..count {
-        assert_holds(&cluster, 0, &format!("fill/{seed}"), &noise(seed, 200_000));
+        assert_value(
+            &cluster,
+            0,
+            &format!("fill/{seed}"),
+            &seeded_bytes(seed, 200_000),
+        );
     }
-    assert_sound(&cluster);
+    assert_blobs_intact(&cluster);
 }
 
 #[test]
@@ -70,12 +86,17 @@ fn a_store_that_has_filled_its_own_disk_gets_room_by_removing_keys() {
     let (cluster, _disks) = start(1, 1, 128);
     let count = put_until_refused(&cluster, 2 * MIB, &["disk of n0"]);
     let last = count - 1;
-    assert_holds(&cluster, 0, &format!("fill/{last}"), &noise(last, 2 * MIB));
+    assert_value(
+        &cluster,
+        0,
+        &format!("fill/{last}"),
+        &seeded_bytes(last, 2 * MIB),
+    );
     wait_until("the removal", || {
         cluster.run("kvs rm -rf fill/").status == 0
     });
     await_writes(&cluster);
-    assert_sound(&cluster);
+    assert_blobs_intact(&cluster);
 }
 
 #[test]
@@ -84,29 +105,29 @@ fn writes_go_on_past_a_leader_with_a_full_disk_and_stop_with_a_majority() {
     cluster.run("service move kvs n0").ok();
     // An agent that looked at its disk meanwhile would find it nearly full, which stops all writes.
     let exhaust = |node: usize| {
-        cluster.stop(node);
-        disks[node].exhaust();
-        cluster.resume(node);
+        cluster.freeze(node);
+        disks[node].fill_including_reserve();
+        cluster.thaw(node);
     };
     exhaust(0);
     for seed in 0..5 {
-        put(&cluster, &seed.to_string(), &noise(seed, MIB));
+        put(&cluster, &seed.to_string(), &seeded_bytes(seed, MIB));
     }
     assert_ne!(cluster.leader(), 0);
 
     exhaust(1);
     put_until_refused(&cluster, 200_000, &["disk of n[0-1]"]);
-    assert_holds(&cluster, 0, "4", &noise(4, MIB));
+    assert_value(&cluster, 0, "4", &seeded_bytes(4, MIB));
     disks.iter().for_each(SmallDisk::clear);
     await_writes(&cluster);
-    assert_sound(&cluster);
+    assert_blobs_intact(&cluster);
 }
 
 #[test]
 fn on_disks_that_something_else_has_filled_agents_start_and_cancel_and_remove() {
     let (mut cluster, disks) = start(3, 3, 128);
     put_many(&cluster, "key/", 1000);
-    (0..4).for_each(|seed| put(&cluster, &format!("large/{seed}"), &noise(seed, MIB)));
+    (0..4).for_each(|seed| put(&cluster, &format!("large/{seed}"), &seeded_bytes(seed, MIB)));
     let jobs = [(); 2].map(|()| cluster.submit("sleep 1000"));
     cluster.await_job_state(jobs[1], "running");
     cluster.run("kvs gc").ok();
@@ -129,7 +150,7 @@ fn on_disks_that_something_else_has_filled_agents_start_and_cancel_and_remove() 
 
     disks.iter().for_each(SmallDisk::clear);
     await_writes(&cluster);
-    assert_sound(&cluster);
+    assert_blobs_intact(&cluster);
 }
 
 #[test]
@@ -151,7 +172,7 @@ fn an_array_that_prints_more_than_the_disks_hold_is_cut_and_leaves_them_usable()
     let array = cluster.submit("-a 1-10 sh -c 'head -c 7500000 /dev/urandom | base64 -w 10000'");
     let mut wait = cluster.spawn(&format!("wait {array}"));
     wait_until("the array to end", || {
-        assert!(disks.iter().all(|disk| disk.free() > MIB as u64));
+        assert!(disks.iter().all(|disk| disk.free_bytes() > MIB as u64));
         wait.has_exited()
     });
     wait.finish().ok();
@@ -179,7 +200,7 @@ fn an_array_that_prints_more_than_the_disks_hold_is_cut_and_leaves_them_usable()
         let id = cluster.submit("--wait echo stored");
         cluster.run(&format!("logs {id}")).stdout == b"stored\n"
     });
-    assert_sound(&cluster);
+    assert_blobs_intact(&cluster);
 }
 
 #[test]
@@ -190,7 +211,7 @@ fn an_endless_upload_stops_short_of_filling_the_one_small_disk() {
         .args(["-c", "banyan kvs put endless - < /dev/urandom"])
         .start();
     wait_until("the upload to fail", || {
-        assert!(disks[0].free() > MIB as u64);
+        assert!(disks[0].free_bytes() > MIB as u64);
         upload.has_exited()
     });
     let refusal = upload.finish().exits(1).stderr;

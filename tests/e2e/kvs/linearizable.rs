@@ -1,16 +1,17 @@
 //! Histories of concurrent clients under faults, judged by Porcupine.
 
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicUsize};
 
 use banyan_api::Client;
 use banyan_api::client::Error;
 use banyan_api::kvs::{Commit, Kvs};
 use banyan_store::{CHUNK_BYTES, Condition, Op, Txn, Value};
-use banyan_tests::{Cluster, Network, PATIENCE, wait_until};
+use banyan_tests::{Cluster, Network, WAIT_TIMEOUT, wait_until};
 use bytes::Bytes;
 use porcupine_rs::{CheckResult, Model, Operation, check_operations_timeout};
 
-use super::{Raise, block_on, launch, noise};
+use super::{SetOnDrop, block_on, seeded_bytes, start_cluster};
 
 const NODES: usize = 5;
 const KEYS: u8 = 3;
@@ -37,8 +38,13 @@ impl Model for Registers {
     type Metadata = ();
 
     fn partition_operations(history: &[Operation<Self>]) -> Vec<Vec<Operation<Self>>> {
-        let of = |key| history.iter().filter(move |it| it.op.0 == key).cloned();
-        (0..KEYS).map(|key| of(key).collect()).collect()
+        let operations_on = |key| {
+            history
+                .iter()
+                .filter(move |operation| operation.op.0 == key)
+                .cloned()
+        };
+        (0..KEYS).map(|key| operations_on(key).collect()).collect()
     }
 
     fn init() -> Self::State {
@@ -62,7 +68,7 @@ fn encode(number: u64) -> Bytes {
         1..16 => 1000,
         _ => 0,
     };
-    [&number.to_be_bytes()[..], &noise(number, padding)]
+    [&number.to_be_bytes()[..], &seeded_bytes(number, padding)]
         .concat()
         .into()
 }
@@ -151,26 +157,28 @@ async fn perform(kvs: &mut Kvs, key: &str, step: &mut Step) -> Result<(), Error>
 }
 
 fn inflict_faults(cluster: &mut Cluster, network: &Network, recorder: &Recorder) {
-    let all = cluster.others(&[]);
+    let all = cluster.nodes_except(&[]);
     for _ in 0..2 {
         recorder.await_progress(&all);
         let leader = cluster.leader();
         cluster.kill(leader);
-        recorder.await_progress(&cluster.others(&[leader]));
+        recorder.await_progress(&cluster.nodes_except(&[leader]));
         cluster.start_agent(leader);
         cluster.await_up(NODES);
     }
 
     recorder.await_progress(&all);
-    let heir = cluster.others(&cluster.voters())[0];
-    cluster.run(&format!("service move kvs n{heir}")).ok();
+    let replacement = cluster.nodes_except(&cluster.voters())[0];
+    cluster
+        .run(&format!("service move kvs n{replacement}"))
+        .ok();
     recorder.await_progress(&all);
     cluster.run("kvs gc").ok();
 
     wait_until("a council of three", || cluster.voters().len() == 3);
-    let minority = [cluster.leader(), cluster.others(&cluster.voters())[0]];
+    let minority = [cluster.leader(), cluster.nodes_except(&cluster.voters())[0]];
     network.isolate(cluster, &minority);
-    recorder.await_progress(&cluster.others(&minority));
+    recorder.await_progress(&cluster.nodes_except(&minority));
     network.heal();
     recorder.await_progress(&all);
 }
@@ -178,7 +186,7 @@ fn inflict_faults(cluster: &mut Cluster, network: &Network, recorder: &Recorder)
 #[test]
 fn histories_are_linearizable_under_kills_moves_and_partitions() {
     let network = Network::default();
-    let mut cluster = launch(
+    let mut cluster = start_cluster(
         Cluster::plan(NODES)
             .wrapper(network.wrapper())
             .fresh()
@@ -186,30 +194,36 @@ fn histories_are_linearizable_under_kills_moves_and_partitions() {
     );
     let recorder = &Recorder::default();
     let mut history = std::thread::scope(|scope| {
-        let _stop = Raise(&recorder.is_over);
+        let _stop = SetOnDrop(&recorder.is_over);
         let clients: [_; NODES] = std::array::from_fn(|node| {
             let socket = cluster.socket(node);
             scope.spawn(move || block_on(recorder.record(Kvs::new(Client::new(socket)), node)))
         });
         inflict_faults(&mut cluster, &network, recorder);
         recorder.is_over.store(true, SeqCst);
-        Vec::from_iter(clients.into_iter().flat_map(|it| it.join().unwrap()))
+        Vec::from_iter(
+            clients
+                .into_iter()
+                .flat_map(|client| client.join().unwrap()),
+        )
     });
     assert_eq!(
-        check_operations_timeout(&history, PATIENCE),
+        check_operations_timeout(&history, WAIT_TIMEOUT),
         CheckResult::Ok
     );
 
     // The checker does object to one stale read: the first value of a key, in place of its last.
-    history.sort_by_key(|it| it.call_time);
-    let mut reads = history.iter_mut().filter_map(|it| match &mut it.op {
-        (0, Step::Read(Some(number))) => Some(number),
-        _ => None,
-    });
+    history.sort_by_key(|operation| operation.call_time);
+    let mut reads = history
+        .iter_mut()
+        .filter_map(|operation| match &mut operation.op {
+            (0, Step::Read(Some(number))) => Some(number),
+            _ => None,
+        });
     let first = *reads.next().unwrap();
     *reads.next_back().unwrap() = first;
     assert_eq!(
-        check_operations_timeout(&history, PATIENCE),
+        check_operations_timeout(&history, WAIT_TIMEOUT),
         CheckResult::Illegal
     );
 }

@@ -19,7 +19,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use banyan_api::Client;
 use banyan_api::kvs::Kvs;
-use banyan_tests::{Cluster, Finished, Launch, wait_until};
+use banyan_tests::{Cluster, Finished, RunCaptured, wait_until};
 use serde_json::Value;
 
 const MIB: usize = 1 << 20;
@@ -35,25 +35,25 @@ fn start_all(cluster: &mut Cluster) {
 }
 
 #[track_caller]
-fn launch(mut cluster: Cluster) -> Cluster {
+fn start_cluster(mut cluster: Cluster) -> Cluster {
     start_all(&mut cluster);
     cluster
 }
 
 #[track_caller]
 fn up(nodes: usize) -> Cluster {
-    launch(Cluster::plan(nodes).fresh().prepare())
+    start_cluster(Cluster::plan(nodes).fresh().prepare())
 }
 
 /// Kills all agents at once and starts them again, with nothing in their caches.
 #[track_caller]
 fn restart_all(cluster: &mut Cluster) {
-    cluster.crash(&cluster.others(&[]));
+    cluster.crash(&cluster.nodes_except(&[]));
     start_all(cluster);
 }
 
 /// Bytes that share no chunk with those of another seed.
-fn noise(seed: u64, size: usize) -> Vec<u8> {
+fn seeded_bytes(seed: u64, size: usize) -> Vec<u8> {
     let mut bytes = vec![0; size];
     fastrand::Rng::with_seed(seed).fill(&mut bytes);
     bytes
@@ -70,7 +70,7 @@ fn put(cluster: &Cluster, key: &str, value: &[u8]) {
 }
 
 #[track_caller]
-fn assert_holds(cluster: &Cluster, node: usize, key: &str, value: &[u8]) {
+fn assert_value(cluster: &Cluster, node: usize, key: &str, value: &[u8]) {
     let found = cluster.run_at(node, &format!("kvs get {key}")).exits(0);
     assert!(found.stdout == value, "n{node} gave other bytes for {key}");
 }
@@ -94,7 +94,7 @@ fn put_many(cluster: &Cluster, prefix: &str, count: usize) -> Vec<String> {
 
 /// Equal for equal keys and values.
 #[track_caller]
-fn root(cluster: &Cluster) -> Value {
+fn merkle_root(cluster: &Cluster) -> Value {
     cluster.run("kvs status --json").json()["root"].take()
 }
 
@@ -107,7 +107,7 @@ fn column(reports: &[Value], field: &str) -> Vec<usize> {
 
 /// Asserts that no voter lacks a blob or has a damaged one.
 #[track_caller]
-fn assert_sound(cluster: &Cluster) {
+fn assert_blobs_intact(cluster: &Cluster) {
     let reports = cluster.list("kvs check");
     for field in ["damaged", "fetched", "lost"] {
         assert_eq!(
@@ -139,9 +139,9 @@ fn with_client<T>(cluster: &Cluster, node: usize, story: impl AsyncFnOnce(&mut K
 }
 
 /// Raises a flag when it is dropped, so that a failed test does not wait for its threads for ever.
-struct Raise<'a>(&'a AtomicBool);
+struct SetOnDrop<'a>(&'a AtomicBool);
 
-impl Drop for Raise<'_> {
+impl Drop for SetOnDrop<'_> {
     fn drop(&mut self) {
         self.0.store(true, Ordering::SeqCst);
     }

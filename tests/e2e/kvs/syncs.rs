@@ -6,7 +6,7 @@ use banyan_store::{Hash, Op, Txn};
 use banyan_tests::{Cluster, wait_for};
 
 use super::trace::{self, Trace};
-use super::{launch, noise, put, put_many, root, with_client};
+use super::{merkle_root, put, put_many, seeded_bytes, start_cluster, with_client};
 
 /// Runs a command at n0 that puts `marker` in the log, and counts the nodes that had synced it by
 /// the time n0 began to send the `answer`.
@@ -25,7 +25,7 @@ fn copies_at_answer(cluster: &Cluster, command: &str, marker: &str, answer: &str
             Some((trace, written))
         });
         let unsynced = trace.unsynced(written, answered);
-        !unsynced.contains(&log) && !unsynced.iter().any(|it| it == cluster.directory())
+        !unsynced.contains(&log) && !unsynced.iter().any(|path| path == cluster.directory())
     };
     (0..cluster.size()).filter(has_copy).count()
 }
@@ -33,10 +33,10 @@ fn copies_at_answer(cluster: &Cluster, command: &str, marker: &str, answer: &str
 /// Has n0 store blobs of both kinds and trim its log, and gives what was unsynced when it began to.
 fn unsynced_at_trim(cluster: &Cluster) -> Vec<String> {
     put_many(cluster, "key/", 100);
-    put(cluster, "small", &noise(1, 1000));
-    put(cluster, "large", &noise(2, 10_000));
-    // The root is in no entry, so the first write that has it is the checkpoint.
-    let root: Hash = root(cluster).as_str().unwrap().parse().unwrap();
+    put(cluster, "small", &seeded_bytes(1, 1000));
+    put(cluster, "large", &seeded_bytes(2, 10_000));
+    // The Merkle root is in no entry, so the first write that has it is the checkpoint.
+    let root: Hash = merkle_root(cluster).as_str().unwrap().parse().unwrap();
     cluster.run("kvs gc").ok();
     let state = cluster.state_dir(0);
     let (trace, trimmed) = wait_for("the checkpoint's trace", || {
@@ -44,7 +44,10 @@ fn unsynced_at_trim(cluster: &Cluster) -> Vec<String> {
         let trimmed = trace.first_write(&root.0, |path| path == state.join("log"))?;
         Some((trace, trimmed))
     });
-    for (blob, place) in [(noise(1, 1000), "small"), (noise(2, 10_000), "incoming")] {
+    for (blob, place) in [
+        (seeded_bytes(1, 1000), "small"),
+        (seeded_bytes(2, 10_000), "incoming"),
+    ] {
         let is_there = |path: &Path| path.starts_with(state.join("blobs").join(place));
         assert!(trace.first_write(&blob, is_there).unwrap() < trimmed);
     }
@@ -59,7 +62,7 @@ fn unsynced_at_trim(cluster: &Cluster) -> Vec<String> {
 
 #[test]
 fn a_majority_syncs_before_the_answer_and_blobs_are_synced_before_the_log_is_trimmed() {
-    let cluster = launch(
+    let cluster = start_cluster(
         Cluster::plan(3)
             .wrapper(trace::wrapper(""))
             .fresh()
@@ -76,10 +79,10 @@ fn a_majority_syncs_before_the_answer_and_blobs_are_synced_before_the_log_is_tri
 fn sled_is_synced_within_a_large_batch_before_it_can_reuse_a_segment() {
     const SEGMENT_BYTES: usize = 512 << 10;
     let plan = Cluster::plan(1).wrapper(trace::wrapper(""));
-    let cluster = launch(plan.fresh().prepare());
+    let cluster = start_cluster(plan.fresh().prepare());
     with_client(&cluster, 0, async |kvs| {
         for batch in 0..5 {
-            let put = |seed| Op::Put(format!("{seed}"), noise(seed, 4000).into());
+            let put = |seed| Op::Put(format!("{seed}"), seeded_bytes(seed, 4000).into());
             let ops = (batch * 100..batch * 100 + 100).map(put).collect();
             let conditions = Vec::new();
             let _ = kvs.commit(Txn { conditions, ops }).await.unwrap();
@@ -113,7 +116,7 @@ fn sled_is_synced_within_a_large_batch_before_it_can_reuse_a_segment() {
 
 #[test]
 fn the_same_checks_find_fault_with_an_agent_that_does_not_sync() {
-    let cluster = launch(
+    let cluster = start_cluster(
         Cluster::plan(1)
             .wrapper(trace::wrapper("--scratch"))
             .fresh()
@@ -124,7 +127,7 @@ fn the_same_checks_find_fault_with_an_agent_that_does_not_sync() {
         0
     );
     let unsynced = unsynced_at_trim(&cluster);
-    let file = format!("large/{}", blake3::hash(&noise(2, 10_000)));
+    let file = format!("large/{}", blake3::hash(&seeded_bytes(2, 10_000)));
     for name in ["small", "small/db", "large", &file] {
         assert!(
             unsynced.contains(&format!("./blobs/{name}")),
@@ -144,7 +147,7 @@ fn another_voter_takes_over_when_the_syncs_of_the_leader_stall() {
         exec "$@"
     "#;
     let plan = Cluster::plan(3).wrapper(["sh", "-c", script, "sh"]);
-    let cluster = launch(plan.fresh().prepare());
+    let cluster = start_cluster(plan.fresh().prepare());
     cluster.run("service move kvs n0").ok();
     with_client(&cluster, 0, async |kvs| {
         // Each takes at least one sync.

@@ -10,7 +10,7 @@ use banyan_tests::Cluster;
 const SCRIPT: &str = "exec strace -D -f --seccomp-bpf -z -qq -ttt -T -y -xx -s 1000000 \
     -e 'trace=/^(p?write(64)?$|sendto|f(data)?sync|openat$|mkdir|rename)' -o trace.$$ \"$@\"";
 
-/// For [`banyan_tests::Plan::wrapper`]. The agent gets `options` as well.
+/// For [`banyan_tests::ClusterPlan::wrapper`]. The agent gets `options` as well.
 pub fn wrapper(options: &str) -> [String; 4] {
     ["sh", "-c", &format!("{SCRIPT} {options}"), "sh"].map(Into::into)
 }
@@ -43,7 +43,7 @@ impl Trace {
 
     /// When the first write with `needle` began, among those to files and sockets that `is_to` picks.
     pub fn first_write(&self, needle: &[u8], is_to: impl Fn(&Path) -> bool) -> Option<Time> {
-        let has_needle = |bytes: &[u8]| bytes.windows(needle.len()).any(|it| it == needle);
+        let has_needle = |bytes: &[u8]| bytes.windows(needle.len()).any(|window| window == needle);
         self.0.iter().find_map(|call| match &call.effect {
             Effect::Write(path, bytes) if is_to(path) && has_needle(bytes) => Some(call.began),
             _ => None,
@@ -87,13 +87,15 @@ impl Trace {
                 }
                 _ if *began > since => {}
                 Effect::Write(path, _) => _ = changed.insert(path, *ended),
-                Effect::Create(path) => changed.extend(path.parent().map(|it| (it, *ended))),
+                Effect::Create(path) => {
+                    changed.extend(path.parent().map(|directory| (directory, *ended)))
+                }
                 Effect::Rename(from, to) => {
                     let content = changed.remove(&**from).map(|at| (&**to, at));
                     changed.extend(
                         content
                             .into_iter()
-                            .chain(to.parent().map(|it| (it, *ended))),
+                            .chain(to.parent().map(|directory| (directory, *ended))),
                     );
                 }
             }

@@ -2,14 +2,14 @@
 
 use banyan_store::{MAX_TXN_BYTES, MAX_TXN_STEPS};
 
-use super::{MIB, assert_holds, noise, root, txn, up};
+use super::{MIB, assert_value, merkle_root, seeded_bytes, txn, up};
 
 #[test]
 fn a_transaction_takes_effect_wholly_or_not_at_all() {
     let cluster = up(1);
-    cluster.write("large", noise(1, MIB));
+    cluster.write("large", seeded_bytes(1, MIB));
     txn(&cluster, "put a 1\nput old/x 2\nput old/y 3\nput b 4").ok();
-    let before = root(&cluster);
+    let before = merkle_root(&cluster);
     let changes = "put-file file large\nrm -r old/\nput old/z 'two words'\nrm b\n";
     for (last, status, cause) in [
         ("if-absent a", 3, "\"a\" has a value"),
@@ -19,13 +19,13 @@ fn a_transaction_takes_effect_wholly_or_not_at_all() {
         ("put-file a missing", 1, "missing"),
     ] {
         txn(&cluster, format!("{changes}{last}")).fails(status, &[cause]);
-        assert_eq!(root(&cluster), before, "after {last}");
+        assert_eq!(merkle_root(&cluster), before, "after {last}");
     }
     let script = format!("if-value a 1\nif-present b\nif-absent c\n{changes}");
     assert_eq!(txn(&cluster, script.replace('\n', "\r\n")).ok(), "");
     assert_eq!(cluster.run("kvs ls").ok(), "a\nfile\nold/z\n");
-    assert_holds(&cluster, 0, "old/z", b"two words");
-    assert_holds(&cluster, 0, "file", &noise(1, MIB));
+    assert_value(&cluster, 0, "old/z", b"two words");
+    assert_value(&cluster, 0, "file", &seeded_bytes(1, MIB));
 }
 
 #[test]

@@ -2,10 +2,10 @@
 
 use std::os::unix::process::CommandExt;
 
-use banyan_tests::{Launch, Signal, send_signal};
+use banyan_tests::{RunCaptured, Signal, send_signal};
 use serde_json::{Value, json};
 
-use super::{MIB, noise, put, txn, up, with_client};
+use super::{MIB, put, seeded_bytes, txn, up, with_client};
 
 #[test]
 fn a_watch_prints_a_line_for_each_change_in_its_scope() {
@@ -20,7 +20,7 @@ fn a_watch_prints_a_line_for_each_change_in_its_scope() {
     txn(&cluster, format!("put a {long}\nput b 1")).ok();
     one.await_stdout("\n", 1);
     put(&cluster, "ab", b"\xff\n");
-    put(&cluster, "a", &noise(1, MIB));
+    put(&cluster, "a", &seeded_bytes(1, MIB));
     cluster.run("kvs rm -r a").ok();
     assert_eq!(
         one.finish().ok(),
@@ -52,7 +52,7 @@ fn a_watch_prints_a_line_for_each_change_in_its_scope() {
 fn a_watch_sees_every_change_once_across_a_failover_and_a_move() {
     const CHANGES: usize = 600;
     let cluster = up(5);
-    let (leader, plain) = (cluster.leader(), cluster.others(&cluster.voters()));
+    let (leader, plain) = (cluster.leader(), cluster.nodes_except(&cluster.voters()));
     let command = format!("kvs watch k --since 0 --count {CHANGES}");
     // One of them loses its own agent as well.
     let watches = [leader, plain[0]].map(|node| {
@@ -77,7 +77,8 @@ fn a_watch_sees_every_change_once_across_a_failover_and_a_move() {
         watches[0].await_stdout("\n", CHANGES / 2);
         cluster.run(&format!("service move kvs n{}", plain[1])).ok();
     });
-    let expected = String::from_iter((1..=CHANGES).map(|it| format!("{it} put k {it}\n")));
+    let expected =
+        String::from_iter((1..=CHANGES).map(|revision| format!("{revision} put k {revision}\n")));
     for watch in watches {
         assert_eq!(watch.finish().ok(), expected);
     }

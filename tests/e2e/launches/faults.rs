@@ -1,6 +1,6 @@
 //! Nodes that fail while a job starts.
 
-use banyan_tests::{Cluster, Launch, Program, Running};
+use banyan_tests::{Cluster, Program, RunCaptured, Running};
 
 use super::{AWAIT_GO, drained, events};
 
@@ -12,9 +12,9 @@ fn run_through_three_faults(start: impl Fn(&Cluster, &str) -> Running) -> (Clust
     let run = start(&cluster, "run -N 12 --spare 1");
     [5, 6]
         .iter()
-        .for_each(|&it| cluster.await_hooks(it, "prolog"));
+        .for_each(|&node| cluster.await_hooks(node, "prolog"));
     cluster.crash(&[5]);
-    cluster.stop(6);
+    cluster.freeze(6);
     cluster.write("go", "");
     let run = run.finish().exits(0);
     for needle in ["n7: the prolog", "no GPU", "it is down"] {
@@ -27,22 +27,24 @@ fn run_through_three_faults(start: impl Fn(&Cluster, &str) -> Running) -> (Clust
 #[test]
 fn the_tasks_start_once_on_the_final_nodes_although_three_have_failed() {
     let task = "sh -fc 'echo $BANYAN_RANK $BANYAN_SIZE $BANYAN_ATTEMPT $BANYAN_NODELIST'";
-    let (cluster, output) = run_through_three_faults(|it, run| it.spawn(&format!("{run} {task}")));
+    let (cluster, output) =
+        run_through_three_faults(|started, run| started.spawn(&format!("{run} {task}")));
     let mut lines = Vec::from_iter(output.lines());
     lines.sort_by_key(|line| (line.len(), *line));
     assert_eq!(
         lines,
-        Vec::from_iter((0..12).map(|it| format!("{it} 12 1 n[0-4,8-14]")))
+        Vec::from_iter((0..12).map(|rank| format!("{rank} 12 1 n[0-4,8-14]")))
     );
     assert_eq!(cluster.hooks(0), "prolog,resize n[0-4,8-14],epilog");
-    cluster.resume(6);
+    cluster.thaw(6);
     cluster.await_hooks(6, "prolog,epilog");
 }
 
 #[test]
 fn an_mpi_program_does_too() {
     for program in [Program::Mpich, Program::OpenMpi] {
-        let start = |it: &Cluster, run: &str| it.mpi(program, &format!("{run} PROGRAM")).start();
+        let start =
+            |cluster: &Cluster, run: &str| cluster.mpi(program, &format!("{run} PROGRAM")).start();
         let (_cluster, output) = run_through_three_faults(start);
         assert_eq!(output, "size=12 sum=66 leaders=0,1,2,3,4,5,6,7,8,9,10,11\n");
     }

@@ -6,8 +6,8 @@ fn cluster(nodes: usize) -> Cluster {
     Cluster::plan(nodes).fresh().start()
 }
 
-fn give_up(cluster: &Cluster, node: usize) {
-    cluster.stop(node);
+fn freeze_and_mark_down(cluster: &Cluster, node: usize) {
+    cluster.freeze(node);
     cluster.run(&format!("node down n{node}")).ok();
 }
 
@@ -24,7 +24,7 @@ fn a_first_attempt_that_opens_its_files_late_empties_none() {
     let job = cluster.submit("-N 1 -n 2 -e a-%N-%t -o out printenv BANYAN_ATTEMPT");
     wait_until("the first file", || cluster.path("a-n1-0").exists());
     cluster.run("undrain n0").ok();
-    give_up(&cluster, 1);
+    freeze_and_mark_down(&cluster, 1);
     assert_eq!(cluster.await_job_state(job, "completed")["attempt"], 2);
     cluster.shell("cat a-n1-1 >/dev/null 2>&1 &").ok();
     wait_until("the first attempt", || {
@@ -49,10 +49,10 @@ fn a_writer_that_wakes_after_another_took_over_repeats_no_line() {
     wait_until("the second line", || cluster.path("said").exists());
     // By the end of this, the line has been passed on to the frozen keeper.
     cluster.run("exec -w n2 true").ok();
-    give_up(&cluster, 1);
+    freeze_and_mark_down(&cluster, 1);
     cluster.await_job_state(job, "completed");
     send_signal(keeper, Signal::SIGCONT);
-    cluster.resume(1);
+    cluster.thaw(1);
     wait_until("the lost node to stop its task", || {
         let processes = cluster.processes();
         cluster.read("out") != "one\ntwo\n"

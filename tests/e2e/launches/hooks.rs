@@ -1,6 +1,6 @@
 //! What hooks see, when they run, and what their failures do.
 
-use banyan_tests::{Cluster, Launch, Sandbox, is_alive, wait_for, wait_until};
+use banyan_tests::{Cluster, RunCaptured, Sandbox, is_alive, wait_for, wait_until};
 
 use super::{AWAIT_GO, drained, events};
 
@@ -16,10 +16,10 @@ fn hooks_run_once_a_node_around_the_tasks_in_a_clean_environment() {
     run.env("SECRET", "1").run().ok();
     cluster.run("exec true").ok();
     assert_eq!(
-        [0, 1].map(|it| cluster.hooks(it)),
+        [0, 1].map(|node| cluster.hooks(node)),
         ["prolog,task,task,epilog"; 2]
     );
-    let [user, uid] = ["id -un", "id -u"].map(|it| cluster.shell(it).ok());
+    let [user, uid] = ["id -un", "id -u"].map(|command| cluster.shell(command).ok());
     let expected = format!(
         "BANYAN_JOB_ID=1\nBANYAN_JOB_UID={uid}BANYAN_JOB_USER={user}BANYAN_NODE=n1\nPATH=/usr/"
     );
@@ -45,7 +45,7 @@ fn a_prolog_may_make_the_directory_and_start_finds_it_beside_the_configuration()
 }
 
 #[test]
-fn a_failed_hook_drains_its_node_with_its_last_words() {
+fn a_failed_hook_drains_its_node_with_its_last_output() {
     let cluster = Cluster::plan(3).start_with_hooks();
     let flood = "head -c 3000000 /dev/zero | tr '\\0' x; printf '\\nno \\033[31mGPU\\r\\n\\n' >&2";
     cluster.write("n0.prolog", format!("{flood}; exit 3"));
@@ -111,12 +111,12 @@ fn a_cancel_during_the_prolog_runs_the_epilog_and_drains_nothing() {
     cluster.run(&format!("cancel {job}")).ok();
     assert_eq!(cluster.job(job)["state"], "cancelled");
     cluster.await_idle();
-    assert_eq!([0, 1].map(|it| cluster.hooks(it)), ["prolog,epilog"; 2]);
+    assert_eq!([0, 1].map(|node| cluster.hooks(node)), ["prolog,epilog"; 2]);
     assert!(drained(&cluster).is_empty() && !cluster.path("started").exists());
 }
 
 #[test]
-fn hooks_outlive_their_agent_and_the_sweeps_of_other_jobs() {
+fn hooks_outlive_their_agent_and_the_cleanup_of_other_jobs() {
     let mut cluster = Cluster::plan(1).start_with_hooks();
     let orphan = "(sh -c 'echo $$ >pid; exec sleep 600' &)";
     cluster.write(

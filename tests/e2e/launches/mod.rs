@@ -17,8 +17,8 @@ fn drained(cluster: &Cluster) -> Vec<usize> {
 /// The events of a job, each as its word and its detail.
 fn events(cluster: &Cluster, job: u64) -> Vec<String> {
     let job = cluster.run(&format!("show --json {job}")).json();
-    let line = |it: &serde_json::Value| {
-        let [event, detail] = ["event", "detail"].map(|key| it[key].as_str().unwrap());
+    let line = |entry: &serde_json::Value| {
+        let [event, detail] = ["event", "detail"].map(|key| entry[key].as_str().unwrap());
         format!("{event} {detail}").trim_end().to_owned()
     };
     job["events"].as_array().unwrap().iter().map(line).collect()

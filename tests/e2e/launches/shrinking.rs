@@ -37,9 +37,10 @@ fn released_nodes_are_freed_and_the_others_are_told_and_run_on() {
 }
 
 #[test]
-fn a_release_that_makes_no_sense_is_refused() {
+fn an_invalid_release_of_nodes_is_refused() {
     let cluster = Cluster::plan(3).cores(1).start();
-    let [running, queued] = ["-N 2 sleep 600", "-N 3 true"].map(|it| cluster.submit(it));
+    let [running, queued] =
+        ["-N 2 sleep 600", "-N 3 true"].map(|arguments| cluster.submit(arguments));
     cluster.await_job_state(running, "running");
     for (job, nodes, needle) in [
         (running, "n[1-2]", "does not have n2; its nodes are n[0-1]"),

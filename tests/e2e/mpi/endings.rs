@@ -1,8 +1,8 @@
 //! One rank's end, or its nonsense, ends the ranks that would wait for it for ever.
 
-use banyan_tests::{Cluster, Launch, Program};
+use banyan_tests::{Cluster, Program, RunCaptured};
 
-use super::{LIBRARIES, assert_says, hosts, litter, world};
+use super::{LIBRARIES, assert_says, count_temporary_files, expected_world_output, pmix_host_pids};
 
 /// Runs three ranks of each library, of which the last ends as `how` says.
 fn check_end(how: &str, status: i32) {
@@ -11,7 +11,10 @@ fn check_end(how: &str, status: i32) {
         let mut run = cluster.mpi(program, &format!("run -N 2 -n 3 PROGRAM {how}"));
         assert_says(&run.run().exits(status).stderr, &["rank 2", "n1"]);
     }
-    assert_eq!((hosts(&cluster), litter(&cluster)), (vec![], 0));
+    assert_eq!(
+        (pmix_host_pids(&cluster), count_temporary_files(&cluster)),
+        (vec![], 0)
+    );
 }
 
 #[test]
@@ -63,5 +66,8 @@ fn a_malformed_or_endless_line_fails_only_its_own_job() {
     }
     cluster.write("go", "");
     let output = bystander.finish().ok();
-    assert_eq!(output.replace("ready\n", ""), world(&[0, 1]));
+    assert_eq!(
+        output.replace("ready\n", ""),
+        expected_world_output(&[0, 1])
+    );
 }

@@ -2,9 +2,9 @@
 
 use std::process::Command;
 
-use banyan_tests::{Cluster, Launch, Program, Signal, send_signal, wait_until};
+use banyan_tests::{Cluster, Program, RunCaptured, Signal, send_signal, wait_until};
 
-use super::{assert_says, hosts, litter, world};
+use super::{assert_says, count_temporary_files, expected_world_output, pmix_host_pids};
 use crate::GATED;
 
 /// Makes the job's libpmix, which is the first on its path, unusable.
@@ -20,10 +20,14 @@ fn only_mpi_pmix_starts_a_host_that_no_task_asks_for() {
     for (mode, count) in [("auto", 0), ("pmix", 2)] {
         let run = cluster.spawn(&format!("run -N 2 --mpi {mode} {GATED}"));
         run.await_stdout("ready", 2);
-        assert_eq!(hosts(&cluster).len(), count, "{mode}");
+        assert_eq!(pmix_host_pids(&cluster).len(), count, "{mode}");
         run.signal(Signal::SIGTERM);
         run.finish().exits(128 + 15);
-        assert_eq!((hosts(&cluster), litter(&cluster)), (vec![], 0), "{mode}");
+        assert_eq!(
+            (pmix_host_pids(&cluster), count_temporary_files(&cluster)),
+            (vec![], 0),
+            "{mode}"
+        );
     }
 }
 
@@ -39,7 +43,10 @@ fn fences_carry_data_and_what_is_not_offered_is_refused() {
 fn without_libpmix_only_jobs_that_need_it_fail() {
     let cluster = Cluster::up(2);
     let run = |program, arguments| without_libpmix(&cluster, cluster.mpi(program, arguments)).run();
-    assert_eq!(run(Program::Mpich, "run -N 2 PROGRAM").ok(), world(&[0, 1]));
+    assert_eq!(
+        run(Program::Mpich, "run -N 2 PROGRAM").ok(),
+        expected_world_output(&[0, 1])
+    );
 
     let eager = run(Program::Fence, "run -N 2 --mpi pmix touch started");
     assert_says(&eager.exits(125).stderr, &["install libpmix"]);
@@ -66,10 +73,10 @@ fn a_signal_ends_a_job_whose_host_never_starts() {
     cluster.shell("mkfifo libpmix.so.2").ok();
     let mut run = cluster.banyan("run --mpi pmix sleep 600");
     let run = run.env("LD_LIBRARY_PATH", cluster.directory()).start();
-    wait_until("the host", || hosts(&cluster).len() == 1);
+    wait_until("the host", || pmix_host_pids(&cluster).len() == 1);
     run.signal(Signal::SIGTERM);
     run.finish().exits(128 + 15);
-    assert!(hosts(&cluster).is_empty());
+    assert!(pmix_host_pids(&cluster).is_empty());
 }
 
 #[test]
@@ -83,7 +90,7 @@ fn signals_for_the_job_spare_its_host() {
     run.signal(Signal::SIGUSR1);
     run.await_stdout("caught", 2);
     cluster.write("go", "");
-    assert!(run.finish().ok().ends_with(&world(&[0, 1])));
+    assert!(run.finish().ok().ends_with(&expected_world_output(&[0, 1])));
 }
 
 #[test]
@@ -91,7 +98,7 @@ fn the_death_of_a_host_fails_its_job() {
     let cluster = Cluster::up(1);
     let run = cluster.spawn(&format!("run --mpi pmix {GATED}"));
     run.await_stdout("ready", 1);
-    send_signal(hosts(&cluster)[0], Signal::SIGKILL);
+    send_signal(pmix_host_pids(&cluster)[0], Signal::SIGKILL);
     assert_says(&run.finish().exits(125).stderr, &["PMIx host", "n0"]);
 }
 
@@ -100,17 +107,17 @@ fn a_new_keeper_clears_away_the_files_of_a_killed_one() {
     let mut cluster = Cluster::up(1);
     let run = cluster.spawn(&format!("run --mpi pmix {GATED}"));
     run.await_stdout("ready", 1);
-    assert_eq!(litter(&cluster), 1);
+    assert_eq!(count_temporary_files(&cluster), 1);
     cluster.crash(&[0]);
     cluster.start_agent(0);
     wait_until("the host and its files to go", || {
-        hosts(&cluster).is_empty() && litter(&cluster) == 0
+        pmix_host_pids(&cluster).is_empty() && count_temporary_files(&cluster) == 0
     });
 }
 
 #[test]
 fn a_jobs_directory_is_removed_at_any_depth_and_nothing_behind_its_links() {
-    // A disk would take long for so many, and `TempDir` cannot remove them.
+    // In memory, as a disk would be slow with this many directories. `TempDir` cannot remove them.
     let memory = tempfile::tempdir_in("/dev/shm").unwrap().keep();
     let place = format!("BANYAN_SHM_DIR={}", memory.display());
     let cluster = Cluster::plan(1).fresh().wrapper([place]).start();

@@ -3,28 +3,28 @@
 mod endings;
 mod fences;
 mod host;
-mod wiring;
+mod wire_up;
 
 use banyan_tests::{Cluster, Program};
 
 const LIBRARIES: [Program; 2] = [Program::Mpich, Program::OpenMpi];
 
 /// What `world.c` prints if each rank shares a node with the rank at its place in `leaders`.
-fn world(leaders: &[u32]) -> String {
+fn expected_world_output(leaders: &[u32]) -> String {
     let (size, sum) = (leaders.len(), (0..leaders.len()).sum::<usize>());
     let leaders: Vec<_> = leaders.iter().map(u32::to_string).collect();
     format!("size={size} sum={sum} leaders={}\n", leaders.join(","))
 }
 
 /// The process ids of all PMIx hosts.
-fn hosts(cluster: &Cluster) -> Vec<u32> {
+fn pmix_host_pids(cluster: &Cluster) -> Vec<u32> {
     let processes = cluster.processes().into_iter();
     let hosts = processes.filter(|(_, command)| command.ends_with(" pmix-host "));
     hosts.map(|(pid, _)| pid).collect()
 }
 
 /// How many entries there are where keepers and tasks put temporary files.
-fn litter(cluster: &Cluster) -> usize {
+fn count_temporary_files(cluster: &Cluster) -> usize {
     let count = |place| cluster.path(place).read_dir().unwrap().count();
     count("shm") + count("tmp")
 }

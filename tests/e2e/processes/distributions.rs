@@ -1,11 +1,11 @@
 //! Which rank runs on which node.
 
-use banyan_tests::{Cluster, Launch};
+use banyan_tests::{Cluster, RunCaptured};
 
 const PLACE: &str = "sh -c 'echo $BANYAN_RANK$BANYAN_NODE'";
 
 #[test]
-fn a_plane_is_dealt_to_each_node_in_turn() {
+fn a_plane_is_distributed_to_each_node_in_turn() {
     let cluster = Cluster::plan(2).cores(3).start();
     let run = cluster.run(&format!(
         "run -w n[0-1] -n 6 -m plane=2 -o out%t.%N {PLACE}"

@@ -1,6 +1,6 @@
 //! Time limits, a failure that ends the job, and what it has used.
 
-use banyan_tests::{Cluster, Launch};
+use banyan_tests::{Cluster, RunCaptured};
 
 #[test]
 fn a_warning_reaches_all_processes_or_with_b_only_the_tasks() {

@@ -1,6 +1,6 @@
 //! Variables, limits, and the scripts around each task.
 
-use banyan_tests::{Cluster, Launch, Program, Signal};
+use banyan_tests::{Cluster, Program, RunCaptured, Signal};
 
 use super::write_script;
 

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use banyan_tests::{Launch, Sandbox, binary};
+use banyan_tests::{RunCaptured, Sandbox, binary};
 
 /// The path of a loader of glibc 2.41 or later, as `scripts/fetch-glibc` prints it.
 const LOADER_VARIABLE: &str = "BANYAN_TEST_LOADER";

@@ -2,18 +2,18 @@
 
 use std::collections::BTreeSet;
 
-use banyan_tests::{Cluster, Launch, Sandbox};
+use banyan_tests::{Cluster, RunCaptured, Sandbox};
 
 /// Prints the hardware threads that it may run on.
 const AFFINITY: &str = "python3 -c 'import os; print(*os.sched_getaffinity(0))'";
 
-fn sets(output: &str) -> Vec<BTreeSet<u32>> {
+fn parse_cpu_sets(output: &str) -> Vec<BTreeSet<u32>> {
     let set = |line: &str| line.split(' ').map(|cpu| cpu.parse().unwrap()).collect();
     output.lines().map(set).collect()
 }
 
-fn own(sandbox: &Sandbox) -> BTreeSet<u32> {
-    sets(&sandbox.shell(AFFINITY).ok()).remove(0)
+fn own_affinity(sandbox: &Sandbox) -> BTreeSet<u32> {
+    parse_cpu_sets(&sandbox.shell(AFFINITY).ok()).remove(0)
 }
 
 #[test]
@@ -21,7 +21,7 @@ fn tasks_divide_the_real_cores_unless_told_not_to() {
     let sandbox = Sandbox::default();
     let cores = &sandbox.run("start -- banyan nodes --json").json()[0]["cores"];
     let run = |options: &str| {
-        sets(
+        parse_cpu_sets(
             &sandbox
                 .run(&format!("start -- banyan run {options} {AFFINITY}"))
                 .ok(),
@@ -29,8 +29,8 @@ fn tasks_divide_the_real_cores_unless_told_not_to() {
     };
     let mut given = Vec::from_iter(run(&format!("-n {cores}")).into_iter().flatten());
     given.sort_unstable();
-    assert_eq!(given, Vec::from_iter(own(&sandbox)));
-    assert_eq!(run("--cpu-bind none"), [own(&sandbox)]);
+    assert_eq!(given, Vec::from_iter(own_affinity(&sandbox)));
+    assert_eq!(run("--cpu-bind none"), [own_affinity(&sandbox)]);
     let last = *given.last().unwrap();
     assert_eq!(run(&format!("--cpu-bind map_cpu:{last}")), [[last].into()]);
     let verbose = sandbox.run(&format!(
@@ -42,8 +42,8 @@ fn tasks_divide_the_real_cores_unless_told_not_to() {
 #[test]
 fn agents_on_one_host_bind_to_different_cores() {
     let cluster = Cluster::plan(2).cores(1).start();
-    let bound = sets(&cluster.run(&format!("run -N 2 {AFFINITY}")).ok());
-    let all = own(&cluster);
+    let bound = parse_cpu_sets(&cluster.run(&format!("run -N 2 {AFFINITY}")).ok());
+    let all = own_affinity(&cluster);
     assert!(
         bound[0].is_disjoint(&bound[1]) || bound[0] == all,
         "{bound:?}"
@@ -51,7 +51,7 @@ fn agents_on_one_host_bind_to_different_cores() {
     let cores = &cluster.run("start -- banyan nodes --json").json()[0]["cores"];
     assert_eq!(bound[0] == all, cores == 1);
     assert_eq!(
-        sets(&cluster.run(&format!("exec -w n0 {AFFINITY}")).ok()[4..]),
+        parse_cpu_sets(&cluster.run(&format!("exec -w n0 {AFFINITY}")).ok()[4..]),
         [all]
     );
 }
@@ -59,12 +59,12 @@ fn agents_on_one_host_bind_to_different_cores() {
 #[test]
 fn nothing_is_bound_where_more_cores_are_declared_than_exist() {
     let sandbox = Sandbox::default();
-    let all = own(&sandbox);
+    let all = own_affinity(&sandbox);
     let run = sandbox.run(&format!(
         "start --cores {} -- banyan run {AFFINITY}",
         all.len() + 1
     ));
-    assert_eq!(sets(&run.ok()), [all]);
+    assert_eq!(parse_cpu_sets(&run.ok()), [all]);
 }
 
 #[test]

@@ -25,7 +25,7 @@ done
 "#;
 
 /// One node with two cards. `setup` runs before its agent starts.
-fn node_after(setup: &str) -> Cluster {
+fn node_with_setup(setup: &str) -> Cluster {
     let wrapper = ["unshare", "--mount", "--map-root-user", "./host"];
     let mut cluster = Cluster::plan(1).cores(4).fresh().wrapper(wrapper).prepare();
     cluster.script("host", HOST);
@@ -56,7 +56,7 @@ fn devices_of_tasks(cluster: &Cluster) -> Vec<String> {
 #[test]
 fn cards_are_found_before_their_driver_is_loaded_or_their_device_files_exist() {
     for setup in ["true", "cp -r module driver/nvidia"] {
-        let cluster = node_after(setup);
+        let cluster = node_with_setup(setup);
         let gpus = json!([{"name": "gpu", "model": "a30", "count": 2}]);
         assert_eq!(cluster.node(0)["gres"], gpus);
         assert_eq!(devices_of_tasks(&cluster), ["0", "1"]);
@@ -65,7 +65,7 @@ fn cards_are_found_before_their_driver_is_loaded_or_their_device_files_exist() {
 
 #[test]
 fn each_compute_instance_of_a_card_with_mig_is_a_gpu() {
-    let cluster = node_after(
+    let cluster = node_with_setup(
         "touch dev/nvidia0 dev/nvidia1
          cp -r module driver/nvidia
          cd driver/nvidia

@@ -1,6 +1,6 @@
 //! Who reads input, whose output is kept, and how files are opened.
 
-use banyan_tests::{Cluster, Launch};
+use banyan_tests::{Cluster, RunCaptured};
 
 #[test]
 fn input_goes_to_one_rank_to_all_or_to_none() {

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{await_reason, cluster, ids, occupy, vacate};
+use super::{await_reason, cancel_and_wait, cluster, ids, occupy};
 
 #[test]
 fn a_job_waits_for_the_jobs_that_it_depends_on() {
@@ -46,7 +46,7 @@ fn a_pending_job_is_held_changed_and_released() {
     let holder = occupy(&cluster, "-n 4");
     let id = cluster.submit("-w n0 printenv BANYAN_NODE BANYAN_JOB_NAME");
     cluster.run(&format!("hold {id}")).ok();
-    vacate(&cluster, holder);
+    cancel_and_wait(&cluster, holder);
     await_reason(&cluster, id, "held");
     assert_eq!(cluster.job(id)["held"], true);
     cluster
@@ -122,4 +122,29 @@ fn filters_choose_what_is_listed_and_cancelled() {
         json!(ids(&cluster, "jobs -t CA")),
         json!([running, held[0], held[1]])
     );
+}
+
+#[test]
+fn an_id_in_the_wrong_state_is_named_and_the_others_are_changed() {
+    let cluster = cluster(1, "");
+    let running = cluster.submit("sleep 1000");
+    cluster.await_job_state(running, "running");
+    let array = cluster.submit("--hold -a 4-5 true");
+    let skips = |command: &str, message: String| {
+        let output = cluster.run(&format!("{command} {running} {array} {array}_5"));
+        output.fails(1, &[&message]);
+    };
+    skips("hold", format!("not pending: {running}\n"));
+    skips("signal CONT", format!("not running: {array} {array}_5\n"));
+    skips(
+        "update --nice 1 --comment new",
+        format!("not pending: {running}\n"),
+    );
+    let comments = |job: &serde_json::Value| job["comment"] == "new";
+    assert_eq!(cluster.list("jobs").into_iter().filter(comments).count(), 2);
+    cluster
+        .run(&format!("update {running} {array} -J both"))
+        .ok();
+    cluster.run(&format!("update {running} -J ''")).exits(2);
+    assert_eq!(cluster.job(running)["name"], "both");
 }

@@ -29,6 +29,33 @@ fn the_example_hook_alters_or_refuses_each_job() {
 }
 
 #[test]
+fn a_comment_passes_the_hook_is_listed_and_can_change_until_the_job_ends() {
+    let cluster = cluster(1, "submit_hook = 'hook'");
+    set_hook(&cluster, r#"jq '{comment: (.comment + " seen")}'"#);
+    let id = cluster.submit("--comment 'run 7' sleep 1000");
+    cluster.await_job_state(id, "running");
+    assert_eq!(cluster.list("jobs")[0]["comment"], "run 7 seen");
+    let show = || cluster.run(&format!("show {id}")).ok();
+    assert!(show().contains("run 7 seen"));
+    let json = cluster.run(&format!("show --json {id}")).ok();
+    assert_eq!(json.matches("\"comment\"").count(), 1);
+
+    let update = |text: &str| cluster.run(&format!("update {id} --comment '{text}'"));
+    update("").ok();
+    assert!(cluster.job(id)["comment"].is_null() && !show().contains("Comment"));
+    update(&"x".repeat(1025)).fails(2, &["--comment", "at most 1024 bytes"]);
+    update("a\u{1b}[2J").ok();
+    assert!(!show().contains('\u{1b}'));
+    cluster.run(&format!("update {id} -J other")).ok();
+    cluster.run(&format!("cancel {id}")).ok();
+    assert_eq!(
+        cluster.await_job_state(id, "cancelled")["comment"],
+        "a\u{1b}[2J"
+    );
+    update("late").fails(1, &["has ended"]);
+}
+
+#[test]
 fn a_broken_hook_refuses_jobs_and_says_so() {
     let cluster = cluster(1, "submit_hook = 'hook'");
     cluster.run("submit true").fails(1, &["hook", "missing"]);
@@ -67,7 +94,7 @@ fn a_hook_that_hangs_is_killed_and_holds_up_nothing_else() {
     });
     impatient.signal(Signal::SIGKILL);
     let quick = cluster.submit("true");
-    // One line: for longer than a leader may be silent, the client has heard of no trouble.
+    // The error is one line: the client waited longer than a leader may be silent, yet printed no warning.
     patient.finish().fails(1, &["has not ended in 5s"]);
     wait_until("the hook's child to end", || !is_alive(sleeper));
     assert_eq!(ids(&cluster, "jobs --all"), [quick]);

@@ -23,7 +23,7 @@ fn occupy(cluster: &Cluster, options: &str) -> u64 {
 
 /// Cancels a job, and waits until it has ended.
 #[track_caller]
-fn vacate(cluster: &Cluster, id: u64) {
+fn cancel_and_wait(cluster: &Cluster, id: u64) {
     cluster.run(&format!("cancel {id}")).ok();
     cluster.run(&format!("wait {id}")).exits(143);
 }
@@ -34,7 +34,9 @@ fn await_reason(cluster: &Cluster, id: u64, words: &str) {
     wait_until(&format!("job {id} to wait for {words:?}"), || {
         let job = cluster.job(id);
         assert_eq!(job["state"], "pending", "{job}");
-        job["reason"].as_str().is_some_and(|it| it.contains(words))
+        job["reason"]
+            .as_str()
+            .is_some_and(|reason| reason.contains(words))
     });
 }
 

@@ -2,10 +2,10 @@
 
 use banyan_tests::{Cluster, wait_until};
 
-use super::{await_reason, cluster, ids, occupy, vacate};
+use super::{await_reason, cancel_and_wait, cluster, ids, occupy};
 
 /// Takes one of two cores for an hour, and queues a job that needs both.
-fn blocked(policy: &str) -> (Cluster, u64, u64) {
+fn with_blocked_job(policy: &str) -> (Cluster, u64, u64) {
     let cluster = cluster(1, &format!("[sched]\npolicy = '{policy}'"));
     let holder = occupy(&cluster, "-t 1h");
     let wide = cluster.submit("-n 2 -t 1h true");
@@ -14,7 +14,7 @@ fn blocked(policy: &str) -> (Cluster, u64, u64) {
 
 #[test]
 fn easy_lets_a_job_pass_only_if_it_delays_nothing() {
-    let (cluster, holder, wide) = blocked("easy");
+    let (cluster, holder, wide) = with_blocked_job("easy");
     let long = cluster.submit("-t 2h true");
     cluster.submit("--wait -t 10 true");
     assert_eq!(ids(&cluster, "jobs --start"), [wide, long]);
@@ -31,17 +31,17 @@ fn easy_lets_a_job_pass_only_if_it_delays_nothing() {
     }
     assert_eq!(ids(&cluster, "jobs --all"), before);
 
-    vacate(&cluster, holder);
+    cancel_and_wait(&cluster, holder);
     cluster.run(&format!("wait {wide} {long}")).ok();
     assert!(time(wide, "start_time") < time(long, "start_time"));
 }
 
 #[test]
 fn fcfs_lets_no_job_pass() {
-    let (cluster, holder, wide) = blocked("fcfs");
+    let (cluster, holder, wide) = with_blocked_job("fcfs");
     let short = cluster.submit("-t 10 true");
     await_reason(&cluster, short, "behind");
-    vacate(&cluster, holder);
+    cancel_and_wait(&cluster, holder);
     cluster.run(&format!("wait {wide} {short}")).ok();
     let time = |id, key: &str| cluster.job(id)[key].as_f64().unwrap();
     assert!(time(wide, "end_time") <= time(short, "start_time"));
@@ -71,7 +71,7 @@ fn a_user_has_only_so_many_jobs() {
     let second = cluster.submit("true");
     await_reason(&cluster, second, "limit of 1");
     cluster.run("submit true").fails(1, &["at most 2 jobs"]);
-    vacate(&cluster, first);
+    cancel_and_wait(&cluster, first);
     cluster.run(&format!("wait {second}")).ok();
 }
 

@@ -1,9 +1,9 @@
 //! What the configuration gives nodes, and what jobs get of it.
 
-use banyan_tests::{Cluster, Launch};
+use banyan_tests::{Cluster, RunCaptured};
 use serde_json::json;
 
-use super::{await_reason, cluster, occupy, vacate};
+use super::{await_reason, cancel_and_wait, cluster, occupy};
 
 const SITE: &str = "
 [sched]
@@ -31,7 +31,7 @@ matlab = 2
 
 /// The node of each task of a job with these options.
 #[track_caller]
-fn placed(cluster: &Cluster, options: &str) -> String {
+fn task_nodes(cluster: &Cluster, options: &str) -> String {
     let run = cluster.run(&format!("run {options} printenv BANYAN_NODE"));
     run.sorted_lines().join(" ")
 }
@@ -52,7 +52,7 @@ fn jobs_go_to_the_lightest_nodes_that_have_what_they_need() {
         ("-G a100:2 --gpus-per-task 1", "n0 n0"),
         ("--gres fpga -N 1-3", "n1 n2"),
     ] {
-        assert_eq!(placed(&cluster, options), nodes, "{options}");
+        assert_eq!(task_nodes(&cluster, options), nodes, "{options}");
     }
     let node = cluster.node(0);
     assert_eq!(
@@ -95,8 +95,8 @@ fn nothing_is_given_to_two_jobs() {
         let first = occupy(&cluster, holder);
         let second = cluster.submit(&format!("{waiter} true"));
         await_reason(&cluster, second, reason);
-        assert_eq!(placed(&cluster, "--overlap -n 2 -w n1"), "n1 n1");
-        vacate(&cluster, first);
+        assert_eq!(task_nodes(&cluster, "--overlap -n 2 -w n1"), "n1 n1");
+        cancel_and_wait(&cluster, first);
         cluster.run(&format!("wait {second}")).ok();
     }
     let id = occupy(&cluster, "-G 3 -L matlab --mem 300");

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::process::Stdio;
 
-use banyan_tests::{Launch, wait_until};
+use banyan_tests::{RunCaptured, wait_until};
 use serde_json::{Value, json};
 
 use super::{cluster, ids};
@@ -122,7 +122,7 @@ fn the_example_follows_its_sweep_across_a_killed_leader() {
     let mut sweep = cluster.command(example("sweep"));
     sweep.args(["s", "20", task]);
     let leader = cluster.leader();
-    let sockets = [leader].into_iter().chain(cluster.others(&[leader]));
+    let sockets = [leader].into_iter().chain(cluster.nodes_except(&[leader]));
     let sockets = std::env::join_paths(sockets.map(|node| cluster.socket(node))).unwrap();
     let running = sweep.env("BANYAN_SOCKET", sockets).start();
     wait_until("some jobs to complete", || {

@@ -2,9 +2,9 @@
 
 use std::process::Stdio;
 
-use banyan_tests::Launch;
+use banyan_tests::RunCaptured;
 
-use super::{ADA, BOB, shared};
+use super::{ADA, BOB, multi_user_cluster};
 
 /// Opens connections until it is refused, and then asks on all of them without pause. The frame is
 /// the CBOR of a call for the nodes, with a new id each time.
@@ -30,7 +30,9 @@ for serial, each in zip(itertools.count(1), itertools.cycle(held)):
 
 #[test]
 fn a_flood_of_connections_and_requests_locks_nobody_else_out() {
-    let Some(cluster) = shared(1) else { return };
+    let Some(cluster) = multi_user_cluster(1) else {
+        return;
+    };
     let mut flood = ADA.command(&cluster, "/usr/bin/python3");
     let mut flood = flood.args(["-c", FLOOD]).stdin(Stdio::null()).start();
     flood.await_stdout("holding", 1);

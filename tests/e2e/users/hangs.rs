@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::Read;
 
-use banyan_tests::{Account, Cluster, HungMount, wait_for, wait_until};
+use banyan_tests::{Cluster, HungMount, TestUser, wait_for, wait_until};
 
 use super::{ADA, BOB, submit};
 
@@ -31,7 +31,7 @@ fn cancel(cluster: &Cluster, job: u64) {
 }
 
 #[track_caller]
-fn assert_can_write(cluster: &Cluster, user: Account) {
+fn assert_can_write(cluster: &Cluster, user: TestUser) {
     let name = format!("out-{}", user.uid);
     user.run(cluster, &format!("run -o {name} echo hi")).ok();
     assert_eq!(cluster.read(&name), "hi\n");
@@ -47,6 +47,20 @@ fn cancelled_jobs_whose_fifo_had_no_reader_leave_no_thread() {
     wait_until("all to wait", || threads(&cluster) >= idle + 35);
     cancel(&cluster, array);
     wait_until("the threads to end", || threads(&cluster) <= idle);
+}
+
+#[test]
+fn a_cancelled_job_drops_its_other_nodes_output_for_a_fifo_without_a_reader() {
+    // Waiting out this grace would take longer than the test may.
+    let plan = Cluster::plan(2).fresh();
+    let cluster = plan.config("[sched]\nkill_grace = '10m'").start();
+    cluster.shell("mkfifo fifo").ok();
+    let job = cluster.submit("-N 2 -o fifo sh -c 'echo hi; touch printed; sleep 600'");
+    wait_until("the second node to print", || {
+        cluster.path("printed").exists()
+    });
+    cancel(&cluster, job);
+    cluster.await_job_state(job, "cancelled");
 }
 
 #[test]

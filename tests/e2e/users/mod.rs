@@ -1,21 +1,21 @@
 //! An instance that root runs, and its other users.
 
-mod cleaners;
 mod floods;
-mod guesses;
 mod hangs;
+mod hash_guessing;
+mod permission_table;
+mod pmix_port;
 mod quotas;
 mod rights;
-mod strangers;
-mod table;
+mod systemd_cleanup;
 
-use banyan_tests::{Account, Cluster};
+use banyan_tests::{Cluster, TestUser};
 
-const ADA: Account = Account { uid: 61001 };
-const BOB: Account = Account { uid: 61002 };
-const OPERATOR: Account = Account { uid: 61003 };
+const ADA: TestUser = TestUser { uid: 61001 };
+const BOB: TestUser = TestUser { uid: 61002 };
+const OPERATOR: TestUser = TestUser { uid: 61003 };
 
-fn shared(nodes: usize) -> Option<Cluster> {
+fn multi_user_cluster(nodes: usize) -> Option<Cluster> {
     let config = format!("operators = [{}]", OPERATOR.uid);
     Cluster::plan(nodes)
         .fresh()
@@ -24,7 +24,7 @@ fn shared(nodes: usize) -> Option<Cluster> {
 }
 
 #[track_caller]
-fn submit(cluster: &Cluster, user: Account, arguments: &str) -> u64 {
+fn submit(cluster: &Cluster, user: TestUser, arguments: &str) -> u64 {
     let id = user.run(cluster, &format!("submit {arguments}")).ok();
     id.trim_end().parse().unwrap()
 }

@@ -1,8 +1,8 @@
 //! What one user may store.
 
-use banyan_tests::{Account, Cluster, Launch, wait_until};
+use banyan_tests::{Cluster, RunCaptured, TestUser, wait_until};
 
-use super::{ADA, BOB, OPERATOR, shared, submit};
+use super::{ADA, BOB, OPERATOR, multi_user_cluster, submit};
 
 fn with_quota(line: &str) -> Option<Cluster> {
     let config = format!("operators = [{}]\n{line}", OPERATOR.uid);
@@ -10,7 +10,7 @@ fn with_quota(line: &str) -> Option<Cluster> {
 }
 
 /// The use and the limit of a user's quota.
-fn account(cluster: &Cluster, user: Account, quota: &str) -> (u64, Option<u64>) {
+fn quota_usage(cluster: &Cluster, user: TestUser, quota: &str) -> (u64, Option<u64>) {
     let rows = user.run(cluster, "quota --json").json();
     let rows = rows.as_array().unwrap();
     assert!(rows.iter().all(|row| row["uid"] == user.uid));
@@ -20,9 +20,11 @@ fn account(cluster: &Cluster, user: Account, quota: &str) -> (u64, Option<u64>) 
 
 #[test]
 fn all_quotas_are_on_by_default() {
-    let Some(cluster) = shared(1) else { return };
+    let Some(cluster) = multi_user_cluster(1) else {
+        return;
+    };
     for part in ["key_bytes", "value_bytes", "pins", "output_bytes"] {
-        let (used, limit) = account(&cluster, ADA, &format!("max_user_{part}"));
+        let (used, limit) = quota_usage(&cluster, ADA, &format!("max_user_{part}"));
         assert!(used == 0 && limit > Some(0), "{part}");
     }
 }
@@ -62,7 +64,7 @@ fn an_upload_counts_before_it_is_committed() {
         ],
     );
     // What was refused is given back at once.
-    assert_eq!(account(&cluster, ADA, "max_user_value_bytes").0, 0);
+    assert_eq!(quota_usage(&cluster, ADA, "max_user_value_bytes").0, 0);
 
     let stalled =
         "(head -c 300000 /dev/zero; until [ -e go ]; do sleep 0.1; done) | banyan kvs put $0 -";
@@ -72,7 +74,7 @@ fn an_upload_counts_before_it_is_committed() {
             .start()
     });
     wait_until("two pins", || {
-        account(&cluster, ADA, "max_user_pins").0 == 2
+        quota_usage(&cluster, ADA, "max_user_pins").0 == 2
     });
     cluster.write("large", "x".repeat(300_000));
     ADA.run(&cluster, "kvs put c --file large")
@@ -82,7 +84,10 @@ fn an_upload_counts_before_it_is_committed() {
     for upload in uploads {
         upload.finish().ok();
     }
-    assert_eq!(account(&cluster, ADA, "max_user_value_bytes").0, 600_000);
+    assert_eq!(
+        quota_usage(&cluster, ADA, "max_user_value_bytes").0,
+        600_000
+    );
 }
 
 #[test]
@@ -107,7 +112,7 @@ fn output_past_the_quota_is_cut_and_says_so_until_some_is_deleted() {
         shown.contains("output_cut") && shown.contains(cause),
         "{shown}"
     );
-    assert!(account(&cluster, ADA, "max_user_output_bytes").0 <= 300 << 10);
+    assert!(quota_usage(&cluster, ADA, "max_user_output_bytes").0 <= 300 << 10);
 
     for user in [BOB, OPERATOR] {
         for selection in [first.to_string(), format!("--user {}", ADA.uid)] {
@@ -128,8 +133,8 @@ fn output_past_the_quota_is_cut_and_says_so_until_some_is_deleted() {
     );
 
     ADA.run(&cluster, "logs --delete --all").ok();
-    assert_eq!(account(&cluster, ADA, "max_user_output_bytes").0, 0);
+    assert_eq!(quota_usage(&cluster, ADA, "max_user_output_bytes").0, 0);
     assert_eq!(BOB.run(&cluster, &format!("logs {others}")).ok(), whole);
     cluster.run(&format!("logs --delete -u {}", BOB.uid)).ok();
-    assert_eq!(account(&cluster, BOB, "max_user_output_bytes").0, 0);
+    assert_eq!(quota_usage(&cluster, BOB, "max_user_output_bytes").0, 0);
 }

@@ -2,14 +2,16 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use banyan_tests::{Launch, MPI_SETTINGS, Program};
+use banyan_tests::{MPI_SETTINGS, Program, RunCaptured};
 use serde_json::json;
 
-use super::{ADA, BOB, OPERATOR, shared, submit};
+use super::{ADA, BOB, OPERATOR, multi_user_cluster, submit};
 
 #[test]
 fn a_job_has_its_users_ids_and_nothing_of_the_agents() {
-    let Some(cluster) = shared(2) else { return };
+    let Some(cluster) = multi_user_cluster(2) else {
+        return;
+    };
     let script = r#"grep -E '^(Uid|Gid|Groups|CapPrm|CapEff|CapAmb):' /proc/$$/status; ls /proc/$$/fd
         cat key n1/identity /proc/$PPID/environ 2>/dev/null; kill -0 $PPID 2>/dev/null || echo apart >/dev/stdout"#;
     cluster.write("look", script);
@@ -29,7 +31,9 @@ fn a_job_has_its_users_ids_and_nothing_of_the_agents() {
 
 #[test]
 fn what_a_job_names_is_opened_with_its_users_rights() {
-    let Some(cluster) = shared(1) else { return };
+    let Some(cluster) = multi_user_cluster(1) else {
+        return;
+    };
     cluster
         .shell("mkdir -m 700 vault; echo secret >precious; chmod 600 precious; ln -s precious link")
         .ok();
@@ -66,7 +70,9 @@ fn what_a_job_names_is_opened_with_its_users_rights() {
 
 #[test]
 fn others_learn_no_path_from_why_a_job_has_failed() {
-    let Some(cluster) = shared(1) else { return };
+    let Some(cluster) = multi_user_cluster(1) else {
+        return;
+    };
     for options in [
         "/secret/program",
         "-D /secret true",
@@ -92,7 +98,9 @@ fn others_learn_no_path_from_why_a_job_has_failed() {
 
 #[test]
 fn others_see_a_jobs_line_and_neither_its_command_nor_its_output() {
-    let Some(cluster) = shared(1) else { return };
+    let Some(cluster) = multi_user_cluster(1) else {
+        return;
+    };
     let id = submit(
         &cluster,
         ADA,
@@ -140,7 +148,9 @@ fn others_see_a_jobs_line_and_neither_its_command_nor_its_output() {
 
 #[test]
 fn each_user_has_keys_of_their_own() {
-    let Some(cluster) = shared(2) else { return };
+    let Some(cluster) = multi_user_cluster(2) else {
+        return;
+    };
     cluster.run("kvs put name root").ok();
     ADA.run(&cluster, "kvs put name ada").ok();
     cluster.write("large", "x".repeat(600_000));
@@ -161,7 +171,9 @@ fn each_user_has_keys_of_their_own() {
 
 #[test]
 fn a_users_batch_job_and_mpi_programs_run_as_that_user() {
-    let Some(cluster) = shared(2) else { return };
+    let Some(cluster) = multi_user_cluster(2) else {
+        return;
+    };
     for (program, name) in [(Program::Mpich, "mpich"), (Program::OpenMpi, "openmpi")] {
         cluster
             .command("cp")
@@ -193,7 +205,9 @@ fn a_users_batch_job_and_mpi_programs_run_as_that_user() {
 
 #[test]
 fn only_an_operator_lifts_an_operators_hold() {
-    let Some(cluster) = shared(1) else { return };
+    let Some(cluster) = multi_user_cluster(1) else {
+        return;
+    };
     let id = submit(&cluster, ADA, "--hold --begin now+1hour true");
     let [hold, release] = ["hold", "release"].map(|verb| format!("{verb} {id}"));
     OPERATOR.run(&cluster, &hold).ok();

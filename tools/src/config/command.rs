@@ -6,17 +6,16 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use banyan_api::Client;
-use banyan_api::client::Error;
-use banyan_api::message::{Change, Query, Request, Response};
-use banyan_node::driver::Settings;
+use banyan_api::message::Change;
+use banyan_node::Settings;
 use clap::{Args, Subcommand};
 use nix::unistd::{AccessFlags, access};
 
-use super::{Config, DEFAULT_PATH, written};
-use crate::console;
+use super::{Config, DEFAULT_PATH, render};
 use crate::failure::Outcome;
+use crate::{calls, console};
 
-/// How long `check` waits for an instance to compare with.
+/// How long `check` waits for the running instance's settings, to compare them with the file.
 const COMPARISON_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Args)]
@@ -30,7 +29,7 @@ pub struct ConfigArgs {
 
 #[derive(Subcommand)]
 enum ConfigCommand {
-    /// Print the instance's settings, as a file would have them (the default)
+    /// Print the instance's settings as a configuration file (the default)
     Show,
     /// Check a file, and list what applying it would change
     Check {
@@ -38,7 +37,7 @@ enum ConfigCommand {
         #[arg(default_value = DEFAULT_PATH)]
         file: PathBuf,
     },
-    /// Give the running instance the settings of a file, and list what that has changed
+    /// Apply a file's settings to the running instance, and list the changes
     Apply {
         /// The file
         #[arg(default_value = DEFAULT_PATH)]
@@ -46,10 +45,11 @@ enum ConfigCommand {
     },
 }
 
+/// Runs `banyan config`.
 pub async fn config(mut client: Client, args: ConfigArgs) -> Outcome {
     let changes = match args.command.unwrap_or(ConfigCommand::Show) {
         ConfigCommand::Show => {
-            let document = written::document(&settings(&mut client).await?);
+            let document = render::document(&client.settings().await?);
             return match args.json {
                 true => console::print_json(&document),
                 false => console::print(toml::to_string(&document)?),
@@ -58,43 +58,39 @@ pub async fn config(mut client: Client, args: ConfigArgs) -> Outcome {
         ConfigCommand::Check { file } => check(client, &file).await?,
         ConfigCommand::Apply { file } => {
             let config = Config::load(&file)?;
-            let old = settings(&mut client).await?;
-            let new = config.replacing(&old);
-            let changes = written::differences(&old, &new);
-            client
-                .call(Request::Change(Change::Configure(Box::new(new))))
-                .await?;
+            let old = client.settings().await?;
+            let new = config.into_settings(&old);
+            let changes = render::differences(&old, &new);
+            calls::change(&mut client, Change::Configure(Box::new(new))).await?;
             changes
         }
     };
     match args.json {
         true => console::print_json(&changes),
         false => console::print(String::from_iter(
-            changes.iter().map(|it| console::escape(it) + "\n"),
+            changes.iter().map(|change| console::escape(change) + "\n"),
         )),
     }
 }
 
+/// Validates `file`, and returns how it differs from the instance's settings, if an instance answers.
 async fn check(client: Client, file: &Path) -> Outcome<Vec<String>> {
     let config = Config::load(file)?;
     for program in config.programs() {
         if let Err(errno) = access(program, AccessFlags::X_OK) {
-            console::warn(&format!(
-                "{} cannot be run on this node: {}",
-                program.display(),
-                errno.desc()
-            ));
+            let (program, cause) = (program.display(), errno.desc());
+            console::warn(&format!("{program} cannot be run on this node: {cause}"));
         }
     }
     let mut client = client.on_notice(|_| {});
-    let Ok(Ok(old)) = tokio::time::timeout(COMPARISON_TIMEOUT, settings(&mut client)).await else {
+    let Ok(Ok(old)) = tokio::time::timeout(COMPARISON_TIMEOUT, client.settings()).await else {
         console::warn(&format!(
             "{} is sound; no instance answers to compare it with",
             file.display()
         ));
         return Ok(Vec::new());
     };
-    let changes = written::differences(&old, &config.replacing(&old));
+    let changes = render::differences(&old, &config.into_settings(&old));
     let verdict = if changes.is_empty() {
         "and has the instance's settings"
     } else {
@@ -104,28 +100,24 @@ async fn check(client: Client, file: &Path) -> Outcome<Vec<String>> {
     Ok(changes)
 }
 
-async fn settings(client: &mut Client) -> Result<Settings, Error> {
-    match client.call(Request::Query(Query::Settings)).await? {
-        Response::Settings(settings) => Ok(*settings),
-        _ => Err(Error::Unexpected),
-    }
-}
-
 impl Config {
-    fn replacing(self, old: &Settings) -> Settings {
+    /// The settings that replace `old`. The fanout keeps its old value if the file does not set it.
+    fn into_settings(self, old: &Settings) -> Settings {
         Settings {
             fanout: self.fanout.unwrap_or(old.fanout),
             ..self.settings
         }
     }
 
+    /// The paths of all hooks and scripts that the file names.
     fn programs(&self) -> impl Iterator<Item = &Path> {
         let hooks = [&self.hooks.prolog, &self.hooks.epilog, &self.hooks.resize];
-        let others = [&self.submit_hook, &self.care.health, &self.care.reboot];
+        let scripts = &self.scripts;
+        let others = [&self.submit_hook, &scripts.health, &scripts.reboot];
         let hooks = hooks
             .into_iter()
             .flatten()
-            .map(|it| Path::new(OsStr::from_bytes(it)));
+            .map(|path| OsStr::from_bytes(path).as_ref());
         hooks.chain(others.into_iter().flatten().map(PathBuf::as_path))
     }
 }

@@ -1,128 +1,132 @@
-//! The keys of a TOML table and their values, with their places in the file.
+//! The keys and values of a TOML file, with their positions, so that an error can name its line.
 
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use banyan_jobspec::values;
 use toml::de::{DeTable, DeValue};
 
-use super::KEYS;
-use crate::cli;
+use super::TOP_LEVEL_KEYS;
 
-/// At which byte of the file something is wrong, and what.
-pub type Fault = (usize, String);
+/// The byte offset of an error in the file, and its message.
+pub type ConfigError = (usize, String);
 
 /// A key and its value.
 pub struct Entry<'a> {
+    /// The name of the key.
     pub key: &'a str,
-    at: usize,
+    /// The byte offset of the key in the file.
+    offset: usize,
     value: &'a DeValue<'a>,
 }
 
 /// The entries under one heading, such as `[sched]` or one `[[partition]]`.
 pub struct Section<'a> {
     heading: String,
-    at: usize,
+    offset: usize,
+    /// In the order of the file.
     pub entries: Vec<Entry<'a>>,
 }
 
 impl<'a> Entry<'a> {
-    /// In the order of the file, so that the first fault is the one reported.
+    /// The entries of `table` in the order of the file, so that the earliest error is the one reported.
     pub fn all(table: &'a DeTable<'a>) -> Vec<Self> {
         let mut entries = Vec::from_iter(table.iter().map(|(key, value)| Self {
             key: key.get_ref(),
-            at: key.span().start,
+            offset: key.span().start,
             value: value.get_ref(),
         }));
-        entries.sort_by_key(|entry| entry.at);
+        entries.sort_by_key(|entry| entry.offset);
         entries
     }
 
-    pub fn fault(&self, fault: impl Display) -> Fault {
-        (self.at, fault.to_string())
+    /// An error on this entry's line.
+    pub fn error(&self, message: impl Display) -> ConfigError {
+        (self.offset, message.to_string())
     }
 
-    pub fn bad(&self, fault: impl Display) -> Fault {
-        self.fault(format!("bad value for {}: {fault}", self.key))
+    /// An error that says that this entry's value is bad, and why.
+    pub fn bad_value(&self, message: impl Display) -> ConfigError {
+        self.error(format!("bad value for {}: {message}", self.key))
     }
 
-    pub fn unknown(&self, known: &[&str]) -> Fault {
-        let key = format!("{:.64}", self.key);
-        let nearest = cli::nearest(&key, known.iter().copied());
-        self.fault(format!(
-            "unknown key {key:?}; the nearest known key is {nearest:?}"
-        ))
+    /// An error for an unknown key, which suggests the closest of the `known` keys.
+    pub fn unknown_key(&self, known: &[&str]) -> ConfigError {
+        self.error(values::unknown_key(self.key, known.iter().copied()))
     }
 
-    /// Reads a value as the same option would be read on a command line.
+    /// Parses a single value with the same parser that a command-line option would use.
     pub fn scalar<T, E: Display>(
         &self,
         parse: impl FnOnce(&str) -> Result<T, E>,
-    ) -> Result<T, Fault> {
-        parse(&self.text(self.value)?).map_err(|fault| self.bad(fault))
+    ) -> Result<T, ConfigError> {
+        parse(&self.text(self.value)?).map_err(|error| self.bad_value(error))
     }
 
-    /// Reads a list that is separated by commas, or an array of such.
+    /// Parses a comma-separated list. An array is accepted too, and its items are first joined with commas.
     pub fn list<T, E: Display>(
         &self,
         parse: impl FnOnce(&str) -> Result<T, E>,
-    ) -> Result<T, Fault> {
+    ) -> Result<T, ConfigError> {
         let Some(items) = self.value.as_array() else {
             return self.scalar(parse);
         };
         let items = items.iter().map(|item| self.text(item.get_ref()));
         let items: Vec<_> = items.collect::<Result<_, _>>()?;
-        parse(&items.join(",")).map_err(|fault| self.bad(fault))
+        parse(&items.join(",")).map_err(|error| self.bad_value(error))
     }
 
-    pub fn number<T>(&self, range: RangeInclusive<T>) -> Result<T, Fault>
+    /// Parses a whole number that must lie in `range`.
+    pub fn number<T>(&self, range: RangeInclusive<T>) -> Result<T, ConfigError>
     where
         T: FromStr + PartialOrd + Display,
     {
         self.scalar(|text| {
-            let (least, most) = (range.start(), range.end());
+            let (min, max) = (range.start(), range.end());
             let number = text.parse().ok().filter(|number| range.contains(number));
-            number.ok_or_else(|| format!("{text:?} is not a whole number from {least} to {most}"))
+            number.ok_or_else(|| format!("{text:?} is not a whole number from {min} to {max}"))
         })
     }
 
-    pub fn path(&self, directory: &Path) -> Result<PathBuf, Fault> {
+    /// Reads a path. A relative path is joined to `directory`.
+    pub fn path(&self, directory: &Path) -> Result<PathBuf, ConfigError> {
         match self.value.as_str() {
             Some(path) if !path.is_empty() => Ok(directory.join(path)),
-            _ => Err(self.bad("it must be a path in quotes")),
+            _ => Err(self.bad_value("it must be a path in quotes")),
         }
     }
 
-    /// What stands under `[key]`.
-    pub fn section(&self) -> Result<Section<'a>, Fault> {
+    /// Reads the value as one table, `[key]`.
+    pub fn section(&self) -> Result<Section<'a>, ConfigError> {
         let heading = format!("[{}]", self.key);
         match self.value {
-            DeValue::Table(table) => Section::new(heading, self.at, table),
-            _ => Err(self.bad(format!("it must be a table, {heading}"))),
+            DeValue::Table(table) => Section::new(heading, self.offset, table),
+            _ => Err(self.bad_value(format!("it must be a table, {heading}"))),
         }
     }
 
-    /// What stands under each `[[key]]`.
-    pub fn sections(&self) -> Result<Vec<Section<'a>>, Fault> {
+    /// Reads the value as an array of tables, `[[key]]`.
+    pub fn sections(&self) -> Result<Vec<Section<'a>>, ConfigError> {
         let heading = format!("[[{}]]", self.key);
-        let misshapen = || self.bad(format!("there can be several, so write {heading}"));
-        let items = self.value.as_array().ok_or_else(misshapen)?;
+        let not_an_array = || self.bad_value(format!("there can be several, so write {heading}"));
+        let items = self.value.as_array().ok_or_else(not_an_array)?;
         let sections = items.iter().map(|item| match item.get_ref() {
             DeValue::Table(table) => Section::new(heading.clone(), item.span().start, table),
-            _ => Err(misshapen()),
+            _ => Err(not_an_array()),
         });
         sections.collect()
     }
 
-    fn text(&self, value: &DeValue) -> Result<String, Fault> {
+    fn text(&self, value: &DeValue) -> Result<String, ConfigError> {
         match value {
             DeValue::String(text) => Ok(text.trim().to_owned()),
-            DeValue::Boolean(truth) => Ok(truth.to_string()),
+            DeValue::Boolean(flag) => Ok(flag.to_string()),
             DeValue::Integer(integer) => i64::from_str_radix(integer.as_str(), integer.radix())
                 .map(|number| number.to_string())
-                .map_err(|error| self.bad(error)),
-            other => Err(self.bad(format!(
+                .map_err(|error| self.bad_value(error)),
+            other => Err(self.bad_value(format!(
                 "it must be a string or a whole number, but its type is {}",
                 other.type_str()
             ))),
@@ -131,34 +135,37 @@ impl<'a> Entry<'a> {
 }
 
 impl<'a> Section<'a> {
-    fn new(heading: String, at: usize, table: &'a DeTable<'a>) -> Result<Self, Fault> {
+    fn new(heading: String, offset: usize, table: &'a DeTable<'a>) -> Result<Self, ConfigError> {
         let entries = Entry::all(table);
-        // A line that is added at the end of a file lands in its last table.
-        if let Some(stray) = entries.iter().find(|entry| KEYS.contains(&entry.key)) {
-            return Err(stray.fault(format!(
+        // A top-level key that someone appends to the file ends up in the file's last table.
+        let is_top_level = |entry: &&Entry| TOP_LEVEL_KEYS.contains(&entry.key);
+        if let Some(stray) = entries.iter().find(is_top_level) {
+            return Err(stray.error(format!(
                 "{} does not belong in {heading}; move it above the first table",
                 stray.key
             )));
         }
         Ok(Self {
             heading,
-            at,
+            offset,
             entries,
         })
     }
 
+    /// The entry for `key`, if the section has one.
     pub fn get(&self, key: &str) -> Option<&Entry<'a>> {
         self.entries.iter().find(|entry| entry.key == key)
     }
 
-    pub fn require(&self, key: &str) -> Result<(), Fault> {
-        let fault = || (self.at, format!("this {} needs {key}", self.heading));
-        self.get(key).map(drop).ok_or_else(fault)
+    /// Fails if the section lacks `key`.
+    pub fn require(&self, key: &str) -> Result<(), ConfigError> {
+        let missing = || (self.offset, format!("this {} needs {key}", self.heading));
+        self.get(key).map(drop).ok_or_else(missing)
     }
 
-    /// A fault on the line of `key`, or else of the heading.
-    pub fn fault(&self, key: &str, fault: impl Display) -> Fault {
-        let at = self.get(key).map_or(self.at, |entry| entry.at);
-        (at, fault.to_string())
+    /// An error on the line of `key`, or on the line of the heading if the key is absent.
+    pub fn error(&self, key: &str, message: impl Display) -> ConfigError {
+        let offset = self.get(key).map_or(self.offset, |entry| entry.offset);
+        (offset, message.to_string())
     }
 }

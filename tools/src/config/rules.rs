@@ -1,15 +1,18 @@
-//! The tables of the configuration, which say how jobs are scheduled.
+//! Reading the tables of the configuration file, which hold the scheduling rules.
 
-use banyan_api::client::encoded_size;
+use banyan_base::cbor;
+use banyan_jobspec::gres;
 use banyan_sched::{
-    Counted, GPU, HostSet, MAX_ACTIVE_JOBS, MAX_CORES, MAX_PARTITIONS, MAX_PER_NODE, NodeRule,
-    Partition, Policy, Rules, Selection, Switch, hostlist, is_feature_name, units,
+    GPU, Gres, HostSet, MAX_ACTIVE_JOBS, MAX_CORES, MAX_PARTITIONS, MAX_PER_NODE, NodeRule,
+    NodeSelection, Partition, Policy, Rules, Switch, hostlist, is_feature_name, units,
 };
 
-use super::entry::{Entry, Fault, Section};
-use crate::{cli, counted};
+use super::entry::{ConfigError, Entry, Section};
+use crate::cli;
 
+/// The names of the file's tables.
 pub const TABLES: [&str; 5] = ["sched", "partition", "node", "switch", "licenses"];
+/// The keys under `[sched]`.
 pub const SCHED_KEYS: [&str; 9] = [
     "policy",
     "reservations",
@@ -48,30 +51,29 @@ const POLICIES: [(&str, Policy); 4] = [
     ("conservative", Policy::Conservative),
     ("hybrid", Policy::Hybrid),
 ];
-const SELECTIONS: [(&str, Selection); 3] = [
-    ("first_fit", Selection::FirstFit),
-    ("best_fit", Selection::BestFit),
-    ("least_loaded", Selection::LeastLoaded),
+const SELECTIONS: [(&str, NodeSelection); 3] = [
+    ("first_fit", NodeSelection::FirstFit),
+    ("best_fit", NodeSelection::BestFit),
+    ("least_loaded", NodeSelection::LeastLoaded),
 ];
 
-/// The rules go into one entry of the log.
+/// The encoded rules must fit in one log entry.
 const MAX_RULE_BYTES: usize = 512 << 10;
-/// Every voter holds all the rules' hostlists expanded.
+/// Limits the total number of hosts that the rules name, because every voter keeps the hostlists expanded in
+/// memory.
 const MAX_NAMED_HOSTS: usize = 1_000_000;
 const MAX_THREADS_PER_CORE: u32 = 64;
 
-/// Gathers the rules, table by table.
-pub struct Reader {
+/// Builds the [`Rules`]: call [`Self::read`] for each table of the file, and then [`Self::finish`].
+pub struct RulesBuilder {
     rules: Rules,
     named_hosts: usize,
 }
 
-impl Default for Reader {
+impl Default for RulesBuilder {
     fn default() -> Self {
-        let rules = Rules {
-            partitions: Vec::new(),
-            ..Rules::default()
-        };
+        let mut rules = Rules::default();
+        rules.partitions.clear();
         Self {
             rules,
             named_hosts: 0,
@@ -79,24 +81,31 @@ impl Default for Reader {
     }
 }
 
-impl Reader {
-    /// Takes one of the [`TABLES`].
-    pub fn read(&mut self, table: &Entry) -> Result<(), Fault> {
+impl RulesBuilder {
+    /// Reads an entry whose key is one of [`TABLES`].
+    pub fn read(&mut self, table: &Entry) -> Result<(), ConfigError> {
         match table.key {
-            "sched" => self.sched(&table.section()?),
-            "licenses" => self.licenses(&table.section()?),
-            "partition" => (table.sections()?.iter()).try_for_each(|it| self.partition(it)),
-            "node" => table.sections()?.iter().try_for_each(|it| self.node(it)),
-            _ => table.sections()?.iter().try_for_each(|it| self.switch(it)),
-        }?;
-        match encoded_size(&self.rules) {
+            "sched" => self.sched(&table.section()?)?,
+            "licenses" => self.licenses(&table.section()?)?,
+            key => {
+                for section in &table.sections()? {
+                    match key {
+                        "partition" => self.partition(section)?,
+                        "node" => self.node(section)?,
+                        _ => self.switch(section)?,
+                    }
+                }
+            }
+        }
+        match cbor::encoded_size(&self.rules) {
             ..=MAX_RULE_BYTES => Ok(()),
-            _ => Err(table.fault(format!(
+            _ => Err(table.error(format!(
                 "the tables take more than {MAX_RULE_BYTES} bytes; join those that are alike with hostlists"
             ))),
         }
     }
 
+    /// Returns the rules, with the default partition if the file has defined none.
     pub fn finish(mut self) -> Rules {
         if self.rules.partitions.is_empty() {
             self.rules.partitions = Rules::default().partitions;
@@ -104,58 +113,62 @@ impl Reader {
         self.rules
     }
 
-    fn sched(&mut self, section: &Section) -> Result<(), Fault> {
+    fn sched(&mut self, section: &Section) -> Result<(), ConfigError> {
         let rules = &mut self.rules;
         for entry in &section.entries {
             let jobs = || entry.number(1..=MAX_ACTIVE_JOBS as u32);
             match entry.key {
-                "policy" => rules.policy = entry.scalar(|it| cli::choice(it, &POLICIES))?,
+                "policy" => {
+                    rules.policy = entry.scalar(|text| cli::parse_choice(text, &POLICIES))?
+                }
                 "reservations" => rules.reservations = jobs()?,
-                "selection" => rules.selection = entry.scalar(|it| cli::choice(it, &SELECTIONS))?,
+                "selection" => {
+                    rules.selection = entry.scalar(|text| cli::parse_choice(text, &SELECTIONS))?
+                }
                 "size_priority" => rules.size_priority = entry.number(i32::MIN..=i32::MAX)?,
                 "max_user_jobs" => rules.max_user_jobs = jobs()?,
                 "max_user_running" => rules.max_user_running = Some(jobs()?),
                 "kill_grace" => rules.kill_grace = entry.scalar(units::parse_duration)?,
-                "retention" => rules.retention = entry.scalar(cli::timeout)?,
+                "retention" => rules.retention = entry.scalar(cli::parse_timeout)?,
                 "reserved_memory" => {
                     rules.reserved_memory = entry.scalar(units::parse_mebibytes)?
                 }
-                _ => return Err(entry.unknown(&SCHED_KEYS)),
+                _ => return Err(entry.unknown_key(&SCHED_KEYS)),
             }
         }
         if rules.max_user_running > Some(rules.max_user_jobs) {
-            let most = rules.max_user_jobs;
-            let fault = format!("max_user_running is more than max_user_jobs, which is {most}");
-            return Err(section.fault("max_user_running", fault));
+            let limit = rules.max_user_jobs;
+            let message = format!("max_user_running is more than max_user_jobs, which is {limit}");
+            return Err(section.error("max_user_running", message));
         }
         Ok(())
     }
 
-    fn licenses(&mut self, section: &Section) -> Result<(), Fault> {
+    fn licenses(&mut self, section: &Section) -> Result<(), ConfigError> {
         for entry in &section.entries {
-            let name = counted::name(entry.key).map_err(|fault| entry.fault(fault))?;
+            let name = gres::parse_name(entry.key).map_err(|error| entry.error(error))?;
             let count = entry.number(0..=u32::MAX.into())?;
             self.rules.licenses.insert(name, count);
         }
         Ok(())
     }
 
-    fn partition(&mut self, section: &Section) -> Result<(), Fault> {
+    fn partition(&mut self, section: &Section) -> Result<(), ConfigError> {
         let mut new = Partition::default();
         for entry in &section.entries {
             let nodes = || entry.number(1..=hostlist::MAX_HOSTS as u32);
             match entry.key {
-                "name" => new.name = entry.scalar(counted::name)?,
-                // Slurm's word for it.
-                "nodes" if entry.list(cli::hosts)? == "ALL" => {}
+                "name" => new.name = entry.scalar(gres::parse_name)?,
+                // As in Slurm, "ALL" means every node.
+                "nodes" if entry.list(cli::parse_hostlist)? == "ALL" => {}
                 "nodes" => new.nodes = Some(self.hosts(entry)?),
-                "default" => new.is_default = entry.scalar(cli::truth)?,
+                "default" => new.is_default = entry.scalar(cli::parse_bool)?,
                 "default_time" => new.default_time = entry.scalar(units::parse_time_limit)?,
                 "max_time" => new.max_time = entry.scalar(units::parse_time_limit)?,
                 "default_nodes" => new.default_nodes = Some(nodes()?),
                 "max_nodes" => new.max_nodes = Some(nodes()?),
                 "priority" => new.priority = entry.number(i32::MIN..=i32::MAX)?,
-                _ => return Err(entry.unknown(&PARTITION_KEYS)),
+                _ => return Err(entry.unknown_key(&PARTITION_KEYS)),
             }
         }
         section.require("name")?;
@@ -164,36 +177,38 @@ impl Reader {
         Ok(())
     }
 
-    fn check_partition(&self, new: &Partition, section: &Section) -> Result<(), Fault> {
+    fn check_partition(&self, new: &Partition, section: &Section) -> Result<(), ConfigError> {
         let earlier = &self.rules.partitions;
-        let (key, fault) = if earlier.len() == MAX_PARTITIONS {
-            let fault = format!("there are at most {MAX_PARTITIONS} partitions");
-            ("name", fault)
-        } else if earlier.iter().any(|it| it.name == new.name) {
-            let fault = format!("there is a partition {:?} already", new.name);
-            ("name", fault)
-        } else if let Some(rival) = earlier.iter().find(|it| it.is_default && new.is_default) {
-            let fault = format!("{:?} is the default partition already", rival.name);
-            ("default", fault)
-        } else if let Some(most) = new.max_time
+        let (key, message) = if earlier.len() == MAX_PARTITIONS {
+            let message = format!("there are at most {MAX_PARTITIONS} partitions");
+            ("name", message)
+        } else if earlier.iter().any(|other| other.name == new.name) {
+            let message = format!("there is a partition {:?} already", new.name);
+            ("name", message)
+        } else if new.is_default
+            && let Some(other) = earlier.iter().find(|other| other.is_default)
+        {
+            let message = format!("{:?} is the default partition already", other.name);
+            ("default", message)
+        } else if let Some(limit) = new.max_time
             && section.get("default_time").is_some()
-            && new.default_time.is_none_or(|time| time > most)
+            && new.default_time.is_none_or(|time| time > limit)
         {
-            let most = units::format_duration(most);
-            let fault = format!("default_time is longer than max_time, which is {most}");
-            ("default_time", fault)
-        } else if let Some(most) = new.max_nodes
-            && new.default_nodes > Some(most)
+            let limit = units::format_duration(limit);
+            let message = format!("default_time is longer than max_time, which is {limit}");
+            ("default_time", message)
+        } else if let Some(limit) = new.max_nodes
+            && new.default_nodes > Some(limit)
         {
-            let fault = format!("default_nodes is more than max_nodes, which is {most}");
-            ("default_nodes", fault)
+            let message = format!("default_nodes is more than max_nodes, which is {limit}");
+            ("default_nodes", message)
         } else {
             return Ok(());
         };
-        Err(section.fault(key, fault))
+        Err(section.error(key, message))
     }
 
-    fn node(&mut self, section: &Section) -> Result<(), Fault> {
+    fn node(&mut self, section: &Section) -> Result<(), ConfigError> {
         let mut new = NodeRule::default();
         for entry in &section.entries {
             let memory = || entry.scalar(units::parse_mebibytes).map(Some);
@@ -205,59 +220,63 @@ impl Reader {
                 }
                 "memory" => new.memory = memory()?,
                 "reserved_memory" => new.reserved_memory = memory()?,
-                "gpus" => entry.scalar(|text| add(&mut new.gres, vec![counted::gpus(text)?]))?,
-                "gres" => entry.list(|text| add(&mut new.gres, counted::gres(text)?))?,
+                "gpus" => {
+                    entry.scalar(|text| add_gres(&mut new.gres, vec![gres::parse_gpus(text)?]))?
+                }
+                "gres" => entry.list(|text| add_gres(&mut new.gres, gres::parse(text)?))?,
                 "features" => new.features = entry.list(features)?,
                 "weight" => new.weight = Some(entry.number(0..=u32::MAX)?),
-                _ => return Err(entry.unknown(&NODE_KEYS)),
+                _ => return Err(entry.unknown_key(&NODE_KEYS)),
             }
         }
         section.require("names")?;
         if new.memory.is_some() && new.reserved_memory >= new.memory {
-            let fault = "reserved_memory leaves none of the nodes' memory for jobs";
-            return Err(section.fault("reserved_memory", fault));
+            let message = "reserved_memory leaves none of the nodes' memory for jobs";
+            return Err(section.error("reserved_memory", message));
         }
         self.rules.nodes.push(new);
         Ok(())
     }
 
-    fn switch(&mut self, section: &Section) -> Result<(), Fault> {
+    fn switch(&mut self, section: &Section) -> Result<(), ConfigError> {
         let mut new = Switch::default();
         for entry in &section.entries {
             match entry.key {
-                "name" => new.name = entry.scalar(counted::name)?,
+                "name" => new.name = entry.scalar(gres::parse_name)?,
                 "nodes" => new.nodes = self.hosts(entry)?,
-                _ => return Err(entry.unknown(&["name", "nodes"])),
+                _ => return Err(entry.unknown_key(&["name", "nodes"])),
             }
         }
         section.require("name")?;
         section.require("nodes")?;
-        if self.rules.switches.iter().any(|it| it.name == new.name) {
-            let fault = format!("there is a switch {:?} already", new.name);
-            return Err(section.fault("name", fault));
+        let earlier = &self.rules.switches;
+        if earlier.iter().any(|other| other.name == new.name) {
+            let message = format!("there is a switch {:?} already", new.name);
+            return Err(section.error("name", message));
         }
         self.rules.switches.push(new);
         Ok(())
     }
 
-    fn hosts(&mut self, entry: &Entry) -> Result<HostSet, Fault> {
-        let list = entry.list(cli::hosts)?;
-        let names = hostlist::expand(&list).map_err(|error| entry.bad(error))?;
+    fn hosts(&mut self, entry: &Entry) -> Result<HostSet, ConfigError> {
+        let list = entry.list(cli::parse_hostlist)?;
+        let names = hostlist::expand(&list).map_err(|error| entry.bad_value(error))?;
         // A name that no node can have, as in "n1;n2", would quietly match nothing.
-        (names.iter().try_for_each(|name| hostlist::check_path(name)))
-            .map_err(|error| entry.bad(error))?;
+        for name in &names {
+            hostlist::check_path(name).map_err(|error| entry.bad_value(error))?;
+        }
         self.named_hosts += names.len();
         if self.named_hosts > MAX_NAMED_HOSTS {
-            let fault = format!("the file names more than {MAX_NAMED_HOSTS} hosts in all");
-            return Err(entry.fault(fault));
+            let message = format!("the file names more than {MAX_NAMED_HOSTS} hosts in all");
+            return Err(entry.error(message));
         }
-        list.try_into().map_err(|error| entry.bad(error))
+        list.try_into().map_err(|error| entry.bad_value(error))
     }
 }
 
-fn add(gres: &mut Vec<Counted>, more: Vec<Counted>) -> Result<(), String> {
+fn add_gres(gres: &mut Vec<Gres>, more: Vec<Gres>) -> Result<(), String> {
     for new in more {
-        if gres.iter().any(|it| it.name == new.name) {
+        if gres.iter().any(|other| other.name == new.name) {
             let name = new.name;
             return Err(format!(
                 "{name:?} comes twice, but a node has one kind of it"
@@ -278,5 +297,5 @@ fn features(list: &str) -> Result<Vec<String>, String> {
             "{name:?} is not a feature's name, of letters, digits and any of _-.=:+"
         )),
     };
-    counted::items(list).map(check).collect()
+    gres::split_list(list).map(check).collect()
 }

@@ -1,6 +1,7 @@
+//! Tests of reading the configuration file.
 use std::time::Duration;
 
-use banyan_sched::{Counted, NodeRule, Partition, Policy, Rules, Selection, Switch};
+use banyan_sched::{Gres, NodeRule, NodeSelection, Partition, Policy, Rules, Switch};
 use proptest::prelude::*;
 
 use super::*;
@@ -79,7 +80,7 @@ fn parse(text: &str) -> Result<Config, String> {
 
 fn full_rules() -> Rules {
     let hosts = |list: &str| list.to_owned().try_into().unwrap();
-    let counted = |name: &str, model: Option<&str>, count| Counted {
+    let gres = |name: &str, model: Option<&str>, count| Gres {
         name: name.into(),
         model: model.map(Into::into),
         count,
@@ -102,7 +103,7 @@ fn full_rules() -> Rules {
     Rules {
         policy: Policy::Hybrid,
         reservations: 4,
-        selection: Selection::BestFit,
+        selection: NodeSelection::BestFit,
         size_priority: -60,
         max_user_jobs: 1000,
         max_user_running: Some(10),
@@ -117,9 +118,9 @@ fn full_rules() -> Rules {
             memory: Some(4096),
             reserved_memory: Some(512),
             gres: vec![
-                counted("gpu", Some("a100"), 4),
-                counted("fpga", None, 2),
-                counted("scratch", None, 1024),
+                gres("gpu", Some("a100"), 4),
+                gres("fpga", None, 2),
+                gres("scratch", None, 1024),
             ],
             features: vec!["ib".into(), "amd".into()],
             weight: Some(10),
@@ -147,7 +148,7 @@ fn every_key_is_read() {
             timeout: Duration::from_secs(60),
         },
         submit_hook: Some("/etc/screen".into()),
-        care: Care {
+        scripts: NodeScripts {
             health: Some("/etc/check".into()),
             health_interval: Duration::from_secs(5),
             reboot: Some("/sbin/reboot".into()),
@@ -286,10 +287,10 @@ fn errors_name_the_line_and_the_cause() {
 proptest! {
     #[test]
     fn a_damaged_file_is_read_or_refused_by_line(
-        at in 0..FULL.len(),
+        offset in 0..FULL.len(),
         junk in "[\\[\\]\"=\\n.é0-9x-]{1,3}",
     ) {
-        match parse(&[&FULL[..at], &junk, &FULL[at..]].concat()) {
+        match parse(&[&FULL[..offset], &junk, &FULL[offset..]].concat()) {
             Ok(config) => {
                 prop_assert!((2..=Settings::MAX_FANOUT).contains(&config.settings.fanout))
             }

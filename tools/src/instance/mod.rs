@@ -8,18 +8,20 @@ use std::time::Duration;
 
 use banyan_api::Client;
 use banyan_api::client::Error;
-use banyan_api::kin::{Family, Joining, KinChange, LinkInfo, LinkState, MAX_ADDRESSES, Secret};
-use banyan_api::message::{Await, Change, Query, Request, Response};
-use banyan_sched::{LinkId, count};
+use banyan_api::federation::{
+    FederationInfo, JoinOptions, LinkInfo, LinkState, MAX_ADDRESSES, Secret,
+};
+use banyan_api::message::{Await, Request};
+use banyan_sched::count;
 use clap::builder::styling::AnsiColor;
 use clap::{Args, Subcommand};
 
-use self::token::Token;
+use self::token::InvitationToken;
 use crate::failure::{Context, Failure, Outcome};
 use crate::table::{Cell, Table};
-use crate::{cli, console};
+use crate::{calls, cli, console};
 
-/// Far more than any token has.
+/// The most that is read from standard input for a token. Real tokens are far shorter.
 const MAX_TOKEN_BYTES: u64 = 4096;
 
 #[derive(Subcommand)]
@@ -28,21 +30,21 @@ pub enum InstanceCommand {
     Invite(InviteArgs),
     /// Offer this instance's nodes to the parent that made a token
     Join(JoinArgs),
-    /// Take no more jobs from the parent, and leave it when those that run have ended
-    Leave(PartingArgs),
-    /// Give a child no more jobs, and let it go when those that run have ended
+    /// Take no more jobs from the parent, and leave it once its running jobs have ended
+    Leave(LeaveArgs),
+    /// Send a child no more jobs, and disconnect it once the running ones have ended
     Drop {
         /// The child
         name: String,
         #[command(flatten)]
-        parting: PartingArgs,
+        options: LeaveArgs,
     },
     /// List the children
     List {
         /// Print one JSON document
         #[arg(long)]
         json: bool,
-        /// Show this instance as its parent has it, instead
+        /// Show this instance's link to its parent instead
         #[arg(long)]
         up: bool,
     },
@@ -50,10 +52,10 @@ pub enum InstanceCommand {
 
 #[derive(Args)]
 pub struct InviteArgs {
-    /// How long the token lasts
-    #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = cli::timeout)]
+    /// How long the token is valid
+    #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = cli::parse_timeout)]
     expires: Duration,
-    /// Where the child reaches the voters [default: where they reach each other]
+    /// The addresses at which the child reaches the voters [default: those that they use among themselves]
     #[arg(long, value_name = "IP:PORT,...", value_delimiter = ',')]
     address: Vec<SocketAddr>,
 }
@@ -62,7 +64,7 @@ pub struct InviteArgs {
 pub struct JoinArgs {
     /// What `instance invite` printed on the parent, or - to read it from standard input
     token: String,
-    /// What the parent calls this instance; its node n2 is NAME/n2 there
+    /// This instance's name in the parent, where its node n2 appears as NAME/n2
     #[arg(long)]
     name: String,
     /// Let the parent run jobs here as root
@@ -74,51 +76,42 @@ pub struct JoinArgs {
 }
 
 #[derive(Args)]
-pub struct PartingArgs {
-    /// Return only when those jobs have ended
+pub struct LeaveArgs {
+    /// Return only when the running jobs have ended
     #[arg(long, conflicts_with = "force")]
     wait: bool,
-    /// End them now; the parent requeues or fails them, as on a lost node
+    /// End the running jobs now; the parent requeues or fails them, as if their nodes were lost
     #[arg(long)]
     force: bool,
 }
 
+/// Runs `banyan instance`.
 pub async fn instance(mut client: Client, command: InstanceCommand) -> Outcome {
-    let (change, PartingArgs { wait, .. }) = match command {
+    let (link, wait) = match command {
         InstanceCommand::Invite(args) => return invite(client, args).await,
         InstanceCommand::Join(args) => return join(client, args).await,
         InstanceCommand::List { json, up } => return list(client, json, up).await,
-        InstanceCommand::Leave(parting) => (
-            KinChange::Leave {
-                force: parting.force,
-            },
-            parting,
-        ),
-        InstanceCommand::Drop { name, parting } => (
-            KinChange::Drop {
-                name,
-                force: parting.force,
-            },
-            parting,
-        ),
-    };
-    match change_link(&mut client, change).await? {
-        (id, running) if running == 0 || wait => Ok(await_link(&mut client, id).await?),
-        (_, running) => {
-            console::warn(&format!(
-                "the link ends after {}",
-                count(running, "running job")
-            ));
-            Ok(())
+        InstanceCommand::Leave(options) => {
+            (client.leave_parent(options.force).await?, options.wait)
         }
+        InstanceCommand::Drop { name, options } => {
+            (client.drop_child(name, options.force).await?, options.wait)
+        }
+    };
+    if link.running == 0 || wait {
+        return calls::wait(&mut client, Await::Link(link.id)).await;
     }
+    let running = count(link.running, "running job");
+    console::warn(&format!("the link ends after {running}"));
+    Ok(())
 }
 
-/// For an instance that is about to be gone for good. Its parent, if it has one, need not wait for it.
+/// Leaves the parent by force, if there is one. `start` calls this before it shuts a launched instance down,
+/// so that the parent does not wait for the instance to return.
 pub async fn leave_at_once(client: &mut Client) -> Result<(), Error> {
-    if family(client).await?.parent.is_some() {
-        let (id, _) = change_link(client, KinChange::Leave { force: true }).await?;
-        await_link(client, id).await?;
+    if client.federation().await?.parent.is_some() {
+        let link = client.leave_parent(true).await?;
+        client.call(Request::Await(Await::Link(link.id))).await?;
     }
     Ok(())
 }
@@ -129,74 +122,49 @@ async fn invite(mut client: Client, InviteArgs { expires, address }: InviteArgs)
             "a token has at most {MAX_ADDRESSES} addresses"
         )));
     }
-    let secret = Secret::draw()?;
-    let change = Change::Kin(KinChange::Invite {
-        secret,
-        lifetime: expires,
-    });
-    let Response::Addresses(voters) = client.call(Request::Change(change)).await? else {
-        return Err(Error::Unexpected.into());
-    };
+    let secret = Secret::generate()?;
+    let voters = client.invite_child(secret, expires).await?;
     let addresses = if address.is_empty() { voters } else { address };
-    console::print(format!("{}\n", Token { secret, addresses }))
+    console::print(format!("{}\n", InvitationToken { secret, addresses }))
 }
 
 async fn join(mut client: Client, mut args: JoinArgs) -> Outcome {
     if args.token == "-" {
         args.token.clear();
         let mut input = std::io::stdin().take(MAX_TOKEN_BYTES);
-        input
-            .read_to_string(&mut args.token)
-            .cannot("read the token")?;
+        let read = input.read_to_string(&mut args.token);
+        read.cannot("read the token")?;
     }
-    // Clap would repeat the token in its complaint.
-    let Token { secret, addresses } = args.token.parse().map_err(Failure::new)?;
-    let joining = Joining {
+    // Parsed here and not by clap, whose error message would repeat the secret token.
+    let InvitationToken { secret, addresses } = args.token.parse().map_err(Failure::new)?;
+    let join_options = JoinOptions {
         invitation: secret,
         addresses,
         name: args.name,
-        secret: Secret::draw()?,
+        secret: Secret::generate()?,
         allows_root: args.allow_root,
         partitions: args.partition,
     };
-    let (id, _) = change_link(&mut client, KinChange::Join(Box::new(joining))).await?;
-    await_link(&mut client, id).await?;
+    let link = client.join_parent(join_options).await?;
+    calls::wait(&mut client, Await::Link(link.id)).await?;
     if nix::unistd::geteuid().is_root() && !args.allow_root {
         console::warn(
-            "joined without --allow-root, so the parent's jobs are refused if they are root's",
+            "joined without --allow-root, so jobs of root from the parent will be refused",
         );
     }
     Ok(())
 }
 
-async fn change_link(client: &mut Client, change: KinChange) -> Result<(LinkId, u64), Error> {
-    match client.call(Request::Change(Change::Kin(change))).await? {
-        Response::Link { id, running } => Ok((id, running)),
-        _ => Err(Error::Unexpected),
-    }
-}
-
-async fn await_link(client: &mut Client, id: LinkId) -> Result<(), Error> {
-    client.call(Request::Await(Await::Link(id))).await.map(drop)
-}
-
-async fn family(client: &mut Client) -> Result<Family, Error> {
-    match client.call(Request::Query(Query::Family)).await? {
-        Response::Family(family) => Ok(*family),
-        _ => Err(Error::Unexpected),
-    }
-}
-
 async fn list(mut client: Client, json: bool, up: bool) -> Outcome {
-    let Family { parent, children } = family(&mut client).await?;
-    let (links, note) = match up {
+    let FederationInfo { parent, children } = client.federation().await?;
+    let (links, parent_link) = match up {
         true => (Vec::from_iter(parent), None),
         false => (children, parent),
     };
     if json {
         return console::print_json(&links);
     }
-    let mut table = Table::with_header(["NAME", "STATE", "NODES", "CORES", "PENDING", "RUNNING"]);
+    let mut table = Table::with_header("NAME STATE NODES CORES PENDING RUNNING");
     for link in &links {
         let colour = match (link.state, link.leaving) {
             (LinkState::Up, false) => AnsiColor::Green,
@@ -205,18 +173,18 @@ async fn list(mut client: Client, json: bool, up: bool) -> Outcome {
         };
         let counts = [link.nodes.into(), link.cores, link.pending, link.running].map(Cell::new);
         let words = [Cell::new(&link.name), Cell::coloured(state(link), colour)];
-        table.push(Vec::from_iter(words.into_iter().chain(counts)));
+        table.push(words.into_iter().chain(counts));
     }
     table.print()?;
-    note.map_or(Ok(()), |link| {
-        console::print(format!(
-            "\nThis instance is {} to its parent ({}).\n",
-            link.name,
-            state(&link)
-        ))
-    })
+    let Some(link) = parent_link else {
+        return Ok(());
+    };
+    let (name, state) = (&link.name, state(&link));
+    console::print(format!(
+        "\nThis instance is {name} to its parent ({state}).\n"
+    ))
 }
 
 fn state(link: &LinkInfo) -> String {
-    console::word(link.state) + if link.leaving { ",leaving" } else { "" }
+    console::json_name(link.state) + if link.leaving { ",leaving" } else { "" }
 }

@@ -1,47 +1,48 @@
 //! `wait`, `cancel`, `signal`, `hold` and `release`.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use banyan_api::Client;
-use banyan_api::client::Error;
-use banyan_api::message::{Await, Change, Request, Response};
-use banyan_api::view::{Ended, JobInfo};
-use banyan_sched::{JobName, JobState};
+use banyan_api::message::{Change, JobFilter};
+use banyan_api::view::{EndedJobs, JobInfo};
+use banyan_jobspec::values::signal_number;
+use banyan_sched::{JobSelector, JobState};
 use clap::Args;
-use nix::sys::signal::Signal;
 
 use super::filter::FilterOptions;
 use super::list::full_id;
+use crate::calls;
 use crate::failure::{Failure, Outcome};
 
-/// The most jobs that one call names, where a command may mean any number.
-pub const MAX_NAMED: usize = 4096;
+/// The most jobs that one call may name. A longer list is split over several calls.
+pub const MAX_JOBS_PER_CALL: usize = 4096;
 
 #[derive(Args)]
 pub struct WaitArgs {
     /// Jobs or arrays, or members such as 7_3
     #[arg(value_name = "ID", required_unless_present = "all")]
-    jobs: Vec<JobName>,
+    jobs: Vec<JobSelector>,
     /// Wait for all your submitted jobs
     #[arg(long, conflicts_with = "jobs")]
     all: bool,
-    /// Return as soon as one has ended
+    /// Return as soon as any of the jobs has ended
     #[arg(long)]
     any: bool,
 }
 
 #[derive(Args)]
-pub struct Ids {
+pub struct JobIdsArgs {
     /// Jobs or arrays, or members such as 7_3
     #[arg(value_name = "ID", required = true)]
-    pub jobs: Vec<JobName>,
+    pub jobs: Vec<JobSelector>,
 }
 
 #[derive(Args)]
 pub struct CancelArgs {
-    /// Jobs or arrays, or members such as 7_3; with filters, those of them that pass
+    /// Jobs or arrays, or members such as 7_3; with filters, only those that match
     #[arg(value_name = "ID", required_unless_present = "FilterOptions")]
-    jobs: Vec<JobName>,
+    jobs: Vec<JobSelector>,
     #[command(flatten)]
     filter: FilterOptions,
 }
@@ -51,62 +52,36 @@ pub struct SignalArgs {
     /// A name such as USR1 or SIGTERM, or a number
     #[arg(value_parser = signal_number)]
     signal: u8,
-    /// Signal the script of a batch job, and not the tasks inside; of any other job, spare the
-    /// children of its tasks
+    /// For a batch job, signal only the script; for any other job, signal only the tasks and not
+    /// their children
     #[arg(short, long)]
     batch: bool,
     /// Jobs or arrays, or members such as 7_3
     #[arg(value_name = "ID", required = true)]
-    jobs: Vec<JobName>,
+    jobs: Vec<JobSelector>,
 }
 
-pub(super) fn signal_number(text: &str) -> Result<u8, String> {
-    let name = format!("SIG{}", text.to_ascii_uppercase().trim_start_matches("SIG"));
-    let number = name
-        .parse::<Signal>()
-        .map(|signal| signal as u8)
-        .ok()
-        .or(text.parse().ok());
-    let highest = libc::SIGRTMAX();
-    number
-        .filter(|&number| (1..=highest).contains(&number.into()))
-        .ok_or_else(|| format!("a signal is a name such as USR1, or a number from 1 to {highest}"))
-}
-
+/// Runs `banyan wait`.
 pub async fn wait(mut client: Client, args: WaitArgs) -> Outcome {
-    verdict(ended(&mut client, args.jobs, args.any).await?)
+    wait_outcome(client.await_jobs(args.jobs, args.any).await?)
 }
 
-/// Waits for any number of jobs, or for none.
-pub async fn wait_for_all(client: &mut Client, jobs: &[JobName]) -> Outcome {
-    let mut all = Ended::default();
-    for named in jobs.chunks(MAX_NAMED) {
-        let some = ended(client, named.to_vec(), false).await?;
-        all.count += some.count;
-        all.unsuccessful += some.unsuccessful;
-        all.worst = (some.worst.into_iter().chain(all.worst)).max_by_key(JobInfo::exit_status);
+/// Waits until all `jobs` have ended, however many there are. An empty list returns at once.
+pub async fn wait_for_all(client: &mut Client, jobs: &[JobSelector]) -> Outcome {
+    let mut total = EndedJobs::default();
+    for chunk in jobs.chunks(MAX_JOBS_PER_CALL) {
+        let ended = client.await_jobs(chunk.to_vec(), false).await?;
+        total.count += ended.count;
+        total.unsuccessful += ended.unsuccessful;
+        total.worst = (ended.worst.into_iter().chain(total.worst)).max_by_key(JobInfo::exit_status);
     }
-    verdict(all)
+    wait_outcome(total)
 }
 
-async fn ended(client: &mut Client, named: Vec<JobName>, any: bool) -> Result<Ended, Error> {
-    match client
-        .call(Request::Await(Await::Jobs { named, any }))
-        .await?
-    {
-        Response::Ended(ended) => Ok(*ended),
-        _ => Err(Error::Unexpected),
-    }
-}
-
-fn verdict(ended: Ended) -> Outcome {
-    let Ended {
-        count,
-        unsuccessful,
-        worst,
-        ..
-    } = ended;
-    let Some(worst) = worst.filter(|job| job.exit_status() != 0) else {
+/// Succeeds if all jobs completed. Otherwise fails with the largest of their exit statuses.
+fn wait_outcome(ended: EndedJobs) -> Outcome {
+    let (count, unsuccessful) = (ended.count, ended.unsuccessful);
+    let Some(worst) = ended.worst.filter(|job| job.exit_status() != 0) else {
         return Ok(());
     };
     let summary = if count > 1 {
@@ -117,74 +92,101 @@ fn verdict(ended: Ended) -> Outcome {
     Err(Failure::new(summary + &describe_end(&worst)).with_status(worst.exit_status()))
 }
 
-/// How a job that did not complete has ended, as a clause.
+/// Describes the end of a job that did not complete, such as "job 7 reached its time limit".
 pub fn describe_end(job: &JobInfo) -> String {
-    let how = match job.state {
-        JobState::Cancelled => "was cancelled",
-        JobState::Timeout => "reached its time limit",
-        _ => "failed",
+    let how = match (job.state, &job.reason) {
+        (JobState::Cancelled, Some(reason)) if reason.starts_with("cancelled") => {
+            format!("was {reason}")
+        }
+        (JobState::Cancelled, Some(reason)) => format!("was cancelled: {reason}"),
+        (JobState::Cancelled, None) => "was cancelled".into(),
+        (JobState::Timeout, _) => "reached its time limit".into(),
+        (JobState::Failed, Some(reason)) => format!("failed: {reason}"),
+        (JobState::Failed, None) => format!("failed with status {}", job.exit_status()),
+        _ => "failed".into(),
     };
-    match (&job.reason, job.state) {
-        (Some(reason), JobState::Cancelled) if reason.starts_with("cancelled") => {
-            format!("job {} was {reason}", full_id(job))
-        }
-        (Some(reason), JobState::Failed | JobState::Cancelled) => {
-            format!("job {} {how}: {reason}", full_id(job))
-        }
-        (None, JobState::Failed) => format!(
-            "job {} {how} with status {}",
-            full_id(job),
-            job.exit_status()
-        ),
-        _ => format!("job {} {how}", full_id(job)),
-    }
+    format!("job {} {how}", full_id(job))
 }
 
+/// Runs `banyan cancel`.
 pub async fn cancel(mut client: Client, CancelArgs { mut jobs, filter }: CancelArgs) -> Outcome {
     if !filter.is_empty() {
         let mut found = client.jobs(&filter.into_filter(jobs)).await?;
         found.retain(|job| !job.state.has_ended());
-        // So that no job starts on the cores, or at the end, of one that is cancelled before it.
+        // Cancel pending jobs first, and newer jobs before older ones. Otherwise a job that is yet to be
+        // cancelled could start, because a cancelled job has freed its cores or met its dependency.
         found.sort_by_key(|job| (job.state != JobState::Pending, Reverse(job.id)));
         jobs = found.iter().map(|job| job.id.into()).collect();
     }
-    Ok(change_all(&mut client, &jobs, Change::Cancel).await?)
+    change_all(&mut client, &jobs, Change::Cancel).await
 }
 
-/// Makes a change to any number of jobs.
+/// Applies `change` to any number of jobs, in calls of at most [`MAX_JOBS_PER_CALL`].
 pub async fn change_all(
     client: &mut Client,
-    jobs: &[JobName],
-    change: impl Fn(Vec<JobName>) -> Change,
-) -> Result<(), Error> {
-    for some in jobs.chunks(MAX_NAMED) {
-        client.call(Request::Change(change(some.to_vec()))).await?;
+    jobs: &[JobSelector],
+    change: impl Fn(Vec<JobSelector>) -> Change,
+) -> Outcome {
+    for chunk in jobs.chunks(MAX_JOBS_PER_CALL) {
+        calls::change(client, change(chunk.to_vec())).await?;
     }
     Ok(())
 }
 
-pub async fn hold(mut client: Client, Ids { jobs }: Ids, is_held: bool) -> Outcome {
-    let change = Change::Hold { jobs, is_held };
-    client.call(Request::Change(change)).await?;
-    Ok(())
+/// Runs `banyan hold` if `is_held` is true, and `banyan release` if not.
+pub async fn hold(mut client: Client, JobIdsArgs { jobs }: JobIdsArgs, is_held: bool) -> Outcome {
+    let skipped = Skipped::find(&mut client, &jobs, |state| state == JobState::Pending).await?;
+    calls::change(&mut client, Change::Hold { jobs, is_held }).await?;
+    skipped.report("not pending")
 }
 
-pub async fn signal(
-    mut client: Client,
-    SignalArgs {
-        signal,
-        batch,
-        jobs,
-    }: SignalArgs,
-) -> Outcome {
+/// The IDs that a change will skip, because none of their jobs is in a state to take it. The instance
+/// refuses a change only if it skips every ID.
+pub struct Skipped(Vec<String>);
+
+impl Skipped {
+    pub async fn find(
+        client: &mut Client,
+        ids: &[JobSelector],
+        takes_change: impl Fn(JobState) -> bool,
+    ) -> Outcome<Self> {
+        if ids.len() == 1 {
+            return Ok(Self(Vec::new()));
+        }
+        let mut taken = BTreeSet::new();
+        for job in client.jobs(&JobFilter::named(ids)).await? {
+            if takes_change(job.state) {
+                let (array, index) = job.array.unzip();
+                let array = array.unwrap_or(job.id);
+                taken.extend([(job.id, None), (array, None), (array, index)]);
+            }
+        }
+        let skipped = ids.iter().filter(|id| !taken.contains(&(id.id, id.index)));
+        Ok(Self(skipped.map(ToString::to_string).collect()))
+    }
+
+    /// Fails if any ID was skipped. `state` says what is wrong with those jobs.
+    pub fn report(self, state: &str) -> Outcome {
+        let ids = self.0.join(" ");
+        match ids.is_empty() {
+            true => Ok(()),
+            false => Err(Failure::new(format!(
+                "done, except for the jobs that are {state}: {ids}"
+            ))),
+        }
+    }
+}
+
+/// Runs `banyan signal`.
+pub async fn signal(mut client: Client, args: SignalArgs) -> Outcome {
     let signal = banyan_sched::Signal {
-        number: signal,
-        spares_children: batch,
+        number: args.signal,
+        skips_children: args.batch,
     };
-    client
-        .call(Request::Change(Change::Signal { jobs, signal }))
-        .await?;
-    Ok(())
+    let jobs = args.jobs;
+    let skipped = Skipped::find(&mut client, &jobs, |state| state == JobState::Running).await?;
+    calls::change(&mut client, Change::Signal { jobs, signal }).await?;
+    skipped.report("not running")
 }
 
 #[cfg(test)]

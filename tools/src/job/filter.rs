@@ -1,12 +1,12 @@
 //! The options that choose jobs, for `jobs` and `cancel`.
 
 use banyan_api::message::JobFilter;
-use banyan_sched::{JobName, JobState};
+use banyan_sched::{JobSelector, JobState};
 use clap::Args;
 
 use crate::console;
 
-/// With Slurm's abbreviations.
+/// Each state with Slurm's abbreviation for it.
 const STATES: [(JobState, &str); 7] = [
     (JobState::Pending, "pd"),
     (JobState::Starting, "cf"),
@@ -17,7 +17,7 @@ const STATES: [(JobState, &str); 7] = [
     (JobState::Timeout, "to"),
 ];
 
-/// One value to clap, as `all` is several.
+/// This type alias makes clap parse one word into a list, because `all` stands for several states.
 type States = Vec<JobState>;
 
 #[derive(Args)]
@@ -29,14 +29,8 @@ pub struct FilterOptions {
     #[arg(long)]
     me: bool,
     /// Only jobs in these states, such as pending,running or PD,R
-    #[arg(
-        short = 't',
-        long,
-        alias = "states",
-        value_name = "STATE,...",
-        value_delimiter = ','
-    )]
-    #[arg(value_parser = states)]
+    #[arg(short = 't', long, alias = "states", value_name = "STATE,...")]
+    #[arg(value_delimiter = ',', value_parser = states)]
     state: Vec<States>,
     /// Only jobs with these names
     #[arg(short, long, alias = "jobname", value_name = "NAME,...")]
@@ -48,27 +42,32 @@ pub struct FilterOptions {
 
 fn states(word: &str) -> Result<States, String> {
     let word = word.trim().to_ascii_lowercase();
-    let meant = |&(state, short): &(JobState, &str)| {
-        ["all", short, &console::word(state)].contains(&word.as_str())
+    let is_match = |&(state, short): &(JobState, &str)| {
+        ["all", short, &console::json_name(state)].contains(&word.as_str())
     };
-    let states = States::from_iter(STATES.into_iter().filter(meant).map(|(state, _)| state));
-    let words = STATES.map(|(state, _)| console::word(state)).join(", ");
-    (Some(states).filter(|states| !states.is_empty())).ok_or(format!("use {words} or all"))
+    let states = States::from_iter(STATES.into_iter().filter(is_match).map(|(state, _)| state));
+    if states.is_empty() {
+        let words = STATES.map(|(state, _)| console::json_name(state));
+        return Err(format!("use {} or all", words.join(", ")));
+    }
+    Ok(states)
 }
 
 impl FilterOptions {
+    /// Whether no filter option was given.
     pub fn is_empty(&self) -> bool {
         let lists = [&self.user, &self.name, &self.partition];
         !self.me && self.state.is_empty() && lists.iter().all(|list| list.is_empty())
     }
 
-    pub fn into_filter(mut self, named: Vec<JobName>) -> JobFilter {
+    /// Builds the filter for the agent. `named` are the job ids on the command line.
+    pub fn into_filter(mut self, named: Vec<JobSelector>) -> JobFilter {
         if self.me {
-            let uid = nix::unistd::geteuid();
-            let known = nix::unistd::User::from_uid(uid).ok().flatten();
-            (self.user).push(known.map_or(uid.to_string(), |user| user.name));
+            let uid = nix::unistd::geteuid().as_raw();
+            let name = console::user_name(uid).unwrap_or(uid.to_string());
+            self.user.push(name);
         }
-        // A name may itself have a comma.
+        // A job's name may itself contain a comma, so the unsplit value counts as a name too.
         let names = (self.name.iter()).flat_map(|list| list.split(',').chain([list.as_str()]));
         JobFilter {
             users: self.user,

@@ -1,17 +1,17 @@
-//! `jobs`, and the forms in which a job is shown.
+//! `jobs`, and the formatting of ids, states and exits that other job commands share.
 
 use std::time::Duration;
 
 use banyan_api::Client;
-use banyan_api::message::JobFilter;
 use banyan_api::view::JobInfo;
-use banyan_sched::{Exit, JobId, JobName, JobState, Timestamp, hostlist, units};
+use banyan_jobspec::json::JobJson;
+use banyan_jobspec::time_spec;
+use banyan_sched::{Exit, JobId, JobSelector, JobState, Timestamp, hostlist, units};
 use clap::Args;
 use clap::builder::styling::AnsiColor;
 
 use super::filter::FilterOptions;
-use super::json::JobJson;
-use super::{follow, moment, summary};
+use super::{follow, summary};
 use crate::console;
 use crate::failure::{Failure, Outcome};
 use crate::table::{Cell, Table};
@@ -20,18 +20,18 @@ use crate::table::{Cell, Table};
 pub struct JobsArgs {
     /// Only these jobs or arrays, ended or not
     #[arg(value_name = "ID")]
-    jobs: Vec<JobName>,
+    jobs: Vec<JobSelector>,
     /// Also jobs that have ended
     #[arg(short, long)]
     all: bool,
     #[command(flatten)]
     filter: FilterOptions,
     /// Only jobs that had not ended by this time, such as now-2hours or 2027-01-20; with --follow,
-    /// the cursor of the last line seen, or 0 for all that is remembered
+    /// the cursor of the last line seen, or 0 for all changes that are still stored
     #[arg(long, value_name = "TIME|CURSOR")]
     since: Option<String>,
     /// Only jobs that were submitted by this time
-    #[arg(long, value_name = "TIME", value_parser = moment::behind)]
+    #[arg(long, value_name = "TIME", value_parser = time_spec::parse_past)]
     until: Option<Timestamp>,
     /// Only pending jobs, in the order of their estimated starts
     #[arg(long, conflicts_with = "state")]
@@ -39,7 +39,7 @@ pub struct JobsArgs {
     /// Print a line for each change of state, until the named jobs have ended
     #[arg(short, long, conflicts_with_all = ["until", "start", "partition"])]
     follow: bool,
-    /// Only count them, by partition and state
+    /// Print only the number of jobs in each partition and state
     #[arg(short, long, conflicts_with_all = ["follow", "start"])]
     summary: bool,
     /// Print one JSON document; with --follow, one object a line
@@ -47,10 +47,11 @@ pub struct JobsArgs {
     json: bool,
 }
 
+/// Runs `banyan jobs`.
 pub async fn jobs(mut client: Client, args: JobsArgs) -> Outcome {
-    let bad_since = |fault: &str| {
+    let bad_since = |error: &str| {
         let text = args.since.as_deref().unwrap_or_default();
-        Failure::usage(format!("invalid value '{text}' for '--since': {fault}"))
+        Failure::usage(format!("invalid value '{text}' for '--since': {error}"))
     };
     let mut filter = args.filter.into_filter(args.jobs);
     if args.follow {
@@ -58,13 +59,10 @@ pub async fn jobs(mut client: Client, args: JobsArgs) -> Outcome {
         let cursor = cursor.map_err(|_| bad_since("with --follow it is a line's cursor, or 0"))?;
         return follow::follow(client, &filter, cursor, args.json).await;
     }
-    let since = args.since.as_deref().map(moment::behind).transpose();
-    filter = JobFilter {
-        all: args.all,
-        since: since.map_err(|fault| bad_since(&fault))?,
-        until: args.until,
-        ..filter
-    };
+    let since = args.since.as_deref().map(time_spec::parse_past).transpose();
+    filter.since = since.map_err(|error| bad_since(&error))?;
+    filter.until = args.until;
+    filter.all = args.all;
     if args.start {
         filter.states = vec![JobState::Pending];
     }
@@ -74,38 +72,24 @@ pub async fn jobs(mut client: Client, args: JobsArgs) -> Outcome {
     }
     if args.summary {
         return match args.json {
-            true => console::print_json(&summary::tallies(&jobs)),
+            true => console::print_json(&summary::summary_rows(&jobs)),
             false => summary::table(&jobs).print(),
         };
     }
     if args.json {
-        let jobs: Vec<_> = jobs.into_iter().map(JobJson::new).collect::<Outcome<_>>()?;
-        return console::print_json(&jobs);
+        let jobs: Result<Vec<_>, _> = jobs.into_iter().map(JobJson::new).collect();
+        return console::print_json(&jobs?);
     }
-    let table = table(&jobs, args.start);
-    table.print()?;
-    match table.is_long() {
-        true => console::print(format!("\n{}", summary::table(&jobs).text())),
-        false => Ok(()),
-    }
+    table(&jobs, args.start).print_with_summary(|| summary::table(&jobs))
 }
 
+/// The table of `jobs`. With `shows_start` it has the estimated start in place of the run time.
 pub fn table(jobs: &[JobInfo], shows_start: bool) -> Table {
-    let now = moment::now();
+    let now = time_spec::now();
     let time = if shows_start { "START" } else { "TIME" };
-    let mut table = Table::with_header([
-        "ID",
-        "PARTITION",
-        "NAME",
-        "USER",
-        "STATE",
-        time,
-        "LIMIT",
-        "NODES",
-        "NODELIST",
-        "REASON",
-    ]);
-    for group in jobs.chunk_by(are_waiting_siblings) {
+    let header = format!("ID PARTITION NAME USER STATE {time} LIMIT NODES NODELIST REASON");
+    let mut table = Table::with_header(&header);
+    for group in jobs.chunk_by(are_similar_pending_members) {
         let job = &group[0];
         let ids: Vec<_> = group.iter().map(full_id).collect();
         table.push([
@@ -113,9 +97,9 @@ pub fn table(jobs: &[JobInfo], shows_start: bool) -> Table {
             Cell::new(&job.partition),
             Cell::new(&job.name),
             Cell::new(&job.user),
-            state(job.state),
+            state_cell(job.state),
             Cell::or_dash(match shows_start {
-                true => job.estimated_start.map(console::local_second),
+                true => job.estimated_start.map(console::local_time_seconds),
                 false => run_time(job, now).map(units::format_duration),
             }),
             Cell::or_dash(job.time_limit.map(units::format_duration)),
@@ -127,28 +111,31 @@ pub fn table(jobs: &[JobInfo], shows_start: bool) -> Table {
     table
 }
 
-/// An array's pending members share a row, so that they do not bury the other jobs.
-fn are_waiting_siblings(a: &JobInfo, b: &JobInfo) -> bool {
+/// Whether two jobs are pending members of one array that look alike. Such jobs share a row, so that a large
+/// array does not hide the other jobs.
+fn are_similar_pending_members(a: &JobInfo, b: &JobInfo) -> bool {
     fn likeness(job: &JobInfo) -> Option<impl PartialEq> {
         let (array, _) = job.array.filter(|_| job.state == JobState::Pending)?;
-        let terms = (job.time_limit, job.nodes, job.is_held);
-        Some((array, &job.name, &job.partition, terms))
+        let details = (job.time_limit, job.nodes, job.is_held);
+        Some((array, &job.name, &job.partition, details))
     }
     likeness(a).is_some() && likeness(a) == likeness(b)
 }
 
-/// `7`, or `7_3` for a member of an array.
+/// The job's id as users see it: `7`, or `7_3` for a member of an array.
 pub fn full_id(job: &JobInfo) -> String {
-    name_of(job.id, job.array).to_string()
+    selector(job.id, job.array).to_string()
 }
 
-pub fn name_of(id: JobId, array: Option<(JobId, u32)>) -> JobName {
-    array.map_or(id.into(), |(id, index)| JobName {
+/// The selector for a job: its array's id and its index if it is a member of one, and otherwise `id`.
+pub fn selector(id: JobId, array: Option<(JobId, u32)>) -> JobSelector {
+    array.map_or(id.into(), |(id, index)| JobSelector {
         id,
         index: Some(index),
     })
 }
 
+/// Formats an exit as "status 3" or "signal 9".
 pub fn describe_exit(exit: Exit) -> String {
     match exit {
         Exit::Code(code) => format!("status {code}"),
@@ -156,8 +143,9 @@ pub fn describe_exit(exit: Exit) -> String {
     }
 }
 
-pub fn state(state: JobState) -> Cell {
-    let word = console::word(state);
+/// A cell with the state's name and colour.
+pub fn state_cell(state: JobState) -> Cell {
+    let word = console::json_name(state);
     match state {
         JobState::Completed => Cell::new(word),
         JobState::Running => Cell::coloured(word, AnsiColor::Green),
@@ -168,11 +156,11 @@ pub fn state(state: JobState) -> Cell {
     }
 }
 
-/// In whole seconds. The clocks of two nodes can make it negative, which shows as zero.
+/// How long the job has run, in whole seconds. Clock skew between nodes can make that negative, which
+/// shows as zero.
 fn run_time(job: &JobInfo, now: Timestamp) -> Option<Duration> {
     let start = job.start_time.filter(|_| job.state != JobState::Pending)?;
     let micros = job.end_time.unwrap_or(now).0.saturating_sub(start.0);
-    Some(Duration::from_secs(
-        (micros / 1_000_000).try_into().unwrap_or(0),
-    ))
+    let seconds = (micros / 1_000_000).try_into().unwrap_or(0);
+    Some(Duration::from_secs(seconds))
 }

@@ -3,27 +3,26 @@
 use std::time::Duration;
 
 use banyan_api::Client;
-use banyan_api::client::Error;
-use banyan_api::message::{ErrorKind, JobFilter, Query, Request, Response};
+use banyan_api::message::{ErrorKind, JobFilter};
 use banyan_api::view::JobDetail;
-use banyan_sched::{Guest, JobKind, JobName, Tolerate, units};
+use banyan_jobspec::json::DetailJson;
+use banyan_jobspec::options::{Job, JobOption, OPTIONS, Show};
+use banyan_sched::{JobSelector, units};
 use bstr::BString;
 use clap::Args;
-use serde::Serialize;
+use serde_json::Value;
 
-use super::json::{JobJson, seconds};
 use super::list;
-use super::terms::Terms;
 use crate::console;
 use crate::failure::{Failure, Outcome};
-use crate::nest::Allocation;
+use crate::subinstance::EnclosingJob;
 use crate::table::{Cell, Table};
 
 #[derive(Args)]
 pub struct ShowArgs {
     /// A job, a member such as 7_3, or an array for all its members
     #[arg(value_name = "ID")]
-    job: JobName,
+    job: JobSelector,
     /// Print one JSON document
     #[arg(long)]
     json: bool,
@@ -33,38 +32,13 @@ pub struct ShowArgs {
 pub struct TimeleftArgs {
     /// A job, or a member such as 7_3 [default: the job and the allocation that this runs in]
     #[arg(value_name = "ID")]
-    job: Option<JobName>,
+    job: Option<JobSelector>,
 }
 
-#[derive(Serialize)]
-struct DetailJson {
-    #[serde(flatten)]
-    job: JobJson,
-    command: Vec<String>,
-    chdir: String,
-    #[serde(flatten)]
-    terms: Terms,
-    dependency: Option<String>,
-    begin: Option<f64>,
-    throttle: Option<u32>,
-    time_left: Option<f64>,
-    requeue: bool,
-    tolerate: Tolerate,
-    output: Option<String>,
-    error: Option<String>,
-    events: Vec<EventJson>,
-}
-
-#[derive(Serialize)]
-struct EventJson {
-    time: f64,
-    event: String,
-    detail: String,
-}
-
+/// Runs `banyan show`.
 pub async fn show(mut client: Client, args: ShowArgs) -> Outcome {
-    match detail(&mut client, args.job).await {
-        Ok(job) if args.json => console::print_json(&json(job)?),
+    match client.job(args.job).await {
+        Ok(job) if args.json => console::print_json(&DetailJson::new(job)?),
         Ok(job) => print(&job),
         Err(error) if error.kind() == Some(ErrorKind::IsArray) => show_members(client, args).await,
         Err(error) => Err(error.into()),
@@ -73,45 +47,39 @@ pub async fn show(mut client: Client, args: ShowArgs) -> Outcome {
 
 async fn show_members(mut client: Client, args: ShowArgs) -> Outcome {
     let mut documents = Vec::new();
-    for (index, member) in client
-        .jobs(&JobFilter::named([args.job]))
-        .await?
-        .iter()
-        .enumerate()
-    {
-        let job = detail(&mut client, member.id.into()).await?;
+    let members = client.jobs(&JobFilter::named([args.job])).await?;
+    for (index, member) in members.iter().enumerate() {
+        let job = client.job(member.id.into()).await?;
         if args.json {
-            documents.push(json(job)?);
+            documents.push(DetailJson::new(job)?);
         } else {
             console::print(if index > 0 { "\n" } else { "" })?;
             print(&job)?;
         }
     }
     if args.json {
-        console::print_json(&documents)
-    } else {
-        Ok(())
+        console::print_json(&documents)?;
     }
+    Ok(())
 }
 
-/// A job that has not started has its whole limit left, and one that has ended has nothing.
+/// Runs `banyan timeleft`. A job that has not started has its whole limit left, and an ended job has 0.
+/// In a task of a subinstance, it prints the time left to the task's job or to the enclosing job, whichever
+/// is less.
 pub async fn timeleft(mut client: Client, args: TimeleftArgs) -> Outcome {
-    let allocation = Allocation::own().filter(|_| args.job.is_none());
-    // An allocation's command is no task, and its job is that of the instance outside.
-    let is_task = allocation.is_none() || std::env::var_os("BANYAN_RANK").is_some();
-    let own = std::env::var(banyan_node::nest::LOCAL_JOB_ID)
-        .ok()
-        .and_then(|id| id.parse().ok());
+    let enclosing_job = EnclosingJob::current().filter(|_| args.job.is_none());
+    // The script of `batch` or command of `alloc` is not a task of the subinstance. Its job id belongs to the
+    // enclosing instance.
+    let is_task = enclosing_job.is_none() || std::env::var_os("BANYAN_RANK").is_some();
+    let own_job = std::env::var(banyan_protocol::subinstance::LOCAL_JOB_ID).ok();
+    let own_job = own_job.and_then(|id| id.parse().ok());
     let mut jobs = Vec::new();
-    if let Some(job) = args.job.or(own.filter(|_| is_task)) {
-        jobs.push(detail(&mut client, job).await?.info);
+    if let Some(job) = args.job.or(own_job.filter(|_| is_task)) {
+        jobs.push(client.job(job).await?.info);
     }
-    if let Some(allocation) = allocation {
-        jobs.push(
-            detail(&mut allocation.parent(), allocation.id.into())
-                .await?
-                .info,
-        );
+    if let Some(allocation) = enclosing_job {
+        let mut parent = allocation.parent_client();
+        jobs.push(parent.job(allocation.id.into()).await?.info);
     }
     if jobs.is_empty() {
         return Err(Failure::usage("this runs in no job, so give an ID"));
@@ -120,92 +88,49 @@ pub async fn timeleft(mut client: Client, args: TimeleftArgs) -> Outcome {
         state if state.has_ended() => Some(Duration::ZERO),
         _ => job.time_left.or(job.time_limit),
     });
-    let left = left.min();
-    console::print(left.map_or("unlimited\n".to_owned(), |left| {
-        format!("{}\n", left.as_secs())
-    }))
-}
-
-pub async fn detail(client: &mut Client, job: JobName) -> Result<JobDetail, Error> {
-    match client.call(Request::Query(Query::Job(job))).await? {
-        Response::Job(detail) => Ok(*detail),
-        _ => Err(Error::Unexpected),
+    match left.min() {
+        Some(left) => console::print(format!("{}\n", left.as_secs())),
+        None => console::print("unlimited\n"),
     }
 }
 
-fn json(detail: JobDetail) -> Outcome<DetailJson> {
-    let JobDetail {
-        info, spec, events, ..
-    } = detail;
-    let events = events.into_iter().map(|event| EventJson {
-        time: seconds(event.time),
-        event: event.event,
-        detail: event.detail,
-    });
-    Ok(DetailJson {
-        time_left: info.time_left.as_ref().map(Duration::as_secs_f64),
-        job: JobJson::new(info)?,
-        command: spec
-            .process
-            .command
-            .iter()
-            .map(BString::to_string)
-            .collect(),
-        chdir: spec.process.directory.to_string(),
-        terms: Terms::of(&spec),
-        dependency: detail.dependency,
-        begin: detail.begin.map(seconds),
-        throttle: detail.throttle,
-        requeue: spec.kind == JobKind::Background { requeue: true },
-        tolerate: spec.resilience.tolerate,
-        output: spec.process.output.as_ref().map(BString::to_string),
-        error: spec.process.error.as_ref().map(BString::to_string),
-        events: events.collect(),
-    })
+/// Names a remote job by the id that it has in the instance where it was submitted.
+fn describe_origin(job: &JobDetail) -> Option<String> {
+    let origin = job.spec.remote_origin.as_ref()?;
+    let index = job.info.array.map(|(_, index)| index);
+    let id = list::selector(origin.first.job, origin.array.zip(index));
+    Some(format!("job {id} of a parent"))
 }
 
-/// What a guest is called at home.
-fn home_id(job: &JobDetail, guest: &Guest) -> JobName {
-    list::name_of(
-        guest.first.job,
-        guest.array.zip(job.info.array.map(|(_, index)| index)),
-    )
-}
-
-/// Where the job stands.
-fn standing(job: &JobDetail) -> Vec<(&'static str, Option<Cell>)> {
+/// The rows that describe the job's identity, state, times and size.
+fn status_rows(job: &JobDetail) -> Vec<(&'static str, Option<Cell>)> {
     let info = &job.info;
-    let time = |time: Option<_>| time.map(console::local_second).map(Cell::new);
-    let span = |span: Option<_>| span.map(units::format_duration).map(Cell::new);
+    let time = |time: Option<_>| time.map(console::local_time_seconds).map(Cell::new);
+    let duration = |duration: Option<_>| duration.map(units::format_duration).map(Cell::new);
     let left = (info.time_left).map(|left| Duration::from_secs(left.as_secs()));
-    let peak = (info.usage).map(|usage| console::mebibytes(usage.peak_kib.div_ceil(1024)));
+    let peak = (info.usage).map(|usage| console::format_mebibytes(usage.peak_kib.div_ceil(1024)));
+    let cpu_time = info.usage.map(|usage| usage.cpu_time());
     let nodelist = Some(&info.nodelist).filter(|list| !list.is_empty());
     vec![
         ("Job", Some(Cell::new(info.id))),
         ("Member", info.array.map(|_| Cell::new(list::full_id(info)))),
-        (
-            "Lent as",
-            job.spec
-                .guest
-                .as_ref()
-                .map(|it| Cell::new(format!("job {} of a parent", home_id(job, it)))),
-        ),
+        ("Lent as", describe_origin(job).map(Cell::new)),
         ("Throttle", job.throttle.map(Cell::new)),
         ("Name", Some(Cell::new(&info.name))),
         ("User", Some(Cell::new(&info.user))),
         ("Partition", Some(Cell::new(&info.partition))),
-        ("State", Some(list::state(info.state))),
+        ("State", Some(list::state_cell(info.state))),
         ("Reason", info.reason.as_ref().map(Cell::new)),
-        ("Cause", info.cause.map(console::word).map(Cell::new)),
+        ("Cause", info.cause.map(console::json_name).map(Cell::new)),
         ("Exit", info.exit.map(list::describe_exit).map(Cell::new)),
         ("Priority", info.priority.map(Cell::new)),
         ("Dependency", job.dependency.as_ref().map(Cell::new)),
         ("Begin", time(job.begin)),
         ("Estimated start", time(info.estimated_start)),
         ("Attempt", Some(Cell::new(info.attempt))),
-        ("Time limit", span(info.time_limit)),
-        ("Time left", span(left)),
-        ("CPU time", span(info.usage.map(|usage| usage.cpu_time()))),
+        ("Time limit", duration(info.time_limit)),
+        ("Time left", duration(left)),
+        ("CPU time", duration(cpu_time)),
         ("Peak memory", peak.map(Cell::new)),
         ("Nodes", Some(Cell::new(info.nodes))),
         ("Nodelist", nodelist.map(Cell::new)),
@@ -213,25 +138,40 @@ fn standing(job: &JobDetail) -> Vec<(&'static str, Option<Cell>)> {
     ]
 }
 
+/// The row for an option of the job, or `None` if the option has no row or is not set.
+fn option_row(option: &JobOption, job: &Job) -> Option<(&'static str, Option<Cell>)> {
+    let (title, text) = match (option.show, option.get?(job)) {
+        (Show::Status, _) | (_, Value::Null | Value::Bool(false)) => return None,
+        (Show::Mebibytes(title), size) if size == 0 => (title, "all".to_owned()),
+        (Show::Mebibytes(title), size) => (title, console::format_mebibytes(size.as_u64()?)),
+        (Show::Row(_), number) if number == 0 => return None,
+        (Show::Row(title), Value::Bool(true)) => (title, "yes".to_owned()),
+        (Show::Row(title), Value::String(text)) => (title, text),
+        (Show::Row(title), number) => (title, number.to_string()),
+    };
+    Some((title, Some(Cell::new(text))))
+}
+
 fn print(job: &JobDetail) -> Outcome {
-    let JobDetail { spec, events, .. } = job;
-    let command: Vec<_> = spec.process.command.iter().map(quote).collect();
-    // Another user's job comes without its command.
+    let (spec, process) = (&job.spec, &job.spec.process);
+    let command: Vec<_> = process.command.iter().map(quote).collect();
+    // The agent leaves out the command of another user's job.
     let is_shown = !command.is_empty();
-    let mut fields = standing(job);
-    fields.extend(Terms::of(spec).rows());
+    let mut fields = status_rows(job);
+    let submitted = Job {
+        spec: spec.clone(),
+        ..Job::default()
+    };
+    for option in OPTIONS {
+        fields.extend(option_row(option, &submitted));
+    }
+    let tolerate = console::json_name(spec.resilience.tolerate);
     fields.extend([
-        (
-            "Tolerate",
-            Some(Cell::new(console::word(spec.resilience.tolerate))),
-        ),
+        ("Tolerate", Some(Cell::new(tolerate))),
         ("Command", is_shown.then(|| Cell::new(command.join(" ")))),
-        (
-            "Directory",
-            is_shown.then(|| Cell::new(&spec.process.directory)),
-        ),
-        ("Output", spec.process.output.as_ref().map(Cell::new)),
-        ("Error", spec.process.error.as_ref().map(Cell::new)),
+        ("Directory", is_shown.then(|| Cell::new(&process.directory))),
+        ("Output", process.output.as_ref().map(Cell::new)),
+        ("Error", process.error.as_ref().map(Cell::new)),
     ]);
     let mut table = Table::default();
     for (title, value) in fields {
@@ -241,27 +181,20 @@ fn print(job: &JobDetail) -> Outcome {
     }
     table.print()?;
     console::print("\n")?;
-    let mut table = Table::with_header(["TIME", "EVENT", "DETAIL"]);
-    for event in events {
-        table.push([
-            Cell::new(console::local_time(event.time)),
-            Cell::new(&event.event),
-            Cell::new(&event.detail),
-        ]);
+    let mut table = Table::with_header("TIME EVENT DETAIL");
+    for event in &job.events {
+        let time = console::local_time(event.time);
+        table.push([&time, &event.event, &event.detail].map(Cell::new));
     }
     table.print()
 }
 
-/// `word` as a shell would need it, so that a reader sees where each argument ends.
+/// Quotes `word` as for a shell, so that a reader sees where each argument ends.
 fn quote(word: &BString) -> String {
     let text = word.to_string();
-    let is_plain = !text.is_empty()
-        && text
-            .chars()
-            .all(|c| c.is_alphanumeric() || "%+,-./:=@_".contains(c));
-    if is_plain {
-        text
-    } else {
-        format!("'{}'", text.replace('\'', r"'\''"))
+    let is_plain = |c: char| c.is_alphanumeric() || "%+,-./:=@_".contains(c);
+    if !text.is_empty() && text.chars().all(is_plain) {
+        return text;
     }
+    format!("'{}'", text.replace('\'', r"'\''"))
 }

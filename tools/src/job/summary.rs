@@ -9,9 +9,9 @@ use serde::Serialize;
 use super::list;
 use crate::table::{Cell, Table};
 
-/// Scripts rely on these keys: none may be renamed or removed.
+/// The jobs of one partition in one state. Scripts rely on these keys: none may be renamed or removed.
 #[derive(Serialize)]
-pub struct Tally<'a> {
+pub struct SummaryRow<'a> {
     partition: &'a str,
     state: JobState,
     jobs: usize,
@@ -19,33 +19,33 @@ pub struct Tally<'a> {
     tasks: u64,
 }
 
-pub fn tallies(jobs: &[JobInfo]) -> Vec<Tally<'_>> {
+/// Counts `jobs` by partition and state.
+pub fn summary_rows(jobs: &[JobInfo]) -> Vec<SummaryRow<'_>> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for job in jobs {
-        groups
-            .entry((&job.partition, job.state as u8))
-            .or_default()
-            .push(job);
+        let key = (&job.partition, job.state as u8);
+        groups.entry(key).or_default().push(job);
     }
-    let tallies = groups.into_values().map(|group| Tally {
+    let rows = groups.into_values().map(|group| SummaryRow {
         partition: &group[0].partition,
         state: group[0].state,
         jobs: group.len(),
         users: BTreeSet::from_iter(group.iter().map(|job| &job.user)).len(),
         tasks: group.iter().map(|job| u64::from(job.tasks)).sum(),
     });
-    tallies.collect()
+    rows.collect()
 }
 
+/// The table of `jobs --summary`.
 pub fn table(jobs: &[JobInfo]) -> Table {
-    let mut table = Table::with_header(["PARTITION", "STATE", "JOBS", "USERS", "TASKS"]);
-    for it in tallies(jobs) {
+    let mut table = Table::with_header("PARTITION STATE JOBS USERS TASKS");
+    for row in summary_rows(jobs) {
         table.push([
-            Cell::new(it.partition),
-            list::state(it.state),
-            Cell::new(it.jobs),
-            Cell::new(it.users),
-            Cell::new(it.tasks),
+            Cell::new(row.partition),
+            list::state_cell(row.state),
+            Cell::new(row.jobs),
+            Cell::new(row.users),
+            Cell::new(row.tasks),
         ]);
     }
     table

@@ -1,70 +1,54 @@
-//! `update`.
+//! `update`: changes pending or running jobs.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use banyan_api::Client;
-use banyan_api::message::{Change, JobFilter, Request};
+use banyan_api::message::{Change, JobFilter};
 use banyan_api::view::JobInfo;
-use banyan_sched::{Amendment, JobName, TimeLimit, units};
+use banyan_jobspec::options::UpdateOptions;
+use banyan_jobspec::values;
+use banyan_sched::{JobSelector, JobState, JobUpdate, TimeLimit, units};
 use clap::Args;
 
-use super::control::{Ids, MAX_NAMED};
+use super::control::{JobIdsArgs, MAX_JOBS_PER_CALL, Skipped};
 use super::list::full_id;
-use super::options::place::{Hosts, NodeChoice};
-use super::options::size::{self, MemoryOptions, NodeRange};
-use super::options::{self, timing};
-use crate::cli;
 use crate::failure::{Failure, Outcome};
+use crate::{calls, cli};
 
 #[derive(Args)]
-#[command(args_override_self = true)]
-#[command(after_help = "A running job takes only -J, -t and --release-nodes. \
-                        An empty -w, -x, -C or -d removes what the job had.")]
+// The options that are changed most often have a lower display order, and come first in the help.
+#[command(args_override_self = true, next_display_order = 10)]
+#[command(
+    after_help = "A running job takes only -J, --comment, -t and --release-nodes. \
+                        An empty -w, -x, -C or -d removes what the job had."
+)]
 pub struct UpdateArgs {
     #[command(flatten)]
-    ids: Ids,
-    /// The name
-    #[arg(short = 'J', long, value_name = "NAME", value_parser = options::job_name)]
-    job_name: Option<String>,
-    /// The time limit; +10 or -10 changes it by so much
-    #[arg(
-        short = 't',
-        long,
-        value_name = "[+|-]DURATION",
-        allow_hyphen_values = true
-    )]
-    #[arg(value_parser = new_limit)]
+    ids: JobIdsArgs,
+    #[command(flatten)]
+    options: UpdateOptions,
+    /// The new time limit; +DURATION extends the current limit, and -DURATION shortens it
+    #[arg(short = 't', long, value_name = "[+|-]DURATION")]
+    #[arg(allow_hyphen_values = true, value_parser = new_limit, display_order = 1)]
     time: Option<NewLimit>,
-    /// Rank the job as if it were submitted so many minutes later
-    #[arg(long, value_name = "POINTS", allow_negative_numbers = true)]
-    nice: Option<i32>,
-    /// How many nodes
-    #[arg(short = 'N', long, value_name = "MIN[-MAX]", value_parser = size::node_range)]
-    nodes: Option<NodeRange>,
-    /// How many tasks
-    #[arg(short = 'n', long, value_name = "COUNT", value_parser = size::count())]
-    ntasks: Option<u32>,
-    /// CPUs for each task
-    #[arg(short = 'c', long, value_name = "COUNT", value_parser = size::count())]
-    cpus_per_task: Option<u32>,
-    #[command(flatten)]
-    memory: MemoryOptions,
-    #[command(flatten)]
-    choice: NodeChoice,
-    #[command(flatten)]
-    start: timing::StartOptions,
-    /// How many members of the array may run at once; 0 is any number
+    /// How many members of the array may run at once; 0 means no limit
     #[arg(long, value_name = "COUNT")]
     throttle: Option<u32>,
-    /// End the job's tasks on these nodes and free them; it runs on with the others
-    #[arg(long, value_name = "HOSTLIST", value_parser = cli::hosts)]
+    /// End the job's tasks on these nodes and free the nodes; the job continues on the others
+    #[arg(long, value_name = "HOSTLIST", value_parser = cli::parse_hostlist)]
     release_nodes: Option<String>,
 }
 
+/// The value of `-t`: a new time limit, or a change to the current one.
 #[derive(Clone, Copy)]
 enum NewLimit {
     To(TimeLimit),
+    By(Adjustment),
+}
+
+#[derive(Clone, Copy)]
+enum Adjustment {
     Longer(Duration),
     Shorter(Duration),
 }
@@ -76,99 +60,96 @@ fn new_limit(text: &str) -> Result<NewLimit, String> {
         Err(error) => Err(error.to_string()),
     };
     match text.split_at_checked(1) {
-        Some(("+", by)) => step(by).map(NewLimit::Longer),
-        Some(("-", by)) => step(by).map(NewLimit::Shorter),
-        _ => (timing::time_limit(text).map(NewLimit::To)).map_err(|error| error.to_string()),
+        Some(("+", amount)) => step(amount).map(Adjustment::Longer).map(NewLimit::By),
+        Some(("-", amount)) => step(amount).map(Adjustment::Shorter).map(NewLimit::By),
+        _ => (values::time_limit(text).map(NewLimit::To)).map_err(|error| error.to_string()),
     }
 }
 
-impl NewLimit {
-    fn of(self, job: &JobInfo) -> Outcome<Option<Duration>> {
-        let fault = match (self, job.time_limit) {
-            (Self::To(limit), _) => return Ok(limit.or(None)),
-            (Self::Longer(by), Some(limit)) => return Ok(Some(limit + by)),
-            (Self::Shorter(by), Some(limit)) if by < limit => return Ok(Some(limit - by)),
+impl Adjustment {
+    /// The time limit that `job` would get.
+    fn apply_to(self, job: &JobInfo) -> Outcome<Duration> {
+        let problem = match (self, job.time_limit) {
+            (Self::Longer(amount), Some(limit)) => return Ok(limit + amount),
+            (Self::Shorter(amount), Some(limit)) if amount < limit => {
+                return Ok(limit - amount);
+            }
             (_, Some(limit)) => format!("a limit of only {}", units::format_duration(limit)),
             (_, None) => "no time limit".to_owned(),
         };
         Err(Failure::new(format!(
-            "job {} has {fault}; give -t the whole new limit",
+            "job {} has {problem}; give -t the whole new limit",
             full_id(job)
         )))
     }
 }
 
+/// Runs `banyan update`.
 pub async fn update(mut client: Client, args: UpdateArgs) -> Outcome {
     let jobs = args.ids.jobs;
-    let amendment = Amendment {
-        name: args.job_name,
-        time_limit: None,
-        nice: args.nice,
-        partitions: args.choice.partition,
-        nodes: args.nodes,
-        tasks: args.ntasks,
-        cpus_per_task: args.cpus_per_task,
-        memory: args.memory.memory(),
-        hosts: args.choice.nodelist.map(Hosts::into_list).transpose()?,
-        excluded: args.choice.exclude.map(Hosts::into_list).transpose()?,
-        constraint: args.choice.constraint,
-        begin: args.start.begin,
-        dependency: args.start.dependency,
+    let job_update = JobUpdate {
         throttle: args.throttle,
+        ..args.options.into_update().map_err(Failure::usage)?
     };
-    let amend = |jobs: &[JobName], time_limit| Change::Amend {
+    let make_change = |jobs: &[JobSelector], time_limit| Change::Update {
         jobs: jobs.to_vec(),
-        amendment: Box::new(Amendment {
+        update: Box::new(JobUpdate {
             time_limit,
-            ..amendment.clone()
+            ..job_update.clone()
         }),
     };
     let mut changes = Vec::new();
     match args.time {
-        None if amendment == Amendment::default() => {}
-        None => changes.push(amend(&jobs, None)),
-        Some(NewLimit::To(limit)) => changes.push(amend(&jobs, Some(limit))),
-        Some(relative) => {
-            for (limit, jobs) in by_new_limit(&mut client, &jobs, relative).await? {
-                changes
-                    .extend((jobs.chunks(MAX_NAMED)).map(|some| amend(some, Some(limit.into()))));
+        None if job_update == JobUpdate::default() => {}
+        None => changes.push(make_change(&jobs, None)),
+        Some(NewLimit::To(limit)) => changes.push(make_change(&jobs, Some(limit))),
+        Some(NewLimit::By(adjustment)) => {
+            for (limit, jobs) in group_by_new_limit(&mut client, &jobs, adjustment).await? {
+                for chunk in jobs.chunks(MAX_JOBS_PER_CALL) {
+                    changes.push(make_change(chunk, Some(TimeLimit::Of(limit))));
+                }
             }
         }
     }
     if let Some(hosts) = args.release_nodes {
-        let release = |&job| Change::ReleaseNodes {
-            job,
-            hosts: hosts.clone(),
-        };
-        changes.extend(jobs.iter().map(release));
+        for &job in &jobs {
+            let hosts = hosts.clone();
+            changes.push(Change::ReleaseNodes { job, hosts });
+        }
     }
     if changes.is_empty() {
         return Err(Failure::usage("say what to change, as with -t; see --help"));
     }
+    let is_pending_only = job_update.pending_only_field().is_some();
+    let takes_update =
+        |state: JobState| state == JobState::Pending || !(is_pending_only || state.has_ended());
+    let skipped = Skipped::find(&mut client, &jobs, takes_update).await?;
     for change in changes {
-        client.call(Request::Change(change)).await?;
+        calls::change(&mut client, change).await?;
     }
-    Ok(())
+    skipped.report(if is_pending_only {
+        "not pending"
+    } else {
+        "over"
+    })
 }
 
-/// The active jobs among `named`, by the limit that each is to have.
-async fn by_new_limit(
+/// Groups the active jobs among `named` by the time limit that each one gets.
+async fn group_by_new_limit(
     client: &mut Client,
-    named: &[JobName],
-    limit: NewLimit,
-) -> Outcome<BTreeMap<Option<Duration>, Vec<JobName>>> {
+    named: &[JobSelector],
+    adjustment: Adjustment,
+) -> Outcome<BTreeMap<Duration, Vec<JobSelector>>> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     let jobs = client.jobs(&JobFilter::named(named)).await?;
     for job in jobs.iter().filter(|job| !job.state.has_ended()) {
-        groups
-            .entry(limit.of(job)?)
-            .or_default()
-            .push(job.id.into());
+        let limit = adjustment.apply_to(job)?;
+        groups.entry(limit).or_default().push(job.id.into());
     }
-    match groups.is_empty() {
-        true => Err(Failure::new(
+    if groups.is_empty() {
+        return Err(Failure::new(
             "the job has ended, so its limit cannot change",
-        )),
-        false => Ok(groups),
+        ));
     }
+    Ok(groups)
 }

@@ -9,12 +9,12 @@ use banyan_api::kvs::{Kvs, Restore};
 use banyan_store::CHUNK_BYTES;
 use tempfile::NamedTempFile;
 
-use super::Source;
+use super::InputFile;
 use super::dump::{self, Reader, Writer};
 use crate::console;
 use crate::failure::{Context, Failure, Outcome};
 
-/// An earlier file of that name stays until the new one is whole and durable.
+/// Runs `banyan kvs dump`. An existing file is replaced only once the new dump is complete and synced.
 pub async fn dump(kvs: &mut Kvs, path: &Path) -> Outcome {
     if path == "-" {
         if io::stdout().is_terminal() {
@@ -30,12 +30,13 @@ pub async fn dump(kvs: &mut Kvs, path: &Path) -> Outcome {
     }
     let path = fs::canonicalize(path).unwrap_or_else(|_| path.into());
     let directory = path.with_file_name(".");
-    let synced = File::open(&directory).map_err(failed)?;
-    let draft = NamedTempFile::new_in(&directory).map_err(failed)?;
-    write_dump(kvs, draft.as_file(), failed).await?;
-    draft.as_file().sync_all().map_err(failed)?;
-    draft.persist(&path).map_err(|it| failed(it.error))?;
-    synced.sync_all().map_err(failed)
+    let directory_handle = File::open(&directory).map_err(failed)?;
+    let temp_file = NamedTempFile::new_in(&directory).map_err(failed)?;
+    write_dump(kvs, temp_file.as_file(), failed).await?;
+    temp_file.as_file().sync_all().map_err(failed)?;
+    let persisted = temp_file.persist(&path);
+    persisted.map_err(|refusal| failed(refusal.error))?;
+    directory_handle.sync_all().map_err(failed)
 }
 
 async fn write_dump(
@@ -46,7 +47,8 @@ async fn write_dump(
     let mut snapshot = kvs.snapshot("").await?;
     let mut writer = Writer::new(BufWriter::with_capacity(CHUNK_BYTES, out)).map_err(&failed)?;
     while let Some(entries) = snapshot.next_page().await? {
-        let mut download = snapshot.download(entries.iter().map(|it| &it.1)).await?;
+        let values = entries.iter().map(|(_, value)| value);
+        let mut download = snapshot.download(values).await?;
         for (key, value) in &entries {
             writer.begin_entry(key, value.size()).map_err(&failed)?;
             let mut written = 0;
@@ -60,13 +62,14 @@ async fn write_dump(
     writer.finish().map_err(failed)
 }
 
-/// The keys go into a draft, which replaces the store's only once the checksum has matched.
+/// Runs `banyan kvs restore`. The keys are uploaded into a draft, which replaces the store's contents only
+/// once the dump's checksum has matched.
 pub async fn restore(kvs: &mut Kvs, path: &Path) -> Outcome {
-    let Source { reader, name, .. } = Source::open(path)?;
+    let InputFile { reader, name, .. } = InputFile::open(path)?;
     let refused = |error: dump::Error| Failure::new(format!("{name} {error}; nothing was changed"));
     let reader = Reader::new(BufReader::new(reader)).map_err(refused)?;
     let mut restore = kvs.restore().await.cannot("begin the restore")?;
-    match fill(&mut restore, reader).await? {
+    match upload_entries(&mut restore, reader).await? {
         Ok(()) => Ok(restore.finish().await?),
         Err(error) => {
             restore.abandon().await;
@@ -75,8 +78,8 @@ pub async fn restore(kvs: &mut Kvs, path: &Path) -> Outcome {
     }
 }
 
-/// The outer error is the instance's, and the inner the dump's.
-async fn fill(
+/// Uploads all entries of the dump. The outer error comes from the instance, and the inner from the dump.
+async fn upload_entries(
     restore: &mut Restore<'_>,
     mut reader: Reader<impl Read>,
 ) -> Result<Result<(), dump::Error>, Error> {

@@ -2,9 +2,9 @@
 
 mod backup;
 mod dump;
+mod maintenance;
 mod read;
 mod script;
-mod upkeep;
 mod write;
 
 use std::fs::File;
@@ -13,14 +13,15 @@ use std::path::{Path, PathBuf};
 
 use banyan_api::Client;
 use banyan_api::kvs::Kvs;
-use banyan_api::message::Upkeep;
+use banyan_api::message::MaintenanceKind;
 use banyan_store::{check_key, check_prefix};
 use clap::Subcommand;
 
+use crate::cli::JsonArgs;
 use crate::failure::{Context, Failure, Outcome};
 
-/// For a key that is not there, and a condition that does not hold.
-const STATUS_NO: u8 = 3;
+/// The exit status for a missing key, or for a condition that does not hold.
+const STATUS_UNMET: u8 = 3;
 
 #[derive(Subcommand)]
 pub enum KvsCommand {
@@ -34,27 +35,28 @@ pub enum KvsCommand {
     Rm(write::RmArgs),
     /// Print a line for each change of a key
     Watch(read::WatchArgs),
-    /// Make the changes on standard input, all or none; exit with 3 if a condition fails
+    /// Apply the changes listed on standard input, all or none; exit with 3 if a condition fails
     #[command(after_help = script::HELP)]
     Txn,
-    /// Write all keys and values, as they are at one moment, to a file
+    /// Write a consistent snapshot of all keys and values to a file
     Dump {
         /// The file, or - for standard output
         file: PathBuf,
     },
-    /// Replace all keys and values by those of a dump, at one moment
+    /// Atomically replace all keys and values with those of a dump
     Restore {
         /// The dump, or - for standard input
         file: PathBuf,
     },
     /// Free the disk space of removed and replaced values now
-    Gc(upkeep::Args),
-    /// Read every blob on every voter and replace the damaged; exit with 1 if any is lost
-    Check(upkeep::Args),
+    Gc(JsonArgs),
+    /// Read every blob on every voter and replace damaged ones; exit with 1 if any is lost
+    Check(JsonArgs),
     /// Show the store's revision and root, and the blobs that have passed through this agent
-    Status(upkeep::Args),
+    Status(JsonArgs),
 }
 
+/// Runs `banyan kvs`.
 pub async fn kvs(client: Client, command: KvsCommand) -> Outcome {
     let kvs = &mut Kvs::new(client);
     match command {
@@ -66,9 +68,9 @@ pub async fn kvs(client: Client, command: KvsCommand) -> Outcome {
         KvsCommand::Txn => write::txn(kvs).await,
         KvsCommand::Dump { file } => backup::dump(kvs, &file).await,
         KvsCommand::Restore { file } => backup::restore(kvs, &file).await,
-        KvsCommand::Gc(args) => upkeep::upkeep(kvs, Upkeep::Collect, args).await,
-        KvsCommand::Check(args) => upkeep::upkeep(kvs, Upkeep::Check, args).await,
-        KvsCommand::Status(args) => upkeep::status(kvs, args).await,
+        KvsCommand::Gc(args) => maintenance::run(kvs, MaintenanceKind::Collect, args).await,
+        KvsCommand::Check(args) => maintenance::run(kvs, MaintenanceKind::Check, args).await,
+        KvsCommand::Status(args) => maintenance::status(kvs, args).await,
     }
 }
 
@@ -81,20 +83,20 @@ fn prefix(text: &str) -> Result<String, banyan_store::Refusal> {
 }
 
 fn no_such_key(key: &str) -> Failure {
-    Failure::new(format!("there is no key {key:?}")).with_status(STATUS_NO)
+    Failure::new(format!("there is no key {key:?}")).with_status(STATUS_UNMET)
 }
 
-/// A file that a user has named.
-struct Source {
+/// A file that the user has named as input, or standard input.
+struct InputFile {
     reader: Box<dyn Read>,
-    /// For messages.
+    /// What to call the file in messages.
     name: String,
-    /// At least how long it is.
+    /// A lower bound on its length in bytes: 0 if the length is unknown, as for a pipe.
     size: u64,
 }
 
-impl Source {
-    /// `-` is standard input.
+impl InputFile {
+    /// Opens `path`, or standard input for `-`.
     fn open(path: &Path) -> Outcome<Self> {
         if path == "-" {
             return Ok(Self {

@@ -49,6 +49,7 @@ pub struct WatchArgs {
     json: bool,
 }
 
+/// Runs `banyan kvs get`.
 pub async fn get(kvs: &mut Kvs, GetArgs { key, cached }: GetArgs) -> Outcome {
     let freshness = match cached {
         true => Freshness::Cached,
@@ -62,6 +63,7 @@ pub async fn get(kvs: &mut Kvs, GetArgs { key, cached }: GetArgs) -> Outcome {
     Ok(())
 }
 
+/// Runs `banyan kvs ls`, and prints each page of keys as it arrives.
 pub async fn ls(kvs: &mut Kvs, LsArgs { prefix, json }: LsArgs) -> Outcome {
     let mut separator = "[";
     let print = |entries: Vec<(String, Value)>| {
@@ -85,6 +87,7 @@ pub async fn ls(kvs: &mut Kvs, LsArgs { prefix, json }: LsArgs) -> Outcome {
     }
 }
 
+/// A line of `kvs watch --json`. A value that is not UTF-8 is written to `base64` instead of `value`.
 #[derive(Serialize)]
 struct ChangeLine<'a> {
     revision: u64,
@@ -95,6 +98,7 @@ struct ChangeLine<'a> {
     base64: Option<String>,
 }
 
+/// Runs `banyan kvs watch`.
 pub async fn watch(kvs: &mut Kvs, args: WatchArgs) -> Outcome {
     let scope = match args.recursive {
         true => Scope::Prefix(args.key),

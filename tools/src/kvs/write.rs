@@ -9,8 +9,8 @@ use banyan_api::kvs::{Commit, Kvs};
 use banyan_store::{CHUNK_BYTES, Condition, MAX_VALUE_BYTES, Op, Refusal, Txn, Value};
 use clap::Args;
 
-use super::script::{self, Step};
-use super::{STATUS_NO, Source, key, no_such_key};
+use super::script::{self, Statement};
+use super::{InputFile, STATUS_UNMET, key, no_such_key};
 use crate::failure::{Context, Failure, Outcome};
 
 #[derive(Args)]
@@ -45,20 +45,15 @@ pub struct RmArgs {
     force: bool,
 }
 
+/// Runs `banyan kvs put`.
 pub async fn put(kvs: &mut Kvs, args: PutArgs) -> Outcome {
-    let is = |old: OsString| Condition::Is(Value::of(old.into_vec().into()));
-    let condition = args.if_value.map(is);
+    let equals = |old: OsString| Condition::Is(Value::of(old.into_vec().into()));
+    let condition = args.if_value.map(equals);
     let condition = condition.or(args.if_absent.then_some(Condition::Absent));
+    let file = args.file.as_deref().unwrap_or(Path::new("-"));
     let op = match args.value {
         Some(value) if value != "-" => Op::Put(args.key.clone(), value.into_vec().into()),
-        _ => {
-            upload(
-                kvs,
-                &args.key,
-                args.file.as_deref().unwrap_or(Path::new("-")),
-            )
-            .await?
-        }
+        _ => upload(kvs, &args.key, file).await?,
     };
     let txn = Txn {
         conditions: Vec::from_iter(condition.map(|condition| (args.key, condition))),
@@ -67,41 +62,44 @@ pub async fn put(kvs: &mut Kvs, args: PutArgs) -> Outcome {
     commit(kvs, txn).await
 }
 
+/// Runs `banyan kvs rm`.
 pub async fn rm(kvs: &mut Kvs, args: RmArgs) -> Outcome {
     let RmArgs { key, force, .. } = &args;
     match args.recursive {
         true if kvs.remove_prefix(key).await? == 0 && !force => {
-            Err(Failure::new(format!("no key begins with {key:?}")).with_status(STATUS_NO))
+            Err(Failure::new(format!("no key begins with {key:?}")).with_status(STATUS_UNMET))
         }
         false if !kvs.remove(key).await? && !force => Err(no_such_key(key)),
         _ => Ok(()),
     }
 }
 
+/// Runs `banyan kvs txn`.
 pub async fn txn(kvs: &mut Kvs) -> Outcome {
     let mut text = Vec::new();
     let mut input = io::stdin().take(script::MAX_BYTES as u64 + 1);
     input.read_to_end(&mut text).cannot("read standard input")?;
     let mut txn = Txn::default();
-    for step in script::parse(&text)? {
-        match step {
-            Step::Require(key, condition) => txn.conditions.push((key, condition)),
-            Step::Do(op) => txn.ops.push(op),
-            Step::PutFile(key, path) => txn.ops.push(upload(kvs, &key, &path).await?),
+    for statement in script::parse(&text)? {
+        match statement {
+            Statement::Require(key, condition) => txn.conditions.push((key, condition)),
+            Statement::Apply(op) => txn.ops.push(op),
+            Statement::PutFile(key, path) => txn.ops.push(upload(kvs, &key, &path).await?),
         }
     }
     commit(kvs, txn).await
 }
 
+/// Uploads a file, and returns the operation that stores it under `key`.
 async fn upload(kvs: &mut Kvs, key: &str, path: &Path) -> Outcome<Op> {
-    let mut source = Source::open(path)?;
-    if source.size > MAX_VALUE_BYTES {
+    let mut input_file = InputFile::open(path)?;
+    if input_file.size > MAX_VALUE_BYTES {
         return Err(Refusal::Value.into());
     }
     let (mut upload, mut buffer) = (kvs.upload(), vec![0; CHUNK_BYTES]);
     loop {
-        let count = source.reader.read(&mut buffer);
-        match count.cannot(format_args!("read {}", source.name))? {
+        let count = input_file.reader.read(&mut buffer);
+        match count.cannot(format_args!("read {}", input_file.name))? {
             0 => return Ok(upload.finish(key).await?),
             count => upload.write(&buffer[..count]).await?,
         }
@@ -119,5 +117,5 @@ async fn commit(kvs: &mut Kvs, txn: Txn) -> Outcome {
         Some((key, Condition::Is(_))) => format!("the key {key:?} does not have that value"),
         None => "a condition does not hold".into(),
     };
-    Err(Failure::new(format!("{cause}; nothing was changed")).with_status(STATUS_NO))
+    Err(Failure::new(format!("{cause}; nothing was changed")).with_status(STATUS_UNMET))
 }

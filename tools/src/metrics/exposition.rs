@@ -1,4 +1,4 @@
-//! The instance's metrics, in Prometheus's text format. No label holds a user's text.
+//! The instance's metrics, in Prometheus's text format. No label contains text that a user has chosen.
 
 use std::fmt::Display;
 
@@ -7,44 +7,56 @@ use banyan_api::client::Error;
 use banyan_api::operations::NodeHealth;
 use banyan_api::view::{NodeInfo, NodeState};
 
-use crate::{console, queue, topology};
+use crate::console;
 
-const UP: &str = "Whether the instance has a leader that answers.";
-
+/// A gauge's name, its help text, and the function that gives its value for a node, or `None` to omit the
+/// node.
 type Gauge = (&'static str, &'static str, fn(&NodeInfo) -> Option<f64>);
 
-const OF_NODES: [Gauge; 12] = [
-    ("up", "Whether it is up.", |it| {
-        flag(it.state == NodeState::Up)
+const NODE_GAUGES: [Gauge; 12] = [
+    ("up", "Whether the node is up.", |node| {
+        flag(node.state == NodeState::Up)
     }),
-    ("drained", "Whether it is drained.", |it| flag(it.drained)),
-    ("voter", "Whether it votes.", |it| flag(it.council)),
-    ("healthy", "Whether its health script passes.", |it| {
-        flag(it.health? == NodeHealth::Passed)
+    ("drained", "Whether the node is drained.", |node| {
+        flag(node.drained)
     }),
-    ("load1", "Its load average over a minute.", |it| it.load),
-    ("cores", "Its schedulable cores.", |it| {
-        Some(it.cores.into())
-    }),
-    ("free_cores", "Those that no job holds.", |it| {
-        Some(it.free_cores.into())
-    }),
-    ("gpus", "Its GPUs.", |it| {
-        (it.gpus > 0).then_some(it.gpus.into())
-    }),
-    ("free_gpus", "Those that no job holds.", |it| {
-        (it.gpus > 0).then_some(it.free_gpus.into())
-    }),
-    ("memory_bytes", "The memory that jobs can have.", |it| {
-        bytes(it.memory_mib)
-    }),
-    ("free_memory_bytes", "What no job holds of that.", |it| {
-        bytes(it.free_memory_mib)
+    ("voter", "Whether the node is a voter.", |node| {
+        flag(node.council)
     }),
     (
+        "healthy",
+        "Whether the node's health script passes.",
+        |node| flag(node.health? == NodeHealth::Passed),
+    ),
+    ("load1", "The node's one-minute load average.", |node| {
+        node.load
+    }),
+    ("cores", "The node's schedulable cores.", |node| {
+        Some(node.cores.into())
+    }),
+    (
+        "free_cores",
+        "The node's cores that no job holds.",
+        |node| Some(node.free_cores.into()),
+    ),
+    ("gpus", "The node's GPUs.", |node| {
+        (node.gpus > 0).then_some(node.gpus.into())
+    }),
+    ("free_gpus", "The node's GPUs that no job holds.", |node| {
+        (node.gpus > 0).then_some(node.free_gpus.into())
+    }),
+    ("memory_bytes", "The node's schedulable memory.", |node| {
+        bytes(node.memory_mib)
+    }),
+    (
+        "free_memory_bytes",
+        "The node's schedulable memory that no job holds.",
+        |node| bytes(node.free_memory_mib),
+    ),
+    (
         "available_memory_bytes",
-        "What its kernel could give out.",
-        |it| bytes(it.available_memory_mib?),
+        "The memory that the node's kernel reports as available.",
+        |node| bytes(node.available_memory_mib?),
     ),
 ];
 
@@ -57,19 +69,29 @@ fn bytes(mebibytes: u64) -> Option<f64> {
 }
 
 #[derive(Default)]
-struct Page(String);
+struct Page {
+    text: String,
+    /// The name of the gauge to which `sample` adds.
+    gauge: String,
+}
 
 impl Page {
-    fn gauge<V: Display>(
-        &mut self,
-        name: &str,
-        help: &str,
-        samples: impl IntoIterator<Item = (String, V)>,
-    ) {
-        self.0 += &format!("# HELP banyan_{name} {help}\n# TYPE banyan_{name} gauge\n");
-        for (labels, value) in samples {
-            self.0 += &format!("banyan_{name}{labels} {value}\n");
-        }
+    /// Starts a page with `banyan_up`.
+    fn new(is_up: bool) -> Self {
+        let mut page = Self::default();
+        page.gauge("up", "Whether the instance has a leader that answers.");
+        page.text += &format!("banyan_up {}\n", u8::from(is_up));
+        page
+    }
+
+    /// Starts a gauge. Its samples must follow.
+    fn gauge(&mut self, name: &str, help: &str) {
+        self.text += &format!("# HELP banyan_{name} {help}\n# TYPE banyan_{name} gauge\n");
+        self.gauge = name.to_owned();
+    }
+
+    fn sample(&mut self, pairs: &[(&str, &str)], value: impl Display) {
+        self.text += &format!("banyan_{}{} {value}\n", self.gauge, labels(pairs));
     }
 }
 
@@ -84,52 +106,48 @@ fn labels(pairs: &[(&str, &str)]) -> String {
     format!("{{{}}}", Vec::from_iter(pairs.iter().map(pair)).join(","))
 }
 
-pub fn of_silence() -> String {
-    let mut page = Page::default();
-    page.gauge("up", UP, [(String::new(), 0)]);
-    page.0
+/// The page for an instance that does not answer. It has only `banyan_up 0`.
+pub fn instance_down_page() -> String {
+    Page::new(false).text
 }
 
+/// Queries the instance, and renders all metrics.
 pub async fn gather(client: &mut Client) -> Result<String, Error> {
-    let (nodes, queue) = (client.nodes().await?, queue::status(client).await?);
-    let services = topology::list_services(client).await?;
-    let mut page = Page::default();
-    page.gauge("up", UP, [(String::new(), 1)]);
-    let states = [NodeState::Up, NodeState::Suspect, NodeState::Down].map(|state| {
+    let (nodes, queue) = (client.nodes().await?, client.queue().await?);
+    let services = client.services().await?;
+    let mut page = Page::new(true);
+    page.gauge("nodes", "Nodes by state.");
+    for state in [NodeState::Up, NodeState::Suspect, NodeState::Down] {
         let count = nodes.iter().filter(|node| node.state == state).count();
-        (labels(&[("state", &console::word(state))]), count)
-    });
-    page.gauge("nodes", "Nodes by state.", states);
-    let jobs = queue.partitions.iter().flat_map(|it| {
-        let counts = [("pending", it.pending), ("running", it.running)];
-        counts.map(|(state, count)| (labels(&[("partition", &it.name), ("state", state)]), count))
-    });
-    page.gauge("jobs", "Jobs that have not ended.", jobs);
-    let licenses = queue
-        .licenses
-        .iter()
-        .map(|it| (labels(&[("license", &it.name)]), it.free));
-    page.gauge("free_licenses", "Licences that no job holds.", licenses);
-    let epochs = services.iter().map(|it| {
-        (
-            labels(&[("service", &it.name), ("owner", &it.owner)]),
-            it.epoch,
-        )
-    });
+        page.sample(&[("state", &console::json_name(state))], count);
+    }
+    page.gauge("jobs", "Jobs that have not ended.");
+    for partition in &queue.partitions {
+        let name = ("partition", &*partition.name);
+        page.sample(&[name, ("state", "pending")], partition.pending);
+        page.sample(&[name, ("state", "running")], partition.running);
+    }
+    page.gauge("free_licenses", "Licences that no job holds.");
+    for license in &queue.licenses {
+        page.sample(&[("license", &license.name)], license.free);
+    }
     page.gauge(
         "service_epoch",
         "Grows with each change of a service's owner.",
-        epochs,
     );
-    for (name, help, value) in OF_NODES {
-        let sample = |node: &NodeInfo| Some((labels(&[("node", &node.name)]), value(node)?));
-        page.gauge(
-            &format!("node_{name}"),
-            help,
-            nodes.iter().filter_map(sample),
-        );
+    for service in &services {
+        let pairs = [("service", &*service.name), ("owner", &*service.owner)];
+        page.sample(&pairs, service.epoch);
     }
-    Ok(page.0)
+    for (name, help, value_of) in NODE_GAUGES {
+        page.gauge(&format!("node_{name}"), help);
+        for node in &nodes {
+            if let Some(value) = value_of(node) {
+                page.sample(&[("node", &node.name)], value);
+            }
+        }
+    }
+    Ok(page.text)
 }
 
 #[cfg(test)]

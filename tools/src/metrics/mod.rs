@@ -1,4 +1,5 @@
-//! The endpoint for Prometheus. It is a client of its agent, on a thread of its own.
+//! The HTTP endpoint for Prometheus. It runs on its own thread in the agent's process, and queries the
+//! agent as an ordinary client.
 
 mod exposition;
 
@@ -16,35 +17,35 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use crate::failure::{Context, Outcome};
+use crate::runtime;
 
 const MAX_CONNECTIONS: usize = 64;
 const MAX_REQUEST_BYTES: usize = 8 << 10;
 const MAX_HEADERS: usize = 64;
-/// How long a scraper has to ask, and to read the answer.
+/// How long a scraper may take to send its request.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a whole connection may last, including reading the response.
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(15);
 /// An instance that takes longer to answer counts as down.
 const INSTANCE_TIMEOUT: Duration = Duration::from_secs(5);
-/// An answer serves so long, so that scrapers cannot keep the leader busy.
-const LIFETIME: Duration = Duration::from_secs(1);
+/// How long a page is reused, so that scrapers cannot keep the leader busy.
+const CACHE_LIFETIME: Duration = Duration::from_secs(1);
 
-struct Source {
+struct PageCache {
     client: Client,
     last: Option<(Instant, Arc<str>)>,
 }
 
+/// Binds the endpoint's port.
 pub fn listen(address: SocketAddr) -> Outcome<TcpListener> {
-    banyan_node::driver::listen_tcp(address).cannot(format!("serve metrics on {address}"))
+    banyan_node::listen_tcp(address).cannot(format!("serve metrics on {address}"))
 }
 
-/// Serves for as long as the process lasts.
+/// Starts the thread that serves metrics until the process exits. `socket` is the agent's socket.
 pub fn serve(listener: TcpListener, socket: &Path) {
     let client = Client::new(socket);
     std::thread::spawn(move || {
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build();
-        if let Err(error) = runtime.and_then(|it| it.block_on(accept(listener, client))) {
+        if let Err(error) = runtime::block_on(accept(listener, client)) {
             tracing::error!("cannot serve metrics: {error}");
         }
     });
@@ -53,7 +54,7 @@ pub fn serve(listener: TcpListener, socket: &Path) {
 async fn accept(listener: TcpListener, client: Client) -> io::Result<()> {
     listener.set_nonblocking(true)?;
     let listener = tokio::net::TcpListener::from_std(listener)?;
-    let source = Arc::new(Mutex::new(Source { client, last: None }));
+    let cache = Arc::new(Mutex::new(PageCache { client, last: None }));
     let mut connections = JoinSet::new();
     loop {
         if connections.len() == MAX_CONNECTIONS {
@@ -61,19 +62,19 @@ async fn accept(listener: TcpListener, client: Client) -> io::Result<()> {
         }
         match listener.accept().await {
             Ok((stream, _)) => {
-                _ = connections.spawn(timeout(CONNECTION_TIMEOUT, answer(stream, source.clone())))
+                _ = connections.spawn(timeout(CONNECTION_TIMEOUT, answer(stream, cache.clone())))
             }
-            // Descriptors have run out.
-            Err(_) => tokio::time::sleep(LIFETIME).await,
+            // The process has probably run out of descriptors, so pause before trying again.
+            Err(_) => tokio::time::sleep(CACHE_LIFETIME).await,
         }
     }
 }
 
-async fn answer(mut stream: TcpStream, source: Arc<Mutex<Source>>) -> io::Result<()> {
+async fn answer(mut stream: TcpStream, cache: Arc<Mutex<PageCache>>) -> io::Result<()> {
     let request = timeout(REQUEST_TIMEOUT, read_request(&mut stream)).await??;
     let (method, target) = request.unwrap_or_default();
     let (status, body) = match (method.as_str(), target.split('?').next()) {
-        ("GET" | "HEAD", Some("/metrics")) => ("200 OK", source.lock().await.page().await),
+        ("GET" | "HEAD", Some("/metrics")) => ("200 OK", cache.lock().await.page().await),
         ("GET" | "HEAD", _) => ("404 Not Found", "see /metrics\n".into()),
         _ => ("400 Bad Request", "send GET /metrics\n".into()),
     };
@@ -83,16 +84,13 @@ async fn answer(mut stream: TcpStream, source: Arc<Mutex<Source>>) -> io::Result
         body.len()
     );
     stream.write_all(head.as_bytes()).await?;
-    stream
-        .write_all(if method == "HEAD" {
-            &[]
-        } else {
-            body.as_bytes()
-        })
-        .await
+    if method != "HEAD" {
+        stream.write_all(body.as_bytes()).await?;
+    }
+    Ok(())
 }
 
-/// The method and the target, unless the request is malformed or too long.
+/// Returns the request's method and target, or `None` if it is malformed or too long.
 async fn read_request(stream: &mut TcpStream) -> io::Result<Option<(String, String)>> {
     let mut bytes = Vec::new();
     while bytes.len() < MAX_REQUEST_BYTES && stream.read_buf(&mut bytes).await? > 0 {
@@ -101,10 +99,8 @@ async fn read_request(stream: &mut TcpStream) -> io::Result<Option<(String, Stri
         match request.parse(&bytes) {
             Ok(httparse::Status::Partial) => {}
             Ok(_) => {
-                return Ok(request
-                    .method
-                    .map(Into::into)
-                    .zip(request.path.map(Into::into)));
+                let (method, target) = (request.method, request.path);
+                return Ok(method.map(Into::into).zip(target.map(Into::into)));
             }
             Err(_) => break,
         }
@@ -112,16 +108,17 @@ async fn read_request(stream: &mut TcpStream) -> io::Result<Option<(String, Stri
     Ok(None)
 }
 
-impl Source {
+impl PageCache {
     async fn page(&mut self) -> Arc<str> {
-        if let Some((_, page)) = self.last.as_ref().filter(|(at, _)| at.elapsed() < LIFETIME) {
+        if let Some((rendered_at, page)) = &self.last
+            && rendered_at.elapsed() < CACHE_LIFETIME
+        {
             return page.clone();
         }
-        let page = timeout(INSTANCE_TIMEOUT, exposition::gather(&mut self.client)).await;
-        let page = page
-            .ok()
-            .and_then(Result::ok)
-            .unwrap_or_else(exposition::of_silence);
+        let page = match timeout(INSTANCE_TIMEOUT, exposition::gather(&mut self.client)).await {
+            Ok(Ok(page)) => page,
+            _ => exposition::instance_down_page(),
+        };
         self.last.insert((Instant::now(), page.into())).1.clone()
     }
 }

@@ -1,29 +1,41 @@
-//! Writing tasks' output to this process's own two streams.
+//! Writing tasks' output to this process's standard output and standard error.
 
 use std::io::{stderr, stdout};
 use std::os::fd::AsFd;
 
-use banyan_api::stream::{Channel, Chunk, Labeller};
+use banyan_api::stream::{Chunk, Labeller, OutputChannel};
 
 use crate::console;
 use crate::failure::Outcome;
 
-/// What stands before each line.
+/// The prefix of each line of output.
 pub enum Labels {
+    /// No prefix.
     None,
+    /// The task's rank.
     Ranks,
-    /// The name of each task's node, by rank.
+    /// The name of the task's node. The list is indexed by rank.
     Nodes(Vec<String>),
 }
 
+impl Labels {
+    /// `Ranks` for a job with `--label`, and otherwise `None`.
+    pub fn ranks_if(has_label: bool) -> Self {
+        if has_label { Self::Ranks } else { Self::None }
+    }
+}
+
+/// Writes chunks of output with their labels. Call [`Self::finish`] after the last chunk.
 pub struct Printer {
     labels: Labels,
     stdout: Labeller,
-    /// `None` if both streams lead to one place, where their lines must be kept apart too.
+    /// `None` if both streams go to the same file or terminal. They then share one labeller, so that their
+    /// lines do not mix.
     stderr: Option<Labeller>,
 }
 
 impl Printer {
+    /// A printer that starts each line as `labels` says.
     pub fn new(labels: Labels) -> Self {
         let identity = |fd| nix::sys::stat::fstat(fd).map(|stat| (stat.st_dev, stat.st_ino));
         let (out, err) = (stdout(), stderr());
@@ -52,20 +64,20 @@ impl Printer {
         Ok(())
     }
 
-    /// Writes one of Banyan's own sentences between labelled lines.
-    pub fn warn(&mut self, sentence: &str) {
-        // Writing to standard error never counts as failed.
-        let _ = self.end_line(Channel::Stderr);
-        console::warn(sentence);
+    /// Writes one of Banyan's own messages, after ending any unfinished labelled line.
+    pub fn warn(&mut self, message: &str) {
+        // `write` ignores errors on standard error.
+        let _ = self.end_line(OutputChannel::Stderr);
+        console::warn(message);
     }
 
     /// Ends any unfinished labelled lines.
     pub fn finish(&mut self) -> Outcome {
-        self.end_line(Channel::Stdout)?;
-        self.end_line(Channel::Stderr)
+        self.end_line(OutputChannel::Stdout)?;
+        self.end_line(OutputChannel::Stderr)
     }
 
-    fn end_line(&mut self, channel: Channel) -> Outcome {
+    fn end_line(&mut self, channel: OutputChannel) -> Outcome {
         let mut bytes = Vec::new();
         self.labeller(channel).finish(&mut bytes);
         write(channel, &bytes)
@@ -74,28 +86,24 @@ impl Printer {
     fn label(&self, task: u32) -> Option<String> {
         match &self.labels {
             Labels::None => None,
-            Labels::Ranks => Some(task.to_string()),
-            Labels::Nodes(names) => Some(
-                names
-                    .get(task as usize)
-                    .cloned()
-                    .unwrap_or_else(|| task.to_string()),
-            ),
+            Labels::Nodes(names) if let Some(name) = names.get(task as usize) => Some(name.clone()),
+            Labels::Ranks | Labels::Nodes(_) => Some(task.to_string()),
         }
     }
 
-    fn labeller(&mut self, channel: Channel) -> &mut Labeller {
+    fn labeller(&mut self, channel: OutputChannel) -> &mut Labeller {
         match (channel, &mut self.stderr) {
-            (Channel::Stderr, Some(labeller)) => labeller,
+            (OutputChannel::Stderr, Some(labeller)) => labeller,
             _ => &mut self.stdout,
         }
     }
 }
 
-/// Losing standard error is no reason to end a job whose results are still being read.
-fn write(channel: Channel, bytes: &[u8]) -> Outcome {
+/// Returns an error only if a write to standard output fails. A broken standard error is no reason to end a
+/// job whose results are still being read.
+fn write(channel: OutputChannel, bytes: &[u8]) -> Outcome {
     match console::write(channel, bytes) {
-        Err(error) if channel == Channel::Stdout => Err(console::write_failure(&error)),
+        Err(error) if channel == OutputChannel::Stdout => Err(console::write_failure(&error)),
         _ => Ok(()),
     }
 }

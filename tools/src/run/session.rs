@@ -1,130 +1,128 @@
-//! Attending a foreground job from its submission to its exit status.
+//! The client's side of a foreground job, from its submission to its exit status: output, input and
+//! signals.
 
 use std::sync;
 use std::time::Duration;
 
 use banyan_api::Client;
 use banyan_api::client::{Error, Foreground, ForegroundEvent};
-use banyan_api::message::ErrorKind;
 use banyan_api::view::{JobInfo, STATUS_FAULT};
-use banyan_sched::{Cause, JobKind, JobState, Role, Submission, hostlist};
+use banyan_sched::{FailureCause, JobKind, JobState, Role, Submission, hostlist};
 use bytes::Bytes;
 use nix::sys::signal::Signal;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
 use super::printer::Labels;
-use super::signals::{Caught, Signals};
-use super::stdio::{self, Order, Report};
-use super::terminal::{self, Raw};
+use super::signals::{CaughtSignal, Signals};
+use super::stdio::{self, WriterCommand, WriterEvent};
+use super::terminal::{self, RawMode};
 use crate::failure::{Failure, Outcome};
-use crate::job;
+use crate::{calls, job};
 
 /// How long a job may sit in the queue before the user is told why.
-const QUIET_WAIT: Duration = Duration::from_secs(1);
+const PENDING_NOTICE_DELAY: Duration = Duration::from_secs(1);
 /// The statuses of a task whose program was not found or could not be run.
-const NOT_STARTED: [u8; 2] = [126, 127];
+const EXEC_FAILURE_STATUSES: [u8; 2] = [126, 127];
 
-struct Session {
+struct ForegroundSession {
     job: Foreground,
-    stage: Stage,
+    state: SessionState,
     /// Whether lines start with the names of their nodes.
-    names_nodes: bool,
-    is_nest: bool,
-    /// Whether tasks' standard error, which says why one could not start, reaches the user.
+    labels_with_node_names: bool,
+    is_subinstance: bool,
+    /// Whether the user sees the tasks' standard error, which says why a program could not be run.
     shows_stderr: bool,
     has_terminal: bool,
-    /// From the start of a job with a terminal. Until then Ctrl-C withdraws it.
-    raw: Option<Raw>,
-    orders: sync::mpsc::Sender<Order>,
-    /// Why the job waits, and when to say so.
-    waiting: Option<(String, Instant)>,
-    /// The first reason to fail, which outranks the job's own status.
+    /// Set once a job with a terminal has started. Until then the terminal is not raw, so Ctrl-C cancels
+    /// the job.
+    raw_mode: Option<RawMode>,
+    writer: sync::mpsc::Sender<WriterCommand>,
+    /// Why the job is pending, and the time at which to tell the user.
+    pending_notice: Option<(String, Instant)>,
+    /// The failure with which this process will exit. Once set, it takes precedence over the job's own
+    /// status.
     failure: Option<Failure>,
 }
 
 #[derive(PartialEq)]
-enum Stage {
-    Attending,
+enum SessionState {
+    /// The job is pending or running.
+    Attached,
+    /// The client has asked to cancel the job, and waits for its end.
     Cancelling,
-    /// The job is over or out of reach, and the last output is being written.
+    /// The job has ended or is unreachable, and the last output is being written.
     Finishing,
 }
 
-pub async fn attend(
-    client: Client,
-    submission: Submission,
-    input: mpsc::Receiver<Bytes>,
-) -> Outcome {
+/// Submits a foreground job, relays its input, output and signals, and returns its status as the outcome.
+pub async fn run(client: Client, submission: Submission, input: mpsc::Receiver<Bytes>) -> Outcome {
     let has_terminal = submission.spec.process.terminal.is_some();
     let mut signals = Signals::catch(has_terminal)?;
-    let (orders, mut reports) = stdio::spawn_writer()?;
+    let (writer, mut writer_events) = stdio::spawn_writer()?;
     let process = &submission.spec.process;
-    let labels = if process.label {
-        Labels::Ranks
-    } else {
-        Labels::None
-    };
-    let mut session = Session {
-        stage: Stage::Attending,
-        names_nodes: process.label && submission.spec.kind == JobKind::Exec,
-        is_nest: process.role == Role::Nest,
+    let labels = Labels::ranks_if(process.label);
+    let mut session = ForegroundSession {
+        state: SessionState::Attached,
+        labels_with_node_names: process.label && submission.spec.kind == JobKind::Exec,
+        is_subinstance: process.role == Role::Subinstance,
         shows_stderr: !process.has_files() && process.error_rank.is_none(),
         has_terminal,
-        raw: None,
+        raw_mode: None,
         job: Foreground::submit(client, submission, input)?,
-        orders,
-        waiting: None,
+        writer,
+        pending_notice: None,
         failure: None,
     };
-    session.order(Order::Label(labels));
+    session.write(WriterCommand::Label(labels));
     loop {
-        let explain_at = session.waiting.as_ref().map(|(_, at)| *at);
+        let explain_at = session.pending_notice.as_ref().map(|&(_, time)| time);
         tokio::select! {
             caught = signals.next() => session.handle_signal(caught)?,
-            event = session.job.next_event(), if session.stage != Stage::Finishing => session.handle_event(event),
-            report = reports.recv() => match report {
-                Some(Report::Written(node, end)) => session.job.written(node, end),
-                Some(Report::Broken(failure)) => session.handle_broken_output(failure)?,
-                Some(Report::Finished) | None => return session.failure.map_or(Ok(()), Err),
+            event = session.job.next_event(), if session.state != SessionState::Finishing => session.handle_event(event),
+            writer_event = writer_events.recv() => match writer_event {
+                Some(WriterEvent::Written(node, end)) => session.job.written(node, end),
+                Some(WriterEvent::Broken(failure)) => session.handle_broken_output(failure)?,
+                None => return session.failure.map_or(Ok(()), Err),
             },
             () = sleep_until(explain_at.unwrap_or_else(Instant::now)), if explain_at.is_some() => session.explain_wait(),
         }
     }
 }
 
-impl Session {
-    fn order(&self, order: Order) {
-        // The thread runs for as long as this sender exists.
-        let _ = self.orders.send(order);
+impl ForegroundSession {
+    fn write(&self, command: WriterCommand) {
+        // The writer thread runs until `Finish`, which is the last command, so sending cannot fail.
+        let _ = self.writer.send(command);
     }
 
     fn handle_event(&mut self, event: Result<ForegroundEvent, Error>) {
-        if self.has_terminal && self.raw.is_none() && self.job.has_started() {
-            self.raw = Raw::enter();
+        if self.has_terminal && self.raw_mode.is_none() && self.job.has_started() {
+            self.raw_mode = RawMode::enter();
         }
         match event {
-            Ok(ForegroundEvent::Submitted { nodes, skipped, .. }) if self.names_nodes => {
-                self.order(Order::Label(Labels::Nodes(
-                    hostlist::expand(&nodes).unwrap_or_default(),
-                )));
+            Ok(ForegroundEvent::Submitted { nodes, skipped, .. })
+                if self.labels_with_node_names =>
+            {
+                let names = hostlist::expand(&nodes).unwrap_or_default();
+                self.write(WriterCommand::Label(Labels::Nodes(names)));
                 if !skipped.is_empty() {
-                    self.order(Order::Warn(format!("skipping {skipped}: not up")));
+                    self.write(WriterCommand::Warn(format!("skipping {skipped}: not up")));
                 }
             }
             Ok(ForegroundEvent::Submitted { .. } | ForegroundEvent::Started) => {}
-            Ok(ForegroundEvent::Waiting(clause)) => {
-                self.waiting = Some((clause, Instant::now() + QUIET_WAIT))
+            Ok(ForegroundEvent::Waiting(reason)) => {
+                self.pending_notice = Some((reason, Instant::now() + PENDING_NOTICE_DELAY))
             }
-            Ok(ForegroundEvent::Notice(clause)) => {
-                self.order(Order::Warn(clause));
-                if self.raw.is_some() {
-                    self.order(Order::CarriageReturn);
+            Ok(ForegroundEvent::Notice(message)) => {
+                self.write(WriterCommand::Warn(message));
+                if self.raw_mode.is_some() {
+                    self.write(WriterCommand::CarriageReturn);
                 }
             }
-            Ok(ForegroundEvent::Output(delivery)) => self.order(Order::Print(delivery)),
+            Ok(ForegroundEvent::Output(delivery)) => self.write(WriterCommand::Print(delivery)),
             Ok(ForegroundEvent::Ended(ended)) => {
-                self.finish(ended.worst.and_then(|job| self.verdict(&job)))
+                self.finish(ended.worst.and_then(|job| self.job_failure(&job)))
             }
             Err(error) => self.finish(Some(client_failure(error))),
         }
@@ -132,94 +130,92 @@ impl Session {
 
     fn finish(&mut self, failure: Option<Failure>) {
         self.failure = self.failure.take().or(failure);
-        self.stage = Stage::Finishing;
-        self.order(Order::Finish);
+        self.state = SessionState::Finishing;
+        self.write(WriterCommand::Finish);
     }
 
-    /// Only an end that is not just the tasks' own doing gets a sentence.
-    fn verdict(&self, job: &JobInfo) -> Option<Failure> {
+    /// The failure for an ended job, or `None` for status 0. The failure has no message if the tasks failed
+    /// by themselves, as their own output then explains why.
+    fn job_failure(&self, job: &JobInfo) -> Option<Failure> {
         let status = job.exit_status();
-        let speaks_for_itself = job.state == JobState::Failed
+        let is_self_explanatory = job.state == JobState::Failed
             && match job.cause {
-                Some(Cause::Exit | Cause::Signal) => job.reason.is_none(),
-                Some(Cause::Launch) => self.shows_stderr && NOT_STARTED.contains(&status),
-                Some(Cause::Oom | Cause::NodeLost | Cause::Dependency) | None => false,
+                Some(FailureCause::Exit | FailureCause::Signal) => job.reason.is_none(),
+                Some(FailureCause::Launch) => {
+                    self.shows_stderr && EXEC_FAILURE_STATUSES.contains(&status)
+                }
+                Some(FailureCause::Oom | FailureCause::NodeLost | FailureCause::Dependency)
+                | None => false,
             };
         (status != 0).then(|| Failure {
             status,
-            message: (!speaks_for_itself).then(|| job::describe_end(job)),
+            message: (!is_self_explanatory).then(|| job::describe_end(job)),
         })
     }
 
     fn explain_wait(&mut self) {
-        if let Some((clause, _)) = self.waiting.take()
+        if let Some((reason, _)) = self.pending_notice.take()
             && !self.job.has_started()
-            && self.stage == Stage::Attending
+            && self.state == SessionState::Attached
         {
-            self.order(Order::Warn(clause));
+            self.write(WriterCommand::Warn(reason));
         }
     }
 
-    /// An error ends the process at once, and with its connection the job.
-    fn handle_signal(&mut self, Caught { signal, insists }: Caught) -> Outcome {
+    /// Forwards a signal to the job, or cancels the job. An error makes the process exit at once, and the
+    /// closed connection then ends the job.
+    fn handle_signal(&mut self, caught: CaughtSignal) -> Outcome {
+        let signal = caught.signal;
         let interrupted = Failure::signalled(signal as i32);
         let is_request_to_stop = !matches!(signal, Signal::SIGUSR1 | Signal::SIGUSR2);
-        match (&self.stage, self.job.id()) {
+        match (&self.state, self.job.id()) {
             _ if matches!(signal, Signal::SIGWINCH | Signal::SIGCONT) => {
-                self.raw.iter().for_each(Raw::renew);
-                self.job.resize(terminal::window());
+                self.raw_mode.iter().for_each(RawMode::reapply);
+                self.job.resize(terminal::window_size());
                 Ok(())
             }
             (_, None) => Err(interrupted),
-            (Stage::Cancelling | Stage::Finishing, _) if is_request_to_stop => Err(interrupted),
-            (Stage::Cancelling | Stage::Finishing, _) => Ok(()),
-            (Stage::Attending, Some(id)) if !self.job.has_started() => {
-                let message = Some(format!("job {id} was cancelled before it started"));
-                self.failure = Some(Failure {
-                    message,
-                    ..interrupted
-                });
+            (SessionState::Cancelling | SessionState::Finishing, _) if is_request_to_stop => {
+                Err(interrupted)
+            }
+            (SessionState::Cancelling | SessionState::Finishing, _) => Ok(()),
+            (SessionState::Attached, Some(id)) if !self.job.has_started() => {
+                let failure = Failure::new(format!("job {id} was cancelled before it started"));
+                self.failure = Some(failure.with_status(interrupted.status));
                 self.cancel()
             }
-            (Stage::Attending, _) if insists => self.cancel(),
-            (Stage::Attending, _) => {
-                let (number, spares_children) = (signal as u8, self.is_nest);
-                self.job
-                    .signal(banyan_sched::Signal {
-                        number,
-                        spares_children,
-                    })
-                    .map_err(client_failure)
+            (SessionState::Attached, _) if caught.is_repeated => self.cancel(),
+            (SessionState::Attached, _) => {
+                let signal = banyan_sched::Signal {
+                    number: signal as u8,
+                    skips_children: self.is_subinstance,
+                };
+                self.job.signal(signal).map_err(client_failure)
             }
         }
     }
 
-    fn handle_broken_output(&mut self, failure: Failure) -> Outcome {
-        let is_fault = failure.message.is_some();
-        self.failure = Some(if is_fault {
-            failure.with_status(STATUS_FAULT)
-        } else {
-            failure
-        });
-        if self.stage == Stage::Attending {
-            self.cancel()
-        } else {
-            Ok(())
+    fn handle_broken_output(&mut self, mut failure: Failure) -> Outcome {
+        // The only failure without a message is a closed pipe, which keeps the status 128 + SIGPIPE.
+        if failure.message.is_some() {
+            failure.status = STATUS_FAULT;
         }
+        self.failure = Some(failure);
+        if self.state == SessionState::Attached {
+            self.cancel()?;
+        }
+        Ok(())
     }
 
     fn cancel(&mut self) -> Outcome {
-        self.stage = Stage::Cancelling;
+        self.state = SessionState::Cancelling;
         self.job.cancel().map_err(client_failure)
     }
 }
 
-/// A request that is turned down fails like any other; the rest is Banyan's own fault.
+/// A refused request gives status 1, as in other commands. Any other error is Banyan's own fault, and
+/// gives [`STATUS_FAULT`].
 fn client_failure(error: Error) -> Failure {
-    let is_turned_down = matches!(error, Error::NotServed(_))
-        || matches!(
-            error.kind(),
-            Some(ErrorKind::Refused | ErrorKind::NotFound | ErrorKind::Denied)
-        );
-    Failure::new(error).with_status(if is_turned_down { 1 } else { STATUS_FAULT })
+    let is_refused = matches!(error, Error::NotServed(_)) || calls::is_refusal(&error);
+    Failure::new(error).with_status(if is_refused { 1 } else { STATUS_FAULT })
 }

@@ -1,12 +1,13 @@
-//! The threads that block on the standard streams, so that signals and the agent never wait for them.
+//! The threads that do blocking I/O on the standard streams, so that handling signals and talking to the
+//! agent never wait for that I/O.
 
 use std::io::stdin;
 use std::os::fd::AsFd;
 use std::time::Duration;
 use std::{sync, thread};
 
-use banyan_api::stream::{Channel, Delivery};
-use banyan_sched::NodeId;
+use banyan_api::stream::{Delivery, OutputChannel};
+use banyan_base::NodeId;
 use bytes::Bytes;
 use nix::errno::Errno;
 use nix::poll::PollFlags;
@@ -15,109 +16,97 @@ use nix::unistd::{getpgrp, read, tcgetpgrp};
 use tokio::sync::mpsc;
 
 use super::printer::{Labels, Printer};
-use crate::console;
-use crate::failure::{Context, Failure, Outcome};
+use crate::failure::{Failure, Outcome};
+use crate::{console, runtime};
 
 const READ_BYTES: usize = 64 << 10;
-/// How often a process in the background looks whether it may read its terminal again.
+/// How often a background process checks whether it may read its terminal again.
 const FOREGROUND_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-/// Work for the writing thread, done in order.
-pub enum Order {
+/// A command for the writer thread, which carries them out in order.
+pub enum WriterCommand {
+    /// Sets the prefix of the lines that follow.
     Label(Labels),
+    /// Writes tasks' output. [`WriterEvent::Written`] follows.
     Print(Delivery),
+    /// Writes one of Banyan's own messages.
     Warn(String),
-    /// A terminal in raw mode adds none to a newline.
+    /// Writes a carriage return, which a terminal in raw mode does not add to a newline.
     CarriageReturn,
-    /// The last order. [`Report::Finished`] follows.
+    /// The last command. The thread then ends, which closes the channel of its events.
     Finish,
 }
 
-/// News from the writing thread.
-pub enum Report {
-    /// A delivery is dealt with, up to this offset.
+/// A report from the writer thread.
+pub enum WriterEvent {
+    /// The node's output has been written, or discarded, up to this offset.
     Written(NodeId, u64),
     /// Standard output is broken, and later output is discarded.
     Broken(Failure),
-    Finished,
 }
 
-/// Starts the writing thread. Neither channel needs a limit of its own: tasks get credit for only
-/// a few MiB of output that is not yet reported as written.
-pub fn spawn_writer() -> Outcome<(sync::mpsc::Sender<Order>, mpsc::UnboundedReceiver<Report>)> {
-    let (orders, inbox) = sync::mpsc::channel();
-    let (outbox, reports) = mpsc::unbounded_channel();
-    let write = move || write_output(inbox, |report| _ = outbox.send(report));
-    thread::Builder::new()
-        .spawn(write)
-        .cannot("start a thread")?;
-    Ok((orders, reports))
+/// Starts the writer thread. Neither channel needs a bound, because flow control lets the tasks send only a
+/// few MiB of output beyond what has been reported as written.
+pub fn spawn_writer() -> Outcome<(
+    sync::mpsc::Sender<WriterCommand>,
+    mpsc::UnboundedReceiver<WriterEvent>,
+)> {
+    let (commands, inbox) = sync::mpsc::channel();
+    let (outbox, events) = mpsc::unbounded_channel();
+    runtime::spawn_thread(move || write_output(inbox, |event| _ = outbox.send(event)))?;
+    Ok((commands, events))
 }
 
-fn write_output(orders: sync::mpsc::Receiver<Order>, report: impl Fn(Report)) {
+fn write_output(commands: sync::mpsc::Receiver<WriterCommand>, report: impl Fn(WriterEvent)) {
     let mut printer = Printer::new(Labels::None);
     let mut is_broken = false;
-    for order in orders {
-        let (result, done) = match order {
-            Order::Label(labels) => {
-                printer = Printer::new(labels);
-                continue;
+    for command in commands {
+        // After the first failure, later output is discarded.
+        let mut attempt = |write: &mut dyn FnMut() -> Outcome| {
+            if !is_broken && let Err(failure) = write() {
+                is_broken = true;
+                report(WriterEvent::Broken(failure));
             }
-            Order::Warn(sentence) => {
-                printer.warn(&sentence);
-                continue;
-            }
-            Order::CarriageReturn => {
-                let _ = console::write(Channel::Stderr, b"\r");
-                continue;
-            }
-            Order::Print(Delivery {
-                node, end, chunks, ..
-            }) => (
-                (!is_broken).then(|| printer.print(&chunks)),
-                Report::Written(node, end),
-            ),
-            Order::Finish => ((!is_broken).then(|| printer.finish()), Report::Finished),
         };
-        if let Some(Err(failure)) = result {
-            is_broken = true;
-            report(Report::Broken(failure));
+        match command {
+            WriterCommand::Label(labels) => printer = Printer::new(labels),
+            WriterCommand::Warn(message) => printer.warn(&message),
+            WriterCommand::CarriageReturn => _ = console::write(OutputChannel::Stderr, b"\r"),
+            WriterCommand::Print(delivery) => {
+                attempt(&mut || printer.print(&delivery.chunks));
+                report(WriterEvent::Written(delivery.node, delivery.end));
+            }
+            WriterCommand::Finish => return attempt(&mut || printer.finish()),
         }
-        report(done);
     }
 }
 
 /// Starts a thread that reads standard input to its end. The process exits without waiting for it.
 pub fn spawn_reader() -> Outcome<mpsc::Receiver<Bytes>> {
     let (pieces, input) = mpsc::channel(1);
-    thread::Builder::new()
-        .spawn(move || read_input(&pieces))
-        .cannot("start a thread")?;
+    runtime::spawn_thread(move || read_input(&pieces))?;
     Ok(input)
 }
 
 fn read_input(pieces: &mpsc::Sender<Bytes>) {
-    // Reading a terminal from the background now fails instead of stopping the whole process.
+    // With SIGTTIN blocked, reading the terminal from the background fails with EIO instead of stopping
+    // the whole process.
     let _ = SigSet::from(Signal::SIGTTIN).thread_block();
     let stdin = stdin();
     let mut buffer = vec![0; READ_BYTES];
+    let send = |bytes: &[u8]| pieces.blocking_send(Bytes::copy_from_slice(bytes));
     loop {
-        match console::blocking(stdin.as_fd(), PollFlags::POLLIN, || {
-            read(&stdin, &mut buffer)
-        }) {
-            Ok(count)
-                if count > 0
-                    && pieces
-                        .blocking_send(Bytes::copy_from_slice(&buffer[..count]))
-                        .is_ok() => {}
+        let read_piece = || read(&stdin, &mut buffer);
+        match console::retry_blocking(stdin.as_fd(), PollFlags::POLLIN, read_piece) {
+            Ok(count @ 1..) if send(&buffer[..count]).is_ok() => {}
             Err(Errno::EIO) if tcgetpgrp(&stdin).is_ok_and(|group| group != getpgrp()) => {
                 thread::sleep(FOREGROUND_POLL_INTERVAL);
             }
-            // nohup leaves an input that is open only for writing.
+            // EBADF counts as the end, because nohup leaves standard input open only for writing.
             Ok(_) | Err(Errno::EBADF) => return,
             Err(errno) => {
                 return console::warn(&format!(
-                    "cannot read standard input, so the task's ends here: {}",
+                    "cannot read standard input, so the task gets no more input: {}",
                     errno.desc()
                 ));
             }

@@ -1,64 +1,65 @@
-//! The user's terminal, while a job with `--pty` has it.
+//! The size and the raw mode of the user's terminal, for `--pty` and `top`.
 
 use std::io::{stderr, stdin, stdout};
 use std::os::fd::AsFd;
 
-use banyan_sched::Window;
+use banyan_sched::WindowSize;
 use nix::sys::termios::{SetArg, Termios, cfmakeraw, tcgetattr, tcsetattr};
 
 use crate::sys;
 
-/// What a job gets if there is no terminal here.
-const DEFAULT_WINDOW: Window = Window {
+/// The window size to use if there is no terminal.
+const DEFAULT_WINDOW: WindowSize = WindowSize {
     rows: 24,
     columns: 80,
 };
 
-pub fn window() -> Window {
+/// The size of the terminal on any of the standard streams, or [`DEFAULT_WINDOW`].
+pub fn window_size() -> WindowSize {
     let (input, output, error) = (stdin(), stdout(), stderr());
-    let mut sizes = [input.as_fd(), output.as_fd(), error.as_fd()]
+    [input.as_fd(), output.as_fd(), error.as_fd()]
         .into_iter()
-        .filter_map(sys::window);
-    sizes
-        .find(|it| it.rows > 0 && it.columns > 0)
+        .filter_map(sys::window_size)
+        .find(|size| size.rows > 0 && size.columns > 0)
         .unwrap_or(DEFAULT_WINDOW)
 }
 
-/// While this exists every key goes to the job unchanged, Ctrl-C too.
-pub struct Raw {
-    before: Termios,
+/// Keeps the terminal in raw mode until this is dropped, so that every key, even Ctrl-C, is read unchanged.
+pub struct RawMode {
+    saved_modes: Termios,
 }
 
-impl Raw {
-    /// `None` if standard input is no terminal.
+impl RawMode {
+    /// Switches to raw mode. Returns `None` if standard input is not a terminal.
     pub fn enter() -> Option<Self> {
-        let before = tcgetattr(stdin()).ok()?;
-        // A panic aborts, and drops nothing.
-        let (modes, report) = (libc::termios::from(before.clone()), std::panic::take_hook());
+        let saved_modes = tcgetattr(stdin()).ok()?;
+        // A panic aborts without running `drop`, so the panic hook must restore the modes.
+        let modes = libc::termios::from(saved_modes.clone());
+        let previous_hook = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {
             set(&modes.into());
-            report(panic);
+            previous_hook(panic);
         }));
-        let raw = Self { before };
-        raw.renew();
+        let raw = Self { saved_modes };
+        raw.reapply();
         Some(raw)
     }
 
-    /// A shell sets its own modes while this process is stopped.
-    pub fn renew(&self) {
-        let mut modes = self.before.clone();
+    /// Sets raw mode again. A shell sets its own modes while this process is stopped.
+    pub fn reapply(&self) {
+        let mut modes = self.saved_modes.clone();
         cfmakeraw(&mut modes);
         set(&modes);
     }
 }
 
-impl Drop for Raw {
+impl Drop for RawMode {
     fn drop(&mut self) {
-        set(&self.before);
+        set(&self.saved_modes);
     }
 }
 
-/// It fails only if the terminal has hung up.
+/// Ignores errors, which occur only if the terminal has hung up.
 fn set(modes: &Termios) {
     let _ = tcsetattr(stdin(), SetArg::TCSANOW, modes);
 }

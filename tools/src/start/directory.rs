@@ -1,7 +1,7 @@
 //! The directory of an instance that `start` runs.
 //!
-//! It holds the `key`, each agent's state `nX` and log `nX.log`, a copy of the configuration in
-//! `agents.toml`, and a link to this binary in `bin`.
+//! It holds the cluster key in `key`, each agent's state directory `nX` and log file `nX.log`, a copy of the
+//! configuration in `agents.toml`, and a link to this binary in `bin`.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, ErrorKind};
@@ -10,60 +10,63 @@ use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use banyan_node::driver;
-use banyan_node::nest::CONFIG_FILE;
+use banyan_protocol::subinstance::CONFIG_FILE;
 
 use super::MAX_AGENTS;
 use crate::agent::{self, SOCKET_NAME};
 use crate::failure::{Context, Failure, Outcome};
 
-/// How long to wait for the lock of a `start` that was killed just now and is still clearing up.
+/// How long to wait for the lock, which a `start` that was just killed holds while it cleans up.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
 const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-pub struct Directory {
+/// The location of an instance's directory, and the paths of the files in it.
+pub struct InstanceDirectory {
     path: PathBuf,
-    pub is_scratch: bool,
-    /// Whether a keeper has made it.
-    is_given: bool,
+    kind: Kind,
 }
 
-impl Directory {
-    /// Decides on the path, and creates nothing yet.
+#[derive(PartialEq)]
+enum Kind {
+    /// The user's `--state-dir`, which outlives the instance.
+    Kept,
+    /// A scratch directory that `start` creates.
+    Scratch,
+    /// A scratch directory that a keeper has created, for a subinstance.
+    FromKeeper,
+}
+
+impl InstanceDirectory {
+    fn new(path: PathBuf, kind: Kind) -> Self {
+        Self { path, kind }
+    }
+
+    /// Chooses `state_dir`, or else a scratch directory with a random name. It creates nothing yet.
     pub fn choose(state_dir: Option<&Path>) -> Outcome<Self> {
         let absolute = |path: &Path| std::path::absolute(path).cannot("find the current directory");
         if let Some(path) = state_dir {
-            return Ok(Self {
-                path: absolute(path)?,
-                is_scratch: false,
-                is_given: false,
-            });
+            return Ok(Self::new(absolute(path)?, Kind::Kept));
         }
         let name = format!("banyan-{:012x}", getrandom::u64()? >> 16);
-        let usual = Self {
-            path: absolute(&std::env::temp_dir().join(&name))?,
-            is_scratch: true,
-            is_given: false,
-        };
+        let in_temp_dir = Self::new(absolute(&std::env::temp_dir().join(&name))?, Kind::Scratch);
         // Batch systems and test runners set a TMPDIR that is too long for a socket's path.
-        Ok(match usual.check(MAX_AGENTS) {
-            Ok(()) => usual,
-            Err(_) => Self {
-                path: Path::new("/tmp").join(name),
-                ..usual
-            },
+        Ok(match in_temp_dir.check(MAX_AGENTS) {
+            Ok(()) => in_temp_dir,
+            Err(_) => Self::new(Path::new("/tmp").join(name), Kind::Scratch),
         })
     }
 
-    pub fn given(path: PathBuf) -> Self {
-        Self {
-            path,
-            is_scratch: true,
-            is_given: true,
-        }
+    /// The scratch directory that a keeper has created for a subinstance.
+    pub fn from_keeper(path: PathBuf) -> Self {
+        Self::new(path, Kind::FromKeeper)
     }
 
-    /// Checks that the sockets of `count` agents can be made here, and listed.
+    /// Whether the directory is temporary: it is not synced, and is removed at the end.
+    pub fn is_scratch(&self) -> bool {
+        self.kind != Kind::Kept
+    }
+
+    /// Checks that the socket paths of `count` agents are short enough, and can go in `BANYAN_SOCKET`.
     pub fn check(&self, count: u32) -> Outcome {
         if self.path.as_os_str().as_bytes().contains(&b':') {
             let path = self.path.display();
@@ -71,13 +74,13 @@ impl Directory {
                 "the state directory {path} contains ':', which separates the sockets in BANYAN_SOCKET; choose another"
             )));
         }
-        driver::check_state_dir(&self.state(count - 1))?;
-        Ok(driver::check_socket_path(&self.socket(count - 1))?)
+        banyan_node::check_state_dir(&self.state(count - 1))?;
+        Ok(banyan_node::check_socket_path(&self.socket(count - 1))?)
     }
 
     /// How many nodes an earlier `start` left here.
-    pub fn nodes_held(&self) -> u32 {
-        if self.is_scratch {
+    pub fn stored_node_count(&self) -> u32 {
+        if self.is_scratch() {
             return 0;
         }
         (0..MAX_AGENTS)
@@ -85,20 +88,20 @@ impl Directory {
             .map_or(0, |last| last + 1)
     }
 
+    /// Creates the directory.
     pub fn create(&self) -> Outcome {
-        // A scratch directory that exists already is someone else's.
-        let created = DirBuilder::new()
-            .recursive(self.is_given || !self.is_scratch)
+        let path = self.path.display();
+        // A new scratch directory must not exist yet. If it does, it belongs to someone else.
+        DirBuilder::new()
+            .recursive(self.kind != Kind::Scratch)
             .mode(0o711)
-            .create(&self.path);
-        created.cannot(format!(
-            "create the state directory {}",
-            self.path.display()
-        ))
+            .create(&self.path)
+            .cannot(format!("create the state directory {path}"))
     }
 
-    /// Keeps other `start`s out for as long as the files are open, and systemd-tmpfiles, which would
-    /// remove the older files of a long job.
+    /// Locks the directory until the returned files are closed. The lock on the first file keeps other
+    /// `start`s out. The second file is the directory itself, whose lock stops systemd-tmpfiles from removing
+    /// the older files of a long job.
     pub fn lock(&self) -> Outcome<(File, Option<File>)> {
         let action = format!("use the state directory {}", self.path.display());
         let file = File::create(self.path.join("start.lock")).cannot(&action)?;
@@ -119,8 +122,8 @@ impl Directory {
         }
     }
 
-    /// Writes what the agents and the command need, but for the key.
-    pub fn furnish(&self, config: Option<&str>) -> Outcome {
+    /// Writes the copy of the configuration and the link to this binary. It does not write the cluster key.
+    pub fn populate(&self, config: Option<&str>) -> Outcome {
         let binary = agent::own_binary()?;
         let link = self.bin().join("banyan");
         let write = || -> io::Result<()> {
@@ -139,8 +142,9 @@ impl Directory {
         write().cannot(format!("write to {}", self.path.display()))
     }
 
+    /// Removes the directory if it is temporary.
     pub fn remove_if_scratch(&self) -> Outcome {
-        match self.is_scratch.then(|| fs::remove_dir_all(&self.path)) {
+        match self.is_scratch().then(|| fs::remove_dir_all(&self.path)) {
             Some(Err(error)) if error.kind() != ErrorKind::NotFound => {
                 Err(error).cannot(format!("remove {}", self.path.display()))
             }
@@ -148,31 +152,38 @@ impl Directory {
         }
     }
 
+    /// The directory itself.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
+    /// The cluster key file.
     pub fn key(&self) -> PathBuf {
         self.path.join("key")
     }
 
+    /// The copy of the configuration file.
     pub fn config(&self) -> PathBuf {
         self.path.join(CONFIG_FILE)
     }
 
-    /// For COMMAND's PATH. The binary's own directory could hide other programs of the user's.
+    /// The directory that is prepended to COMMAND's PATH. Prepending the binary's own directory could hide
+    /// other programs of the user's.
     pub fn bin(&self) -> PathBuf {
         self.path.join("bin")
     }
 
+    /// The state directory of the local agent with index `node`.
     pub fn state(&self, node: u32) -> PathBuf {
         self.path.join(format!("n{node}"))
     }
 
+    /// The log file of the local agent with index `node`.
     pub fn log(&self, node: u32) -> PathBuf {
         self.path.join(format!("n{node}.log"))
     }
 
+    /// The client socket of the local agent with index `node`.
     pub fn socket(&self, node: u32) -> PathBuf {
         self.state(node).join(SOCKET_NAME)
     }

@@ -1,11 +1,12 @@
-//! What the warden hears: of its children, and of the signals that the first process relays.
+//! The events that the supervisor handles: the exits of its children, and the signals that its parent relays
+//! over a socket. That parent is the `banyan start` process that the user ran.
 
 use std::collections::VecDeque;
 use std::io::Write;
 use std::os::unix::net;
 use std::process::ExitStatus;
 
-use banyan_node::nest::Instruction;
+use banyan_protocol::subinstance::ControlMessage;
 use nix::errno::Errno;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::SignalFd;
@@ -18,49 +19,55 @@ use crate::failure::{Context, Failure, Outcome};
 use crate::run::signals;
 use crate::sys;
 
-/// Each message is a kind and a signal, as an [`Instruction`] is. These are the other kinds.
+/// Each relayed message has two bytes: a kind and a signal number. This kind means that a process sent the
+/// signal. The other kinds are [`FROM_TERMINAL`] and those of [`ControlMessage`].
 const FROM_PROCESS: u8 = 0x80;
-/// The command has such a signal already.
+/// This kind means that the terminal sent the signal, so the command has received it directly too.
 const FROM_TERMINAL: u8 = 0x81;
 
-pub enum Event {
-    Ended(Pid, ExitStatus),
+/// Something that the supervisor must react to.
+pub enum SupervisorEvent {
+    /// A child of the supervisor has exited, and has been reaped.
+    ChildExited(Pid, ExitStatus),
+    /// The supervisor's parent has received a signal.
     Signal {
+        /// Which signal it was.
         signal: Signal,
+        /// Whether the terminal sent it to the whole process group, so that it needs no forwarding.
         from_terminal: bool,
     },
-    /// From the keeper of the job that the instance is in.
-    Instruction(Instruction),
-    /// The process that the user started is gone.
-    Abandoned,
+    /// A control message from the keeper of the enclosing job.
+    Instruction(ControlMessage),
+    /// The supervisor's parent is gone.
+    ParentExited,
 }
 
-impl Event {
-    /// How it ends a start that is under way.
-    pub fn interruption(self) -> Failure {
+impl SupervisorEvent {
+    /// The failure with which `start` exits if this event interrupts it.
+    pub fn into_failure(self) -> Failure {
         Failure::signalled(match self {
             Self::Signal { signal, .. } => signal as i32,
-            Self::Instruction(Instruction::SignalJobs(it)) => it.into(),
+            Self::Instruction(ControlMessage::SignalJobs(signal)) => signal.into(),
             Self::Instruction(_) => libc::SIGTERM,
-            Self::Ended(..) | Self::Abandoned => return Failure::silent(1),
+            Self::ChildExited(..) | Self::ParentExited => return Failure::silent(1),
         })
     }
 }
 
-/// The signals that the first process takes.
-pub fn watched() -> SigSet {
-    sys::with_real_time(signals::forwarded().chain([Signal::SIGCHLD]).collect())
+/// The signals that the supervisor's parent blocks, and reads in [`relay_signals`].
+pub fn watched_signals() -> SigSet {
+    sys::with_sigrtmin(signals::forwarded().chain([Signal::SIGCHLD]).collect())
 }
 
-/// Tells the warden of each signal until it has ended.
+/// Relays each signal to the supervisor until the supervisor exits, and returns its exit status.
 pub fn relay_signals(
-    warden: Pid,
+    supervisor: Pid,
     watched: &SigSet,
     mut relay: net::UnixStream,
 ) -> Outcome<ExitStatus> {
     let signals = SignalFd::new(watched).cannot("watch for signals")?;
     loop {
-        if let Some((_, status)) = sys::reap(Some(warden))? {
+        if let Some((_, status)) = sys::reap(Some(supervisor))? {
             return Ok(status);
         }
         let info = match signals.read_signal() {
@@ -70,79 +77,82 @@ pub fn relay_signals(
         };
         let message = match info.ssi_signo as i32 {
             signal if signal == libc::SIGRTMIN() => (info.ssi_ptr as u16).to_be_bytes(),
-            // The terminal's keys reach the whole group, but its hang-up may reach only this process.
+            // Keys such as Ctrl-C signal the whole group, but a hang-up may reach only this process.
             signal if info.ssi_code == libc::SI_KERNEL && signal != libc::SIGHUP => {
                 [FROM_TERMINAL, signal as u8]
             }
             signal => [FROM_PROCESS, signal as u8],
         };
-        // If the warden has gone, the next turn finds out.
+        // If the supervisor has exited, the next iteration reaps it.
         let _ = relay.write_all(&message);
     }
 }
 
-pub struct Events {
-    lifeline: UnixStream,
+/// The supervisor's source of [`SupervisorEvent`]s.
+pub struct SupervisorEvents {
+    parent_socket: UnixStream,
     child_ended: unix::Signal,
-    /// The first half of a message.
-    kind: Option<u8>,
-    /// Signals for a command that had yet to start.
-    held: VecDeque<u8>,
+    /// The first byte of a message whose second byte has not been read yet.
+    pending_kind: Option<u8>,
+    /// Signals for the command that arrived before it had started.
+    deferred_signals: VecDeque<u8>,
 }
 
-impl Events {
-    pub fn new(lifeline: net::UnixStream) -> Outcome<Self> {
-        lifeline.set_nonblocking(true)?;
+impl SupervisorEvents {
+    /// Starts listening to `parent_socket`, the supervisor's end of the relay, and for SIGCHLD.
+    pub fn new(parent_socket: net::UnixStream) -> Outcome<Self> {
+        parent_socket.set_nonblocking(true)?;
         Ok(Self {
-            lifeline: UnixStream::from_std(lifeline)?,
+            parent_socket: UnixStream::from_std(parent_socket)?,
             child_ended: unix::signal(SignalKind::child())?,
-            kind: None,
-            held: VecDeque::new(),
+            pending_kind: None,
+            deferred_signals: VecDeque::new(),
         })
     }
 
-    /// Cancel-safe.
-    pub async fn next(&mut self) -> Event {
-        match self.held.pop_front() {
-            Some(signal) => Event::Instruction(Instruction::SignalCommand(signal)),
+    /// Waits for the next event. Deferred signals come first. It is cancel-safe.
+    pub async fn next(&mut self) -> SupervisorEvent {
+        match self.deferred_signals.pop_front() {
+            Some(signal) => SupervisorEvent::Instruction(ControlMessage::SignalCommand(signal)),
             None => self.receive().await,
         }
     }
 
-    /// The same, but a signal for the command waits for it, and one for jobs finds none.
-    pub async fn next_before_command(&mut self) -> Event {
+    /// Like [`Self::next`], for use before the command has started. A signal for the command is deferred.
+    /// A signal for jobs is dropped, as there are no jobs yet. The exception is SIGKILL, which is returned.
+    pub async fn next_before_command(&mut self) -> SupervisorEvent {
         loop {
             match self.receive().await {
-                Event::Instruction(Instruction::SignalCommand(signal)) => {
-                    self.held.push_back(signal)
+                SupervisorEvent::Instruction(ControlMessage::SignalCommand(signal)) => {
+                    self.deferred_signals.push_back(signal)
                 }
-                Event::Instruction(Instruction::SignalJobs(it))
-                    if i32::from(it) != libc::SIGKILL => {}
+                SupervisorEvent::Instruction(ControlMessage::SignalJobs(signal))
+                    if i32::from(signal) != libc::SIGKILL => {}
                 event => return event,
             }
         }
     }
 
-    async fn receive(&mut self) -> Event {
+    async fn receive(&mut self) -> SupervisorEvent {
         loop {
             if let Ok(Some((pid, status))) = sys::reap(None) {
-                return Event::Ended(pid, status);
+                return SupervisorEvent::ChildExited(pid, status);
             }
             let byte = tokio::select! {
-                byte = self.lifeline.read_u8() => byte,
+                byte = self.parent_socket.read_u8() => byte,
                 _ = self.child_ended.recv() => continue,
             };
             let Ok(byte) = byte else {
-                return Event::Abandoned;
+                return SupervisorEvent::ParentExited;
             };
-            let Some(kind) = self.kind.take() else {
-                self.kind = Some(byte);
+            let Some(kind) = self.pending_kind.take() else {
+                self.pending_kind = Some(byte);
                 continue;
             };
-            if let Some(instruction) = Instruction::from_bytes([kind, byte]) {
-                return Event::Instruction(instruction);
+            if let Some(message) = ControlMessage::from_bytes([kind, byte]) {
+                return SupervisorEvent::Instruction(message);
             } else if let Ok(signal) = Signal::try_from(i32::from(byte)) {
-                return Event::Signal {
+                return SupervisorEvent::Signal {
                     signal,
                     from_terminal: kind == FROM_TERMINAL,
                 };

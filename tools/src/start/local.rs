@@ -1,48 +1,47 @@
-//! A whole instance on this machine.
+//! Running a whole instance on this machine.
 
 use std::net::{Ipv4Addr, UdpSocket};
 
-use banyan_node::driver;
-use nix::unistd::Pid;
-
-use super::events::Events;
-use super::{Plan, agents, command};
+use super::supervisor::Supervisor;
+use super::{agents, command};
 use crate::failure::{Context, Outcome};
 
-/// So many agents start at once. With all at once on few cores, handshakes time out and are repeated
-/// faster than they are done.
-const WAVE: u32 = 32;
+/// How many agents start at once. If all started at once on a few cores, their handshakes would time out
+/// before they complete, and the retries would add to the load.
+const MAX_STARTING_AGENTS: u32 = 32;
 
-pub async fn supervise(plan: &Plan, events: &mut Events, user_group: Option<Pid>) -> Outcome {
+/// Starts all agents, runs the command, and returns its outcome.
+pub async fn supervise(supervisor: &mut Supervisor<'_>) -> Outcome {
+    let plan = supervisor.plan;
     if !plan.directory.key().exists() {
-        driver::write_key(&plan.directory.key())?;
+        banyan_node::write_key(&plan.directory.key())?;
     }
-    start_agents(plan, events).await?;
-    let command = command::spawn(command::prepare(plan, &plan.command)?, user_group)?;
-    command::wait(command, events, |_| Ok(())).await
+    start_agents(supervisor).await?;
+    let command = command::prepare(plan, &plan.command)?;
+    let pid = command::spawn(command, supervisor.user_group)?;
+    command::wait(pid, &mut supervisor.events, |_| Ok(())).await
 }
 
-async fn start_agents(plan: &Plan, events: &mut Events) -> Outcome {
-    let is_fresh = plan.directory.nodes_held() == 0;
-    // Ports are bound here and handed down, so that nobody can take one after it has been named.
+async fn start_agents(supervisor: &mut Supervisor<'_>) -> Outcome {
+    let plan = supervisor.plan;
+    let is_fresh = plan.directory.stored_node_count() == 0;
+    // Ports are bound here and passed to the agents, so that no other process can take a seed's port.
     let bind = || UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).cannot("open a UDP port on 127.0.0.1");
-    let seeds = (0..if plan.count < 3 { 1 } else { 3 })
-        .map(|_| bind())
-        .collect::<Outcome<Vec<_>>>()?;
+    let seed_count = if plan.agent_count < 3 { 1 } else { 3 };
+    let seeds: Vec<_> = (0..seed_count).map(|_| bind()).collect::<Outcome<_>>()?;
     let addresses = seeds.iter().map(|seed| Ok(seed.local_addr()?.to_string()));
     let join = addresses.collect::<Outcome<Vec<_>>>()?.join(",");
     let mut seeds = seeds.into_iter();
     let mut started = Vec::new();
-    for node in 0..plan.count {
+    for node in 0..plan.agent_count {
         let (socket, name) = (seeds.next().map_or_else(bind, Ok)?, format!("n{node}"));
-        let options = ["--join", &join]
-            .into_iter()
-            .chain(is_fresh.then_some("--fresh"));
+        let fresh = is_fresh.then_some("--fresh");
+        let options = ["--join", &join].into_iter().chain(fresh);
         started.push((agents::spawn(plan, node, &name, socket, options)?, name));
-        // An instance that is resumed may have its voters anywhere.
+        // A resumed instance starts all agents at once, because any of them may be a voter.
         let count = node + 1;
-        if count == plan.count || (is_fresh && count % WAVE == 0) {
-            agents::await_up(plan, &started, count, events).await?;
+        if count == plan.agent_count || (is_fresh && count % MAX_STARTING_AGENTS == 0) {
+            agents::await_up(supervisor, &started, count).await?;
         }
     }
     Ok(())

@@ -1,48 +1,50 @@
-//! What `top` shows, and how it shares out the lines.
+//! The panels that `top` shows, and how they share the screen's lines.
 
 use banyan_api::Client;
 use banyan_api::client::Error;
-use banyan_api::message::{JobFilter, Query, Request, Response};
-use banyan_api::operations::InstanceEvent;
+use banyan_api::message::JobFilter;
+use banyan_api::operations::ClusterEventInfo;
 use banyan_api::view::{JobInfo, NodeInfo, NodeState};
 use banyan_sched::JobState;
 
 use crate::{events, job, nodes, queue, topology};
 
-/// More events or jobs than this fit on no screen.
+/// The most events, running jobs or pending jobs that are kept. More would fit on no screen.
 const MAX_ROWS: usize = 200;
 
-/// What has the screen.
+/// Which panels are shown below the totals.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum View {
+    /// The panels of all other views, except the summary of the nodes.
     #[default]
     All,
+    /// The nodes and their summary.
     Nodes,
+    /// The partitions and the jobs.
     Jobs,
+    /// The overlay tree.
     Tree,
+    /// The latest events.
     Events,
 }
 
 /// Gathers the panels, and remembers the events that it has seen.
 #[derive(Default)]
 pub struct Panels {
-    events: Vec<InstanceEvent>,
+    events: Vec<ClusterEventInfo>,
 }
 
 impl Panels {
-    /// The first holds the totals and the services.
+    /// Fetches the text of each panel of `view`. The first panel always has the totals and the services.
     pub async fn gather(&mut self, client: &mut Client, view: View) -> Result<Vec<String>, Error> {
-        let (nodes, queue) = (client.nodes().await?, queue::status(client).await?);
-        let services = topology::list_services(client).await?;
+        let (nodes, queue) = (client.nodes().await?, client.queue().await?);
+        let services = client.services().await?;
         let owners = services
             .iter()
-            .map(|it| format!("{} on {}", it.name, it.owner));
-        let mut panels = vec![format!(
-            "{}\nServices: {}\n",
-            totals(&nodes),
-            Vec::from_iter(owners).join(", ")
-        )];
-        let shows = |own| view == own || view == View::All;
+            .map(|service| format!("{} on {}", service.name, service.owner));
+        let owners = Vec::from_iter(owners).join(", ");
+        let mut panels = vec![format!("{}\nServices: {owners}\n", totals(&nodes))];
+        let shows = |panel| view == panel || view == View::All;
         if shows(View::Nodes) {
             panels.push(nodes::table(&nodes).text());
         }
@@ -54,10 +56,8 @@ impl Panels {
             panels.push(job::table(&first_jobs(client).await?, false).text());
         }
         if shows(View::Tree) {
-            panels.push(format!(
-                "TREE\n{}",
-                topology::outline(&client.tree().await?)
-            ));
+            let outline = topology::outline(&client.tree().await?);
+            panels.push(format!("TREE\n{outline}"));
         }
         if shows(View::Events) {
             let after = self.events.last().map_or(0, |event| event.cursor);
@@ -75,51 +75,46 @@ fn totals(nodes: &[NodeInfo]) -> String {
         .map(|state| nodes.iter().filter(|node| node.state == state).count());
     let drained = nodes.iter().filter(|node| node.drained).count();
     let cores =
-        |count: fn(&NodeInfo) -> u32| nodes.iter().map(|it| u64::from(count(it))).sum::<u64>();
-    let (busy, all) = (
-        cores(|it| it.cores.saturating_sub(it.free_cores)),
-        cores(|it| it.cores),
-    );
+        |count: fn(&NodeInfo) -> u32| nodes.iter().map(|node| u64::from(count(node))).sum::<u64>();
+    let busy = cores(|node| node.cores.saturating_sub(node.free_cores));
+    let total = cores(|node| node.cores);
     format!(
-        "Nodes: {up} up, {suspect} suspect, {down} down, {drained} drained   Cores: {busy} of {all} busy"
+        "Nodes: {up} up, {suspect} suspect, {down} down, {drained} drained   Cores: {busy} of {total} busy"
     )
 }
 
-/// One page of those that run and one of those that wait, however long the queue is.
+/// Fetches one page of running jobs and one of pending jobs, however long the queue is.
 async fn first_jobs(client: &mut Client) -> Result<Vec<JobInfo>, Error> {
     let mut jobs = Vec::new();
-    for states in [
-        vec![JobState::Starting, JobState::Running],
-        vec![JobState::Pending],
-    ] {
-        let filter = Box::new(JobFilter {
+    let running = vec![JobState::Starting, JobState::Running];
+    for states in [running, vec![JobState::Pending]] {
+        let filter = JobFilter {
             states,
             ..JobFilter::default()
-        });
-        let Response::Jobs(mut page) = client
-            .call(Request::Query(Query::Jobs { filter, from: 0 }))
-            .await?
-        else {
-            return Err(Error::Unexpected);
         };
+        let mut page = client.jobs_page(&filter, 0).await?;
         page.items.sort_by_key(|job| job.id);
         jobs.extend(page.items.into_iter().take(MAX_ROWS));
     }
     Ok(jobs)
 }
 
-/// At most `rows` lines. Short panels are whole, and the long ones share what is left.
+/// Lays the panels out in at most `rows` lines. Short panels are shown in full, and the long ones share the
+/// remaining lines equally.
 pub fn fit(panels: &[String], rows: usize) -> Vec<String> {
     let lengths = Vec::from_iter(panels.iter().map(|panel| panel.lines().count()));
-    let height = |most: usize| lengths.iter().map(|&it| it.min(most) + 1).sum::<usize>();
-    let most = (2..=rows)
-        .rfind(|&most| height(most) <= rows + 1)
-        .unwrap_or(2);
+    // A blank line follows each panel but the last.
+    let fits = |&max_height: &usize| {
+        let heights = lengths.iter().map(|&length| length.min(max_height) + 1);
+        heights.sum::<usize>() <= rows + 1
+    };
+    let max_height = (2..=rows).rfind(fits).unwrap_or(2);
     let mut lines = Vec::new();
-    for (panel, length) in panels.iter().zip(lengths.iter().copied()) {
-        let shown = if length > most { most - 1 } else { length };
+    for (panel, length) in panels.iter().zip(lengths) {
+        let is_cut = length > max_height;
+        let shown = if is_cut { max_height - 1 } else { length };
         lines.extend(panel.lines().take(shown).map(str::to_owned));
-        lines.extend((shown < length).then(|| "...".to_owned()));
+        lines.extend(is_cut.then(|| "...".to_owned()));
         lines.push(String::new());
     }
     lines.pop();

@@ -1,7 +1,8 @@
-//! The Merkle index: an ordered tree of blobs whose shape depends on nothing but its keys.
+//! The Merkle index: an ordered tree of blobs whose shape depends only on which keys it has, and not on the
+//! order in which they were added.
 //!
-//! A node is one byte of height, 0 for a leaf, and then its entries in the order of their keys.
-//! An entry is a key and a payload, each after its length in two bytes. Numbers are big-endian.
+//! A node is one byte with its height, 0 for a leaf, and then its entries in the order of their keys. An
+//! entry is a key and a payload, each preceded by its length in two bytes. Numbers are big-endian.
 //!
 //! | in | payload |
 //! | --- | --- |
@@ -9,16 +10,16 @@
 //! | a leaf | byte 0, and the bytes of an inline value |
 //! | a leaf | byte 1 for one chunk or 2 for a list of them, the value's size in eight bytes, and the hash |
 //!
-//! A key begins a new node at height h if the first eight bytes of its hash have more than
-//! 5h + 4 leading zero bits, or if the node before it has 128 entries. So a node has about 32
-//! entries however the keys are named. The root is the first level to have a single node.
+//! A key begins a new node at height h if the first eight bytes of its hash have more than 5h + 4 leading
+//! zero bits, or if the node before it has 128 entries. So a node has about 32 entries, whatever the keys
+//! are. The root is the node of the lowest level that has only one node.
 
+mod builder;
 mod node;
-mod sealer;
 mod search;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use node::Node;
-pub(crate) use sealer::Sealer;
+pub(crate) use builder::IndexBuilder;
+pub(crate) use node::IndexNode;
 pub use search::{Listing, find, list};

@@ -1,4 +1,7 @@
-//! The bytes of one node.
+//! Encodes and decodes one node of the index, in the format that the parent module describes.
+
+use std::iter::Peekable;
+use std::sync::Arc;
 
 use bytes::{Buf, BufMut, Bytes};
 
@@ -11,7 +14,7 @@ const INLINE: u8 = 0;
 const CHUNK: u8 = 1;
 const CHUNKS: u8 = 2;
 
-/// A key and its payload, unread.
+/// A key and its payload, not yet decoded.
 type Entry<'a> = (&'a [u8], &'a [u8]);
 
 /// What an entry holds besides its key.
@@ -59,51 +62,39 @@ impl Payload for Value {
     }
 }
 
-/// A node that is being written.
-pub(super) struct Draft {
-    bytes: Vec<u8>,
-    entries: usize,
-}
-
-impl Draft {
-    pub fn new(height: u8) -> Self {
-        Self {
-            bytes: vec![height],
-            entries: 0,
-        }
-    }
-
-    /// Whether `key` belongs in a later node.
-    pub fn ends_before(&self, key: &str) -> bool {
+/// Encodes one node from the front of `entries`, and leaves the entries that belong in later nodes.
+pub(super) fn take_node<'a, P: Payload + 'a>(
+    height: u8,
+    entries: &mut Peekable<impl Iterator<Item = (&'a Arc<str>, &'a P)>>,
+) -> Blob {
+    let begins_node = |key: &str| {
         let zeros = (&Hash::of(key.as_bytes()).0[..]).get_u64().leading_zeros();
-        let is_boundary = zeros / BITS_PER_LEVEL > u32::from(self.bytes[0]);
-        self.entries == MAX_ENTRIES || (self.entries > 0 && is_boundary)
+        zeros / BITS_PER_LEVEL > u32::from(height)
+    };
+    let (mut bytes, mut count) = (vec![height], 0);
+    while count < MAX_ENTRIES
+        && let Some((key, payload)) = entries.next_if(|(key, _)| count == 0 || !begins_node(key))
+    {
+        count += 1;
+        bytes.put_u16(key.len() as u16);
+        bytes.put_slice(key.as_bytes());
+        let length_at = bytes.len();
+        bytes.put_u16(0);
+        payload.write(&mut bytes);
+        let length = bytes.len() - length_at - size_of::<u16>();
+        (&mut bytes[length_at..]).put_u16(length as u16);
     }
-
-    pub fn push(&mut self, key: &str, payload: &impl Payload) {
-        self.entries += 1;
-        self.bytes.put_u16(key.len() as u16);
-        self.bytes.put_slice(key.as_bytes());
-        let length_at = self.bytes.len();
-        self.bytes.put_u16(0);
-        payload.write(&mut self.bytes);
-        let length = self.bytes.len() - length_at - size_of::<u16>();
-        (&mut self.bytes[length_at..]).put_u16(length as u16);
-    }
-
-    pub fn finish(self) -> Blob {
-        Blob::new(self.bytes.into_boxed_slice())
-    }
+    Blob::new(bytes.into_boxed_slice())
 }
 
-/// A node that has been read.
-pub(crate) enum Node<'a> {
+/// A decoded node.
+pub(crate) enum IndexNode<'a> {
     Leaf(Vec<(&'a str, Value)>),
     Inner(Vec<(&'a str, Hash)>),
 }
 
-impl<'a> Node<'a> {
-    /// `None` for a blob that is no node.
+impl<'a> IndexNode<'a> {
+    /// Returns `None` if `bytes` are not a valid node.
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
         match bytes.split_first()? {
             (0, entries) => parse_entries(entries).map(Self::Leaf),
@@ -112,13 +103,13 @@ impl<'a> Node<'a> {
     }
 }
 
-/// The height of a node, and the last of its entries that does not come after `key`. It reads no
-/// further, and no other payload.
+/// Returns the node's height and its last entry with a key ≤ `key`, or `None` if the node is malformed. It
+/// stops at the first greater key, and decodes no payload.
 pub(super) fn seek<'a>(node: &'a [u8], key: &str) -> Option<(u8, Option<Entry<'a>>)> {
     let (&height, mut bytes) = node.split_first()?;
     let mut found = None;
     while !bytes.is_empty() {
-        let entry = (field(&mut bytes)?, field(&mut bytes)?);
+        let entry = (take_field(&mut bytes)?, take_field(&mut bytes)?);
         if entry.0 > key.as_bytes() {
             break;
         }
@@ -130,13 +121,14 @@ pub(super) fn seek<'a>(node: &'a [u8], key: &str) -> Option<(u8, Option<Entry<'a
 fn parse_entries<P: Payload>(mut bytes: &[u8]) -> Option<Vec<(&str, P)>> {
     let mut entries = Vec::new();
     while !bytes.is_empty() {
-        let key = str::from_utf8(field(&mut bytes)?).ok()?;
-        entries.push((key, P::read(field(&mut bytes)?)?));
+        let key = str::from_utf8(take_field(&mut bytes)?).ok()?;
+        entries.push((key, P::read(take_field(&mut bytes)?)?));
     }
     Some(entries)
 }
 
-fn field<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
+/// Takes a two-byte length, and then that many bytes, from the front of `bytes`.
+fn take_field<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
     let length = bytes.try_get_u16().ok()?;
     bytes.split_off(..usize::from(length))
 }

@@ -5,14 +5,14 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 
 use super::*;
-use crate::state::Map;
+use crate::state::KeyMap;
 use crate::{Hash, Lookup, MAX_INLINE_BYTES, MAX_KEY_BYTES, Value};
 
 /// An index that is kept up to date edit by edit, with every node that it ever had.
 #[derive(Default)]
 struct Index {
-    map: Map,
-    sealer: Sealer,
+    map: KeyMap,
+    builder: IndexBuilder,
     blobs: BTreeMap<Hash, Bytes>,
     root: Option<Hash>,
 }
@@ -26,7 +26,7 @@ impl Index {
         index
     }
 
-    /// Gives how many nodes that made.
+    /// Applies the edits, and returns how many new nodes they made.
     fn edit(&mut self, edits: impl IntoIterator<Item = Edit>) -> usize {
         for (key, value) in edits {
             match value {
@@ -35,7 +35,7 @@ impl Index {
             };
         }
         let mut made = 0;
-        self.root = self.sealer.seal(&self.map, |node| {
+        self.root = self.builder.build(&self.map, |node| {
             made += 1;
             self.blobs.insert(node.hash(), node.bytes().clone());
         });
@@ -43,14 +43,14 @@ impl Index {
     }
 
     fn fetch(&self) -> impl FnMut(Hash) -> Lookup<Bytes> {
-        |hash| Lookup::Here(self.blobs[&hash].clone())
+        |hash| Lookup::Ready(self.blobs[&hash].clone())
     }
 
     fn list(&self, prefix: &str) -> Vec<(String, Value)> {
         let mut all: Vec<(String, Value)> = Vec::new();
         loop {
             let after = all.last().map_or("", |(key, _)| key);
-            let Lookup::Here(page) = list(self.root, prefix, after, &mut self.fetch()) else {
+            let Lookup::Ready(page) = list(self.root, prefix, after, &mut self.fetch()) else {
                 panic!("every node is at hand");
             };
             all.extend(page.entries);
@@ -69,7 +69,7 @@ fn numbered(count: usize) -> impl Iterator<Item = Edit> {
     (0..count).map(|number| (format!("dir/{number}"), inline("v")))
 }
 
-/// Keys of which none begins a node, so that only the limit on a node's size does.
+/// Keys whose hashes never begin a node, so that nodes are split only by the limit on their size.
 fn without_boundaries() -> impl Iterator<Item = String> {
     let keys = (0..).map(|number| format!("{number:05}"));
     keys.filter(|key| Hash::of(key.as_bytes()).0[0] >= 8)
@@ -78,18 +78,18 @@ fn without_boundaries() -> impl Iterator<Item = String> {
 fn value() -> impl Strategy<Value = Value> {
     prop_oneof![
         vec(any::<u8>(), 0..4).prop_map(|bytes| Value::Inline(bytes.into())),
-        any::<(u64, [u8; 32])>().prop_map(|(size, it)| Value::Chunk {
+        any::<(u64, [u8; 32])>().prop_map(|(size, digest)| Value::Chunk {
             size,
-            hash: Hash(it)
+            hash: Hash(digest)
         }),
-        any::<(u64, [u8; 32])>().prop_map(|(size, it)| Value::Chunks {
+        any::<(u64, [u8; 32])>().prop_map(|(size, digest)| Value::Chunks {
             size,
-            list: Hash(it)
+            list: Hash(digest)
         }),
     ]
 }
 
-/// Each stores or removes a run of keys, so that whole nodes and levels come and go.
+/// A batch of edits that store or remove runs of keys, so that whole nodes and levels come and go.
 fn batch() -> impl Strategy<Value = Vec<Edit>> {
     let length = prop_oneof![1..4_usize, 1..1500_usize];
     let run = (
@@ -99,15 +99,17 @@ fn batch() -> impl Strategy<Value = Vec<Edit>> {
         proptest::option::of(value()),
     );
     vec(run, 1..3).prop_map(|runs| {
-        let edits = runs.into_iter().flat_map(|(family, start, length, value)| {
-            let keys: Box<dyn Iterator<Item = String>> = match family {
-                0 => Box::new(without_boundaries()),
-                1 => Box::new((0..).map(|number| format!("é/{number}"))),
-                _ => Box::new((0..).map(|number| format!("é{}", number * 7))),
-            };
-            let keys = keys.skip(start).take(length);
-            keys.map(move |key| (key, value.clone()))
-        });
+        let edits = runs
+            .into_iter()
+            .flat_map(|(key_style, start, length, value)| {
+                let keys: Box<dyn Iterator<Item = String>> = match key_style {
+                    0 => Box::new(without_boundaries()),
+                    1 => Box::new((0..).map(|number| format!("é/{number}"))),
+                    _ => Box::new((0..).map(|number| format!("é{}", number * 7))),
+                };
+                let keys = keys.skip(start).take(length);
+                keys.map(move |key| (key, value.clone()))
+            });
         edits.collect()
     })
 }
@@ -128,7 +130,7 @@ proptest! {
             index.edit(batch.clone());
             for key in batch.iter().step_by(7).map(|(key, _)| key).chain([&prefix]) {
                 let found = find(index.root, key, &mut index.fetch());
-                prop_assert_eq!(found, Lookup::Here(model.get(key).cloned()));
+                prop_assert_eq!(found, Lookup::Ready(model.get(key).cloned()));
             }
             let expected = model.clone().into_iter().filter(|(key, _)| key.starts_with(&prefix));
             prop_assert_eq!(index.list(&prefix), Vec::from_iter(expected));
@@ -141,7 +143,7 @@ proptest! {
         for batch in batches {
             index.edit(batch);
             let backwards = index.map.iter().rev();
-            let afresh = Index::of(backwards.map(|(key, it)| (key.to_string(), Some(it.clone()))));
+            let afresh = Index::of(backwards.map(|(key, value)| (key.to_string(), Some(value.clone()))));
             prop_assert_eq!(index.root, afresh.root);
             prop_assert_eq!(index.root.is_none(), index.map.is_empty());
         }
@@ -151,12 +153,12 @@ proptest! {
     fn a_blob_that_is_no_node_is_reported(bytes in vec(0..4_u8, 0..12)) {
         let hash = Hash::of(&bytes);
         let mut fetch = |wanted| match wanted == hash {
-            true => Lookup::Here(Bytes::from(bytes.clone())),
-            false => Lookup::Coming,
+            true => Lookup::Ready(Bytes::from(bytes.clone())),
+            false => Lookup::Pending,
         };
-        let is_malformed = Node::parse(&bytes).is_none();
-        prop_assert_eq!(list(Some(hash), "", "", &mut fetch) == Lookup::Gone(hash), is_malformed);
-        prop_assert!(find(Some(hash), "k", &mut fetch) != Lookup::Gone(hash) || is_malformed);
+        let is_malformed = IndexNode::parse(&bytes).is_none();
+        prop_assert_eq!(list(Some(hash), "", "", &mut fetch) == Lookup::Lost(hash), is_malformed);
+        prop_assert!(find(Some(hash), "k", &mut fetch) != Lookup::Lost(hash) || is_malformed);
     }
 }
 
@@ -200,9 +202,9 @@ fn no_choice_of_keys_makes_a_node_too_large_for_a_frame() {
 fn every_node_can_be_made_again() {
     let index = Index::of(numbered(3000));
     for (&hash, bytes) in &index.blobs {
-        assert_eq!(index.sealer.regenerate(hash).unwrap().bytes(), bytes);
+        assert_eq!(index.builder.regenerate(hash).unwrap().bytes(), bytes);
     }
-    assert_eq!(index.sealer.regenerate(Hash::of(b"other")), None);
+    assert_eq!(index.builder.regenerate(Hash::of(b"other")), None);
 }
 
 #[test]
@@ -215,9 +217,9 @@ fn a_listing_asks_for_many_nodes_at_once() {
             asked.push(hash);
             have.get(&hash)
                 .cloned()
-                .map_or(Lookup::Coming, Lookup::Here)
+                .map_or(Lookup::Pending, Lookup::Ready)
         };
-        if list(index.root, "", "", &mut fetch) != Lookup::Coming {
+        if list(index.root, "", "", &mut fetch) != Lookup::Pending {
             break;
         }
         have.extend(asked.iter().map(|hash| (*hash, index.blobs[hash].clone())));

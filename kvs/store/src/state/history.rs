@@ -1,4 +1,5 @@
-//! The latest changes of keys, which watches read. They are replicated, so a watch outlives a leader.
+//! The latest changes of keys, which watches read. This change history is replicated, so a watch can continue
+//! under a new leader. It is unrelated to the history of ended jobs.
 
 use std::sync::Arc;
 
@@ -7,26 +8,27 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Hash, Value};
 
-/// The oldest change is forgotten past this many bytes of keys and inline values…
+/// The oldest change is dropped once the history has more than this many bytes of keys and inline values.
 const MAX_BYTES: usize = 8 << 20;
-/// …counting this much more for each change…
+/// What each change counts toward [`MAX_BYTES`], besides its key and inline value.
 const EVENT_OVERHEAD_BYTES: usize = 64;
-/// …or past this many bytes of values of one chunk, whose blobs it keeps from being collected.
+/// The oldest change is also dropped once the single-chunk values in the history total more than this many
+/// bytes. They need a limit because the history keeps their blobs from being collected.
 const MAX_CHUNK_BYTES: u64 = 32 << 20;
-/// A page takes no further change once it has this much.
+/// A page of events takes no further change once it has this many bytes.
 const PAGE_BYTES: usize = 256 << 10;
 
 /// Which keys a watch is for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Scope {
-    /// This one.
+    /// Only this key.
     Key(String),
-    /// All that begin with this.
+    /// All keys with this prefix.
     Prefix(String),
 }
 
 impl Scope {
-    /// Whether `key` is one of them.
+    /// Whether `key` is in the scope.
     pub fn covers(&self, key: &str) -> bool {
         match self {
             Self::Key(only) => key == only,
@@ -38,20 +40,21 @@ impl Scope {
 /// One change of one key.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Event {
-    /// The store's revision after it.
+    /// The store's revision after the change.
     pub revision: u64,
     /// The key.
     pub key: Arc<str>,
-    /// Its new value, or `None` if it was removed. The blobs of [`Value::Chunks`] are not kept for it.
+    /// The new value, or `None` if the key was removed. The blobs of a [`Value::Chunks`] may have been
+    /// collected since, as the history does not keep them.
     pub value: Option<Value>,
 }
 
-/// Some changes, in order.
+/// One page of changes for a watch, in order.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Events {
     /// The changes.
     pub events: Vec<Event>,
-    /// There is no other in the watch's scope up to this revision.
+    /// The page has every change in the watch's scope up to this revision. Ask next for those after it.
     pub through: u64,
 }
 
@@ -60,22 +63,24 @@ pub struct Events {
 #[error(
     "the watch is at revision {after}, but the store has only the changes from {oldest} to {newest}; read the keys afresh and watch again"
 )]
-pub struct Behind {
+pub struct WatchBehind {
     after: u64,
     oldest: u64,
     newest: u64,
 }
 
+/// The store's revision, and its latest changes.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct History {
+pub(super) struct ChangeHistory {
     revision: u64,
-    /// The last has `revision`.
+    /// Oldest first. The last change has the revision `revision`.
     changes: Vector<(Arc<str>, Option<Value>)>,
     bytes: usize,
     chunk_bytes: u64,
 }
 
-fn weigh(key: &str, value: &Option<Value>) -> (usize, u64) {
+/// What a change counts toward [`MAX_BYTES`] and toward [`MAX_CHUNK_BYTES`].
+fn change_size(key: &str, value: &Option<Value>) -> (usize, u64) {
     let bytes = EVENT_OVERHEAD_BYTES + key.len() + value.as_ref().map_or(0, Value::inline_bytes);
     match value {
         Some(Value::Chunk { size, .. }) => (bytes, *size),
@@ -83,13 +88,13 @@ fn weigh(key: &str, value: &Option<Value>) -> (usize, u64) {
     }
 }
 
-impl History {
+impl ChangeHistory {
     pub fn revision(&self) -> u64 {
         self.revision
     }
 
     pub fn record(&mut self, key: Arc<str>, value: Option<Value>) {
-        let (bytes, chunk_bytes) = weigh(&key, &value);
+        let (bytes, chunk_bytes) = change_size(&key, &value);
         self.revision += 1;
         self.bytes += bytes;
         self.chunk_bytes += chunk_bytes;
@@ -97,13 +102,14 @@ impl History {
         while (self.bytes > MAX_BYTES || self.chunk_bytes > MAX_CHUNK_BYTES)
             && let Some((key, value)) = self.changes.pop_front()
         {
-            let (bytes, chunk_bytes) = weigh(&key, &value);
+            let (bytes, chunk_bytes) = change_size(&key, &value);
             self.bytes -= bytes;
             self.chunk_bytes -= chunk_bytes;
         }
     }
 
-    /// Passes over changes that are unknown or too many. Every watch falls behind.
+    /// Raises the revision by `count`, for changes that are unknown or too many to record, and forgets all
+    /// recorded changes. Every watch then gets `WatchBehind`.
     pub fn skip(&mut self, count: u64) {
         *self = Self {
             revision: self.revision + count,
@@ -111,21 +117,21 @@ impl History {
         };
     }
 
-    pub fn read(&self, scope: &Scope, after: u64) -> Result<Events, Behind> {
-        let floor = self.revision - self.changes.len() as u64;
-        if !(floor..=self.revision).contains(&after) {
-            return Err(Behind {
+    pub fn read(&self, scope: &Scope, after: u64) -> Result<Events, WatchBehind> {
+        let oldest = self.revision - self.changes.len() as u64;
+        if !(oldest..=self.revision).contains(&after) {
+            return Err(WatchBehind {
                 after,
-                oldest: floor,
+                oldest,
                 newest: self.revision,
             });
         }
         let (mut events, mut through, mut size) = (Vec::new(), after, 0);
         while through < self.revision && size < PAGE_BYTES {
-            let (key, value) = &self.changes[(through - floor) as usize];
+            let (key, value) = &self.changes[(through - oldest) as usize];
             through += 1;
             if scope.covers(key) {
-                size += weigh(key, value).0;
+                size += change_size(key, value).0;
                 events.push(Event {
                     revision: through,
                     key: key.clone(),

@@ -4,7 +4,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 
 use super::*;
-use crate::{Condition, OverQuota, Quota, Usage, home_of};
+use crate::{Condition, OverQuota, Quota, Usage, user_prefix};
 
 const LIMITS: Usage = Usage {
     key_bytes: 500,
@@ -12,8 +12,8 @@ const LIMITS: Usage = Usage {
     pins: 3,
 };
 
-fn tenant(uid: u32) -> Option<Tenant> {
-    Some(Tenant {
+fn restricted_user(uid: u32) -> Option<RestrictedUser> {
+    Some(RestrictedUser {
         uid,
         limits: LIMITS,
         namespace: uid,
@@ -21,7 +21,7 @@ fn tenant(uid: u32) -> Option<Tenant> {
 }
 
 fn key(uid: u32, name: u8) -> String {
-    format!("{}{name}", home_of(uid))
+    format!("{}{name}", user_prefix(uid))
 }
 
 fn commit(op: Op) -> Update {
@@ -38,16 +38,16 @@ fn put(uid: u32, name: u8, byte: u8, size: usize) -> Update {
 fn update() -> impl Strategy<Value = Update> {
     let (name, pin) = (0..5_u8, (0..5_u64).prop_map(PinId));
     let size = prop_oneof![Just(10), Just(70_000), Just(120_000)];
-    let hold = prop_oneof![
-        Just(Hold::Upload),
-        Just(Hold::Version),
-        name.clone().prop_map(|name| Hold::Value(key(7, name))),
+    let pin_targets = prop_oneof![
+        Just(PinTarget::Upload),
+        Just(PinTarget::Version),
+        name.clone().prop_map(|name| PinTarget::Value(key(7, name))),
     ];
     prop_oneof![
         4 => (name.clone(), any::<u8>(), size).prop_map(|(name, byte, size)| put(7, name, byte, size)),
         2 => name.clone().prop_map(|name| commit(Op::Remove(key(7, name)))),
-        1 => Just(Update::Sweep(home_of(7))),
-        3 => (pin.clone(), hold).prop_map(|(pin, hold)| Update::Open(pin, hold)),
+        1 => Just(Update::RemoveBatch(user_prefix(7))),
+        3 => (pin.clone(), pin_targets).prop_map(|(pin, pin_target)| Update::Open(pin, pin_target)),
         2 => (pin.clone(), any::<u8>()).prop_map(|(upload, byte)| {
             Update::Chunk { upload, position: 0, bytes: vec![byte; 70_000].into() }
         }),
@@ -64,9 +64,9 @@ proptest! {
         let (mut store, mut versions) = (Store::default(), BTreeMap::new());
         for update in updates {
             let (before, keys) = (store.usage_of(7), store.keys.clone());
-            let may_be_refused = update.adds() || matches!(update, Update::Open(..));
-            match (store.apply_for(tenant(7), update.clone()), update) {
-                (Ok(_), Update::Open(pin, Hold::Version)) => _ = versions.insert(pin, keys),
+            let may_be_refused = update.may_grow() || matches!(update, Update::Open(..));
+            match (store.apply_for(restricted_user(7), update.clone()), update) {
+                (Ok(_), Update::Open(pin, PinTarget::Version)) => _ = versions.insert(pin, keys),
                 (Ok(_), _) => {}
                 (Err(_), _) => prop_assert!(may_be_refused && store.usage_of(7) == before),
             }
@@ -83,7 +83,7 @@ proptest! {
             }
             let blobs = values.iter().filter_map(|value| Some((value.blob()?, value.size())));
             prop_assert!(BTreeMap::from_iter(blobs).values().sum::<u64>() <= LIMITS.value_bytes);
-            prop_assert!(store.keys.weight() <= LIMITS.key_bytes);
+            prop_assert!(store.keys.index_bytes() <= LIMITS.key_bytes);
             prop_assert!(store.pins.len() as u64 <= LIMITS.pins);
         }
     }
@@ -92,10 +92,12 @@ proptest! {
 #[test]
 fn readers_cost_nothing_until_their_value_is_removed_and_then_count_once() {
     let mut store = Store::default();
-    store.apply_for(tenant(7), put(7, 0, 0, 150_000)).unwrap();
+    store
+        .apply_for(restricted_user(7), put(7, 0, 0, 150_000))
+        .unwrap();
     for pin in (0..3).map(PinId) {
-        let open = Update::Open(pin, Hold::Value(key(7, 0)));
-        store.apply_for(tenant(7), open).unwrap();
+        let open = Update::Open(pin, PinTarget::Value(key(7, 0)));
+        store.apply_for(restricted_user(7), open).unwrap();
     }
     assert_eq!(store.usage_of(7).value_bytes, 150_000);
     let over = OverQuota {
@@ -104,12 +106,12 @@ fn readers_cost_nothing_until_their_value_is_removed_and_then_count_once() {
         used: 150_000,
         wanted: 300_000,
     };
-    let replace = |store: &mut Store| store.apply_for(tenant(7), put(7, 0, 1, 150_000));
+    let replace = |store: &mut Store| store.apply_for(restricted_user(7), put(7, 0, 1, 150_000));
     assert_eq!(replace(&mut store), Err(over.into()));
     let close = Update::Close((0..3).map(PinId).collect());
-    store.apply_for(tenant(8), close.clone()).unwrap();
+    store.apply_for(restricted_user(8), close.clone()).unwrap();
     assert_eq!(replace(&mut store), Err(over.into()));
-    store.apply_for(tenant(7), close).unwrap();
+    store.apply_for(restricted_user(7), close).unwrap();
     replace(&mut store).unwrap();
 }
 
@@ -122,14 +124,17 @@ fn equal_values_of_two_users_share_no_blob_and_meet_the_same_condition() {
                 value_bytes: u64::MAX,
                 ..LIMITS
             };
-            let tenant = tenant(uid).map(|tenant| Tenant { limits, ..tenant });
-            store.apply_for(tenant, put(uid, 0, 0, size)).unwrap();
+            let user = restricted_user(uid).map(|restricted_user| RestrictedUser {
+                limits,
+                ..restricted_user
+            });
+            store.apply_for(user, put(uid, 0, 0, size)).unwrap();
             let is = |byte| Condition::Is(Value::of(vec![byte; size].into()));
             let stored = store.keys.get(&key(uid, 0));
-            assert!(is(0).holds_for(stored) && !is(1).holds_for(stored));
+            assert!(is(0).is_met_by(stored) && !is(1).is_met_by(stored));
         }
         for work in store.take_work() {
-            let Work::Put(blob) = work else { continue };
+            let BlobWork::Put(blob) = work else { continue };
             assert!(!blobs.contains(&blob.hash()));
             assert!(Blob::verified(blob.hash(), blob.bytes().clone()).is_some());
             blobs.push(blob.hash());
@@ -141,14 +146,16 @@ fn equal_values_of_two_users_share_no_blob_and_meet_the_same_condition() {
 #[test]
 fn a_refused_upload_counts_its_own_chunks_as_needed_and_not_as_used() {
     let (mut store, upload) = (Store::default(), PinId(1));
-    store.apply_for(tenant(7), put(7, 0, 0, 1000)).unwrap();
     store
-        .apply_for(tenant(7), Update::Open(upload, Hold::Upload))
+        .apply_for(restricted_user(7), put(7, 0, 0, 1000))
+        .unwrap();
+    store
+        .apply_for(restricted_user(7), Update::Open(upload, PinTarget::Upload))
         .unwrap();
     let mut send = |position| {
         let bytes = vec![position as u8; 150_000].into();
         store.apply_for(
-            tenant(7),
+            restricted_user(7),
             Update::Chunk {
                 upload,
                 position,

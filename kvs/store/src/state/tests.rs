@@ -20,7 +20,7 @@ fn put(key: &str, value: impl Into<Bytes>) -> Op {
     Op::Put(key.into(), value.into())
 }
 
-fn link(size: usize) -> Update {
+fn finish_upload(size: usize) -> Update {
     commit([Op::Link {
         key: "k".into(),
         upload: PIN,
@@ -87,10 +87,10 @@ proptest! {
             let applied = store.apply(Update::Commit(txn)).unwrap();
             prop_assert_eq!(matches!(applied, Applied::Committed { .. }), is_met);
         }
-        let stored = store.keys.under("").map(|(key, it)| (key.to_string(), it.clone()));
+        let stored = store.keys.with_prefix("").map(|(key, value)| (key.to_string(), value.clone()));
         prop_assert_eq!(&BTreeMap::from_iter(stored), &model);
-        let weights = model.iter().map(|(key, value)| weight_of(key, value));
-        prop_assert_eq!(store.keys.weight(), weights.sum::<u64>());
+        let sizes = model.iter().map(|(key, value)| index_bytes_of(key, value));
+        prop_assert_eq!(store.keys.index_bytes(), sizes.sum::<u64>());
 
         let mut replayed = BTreeMap::new();
         for (revision, event) in (1..).zip(store.events(&everything(), 0).unwrap().events) {
@@ -109,18 +109,27 @@ fn an_upload_in_any_order_gives_the_value_of_its_bytes() {
     let bytes = Bytes::from_iter((0..2 * CHUNK_BYTES + 5).map(|at| (at % 251) as u8));
     let chunks = Vec::from_iter(bytes.chunks(CHUNK_BYTES));
     let mut store = Store::default();
-    store.apply(Update::Open(PIN, Hold::Upload)).unwrap();
+    store.apply(Update::Open(PIN, PinTarget::Upload)).unwrap();
     for position in [2, 0, 0] {
         store
             .apply(chunk(position, chunks[position as usize]))
             .unwrap();
     }
-    assert_eq!(store.apply(link(bytes.len())), Err(Refusal::Chunks));
+    assert_eq!(
+        store.apply(finish_upload(bytes.len())),
+        Err(Refusal::Chunks)
+    );
     store.apply(chunk(1, chunks[1])).unwrap();
-    assert_eq!(store.apply(link(bytes.len() - 1)), Err(Refusal::Chunks));
-    store.apply(link(bytes.len())).unwrap();
+    assert_eq!(
+        store.apply(finish_upload(bytes.len() - 1)),
+        Err(Refusal::Chunks)
+    );
+    store.apply(finish_upload(bytes.len())).unwrap();
     assert_eq!(store.keys.get("k"), Some(&Value::of(bytes.clone())));
-    assert_eq!(store.apply(link(bytes.len())), Err(Refusal::NoUpload));
+    assert_eq!(
+        store.apply(finish_upload(bytes.len())),
+        Err(Refusal::NoUpload)
+    );
 }
 
 #[test]
@@ -166,13 +175,17 @@ fn a_watch_is_told_when_its_changes_are_forgotten() {
 #[test]
 fn a_restore_shows_watches_what_differs() {
     let mut store = filled(3);
-    store.apply(Update::Open(PIN, Hold::Draft)).unwrap();
+    store.apply(Update::Open(PIN, PinTarget::Draft)).unwrap();
     let ops = vec![put("k0", "v"), put("k1", "other"), put("new", "")];
     store.apply(Update::Stage { draft: PIN, ops }).unwrap();
     assert_eq!((store.revision(), store.keys.get("new")), (3, None));
-    store.apply(Update::Adopt(PIN)).unwrap();
+    store.apply(Update::CommitDraft(PIN)).unwrap();
     let events = store.events(&everything(), 3).unwrap().events;
-    let seen = Vec::from_iter(events.iter().map(|it| (&*it.key, it.value.is_some())));
+    let seen = Vec::from_iter(
+        events
+            .iter()
+            .map(|event| (&*event.key, event.value.is_some())),
+    );
     assert_eq!(seen, [("k1", true), ("k2", false), ("new", true)]);
 }
 
@@ -180,8 +193,8 @@ fn a_restore_shows_watches_what_differs() {
 fn a_restore_of_too_many_differences_leaves_watches_behind() {
     let mut store = filled(MAX_TXN_STEPS + 1);
     let before = store.revision();
-    store.apply(Update::Open(PIN, Hold::Draft)).unwrap();
-    store.apply(Update::Adopt(PIN)).unwrap();
+    store.apply(Update::Open(PIN, PinTarget::Draft)).unwrap();
+    store.apply(Update::CommitDraft(PIN)).unwrap();
     assert_eq!(store.keys.count(), 0);
     assert!(store.events(&everything(), before).is_err());
 }
@@ -189,10 +202,12 @@ fn a_restore_of_too_many_differences_leaves_watches_behind() {
 #[test]
 fn a_newer_restore_ends_an_older_one() {
     let mut store = filled(1);
-    store.apply(Update::Open(PIN, Hold::Draft)).unwrap();
+    store.apply(Update::Open(PIN, PinTarget::Draft)).unwrap();
     let ops = vec![put("old", "")];
     store.apply(Update::Stage { draft: PIN, ops }).unwrap();
-    store.apply(Update::Open(PinId(2), Hold::Draft)).unwrap();
-    assert_eq!(store.apply(Update::Adopt(PIN)), Err(Refusal::NoDraft));
+    store
+        .apply(Update::Open(PinId(2), PinTarget::Draft))
+        .unwrap();
+    assert_eq!(store.apply(Update::CommitDraft(PIN)), Err(Refusal::NoDraft));
     assert_eq!((store.keys.count(), store.draft.count()), (1, 0));
 }

@@ -6,54 +6,44 @@ use std::path::Path;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
+use banyan_base::cbor;
 use bytes::Bytes;
 use futures_util::{SinkExt, StreamExt};
-use serde::Serialize;
 use tokio::net::UnixStream;
 use tokio::time::{Instant, Sleep, sleep};
 use tokio_util::codec::{Framed, LengthDelimitedCodec};
 
 use super::Error;
-use crate::message::{FromAgent, HEARTBEAT, MAX_FRAME_BYTES, PROTOCOL, ToAgent};
+use crate::message::{FromClient, HEARTBEAT, MAX_FRAME_BYTES, PROTOCOL, ToClient};
 
 /// How many heartbeats an agent may miss before the client looks for another.
 const MISSED_HEARTBEATS: u32 = 3;
-/// How much may wait for the agent before stream messages, which are resent anyway, are dropped.
+/// With this many bytes queued for the agent, stream messages are dropped. They are resent anyway.
 const MAX_UNSENT_BYTES: usize = 4 << 20;
 
-/// Why a socket gave no connection.
-pub(super) enum Unreached {
+/// Why connecting to a socket failed.
+pub(super) enum ConnectError {
     /// No agent is there now.
     Absent(io::Error),
     /// An agent is there, and trying again would not help.
     Rejected(Error),
 }
 
+/// A connection to an agent that has sent its greeting.
 pub(super) struct Connection {
     frames: Framed<UnixStream, LengthDelimitedCodec>,
-    /// Counting ticks instead of time means that a pause of the client itself, however long,
-    /// costs the agent only one.
+    /// Fires once per heartbeat period. Silence is counted in firings of this timer and not in elapsed time,
+    /// so that a pause of the client itself, however long, counts as only one missed heartbeat.
     tick: Pin<Box<Sleep>>,
     silent_ticks: u32,
 }
 
-/// How many bytes `value` takes in a call.
-pub fn encoded_size(value: &impl Serialize) -> usize {
-    encode(value).len()
-}
-
-pub(super) fn encode(message: &impl Serialize) -> Bytes {
-    let mut bytes = Vec::new();
-    ciborium::into_writer(message, &mut bytes).expect("writing to memory cannot fail");
-    bytes.into()
-}
-
 impl Connection {
     /// Connects, and waits for the greeting however long it takes.
-    pub(super) async fn open(socket: &Path) -> Result<Self, Unreached> {
+    pub(super) async fn open(socket: &Path) -> Result<Self, ConnectError> {
         let stream = UnixStream::connect(socket)
             .await
-            .map_err(Unreached::Absent)?;
+            .map_err(ConnectError::Absent)?;
         let frames = LengthDelimitedCodec::builder()
             .max_frame_length(MAX_FRAME_BYTES)
             .new_framed(stream);
@@ -63,35 +53,34 @@ impl Connection {
             silent_ticks: 0,
         };
         match poll_fn(|cx| connection.poll_frame(cx)).await {
-            Some(FromAgent::Greeting {
+            Some(ToClient::Greeting {
                 protocol: PROTOCOL, ..
             }) => Ok(connection),
-            Some(FromAgent::Greeting { protocol, node }) => {
-                Err(Unreached::Rejected(Error::Protocol { node, protocol }))
+            Some(ToClient::Greeting { protocol, node }) => {
+                Err(ConnectError::Rejected(Error::Protocol { node, protocol }))
             }
-            Some(FromAgent::Refusal(reason)) => Err(Unreached::Rejected(Error::NotServed(reason))),
-            _ => Err(Unreached::Absent(io::Error::other(
+            Some(ToClient::Refusal(reason)) => {
+                Err(ConnectError::Rejected(Error::NotServed(reason)))
+            }
+            _ => Err(ConnectError::Absent(io::Error::other(
                 "the connection ended without a greeting",
             ))),
         }
     }
 
-    /// The process at the other end.
+    /// The process id of the agent.
     pub(super) fn agent_pid(&self) -> Option<i32> {
-        self.frames
-            .get_ref()
-            .peer_cred()
-            .ok()?
-            .pid()
-            .filter(|&pid| pid > 0)
+        let credentials = self.frames.get_ref().peer_cred().ok()?;
+        credentials.pid().filter(|&pid| pid > 0)
     }
 
-    /// Queues a message, which leaves during [`Self::poll_frame`].
-    pub(super) fn send(&mut self, message: &ToAgent) {
-        let crowded = self.frames.write_buffer().len() > MAX_UNSENT_BYTES;
-        if !(crowded && matches!(message, ToAgent::Stream(..))) {
-            // This fails only for an oversized frame, and calls are measured before they get here.
-            let _ = self.frames.start_send_unpin(encode(message));
+    /// Queues a message, which is sent during [`Self::poll_frame`].
+    pub(super) fn send(&mut self, message: &FromClient) {
+        let is_backlogged = self.frames.write_buffer().len() > MAX_UNSENT_BYTES;
+        if !(is_backlogged && matches!(message, FromClient::Stream(..))) {
+            // This fails only for an oversized frame, and `Client::begin` has already checked the size of
+            // each call.
+            let _ = self.frames.start_send_unpin(cbor::encode(message));
         }
     }
 
@@ -101,12 +90,13 @@ impl Connection {
     }
 
     /// The next frame, or `None` once the connection is closed or broken.
-    pub(super) fn poll_frame(&mut self, cx: &mut Context) -> Poll<Option<FromAgent>> {
-        // An agent that takes no more may have left a last reply, so reading decides the end.
+    pub(super) fn poll_frame(&mut self, cx: &mut Context) -> Poll<Option<ToClient>> {
+        // An agent that has stopped reading may still have sent a last reply. So write errors are ignored,
+        // and only the read side decides that the connection has ended.
         let _ = SinkExt::<Bytes>::poll_flush_unpin(&mut self.frames, cx);
         let frame = ready!(self.frames.poll_next_unpin(cx)).and_then(Result::ok);
         self.silent_ticks = 0;
-        Poll::Ready(frame.and_then(|frame| ciborium::from_reader(&frame[..]).ok()))
+        Poll::Ready(frame.and_then(|frame| cbor::decode(&frame).ok()))
     }
 
     /// Ready while the agent has been silent for too long.

@@ -1,9 +1,9 @@
-//! Why a client got no answer, or not the one it wanted.
+//! The errors of a [`Client`](super::Client).
 
 use std::io;
 use std::path::PathBuf;
 
-use crate::message::{self, LEADER_TIMEOUT, MAX_CALL_BYTES, MAX_HELD_PINS, PROTOCOL};
+use crate::message::{self, LEADER_TIMEOUT, MAX_CALL_BYTES, MAX_OPEN_PINS, PROTOCOL};
 
 /// Why a call failed. It displays as one sentence, which may quote users' text.
 #[derive(Debug, thiserror::Error)]
@@ -22,10 +22,10 @@ pub enum Error {
         socket: PathBuf,
         /// How many more were tried.
         others: usize,
-        /// What happened there.
+        /// The error from connecting to `socket`.
         cause: io::Error,
     },
-    /// No agent came back, or began to speak, within [`LEADER_TIMEOUT`].
+    /// No agent sent a greeting within [`LEADER_TIMEOUT`].
     #[error(
         "no agent has answered at {}{} for {} s; check that one is running",
         .socket.display(),
@@ -46,24 +46,24 @@ pub enum Error {
         "the agent on {node} speaks protocol {protocol} and this client {PROTOCOL}; use the agent's release of banyan"
     )]
     Protocol {
-        /// Its node.
+        /// The name of the agent's node.
         node: String,
-        /// Its protocol.
+        /// The agent's protocol version.
         protocol: u32,
     },
-    /// Agents greet the client, and hang up at its request.
+    /// On many connections in a row, the agent sent its greeting and then closed without any other frame.
     #[error("the agent keeps closing the connection without an answer; see its log")]
     HungUp,
-    /// The encoded request has this many bytes, which is too many.
+    /// The encoded request is longer than `MAX_CALL_BYTES`. The field is its length.
     #[error(
         "the request takes {0} bytes, but the limit is {MAX_CALL_BYTES}; shorten its arguments or environment"
     )]
     TooLarge(usize),
-    /// The request is past a limit of the key-value store, and was not sent.
+    /// The request exceeds a limit of the key-value store, and was not sent.
     #[error(transparent)]
     Limit(#[from] banyan_store::Refusal),
-    /// The client holds as many pins as it may.
-    #[error("a client has at most {MAX_HELD_PINS} large values on their way at once")]
+    /// The client already has [`MAX_OPEN_PINS`] open pins.
+    #[error("a client has at most {MAX_OPEN_PINS} large values on their way at once")]
     TooManyPins,
     /// A reply was awaited with no call outstanding.
     #[error("no request is waiting for an answer")]

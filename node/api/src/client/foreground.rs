@@ -1,68 +1,75 @@
-//! A job that runs for this client: its submission, output, input and end.
+//! The client's side of a foreground job: its submission, output, input and end.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Instant;
 
-use banyan_sched::{AttemptId, JobId, NodeId, Signal, Submission, Window};
+use banyan_base::NodeId;
+use banyan_sched::{AttemptId, JobId, Signal, Submission, WindowSize};
 use bytes::Bytes;
 use tokio::sync::mpsc;
 use tokio::time::sleep_until;
 
-use super::{Client, Error, Event};
-use crate::message::{self, Await, CallId, Change, Progress, Request, Response, ToAgent};
-use crate::stream::{Body, Collector, Delivery, Fanout, Sink, StreamMessage};
-use crate::view::Ended;
+use super::{Client, ClientEvent, Error};
+use crate::message::{self, Await, CallId, Change, FromClient, Progress, Request, Response};
+use crate::stream::{Delivery, InputFanout, OutputCollector, Sink, StreamBody, StreamMessage};
+use crate::view::EndedJobs;
 
-/// How many stream messages are kept that overtake the job's id. Later ones are sent again.
+/// The most stream messages that are buffered while the job's id is unknown. Further ones are dropped, and
+/// their senders repeat them.
 const MAX_EARLY_MESSAGES: usize = 4096;
-/// How many signals may await their answer. More are dropped, as the kernel merges signals too.
+/// The most signals that may await an answer. Further ones are dropped, much as the kernel merges signals.
 const MAX_UNANSWERED_SIGNALS: usize = 16;
 
 /// What happens to a [`Foreground`] job.
 #[derive(Debug)]
 pub enum ForegroundEvent {
-    /// It is queued. This comes before any output.
+    /// The job is queued. This event comes before any output.
     Submitted {
-        /// Its id.
+        /// The job's id.
         id: JobId,
         /// For an exec: the node of each task, by rank, as a hostlist.
         nodes: String,
         /// For an exec: nodes left out because they are not up, as a hostlist.
         skipped: String,
     },
-    /// What it waits for, as a clause.
+    /// What the job is waiting for, as a phrase for the user.
     Waiting(String),
-    /// Its tasks take input from now on. Their first output may come before this.
+    /// The job's tasks take input from now on. Their first output may come before this event.
     Started,
-    /// Trouble that the user should hear of, as a clause.
+    /// A problem that the user should be told of, as a phrase.
     Notice(String),
-    /// Output. Tasks are held up until it is confirmed with [`Foreground::written`].
+    /// Output of the job. Confirm it with [`Foreground::written`], or the tasks will be held up.
     Output(Delivery),
-    /// The last event.
-    Ended(Box<Ended>),
+    /// The job has ended. This is the last event.
+    Ended(Box<EndedJobs>),
 }
 
-/// A job of the kind `Foreground` or `Exec`. It is cancelled if this is dropped before its end.
+/// Runs a job of the kind `Foreground` or `Exec`, whose input and output go through this client.
+///
+/// Create it with [`Self::submit`], and call [`Self::next_event`] until it returns
+/// [`ForegroundEvent::Ended`]. Dropping it before then cancels the job.
 pub struct Foreground {
     client: Client,
-    /// The submission, and then the attachment.
+    /// The main call: first the submission, and then the `Attach`.
     call: CallId,
     job: Option<JobId>,
+    /// Whether the leader has said which nodes have tasks that read standard input.
     knows_readers: bool,
     has_started: bool,
-    early: VecDeque<(NodeId, StreamMessage)>,
-    /// The notices that have been given, as a new agent repeats them.
-    told: BTreeSet<String>,
-    /// The job's end, while its last notices are given.
-    ended: Option<Box<Ended>>,
-    collector: Collector,
-    fanout: Fanout,
+    /// Stream messages that arrived before the job's id.
+    early_messages: VecDeque<(NodeId, StreamMessage)>,
+    /// The notices that have been returned already. After a failover, the new agent repeats them.
+    shown_notices: BTreeSet<String>,
+    /// The job's end, held back until its last notices have been returned.
+    ended: Option<Box<EndedJobs>>,
+    collector: OutputCollector,
+    input_fanout: InputFanout,
     input: mpsc::Receiver<Bytes>,
 }
 
 impl Foreground {
-    /// Submits a job. Its tasks read what arrives at `input`, up to the channel's end.
-    /// Nothing happens except during [`Self::next_event`].
+    /// Submits a job. Its tasks read the bytes that arrive at `input`, until that channel is closed. All I/O,
+    /// including the submission itself, happens during [`Self::next_event`].
     pub fn submit(
         mut client: Client,
         submission: Submission,
@@ -76,11 +83,11 @@ impl Foreground {
             job: None,
             knows_readers: false,
             has_started: false,
-            early: VecDeque::new(),
-            told: BTreeSet::new(),
+            early_messages: VecDeque::new(),
+            shown_notices: BTreeSet::new(),
             ended: None,
-            collector: Collector::default(),
-            fanout: Fanout::default(),
+            collector: OutputCollector::default(),
+            input_fanout: InputFanout::default(),
             input,
         })
     }
@@ -95,30 +102,29 @@ impl Foreground {
         self.has_started
     }
 
-    /// Says that a [`Delivery`] from `node` is written up to its `end`.
+    /// Confirms that the output from `node` has been written up to `end`, the end of a [`Delivery`].
     pub fn written(&mut self, node: NodeId, end: u64) {
         self.collector.written(Instant::now(), node, end);
     }
 
     /// Gives the job's terminal a new size.
-    pub fn resize(&mut self, window: Window) {
-        self.fanout.resize(window);
+    pub fn resize(&mut self, window: WindowSize) {
+        self.input_fanout.resize(window);
     }
 
-    /// Sends a signal to the job, if it has an id.
+    /// Sends a signal to the job, if its id is known.
     pub fn signal(&mut self, signal: Signal) -> Result<(), Error> {
         if let Some(job) = self.job
             && self.client.calls.len() <= MAX_UNANSWERED_SIGNALS
         {
-            self.client.begin(Request::Change(Change::Signal {
-                jobs: vec![job.into()],
-                signal,
-            }))?;
+            let jobs = vec![job.into()];
+            let change = Change::Signal { jobs, signal };
+            self.client.begin(Request::Change(change))?;
         }
         Ok(())
     }
 
-    /// Cancels the job, if it has an id. Its remaining output and its end follow as usual.
+    /// Cancels the job, if its id is known. Its remaining output and its end follow as usual.
     pub fn cancel(&mut self) -> Result<(), Error> {
         if let Some(job) = self.job {
             self.client
@@ -127,21 +133,21 @@ impl Foreground {
         Ok(())
     }
 
-    /// Waits for the next event. It is cancel-safe, and is not to be called after the last.
+    /// Waits for the next event. This is cancel-safe. Do not call it after [`ForegroundEvent::Ended`].
     pub async fn next_event(&mut self) -> Result<ForegroundEvent, Error> {
         loop {
             if let Some(ended) = self.ended.take() {
-                let Some(notice) = ended.notices.iter().find(|it| !self.told.contains(*it)) else {
+                let is_new = |notice: &&String| !self.shown_notices.contains(*notice);
+                let Some(notice) = ended.notices.iter().find(is_new).cloned() else {
                     return Ok(ForegroundEvent::Ended(ended));
                 };
-                let notice = notice.clone();
-                self.told.insert(notice.clone());
+                self.shown_notices.insert(notice.clone());
                 self.ended = Some(ended);
                 return Ok(ForegroundEvent::Notice(notice));
             }
-            let early = self.early.pop_front_if(|_| self.job.is_some());
+            let early = self.early_messages.pop_front_if(|_| self.job.is_some());
             let event = match early {
-                Some((node, message)) => Event::Stream(node, message),
+                Some((node, message)) => ClientEvent::Stream(node, message),
                 None => self.exchange().await?,
             };
             if let Some(event) = self.handle(event)? {
@@ -150,15 +156,15 @@ impl Foreground {
         }
     }
 
-    /// Keeps receipts and input flowing until the agent has news.
-    async fn exchange(&mut self) -> Result<Event, Error> {
+    /// Sends the job's input, and acknowledgements of its output, until `self.client` has an event.
+    async fn exchange(&mut self) -> Result<ClientEvent, Error> {
         loop {
             self.send_streams();
-            let resend_at = self.fanout.poll_timeout();
+            let resend_at = self.input_fanout.poll_timeout();
             let resend = sleep_until(resend_at.unwrap_or_else(Instant::now).into());
             tokio::select! {
                 event = self.client.next_event() => return event,
-                input = self.input.recv(), if self.fanout.has_room() => self.fanout.push(input),
+                input = self.input.recv(), if self.input_fanout.has_room() => self.input_fanout.push(input),
                 () = resend, if resend_at.is_some() => {}
             }
         }
@@ -169,30 +175,31 @@ impl Foreground {
         // A foreground job is never requeued.
         let attempt = AttemptId { job, number: 1 };
         let mut send = |node, body| {
-            self.client
-                .link
-                .send(&ToAgent::Stream(node, StreamMessage { attempt, body }))
+            let message = FromClient::Stream(node, StreamMessage { attempt, body });
+            self.client.reconnector.send(&message)
         };
         while let Some((node, receipt)) = self.collector.poll_receipt() {
-            send(node, Body::Receipt(Sink::Client, receipt));
+            send(node, StreamBody::Receipt(Sink::Client, receipt));
         }
-        self.fanout.flush(Instant::now(), send);
+        self.input_fanout.flush(Instant::now(), send);
     }
 
-    fn handle(&mut self, event: Event) -> Result<Option<ForegroundEvent>, Error> {
+    fn handle(&mut self, event: ClientEvent) -> Result<Option<ForegroundEvent>, Error> {
         Ok(match event {
-            Event::Reply(id, result) if id == self.call => self.handle_response(result?)?,
-            // A signal that finds the job over is refused, and the job's end says the rest.
-            Event::Reply(_, Err(error)) if error.kind != message::ErrorKind::Refused => {
+            ClientEvent::Reply(id, result) if id == self.call => self.handle_response(result?)?,
+            // A signal for a job that has ended is refused. That needs no notice, as the job's end follows.
+            ClientEvent::Reply(_, Err(error)) if error.kind != message::ErrorKind::Refused => {
                 Some(ForegroundEvent::Notice(error.message))
             }
-            Event::Progress(id, progress) if id == self.call => self.handle_progress(progress),
-            Event::Reply(..) | Event::Progress(..) | Event::Heartbeat => None,
-            Event::Stream(node, message) => self
+            ClientEvent::Progress(id, progress) if id == self.call => {
+                self.handle_progress(progress)
+            }
+            ClientEvent::Reply(..) | ClientEvent::Progress(..) | ClientEvent::Heartbeat => None,
+            ClientEvent::Stream(node, message) => self
                 .handle_stream(node, message)
                 .map(ForegroundEvent::Output),
-            Event::Rerouted => {
-                self.fanout.resend();
+            ClientEvent::Rerouted => {
+                self.input_fanout.resend();
                 None
             }
         })
@@ -202,9 +209,8 @@ impl Foreground {
         match (self.job, response) {
             (None, Response::Submitted { id, nodes, skipped }) => {
                 self.job = Some(id);
-                self.call = self
-                    .client
-                    .begin(Request::Await(Await::Attach { job: id, serial: 0 }))?;
+                let attach = Await::Attach { job: id, serial: 0 };
+                self.call = self.client.begin(Request::Await(attach))?;
                 Ok(Some(ForegroundEvent::Submitted { id, nodes, skipped }))
             }
             (Some(_), Response::Ended(ended)) => {
@@ -217,17 +223,16 @@ impl Foreground {
 
     fn handle_progress(&mut self, progress: Progress) -> Option<ForegroundEvent> {
         match progress {
-            Progress::Waiting(clause) => Some(ForegroundEvent::Waiting(clause)),
-            Progress::Notice(clause) => Some(ForegroundEvent::Notice(clause)),
-            Progress::Outlived(clause) => {
-                (self.told.insert(clause.clone())).then_some(ForegroundEvent::Notice(clause))
-            }
+            Progress::Waiting(message) => Some(ForegroundEvent::Waiting(message)),
+            Progress::Notice(message) => Some(ForegroundEvent::Notice(message)),
+            Progress::SurvivedFault(message) => (self.shown_notices.insert(message.clone()))
+                .then_some(ForegroundEvent::Notice(message)),
             Progress::Started { readers } if self.knows_readers => {
-                self.fanout.narrow(readers);
+                self.input_fanout.retain_readers(readers);
                 None
             }
             Progress::Started { readers } => {
-                self.fanout.connect(readers);
+                self.input_fanout.connect(readers);
                 (self.knows_readers, self.has_started) = (true, true);
                 Some(ForegroundEvent::Started)
             }
@@ -235,8 +240,8 @@ impl Foreground {
     }
 
     fn handle_stream(&mut self, node: NodeId, message: StreamMessage) -> Option<Delivery> {
-        if self.job.is_none() && self.early.len() < MAX_EARLY_MESSAGES {
-            self.early.push_back((node, message));
+        if self.job.is_none() && self.early_messages.len() < MAX_EARLY_MESSAGES {
+            self.early_messages.push_back((node, message));
             return None;
         }
         if self.job != Some(message.attempt.job) {
@@ -244,11 +249,11 @@ impl Foreground {
         }
         self.has_started = true;
         match message.body {
-            Body::Output(Sink::Client, segment) => {
+            StreamBody::Output(Sink::Client, segment) => {
                 self.collector.receive(Instant::now(), node, segment)
             }
             body => {
-                self.fanout.handle_receipt(node, &body);
+                self.input_fanout.handle_receipt(node, &body);
                 None
             }
         }

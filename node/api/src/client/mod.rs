@@ -1,11 +1,12 @@
-//! A client that outlives its agent: it moves to another socket and repeats its calls there.
+//! A client that survives the loss of its agent: it moves to another socket and repeats its calls there.
 
 mod connection;
 mod dial;
 mod error;
 mod foreground;
-mod link;
 mod listing;
+mod reconnector;
+mod requests;
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -13,35 +14,36 @@ use std::future::poll_fn;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use banyan_sched::{ClusterVersion, NodeId};
+use banyan_base::{NodeId, cbor};
+use banyan_sched::ClusterVersion;
 use banyan_store::PinId;
 use tokio::time::Instant;
 
-pub use self::connection::encoded_size;
-use self::dial::Absence;
+use self::dial::IfNoAgent;
 pub use self::error::Error;
 pub use self::foreground::{Foreground, ForegroundEvent};
-use self::link::{Link, LinkEvent};
+use self::reconnector::{Reconnector, ReconnectorEvent};
+pub use self::requests::ChangingLink;
 use crate::message::{
-    self, Await, Call, CallId, FromAgent, HEARTBEAT, MAX_CALL_BYTES, MAX_HELD_PINS, Position,
-    Progress, Query, Reply, Request, Response, ToAgent,
+    self, Await, Call, CallId, FromClient, HEARTBEAT, LogPosition, MAX_CALL_BYTES, MAX_OPEN_PINS,
+    Progress, Query, Reply, Request, Response, ToClient,
 };
 use crate::stream::StreamMessage;
-use crate::ticket::Tickets;
+use crate::ticket::TicketCache;
 
 /// Where an agent listens unless it is told otherwise.
 pub const DEFAULT_SOCKET: &str = "/run/banyan/agent.sock";
 /// The environment variable that lists a client's sockets, separated by `:`.
 pub const SOCKET_VARIABLE: &str = "BANYAN_SOCKET";
-/// How old a position may be to serve as a change's [`Call::since`]. A busy instance remembers
-/// its changes for only a few seconds.
+/// How long after its arrival a log position may serve as a change's [`Call::since`]. A busy instance
+/// remembers its answers for only a few seconds, and refuses a change whose `since` is older than those.
 const POSITION_LIFETIME: Duration = Duration::from_millis(250);
 
 /// A client of one instance, through any of several agents. It needs a tokio runtime.
 ///
-/// When its agent dies or falls silent, it turns to the next socket and repeats its calls, each of
-/// which takes effect once. If no agent is there at the first call, that call fails at once. Later
-/// calls wait [`LEADER_TIMEOUT`](message::LEADER_TIMEOUT) for an agent to come back.
+/// When its agent dies or falls silent, the client turns to the next socket and repeats its calls, each of
+/// which takes effect once. If no agent is there at the first call, that call fails at once. Later calls wait
+/// [`LEADER_TIMEOUT`](message::LEADER_TIMEOUT) for an agent to come back.
 ///
 /// ```no_run
 /// use banyan_api::Client;
@@ -58,21 +60,23 @@ const POSITION_LIFETIME: Duration = Duration::from_millis(250);
 /// # }
 /// ```
 pub struct Client {
-    link: Link,
-    /// By the id on the wire, which is that of a query as long as a change lacks its `since`.
+    reconnector: Reconnector,
+    /// The outstanding calls, by the id on the wire. While a call waits for the log position or the cluster
+    /// version, a `Position` query is sent in its place, and the call is stored under the id of that query.
     calls: BTreeMap<CallId, Call>,
-    /// The latest id. They count up from a random one, and so keep the calls in order.
+    /// The latest call id. Ids count up from a random start, so `calls` is in the order of sending.
     last_id: Option<CallId>,
+    /// The pins that the agent must keep open for this client.
     pins: Vec<PinId>,
-    tickets: Tickets,
-    /// The latest position heard of, and when.
-    position: Option<(Position, Instant)>,
+    tickets: TicketCache,
+    /// The latest log position from a reply, and when that reply arrived.
+    position: Option<(LogPosition, Instant)>,
     on_notice: Box<dyn FnMut(&str) + Send>,
     on_waiting: fn(&str, Duration),
 }
 
-/// What a client hears while it has calls outstanding.
-enum Event {
+/// What can happen while a client has calls outstanding.
+enum ClientEvent {
     Progress(CallId, Progress),
     Reply(CallId, Result<Response, message::Error>),
     Stream(NodeId, StreamMessage),
@@ -91,11 +95,11 @@ impl Client {
             sockets.push(DEFAULT_SOCKET.into());
         }
         Self {
-            link: Link::new(sockets),
+            reconnector: Reconnector::new(sockets),
             calls: BTreeMap::new(),
             last_id: None,
             pins: Vec::new(),
-            tickets: Tickets::default(),
+            tickets: TicketCache::default(),
             position: None,
             on_notice: Box::new(|_| {}),
             on_waiting: |_, _| {},
@@ -107,30 +111,33 @@ impl Client {
         Self::new(std::env::var_os(SOCKET_VARIABLE).unwrap_or_default())
     }
 
-    /// Makes the first call, too, wait for an agent to appear.
+    /// Makes even the first call wait for an agent to appear, instead of failing at once.
     pub fn patient(mut self) -> Self {
-        self.link.absence = Absence::Wait;
+        self.reconnector.if_no_agent = IfNoAgent::Wait;
         self
     }
 
-    /// Has `listener` told of every [`Progress::Notice`] during a [`Self::call`].
+    /// Calls `listener` for every [`Progress::Notice`] during a [`Self::call`].
     pub fn on_notice(mut self, listener: impl FnMut(&str) + Send + 'static) -> Self {
         self.on_notice = Box::new(listener);
         self
     }
 
-    /// Has `listener` told, about once a second, what a [`Self::call`] is waiting for and since how long.
+    /// Calls `listener` about once a second while a [`Self::call`] waits, with what the call is waiting for
+    /// and the time since the call began.
     pub fn on_waiting(mut self, listener: fn(&str, Duration)) -> Self {
         self.on_waiting = listener;
         self
     }
 
-    /// Makes a call. If the future is dropped, the next call withdraws this one.
+    /// Sends a request and awaits its response. If the future is dropped, the next call withdraws this one.
+    ///
+    /// Each request whose response carries data also has a method with a typed reply, such as [`Self::submit`].
     pub async fn call(&mut self, request: Request) -> Result<Response, Error> {
         self.watch(request, |_| {}).await
     }
 
-    /// Like [`Self::call`], and passes on the news of the call meanwhile.
+    /// Like [`Self::call`], but also passes each [`Progress`] of the call to `on_progress`.
     pub async fn watch(
         &mut self,
         request: Request,
@@ -141,53 +148,55 @@ impl Client {
         let (began, mut waiting) = (Instant::now(), None);
         loop {
             match self.next_event().await? {
-                Event::Reply(_, result) => return Ok(result?),
-                Event::Progress(_, progress) => {
+                ClientEvent::Reply(_, result) => return Ok(result?),
+                ClientEvent::Progress(_, progress) => {
                     match &progress {
                         Progress::Notice(notice) => (self.on_notice)(notice),
-                        Progress::Waiting(clause) => waiting = Some(clause.clone()),
-                        _ => {}
+                        Progress::Waiting(message) => waiting = Some(message.clone()),
+                        Progress::SurvivedFault(_) | Progress::Started { .. } => {}
                     }
                     on_progress(progress);
                 }
-                Event::Heartbeat => {
-                    if let Some(clause) = waiting.as_ref().filter(|_| began.elapsed() >= HEARTBEAT)
+                ClientEvent::Heartbeat => {
+                    if let Some(message) = &waiting
+                        && began.elapsed() >= HEARTBEAT
                     {
-                        (self.on_waiting)(clause, began.elapsed());
+                        (self.on_waiting)(message, began.elapsed());
                     }
                 }
-                Event::Stream(..) | Event::Rerouted => {}
+                ClientEvent::Stream(..) | ClientEvent::Rerouted => {}
             }
         }
     }
 
     /// The first of the client's sockets.
     pub fn first_socket(&self) -> &Path {
-        self.link.first_socket()
+        self.reconnector.first_socket()
     }
 
     /// Whether an agent was answering when the client last looked.
     pub fn is_connected(&self) -> bool {
-        self.link.is_connected()
+        self.reconnector.is_connected()
     }
 
     /// The process id of the agent that the client is connected to.
     pub fn agent_pid(&self) -> Option<i32> {
-        self.link.agent_pid()
+        self.reconnector.agent_pid()
     }
 
-    /// Waits until that agent closes the connection.
+    /// Waits until the current agent closes the connection.
     pub async fn closed(&mut self) {
-        self.link.closed().await;
+        self.reconnector.closed().await;
     }
 
-    /// Begins a call beside those that are outstanding. It leaves, and is answered, during
+    /// Begins a call without waiting for those that are outstanding. The call is sent, and answered, during
     /// [`Self::next_reply`]. Calls that are outstanding together may take effect in any order.
     pub fn begin(&mut self, request: Request) -> Result<CallId, Error> {
         let fresh = self
             .position
-            .filter(|(_, heard)| heard.elapsed() < POSITION_LIFETIME);
-        // The answer also tells the cluster version.
+            .filter(|(_, received_at)| received_at.elapsed() < POSITION_LIFETIME);
+        // The reply to a `Position` query also has the cluster version, against which a request that needs
+        // more than version 1 is checked.
         let needs_position = request.version() > ClusterVersion::V1
             || (fresh.is_none() && matches!(request, Request::Change(_)));
         let since = fresh.map(|(position, _)| position).unwrap_or_default();
@@ -197,12 +206,13 @@ impl Client {
             ticket: self.tickets.for_request(&request),
             request,
         };
-        // With the longest position, as the real one may not be known yet.
+        // Check the call's size with the position whose encoding is longest, as the real one may not be known
+        // yet.
         let longest = Call {
-            since: Position(u64::MAX),
+            since: LogPosition(u64::MAX),
             ..call.clone()
         };
-        let size = connection::encode(&ToAgent::Call(Box::new(longest))).len();
+        let size = cbor::encode(&FromClient::Call(Box::new(longest))).len();
         if size > MAX_CALL_BYTES {
             return Err(Error::TooLarge(size));
         }
@@ -212,7 +222,7 @@ impl Client {
         Ok(id)
     }
 
-    /// Waits for the end of any call that was [begun](Self::begin). It is cancel-safe.
+    /// Waits for the reply to any call that was [begun](Self::begin). This is cancel-safe.
     pub async fn next_reply(
         &mut self,
     ) -> Result<(CallId, Result<Response, message::Error>), Error> {
@@ -221,28 +231,36 @@ impl Client {
         }
         loop {
             match self.next_event().await? {
-                Event::Reply(id, result) => return Ok((id, result)),
-                Event::Progress(_, Progress::Notice(notice)) => (self.on_notice)(&notice),
-                Event::Progress(..) | Event::Stream(..) | Event::Rerouted | Event::Heartbeat => {}
+                ClientEvent::Reply(id, result) => return Ok((id, result)),
+                ClientEvent::Progress(_, Progress::Notice(notice)) => (self.on_notice)(&notice),
+                ClientEvent::Progress(..)
+                | ClientEvent::Stream(..)
+                | ClientEvent::Rerouted
+                | ClientEvent::Heartbeat => {}
             }
         }
     }
 
-    /// Has the agent keep a pin open, even while this client is busy with other things.
-    pub(crate) async fn hold(&mut self, pin: PinId) -> Result<(), Error> {
-        if self.pins.len() == MAX_HELD_PINS {
+    /// Asks the agent to keep a pin open, even while this client is busy with other things.
+    pub(crate) async fn keep_pin(&mut self, pin: PinId) -> Result<(), Error> {
+        if self.pins.len() == MAX_OPEN_PINS {
             return Err(Error::TooManyPins);
         }
         self.pins.push(pin);
-        self.link.send(&ToAgent::Hold(self.pins.clone()));
-        self.link.flush().await;
+        self.send_pins();
+        self.reconnector.flush().await;
         Ok(())
     }
 
-    pub(crate) fn let_go(&mut self, pins: &[PinId]) {
+    pub(crate) fn drop_pins(&mut self, pins: &[PinId]) {
         if self.pins.extract_if(.., |pin| pins.contains(pin)).count() > 0 {
-            self.link.send(&ToAgent::Hold(self.pins.clone()));
+            self.send_pins();
         }
+    }
+
+    fn send_pins(&mut self) {
+        let message = FromClient::KeepPins(self.pins.clone());
+        self.reconnector.send(&message);
     }
 
     fn next_id(&mut self) -> Result<CallId, Error> {
@@ -254,30 +272,30 @@ impl Client {
     }
 
     fn send(&mut self, id: CallId, call: Call) {
-        transmit(&mut self.link, id, &call);
+        transmit(&mut self.reconnector, id, &call);
         self.calls.insert(id, call);
     }
 
     fn withdraw_all(&mut self) {
         for id in std::mem::take(&mut self.calls).into_keys() {
-            self.link.send(&ToAgent::Withdraw(id));
+            self.reconnector.send(&FromClient::Withdraw(id));
         }
     }
 
-    /// Cancel-safe. Needs a call outstanding.
-    async fn next_event(&mut self) -> Result<Event, Error> {
+    /// Waits for the next event. This is cancel-safe, and needs a call to be outstanding.
+    async fn next_event(&mut self) -> Result<ClientEvent, Error> {
         loop {
-            let event = match poll_fn(|cx| self.link.poll(cx)).await? {
-                LinkEvent::Connected => {
+            let event = match poll_fn(|cx| self.reconnector.poll(cx)).await? {
+                ReconnectorEvent::Connected => {
                     if !self.pins.is_empty() {
-                        self.link.send(&ToAgent::Hold(self.pins.clone()));
+                        self.send_pins();
                     }
                     for (&id, call) in &self.calls {
-                        transmit(&mut self.link, id, call);
+                        transmit(&mut self.reconnector, id, call);
                     }
-                    Some(Event::Rerouted)
+                    Some(ClientEvent::Rerouted)
                 }
-                LinkEvent::Frame(frame) => self.handle_frame(frame),
+                ReconnectorEvent::Frame(frame) => self.handle_frame(frame),
             };
             if let Some(event) = event {
                 return Ok(event);
@@ -285,63 +303,57 @@ impl Client {
         }
     }
 
-    fn handle_frame(&mut self, frame: FromAgent) -> Option<Event> {
+    fn handle_frame(&mut self, frame: ToClient) -> Option<ClientEvent> {
         match frame {
-            FromAgent::Progress(id, progress) => {
-                Some(Event::Progress(self.calls.get(&id)?.id, progress))
+            ToClient::Progress(id, progress) => {
+                Some(ClientEvent::Progress(self.calls.get(&id)?.id, progress))
             }
-            FromAgent::Reply(reply) => self.handle_reply(reply),
-            FromAgent::Stream(node, message) => Some(Event::Stream(node, message)),
-            FromAgent::Rerouted => Some(Event::Rerouted),
-            FromAgent::Heartbeat => Some(Event::Heartbeat),
-            FromAgent::Greeting { .. } | FromAgent::Refusal(_) => None,
+            ToClient::Reply(reply) => self.handle_reply(reply),
+            ToClient::Stream(node, message) => Some(ClientEvent::Stream(node, message)),
+            ToClient::Rerouted => Some(ClientEvent::Rerouted),
+            ToClient::Heartbeat => Some(ClientEvent::Heartbeat),
+            ToClient::Greeting { .. } | ToClient::Refusal(_) => None,
         }
     }
 
-    fn handle_reply(
-        &mut self,
-        Reply {
-            id,
-            position,
-            version,
-            result,
-            tickets,
-        }: Reply,
-    ) -> Option<Event> {
+    fn handle_reply(&mut self, reply: Reply) -> Option<ClientEvent> {
+        let (id, position, result) = (reply.id, reply.position, reply.result);
         let mut call = self.calls.remove(&id)?;
-        if position != Position::default() {
+        if position != LogPosition::default() {
             self.position = Some((position, Instant::now()));
         }
+        // This answers the `Position` query that was sent in the call's place, so send the call itself now.
         if result.is_ok() && id != call.id {
-            if let Err(error) = call.request.check_version(version) {
-                return Some(Event::Reply(call.id, Err(error)));
+            if let Err(error) = call.request.check_version(reply.version) {
+                return Some(ClientEvent::Reply(call.id, Err(error)));
             }
             call.since = position;
             self.send(call.id, call);
             return None;
         }
         if let Ok(response) = &result {
-            self.tickets.keep(&call.request, response, &tickets);
+            self.tickets.insert(&call.request, response, &reply.tickets);
         }
-        Some(Event::Reply(call.id, result))
+        Some(ClientEvent::Reply(call.id, result))
     }
 }
 
-/// Under any other `id` than the call's own, this asks for a position.
-fn transmit(link: &mut Link, id: CallId, call: &Call) {
+/// Sends `call`. If `id` is not the call's own id, it sends a `Position` query with that id instead.
+fn transmit(reconnector: &mut Reconnector, id: CallId, call: &Call) {
     let mut call = match id == call.id {
         true => call.clone(),
         false => Call {
             id,
-            since: Position::default(),
+            since: LogPosition::default(),
             request: Request::Query(Query::Position),
             ticket: None,
         },
     };
-    // Also for a first attachment, which must outrank the hang-up of an earlier connection
-    // that carried only the submission.
+    // Even the first `Attach` gets the connection's serial number, and not 0. An earlier connection may have
+    // carried only the submission. When that one closes, it cancels the job unless the job is attached with a
+    // higher serial number.
     if let Request::Await(Await::Attach { serial, .. }) = &mut call.request {
-        *serial = link.serial();
+        *serial = reconnector.serial();
     }
-    link.send(&ToAgent::Call(Box::new(call)));
+    reconnector.send(&FromClient::Call(Box::new(call)));
 }

@@ -1,26 +1,26 @@
-//! Reading values in pieces, several of which are on their way at once.
+//! Reads values in pieces, with several requests in flight at once.
 
 use std::collections::VecDeque;
 
-use banyan_store::{Applied, Hash, Hold, PinId, Value};
+use banyan_store::{Applied, Hash, PinId, PinTarget, Value};
 use bytes::Bytes;
 
 use super::{Freshness, Kvs};
 use crate::client::Error;
 use crate::message::{CallId, ErrorKind, Read, Request, Response};
 
-/// How many pieces are asked for ahead of the reader, and how many if some are whole chunks. More
-/// would only queue up in the agents.
+/// How many pieces are requested ahead of the reader. More would only queue up in the agents.
 const WINDOW: usize = 16;
+/// The smaller window for values of several chunks, whose pieces are large.
 const CHUNK_WINDOW: usize = 4;
 
 enum Piece {
-    Unasked(Hash),
-    Asked(CallId),
-    Here(Bytes),
+    NotRequested(Hash),
+    Requested(CallId),
+    Received(Bytes),
 }
 
-/// The bytes of a value, or of several end to end.
+/// Reads one value, or several values one after another. Call [`Self::next`] until it returns `None`.
 pub struct Download<'a> {
     kvs: &'a mut Kvs,
     size: u64,
@@ -30,9 +30,10 @@ pub struct Download<'a> {
 }
 
 impl Kvs {
-    /// Begins to read the value of `key`, which stays readable whatever happens to the key.
+    /// Begins to read the value of `key`. The value stays readable even if the key is changed or removed.
     ///
-    /// A value of several chunks is always the latest, as pinning it takes a write.
+    /// A value of several chunks is always the latest, whatever `freshness` says, as it must be pinned, and
+    /// pinning goes through the log.
     pub async fn open(
         &mut self,
         key: &str,
@@ -40,9 +41,10 @@ impl Kvs {
     ) -> Result<Option<Download<'_>>, Error> {
         let (_, mut value) = self.look_up(key, freshness).await?;
         if let Some(Value::Chunk { hash, .. }) = value {
-            match self.blob(hash).await {
+            match self.client.blob(hash).await {
                 Ok(bytes) => value = Some(Value::Inline(bytes)),
-                // It was replaced and collected in between, or else this happens again below.
+                // The value was replaced and collected since the lookup, so pin the new one below. If the
+                // blob is really lost, the download fails with this error again.
                 Err(error) if error.kind() == Some(ErrorKind::Gone) => {}
                 Err(error) => return Err(error),
             }
@@ -50,7 +52,7 @@ impl Kvs {
         let mut pin = None;
         if !matches!(value, None | Some(Value::Inline(_)))
             && let Some((id, Applied::Pinned(pinned))) =
-                self.pin_for_reading(Hold::Value(key.into())).await?
+                self.pin_for_reading(PinTarget::Value(key.into())).await?
         {
             (pin, value) = (Some(id), pinned);
         }
@@ -79,11 +81,11 @@ impl<'a> Download<'a> {
             let pieces = &mut download.pieces;
             match value {
                 Value::Inline(bytes) if bytes.is_empty() => {}
-                Value::Inline(bytes) => pieces.push_back(Piece::Here(bytes.clone())),
-                Value::Chunk { hash, .. } => pieces.push_back(Piece::Unasked(*hash)),
+                Value::Inline(bytes) => pieces.push_back(Piece::Received(bytes.clone())),
+                Value::Chunk { hash, .. } => pieces.push_back(Piece::NotRequested(*hash)),
                 Value::Chunks { list, .. } => {
-                    let bytes = download.kvs.blob(*list).await?;
-                    pieces.extend(list.chunks(&bytes).map(Piece::Unasked));
+                    let bytes = download.kvs.client.blob(*list).await?;
+                    pieces.extend(list.chunks(&bytes).map(Piece::NotRequested));
                     download.window = CHUNK_WINDOW;
                 }
             }
@@ -91,21 +93,23 @@ impl<'a> Download<'a> {
         Ok(download)
     }
 
-    /// How many bytes there are in all.
+    /// The total size of the values, in bytes.
     pub fn size(&self) -> u64 {
         self.size
     }
 
-    /// The next piece. It is never empty, and never has bytes of two values.
+    /// The next piece, or `None` at the end. A piece is never empty, and never spans two values.
     pub async fn next(&mut self) -> Result<Option<Bytes>, Error> {
         loop {
             for piece in self.pieces.iter_mut().take(self.window) {
-                if let Piece::Unasked(hash) = *piece {
-                    *piece = Piece::Asked(self.kvs.client.begin(Request::Read(Read::Blob(hash)))?);
+                if let Piece::NotRequested(hash) = *piece {
+                    let call = self.kvs.client.begin(Request::Read(Read::Blob(hash)))?;
+                    *piece = Piece::Requested(call);
                 }
             }
-            match self.pieces.pop_front_if(|it| matches!(it, Piece::Here(_))) {
-                Some(Piece::Here(bytes)) => return Ok(Some(bytes)),
+            let is_received = |piece: &mut Piece| matches!(piece, Piece::Received(_));
+            match self.pieces.pop_front_if(is_received) {
+                Some(Piece::Received(bytes)) => return Ok(Some(bytes)),
                 _ if self.pieces.is_empty() => break,
                 _ => self.receive().await?,
             }
@@ -114,7 +118,7 @@ impl<'a> Download<'a> {
         Ok(None)
     }
 
-    /// All that is left, in memory.
+    /// Reads all remaining pieces into memory.
     pub async fn whole(mut self) -> Result<Bytes, Error> {
         let mut whole = Vec::with_capacity(self.size as usize);
         while let Some(piece) = self.next().await? {
@@ -125,12 +129,13 @@ impl<'a> Download<'a> {
 
     async fn receive(&mut self) -> Result<(), Error> {
         let (id, result) = self.kvs.client.next_reply().await?;
-        let mut pieces = self.pieces.iter_mut().take(self.window);
-        if let Some(piece) = pieces.find(|it| matches!(it, Piece::Asked(call) if *call == id)) {
+        let is_answered =
+            |piece: &&mut Piece| matches!(piece, Piece::Requested(call) if *call == id);
+        if let Some(piece) = self.pieces.iter_mut().take(self.window).find(is_answered) {
             let Response::Blob(bytes) = result? else {
                 return Err(Error::Unexpected);
             };
-            *piece = Piece::Here(bytes);
+            *piece = Piece::Received(bytes);
         }
         Ok(())
     }
@@ -138,6 +143,6 @@ impl<'a> Download<'a> {
 
 impl Drop for Download<'_> {
     fn drop(&mut self) {
-        self.kvs.client.let_go(self.pin.as_slice());
+        self.kvs.client.drop_pins(self.pin.as_slice());
     }
 }

@@ -1,4 +1,4 @@
-//! The key-value store, for programs. Start with [`Kvs`].
+//! A client of the key-value store, for programs. Start with [`Kvs`].
 
 mod download;
 mod snapshot;
@@ -6,7 +6,7 @@ mod upload;
 mod watch;
 
 use banyan_store::{
-    Applied, CHUNK_BYTES, Hash, Hold, MAX_TXN_STEPS, MAX_VALUE_BYTES, Op, PinId, Refusal, Txn,
+    Applied, CHUNK_BYTES, MAX_TXN_STEPS, MAX_VALUE_BYTES, Op, PinId, PinTarget, Refusal, Txn,
     Update, Value, Version, check_key,
 };
 use bytes::Bytes;
@@ -17,35 +17,27 @@ pub use self::upload::{Restore, Upload};
 pub use self::watch::Watch;
 use crate::Client;
 use crate::client::Error;
-use crate::message::{Await, Change, ErrorKind, Query, Read, Request, Response, Upkeep};
-use crate::view::{Traffic, Upkept};
+pub use crate::message::Freshness;
+use crate::message::{ErrorKind, MaintenanceKind};
+use crate::view::{MaintenanceReport, Traffic};
 
-/// How new a value must be.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Freshness {
-    /// It reflects every write that was acknowledged before the read began.
-    Latest,
-    /// See [`Read::Cached`].
-    Cached,
-}
-
-/// What came of a transaction.
+/// The outcome of a transaction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub enum Commit {
-    /// It is durable.
+    /// The transaction has been applied, and is durable.
     Done {
         /// The store's revision afterwards.
         revision: u64,
-        /// How many keys it stored or removed.
+        /// How many keys the transaction stored or removed.
         changes: u64,
     },
-    /// Nothing has changed, because the condition at this position did not hold.
+    /// Nothing has changed, because the condition with this index did not hold.
     Unmet(usize),
 }
 
-/// The store of one instance. Each method makes one call at a time; for many at once, see
-/// [`Client::begin`].
+/// A client of one instance's key-value store. Each method makes one call at a time. To make many calls at
+/// once, use [`Client::begin`].
 ///
 /// ```no_run
 /// use banyan_api::kvs::{Commit, Kvs};
@@ -89,7 +81,7 @@ impl Kvs {
         }
     }
 
-    /// Stores a value durably. [`Self::upload`] takes one in pieces.
+    /// Stores a value durably. To write a value in pieces, use [`Self::upload`].
     pub async fn put(&mut self, key: &str, value: impl Into<Bytes>) -> Result<(), Error> {
         let value = value.into();
         check_key(key)?;
@@ -110,12 +102,12 @@ impl Kvs {
         Ok(self.commit_op(Op::Remove(key.into())).await? > 0)
     }
 
-    /// Removes every key that begins with `prefix`, [`MAX_TXN_STEPS`] at a time, and counts them.
+    /// Removes every key that begins with `prefix`, [`MAX_TXN_STEPS`] at a time. Returns how many there were.
     pub async fn remove_prefix(&mut self, prefix: &str) -> Result<u64, Error> {
         let mut removed = 0;
         loop {
             let Applied::Committed { changes, .. } =
-                self.update(Update::Sweep(prefix.into())).await?
+                self.update(Update::RemoveBatch(prefix.into())).await?
             else {
                 return Err(Error::Unexpected);
             };
@@ -126,12 +118,13 @@ impl Kvs {
         }
     }
 
-    /// Carries out a transaction. The uploads that it links are used up, whatever comes of it.
+    /// Commits a transaction. The uploads that its `Op::Link` operations name cannot be used again, whatever
+    /// the outcome.
     pub async fn commit(&mut self, txn: Txn) -> Result<Commit, Error> {
         let uploads = uploads_of(&txn.ops);
         let applied = self.update(Update::Commit(txn)).await;
-        self.client.let_go(&uploads);
-        // Its uploads would count toward the user's quota until their pins expired.
+        self.client.drop_pins(&uploads);
+        // Close the uploads now, or they would count toward the user's quota until their pins expired.
         if (applied.as_ref()).is_err_and(|error| error.kind() == Some(ErrorKind::Refused)) {
             self.close(uploads.clone()).await;
         }
@@ -141,67 +134,35 @@ impl Kvs {
                 self.close(uploads).await;
                 Ok(Commit::Unmet(position as usize))
             }
-            _ => Err(Error::Unexpected),
+            Applied::Done | Applied::Pinned(_) => Err(Error::Unexpected),
         }
     }
 
-    /// The present version.
+    /// The store's current version.
     pub async fn version(&mut self) -> Result<Version, Error> {
-        self.version_of(None).await
+        self.client.store_version(None).await
     }
 
-    /// Has every holder of the log collect or check its blobs.
-    pub async fn upkeep(&mut self, kind: Upkeep) -> Result<Vec<Upkept>, Error> {
-        match self
-            .client
-            .call(Request::Await(Await::Upkeep(kind)))
-            .await?
-        {
-            Response::Upkept(reports) => Ok(reports),
-            _ => Err(Error::Unexpected),
-        }
+    /// Makes every replica garbage-collect or scrub its blobs, and returns their reports.
+    pub async fn upkeep(&mut self, kind: MaintenanceKind) -> Result<Vec<MaintenanceReport>, Error> {
+        self.client.maintain_store(kind).await
     }
 
-    /// The blobs that have passed through the client's agent.
+    /// Counts of the blobs that have passed through the client's agent.
     pub async fn traffic(&mut self) -> Result<Traffic, Error> {
-        match self.client.call(Request::Read(Read::Traffic)).await? {
-            Response::Traffic(traffic) => Ok(traffic),
-            _ => Err(Error::Unexpected),
-        }
+        self.client.blob_traffic().await
     }
 
-    /// The store's revision, and what the index says of `key`.
+    /// The store's revision, and the value of `key`. A large value is given only by its hash.
     async fn look_up(
         &mut self,
         key: &str,
         freshness: Freshness,
     ) -> Result<(u64, Option<Value>), Error> {
         check_key(key)?;
-        let request = match freshness {
-            Freshness::Latest => Request::Query(Query::Get(key.into())),
-            Freshness::Cached => Request::Read(Read::Cached(key.into())),
-        };
-        match self.client.call(request).await? {
-            Response::Value { revision, value } => Ok((revision, value)),
-            _ => Err(Error::Unexpected),
-        }
-    }
-
-    async fn version_of(&mut self, pin: Option<PinId>) -> Result<Version, Error> {
-        match self
-            .client
-            .call(Request::Query(Query::Version(pin)))
-            .await?
-        {
-            Response::Version(version) => Ok(version),
-            _ => Err(Error::Unexpected),
-        }
-    }
-
-    async fn blob(&mut self, hash: Hash) -> Result<Bytes, Error> {
-        match self.client.call(Request::Read(Read::Blob(hash))).await? {
-            Response::Blob(bytes) => Ok(bytes),
-            _ => Err(Error::Unexpected),
+        match freshness {
+            Freshness::Latest => self.client.latest_value(key.into()).await,
+            Freshness::Cached => self.client.cached_value(key.into()).await,
         }
     }
 
@@ -218,35 +179,35 @@ impl Kvs {
 
     async fn update(&mut self, update: Update) -> Result<Applied, Error> {
         update.check()?;
-        let request = Request::Change(Change::Store(update));
-        match self.client.call(request).await? {
-            Response::Applied(applied) => Ok(applied),
-            _ => Err(Error::Unexpected),
-        }
+        self.client.update_store(update).await
     }
 
-    /// Opens a pin, which the client holds until it lets go of it.
-    async fn pin(&mut self, hold: Hold) -> Result<(PinId, Applied), Error> {
+    /// Opens a pin, which stays open until the client drops or closes it.
+    async fn pin(&mut self, pin_target: PinTarget) -> Result<(PinId, Applied), Error> {
         let pin = PinId(getrandom::u64()?);
-        let applied = self.update(Update::Open(pin, hold)).await?;
+        let applied = self.update(Update::Open(pin, pin_target)).await?;
         if applied != Applied::Pinned(None) {
-            self.client.hold(pin).await?;
+            self.client.keep_pin(pin).await?;
         }
         Ok((pin, applied))
     }
 
-    /// Like [`Self::pin`], but a read goes on without one while the disks take no writes, as they
-    /// then take no collection either.
-    async fn pin_for_reading(&mut self, hold: Hold) -> Result<Option<(PinId, Applied)>, Error> {
-        match self.pin(hold).await {
+    /// Like [`Self::pin`], but returns `None` if the voters' disks are full or failing. A read can then go on
+    /// without a pin, because no garbage collection can run either.
+    async fn pin_for_reading(
+        &mut self,
+        pin_target: PinTarget,
+    ) -> Result<Option<(PinId, Applied)>, Error> {
+        match self.pin(pin_target).await {
             Err(error) if error.kind() == Some(ErrorKind::Disk) => Ok(None),
             pinned => pinned.map(Some),
         }
     }
 
-    /// A failure is of no concern: pins that nobody holds close by themselves.
+    /// Closes pins through the log. A failure is ignored, as a pin that no client keeps open expires by
+    /// itself.
     async fn close(&mut self, pins: Vec<PinId>) {
-        self.client.let_go(&pins);
+        self.client.drop_pins(&pins);
         if !pins.is_empty() {
             let _ = self.update(Update::Close(pins)).await;
         }

@@ -1,11 +1,11 @@
-//! Listing one version of the store, however long that takes.
+//! Lists one consistent version of the store, however long the listing takes.
 
 use banyan_store::index::Listing;
-use banyan_store::{Hold, PinId, Value, Version, check_prefix};
+use banyan_store::{PinId, PinTarget, Value, Version, check_prefix};
 
 use super::{Download, Kvs};
 use crate::client::Error;
-use crate::message::{ErrorKind, Read, Request, Response};
+use crate::message::ErrorKind;
 
 /// The keys under a prefix, and their values, as they were at one moment.
 pub struct Snapshot<'a> {
@@ -13,17 +13,18 @@ pub struct Snapshot<'a> {
     pin: Option<PinId>,
     version: Version,
     prefix: String,
-    /// The last key given, or `None` after the last page.
+    /// The last key returned so far, or `None` after the last page.
     after: Option<String>,
 }
 
 impl Kvs {
-    /// Pins the present version, until the last page has been read.
+    /// Begins to list the keys under `prefix`. The current version is pinned until the last page is read.
     pub async fn snapshot(&mut self, prefix: &str) -> Result<Snapshot<'_>, Error> {
         check_prefix(prefix)?;
-        let pin = self.pin_for_reading(Hold::Version).await?.map(|it| it.0);
-        let version = self.version_of(pin).await;
-        let version = version.inspect_err(|_| self.client.let_go(pin.as_slice()))?;
+        let pinned = self.pin_for_reading(PinTarget::Version).await?;
+        let pin = pinned.map(|(pin, _)| pin);
+        let version = self.client.store_version(pin).await;
+        let version = version.inspect_err(|_| self.client.drop_pins(pin.as_slice()))?;
         Ok(Snapshot {
             kvs: self,
             pin,
@@ -33,23 +34,23 @@ impl Kvs {
         })
     }
 
-    /// Gives `each` the keys under `prefix` at one moment, a page at a time. A listing of one page
-    /// takes no pin, and so no write.
+    /// Calls `on_page` with each page of the keys under `prefix`, all from one version. A listing that fits
+    /// in one page needs no pin, and so no write.
     pub async fn list<E: From<Error>>(
         &mut self,
         prefix: &str,
-        mut each: impl FnMut(Vec<(String, Value)>) -> Result<(), E>,
+        mut on_page: impl FnMut(Vec<(String, Value)>) -> Result<(), E>,
     ) -> Result<(), E> {
         check_prefix(prefix).map_err(Error::from)?;
         let version = self.version().await?;
         match self.page(version, prefix, "").await {
-            Ok(Listing { entries, more }) if !more => return each(entries),
+            Ok(Listing { entries, more }) if !more => return on_page(entries),
             Err(error) if error.kind() != Some(ErrorKind::Gone) => return Err(error.into()),
             _ => {}
         }
         let mut snapshot = self.snapshot(prefix).await?;
         while let Some(entries) = snapshot.next_page().await? {
-            each(entries)?;
+            on_page(entries)?;
         }
         Ok(())
     }
@@ -63,37 +64,30 @@ impl Kvs {
         let Some(root) = version.root else {
             return Ok(Listing::default());
         };
-        let read = Read::List {
-            root,
-            revision: version.revision,
-            prefix: prefix.into(),
-            after: after.into(),
-        };
-        match self.client.call(Request::Read(read)).await? {
-            Response::Listing(listing) => Ok(listing),
-            _ => Err(Error::Unexpected),
-        }
+        self.client
+            .keys_page(root, version.revision, prefix.into(), after.into())
+            .await
     }
 }
 
 impl Snapshot<'_> {
-    /// Which version it is.
+    /// The version of the store that is being listed.
     pub fn version(&self) -> Version {
         self.version
     }
 
-    /// The next keys, in order.
+    /// The next keys in order, with their values, or `None` at the end.
     pub async fn next_page(&mut self) -> Result<Option<Vec<(String, Value)>>, Error> {
         let Some(after) = &self.after else {
             self.kvs.close(Vec::from_iter(self.pin.take())).await;
             return Ok(None);
         };
         let Listing { entries, more } = self.kvs.page(self.version, &self.prefix, after).await?;
-        self.after = entries.last().filter(|_| more).map(|it| it.0.clone());
+        self.after = entries.last().filter(|_| more).map(|entry| entry.0.clone());
         Ok(Some(entries))
     }
 
-    /// Reads values of its pages, end to end.
+    /// Begins to read values from this snapshot's pages, one after another.
     pub async fn download(
         &mut self,
         values: impl IntoIterator<Item = &Value>,
@@ -104,6 +98,6 @@ impl Snapshot<'_> {
 
 impl Drop for Snapshot<'_> {
     fn drop(&mut self) {
-        self.kvs.client.let_go(self.pin.as_slice());
+        self.kvs.client.drop_pins(self.pin.as_slice());
     }
 }

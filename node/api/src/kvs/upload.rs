@@ -1,8 +1,8 @@
-//! Writing what does not fit one call: a large value, or a whole set of keys.
+//! Writes what does not fit in one call: a large value, or a whole set of keys.
 
 use banyan_store::{
-    Applied, CHUNK_BYTES, Hold, MAX_TXN_BYTES, MAX_TXN_STEPS, MAX_VALUE_BYTES, Op, PinId, Refusal,
-    Update,
+    Applied, CHUNK_BYTES, MAX_TXN_BYTES, MAX_TXN_STEPS, MAX_VALUE_BYTES, Op, PinId, PinTarget,
+    Refusal, Update,
 };
 
 use super::{Kvs, uploads_of};
@@ -12,10 +12,11 @@ use crate::message::{Change, ErrorKind, Request};
 /// How many chunks may await their answer.
 const WINDOW: usize = 8;
 
-/// A value on its way in. Nobody sees it before a transaction has stored it under a key.
+/// A value that is being uploaded. Add to it with [`Self::write`], and commit the operation that
+/// [`Self::finish`] returns. Nobody sees the value before that commit.
 pub struct Upload<'a> {
     kvs: &'a mut Kvs,
-    /// Opened once there is more than one chunk.
+    /// The upload's pin, which is opened once there is more than one chunk.
     pin: Option<PinId>,
     size: u64,
     unsent: Vec<u8>,
@@ -24,7 +25,7 @@ pub struct Upload<'a> {
 }
 
 impl Kvs {
-    /// Begins a value of any size.
+    /// Begins to upload a value of any size.
     pub fn upload(&mut self) -> Upload<'_> {
         Upload {
             kvs: self,
@@ -36,9 +37,10 @@ impl Kvs {
         }
     }
 
-    /// Begins a set of keys that will replace all others. It ends any other restore.
+    /// Begins a restore: a new set of keys that will replace all others. This aborts any other restore that
+    /// is in progress.
     pub async fn restore(&mut self) -> Result<Restore<'_>, Error> {
-        let (draft, _) = self.pin(Hold::Draft).await?;
+        let (draft, _) = self.pin(PinTarget::Draft).await?;
         Ok(Restore {
             kvs: self,
             draft,
@@ -49,7 +51,7 @@ impl Kvs {
 }
 
 impl Upload<'_> {
-    /// Adds to the value.
+    /// Appends bytes to the value.
     pub async fn write(&mut self, mut bytes: &[u8]) -> Result<(), Error> {
         self.size += bytes.len() as u64;
         if self.size > MAX_VALUE_BYTES {
@@ -66,7 +68,7 @@ impl Upload<'_> {
         Ok(())
     }
 
-    /// The operation that stores the value under `key`, for one transaction of the same client.
+    /// Returns the operation that stores the value under `key`. Use it in one transaction of the same client.
     pub async fn finish(mut self, key: &str) -> Result<Op, Error> {
         let Some(upload) = self.pin else {
             return Ok(Op::Put(key.into(), std::mem::take(&mut self.unsent).into()));
@@ -84,25 +86,25 @@ impl Upload<'_> {
     async fn send(&mut self) -> Result<(), Error> {
         let upload = match self.pin {
             Some(pin) => pin,
-            None => *self.pin.insert(self.kvs.pin(Hold::Upload).await?.0),
+            None => *self.pin.insert(self.kvs.pin(PinTarget::Upload).await?.0),
         };
         let chunk = Update::Chunk {
             upload,
             position: self.sent_chunks,
             bytes: std::mem::take(&mut self.unsent).into(),
         };
-        self.kvs
-            .client
-            .begin(Request::Change(Change::Store(chunk)))?;
+        let request = Request::Change(Change::Store(chunk));
+        self.kvs.client.begin(request)?;
         self.sent_chunks += 1;
         self.unanswered += 1;
         self.await_answers(WINDOW - 1).await
     }
 
+    /// Waits until at most `until_left` chunks are unanswered.
     async fn await_answers(&mut self, until_left: usize) -> Result<(), Error> {
         while self.unanswered > until_left {
             if let Err(refusal) = self.kvs.client.next_reply().await?.1 {
-                // Its chunks would count toward the user's quota until the pin expired.
+                // Close the pin now, or the chunks would count toward the user's quota until it expired.
                 if matches!(refusal.kind, ErrorKind::Refused | ErrorKind::Disk) {
                     self.kvs.close(Vec::from_iter(self.pin)).await;
                 }
@@ -116,26 +118,26 @@ impl Upload<'_> {
 
 impl Drop for Upload<'_> {
     fn drop(&mut self) {
-        self.kvs.client.let_go(self.pin.as_slice());
+        self.kvs.client.drop_pins(self.pin.as_slice());
     }
 }
 
-/// A set of keys that nobody sees until it is finished.
+/// A new set of keys for the whole store. Nobody sees them until [`Self::finish`].
 pub struct Restore<'a> {
     kvs: &'a mut Kvs,
     draft: PinId,
-    /// What is not yet in the draft.
+    /// The operations that have not yet been sent to the draft.
     ops: Vec<Op>,
     bytes: usize,
 }
 
 impl Restore<'_> {
-    /// Begins a value, whose operation is for [`Self::add`].
+    /// Begins to upload a value. Pass the resulting operation to [`Self::add`].
     pub fn upload(&mut self) -> Upload<'_> {
         self.kvs.upload()
     }
 
-    /// Carries out an operation on the new keys.
+    /// Applies an operation to the new set of keys.
     pub async fn add(&mut self, op: Op) -> Result<(), Error> {
         if self.ops.len() == MAX_TXN_STEPS || self.bytes + op.bytes() > MAX_TXN_BYTES {
             self.stage().await?;
@@ -149,16 +151,16 @@ impl Restore<'_> {
         Ok(())
     }
 
-    /// Replaces all keys by the new ones, at one moment.
+    /// Atomically replaces all keys by the new ones.
     pub async fn finish(mut self) -> Result<(), Error> {
         self.stage().await?;
-        match self.kvs.update(Update::Adopt(self.draft)).await? {
+        match self.kvs.update(Update::CommitDraft(self.draft)).await? {
             Applied::Committed { .. } => Ok(()),
-            _ => Err(Error::Unexpected),
+            Applied::Done | Applied::Unmet(_) | Applied::Pinned(_) => Err(Error::Unexpected),
         }
     }
 
-    /// Gives the new keys up. Dropping it does too, after a while.
+    /// Discards the new keys now. If the restore is only dropped, they are discarded when its pin expires.
     pub async fn abandon(self) {
         self.kvs.close(vec![self.draft]).await;
     }
@@ -168,13 +170,13 @@ impl Restore<'_> {
         let uploads = uploads_of(&ops);
         self.bytes = 0;
         let staged = self.kvs.update(Update::Stage { draft, ops }).await;
-        self.kvs.client.let_go(&uploads);
+        self.kvs.client.drop_pins(&uploads);
         staged.map(drop)
     }
 }
 
 impl Drop for Restore<'_> {
     fn drop(&mut self) {
-        self.kvs.client.let_go(&[self.draft]);
+        self.kvs.client.drop_pins(&[self.draft]);
     }
 }

@@ -1,19 +1,20 @@
-//! Labels at the start of each line of output.
+//! The prefixes that `--label` puts at the start of each line of output. They are unrelated to a job's
+//! labels.
 
 use bstr::ByteSlice;
 
-use super::{Channel, Chunk};
+use super::{Chunk, OutputChannel};
 
-/// Labels the lines that go to one destination.
+/// Puts a label before each line of output. Use one labeller for each destination, such as a file.
 #[derive(Default)]
 pub struct Labeller {
-    /// Whose line is unfinished.
-    open: Option<(u32, Channel)>,
+    /// The task and channel whose line is unfinished.
+    open: Option<(u32, OutputChannel)>,
 }
 
 impl Labeller {
-    /// Appends `chunk` to `out`, with `label: ` before each line. Another task's unfinished line
-    /// is ended first, so that every line has one author.
+    /// Appends `chunk` to `out`, with `label: ` before each line. Another task's unfinished line is ended
+    /// first, so that no line mixes the output of two tasks or channels.
     pub fn label(&mut self, label: &str, chunk: &Chunk, out: &mut Vec<u8>) {
         let author = (chunk.task, chunk.channel);
         if self.open != Some(author) {
@@ -44,7 +45,7 @@ mod tests {
 
     use super::*;
 
-    fn labelled<'a>(writes: impl IntoIterator<Item = (u32, Channel, &'a str)>) -> String {
+    fn labelled<'a>(writes: impl IntoIterator<Item = (u32, OutputChannel, &'a str)>) -> String {
         let (mut labeller, mut out) = (Labeller::default(), Vec::new());
         for (task, channel, text) in writes {
             let chunk = Chunk {
@@ -60,16 +61,16 @@ mod tests {
 
     #[test]
     fn a_line_in_pieces_gets_one_label() {
-        let writes = ["a", "b\n\nc", "d\r\n"].map(|text| (3, Channel::Stdout, text));
+        let writes = ["a", "b\n\nc", "d\r\n"].map(|text| (3, OutputChannel::Stdout, text));
         assert_eq!(labelled(writes), "3: ab\n3: \n3: cd\r\n");
     }
 
     #[test]
     fn another_author_ends_an_unfinished_line() {
         let writes = [
-            (0, Channel::Stdout, "a"),
-            (1, Channel::Stdout, "b"),
-            (1, Channel::Stderr, "c"),
+            (0, OutputChannel::Stdout, "a"),
+            (1, OutputChannel::Stdout, "b"),
+            (1, OutputChannel::Stderr, "c"),
         ];
         assert_eq!(labelled(writes), "0: a\n1: b\n1: c\n");
     }
@@ -82,7 +83,7 @@ mod tests {
             let output = labelled(
                 writes
                     .iter()
-                    .map(|(task, text)| (*task, Channel::Stdout, text.as_str())),
+                    .map(|(task, text)| (*task, OutputChannel::Stdout, text.as_str())),
             );
             prop_assert!(output.lines().all(|line| line.get(1..3) == Some(": ")));
             for task in 0..3 {

@@ -1,4 +1,5 @@
-//! What the launcher that has started this process says: its rank, and its part of the node.
+//! Detecting the PMI launcher that has started this process, and finding out the process's rank and its part
+//! of the node's resources.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -6,19 +7,19 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use banyan_api::Client;
-use banyan_api::client::{Error, SOCKET_VARIABLE};
-use banyan_api::message::{Query, Request, Response};
-use banyan_api::view::Allotment;
-use banyan_node::driver::Given;
-use banyan_node::nest;
-use banyan_sched::{GPU, JobId, Memory, Shape};
+use banyan_api::client::SOCKET_VARIABLE;
+use banyan_api::view::AllocationInfo;
+use banyan_node::LauncherShare;
+use banyan_protocol::subinstance;
+use banyan_sched::{GPU, JobId, Memory, ResourceRequest};
 
 use super::slurm;
-use crate::failure::{Context, Outcome};
+use crate::failure::{Context, Failure, Outcome};
 use crate::sys;
 
-/// These say which task this is, which the agent and the command are not.
-const OF_TASK: [&str; 5] = [
+/// Prefixes of the variables that describe one task. They are removed, because neither the agent nor the
+/// command is that task.
+const TASK_VARIABLES: [&str; 5] = [
     "BANYAN_RANK",
     "BANYAN_SIZE",
     "BANYAN_LOCAL_",
@@ -26,179 +27,169 @@ const OF_TASK: [&str; 5] = [
     "BANYAN_CPUS_PER_TASK",
 ];
 
+/// The launcher that has started this process as one of its tasks.
 pub struct Launcher {
+    /// The connection to the launcher's PMI server.
     pub pmi: File,
+    /// This process's rank.
     pub rank: u32,
+    /// The number of ranks, which is the number of nodes of the new instance.
     pub size: u32,
-    /// What the launcher calls this node.
-    pub node: Option<String>,
-    /// If the launcher is Banyan.
-    pub parent: Option<Parent>,
+    /// The launcher's name for this node, if the launcher is Banyan or Slurm.
+    pub node_name: Option<String>,
+    /// The job that this process runs in, if the launcher is Banyan.
+    pub parent: Option<ParentJob>,
 }
 
-pub struct Parent {
+/// The Banyan job that has started this process.
+pub struct ParentJob {
+    /// The job's id in this node's instance. For a remote job it differs from `BANYAN_JOB_ID`.
     pub job: JobId,
-    /// Of that job.
+    /// The ids of the job and of the jobs that enclose it, as in `812/3`.
     pub path: String,
+    /// The socket of the agent that runs the job on this node.
     pub socket: OsString,
-    /// Whether this process stands for all the job's tasks on its node, and is not one of them.
-    pub is_nest: bool,
+    /// Whether this process represents all the job's tasks on its node, instead of being one of them.
+    pub is_subinstance: bool,
     local_rank: u32,
 }
 
-/// This agent's part of its node.
-pub struct Part {
-    pub given: Given,
+/// What the launcher says about the node of this process's agent.
+#[derive(Default)]
+pub struct LocalNode {
+    /// The resources that the agent may offer.
+    pub share: LauncherShare,
     /// What the node is called, if the launcher says.
     pub name: Option<String>,
-    /// For how many of the launcher's tasks it stands.
+    /// How many tasks of the launcher's job the agent stands for: in a subinstance all of the job's tasks on
+    /// this node, and otherwise 1.
     pub tasks: u32,
+    /// The IP address to listen on, if the launcher is Banyan.
     pub address: Option<IpAddr>,
-    /// That of the job, in a nest.
-    pub shape: Option<Shape>,
+    /// The resource request of the enclosing job, if this is a subinstance.
+    pub request: Option<ResourceRequest>,
+    /// The `kill_grace` of the launching instance, if the launcher is Banyan.
     pub kill_grace: Option<Duration>,
-    /// What all agents have, if the launcher tells only the first.
+    /// The job's memory request under Slurm. Only rank 0 looks it up, and it applies to all agents.
     pub memory: Option<Memory>,
 }
 
-pub fn text(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|it| !it.is_empty())
+/// The value of an environment variable, unless it is unset or empty.
+pub fn env_text(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-pub fn number<T: std::str::FromStr>(name: &str) -> Option<T> {
-    text(name)?.parse().ok()
+/// The value of an environment variable, if it is a number.
+pub fn env_number<T: std::str::FromStr>(name: &str) -> Option<T> {
+    env_text(name)?.parse().ok()
 }
 
 impl Launcher {
-    /// Takes its variables out of the environment, if there is one.
-    pub fn find(is_nest: bool) -> Outcome<Option<Self>> {
-        let (Some(fd), Some(rank), Some(size)) =
-            (number("PMI_FD"), number("PMI_RANK"), number("PMI_SIZE"))
-        else {
+    /// Returns the launcher if this process has PMI variables, and then removes the launcher's variables
+    /// from the environment.
+    pub fn detect(is_subinstance: bool) -> Outcome<Option<Self>> {
+        let (rank, size) = (env_number("PMI_RANK"), env_number("PMI_SIZE"));
+        let (Some(fd), Some(rank), Some(size)) = (env_number("PMI_FD"), rank, size) else {
             return Ok(None);
         };
-        let pmi = sys::adopt(fd)
-            .cannot(format!("use the launcher's PMI_FD={fd}"))?
-            .into();
-        // Under `mpiexec` in a job of Banyan's or Slurm's, their variables are about some other task.
+        if rank >= size {
+            return Err(Failure::new(format!(
+                "the launcher's PMI_RANK={rank} is not below its PMI_SIZE={size}"
+            )));
+        }
+        let pmi = sys::take_inherited_fd(fd).cannot(format!("use the launcher's PMI_FD={fd}"))?;
+        // Under `mpiexec` inside a Banyan or Slurm job, that job's variables describe some other task.
         let is_launched_by = |rank_variable, size_variable| {
-            (number(rank_variable), number(size_variable)) == (Some(rank), Some(size))
-                && text("MPI_LOCALNRANKS").is_none()
+            (env_number(rank_variable), env_number(size_variable)) == (Some(rank), Some(size))
+                && env_text("MPI_LOCALNRANKS").is_none()
         };
-        let parent = number(nest::LOCAL_JOB_ID).zip(std::env::var_os(SOCKET_VARIABLE));
-        let parent = parent.filter(|_| is_nest || is_launched_by("BANYAN_RANK", "BANYAN_SIZE"));
-        let parent = parent.map(|(job, socket)| Parent {
+        let parent = env_number(subinstance::LOCAL_JOB_ID).zip(std::env::var_os(SOCKET_VARIABLE));
+        let parent =
+            parent.filter(|_| is_subinstance || is_launched_by("BANYAN_RANK", "BANYAN_SIZE"));
+        let parent = parent.map(|(job, socket)| ParentJob {
             job: JobId(job),
-            path: text(nest::JOB_PATH).unwrap_or(job.to_string()),
+            path: env_text(subinstance::JOB_PATH).unwrap_or(job.to_string()),
             socket,
-            is_nest,
-            local_rank: number("BANYAN_LOCAL_RANK").unwrap_or(0),
+            is_subinstance,
+            local_rank: env_number("BANYAN_LOCAL_RANK").unwrap_or(0),
         });
-        let node = match parent {
-            // A job that a parent has lent has that parent's names for its nodes.
-            Some(_) => text("BANYAN_NODE").and_then(|path| Some(path.rsplit('/').next()?.into())),
-            None => {
-                text("SLURMD_NODENAME").filter(|_| is_launched_by("SLURM_PROCID", "SLURM_NTASKS"))
+        let node_name = match parent {
+            // A remote job uses its origin's names for nodes, such as `east/n2`. Keep only the last part.
+            Some(_) => {
+                env_text("BANYAN_NODE").and_then(|path| Some(path.rsplit('/').next()?.into()))
             }
+            None => env_text("SLURMD_NODENAME")
+                .filter(|_| is_launched_by("SLURM_PROCID", "SLURM_NTASKS")),
         };
         sys::unset_variables(|name| {
-            OF_TASK.iter().any(|prefix| name.starts_with(prefix))
-                || banyan_pmi::is_of_connection(name.as_bytes())
+            TASK_VARIABLES.iter().any(|prefix| name.starts_with(prefix))
+                || banyan_pmi::is_launcher_variable(name.as_bytes())
         });
         Ok(Some(Self {
-            pmi,
+            pmi: pmi.into(),
             rank,
             size,
-            node,
+            node_name,
             parent,
         }))
     }
 
-    pub async fn part(&self) -> Outcome<Part> {
-        let (parent, node) = match (&self.parent, &self.node) {
-            (Some(parent), Some(node)) => (parent, node.clone()),
-            (_, node) => {
-                let is_slurm = node.is_some();
-                let given = Given {
-                    cpus: is_slurm.then(slurm::cpus),
-                    ..Given::default()
-                };
-                return Ok(Part {
-                    given,
-                    name: node.clone(),
-                    tasks: 1,
-                    address: None,
-                    shape: None,
-                    kill_grace: None,
-                    memory: (is_slurm && self.rank == 0).then(slurm::memory).flatten(),
-                });
-            }
-        };
-        let query = Request::Query(Query::Allotment {
-            job: parent.job,
-            node,
-        });
-        match Client::new(&parent.socket).patient().call(query).await? {
-            Response::Allotment(allotment) => Ok(banyans_part(*allotment, parent)),
-            _ => Err(Error::Unexpected.into()),
+    /// Finds out this node's name and resources, from the agent that runs the enclosing job, or from Slurm.
+    pub async fn local_node(&self) -> Outcome<LocalNode> {
+        if let (Some(parent), Some(node)) = (&self.parent, &self.node_name) {
+            let mut client = Client::new(&parent.socket).patient();
+            let allocation = client.allocation(parent.job, node.clone()).await?;
+            return Ok(local_node_from_parent(allocation, parent));
         }
+        let is_slurm = self.node_name.is_some();
+        Ok(LocalNode {
+            share: LauncherShare {
+                cpus: is_slurm.then(slurm::cpus),
+                ..LauncherShare::default()
+            },
+            name: self.node_name.clone(),
+            tasks: 1,
+            memory: (is_slurm && self.rank == 0).then(slurm::memory).flatten(),
+            ..LocalNode::default()
+        })
     }
 }
 
-fn banyans_part(
-    allotment: Allotment,
-    &Parent {
-        is_nest,
-        local_rank,
-        ..
-    }: &Parent,
-) -> Part {
-    let Allotment {
-        name,
-        kill_grace,
-        tasks,
-        cores,
-        threads_per_core,
-        memory_mib,
-        mut gres,
-        features,
-        address,
-        shape,
-    } = allotment;
-    let (own_tasks, agents) = if is_nest { (tasks, 1) } else { (1, tasks) };
-    // Beside AMD's variable, CUDA's only counts from 0.
-    let names = text("ROCR_VISIBLE_DEVICES").or_else(|| text("CUDA_VISIBLE_DEVICES"));
+fn local_node_from_parent(mut info: AllocationInfo, parent: &ParentJob) -> LocalNode {
+    let (own_tasks, agents) = match parent.is_subinstance {
+        true => (info.tasks, 1),
+        false => (1, info.tasks),
+    };
+    // If AMD's variable is set, it has the GPUs' real names, and CUDA's variable only counts from 0.
+    let names = env_text("ROCR_VISIBLE_DEVICES").or_else(|| env_text("CUDA_VISIBLE_DEVICES"));
     let names = names.unwrap_or_default();
     let mut gpu_names = Vec::from_iter(names.split_terminator(',').map(str::to_owned));
-    gres.iter_mut().for_each(|it| it.count /= u64::from(agents));
-    // Tasks that all see the job's GPUs on their node must not all give out the same.
-    let gpus = gres
-        .iter()
-        .find(|it| it.name == GPU)
-        .map_or(0, |it| it.count as usize);
-    if gpu_names.len() > gpus {
-        gpu_names = gpu_names
-            .into_iter()
-            .skip(local_rank as usize * gpus)
-            .collect();
+    for resource in &mut info.gres {
+        resource.count /= u64::from(agents);
     }
-    let given = Given {
-        // A job that overlaps others holds none.
-        cores: Some((cores / agents).max(1)),
-        threads_per_core: Some(threads_per_core),
-        memory: Some(memory_mib / u64::from(agents)),
-        gres: Some(gres),
+    // If all tasks see all the job's GPUs on this node, each task's agent must offer different ones.
+    let gpus = info.gres.iter().find(|resource| resource.name == GPU);
+    let gpus = gpus.map_or(0, |resource| resource.count as usize);
+    if gpu_names.len() > gpus {
+        gpu_names.drain(..gpu_names.len().min(parent.local_rank as usize * gpus));
+    }
+    let share = LauncherShare {
+        // A job with --overlap holds no cores, but its agent needs at least one.
+        cores: Some((info.cores / agents).max(1)),
+        threads_per_core: Some(info.threads_per_core),
+        memory: Some(info.memory_mib / u64::from(agents)),
+        gres: Some(info.gres),
         gpu_names,
-        features,
-        ..Given::default()
+        features: info.features,
+        ..LauncherShare::default()
     };
-    Part {
-        given,
-        name: Some(name),
+    LocalNode {
+        share,
+        name: Some(info.name),
         tasks: own_tasks,
-        address: Some(address),
-        shape: is_nest.then_some(shape),
+        address: Some(info.address),
+        request: parent.is_subinstance.then_some(info.request),
         memory: None,
-        kill_grace: Some(kill_grace),
+        kill_grace: Some(info.kill_grace),
     }
 }

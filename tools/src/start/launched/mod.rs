@@ -1,101 +1,97 @@
-//! One node of an instance whose nodes a launcher has started together.
+//! Running one node of an instance whose nodes a launcher has started together.
 //!
-//! The first runs the command, and is the whole council: the instance would end with it anyway, and
-//! so any other can be lost or given back.
+//! The first node runs the command, and is the only voter. More voters would not help, because the instance
+//! ends with the first node anyway. With one voter, any other node can be lost or released.
 
-mod first;
-mod handover;
+mod bootstrap;
+mod first_node;
+mod key_exchange;
 mod launcher;
-mod meeting;
 mod slurm;
 
 use std::net::{Ipv4Addr, UdpSocket};
 use std::time::Duration;
 
-use banyan_node::nest::Instruction;
+use banyan_protocol::subinstance::ControlMessage;
 use banyan_sched::Memory;
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::{Pid, gethostname};
+use nix::unistd::Pid;
 use tokio::sync::oneshot;
 
-use self::handover::Carrier;
-pub use self::launcher::Launcher;
-use self::launcher::Part;
-use self::meeting::Member;
-use super::events::{Event, Events};
-use super::{Plan, agents};
-use crate::agent::Launched;
+use self::bootstrap::BootstrapNode;
+use self::key_exchange::PmiTransport;
+pub use self::launcher::{Launcher, ParentJob};
+use super::events::{SupervisorEvent, SupervisorEvents};
+use super::supervisor::Supervisor;
+use super::{StartPlan, agents};
+use crate::agent::{LauncherSettings, host_name, short_name};
 use crate::failure::{Context, Failure, Outcome};
-use crate::nest::{self, Allocation};
+use crate::runtime;
+use crate::subinstance::{self, EnclosingJob};
 
-/// How long an agent gets to take its leave.
-const LEAVE_TIMEOUT: Duration = Duration::from_secs(1);
-/// How often a nest that is still short of nodes asks whether its job has lost any.
+/// How long to wait for an agent to exit after it has been told to stop.
+const AGENT_EXIT_TIMEOUT: Duration = Duration::from_secs(1);
+/// How often a subinstance that is still waiting for nodes checks whether its job has lost any.
 const RECOUNT_INTERVAL: Duration = Duration::from_secs(1);
 const CPUS_ON_NODE: &str = "SLURM_CPUS_ON_NODE";
 const GPU_VARIABLES: [&str; 2] = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"];
 
-pub async fn supervise(
-    plan: &Plan,
-    launcher: Launcher,
-    events: &mut Events,
-    user_group: Option<Pid>,
-) -> Outcome {
-    let rank = launcher.rank as usize;
-    let (launched, socket, members) = tokio::select! {
+/// Exchanges addresses with the other nodes, starts the local agent, and supervises it until the instance
+/// ends. Rank 0 also runs the command.
+pub async fn supervise(supervisor: &mut Supervisor<'_>, launcher: Launcher) -> Outcome {
+    let (plan, rank) = (supervisor.plan, launcher.rank as usize);
+    let (settings, socket, nodes) = tokio::select! {
         biased;
-        event = events.next_before_command() => return Err(event.interruption()),
-        met = meet(plan, launcher) => met?,
+        event = supervisor.events.next_before_command() => return Err(event.into_failure()),
+        result = bootstrap_node(plan, launcher) => result?,
     };
-    let (first, own) = (&members[0], &members[rank]);
-    // A host's own name need not resolve.
+    let (first, own) = (&nodes[0], &nodes[rank]);
+    // On the first node's own host, use loopback, because a host's own name need not resolve.
     let seed = match first.address.strip_prefix(&format!("{}:", own.host)) {
         Some(port) => format!("{}:{port}", Ipv4Addr::LOCALHOST),
         None => first.address.clone(),
     };
-    let json = serde_json::to_string(&launched)?;
+    let json = serde_json::to_string(&settings)?;
     let options = ["--join", &seed, "--fresh", "--launched", &json];
-    let agent = (
-        agents::spawn(plan, 0, &own.name, socket, options)?,
-        own.name.clone(),
-    );
+    let agent = agents::spawn(plan, 0, &own.name, socket, options)?;
     if rank > 0 {
-        return follow(plan, agent, events).await;
+        return run_other_node(supervisor, agent, &own.name).await;
     }
-    let variables = &launched.given.allocation;
-    let (allocation, mut count) = (Allocation::of(variables), members.len() as u32);
+    let variables = &settings.given.allocation;
+    let (enclosing_job, mut count) = (EnclosingJob::from_variables(variables), nodes.len() as u32);
+    let local_agents = [(agent, own.name.clone())];
     loop {
         tokio::select! {
-            up = agents::await_up(plan, std::slice::from_ref(&agent), count, events) => break up?,
-            left = await_loss(allocation.as_ref(), count) => count = left,
+            up = agents::await_up(supervisor, &local_agents, count) => break up?,
+            left = await_node_loss(enclosing_job.as_ref(), count) => count = left,
         }
     }
     let mut variables = variables.clone();
-    if let Some(Allocation { shape, .. }) = allocation {
-        let size = members.iter().map(|it| it.tasks).sum();
+    if let Some(EnclosingJob { request, .. }) = enclosing_job {
+        let size = nodes.iter().map(|node| node.tasks).sum();
         let counts = [
             ("BANYAN_SIZE", size),
-            ("BANYAN_CPUS_PER_TASK", shape.cpus_per_task),
+            ("BANYAN_CPUS_PER_TASK", request.cpus_per_task),
         ];
         variables.extend(counts.map(|(name, count)| (name.into(), count.to_string().into())));
-        // The keeper does not count the cores that a node has only by the configuration.
-        if let Some(cores) = launched
-            .given
-            .cores
-            .filter(|_| std::env::var_os(CPUS_ON_NODE).is_some())
+        // Replace the keeper's `SLURM_CPUS_ON_NODE`, which leaves out cores that the configuration declares
+        // but the hardware lacks.
+        if let Some(cores) = settings.given.cores
+            && std::env::var_os(CPUS_ON_NODE).is_some()
         {
-            let cpus = u64::from(cores) * u64::from(shape.threads_per_core.unwrap_or(1));
+            let cpus = u64::from(cores) * u64::from(request.threads_per_core.unwrap_or(1));
             variables.push((CPUS_ON_NODE.into(), cpus.to_string().into()));
         }
     }
-    first::lead(plan, agent.0, &variables, events, user_group).await
+    first_node::run(supervisor, agent, &variables).await
 }
 
-/// Waits until the job that the instance is in, if any, has fewer nodes than `count`, and gives those.
-async fn await_loss(allocation: Option<&Allocation>, count: u32) -> u32 {
+/// Waits until the enclosing job has fewer than `count` nodes, and returns how many it has. Without an
+/// enclosing job it never returns.
+async fn await_node_loss(enclosing_job: Option<&EnclosingJob>, count: u32) -> u32 {
     loop {
         tokio::time::sleep(RECOUNT_INTERVAL).await;
-        if let Some(allocation) = allocation
+        if let Some(allocation) = enclosing_job
             && let Some(left) = allocation.nodes_left().await.filter(|&left| left < count)
         {
             return left;
@@ -103,125 +99,128 @@ async fn await_loss(allocation: Option<&Allocation>, count: u32) -> u32 {
     }
 }
 
-/// Gives what the agent here must be told, its port, and all members.
-async fn meet(plan: &Plan, launcher: Launcher) -> Outcome<(Launched, UdpSocket, Vec<Member>)> {
-    let Part {
-        mut given,
-        name,
-        tasks,
-        address,
-        shape,
-        memory,
-        kill_grace,
-    } = launcher.part().await?;
+/// Does the PMI exchange. Returns the local agent's settings, its UDP socket, and all nodes in rank order.
+///
+/// 1. Describe this node. The socket is bound first, so that its port can be published, and stays open for
+///    the agent, so that no other process can take the port.
+/// 2. Publish that description, and get the cluster key and the descriptions of all nodes.
+/// 3. Complete the agent's `LauncherShare` with the facts that need all descriptions: which other agents are
+///    on this host, and the job's memory request.
+async fn bootstrap_node(
+    plan: &StartPlan,
+    launcher: Launcher,
+) -> Outcome<(LauncherSettings, UdpSocket, Vec<BootstrapNode>)> {
+    let local = launcher.local_node().await?;
+    let (mut share, address) = (local.share, local.address);
     let socket = UdpSocket::bind((address.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), 0))
         .cannot("open a UDP port")?;
-    let host = gethostname()
-        .cannot("read the host's name")?
-        .to_string_lossy()
-        .into_owned();
-    let own = Member {
-        name: name.unwrap_or(host.split('.').next().unwrap_or_default().into()),
+    let host = host_name()?;
+    let own = BootstrapNode {
+        name: local.name.unwrap_or(short_name(&host)),
+        // Only Banyan, as a launcher, gives an IP address. Otherwise the others must resolve the host name.
         address: match address {
             Some(_) => socket.local_addr()?.to_string(),
             None => format!("{host}:{}", socket.local_addr()?.port()),
         },
         host,
-        tasks,
-        memory,
-        claim: claim(),
+        tasks: local.tasks,
+        memory: local.memory,
+        claim: affinity_fingerprint(),
     };
-    let ((sender, met), key, place) = (
-        oneshot::channel(),
-        plan.directory.key(),
-        [launcher.rank, launcher.size],
-    );
-    let carrier = match shape {
-        Some(_) => Carrier::Keepers,
-        None => Carrier::Launcher,
+    // Only a subinstance has an enclosing job's request, and that job's keepers serve the subinstance's PMI.
+    let transport = match local.request {
+        Some(_) => PmiTransport::Keepers,
+        None => PmiTransport::Launcher,
     };
-    // On a thread that the process can end without, as a launcher may keep it waiting for ever.
-    let talk = move || sender.send(meeting::meet(launcher.pmi, carrier, place, &own, &key));
-    std::thread::Builder::new()
-        .spawn(talk)
-        .cannot("start a thread")?;
-    let members = met.await?.cannot("meet the other nodes through PMI")?;
+    let (rank, size, key) = (launcher.rank, launcher.size, plan.directory.key());
+    let exchange = move || bootstrap::exchange(launcher.pmi, transport, rank, size, &own, &key);
+    // A launcher may block the exchange for ever, so it runs on a thread that the process need not join.
+    let (sender, receiver) = oneshot::channel();
+    runtime::spawn_thread(move || sender.send(exchange()))?;
+    let nodes = receiver.await?.cannot("meet the other nodes through PMI")?;
 
-    let (before, from_own) = members.split_at(launcher.rank as usize);
-    let is_neighbour = |it: &&Member| it.host == from_own[0].host;
-    let rivals = |others: &[Member]| {
+    // `from_own[0]` is this node. A launcher may start several agents on one host. These *neighbours* divide
+    // the host's memory. Those with the same affinity fingerprint (`claim`) also see the same cores and GPUs,
+    // and divide them in rank order: the second of three such agents has `hardware_sharers` = [1, 1], for one
+    // agent before it and one after.
+    let (before, from_own) = nodes.split_at(rank as usize);
+    let is_neighbour = |node: &&BootstrapNode| node.host == from_own[0].host;
+    let count_sharers = |others: &[BootstrapNode]| {
         (others.iter().filter(is_neighbour))
-            .filter(|it| it.claim == from_own[0].claim)
+            .filter(|node| node.claim == from_own[0].claim)
             .count() as u32
     };
-    given.neighbours = members.iter().filter(is_neighbour).count() as u32 - 1;
-    given.rivals = [rivals(before), rivals(&from_own[1..])];
-    match members[0].memory {
-        Some(Memory::PerCpu(mib @ 1..)) => given.memory = given.cpus.map(|it| mib * u64::from(it)),
-        Some(Memory::PerNode(mib @ 1..)) => given.node_memory = Some(mib),
+    share.neighbours = nodes.iter().filter(is_neighbour).count() as u32 - 1;
+    share.hardware_sharers = [count_sharers(before), count_sharers(&from_own[1..])];
+    // Only rank 0 has asked Slurm for the memory request. A request of 0 means all of the node's memory.
+    match nodes[0].memory {
+        Some(Memory::PerCpu(mib @ 1..)) => {
+            share.memory = share.cpus.map(|cpus| mib * u64::from(cpus))
+        }
+        Some(Memory::PerNode(mib @ 1..)) => share.node_memory = Some(mib),
         _ => {}
     }
-    if let Some((parent, shape)) = launcher.parent.zip(shape.as_ref()) {
-        let hosts = members.iter().map(|it| (&*it.name, it.tasks));
-        given.allocation = nest::enter(
-            plan.directory.path(),
-            (parent.job, &parent.path),
-            &parent.socket,
-            shape,
-            hosts,
-        )?;
+    if let Some((parent, request)) = launcher.parent.zip(local.request.as_ref()) {
+        let hosts = nodes.iter().map(|node| (&*node.name, node.tasks));
+        share.allocation =
+            subinstance::prepare_environment(plan.directory.path(), &parent, request, hosts)?;
     }
-    let launched = Launched {
-        given,
-        first: members[0].name.clone(),
-        kill_grace,
-        licenses: shape.map(|it| it.licenses).unwrap_or_default(),
+    let settings = LauncherSettings {
+        given: share,
+        first: nodes[0].name.clone(),
+        kill_grace: local.kill_grace,
+        licenses: local.request.map_or(Vec::new(), |request| request.licenses),
     };
-    Ok((launched, socket, members))
+    Ok((settings, socket, nodes))
 }
 
-fn claim() -> String {
+/// A hash of the CPUs and GPUs that this process may use.
+fn affinity_fingerprint() -> String {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let cpus = status
         .lines()
         .find(|line| line.starts_with("Cpus_allowed:"));
-    let claim = format!("{cpus:?} {:?}", GPU_VARIABLES.map(std::env::var_os));
-    format!("{:.16}", blake3::hash(claim.as_bytes()).to_hex())
+    let affinity = format!("{cpus:?} {:?}", GPU_VARIABLES.map(std::env::var_os));
+    format!("{:.16}", blake3::hash(affinity.as_bytes()).to_hex())
 }
 
-/// Any node but the first lasts as long as its agent, which ends when the instance is shut down.
-async fn follow(plan: &Plan, (agent, name): (Pid, String), events: &mut Events) -> Outcome {
+/// Runs a node other than the first. It lasts as long as its agent, which exits when the instance is
+/// shut down.
+async fn run_other_node(supervisor: &mut Supervisor<'_>, agent: Pid, name: &str) -> Outcome {
+    let Supervisor { plan, events, .. } = supervisor;
     loop {
         match events.next().await {
-            Event::Ended(pid, status) if pid == agent && status.success() => return Ok(()),
-            Event::Ended(pid, status) if pid == agent => {
-                let cause = agents::cause_of_end(plan, 0, status);
+            SupervisorEvent::ChildExited(pid, status) if pid == agent && status.success() => {
+                return Ok(());
+            }
+            SupervisorEvent::ChildExited(pid, status) if pid == agent => {
+                let cause = agents::describe_exit(plan, 0, status);
                 return Err(Failure::new(format!(
                     "the agent of {name} has failed: {cause}"
                 )));
             }
-            Event::Instruction(Instruction::Quit) => {
+            SupervisorEvent::Instruction(ControlMessage::Quit) => {
                 let _ = kill(agent, Signal::SIGTERM);
-                await_end(agent, events).await;
+                await_agent_exit(agent, events).await;
                 return Ok(());
             }
-            // These are for the command, which the first node sees to.
-            Event::Signal {
+            // These signals are meant for the command, and the first node forwards them.
+            SupervisorEvent::Signal {
                 signal: Signal::SIGUSR1 | Signal::SIGUSR2,
                 ..
             } => {}
-            Event::Ended(..) | Event::Instruction(_) => {}
-            event => return Err(event.interruption()),
+            SupervisorEvent::ChildExited(..) | SupervisorEvent::Instruction(_) => {}
+            event => return Err(event.into_failure()),
         }
     }
 }
 
-/// For a while.
-async fn await_end(agent: Pid, events: &mut Events) {
+/// Waits for the agent to exit, for at most [`AGENT_EXIT_TIMEOUT`].
+async fn await_agent_exit(agent: Pid, events: &mut SupervisorEvents) {
     let has_ended = |event| match event {
-        Event::Ended(pid, _) => pid == agent,
-        event => matches!(event, Event::Abandoned),
+        SupervisorEvent::ChildExited(pid, _) => pid == agent,
+        event => matches!(event, SupervisorEvent::ParentExited),
     };
     let end = async { while !has_ended(events.next().await) {} };
-    let _ = tokio::time::timeout(LEAVE_TIMEOUT, end).await;
+    let _ = tokio::time::timeout(AGENT_EXIT_TIMEOUT, end).await;
 }

@@ -1,0 +1,6 @@
+//! Tests that run several replicas in virtual time.
+
+mod behaviour;
+mod chaos;
+mod group;
+mod hostile;

@@ -1,0 +1,153 @@
+//! The `sched` service: decides when its owner runs the planner.
+
+use std::time::{Duration, Instant};
+
+use banyan_api::message::Change;
+use banyan_base::NodeId;
+use banyan_protocol::SchedScope;
+use banyan_sched::{ClusterVersion, CompletionRates, EndCause, Placement, Planner};
+use banyan_state::{Command, EndedShares, LaunchStep, Service, State};
+
+/// A proposal that has not come back through the log in this time may have been lost.
+const PROPOSAL_TIMEOUT: Duration = Duration::from_millis(500);
+/// After a planning pass, the next full pass waits this many times the pass's cost, which is its estimated
+/// duration.
+const THROTTLE_FACTOR: u32 = 3;
+/// A shorter wait is not worth a timer.
+const MIN_THROTTLE: Duration = Duration::from_millis(2);
+
+/// When work that begins at `now` and takes `cost` may run again: `now + cost + THROTTLE_FACTOR × cost`.
+/// `None` if the wait would be below `MIN_THROTTLE`.
+pub fn throttle_deadline(now: Instant, cost: Duration) -> Option<Instant> {
+    let wait = cost * THROTTLE_FACTOR;
+    (wait >= MIN_THROTTLE).then(|| now + cost + wait)
+}
+
+/// Runs the planner when the state has changed. Only one proposal is in flight at a time, so each plan is
+/// made from a state that includes the previous one.
+#[derive(Default)]
+pub struct Scheduler {
+    planner: Planner,
+    completion_rates: CompletionRates,
+    scope: SchedScope,
+    is_dirty: bool,
+    proposed_at: Option<Instant>,
+    throttled_until: Option<Instant>,
+}
+
+impl Scheduler {
+    pub fn set_scope(&mut self, scope: &SchedScope) {
+        if self.scope != *scope {
+            self.scope = scope.clone();
+            self.invalidate_plan();
+        }
+    }
+
+    /// Notes whether `command` calls for more planning, or invalidates the last plan. `state` is the state
+    /// before the command is applied.
+    pub fn handle_applied(&mut self, command: &Command, state: &State) {
+        let is_start = |(_, step): &(_, LaunchStep)| matches!(step, LaunchStep::Start(_));
+        match command {
+            Command::Start { .. } if self.proposed_at.take().is_some() => {
+                self.is_dirty |= self.planner.needs_full_pass()
+            }
+            Command::Launch(steps)
+                if steps.iter().all(is_start) && !state.jobs.has_dependencies() => {}
+            Command::Started(_) if !state.jobs.has_dependencies() => {}
+            Command::Housekeeping if state.jobs.next_begin_time().is_none() => {}
+            Command::Output { .. }
+            | Command::Unpin(_)
+            | Command::Attach(..)
+            | Command::ClusterEvents(_) => {}
+            Command::Ended(endings) => {
+                for ended in endings {
+                    self.record_completion(ended, state);
+                }
+                self.invalidate_plan();
+            }
+            Command::FireCron { .. } => self.is_dirty = true,
+            Command::Change { change, .. } => match change {
+                Change::Store(_) | Change::Signal { .. } => {}
+                Change::Submit(_) | Change::SubmitAll { .. } => self.is_dirty = true,
+                _ => self.invalidate_plan(),
+            },
+            _ => self.invalidate_plan(),
+        }
+    }
+
+    fn record_completion(&mut self, ended: &EndedShares, state: &State) {
+        let attempt = state.jobs.attempt(ended.attempt);
+        let is_single_node = attempt.is_some_and(|attempt| attempt.layout.nodes().len() == 1);
+        // Only a node with a completion rate is prefilled. A keeper of an older release must get no rate,
+        // because it would not report when prefilled jobs start.
+        let is_current = |&node: &NodeId| {
+            state.version() >= ClusterVersion::V2 && !self.scope.old_keepers.contains(node)
+        };
+        let nodes = ended.nodes.keys().copied().filter(is_current);
+        for node in nodes.filter(|_| is_single_node) {
+            match ended.end.end_cause {
+                None => self.completion_rates.record_completion(node),
+                Some((EndCause::Returned, _)) => self.completion_rates.reset(node),
+                Some(_) => {}
+            }
+        }
+    }
+
+    /// Stops waiting for the last proposal, which a restored snapshot may already include.
+    pub fn handle_restored(&mut self) {
+        self.proposed_at = None;
+        self.invalidate_plan();
+    }
+
+    pub fn handle_tick(&mut self, now: Instant) {
+        if matches!(self.proposed_at, Some(at) if now >= at + PROPOSAL_TIMEOUT) {
+            self.handle_restored();
+        }
+    }
+
+    fn invalidate_plan(&mut self) {
+        self.planner.invalidate();
+        self.is_dirty = true;
+    }
+
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        self.throttled_until.filter(|_| self.is_dirty)
+    }
+
+    pub fn handle_timeout(&mut self, now: Instant) {
+        self.throttled_until.take_if(|until| now >= *until);
+    }
+
+    /// If `node` owns the service and jobs can start, returns the service's epoch and the placements to
+    /// propose.
+    pub fn plan(
+        &mut self,
+        now: Instant,
+        uptime: Duration,
+        state: &State,
+        node: NodeId,
+    ) -> Option<(u64, Vec<Placement>)> {
+        self.completion_rates.advance(uptime);
+        let epoch = state.council.epoch_if_owner(Service::Sched, node)?;
+        self.handle_timeout(now);
+        if self.proposed_at.is_some()
+            || (self.throttled_until.is_some() && self.planner.needs_full_pass())
+            || !std::mem::take(&mut self.is_dirty)
+            || !state.jobs.has_queued_jobs()
+        {
+            return None;
+        }
+        let plan_input = state.plan_input(uptime, &self.scope.blocked);
+        let planner = &mut self.planner;
+        let is_full_pass = planner.needs_full_pass();
+        let mut placements = planner.plan(&plan_input, || state.sched_nodes(&self.scope.nodes));
+        if is_full_pass {
+            planner.plan_prefill(&plan_input, &self.completion_rates, &mut placements);
+        }
+        let deadline = throttle_deadline(now, planner.cost());
+        self.throttled_until = self.throttled_until.max(deadline);
+        self.is_dirty = planner.needs_full_pass();
+        self.proposed_at = (!placements.is_empty()).then_some(now);
+        self.proposed_at.map(|_| (epoch, placements))
+    }
+}

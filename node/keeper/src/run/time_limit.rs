@@ -1,0 +1,54 @@
+//! An attempt's time limit, and the warning signal that precedes it.
+
+use std::time::{Duration, Instant};
+
+use banyan_sched::WarningSignal;
+
+/// The warning comes no sooner than this after the start, so that tasks have time to install a handler.
+const EARLIEST_WARNING: Duration = Duration::from_secs(1);
+
+/// The clock for a time limit. Each method takes the current limit, as a new desired state may change it.
+pub struct TimeLimit {
+    started_at: Instant,
+    /// The warning signal, until it has been sent.
+    warning: Option<WarningSignal>,
+    is_reached: bool,
+}
+
+impl TimeLimit {
+    pub fn new(started_at: Instant, warning: Option<WarningSignal>) -> Self {
+        Self {
+            started_at,
+            warning,
+            is_reached: false,
+        }
+    }
+
+    /// Returns the warning once, when it is due.
+    pub fn poll_warning(&mut self, now: Instant, limit: Option<Duration>) -> Option<WarningSignal> {
+        let is_due = self.warn_at(limit).is_some_and(|at| at <= now);
+        self.warning.take_if(|_| is_due)
+    }
+
+    /// Returns the limit once, when it is reached.
+    pub fn poll_end(&mut self, now: Instant, limit: Option<Duration>) -> Option<Duration> {
+        self.end_at(limit).filter(|&at| at <= now)?;
+        self.is_reached = true;
+        limit
+    }
+
+    pub fn poll_timeout(&self, limit: Option<Duration>) -> Option<Instant> {
+        let deadlines = [self.warn_at(limit), self.end_at(limit)];
+        deadlines.into_iter().flatten().min()
+    }
+
+    fn warn_at(&self, limit: Option<Duration>) -> Option<Instant> {
+        let after = limit?.saturating_sub(self.warning?.lead_time);
+        self.end_at(Some(after.max(EARLIEST_WARNING)))
+    }
+
+    fn end_at(&self, limit: Option<Duration>) -> Option<Instant> {
+        self.started_at
+            .checked_add(limit.filter(|_| !self.is_reached)?)
+    }
+}

@@ -1,0 +1,138 @@
+//! Turns a run request into the [`Spawn`] that describes this node's tasks, and builds the error messages for
+//! a failed spawn.
+
+use banyan_pmi::MpiJob;
+use banyan_protocol::slurm::tasks::SlurmKind;
+use banyan_protocol::subinstance::{CONFIG_FILE, SCRIPT_FILE};
+use banyan_protocol::{NodeContext, RunRequest};
+use banyan_sched::{Exit, JobKind, Mpi, Role, Stdin, hostlist};
+use bstr::BString;
+
+use crate::binding::NodeBinding;
+use crate::io::{CgroupLimits, Spawn, SpawnError, StdinSource, Task};
+use crate::{output_files, variables};
+
+pub fn build(
+    request: &RunRequest,
+    context: &NodeContext,
+    position: u32,
+    binding: &NodeBinding,
+) -> Spawn {
+    let process = &request.spec.process;
+    let job = pmi_job(request, position);
+    let mpi = match request.spec.kind {
+        JobKind::Exec => Mpi::None,
+        _ if process.role == Role::Subinstance => Mpi::Pmi,
+        _ => process.mpi,
+    };
+    let inherited = &request.inherited;
+    let script = inherited.script.as_ref().filter(|_| position == 0);
+    let files = [
+        (SCRIPT_FILE, script),
+        (CONFIG_FILE, inherited.config.as_ref()),
+    ];
+    let file = |(name, text): (_, Option<&BString>)| Some((name, text?.clone()));
+    let ranks = job.rank_map.ranks_of(position);
+    let kind = SlurmKind::of(request, context);
+    let task = |(local_rank, rank)| {
+        let mut environment = variables::for_task(rank, local_rank, mpi, kind);
+        environment.extend_from_slice(&binding.gpu_variables[local_rank]);
+        Task {
+            rank,
+            environment,
+            cpus: binding.task_cpus[local_rank].clone(),
+            stdin: stdin_source(request, context, position, rank),
+        }
+    };
+    Spawn {
+        attempt: request.attempt,
+        user: request.user.clone(),
+        cgroup_limits: CgroupLimits {
+            cpus: binding.hardware_threads.clone(),
+            memory_mib: request.memory_on(context.node),
+        },
+        command: process.command.clone(),
+        role: process.role,
+        subinstance_files: files.into_iter().filter_map(file).collect(),
+        task_prolog: process.task_prolog.clone(),
+        task_epilog: process.task_epilog.clone(),
+        directory: process.directory.clone(),
+        umask: process.umask,
+        limits: inherited.limits.clone(),
+        environment: variables::for_node(request, context, &job, mpi, binding),
+        mpi,
+        tasks: ranks.into_iter().enumerate().map(task).collect(),
+        pmi_job: job,
+    }
+}
+
+fn stdin_source(
+    request: &RunRequest,
+    context: &NodeContext,
+    position: u32,
+    rank: u32,
+) -> StdinSource {
+    let process = &request.spec.process;
+    match (&process.input, process.terminal) {
+        _ if process.role == Role::Subinstance && rank > 0 => StdinSource::Null,
+        _ if matches!(process.role, Role::Relay(_)) => StdinSource::Pipe,
+        (Stdin::File(pattern), _) => {
+            let node = request.origin_node_name(&context.name);
+            let path = output_files::expand_path(request, pattern, &node, position, rank);
+            StdinSource::File(path)
+        }
+        _ if request.spec.kind != JobKind::Foreground => StdinSource::Null,
+        (_, Some(window)) if rank == 0 => StdinSource::Terminal(window),
+        (Stdin::All, _) => StdinSource::Pipe,
+        (&Stdin::Rank(reader), _) if reader == rank => StdinSource::Pipe,
+        _ => StdinSource::Null,
+    }
+}
+
+/// Describes the job for PMI. The job's PMI name includes the random id of its first node's keeper, so that
+/// the name differs from those of other instances' jobs on the same host. A job that spans instances uses a
+/// number that all its parts share (`nonce`) instead.
+fn pmi_job(request: &RunRequest, position: u32) -> MpiJob {
+    let origin = request.spec.remote_origin.as_ref();
+    let first_keeper = request.layout.shares().next().map(|share| share.keeper.0);
+    let (unique_id, attempt) = match origin.and_then(|origin| origin.span.as_ref()) {
+        Some(span) => (span.nonce, request.origin_attempt),
+        None => (first_keeper.unwrap_or(0), request.attempt),
+    };
+    MpiJob {
+        name: format!("banyan-{unique_id:x}.{}.{}", attempt.job, attempt.number),
+        rank_map: request.layout.rank_map(&request.spec.process),
+        nodelist: hostlist::flattened(&request.nodelist),
+        position,
+    }
+}
+
+/// The exit status that a shell would give for this error, and a message for the user.
+pub fn explain_error(request: &RunRequest, error: &SpawnError) -> (Exit, String) {
+    let process = &request.spec.process;
+    let program = process.command.first().cloned().unwrap_or_default();
+    let cannot_run = |cause: &str| format!("cannot run {program:?}: {cause}");
+    let (code, message) = match error {
+        SpawnError::NotFound if program.contains(&b'/') => {
+            let hint =
+                "if it is a script, check the interpreter in its first line, which CRLF spoils";
+            (127, cannot_run(&format!("command not found; {hint}")))
+        }
+        SpawnError::NotFound => (127, cannot_run("command not found")),
+        SpawnError::Pmix(message) => (125, message.clone()),
+        SpawnError::Stdin(cause) => {
+            let file = match &process.input {
+                Stdin::File(pattern) => pattern.clone(),
+                _ => BString::default(),
+            };
+            (125, format!("cannot read the input file {file:?}: {cause}"))
+        }
+        SpawnError::Other(cause) => (126, cannot_run(cause)),
+        SpawnError::Directory(cause) => (125, cannot_enter_message(&process.directory, cause)),
+    };
+    (Exit::Code(code), message)
+}
+
+pub fn cannot_enter_message(directory: &BString, cause: &str) -> String {
+    format!("cannot enter the directory {directory:?}: {cause}")
+}

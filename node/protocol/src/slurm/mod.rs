@@ -1,0 +1,145 @@
+//! Slurm's environment variables: which jobs get them, and who computes each.
+//!
+//! | who | adds |
+//! | --- | --- |
+//! | the client | the options that were given, and where the job was submitted |
+//! | the [`leader`] | the variables that need the replicated state |
+//! | the keeper | the other variables of the whole job, and those that differ between nodes and [`tasks`] |
+//! | the subinstance of a batch job | the script's process id |
+//!
+//! A job never inherits any of these variables from its submitter.
+
+mod job;
+pub mod leader;
+pub mod tasks;
+
+use banyan_sched::Environment;
+use bstr::BString;
+
+/// The job's id. Scripts name their scratch directories after it, so no two jobs may have the same value.
+const JOB_ID: &str = "SLURM_JOB_ID";
+/// The variable in a job's spec that holds an offset: `SLURM_JOB_ID` = job id + offset. Only the jobs of an
+/// instance that runs inside another job have an offset, which keeps their ids apart from those of other
+/// instances. No task sees this variable.
+pub const ID_OFFSET: &str = "BANYAN_ID_OFFSET";
+/// For the tasks of an instance that runs inside a job: the id of that enclosing job.
+pub const ENCLOSING_JOB_ID: &str = "BANYAN_ENCLOSING_JOB_ID";
+
+/// The prefixes, after `SLURM_`, of the variables that Slurm sets for a job, a step or a task. Other
+/// variables, such as `SLURM_CONF`, are the user's settings.
+#[rustfmt::skip]
+const JOB_VARIABLE_PREFIXES: [&str; 49] = [
+    "ACCTG_FREQ", "ARBITRARY_NODELIST", "ARRAY_", "CLUSTER_NAME", "CONTAINER", "CPU_BIND", "CPU_FREQ_REQ",
+    "CPUS_", "DIST_PLANESIZE", "DISTRIBUTION", "EXPORT_ENV", "GET_USER_ENV", "GPU_", "GPUS", "GTIDS", "HET_",
+    "JOB_", "JOBID", "LAUNCH_NODE_", "LOCALID", "MEM_", "NETWORK", "NNODES", "NODE_ALIASES", "NODEID",
+    "NODELIST", "NPROCS", "NTASKS", "OOM", "OPEN_MODE", "OVERCOMMIT", "PMI", "PRIO_PROCESS", "PROCID",
+    "PROFILE", "PTY_", "RESTART_COUNT", "RLIMIT_", "SCRIPT_CONTEXT", "SHARDS_", "SRUN_COMM_", "STEP",
+    "SUBMIT_", "TASK", "THREADS_PER_CORE", "TOPOLOGY_", "TRES_", "UMASK", "WORKING_CLUSTER",
+];
+
+/// Whether Slurm sets a variable of this name to describe a job, a step or a task.
+pub fn is_job_variable(name: &[u8]) -> bool {
+    let has_job_prefix = |rest| starts_with_any(rest, &JOB_VARIABLE_PREFIXES);
+    name.starts_with(b"SLURMD_") || name.strip_prefix(b"SLURM_").is_some_and(has_job_prefix)
+}
+
+fn starts_with_any(name: &[u8], prefixes: &[&str]) -> bool {
+    let mut prefixes = prefixes.iter();
+    prefixes.any(|prefix| name.starts_with(prefix.as_bytes()))
+}
+
+/// Returns the variables that describe the enclosing job: those in `allocation`, and more that come from the
+/// agent's own environment. The result becomes [`NodeContext::allocation`](crate::NodeContext::allocation),
+/// and is empty only if the agent does not run inside a job.
+pub fn with_enclosing_job(
+    agent_environment: Environment,
+    mut allocation: Environment,
+) -> Environment {
+    let id = value_of(&agent_environment, JOB_ID)
+        .or_else(|| value_of(&agent_environment, "BANYAN_JOB_ID"));
+    let id = id.map(|id| (ENCLOSING_JOB_ID.into(), id.clone()));
+    // `allocation` is non-empty only in `batch` and `alloc`, where a `run` is a step of the enclosing job.
+    if !allocation.is_empty() {
+        let is_for_steps = |name: &[u8]| is_job_variable(name) && !tasks::is_script_only(name);
+        let variables = agent_environment.into_iter();
+        allocation.extend(variables.filter(|(name, _)| is_for_steps(name)));
+    }
+    allocation.extend(id);
+    allocation
+}
+
+/// The value of a variable. If the name occurs twice, the later value counts.
+fn value_of<'a>(environment: &'a Environment, name: &str) -> Option<&'a BString> {
+    let found = environment.iter().rfind(|(other, _)| other == name);
+    found.map(|(_, value)| value)
+}
+
+/// A builder for a list of `SLURM_*` variables.
+#[derive(Default)]
+struct Variables(Environment);
+
+impl Variables {
+    /// Sets the variable `SLURM_{name}`.
+    fn set(&mut self, name: &str, value: impl ToString) {
+        self.set_bytes(name, value.to_string().into());
+    }
+
+    /// Sets several variables to the same value.
+    fn set_all(&mut self, names: &[&str], value: impl ToString) {
+        let value = value.to_string();
+        names.iter().for_each(|name| self.set(name, &value));
+    }
+
+    fn set_bytes(&mut self, name: &str, value: BString) {
+        self.0.push((format!("SLURM_{name}").into(), value));
+    }
+
+    fn set_some(&mut self, name: &str, value: Option<impl ToString>) {
+        if let Some(value) = value {
+            self.set(name, value);
+        }
+    }
+
+    /// Sets the variable to the items joined by commas, unless there are none.
+    fn set_list(&mut self, name: &str, items: Vec<String>) {
+        self.set_some(name, (!items.is_empty()).then(|| items.join(",")));
+    }
+
+    /// Returns the variables whose values have at most `max_bytes`.
+    fn without_long_values(mut self, max_bytes: usize) -> Environment {
+        self.0.retain(|(_, value)| value.len() <= max_bytes);
+        self.0
+    }
+}
+
+/// Formats one count for each node as Slurm does. For example, 2, 2, 2, 1 becomes `2(x3),1`.
+fn format_per_node(counts: impl Iterator<Item = u64>) -> String {
+    let counts = Vec::from_iter(counts);
+    let runs = counts.chunk_by(u64::eq).map(|run| match run.len() {
+        1 => run[0].to_string(),
+        nodes => format!("{}(x{nodes})", run[0]),
+    });
+    Vec::from_iter(runs).join(",")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn equal_neighbours_are_counted() {
+        assert_eq!(format_per_node([2, 2, 2, 1, 2].into_iter()), "2(x3),1,2");
+    }
+
+    #[test]
+    fn settings_describe_no_job() {
+        for name in [
+            "SLURM_CONF",
+            "SLURM_TIME_FORMAT",
+            "SLURM_HOSTFILE",
+            "JOB_ID",
+        ] {
+            assert!(!is_job_variable(name.as_bytes()), "{name}");
+        }
+    }
+}

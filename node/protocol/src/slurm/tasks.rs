@@ -1,0 +1,186 @@
+//! The Slurm variables that a keeper gives to the processes of an attempt.
+
+use banyan_pmi::MpiJob;
+use banyan_sched::{Environment, JobKind, Mpi, Role};
+
+use super::{ID_OFFSET, JOB_ID, Variables, format_per_node, is_job_variable, job, value_of};
+use crate::{NodeContext, RunRequest};
+
+/// Linux starts no program that has a variable of more than 128 KiB.
+const MAX_VALUE_BYTES: usize = 120 << 10;
+/// A batch script gets these because it is a task on its node. Its steps do not inherit them.
+const SCRIPT_ONLY_VARIABLES: [&str; 9] = [
+    "SLURMD_NODENAME",
+    "SLURM_CPUS_ON_NODE",
+    "SLURM_GPUS_ON_NODE",
+    "SLURM_GTIDS",
+    "SLURM_JOB_GPUS",
+    "SLURM_LOCALID",
+    "SLURM_NODEID",
+    "SLURM_PROCID",
+    "SLURM_TOPOLOGY_ADDR",
+];
+/// If a task starts `mpirun`, Slurm's variables would make `mpirun` call `srun`. These defaults keep MPICH,
+/// Intel MPI, Open MPI 4 and Open MPI 5 on the launchers that they use outside Slurm.
+const MPIRUN_DEFAULTS: [(&str, &str); 7] = [
+    ("HYDRA_LAUNCHER", "ssh"),
+    ("HYDRA_RMK", "user"),
+    ("I_MPI_HYDRA_BOOTSTRAP", "ssh"),
+    ("OMPI_MCA_plm", "^slurm"),
+    ("OMPI_MCA_ras", "^slurm"),
+    ("PRTE_MCA_plm", "^slurm"),
+    ("PRTE_MCA_ras", "^slurm"),
+];
+
+pub(super) fn is_script_only(name: &[u8]) -> bool {
+    super::starts_with_any(name, &SCRIPT_ONLY_VARIABLES)
+}
+
+/// What Slurm would call the processes of an attempt. This decides which variables they get.
+#[derive(Clone, Copy, PartialEq)]
+pub enum SlurmKind {
+    /// The script of `batch`.
+    Script,
+    /// The command of `alloc`, which Slurm does not count as a task.
+    Command,
+    /// A `run` inside `batch` or `alloc`.
+    Step,
+    /// An `exec` inside `batch` or `alloc`. It serves as the remote shell of `mpirun`, whose ranks inherit
+    /// its variables, so it gets no per-task variables.
+    Shell,
+    /// Any other job of an instance that runs inside a job. It gets its own `SLURM_JOB_ID`. A script that
+    /// found no id, or the enclosing job's, might remove the scratch directories of other jobs.
+    Job,
+}
+
+/// The cores and GPUs that the keeper has assigned to an attempt on its node.
+pub struct NodeResources<'a> {
+    /// The number of cores.
+    pub cores: usize,
+    /// The list of GPUs, as their runtime names them.
+    pub gpus: &'a str,
+}
+
+impl SlurmKind {
+    /// Classifies an attempt. Returns `None` for a job that gets no Slurm variables.
+    pub fn of(run_request: &RunRequest, node_context: &NodeContext) -> Option<Self> {
+        let spec = &run_request.spec;
+        let is_in_allocation = value_of(&node_context.allocation, JOB_ID).is_some()
+            && (spec.remote_origin.is_none() || spec.is_local_part());
+        match (spec.process.role, spec.kind) {
+            (Role::Relay(_), _) => None,
+            (Role::Subinstance, JobKind::Foreground) => Some(Self::Command),
+            (Role::Subinstance, _) => Some(Self::Script),
+            (_, JobKind::Foreground) if is_in_allocation => Some(Self::Step),
+            (_, JobKind::Exec) if is_in_allocation => Some(Self::Shell),
+            _ => value_of(&spec.process.variables, ID_OFFSET).map(|_| Self::Job),
+        }
+    }
+
+    /// Default values of variables, which the submitter's own environment overrides.
+    pub fn default_variables(self) -> Environment {
+        // A subinstance has its own settings for an `mpirun` in the job's command.
+        let is_subinstance = matches!(self, Self::Script | Self::Command);
+        let defaults = MPIRUN_DEFAULTS.iter().filter(|_| !is_subinstance);
+        (defaults.map(|&(name, value)| (name.into(), value.into()))).collect()
+    }
+
+    /// The variables that all tasks on this node share. If a name occurs twice, the later value counts.
+    pub fn node_variables(
+        self,
+        run_request: &RunRequest,
+        node_context: &NodeContext,
+        job: &MpiJob,
+        mpi: Mpi,
+        node_resources: &NodeResources,
+    ) -> Environment {
+        let mut variables = match self {
+            Self::Script | Self::Command | Self::Job => job::job_variables(run_request),
+            Self::Step | Self::Shell => {
+                let all = node_context.allocation.iter().cloned();
+                Variables(all.filter(|(name, _)| is_job_variable(name)).collect())
+            }
+        };
+        if self != Self::Command {
+            let origin_name = run_request.origin_node_name(&node_context.name);
+            let node = job::local_nodelist(run_request, &origin_name);
+            variables.set("TOPOLOGY_ADDR", &node);
+            variables.set("TOPOLOGY_ADDR_PATTERN", "node");
+            variables.0.push(("SLURMD_NODENAME".into(), node.into()));
+        }
+        if self.has_ranks() {
+            set_node_variables(&mut variables, run_request, job, node_resources);
+        }
+        match self {
+            Self::Step => {
+                let step = run_request.origin_attempt.job.0 - 1;
+                set_step_variables(&mut variables, run_request, mpi, step)
+            }
+            Self::Job => set_step_variables(&mut variables, run_request, mpi, 0),
+            Self::Script | Self::Command | Self::Shell => {}
+        }
+        if !node_resources.gpus.is_empty() && self != Self::Shell {
+            let name = match run_request.spec.process.role == Role::Subinstance {
+                true => "JOB_GPUS",
+                false => "STEP_GPUS",
+            };
+            variables.set(name, node_resources.gpus);
+        }
+        variables.without_long_values(MAX_VALUE_BYTES)
+    }
+
+    /// The variables that one task gets in addition to [`Self::node_variables`].
+    pub fn task_variables(self, rank: u32, local_rank: usize) -> Environment {
+        let mut variables = Variables::default();
+        if self.has_ranks() {
+            variables.set("PROCID", rank);
+            variables.set("LOCALID", local_rank);
+        }
+        variables.0
+    }
+
+    fn has_ranks(self) -> bool {
+        matches!(self, Self::Script | Self::Step | Self::Job)
+    }
+}
+
+fn set_node_variables(
+    variables: &mut Variables,
+    run_request: &RunRequest,
+    job: &MpiJob,
+    node_resources: &NodeResources,
+) {
+    let ranks = job.rank_map.ranks_of(job.position);
+    variables.set("NODEID", job.position);
+    let ranks = Vec::from_iter(ranks.iter().map(u32::to_string));
+    variables.set("GTIDS", ranks.join(","));
+    if let Some(share) = run_request.layout.share(job.position as usize) {
+        let request = &run_request.spec.request;
+        let assigned = node_resources.cores as u64;
+        let cores = request.cores_for(share.tasks).max(assigned);
+        variables.set("CPUS_ON_NODE", job::cpu_count(request, cores));
+        variables.set_some("GPUS_ON_NODE", (share.gpus > 0).then_some(share.gpus));
+    }
+}
+
+/// Sets the variables of a step. As under `srun`, the counts of nodes and tasks become the step's, but
+/// `SLURM_NODELIST` stays the job's.
+fn set_step_variables(variables: &mut Variables, run_request: &RunRequest, mpi: Mpi, step: u64) {
+    let counts = || job::task_counts(run_request);
+    let tasks_per_node = format_per_node(counts().map(u64::from));
+    let nodelist = job::local_nodelist(run_request, &run_request.nodelist);
+    let tasks: u32 = counts().sum();
+    variables.set_all(&["NTASKS", "NPROCS", "STEP_NUM_TASKS"], tasks);
+    variables.set_all(&["NNODES", "STEP_NUM_NODES"], counts().count());
+    variables.set_all(&["TASKS_PER_NODE", "STEP_TASKS_PER_NODE"], tasks_per_node);
+    variables.set("STEP_NODELIST", nodelist);
+    let always_set_cpus = value_of(&variables.0, "SLURM_CPUS_PER_TASK").is_some();
+    variables
+        .0
+        .retain(|(name, _)| name != "SLURM_TRES_PER_TASK");
+    job::set_per_task_variables(variables, &run_request.spec.request, always_set_cpus);
+    // Open MPI aborts in a step that has `SLURM_STEP_ID` and no PMIx.
+    if mpi.has_pmix() {
+        variables.set_all(&["STEP_ID", "STEPID"], step);
+    }
+}

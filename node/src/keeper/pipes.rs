@@ -1,0 +1,108 @@
+//! Reads the tasks' standard output and error from their pipes.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+
+use banyan_api::stream::OutputChannel;
+use banyan_keeper::io::{Input, MAX_READ_BYTES};
+use banyan_sched::{AttemptId, User};
+use bytes::Bytes;
+use tokio::net::unix::pipe;
+use tokio::sync::{mpsc, watch};
+
+use super::attempts::IoEvent;
+use crate::credentials;
+
+/// The most that an unprivileged process can make a pipe hold. If a pipe yields more than this after the
+/// attempt's processes have been killed, some process has escaped and still writes to it, so the pipe is
+/// closed.
+pub const MAX_PIPE_BYTES: usize = 1 << 20;
+
+/// How an attempt's pipes are read. The pipes close when the sender of this value is dropped.
+#[derive(Clone, Copy, Default)]
+pub struct ReadMode {
+    pub paused: bool,
+    /// Whether an empty pipe counts as ended, even if some process still holds it open.
+    pub ends_when_empty: bool,
+}
+
+/// One output stream of one task.
+pub struct PipeReader {
+    pub attempt: AttemptId,
+    pub rank: u32,
+    pub channel: OutputChannel,
+    pub read_mode: watch::Receiver<ReadMode>,
+    pub events: mpsc::Sender<IoEvent>,
+}
+
+impl PipeReader {
+    /// Creates a pipe, starts reading it, and returns the task's end. [`IoEvent::PipeClosed`] follows the
+    /// last read.
+    pub fn open(self, user: &User) -> io::Result<OwnedFd> {
+        let (reader, writer) = io::pipe()?;
+        credentials::chown_to(&writer, user)?;
+        self.attach(pipe::Receiver::from_owned_fd(reader.into())?);
+        Ok(writer.into())
+    }
+
+    /// Like [`Self::open`], but reads an existing descriptor, such as a terminal.
+    pub fn attach(mut self, reader: pipe::Receiver) {
+        tokio::spawn(async move {
+            self.pump(reader).await;
+            let _ = self.events.send(IoEvent::PipeClosed(self.attempt)).await;
+        });
+    }
+
+    /// Reads until the pipe ends, or the attempt is freed.
+    async fn pump(&mut self, pipe: pipe::Receiver) {
+        let mut drained = 0;
+        while drained < MAX_PIPE_BYTES {
+            let unpaused = self.read_mode.wait_for(|mode| !mode.paused);
+            let Ok(read_mode) = unpaused.await.map(|mode| *mode) else {
+                break;
+            };
+            if !read_mode.ends_when_empty {
+                tokio::select! {
+                    readable = pipe.readable() => if readable.is_err() {
+                        break;
+                    },
+                    changed = self.read_mode.changed() => match changed {
+                        Ok(()) => continue,
+                        Err(_) => break,
+                    },
+                }
+            }
+            // All pipes queue for a permit, so they are served round-robin, with one read each.
+            let Ok(permit) = self.events.reserve().await else {
+                break;
+            };
+            if self.read_mode.borrow().paused {
+                continue;
+            }
+            let outcome = match read_mode.ends_when_empty {
+                // The runtime may not yet have noticed the last bytes.
+                true => read(&pipe),
+                false => pipe.try_io(|| read(&pipe)),
+            };
+            match outcome {
+                Ok(bytes) if bytes.is_empty() => break,
+                Ok(bytes) => {
+                    if read_mode.ends_when_empty {
+                        drained += bytes.len();
+                    }
+                    let read = Input::TaskOutput(self.attempt, self.rank, self.channel, bytes);
+                    permit.send(IoEvent::Input(self.attempt, read));
+                }
+                Err(error)
+                    if error.kind() == ErrorKind::WouldBlock && !read_mode.ends_when_empty => {}
+                Err(_) => break,
+            }
+        }
+    }
+}
+
+pub fn read(pipe: &pipe::Receiver) -> io::Result<Bytes> {
+    let mut buffer = [0; MAX_READ_BYTES];
+    let length = nix::unistd::read(pipe, &mut buffer)?;
+    Ok(Bytes::copy_from_slice(&buffer[..length]))
+}

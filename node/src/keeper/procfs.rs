@@ -1,0 +1,124 @@
+//! Reads facts about processes from `/proc`. Any process may vanish at any moment.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::sync::LazyLock;
+
+use bstr::ByteSlice;
+use nix::unistd::{Pid, getpid, gettid};
+
+/// `PF_FORKNOEXEC`, among the flags of a process.
+const FORKED_WITHOUT_EXEC: u32 = 0x40;
+
+/// Part of `/proc/PID/stat`.
+#[derive(Debug, PartialEq)]
+pub struct Stat {
+    pub parent: Pid,
+    pub session: Pid,
+    /// When the process started, in clock ticks since boot.
+    pub started: u64,
+    /// Whether the process has not called `exec` since its fork.
+    pub awaits_exec: bool,
+}
+
+pub fn stat(process: Pid) -> Option<Stat> {
+    parse_stat(&fs::read(format!("/proc/{process}/stat")).ok()?)
+}
+
+fn parse_stat(text: &[u8]) -> Option<Stat> {
+    // The command's name is in parentheses, and may hold anything.
+    let (_, after_name) = text.rsplit_once_str(")")?;
+    let fields: Vec<&str> = after_name.to_str().ok()?.split_ascii_whitespace().collect();
+    Some(Stat {
+        parent: pid(fields.get(1)?)?,
+        session: pid(fields.get(3)?)?,
+        started: fields.get(19)?.parse().ok()?,
+        awaits_exec: fields.get(6)?.parse::<u32>().ok()? & FORKED_WITHOUT_EXEC != 0,
+    })
+}
+
+/// A variable of the environment with which the process was started.
+pub fn variable(process: Pid, name: &str) -> Option<String> {
+    let environment = fs::read(format!("/proc/{process}/environ")).ok()?;
+    let mut entries = environment.split_str("\0");
+    let value =
+        entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))?;
+    String::from_utf8(value.to_vec()).ok()
+}
+
+/// The process's path in the hierarchy of cgroup v2.
+pub fn cgroup(process: Pid) -> Option<String> {
+    line_after_label(process, "cgroup", "0::")
+}
+
+/// The process's soft limit on file locks, unless that is unlimited.
+pub fn lock_limit(process: Pid) -> Option<u64> {
+    let limits = line_after_label(process, "limits", "Max file locks")?;
+    limits.split_whitespace().next()?.parse().ok()
+}
+
+fn line_after_label(process: Pid, file: &str, label: &str) -> Option<String> {
+    let text = fs::read_to_string(format!("/proc/{process}/{file}")).ok()?;
+    text.lines()
+        .find_map(|line| line.strip_prefix(label))
+        .map(str::to_owned)
+}
+
+/// Every process of the machine.
+pub fn all_pids() -> impl Iterator<Item = Pid> {
+    pids_in("/proc".into())
+}
+
+pub fn children(parent: Pid) -> Vec<Pid> {
+    children_of_threads(parent, pids_in(format!("/proc/{parent}/task")))
+}
+
+/// The children that this thread has started, and the orphans, which the kernel gives to the main thread.
+pub fn own_children() -> Vec<Pid> {
+    children_of_threads(getpid(), BTreeSet::from([getpid(), gettid()]))
+}
+
+fn children_of_threads(parent: Pid, threads: impl IntoIterator<Item = Pid>) -> Vec<Pid> {
+    /// Whether the kernel has `children` files. They are optional, but the usual distributions enable them.
+    static LISTED: LazyLock<bool> = LazyLock::new(|| {
+        fs::exists(format!("/proc/self/task/{}/children", getpid())).unwrap_or(false)
+    });
+    if !*LISTED {
+        return all_pids()
+            .filter(|&pid| stat(pid).is_some_and(|stat| stat.parent == parent))
+            .collect();
+    }
+    let mut children = Vec::new();
+    for thread in threads {
+        let list = fs::read_to_string(format!("/proc/{parent}/task/{thread}/children"));
+        children.extend(list.unwrap_or_default().split(' ').filter_map(pid));
+    }
+    children
+}
+
+fn pids_in(directory: String) -> impl Iterator<Item = Pid> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    entries.filter_map(|entry| pid(entry.file_name().to_str()?))
+}
+
+fn pid(text: &str) -> Option<Pid> {
+    text.parse().ok().map(Pid::from_raw)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_command_name_cannot_pose_as_fields() {
+        let line = b"9 (a\xff) S 1 1 1) S 7 9 8 0 -1 4194304 90 0 0 0 0 0 0 0 20 0 1 0 1234 5 6\n";
+        let expected = Stat {
+            parent: Pid::from_raw(7),
+            session: Pid::from_raw(8),
+            started: 1234,
+            awaits_exec: false,
+        };
+        assert_eq!(parse_stat(line), Some(expected));
+        assert_eq!(parse_stat(&line[..40]), None);
+    }
+}

@@ -1,0 +1,329 @@
+//! Builds the [`JobInfo`] that listings show for a job, including the reason why it waits.
+
+use std::cell::{Cell, OnceCell};
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use banyan_api::view::JobInfo;
+use banyan_base::NodeSet;
+use banyan_sched::{
+    Attempt, Forecast, Job, JobDefinition, JobId, JobSpec, Memory, Node, NodeCatalog, Part,
+    PendingReason, Phase, ResourceRequest, Stamp, User, count, hostlist, would_fit,
+};
+
+use crate::federation::{Liveness, PeerViews};
+use crate::{HealthReports, State};
+
+/// The most unmet dependency conditions that a job's reason lists.
+const MAX_SHOWN_CONDITIONS: usize = 4;
+/// Bounds the cost of a listing. After checking jobs against this many nodes in all, a `JobDescriber` assumes
+/// that the remaining jobs fit on nodes that are up.
+const MAX_NODE_CHECKS: usize = 200_000;
+
+/// What a query needs besides the replicated state: the leader's soft state, and who is asking.
+#[derive(Clone, Copy)]
+pub struct ViewContext<'a> {
+    /// The current time.
+    pub now: Stamp,
+    /// The nodes that the leader considers fit for jobs now. The set may include drained nodes, which get no
+    /// jobs.
+    pub usable_nodes: &'a NodeSet,
+    /// The latest health report of each node.
+    pub health_reports: &'a HealthReports,
+    /// The leader's view of the linked instances.
+    pub peer_views: &'a PeerViews,
+    /// A recent forecast of start times, or `None` if the leader has made none for this query.
+    pub forecast: Option<&'a Forecast>,
+    /// The caller's uid, or `None` if the caller may see the details of other users' jobs.
+    pub restricted_uid: Option<u32>,
+}
+
+impl ViewContext<'_> {
+    /// Whether the caller must not learn the commands and paths of `owner`'s jobs.
+    pub(crate) fn hides_jobs_of(&self, owner: &User) -> bool {
+        self.restricted_uid.is_some_and(|uid| uid != owner.uid)
+    }
+}
+
+/// Describes the jobs of one listing. Use one describer for all of them: it caches what consecutive jobs with
+/// the same request have in common.
+pub struct JobDescriber<'a> {
+    state: &'a State,
+    context: ViewContext<'a>,
+    /// This instance's nodes and its children's, gathered on first use.
+    nodes: OnceCell<Vec<Node>>,
+    /// Counts toward [`MAX_NODE_CHECKS`].
+    node_checks: Cell<usize>,
+    cached: Option<RequestSummary>,
+}
+
+/// What all pending jobs with the same resource request and partitions have in common.
+struct RequestSummary {
+    spec: Arc<JobSpec>,
+    node_count: u32,
+    unavailable_reason: OnceCell<Option<PendingReason>>,
+}
+
+impl<'a> JobDescriber<'a> {
+    /// A describer with an empty cache.
+    pub fn new(state: &'a State, context: ViewContext<'a>) -> Self {
+        Self {
+            state,
+            context,
+            nodes: OnceCell::new(),
+            node_checks: Cell::new(0),
+            cached: None,
+        }
+    }
+
+    /// Describes a job in the job table, or returns `None` if it is not there.
+    pub fn describe(&mut self, id: JobId) -> Option<JobInfo> {
+        let (job, definition) = self.state.jobs.get(id)?;
+        Some(self.describe_job(id, job, definition.spec, definition.user))
+    }
+
+    /// Describes a job from the job table or from the history.
+    pub fn describe_job(
+        &mut self,
+        id: JobId,
+        job: &Job,
+        spec: &Arc<JobSpec>,
+        user: &User,
+    ) -> JobInfo {
+        let (start, now) = (job.last_start(), self.context.now);
+        let known_node_count = start
+            .map(|(_, nodes, _)| nodes)
+            .or(job.launch().map(|launch| launch.node_count));
+        let nodes = known_node_count.unwrap_or_else(|| self.request_summary(spec).node_count);
+        let per_node = spec.request.tasks_per_node.unwrap_or(1);
+        let (partition, time_limit) = match &job.allocation {
+            Some(allocation) => (allocation.partition.clone(), allocation.time_limit),
+            None => {
+                let rules = &self.state.settings.rules;
+                let first = spec.partitions.first();
+                let time_limit = match first.and_then(|name| rules.partition_index(name)) {
+                    Some(index) => rules.partitions[index].time_limit(spec.time_limit),
+                    None => spec.time_limit.or(None),
+                };
+                (spec.partitions.join(","), time_limit)
+            }
+        };
+        let mut info = JobInfo {
+            id,
+            name: spec.name.clone(),
+            labels: spec.labels.clone(),
+            user: user.name.clone(),
+            state: job.state(),
+            nodes,
+            tasks: spec.request.tasks.unwrap_or(nodes.saturating_mul(per_node)),
+            nodelist: start.map_or("", |(_, _, nodelist)| nodelist).into(),
+            attempt: job.attempt_number(),
+            array: job.index.map(|index| (job.submission, index)),
+            submit_time: job.submit_time().unwrap_or_default(),
+            start_time: start.map(|(time, ..)| time),
+            time_limit,
+            partition,
+            is_held: job.is_held(),
+            ..JobInfo::default()
+        };
+        match &job.phase {
+            Phase::Pending => {
+                let forecast = self.context.forecast;
+                let forecast_start = forecast.and_then(|forecast| forecast.starts.get(&id));
+                let is_timed = !job.is_held() && self.state.jobs.dependency(job, 0).is_none();
+                info.estimated_start = match &job.deferred {
+                    Some(deferred) => deferred.begin.filter(|_| is_timed),
+                    None => forecast_start.map(|at| now.wall.after(at.saturating_sub(now.uptime))),
+                };
+                info.priority = Some(job.priority_key.priority(now.uptime));
+                if let Some(definition) = self.state.jobs.definition(job) {
+                    let reason = self.pending_reason(id, job, &definition);
+                    info.reason = Some(self.reason_text(reason, job, &spec.request));
+                }
+            }
+            Phase::Delegated(delegated) => {
+                let children = self.child_names(id, |_| true);
+                let location = match delegated.is_recalled {
+                    true => format!("coming back from {children}"),
+                    false => format!("queued in {children}"),
+                };
+                info.priority = Some(job.priority_key.priority(now.uptime));
+                info.reason = self.unreachable_reason(id).or(Some(location));
+            }
+            Phase::Starting(_) => info.reason = Some("waiting for its nodes to get ready".into()),
+            Phase::Running(attempt) if attempt.desired_state.is_queued => {
+                let queued = || Some(format!("waiting for its turn on {}", attempt.nodelist));
+                info.reason = self.running_reason(attempt, user).or_else(queued);
+            }
+            Phase::Running(attempt) => {
+                let elapsed = now.uptime.saturating_sub(attempt.began);
+                info.time_left = time_limit.map(|limit| limit.saturating_sub(elapsed));
+                info.usage = Some(attempt.usage).filter(|usage| *usage != Default::default());
+                info.reason = self.running_reason(attempt, user);
+            }
+            Phase::Ended(outcome) => {
+                let is_hidden = self.context.hides_jobs_of(user) && outcome.is_private();
+                let reason = outcome.reason.as_ref().filter(|_| !is_hidden);
+                info.reason = reason.map(ToString::to_string);
+                info.cause = outcome.cause;
+                (info.exit, info.usage) = (outcome.exit, outcome.usage);
+                info.end_time = job.events.last().map(|&(time, _)| time);
+            }
+        }
+        info
+    }
+
+    /// Selects parts of a delegated job with `is_included`, and returns the names of the child instances that
+    /// have them.
+    fn child_names(&self, id: JobId, is_included: impl Fn(&Part) -> bool) -> String {
+        let delegation = self.state.jobs.delegation_of(id);
+        let parts = delegation.into_iter().flat_map(|found| &found.parts);
+        Vec::from_iter(parts.filter(|part| is_included(part)).map(Part::child_name)).join(", ")
+    }
+
+    fn unreachable_reason(&self, id: JobId) -> Option<String> {
+        let is_silent = |part: &Part| {
+            let view = self.context.peer_views.get(&part.link);
+            view.is_some_and(|view| view.liveness != Liveness::Alive)
+        };
+        let names = self.child_names(id, is_silent);
+        (!names.is_empty()).then(|| format!("waiting for {names}, which is unreachable"))
+    }
+
+    /// Why a running attempt is being ended, or else which lost nodes or children it waits for.
+    fn running_reason(&self, attempt: &Attempt, owner: &User) -> Option<String> {
+        if let Some((cause, reason)) = &attempt.end_cause
+            && !(self.context.hides_jobs_of(owner) && cause.is_private())
+        {
+            return Some(reason.to_string());
+        } else if attempt.is_delegated() {
+            return self.unreachable_reason(attempt.id.job);
+        }
+        let nodes = &self.state.nodes;
+        let down = &NodeSet::from_iter(attempt.remaining.keys().copied()) - nodes.up();
+        (!down.is_empty()).then(|| format!("waiting for {}, which is down", nodes.hostlist(&down)))
+    }
+
+    /// The first thing that keeps a pending job from starting.
+    fn pending_reason(
+        &mut self,
+        id: JobId,
+        job: &Job,
+        definition: &JobDefinition,
+    ) -> PendingReason {
+        let policy = self.state.jobs.policy(&self.state.settings.rules);
+        let is_behind = |forecast: &Forecast| !forecast.partition_heads.contains(&id);
+        let shortage = match policy.may_start(job, definition) {
+            Err(reason @ PendingReason::License(_)) => reason,
+            Err(reason) => return reason,
+            Ok(()) if self.context.forecast.is_some_and(is_behind) => PendingReason::Priority,
+            Ok(()) => PendingReason::Resources,
+        };
+        self.unavailable_reason(job, definition.spec)
+            .unwrap_or(shortage)
+    }
+
+    /// The text that a listing shows for a pending job's reason.
+    fn reason_text(&self, reason: PendingReason, job: &Job, request: &ResourceRequest) -> String {
+        let with_exclusions = |text: &str| match &job.launch_failures {
+            Some(failures) if !failures.excluded.is_empty() => {
+                let nodes = self.state.nodes.nodelist(failures.excluded.iter().copied());
+                format!("{text}; its directory was not found on {nodes}")
+            }
+            _ => text.into(),
+        };
+        match reason {
+            PendingReason::AdminHold => "held by an operator; only one can release it".into(),
+            PendingReason::Hold => "held; `banyan release` lets it go".into(),
+            PendingReason::Dependency => {
+                let dependency = self.state.jobs.dependency(job, MAX_SHOWN_CONDITIONS + 1);
+                let mut dependency = dependency.unwrap_or_default();
+                let is_cut = dependency.conditions.len() > MAX_SHOWN_CONDITIONS;
+                let more = if is_cut { " and more" } else { "" };
+                dependency.conditions.truncate(MAX_SHOWN_CONDITIONS);
+                format!("waiting for its dependency {dependency}{more}")
+            }
+            PendingReason::BeginTime => "waiting for its begin time".into(),
+            PendingReason::PartitionStopped => "waiting for the queue, which is stopped".into(),
+            PendingReason::ArrayLimit(limit) => {
+                let members = count(limit, "member");
+                format!("waiting for its array, which runs {members} at a time")
+            }
+            PendingReason::UserLimit(limit) => {
+                let jobs = count(limit, "running job");
+                format!("waiting for its user's limit of {jobs}")
+            }
+            PendingReason::License(name) => {
+                with_exclusions(&format!("waiting for the licence {name}"))
+            }
+            PendingReason::NodesDown => {
+                with_exclusions("waiting for nodes that are down or drained")
+            }
+            PendingReason::NodesRemoved => {
+                with_exclusions("waiting for nodes to join, as those that it needs were removed")
+            }
+            PendingReason::Priority => with_exclusions("waiting behind jobs of higher priority"),
+            PendingReason::Resources => {
+                let mut resources = vec!["cores"];
+                resources.extend((request.memory != Memory::Proportional).then_some("memory"));
+                resources.extend(request.gpus.as_ref().map(|_| "GPUs"));
+                resources.extend(request.gres.iter().map(|gres| &*gres.name));
+                with_exclusions(&format!("waiting for free {}", resources.join(" and ")))
+            }
+        }
+    }
+
+    /// Why the job would not fit even if all usable nodes were idle, or `None` if it would fit.
+    fn unavailable_reason(&mut self, job: &Job, spec: &Arc<JobSpec>) -> Option<PendingReason> {
+        self.request_summary(spec);
+        let find_reason = || {
+            let (state, context) = (self.state, self.context);
+            let nodes = self.nodes.get_or_init(|| {
+                state.with_child_nodes(state.sched_nodes(context.usable_nodes), context.peer_views)
+            });
+            let fits = |needs_keeper: bool| {
+                would_fit(job, spec, &state.settings.rules, nodes, |node| {
+                    self.node_checks.set(self.node_checks.get() + 1);
+                    node.keeper.is_some() || !needs_keeper
+                })
+            };
+            if self.node_checks.get() > MAX_NODE_CHECKS || fits(true) {
+                None
+            } else if job.launch_failures.is_some() || fits(false) {
+                Some(PendingReason::NodesDown)
+            } else {
+                Some(PendingReason::NodesRemoved)
+            }
+        };
+        // A job with launch failures has its own set of excluded nodes, so it neither uses nor fills the
+        // cache.
+        match &self.cached {
+            Some(summary) if job.launch_failures.is_none() => {
+                summary.unavailable_reason.get_or_init(find_reason).clone()
+            }
+            _ => find_reason(),
+        }
+    }
+
+    fn request_summary(&mut self, spec: &Arc<JobSpec>) -> &RequestSummary {
+        let is_alike = |other: &JobSpec| {
+            (&other.request, &other.partitions) == (&spec.request, &spec.partitions)
+        };
+        self.cached
+            .take_if(|summary| !Arc::ptr_eq(&summary.spec, spec) && !is_alike(&summary.spec));
+        self.cached.get_or_insert_with(|| {
+            let request = &spec.request;
+            let hosts = request.hosts.as_deref();
+            let hosts = hosts.and_then(|list| hostlist::expand(list).ok());
+            let named = hosts.map(|hosts| BTreeSet::from_iter(hosts).len() as u32);
+            let counts = request.tasks.zip(request.tasks_per_node);
+            let for_tasks = counts.map(|(tasks, per_node)| tasks.div_ceil(per_node));
+            let nodes = request.nodes.or(named.max(for_tasks)).unwrap_or(1);
+            RequestSummary {
+                spec: spec.clone(),
+                node_count: nodes.min(request.tasks.unwrap_or(u32::MAX)),
+                unavailable_reason: OnceCell::new(),
+            }
+        })
+    }
+}

@@ -1,0 +1,98 @@
+//! The reasons in a job's outcome and events, and their wording.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Condition, EndCause, Reason};
+
+/// Why a job ended, or why one of its events happened.
+pub type JobReason = Reason<JobFact>;
+
+/// A reason that arises while a log entry is applied, stored as data and not as text. Nodes, users and
+/// instances are given by their names.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[allow(missing_docs, reason = "the wording describes each variant")]
+pub enum JobFact {
+    /// Wraps a reason with the hostlist, or the name of the child instance, that it concerns.
+    #[error("{0}: {1}")]
+    At(String, JobReason),
+    #[error("cancelled by {user}")]
+    Cancelled { user: String },
+    #[error("its client went away")]
+    ClientGone,
+    #[error("its dependency {0} can no longer be met")]
+    DependencyFailed(Condition),
+    #[error("the instance was shut down")]
+    Shutdown,
+    #[error("the council was lost, and it may have started already")]
+    CouncilLost,
+    #[error("the names of its nodes do not fold into {max_bytes} bytes")]
+    NodelistTooLong { max_bytes: usize },
+    #[error("node {0} {1}")]
+    NodeLost(String, NodeLoss),
+
+    // Why a node is dropped from a launch.
+    #[error("it {0}")]
+    CandidateLost(NodeLoss),
+    #[error("it was not ready within the launch timeout")]
+    CandidateLate,
+    #[error("it does not answer")]
+    CandidateSilent,
+    #[error("enough other nodes were ready first")]
+    CandidateNotNeeded,
+
+    // About a delegated job.
+    #[error("the list of its nodes is too long to lend it in parts")]
+    TooLargeForParts,
+    #[error("the names of the job's nodes are malformed or too long")]
+    MalformedPlacement,
+    #[error("it has ended without starting")]
+    EndedUnstarted,
+    #[error("its nodes were given up before the go had come")]
+    ReturnedAfterApproval,
+    #[error("instance {0} was lost")]
+    ChildLost(String),
+    #[error("instance {0} has left")]
+    ChildLeft(String),
+
+    // About a remote job.
+    #[error("it went back to the parent")]
+    ReturnedToParent,
+    #[error("the parent has given it up")]
+    ClosedByParent,
+    #[error("it lost contact with its parent")]
+    ParentLost,
+    #[error("this instance has left its parent")]
+    ParentLeft,
+}
+
+/// How a job has lost a node. The wording follows the node's name.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[allow(missing_docs, reason = "the wording describes each variant")]
+pub enum NodeLoss {
+    #[error("is down")]
+    Down,
+    #[error("was lost")]
+    StayedDown,
+    #[error("was marked down")]
+    MarkedDown,
+    #[error("has restarted")]
+    Restarted,
+    #[error("came back without its tasks")]
+    BackWithoutTasks,
+    #[error("was removed")]
+    Removed,
+    #[error("was replaced")]
+    Replaced,
+}
+
+/// Whichever of `old` and `new` has the cause of higher precedence. If the causes are equal, the reasons
+/// decide: a `Reason::Text` wins over a `Reason::Fact`, of two texts the one that sorts last wins, and of two
+/// facts `new` wins.
+pub fn worse_end(
+    old: Option<(EndCause, JobReason)>,
+    new: (EndCause, JobReason),
+) -> (EndCause, JobReason) {
+    let is_worse =
+        |old: &(EndCause, JobReason)| (old.0, old.1.as_text()) > (new.0, new.1.as_text());
+    old.filter(is_worse).unwrap_or(new)
+}

@@ -1,0 +1,94 @@
+//! Amounts of resources, and arithmetic on them.
+
+use std::collections::BTreeMap;
+use std::ops::{AddAssign, SubAssign};
+
+use serde::{Deserialize, Serialize};
+
+use crate::Gres;
+
+/// An amount of each resource, such as a node's capacity, or what is allocated or free there. A set of
+/// licences uses only `others`.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Resources {
+    /// Cores.
+    pub cores: u32,
+    /// GPUs.
+    pub gpus: u32,
+    /// MiB of memory.
+    pub memory: u64,
+    /// Generic resources other than GPUs, or licences, by name. No count is 0.
+    pub others: BTreeMap<String, u64>,
+}
+
+impl Resources {
+    /// An amount that has only `others`. Counts of 0 are left out.
+    pub fn from_counts<'a>(others: impl IntoIterator<Item = (&'a String, u64)>) -> Self {
+        let others = others.into_iter().filter(|&(_, count)| count > 0);
+        Self {
+            others: others.map(|(name, count)| (name.clone(), count)).collect(),
+            ..Self::default()
+        }
+    }
+
+    pub(crate) fn from_gres(list: &[Gres]) -> Self {
+        Self::from_counts(list.iter().map(|gres| (&gres.name, gres.count)))
+    }
+
+    /// The count of `name` in `others`, or 0.
+    pub fn count_of(&self, name: &str) -> u64 {
+        self.others.get(name).copied().unwrap_or(0)
+    }
+
+    /// Whether `self` has at least as much of every resource as `other`.
+    pub fn covers(&self, other: &Self) -> bool {
+        self.cores >= other.cores
+            && self.gpus >= other.gpus
+            && self.memory >= other.memory
+            && (other.others.iter()).all(|(name, &count)| self.count_of(name) >= count)
+    }
+
+    /// `self - other` for each resource, stopping at 0.
+    pub fn saturating_sub(&self, other: &Self) -> Self {
+        let mut rest = self.clone();
+        rest -= other;
+        rest
+    }
+
+    /// Sets each resource to `min(self, other)`.
+    pub fn limit_to(&mut self, other: &Self) {
+        *self -= &self.saturating_sub(other);
+    }
+
+    /// Sets each resource to `max(self, other)`.
+    pub(crate) fn raise_to(&mut self, other: &Self) {
+        *self += &other.saturating_sub(self);
+    }
+}
+
+impl AddAssign<&Self> for Resources {
+    fn add_assign(&mut self, other: &Self) {
+        self.cores += other.cores;
+        self.gpus += other.gpus;
+        self.memory = self.memory.saturating_add(other.memory);
+        for (name, &count) in &other.others {
+            let own = self.others.entry(name.clone()).or_default();
+            *own = own.saturating_add(count);
+        }
+    }
+}
+
+impl SubAssign<&Self> for Resources {
+    fn sub_assign(&mut self, other: &Self) {
+        self.cores = self.cores.saturating_sub(other.cores);
+        self.gpus = self.gpus.saturating_sub(other.gpus);
+        self.memory = self.memory.saturating_sub(other.memory);
+        if !other.others.is_empty() {
+            self.others.retain(|name, count| {
+                *count = count.saturating_sub(other.count_of(name));
+                *count > 0
+            });
+        }
+    }
+}

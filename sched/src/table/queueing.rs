@@ -1,0 +1,96 @@
+//! Keeps the set of pending jobs and the queue up to date, and reads the queue. The queue has the pending
+//! jobs that are not *deferred* by a hold, a begin time or a dependency.
+
+use std::collections::BTreeMap;
+
+use super::JobTable;
+use crate::queue::{JobClass, Queue};
+use crate::{JobId, Phase, QueuePos};
+
+impl JobTable {
+    pub(crate) fn queue(&self) -> &Queue {
+        &self.queue
+    }
+
+    /// Whether any job competes for resources.
+    pub fn has_queued_jobs(&self) -> bool {
+        self.first_queue_pos().is_some()
+    }
+
+    /// The position of the first job in the queue.
+    pub fn first_queue_pos(&self) -> Option<QueuePos> {
+        let first = self.queue.class_heads().next();
+        first.map(|(queue_pos, _)| queue_pos)
+    }
+
+    /// Among the queued jobs that were submitted after `id`, the first of each class, in queue order.
+    pub(crate) fn class_heads_after(&self, id: JobId) -> Vec<(QueuePos, &JobClass)> {
+        let mut by_class = BTreeMap::new();
+        let new_jobs = self.pending.range(JobId(id.0 + 1)..);
+        for (queue_pos, class) in new_jobs.filter_map(|&id| self.queue_entry(id)) {
+            let (first, _) = by_class.entry(class.id).or_insert((queue_pos, class));
+            *first = queue_pos.min(*first);
+        }
+        let mut heads = Vec::from_iter(by_class.into_values());
+        heads.sort_unstable_by_key(|&(queue_pos, _)| queue_pos);
+        heads
+    }
+
+    /// The position and the class of a pending job, or `None` if the job is deferred.
+    fn queue_entry(&self, id: JobId) -> Option<(QueuePos, &JobClass)> {
+        let (job, definition) = self.get(id).filter(|(job, _)| job.deferred.is_none())?;
+        Some(((job.priority_key, id), definition.class()))
+    }
+
+    /// Builds the queue from the pending jobs.
+    pub(super) fn build_queue(&self) -> Queue {
+        let mut queue = Queue::default();
+        for (queue_pos, class) in self.pending().filter_map(|id| self.queue_entry(id)) {
+            queue.insert(class, queue_pos);
+        }
+        queue
+    }
+
+    /// Makes a job pending, and puts it in the queue unless it is deferred.
+    pub(super) fn enter_pending(&mut self, id: JobId) {
+        if let Some(job) = self.job_mut(id) {
+            job.allocation = None;
+        }
+        self.set_phase(id, Phase::Pending);
+        self.pending.insert(id);
+        self.count_pending(id, 1);
+        self.enqueue(id);
+    }
+
+    /// Adds `change`, which is 1 or -1, to the pending count of each of the job's partitions.
+    pub(super) fn count_pending(&mut self, id: JobId, change: i32) {
+        self.update_ledger(id, |ledger, _, definition| {
+            ledger.count_pending(definition.spec, change)
+        });
+    }
+
+    /// Removes a job from the pending jobs and the queue, and clears its deferral. Returns whether it was
+    /// pending.
+    pub(super) fn leave_pending(&mut self, id: JobId) -> bool {
+        let was_pending = self.pending.contains(&id);
+        if was_pending {
+            self.dequeue(id);
+            self.pending.remove(&id);
+            self.clear_deferred(id);
+            self.count_pending(id, -1);
+        }
+        was_pending
+    }
+
+    pub(super) fn enqueue(&mut self, id: JobId) {
+        if let Some((queue_pos, &class)) = self.queue_entry(id) {
+            self.queue.insert(&class, queue_pos);
+        }
+    }
+
+    pub(super) fn dequeue(&mut self, id: JobId) {
+        if let Some((queue_pos, &class)) = self.queue_entry(id) {
+            self.queue.remove(&class, queue_pos);
+        }
+    }
+}

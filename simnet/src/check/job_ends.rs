@@ -1,0 +1,99 @@
+//! Checks each job's final state. It must follow from how the tasks ended, or from a request or fault that
+//! affected this very job.
+
+use banyan_api::view::JobInfo;
+use banyan_sched::{FailureCause, JobKind, JobState};
+
+use super::attempts::AttemptTrace;
+use super::faults::{Fault, on_fastest_clock};
+use super::requests::{JobIdentity, RequestKind};
+use super::timeline::Timeline;
+use super::{Checker, Invariant, SimResult};
+use crate::job::SubmissionTag;
+use crate::{Job, Time, Uid};
+
+impl Checker {
+    /// Checks what a client is told about a job. A remote job is checked only in its origin.
+    pub(super) fn check_job_end(
+        &mut self,
+        now: Time,
+        timeline: &Timeline,
+        viewer: Uid,
+        info: &JobInfo,
+    ) -> SimResult {
+        let Some((tag, job)) = self.jobs.observe(viewer, info)? else {
+            return Ok(());
+        };
+        let (id, array) = (info.id, info.array);
+        let identity = JobIdentity { id, array };
+        let parts = self.last_attempt(now, timeline, tag, &job, info);
+        let is_stopped = matches!(info.state, JobState::Cancelled | JobState::Timeout);
+        if is_stopped && !timeline.explains_abandoned_tasks(&parts) {
+            self.tasks.expect_clean_stop(info.id);
+        }
+        let may_lack_rank = self.may_be_stopping(&job, identity)
+            || (job.program.fences.count > 0 && self.tasks.has_shrunk(info));
+        self.tasks.check_status(info, may_lack_rank)?;
+        let has_cause = match (info.state, info.cause) {
+            (JobState::Completed, None) | (JobState::Failed, Some(FailureCause::Exit)) => true,
+            (JobState::Failed, Some(FailureCause::Signal)) => {
+                self.requests.has(identity, RequestKind::Signal)
+            }
+            (JobState::Cancelled, None) => {
+                self.requests.has(identity, RequestKind::Cancel)
+                    || (job.has_client() && self.jobs.has_disconnected(tag))
+            }
+            (JobState::Timeout, None) => {
+                let out_of_queue = parts.first().map(|part| part.span.end - part.span.start);
+                let longest = self.tasks.longest_run(now, info).or(out_of_queue);
+                let limit = self.requests.min_time_limit(identity, &job);
+                limit.is_some_and(|limit| longest >= Some(on_fastest_clock(limit)))
+            }
+            (JobState::Failed, Some(FailureCause::Launch)) => {
+                (job.program.is_missing && info.start_time.is_some())
+                    || timeline.explains_failed_launch(&job, &parts)
+            }
+            (JobState::Failed, Some(FailureCause::NodeLost)) => {
+                // A forced recovery may lose the entry that started a job, so even a queued job may then fail
+                // in this way.
+                let lifetime = self.jobs.submitted_at(tag)..now;
+                timeline.explains_node_loss(&job, self.may_be_stopping(&job, identity), &parts)
+                    || timeline.faults.occurred(Fault::ForcedRecovery, &lifetime)
+            }
+            // No other end is expected: simulated tasks never run out of memory, and their dependencies
+            // cannot fail.
+            _ => false,
+        };
+        Invariant::TrueStatus.require(has_cause, || {
+            format!("job {id} has ended so for no reason: {info:?} after {parts:?}")
+        })
+    }
+
+    /// Whether a user may have ended one rank of an MPI job, which makes Banyan stop the other ranks.
+    pub(super) fn may_be_stopping(&self, job: &Job, identity: JobIdentity) -> bool {
+        let has = |kind| self.requests.has(identity, kind);
+        job.program.fences.count > 0 && (has(RequestKind::Signal) || has(RequestKind::ReleaseNodes))
+    }
+
+    /// The job's last attempt, followed by its parts in child instances.
+    fn last_attempt(
+        &self,
+        now: Time,
+        timeline: &Timeline,
+        tag: SubmissionTag,
+        job: &Job,
+        info: &JobInfo,
+    ) -> Vec<AttemptTrace> {
+        if job.kind == JobKind::Exec {
+            let span = self.jobs.submitted_at(tag)..now;
+            let nodelist = self.jobs.nodes_of_exec(info);
+            let trace = AttemptTrace::for_exec(self.instance, info.id, span, nodelist);
+            return vec![trace];
+        }
+        let job_key = (tag, info.array.map(|(_, index)| index));
+        let last = timeline.attempts.last(job_key);
+        last.map_or(Vec::new(), |attempt| {
+            timeline.attempts.with_remote_parts(job_key, attempt)
+        })
+    }
+}

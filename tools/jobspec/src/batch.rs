@@ -1,0 +1,115 @@
+//! The options of `batch` and `alloc`, and reading them from a script's directives.
+
+use std::path::PathBuf;
+
+use clap::builder::Resettable;
+use clap::{Arg, Args};
+
+use crate::options::ACCOUNTING_OPTIONS;
+use crate::{Frontend, JobOptions, Layer, OptionParser, SingleJobArgs, directives};
+
+/// The options about starting tasks. They belong to a `run` inside the job, and are refused here.
+const RUN_ONLY_OPTIONS: [&str; 10] = [
+    "overlap",
+    "cpu_bind",
+    "mpi",
+    "kill_on_bad_exit",
+    "k0",
+    "k1",
+    "label",
+    "pty",
+    "task_prolog",
+    "task_epilog",
+];
+
+/// The options of `batch`.
+#[derive(Args)]
+#[command(args(accounting_args()), mut_args(|arg| adapt_arg(arg, "The script and its arguments [default: standard input]")))]
+pub struct BatchArgs {
+    /// Inside an allocation, queue the job in that allocation and not in the enclosing instance
+    #[arg(long)]
+    here: bool,
+    /// A TOML file of settings for the instance inside the job
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    #[allow(missing_docs, reason = "clap would make it a heading")]
+    #[command(flatten)]
+    pub job: SingleJobArgs,
+}
+
+/// The options of `alloc`.
+#[derive(Args)]
+#[command(args(accounting_args()), mut_args(|arg| adapt_arg(arg, "What to run on the first node [default: your shell]")))]
+pub struct AllocArgs {
+    /// A TOML file of settings for the instance inside the job
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    #[allow(missing_docs, reason = "clap would make it a heading")]
+    #[command(flatten)]
+    pub job: JobOptions,
+}
+
+fn accounting_args() -> impl Iterator<Item = Arg> {
+    (ACCOUNTING_OPTIONS.into_iter())
+        .map(|(long, short)| Arg::new(long).long(long).short(short).hide(true))
+}
+
+/// Makes COMMAND optional, with `operands` as its help text, and hides the [`RUN_ONLY_OPTIONS`].
+fn adapt_arg(arg: Arg, operands: &'static str) -> Arg {
+    match arg.get_id().as_str() {
+        "command" => arg
+            .help(operands)
+            .required_unless_present(Resettable::Reset),
+        id if RUN_ONLY_OPTIONS.contains(&id) => arg.hide(true),
+        _ => arg,
+    }
+}
+
+/// Refuses the `RUN_ONLY_OPTIONS`, and warns that the `ACCOUNTING_OPTIONS` are ignored. Each message starts
+/// with `location`, which names the script and line if the options come from a directive.
+pub fn check_options(layer: &Layer, location: &str, frontend: Frontend) -> Result<(), String> {
+    for (long, _) in ACCOUNTING_OPTIONS {
+        if layer.has(long) {
+            (frontend.warn)(&format!(
+                "{location}ignoring --{long}, as Banyan keeps no accounts and sends no mail"
+            ));
+        }
+    }
+    match RUN_ONLY_OPTIONS.iter().find(|id| layer.has(id)) {
+        Some(id) => Err(format!(
+            "{location}--{} belongs to `banyan run`, inside the job",
+            id.replace('_', "-")
+        )),
+        None => Ok(()),
+    }
+}
+
+/// Reads the options in a script's directives. Later lines override earlier ones.
+pub fn read_directives(
+    parser: &mut OptionParser<BatchArgs>,
+    text: &[u8],
+    name: &str,
+    frontend: Frontend,
+) -> Result<Layer, String> {
+    let location_of = |line| format!("{name}, line {line}: ");
+    let (directives, late_line) =
+        directives::read(text).map_err(|(line, error)| location_of(line) + error)?;
+    if let Some(line) = late_line {
+        (frontend.warn)(&(location_of(line) + "ignoring a directive after the first command"));
+    }
+    let mut merged = Layer::default();
+    for directive in directives {
+        let location = location_of(directive.line);
+        let layer = parser.layer_from_words(&directive.words);
+        let layer = layer.map_err(|error| format!("{location}{error}"))?;
+        if layer.has("command") || layer.has("wrap") || layer.has("here") {
+            return Err(format!(
+                "{location}a directive holds only options of the job, and {:?} is none",
+                directive.words.join(" ")
+            ));
+        }
+        check_options(&layer, &location, frontend)?;
+        merged = parser.merge(merged, layer);
+    }
+    Ok(merged)
+}

@@ -1,0 +1,234 @@
+//! The options of a command line with their defaults, which come from the `BANYAN_DEFAULT_*` and `SBATCH_*`
+//! environment variables, or from the enclosing `batch` or `alloc` job.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+
+use banyan_protocol::subinstance::ALLOC_ID;
+use clap::{ArgMatches, Args, Command, FromArgMatches};
+
+use crate::options::{Job, OPTIONS, Step};
+use crate::{Frontend, Layer, OptionParser, SubmitArgs, values};
+
+/// No variable that Banyan sets for a task has this prefix, so a job's size never becomes a default for
+/// the jobs that it submits.
+const PREFIX: &str = "BANYAN_DEFAULT_";
+/// The options that have no default variable, as they identify one job or say how jobs are submitted.
+const NO_DEFAULTS: [&str; 4] = ["from", "json", "key", "wrap"];
+/// The variables of sbatch for options that are not in [`OPTIONS`], each with the option that it sets.
+const OTHER_SBATCH_VARIABLES: [(&str, &str); 9] = [
+    ("SBATCH_DISTRIBUTION", "distribution"),
+    ("SBATCH_ERROR", "error"),
+    ("SBATCH_EXPORT", "export"),
+    ("SBATCH_INPUT", "input"),
+    ("SBATCH_NO_KILL", "no_kill"),
+    ("SBATCH_OPEN_MODE", "open_mode"),
+    ("SBATCH_OUTPUT", "output"),
+    ("SBATCH_SIGNAL", "signal"),
+    ("SBATCH_WAIT", "wait"),
+];
+
+/// The environment variables, by name.
+pub type Variables = BTreeMap<String, OsString>;
+
+/// The options `T` as they were typed on the command line, before defaults are applied. Use this type in
+/// place of `T` in a clap command, and call [`Self::resolve`] to get the `T`.
+///
+/// The order of precedence is: the command line, `BANYAN_DEFAULT_*`, `SBATCH_*`, and the base layer.
+pub struct CommandLine<T> {
+    parser: OptionParser<T>,
+    layer: Layer,
+    /// The options of lowest precedence, which are a script's directives.
+    base_layer: Layer,
+}
+
+/// The options `T` with their defaults.
+pub struct Resolved<T> {
+    /// The parsed options.
+    pub options: T,
+    /// The same options as one layer, so that further options can be put on top.
+    pub layer: Layer,
+    /// The parser for such further options.
+    pub parser: OptionParser<T>,
+}
+
+impl<T: Args> CommandLine<T> {
+    /// The options that were typed.
+    pub fn layer(&self) -> &Layer {
+        &self.layer
+    }
+
+    /// Sets the option `id` as if it had been typed, unless it or a conflicting option was typed.
+    pub fn set_if_absent<V: AsRef<OsStr>>(
+        &mut self,
+        id: &str,
+        values: impl IntoIterator<Item = V>,
+    ) {
+        let mut lower = Layer::default();
+        match self.parser.arg(id) {
+            Some(arg) if arg.get_action().takes_values() => lower.set(arg, values),
+            Some(arg) => self.parser.set_flag(&mut lower, arg, true),
+            None => {}
+        }
+        self.add_below(lower);
+    }
+
+    /// Sets the options of lowest precedence to the layer that `read` returns.
+    pub fn set_base_layer(
+        &mut self,
+        read: impl FnOnce(&mut OptionParser<T>) -> Result<Layer, String>,
+    ) -> Result<(), String> {
+        read(&mut self.parser).map(|layer| self.base_layer = layer)
+    }
+
+    /// Takes the options that a job step inherits from the enclosing job, `allocation`, unless they were
+    /// typed.
+    pub fn inherit_from(&mut self, allocation: &Job) -> Result<(), String> {
+        let inherited = OPTIONS
+            .iter()
+            .filter(|option| option.step == Step::Inherits)
+            .filter_map(|option| option.key_and_value(allocation))
+            .filter(|(_, value)| !value.is_null())
+            .map(|(key, value)| (key.to_owned(), value));
+        self.add_below(self.parser.layer_from_json(&inherited.collect(), &[])?);
+        Ok(())
+    }
+
+    /// Adds the options of `lower` that no typed option overrides.
+    fn add_below(&mut self, lower: Layer) {
+        self.layer = self.parser.merge(lower, std::mem::take(&mut self.layer));
+    }
+
+    /// Parses the options, with defaults from this process's environment.
+    pub fn resolve(self, frontend: Frontend) -> Result<Resolved<T>, String> {
+        let variables =
+            std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
+        self.resolve_with_variables(&variables.collect(), frontend.warn)
+    }
+
+    pub(crate) fn resolve_with_variables(
+        self,
+        variables: &Variables,
+        warn: fn(&str),
+    ) -> Result<Resolved<T>, String> {
+        let mut parser = self.parser;
+        let mut defaults = banyan_defaults(&parser, variables, warn)?;
+        // Inside a subinstance, the default partition and sbatch's variables were meant for the enclosing
+        // instance.
+        if variables.contains_key(ALLOC_ID) {
+            defaults.remove("partition");
+        } else {
+            defaults = parser.merge(sbatch_defaults(&parser, variables)?, defaults);
+        }
+        let layer = parser.merge(parser.merge(self.base_layer, defaults), self.layer);
+        let options = parser.parse(&Layer::default(), &layer)?;
+        Ok(Resolved {
+            options,
+            layer,
+            parser,
+        })
+    }
+}
+
+fn banyan_defaults<T: Args>(
+    parser: &OptionParser<T>,
+    variables: &Variables,
+    warn: fn(&str),
+) -> Result<Layer, String> {
+    let mut layer = Layer::default();
+    for (name, value) in variables {
+        let Some(long) = name.strip_prefix(PREFIX) else {
+            continue;
+        };
+        let long = long.to_lowercase().replace('_', "-");
+        // Names are checked against `submit`, which has every option of `run` too.
+        let submit_parser = OptionParser::<SubmitArgs>::default();
+        let known = submit_parser.options().filter_map(|arg| arg.get_long());
+        let nearest =
+            values::closest_match(&long, known.filter(|option| !NO_DEFAULTS.contains(option)));
+        if nearest == long {
+            set_from_variable(&mut layer, parser, &long, name, value)?;
+        } else {
+            let nearest = nearest.to_uppercase().replace('-', "_");
+            warn(&format!(
+                "ignoring {name}; the nearest known variable is {PREFIX}{nearest}"
+            ));
+        }
+    }
+    Ok(layer)
+}
+
+fn sbatch_defaults<T: Args>(
+    parser: &OptionParser<T>,
+    variables: &Variables,
+) -> Result<Layer, String> {
+    let mut layer = Layer::default();
+    // Inside a Slurm job, sbatch's variables describe the Slurm cluster, and not the instance in the job.
+    // Banyan sets SLURM_JOB_ID too. If it equals BANYAN_JOB_ID, the process is in a job of an outermost
+    // Banyan instance, and sbatch's variables do apply.
+    let is_enclosed = (variables.get("SLURM_JOB_ID"))
+        .is_some_and(|id| Some(id) != variables.get("BANYAN_JOB_ID"));
+    // The variables apply only to commands that queue a job, and only those have `--array`.
+    if parser.option("array").is_some() && !is_enclosed {
+        let in_table = OPTIONS
+            .iter()
+            .filter_map(|option| Some((option.sbatch?, option.id)));
+        // The variables are applied in the order of their names, so that SBATCH_REQUEUE overrides
+        // SBATCH_NO_REQUEUE.
+        for (name, id) in BTreeMap::from_iter(in_table.chain(OTHER_SBATCH_VARIABLES)) {
+            if let Some(value) = variables.get(name) {
+                set_from_variable(&mut layer, parser, &id.replace('_', "-"), name, value)?;
+            }
+        }
+    }
+    Ok(layer)
+}
+
+fn set_from_variable<T: Args>(
+    layer: &mut Layer,
+    parser: &OptionParser<T>,
+    long: &str,
+    name: &str,
+    value: &OsStr,
+) -> Result<(), String> {
+    let Some(arg) = parser.option(long).filter(|_| !value.is_empty()) else {
+        return Ok(());
+    };
+    if arg.get_action().takes_values() {
+        layer.set(arg, [value]);
+    } else {
+        let is_on = values::parse_bool(&value.to_string_lossy());
+        let is_on = is_on.map_err(|error| format!("in the variable {name}: {error}"))?;
+        parser.set_flag(layer, arg, is_on);
+    }
+    layer.set_source_variable(name);
+    Ok(())
+}
+
+impl<T: Args> Args for CommandLine<T> {
+    fn augment_args(command: Command) -> Command {
+        T::augment_args(command)
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        T::augment_args_for_update(command)
+    }
+}
+
+impl<T: Args> FromArgMatches for CommandLine<T> {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let parser = OptionParser::default();
+        let layer = parser.layer_from_matches(matches);
+        Ok(Self {
+            parser,
+            layer,
+            base_layer: Layer::default(),
+        })
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        let upper = self.parser.layer_from_matches(matches);
+        self.layer = self.parser.merge(std::mem::take(&mut self.layer), upper);
+        Ok(())
+    }
+}

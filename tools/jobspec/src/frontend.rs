@@ -1,0 +1,33 @@
+//! What this crate needs from the program that uses it, and the errors that it hands back.
+
+use banyan_sched::WindowSize;
+
+/// Functions through which this crate uses the program's terminal.
+#[derive(Clone, Copy)]
+pub struct Frontend {
+    /// Shows a warning.
+    pub warn: fn(&str),
+    /// The size of the user's terminal, for `--pty`.
+    pub window_size: fn() -> WindowSize,
+}
+
+/// Why the options could not be turned into a job. Each variant holds a message for the user.
+#[derive(Debug)]
+pub enum Error {
+    /// The options are wrong, or contradict each other.
+    Usage(String),
+    /// Something else failed, such as finding the current directory.
+    Other(String),
+}
+
+impl From<String> for Error {
+    fn from(message: String) -> Self {
+        Self::Usage(message)
+    }
+}
+
+impl From<Error> for String {
+    fn from((Error::Usage(message) | Error::Other(message)): Error) -> Self {
+        message
+    }
+}

@@ -1,0 +1,189 @@
+//! Jobs, and their changes of state, as JSON.
+
+use std::time::Duration;
+
+use banyan_api::view::{JobChange, JobDetail, JobInfo};
+use banyan_sched::{Exit, FailureCause, JobId, JobKind, JobState, Tolerate, hostlist};
+use bstr::BString;
+use serde::{Serialize, Serializer};
+use serde_json::Value;
+
+use crate::options::{Job, OPTIONS, Show};
+use crate::time_spec::unix_seconds;
+
+/// A job in `jobs --json`. Scripts rely on these keys: none may be renamed or removed.
+#[derive(Serialize)]
+pub struct JobJson {
+    id: JobId,
+    name: String,
+    user: String,
+    partition: String,
+    state: JobState,
+    reason: Option<String>,
+    cause: Option<FailureCause>,
+    nodes: u32,
+    ntasks: u32,
+    nodelist: Vec<String>,
+    exit_code: Option<u8>,
+    signal: Option<u8>,
+    attempt: u32,
+    array_id: Option<JobId>,
+    array_index: Option<u32>,
+    submit_time: f64,
+    start_time: Option<f64>,
+    end_time: Option<f64>,
+    time_limit: Option<f64>,
+    estimated_start: Option<f64>,
+    priority: Option<i64>,
+    held: bool,
+    cpu_time: Option<f64>,
+    peak_memory: Option<u64>,
+    #[serde(flatten, serialize_with = "as_object")]
+    labels: Vec<(&'static str, Value)>,
+}
+
+impl JobJson {
+    /// Converts `job`. Fails if its node list cannot be expanded.
+    pub fn new(job: JobInfo) -> Result<Self, hostlist::Error> {
+        let (exit_code, signal) = code_and_signal(job.exit);
+        Ok(Self {
+            id: job.id,
+            name: job.name,
+            user: job.user,
+            partition: job.partition,
+            state: job.state,
+            reason: job.reason,
+            cause: job.cause,
+            nodes: job.nodes,
+            ntasks: job.tasks,
+            nodelist: hostlist::expand(&job.nodelist)?,
+            exit_code,
+            signal,
+            attempt: job.attempt,
+            array_id: job.array.map(|(id, _)| id),
+            array_index: job.array.map(|(_, index)| index),
+            submit_time: unix_seconds(job.submit_time),
+            start_time: job.start_time.map(unix_seconds),
+            end_time: job.end_time.map(unix_seconds),
+            time_limit: job.time_limit.as_ref().map(Duration::as_secs_f64),
+            estimated_start: job.estimated_start.map(unix_seconds),
+            priority: job.priority,
+            held: job.is_held,
+            cpu_time: job.usage.map(|usage| usage.cpu_time().as_secs_f64()),
+            peak_memory: job.usage.map(|usage| usage.peak_kib.saturating_mul(1024)),
+            labels: Vec::from_iter(job.labels.entries().map(|(name, text)| (name, text.into()))),
+        })
+    }
+}
+
+/// A job in `show --json`. Scripts rely on these keys: none may be renamed or removed.
+#[derive(Serialize)]
+pub struct DetailJson {
+    #[serde(flatten)]
+    job: JobJson,
+    command: Vec<String>,
+    chdir: String,
+    #[serde(flatten, serialize_with = "as_object")]
+    options: Vec<(&'static str, Value)>,
+    dependency: Option<String>,
+    begin: Option<f64>,
+    throttle: Option<u32>,
+    time_left: Option<f64>,
+    requeue: bool,
+    tolerate: Tolerate,
+    output: Option<String>,
+    error: Option<String>,
+    events: Vec<EventJson>,
+}
+
+#[derive(Serialize)]
+struct EventJson {
+    time: f64,
+    event: String,
+    detail: String,
+}
+
+impl DetailJson {
+    /// Converts `detail`. Fails if its node list cannot be expanded.
+    pub fn new(detail: JobDetail) -> Result<Self, hostlist::Error> {
+        let events = detail.events.into_iter().map(|event| EventJson {
+            time: unix_seconds(event.time),
+            event: event.event,
+            detail: event.detail,
+        });
+        let submitted = Job {
+            spec: detail.spec,
+            ..Job::default()
+        };
+        let spec = &submitted.spec;
+        // Labels such as the comment are left out of `options`, because `JobJson` has keys for them.
+        let is_label = |id| spec.labels.entries().iter().any(|&(name, _)| name == id);
+        let shown =
+            (OPTIONS.iter()).filter(|option| option.show != Show::Status && !is_label(option.id));
+        Ok(Self {
+            time_left: detail.info.time_left.as_ref().map(Duration::as_secs_f64),
+            job: JobJson::new(detail.info)?,
+            command: Vec::from_iter(spec.process.command.iter().map(BString::to_string)),
+            chdir: spec.process.directory.to_string(),
+            options: Vec::from_iter(shown.filter_map(|option| option.key_and_value(&submitted))),
+            dependency: detail.dependency,
+            begin: detail.begin.map(unix_seconds),
+            throttle: detail.throttle,
+            requeue: spec.kind == JobKind::Background { requeue: true },
+            tolerate: spec.resilience.tolerate,
+            output: spec.process.output.as_ref().map(BString::to_string),
+            error: spec.process.error.as_ref().map(BString::to_string),
+            events: events.collect(),
+        })
+    }
+}
+
+/// Writes `entries` as an object, in their order.
+fn as_object<S: Serializer>(entries: &[(&str, Value)], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(entries.iter().map(|(key, value)| (key, value)))
+}
+
+/// A line of `jobs --follow --json`. Scripts rely on these keys: none may be renamed or removed.
+#[derive(Serialize)]
+pub struct ChangeJson {
+    cursor: u64,
+    time: f64,
+    id: JobId,
+    state: JobState,
+    name: String,
+    user: String,
+    cause: Option<FailureCause>,
+    exit_code: Option<u8>,
+    signal: Option<u8>,
+    attempt: u32,
+    array_id: Option<JobId>,
+    array_index: Option<u32>,
+}
+
+impl From<JobChange> for ChangeJson {
+    fn from(change: JobChange) -> Self {
+        let (exit_code, signal) = code_and_signal(change.exit);
+        Self {
+            cursor: change.cursor,
+            time: unix_seconds(change.time),
+            id: change.id,
+            state: change.state,
+            name: change.name,
+            user: change.user,
+            cause: change.cause,
+            exit_code,
+            signal,
+            attempt: change.attempt,
+            array_id: change.array.map(|(id, _)| id),
+            array_index: change.array.map(|(_, index)| index),
+        }
+    }
+}
+
+fn code_and_signal(exit: Option<Exit>) -> (Option<u8>, Option<u8>) {
+    match exit {
+        Some(Exit::Code(code)) => (Some(code), None),
+        Some(Exit::Signal(signal)) => (None, Some(signal)),
+        None => (None, None),
+    }
+}

@@ -1,0 +1,111 @@
+//! The options of `run` and `submit`, and how they become a submission.
+
+use std::path::PathBuf;
+
+use banyan_sched::{JobKind, Submission};
+use clap::Args;
+
+use crate::faults::FaultOptions;
+use crate::options::{BackgroundOptions, SchedulingOptions};
+use crate::process::ProcessOptions;
+use crate::{Error, Frontend, values};
+
+/// The options that `run` and `submit` share.
+#[derive(Args)]
+#[command(args_override_self = true)]
+pub struct JobOptions {
+    /// Queue nothing, but say whether the job would be accepted, and when it would start
+    #[arg(long)]
+    pub test_only: bool,
+    /// Changes nothing, as submit prints only the id anyway
+    #[arg(long)]
+    parsable: bool,
+    #[command(flatten)]
+    scheduling: SchedulingOptions,
+    #[command(flatten, next_help_heading = "Faults")]
+    faults: FaultOptions,
+    #[command(flatten, next_help_heading = "Process")]
+    process: ProcessOptions,
+}
+
+impl JobOptions {
+    /// Builds and checks the submission, with what it inherits from this process.
+    pub fn into_submission(self, kind: JobKind, frontend: Frontend) -> Result<Submission, Error> {
+        let may_be_bare_nice = self.scheduling.may_be_bare_nice();
+        let mut submission = Submission::default();
+        submission.spec.kind = kind;
+        self.scheduling
+            .apply(&mut submission, |_| true, frontend.warn)?;
+        submission.spec.resilience = self.faults.into_resilience()?;
+        self.process.apply(&mut submission, frontend)?;
+        if may_be_bare_nice
+            && let Some(program) = submission.spec.process.command.first()
+            && let Ok(points) = program.to_string().parse::<i32>()
+        {
+            return Err(Error::Usage(format!(
+                "{points} would be the job's command; write --nice={points}"
+            )));
+        }
+        submission.spec.request.check()?;
+        Ok(submission)
+    }
+}
+
+/// The options of `submit`.
+#[derive(Args)]
+#[command(mut_arg("command", |arg| arg.required_unless_present("from")))]
+pub struct SubmitArgs {
+    /// Queue a job for each line of this file, or of '-' for standard input. A line is a JSON
+    /// object whose keys are the long options; options given here are its defaults
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["command", "key"])]
+    pub from: Option<PathBuf>,
+    /// Print the result of each line of --from as a line of JSON
+    #[arg(long, requires = "from", conflicts_with = "command")]
+    pub json: bool,
+    #[allow(missing_docs, reason = "clap would make it a heading")]
+    #[command(flatten)]
+    pub single: SingleJobArgs,
+}
+
+/// The options of one job or array.
+#[derive(Args)]
+pub struct SingleJobArgs {
+    /// If you have submitted a job under this key before, print its id and queue nothing
+    #[arg(long, value_parser = values::job_name)]
+    key: Option<String>,
+    /// Also wait for the job to end, as `banyan wait` does
+    #[arg(short = 'W', long)]
+    wait: bool,
+    #[command(flatten)]
+    background: BackgroundOptions,
+    #[command(flatten)]
+    job: JobOptions,
+}
+
+/// What `submit` does with a job.
+#[derive(Clone, Copy, PartialEq)]
+pub enum SubmitMode {
+    /// Queue the job and print its id.
+    Queue,
+    /// Also wait for the job to end, for `--wait`.
+    QueueAndWait,
+    /// Only report when the job would start, for `--test-only`.
+    TestOnly,
+}
+
+impl SingleJobArgs {
+    /// Builds the submission, and says what to do with it.
+    pub fn into_submission(self, frontend: Frontend) -> Result<(Submission, SubmitMode), Error> {
+        let submit_mode = match (self.job.test_only, self.wait) {
+            (true, _) => SubmitMode::TestOnly,
+            (_, true) => SubmitMode::QueueAndWait,
+            _ => SubmitMode::Queue,
+        };
+        let mut submission = self.job.into_submission(JobKind::default(), frontend)?;
+        self.background.apply(&mut submission, |_| true)?;
+        // An empty key means no key. Otherwise all lines of `--from` with a blank key would count as repeats
+        // of the first.
+        submission.key = self.key.filter(|key| !key.is_empty());
+        Ok((submission, submit_mode))
+    }
+}

@@ -1,0 +1,26 @@
+//! Connects the `banyan_jobspec` crate to this command's terminal and exit statuses.
+
+use banyan_jobspec::{CommandLine, Error, Frontend, Resolved};
+
+use crate::console;
+use crate::failure::{Failure, Outcome};
+use crate::run::terminal;
+
+/// Sends warnings to standard error, and takes the window size from this process's terminal.
+pub const FRONTEND: Frontend = Frontend {
+    warn: console::warn,
+    window_size: terminal::window_size,
+};
+
+/// Parses the options of `command_line`, with defaults from this process's environment.
+pub fn resolve<T: clap::Args>(command_line: CommandLine<T>) -> Outcome<Resolved<T>> {
+    command_line.resolve(FRONTEND).map_err(Failure::usage)
+}
+
+/// Converts `error` to a [`Failure`], which determines the command's exit status.
+pub fn failure(error: Error) -> Failure {
+    match error {
+        Error::Usage(message) => Failure::usage(message),
+        Error::Other(message) => Failure::new(message),
+    }
+}

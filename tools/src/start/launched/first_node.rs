@@ -1,0 +1,155 @@
+//! The first node of an instance under a launcher: it runs the command, acts on the control messages of the
+//! enclosing job's keeper, and shuts the instance down.
+
+use std::ffi::OsStr;
+use std::io::{IsTerminal, stdin};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use banyan_api::Client;
+use banyan_api::client::Error;
+use banyan_api::message::{Change, JobFilter, ShutdownMode};
+use banyan_api::view::JobInfo;
+use banyan_protocol::subinstance::{ControlMessage, SCRIPT_FILE};
+use banyan_sched::{Environment, JobKind, JobState, count};
+use nix::sys::signal::kill;
+use nix::unistd::Pid;
+
+use crate::failure::{Context, Failure, Outcome};
+use crate::start::events::SupervisorEvent;
+use crate::start::supervisor::Supervisor;
+use crate::start::{agents, command};
+use crate::{console, instance, job, subinstance, sys};
+
+/// How often to check whether a script that was told to stop still has processes.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+
+/// Runs the command and then shuts the instance down. `allocation` holds the variables that describe the
+/// enclosing job, and is empty unless this is a subinstance.
+pub async fn run(supervisor: &mut Supervisor<'_>, agent: Pid, allocation: &Environment) -> Outcome {
+    let outcome = run_command(supervisor, agent, allocation).await;
+    let is_subinstance = !allocation.is_empty();
+    let client = Client::new(supervisor.plan.directory.socket(0));
+    match shut_down(client, is_subinstance).await {
+        Ok(()) => super::await_agent_exit(agent, &mut supervisor.events).await,
+        // The command itself may have shut the instance down.
+        Err(Error::NoAgent { .. }) => {}
+        Err(error) => console::warn(&format!("cannot shut the instance down: {error}")),
+    }
+    outcome
+}
+
+async fn run_command(
+    supervisor: &mut Supervisor<'_>,
+    agent: Pid,
+    allocation: &Environment,
+) -> Outcome {
+    let Supervisor { plan, events, .. } = supervisor;
+    let script = Some(plan.directory.path().join(SCRIPT_FILE)).filter(|path| path.exists());
+    let words = match &script {
+        Some(script) => subinstance::script::invocation(script, &plan.command)
+            .cannot("read the job's script")?,
+        None => plan.command.clone(),
+    };
+    let mut command = command::prepare(plan, &words)?;
+    let mut group = supervisor.user_group;
+    if !allocation.is_empty() {
+        for (name, value) in allocation {
+            command.env(OsStr::from_bytes(name), OsStr::from_bytes(value));
+        }
+        let (directory, bin) = (plan.directory.path(), plan.directory.bin());
+        command.envs(subinstance::mpirun::prepare_variables(directory, &bin)?);
+        // As in Slurm, the script of `batch` has a task's variables, and the command of `alloc` does not.
+        if std::env::var_os("SLURM_PROCID").is_some() {
+            sys::export_child_pid(&mut command, "SLURM_TASK_PID")?;
+        }
+        if !stdin().is_terminal() {
+            group = Some(Pid::from_raw(0));
+        }
+    }
+    let pid = command::spawn(command, group)?;
+    // If the command has its own process group, its descendants can be signalled too.
+    let process_or_group = match group == supervisor.user_group {
+        true => pid,
+        false => Pid::from_raw(-pid.as_raw()),
+    };
+    let (socket, mut is_stopped) = (plan.directory.socket(0), false);
+    let on_event = |event| {
+        match event {
+            SupervisorEvent::ChildExited(ended, status) if ended == agent && !status.success() => {
+                let cause = agents::describe_exit(plan, 0, status);
+                return Err(Failure::new(format!("the first agent has failed: {cause}")));
+            }
+            // As under Slurm, the script's children do not get the signal.
+            SupervisorEvent::Instruction(ControlMessage::SignalCommand(signal)) => {
+                sys::kill(pid, signal)
+            }
+            SupervisorEvent::Instruction(ControlMessage::SignalJobs(signal)) => {
+                if i32::from(signal) == libc::SIGKILL {
+                    sys::kill(process_or_group, signal);
+                }
+                tokio::spawn(signal_jobs(socket.clone(), signal));
+            }
+            SupervisorEvent::Instruction(ControlMessage::Stop | ControlMessage::Quit) => {
+                is_stopped = true;
+                sys::kill(process_or_group, libc::SIGTERM as u8);
+                tokio::spawn(cancel_jobs(socket.clone()));
+            }
+            _ => {}
+        }
+        Ok(())
+    };
+    let outcome = command::wait(pid, events, on_event).await;
+    // The script's remaining processes get the job's grace period too. The keeper kills them when that period
+    // ends.
+    while is_stopped && kill(process_or_group, None).is_ok() {
+        if let Ok(SupervisorEvent::ParentExited) =
+            tokio::time::timeout(POLL_INTERVAL, events.next()).await
+        {
+            break;
+        }
+    }
+    outcome
+}
+
+/// Signals all running jobs. This may fail if a job ends meanwhile, which is not worth reporting.
+async fn signal_jobs(socket: PathBuf, signal: u8) -> Outcome {
+    let mut client = Client::new(socket);
+    let jobs = client.jobs(&JobFilter::default()).await?;
+    let running = jobs.iter().filter(|job| job.state == JobState::Running);
+    let change = |jobs| Change::Signal {
+        jobs,
+        signal: signal.into(),
+    };
+    let selectors = Vec::from_iter(running.map(|job| job.id.into()));
+    job::change_all(&mut client, &selectors, change).await
+}
+
+/// Cancels all jobs except running foreground ones. The `banyan run` of such a job forwards SIGTERM itself,
+/// and the tasks must not get the signal twice.
+async fn cancel_jobs(socket: PathBuf) -> Outcome {
+    let (mut client, mut selectors) = (Client::new(socket), Vec::new());
+    for job in client.jobs(&JobFilter::default()).await? {
+        let selector = job.id.into();
+        let is_running_foreground = job.state == JobState::Running
+            && client.job(selector).await?.spec.kind == JobKind::Foreground;
+        selectors.extend((!is_running_foreground).then_some(selector));
+    }
+    job::change_all(&mut client, &selectors, Change::Cancel).await
+}
+
+async fn shut_down(mut client: Client, warns_of_jobs: bool) -> Result<(), Error> {
+    instance::leave_at_once(&mut client).await?;
+    let jobs = client.jobs(&JobFilter::default()).await?;
+    if warns_of_jobs && !jobs.is_empty() {
+        let is_pending = |job: &&JobInfo| job.state == JobState::Pending;
+        let pending = jobs.iter().filter(is_pending).count();
+        console::warn(&format!(
+            "cancelling {} ({} running, {pending} pending); `banyan wait --all` would have waited for them",
+            count(jobs.len() as u64, "unfinished job"),
+            jobs.len() - pending
+        ));
+    }
+    client.shutdown(ShutdownMode::Cancel).await.map(drop)
+}

@@ -1,0 +1,86 @@
+//! `batch` and `alloc`: submitting a job that runs a subinstance.
+
+use std::ffi::OsString;
+use std::io::{IsTerminal, stdin, stdout};
+use std::path::{Path, PathBuf};
+
+use banyan_api::Client;
+use banyan_jobspec::batch::{AllocArgs, BatchArgs, check_options, read_directives};
+use banyan_jobspec::{CommandLine, Layer, Resolved};
+use banyan_sched::{JobKind, Role, Submission};
+use bstr::BString;
+
+use super::{script, slurm};
+use crate::config::Config;
+use crate::failure::{Context, Failure, Outcome};
+use crate::job::{self, FRONTEND};
+use crate::{run, start};
+
+/// The limit on `--config`, whose text is sent in one request with the job's script and environment.
+const MAX_CONFIG_BYTES: usize = 64 << 10;
+
+/// Runs `banyan batch`.
+pub async fn batch(client: Client, mut command_line: CommandLine<BatchArgs>) -> Outcome {
+    check_options(command_line.layer(), "", FRONTEND).map_err(Failure::usage)?;
+    let path = command_line.layer().first_operand("command");
+    let (path, mut script) = (path.map(PathBuf::from), None);
+    if !command_line.layer().has("wrap") {
+        let name = path.as_deref().unwrap_or(Path::new("standard input"));
+        let name = name.display().to_string();
+        let text = script::read(path.as_deref()).cannot(format!("use the script {name}"))?;
+        command_line
+            .set_base_layer(|parser| read_directives(parser, &text, &name, FRONTEND))
+            .map_err(Failure::new)?;
+        script = Some(text);
+        if path.is_none() {
+            command_line.set_if_absent("command", ["batch"]);
+        }
+    }
+    let Resolved { options, layer, .. } = job::resolve(command_line)?;
+    let submission = options.job.into_submission(FRONTEND);
+    let (mut submission, mode) = submission.map_err(job::failure)?;
+    let pattern = match submission.array {
+        Some(_) => "banyan-%A_%a.out",
+        None => "banyan-%j.out",
+    };
+    submission.spec.process.output.get_or_insert(pattern.into());
+    make_subinstance(&mut submission, &layer, script, options.config.as_deref())?;
+    job::send_submission(client, submission, mode).await
+}
+
+/// Runs `banyan alloc`.
+pub async fn alloc(client: Client, mut command_line: CommandLine<AllocArgs>) -> Outcome {
+    check_options(command_line.layer(), "", FRONTEND).map_err(Failure::usage)?;
+    if !command_line.layer().has("command") && !command_line.layer().has("wrap") {
+        command_line.set_if_absent("command", [start::user_shell()]);
+        if stdin().is_terminal() && stdout().is_terminal() {
+            command_line.set_if_absent("pty", [] as [OsString; 0]);
+        }
+    }
+    let Resolved { options, layer, .. } = job::resolve(command_line)?;
+    let is_test = options.job.test_only;
+    let submission = options.job.into_submission(JobKind::Foreground, FRONTEND);
+    let mut submission = submission.map_err(job::failure)?;
+    make_subinstance(&mut submission, &layer, None, options.config.as_deref())?;
+    run::run_or_test(client, submission, is_test).await
+}
+
+/// Turns `submission` into a job that runs a subinstance, with its script and configuration.
+fn make_subinstance(
+    submission: &mut Submission,
+    options: &Layer,
+    script: Option<BString>,
+    config: Option<&Path>,
+) -> Outcome {
+    submission.spec.process.role = Role::Subinstance;
+    submission.inherited.script = script;
+    slurm::add_submit_variables(submission, options);
+    let Some(path) = config else { return Ok(()) };
+    let text = Config::read_checked(path)?;
+    if text.len() > MAX_CONFIG_BYTES {
+        let message = format!("it is longer than {} KiB", MAX_CONFIG_BYTES >> 10);
+        return Err(message).cannot(format!("store the configuration {}", path.display()));
+    }
+    submission.inherited.config = Some(text.into());
+    Ok(())
+}

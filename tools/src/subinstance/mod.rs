@@ -1,0 +1,136 @@
+//! Subinstances: submitting them with `batch` and `alloc`, the environment of the commands inside them,
+//! and reaching them from outside.
+
+mod batch;
+pub mod mpirun;
+mod release_nodes;
+pub mod script;
+mod script_check;
+mod slurm;
+mod steps;
+mod tunnel;
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use banyan_api::Client;
+use banyan_protocol::subinstance::{
+    ALLOC_ID, ALLOC_REQUEST, HOSTFILE, JOB_PATH, PARENT_SOCKET, VARIABLES,
+};
+use banyan_sched::{Environment, JobId, ResourceRequest};
+
+pub use self::batch::{alloc, batch};
+pub use self::release_nodes::release_nodes;
+pub use self::script_check::refuse_batch_script;
+pub use self::steps::apply_allocation_defaults;
+pub use self::tunnel::{JobPath, relay, run_inside};
+use crate::failure::{Context, Failure, Outcome};
+use crate::start::ParentJob;
+use crate::sys;
+
+/// The file in a subinstance's directory that lists the node of each task, one to a line.
+const HOSTS_FILE: &str = "hosts";
+
+/// The `batch` or `alloc` job whose subinstance this process runs in.
+pub struct EnclosingJob {
+    /// The job's id in the enclosing instance.
+    pub id: JobId,
+    /// What the job asked for.
+    pub request: ResourceRequest,
+    /// The socket of an agent of the enclosing instance.
+    pub parent_socket: OsString,
+}
+
+impl EnclosingJob {
+    /// Reads this process's environment. Returns `None` outside a `batch` or `alloc` job.
+    pub fn current() -> Option<Self> {
+        Self::read(|name| std::env::var_os(name))
+    }
+
+    /// Reads the variables that [`prepare_environment`] has returned.
+    pub fn from_variables(variables: &Environment) -> Option<Self> {
+        Self::read(|name| {
+            let (_, value) = variables.iter().find(|(other, _)| other == name)?;
+            Some(OsStr::from_bytes(value).into())
+        })
+    }
+
+    fn read(variable: impl Fn(&str) -> Option<OsString>) -> Option<Self> {
+        Some(Self {
+            id: JobId(variable(ALLOC_ID)?.to_str()?.parse().ok()?),
+            request: serde_json::from_slice(variable(ALLOC_REQUEST)?.as_bytes()).ok()?,
+            parent_socket: variable(PARENT_SOCKET)?,
+        })
+    }
+
+    /// Asks the enclosing instance how many nodes the job has now. Returns `None` if that is unknown.
+    pub async fn nodes_left(&self) -> Option<u32> {
+        let job = self.parent_client().job(self.id.into()).await.ok()?;
+        // If the job spans instances, the enclosing instance counts only the nodes of its own part. Such a
+        // job never continues after losing a node, so no count is needed.
+        let span = job.spec.remote_origin.and_then(|origin| origin.span);
+        span.is_none().then_some(job.info.nodes)
+    }
+
+    /// Like [`Self::current`], but outside a `batch` or `alloc` job it fails, saying that `what` works only
+    /// inside one.
+    pub fn required_by(what: &str) -> Outcome<Self> {
+        Self::current().ok_or_else(|| {
+            Failure::new(format!(
+                "{what} works only inside `banyan batch` or `banyan alloc`"
+            ))
+        })
+    }
+
+    /// A client of the enclosing instance.
+    pub fn parent_client(&self) -> Client {
+        Client::new(&self.parent_socket)
+    }
+}
+
+/// Writes the host file into a subinstance's `directory`, and returns the variables for the processes inside
+/// the subinstance. `hosts` gives each node's name and its number of tasks.
+pub fn prepare_environment<'a>(
+    directory: &Path,
+    parent: &ParentJob,
+    request: &ResourceRequest,
+    hosts: impl Iterator<Item = (&'a str, u32)>,
+) -> Outcome<Environment> {
+    let lines = hosts.map(|(name, tasks)| format!("{name}\n").repeat(tasks as usize));
+    let file = directory.join(HOSTS_FILE);
+    std::fs::write(&file, String::from_iter(lines)).cannot(format!("write {}", file.display()))?;
+    let allocation_variables = [
+        (ALLOC_ID.into(), parent.job.to_string().into()),
+        (JOB_PATH.into(), parent.path.as_str().into()),
+        (HOSTFILE.into(), file.as_os_str().as_bytes().into()),
+        (PARENT_SOCKET.into(), parent.socket.as_bytes().into()),
+        (ALLOC_REQUEST.into(), serde_json::to_string(request)?.into()),
+    ];
+    // Inner jobs keep the enclosing job's array variables, as the steps of an array job do in Slurm.
+    let array_variables =
+        std::env::vars_os().filter(|(name, _)| name.as_bytes().starts_with(b"BANYAN_ARRAY_"));
+    Ok(array_variables
+        .map(|(name, value)| (name.as_bytes().into(), value.as_bytes().into()))
+        .chain(allocation_variables)
+        .collect())
+}
+
+/// Removes the enclosing job's variables from this process's environment, because the process addresses or
+/// starts another instance. Call it only before any thread has been started.
+pub fn clear_environment() {
+    mpirun::unset_variables();
+    if let Some(hosts) = std::env::var_os(HOSTFILE) {
+        // Take the subinstance's `bin` directory out of PATH. The directory is deleted when the job ends, and
+        // any user could then recreate it.
+        let bin = Path::new(&hosts).with_file_name("bin");
+        let path = std::env::var_os("PATH");
+        let directories = path.iter().flat_map(std::env::split_paths);
+        match std::env::join_paths(directories.filter(|other| *other != bin)) {
+            Ok(path) if !path.is_empty() => sys::set_variable("PATH", &path),
+            // An empty PATH would search the working directory, and nothing else.
+            _ => sys::unset_variables(|name| name == "PATH"),
+        }
+        sys::unset_variables(|name| VARIABLES.contains(&name));
+    }
+}

@@ -1,0 +1,48 @@
+//! The Slurm variables whose values only the submitter of a `batch` or `alloc` job knows.
+
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+
+use banyan_jobspec::Layer;
+use banyan_sched::{JobKind, Submission};
+use bstr::BString;
+use nix::unistd::gethostname;
+
+use crate::sys;
+
+/// Each variable with the option whose value it holds. It is set only if the option was given.
+const OPTION_VARIABLES: [(&str, &str); 9] = [
+    ("SLURM_CPUS_PER_TASK", "cpus_per_task"),
+    ("SLURM_DISTRIBUTION", "distribution"),
+    ("SLURM_EXPORT_ENV", "export"),
+    ("SLURM_GPUS", "gpus"),
+    ("SLURM_GPUS_PER_NODE", "gpus_per_node"),
+    ("SLURM_GPUS_PER_TASK", "gpus_per_task"),
+    ("SLURM_JOB_ACCOUNT", "account"),
+    ("SLURM_JOB_DEPENDENCY", "dependency"),
+    ("SLURM_JOB_QOS", "qos"),
+];
+/// A longer value gets no variable, so that it is not stored twice. Every path fits in this limit.
+const MAX_VALUE_BYTES: usize = 4 << 10;
+
+/// Adds the variables to the job. `options` are the job's merged options, from all sources.
+pub fn add_submit_variables(submission: &mut Submission, options: &Layer) {
+    let (kind, process) = (submission.spec.kind, &mut submission.spec.process);
+    let given = OPTION_VARIABLES.map(|(name, id)| (name, options.value(id).map(BString::from)));
+    let open_mode = (process.truncate).map(|truncates| if truncates { "t" } else { "a" });
+    // sbatch, unlike salloc, reports the directory that it was called in, whatever `--chdir` says.
+    let is_batch = kind != JobKind::Foreground;
+    let directory = std::env::current_dir().ok().filter(|_| is_batch);
+    let directory = directory.map(|path| path.as_os_str().as_bytes().into());
+    let niceness = is_batch.then(|| sys::niceness().to_string().into());
+    let host = gethostname().ok().map(|host| host.into_vec().into());
+    let others = [
+        ("SLURM_OPEN_MODE", open_mode.map(BString::from)),
+        ("SLURM_PRIO_PROCESS", niceness),
+        ("SLURM_SUBMIT_DIR", directory),
+        ("SLURM_SUBMIT_HOST", host),
+    ];
+    for (name, value) in given.into_iter().chain(others) {
+        let value = value.filter(|value| value.len() <= MAX_VALUE_BYTES);
+        (process.variables).extend(value.map(|value| (name.into(), value)));
+    }
+}
