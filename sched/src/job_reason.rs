@@ -65,6 +65,21 @@ pub enum JobFact {
     ParentLeft,
 }
 
+impl JobReason {
+    /// Whether a node that was dropped from a launch for this reason counts toward the job's limit on node
+    /// failures. A failed prolog or directory check, which a keeper describes in text, and a missed launch
+    /// timeout count, because the job may have caused them. A node that was lost or not needed does not.
+    pub(crate) fn is_launch_failure(&self) -> bool {
+        match self {
+            Self::Text(_) => true,
+            Self::Fact(fact) => match &fact[0] {
+                JobFact::At(_, reason) => reason.is_launch_failure(),
+                fact => *fact == JobFact::CandidateLate,
+            },
+        }
+    }
+}
+
 /// How a job has lost a node. The wording follows the node's name.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 #[allow(missing_docs, reason = "the wording describes each variant")]

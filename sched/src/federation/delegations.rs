@@ -145,11 +145,11 @@ pub struct Part {
     pub prefix: String,
     /// How many of the child's cores each job makes unavailable to others.
     pub weight: u64,
-    /// For a job in parts: the positions of this part's nodes in [`Delegation::layout`], ascending. Otherwise
+    /// For a split job: the positions of this part's nodes in [`Delegation::layout`], ascending. Otherwise
     /// empty.
     #[serde(rename = "places")]
     pub positions: Vec<u32>,
-    /// For a job in parts: whether this part's nodes are ready, so that the part waits only for the start
+    /// For a split job: whether this part's nodes are ready, so that the part waits only for the start
     /// approval.
     pub is_ready: bool,
 }

@@ -226,3 +226,23 @@ fn a_jobs_launch_failures_add_up_as_it_moves_between_children() {
     let reason = outcome.reason.as_ref().unwrap().to_string();
     assert_eq!(reason, "c2: n0: its prolog failed");
 }
+
+#[test]
+fn nodes_that_children_lose_or_do_not_need_are_no_launch_failures() {
+    let mut cluster = Cluster::new(&[1]);
+    let id = cluster.submit(job(request(Some(1), None, None)));
+    let reason = |fact| JobReason::new(fact, ClusterVersion::V2);
+    for link in [EAST, WEST].repeat(8) {
+        let delegation_id = delegate_pending(&mut cluster, id, link);
+        for fact in [
+            JobFact::CandidateLost(NodeLoss::Down),
+            JobFact::CandidateSilent,
+            JobFact::CandidateNotNeeded,
+        ] {
+            let event = Event::Replace(reason(JobFact::At("n0".into(), reason(fact))));
+            report(&mut cluster, link, delegation_id, JobReport::Event(event));
+        }
+        report(&mut cluster, link, delegation_id, JobReport::Returned(None));
+        assert_eq!(cluster.job(id).state(), JobState::Pending);
+    }
+}

@@ -1,7 +1,7 @@
 //! Decides which jobs a parent delegates to which children, and which jobs it recalls.
 //!
 //! The parent never allocates a child's cores, so a stale view of them does no harm. Each pass goes through
-//! the parent's the queue in order. A job goes to a child that has idle room for it. Otherwise the job waits
+//! the parent's queue in order. A job goes to a child that has idle room for it. Otherwise the job waits
 //! in the child with the shortest backlog, whose scheduling policy keeps later jobs from delaying it. If
 //! every child that could run a job already has a full backlog, those children are closed to later jobs for
 //! the rest of the pass.

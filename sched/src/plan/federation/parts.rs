@@ -22,9 +22,9 @@ use crate::{
     ResourceRequest, Resources, hostlist,
 };
 
-/// How long a job in parts may keep some nodes while it waits for others, unless it is the oldest such job.
+/// How long a split job may keep some nodes while it waits for others, unless it is the oldest such job.
 const PARTS_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long the oldest job in parts keeps its choice of nodes before it may move to others that have come
+/// How long the oldest split job keeps its choice of nodes before it may move to others that have come
 /// free.
 const MIN_WAIT_BEFORE_MOVE: Duration = Duration::from_secs(1);
 /// How long after its parts came back a job may again wait for busy nodes. The nodes that it has just freed
@@ -32,7 +32,7 @@ const MIN_WAIT_BEFORE_MOVE: Duration = Duration::from_secs(1);
 const RETRY_DELAY: Duration = Duration::from_millis(500);
 
 impl Delegator<'_> {
-    /// Delegates a job in parts: on idle nodes if possible, and otherwise on busy ones if the job may wait.
+    /// Delegates a split job: on idle nodes if possible, and otherwise on busy ones if the job may wait.
     /// Fails the job if it needs children that have refused it.
     pub(super) fn consider_parts(
         &mut self,
@@ -143,7 +143,7 @@ impl Delegator<'_> {
 
     /// Whether to recall a job that still waits for some of its parts. That is so if:
     /// - one of its nodes no longer takes jobs;
-    /// - it is not the oldest job in parts, and has waited for `PARTS_TIMEOUT`; or
+    /// - it is not the oldest split job, and has waited for `PARTS_TIMEOUT`; or
     /// - it is the oldest, and could start now by swapping a busy node for idle ones.
     pub(super) fn should_recall_parts(
         &mut self,

@@ -260,7 +260,7 @@ impl JobTable {
     ) {
         let delegation = self.delegation_of(id);
         let has_parts = delegation.is_some_and(|delegation| delegation.layout.is_some());
-        let failure = (self.fatal_launch_fault(id)).map(|fault| (EndCause::Spawn, fault.clone()));
+        let failure = (self.reason_to_give_up(id)).map(|reason| (EndCause::Spawn, reason.clone()));
         let Some(delegated) = self.take_delegated(id) else {
             return;
         };
@@ -283,7 +283,7 @@ impl JobTable {
     }
 
     /// The last launch fault of a delegated job, if the job has had too many to be tried again.
-    fn fatal_launch_fault(&self, id: JobId) -> Option<&JobReason> {
+    fn reason_to_give_up(&self, id: JobId) -> Option<&JobReason> {
         let (job, definition) = self.get(id)?;
         let node_count = match &self.delegation_of(id)?.layout {
             Some(layout) => layout.tasks.len() as u32,

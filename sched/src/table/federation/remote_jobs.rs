@@ -63,7 +63,7 @@ impl JobTable {
     ///
     /// While a part waits, the other parts keep their nodes idle. So the part overtakes the other remote jobs
     /// from the same parent. That is fair, because the parent has made sure that those jobs are later in the
-    /// parent's queue. But it stays behind that parent's earlier parts. Otherwise a job in parts that is tried
+    /// parent's queue. But it stays behind that parent's earlier parts. Otherwise a split job that is tried
     /// again and again could keep the oldest one from ever getting its nodes.
     pub(in crate::table) fn key_in_queue(
         &self,
@@ -77,19 +77,17 @@ impl JobTable {
         else {
             return own_key;
         };
-        let waiting = || {
-            self.remote_jobs(origin.link)
-                .filter(|id| self.pending.contains(id))
-        };
-        let key_of = |id| Some(self.job(id)?.priority_key);
-        let earlier_parts = waiting().filter(|&id| self.span(id).is_some());
-        match earlier_parts.filter_map(key_of).max() {
-            // The lower id breaks the tie.
-            Some(key) if self.version >= ClusterVersion::V2 => key,
-            _ => {
-                (waiting().filter_map(key_of).map(PriorityKey::just_before)).fold(own_key, Ord::min)
+        let (mut first, mut last_part) = (own_key, None);
+        for id in self.remote_jobs(origin.link) {
+            if let Some(job) = self.job(id).filter(|_| self.pending.contains(&id)) {
+                first = first.min(job.priority_key.just_before());
+                if self.span(id).is_some() && self.version >= ClusterVersion::V2 {
+                    last_part = last_part.max(Some(job.priority_key));
+                }
             }
         }
+        // If two jobs have the same key, the one with the lower id is first in the queue.
+        last_part.unwrap_or(first)
     }
 
     /// The local ids of a delegation's remote jobs, until all of them have ended.

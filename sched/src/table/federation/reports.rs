@@ -128,15 +128,16 @@ impl JobTable {
     ) {
         match (report, self.waits_in_child(id)) {
             (JobReport::Placed(layout), true) => self.handle_placed(stamp, id, part.link, layout),
-            (JobReport::Event(event @ Event::Replace(_)), true)
-                if self.version >= ClusterVersion::V2 =>
-            {
-                if let Some(job) = self.job_mut(id) {
+            (JobReport::Event(event), is_waiting) => {
+                if is_waiting
+                    && self.version >= ClusterVersion::V2
+                    && matches!(event, Event::Replace(reason) if reason.is_launch_failure())
+                    && let Some(job) = self.job_mut(id)
+                {
                     job.launch_failures.get_or_insert_default().node_failures += 1;
                 }
                 self.record_event(stamp, id, event.clone());
             }
-            (JobReport::Event(event), _) => self.record_event(stamp, id, event.clone()),
             (JobReport::Stopping(end), false) => self.propagate_end_cause(stamp, id, end),
             (JobReport::Ended(end), false) => {
                 let loss = self.as_node_loss(part, end);
