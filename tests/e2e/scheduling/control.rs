@@ -145,6 +145,7 @@ fn an_id_in_the_wrong_state_is_named_and_the_others_are_changed() {
     cluster
         .run(&format!("update {running} {array} -J both"))
         .ok();
-    cluster.run(&format!("update {running} -J ''")).exits(2);
+    let nameless = cluster.run(&format!("update {running} -J '' --comment other"));
+    nameless.fails(2, &["a job's name cannot be empty"]);
     assert_eq!(cluster.job(running)["name"], "both");
 }

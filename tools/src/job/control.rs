@@ -135,8 +135,19 @@ pub async fn change_all(
 
 /// Runs `banyan hold` if `is_held` is true, and `banyan release` if not.
 pub async fn hold(mut client: Client, JobIdsArgs { jobs }: JobIdsArgs, is_held: bool) -> Outcome {
-    let skipped = Skipped::find(&mut client, &jobs, |state| state == JobState::Pending).await?;
-    calls::change(&mut client, Change::Hold { jobs, is_held }).await?;
+    let is_pending = |state| state == JobState::Pending;
+    let change = Change::Hold {
+        jobs: jobs.clone(),
+        is_held,
+    };
+    // A job that is not held can start at any moment. So look at the jobs while they are held: after a hold,
+    // and before a release.
+    if is_held {
+        calls::change(&mut client, change).await?;
+        return (Skipped::find(&mut client, &jobs, is_pending).await?).report("not pending");
+    }
+    let skipped = Skipped::find(&mut client, &jobs, is_pending).await?;
+    calls::change(&mut client, change).await?;
     skipped.report("not pending")
 }
 

@@ -127,10 +127,9 @@ pub async fn update(mut client: Client, args: UpdateArgs) -> Outcome {
     for change in changes {
         calls::change(&mut client, change).await?;
     }
-    skipped.report(if is_pending_only {
-        "not pending"
-    } else {
-        "over"
+    skipped.report(match is_pending_only {
+        true => "not pending",
+        false => "finished",
     })
 }
 

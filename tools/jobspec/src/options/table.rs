@@ -73,7 +73,13 @@ job_options! {
             set: |job, options| if let Some(name) = non_empty(options.job_name.clone()) { job.spec.name = name },
             get: Some(|job| json!(job.spec.name)),
             show: Status, sbatch: Some("SBATCH_JOB_NAME"), step: Ignores,
-            update: [|flag| flag.help("The job's new name").display_order(0), name: |given| non_empty(given.job_name.clone())],
+            update: [
+                |flag| flag.help("The job's new name").display_order(0),
+                name: |given| match given.job_name.as_deref() {
+                    Some("") => return Err("a job's name cannot be empty".into()),
+                    _ => given.job_name.clone(),
+                }
+            ],
         }
         /// A note that `show` and `jobs --json` give with the job, of at most 1024 bytes
         #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = values::label)]
