@@ -19,7 +19,7 @@ use banyan_base::NodeId;
 use banyan_sched::*;
 use fastrand::Rng;
 
-use self::cluster::{Cluster, job, minutes, request};
+use self::cluster::{Cluster, NoHistory, job, minutes, request};
 
 const NODES: usize = 10_000;
 const CORES: u32 = 36;
@@ -86,7 +86,13 @@ fn enqueue(cluster: &mut Cluster, nodes: &[Node], specs: impl Iterator<Item = Jo
         };
         cluster
             .table
-            .submit(stamp, &cluster.rules, &(), submission, submitter_info)
+            .submit(
+                stamp,
+                &cluster.rules,
+                &NoHistory,
+                submission,
+                submitter_info,
+            )
             .unwrap();
     }
     cluster.table.flush_effects(stamp, &cluster.profiles);

@@ -22,21 +22,6 @@ pub trait JobHistory {
     fn array(&self, id: JobId) -> Option<&ArraySummary>;
 }
 
-/// An empty history, for a table whose jobs are forgotten as they leave.
-impl JobHistory for () {
-    fn has_completed(&self, _: JobId) -> Option<bool> {
-        None
-    }
-
-    fn ended_by(&self, _: JobId) -> Option<Timestamp> {
-        None
-    }
-
-    fn array(&self, _: JobId) -> Option<&ArraySummary> {
-        None
-    }
-}
-
 /// What the history remembers of an array once all its members have left the table.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ArraySummary {

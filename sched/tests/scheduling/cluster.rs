@@ -15,6 +15,23 @@ impl NodeCatalog for Profiles {
     }
 }
 
+/// An empty history, for a table whose jobs are forgotten as they leave.
+pub struct NoHistory;
+
+impl JobHistory for NoHistory {
+    fn has_completed(&self, _: JobId) -> Option<bool> {
+        None
+    }
+
+    fn ended_by(&self, _: JobId) -> Option<Timestamp> {
+        None
+    }
+
+    fn array(&self, _: JobId) -> Option<&ArraySummary> {
+        None
+    }
+}
+
 pub struct Cluster {
     pub rules: Rules,
     pub profiles: Profiles,
@@ -126,7 +143,7 @@ impl Cluster {
         };
         let id = self
             .table
-            .submit(stamp, &self.rules, &(), submission, submitter_info);
+            .submit(stamp, &self.rules, &NoHistory, submission, submitter_info);
         self.table.flush_effects(stamp, &self.profiles);
         self.check();
         id

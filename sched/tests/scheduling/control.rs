@@ -22,7 +22,7 @@ impl Cluster {
             table.update(
                 stamp,
                 &mut Admission::new(&rules, &nodes),
-                &(),
+                &NoHistory,
                 jobs,
                 &job_update,
             )
@@ -47,7 +47,7 @@ fn an_array_and_each_of_its_members_have_an_id() {
         }),
         Ok(JobId(1))
     );
-    let resolve = |name: &str| cluster.table.resolve(&(), name.parse().unwrap());
+    let resolve = |name: &str| cluster.table.resolve(&NoHistory, name.parse().unwrap());
     assert_eq!(
         ["1", "1_5", "3"].map(resolve),
         [Some(2..5), Some(3..4), Some(3..4)]
