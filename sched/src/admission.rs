@@ -108,11 +108,8 @@ impl<'a> Admission<'a> {
         }
         indices.sort_by_key(|&index| (Reverse(rules.partitions[index].priority), index));
         indices.dedup();
-        let request = &mut spec.request;
-        if (request.nodes, request.tasks, &request.hosts, &request.gpus)
-            == (None, None, &None, &None)
-        {
-            request.nodes = rules.partitions[indices[0]].default_nodes;
+        if !spec.request.has_size() {
+            spec.request.nodes = rules.partitions[indices[0]].default_nodes;
         }
         let mut refusal = None;
         indices.retain(|&index| {

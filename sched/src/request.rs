@@ -139,6 +139,11 @@ impl ResourceRequest {
             .div_ceil(self.threads_per_core.unwrap_or(1).max(1).into())
     }
 
+    /// Whether the request sets the job's size, through its nodes, tasks, node list or GPUs.
+    pub fn has_size(&self) -> bool {
+        self.nodes.is_some() || self.tasks.is_some() || self.hosts.is_some() || self.gpus.is_some()
+    }
+
     /// The fewest cores that the job needs, over all its nodes.
     pub(crate) fn min_cores(&self) -> u64 {
         let by_nodes =

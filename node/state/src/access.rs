@@ -179,9 +179,12 @@ fn submit_permission(spec: &JobSpec, inherited: Option<&Inherited>) -> Permissio
     }
 }
 
+pub(crate) fn denied(reason: fmt::Arguments) -> Error {
+    Error::new(ErrorKind::Denied, format!("permission denied: {reason}"))
+}
+
 fn deny_unless(is_allowed: bool, reason: fmt::Arguments) -> Result<(), Error> {
-    let denial = || Error::new(ErrorKind::Denied, format!("permission denied: {reason}"));
-    is_allowed.then_some(()).ok_or_else(denial)
+    is_allowed.then_some(()).ok_or_else(|| denied(reason))
 }
 
 /// The part of [`authorize`] that needs no replicated state, and that any agent can therefore run: it denies

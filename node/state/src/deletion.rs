@@ -1,9 +1,10 @@
 //! Finds the stored output that a user wants deleted, and turns it into log entries of bounded size.
 
-use banyan_api::message::{Error, ErrorKind};
+use banyan_api::message::Error;
 use banyan_protocol::Caller;
 use banyan_sched::{JobId, JobSelector};
 
+use crate::access::denied;
 use crate::output::JobOutput;
 use crate::{BlobResult, Command, Fetch, HistorySegment, JobIdSet, State};
 
@@ -41,10 +42,7 @@ impl Selection {
             Self::Named { restricted_uid, .. } if restricted_uid.is_none_or(|uid| uid == owner) => {
                 Ok(true)
             }
-            Self::Named { .. } => {
-                let denial = format!("permission denied: job {job} is another user's");
-                Err(Error::new(ErrorKind::Denied, denial))
-            }
+            Self::Named { .. } => Err(denied(format_args!("job {job} is another user's"))),
         }
     }
 }

@@ -217,11 +217,8 @@ impl NodeTable {
     }
 
     /// Adds an agent to the member list, or updates its entry. A node whose agent has restarted stays up, so
-    /// that a quick restart disturbs nothing. Does nothing unless [`Self::check_join`] allows the request.
+    /// that a quick restart disturbs nothing. [`Self::check_join`] must have allowed the request.
     pub(crate) fn admit(&mut self, request: JoinRequest, rules: &Rules) {
-        if self.check_join(&request) != JoinCheck::Allowed {
-            return;
-        }
         let JoinRequest { name, contact, .. } = request;
         let same_peer = self.node_of_peer(contact.peer);
         let node = same_peer

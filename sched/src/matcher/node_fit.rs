@@ -20,8 +20,7 @@ impl ResourceRequest {
                 capacity.memory.saturating_mul(resources.cores.into())
                     / u64::from(capacity.cores.max(1))
             }
-            Memory::PerNode(memory) => memory,
-            Memory::PerCpu(memory) => memory.saturating_mul(self.cpus_for(tasks)),
+            Memory::PerNode(_) | Memory::PerCpu(_) => self.min_memory_for(tasks),
             Memory::All => capacity.memory,
         };
         resources

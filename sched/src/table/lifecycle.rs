@@ -313,19 +313,17 @@ impl JobTable {
         let Some(record) = self.submission_mut(id) else {
             return;
         };
-        let charge = record.charge;
+        let (uid, environment, charge) = (record.user.uid, record.environment, record.charge);
         record.unended -= 1;
         record.failed += u32::from(has_failed);
         let is_last = record.unended == 0;
         let affects_dependants = is_last || (has_failed && record.failed == 1);
-        if is_last {
-            let (uid, environment) = (record.user.uid, record.environment);
-            self.quota_usage.end_submission(uid, environment, charge);
-        }
         self.quota_usage.end_job(charge, update_id);
-        if is_last && let Some(origin) = self.remote_origin(id) {
-            let key = (origin.link, origin.delegation);
-            self.remote_jobs.remove(&key);
+        if is_last {
+            self.quota_usage.end_submission(uid, environment, charge);
+            if let Some(origin) = self.remote_origin(id) {
+                self.remote_jobs.remove(&(origin.link, origin.delegation));
+            }
         }
         self.dirty.push(id);
         if affects_dependants && submission_id != id {

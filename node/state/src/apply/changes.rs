@@ -1,6 +1,6 @@
 //! Applies a client's [`Change`] to the state.
 
-use banyan_api::message::{Change, Error, ErrorKind};
+use banyan_api::message::{Change, Error};
 use banyan_base::{NodeId, NodeSet};
 use banyan_protocol::Caller;
 use banyan_sched::{
@@ -8,7 +8,7 @@ use banyan_sched::{
 };
 use banyan_store::Lookup;
 
-use crate::access::{authorize, change_permission};
+use crate::access::{authorize, change_permission, denied};
 use crate::answers::{Answer, ChangeResult};
 use crate::{BlobReadError, Drain, DrainUntil, NodeFact, NodeReason, State};
 
@@ -124,8 +124,7 @@ impl State {
             && !is_operator
             && let Some(id) = jobs.iter().find(has_admin_hold)
         {
-            let denial = format!("permission denied: an operator has held job {id}");
-            return Err(Error::new(ErrorKind::Denied, denial));
+            return Err(denied(format_args!("an operator has held job {id}")));
         }
         jobs.retain(|&id| self.jobs.set_hold(self.stamp, id, is_held));
         for &id in &jobs {

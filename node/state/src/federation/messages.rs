@@ -232,9 +232,8 @@ impl State {
         if self.jobs.remote_job_ids(from, delegation).is_some() {
             return Ok(());
         }
-        let asked = &mut spec.request;
-        if (asked.nodes, asked.tasks, &asked.hosts, &asked.gpus) == (None, None, &None, &None) {
-            asked.nodes = Some(1);
+        if !spec.request.has_size() {
+            spec.request.nodes = Some(1);
         }
         let mut submission = Submission {
             spec,
