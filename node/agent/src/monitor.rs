@@ -5,10 +5,9 @@ use std::time::{Duration, Instant};
 
 use banyan_api::operations::Containment;
 use banyan_protocol::ToLeader;
-use banyan_protocol::health::{Capabilities, HealthReport, LoadSample};
-use banyan_sched::ClusterVersion;
+use banyan_protocol::health::{HealthReport, LoadSample};
 
-use crate::io::Probe;
+use crate::io::{Probe, Setup};
 use crate::sending::{Overlay, SendRouted};
 
 const MEASURE_EVERY_TICKS: u64 = 5;
@@ -33,18 +32,13 @@ fn differs_much(a: LoadSample, b: LoadSample) -> bool {
 }
 
 impl HealthMonitor {
-    pub fn new(
-        now: Instant,
-        boot: u64,
-        version: ClusterVersion,
-        capabilities: Capabilities,
-    ) -> Self {
-        let health = capabilities.health_interval.map(|_| Probe::Health);
+    pub fn new(now: Instant, setup: &Setup) -> Self {
+        let health = setup.capabilities.health_interval.map(|_| Probe::Health);
         Self {
             health_report: HealthReport {
-                serial: (boot, 0),
-                version,
-                capabilities,
+                serial: (setup.boot, 0),
+                version: setup.version,
+                capabilities: setup.capabilities,
                 ..HealthReport::default()
             },
             last_sent: (LoadSample::default(), now),

@@ -1,12 +1,13 @@
 //! The `--join` list: who answers at each address, and whether this agent is a founder.
 
-use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use banyan_overlay::SeedAnswer;
 use banyan_overlay::net::Address;
 use banyan_raft::MemberId;
 use tracing::{info, warn};
+
+use crate::io::Setup;
 
 /// How long a founder waits to hear of an existing instance before it founds one. A voter takes up to two
 /// ticks to reach a seed that has restarted: one to find the old connection dead, and one to dial.
@@ -31,15 +32,10 @@ pub struct Seeds {
 }
 
 impl Seeds {
-    pub fn new(
-        now: Instant,
-        mut addresses: Vec<Address>,
-        listen: SocketAddr,
-        may_found: bool,
-        is_new_instance: bool,
-    ) -> Self {
-        let own = Address::Socket(listen);
-        let is_new_instance = is_new_instance || addresses.is_empty();
+    pub fn new(now: Instant, setup: &Setup) -> Self {
+        let own = Address::Socket(setup.listen);
+        let may_found = setup.meta.instance.is_none() && setup.log.is_none();
+        let mut addresses = setup.seeds.clone();
         if addresses.is_empty() {
             addresses.push(own.clone());
         }
@@ -51,7 +47,7 @@ impl Seeds {
                 true => FounderState::Possible,
                 false => FounderState::Never,
             },
-            is_new_instance,
+            is_new_instance: setup.is_new_instance || setup.seeds.is_empty(),
             instance_exists: false,
         };
         if let Some(index) = own_index {

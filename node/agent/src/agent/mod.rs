@@ -113,22 +113,23 @@ pub struct Agent {
 impl Agent {
     /// Creates the agent at the start of its process.
     pub fn new(now: Now, setup: Setup) -> Self {
-        let (name, boot, meta) = (setup.name, setup.boot, setup.meta);
         let mut rng = fastrand::Rng::with_seed(setup.rng_seed);
         let greeting = Greeting {
             protocols: PROTOCOL_VERSIONS,
-            name: name.clone(),
-            boot,
-            instance: meta.instance,
-            generation: meta.generation,
-            recovery_source: meta.recovery_source,
+            name: setup.name.clone(),
+            boot: setup.boot,
+            instance: setup.meta.instance,
+            generation: setup.meta.generation,
+            recovery_source: setup.meta.recovery_source,
             abandoned: None,
             nonce: Some(rng.u64(..)),
             node: None,
         };
-        let may_found = meta.instance.is_none() && setup.log.is_none();
         let now = now.instant;
         Self {
+            seeds: Seeds::new(now, &setup),
+            clients: Clients::new(&setup),
+            monitor: HealthMonitor::new(now, &setup),
             overlay: Overlay::new(
                 now,
                 setup.peer,
@@ -136,13 +137,6 @@ impl Agent {
                 greeting,
                 setup.page_cache,
                 rng.u64(..),
-            ),
-            seeds: Seeds::new(
-                now,
-                setup.seeds,
-                setup.listen,
-                may_found,
-                setup.is_new_instance,
             ),
             addresses: AddressBook::default(),
             join_retry: None,
@@ -154,13 +148,6 @@ impl Agent {
                 .map(|log| LocalReplica::reopen(now, log, rng.u64(..))),
             federation_term: None,
             compaction_bytes: None,
-            clients: Clients::new(
-                name.clone(),
-                setup.user.clone(),
-                setup.secret,
-                setup.has_submit_hook,
-            ),
-            monitor: HealthMonitor::new(now, boot, setup.version, setup.capabilities),
             diagnostics: Diagnostics::default(),
             blobs: Blobs::default(),
             reads: LocalReads::new(setup.user, rng.fork()),
@@ -172,7 +159,7 @@ impl Agent {
             lifecycle: Lifecycle::Running,
             is_idle: false,
             outputs: VecDeque::new(),
-            name,
+            name: setup.name,
             version: setup.version,
             hardware: setup.hardware,
             topology: setup.topology.into(),
@@ -181,7 +168,7 @@ impl Agent {
             socket: setup.socket,
             hooks: setup.hooks,
             initial_settings: setup.settings,
-            meta,
+            meta: setup.meta,
             rng,
         }
     }

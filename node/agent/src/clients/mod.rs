@@ -28,7 +28,7 @@ use self::decoding::DecodeError;
 use self::namespace::KeyNamespace;
 use self::submit_filter::SubmitFilter;
 use self::throttle::UserThrottle;
-use crate::io::{ClientId, FilterTask, Output};
+use crate::io::{ClientId, FilterTask, Output, Setup};
 use crate::recovery::RecoveryRequest;
 use crate::sending::{Answer, Overlay, SendRouted};
 
@@ -111,23 +111,18 @@ pub struct Clients {
 }
 
 impl Clients {
-    pub fn new(
-        node_name: String,
-        agent_user: User,
-        secret: [u8; 32],
-        has_submit_hook: bool,
-    ) -> Self {
+    pub fn new(setup: &Setup) -> Self {
         Self {
-            node_name,
-            agent_user,
+            node_name: setup.name.clone(),
+            agent_user: setup.user.clone(),
             connected: BTreeMap::new(),
             calls: BTreeMap::new(),
             attached: BTreeMap::new(),
             pins: BTreeMap::new(),
             hangups: Vec::new(),
             throttle: UserThrottle::default(),
-            namespace: KeyNamespace(secret),
-            submit_filter: has_submit_hook.then(SubmitFilter::default),
+            namespace: KeyNamespace(setup.secret),
+            submit_filter: setup.has_submit_hook.then(SubmitFilter::default),
             outputs: VecDeque::new(),
         }
     }
