@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use banyan_base::NodeId;
+use banyan_protocol::Direct;
 use banyan_sched::Timestamp;
 use banyan_state::{Service, State};
 
@@ -17,14 +18,9 @@ const MAX_FUTILE_SEARCHES: usize = 2;
 pub struct CronScheduler(BTreeMap<u64, (Timestamp, Option<Timestamp>)>);
 
 impl CronScheduler {
-    /// If `node` owns the service and any entry is due, returns the service's epoch and each such entry's id
-    /// and due time, earliest first.
-    pub fn due(
-        &mut self,
-        now: Timestamp,
-        state: &State,
-        node: NodeId,
-    ) -> Option<(u64, Vec<(u64, Timestamp)>)> {
+    /// If `node` owns the service and any entry is due, returns the message that asks the leader to fire
+    /// those entries, earliest first.
+    pub fn due(&mut self, now: Timestamp, state: &State, node: NodeId) -> Option<Direct> {
         let known = std::mem::take(&mut self.0);
         let epoch = state.council.epoch_if_owner(Service::Cron, node)?;
         let (mut due, mut futile) = (Vec::new(), 0);
@@ -39,6 +35,6 @@ impl CronScheduler {
         }
         due.sort_by_key(|&(id, time)| (time, id));
         due.truncate(MAX_FIRINGS);
-        (!due.is_empty()).then_some((epoch, due))
+        (!due.is_empty()).then_some(Direct::FireCron(epoch, due))
     }
 }

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use banyan_api::message::Change;
 use banyan_base::NodeId;
-use banyan_protocol::SchedScope;
-use banyan_sched::{ClusterVersion, CompletionRates, EndCause, Placement, Planner};
+use banyan_protocol::{Direct, SchedScope};
+use banyan_sched::{ClusterVersion, CompletionRates, EndCause, Planner};
 use banyan_state::{Command, EndedShares, LaunchStep, Service, State};
 
 /// A proposal that has not come back through the log in this time may have been lost.
@@ -118,15 +118,15 @@ impl Scheduler {
         self.throttled_until.take_if(|until| now >= *until);
     }
 
-    /// If `node` owns the service and jobs can start, returns the service's epoch and the placements to
-    /// propose.
+    /// If `node` owns the service and jobs can start, returns the message that asks the leader to propose
+    /// their placements.
     pub fn plan(
         &mut self,
         now: Instant,
         uptime: Duration,
         state: &State,
         node: NodeId,
-    ) -> Option<(u64, Vec<Placement>)> {
+    ) -> Option<Direct> {
         self.completion_rates.advance(uptime);
         let epoch = state.council.epoch_if_owner(Service::Sched, node)?;
         self.handle_timeout(now);
@@ -148,6 +148,6 @@ impl Scheduler {
         self.throttled_until = self.throttled_until.max(deadline);
         self.is_dirty = planner.needs_full_pass();
         self.proposed_at = (!placements.is_empty()).then_some(now);
-        self.proposed_at.map(|_| (epoch, placements))
+        self.proposed_at.map(|_| Direct::Start(epoch, placements))
     }
 }

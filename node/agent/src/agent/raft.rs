@@ -242,17 +242,16 @@ impl Agent {
             log.scheduler.set_scope(leader.scope());
         }
         let uptime = log.stamp(now).uptime;
-        if let Some((epoch, placements)) = log.scheduler.plan(now.instant, uptime, &log.state, node)
-        {
-            self.send_direct_to_leader(now, Direct::Start(epoch, placements));
+        if let Some(start) = log.scheduler.plan(now.instant, uptime, &log.state, node) {
+            self.send_direct_to_leader(now, start);
         }
     }
 
     pub(super) fn fire_cron(&mut self, now: Now) {
         if let (Some(log), Some(node)) = (&mut self.raft, self.overlay.node_id())
-            && let Some((epoch, due)) = log.cron.due(now.wall, &log.state, node)
+            && let Some(fire) = log.cron.due(now.wall, &log.state, node)
         {
-            self.send_direct_to_leader(now, Direct::FireCron(epoch, due));
+            self.send_direct_to_leader(now, fire);
         }
     }
 
