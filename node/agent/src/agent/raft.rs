@@ -79,11 +79,10 @@ impl Agent {
                 RaftOutput::Checkpointed(index) => {
                     sync.handle_checkpointed(&log.state, blobs, index, self.recovery.is_saving())
                 }
-                RaftOutput::SnapshotReceived { index, state } => {
-                    if let Err(error) = sync.handle_snapshot_offer(index, &state) {
-                        self.exit_on_unreadable_log(now.instant, &error);
-                    }
-                }
+                RaftOutput::SnapshotReceived { index, state } => match cbor::decode(&state) {
+                    Ok(state) => sync.handle_snapshot_offer(index, state),
+                    Err(error) => self.exit_on_unreadable_log(now.instant, &error),
+                },
                 RaftOutput::ReadReady(token) => {
                     self.with_leader(now, |leader, cx| leader.handle_read_index(cx, token))
                 }

@@ -164,13 +164,8 @@ impl SnapshotSync {
         }
     }
 
-    pub fn handle_snapshot_offer(
-        &mut self,
-        index: u64,
-        bytes: &[u8],
-    ) -> Result<(), cbor::Malformed> {
-        self.offered_snapshot = Some((index, StateLoader::for_snapshot(cbor::decode(bytes)?)));
-        Ok(())
+    pub fn handle_snapshot_offer(&mut self, index: u64, state: State) {
+        self.offered_snapshot = Some((index, StateLoader::for_snapshot(state)));
     }
 
     /// Replaces the state with the checkpoint or snapshot at `index`. An accepted snapshot has its keys
