@@ -82,11 +82,6 @@ impl StoredLog {
         Self::beginning_at(id, &[id], index.clamp(1, MAX_COUNTER), state)
     }
 
-    /// The member that this log belongs to.
-    pub fn id(&self) -> MemberId {
-        self.id
-    }
-
     /// The index of the last entry, or else of the checkpoint.
     pub fn last_index(&self) -> u64 {
         self.checkpoint.index + self.entries.len() as u64

@@ -93,7 +93,9 @@ impl blob_store::BlobStorage for SimBlobStorage {
     }
 
     fn list(&mut self) -> io::Result<BTreeMap<Hash, u64>> {
-        blob_store::BlobStorage::list(&mut self.blobs)
+        let blobs = self.blobs.iter();
+        let sizes = blobs.map(|(&hash, bytes)| (hash, bytes.len() as u64));
+        Ok(sizes.collect())
     }
 
     fn disk_space(&mut self) -> DiskSpace {

@@ -148,7 +148,7 @@ impl Sim {
         let needs_others = |stored: &StoredLog| {
             let mut old = open(stored);
             old.set_min_electable(Some(LogPosition::MAX));
-            while old.poll_output(self.shared.start_instant).is_some() {}
+            while old.poll_output().is_some() {}
             old.membership().voters.len() != 1
         };
         let machine = &self.machines[node];

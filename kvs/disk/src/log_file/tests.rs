@@ -24,7 +24,7 @@ fn read(path: &Path) -> Result<Option<StoredLog>, Error> {
 
 fn create_write(stored: &StoredLog) -> Write {
     let now = Instant::now();
-    match Replica::create(now, stored.clone(), 1).poll_output(now) {
+    match Replica::create(now, stored.clone(), 1).poll_output() {
         Some(Output::Write(write)) => write,
         other => panic!("the first output is {other:?}"),
     }

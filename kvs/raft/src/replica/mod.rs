@@ -9,7 +9,6 @@ mod snapshots;
 mod write_queue;
 
 use std::collections::VecDeque;
-use std::fmt;
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -110,19 +109,6 @@ pub struct Replica {
     applied: u64,
     applied_term: u64,
     membership: Membership,
-}
-
-impl fmt::Debug for Replica {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Replica")
-            .field("id", &self.id())
-            .field("term", &self.term())
-            .field("leader", &self.leader())
-            .field("applied", &self.applied)
-            .field("last_index", &self.last_index())
-            .field("membership", &self.membership)
-            .finish_non_exhaustive()
-    }
 }
 
 impl Replica {

@@ -1,7 +1,6 @@
 //! Turns each `Ready` of the `raft` crate into outputs, in the order that this crate's documentation states.
 
 use std::mem;
-use std::time::Instant;
 
 use bytes::Bytes;
 use raft::eraftpb::MessageType;
@@ -15,7 +14,7 @@ use crate::{MemberChange, MemberId, Membership, Message, Written};
 impl Replica {
     /// The next thing for the owner to do. Call this until it returns `None`. Any number of inputs may come
     /// first, and all the changes that they cause then share one write.
-    pub fn poll_output(&mut self, _now: Instant) -> Option<Output> {
+    pub fn poll_output(&mut self) -> Option<Output> {
         loop {
             if let Some(output) = self.outputs.pop_front().or_else(|| self.poll_state()) {
                 return Some(output);

@@ -260,8 +260,7 @@ fn a_recovered_log_starts_from_its_state() {
 fn an_answer_for_an_earlier_replica_is_ignored() {
     let now = Group::founded(0, 1).now;
     let stored = StoredLog::joining(MemberId(1));
-    let Some(Output::Write(write)) = Replica::create(now, stored.clone(), 1).poll_output(now)
-    else {
+    let Some(Output::Write(write)) = Replica::create(now, stored.clone(), 1).poll_output() else {
         panic!("the first output is not a write");
     };
     let mut later = Replica::create(now, stored, 2);

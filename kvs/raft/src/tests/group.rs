@@ -60,7 +60,7 @@ impl Group {
     }
 
     pub fn create(&mut self, stored: StoredLog) {
-        let member = self.members.entry(stored.id().0).or_default();
+        let member = self.members.entry(stored.id.0).or_default();
         member.state.clear();
         member.replica = Some(Replica::create(self.now, stored, self.rng.u64(..)));
     }
@@ -181,9 +181,9 @@ impl Group {
     }
 
     fn drain_outputs(&mut self, id: u64) {
-        let (now, compaction_bytes) = (self.now, self.compaction_bytes);
+        let compaction_bytes = self.compaction_bytes;
         self.replica(id).set_compaction_bytes(compaction_bytes);
-        while let Some(output) = self.replica(id).poll_output(now) {
+        while let Some(output) = self.replica(id).poll_output() {
             let member = self.members.get_mut(&id).unwrap();
             match output {
                 Output::Send(_) if member.is_cut_off => {}

@@ -118,10 +118,7 @@ fn no_message_makes_a_replica_panic_or_spoil_its_log() {
             replica.handle_timeout(now);
             replica.propose("y".into());
             // Stopping at random leaves outputs unpolled when the next message comes.
-            while let Some(output) = (rng.u8(..5) > 0)
-                .then(|| replica.poll_output(now))
-                .flatten()
-            {
+            while let Some(output) = (rng.u8(..5) > 0).then(|| replica.poll_output()).flatten() {
                 match output {
                     Output::Write(next) => write = Some(next),
                     Output::WantCheckpoint(request) => replica.checkpoint(request, "z".into()),

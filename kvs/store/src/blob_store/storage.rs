@@ -1,4 +1,4 @@
-//! The interface to the disk that keeps blobs, and an implementation in memory.
+//! The interface to the disk that keeps blobs.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -23,31 +23,4 @@ pub trait BlobStorage {
     fn disk_space(&mut self) -> DiskSpace;
     /// Frees threads and memory until the storage is next used.
     fn close(&mut self) {}
-}
-
-impl BlobStorage for BTreeMap<Hash, Bytes> {
-    fn get(&mut self, hash: Hash) -> io::Result<Option<Bytes>> {
-        Ok(BTreeMap::get(self, &hash).cloned())
-    }
-
-    fn put(&mut self, blobs: &[&Blob]) -> io::Result<()> {
-        self.extend(blobs.iter().map(|blob| (blob.hash(), blob.bytes().clone())));
-        Ok(())
-    }
-
-    fn remove(&mut self, hashes: &[Hash]) -> io::Result<()> {
-        for hash in hashes {
-            BTreeMap::remove(self, hash);
-        }
-        Ok(())
-    }
-
-    fn list(&mut self) -> io::Result<BTreeMap<Hash, u64>> {
-        let sizes = self.iter().map(|(&hash, bytes)| (hash, bytes.len() as u64));
-        Ok(sizes.collect())
-    }
-
-    fn disk_space(&mut self) -> DiskSpace {
-        DiskSpace::UNLIMITED
-    }
 }

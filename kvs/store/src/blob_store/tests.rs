@@ -19,6 +19,33 @@ impl StateImage for Store {
     }
 }
 
+impl BlobStorage for BTreeMap<Hash, Bytes> {
+    fn get(&mut self, hash: Hash) -> io::Result<Option<Bytes>> {
+        Ok(BTreeMap::get(self, &hash).cloned())
+    }
+
+    fn put(&mut self, blobs: &[&Blob]) -> io::Result<()> {
+        self.extend(blobs.iter().map(|blob| (blob.hash(), blob.bytes().clone())));
+        Ok(())
+    }
+
+    fn remove(&mut self, hashes: &[Hash]) -> io::Result<()> {
+        for hash in hashes {
+            BTreeMap::remove(self, hash);
+        }
+        Ok(())
+    }
+
+    fn list(&mut self) -> io::Result<BTreeMap<Hash, u64>> {
+        let sizes = self.iter().map(|(&hash, bytes)| (hash, bytes.len() as u64));
+        Ok(sizes.collect())
+    }
+
+    fn disk_space(&mut self) -> DiskSpace {
+        DiskSpace::UNLIMITED
+    }
+}
+
 #[derive(Default)]
 struct Replica {
     store: Store,
@@ -279,7 +306,7 @@ fn a_restart_names_the_index_node_that_it_lacks_and_has_the_other_keys() {
         .unwrap();
     BTreeMap::remove(&mut replica.storage, &leaf);
     assert_eq!(replica.restart(&checkpoint), [leaf]);
-    assert!((1800..2000).contains(&replica.store.keys().count()));
+    assert!((1800..2000).contains(&replica.store.keys().map.len()));
 }
 
 #[test]

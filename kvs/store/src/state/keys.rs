@@ -72,11 +72,6 @@ impl Keys {
         self.map.get(key)
     }
 
-    /// The number of keys.
-    pub fn count(&self) -> u64 {
-        self.map.len() as u64
-    }
-
     /// The keys that begin with `prefix`, in order, with their values.
     pub fn with_prefix(&self, prefix: &str) -> impl Iterator<Item = (&Arc<str>, &Value)> {
         self.map

@@ -195,7 +195,7 @@ fn a_restore_of_too_many_differences_leaves_watches_behind() {
     let before = store.revision();
     store.apply(Update::Open(PIN, PinTarget::Draft)).unwrap();
     store.apply(Update::CommitDraft(PIN)).unwrap();
-    assert_eq!(store.keys.count(), 0);
+    assert_eq!(store.keys.map.len(), 0);
     assert!(store.events(&everything(), before).is_err());
 }
 
@@ -209,5 +209,5 @@ fn a_newer_restore_ends_an_older_one() {
         .apply(Update::Open(PinId(2), PinTarget::Draft))
         .unwrap();
     assert_eq!(store.apply(Update::CommitDraft(PIN)), Err(Refusal::NoDraft));
-    assert_eq!((store.keys.count(), store.draft.count()), (1, 0));
+    assert_eq!((store.keys.map.len(), store.draft.map.len()), (1, 0));
 }

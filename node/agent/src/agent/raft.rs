@@ -67,7 +67,7 @@ impl Agent {
         let mut had_outputs = false;
         self.update_min_electable(now.instant);
         while let Some(log) = &mut self.raft
-            && let Some(output) = log.replica.poll_output(now.instant)
+            && let Some(output) = log.replica.poll_output()
         {
             had_outputs = true;
             let (sync, blobs) = (&mut log.snapshot_sync, &mut self.blobs);
