@@ -12,6 +12,8 @@ use banyan_store::blob_store::DiskSpace;
 use nix::fcntl::posix_fallocate;
 use nix::sys::statvfs::statvfs;
 
+use crate::log_file::sync_directory_of;
+
 /// The full size of the reserve is min(this, size of the disk / 8).
 const MAX_BYTES: u64 = 64 << 20;
 /// How much of the reserve is freed first for a failed write. Each further step is twice as large. The
@@ -77,7 +79,7 @@ impl DiskReserve {
 
     /// Grows the reserve as far as the disk allows. Returns the space that would be free with a full reserve.
     pub(crate) fn refill(&self) -> DiskSpace {
-        let space = disk_space(self.directory());
+        let space = disk_space(&self.path.with_file_name("."));
         let (reserved, full_size) = (self.reserved_bytes(), MAX_BYTES.min(space.size / 8));
         let keep_free = space.margin().max(MIN_FREE_BYTES);
         let available = space.free.saturating_sub(keep_free);
@@ -129,7 +131,7 @@ impl DiskReserve {
         // of the descriptor.
         file.unlock()?;
         grown?;
-        File::open(self.directory())?.sync_all()
+        sync_directory_of(&self.path)
     }
 
     /// Frees up to `bytes`, but keeps at least `min_bytes`. Returns whether anything was freed.
@@ -147,10 +149,5 @@ impl DiskReserve {
         // Some file systems reuse the freed blocks only after a commit of their journal.
         let _ = file.sync_all();
         shrunk
-    }
-
-    fn directory(&self) -> &Path {
-        let parent = self.path.parent().filter(|path| *path != Path::new(""));
-        parent.unwrap_or(Path::new("."))
     }
 }

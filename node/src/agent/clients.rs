@@ -220,8 +220,7 @@ impl Clients {
 /// Sends a refusal and closes the connection. A new socket always has room for one frame, so a slow client
 /// cannot tie up a descriptor here.
 fn refuse(stream: UnixStream, reason: String) {
-    let frame = cbor::encode(&ToClient::Refusal(reason));
-    let bytes = [&(frame.len() as u32).to_be_bytes(), &frame[..]].concat();
+    let bytes = cbor::encode_frame(&ToClient::Refusal(reason));
     let _ = stream
         .into_std()
         .and_then(|mut socket| socket.write_all(&bytes));

@@ -8,6 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
+use banyan_base::cbor;
 use banyan_keeper::io::{Input, Spawn};
 use banyan_pmi::pmix::{FromHost, HostSetup, StartResult, ToHost};
 use banyan_pmix::{HOST_COMMAND, wire};
@@ -120,8 +121,8 @@ impl Pmix {
         let host = spawner.start(&Arc::new(program), None, streams, None)?;
         let (to_host, messages) = mpsc::unbounded_channel();
         self.to_host = Some(to_host);
-        self.io_tasks
-            .spawn(write_to_host(writer, wire::frame(&self.setup), messages));
+        let setup = cbor::encode_frame(&self.setup);
+        self.io_tasks.spawn(write_to_host(writer, setup, messages));
         self.io_tasks
             .spawn(read_from_host(self.attempt, reader, self.events.clone()));
         Ok(host)
@@ -149,7 +150,7 @@ async fn write_to_host(
     while host.write_all(&frame).await.is_ok()
         && let Some(message) = messages.recv().await
     {
-        frame = wire::frame(&message);
+        frame = cbor::encode_frame(&message);
     }
 }
 
@@ -168,5 +169,5 @@ async fn read_from_host(id: AttemptId, host: OwnedReadHalf, events: mpsc::Sender
 }
 
 async fn next_message<T: DeserializeOwned>(host: &mut Reader<OwnedReadHalf>) -> Option<T> {
-    wire::decode(&host.next().await.ok()??).ok()
+    cbor::decode(&host.next().await.ok()??).ok()
 }

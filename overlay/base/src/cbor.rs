@@ -34,6 +34,12 @@ pub fn encode<T: Serialize>(value: &T) -> Bytes {
     bytes.into()
 }
 
+/// Encodes `value` as a whole frame: a 4-byte big-endian length, then that many bytes of CBOR.
+pub fn encode_frame<T: Serialize>(value: &T) -> Vec<u8> {
+    let body = encode(value);
+    [&(body.len() as u32).to_be_bytes()[..], &body].concat()
+}
+
 /// Decodes exactly one value.
 pub fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> Result<T, Malformed> {
     let value = ciborium::from_reader(&mut bytes).map_err(invalid)?;

@@ -9,6 +9,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread;
 
+use banyan_base::cbor;
 use banyan_pmi::pmix::{FromHost, HostSetup, SERVER_NAME, StartResult, ToHost};
 use banyan_sched::{RankMap, hostlist};
 
@@ -56,7 +57,7 @@ pub fn run_host() -> io::Result<()> {
         // would carry on as an MPI singleton, which is a job of one rank.
         std::mem::forget((listener, handover));
     }
-    keeper.write_all(&wire::frame(&started))?;
+    keeper.write_all(&cbor::encode_frame(&started))?;
     let from_keeper = keeper.try_clone()?;
     thread::Builder::new().spawn(move || {
         while let Ok(message) = wire::read(&from_keeper) {
@@ -153,7 +154,7 @@ fn serve(mut fences: FenceQueue, inbox: Receiver<Event>, mut keeper: UnixStream)
             Event::KeeperGone => break,
         };
         for message in messages {
-            keeper.write_all(&wire::frame(&message))?;
+            keeper.write_all(&cbor::encode_frame(&message))?;
         }
     }
     Ok(())

@@ -1,27 +1,15 @@
 //! Frames between keeper and host: a 4-byte big-endian length, then that many bytes of CBOR.
 //!
-//! Both ends are the same binary, so there are no versions.
+//! [`cbor::encode_frame`] makes them. Both ends are the same binary, so there are no versions.
 
 use std::io::{self, Read};
 
 use banyan_base::cbor;
-use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 /// The longest frame. Only the setup of a job on very many nodes comes near it.
 pub const MAX_FRAME_BYTES: usize = 16 << 20;
 const HEADER_BYTES: usize = 4;
-
-/// Encodes `message` as a whole frame, including its length.
-pub fn frame(message: &impl Serialize) -> Vec<u8> {
-    let body = cbor::encode(message);
-    [&(body.len() as u32).to_be_bytes()[..], &body].concat()
-}
-
-/// Decodes the body of a frame, which is the part after its length.
-pub fn decode<T: DeserializeOwned>(body: &[u8]) -> io::Result<T> {
-    cbor::decode(body).map_err(io::Error::other)
-}
 
 /// Waits for the next message.
 pub(crate) fn read<T: DeserializeOwned>(mut stream: impl Read) -> io::Result<T> {
@@ -33,5 +21,5 @@ pub(crate) fn read<T: DeserializeOwned>(mut stream: impl Read) -> io::Result<T> 
     }
     let mut body = vec![0; length];
     stream.read_exact(&mut body)?;
-    decode(&body)
+    cbor::decode(&body).map_err(io::Error::other)
 }

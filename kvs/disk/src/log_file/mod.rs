@@ -241,6 +241,6 @@ pub(crate) fn ignore_not_found(result: io::Result<()>) -> io::Result<()> {
     }
 }
 
-fn sync_directory_of(path: &Path) -> io::Result<()> {
+pub(crate) fn sync_directory_of(path: &Path) -> io::Result<()> {
     File::open(path.with_file_name("."))?.sync_all()
 }

@@ -108,8 +108,7 @@ impl<F: FileSystem> Claims<F> {
         record: &ClaimRecord,
         needs_sync: bool,
     ) -> io::Result<()> {
-        let body = cbor::encode(record);
-        let bytes = [&(body.len() as u32).to_be_bytes()[..], &body].concat();
+        let bytes = cbor::encode_frame(record);
         let file = self.open_own_claim(system)?;
         system.overwrite(file, &bytes)?;
         if needs_sync {
