@@ -68,17 +68,6 @@ pub(crate) fn configure(identity: &Identity) -> io::Result<(ServerConfig, Client
 #[derive(Debug)]
 struct AnyIdentity;
 
-fn verify(
-    message: &[u8],
-    cert: &CertificateDer,
-    signed: &DigitallySignedStruct,
-) -> Result<HandshakeSignatureValid, Error> {
-    let parsed = certificate::parse(cert).map_err(|_| CertificateError::BadEncoding)?;
-    let verified = parsed.verify_signature(signed.scheme, message, signed.signature());
-    verified.map_err(|_| CertificateError::BadSignature)?;
-    Ok(HandshakeSignatureValid::assertion())
-}
-
 /// The methods that the client's and the server's verifier have in common.
 macro_rules! verify_signatures {
     () => {
@@ -97,7 +86,10 @@ macro_rules! verify_signatures {
             cert: &CertificateDer,
             signed: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, Error> {
-            verify(message, cert, signed)
+            let parsed = certificate::parse(cert).map_err(|_| CertificateError::BadEncoding)?;
+            let verified = parsed.verify_signature(signed.scheme, message, signed.signature());
+            verified.map_err(|_| CertificateError::BadSignature)?;
+            Ok(HandshakeSignatureValid::assertion())
         }
 
         fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

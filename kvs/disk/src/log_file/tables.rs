@@ -9,6 +9,7 @@
 use banyan_base::cbor;
 use banyan_raft::StoredLog;
 use banyan_raft::storage::{AckedEntries, Checkpoint, Entry, HardState, LogUpdate};
+use redb::Error::Corrupted;
 use redb::{Database, ReadableDatabase, ReadableTable, Table, TableDefinition, WriteTransaction};
 use serde::de::DeserializeOwned;
 
@@ -40,7 +41,7 @@ pub(super) fn read(database: &Database) -> Result<StoredLog> {
     for row in transaction.open_table(ENTRIES)?.iter()? {
         let (index, entry) = row?;
         if index.value().checked_sub(1) != Some(last_index) {
-            return Err(corrupted(format!("entries after {last_index} are missing")));
+            return Err(Corrupted(format!("entries after {last_index} are missing")));
         }
         last_index = index.value();
         entries.push(decode(entry.value(), "an entry")?);
@@ -57,7 +58,7 @@ pub(super) fn read(database: &Database) -> Result<StoredLog> {
         },
     };
     if !stored.is_well_formed() {
-        return Err(corrupted("its records contradict each other".to_owned()));
+        return Err(Corrupted("its records contradict each other".to_owned()));
     }
     Ok(stored)
 }
@@ -132,14 +133,10 @@ fn read_meta<T: DeserializeOwned>(
     key: &str,
 ) -> Result<T> {
     let value = meta.get(key)?;
-    let value = value.ok_or_else(|| corrupted(format!("{key} is missing")))?;
+    let value = value.ok_or_else(|| Corrupted(format!("{key} is missing")))?;
     decode(value.value(), key)
 }
 
 fn decode<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T> {
-    cbor::decode(bytes).map_err(|_| corrupted(format!("{what} cannot be decoded")))
-}
-
-fn corrupted(cause: String) -> redb::Error {
-    redb::Error::Corrupted(cause)
+    cbor::decode(bytes).map_err(|_| Corrupted(format!("{what} cannot be decoded")))
 }
