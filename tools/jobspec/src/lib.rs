@@ -29,5 +29,5 @@ pub mod values;
 pub use command_line::{CommandLine, Resolved};
 pub use frontend::{Error, Frontend};
 pub use layers::{Layer, OptionParser};
-pub use process::inherit;
+pub use process::{inherit, read_inherited};
 pub use submit::{JobOptions, SingleJobArgs, SubmitArgs, SubmitMode};

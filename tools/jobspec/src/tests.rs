@@ -13,6 +13,7 @@ use crate::{CommandLine, Frontend, Resolved, SubmitArgs, values};
 pub const FRONTEND: Frontend = Frontend {
     warn: |_| (),
     window_size: || unreachable!("no test uses --pty"),
+    inherited: crate::read_inherited,
 };
 
 /// Builds the job of `VARIABLE=VALUE... submit OPTION...`, with the keys of `line` overriding the options.

@@ -1,15 +1,21 @@
 //! Connects the `banyan_jobspec` crate to this command's terminal and exit statuses.
 
-use banyan_jobspec::{CommandLine, Error, Frontend, Resolved};
+use std::sync::LazyLock;
+
+use banyan_jobspec::{CommandLine, Error, Frontend, Resolved, read_inherited};
+use banyan_sched::Inherited;
 
 use crate::console;
 use crate::failure::{Failure, Outcome};
 use crate::run::terminal;
 
+static INHERITED: LazyLock<Inherited> = LazyLock::new(read_inherited);
+
 /// Sends warnings to standard error, and takes the window size from this process's terminal.
 pub const FRONTEND: Frontend = Frontend {
     warn: console::warn,
     window_size: terminal::window_size,
+    inherited: || INHERITED.clone(),
 };
 
 /// Parses the options of `command_line`, with defaults from this process's environment.

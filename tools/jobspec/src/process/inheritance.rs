@@ -5,12 +5,13 @@ use std::io;
 use std::path::Path;
 
 use banyan_protocol::slurm;
-use banyan_sched::{Environment, JobKind, MAX_JOB_NAME_BYTES, Rlimit, Submission};
+use banyan_sched::{Environment, Inherited, JobKind, MAX_JOB_NAME_BYTES, Rlimit, Submission};
 use bstr::{BString, ByteSlice};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use nix::sys::stat::{Mode, umask};
 
 use super::bytes;
+use crate::Frontend;
 
 /// The resource limits that tasks inherit. They are the same as in Slurm.
 const INHERITED_LIMITS: [(&str, Resource); 10] = [
@@ -26,35 +27,46 @@ const INHERITED_LIMITS: [(&str, Resource); 10] = [
     ("STACK", Resource::RLIMIT_STACK),
 ];
 
+/// Reads what a job inherits from this process by default: its environment and its soft limits.
+pub fn read_inherited() -> Inherited {
+    let environment = std::env::vars_os()
+        .map(|(name, value)| (bytes(name), bytes(value)))
+        .filter(|(name, _)| !slurm::is_job_variable(name));
+    Inherited {
+        environment: environment.collect(),
+        limits: default_limits(),
+        ..Inherited::default()
+    }
+}
+
 /// Builds a job that runs `command` as this process would, with its environment, umask and soft limits.
 /// The job runs in `directory`, or by default in the current one.
 pub fn inherit(
     kind: JobKind,
     command: Vec<OsString>,
     directory: Option<&Path>,
+    frontend: Frontend,
 ) -> io::Result<Submission> {
     let path = directory.map_or_else(std::env::current_dir, std::path::absolute);
     let explain = |error| io::Error::other(format!("cannot find the current directory: {error}"));
     let path = bytes(path.map_err(explain)?);
-    let mut environment: Vec<_> = std::env::vars_os()
-        .map(|(name, value)| (bytes(name), bytes(value)))
-        .filter(|(name, _)| !slurm::is_job_variable(name))
-        .collect();
+    let mut job = Submission {
+        inherited: (frontend.inherited)(),
+        ..Submission::default()
+    };
     if directory.is_some() {
+        let environment = &mut job.inherited.environment;
         environment.retain(|(name, _)| name != "PWD");
         environment.push(("PWD".into(), path.clone()));
     }
     let program = command.first().map(Path::new).and_then(Path::file_name);
     let mut name = program.unwrap_or_default().to_string_lossy().into_owned();
     name.truncate(name.floor_char_boundary(MAX_JOB_NAME_BYTES));
-    let mut job: Submission = Submission::default();
     job.spec.name = name;
     job.spec.kind = kind;
     job.spec.process.command = command.into_iter().map(bytes).collect();
     job.spec.process.directory = path;
     job.spec.process.umask = Some(current_umask());
-    job.inherited.environment = environment;
-    job.inherited.limits = default_limits();
     Ok(job)
 }
 

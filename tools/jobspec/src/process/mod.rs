@@ -17,8 +17,8 @@ use clap::Args;
 use clap::builder::{BoolishValueParser, OsStringValueParser, TypedValueParser};
 
 use self::cpu_bind::CpuBind;
-pub use self::inheritance::inherit;
 use self::inheritance::{Export, Propagate};
+pub use self::inheritance::{inherit, read_inherited};
 use crate::values::signal_number;
 use crate::{Error, Frontend};
 
@@ -185,7 +185,7 @@ impl ProcessOptions {
         let command = self.wrap.map_or(self.command, |line| {
             vec!["/bin/sh".into(), "-c".into(), line]
         });
-        let base = inherit(kind, command, self.chdir.as_deref())
+        let base = inherit(kind, command, self.chdir.as_deref(), frontend)
             .map_err(|error| Error::Other(error.to_string()))?;
         if spec.name.is_empty() {
             spec.name = base.spec.name;
