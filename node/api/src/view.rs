@@ -281,6 +281,10 @@ impl JobInfo {
             (JobState::Cancelled, _) => task_status.unwrap_or(TERMINATED),
             (_, Some(FailureCause::NodeLost)) => STATUS_FAULT,
             (_, Some(FailureCause::Oom)) => KILLED,
+            // Banyan stops the tasks if it cannot write their output, and its own signal is not the cause.
+            (_, Some(FailureCause::Launch)) if matches!(self.exit, Some(Exit::Signal(_))) => {
+                STATUS_FAULT
+            }
             _ => task_status.unwrap_or(STATUS_FAULT),
         }
     }
