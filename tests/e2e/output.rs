@@ -148,6 +148,30 @@ fn a_full_disk_under_the_output_is_an_error() {
 }
 
 #[test]
+fn a_job_that_is_stopped_for_its_output_file_does_not_exit_as_if_cancelled() {
+    Cluster::up(1)
+        .run("run -o /dev/full sh -c 'echo hi; exec sleep 1000'")
+        .fails(125, &["No space left"]);
+}
+
+#[test]
+fn a_stream_that_is_sent_to_itself_is_not_lost() {
+    let cluster = Cluster::up(1);
+    let options = "-o /dev/stdout -e /dev/stderr";
+    let finished = cluster.shell(&format!(
+        "echo out | banyan run -i /dev/stdin {options} sh -c 'cat; echo err >&2'"
+    ));
+    assert_eq!(finished.stderr, "err\n");
+    assert_eq!(finished.ok(), "out\n");
+    let id = cluster.submit(&format!("--wait {options} echo stored"));
+    assert_eq!(cluster.run(&format!("logs {id}")).ok(), "stored\n");
+    for options in ["-o /dev/fd/3", "-o file -e /dev/stderr", "-i /dev/stdin"] {
+        let refused = cluster.run(&format!("submit {options} true"));
+        refused.fails(2, &["is a descriptor of this command"]);
+    }
+}
+
+#[test]
 fn a_reader_that_stalls_holds_up_its_job_and_nothing_else() {
     let cluster = Cluster::up(2);
     let mut run = cluster

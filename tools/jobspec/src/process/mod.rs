@@ -3,6 +3,7 @@
 mod cpu_bind;
 mod distribution;
 mod inheritance;
+mod streams;
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -10,15 +11,16 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use banyan_sched::{
-    Distribution, JobKind, Mpi, Process, Stdin, Submission, WarningSignal, pattern, units,
+    Distribution, JobKind, Mpi, Process, Submission, WarningSignal, pattern, units,
 };
-use bstr::{BString, ByteSlice};
+use bstr::BString;
 use clap::Args;
 use clap::builder::{BoolishValueParser, OsStringValueParser, TypedValueParser};
 
 use self::cpu_bind::CpuBind;
 use self::inheritance::{Export, Propagate};
 pub use self::inheritance::{inherit, read_inherited};
+use self::streams::Streams;
 use crate::values::signal_number;
 use crate::{Error, Frontend};
 
@@ -144,28 +146,6 @@ fn bytes(text: impl Into<OsString>) -> BString {
     text.into().into_vec().into()
 }
 
-/// Interprets the value of `-i`, `-o` or `-e`. The type `Stdin` serves for all three. For a background job,
-/// as in sbatch, `all` and numbers are file names.
-fn parse_redirection(name: BString, kind: JobKind) -> Stdin {
-    let is_foreground = kind == JobKind::Foreground;
-    match name.to_str().ok().and_then(|name| name.parse().ok()) {
-        _ if name.eq_ignore_ascii_case(b"none") => Stdin::None,
-        _ if is_foreground && name.eq_ignore_ascii_case(b"all") => Stdin::All,
-        Some(rank) if is_foreground => Stdin::Rank(rank),
-        _ => Stdin::File(name),
-    }
-}
-
-/// Splits the value of `-o` or `-e` into the file to write, and the only rank whose output is kept.
-fn destination(stream: Option<Stdin>) -> (Option<BString>, Option<u32>) {
-    match stream {
-        None | Some(Stdin::All) => (None, None),
-        Some(Stdin::None) => (Some("/dev/null".into()), None),
-        Some(Stdin::Rank(rank)) => (None, Some(rank)),
-        Some(Stdin::File(file)) => (Some(file), None),
-    }
-}
-
 impl ProcessOptions {
     /// Fills in `spec.process` and `inherited` of the submission, and the job's name if it is empty.
     /// Variables that `spec.process` already has are kept.
@@ -205,13 +185,8 @@ impl ProcessOptions {
             Distribution::Arbitrary(_) => distribution::resolve_arbitrary(&mut spec.request)?,
             other => other,
         };
-        let streams = [self.input, self.output, self.error]
-            .map(|value| value.map(|name| parse_redirection(name, kind)));
-        check_ranks(&streams, spec.request.tasks)?;
-        let [input, output, error] = streams;
-        let (output, output_rank) = destination(output.or(self.pty.then_some(Stdin::Rank(0))));
-        let (error, error_rank) =
-            error.map_or((None, output_rank), |stream| destination(Some(stream)));
+        let streams = [self.input, self.output, self.error];
+        let streams = Streams::new(streams, kind, spec.request.tasks)?;
         let cpu_bind = self.cpu_bind.unwrap_or_default();
         let directory = Path::new(OsStr::from_bytes(&base.spec.process.directory));
         let script = |path: Option<PathBuf>| path.map(|path| bytes(directory.join(path)));
@@ -224,11 +199,6 @@ impl ProcessOptions {
             mpi: self.mpi,
             warning: self.signal,
             kill_on_bad_exit: self.kill_on_bad_exit.is_some_and(with_digit_flags),
-            input: input.unwrap_or_default(),
-            output,
-            output_rank,
-            error,
-            error_rank,
             truncate: self.open_mode,
             label: self.label,
             terminal: self.pty.then(frontend.window_size),
@@ -236,21 +206,9 @@ impl ProcessOptions {
             task_epilog: script(self.task_epilog),
             ..base.spec.process
         };
+        streams.apply(&mut spec.process);
         Ok(())
     }
-}
-
-fn check_ranks(streams: &[Option<Stdin>], tasks: Option<u32>) -> Result<(), Error> {
-    for stream in streams {
-        if let (&Some(Stdin::Rank(rank)), Some(tasks)) = (stream, tasks)
-            && rank >= tasks
-        {
-            return Err(Error::Usage(format!(
-                "a job of size {tasks} has no rank {rank}; for a file of that name, write ./{rank}"
-            )));
-        }
-    }
-    Ok(())
 }
 
 #[cfg(test)]
