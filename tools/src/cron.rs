@@ -106,7 +106,7 @@ async fn add(mut client: Client, pattern: String, job: CommandLine<SingleJobArgs
     })?;
     let options = job::resolve(job)?.options;
     let (submission, _) = options.into_submission(FRONTEND).map_err(job::failure)?;
-    let instead = "banyan cron add SCHEDULE banyan batch --wait";
+    let instead = "banyan cron add SCHEDULE banyan batch -d singleton";
     subinstance::refuse_batch_script(&submission.spec.process, instead).map_err(Failure::usage)?;
     let id = client.add_cron_entry(schedule, submission).await?;
     console::print(format!("{id}\n"))

@@ -169,6 +169,8 @@ fn a_job_is_warned_in_time_for_a_checkpoint() {
 fn a_batch_script_is_refused_as_a_command() {
     let cluster = Cluster::up(1);
     cluster.script("bin/sweep", "# A sweep.\n#SBATCH --array=1-9\ntrue");
+    cluster.shell("mkdir other").ok();
+    cluster.script("other/step", "# A step.\n#SBATCH -N 2\ntrue");
     cluster.write(
         "saved.sh",
         "\u{feff}#!/bin/sh\r\n\r\n#SBATCH -N 2\r\ntrue\r\n",
@@ -177,6 +179,7 @@ fn a_batch_script_is_refused_as_a_command() {
         "submit sweep",
         "submit -D bin ./sweep",
         "submit saved.sh",
+        "submit --export PATH=other step",
         "cron add @daily bin/sweep",
     ] {
         cluster
@@ -186,6 +189,12 @@ fn a_batch_script_is_refused_as_a_command() {
     cluster.write("jobs", r#"{"command": ["sweep"]}"#);
     let refusal = cluster.run("submit --from jobs").exits(1).stderr;
     assert!(refusal.contains("banyan batch"), "{refusal}");
+    let lines = r#"{"command": ["step"]}
+        {"command": ["step"], "env": {"PATH": "other"}}"#;
+    cluster.write("jobs", lines);
+    let tested = cluster.run("submit --test-only --from jobs").exits(1);
+    let refusal = r#"line 2: "step" is a batch script"#;
+    assert!(tested.stderr.contains(refusal), "{}", tested.stderr);
     assert_eq!(cluster.list("jobs --all").len(), 0);
 
     cluster.script("writer", "cat <<END\n#SBATCH -N 9\nEND");

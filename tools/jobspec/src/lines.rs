@@ -51,13 +51,13 @@ pub struct Reader {
     /// Whether a line that is not blank has been read.
     has_begun: bool,
     inherited: Arc<Inherited>,
-    /// The last program and directory that `check_program` has accepted.
-    checked_program: Option<[BString; 2]>,
+    /// The program, the directory and the job's own PATH that `check_program` last accepted.
+    checked_program: [Option<BString>; 3],
 }
 
 impl Reader {
     /// `defaults` are the options that each line can override. `check_program` may refuse a job, and is called
-    /// whenever the program or the directory differs from those that it last accepted.
+    /// whenever the program, the directory or PATH differs from those that it last accepted.
     pub fn new(
         input: Box<dyn Read + Send>,
         parser: OptionParser<SubmitArgs>,
@@ -75,7 +75,7 @@ impl Reader {
             line_number: 0,
             has_begun: false,
             inherited: Arc::default(),
-            checked_program: None,
+            checked_program: Default::default(),
         }
     }
 
@@ -125,13 +125,6 @@ impl Reader {
         let args = self.parser.parse(&self.defaults, &layer)?;
         let (submission, mode) = args.single.into_submission(self.frontend)?;
         let (mut submission, mut inherited) = submission.replace_inherited(());
-        let process = &submission.spec.process;
-        let program =
-            (process.command.first()).map(|name| [name.clone(), process.directory.clone()]);
-        if program != self.checked_program {
-            (self.check_program)(process)?;
-            self.checked_program = program;
-        }
         let job_variables = &mut submission.spec.process.variables;
         if object.contains_key("chdir") {
             // Move PWD from the inherited environment to the job's own variables. Jobs in different
@@ -141,6 +134,17 @@ impl Reader {
             job_variables.splice(..0, environment.extract_if(.., |(name, _)| name == "PWD"));
         }
         job_variables.extend(variables);
+        let process = &submission.spec.process;
+        let search_path = process.variables.iter().rfind(|(name, _)| name == "PATH");
+        let program = [
+            process.command.first().cloned(),
+            Some(process.directory.clone()),
+            search_path.map(|(_, value)| value.clone()),
+        ];
+        if program != self.checked_program {
+            (self.check_program)(process)?;
+            self.checked_program = program;
+        }
         if *self.inherited != inherited {
             self.inherited = Arc::new(inherited);
         }

@@ -50,7 +50,7 @@ pub fn label(text: &str) -> Result<String, String> {
 fn short_text(text: &str, max_bytes: usize) -> Result<String, String> {
     match text.len() <= max_bytes {
         true => Ok(text.to_owned()),
-        false => Err(format!("it has at most {max_bytes} bytes")),
+        false => Err(format!("it may have at most {max_bytes} bytes")),
     }
 }
 
