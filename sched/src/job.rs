@@ -128,8 +128,8 @@ pub struct LaunchFailures {
     #[serde(rename = "shunned")]
     pub excluded: BTreeSet<NodeId>,
     /// How many times a node was late for the job, failed its prolog, or could not enter its directory. Each
-    /// time that a child reports a dropped node also counts as one, because the child's own count ends when the
-    /// job comes back.
+    /// such failure that a child reports also counts as one, because the child's own count ends when the job
+    /// comes back.
     #[serde(rename = "refusals")]
     pub node_failures: u32,
     /// How many times the job went back to the queue from a launch in which a node missed the launch timeout
