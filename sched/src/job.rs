@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     AttemptId, AttemptRecord, DelegationId, EndCause, Exit, FailureCause, JobId, JobReason,
-    JobState, KeeperId, Launch, Layout, LinkId, NamedLayout, PriorityKey, Process, Resources,
-    Rules, TimeLimit, Timestamp, Usage,
+    JobState, Launch, Layout, LinkId, NamedLayout, PriorityKey, Process, Resources, Rules, Runner,
+    TimeLimit, Timestamp, Usage,
 };
 
 /// The most attempts that a job gets. If the last one loses a node, the job fails.
@@ -195,9 +195,10 @@ pub struct Attempt {
     pub nodelist: String,
     /// The instance's uptime when the attempt began.
     pub began: Duration,
-    /// The nodes whose tasks have neither ended nor been lost, each with its keeper and its allocated
+    /// The nodes whose tasks have neither ended nor been lost, each with its runner and its allocated
     /// resources.
-    pub remaining: BTreeMap<NodeId, (KeeperId, Resources)>,
+    #[serde(with = "crate::layout::stored_shares")]
+    pub remaining: BTreeMap<NodeId, (Runner, Resources)>,
     /// The node that writes the output files, if its own tasks have ended. That node stays in `remaining`,
     /// but with no resources.
     pub idle_writer: Option<NodeId>,
@@ -223,7 +224,7 @@ pub struct Attempt {
 
 impl Attempt {
     /// Whether child instances run the attempt. In that case each node id in the layout is only a position in
-    /// the job, each share has a [link](crate::NodeShare::link), and no resources are allocated here.
+    /// the job, each share is run by [another instance](Runner::Instance), and no resources are allocated here.
     pub fn is_delegated(&self) -> bool {
         self.layout.nodes().next().is_some_and(NodeId::is_remote)
     }

@@ -5,14 +5,46 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Distribution, KeeperId, LinkId, Process, RankMap, Role, Stdin};
 
+/// Who runs the tasks of a [`NodeShare`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Runner {
+    /// The node is in this instance, and only this keeper may start the tasks.
+    Keeper(KeeperId),
+    /// The tasks are delegated to the instance at the other end of this link.
+    Instance(LinkId),
+}
+
+impl Runner {
+    /// The keeper, if the node is in this instance.
+    pub fn keeper(self) -> Option<KeeperId> {
+        match self {
+            Self::Keeper(keeper) => Some(keeper),
+            Self::Instance(_) => None,
+        }
+    }
+
+    /// Only the id of the keeper or link is stored. The node's id tells which of the two it is.
+    pub(crate) fn decode(node: NodeId, id: u64) -> Self {
+        match node.is_remote() {
+            true => Self::Instance(LinkId(id)),
+            false => Self::Keeper(KeeperId(id)),
+        }
+    }
+
+    pub(crate) fn encode(self) -> u64 {
+        match self {
+            Self::Keeper(KeeperId(id)) | Self::Instance(LinkId(id)) => id,
+        }
+    }
+}
+
 /// One node's part of an attempt.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct NodeShare {
     /// The node.
     pub node: NodeId,
-    /// The only keeper that may start these tasks. For a node of another instance, read [`Self::link`]
-    /// instead.
-    pub keeper: KeeperId,
+    /// Who runs the tasks.
+    pub runner: Runner,
     /// The number of tasks.
     pub tasks: u32,
     /// The number of GPUs. The keeper chooses which ones, as it does for cores.
@@ -25,33 +57,28 @@ impl NodeShare {
     pub(crate) fn remote(position: u32, link: LinkId, tasks: u32) -> Self {
         Self {
             node: NodeId::from_position(position),
-            keeper: KeeperId(link.0),
+            runner: Runner::Instance(link),
             tasks,
             gpus: 0,
         }
-    }
-
-    /// The link that leads to the node, in a [delegated](crate::Attempt::is_delegated) attempt. The link's id
-    /// is stored in the field `keeper`.
-    pub fn link(self) -> Option<LinkId> {
-        self.node.is_remote().then_some(LinkId(self.keeper.0))
     }
 }
 
 /// The shares of an attempt, in order of their first ranks.
 ///
 /// Every node of a job reads all the shares, so they are packed. Each takes 16 bytes: the node (4), the GPUs
-/// (2), the tasks (2) and the keeper (8), all big-endian.
+/// (2), the tasks (2) and the runner (8), all big-endian.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Layout(#[serde(with = "serde_bytes")] Vec<u8>);
 
 fn unpack(&bytes: &[u8; 16]) -> NodeShare {
     let packed = u128::from_be_bytes(bytes);
+    let node = NodeId((packed >> 96) as u32);
     NodeShare {
-        node: NodeId((packed >> 96) as u32),
+        node,
         gpus: ((packed >> 80) as u16).into(),
         tasks: ((packed >> 64) as u16).into(),
-        keeper: KeeperId(packed as u64),
+        runner: Runner::decode(node, packed as u64),
     }
 }
 
@@ -73,8 +100,9 @@ impl Layout {
 
     /// The position of the share that has tasks for this node and keeper, if there is one.
     pub fn position_of(&self, node: NodeId, keeper: KeeperId) -> Option<u32> {
-        let is_match =
-            |share: NodeShare| (share.node, share.keeper) == (node, keeper) && share.tasks > 0;
+        let is_match = |share: NodeShare| {
+            (share.node, share.runner) == (node, Runner::Keeper(keeper)) && share.tasks > 0
+        };
         Some(self.shares().position(is_match)? as u32)
     }
 
@@ -108,7 +136,8 @@ impl FromIterator<NodeShare> for Layout {
     fn from_iter<I: IntoIterator<Item = NodeShare>>(shares: I) -> Self {
         let pack = |share: NodeShare| {
             let counts = u128::from(share.gpus as u16) << 80 | u128::from(share.tasks as u16) << 64;
-            (u128::from(share.node.0) << 96 | counts | u128::from(share.keeper.0)).to_be_bytes()
+            (u128::from(share.node.0) << 96 | counts | u128::from(share.runner.encode()))
+                .to_be_bytes()
         };
         Self(shares.into_iter().flat_map(pack).collect())
     }
@@ -121,4 +150,45 @@ pub struct NamedLayout {
     pub nodelist: String,
     /// The number of tasks on each node.
     pub tasks: Vec<u32>,
+}
+
+/// Stores [`Attempt::remaining`](crate::Attempt::remaining), in which a [`Runner`] is only a number.
+pub(crate) mod stored_shares {
+    use std::collections::BTreeMap;
+
+    use serde::{Deserializer, Serializer};
+
+    use super::{Deserialize, NodeId, Runner};
+    use crate::Resources;
+
+    type Shares<R> = BTreeMap<NodeId, (R, Resources)>;
+
+    pub fn serialize<S: Serializer>(shares: &Shares<Runner>, to: S) -> Result<S::Ok, S::Error> {
+        let shares = shares.iter();
+        to.collect_map(shares.map(|(node, (runner, held))| (node, (runner.encode(), held))))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Shares<Runner>, D::Error> {
+        let decode = |(node, (id, held))| (node, (Runner::decode(node, id), held));
+        Ok(Shares::deserialize(from)?.into_iter().map(decode).collect())
+    }
+
+    #[test]
+    fn runners_are_stored_as_the_numbers_of_format_1() {
+        use banyan_base::cbor;
+
+        use crate::{KeeperId, LinkId};
+
+        #[derive(Debug, PartialEq, serde::Serialize, Deserialize)]
+        struct Stored(#[serde(with = "self")] Shares<Runner>);
+
+        let (local, remote, held) = (NodeId(3), NodeId::from_position(3), Resources::default);
+        let old = cbor::encode(&Shares::from([(local, (7, held())), (remote, (9, held()))]));
+        let new = Stored(Shares::from([
+            (local, (Runner::Keeper(KeeperId(7)), held())),
+            (remote, (Runner::Instance(LinkId(9)), held())),
+        ]));
+        assert_eq!(cbor::encode(&new), old);
+        assert_eq!(cbor::decode::<Stored>(&old).unwrap(), new);
+    }
 }

@@ -76,7 +76,7 @@ pub use launch::{
     Candidate, Choice, EpilogAllocation, Launch, LaunchFault, LaunchId, Placement, Resilience,
     Spare, Tolerate,
 };
-pub use layout::{Layout, NamedLayout, NodeShare};
+pub use layout::{Layout, NamedLayout, NodeShare, Runner};
 pub use ledger::PartitionLoad;
 pub use long_command::truncate_command;
 pub use node::{GPU, Node, NodeCatalog, Profile};

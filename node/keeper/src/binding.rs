@@ -200,7 +200,7 @@ pub fn describe_binding(rank: u32, cpus: &[u32]) -> String {
 #[cfg(test)]
 mod tests {
     use banyan_base::NodeId;
-    use banyan_sched::{Gpus, KeeperId};
+    use banyan_sched::{Gpus, KeeperId, Runner};
 
     use super::super::core_slots::tests::machine;
     use super::*;
@@ -215,7 +215,7 @@ mod tests {
         edit(&mut spec);
         let share = NodeShare {
             node: NodeId(0),
-            keeper: KeeperId(0),
+            runner: Runner::Keeper(KeeperId(0)),
             tasks,
             gpus,
         };

@@ -94,10 +94,13 @@ fn stdin_source(
 /// number that all its parts share (`nonce`) instead.
 fn pmi_job(request: &RunRequest, position: u32) -> MpiJob {
     let origin = request.spec.remote_origin.as_ref();
-    let first_keeper = request.layout.shares().next().map(|share| share.keeper.0);
+    let first_keeper = request
+        .layout
+        .share(0)
+        .and_then(|share| share.runner.keeper());
     let (unique_id, attempt) = match origin.and_then(|origin| origin.span.as_ref()) {
         Some(span) => (span.nonce, request.origin_attempt),
-        None => (first_keeper.unwrap_or(0), request.attempt),
+        None => (first_keeper.map_or(0, |keeper| keeper.0), request.attempt),
     };
     MpiJob {
         name: format!("banyan-{unique_id:x}.{}.{}", attempt.job, attempt.number),

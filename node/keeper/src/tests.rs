@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use banyan_sched::{
-    DesiredState, EndCause, Exit, JobId, JobSpec, LaunchId, NodeShare, ShareEnd, Signal, Usage,
-    User, WarningSignal,
+    DesiredState, EndCause, Exit, JobId, JobSpec, LaunchId, NodeShare, Runner, ShareEnd, Signal,
+    Usage, User, WarningSignal,
 };
 
 use super::*;
@@ -33,7 +33,7 @@ fn run_request(job: u64, edit: impl FnOnce(&mut JobSpec)) -> RunRequest {
     edit(&mut spec);
     let share = NodeShare {
         node: NODE,
-        keeper: KEEPER,
+        runner: Runner::Keeper(KEEPER),
         tasks: 1,
         gpus: 1,
     };

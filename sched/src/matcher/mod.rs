@@ -15,7 +15,7 @@ use banyan_base::NodeId;
 use crate::node::find_node;
 use crate::{
     Choice, Constraint, Job, Layout, Node, NodeShare, Per, ResourceRequest, Resources, Rules,
-    Sharing, hostlist,
+    Runner, Sharing, hostlist,
 };
 
 /// A number of tasks and GPUs on the node at `position`. From [`NodeMatcher::offer`] it is the most that the
@@ -379,7 +379,7 @@ pub(crate) fn to_layout(nodes: &[Node], offers: &[Offer]) -> Layout {
         let node = &nodes[offer.position];
         Some(NodeShare {
             node: node.id,
-            keeper: node.keeper?,
+            runner: Runner::Keeper(node.keeper?),
             tasks: offer.tasks,
             gpus: offer.gpus,
         })

@@ -91,7 +91,7 @@ impl JobTable {
                 number: job.attempts + job.retractions + 1,
             },
             remaining: shares
-                .map(|(share, resources)| (share.node, (share.keeper, resources)))
+                .map(|(share, resources)| (share.node, (share.runner, resources)))
                 .collect(),
             layout: new.layout,
             nodelist: new.nodelist,
@@ -171,11 +171,11 @@ impl JobTable {
         let Some(attempt) = self.attempt_mut(id) else {
             return;
         };
-        if let Some((keeper, resources)) = attempt.remaining.remove(&node) {
+        if let Some((runner, resources)) = attempt.remaining.remove(&node) {
             let is_prefilled = attempt.is_prefilled;
             if keeps_writing {
                 let nothing = Resources::default();
-                attempt.remaining.insert(node, (keeper, nothing));
+                attempt.remaining.insert(node, (runner, nothing));
                 attempt.idle_writer = Some(node);
             }
             match is_prefilled {

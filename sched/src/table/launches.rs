@@ -10,7 +10,7 @@ use super::{Effect, JobTable};
 use crate::{
     Allocation, Candidate, ClusterVersion, EndCause, EpilogAllocation, Event, JobFact, JobId,
     JobReport, Launch, LaunchFault, LaunchId, Layout, NodeCatalog, NodeShare, Phase, Placement,
-    Resources, Rules, Stamp, Tolerate,
+    Resources, Rules, Runner, Stamp, Tolerate,
 };
 
 fn is_within_partition(layout: &Layout, partition: usize, catalog: &impl NodeCatalog) -> bool {
@@ -185,9 +185,12 @@ impl JobTable {
             return;
         }
         for share in layout.shares() {
+            let Runner::Keeper(keeper) = share.runner else {
+                continue;
+            };
             let resources = self.resources_for(id.job, share, catalog);
             let candidate = Candidate {
-                keeper: share.keeper,
+                keeper,
                 tasks: share.tasks,
                 gpus: share.gpus,
                 resources: resources.unwrap_or_default(),
@@ -303,7 +306,7 @@ impl JobTable {
         let is_covered = layout.shares().all(|share| {
             let candidate = unused.remove(&share.node);
             candidate.is_some_and(|found| {
-                found.keeper == share.keeper
+                Runner::Keeper(found.keeper) == share.runner
                     && found.tasks >= share.tasks
                     && found.gpus >= share.gpus
             })

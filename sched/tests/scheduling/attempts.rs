@@ -128,7 +128,7 @@ fn an_exec_is_recorded_with_no_resources() {
     });
     let share = NodeShare {
         node: NodeId(0),
-        keeper: KeeperId(7),
+        runner: banyan_sched::Runner::Keeper(KeeperId(7)),
         tasks: 1,
         gpus: 0,
     };

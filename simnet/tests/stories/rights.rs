@@ -4,7 +4,7 @@ use banyan_api::message::{CallId, Change, ErrorKind, LogPosition};
 use banyan_base::NodeId;
 use banyan_protocol::Privilege;
 use banyan_sched::{
-    Choice, JobId, JobState, JobUpdate, Layout, NodeShare, Partition, Placement, TimeLimit,
+    Choice, JobId, JobState, JobUpdate, Layout, NodeShare, Partition, Placement, Runner, TimeLimit,
 };
 use banyan_simnet::{Config, Job, Program, Sim, SimResult, secs};
 use banyan_state::{Command, Entry, Service, State};
@@ -75,7 +75,7 @@ fn place(state: &mut State, job: JobId, node: &str) {
     let node = state.nodes.find(node).unwrap();
     let share = NodeShare {
         node,
-        keeper: state.nodes.get(node).unwrap().1.keeper.unwrap(),
+        runner: Runner::Keeper(state.nodes.get(node).unwrap().1.keeper.unwrap()),
         tasks: 1,
         gpus: 0,
     };

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use banyan_base::{NodeId, NodeSet};
 use banyan_sched::{
-    EndCause, JobFact, KeeperId, LaunchFault, LaunchId, Layout, NodeLoss, Placement, hostlist,
+    EndCause, JobFact, KeeperId, LaunchFault, LaunchId, Layout, NodeLoss, Placement, Runner,
+    hostlist,
 };
 
 use crate::{LaunchStep, State, StateEffect};
@@ -99,7 +100,9 @@ impl State {
     /// Whether every node of the layout takes jobs, and still has the keeper that the layout names.
     fn is_layout_available(&self, layout: &Layout) -> bool {
         let mut shares = layout.shares();
-        shares.all(|share| self.available_keeper(share.node) == Some(share.keeper))
+        shares.all(|share| {
+            self.available_keeper(share.node).map(Runner::Keeper) == Some(share.runner)
+        })
     }
 
     /// The node's keeper, if the node is up and not drained.

@@ -85,7 +85,7 @@ impl State {
         for (attempt, node) in self.shares_on(&nodes) {
             let running = self.jobs.attempt(attempt);
             let share = running.and_then(|running| running.remaining.get(&node));
-            if share.map(|&(keeper, _)| keeper) != self.nodes.keeper(node) {
+            if share.and_then(|(runner, _)| runner.keeper()) != self.nodes.keeper(node) {
                 self.lose_share(attempt, node, NodeLoss::BackWithoutTasks);
             } else if !was_up.contains(node) {
                 self.record_job_event(attempt.job, Event::NodeBack(self.nodes.name(node).into()));

@@ -4,7 +4,7 @@ use banyan_api::message::{Error, MAX_SUBMISSIONS};
 use banyan_base::{NodeId, cbor};
 use banyan_sched::{
     Admission, ClusterVersion, EnvironmentId, Inherited, JobId, JobKind, NodeShare, QueueState,
-    Stamp, Submission, SubmitterInfo, User,
+    Runner, Stamp, Submission, SubmitterInfo, User,
 };
 use banyan_store::{Blob, Hash};
 
@@ -174,7 +174,7 @@ impl State {
         let share = |node| {
             Some(NodeShare {
                 node,
-                keeper: self.nodes.keeper(node)?,
+                runner: Runner::Keeper(self.nodes.keeper(node)?),
                 tasks: 1,
                 gpus: 0,
             })

@@ -6,7 +6,7 @@ use crate::table::attempts::{MAX_NODELIST_BYTES, NewAttempt, StartMode};
 use crate::{
     ClusterVersion, DelegationId, EndCause, Event, Job, JobBatch, JobCommand, JobFact, JobId,
     JobReason, JobReport, JobState, LinkId, MAX_PER_NODE, NamedLayout, NodeShare, Part, Resources,
-    ShareEnd, Stamp, Usage, hostlist,
+    Runner, ShareEnd, Stamp, Usage, hostlist,
 };
 
 /// The text of a child's reasons is cut to this length, which is more than any reason of this release needs.
@@ -253,7 +253,7 @@ impl JobTable {
         let Some(attempt) = self.attempt_mut(id) else {
             return;
         };
-        let is_in_part = |share: &NodeShare| share.link() == Some(link);
+        let is_in_part = |share: &NodeShare| share.runner == Runner::Instance(link);
         let has_command =
             has_first_node && attempt.layout.share(0).as_ref().is_some_and(is_in_part);
         let before = attempt.remaining.len();
@@ -344,7 +344,7 @@ impl JobTable {
             let may_write = definition.spec.process.has_files() && !attempt.desired_state.stop;
             let mut shares = attempt.layout.shares().enumerate();
             shares.any(|(index, share)| {
-                share.link() == Some(link)
+                share.runner == Runner::Instance(link)
                     && (attempt.remaining.contains_key(&share.node) || (index == 0 && may_write))
             })
         })

@@ -29,7 +29,7 @@ use banyan_api::stream::StreamMessage;
 use banyan_base::{NodeId, NodeSet, cbor};
 use banyan_protocol::{Routed, RoutedToKeeper, ToAgent};
 use banyan_sched::{
-    Attempt, AttemptId, DelegationId, JobId, LinkId, NodeShare, RemoteOrigin, hostlist,
+    Attempt, AttemptId, DelegationId, JobId, LinkId, NodeShare, RemoteOrigin, Runner, hostlist,
 };
 
 use super::FederationManager;
@@ -130,7 +130,7 @@ impl FederationManager {
         if let Some(id) = jobs.delegated_job(link, delegation, offset)
             && let Some(attempt) = cx.attempt_of(id)
             && let Some(sender) = share_at(attempt, jobs.remote_origin(id), packet.from)
-            && sender.link() == Some(link)
+            && sender.runner == Runner::Instance(link)
         {
             self.route(cx, id, packet, true);
         }
@@ -163,11 +163,10 @@ impl FederationManager {
         let mut by_child = BTreeMap::<_, NodeSet>::new();
         let (mut local, mut upward) = (Vec::new(), NodeSet::default());
         for node in packet.to.iter().take(MAX_RECEIVERS) {
-            // A share with a link was delegated to a child, and any other share is on a node of this
-            // instance. A receiver without a share is the client or belongs to another part, so it lies
-            // toward the origin.
+            // A receiver without a share is the client or belongs to another part, so it lies toward the
+            // origin.
             match share_at(attempt, remote_origin, node) {
-                Some(share) if let Some(link) = share.link() => {
+                Some(share) if let Runner::Instance(link) = share.runner => {
                     _ = by_child.entry(link).or_default().insert(node)
                 }
                 Some(share) => local.push((node, share.node)),

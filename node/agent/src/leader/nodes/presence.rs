@@ -125,7 +125,7 @@ impl Presence {
             let attempt = cx.state.jobs.attempt(status.attempt);
             let is_expected = attempt
                 .and_then(|attempt| attempt.remaining.get(&node))
-                .is_some_and(|share| share.0 == inventory.keeper);
+                .is_some_and(|share| share.0.keeper() == Some(inventory.keeper));
             if attempt.is_none() || (status.is_alive && !is_expected) {
                 cx.send_forget(node.into(), status.attempt);
                 is_clean &= !status.is_alive;
