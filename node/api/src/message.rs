@@ -235,8 +235,6 @@ impl Request {
 
 /// A request that alters the instance. Unless noted, the response is [`Response::Done`].
 /// Every `hosts` is a hostlist.
-///
-/// The log stores changes as they are, so this type is part of the stored format.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the variants describe their fields")]
 pub enum Change {

@@ -19,6 +19,7 @@ use banyan_store::PinId;
 use serde::{Deserialize, Serialize};
 
 use crate::federation::{LinkRequest, LinkStep};
+use crate::stored_change::StoredChange;
 use crate::{ClusterEvent, JobIdSet, NodeUp, RebootStep, SegmentEdit, Service, StorageStatus};
 
 /// One entry of the log, as [`State::apply`](crate::State::apply) takes it.
@@ -150,6 +151,7 @@ pub enum Command {
         #[serde(rename = "clearance", default)]
         privilege: Privilege,
         origin: NodeId,
+        #[serde(with = "StoredChange")]
         change: Change,
     },
 }

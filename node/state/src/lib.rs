@@ -33,6 +33,7 @@ mod quotas;
 mod reboots;
 mod state;
 mod storage;
+mod stored_change;
 mod vectors;
 mod views;
 
