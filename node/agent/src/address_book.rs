@@ -73,12 +73,12 @@ impl AddressBook {
 /// The contact of the agent that holds `member`: from the member list or the address book, whichever has the
 /// higher boot number.
 pub fn contact_of(member: MemberId, state: &State, addresses: &AddressBook) -> Option<Contact> {
-    let raft_member = state.council.members().get(&member);
+    let raft_member = state.council().members().get(&member);
     let Some(peer) = raft_member.and_then(|known| known.peer) else {
         return addresses.get(member);
     };
-    let node = state.nodes.node_of_peer(peer);
-    let listed = node.and_then(|node| state.nodes.contact(node));
+    let node = state.nodes().node_of_peer(peer);
+    let listed = node.and_then(|node| state.nodes().contact(node));
     let heard = addresses.get(member).filter(|heard| heard.peer == peer);
     let contacts = heard.into_iter().chain(listed);
     contacts.max_by_key(|contact| contact.boot)

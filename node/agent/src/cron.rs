@@ -22,9 +22,9 @@ impl CronScheduler {
     /// those entries, earliest first.
     pub fn due(&mut self, now: Timestamp, state: &State, node: NodeId) -> Option<Direct> {
         let known = std::mem::take(&mut self.0);
-        let epoch = state.council.epoch_if_owner(Service::Cron, node)?;
+        let epoch = state.council().epoch_if_owner(Service::Cron, node)?;
         let (mut due, mut futile) = (Vec::new(), 0);
-        for (id, schedule, since) in state.crontab.schedules() {
+        for (id, schedule, since) in state.crontab().schedules() {
             let next = match known.get(&id) {
                 Some(&(after, next)) if after == since => next,
                 _ if futile == MAX_FUTILE_SEARCHES => continue,

@@ -90,7 +90,7 @@ impl LocalReplica {
 
     /// Moves the uptime forward to that of the last applied entry, so that it never runs backwards.
     pub fn catch_up_clock(&mut self, now: Now) {
-        let uptime = self.stamp(now).uptime.max(self.state.stamp.uptime);
+        let uptime = self.stamp(now).uptime.max(self.state.stamp().uptime);
         self.uptime_base = (uptime, now.instant);
     }
 }

@@ -52,9 +52,9 @@ impl Scheduler {
                 self.is_dirty |= self.planner.needs_full_pass()
             }
             Command::Launch(steps)
-                if steps.iter().all(is_start) && !state.jobs.has_dependencies() => {}
-            Command::Started(_) if !state.jobs.has_dependencies() => {}
-            Command::Housekeeping if state.jobs.next_begin_time().is_none() => {}
+                if steps.iter().all(is_start) && !state.jobs().has_dependencies() => {}
+            Command::Started(_) if !state.jobs().has_dependencies() => {}
+            Command::Housekeeping if state.jobs().next_begin_time().is_none() => {}
             Command::Output { .. }
             | Command::Unpin(_)
             | Command::Attach(..)
@@ -76,7 +76,7 @@ impl Scheduler {
     }
 
     fn record_completion(&mut self, ended: &EndedShares, state: &State) {
-        let attempt = state.jobs.attempt(ended.attempt);
+        let attempt = state.jobs().attempt(ended.attempt);
         let is_single_node = attempt.is_some_and(|attempt| attempt.layout.nodes().len() == 1);
         // Only a node with a completion rate is prefilled. A keeper of an older release must get no rate,
         // because it would not report when prefilled jobs start.
@@ -128,12 +128,12 @@ impl Scheduler {
         node: NodeId,
     ) -> Option<Direct> {
         self.completion_rates.advance(uptime);
-        let epoch = state.council.epoch_if_owner(Service::Sched, node)?;
+        let epoch = state.council().epoch_if_owner(Service::Sched, node)?;
         self.handle_timeout(now);
         if self.proposed_at.is_some()
             || (self.throttled_until.is_some() && self.planner.needs_full_pass())
             || !std::mem::take(&mut self.is_dirty)
-            || !state.jobs.has_queued_jobs()
+            || !state.jobs().has_queued_jobs()
         {
             return None;
         }

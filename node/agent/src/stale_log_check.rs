@@ -111,7 +111,7 @@ impl StaleLogCheck {
 /// The nodes that a sole voter asks. Empty unless this agent is the only voter in its log.
 pub fn nodes_to_ask(replica: &Replica, state: &State, own: PeerId) -> Vec<Contact> {
     let is_sole_voter = replica.membership().voters.iter().eq([&replica.id()]);
-    let nodes = state.nodes.member_list().iter();
+    let nodes = state.nodes().member_list().iter();
     let contacts = nodes.map(|(_, node)| node.contact);
     let others = contacts.filter(move |node| node.peer != own);
     let count = if is_sole_voter { NODES_ASKED } else { 0 };

@@ -45,52 +45,37 @@ pub enum StateEffect {
 /// for the blobs to store. Applying is deterministic and reads no blob, so all replicas reach the same state.
 /// The leader also acts on the returned effects, and answers clients with [`Self::query`].
 ///
+/// Other crates can only read the parts, so nothing but an entry changes them.
+///
 /// A checkpoint is this struct in encoded form. A clone shares nearly all its memory, and so is cheap.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct State {
-    /// The index of the last entry applied.
-    pub index: u64,
-    /// When the leader proposed that entry.
-    pub stamp: Stamp,
-    /// The instance's id, once its founding is committed.
-    pub instance: Option<InstanceId>,
-    /// Changes with each forced recovery.
-    pub generation: Generation,
-    /// The instance's settings.
-    pub settings: Settings,
-    /// The instance's own nodes.
-    pub nodes: NodeTable,
-    /// The members of the Raft group, and the owners of the services.
-    pub council: Council,
-    /// The pending, running and recently ended jobs.
-    pub jobs: JobTable,
-    /// The ended jobs that have left the job table.
-    pub history: History,
-    /// The stream of job state changes.
+    pub(crate) index: u64,
+    pub(crate) stamp: Stamp,
+    pub(crate) instance: Option<InstanceId>,
+    pub(crate) generation: Generation,
+    pub(crate) settings: Settings,
+    pub(crate) nodes: NodeTable,
+    pub(crate) council: Council,
+    pub(crate) jobs: JobTable,
+    pub(crate) history: History,
     #[serde(rename = "feed")]
-    pub job_events: JobEventStream,
+    pub(crate) job_events: JobEventStream,
     #[serde(rename = "keys")]
     pub(crate) idempotency_keys: IdempotencyKeys,
-    /// The jobs' stored output, except for what has moved into the history.
     #[serde(rename = "logs")]
-    pub output: StoredOutputs,
-    /// The key-value store.
-    pub store: Store,
-    /// The links to the parent and child instances.
+    pub(crate) output: StoredOutputs,
+    pub(crate) store: Store,
     #[serde(rename = "kin", default)]
-    pub federation: Federation,
-    /// The latest events of the instance and its nodes.
+    pub(crate) federation: Federation,
     #[serde(rename = "journal", default)]
-    pub event_log: ClusterEventLog,
-    /// The jobs that are submitted on a schedule.
+    pub(crate) event_log: ClusterEventLog,
     #[serde(default)]
-    pub crontab: Crontab,
-    /// Each node's latest reboot, unless it has succeeded.
+    pub(crate) crontab: Crontab,
     #[serde(default)]
-    pub reboots: OrdMap<NodeId, Reboot>,
-    /// The size and fullness of the voters' disks.
+    pub(crate) reboots: OrdMap<NodeId, Reboot>,
     #[serde(default, skip_serializing_if = "banyan_sched::is_default")]
-    pub storage: StorageStatus,
+    pub(crate) storage: StorageStatus,
     pub(crate) answers: AnswerCache,
     /// The effects so far of the entry that is being applied.
     #[serde(skip)]
@@ -98,6 +83,93 @@ pub struct State {
     /// Blobs that entries have created, until [`Self::take_blob_work`] takes them.
     #[serde(skip)]
     pub(crate) new_blobs: Vec<Blob>,
+}
+
+impl State {
+    /// The index of the last entry applied.
+    pub fn index(&self) -> u64 {
+        self.index
+    }
+
+    /// When the leader proposed that entry.
+    pub fn stamp(&self) -> Stamp {
+        self.stamp
+    }
+
+    /// The instance's id, once its founding is committed.
+    pub fn instance(&self) -> Option<InstanceId> {
+        self.instance
+    }
+
+    /// Changes with each forced recovery.
+    pub fn generation(&self) -> Generation {
+        self.generation
+    }
+
+    /// The instance's settings.
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// The instance's own nodes.
+    pub fn nodes(&self) -> &NodeTable {
+        &self.nodes
+    }
+
+    /// The members of the Raft group, and the owners of the services.
+    pub fn council(&self) -> &Council {
+        &self.council
+    }
+
+    /// The pending, running and recently ended jobs.
+    pub fn jobs(&self) -> &JobTable {
+        &self.jobs
+    }
+
+    /// The ended jobs that have left the job table.
+    pub fn history(&self) -> &History {
+        &self.history
+    }
+
+    /// The stream of job state changes.
+    pub fn job_events(&self) -> &JobEventStream {
+        &self.job_events
+    }
+
+    /// The jobs' stored output, except for what has moved into the history.
+    pub fn output(&self) -> &StoredOutputs {
+        &self.output
+    }
+
+    /// The key-value store.
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
+    /// The links to the parent and child instances.
+    pub fn federation(&self) -> &Federation {
+        &self.federation
+    }
+
+    /// The latest events of the instance and its nodes.
+    pub fn event_log(&self) -> &ClusterEventLog {
+        &self.event_log
+    }
+
+    /// The jobs that are submitted on a schedule.
+    pub fn crontab(&self) -> &Crontab {
+        &self.crontab
+    }
+
+    /// Each node's latest reboot, unless it has succeeded.
+    pub fn reboots(&self) -> &OrdMap<NodeId, Reboot> {
+        &self.reboots
+    }
+
+    /// The size and fullness of the voters' disks.
+    pub fn storage(&self) -> StorageStatus {
+        self.storage
+    }
 }
 
 impl StateImage for State {
@@ -132,6 +204,12 @@ impl State {
             generation: self.generation,
             index: self.index,
         }
+    }
+
+    /// Replaces the store. A checkpoint has only the root of the store's index, so a replica that starts from
+    /// one reads the keys from its blobs, and then calls this.
+    pub fn set_store(&mut self, store: Store) {
+        self.store = store;
     }
 
     /// The cluster version, whose rules [`Self::apply`] follows.

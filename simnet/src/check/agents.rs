@@ -59,31 +59,34 @@ impl AgentChecker {
         let Some((term, state)) = agent.leader_term.zip(agent.state) else {
             return Ok(());
         };
-        let first = *self.leaders.entry((state.generation, term)).or_insert(node);
+        let first = *self
+            .leaders
+            .entry((state.generation(), term))
+            .or_insert(node);
         Invariant::OneOwner.require(first == node, || {
             format!("n{first} and n{node} both lead in term {term}")
         })
     }
 
     fn check_state(&mut self, state: &State) -> SimResult {
-        if let Some(instance) = state.instance {
+        if let Some(instance) = state.instance() {
             let first = *self.instance.get_or_insert(instance);
             Invariant::OneOwner.require(first == instance, || {
                 format!("there are two instances, {first} and {instance}")
             })?;
         }
         for service in Service::ALL {
-            if let Some(service_owner) = state.council.owner(service) {
+            if let Some(service_owner) = state.council().owner(service) {
                 let (owner, epoch) = (service_owner.owner, service_owner.epoch);
-                let key = (state.generation, service, epoch);
+                let key = (state.generation(), service, epoch);
                 let first = *self.service_owners.entry(key).or_insert(owner);
                 Invariant::OneOwner.require(first == owner, || {
                     format!("{first} and {owner} both own {service:?} in epoch {epoch}")
                 })?;
             }
         }
-        if self.last_checked < (state.generation, state.index) {
-            self.last_checked = (state.generation, state.index);
+        if self.last_checked < (state.generation(), state.index()) {
+            self.last_checked = (state.generation(), state.index());
             check_resources(state)?;
         }
         Ok(())
@@ -105,18 +108,23 @@ pub(crate) fn parent_of(machines: &[Machine], node: Node) -> Option<Node> {
 /// itself, and does not trust the job table's ledger.
 fn check_resources(state: &State) -> SimResult {
     let mut allocated = BTreeMap::<Option<NodeId>, Resources>::new();
-    (state.jobs).for_each_allocated(|node, held, _, _| *allocated.entry(node).or_default() += held);
+    (state.jobs())
+        .for_each_allocated(|node, held, _, _| *allocated.entry(node).or_default() += held);
     // Prefilled jobs may exceed the capacity, as their keepers limit how many run. For those jobs, the
     // simulated keeper driver checks the cores and memory whenever it starts tasks.
-    for attempt in state.jobs.running().filter(|running| running.is_prefilled) {
+    for attempt in state
+        .jobs()
+        .running()
+        .filter(|running| running.is_prefilled)
+    {
         for (&node, (_, held)) in &attempt.remaining {
             *allocated.entry(Some(node)).or_default() -= held;
         }
     }
-    let licenses = state.settings.rules.licenses.iter();
+    let licenses = state.settings().rules.licenses.iter();
     let licenses = Resources::from_counts(licenses.map(|(name, &count)| (name, count)));
     allocated.into_iter().try_for_each(|(node, allocated)| {
-        let profile = node.and_then(|node| state.nodes.profile(node));
+        let profile = node.and_then(|node| state.nodes().profile(node));
         let capacity = profile.map_or(&licenses, |profile| &profile.capacity);
         Invariant::NoCoreTwice.require(capacity.covers(&allocated), || {
             format!("the log gives out {allocated:?} of {node:?}, which has {capacity:?}")

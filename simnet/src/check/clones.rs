@@ -23,7 +23,7 @@ impl Sim {
         let state = agent.state.filter(|_| agent.leader_term.is_some());
         let mut members = state
             .iter()
-            .flat_map(|state| state.nodes.member_list().iter());
+            .flat_map(|state| state.nodes().member_list().iter());
         members.try_for_each(|(node, member)| {
             let machine = node_at(member.contact.address);
             Invariant::NotDisplaced.require(!clones.machines.contains_key(&machine), || {

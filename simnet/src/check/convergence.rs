@@ -65,7 +65,7 @@ impl Sim {
 
     fn check_member_list(&self, state: &State) -> Convergence {
         let mut up = 0;
-        for (_, member) in state.nodes.member_list().iter() {
+        for (_, member) in state.nodes().member_list().iter() {
             let agent = self.inspect(node_at(member.contact.address));
             let contact = agent.map(|agent| agent.overlay.contact());
             ensure(contact == member.up.then_some(member.contact), || {
@@ -79,7 +79,7 @@ impl Sim {
     }
 
     fn check_membership_view(&self, node: Node, agent: &Inspection, state: &State) -> Convergence {
-        let (own, latest) = (agent.overlay.member_list(), state.nodes.member_list());
+        let (own, latest) = (agent.overlay.member_list(), state.nodes().member_list());
         ensure(agent.overlay.is_attached(), || {
             format!("n{node} has no path to the root")
         })?;
@@ -129,7 +129,7 @@ impl Sim {
         let eligible = self.running_nodes().filter(is_eligible).count();
         let size = settings.council as usize;
         if eligible >= size {
-            let members = state.council.members();
+            let members = state.council().members();
             let raft_voters = members.values().filter(|member| member.is_voter).count();
             let is_full = voters.len() == size && raft_voters == size;
             let is_usable = |voter: &Node| self.is_running(*voter) && is_eligible(voter);
@@ -143,14 +143,16 @@ impl Sim {
             format!("the voters are {voters:?}, though {eligible} nodes could vote")
         })?;
         for service in Service::ALL {
-            let owner = state.council.owner(service);
-            let is_up = owner.is_some_and(|owner| state.nodes.up().contains(owner.owner));
+            let owner = state.council().owner(service);
+            let is_up = owner.is_some_and(|owner| state.nodes().up().contains(owner.owner));
             ensure(is_up, || format!("no node that is up owns {service:?}"))?;
         }
         let mut replicas = Vec::new();
         for voter in voters.into_iter().filter(|&voter| self.is_running(voter)) {
             match self.state_of(voter) {
-                Some(replica) if replica.index == state.index => replicas.push((voter, replica)),
+                Some(replica) if replica.index() == state.index() => {
+                    replicas.push((voter, replica))
+                }
                 _ => return Err(format!("the log of n{voter} is behind")),
             }
         }

@@ -45,14 +45,14 @@ pub(super) struct StateSample {
 }
 
 pub(super) fn log_position(state: &State) -> LogPosition {
-    (state.generation, state.index)
+    (state.generation(), state.index())
 }
 
 /// Leaves out the store, whose encoding includes the root of the store's index only on replicas that have
 /// built the index.
 fn encode_without_store(state: &State) -> Bytes {
     let mut state = state.clone();
-    state.store = Store::default();
+    state.set_store(Store::default());
     cbor::encode(&state)
 }
 
@@ -91,14 +91,14 @@ impl StateSample {
     }
 
     pub fn equals(&self, state: &State) -> bool {
-        let [one, other] = [&self.state, state].map(|state| state.store.keys().with_prefix(""));
+        let [one, other] = [&self.state, state].map(|state| state.store().keys().with_prefix(""));
         self.equals_ignoring_keys(state) && one.eq(other)
     }
 
     /// Like [`Self::equals`], but ignores the keys if either state has none. A replica that has just decoded
     /// a checkpoint has no keys until it has read the store's index.
     fn may_equal(&self, state: &State) -> bool {
-        let lacks_keys = |state: &State| state.store.keys().with_prefix("").next().is_none();
+        let lacks_keys = |state: &State| state.store().keys().with_prefix("").next().is_none();
         match lacks_keys(&self.state) || lacks_keys(state) {
             true => self.equals_ignoring_keys(state),
             false => self.equals(state),
@@ -106,7 +106,7 @@ impl StateSample {
     }
 
     fn equals_ignoring_keys(&self, state: &State) -> bool {
-        let (one, other) = (&self.state.store, &state.store);
+        let (one, other) = (&self.state.store(), &state.store());
         let encode = || encode_without_store(&self.state);
         *self.encoded.get_or_init(encode) == encode_without_store(state)
             && one.revision() == other.revision()
@@ -117,27 +117,27 @@ impl StateSample {
 impl ReplicaChecker {
     pub fn check(&mut self, now: Time, node: Node, state: &State) -> SimResult {
         let at = log_position(state);
-        if self.positions.insert(node, at) == Some(at) || state.instance.is_none() {
+        if self.positions.insert(node, at) == Some(at) || state.instance().is_none() {
             return Ok(());
         }
         let differs =
-            |first: Node| format!("n{first} and n{node} differ after entry {}", state.index);
+            |first: Node| format!("n{first} and n{node} differ after entry {}", state.index());
         let counts = [
-            state.job_events.cursor(),
-            state.store.revision(),
-            state.jobs.pending().len() as u64,
-            state.jobs.active().len() as u64,
-            state.nodes.member_list().version(),
+            state.job_events().cursor(),
+            state.store().revision(),
+            state.jobs().pending().len() as u64,
+            state.jobs().active().len() as u64,
+            state.nodes().member_list().version(),
         ];
         let &mut (first, known) = self.counts.entry(at).or_insert((node, counts));
         Invariant::SameState.require(known == counts, || {
             format!("{}: {known:?} or {counts:?}", differs(first))
         })?;
-        let jobs = state.jobs.pending().len() + state.jobs.active().len();
-        if first == node && jobs + state.nodes.all().len() <= MAX_SIZE_TO_RECOUNT {
+        let jobs = state.jobs().pending().len() + state.jobs().active().len();
+        if first == node && jobs + state.nodes().all().len() <= MAX_SIZE_TO_RECOUNT {
             state.check_invariants().map_err(|why| {
                 Invariant::SameState
-                    .violation(format!("on n{node} after entry {}: {why}", state.index))
+                    .violation(format!("on n{node} after entry {}: {why}", state.index()))
             })?;
         }
         match &self.sample {

@@ -28,7 +28,7 @@ impl Sim {
         let watch = KvsOp::Watch {
             scope: Scope::Prefix(String::new()),
             after: 0,
-            until: state.map_or(0, |state| state.store.revision()),
+            until: state.map_or(0, |state| state.store().revision()),
             pause: Duration::ZERO,
         };
         let watch = self.begin_kvs_op(&self.any_sockets(), watch);
@@ -63,13 +63,13 @@ fn check_stored_blobs(blobs: &BTreeMap<Hash, Bytes>, state: &State) -> Result<()
         Some(bytes) if Hash::of(bytes).has_content_of(&hash) => Ok(bytes.clone()),
         _ => Err(lacks(hash)),
     };
-    let version = state.store.version().get().ok_or("has made no index")?;
+    let version = state.store().version().get().ok_or("has made no index")?;
     let mut fetch = |hash| read_intact(hash).map_or(Lookup::Lost(hash), Lookup::Ready);
     let mut needed = state.blobs();
     for list in state.blob_lists() {
         needed.extend(Hash::all_in(&read_intact(list)?));
     }
-    for (key, value) in state.store.keys().with_prefix("") {
+    for (key, value) in state.store().keys().with_prefix("") {
         match index::find(version.root, key, &mut fetch) {
             Lookup::Ready(found) if found.as_ref() == Some(value) => {}
             Lookup::Lost(hash) => return Err(lacks(hash)),

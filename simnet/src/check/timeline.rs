@@ -130,7 +130,7 @@ impl Timeline {
         else {
             return Ok(());
         };
-        if let Some(leader_term) = term.map(|term| (state.generation, term))
+        if let Some(leader_term) = term.map(|term| (state.generation(), term))
             && leader_term >= instance.latest_term
         {
             (instance.leader, instance.latest_term) = (Some(node), leader_term);
@@ -139,7 +139,7 @@ impl Timeline {
         if log_position(state) <= instance.position {
             return Ok(());
         }
-        if std::mem::replace(&mut instance.position, log_position(state)).0 != state.generation {
+        if std::mem::replace(&mut instance.position, log_position(state)).0 != state.generation() {
             for node in
                 (0..self.node_instances.len()).filter(|&node| self.node_instances[node] == index)
             {
@@ -160,7 +160,7 @@ impl Timeline {
         state: &State,
         machines: &[Machine],
     ) {
-        let (instance, up) = (&mut self.instances[index.0], state.nodes.up());
+        let (instance, up) = (&mut self.instances[index.0], state.nodes().up());
         if instance.up != *up {
             for node_id in (&instance.up - up).iter() {
                 if let Some(node) = instance.machines.remove(&node_id) {
@@ -168,7 +168,7 @@ impl Timeline {
                 }
             }
             for node_id in (up - &instance.up).iter() {
-                if let Some(node) = parse_node_name(state.nodes.name(node_id)) {
+                if let Some(node) = parse_node_name(state.nodes().name(node_id)) {
                     instance.machines.insert(node_id, node);
                     self.faults.set_down(now, node, false);
                 }
@@ -176,8 +176,8 @@ impl Timeline {
             instance.up = up.clone();
         }
         let named_keeper = |node| {
-            let node_id = state.nodes.find(&node_name(node)).ok()?;
-            state.nodes.get(node_id)?.1.keeper
+            let node_id = state.nodes().find(&node_name(node)).ok()?;
+            state.nodes().get(node_id)?.1.keeper
         };
         self.faults.end(now, |node, fault| {
             fault == Fault::KeeperGone
@@ -193,7 +193,7 @@ impl Timeline {
         id: JobId,
         checker: &Checker,
     ) -> SimResult {
-        let Some((job, definition)) = state.jobs.get(id) else {
+        let Some((job, definition)) = state.jobs().get(id) else {
             return Ok(());
         };
         let spec = &definition.spec;
@@ -243,8 +243,8 @@ impl Timeline {
 impl InstanceTimeline {
     /// The jobs that may have left the queue, changed or ended since the last call.
     fn changed_jobs(&mut self, state: &State) -> BTreeSet<JobId> {
-        let active = state.jobs.active().filter_map(|id| {
-            let (job, _) = state.jobs.get(id)?;
+        let active = state.jobs().active().filter_map(|id| {
+            let (job, _) = state.jobs().get(id)?;
             Some((id, (job.events.len(), job.launches, job.state())))
         });
         let mut before = std::mem::replace(&mut self.active, active.collect());
@@ -253,9 +253,11 @@ impl InstanceTimeline {
         let mut changed = BTreeSet::from_iter(moved.map(|(&id, _)| id));
         changed.extend(before.into_keys());
         // A job can leave the queue and end within the entries of one turn.
-        let after = std::mem::replace(&mut self.job_events_cursor, state.job_events.cursor());
+        let after = std::mem::replace(&mut self.job_events_cursor, state.job_events().cursor());
         if after < self.job_events_cursor
-            && let Ok(page) = state.job_events.read(Some(after), &mut |_| Lookup::Pending)
+            && let Ok(page) = state
+                .job_events()
+                .read(Some(after), &mut |_| Lookup::Pending)
         {
             let starts = (page.changes.iter()).filter(|change| change.state == JobState::Starting);
             changed.extend(starts.map(|change| change.id));

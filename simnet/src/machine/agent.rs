@@ -243,7 +243,7 @@ impl AgentProcess {
 
     fn job_event_count(&self) -> u64 {
         let state = self.agent.inspect().state;
-        state.map_or(0, |state| state.job_events.cursor())
+        state.map_or(0, |state| state.job_events().cursor())
     }
 
     /// Gives the agent its inputs and then its timeout. Returns the time when the agent is done with them.

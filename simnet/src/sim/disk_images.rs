@@ -112,7 +112,7 @@ impl Sim {
         let files = self.state_files(node);
         let state = self.leader_state();
         files.node_meta.instance.is_some()
-            && state.is_some_and(|state| state.nodes.node_of_peer(files.peer).is_some())
+            && state.is_some_and(|state| state.nodes().node_of_peer(files.peer).is_some())
     }
 
     /// Whether any machine of the current instance has no instance id on its disk.

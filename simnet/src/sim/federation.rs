@@ -109,8 +109,8 @@ impl Sim {
         let address = leader.map(|leader| self.machines[leader].address);
         let state = self.switch_to(dialler).leader_state();
         state.zip(address).is_some_and(|(state, address)| {
-            let mut links = state.federation.links().values();
-            links.any(|link| !link.is_disconnected() && link.addresses.contains(&address))
+            let mut links = state.federation().links().values();
+            links.any(|link| !link.is_disconnected() && link.addresses().contains(&address))
         })
     }
 

@@ -66,7 +66,7 @@ impl Sim {
     pub fn leader(&self) -> Option<Node> {
         let leadership = |node| {
             let agent = self.inspect(node)?;
-            Some((agent.state?.generation, agent.leader_term?, node))
+            Some((agent.state?.generation(), agent.leader_term?, node))
         };
         let (_, _, node) = self.all_nodes().filter_map(leadership).max()?;
         Some(node)
@@ -91,8 +91,8 @@ impl Sim {
         let Some(state) = self.leader_state() else {
             return Vec::new();
         };
-        let ids = state.nodes.voters().iter();
-        let members = ids.filter_map(|id| state.nodes.get(id));
+        let ids = state.nodes().voters().iter();
+        let members = ids.filter_map(|id| state.nodes().get(id));
         let mut voters = Vec::from_iter(members.map(|(member, _)| node_at(member.contact.address)));
         voters.sort_unstable();
         voters
@@ -156,11 +156,14 @@ impl Sim {
             return;
         };
         let instance = self.current_instance();
-        for (id, job) in state.jobs.range(0..u64::MAX) {
-            let spec = state.jobs.definition(job).map(|definition| definition.spec);
+        for (id, job) in state.jobs().range(0..u64::MAX) {
+            let spec = state
+                .jobs()
+                .definition(job)
+                .map(|definition| definition.spec);
             tracing::info!("{instance:?} has job {id}: {job:?} {spec:?}");
         }
-        for delegation in state.jobs.delegations() {
+        for delegation in state.jobs().delegations() {
             tracing::info!("{instance:?} has {delegation:?}");
         }
     }
@@ -178,7 +181,7 @@ impl Sim {
     /// How many founders are listed as Raft members but have never joined.
     pub(crate) fn absent_founders(&self) -> u32 {
         self.leader_state().map_or(0, |state| {
-            let members = state.council.members().values();
+            let members = state.council().members().values();
             members.filter(|member| member.peer.is_none()).count() as u32
         })
     }

@@ -108,7 +108,7 @@ fn a_lost_voter_that_returns_with_more_than_was_recovered_keeps_its_log() -> Sim
     sim.run_for(secs(30))?;
     assert!(doctor_says(&mut sim, leader, "recover --abandon")?);
     let state = sim.inspect(leader).unwrap().state.unwrap();
-    assert_eq!(state.store.revision(), sim.revision());
+    assert_eq!(state.store().revision(), sim.revision());
     Ok(())
 }
 

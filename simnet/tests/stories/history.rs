@@ -37,11 +37,11 @@ fn ended_jobs_outlast_collection_power_loss_and_a_new_voter_without_staying_in_m
     let mut sim = booted_with_retention(32, 1000)?;
     let (failing, good) = (sim.submit(array(3, 7))?, sim.submit(array(300, 0))?);
     sim.wait(good)?;
-    let before = cbor::encode(&state(&sim).jobs).len();
+    let before = cbor::encode(&state(&sim).jobs()).len();
     let last = sim.submit(array(300, 0))?;
     sim.wait(last)?;
-    assert!(cbor::encode(&state(&sim).jobs).len() < 2 * before);
-    assert!(state(&sim).jobs.get(JobId(failing.0 + 1)).is_none());
+    assert!(cbor::encode(&state(&sim).jobs()).len() < 2 * before);
+    assert!(state(&sim).jobs().get(JobId(failing.0 + 1)).is_none());
 
     sim.run_maintenance(MaintenanceKind::Collect)?;
     lose_power(&mut sim);

@@ -38,7 +38,7 @@ fn no_crash_at_any_moment_repeats_a_firing() -> SimResult {
     sim.change(Change::Cron(CronChange::Add(schedule, Box::new(job))))?;
     let firings = |sim: &Sim| {
         let state = sim.inspect(sim.expect_leader()).unwrap().state.unwrap();
-        let (_, schedule, since) = state.crontab.schedules().next().unwrap();
+        let (_, schedule, since) = state.crontab().schedules().next().unwrap();
         schedule.next_after(since).unwrap().0 / 20_000_000
     };
     let first = firings(&sim);

@@ -29,7 +29,7 @@ fn array(members: u32, length: std::time::Duration) -> Job {
 fn count_prefilled(sim: &Sim) -> usize {
     let state = sim.inspect(sim.expect_leader()).unwrap().state.unwrap();
     state
-        .jobs
+        .jobs()
         .running()
         .filter(|attempt| attempt.is_prefilled)
         .count()
@@ -136,9 +136,9 @@ fn an_older_keeper_gets_no_prefilled_jobs() -> SimResult {
     sim.run_for(millis(700))?;
     let state = sim.inspect(sim.expect_leader()).unwrap().state.unwrap();
     let names = state
-        .jobs
+        .jobs()
         .prefilled_nodes()
-        .map(|node| state.nodes.name(node));
+        .map(|node| state.nodes().name(node));
     let names = Vec::from_iter(names);
     assert!(
         names.len() == 3 && !names.contains(&&*node_name(old)),

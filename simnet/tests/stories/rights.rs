@@ -20,8 +20,8 @@ fn copy_of_state(sim: &Sim) -> State {
 }
 
 fn apply(state: &mut State, command: Command) {
-    let stamp = state.stamp;
-    state.apply(state.index + 1, Entry { stamp, command });
+    let stamp = state.stamp();
+    state.apply(state.index() + 1, Entry { stamp, command });
 }
 
 /// Applies an owner's update from ten minutes to an hour, after the job's start in the log. Returns the job's
@@ -39,8 +39,8 @@ fn limit_after_late_update(mut sim: Sim) -> SimResult<(u64, Option<ErrorKind>)> 
     });
     let update = Command::Change {
         id,
-        since: LogPosition(state.index),
-        user: state.jobs.get(job).unwrap().1.user.clone(),
+        since: LogPosition(state.index()),
+        user: state.jobs().get(job).unwrap().1.user.clone(),
         privilege: Privilege::User,
         origin: NodeId(0),
         change: Change::Update {
@@ -49,7 +49,7 @@ fn limit_after_late_update(mut sim: Sim) -> SimResult<(u64, Option<ErrorKind>)> 
         },
     };
     apply(&mut state, update);
-    let attempt = state.jobs.get(job).unwrap().0.attempt().unwrap();
+    let attempt = state.jobs().get(job).unwrap().0.attempt().unwrap();
     let refusal = state.answer(id).unwrap().err();
     Ok((
         attempt.desired_state.time_limit.unwrap().as_secs(),
@@ -72,10 +72,10 @@ fn at_version_1_a_late_update_is_applied_as_in_release_0_1() -> SimResult {
 }
 
 fn place(state: &mut State, job: JobId, node: &str) {
-    let node = state.nodes.find(node).unwrap();
+    let node = state.nodes().find(node).unwrap();
     let share = NodeShare {
         node,
-        runner: Runner::Keeper(state.nodes.get(node).unwrap().1.keeper.unwrap()),
+        runner: Runner::Keeper(state.nodes().get(node).unwrap().1.keeper.unwrap()),
         tasks: 1,
         gpus: 0,
     };
@@ -88,7 +88,7 @@ fn place(state: &mut State, job: JobId, node: &str) {
         is_prefilled: false,
     };
     let start = Command::Start {
-        epoch: state.council.owner(Service::Sched).unwrap().epoch,
+        epoch: state.council().owner(Service::Sched).unwrap().epoch,
         placements: vec![placement],
     };
     apply(state, start);
@@ -111,7 +111,7 @@ fn a_placement_outside_its_partition_starts_nothing() -> SimResult {
     let mut state = copy_of_state(&sim);
     let undrain = Command::Change {
         id: CallId(1, 1),
-        since: LogPosition(state.index),
+        since: LogPosition(state.index()),
         user: Default::default(),
         privilege: Privilege::Administrator,
         origin: NodeId(0),
@@ -120,7 +120,7 @@ fn a_placement_outside_its_partition_starts_nothing() -> SimResult {
     apply(&mut state, undrain);
     for (node, expected) in [("n1", JobState::Pending), ("n0", JobState::Starting)] {
         place(&mut state, job, node);
-        assert_eq!(state.jobs.get(job).unwrap().0.state(), expected);
+        assert_eq!(state.jobs().get(job).unwrap().0.state(), expected);
     }
     Ok(())
 }

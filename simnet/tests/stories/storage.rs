@@ -41,7 +41,7 @@ fn output_is_deleted_from_the_history_job_by_job_and_its_space_comes_back() -> S
         run_printing_job(&mut sim, OWNER, 10)?;
     }
     let state = sim.inspect(sim.expect_leader()).unwrap().state.unwrap();
-    assert!(state.jobs.get(foreign).is_none());
+    assert!(state.jobs().get(foreign).is_none());
 
     let denied = sim.as_user(STRANGER, |sim| sim.begin(&[0], deletion(&[short])));
     assert_eq!(error_of(&mut sim, denied)?.kind, ErrorKind::Denied);

@@ -62,12 +62,12 @@ fn replica_count(sim: &Sim, hash: Hash) -> usize {
 
 fn open_pins(sim: &Sim) -> usize {
     let state = sim.leader().and_then(|leader| sim.inspect(leader)?.state);
-    state.map_or(0, |state| state.store.pins().count())
+    state.map_or(0, |state| state.store().pins().count())
 }
 
 fn index_root(sim: &Sim) -> Hash {
     let state = sim.inspect(sim.expect_leader()).unwrap().state.unwrap();
-    state.store.version().get().unwrap().root.unwrap()
+    state.store().version().get().unwrap().root.unwrap()
 }
 
 fn traffic(sim: &mut Sim, node: Node) -> SimResult<Traffic> {

@@ -112,7 +112,7 @@ fn labels_are_stored_only_once_no_replica_would_drop_them() -> SimResult {
             panic!("the job was not submitted");
         };
         let state = sim.inspect(sim.expect_leader()).unwrap().state.unwrap();
-        SimResult::Ok(state.jobs.get(id).unwrap().1.spec.labels.comment.clone())
+        SimResult::Ok(state.jobs().get(id).unwrap().1.spec.labels.comment.clone())
     };
     assert_eq!(stored_comment(&mut sim)?, None);
     for node in sim.voters() {

@@ -236,8 +236,8 @@ impl Agent {
             return;
         }
         let is_foreign = self.raft.as_ref().is_some_and(|log| {
-            log.state.generation != generation
-                || log.state.instance.is_some_and(|own| own != instance)
+            log.state.generation() != generation
+                || log.state.instance().is_some_and(|own| own != instance)
         });
         if is_foreign {
             self.discard_log(now, "the council has been recovered without it");

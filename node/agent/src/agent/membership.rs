@@ -67,7 +67,7 @@ impl Agent {
         if let Some(LocalReplica { replica, state, .. }) = &mut self.raft
             && replica.id() == MemberId(1)
             && replica.leader().is_none()
-            && state.instance.is_none()
+            && state.instance().is_none()
             && replica.term() <= StoredLog::FOUNDING_TERM
         {
             replica.campaign();
@@ -117,7 +117,7 @@ impl Agent {
     /// If `member` has been removed from the Raft membership, tells its agent `from` so and returns true.
     fn notify_if_removed(&mut self, now: Instant, member: MemberId, from: Contact) -> bool {
         let is_excluded =
-            matches!(self.state(), Some(state) if state.council.excludes(member, from.peer));
+            matches!(self.state(), Some(state) if state.council().excludes(member, from.peer));
         if is_excluded {
             self.overlay
                 .send_direct(now, from, Direct::MemberRemoved(member));

@@ -144,7 +144,7 @@ impl Agent {
     /// Discards the log instead if the agent already belongs to another instance or a later generation.
     fn sync_instance_with_log(&mut self, now: Now) {
         let Some(log) = &self.raft else { return };
-        let (Some(instance), generation) = (log.state.instance, log.state.generation) else {
+        let (Some(instance), generation) = (log.state.instance(), log.state.generation()) else {
             return;
         };
         if self.meta.instance.is_some_and(|own| own != instance)
@@ -221,7 +221,7 @@ impl Agent {
 
     /// Founds the instance if there is none, and then admits the leader's own agent if it has no node id.
     fn bootstrap_leader(&mut self, now: Now) {
-        if self.state().is_some_and(|state| state.instance.is_none()) {
+        if self.state().is_some_and(|state| state.instance().is_none()) {
             let (id, settings) = (InstanceId(self.rng.u64(..)), self.initial_settings.clone());
             self.with_leader(now, |leader, cx| leader.found(cx, id, settings));
         } else if self.overlay.node_id().is_none() {

@@ -91,25 +91,25 @@ impl Agent {
     ) -> Result<Option<RecoveryInfo>, Error> {
         let mut state = self.surviving_state()?;
         let peer = self.own_peer();
-        let own = state.nodes.node_of_peer(peer);
-        let voters = state.nodes.voters().iter();
+        let own = state.nodes().node_of_peer(peer);
+        let voters = state.nodes().voters().iter();
         let others = voters.filter(|&node| Some(node) != own);
         let info = RecoveryInfo {
             node: self.name.clone(),
-            position: state.index,
-            time: state.stamp.wall,
-            voters: others.map(|node| state.nodes.name(node).into()).collect(),
-            pending_jobs: (state.jobs.pending().count() + state.jobs.launches().count()) as u64,
-            running_jobs: state.jobs.running().count() as u64,
+            position: state.index(),
+            time: state.stamp().wall,
+            voters: others.map(|node| state.nodes().name(node).into()).collect(),
+            pending_jobs: (state.jobs().pending().count() + state.jobs().launches().count()) as u64,
+            running_jobs: state.jobs().running().count() as u64,
             lost_index_nodes,
         };
         if !request.force {
             return Ok(Some(info));
         }
-        let index = state.index;
+        let index = state.index();
         warn!("recovering the instance from this node's log, which ends at entry {index}");
         let source = self.replica().map(|replica| RecoverySource {
-            generation: state.generation,
+            generation: state.generation(),
             agent: self.overlay.contact(),
             member: replica.id().0,
             term: replica.last_position().term,
@@ -123,7 +123,7 @@ impl Agent {
         let log = RecoveredLog {
             call: request.call,
             member,
-            index: state.index,
+            index: state.index(),
             source,
             info,
         };
@@ -160,7 +160,7 @@ impl Agent {
             })?;
             state.apply(index, entry);
         }
-        state.instance.ok_or_else(no_copy)?;
+        state.instance().ok_or_else(no_copy)?;
         Ok(state)
     }
 }

@@ -41,11 +41,11 @@ fn blob_sources(
         let offered = log.snapshot_sync.offered_state();
         let state = offered.unwrap_or(&log.state);
         let contact = |member| contact_of(member, state, addresses);
-        let members = state.council.members();
+        let members = state.council().members();
         // Replicas that are down are skipped, but only an up-to-date state can tell which those are.
         // A loss needs an answer from every listed replica, so one that is down would block the decision.
         let is_current = log.leader.is_some() || offered.is_some();
-        let is_up = |peer| state.nodes.is_peer_up(peer);
+        let is_up = |peer| state.nodes().is_peer_up(peer);
         let may_answer = |member| {
             !is_current
                 || members[&member].peer.is_some_and(is_up)

@@ -36,8 +36,8 @@ impl Leader {
             Request::Change(_) if authorize_call(cx, &incoming).is_ok() => {
                 self.execute_call(cx, incoming)
             }
-            Request::Ping(name) => match cx.state.nodes.find(name) {
-                Ok(node) if cx.state.nodes.is_up(node) => {}
+            Request::Ping(name) => match cx.state.nodes().find(name) {
+                Ok(node) if cx.state.nodes().is_up(node) => {}
                 Ok(_) => {
                     let error = Error::new(ErrorKind::Unavailable, format!("{name} is down"));
                     cx.reply(origin, id, Err(error))
@@ -96,7 +96,7 @@ impl Leader {
         let (id, restricted_uid) = (call.id, caller.restricted_uid());
         let condition = match call.request {
             Request::Change(mut change) => {
-                let instance = cx.state.instance.filter(|_| cx.is_inside_job);
+                let instance = cx.state.instance().filter(|_| cx.is_inside_job);
                 slurm::leader::annotate_change(&mut change, instance);
                 let refusal = || self.disk_health.refusal(cx, &change).map(Err);
                 if let Some(answer) = cx.state.answer(id).or_else(refusal) {
@@ -111,7 +111,7 @@ impl Leader {
                         return cx.send_to_agents(origin, ToAgent::Pending(id, vec![progress]));
                     }
                     Some(SpaceCheck::Full(nodes)) => {
-                        let refusal = nearly_full_error(&cx.state.nodes.hostlist(&nodes));
+                        let refusal = nearly_full_error(&cx.state.nodes().hostlist(&nodes));
                         return cx.reply(origin, id, Err(refusal));
                     }
                 }

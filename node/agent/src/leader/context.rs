@@ -38,12 +38,12 @@ pub struct Context<'a> {
 impl<'a> Context<'a> {
     /// The job's current attempt.
     pub fn attempt_of(&self, job: JobId) -> Option<&'a Attempt> {
-        self.state.jobs.get(job)?.0.attempt()
+        self.state.jobs().get(job)?.0.attempt()
     }
 
     /// The agents that hold replicas. A founder that was never heard from is left out.
     pub fn replica_peers(&self) -> impl Iterator<Item = PeerId> + use<'a> {
-        let members = self.state.council.members().values();
+        let members = self.state.council().members().values();
         members.filter_map(|member| member.peer)
     }
 
@@ -72,7 +72,7 @@ impl<'a> Context<'a> {
     pub fn reply(&mut self, to: NodeId, id: CallId, result: Answer) {
         let reply = Reply {
             id,
-            position: LogPosition(self.state.index),
+            position: LogPosition(self.state.index()),
             version: self.state.version(),
             result,
             tickets: Vec::new(),

@@ -237,7 +237,7 @@ impl Leader {
                 _ = cx.propose(Command::Start { epoch, placements })
             }
             Direct::FireCron(epoch, mut due) => {
-                due.retain(|&(id, time)| cx.state.crontab.is_due(id, time, cx.stamp.wall));
+                due.retain(|&(id, time)| cx.state.crontab().is_due(id, time, cx.stamp.wall));
                 if !due.is_empty() && self.accepts_jobs(cx) {
                     cx.propose(Command::FireCron { epoch, due });
                 }
@@ -307,8 +307,8 @@ impl Leader {
                 }
                 StateEffect::Configured => {
                     self.reconfigurer.handle_configured();
-                    let fanout = ToAgent::Fanout(cx.state.settings.fanout);
-                    cx.send_to_agents(cx.state.nodes.all().clone(), fanout);
+                    let fanout = ToAgent::Fanout(cx.state.settings().fanout);
+                    cx.send_to_agents(cx.state.nodes().all().clone(), fanout);
                 }
                 StateEffect::NodeLost(node) => self.presence.recheck(cx, node),
                 StateEffect::Job(JobEffect::LaunchChanged(launch)) => {
@@ -426,19 +426,19 @@ impl Leader {
     }
 
     fn publish_member_list(&mut self, cx: &mut Context) {
-        let member_list = cx.state.nodes.member_list();
+        let member_list = cx.state.nodes().member_list();
         self.has_unpublished_list = member_list.version() > cx.overlay.member_list().version();
         if self.has_unpublished_list && self.publish_at.is_none_or(|at| cx.now >= at) {
             cx.overlay.publish_member_list(member_list);
             self.has_unpublished_list = false;
-            let interval = PUBLISH_EVERY * (1 + cx.state.nodes.all().len() as u32 / 1000);
+            let interval = PUBLISH_EVERY * (1 + cx.state.nodes().all().len() as u32 / 1000);
             self.publish_at = Some(cx.now + interval);
         }
     }
 
     fn send_scope_to_scheduler(&self, cx: &mut Context) {
-        if let Some(service) = cx.state.council.owner(Service::Sched)
-            && let Some((member, _)) = cx.state.nodes.get(service.owner)
+        if let Some(service) = cx.state.council().owner(Service::Sched)
+            && let Some((member, _)) = cx.state.nodes().get(service.owner)
             && member.up
         {
             cx.send_direct(member.contact, Direct::Scope(self.scope.clone()));

@@ -115,7 +115,7 @@ impl StateLoader {
 }
 
 fn start_reading(blobs: &mut Blobs, state: &State, is_repaired: bool) -> LoadStep {
-    let task_id = blobs.start_task(BlobTask::Load(Box::new(state.store.clone())));
+    let task_id = blobs.start_task(BlobTask::Load(Box::new(state.store().clone())));
     LoadStep::Reading {
         task_id,
         is_repaired,

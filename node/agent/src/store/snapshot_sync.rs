@@ -183,7 +183,7 @@ impl SnapshotSync {
             _ => cbor::decode(bytes)?,
         };
         self.own_checkpoint =
-            (!state.store.is_loaded()).then(|| StateLoader::for_checkpoint(blobs, state.clone()));
+            (!state.store().is_loaded()).then(|| StateLoader::for_checkpoint(blobs, state.clone()));
         replica.set_paused(self.own_checkpoint.is_some());
         // The repair runs once the keys are loaded.
         self.maintenance.start_repair();
@@ -256,12 +256,12 @@ impl SnapshotSync {
     ) {
         match result {
             LoadResult::Complete(store) => {
-                state.store = *store;
+                state.set_store(*store);
                 self.own_checkpoint = None;
                 replica.set_paused(false);
             }
             // Keep the keys that could be read, for a forced recovery to start from.
-            LoadResult::Partial(store) => state.store = *store,
+            LoadResult::Partial(store) => state.set_store(*store),
             LoadResult::Unreadable if replica.leader().is_some() => {
                 self.events.push(SyncEvent::CheckpointUnreadable)
             }
@@ -279,7 +279,7 @@ impl SnapshotSync {
             return;
         };
         if let LoadResult::Complete(store) = result {
-            loader.state.store = *store;
+            loader.state.set_store(*store);
             self.accepted_snapshot = Some((index, loader.state));
             replica.accept_snapshot();
         } else {

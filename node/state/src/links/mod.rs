@@ -31,32 +31,70 @@ pub struct Federation {
 /// This instance's end of a link to its parent or to one child.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Link {
-    /// The name that the parent has for the child.
-    pub name: String,
-    /// The secret that each end must prove that it knows when the two connect.
-    pub secret: Secret,
-    /// What the parent may do here. Present exactly if the other end is the parent.
+    pub(crate) name: String,
+    pub(crate) secret: Secret,
     #[serde(rename = "terms")]
-    pub child_policy: Option<ChildPolicy>,
-    /// Where the link is in its life.
-    pub stage: LinkStage,
-    /// The last known addresses of the other instance's voters.
-    pub addresses: Vec<SocketAddr>,
-    /// The messages that the other instance has not acknowledged.
-    pub outbox: Outbox,
-    /// How many of the other instance's messages have been applied.
+    pub(crate) child_policy: Option<ChildPolicy>,
+    pub(crate) stage: LinkStage,
+    pub(crate) addresses: Vec<SocketAddr>,
+    pub(crate) outbox: Outbox,
     #[serde(rename = "read")]
-    pub received: u64,
-    /// The nodes that the child offers, sorted by name. In the parent, each name starts with the child's
-    /// name, as in `child/n1`.
-    pub nodes: Arc<Vec<Arc<Profile>>>,
-    /// The version of `nodes`: how many messages the child had sent, up to and including the last one that
-    /// changed `nodes`.
+    pub(crate) received: u64,
+    pub(crate) nodes: Arc<Vec<Arc<Profile>>>,
     #[serde(rename = "census")]
-    pub inventory_version: u64,
+    pub(crate) inventory_version: u64,
     /// The job that the child runs in, if it is a subinstance. That may be a job of this instance.
     #[serde(rename = "host")]
     pub(crate) enclosing_job: Option<JobId>,
+}
+
+impl Link {
+    /// The name that the parent has for the child.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The secret that each end must prove that it knows when the two connect.
+    pub fn secret(&self) -> Secret {
+        self.secret
+    }
+
+    /// What the parent may do here. Present exactly if the other end is the parent.
+    pub fn child_policy(&self) -> Option<&ChildPolicy> {
+        self.child_policy.as_ref()
+    }
+
+    /// Where the link is in its life.
+    pub fn stage(&self) -> &LinkStage {
+        &self.stage
+    }
+
+    /// The last known addresses of the other instance's voters.
+    pub fn addresses(&self) -> &[SocketAddr] {
+        &self.addresses
+    }
+
+    /// The messages that the other instance has not acknowledged.
+    pub fn outbox(&self) -> &Outbox {
+        &self.outbox
+    }
+
+    /// How many of the other instance's messages have been applied.
+    pub fn received(&self) -> u64 {
+        self.received
+    }
+
+    /// The nodes that the child offers, sorted by name. In the parent, each name starts with the child's
+    /// name, as in `child/n1`.
+    pub fn nodes(&self) -> &Arc<Vec<Arc<Profile>>> {
+        &self.nodes
+    }
+
+    /// The version of `nodes`: how many messages the child had sent, up to and including the last one that
+    /// changed `nodes`.
+    pub fn inventory_version(&self) -> u64 {
+        self.inventory_version
+    }
 }
 
 /// What a child lets its parent do.

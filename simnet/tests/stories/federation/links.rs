@@ -164,7 +164,7 @@ fn both_logs_come_to_rest_after_a_busy_link_has_ended() -> SimResult {
                 .unwrap()
                 .state
                 .unwrap()
-                .index
+                .index()
         };
         let before = index(sim.switch_to(instance_index));
         sim.run_for(secs(1))?;

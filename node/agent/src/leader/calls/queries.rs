@@ -53,7 +53,7 @@ impl LeaderView<'_> {
 
     fn forecast(&self, cx: &Context, state: &State) -> Forecast {
         let plan_input = state.plan_input(cx.stamp.uptime, &self.scope.blocked);
-        match state.jobs.has_queued_jobs() {
+        match state.jobs().has_queued_jobs() {
             true => Forecast::new(&plan_input, state.sched_nodes(self.presence.usable())),
             false => Forecast::default(),
         }

@@ -63,7 +63,7 @@ impl Shutdown {
     /// Does the work of the current stage. Returns `None` to stay in it.
     fn next_stage(&self, cx: &mut Context, waiters: &mut Waiters) -> Option<Self> {
         let is_asked = waiters.shutdowns().next().is_some();
-        let (state, jobs) = (cx.state, &cx.state.jobs);
+        let (state, jobs) = (cx.state, cx.state.jobs());
         let is_idle = jobs.active().len() == 0;
         let is_clean = is_idle && jobs.epilog_allocations().next().is_none();
         Some(match self {
@@ -76,7 +76,7 @@ impl Shutdown {
             Self::AwaitingJobs(in_flight) if in_flight.is_idle(cx) => {
                 let may_cancel = waiters.shutdowns().any(|mode| mode == ShutdownMode::Cancel);
                 if is_idle || (may_cancel && cx.propose(Command::CancelRunning)) {
-                    let kill_grace = state.settings.rules.kill_grace;
+                    let kill_grace = state.settings().rules.kill_grace;
                     return Some(Self::Cancelling(cx.now + kill_grace + KILL_MARGIN));
                 }
                 let running = count(jobs.active().len() as u64, "running job");
@@ -88,7 +88,7 @@ impl Shutdown {
                 return is_refused.then_some(Self::NotAsked);
             }
             Self::Cancelling(deadline) if is_clean || cx.now >= *deadline => {
-                let up = state.nodes.up();
+                let up = state.nodes().up();
                 cx.send_to_agents(up.clone(), ToAgent::RollCall);
                 Self::RollCall(up.clone(), cx.now + ROLL_CALL_TIMEOUT)
             }
@@ -97,8 +97,8 @@ impl Shutdown {
                 let mut abandoned = NodeSet::from_iter(running.copied());
                 abandoned |= &state.node_allocations().map(|(_, node, _)| node).collect();
                 abandoned |= silent;
-                abandoned |= &state.nodes.down();
-                let abandoned = state.nodes.hostlist(&abandoned);
+                abandoned |= &state.nodes().down();
+                let abandoned = state.nodes().hostlist(&abandoned);
                 waiters.answer_shutdowns(cx, |_| true, &Ok(Response::Stopping { abandoned }));
                 Self::Answered(cx.now + HALT_DELAY)
             }

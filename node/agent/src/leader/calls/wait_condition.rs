@@ -52,7 +52,7 @@ impl WaitCondition {
         let state = cx.state;
         Ok(match wait {
             Await::Nodes { count } => Self::NodesUp(count),
-            Await::Idle { hosts } => Self::NodesIdle(state.nodes.find_all(&hosts)?),
+            Await::Idle { hosts } => Self::NodesIdle(state.nodes().find_all(&hosts)?),
             Await::Empty { partitions } => {
                 Self::PartitionsEmpty(state.find_partitions(&partitions)?)
             }
@@ -76,7 +76,7 @@ impl WaitCondition {
             Await::Events { scope, after } => Self::KeyEvents(KeyWatch::new(cx.now, scope, after)),
             Await::EventLog { after, follow } => Self::EventLog { after, follow },
             Await::DiagnoseAll => Self::Diagnostics(ClusterDiagnostics::new(cx, id)),
-            Await::Rebooted { hosts } => Self::Rebooted(state.nodes.find_all(&hosts)?),
+            Await::Rebooted { hosts } => Self::Rebooted(state.nodes().find_all(&hosts)?),
             Await::Maintenance(kind) => Self::Maintenance(ClusterMaintenance::new(cx, id, kind)),
             Await::MoveService { service, node } => {
                 let mut services = Service::ALL.into_iter();
@@ -85,7 +85,7 @@ impl WaitCondition {
                         format!("there is no service {service:?}; `banyan services` lists them");
                     return Err(Error::new(ErrorKind::NotFound, message));
                 };
-                Self::MoveService(service, state.nodes.find(&node)?)
+                Self::MoveService(service, state.nodes().find(&node)?)
             }
             Await::Link(link) => Self::Link(link),
             Await::Shutdown(mode) => Self::Shutdown(mode),
@@ -107,7 +107,7 @@ impl WaitCondition {
             Self::JobsEnded(job_wait) => BlobReadError::if_ready(job_wait.advance(cx)),
             Self::Query(query, caller) => view.answer_query(cx, query, caller),
             &mut Self::JobChanges(after) => {
-                let page = state.job_events.read(after, &mut |hash| cx.blob(hash));
+                let page = state.job_events().read(after, &mut |hash| cx.blob(hash));
                 let page = BlobReadError::if_ready(page)?;
                 let is_quiet = page.as_ref().is_ok_and(|page| after == Some(page.cursor));
                 (!is_quiet).then(|| page.map(Response::Changes))
@@ -126,7 +126,7 @@ impl WaitCondition {
             }
             Self::KeyEvents(watch) => watch.advance(cx),
             &mut Self::EventLog { after, follow } => {
-                let events = state.event_log.read(after);
+                let events = state.event_log().read(after);
                 (!follow || !events.is_empty()).then_some(Ok(Response::EventLog(events)))
             }
             Self::Diagnostics(diagnostics) => {
@@ -174,9 +174,9 @@ impl WaitCondition {
                 return progress;
             }
             Self::MoveService(_, node) => {
-                format!("{} is catching up with the log", state.nodes.name(*node))
+                format!("{} is catching up with the log", state.nodes().name(*node))
             }
-            Self::Shutdown(_) => match state.jobs.active().len() {
+            Self::Shutdown(_) => match state.jobs().active().len() {
                 0 => return Vec::new(),
                 running => jobs_to_end(running as u64),
             },
@@ -186,7 +186,10 @@ impl WaitCondition {
             },
             Self::DeleteOutput(..) => "deleting output".into(),
             Self::Maintenance(maintenance) => {
-                format!("waiting for {}", state.nodes.hostlist(&maintenance.awaited))
+                format!(
+                    "waiting for {}",
+                    state.nodes().hostlist(&maintenance.awaited)
+                )
             }
             Self::Rebooted(nodes) => reboots::wait_progress(state, nodes),
             Self::Diagnostics(diagnostics) => format!(
@@ -206,7 +209,7 @@ impl WaitCondition {
 /// What to tell the client of a foreground job: the faults that the job has survived, and whether the job has
 /// started.
 fn attached_progress(cx: &Context, view: &LeaderView, id: JobId) -> Vec<Progress> {
-    let Some((job, submission)) = cx.state.jobs.get(id) else {
+    let Some((job, submission)) = cx.state.jobs().get(id) else {
         return Vec::new();
     };
     let faults = job_notices(id, job).into_iter();
@@ -236,7 +239,7 @@ fn jobs_on_nodes(state: &State, nodes: &NodeSet) -> BTreeSet<JobId> {
 /// Counts the pending and active jobs in these partitions. A job that names several counts in each.
 fn count_jobs_in_partitions(state: &State, partitions: &[String]) -> u64 {
     let count_jobs = |name: &String| {
-        let load = state.jobs.partition_load(name);
+        let load = state.jobs().partition_load(name);
         u64::from(load.pending + load.active)
     };
     partitions.iter().map(count_jobs).sum()
@@ -246,14 +249,14 @@ fn count_jobs_in_partitions(state: &State, partitions: &[String]) -> u64 {
 /// node can take jobs.
 fn is_council_ready(cx: &Context, view: &LeaderView) -> bool {
     let is_owned = |service| {
-        let owner = cx.state.council.owner(service);
+        let owner = cx.state.council().owner(service);
         owner.is_some_and(|ownership| view.presence.usable().contains(ownership.owner))
     };
     view.reconfigurer.is_complete() && Service::ALL.into_iter().all(is_owned)
 }
 
 fn describe_missing_nodes(cx: &Context, view: &LeaderView, wanted: u32) -> String {
-    let (node_table, usable) = (&cx.state.nodes, view.presence.usable());
+    let (node_table, usable) = (cx.state.nodes(), view.presence.usable());
     if usable.len() >= wanted as usize {
         let up = count(usable.len() as u64, "node");
         return format!("{up} up, but the council does not have its size yet");

@@ -30,7 +30,7 @@ impl Eligibility {
     /// state in memory may vote. Once a third node with its state on disk is usable (see `Presence::usable`),
     /// all nodes with their state in memory are excluded.
     pub fn update(&mut self, state: &State, presence: &Presence, next_leader: Option<NodeId>) {
-        if let (None, Some(hosts)) = (&self.council_nodes, &state.settings.council_nodes) {
+        if let (None, Some(hosts)) = (&self.council_nodes, &state.settings().council_nodes) {
             let names = hostlist::expand(hosts).unwrap_or_default();
             self.council_nodes = Some(BTreeSet::from_iter(names));
         }
@@ -40,7 +40,7 @@ impl Eligibility {
         let mut excluded = state.rebooting();
         excluded |= volatile;
         if !excluded.is_empty() {
-            let voters = state.nodes.voters() & state.nodes.up();
+            let voters = state.nodes().voters() & state.nodes().up();
             let mut able = presence.usable().clone();
             // A voter that is up can go on voting even while it is not usable, as when it is suspect.
             able |= &voters;
@@ -55,7 +55,7 @@ impl Eligibility {
                 voters,
                 able,
             ];
-            let size = largest_odd(self.count_eligible(state, state.nodes.all()));
+            let size = largest_odd(self.count_eligible(state, state.nodes().all()));
             let mut chosen = NodeSet::default();
             let candidates = tiers.iter().flat_map(NodeSet::iter);
             for node in candidates.filter(|&node| self.is_eligible(state, node)) {
@@ -71,11 +71,11 @@ impl Eligibility {
     /// Counts the eligible ones among `nodes`, up to the council's configured size.
     pub fn count_eligible(&self, state: &State, nodes: &NodeSet) -> usize {
         let listed = nodes.iter().filter(|&node| self.is_eligible(state, node));
-        listed.take(state.settings.council as usize).count()
+        listed.take(state.settings().council as usize).count()
     }
 
     fn is_eligible(&self, state: &State, node: NodeId) -> bool {
-        let is_listed = |names: &BTreeSet<String>| names.contains(state.nodes.name(node));
+        let is_listed = |names: &BTreeSet<String>| names.contains(state.nodes().name(node));
         !self.outdated.contains(node) && self.council_nodes.as_ref().is_none_or(is_listed)
     }
 
@@ -102,7 +102,7 @@ impl Eligibility {
         node: NodeId,
     ) -> Option<&'static str> {
         match service {
-            _ if !state.nodes.is_up(node) => Some("is down"),
+            _ if !state.nodes().is_up(node) => Some("is down"),
             _ if is_rebooting(state, node) => Some(REBOOTING_REASON),
             Service::Sched | Service::Cron if self.is_eligible(state, node) => None,
             _ => self.reason_not_to_vote(state, node),
@@ -113,7 +113,10 @@ impl Eligibility {
 const REBOOTING_REASON: &str = "is being rebooted";
 
 fn is_rebooting(state: &State, node: NodeId) -> bool {
-    state.reboots.get(&node).is_some_and(Reboot::is_in_progress)
+    state
+        .reboots()
+        .get(&node)
+        .is_some_and(Reboot::is_in_progress)
 }
 
 /// The largest odd number up to `limit`, and at least 1.

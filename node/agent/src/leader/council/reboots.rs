@@ -18,15 +18,15 @@ const MAX_BATCH: usize = 1024;
 
 pub fn handle_tick(cx: &mut Context, presence: &Presence, reconfigurer: &Reconfigurer) {
     let (state, mut under_way) = (cx.state, cx.state.rebooting());
-    let (voters, mut steps) = (state.nodes.voters(), Vec::new());
+    let (voters, mut steps) = (state.nodes().voters(), Vec::new());
     let shares = state.shares_on(&under_way).into_iter();
     let mut busy = NodeSet::from_iter(shares.map(|(_, node)| node));
     if !under_way.is_empty() {
         busy |= &state.node_allocations().map(|(_, node, _)| node).collect();
     }
-    for (&node, reboot) in &state.reboots {
+    for (&node, reboot) in state.reboots() {
         let report = presence.health.reports.get(&node);
-        let contact = state.nodes.contact(node);
+        let contact = state.nodes().contact(node);
         let Some(Contact { peer, boot, .. }) = contact.filter(|_| steps.len() < MAX_BATCH) else {
             continue;
         };
@@ -42,7 +42,7 @@ pub fn handle_tick(cx: &mut Context, presence: &Presence, reconfigurer: &Reconfi
                 under_way.insert(node);
                 RebootStep::Drain
             }
-            Reboot::Draining if !state.nodes.is_up(node) => {
+            Reboot::Draining if !state.nodes().is_up(node) => {
                 RebootStep::Fail("it went down before it was told to".into())
             }
             Reboot::Draining
@@ -50,8 +50,10 @@ pub fn handle_tick(cx: &mut Context, presence: &Presence, reconfigurer: &Reconfi
             {
                 RebootStep::Issue
             }
-            Reboot::Issued { at, .. } if cx.stamp.uptime >= at + state.settings.reboot_timeout => {
-                let timeout = format_duration(state.settings.reboot_timeout);
+            Reboot::Issued { at, .. }
+                if cx.stamp.uptime >= at + state.settings().reboot_timeout =>
+            {
+                let timeout = format_duration(state.settings().reboot_timeout);
                 RebootStep::Fail(format!("it was not back within {timeout}"))
             }
             Reboot::Issued { agent, index, .. } if agent == (peer, boot) => {
@@ -80,12 +82,12 @@ pub fn handle_tick(cx: &mut Context, presence: &Presence, reconfigurer: &Reconfi
 /// once the council is complete (see `Reconfigurer::is_complete`), no other node can replace it. It may then
 /// reboot, provided that all other voters are caught up with the log.
 fn hand_over_duties(cx: &mut Context, reconfigurer: &Reconfigurer, node: NodeId) -> bool {
-    let (state, voters) = (cx.state, cx.state.nodes.voters());
+    let (state, voters) = (cx.state, cx.state.nodes().voters());
     let others = voters - &node.into();
-    let owns = |service| state.council.epoch_if_owner(service, node).is_some();
+    let owns = |service| state.council().epoch_if_owner(service, node).is_some();
     if voters.contains(node) {
         let is_staying =
-            |&other: &NodeId| !matches!(state.reboots.get(&other), Some(Reboot::Issued { .. }));
+            |&other: &NodeId| !matches!(state.reboots().get(&other), Some(Reboot::Issued { .. }));
         let staying = others.iter().filter(is_staying);
         let able =
             Vec::from_iter(staying.filter_map(|other| reconfigurer.caught_up_member(cx, other)));
@@ -100,7 +102,7 @@ fn hand_over_duties(cx: &mut Context, reconfigurer: &Reconfigurer, node: NodeId)
 }
 
 pub fn handle_failure(cx: &mut Context, node: NodeId, failed_index: u64, reason: String) {
-    if matches!(cx.state.reboots.get(&node), Some(&Reboot::Issued { index, .. }) if index == failed_index)
+    if matches!(cx.state.reboots().get(&node), Some(&Reboot::Issued { index, .. }) if index == failed_index)
     {
         cx.propose(Command::Reboots(vec![(node, RebootStep::Fail(reason))]));
     }
@@ -109,7 +111,7 @@ pub fn handle_failure(cx: &mut Context, node: NodeId, failed_index: u64, reason:
 /// The answer to a call that waits for these nodes to reboot, or `None` while any is still in progress.
 pub fn wait_result(state: &State, nodes: &NodeSet) -> Option<Answer> {
     let mut failures = Vec::new();
-    for reboot in nodes.iter().filter_map(|node| state.reboots.get(&node)) {
+    for reboot in nodes.iter().filter_map(|node| state.reboots().get(&node)) {
         let Reboot::Failed(reason) = reboot else {
             return None;
         };
@@ -123,7 +125,7 @@ pub fn wait_result(state: &State, nodes: &NodeSet) -> Option<Answer> {
 
 pub fn wait_progress(state: &State, nodes: &NodeSet) -> String {
     let nodes_where = |predicate: fn(&Reboot) -> bool| {
-        let holds = |node: &NodeId| state.reboots.get(node).is_some_and(predicate);
+        let holds = |node: &NodeId| state.reboots().get(node).is_some_and(predicate);
         NodeSet::from_iter(nodes.iter().filter(holds))
     };
     let left = nodes_where(|reboot| !matches!(reboot, Reboot::Failed(_))).len();
@@ -133,7 +135,7 @@ pub fn wait_progress(state: &State, nodes: &NodeSet) -> String {
     let issued = nodes_where(|reboot| matches!(reboot, Reboot::Issued { .. }));
     for (label, nodes) in [("draining", draining), ("rebooting", issued)] {
         if !nodes.is_empty() {
-            parts.push(format!("{label}: {}", state.nodes.hostlist(&nodes)));
+            parts.push(format!("{label}: {}", state.nodes().hostlist(&nodes)));
         }
     }
     parts.join("; ")

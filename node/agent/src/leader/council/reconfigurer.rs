@@ -100,7 +100,7 @@ impl Reconfigurer {
     ) -> Option<String> {
         let state = cx.state;
         let reason = self.eligibility.reason_not_to_own(state, service, node)?;
-        Some(format!("{} {reason}", state.nodes.name(node)))
+        Some(format!("{} {reason}", state.nodes().name(node)))
     }
 
     pub fn handle_configured(&mut self) {
@@ -122,7 +122,7 @@ impl Reconfigurer {
 
     /// Records that `peer` no longer has the replica of `member`. Returns whether that was not yet known.
     pub fn handle_missing_replica(&mut self, cx: &Context, member: MemberId, peer: PeerId) -> bool {
-        let known = cx.state.council.members().get(&member);
+        let known = cx.state.council().members().get(&member);
         known.is_some_and(|known| known.peer == Some(peer)) && self.missing_replicas.insert(member)
     }
 
@@ -144,8 +144,8 @@ impl Reconfigurer {
     }
 
     fn members(&self, cx: &Context) -> Vec<MemberStatus> {
-        let nodes = &cx.state.nodes;
-        let members = cx.state.council.members().iter().map(|(&id, member)| {
+        let nodes = cx.state.nodes();
+        let members = cx.state.council().members().iter().map(|(&id, member)| {
             let node = member.peer.and_then(|peer| nodes.node_of_peer(peer));
             let is_alive =
                 cx.replica.is_caught_up(id) || node.is_some_and(|node| nodes.is_up(node));
@@ -172,7 +172,7 @@ impl Reconfigurer {
     /// Proposes to record each founder's peer id. Returns whether any founder is still to be waited for.
     fn bind_founders(&mut self, cx: &mut Context) -> bool {
         let mut is_waiting = false;
-        let members = cx.state.council.members().iter();
+        let members = cx.state.council().members().iter();
         for (&id, _) in members.filter(|(_, member)| member.peer.is_none()) {
             let own = (id == cx.replica.id()).then(|| cx.overlay.contact());
             is_waiting |= match own.or(cx.addresses.get(id)) {
@@ -188,7 +188,7 @@ impl Reconfigurer {
     /// Proposes the highest cluster version that every replica supports, if that is an upgrade, and returns
     /// whether it did. A founder that was never heard from has no replica, and does not count.
     fn propose_upgrade(&mut self, cx: &mut Context, presence: &Presence) -> bool {
-        let version_of = |peer| presence.version_of(cx.state.nodes.node_of_peer(peer)?);
+        let version_of = |peer| presence.version_of(cx.state.nodes().node_of_peer(peer)?);
         let lowest = cx.replica_peers().map(version_of).min().flatten();
         let supported = lowest.min(Some(ClusterVersion::LATEST));
         let upgrade = supported.filter(|&version| version > cx.state.version());
@@ -210,7 +210,7 @@ impl Reconfigurer {
         usable: &NodeSet,
         moves: &ServiceMoves,
     ) -> bool {
-        let (node_table, members) = (&cx.state.nodes, self.members(cx));
+        let (node_table, members) = (cx.state.nodes(), self.members(cx));
         let requested_owner = |service| {
             let node = moves.get(&service).copied();
             node.filter(|&node| self.ownership_refusal(cx, service, node).is_none())
@@ -220,7 +220,7 @@ impl Reconfigurer {
         let next_owners = Service::MOVABLE.map(requested_owner);
         let voters = Vec::from_iter(members.iter().filter(|member| member.votes).copied());
         let good = Vec::from_iter(voters.iter().filter(|voter| voter.is_good()));
-        let limit = cx.state.settings.council as usize;
+        let limit = cx.state.settings().council as usize;
         let count_eligible = |nodes| self.eligibility.count_eligible(cx.state, nodes);
         // A good voter can be missing from the node table, such as a founder that has yet to register.
         let unlisted = good.iter().filter(|voter| voter.node.is_none()).count();
@@ -255,7 +255,7 @@ impl Reconfigurer {
             recruits.pop();
         }
         // The owner of `sched` or `cron` needs a replica, but no vote.
-        let owners = Service::MOVABLE.map(|service| cx.state.council.pinned_owner(service));
+        let owners = Service::MOVABLE.map(|service| cx.state.council().pinned_owner(service));
         let followers = next_owners.into_iter().chain(owners).flatten();
         let followers = followers.filter(|&node| usable.contains(node) && !voting.contains(node));
         let learners: BTreeSet<_> = recruits.iter().copied().chain(followers).collect();
@@ -307,7 +307,7 @@ impl Reconfigurer {
         size: usize,
         next_leader: Option<NodeId>,
     ) -> Option<MemberStatus> {
-        let limit = cx.state.settings.council as usize;
+        let limit = cx.state.settings().council as usize;
         let is_unwanted = |voter: &MemberStatus| voter.fitness == MemberFitness::Unwanted;
         let is_odd = voters.len() % 2 == 1;
         let is_shrinking = size < limit && voters.len() <= limit && is_odd;
@@ -344,8 +344,8 @@ impl Reconfigurer {
             }
         } else if cx.propose_member_change(MemberChange::Remove(id), None) {
             let name = contact_of(id, cx.state, cx.addresses)
-                .and_then(|contact| cx.state.nodes.node_of_peer(contact.peer))
-                .map_or("an absent member", |node| cx.state.nodes.name(node));
+                .and_then(|contact| cx.state.nodes().node_of_peer(contact.peer))
+                .map_or("an absent member", |node| cx.state.nodes().name(node));
             info!("{name} leaves the council");
             if let Some(node) = member.node.filter(|_| member.votes) {
                 let reason = match member.fitness {
@@ -371,7 +371,7 @@ impl Reconfigurer {
         to_vote: bool,
     ) -> bool {
         let has_steps = to_vote || member.is_none();
-        let Some((node, _)) = cx.state.nodes.get(node_id).filter(|_| has_steps) else {
+        let Some((node, _)) = cx.state.nodes().get(node_id).filter(|_| has_steps) else {
             return false;
         };
         let recruit = self.recruits.entry(node_id).or_insert(Recruit {
@@ -385,7 +385,8 @@ impl Reconfigurer {
         }
         let peer = node.contact.peer;
         let is_new = |id: &MemberId| {
-            !cx.state.council.excludes(*id, peer) && !cx.state.council.members().contains_key(id)
+            !cx.state.council().excludes(*id, peer)
+                && !cx.state.council().members().contains_key(id)
         };
         let change = match (member, cx.addresses.member_of(peer).filter(is_new)) {
             (Some(id), _) if cx.replica.is_caught_up(id) => Some(MemberChange::Promote(id)),

@@ -13,7 +13,7 @@ use crate::leader::context::{Context, InFlight};
 const OWNER_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub fn has_moved(state: &State, service: Service, node: NodeId) -> bool {
-    state.council.owner(service).is_some_and(|ownership| {
+    state.council().owner(service).is_some_and(|ownership| {
         ownership.owner == node && (ownership.pinned || service == Service::Kvs)
     })
 }
@@ -46,7 +46,7 @@ impl Services {
         };
         let mut owners = vec![(Service::Kvs, None)];
         for (service, seen) in Service::MOVABLE.into_iter().zip(&mut self.owners_seen) {
-            let pinned = cx.state.council.pinned_owner(service);
+            let pinned = cx.state.council().pinned_owner(service);
             if pinned.is_none_or(|owner| is_able(cx, service, owner)) {
                 *seen = Some(cx.now);
             }
@@ -57,7 +57,7 @@ impl Services {
         }
         for (service, chosen) in owners {
             let (owner, pinned) = (chosen.unwrap_or(me), chosen.is_some());
-            let known = cx.state.council.owner(service);
+            let known = cx.state.council().owner(service);
             if known.is_none_or(|known| (known.owner, known.pinned) != (owner, pinned)) {
                 let command = Command::AssignService {
                     service,

@@ -54,7 +54,7 @@ impl Applications {
 
     /// Why this instance's own application has failed, once `ANSWER_TIMEOUT` has passed after `since`.
     pub fn timeout_message(&self, now: Instant, since: Instant, link: &Link) -> Option<String> {
-        let addresses = Vec::from_iter(link.addresses.iter().map(ToString::to_string)).join(", ");
+        let addresses = Vec::from_iter(link.addresses().iter().map(ToString::to_string)).join(", ");
         (now >= since + ANSWER_TIMEOUT).then(|| match self.is_key_rejected {
             true => format!(
                 "no leader at {addresses} knows the invitation, so it is stale; ask for a new one"

@@ -60,7 +60,7 @@ impl PeerConnections {
 
     /// Tells the network to accept the connection keys of all links and invitations, if those have changed.
     pub fn update_accepted_keys(&mut self, cx: &mut Context) {
-        let federation = &cx.state.federation;
+        let federation = cx.state.federation();
         if std::mem::replace(&mut self.keys_version, federation.version()) == federation.version() {
             return;
         }
@@ -69,7 +69,7 @@ impl PeerConnections {
                 true => KeyPurpose::ToChild,
                 false => KeyPurpose::ToParent,
             };
-            (theirs.key(link.secret), Purpose::Link(id))
+            (theirs.key(link.secret()), Purpose::Link(id))
         });
         let invitations = federation.invitations().iter().map(|invitation| {
             let purpose = Purpose::Invitation(invitation.secret);

@@ -45,7 +45,7 @@ impl Delegator {
         peer_views: &PeerViews,
     ) {
         self.throttled_until.take_if(|until| cx.now >= *until);
-        let table = &cx.state.jobs;
+        let table = cx.state.jobs();
         if self.throttled_until.is_some()
             || !self.in_flight.is_idle(cx)
             || !std::mem::take(&mut self.is_dirty)
@@ -53,7 +53,7 @@ impl Delegator {
             return;
         }
         let has_work = table.has_queued_jobs() || table.waiting_delegations().next().is_some();
-        if !has_work || cx.state.federation.children().next().is_none() {
+        if !has_work || cx.state.federation().children().next().is_none() {
             return;
         }
         let targets = match is_stopping {

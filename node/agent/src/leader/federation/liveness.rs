@@ -34,20 +34,20 @@ pub fn timeout_step(cx: &Context, id: LinkId, link: &Link, silence: Duration) ->
         let lost = Vec::from_iter(expired.take(MAX_DELEGATIONS_PER_ENTRY));
         return (!lost.is_empty()).then_some(LinkStep::LoseDelegations(lost));
     }
-    let remote_jobs = || state.jobs.remote_jobs(id);
+    let remote_jobs = || state.jobs().remote_jobs(id);
     let is_returnable = |id| {
-        let job = state.jobs.get(id);
+        let job = state.jobs().get(id);
         !state.is_running(id) && job.is_some_and(|(job, _)| !has_pending_end(job))
     };
-    if link.stage == LinkStage::Leaving && remote_jobs().next().is_none() {
+    if *link.stage() == LinkStage::Leaving && remote_jobs().next().is_none() {
         Some(LinkStep::Disconnect(false))
     } else if liveness != Liveness::Lost {
         None
     } else if remote_jobs().any(is_returnable) {
         Some(LinkStep::ReturnToParent)
     } else {
-        let should_abandon =
-            silence >= state.settings.node_grace && remote_jobs().any(|job| state.has_client(job));
+        let should_abandon = silence >= state.settings().node_grace
+            && remote_jobs().any(|job| state.has_client(job));
         should_abandon.then_some(LinkStep::Abandon)
     }
 }
@@ -60,7 +60,7 @@ fn has_pending_end(job: &Job) -> bool {
 /// Whether the child's silence has outlasted the grace of every job in the delegation. As for a lost node, a
 /// job's grace follows from how long it had run. A job that is ending waits only `LOST_AFTER`.
 fn has_grace_expired(cx: &Context, link: LinkId, id: DelegationId, silence: Duration) -> bool {
-    let (jobs, Some(delegation)) = (&cx.state.jobs, cx.state.jobs.delegation(id)) else {
+    let (jobs, Some(delegation)) = (cx.state.jobs(), cx.state.jobs().delegation(id)) else {
         return false;
     };
     let members = (0..delegation.jobs.end - delegation.jobs.start)

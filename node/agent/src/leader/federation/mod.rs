@@ -134,7 +134,7 @@ impl FederationManager {
             }
             _ => return,
         };
-        let link = cx.state.federation.links().get(&id);
+        let link = cx.state.federation().links().get(&id);
         let Some((link, session)) = link.zip(self.sessions.get_mut(&id)) else {
             return;
         };
@@ -151,7 +151,7 @@ impl FederationManager {
             self.delegator.mark_dirty();
             self.resource_reporter.mark_dirty();
         }
-        match (message, &link.stage) {
+        match (message, &link.stage()) {
             (WireMessage::ApplyResponse(response), LinkStage::Requesting(_)) => {
                 let response = response.map_err(|mut refusal| {
                     refusal.truncate(refusal.floor_char_boundary(MAX_REFUSAL_BYTES));
@@ -191,8 +191,8 @@ impl FederationManager {
 
     fn send_application(&self, cx: &mut Context, id: LinkId) {
         let purpose = Purpose::Application(id);
-        if let Some(link) = cx.state.federation.links().get(&id)
-            && matches!(link.stage, LinkStage::Requesting(_))
+        if let Some(link) = cx.state.federation().links().get(&id)
+            && matches!(*link.stage(), LinkStage::Requesting(_))
             && let Some(connection) = self.connections.with_purpose(purpose).next()
         {
             let request = cx.state.link_request(link, self.enclosing_job);
@@ -209,7 +209,7 @@ impl FederationManager {
                 self.choose_connection(id);
             }
         }
-        let links = cx.state.federation.links();
+        let links = cx.state.federation().links();
         self.sessions.retain(|id, _| links.contains_key(id));
         self.peer_views
             .retain(|id, _| links.get(id).is_some_and(|link| !link.is_disconnected()));
@@ -220,7 +220,7 @@ impl FederationManager {
                 continue;
             };
             let silence = cx.now - session.last_heard;
-            let step = match link.stage {
+            let step = match *link.stage() {
                 LinkStage::Requesting(_) => self
                     .applications
                     .timeout_message(cx.now, session.last_heard, link)
@@ -250,7 +250,7 @@ impl FederationManager {
     }
 
     pub fn advance(&mut self, cx: &mut Context, usable: &NodeSet, accepts_jobs: bool) {
-        let federation = &cx.state.federation;
+        let federation = cx.state.federation();
         let parent = federation.parent().filter(|(_, link)| link.is_live());
         let parent =
             parent.and_then(|(id, link)| Some((link, self.sessions.get(&id)?.connection?)));
@@ -270,10 +270,10 @@ impl FederationManager {
             let status = self.sync_status(cx, link);
             let new_session = || PeerSession::new(cx.now, id);
             let session = self.sessions.entry(id).or_insert_with(new_session);
-            if !matches!(link.stage, LinkStage::Requesting(_)) {
+            if !matches!(*link.stage(), LinkStage::Requesting(_)) {
                 session.flush(cx, link, status);
             }
-            let is_done = link.stage == LinkStage::Leaving
+            let is_done = *link.stage() == LinkStage::Leaving
                 && !link.is_parent()
                 && cx.state.delegations_to(id).next().is_none();
             if is_done && session.in_flight.is_idle(cx) {
@@ -291,7 +291,7 @@ impl FederationManager {
 
     fn dial(&mut self, cx: &mut Context, id: LinkId, link: &Link) {
         let silence = cx.now - self.sessions[&id].last_heard;
-        let (purpose, key_purpose, secret) = match link.stage {
+        let (purpose, key_purpose, secret) = match *link.stage() {
             LinkStage::Requesting(secret) => {
                 (Purpose::Application(id), KeyPurpose::Applying, secret)
             }
@@ -300,23 +300,23 @@ impl FederationManager {
             {
                 return;
             }
-            _ if link.is_parent() => (Purpose::Link(id), KeyPurpose::ToParent, link.secret),
-            _ => (Purpose::Link(id), KeyPurpose::ToChild, link.secret),
+            _ if link.is_parent() => (Purpose::Link(id), KeyPurpose::ToParent, link.secret()),
+            _ => (Purpose::Link(id), KeyPurpose::ToChild, link.secret()),
         };
         let is_connected =
             silence < REDIAL_AFTER && self.connections.with_purpose(purpose).next().is_some();
         let is_applying = purpose != Purpose::Link(id);
         if !is_connected && self.dialled.insert((id, is_applying)) {
             let key = key_purpose.key(secret);
-            self.connections.dial(cx, purpose, key, &link.addresses);
+            self.connections.dial(cx, purpose, key, link.addresses());
         }
     }
 
     fn sync_status(&self, cx: &Context, link: &Link) -> SyncStatus {
         let stalled = self.stalled_depth(cx).filter(|_| !link.is_parent());
         SyncStatus {
-            read: link.received,
-            ends_after: link.is_disconnected().then(|| link.outbox.queued_count()),
+            read: link.received(),
+            ends_after: link.is_disconnected().then(|| link.outbox().queued_count()),
             stalled: stalled.map(|depth| depth.saturating_add(1)),
         }
     }
@@ -326,17 +326,17 @@ impl FederationManager {
     /// parent's outbox to the grandparent. Output is stalled for the jobs whose origin is at least that far
     /// up.
     fn stalled_depth(&self, cx: &Context) -> Option<usize> {
-        let (id, link) = cx.state.federation.parent()?;
+        let (id, link) = cx.state.federation().parent()?;
         let inherited = self
             .sessions
             .get(&id)
             .and_then(|session| session.peer_status.stalled);
-        link.outbox.is_full().then_some(1).or(inherited)
+        link.outbox().is_full().then_some(1).or(inherited)
     }
 
     /// Whether the job's output must stay on its nodes for now, as an outbox toward its origin is full.
     pub fn is_output_stalled(&self, cx: &Context, job: JobId) -> bool {
-        let remote_origin = cx.state.jobs.remote_origin(job);
+        let remote_origin = cx.state.jobs().remote_origin(job);
         let depth = remote_origin.map(|origin| origin.prefix.matches('/').count());
         matches!((depth, self.stalled_depth(cx)), (Some(depth), Some(stalled)) if depth >= stalled)
     }
@@ -344,17 +344,17 @@ impl FederationManager {
     /// The answer to [`Await::Link`](banyan_api::message::Await::Link). It is `None` until the other
     /// instance knows that the link has begun or ended, or is out of reach.
     pub fn wait_result(&self, cx: &Context, id: LinkId) -> Option<Answer> {
-        let Some(link) = cx.state.federation.links().get(&id) else {
+        let Some(link) = cx.state.federation().links().get(&id) else {
             return Some(Ok(Response::Done));
         };
         let session = self.sessions.get(&id)?;
-        let is_known = match &link.stage {
+        let is_known = match &link.stage() {
             LinkStage::Disconnected {
                 refusal: Some(refusal),
                 ..
             } => return Some(Err(Error::refused(refusal))),
             LinkStage::Requesting(_) | LinkStage::Leaving => return None,
-            LinkStage::Joined => session.is_fully_acked(link) && link.received > 0,
+            LinkStage::Joined => session.is_fully_acked(link) && link.received() > 0,
             LinkStage::Disconnected { is_mutual, .. } => *is_mutual,
         };
         (is_known || liveness::liveness_after(cx.now - session.last_heard) != Liveness::Alive)
@@ -363,13 +363,13 @@ impl FederationManager {
 
     /// The notices for a waiting client, about the silent children that have some of its jobs.
     pub fn notices(&self, cx: &Context, is_awaited: impl Fn(JobId) -> bool) -> Vec<Progress> {
-        let awaited = cx.state.federation.children().filter(|&(id, _)| {
+        let awaited = cx.state.federation().children().filter(|&(id, _)| {
             is_silent(&self.peer_views, id) && cx.state.jobs_on_link(id).any(&is_awaited)
         });
         let notice = |(_, link): (_, &Link)| {
             format!(
                 "contact with instance {} is lost; its jobs are given up unless it returns",
-                link.name
+                link.name()
             )
         };
         awaited.map(notice).map(Progress::Notice).collect()
@@ -383,6 +383,6 @@ fn is_silent(views: &PeerViews, id: LinkId) -> bool {
 fn describe_peer(link: &Link) -> String {
     match link.is_parent() {
         true => "the parent instance".into(),
-        false => format!("the child instance {}", link.name),
+        false => format!("the child instance {}", link.name()),
     }
 }

@@ -105,10 +105,10 @@ impl FederationManager {
 
     /// Routes a packet whose sender is a node of this instance, given by its node id.
     fn route_from_local(&self, cx: &mut Context, id: AttemptId, packet: RelayPacket) {
-        let Some(attempt) = cx.state.jobs.attempt(id) else {
+        let Some(attempt) = cx.state.jobs().attempt(id) else {
             return;
         };
-        let from = match cx.state.jobs.remote_origin(id.job) {
+        let from = match cx.state.jobs().remote_origin(id.job) {
             Some(remote_origin) => position_of(attempt, remote_origin, packet.from),
             None => Some(NodeId::REMOTE_CLIENT),
         };
@@ -126,7 +126,7 @@ impl FederationManager {
         offset: u64,
         packet: RelayPacket,
     ) {
-        let jobs = &cx.state.jobs;
+        let jobs = cx.state.jobs();
         if let Some(id) = jobs.delegated_job(link, delegation, offset)
             && let Some(attempt) = cx.attempt_of(id)
             && let Some(sender) = share_at(attempt, jobs.remote_origin(id), packet.from)
@@ -144,7 +144,7 @@ impl FederationManager {
         offset: u64,
         packet: RelayPacket,
     ) {
-        if let Some(mut ids) = cx.state.jobs.remote_job_ids(link, delegation)
+        if let Some(mut ids) = cx.state.jobs().remote_job_ids(link, delegation)
             && let Some(id) = ids.nth(offset as usize)
             && packet.from.is_remote()
         {
@@ -155,7 +155,7 @@ impl FederationManager {
     /// Splits the receivers among the children, this instance's nodes and the parent, and passes the packet
     /// to each. `may_go_up` is false for a packet from the parent, which must not go back there.
     fn route(&self, cx: &mut Context, id: JobId, packet: RelayPacket, may_go_up: bool) {
-        let Some((job, submission)) = cx.state.jobs.get(id) else {
+        let Some((job, submission)) = cx.state.jobs().get(id) else {
             return;
         };
         let Some(attempt) = job.attempt() else { return };
@@ -180,7 +180,8 @@ impl FederationManager {
             content: content.clone(),
         };
         for (link, to) in by_child {
-            let Some((delegation, record)) = job.delegation().zip(cx.state.jobs.delegation_of(id))
+            let Some((delegation, record)) =
+                job.delegation().zip(cx.state.jobs().delegation_of(id))
             else {
                 return;
             };

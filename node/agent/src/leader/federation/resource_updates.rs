@@ -64,7 +64,7 @@ impl ResourceReporter {
         let Some((link, connection)) = parent.filter(|_| is_due) else {
             return;
         };
-        let jobs = &cx.state.jobs;
+        let jobs = cx.state.jobs();
         let mut statuses = cx.state.offered_statuses(usable, peer_views);
         for status in &mut statuses {
             status.accepts_jobs &= accepts_jobs;
@@ -73,7 +73,7 @@ impl ResourceReporter {
             true => jobs.pending().len() as u64,
             false => 0,
         };
-        let children = cx.state.federation.children();
+        let children = cx.state.federation().children();
         let queued = children
             .filter_map(|(id, _)| peer_views.get(&id))
             .fold(own, |sum, view| sum.saturating_add(view.queued));
@@ -85,7 +85,7 @@ impl ResourceReporter {
         for (number, page) in pages.enumerate() {
             let runs = page.chunk_by(PartialEq::eq);
             let update = ResourceUpdate {
-                inventory_version: link.inventory_version,
+                inventory_version: link.inventory_version(),
                 queued: if number == 0 { queued } else { 0 },
                 first: number * NODES_PER_PAGE,
                 runs: runs.map(|run| (run.len(), run[0].clone())).collect(),

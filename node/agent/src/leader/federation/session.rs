@@ -62,7 +62,7 @@ pub fn replace_loopback(origin: SocketAddr, mut addresses: Vec<SocketAddr>) -> V
 }
 
 fn recovered_generation(cx: &Context) -> Option<Generation> {
-    Some(cx.state.generation).filter(|generation| generation.count > 0)
+    Some(cx.state.generation()).filter(|generation| generation.count > 0)
 }
 
 impl PeerSession {
@@ -113,7 +113,7 @@ impl PeerSession {
     pub fn handle_sync(&mut self, link: &Link, origin: SocketAddr, message: SyncMessage) {
         let (status, addresses) = (message.status, message.addresses);
         // Never lower the count of acknowledged messages, as a deposed leader may still send an older count.
-        let read = status.read.min(link.outbox.queued_count());
+        let read = status.read.min(link.outbox().queued_count());
         self.peer_status = SyncStatus {
             read: read.max(self.peer_status.read),
             ends_after: status.ends_after.or(self.peer_status.ends_after),
@@ -121,10 +121,10 @@ impl PeerSession {
         };
         if !addresses.is_empty() {
             self.new_addresses =
-                Some(replace_loopback(origin, addresses)).filter(|new| *new != link.addresses);
+                Some(replace_loopback(origin, addresses)).filter(|new| *new != link.addresses());
         }
         if let Some(batch) = message.batch {
-            self.sent_status.take_if(|_| batch.end() <= link.received);
+            self.sent_status.take_if(|_| batch.end() <= link.received());
             self.inbox = Some(batch);
         }
     }
@@ -150,14 +150,14 @@ impl PeerSession {
 
     /// Whether the other end has acknowledged every message in the outbox.
     pub fn is_fully_acked(&self, link: &Link) -> bool {
-        self.acked_count(link) == link.outbox.queued_count()
+        self.acked_count(link) == link.outbox().queued_count()
     }
 
     /// How many messages the other end has acknowledged. The count is clamped, because a link that has ended
     /// at both ends has a new outbox, which counts from 0 again.
     fn acked_count(&self, link: &Link) -> u64 {
         let read = self.peer_status.read;
-        read.clamp(link.outbox.acked(), link.outbox.queued_count())
+        read.clamp(link.outbox().acked(), link.outbox().queued_count())
     }
 
     pub fn propose(&mut self, cx: &mut Context, step: LinkStep) {
@@ -194,11 +194,11 @@ impl PeerSession {
 
     /// Proposes what the other end has sent. If the log refuses it, the other end sends it again.
     fn propose_received(&mut self, cx: &mut Context, link: &Link) {
-        let is_next = |batch: &MessageBatch| (batch.first..batch.end()).contains(&link.received);
+        let is_next = |batch: &MessageBatch| (batch.first..batch.end()).contains(&link.received());
         let batch = self.inbox.take().filter(is_next);
-        let unconfirmed = self.acked_count(link) - link.outbox.acked();
+        let unconfirmed = self.acked_count(link) - link.outbox().acked();
         let is_due = std::mem::take(&mut self.has_ticked)
-            || link.outbox.is_full()
+            || link.outbox().is_full()
             || unconfirmed >= CONFIRM_EVERY;
         if batch.is_some() || (unconfirmed > 0 && is_due) {
             let step = LinkStep::Receive(self.peer_status.read, batch.unwrap_or_default());
@@ -206,8 +206,8 @@ impl PeerSession {
         } else if let Some(addresses) = self.new_addresses.take() {
             self.propose(cx, LinkStep::Moved(addresses));
         } else if let Some(count) = self.peer_status.ends_after
-            && link.received >= count
-            && !matches!(link.stage, LinkStage::Disconnected { is_mutual, .. } if is_mutual)
+            && link.received() >= count
+            && !matches!(*link.stage(), LinkStage::Disconnected { is_mutual, .. } if is_mutual)
         {
             self.propose(cx, LinkStep::Disconnect(true));
         }
@@ -222,7 +222,7 @@ fn next_batch(cx: &mut Context, link: &Link, first: u64) -> Option<MessageBatch>
         ..MessageBatch::default()
     };
     let (mut room, mut packed) = (MAX_BATCH_BYTES + ENVELOPE_BYTES, Vec::new());
-    for (message, environment) in link.outbox.after(first) {
+    for (message, environment) in link.outbox().after(first) {
         let Some(left) = room.checked_sub(message.len() + ENVELOPE_BYTES) else {
             break;
         };

@@ -58,7 +58,7 @@ fn remaining_nodes(attempt: &Attempt) -> NodeSet {
 /// Tells the keepers at `to`, whose fence has stalled, which `awaited` nodes have ended their tasks. Such a
 /// node may have died since, so the waiting keepers may never hear from it directly.
 pub fn send_tasks_ended(cx: &mut Context, to: &NodeSet, id: AttemptId, awaited: &NodeSet) {
-    let Some(attempt) = cx.state.jobs.attempt(id) else {
+    let Some(attempt) = cx.state.jobs().attempt(id) else {
         return cx.send_forget(to.clone(), id);
     };
     let has_ended = |&node: &NodeId| !node.is_remote() && attempt.has_ended_on(node);
@@ -70,7 +70,7 @@ pub fn send_tasks_ended(cx: &mut Context, to: &NodeSet, id: AttemptId, awaited: 
 
 impl Dispatcher {
     pub fn new(now: Instant, state: &State) -> Self {
-        let unconfirmed = state.jobs.running().map(|attempt| {
+        let unconfirmed = state.jobs().running().map(|attempt| {
             let nodes = UnconfirmedNodes {
                 behind: remaining_nodes(attempt),
                 unstarted: NodeSet::default(),
@@ -122,7 +122,7 @@ impl Dispatcher {
         // Until the log names a new keeper, run requests name the old one, and the new keeper answers each
         // with an inventory. Each inventory would cause another run request, so resend only once the log
         // names this keeper.
-        if let Some((_, record)) = cx.state.nodes.get(node)
+        if let Some((_, record)) = cx.state.nodes().get(node)
             && record.keeper == Some(inventory.keeper)
         {
             self.rerouted.insert(node);
@@ -136,14 +136,14 @@ impl Dispatcher {
         id: AttemptId,
         revision: u32,
     ) {
-        match cx.state.jobs.attempt(id) {
+        match cx.state.jobs().attempt(id) {
             Some(_) => self.confirm(cx, nodes, id, Some(revision)),
             None => cx.send_forget(nodes.clone(), id),
         }
     }
 
     pub fn handle_started(&mut self, cx: &Context, id: AttemptId, ago: Duration) {
-        let attempt = cx.state.jobs.attempt(id);
+        let attempt = cx.state.jobs().attempt(id);
         if attempt.is_some_and(|attempt| attempt.desired_state.is_queued) {
             self.starts
                 .insert(id, cx.now.checked_sub(ago).unwrap_or(cx.now));
@@ -157,7 +157,7 @@ impl Dispatcher {
         id: AttemptId,
         mut end: ShareEnd,
     ) {
-        let Some(attempt) = cx.state.jobs.attempt(id) else {
+        let Some(attempt) = cx.state.jobs().attempt(id) else {
             return cx.send_forget(nodes.clone(), id);
         };
         self.confirm(cx, nodes, id, None);
@@ -185,7 +185,12 @@ impl Dispatcher {
         id: AttemptId,
         failure: MpiFailure,
     ) {
-        match cx.state.jobs.attempt(id).map(Attempt::accepts_mpi_failure) {
+        match cx
+            .state
+            .jobs()
+            .attempt(id)
+            .map(Attempt::accepts_mpi_failure)
+        {
             Some(true) => _ = self.failures.entry(id).or_insert((from, failure)),
             Some(false) => {}
             None => cx.send_forget(from.into(), id),
@@ -195,9 +200,10 @@ impl Dispatcher {
     /// Records that `nodes` have this revision. `None` means that their tasks have ended, so they need no
     /// further revisions. The writer of the output files still needs them.
     fn confirm(&mut self, cx: &Context, nodes: &NodeSet, id: AttemptId, revision: Option<u32>) {
-        let (Some(attempt), Some(unconfirmed)) =
-            (cx.state.jobs.attempt(id), self.unconfirmed.get_mut(&id.job))
-        else {
+        let (Some(attempt), Some(unconfirmed)) = (
+            cx.state.jobs().attempt(id),
+            self.unconfirmed.get_mut(&id.job),
+        ) else {
             return;
         };
         unconfirmed.unstarted -= nodes;
@@ -280,7 +286,7 @@ impl Dispatcher {
     /// The message is not repeated, as the keepers soon run those jobs or give them back anyway. A job that
     /// was itself retracted does not trigger this, or each retraction would cause more.
     fn retract_overtaken(&mut self, cx: &mut Context) {
-        let jobs = &cx.state.jobs;
+        let jobs = cx.state.jobs();
         let known = std::mem::replace(&mut self.queue_head, jobs.first_queue_pos());
         if let Some(head) = self.queue_head
             && known.is_none_or(|known| head < known)

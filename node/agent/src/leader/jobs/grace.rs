@@ -22,7 +22,7 @@ const MAX_NOTICES: usize = 8;
 pub fn grace_period(cx: &Context, age: Duration) -> Duration {
     Duration::from_secs(age.as_secs())
         .max(MIN_GRACE)
-        .min(cx.state.settings.node_grace)
+        .min(cx.state.settings().node_grace)
 }
 
 /// For each share on a node that is down: when its grace began, and how long it is.
@@ -31,9 +31,9 @@ pub struct GraceTimers(BTreeMap<(AttemptId, NodeId), (Instant, Duration)>);
 
 impl GraceTimers {
     pub fn handle_tick(&mut self, cx: &mut Context, dispatcher: &Dispatcher) {
-        let jobs = &cx.state.jobs;
+        let jobs = cx.state.jobs();
         let (mut waits, mut expired) = (BTreeMap::new(), Vec::new());
-        for share @ (id, node) in cx.state.shares_on(&cx.state.nodes.down()) {
+        for share @ (id, node) in cx.state.shares_on(&cx.state.nodes().down()) {
             let (Some(attempt), Some((_, submission))) = (jobs.attempt(id), jobs.get(id.job))
             else {
                 continue;
@@ -70,10 +70,10 @@ impl GraceTimers {
             }
         }
         let notice = |(job, (node_ids, grace))| {
-            let (nodes, grace) = (cx.state.nodes.hostlist(&node_ids), format_duration(grace));
-            let outcome = if cx.state.jobs.tolerate(job) == Tolerate::All {
+            let (nodes, grace) = (cx.state.nodes().hostlist(&node_ids), format_duration(grace));
+            let outcome = if cx.state.jobs().tolerate(job) == Tolerate::All {
                 "goes on without"
-            } else if cx.state.jobs.may_requeue(job) {
+            } else if cx.state.jobs().may_requeue(job) {
                 "is requeued"
             } else {
                 "fails"

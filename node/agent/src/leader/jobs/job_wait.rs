@@ -77,7 +77,7 @@ impl JobWait {
         let (awaited, jobs) = match named {
             [] => (
                 AwaitedJobs::OfUser(caller.user.uid),
-                state.jobs.listed(0).map(|(id, _)| id).collect(),
+                state.jobs().listed(0).map(|(id, _)| id).collect(),
             ),
             _ => (
                 AwaitedJobs::Named(state.find_ids(named)?),
@@ -87,7 +87,7 @@ impl JobWait {
         let mut job_wait = Self {
             awaited,
             active: BTreeSet::new(),
-            segments: state.history.segment_numbers(),
+            segments: state.history().segment_numbers(),
             ended: Box::default(),
             waits_for_any,
             restricted_uid: caller.restricted_uid(),
@@ -95,7 +95,7 @@ impl JobWait {
             has_yielded: false,
         };
         for id in jobs {
-            let Some((job, submission)) = state.jobs.get(id) else {
+            let Some((job, submission)) = state.jobs().get(id) else {
                 continue;
             };
             let (spec, user) = (submission.spec, submission.user);
@@ -110,7 +110,7 @@ impl JobWait {
 
     pub fn handle_ended(&mut self, cx: &Context, id: JobId) {
         if self.active.remove(&id)
-            && let Some((job, submission)) = cx.state.jobs.get(id)
+            && let Some((job, submission)) = cx.state.jobs().get(id)
         {
             self.record_end(cx, id, job, submission.spec, submission.user);
         }
@@ -122,7 +122,7 @@ impl JobWait {
         let (state, mut read) = (cx.state, 0);
         self.has_yielded = false;
         while let Some(number) = self.segments.clone().next() {
-            let segment = state.history.segment(number);
+            let segment = state.history().segment(number);
             match segment.map(|segment| (segment, self.awaited.count_in_segment(segment))) {
                 None | Some((_, (0, _))) => {}
                 // These jobs all succeeded, so none has a higher exit status than `ended.worst`. Count them

@@ -142,8 +142,8 @@ impl LaunchTracker {
             return None;
         }
         let is_ready = |node| self.ready.contains(node);
-        let rules = &state.settings.rules;
-        let layout = distribute_tasks(&spec.request, launch, rules, &state.nodes, is_ready)?;
+        let rules = &state.settings().rules;
+        let layout = distribute_tasks(&spec.request, launch, rules, state.nodes(), is_ready)?;
         let ttl = READY_TTL + READY_TTL_PER_NODE * launch.node_count;
         if now <= self.ready_since? + ttl * (1 << self.ttl_doublings) {
             return Some(layout);

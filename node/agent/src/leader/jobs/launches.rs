@@ -43,7 +43,7 @@ pub struct Launches {
 impl Launches {
     pub fn new(now: Instant, state: &State) -> Self {
         let mut launches = Self::default();
-        for launch in state.jobs.launches() {
+        for launch in state.jobs().launches() {
             launches.handle_preparing(now, state, launch.id);
         }
         launches
@@ -55,7 +55,7 @@ impl Launches {
     }
 
     pub fn handle_preparing(&mut self, now: Instant, state: &State, id: LaunchId) {
-        if let Some(launch) = state.jobs.launch(id) {
+        if let Some(launch) = state.jobs().launch(id) {
             let tracker = self.trackers.entry(id).or_default();
             tracker.sync_candidates(now, launch);
         } else {
@@ -76,7 +76,7 @@ impl Launches {
         status: &PrepareStatus,
     ) {
         for node in nodes.iter() {
-            if !cx.state.jobs.wants_node(id, node) {
+            if !cx.state.jobs().wants_node(id, node) {
                 self.queue_clean_up(id, node);
             } else if let Some(tracker) = self.trackers.get_mut(&id) {
                 tracker.handle_prepare_status(cx.now, node, status);
@@ -92,7 +92,7 @@ impl Launches {
         id: LaunchId,
         drain_reason: Option<String>,
     ) {
-        let has_allocation = |&node: &NodeId| cx.state.jobs.has_epilog_allocation(id, node);
+        let has_allocation = |&node: &NodeId| cx.state.jobs().has_epilog_allocation(id, node);
         let unrecorded = NodeSet::from_iter(nodes.iter().filter(has_allocation));
         if !unrecorded.is_empty() {
             *self.cleaned_up.entry((id, drain_reason)).or_default() |= &unrecorded;
@@ -133,7 +133,7 @@ impl Launches {
         let mut dirty = std::mem::take(&mut self.dirty);
         for id in &dirty {
             if let Some(tracker) = self.trackers.get_mut(id)
-                && let Some((_, submission)) = cx.state.jobs.get(id.job)
+                && let Some((_, submission)) = cx.state.jobs().get(id.job)
             {
                 tracker.check_timeouts(cx.now, submission.spec.resilience.launch_timeout);
                 self.undecided.insert(*id);
@@ -155,7 +155,7 @@ impl Launches {
         for (&id, tracker) in &mut self.trackers {
             self.dirty.extend(tracker.ask_again(&is_due).then_some(id));
         }
-        let allocations = cx.state.jobs.epilog_allocations();
+        let allocations = cx.state.jobs().epilog_allocations();
         for (id, node, _) in allocations.filter(|&(_, node, _)| is_due(node)) {
             self.queue_clean_up(id, node);
         }
@@ -165,10 +165,10 @@ impl Launches {
         let tracker = self.trackers.get_mut(&id);
         let nodes = tracker.map(LaunchTracker::take_nodes_to_ask);
         let nodes = nodes.filter(|nodes| !nodes.is_empty());
-        let Some((nodes, (_, submission))) = nodes.zip(cx.state.jobs.get(id.job)) else {
+        let Some((nodes, (_, submission))) = nodes.zip(cx.state.jobs().get(id.job)) else {
             return;
         };
-        let whole_job = cx.state.jobs.job_of_local_part(submission.spec);
+        let whole_job = cx.state.jobs().job_of_local_part(submission.spec);
         let request = PrepareRequest {
             launch: id,
             listed_job: whole_job.unwrap_or(id.job),
@@ -196,8 +196,8 @@ impl Launches {
         {
             let (Some(tracker), Some(launch), Some((job, submission))) = (
                 self.trackers.get_mut(&id),
-                state.jobs.launch(id),
-                state.jobs.get(id.job),
+                state.jobs().launch(id),
+                state.jobs().get(id.job),
             ) else {
                 continue;
             };
@@ -210,7 +210,7 @@ impl Launches {
             }
             if steps.len() == before && lacks_nodes(state, job, &submission.spec.request) {
                 let free = free.get_or_insert_with(|| state.sched_nodes(presence.usable()));
-                let plan = plan_replacements(job, submission.spec, &state.settings.rules, free);
+                let plan = plan_replacements(job, submission.spec, &state.settings().rules, free);
                 let step = match plan {
                     ReplacementPlan::Add(layout) => LaunchStep::AddNodes(layout),
                     ReplacementPlan::ReturnToQueue => LaunchStep::PutBack,
@@ -234,8 +234,8 @@ impl Launches {
 
 /// Whether the launch has dropped nodes, and those that are left cannot hold all the tasks.
 fn lacks_nodes(state: &State, job: &Job, request: &ResourceRequest) -> bool {
-    let rules = &state.settings.rules;
-    let fits = |launch| distribute_tasks(request, launch, rules, &state.nodes, |_| true).is_some();
+    let rules = &state.settings().rules;
+    let fits = |launch| distribute_tasks(request, launch, rules, state.nodes(), |_| true).is_some();
     job.launch()
         .is_some_and(|launch| !launch.dropped.is_empty() && !fits(launch))
 }

@@ -42,13 +42,13 @@ pub struct Leases {
 }
 
 fn client_of(state: &State, job: JobId) -> Option<Client> {
-    state.jobs.get(job)?.0.client
+    state.jobs().get(job)?.0.client
 }
 
 impl Leases {
     pub fn new(now: Instant, state: &State) -> Self {
         let mut leases = Self::default();
-        let active = state.jobs.pending().chain(state.jobs.active());
+        let active = state.jobs().pending().chain(state.jobs().active());
         active.for_each(|job| leases.open(now, state, job));
         leases.unconfirmed = leases.leases.keys().copied().collect();
         leases

@@ -34,7 +34,7 @@ pub fn encode(
     nodes: &NodeSet,
     has_old_keeper: bool,
 ) -> Result<Bytes, NoRequest> {
-    let (job, submission) = cx.state.jobs.get(id).ok_or(NoRequest::AttemptOver)?;
+    let (job, submission) = cx.state.jobs().get(id).ok_or(NoRequest::AttemptOver)?;
     let mut run_request =
         request_without_environment(cx.state, id, nodes).ok_or(NoRequest::AttemptOver)?;
     let hash = Hash(submission.environment.0);
@@ -71,7 +71,7 @@ pub fn encode(
 }
 
 fn request_without_environment(state: &State, id: JobId, nodes: &NodeSet) -> Option<RunRequest> {
-    let (job, submission) = state.jobs.get(id)?;
+    let (job, submission) = state.jobs().get(id)?;
     let attempt = job.attempt()?;
     let remote_origin = submission.spec.remote_origin.as_deref();
     let own = || (attempt.layout.clone(), attempt.nodelist.clone());
@@ -84,11 +84,11 @@ fn request_without_environment(state: &State, id: JobId, nodes: &NodeSet) -> Opt
     let first_share = attempt.remaining.first_key_value();
     let prefilled_share = first_share.filter(|_| attempt.is_prefilled);
     let prefill = prefilled_share.and_then(|(&node, (_, resources))| {
-        let capacity = &state.nodes.profile(node)?.capacity;
+        let capacity = &state.nodes().profile(node)?.capacity;
         Some(PrefillInfo {
             queue_pos: (job.priority_key, id),
             resources: resources.clone(),
-            capacity: state.jobs.prefill_capacity(node, capacity),
+            capacity: state.jobs().prefill_capacity(node, capacity),
         })
     });
     let array = remote_origin.map_or(Some(job.submission), |origin| origin.array);
@@ -110,7 +110,7 @@ fn request_without_environment(state: &State, id: JobId, nodes: &NodeSet) -> Opt
         inherited: Default::default(),
         environment: None,
         partition: job.allocation.as_ref()?.partition.clone(),
-        kill_grace: state.settings.rules.kill_grace,
+        kill_grace: state.settings().rules.kill_grace,
         layout,
         memory: memory.into_iter().collect(),
         nodelist,

@@ -35,7 +35,7 @@ impl Admissions {
         if !self.in_flight.is_idle(cx) {
             return None;
         }
-        match cx.state.nodes.check_join(&own) {
+        match cx.state.nodes().check_join(&own) {
             JoinCheck::AlreadyMember(node) => {
                 let leader = LeaderHint {
                     term: cx.replica.term(),
@@ -60,10 +60,10 @@ impl Admissions {
         };
         let mut batch = Vec::new();
         self.waiting.retain(|_, (request, via)| {
-            let response = match cx.state.nodes.check_join(request) {
+            let response = match cx.state.nodes().check_join(request) {
                 JoinCheck::Allowed => match duplicated_node(cx, request) {
                     Some(node)
-                        if !(request.has_replica && cx.state.nodes.voters().contains(node)) =>
+                        if !(request.has_replica && cx.state.nodes().voters().contains(node)) =>
                     {
                         Some(refuse_copied_directory(cx, node))
                     }
@@ -84,7 +84,7 @@ impl Admissions {
                 // again, and gets the name once the owner is marked down. A challenge is a message that asks
                 // the owner for a sign of life.
                 JoinCheck::NameInUse(node) => {
-                    if let Some(owner) = cx.state.nodes.contact(node) {
+                    if let Some(owner) = cx.state.nodes().contact(node) {
                         let challenge = NameChallenge {
                             owner: owner.peer,
                             contender: request.contact,
@@ -118,7 +118,7 @@ impl Admissions {
 
 /// The owner of a name has answered a challenge and so is alive. Refuses the agent that wanted the name.
 pub fn refuse_contender(cx: &mut Context, challenge: NameChallenge, owner: NodeId) {
-    if cx.state.nodes.node_of_peer(challenge.owner) == Some(owner) {
+    if cx.state.nodes().node_of_peer(challenge.owner) == Some(owner) {
         let response = Box::new(refuse_name_in_use(cx, owner));
         let message = ToAgent::JoinResponse(challenge.contender, response);
         cx.send_to_agents(challenge.via, message);
@@ -136,26 +136,26 @@ fn admit_command(mut join_requests: Vec<JoinRequest>) -> Command {
 /// The node with the joiner's peer id, if both its name and its address differ from the joiner's. The
 /// joiner's state directory is then a copy of that node's.
 fn duplicated_node(cx: &Context, request: &JoinRequest) -> Option<NodeId> {
-    let node = cx.state.nodes.node_of_peer(request.contact.peer)?;
-    let (member, _) = cx.state.nodes.get(node)?;
+    let node = cx.state.nodes().node_of_peer(request.contact.peer)?;
+    let (member, _) = cx.state.nodes().get(node)?;
     (member.name != request.name && member.contact.address != request.contact.address)
         .then_some(node)
 }
 
 fn is_up_or_has_jobs(cx: &Context, node: NodeId) -> bool {
-    cx.state.nodes.is_up(node) || !cx.state.shares_on(&node.into()).is_empty()
+    cx.state.nodes().is_up(node) || !cx.state.shares_on(&node.into()).is_empty()
 }
 
 fn refuse_copied_directory(cx: &Context, original: NodeId) -> JoinResponse {
-    let name = cx.state.nodes.name(original);
+    let name = cx.state.nodes().name(original);
     JoinResponse::Refused(format!(
         "the state directory is a copy of that of {name}, which has another name and address; empty it, and this node joins as itself"
     ))
 }
 
 fn refuse_name_in_use(cx: &Context, owner: NodeId) -> JoinResponse {
-    let name = cx.state.nodes.name(owner);
-    let contact = cx.state.nodes.contact(owner);
+    let name = cx.state.nodes().name(owner);
+    let contact = cx.state.nodes().contact(owner);
     let address = contact.map_or(String::new(), |contact| contact.address.to_string());
     JoinResponse::Refused(format!(
         "the name {name} is in use by a live agent at {address}; stop that one, or choose another --name"
@@ -163,7 +163,7 @@ fn refuse_name_in_use(cx: &Context, owner: NodeId) -> JoinResponse {
 }
 
 fn welcome(cx: &Context, node: NodeId, leader: LeaderHint) -> Option<JoinResponse> {
-    let (node_table, fanout) = (&cx.state.nodes, cx.state.settings.fanout);
+    let (node_table, fanout) = (cx.state.nodes(), cx.state.settings().fanout);
     let contact = |node| node_table.contact(node);
     // Two more possible parents with lower ids, in case the ideal ancestors are gone.
     let others = [node.0 / 2, node.0.saturating_sub(1)].map(NodeId);
@@ -174,8 +174,8 @@ fn welcome(cx: &Context, node: NodeId, leader: LeaderHint) -> Option<JoinRespons
         .filter_map(|hint| Some((hint, contact(hint)?)))
         .collect();
     Some(JoinResponse::Welcome {
-        instance: cx.state.instance?,
-        generation: cx.state.generation,
+        instance: cx.state.instance()?,
+        generation: cx.state.generation(),
         origin: cx.overlay.recovery_source(),
         admission: NodeAdmission {
             node,

@@ -32,12 +32,12 @@ pub struct ClusterDiagnostics {
 
 impl ClusterDiagnostics {
     pub fn new(cx: &mut Context, call: CallId) -> Self {
-        let awaited = cx.state.nodes.up().clone();
+        let awaited = cx.state.nodes().up().clone();
         cx.send_to_agents(awaited.clone(), ToAgent::Diagnose(call));
         Self {
             deadline: cx.now + DIAGNOSIS_TIMEOUT,
             asked_at: cx.stamp.wall,
-            settings_digest: health::settings_digest(&cx.state.settings),
+            settings_digest: health::settings_digest(cx.state.settings()),
             awaited,
             findings: BTreeMap::new(),
         }
@@ -61,7 +61,7 @@ impl ClusterDiagnostics {
             self.add_finding("version", nodes, &problem);
         }
         if matches!(diagnosis.settings, Some(digest) if digest != self.settings_digest)
-            || matches!(diagnosis.fanout, Some(fanout) if fanout != cx.state.settings.fanout)
+            || matches!(diagnosis.fanout, Some(fanout) if fanout != cx.state.settings().fanout)
         {
             let problem =
                 "its file has other settings than the instance; `banyan config check` shows which";
@@ -84,7 +84,7 @@ impl ClusterDiagnostics {
         if !self.awaited.is_empty() && cx.now < self.deadline {
             return None;
         }
-        let node_table = &cx.state.nodes;
+        let node_table = cx.state.nodes();
         let (silent, down) = (self.awaited.clone(), node_table.down());
         self.add_finding("node", &silent, "it has not answered; see its agent's log");
         let problem = "it is down; start its agent, or forget it with `banyan node remove`";

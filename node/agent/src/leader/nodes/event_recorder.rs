@@ -51,7 +51,7 @@ impl EventRecorder {
     }
 
     pub fn handle_tick(&mut self, cx: &Context) {
-        let (node_table, is_many) = (&cx.state.nodes, self.reparents.len() > MAX_NAMED_REPARENTS);
+        let (node_table, is_many) = (cx.state.nodes(), self.reparents.len() > MAX_NAMED_REPARENTS);
         let mut causes = BTreeMap::<_, NodeSet>::new();
         for (Reparent { from, to, reason }, nodes) in std::mem::take(&mut self.reparents) {
             let cause = if is_many {
@@ -68,12 +68,12 @@ impl EventRecorder {
     }
 
     pub fn propose_events(&mut self, cx: &mut Context) {
-        let (state, up) = (cx.state, cx.state.nodes.up());
+        let (state, up) = (cx.state, cx.state.nodes().up());
         if let Some(me) = cx.overlay.node_id()
             && let Some(is_hand_over) = self.unrecorded_election.take()
         {
-            let last_leader = state.council.owner(Service::Kvs);
-            let cause = match last_leader.map(|last| (last.owner, state.nodes.name(last.owner))) {
+            let last_leader = state.council().owner(Service::Kvs);
+            let cause = match last_leader.map(|last| (last.owner, state.nodes().name(last.owner))) {
                 None => "the instance is new".into(),
                 Some((last, _)) if last == me => {
                     "it has restarted, or had lost its majority".into()

@@ -31,7 +31,7 @@ pub struct HealthTracker {
 
 impl HealthTracker {
     pub fn handle_report(&mut self, cx: &Context, node: NodeId, report: &HealthReport) {
-        let Some(Contact { peer, .. }) = cx.state.nodes.contact(node) else {
+        let Some(Contact { peer, .. }) = cx.state.nodes().contact(node) else {
             return;
         };
         let is_same_agent = self.reporters.insert(node, peer) == Some(peer);
@@ -60,7 +60,7 @@ impl HealthTracker {
     /// those whose script has yet to run, and those that fail it and are not drained yet.
     pub fn update_drains(&mut self, cx: &mut Context) -> NodeSet {
         let state = cx.state;
-        self.failing = &self.failing & state.nodes.all();
+        self.failing = &self.failing & state.nodes().all();
         let is_undrained = |&node: &NodeId| state.drained_until(node).is_none();
         let mut unfit = NodeSet::from_iter(self.failing.iter().filter(is_undrained));
         if self.in_flight.is_idle(cx) {

@@ -97,10 +97,10 @@ impl Presence {
             contact,
             keeper: inventory.keeper,
         };
-        if !cx.state.nodes.is_listed(&node_up) {
+        if !cx.state.nodes().is_listed(&node_up) {
             let is_later =
                 |listed: Contact| listed.peer == contact.peer && listed.boot > contact.boot;
-            if !cx.state.nodes.contact(node).is_some_and(is_later) {
+            if !cx.state.nodes().contact(node).is_some_and(is_later) {
                 cx.send_to_agents(node, ToAgent::Rejoin(contact.peer));
             }
             return false;
@@ -117,12 +117,12 @@ impl Presence {
             true => self.old_keepers.insert(node),
             false => self.old_keepers.remove(node),
         };
-        if report.fanout != Some(cx.state.settings.fanout) {
-            cx.send_to_agents(node, ToAgent::Fanout(cx.state.settings.fanout));
+        if report.fanout != Some(cx.state.settings().fanout) {
+            cx.send_to_agents(node, ToAgent::Fanout(cx.state.settings().fanout));
         }
         let mut is_clean = true;
         for status in &inventory.attempts {
-            let attempt = cx.state.jobs.attempt(status.attempt);
+            let attempt = cx.state.jobs().attempt(status.attempt);
             let is_expected = attempt
                 .and_then(|attempt| attempt.remaining.get(&node))
                 .is_some_and(|share| share.0.keeper() == Some(inventory.keeper));
@@ -132,7 +132,7 @@ impl Presence {
             }
         }
         if let Some(reason) = inventory.drain_reason.clone()
-            && let Some((_, record)) = cx.state.nodes.get(node)
+            && let Some((_, record)) = cx.state.nodes().get(node)
         {
             if record.drained.is_some() {
                 cx.send_to_keepers(node, RoutedToKeeper::Drained);
@@ -142,7 +142,7 @@ impl Presence {
             }
         }
         for &launch in &inventory.allocations {
-            let jobs = &cx.state.jobs;
+            let jobs = cx.state.jobs();
             if !jobs.wants_node(launch, node) && !jobs.has_epilog_allocation(launch, node) {
                 cx.send_clean_up(node.into(), launch);
                 self.cleaning_up.insert(node);
@@ -189,7 +189,7 @@ impl Presence {
         let Some(attached) = cx.overlay.subtree() else {
             return false;
         };
-        let up = cx.state.nodes.up();
+        let up = cx.state.nodes().up();
         let absent = up - attached;
         let (detached, down) = (&self.reported - attached, &self.ready - up);
         for node in detached.iter().chain(down.iter()) {
@@ -222,7 +222,7 @@ impl Presence {
             RollCall::Until(end) => end,
             RollCall::Over => return true,
         };
-        let is_over = cx.now >= end || (cx.state.nodes.up() - &self.ready).is_empty();
+        let is_over = cx.now >= end || (cx.state.nodes().up() - &self.ready).is_empty();
         self.roll_call = match is_over {
             true => RollCall::Over,
             false => RollCall::Until(end),
@@ -234,9 +234,9 @@ impl Presence {
         let mut arrivals = Vec::new();
         for node in (&self.reported - &self.ready).iter() {
             let (node_up, _) = self.reports[&node];
-            if cx.state.nodes.is_marked_up(&node_up) {
+            if cx.state.nodes().is_marked_up(&node_up) {
                 self.ready.insert(node);
-            } else if !cx.state.nodes.is_listed(&node_up) {
+            } else if !cx.state.nodes().is_listed(&node_up) {
                 self.forget_report(node);
             } else if arrivals.len() < MAX_BATCH {
                 arrivals.push(node_up);
@@ -251,14 +251,14 @@ impl Presence {
         let mut gone = Vec::new();
         for (&node, &since) in &self.absent_since {
             if (cx.now >= since + ABSENT_LIMIT || cx.overlay.is_confirmed_suspect(cx.now, node))
-                && let Some(contact) = cx.state.nodes.contact(node)
+                && let Some(contact) = cx.state.nodes().contact(node)
             {
                 gone.push((node, contact.boot));
             }
         }
         if !gone.is_empty() {
             let nodes = gone.iter().map(|&(node, _)| node).collect();
-            info!("marking {} down", cx.state.nodes.hostlist(&nodes));
+            info!("marking {} down", cx.state.nodes().hostlist(&nodes));
             self.in_flight.propose(cx, Command::NodesDown(gone));
         }
     }

@@ -77,7 +77,7 @@ impl DiskHealthTracker {
             && cx.now >= since + HAND_OVER_AFTER
         {
             let is_sound = |peer| !self.has_failing_disk(cx, peer);
-            let members = cx.state.council.members().iter();
+            let members = cx.state.council().members().iter();
             let mut healthy =
                 members.filter(|(_, member)| member.is_voter && member.peer.is_some_and(is_sound));
             if let Some((&transferee, _)) = healthy.find(|&(&id, _)| cx.replica.is_caught_up(id)) {
@@ -110,9 +110,9 @@ impl DiskHealthTracker {
         if self.unhealthy.is_empty() {
             return None;
         }
-        let node_table = &cx.state.nodes;
+        let node_table = cx.state.nodes();
         let (mut blocking, mut healthy) = (Vec::new(), 0);
-        for peer in cx.state.council.voters() {
+        for peer in cx.state.council().voters() {
             let Some(node) = node_table.node_of_peer(peer) else {
                 continue;
             };

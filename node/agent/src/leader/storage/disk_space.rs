@@ -181,7 +181,7 @@ impl DiskSpaceTracker {
         let offsets = &mut self.log_offsets;
         offsets.drain(..offsets.partition_point(|&(_, bytes)| bytes < oldest));
 
-        let (old, up) = (cx.state.storage, cx.state.nodes.up());
+        let (old, up) = (cx.state.storage(), cx.state.nodes().up());
         let is_new = |node| presence.version_of(node) >= Some(ClusterVersion::V2);
         let mut new = StorageStatus {
             administrator,
@@ -204,7 +204,7 @@ impl DiskSpaceTracker {
     }
 
     fn is_full(&mut self, cx: &Context) -> bool {
-        if cx.state.storage.is_full {
+        if cx.state.storage().is_full {
             self.low_since = None;
             return self.lacks_room(cx, WriteKind::ResumedOutput);
         }
@@ -222,10 +222,10 @@ impl DiskSpaceTracker {
             |peer| matches!(self.reports.get(&peer), Some(report) if report.is_filled_by_others());
         let healthy = live_voters(cx).filter(|&peer| !is_filled(peer)).count();
         let needs_all = 2 * healthy <= cx.replica.membership().voters.len();
-        let owners = Service::ALL.map(|service| Some(state.council.owner(service)?.owner));
+        let owners = Service::ALL.map(|service| Some(state.council().owner(service)?.owner));
         self.reports.iter().filter_map(move |(&peer, report)| {
-            let node = state.nodes.node_of_peer(peer)?;
-            let holds_log = state.nodes.voters().contains(node) || owners.contains(&Some(node));
+            let node = state.nodes().node_of_peer(peer)?;
+            let holds_log = state.nodes().voters().contains(node) || owners.contains(&Some(node));
             (holds_log && (needs_all || !report.is_filled_by_others())).then_some((node, report))
         })
     }
@@ -233,6 +233,6 @@ impl DiskSpaceTracker {
 
 /// The voters that are up.
 fn live_voters(cx: &Context) -> impl Iterator<Item = PeerId> {
-    let voters = cx.state.council.voters().into_iter();
-    voters.filter(|&peer| cx.state.nodes.is_peer_up(peer))
+    let voters = cx.state.council().voters().into_iter();
+    voters.filter(|&peer| cx.state.nodes().is_peer_up(peer))
 }

@@ -33,7 +33,7 @@ impl KeyWatch {
     }
 
     pub fn advance(&mut self, cx: &Context) -> Option<Answer> {
-        let page = match cx.state.store.events(&self.scope, self.after) {
+        let page = match cx.state.store().events(&self.scope, self.after) {
             Ok(page) => page,
             Err(behind) => return Some(Err(Error::new(ErrorKind::Behind, behind.to_string()))),
         };

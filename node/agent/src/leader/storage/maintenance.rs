@@ -34,7 +34,7 @@ impl ClusterMaintenance {
 
     /// Repeats the request where that is due. Returns the answer once every replica that is up has reported.
     pub fn advance(&mut self, cx: &mut Context) -> Option<Response> {
-        let node_table = &cx.state.nodes;
+        let node_table = cx.state.nodes();
         let is_due = self.last_sent.is_none_or(|at| cx.now >= at + RESEND_AFTER);
         if is_due {
             self.last_sent = Some(cx.now);

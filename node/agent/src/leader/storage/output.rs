@@ -27,13 +27,13 @@ impl OutputStore {
         let StreamBody::Output(Sink::Store, segment) = message.body else {
             return;
         };
-        if cx.state.jobs.attempt(attempt).is_none() {
+        if cx.state.jobs().attempt(attempt).is_none() {
             return cx.send_forget(from.into(), attempt);
         }
         // While the disks are full, output is counted but not stored. A remote job's output is the exception,
         // as it must still reach the parent.
-        let is_full = cx.state.storage.is_full;
-        let is_skipped = is_full && cx.state.jobs.remote_origin(attempt.job).is_none();
+        let is_full = cx.state.storage().is_full;
+        let is_skipped = is_full && cx.state.jobs().remote_origin(attempt.job).is_none();
         let kind = match is_full {
             true => WriteKind::Jobs,
             false => WriteKind::Data,
@@ -43,7 +43,7 @@ impl OutputStore {
             return;
         }
         let collector = self.0.entry(attempt).or_default();
-        collector.resume(from, cx.state.output.offset(attempt.job, from));
+        collector.resume(from, cx.state.output().offset(attempt.job, from));
         if let Some(delivery) = collector.receive(cx.now, from, segment)
             && !cx.propose(match is_skipped {
                 true => Command::SkipOutput {
@@ -68,7 +68,7 @@ impl OutputStore {
     }
 
     pub fn handle_stored(&mut self, cx: &mut Context, attempt: AttemptId, node: NodeId) {
-        let stored = cx.state.output.offset(attempt.job, node);
+        let stored = cx.state.output().offset(attempt.job, node);
         let collector = self.0.entry(attempt).or_default();
         collector.written(cx.now, node, stored);
         self.send_receipts(cx, attempt);

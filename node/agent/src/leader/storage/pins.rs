@@ -22,7 +22,7 @@ impl PinLeases {
 
     pub fn handle_tick(&mut self, cx: &mut Context) {
         let with_renewal = |pin| (pin, self.0.get(&pin).copied().unwrap_or(cx.now));
-        self.0 = cx.state.store.pins().map(with_renewal).collect();
+        self.0 = cx.state.store().pins().map(with_renewal).collect();
         let if_expired = |(&pin, &renewed)| (cx.now >= renewed + PIN_LIFETIME).then_some(pin);
         let expired = Vec::from_iter(self.0.iter().filter_map(if_expired));
         if !expired.is_empty() {

@@ -24,7 +24,7 @@ impl VersionQueries {
         id: CallId,
         pin: Option<PinId>,
     ) {
-        let store = &cx.state.store;
+        let store = cx.state.store();
         let version = pin.map_or(Some(store.version()), |pin| store.pinned_version(pin));
         let Some(pending_version) = version else {
             let error = "the read was given up, as its client had been out of touch; begin again";
