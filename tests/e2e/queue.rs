@@ -160,8 +160,12 @@ fn a_job_has_every_promised_key() {
 #[test]
 fn show_gives_the_command_and_the_events() {
     let cluster = Cluster::up(1);
-    let id = cluster.submit("--wait --no-requeue echo 'a b'");
+    let id = cluster.submit("--wait --no-requeue -k --spare 10% --launch-timeout 90 echo 'a b'");
     let job = cluster.run(&format!("show {id} --json")).json();
+    assert_eq!(
+        ["tolerate", "spare", "launch_timeout"].map(|key| &job[key]),
+        ["all", "10%", "1m30s"]
+    );
     assert_eq!(
         (&job["command"], &job["requeue"]),
         (&json!(["echo", "a b"]), &json!(false))

@@ -5,22 +5,8 @@ use std::path::PathBuf;
 use clap::builder::Resettable;
 use clap::{Arg, Args};
 
-use crate::options::ACCOUNTING_OPTIONS;
+use crate::options::{ACCOUNTING_OPTIONS, OPTIONS, Step};
 use crate::{Frontend, JobOptions, Layer, OptionParser, SingleJobArgs, directives};
-
-/// The options about starting tasks. They belong to a `run` inside the job, and are refused here.
-const RUN_ONLY_OPTIONS: [&str; 10] = [
-    "overlap",
-    "cpu_bind",
-    "mpi",
-    "kill_on_bad_exit",
-    "k0",
-    "k1",
-    "label",
-    "pty",
-    "task_prolog",
-    "task_epilog",
-];
 
 /// The options of `batch`.
 #[derive(Args)]
@@ -54,19 +40,25 @@ fn accounting_args() -> impl Iterator<Item = Arg> {
         .map(|(long, short)| Arg::new(long).long(long).short(short).hide(true))
 }
 
-/// Makes COMMAND optional, with `operands` as its help text, and hides the [`RUN_ONLY_OPTIONS`].
+/// The ids of the options that belong to a `run` inside the job.
+fn run_only_options() -> impl Iterator<Item = &'static str> {
+    let options = OPTIONS.iter().filter(|option| option.step == Step::RunOnly);
+    options.map(|option| option.id)
+}
+
+/// Makes COMMAND optional, with `operands` as its help text, and hides the [`run_only_options`].
 fn adapt_arg(arg: Arg, operands: &'static str) -> Arg {
     match arg.get_id().as_str() {
         "command" => arg
             .help(operands)
             .required_unless_present(Resettable::Reset),
-        id if RUN_ONLY_OPTIONS.contains(&id) => arg.hide(true),
+        id if run_only_options().any(|other| other == id) => arg.hide(true),
         _ => arg,
     }
 }
 
-/// Refuses the `RUN_ONLY_OPTIONS`, and warns that the `ACCOUNTING_OPTIONS` are ignored. Each message starts
-/// with `location`, which names the script and line if the options come from a directive.
+/// Refuses the options that belong to `run`, and warns that the accounting options are ignored. Each message
+/// starts with `location`, which names the script and line if the options come from a directive.
 pub fn check_options(layer: &Layer, location: &str, frontend: Frontend) -> Result<(), String> {
     for (long, _) in ACCOUNTING_OPTIONS {
         if layer.has(long) {
@@ -75,7 +67,7 @@ pub fn check_options(layer: &Layer, location: &str, frontend: Frontend) -> Resul
             ));
         }
     }
-    match RUN_ONLY_OPTIONS.iter().find(|id| layer.has(id)) {
+    match run_only_options().find(|id| layer.has(id)) {
         Some(id) => Err(format!(
             "{location}--{} belongs to `banyan run`, inside the job",
             id.replace('_', "-")

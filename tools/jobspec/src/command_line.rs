@@ -15,18 +15,8 @@ use crate::{Frontend, Layer, OptionParser, SubmitArgs, values};
 const PREFIX: &str = "BANYAN_DEFAULT_";
 /// The options that have no default variable, as they identify one job or say how jobs are submitted.
 const NO_DEFAULTS: [&str; 4] = ["from", "json", "key", "wrap"];
-/// The variables of sbatch for options that are not in [`OPTIONS`], each with the option that it sets.
-const OTHER_SBATCH_VARIABLES: [(&str, &str); 9] = [
-    ("SBATCH_DISTRIBUTION", "distribution"),
-    ("SBATCH_ERROR", "error"),
-    ("SBATCH_EXPORT", "export"),
-    ("SBATCH_INPUT", "input"),
-    ("SBATCH_NO_KILL", "no_kill"),
-    ("SBATCH_OPEN_MODE", "open_mode"),
-    ("SBATCH_OUTPUT", "output"),
-    ("SBATCH_SIGNAL", "signal"),
-    ("SBATCH_WAIT", "wait"),
-];
+/// The one variable of sbatch whose option says how to submit a job, and so is not in [`OPTIONS`].
+const SBATCH_WAIT: (&str, &str) = ("SBATCH_WAIT", "wait");
 
 /// The environment variables, by name.
 pub type Variables = BTreeMap<String, OsString>;
@@ -175,7 +165,7 @@ fn sbatch_defaults<T: Args>(
             .filter_map(|option| Some((option.sbatch?, option.id)));
         // The variables are applied in the order of their names, so that SBATCH_REQUEUE overrides
         // SBATCH_NO_REQUEUE.
-        for (name, id) in BTreeMap::from_iter(in_table.chain(OTHER_SBATCH_VARIABLES)) {
+        for (name, id) in BTreeMap::from_iter(in_table.chain([SBATCH_WAIT])) {
             if let Some(value) = variables.get(name) {
                 set_from_variable(&mut layer, parser, &id.replace('_', "-"), name, value)?;
             }

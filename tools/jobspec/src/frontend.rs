@@ -1,14 +1,12 @@
 //! What this crate needs from the program that uses it, and the errors that it hands back.
 
-use banyan_sched::{Inherited, WindowSize};
+use banyan_sched::Inherited;
 
 /// Functions through which this crate uses the program's terminal and environment.
 #[derive(Clone, Copy)]
 pub struct Frontend {
     /// Shows a warning.
     pub warn: fn(&str),
-    /// The size of the user's terminal, for `--pty`.
-    pub window_size: fn() -> WindowSize,
     /// What a job inherits, as [`read_inherited`](crate::read_inherited) gives it. This is called for every
     /// job, so a program whose environment and limits never change should read them only once.
     pub inherited: fn() -> Inherited,

@@ -1,6 +1,6 @@
 //! The input and output of the site's submit hook: a job as one JSON object, with the keys of `--from`.
 
-use banyan_sched::User;
+use banyan_sched::{Inherited, User};
 use bstr::BString;
 use clap::Args;
 use serde_json::{Map, Value, json};
@@ -60,8 +60,13 @@ pub fn apply_output(
     let layer = parser.layer_from_json(&changed, &[])?;
     let options = parser.parse(&Layer::default(), &layer)?;
     let is_changed = |id: &str| layer.mentions(id);
-    options.background.apply(job, is_changed)?;
-    options.scheduling.apply(job, is_changed, frontend.warn)
+    let (mut altered, ()) = job.clone().replace_inherited(Inherited::default());
+    options.background.apply(&mut altered, is_changed)?;
+    options
+        .scheduling
+        .apply(&mut altered, is_changed, frontend.warn)?;
+    (*job, _) = altered.replace_inherited(());
+    Ok(())
 }
 
 /// Whether two values are equal. Numbers may differ slightly, because a hook may print `5` for `5.0`, or
@@ -98,6 +103,7 @@ mod tests {
             "constraint": "ib", "exclusive": true, "time": 1.5, "begin": 1767225600.25,
             "dependency": "afterok:1", "hold": true, "nice": -5, "array": "1-3,7%2",
             "requeue": false, "name": "b", "comment": "c", "command": ["sleep", "1"],
+            "tolerate": "all", "spare": "10%", "launch_timeout": "1m30s",
         });
         let others =
             json!({"mem_per_cpu": 1, "gpus_per_node": 2, "overlap": true, "time": "unlimited"});
@@ -125,6 +131,8 @@ mod tests {
                 "the nearest known key is \"partition\"",
             ),
             (r#"{"time": "soon"}"#, "not a duration"),
+            (r#"{"tolerate": "none", "spare": 1}"#, "no use for --spare"),
+            (r#"{"chdir": "/"}"#, "the nearest known key"),
         ] {
             let error = altered(Job::default(), output).unwrap_err();
             assert!(error.contains(expected), "{error}");

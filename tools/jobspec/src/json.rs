@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use banyan_api::view::{JobChange, JobDetail, JobInfo};
-use banyan_sched::{Exit, FailureCause, JobId, JobKind, JobState, Tolerate, hostlist};
+use banyan_sched::{Exit, FailureCause, JobId, JobKind, JobState, hostlist};
 use bstr::BString;
 use serde::{Serialize, Serializer};
 use serde_json::Value;
@@ -90,7 +90,6 @@ pub struct DetailJson {
     throttle: Option<u32>,
     time_left: Option<f64>,
     requeue: bool,
-    tolerate: Tolerate,
     output: Option<String>,
     error: Option<String>,
     events: Vec<EventJson>,
@@ -119,7 +118,7 @@ impl DetailJson {
         // Labels such as the comment are left out of `options`, because `JobJson` has keys for them.
         let is_label = |id| spec.labels.entries().iter().any(|&(name, _)| name == id);
         let shown =
-            (OPTIONS.iter()).filter(|option| option.show != Show::Status && !is_label(option.id));
+            (OPTIONS.iter()).filter(|option| option.show != Show::NoRow && !is_label(option.id));
         Ok(Self {
             time_left: detail.info.time_left.as_ref().map(Duration::as_secs_f64),
             job: JobJson::new(detail.info)?,
@@ -130,7 +129,6 @@ impl DetailJson {
             begin: detail.begin.map(unix_seconds),
             throttle: detail.throttle,
             requeue: spec.kind == JobKind::Background { requeue: true },
-            tolerate: spec.resilience.tolerate,
             output: spec.process.output.as_ref().map(BString::to_string),
             error: spec.process.error.as_ref().map(BString::to_string),
             events: events.collect(),

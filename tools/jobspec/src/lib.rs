@@ -10,7 +10,6 @@
 pub mod batch;
 mod command_line;
 pub mod directives;
-mod faults;
 mod frontend;
 pub mod gres;
 pub mod hook;
@@ -29,5 +28,6 @@ pub mod values;
 pub use command_line::{CommandLine, Resolved};
 pub use frontend::{Error, Frontend};
 pub use layers::{Layer, OptionParser};
-pub use process::{inherit, read_inherited};
+pub use process::inherit;
+pub use process::inheritance::read_inherited;
 pub use submit::{JobOptions, SingleJobArgs, SubmitArgs, SubmitMode};

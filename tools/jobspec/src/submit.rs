@@ -5,9 +5,8 @@ use std::path::PathBuf;
 use banyan_sched::{JobKind, Submission};
 use clap::Args;
 
-use crate::faults::FaultOptions;
-use crate::options::{BackgroundOptions, SchedulingOptions};
-use crate::process::ProcessOptions;
+use crate::options::{BackgroundOptions, ProcessOptions, SchedulingOptions};
+use crate::process::inheritance;
 use crate::{Error, Frontend, values};
 
 /// The options that `run` and `submit` share.
@@ -22,8 +21,6 @@ pub struct JobOptions {
     parsable: bool,
     #[command(flatten)]
     scheduling: SchedulingOptions,
-    #[command(flatten, next_help_heading = "Faults")]
-    faults: FaultOptions,
     #[command(flatten, next_help_heading = "Process")]
     process: ProcessOptions,
 }
@@ -32,12 +29,10 @@ impl JobOptions {
     /// Builds and checks the submission, with what it inherits from this process.
     pub fn into_submission(self, kind: JobKind, frontend: Frontend) -> Result<Submission, Error> {
         let may_be_bare_nice = self.scheduling.may_be_bare_nice();
-        let mut submission = Submission::default();
-        submission.spec.kind = kind;
+        let mut submission = inheritance::new_job(kind, frontend);
         self.scheduling
             .apply(&mut submission, |_| true, frontend.warn)?;
-        submission.spec.resilience = self.faults.into_resilience()?;
-        self.process.apply(&mut submission, frontend)?;
+        self.process.apply(&mut submission, |_| true)?;
         if may_be_bare_nice
             && let Some(program) = submission.spec.process.command.first()
             && let Ok(points) = program.to_string().parse::<i32>()

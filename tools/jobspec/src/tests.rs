@@ -12,7 +12,6 @@ use crate::{CommandLine, Frontend, Resolved, SubmitArgs, values};
 
 pub const FRONTEND: Frontend = Frontend {
     warn: |_| (),
-    window_size: || unreachable!("no test uses --pty"),
     inherited: crate::read_inherited,
 };
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use banyan_sched::{
     Array, Constraint, MAX_JOB_NAME_BYTES, MAX_LABEL_BYTES, MAX_PARTITIONS, MAX_TASKS, TimeLimit,
-    hostlist, units,
+    Tolerate, hostlist, units,
 };
 use clap::builder::RangedI64ValueParser;
 use clap::value_parser;
@@ -166,5 +166,15 @@ pub fn parse_timeout(text: &str) -> Result<Duration, String> {
     match units::parse_duration(text).map_err(|error| error.to_string())? {
         Duration::ZERO => Err("it must be longer than 0".to_owned()),
         limit => Ok(limit),
+    }
+}
+
+/// Parses the value of `--tolerate`.
+pub(crate) fn tolerate(word: &str) -> Result<Tolerate, &'static str> {
+    match &*word.to_ascii_lowercase() {
+        "none" => Ok(Tolerate::None),
+        "start" => Ok(Tolerate::Start),
+        "all" => Ok(Tolerate::All),
+        _ => Err("use none, start or all"),
     }
 }

@@ -7,14 +7,12 @@ use banyan_sched::Inherited;
 
 use crate::console;
 use crate::failure::{Failure, Outcome};
-use crate::run::terminal;
 
 static INHERITED: LazyLock<Inherited> = LazyLock::new(read_inherited);
 
-/// Sends warnings to standard error, and takes the window size from this process's terminal.
+/// Sends warnings to standard error, and reads what jobs inherit only once.
 pub const FRONTEND: Frontend = Frontend {
     warn: console::warn,
-    window_size: terminal::window_size,
     inherited: || INHERITED.clone(),
 };
 

@@ -141,7 +141,7 @@ fn status_rows(job: &JobDetail) -> Vec<(&'static str, Option<Cell>)> {
 /// The row for an option of the job, or `None` if the option has no row or is not set.
 fn option_row(option: &JobOption, job: &Job) -> Option<(&'static str, Option<Cell>)> {
     let (title, text) = match (option.show, option.get?(job)) {
-        (Show::Status, _) | (_, Value::Null | Value::Bool(false)) => return None,
+        (Show::NoRow, _) | (_, Value::Null | Value::Bool(false)) => return None,
         (Show::Mebibytes(title), size) if size == 0 => (title, "all".to_owned()),
         (Show::Mebibytes(title), size) => (title, console::format_mebibytes(size.as_u64()?)),
         (Show::Row(_), number) if number == 0 => return None,
@@ -165,9 +165,7 @@ fn print(job: &JobDetail) -> Outcome {
     for option in OPTIONS {
         fields.extend(option_row(option, &submitted));
     }
-    let tolerate = console::json_name(spec.resilience.tolerate);
     fields.extend([
-        ("Tolerate", Some(Cell::new(tolerate))),
         ("Command", is_shown.then(|| Cell::new(command.join(" ")))),
         ("Directory", is_shown.then(|| Cell::new(&process.directory))),
         ("Output", process.output.as_ref().map(Cell::new)),

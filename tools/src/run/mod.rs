@@ -54,7 +54,8 @@ pub async fn run_or_test(client: Client, submission: Submission, is_test: bool) 
 
 /// Runs `banyan exec`.
 pub async fn exec(client: Client, args: ExecArgs) -> Outcome {
-    let mut submission = job::inherit(JobKind::Exec, args.command, None, FRONTEND)?;
+    let mut submission =
+        job::inherit(JobKind::Exec, &args.command, FRONTEND).map_err(job::failure)?;
     submission.spec.request.hosts = args.nodelist;
     submission.spec.process.label = true;
     // An exec treats all its nodes alike, so not even rank 0 gets this process's input.

@@ -56,8 +56,13 @@ enum SessionState {
 }
 
 /// Submits a foreground job, relays its input, output and signals, and returns its status as the outcome.
-pub async fn run(client: Client, submission: Submission, input: mpsc::Receiver<Bytes>) -> Outcome {
+pub async fn run(
+    client: Client,
+    mut submission: Submission,
+    input: mpsc::Receiver<Bytes>,
+) -> Outcome {
     let has_terminal = submission.spec.process.terminal.is_some();
+    submission.spec.process.terminal = has_terminal.then(terminal::window_size);
     let mut signals = Signals::catch(has_terminal)?;
     let (writer, mut writer_events) = stdio::spawn_writer()?;
     let process = &submission.spec.process;

@@ -82,7 +82,8 @@ pub async fn remote_shell(client: Client, arguments: Vec<OsString>) -> Outcome {
     let host = host.ok_or_else(|| Failure::usage(format!("use {SHELL_NAME} HOST COMMAND")))?;
     let line = Vec::from_iter(words).join(OsStr::new(" "));
     let command = vec!["/bin/sh".into(), "-c".into(), line];
-    let mut submission = job::inherit(JobKind::Exec, command, None, job::FRONTEND)?;
+    let mut submission =
+        job::inherit(JobKind::Exec, &command, job::FRONTEND).map_err(job::failure)?;
     submission.spec.request.hosts = Some(host);
     run::run_without_stdin(client, submission).await
 }

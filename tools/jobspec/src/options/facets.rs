@@ -12,7 +12,8 @@ pub struct JobOption {
     /// The option's long name, with `_` for `-`.
     pub id: &'static str,
     /// Reads the option's value back from a job, in a form that the option accepts. The submit hook gets this
-    /// value. `None` if another option already gives the same fact, as `--requeue` does for `--no-requeue`.
+    /// value. `None` if the hook must not see it, or if another option gives the same fact, as `--requeue` does
+    /// for `--no-requeue`.
     pub get: Option<fn(&Job) -> Value>,
     /// How `show` presents the value.
     pub show: Show,
@@ -26,8 +27,8 @@ pub struct JobOption {
 /// these keys: none may be renamed or removed.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Show {
-    /// The option has no row of its own, because the rows of the job's status give the current value.
-    Status,
+    /// The option has no row of its own. The rows of the job's status may give its current value.
+    NoRow,
     /// In a row with this title, unless the value is null, false or 0.
     Row(&'static str),
     /// As an amount of memory, in a row with this title.
@@ -41,6 +42,8 @@ pub enum Step {
     Inherits,
     /// From the usual defaults.
     Ignores,
+    /// From the usual defaults. The option is about starting tasks, so `batch` and `alloc` refuse it.
+    RunOnly,
 }
 
 impl JobOption {
@@ -57,8 +60,8 @@ impl JobOption {
 /// Generates a clap struct for each group of rows, the table `OPTIONS`, and the code of `update`.
 ///
 /// A row is a clap field followed by its facets, all of them and in this order:
-/// - `set` writes the option into a job. If the option is absent, it must write the default, because that is
-///   how the submit hook unsets an option.
+/// - `set` writes the option into a job. If the option has a `get` and is absent, `set` must write the
+///   default, because that is how the submit hook unsets an option. Rows are applied in their order.
 /// - `get`, `show`, `sbatch` and `step` are the fields of [`JobOption`].
 /// - `update` is `[]` if `update` lacks the option. Otherwise it is `[ADAPT, FIELD: VALUE]`. `ADAPT` turns
 ///   the flag of `submit` into that of `update`, and `VALUE` gives the `FIELD` of `JobUpdate`. If two options
@@ -74,7 +77,7 @@ impl JobOption {
 ///     ntasks: Option<u32> {
 ///         set: |job, options| job.spec.request.tasks = options.ntasks,
 ///         get: Some(|job| json!(job.spec.request.tasks)),
-///         show: Status, sbatch: None, step: Inherits,
+///         show: NoRow, sbatch: None, step: Inherits,
 ///         update: [identity, tasks: |given| given.ntasks],
 ///     }
 /// }
@@ -109,11 +112,7 @@ macro_rules! job_options {
 
             impl $group {
                 /// Writes into `job` each option for whose id `is_selected` returns true.
-                pub fn apply<I>(
-                    &self,
-                    job: &mut Submission<I>,
-                    is_selected: impl Fn(&str) -> bool,
-                ) -> Result<(), String> {
+                pub fn apply(&self, job: &mut Submission, is_selected: impl Fn(&str) -> bool) -> Result<(), Error> {
                     $(if is_selected(stringify!($id)) {
                         let ($job, $options) = (&mut *job, self);
                         $set;

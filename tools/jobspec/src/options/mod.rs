@@ -1,19 +1,22 @@
-//! The options that the scheduler sees, which the submit hook and `update` can change.
+//! The options of a job, and the views of them that the submit hook and `update` have.
 
 mod facets;
 mod size;
 mod table;
 
-use banyan_sched::{JobUpdate, Submission};
+use banyan_sched::{JobUpdate, Submission, Tolerate};
 use clap::builder::Resettable::Reset;
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 
 pub use self::facets::{Job, JobOption, Show, Step};
 pub use self::table::OPTIONS;
-pub(crate) use self::table::{ACCOUNTING_OPTIONS, BackgroundOptions};
-use self::table::{BARE_NICE, NamingOptions, PlacementOptions, SizeOptions, TimingOptions};
+pub(crate) use self::table::{ACCOUNTING_OPTIONS, BackgroundOptions, ProcessOptions};
+use self::table::{
+    BARE_NICE, FaultOptions, NamingOptions, PlacementOptions, SizeOptions, TimingOptions,
+};
+use crate::Error;
 
-/// The options of the table that every job has.
+/// The options that every job has and that the scheduler sees.
 #[derive(Args)]
 pub(crate) struct SchedulingOptions {
     #[command(flatten)]
@@ -24,6 +27,8 @@ pub(crate) struct SchedulingOptions {
     placement: PlacementOptions,
     #[command(flatten, next_help_heading = "Time")]
     timing: TimingOptions,
+    #[command(flatten, next_help_heading = "Faults")]
+    faults: FaultOptions,
 }
 
 impl SchedulingOptions {
@@ -33,17 +38,25 @@ impl SchedulingOptions {
     }
 
     /// Writes into `job` each option for whose id `is_selected` returns true.
-    pub fn apply<I>(
+    pub fn apply(
         mut self,
-        job: &mut Submission<I>,
+        job: &mut Submission,
         is_selected: impl Fn(&str) -> bool,
         warn: fn(&str),
-    ) -> Result<(), String> {
+    ) -> Result<(), Error> {
         self.size.complete(warn)?;
         self.naming.apply(job, &is_selected)?;
         self.size.apply(job, &is_selected)?;
         self.placement.apply(job, &is_selected)?;
         self.timing.apply(job, &is_selected)?;
+        self.faults.apply(job, &is_selected)?;
+        let resilience = &job.spec.resilience;
+        if resilience.tolerate == Tolerate::None && resilience.spare.count_for(1) > 0 {
+            return Err(Error::Usage(
+                "--tolerate none replaces no node, so it has no use for --spare; leave one out"
+                    .into(),
+            ));
+        }
         // `complete` may have derived the GPUs from `--gres`, and the node and task counts from the GPUs. Such
         // derived values apply even if their own options are not selected.
         if let Some(gpus) = self.size.gpu_request() {

@@ -1,26 +1,34 @@
-//! The table of the options that the scheduler sees. An option is written here once, with all its facets,
-//! which [`job_options`] explains.
+//! The table of job options. An option is written here once, with all its facets, which [`job_options`]
+//! explains.
 //!
 //! A row defines the option's flag, key in `submit --from`, script directive and `BANYAN_DEFAULT_*` variable.
 //! The row's facets define the key of the submit hook, the row of `show`, and the flag of `update`.
 
 use std::convert::identity;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
 
 use banyan_sched::{
-    Array, Dependency, Gpus, Gres, JobKind, JobUpdate, Labels, Memory, Per, Sharing, Submission,
-    TimeLimit, Timestamp, units,
+    Array, Dependency, Distribution, Gpus, Gres, JobKind, JobUpdate, Labels, Memory, Mpi, Per,
+    Sharing, Spare, Submission, TimeLimit, Timestamp, Tolerate, WarningSignal, units,
 };
+use bstr::BString;
 use clap::builder::Resettable::Reset;
+use clap::builder::{BoolishValueParser, OsStringValueParser, TypedValueParser};
 use clap::{Arg, ArgMatches};
 use serde_json::{Value, json};
 
-use super::facets::Show::{Mebibytes, Row, Status};
-use super::facets::Step::{Ignores, Inherits};
+use super::facets::Show::{Mebibytes, NoRow, Row};
+use super::facets::Step::{Ignores, Inherits, RunOnly};
 use super::facets::{Job, JobOption, job_options};
-use crate::gres;
 use crate::hosts::HostSource;
+use crate::process::cpu_bind::{self, CpuBind};
+use crate::process::inheritance::{Export, Propagate};
+use crate::process::{self, bytes, distribution, streams};
 use crate::time_spec::{self, unix_seconds};
 use crate::values::{self, NodeRange, count_parser};
+use crate::{Error, gres};
 
 /// What `--nice` means without a value, as in Slurm.
 pub const BARE_NICE: &str = "100";
@@ -46,21 +54,21 @@ job_options! {
         array: Option<Array> {
             set: |job, options| job.array = options.array.clone(),
             get: Some(|job| json!(job.array.as_ref().map(values::format_array))),
-            show: Status, sbatch: Some("SBATCH_ARRAY_INX"), step: Ignores, update: [],
+            show: NoRow, sbatch: Some("SBATCH_ARRAY_INX"), step: Ignores, update: [],
         }
         /// Run the job again if it loses a node (the default)
         #[arg(long, overrides_with = "no_requeue")]
         requeue: bool {
             set: |job, options| options.set_requeue(&mut job.spec.kind),
             get: Some(|job| json!(job.spec.kind == JobKind::Background { requeue: true })),
-            show: Status, sbatch: Some("SBATCH_REQUEUE"), step: Ignores, update: [],
+            show: NoRow, sbatch: Some("SBATCH_REQUEUE"), step: Ignores, update: [],
         }
         /// Start the job at most once
         #[arg(long)]
         no_requeue: bool {
             set: |job, options| options.set_requeue(&mut job.spec.kind),
             get: None,
-            show: Status, sbatch: Some("SBATCH_NO_REQUEUE"), step: Ignores, update: [],
+            show: NoRow, sbatch: Some("SBATCH_NO_REQUEUE"), step: Ignores, update: [],
         }
     }
 
@@ -72,7 +80,7 @@ job_options! {
             // A job always has a name, so the hook cannot unset it.
             set: |job, options| if let Some(name) = non_empty(options.job_name.clone()) { job.spec.name = name },
             get: Some(|job| json!(job.spec.name)),
-            show: Status, sbatch: Some("SBATCH_JOB_NAME"), step: Ignores,
+            show: NoRow, sbatch: Some("SBATCH_JOB_NAME"), step: Ignores,
             update: [
                 |flag| flag.help("The job's new name").display_order(0),
                 name: |given| match given.job_name.as_deref() {
@@ -107,7 +115,7 @@ job_options! {
                 Some((min, max)) => json!(format!("{min}-{max}")),
                 None => json!(job.spec.request.nodes),
             }),
-            show: Status, sbatch: None, step: Inherits,
+            show: NoRow, sbatch: None, step: Inherits,
             update: [|flag| flag.help("How many nodes"), nodes: |given| given.nodes],
         }
         /// How many tasks
@@ -115,7 +123,7 @@ job_options! {
         ntasks: Option<u32> {
             set: |job, options| job.spec.request.tasks = options.ntasks,
             get: Some(|job| json!(job.spec.request.tasks)),
-            show: Status, sbatch: None, step: Inherits, update: [identity, tasks: |given| given.ntasks],
+            show: NoRow, sbatch: None, step: Inherits, update: [identity, tasks: |given| given.ntasks],
         }
         /// Tasks on each node; with -n, the maximum on any node
         #[arg(long, alias = "tasks-per-node", value_name = "COUNT", value_parser = count_parser())]
@@ -206,7 +214,7 @@ job_options! {
         partition: Option<List<String>> {
             set: |job, options| job.spec.partitions = options.partition.clone().unwrap_or_default(),
             get: Some(|job| json!(non_empty(Some(job.spec.partitions.join(","))))),
-            show: Status, sbatch: Some("SBATCH_PARTITION"), step: Ignores,
+            show: NoRow, sbatch: Some("SBATCH_PARTITION"), step: Ignores,
             update: [identity, partitions: |given| given.partition.clone()],
         }
         /// Use these nodes; a value with a '/' names a file that lists them
@@ -214,7 +222,7 @@ job_options! {
         nodelist: Option<HostSource> {
             set: |job, options| job.spec.request.hosts = non_empty(hostlist(&options.nodelist)?),
             get: Some(|job| json!(job.spec.request.hosts)),
-            show: Status, sbatch: None, step: Ignores,
+            show: NoRow, sbatch: None, step: Ignores,
             update: [identity, hosts: |given| hostlist(&given.nodelist)?],
         }
         /// Avoid these nodes; a value with a '/' names a file that lists them
@@ -245,7 +253,7 @@ job_options! {
         overlap: bool {
             set: |job, options| job.spec.request.sharing = options.sharing(),
             get: Some(|job| json!(job.spec.request.sharing == Sharing::Overlap)),
-            show: Row("Overlap"), sbatch: None, step: Ignores, update: [],
+            show: Row("Overlap"), sbatch: None, step: RunOnly, update: [],
         }
     }
 
@@ -262,14 +270,14 @@ job_options! {
                 TimeLimit::Of(limit) => json!(limit.as_secs_f64() / 60.0),
             }),
             // `update` has its own -t, which may be relative to each job's current limit.
-            show: Status, sbatch: Some("SBATCH_TIMELIMIT"), step: Ignores, update: [],
+            show: NoRow, sbatch: Some("SBATCH_TIMELIMIT"), step: Ignores, update: [],
         }
         /// Start no earlier than this: now+1hour, 16:00, midnight, tomorrow or YYYY-MM-DD[THH:MM[:SS]]
         #[arg(short = 'b', long, value_name = "TIME", value_parser = time_spec::parse_future)]
         begin: Option<Timestamp> {
             set: |job, options| job.deferral.begin = options.begin,
             get: Some(|job| json!(job.deferral.begin.map(unix_seconds))),
-            show: Status, sbatch: None, step: Ignores, update: [identity, begin: |given| given.begin],
+            show: NoRow, sbatch: None, step: Ignores, update: [identity, begin: |given| given.begin],
         }
         /// Start after other jobs: after, afterok, afternotok, afterany or aftercorr with :ID, or
         /// singleton; join them with ',' for all or '?' for any
@@ -279,7 +287,7 @@ job_options! {
                 job.deferral.dependency = options.dependency.clone().filter(|list| !list.conditions.is_empty());
             },
             get: Some(|job| json!(job.deferral.dependency.as_ref().map(ToString::to_string))),
-            show: Status, sbatch: None, step: Ignores,
+            show: NoRow, sbatch: None, step: Ignores,
             update: [identity, dependency: |given| given.dependency.clone()],
         }
         /// Start only after `banyan release`
@@ -287,7 +295,7 @@ job_options! {
         hold: bool {
             set: |job, options| job.deferral.is_held = options.hold,
             get: Some(|job| json!(job.deferral.is_held)),
-            show: Status, sbatch: None, step: Ignores, update: [],
+            show: NoRow, sbatch: None, step: Ignores, update: [],
         }
         /// Order the job as if it were submitted POINTS minutes later [without a value: 100]
         #[arg(long, value_name = "POINTS", num_args = 0..=1, require_equals = true)]
@@ -301,6 +309,178 @@ job_options! {
                     .num_args(1).require_equals(false).default_missing_value(Reset).allow_negative_numbers(true),
                 nice: |given| given.nice
             ],
+        }
+    }
+
+    /// The options that say how a job handles failures of its nodes.
+    struct FaultOptions {
+        /// Which node failures the job survives: none, those before its start, or all [default: start]
+        #[arg(long, value_name = "none|start|all", value_parser = values::tolerate)]
+        tolerate: Option<Tolerate> {
+            set: |job, options| job.spec.resilience.tolerate = options.tolerate.unwrap_or_default(),
+            get: Some(|job| json!(job.spec.resilience.tolerate)),
+            show: Row("Tolerate"), sbatch: None, step: Ignores, update: [],
+        }
+        /// The same as --tolerate all
+        #[arg(short = 'k', long, overrides_with = "tolerate")]
+        no_kill: bool {
+            set: |job, options| if options.no_kill { job.spec.resilience.tolerate = Tolerate::All },
+            get: None, show: NoRow, sbatch: Some("SBATCH_NO_KILL"), step: Ignores, update: [],
+        }
+        /// Prepare more nodes than the job needs, and start on the first that are ready [default: 0]
+        #[arg(long, value_name = "COUNT|PERCENT%")]
+        spare: Option<Spare> {
+            set: |job, options| job.spec.resilience.spare = options.spare.unwrap_or_default(),
+            get: Some(|job| match job.spec.resilience.spare {
+                Spare::Count(count) => json!(count),
+                Spare::Percent(percent) => json!(format!("{percent}%")),
+            }),
+            show: Row("Spare nodes"), sbatch: None, step: Ignores, update: [],
+        }
+        /// Replace a node that is not ready after this long
+        #[arg(long, value_name = "DURATION", value_parser = values::parse_timeout)]
+        launch_timeout: Option<Duration> {
+            set: |job, options| job.spec.resilience.launch_timeout = options.launch_timeout,
+            get: Some(|job| json!(job.spec.resilience.launch_timeout.map(units::format_duration))),
+            show: Row("Launch timeout"), sbatch: None, step: Ignores, update: [],
+        }
+    }
+
+    /// The options that say how a job's tasks are started. The submit hook neither gets nor sets them. They
+    /// are applied last, because `-m arbitrary` may complete the resource request.
+    struct ProcessOptions {
+        /// How ranks are placed on nodes: block, cyclic, plane=SIZE, or arbitrary for one per entry of -w
+        #[arg(short = 'm', long, value_name = "METHOD", default_value = "block", value_parser = distribution::parse)]
+        distribution: Distribution {
+            set: |job, options| job.spec.process.distribution = match &options.distribution {
+                Distribution::Arbitrary(_) => distribution::resolve_arbitrary(&mut job.spec.request)?,
+                other => other.clone(),
+            },
+            get: None, show: NoRow, sbatch: Some("SBATCH_DISTRIBUTION"), step: Ignores, update: [],
+        }
+        /// Bind tasks to CPUs: none, threads, cores, sockets, map_cpu:LIST or mask_cpu:LIST; verbose
+        /// reports each binding
+        #[arg(long, value_name = "[verbose,]TYPE", value_parser = cpu_bind::parse)]
+        cpu_bind: Option<CpuBind> {
+            set: |job, options| {
+                let CpuBind { binding, is_verbose } = options.cpu_bind.clone().unwrap_or_default();
+                (job.spec.process.binding, job.spec.process.shows_binding) = (binding, is_verbose);
+            },
+            get: None, show: NoRow, sbatch: None, step: RunOnly, update: [],
+        }
+        /// The interface offered to MPI libraries: auto, pmi, pmix or none
+        #[arg(long, value_name = "KIND", default_value = "auto", value_parser = process::parse_mpi)]
+        mpi: Mpi {
+            set: |job, options| job.spec.process.mpi = options.mpi,
+            get: None, show: NoRow, sbatch: None, step: RunOnly, update: [],
+        }
+        /// Send this signal SECONDS before the time limit, by default 60; with B:, the tasks' children
+        /// do not get it
+        #[arg(long, value_name = "[B:]SIGNAL[@SECONDS]", value_parser = process::parse_warning_signal)]
+        signal: Option<WarningSignal> {
+            set: |job, options| job.spec.process.warning = options.signal,
+            get: None, show: NoRow, sbatch: Some("SBATCH_SIGNAL"), step: Ignores, update: [],
+        }
+        /// End the job as soon as a task fails
+        #[arg(short = 'K', long, value_name = "0|1", num_args = 0..=1, require_equals = true, default_missing_value = "1")]
+        #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+        kill_on_bad_exit: Option<bool> {
+            set: |job, options| job.spec.process.kill_on_bad_exit = options.kill_on_bad_exit == Some(true),
+            get: None, show: NoRow, sbatch: None, step: RunOnly, update: [],
+        }
+        // Clap reads srun's -K0 and -K1 as -K followed by the flag -0 or -1.
+        #[arg(short = '0', hide = true, requires = "kill_on_bad_exit")]
+        k0: bool {
+            set: |job, options| job.spec.process.kill_on_bad_exit &= !options.k0,
+            get: None, show: NoRow, sbatch: None, step: RunOnly, update: [],
+        }
+        #[arg(short = '1', hide = true, requires = "kill_on_bad_exit")]
+        k1: bool {
+            set: |job, options| job.spec.process.kill_on_bad_exit |= options.k1,
+            get: None, show: NoRow, sbatch: None, step: RunOnly, update: [],
+        }
+        /// The tasks' working directory [default: this one]
+        #[arg(short = 'D', long, value_name = "DIR")]
+        chdir: Option<PathBuf> {
+            set: |job, options| process::set_directory(job, options.chdir.as_deref())?,
+            get: None, show: NoRow, sbatch: None, step: Ignores, update: [],
+        }
+        /// Which variables tasks get: ALL, NONE, or a list of ALL, NAME and NAME=VALUE [default: ALL]
+        #[arg(long, value_name = "LIST", value_parser = OsStringValueParser::new().map(bytes).try_map(Export::parse))]
+        export: Option<Export> {
+            set: |job, options| if let Some(export) = options.export.clone() {
+                job.spec.process.variables = export.apply(job.spec.kind, &mut job.inherited.environment);
+            },
+            get: None, show: NoRow, sbatch: Some("SBATCH_EXPORT"), step: Ignores, update: [],
+        }
+        /// Which soft limits tasks get: ALL, NONE, or a list such as STACK,MEMLOCK [default: all but MEMLOCK]
+        #[arg(long, value_name = "LIST", num_args = 0..=1, require_equals = true, default_missing_value = "ALL")]
+        #[arg(value_parser = Propagate::parse)]
+        propagate: Option<Propagate> {
+            set: |job, options| if let Some(list) = &options.propagate { job.inherited.limits = list.limits() },
+            get: None, show: NoRow, sbatch: None, step: Ignores, update: [],
+        }
+        /// A file for each task's standard input; or, for `run`, which tasks get its input: all, none or
+        /// a rank [default: 0]
+        #[arg(short = 'i', long, value_name = "PATTERN", value_parser = streams::file_pattern())]
+        input: Option<BString> {
+            set: |job, options| streams::set_input(&mut job.spec, options.input.as_ref())?,
+            get: None, show: NoRow, sbatch: Some("SBATCH_INPUT"), step: Ignores, update: [],
+        }
+        /// Write standard output, and without -e standard error, to this file, such as out-%j.txt; none
+        /// discards it, and for `run` a rank keeps only that rank's output
+        #[arg(short = 'o', long, value_name = "PATTERN", value_parser = streams::file_pattern())]
+        output: Option<BString> {
+            set: |job, options| streams::set_output(&mut job.spec, options.output.as_ref())?,
+            get: None, show: NoRow, sbatch: Some("SBATCH_OUTPUT"), step: Ignores, update: [],
+        }
+        /// Like --output, for standard error
+        #[arg(short = 'e', long, value_name = "PATTERN", value_parser = streams::file_pattern())]
+        error: Option<BString> {
+            set: |job, options| streams::set_error(&mut job.spec, options.error.as_ref())?,
+            get: None, show: NoRow, sbatch: Some("SBATCH_ERROR"), step: Ignores, update: [],
+        }
+        /// Whether the output files are emptied first [default: only in the job's first attempt]
+        #[arg(long, value_name = "append|truncate", value_parser = streams::parse_open_mode)]
+        open_mode: Option<bool> {
+            set: |job, options| job.spec.process.truncate = options.open_mode,
+            get: None, show: NoRow, sbatch: Some("SBATCH_OPEN_MODE"), step: Ignores, update: [],
+        }
+        /// Start each line of output with its task's rank
+        #[arg(short = 'l', long)]
+        label: bool {
+            set: |job, options| job.spec.process.label = options.label,
+            get: None, show: NoRow, sbatch: None, step: RunOnly, update: [],
+        }
+        /// Run rank 0 on a terminal that is connected to this one, and discard the other ranks' output
+        #[arg(long, conflicts_with_all = ["input", "output", "error", "label"])]
+        pty: bool {
+            set: |job, options| if options.pty { streams::set_terminal(&mut job.spec)? },
+            get: None, show: NoRow, sbatch: None, step: RunOnly, update: [],
+        }
+        /// Run this before each task; it may print `export NAME=VALUE`, `unset NAME` and `print TEXT` lines
+        #[arg(long, value_name = "PROGRAM")]
+        task_prolog: Option<PathBuf> {
+            set: |job, options| job.spec.process.task_prolog = process::in_directory(job, &options.task_prolog),
+            get: None, show: NoRow, sbatch: None, step: RunOnly, update: [],
+        }
+        /// Run this after each task, for at most 5 s
+        #[arg(long, value_name = "PROGRAM")]
+        task_epilog: Option<PathBuf> {
+            set: |job, options| job.spec.process.task_epilog = process::in_directory(job, &options.task_epilog),
+            get: None, show: NoRow, sbatch: None, step: RunOnly, update: [],
+        }
+        /// Run this line with /bin/sh instead of a COMMAND
+        #[arg(long, value_name = "LINE", conflicts_with = "command")]
+        wrap: Option<OsString> {
+            set: |job, options| if let Some(line) = &options.wrap { process::set_shell_line(&mut job.spec, line) },
+            get: None, show: NoRow, sbatch: None, step: Ignores, update: [],
+        }
+        /// The program that each task runs, and its arguments
+        #[arg(required_unless_present = "wrap", trailing_var_arg = true)]
+        command: Vec<OsString> {
+            set: |job, options| if options.wrap.is_none() { process::set_command(&mut job.spec, &options.command) },
+            get: None, show: NoRow, sbatch: None, step: Ignores, update: [],
         }
     }
 }

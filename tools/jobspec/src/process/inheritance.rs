@@ -1,11 +1,7 @@
 //! What a job inherits from its submitter, and how `--export` and `--propagate` restrict that.
 
-use std::ffi::OsString;
-use std::io;
-use std::path::Path;
-
 use banyan_protocol::slurm;
-use banyan_sched::{Environment, Inherited, JobKind, MAX_JOB_NAME_BYTES, Rlimit, Submission};
+use banyan_sched::{Environment, Inherited, JobKind, Rlimit, Submission};
 use bstr::{BString, ByteSlice};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use nix::sys::stat::{Mode, umask};
@@ -39,35 +35,15 @@ pub fn read_inherited() -> Inherited {
     }
 }
 
-/// Builds a job that runs `command` as this process would, with its environment, umask and soft limits.
-/// The job runs in `directory`, or by default in the current one.
-pub fn inherit(
-    kind: JobKind,
-    command: Vec<OsString>,
-    directory: Option<&Path>,
-    frontend: Frontend,
-) -> io::Result<Submission> {
-    let path = directory.map_or_else(std::env::current_dir, std::path::absolute);
-    let explain = |error| io::Error::other(format!("cannot find the current directory: {error}"));
-    let path = bytes(path.map_err(explain)?);
+/// Builds a job with this process's environment, umask and soft limits. It has no command or directory yet.
+pub fn new_job(kind: JobKind, frontend: Frontend) -> Submission {
     let mut job = Submission {
         inherited: (frontend.inherited)(),
         ..Submission::default()
     };
-    if directory.is_some() {
-        let environment = &mut job.inherited.environment;
-        environment.retain(|(name, _)| name != "PWD");
-        environment.push(("PWD".into(), path.clone()));
-    }
-    let program = command.first().map(Path::new).and_then(Path::file_name);
-    let mut name = program.unwrap_or_default().to_string_lossy().into_owned();
-    name.truncate(name.floor_char_boundary(MAX_JOB_NAME_BYTES));
-    job.spec.name = name;
     job.spec.kind = kind;
-    job.spec.process.command = command.into_iter().map(bytes).collect();
-    job.spec.process.directory = path;
     job.spec.process.umask = Some(current_umask());
-    Ok(job)
+    job
 }
 
 fn current_umask() -> u32 {

@@ -1,103 +1,77 @@
-//! The options that say how a job's tasks are started, and what they inherit from the submitter.
+//! What the process options mean: how a job's tasks are started, and what they inherit from the submitter.
 
-mod cpu_bind;
-mod distribution;
-mod inheritance;
-mod streams;
+pub mod cpu_bind;
+pub mod distribution;
+pub mod inheritance;
+pub mod streams;
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use banyan_sched::{
-    Distribution, JobKind, Mpi, Process, Submission, WarningSignal, pattern, units,
-};
+use banyan_sched::{JobKind, JobSpec, MAX_JOB_NAME_BYTES, Mpi, Submission, WarningSignal, units};
 use bstr::BString;
-use clap::Args;
-use clap::builder::{BoolishValueParser, OsStringValueParser, TypedValueParser};
 
-use self::cpu_bind::CpuBind;
-use self::inheritance::{Export, Propagate};
-pub use self::inheritance::{inherit, read_inherited};
-use self::streams::Streams;
 use crate::values::signal_number;
 use crate::{Error, Frontend};
 
 /// How long before the time limit the signal of `--signal` is sent, if it has no `@SECONDS`.
 const DEFAULT_SIGNAL_LEAD_TIME: Duration = Duration::from_secs(60);
 
-#[derive(Args)]
-pub struct ProcessOptions {
-    /// How ranks are placed on nodes: block, cyclic, plane=SIZE, or arbitrary for one per entry of -w
-    #[arg(short = 'm', long, value_name = "METHOD", default_value = "block", value_parser = distribution::parse)]
-    distribution: Distribution,
-    /// Bind tasks to CPUs: none, threads, cores, sockets, map_cpu:LIST or mask_cpu:LIST; verbose
-    /// reports each binding
-    #[arg(long, value_name = "[verbose,]TYPE", value_parser = cpu_bind::parse)]
-    cpu_bind: Option<CpuBind>,
-    /// The interface offered to MPI libraries: auto, pmi, pmix or none
-    #[arg(long, value_name = "KIND", default_value = "auto", value_parser = mpi)]
-    mpi: Mpi,
-    /// Send this signal SECONDS before the time limit, by default 60; with B:, the tasks' children
-    /// do not get it
-    #[arg(long, value_name = "[B:]SIGNAL[@SECONDS]", value_parser = parse_warning_signal)]
-    signal: Option<WarningSignal>,
-    /// End the job as soon as a task fails
-    #[arg(short = 'K', long, value_name = "0|1", num_args = 0..=1, require_equals = true, default_missing_value = "1")]
-    #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
-    kill_on_bad_exit: Option<bool>,
-    // Clap reads srun's -K0 and -K1 as -K followed by the flag -0 or -1.
-    #[arg(short = '0', hide = true, requires = "kill_on_bad_exit")]
-    k0: bool,
-    #[arg(short = '1', hide = true, requires = "kill_on_bad_exit")]
-    k1: bool,
-    /// The tasks' working directory [default: this one]
-    #[arg(short = 'D', long, value_name = "DIR")]
-    chdir: Option<PathBuf>,
-    /// Which variables tasks get: ALL, NONE, or a list of ALL, NAME and NAME=VALUE [default: ALL]
-    #[arg(long, value_name = "LIST", value_parser = OsStringValueParser::new().map(bytes).try_map(Export::parse))]
-    export: Option<Export>,
-    /// Which soft limits tasks get: ALL, NONE, or a list such as STACK,MEMLOCK [default: all but MEMLOCK]
-    #[arg(long, value_name = "LIST", num_args = 0..=1, require_equals = true, default_missing_value = "ALL")]
-    #[arg(value_parser = Propagate::parse)]
-    propagate: Option<Propagate>,
-    /// A file for each task's standard input; or, for `run`, which tasks get its input: all, none or
-    /// a rank [default: 0]
-    #[arg(short = 'i', long, value_name = "PATTERN", value_parser = file_pattern())]
-    input: Option<BString>,
-    /// Write standard output, and without -e standard error, to this file, such as out-%j.txt; none
-    /// discards it, and for `run` a rank keeps only that rank's output
-    #[arg(short = 'o', long, value_name = "PATTERN", value_parser = file_pattern())]
-    output: Option<BString>,
-    /// Like --output, for standard error
-    #[arg(short = 'e', long, value_name = "PATTERN", value_parser = file_pattern())]
-    error: Option<BString>,
-    /// Whether the output files are emptied first [default: only in the job's first attempt]
-    #[arg(long, value_name = "append|truncate", value_parser = parse_open_mode)]
-    open_mode: Option<bool>,
-    /// Start each line of output with its task's rank
-    #[arg(short = 'l', long)]
-    label: bool,
-    /// Run rank 0 on a terminal that is connected to this one, and discard the other ranks' output
-    #[arg(long, conflicts_with_all = ["input", "output", "error", "label"])]
-    pty: bool,
-    /// Run this before each task; it may print `export NAME=VALUE`, `unset NAME` and `print TEXT` lines
-    #[arg(long, value_name = "PROGRAM")]
-    task_prolog: Option<PathBuf>,
-    /// Run this after each task, for at most 5 s
-    #[arg(long, value_name = "PROGRAM")]
-    task_epilog: Option<PathBuf>,
-    /// Run this line with /bin/sh instead of a COMMAND
-    #[arg(long, value_name = "LINE", conflicts_with = "command")]
-    wrap: Option<OsString>,
-    /// The program that each task runs, and its arguments
-    #[arg(required_unless_present = "wrap", trailing_var_arg = true)]
-    command: Vec<OsString>,
+/// Builds a job that runs `command` as this process would, with its directory, environment, umask and soft
+/// limits.
+pub fn inherit(
+    kind: JobKind,
+    command: &[OsString],
+    frontend: Frontend,
+) -> Result<Submission, Error> {
+    let mut job = inheritance::new_job(kind, frontend);
+    set_directory(&mut job, None)?;
+    set_command(&mut job.spec, command);
+    Ok(job)
+}
+
+/// Makes the job run in `directory`, or by default in the current one.
+pub fn set_directory(job: &mut Submission, directory: Option<&Path>) -> Result<(), Error> {
+    let path = directory.map_or_else(std::env::current_dir, std::path::absolute);
+    let explain = |error| Error::Other(format!("cannot find the current directory: {error}"));
+    let path = bytes(path.map_err(explain)?);
+    if directory.is_some() {
+        let environment = &mut job.inherited.environment;
+        environment.retain(|(name, _)| name != "PWD");
+        environment.push(("PWD".into(), path.clone()));
+    }
+    job.spec.process.directory = path;
+    Ok(())
+}
+
+/// Makes a path that is relative to the job's working directory absolute.
+pub fn in_directory(job: &Submission, path: &Option<PathBuf>) -> Option<BString> {
+    let directory = Path::new(OsStr::from_bytes(&job.spec.process.directory));
+    path.as_ref().map(|path| bytes(directory.join(path)))
+}
+
+/// Sets the job's command. A job without a name is named after the program.
+pub fn set_command(spec: &mut JobSpec, command: &[OsString]) {
+    if spec.name.is_empty() {
+        let program = command.first().map(Path::new).and_then(Path::file_name);
+        let name = program.unwrap_or_default().to_string_lossy();
+        spec.name = name[..name.floor_char_boundary(MAX_JOB_NAME_BYTES)].into();
+    }
+    spec.process.command = command.iter().map(bytes).collect();
+}
+
+/// Makes the job run `line` with the shell. A job without a name is named `wrap`, as by sbatch.
+pub fn set_shell_line(spec: &mut JobSpec, line: &OsStr) {
+    if spec.name.is_empty() {
+        spec.name = "wrap".into();
+    }
+    spec.process.command = vec!["/bin/sh".into(), "-c".into(), bytes(line)];
 }
 
 /// Parses `--mpi`, and also accepts Slurm's names for the interfaces.
-fn mpi(word: &str) -> Result<Mpi, &'static str> {
+pub fn parse_mpi(word: &str) -> Result<Mpi, &'static str> {
     match &*word.to_ascii_lowercase() {
         "auto" => Ok(Mpi::Auto),
         "pmi" | "pmi2" => Ok(Mpi::Pmi),
@@ -108,7 +82,7 @@ fn mpi(word: &str) -> Result<Mpi, &'static str> {
 }
 
 /// Parses `[B:]SIGNAL[@SECONDS]`. Slurm's flag `R:`, which concerns reservations, is accepted and ignored.
-fn parse_warning_signal(text: &str) -> Result<WarningSignal, String> {
+pub fn parse_warning_signal(text: &str) -> Result<WarningSignal, String> {
     let (flags, text) = match text.split_once(':') {
         Some((flags, rest)) if flags.chars().all(|flag| "BRbr".contains(flag)) => (flags, rest),
         _ => ("", text),
@@ -127,88 +101,8 @@ fn parse_warning_signal(text: &str) -> Result<WarningSignal, String> {
     })
 }
 
-/// Returns true for `truncate`, and false for `append`.
-fn parse_open_mode(mode: &str) -> Result<bool, &'static str> {
-    match &*mode.to_ascii_lowercase() {
-        "append" => Ok(false),
-        "truncate" => Ok(true),
-        _ => Err("use append or truncate"),
-    }
-}
-
-fn file_pattern() -> impl TypedValueParser<Value = BString> {
-    OsStringValueParser::new()
-        .map(bytes)
-        .try_map(|name| pattern::check(name.as_ref()).map(|()| name))
-}
-
-fn bytes(text: impl Into<OsString>) -> BString {
+pub fn bytes(text: impl Into<OsString>) -> BString {
     text.into().into_vec().into()
-}
-
-impl ProcessOptions {
-    /// Fills in `spec.process` and `inherited` of the submission, and the job's name if it is empty.
-    /// Variables that `spec.process` already has are kept.
-    ///
-    /// Apply this after the other options, because `-m arbitrary` may complete the resource request.
-    pub fn apply(self, submission: &mut Submission, frontend: Frontend) -> Result<(), Error> {
-        let spec = &mut submission.spec;
-        let kind = spec.kind;
-        if self.pty && kind != JobKind::Foreground {
-            return Err(Error::Usage(
-                "a queued job has no terminal; use --pty with `banyan run`".into(),
-            ));
-        }
-        if spec.name.is_empty() && self.wrap.is_some() {
-            spec.name = "wrap".to_owned();
-        }
-        let command = self.wrap.map_or(self.command, |line| {
-            vec!["/bin/sh".into(), "-c".into(), line]
-        });
-        let base = inherit(kind, command, self.chdir.as_deref(), frontend)
-            .map_err(|error| Error::Other(error.to_string()))?;
-        if spec.name.is_empty() {
-            spec.name = base.spec.name;
-        }
-        submission.inherited = base.inherited;
-        let inherited = &mut submission.inherited;
-        let mut variables = match self.export {
-            Some(export) => export.apply(kind, &mut inherited.environment),
-            None => Vec::new(),
-        };
-        variables.append(&mut spec.process.variables);
-        if let Some(propagate) = self.propagate {
-            inherited.limits = propagate.limits();
-        }
-
-        let distribution = match self.distribution {
-            Distribution::Arbitrary(_) => distribution::resolve_arbitrary(&mut spec.request)?,
-            other => other,
-        };
-        let streams = [self.input, self.output, self.error];
-        let streams = Streams::new(streams, kind, spec.request.tasks)?;
-        let cpu_bind = self.cpu_bind.unwrap_or_default();
-        let directory = Path::new(OsStr::from_bytes(&base.spec.process.directory));
-        let script = |path: Option<PathBuf>| path.map(|path| bytes(directory.join(path)));
-        let with_digit_flags = |is_on| self.k1 || (is_on && !self.k0);
-        spec.process = Process {
-            variables,
-            distribution,
-            binding: cpu_bind.binding,
-            shows_binding: cpu_bind.is_verbose,
-            mpi: self.mpi,
-            warning: self.signal,
-            kill_on_bad_exit: self.kill_on_bad_exit.is_some_and(with_digit_flags),
-            truncate: self.open_mode,
-            label: self.label,
-            terminal: self.pty.then(frontend.window_size),
-            task_prolog: script(self.task_prolog),
-            task_epilog: script(self.task_epilog),
-            ..base.spec.process
-        };
-        streams.apply(&mut spec.process);
-        Ok(())
-    }
 }
 
 #[cfg(test)]

@@ -1,56 +1,77 @@
-//! What `-i`, `-o` and `-e` mean for a job's standard streams.
+//! What `-i`, `-o`, `-e` and `--pty` mean for a job's standard streams. A stream that is sent to itself, as in
+//! `-o /dev/stdout`, goes where it would without the option.
 
-use banyan_sched::{JobKind, Process, Stdin};
+use banyan_sched::{JobKind, JobSpec, Stdin, WindowSize, pattern};
 use bstr::{BString, ByteSlice};
+use clap::builder::{OsStringValueParser, TypedValueParser};
+
+use super::bytes;
 
 /// A keeper opens a job's files, so these paths would lead to the keeper's descriptors.
 const DESCRIPTOR_PREFIXES: [&str; 3] = ["/dev/std", "/dev/fd/", "/proc/self/fd/"];
 
-/// The values of `-i`, `-o` and `-e`. The type [`Stdin`] serves for all three.
-pub struct Streams {
-    input: Option<Stdin>,
-    output: Option<Stdin>,
-    error: Option<Stdin>,
-}
-
-impl Streams {
-    /// Interprets the three values, for a job of this kind and number of tasks. A stream that is sent to
-    /// itself, as in `-o /dev/stdout`, goes where it would without the option.
-    pub fn new(
-        [mut input, mut output, mut error]: [Option<BString>; 3],
-        kind: JobKind,
-        tasks: Option<u32>,
-    ) -> Result<Self, String> {
-        input.take_if(|name| kind == JobKind::Foreground && *name == "/dev/stdin");
-        output.take_if(|name| *name == "/dev/stdout");
-        // Without -e, standard error goes where standard output goes.
-        error
-            .take_if(|name| *name == "/dev/stdout" || (*name == "/dev/stderr" && output.is_none()));
-        let parse = |name: Option<_>| name.map(|name| parse(name, kind, tasks)).transpose();
-        Ok(Self {
-            input: parse(input)?,
-            output: parse(output)?,
-            error: parse(error)?,
-        })
-    }
-
-    /// Sets the streams of `process`. With a terminal, only rank 0's output is kept by default.
-    pub fn apply(self, process: &mut Process) {
-        let default = process.terminal.map(|_| Stdin::Rank(0));
-        process.input = self.input.unwrap_or_default();
-        (process.output, process.output_rank) = destination(self.output.or(default));
-        (process.error, process.error_rank) = match self.error {
-            None => (None, process.output_rank),
-            error => destination(error),
-        };
+/// Returns true for `truncate`, and false for `append`.
+pub fn parse_open_mode(mode: &str) -> Result<bool, &'static str> {
+    match &*mode.to_ascii_lowercase() {
+        "append" => Ok(false),
+        "truncate" => Ok(true),
+        _ => Err("use append or truncate"),
     }
 }
 
-/// For a background job, as in sbatch, `all` and numbers are file names.
-fn parse(name: BString, kind: JobKind, tasks: Option<u32>) -> Result<Stdin, String> {
-    let is_foreground = kind == JobKind::Foreground;
+pub fn file_pattern() -> impl TypedValueParser<Value = BString> {
+    OsStringValueParser::new()
+        .map(bytes)
+        .try_map(|name| pattern::check(name.as_ref()).map(|()| name))
+}
+
+pub fn set_input(spec: &mut JobSpec, name: Option<&BString>) -> Result<(), String> {
+    if let Some(name) =
+        name.filter(|&name| spec.kind != JobKind::Foreground || name != "/dev/stdin")
+    {
+        spec.process.input = parse(name, spec)?;
+    }
+    Ok(())
+}
+
+/// Standard error goes where standard output goes, until [`set_error`] says otherwise.
+pub fn set_output(spec: &mut JobSpec, name: Option<&BString>) -> Result<(), String> {
+    if let Some(name) = name.filter(|&name| name != "/dev/stdout") {
+        (spec.process.output, spec.process.output_rank) = destination(parse(name, spec)?);
+        spec.process.error_rank = spec.process.output_rank;
+    }
+    Ok(())
+}
+
+pub fn set_error(spec: &mut JobSpec, name: Option<&BString>) -> Result<(), String> {
+    match name.filter(|&name| name != "/dev/stdout") {
+        Some(name) if name == "/dev/stderr" && spec.process.output.is_none() => {
+            spec.process.error_rank = None
+        }
+        Some(name) => {
+            (spec.process.error, spec.process.error_rank) = destination(parse(name, spec)?)
+        }
+        None => {}
+    }
+    Ok(())
+}
+
+/// Gives rank 0 a terminal, and keeps only that rank's output. The client fills in the terminal's size.
+pub fn set_terminal(spec: &mut JobSpec) -> Result<(), String> {
+    if spec.kind != JobKind::Foreground {
+        return Err("a queued job has no terminal; use --pty with `banyan run`".into());
+    }
+    spec.process.terminal = Some(WindowSize::default());
+    (spec.process.output_rank, spec.process.error_rank) = (Some(0), Some(0));
+    Ok(())
+}
+
+/// Interprets the value of `-i`, `-o` or `-e`. The type [`Stdin`] serves for all three. For a background job,
+/// as in sbatch, `all` and numbers are file names.
+fn parse(name: &BString, spec: &JobSpec) -> Result<Stdin, String> {
+    let is_foreground = spec.kind == JobKind::Foreground;
     let rank = name.to_str().ok().and_then(|name| name.parse().ok());
-    match (rank.filter(|_| is_foreground), tasks) {
+    match (rank.filter(|_| is_foreground), spec.request.tasks) {
         (Some(rank), Some(tasks)) if rank >= tasks => Err(format!(
             "a job of size {tasks} has no rank {rank}; for a file of that name, write ./{rank}"
         )),
@@ -65,16 +86,16 @@ fn parse(name: BString, kind: JobKind, tasks: Option<u32>) -> Result<Stdin, Stri
                 "{name:?} is a descriptor of this command, which a job cannot open; name a file, or leave the option out and redirect `banyan run` or `banyan logs`"
             ))
         }
-        _ => Ok(Stdin::File(name)),
+        _ => Ok(Stdin::File(name.clone())),
     }
 }
 
 /// Splits the value of `-o` or `-e` into the file to write, and the only rank whose output is kept.
-fn destination(stream: Option<Stdin>) -> (Option<BString>, Option<u32>) {
+fn destination(stream: Stdin) -> (Option<BString>, Option<u32>) {
     match stream {
-        None | Some(Stdin::All) => (None, None),
-        Some(Stdin::None) => (Some("/dev/null".into()), None),
-        Some(Stdin::Rank(rank)) => (None, Some(rank)),
-        Some(Stdin::File(file)) => (Some(file), None),
+        Stdin::All => (None, None),
+        Stdin::None => (Some("/dev/null".into()), None),
+        Stdin::Rank(rank) => (None, Some(rank)),
+        Stdin::File(file) => (Some(file), None),
     }
 }
