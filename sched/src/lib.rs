@@ -87,7 +87,7 @@ pub use policy::{PendingReason, StartPolicy};
 pub use priority::PriorityKey;
 pub use process::{
     Binding, Environment, Inherited, LongCommand, Mpi, Process, Rlimit, Role, Stdin, StoredCommand,
-    WarningSignal, WindowSize,
+    WarningSignal, WindowSize, value_of,
 };
 pub use queue::QueuePos;
 pub use quota::MAX_ACTIVE_JOBS;

@@ -10,6 +10,12 @@ use crate::{Distribution, JobId, MAX_CPUS, pattern};
 /// Variables and their values, which need not be UTF-8.
 pub type Environment = Vec<(BString, BString)>;
 
+/// The value of a variable. If the name occurs twice, the later value counts.
+pub fn value_of<'a>(environment: &'a Environment, name: &str) -> Option<&'a BString> {
+    let found = environment.iter().rfind(|(other, _)| other == name);
+    found.map(|(_, value)| value)
+}
+
 /// What tasks inherit from their submitter. Many jobs have the same value, so it is stored once, as a blob
 /// outside the job table.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -4,7 +4,7 @@
 //! job must not reach the agents that this process starts, so the keeper sends the process a
 //! [`ControlMessage`] in place of each signal.
 
-use banyan_sched::{Environment, JobId};
+use banyan_sched::{Environment, JobId, value_of};
 
 /// The hidden command that runs one node of a subinstance. Its arguments are the subinstance's directory,
 /// `--`, and the job's command.
@@ -72,6 +72,6 @@ impl ControlMessage {
 
 /// The id of the enclosing job, from the [`ALLOC_ID`] among these variables.
 pub fn enclosing_job(allocation: &Environment) -> Option<JobId> {
-    let (_, id) = allocation.iter().find(|(name, _)| name == ALLOC_ID)?;
+    let id = value_of(allocation, ALLOC_ID)?;
     str::from_utf8(id).ok()?.parse().ok().map(JobId)
 }

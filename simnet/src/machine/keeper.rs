@@ -8,7 +8,7 @@ use banyan_keeper::Keeper;
 use banyan_keeper::io::{FileWrites, Input, Output, Spawn};
 use banyan_keeper::writer::Writer;
 use banyan_protocol::hooks::HookKind;
-use banyan_sched::{AttemptId, JobId, KeeperId, LaunchId, Memory};
+use banyan_sched::{AttemptId, JobId, KeeperId, LaunchId, Memory, value_of};
 use bstr::ByteSlice;
 
 use super::agent::AgentWork;
@@ -153,10 +153,7 @@ fn spawn_tasks(
     spawn: &Spawn,
     rng: &mut fastrand::Rng,
 ) -> AttemptTasks {
-    let variable = |name: &str| {
-        let (_, value) = spawn.environment.iter().rfind(|(key, _)| key == name)?;
-        Some(value)
-    };
+    let variable = |name: &str| value_of(&spawn.environment, name);
     let number = |name| variable(name).and_then(|value| value.to_str().ok()?.parse::<usize>().ok());
     let program = variable(PROGRAM_VARIABLE).and_then(|text| Program::from_variable(text));
     let (Some(program), Some(tag), Some(cores)) =

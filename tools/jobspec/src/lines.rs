@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use banyan_api::message::MAX_CALL_BYTES;
 use banyan_base::cbor;
-use banyan_sched::{Environment, Inherited, Process, Submission};
+use banyan_sched::{Environment, Inherited, Process, Submission, value_of};
 use bstr::{BString, ByteSlice};
 use serde_json::{Map, Value};
 
@@ -135,11 +135,10 @@ impl Reader {
         }
         job_variables.extend(variables);
         let process = &submission.spec.process;
-        let search_path = process.variables.iter().rfind(|(name, _)| name == "PATH");
         let program = [
             process.command.first().cloned(),
             Some(process.directory.clone()),
-            search_path.map(|(_, value)| value.clone()),
+            value_of(&process.variables, "PATH").cloned(),
         ];
         if program != self.checked_program {
             (self.check_program)(process)?;

@@ -18,7 +18,7 @@ use banyan_api::Client;
 use banyan_protocol::subinstance::{
     ALLOC_ID, ALLOC_REQUEST, HOSTFILE, JOB_PATH, PARENT_SOCKET, VARIABLES,
 };
-use banyan_sched::{Environment, JobId, ResourceRequest};
+use banyan_sched::{Environment, JobId, ResourceRequest, value_of};
 
 pub use self::batch::{alloc, batch};
 pub use self::release_nodes::release_nodes;
@@ -50,10 +50,7 @@ impl EnclosingJob {
 
     /// Reads the variables that [`prepare_environment`] has returned.
     pub fn from_variables(variables: &Environment) -> Option<Self> {
-        Self::read(|name| {
-            let (_, value) = variables.iter().find(|(other, _)| other == name)?;
-            Some(OsStr::from_bytes(value).into())
-        })
+        Self::read(|name| Some(OsStr::from_bytes(value_of(variables, name)?).into()))
     }
 
     fn read(variable: impl Fn(&str) -> Option<OsString>) -> Option<Self> {

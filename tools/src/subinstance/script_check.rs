@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use banyan_jobspec::directives;
-use banyan_sched::Process;
+use banyan_sched::{Process, value_of};
 
 use super::script;
 
@@ -18,8 +18,8 @@ pub fn refuse_batch_script(process: &Process, instead: &str) -> Result<(), Strin
         return Ok(());
     };
     let path = |bytes: &[u8]| PathBuf::from(OsStr::from_bytes(bytes));
-    let search_path = match process.variables.iter().rfind(|(name, _)| name == "PATH") {
-        Some((_, value)) => Some(path(value).into_os_string()),
+    let search_path = match value_of(&process.variables, "PATH") {
+        Some(value) => Some(path(value).into_os_string()),
         None => std::env::var_os("PATH"),
     };
     // A file that cannot be read here may still run on the nodes.

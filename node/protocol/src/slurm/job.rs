@@ -1,8 +1,10 @@
 //! The Slurm variables that describe a whole job, as far as they follow from its run request.
 
-use banyan_sched::{Distribution, JobId, Memory, Per, ResourceRequest, Sharing, hostlist};
+use banyan_sched::{
+    Distribution, JobId, Memory, Per, ResourceRequest, Sharing, hostlist, value_of,
+};
 
-use super::{ID_OFFSET, Variables, format_per_node, value_of};
+use super::{ID_OFFSET, Variables, format_per_node};
 use crate::RunRequest;
 
 /// The variables that are the same on all nodes of a job.

@@ -13,7 +13,7 @@ mod job;
 pub mod leader;
 pub mod tasks;
 
-use banyan_sched::Environment;
+use banyan_sched::{Environment, value_of};
 use bstr::BString;
 
 /// The job's id. Scripts name their scratch directories after it, so no two jobs may have the same value.
@@ -66,12 +66,6 @@ pub fn with_enclosing_job(
     }
     allocation.extend(id);
     allocation
-}
-
-/// The value of a variable. If the name occurs twice, the later value counts.
-fn value_of<'a>(environment: &'a Environment, name: &str) -> Option<&'a BString> {
-    let found = environment.iter().rfind(|(other, _)| other == name);
-    found.map(|(_, value)| value)
 }
 
 /// A builder for a list of `SLURM_*` variables.

@@ -1,9 +1,9 @@
 //! The Slurm variables that a keeper gives to the processes of an attempt.
 
 use banyan_pmi::MpiJob;
-use banyan_sched::{Environment, JobKind, Mpi, Role};
+use banyan_sched::{Environment, JobKind, Mpi, Role, value_of};
 
-use super::{ID_OFFSET, JOB_ID, Variables, format_per_node, is_job_variable, job, value_of};
+use super::{ID_OFFSET, JOB_ID, Variables, format_per_node, is_job_variable, job};
 use crate::{NodeContext, RunRequest};
 
 /// Linux starts no program that has a variable of more than 128 KiB.
