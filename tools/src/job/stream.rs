@@ -9,7 +9,6 @@ use std::sync::Arc;
 use banyan_api::Client;
 use banyan_api::client::Error;
 use banyan_api::message::{MAX_CALL_BYTES, MAX_SUBMISSIONS};
-use banyan_api::view::JobInfo;
 use banyan_base::cbor;
 use banyan_jobspec::lines::{Line, Reader};
 use banyan_jobspec::{SubmitMode, time_spec};
@@ -25,29 +24,30 @@ use crate::{calls, console, runtime};
 /// Half of the limit on a call's size, which leaves room for what the submit hook adds to each job.
 const MAX_BATCH_BYTES: usize = MAX_CALL_BYTES / 2;
 
-/// What became of one line.
-enum LineResult {
-    Queued(JobId),
-    Tested(Box<JobInfo>),
-    Refused(String),
-}
-
-/// A line of output with `--json`. Scripts rely on these keys: none may be renamed or removed.
+/// What became of one line. With `--json` the fields are printed, and scripts rely on their keys: none may be
+/// renamed or removed.
 #[derive(Serialize)]
 #[serde(untagged)]
-enum LineResultJson {
+enum LineResult {
     Queued {
-        line: u64,
         id: JobId,
     },
     Tested {
-        line: u64,
         estimated_start: Option<f64>,
+        #[serde(skip)]
+        description: String,
     },
     Refused {
-        line: u64,
         error: String,
     },
+}
+
+/// A line of output with `--json`.
+#[derive(Serialize)]
+struct LineJson {
+    line: u64,
+    #[serde(flatten)]
+    result: LineResult,
 }
 
 #[derive(Default)]
@@ -122,24 +122,30 @@ fn batch_size(lines: &VecDeque<Line>) -> usize {
 
 /// Returns a result for each line of `batch`, which must not be empty.
 async fn send(client: &mut Client, batch: &[Line]) -> Result<Vec<LineResult>, Error> {
+    let refused = |error| LineResult::Refused { error };
     let results = match &batch[0].job {
-        Err(message) => return Ok(vec![LineResult::Refused(message.clone())]),
+        Err(message) => return Ok(vec![refused(message.clone())]),
         Ok(job) if job.mode == SubmitMode::TestOnly => {
             let tested = client.dry_run(job.submission.clone()).await;
-            tested.map(|job| vec![LineResult::Tested(Box::new(job))])
+            tested.map(|job| {
+                vec![LineResult::Tested {
+                    estimated_start: job.estimated_start.map(time_spec::unix_seconds),
+                    description: describe_dry_run(&job),
+                }]
+            })
         }
         Ok(first) => {
             let jobs = batch.iter().flat_map(|line| &line.job);
             let jobs = Vec::from_iter(jobs.map(|job| &job.submission));
             let ids = client.submit_all((*first.inherited).clone(), &jobs).await;
-            let result = |id: Result<_, _>| id.map_or_else(LineResult::Refused, LineResult::Queued);
+            let result = |id: Result<_, _>| id.map_or_else(refused, |id| LineResult::Queued { id });
             ids.map(|ids| ids.into_iter().map(result).collect())
         }
     };
     match results {
         // After these errors it is certain that no job was queued, so each line counts as refused.
         Err(error) if matches!(error, Error::TooLarge(_)) || calls::is_refusal(&error) => {
-            Ok((batch.iter().map(|_| LineResult::Refused(error.to_string()))).collect())
+            Ok(batch.iter().map(|_| refused(error.to_string())).collect())
         }
         results => results,
     }
@@ -161,42 +167,30 @@ impl SubmitTotals {
     fn report(&mut self, batch: &[Line], results: Vec<LineResult>, as_json: bool) -> Outcome {
         let mut text = String::new();
         for (Line { number, job }, result) in batch.iter().zip(results) {
-            if let (LineResult::Queued(id), Ok(job)) = (&result, job) {
+            if let (LineResult::Queued { id }, Ok(job)) = (&result, job) {
                 self.queued += 1;
                 if job.mode == SubmitMode::QueueAndWait {
                     self.awaited.push((*id).into());
                 }
             }
-            self.refused += u64::from(matches!(result, LineResult::Refused(_)));
+            self.refused += u64::from(matches!(result, LineResult::Refused { .. }));
             let remark = match result {
                 _ if as_json => {
-                    text += &(serde_json::to_string(&result.json(*number))? + "\n");
+                    let line = *number;
+                    text += &(serde_json::to_string(&LineJson { line, result })? + "\n");
                     continue;
                 }
-                LineResult::Queued(id) => {
+                LineResult::Queued { id } => {
                     text += &format!("{id}\n");
                     continue;
                 }
-                LineResult::Tested(job) => describe_dry_run(&job),
-                LineResult::Refused(message) => message,
+                LineResult::Tested { description, .. } => description,
+                LineResult::Refused { error } => error,
             };
             // Flush first, so that results stay in line order if both streams go to the same place.
             console::print(std::mem::take(&mut text))?;
             console::warn(&format!("line {number}: {remark}"));
         }
         console::print(text)
-    }
-}
-
-impl LineResult {
-    fn json(self, line: u64) -> LineResultJson {
-        match self {
-            Self::Queued(id) => LineResultJson::Queued { line, id },
-            Self::Tested(job) => LineResultJson::Tested {
-                line,
-                estimated_start: job.estimated_start.map(time_spec::unix_seconds),
-            },
-            Self::Refused(error) => LineResultJson::Refused { line, error },
-        }
     }
 }
