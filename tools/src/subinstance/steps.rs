@@ -7,7 +7,7 @@ use banyan_api::view::NodeState;
 use banyan_jobspec::options::Job;
 use banyan_jobspec::{CommandLine, JobOptions};
 use banyan_protocol::subinstance::HOSTFILE;
-use banyan_sched::{Gpus, Per};
+use banyan_sched::Per;
 
 use super::EnclosingJob;
 use crate::failure::{Context, Failure, Outcome};
@@ -32,22 +32,16 @@ pub async fn apply_allocation_defaults(
         (request.nodes, request.tasks) = (Some(nodes), Some(tasks));
     }
     request.tasks_per_node = request.tasks_per_node.filter(|_| !has_any(&["ntasks"]));
-    let gpus = match request.gpus.filter(|_| !has_any(&GPU_OPTIONS)) {
+    request.gpus = request.gpus.filter(|_| !has_any(&GPU_OPTIONS));
+    if let Some(gpus) = &mut request.gpus {
+        gpus.model = None;
         // A GPU count for the whole enclosing job does not suit a step of another size. Ask instead, on each
         // node, for as many GPUs as the node with the fewest has.
-        Some(gpus) if gpus.per == Per::Job && !is_bare => {
+        if gpus.per == Per::Job && !is_bare {
             let fewest = client.nodes().await?.iter().map(|node| node.gpus).min();
-            fewest.map(|count| (count, Per::Node))
+            (gpus.count, gpus.per) = (fewest.unwrap_or(0), Per::Node);
         }
-        gpus => gpus.map(|gpus| (gpus.count, gpus.per)),
-    };
-    request.gpus = gpus.map(|(count, per)| {
-        Box::new(Gpus {
-            count,
-            per,
-            model: None,
-        })
-    });
+    }
     let mut allocation = Job::default();
     allocation.spec.request = request;
     command_line
