@@ -24,6 +24,7 @@ use bytes::Bytes;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::mpsc;
+use tokio::task::JoinSet;
 
 use crate::console;
 use crate::failure::{Context, Failure, Outcome};
@@ -56,20 +57,20 @@ pub async fn run_inside(
     JobPath(path): JobPath,
     command: impl AsyncFnOnce(&OsStr) -> Outcome,
 ) -> Outcome {
-    let (failure_sender, mut failures) = mpsc::channel(1);
+    let mut tunnels = JoinSet::new();
     let mut socket = PathBuf::from(sockets);
     // These descriptors keep the unlinked sockets reachable under `/proc/self/fd`.
     let mut handles = Vec::new();
     for job in path {
         let relay = relay_submission(Client::new(&socket), job).await?;
         let (listener, handle) = listen_unlinked().cannot("make a socket in /tmp")?;
-        tokio::spawn(serve(listener, socket, job, relay, failure_sender.clone()));
+        tunnels.spawn(serve(listener, socket, job, relay));
         socket = format!("/proc/self/fd/{}", handle.as_raw_fd()).into();
         handles.push(handle);
     }
     tokio::select! {
         outcome = command(socket.as_os_str()) => outcome,
-        Some(failure) = failures.recv() => Err(failure),
+        Some(Ok(failure)) = tunnels.join_next() => Err(failure),
     }
 }
 
@@ -122,8 +123,7 @@ async fn serve(
     outer: PathBuf,
     job: JobSelector,
     mut relay: Submission,
-    failure_sender: mpsc::Sender<Failure>,
-) {
+) -> Failure {
     let (sender, mut ends) = mpsc::channel::<Result<(), Error>>(1);
     loop {
         tokio::select! {
@@ -132,13 +132,12 @@ async fn serve(
                 tokio::spawn(async move { sender.send(forwarding.await).await });
             }
             Some(end) = ends.recv() => {
-                let next_relay = match end {
-                    Err(error) if error.kind() == Some(ErrorKind::Denied) => Err(error.into()),
-                    _ => relay_submission(Client::new(&outer), job).await,
-                };
-                match next_relay {
+                if let Err(error) = end && error.kind() == Some(ErrorKind::Denied) {
+                    return error.into();
+                }
+                match relay_submission(Client::new(&outer), job).await {
                     Ok(submission) => relay = submission,
-                    Err(failure) => return drop(failure_sender.send(failure).await),
+                    Err(failure) => return failure,
                 }
             }
         }
