@@ -34,8 +34,14 @@ pub fn spawn<'a>(
 ) -> Outcome<Pid> {
     let mut command = command(&agent::own_binary()?, plan, node);
     command.args(["--name", name]).args(options);
-    spawn_process(command, socket, &plan.directory.log(node))
-        .cannot(format!("start the agent of {name}"))
+    let action = format!("start the agent of {name}");
+    let mut log_options = File::options();
+    log_options.create(true).append(true).mode(0o600);
+    let log = log_options.open(plan.directory.log(node)).cannot(&action)?;
+    // In its own process group, the agent does not get the terminal's signals, such as Ctrl-C.
+    command.process_group(0).stdin(OwnedFd::from(socket));
+    command.stdout(Stdio::null()).stderr(log);
+    Ok(Pid::from_raw(command.spawn().cannot(&action)?.id() as i32))
 }
 
 /// Waits until `count` nodes of the instance are up. `agents` has the pids and names of the local agents.
@@ -92,15 +98,6 @@ fn command(binary: &Path, plan: &StartPlan, node: u32) -> Command {
         command.arg("--config-origin").arg(origin);
     }
     command
-}
-
-fn spawn_process(mut command: Command, socket: UdpSocket, log: &Path) -> io::Result<Pid> {
-    let mut options = File::options();
-    options.create(true).append(true).mode(0o600);
-    // In its own process group, the agent does not get the terminal's signals, such as Ctrl-C.
-    command.process_group(0).stdin(OwnedFd::from(socket));
-    command.stdout(Stdio::null()).stderr(options.open(log)?);
-    Ok(Pid::from_raw(command.spawn()?.id() as i32))
 }
 
 /// Explains why an agent has exited: with its last error message, its panic, or else its exit status.
