@@ -155,7 +155,7 @@ async fn bootstrap_node(
     // Only rank 0 has asked Slurm for the memory request. A request of 0 means all of the node's memory.
     match nodes[0].memory {
         Some(Memory::PerCpu(mib @ 1..)) => {
-            share.memory = share.cpus.map(|cpus| mib * u64::from(cpus))
+            share.memory = share.cpus.map(|cpus| mib.saturating_mul(cpus.into()))
         }
         Some(Memory::PerNode(mib @ 1..)) => share.node_memory = Some(mib),
         _ => {}
