@@ -176,18 +176,10 @@ impl Command {
         }
     }
 
-    pub(crate) fn for_kvs_op(
-        shared: &mut Shared,
-        id: CommandId,
-        sockets: Vec<Node>,
-        kvs_op: KvsOp,
-    ) -> Self {
-        let command = Self::new(shared, id, sockets, Request::Query(Query::Position), None);
-        Self {
-            kvs_task: Some(KvsTask::new(shared, kvs_op)),
-            idles_until: Some(command.began),
-            ..command
-        }
+    /// Makes a new command run `kvs_op` in place of its request, from its first tick.
+    pub(crate) fn set_kvs_op(&mut self, shared: &mut Shared, kvs_op: KvsOp) {
+        self.kvs_task = Some(KvsTask::new(shared, kvs_op));
+        self.idles_until = Some(self.began);
     }
 
     /// How many bytes of its foreground job's output the client has received.

@@ -83,11 +83,9 @@ impl Sim {
     /// Begins an operation on the store. Only reads and writes that go through a [`KvsOp`] enter the history
     /// that the audit checks, so a write that is sent as a plain request fails the audit.
     pub fn begin_kvs_op(&mut self, sockets: &[Node], kvs_op: KvsOp) -> CommandId {
-        let id = CommandId(self.commands.len());
         self.log_command(sockets, &kvs_op);
-        self.shared.command_instances.push(self.current_instance());
-        let command = Command::for_kvs_op(&mut self.shared, id, sockets.to_vec(), kvs_op);
-        self.commands.push(command);
+        let id = self.start_command(sockets, Request::Query(Query::Position), None);
+        self.commands[id.0].set_kvs_op(&mut self.shared, kvs_op);
         id
     }
 
