@@ -106,8 +106,8 @@ fn run(sim: &mut Sim, others: usize, mut rng: Rng, lines: &mut Vec<String>) -> S
                 hosts.extend(nodes.map(|node| Sim::node_path(&path, node)));
             }
         }
-        let (survivors, cores) = (schedules[instance.0].survivors(), sim.config().cores);
-        Workload::new(survivors, hosts, cores, has_payloads, rng.fork())
+        let survivors = schedules[instance.0].survivors();
+        Workload::new(survivors, hosts, has_payloads, rng.fork())
     }));
     for &instance in &instances {
         // Quotas apply only once the new instance has raised its cluster version.

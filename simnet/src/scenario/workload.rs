@@ -40,18 +40,10 @@ pub(super) struct Workload {
     users: Users,
     /// Whether some jobs have large arguments or environments.
     has_payloads: bool,
-    /// The number of cores of each of the `hosts`.
-    cores: u32,
 }
 
 impl Workload {
-    pub fn new(
-        survivors: Vec<Node>,
-        hosts: Vec<String>,
-        cores: u32,
-        has_payloads: bool,
-        mut rng: Rng,
-    ) -> Self {
+    pub fn new(survivors: Vec<Node>, hosts: Vec<String>, has_payloads: bool, mut rng: Rng) -> Self {
         Self {
             kvs: KvsWorkload::new(rng.fork()),
             users: Users(rng.fork()),
@@ -61,7 +53,6 @@ impl Workload {
             hosts,
             submissions: Vec::new(),
             blocking_commands: Vec::new(),
-            cores,
         }
     }
 
@@ -71,7 +62,7 @@ impl Workload {
         match self.rng.u8(..30) {
             0..10 => {
                 let mut job = match self.one_in(24) {
-                    true => self.draw_burst(),
+                    true => self.draw_burst(sim.config().cores),
                     false => self.draw_job(sim),
                 };
                 if self.has_payloads && self.one_in(4) {
@@ -193,7 +184,8 @@ impl Workload {
             job.request.hosts = Some(hosts[..width].join(","));
         } else if kind != JobKind::Exec {
             job = job.across(width);
-            job.request.tasks = Some(self.rng.u32(width as u32..=width as u32 * self.cores));
+            let max_tasks = width as u32 * sim.config().cores;
+            job.request.tasks = Some(self.rng.u32(width as u32..=max_tasks));
         }
         job.program.copies_input = kind == JobKind::Foreground && self.one_in(3);
         if kind != JobKind::Exec && self.one_in(3) {
@@ -216,7 +208,7 @@ impl Workload {
 
     /// An array of jobs that are short enough to be prefilled. It uses at most two nodes, so that even a
     /// small array fills them and has jobs prefilled.
-    fn draw_burst(&mut self) -> Job {
+    fn draw_burst(&mut self, cores: u32) -> Job {
         let duration = random_duration(&mut self.rng, millis(20));
         let program = Program::lasting(duration, self.rng.u64(..2));
         let mut job = Job {
@@ -227,7 +219,7 @@ impl Workload {
         job.request.excluded = (self.hosts.len() > 2).then(|| self.hosts[2..].join(","));
         if self.rng.bool() {
             // Memory then runs out before the cores do.
-            job.request.memory = Memory::PerNode(self.rng.u64(1..=1024 * u64::from(self.cores)));
+            job.request.memory = Memory::PerNode(self.rng.u64(1..=1024 * u64::from(cores)));
         }
         job
     }
