@@ -10,7 +10,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use banyan_overlay::PeerId;
-use banyan_overlay::net::{self, Channel, CloseCause, Command, ConnectionId, LinkKey};
+use banyan_overlay::net::{self, Address, Channel, CloseCause, Command, ConnectionId, LinkKey};
 use bytes::Bytes;
 
 use self::fabric::Fabric;
@@ -197,8 +197,7 @@ impl Network {
     /// Closes all of the agent's connections, and tells its peers.
     pub fn close_all(&mut self, events: &mut EventQueue, now: Time, node: Node) {
         for end in self.ends_of(node) {
-            self.send_close(events, now, end.opposite());
-            self.close(end);
+            self.hang_up(events, now, end);
         }
     }
 
@@ -229,26 +228,21 @@ impl Network {
         node: Node,
         command: Command,
     ) {
+        let Some(socket) = &mut self.sockets[node] else {
+            return;
+        };
         match command {
             Command::Dial(id, address) => self.dial(events, now, node, id, address, None),
-            Command::DialLink(id, address, key) => self.dial(
-                events,
-                now,
-                node,
-                id,
-                net::Address::Socket(address),
-                Some(key),
-            ),
-            Command::ExpectLinks(keys) => self.sockets[node]
-                .iter_mut()
-                .for_each(|socket| socket.expected_link_keys.clone_from(&keys)),
+            Command::DialLink(id, address, key) => {
+                self.dial(events, now, node, id, Address::Socket(address), Some(key))
+            }
+            Command::ExpectLinks(keys) => socket.expected_link_keys = keys,
             Command::DropLinks => {
-                let socket = self.sockets[node].iter();
-                let ids = socket.flat_map(|socket| socket.connections.keys());
-                for id in Vec::from_iter(ids.copied().filter(|id| id.is_link())) {
-                    self.apply_command(events, now, node, Command::Close(id));
+                socket.expected_link_keys.clear();
+                let links = socket.connections.iter().filter(|(id, _)| id.is_link());
+                for end in Vec::from_iter(links.map(|(_, &end)| end)) {
+                    self.hang_up(events, now, end);
                 }
-                self.apply_command(events, now, node, Command::ExpectLinks(Vec::new()));
             }
             Command::Send(id, channel, frame) => {
                 if let Some(end) = self.find(node, id) {
@@ -257,8 +251,7 @@ impl Network {
             }
             Command::Close(id) => {
                 if let Some(end) = self.find(node, id) {
-                    self.send_close(events, now, end.opposite());
-                    self.close(end);
+                    self.hang_up(events, now, end);
                 }
             }
         }
@@ -302,6 +295,12 @@ impl Network {
             .iter()
             .flat_map(|socket| socket.connections.values().copied())
             .collect()
+    }
+
+    /// Closes an end at its agent's wish, and tells the other end.
+    fn hang_up(&mut self, events: &mut EventQueue, now: Time, end: EndId) {
+        self.send_close(events, now, end.opposite());
+        self.close(end);
     }
 
     /// Tells `to` that the other end has closed, after the control frames that are already on their way.
