@@ -9,6 +9,7 @@ use banyan_overlay::{Generation, InstanceId};
 use banyan_sched::{NodeCatalog, Resources};
 use banyan_state::{Service, State};
 
+use super::replicas::{LogPosition, log_position};
 use super::{Invariant, SimResult};
 use crate::machine::{Machine, node_at};
 use crate::{Config, Node};
@@ -22,8 +23,8 @@ pub(crate) struct AgentChecker {
     leaders: BTreeMap<(Generation, u64), Node>,
     /// The first owner that was seen for each epoch of each service.
     service_owners: BTreeMap<(Generation, Service, u64), NodeId>,
-    /// The generation and log index of the latest entry whose resources have been checked.
-    last_checked: (Generation, u64),
+    /// The latest entry whose resources have been checked.
+    last_checked: LogPosition,
 }
 
 impl AgentChecker {
@@ -85,8 +86,8 @@ impl AgentChecker {
                 })?;
             }
         }
-        if self.last_checked < (state.generation(), state.index()) {
-            self.last_checked = (state.generation(), state.index());
+        if self.last_checked < log_position(state) {
+            self.last_checked = log_position(state);
             check_resources(state)?;
         }
         Ok(())
