@@ -27,11 +27,10 @@ impl Sim {
     /// Checks the quotas on keys, values and pins. It counts keys and values itself, in the leader's state.
     pub(crate) fn check_store_quotas(&self) -> SimResult {
         let quotas = self.config().settings.quotas;
-        let Some(store) = self
-            .leader_state()
-            .filter(|_| !quotas.is_default())
-            .map(State::store)
-        else {
+        if quotas.is_default() {
+            return Ok(());
+        }
+        let Some(store) = self.leader_state().map(State::store) else {
             return Ok(());
         };
         let users = BTreeSet::from_iter(self.commands.iter().map(|command| command.user));

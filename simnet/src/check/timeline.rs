@@ -197,12 +197,10 @@ impl Timeline {
             return Ok(());
         };
         let spec = &definition.spec;
-        let Some(tag) = spec
-            .name
-            .parse()
-            .ok()
-            .filter(|_| spec.kind != JobKind::Exec)
-        else {
+        if spec.kind == JobKind::Exec {
+            return Ok(());
+        }
+        let Ok(tag) = spec.name.parse() else {
             return Ok(());
         };
         let (job_key, is_remote) = ((tag, job.index), spec.remote_origin.is_some());
