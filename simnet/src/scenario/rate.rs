@@ -16,7 +16,7 @@ const CORES: u32 = 16;
 /// The array has this many members for each instance that runs it.
 const JOBS_PER_INSTANCE: u32 = 6000;
 /// A leader's CPU time for each of the four state changes of a job that it runs itself. Together with the
-/// cost of frames, this matches what the `family` benchmark measures on real agents.
+/// cost of frames, this matches what the `federation` benchmark measures on real agents.
 pub(super) const LOCAL_CHANGE_COST: Duration = Duration::from_micros(34);
 /// A leader's CPU time for each state change of a job that it delegates.
 const DELEGATED_CHANGE_COST: Duration = Duration::from_micros(12);
