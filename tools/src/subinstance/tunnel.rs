@@ -127,7 +127,11 @@ async fn serve(
     let (sender, mut ends) = mpsc::channel::<Result<(), Error>>(1);
     loop {
         tokio::select! {
-            Ok((stream, _)) = listener.accept() => {
+            accepted = listener.accept() => {
+                let stream = match accepted.cannot(format!("open a tunnel into job {job}")) {
+                    Ok((stream, _)) => stream,
+                    Err(failure) => return failure,
+                };
                 let (forwarding, sender) = (forward(stream, Client::new(&outer), relay.clone()), sender.clone());
                 tokio::spawn(async move { sender.send(forwarding.await).await });
             }
