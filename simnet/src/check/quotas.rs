@@ -9,8 +9,8 @@ use banyan_state::State;
 use banyan_store::{KEY_OVERHEAD_BYTES, Value};
 
 use super::jobs::submission_id_of;
-use super::{Invariant, SimResult};
-use crate::client::{Command, CommandId};
+use super::{Invariant, SimResult, is_refusal};
+use crate::client::{Command, CommandFailure, CommandId};
 use crate::user::key_prefix;
 use crate::{ADMINISTRATOR, Sim, Uid};
 
@@ -98,7 +98,8 @@ impl Sim {
         let deletions = commands.filter_map(|(command, &instance)| match &command.request {
             Request::Await(Await::DeleteOutput { jobs, .. })
                 if instance == self.current_instance()
-                    && [user, ADMINISTRATOR].contains(&command.user) =>
+                    && [user, ADMINISTRATOR].contains(&command.user)
+                    && !matches!(&command.outcome, Some(Err(CommandFailure::Error(error))) if is_refusal(error)) =>
             {
                 Some(jobs)
             }

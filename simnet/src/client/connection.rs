@@ -7,6 +7,7 @@ use banyan_api::message::{FromClient, HEARTBEAT, LEADER_TIMEOUT};
 use banyan_base::cbor;
 
 use super::{ClientContext, CommandId};
+use crate::machine::limits::check_client_frame;
 use crate::trace::Destination;
 use crate::{Node, Time, Uid};
 
@@ -129,6 +130,9 @@ impl AgentConnection {
             return;
         };
         let (frame, now) = (cbor::encode(message), context.now());
+        context
+            .shared
+            .record_result(check_client_frame(node, &frame));
         let destination = Destination::Node(Some(node));
         context.shared.trace.record(now, node, destination, &frame);
         context.machines[node].handle_client_frame(&mut context.shared.events, id, frame);

@@ -196,6 +196,11 @@ impl Command {
     }
 
     pub(crate) fn handle(&mut self, context: &mut ClientContext, event: Event) {
+        if let Event::Frame(_, frame) = &event {
+            context
+                .shared
+                .record_result(check_privacy(self.user, frame));
+        }
         match event {
             _ if self.outcome.is_some() => return,
             Event::Tick => self.tick(context),
@@ -203,10 +208,8 @@ impl Command {
             Event::Frame(connection, frame)
                 if self.connection.handle_frame(context, connection) =>
             {
-                let shared = &mut *context.shared;
-                shared.record_result(check_privacy(self.user, &frame));
                 let mut message = cbor::decode(&frame).expect("an agent's frame decodes");
-                shared.config.sabotage.apply_to_reply(&mut message);
+                context.shared.config.sabotage.apply_to_reply(&mut message);
                 self.handle_message(context, message);
             }
             Event::Frame(..) => {}

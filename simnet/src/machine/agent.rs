@@ -120,6 +120,7 @@ impl Machine {
         let Some(agent) = self.agent.take() else {
             return;
         };
+        shared.record_fault(self.node, Fault::AgentFrozen, false);
         shared.record_fault(self.node, Fault::AgentGone, true);
         shared.network.unbind(self.node);
         self.disk.interrupt();

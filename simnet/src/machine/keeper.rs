@@ -83,6 +83,7 @@ impl Machine {
         let Some(keeper) = self.keeper.take() else {
             return;
         };
+        shared.record_fault(self.node, Fault::KeeperFrozen, false);
         // Even an idle keeper's death is a fault, because run requests name the keeper's id, and every
         // attempt that names the dead keeper is lost.
         shared.record_fault(self.node, Fault::KeeperGone, true);

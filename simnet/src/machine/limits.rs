@@ -53,3 +53,7 @@ pub(super) fn check_agent_output(node: Node, output: &Output) -> SimResult {
 pub(super) fn check_keeper_frame(node: Node, frame: &[u8]) -> SimResult {
     check_length(node, "from its keeper", frame, MAX_FRAME_BYTES)
 }
+
+pub(crate) fn check_client_frame(node: Node, frame: &[u8]) -> SimResult {
+    check_length(node, "from a client", frame, message::MAX_FRAME_BYTES)
+}

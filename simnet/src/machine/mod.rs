@@ -9,7 +9,7 @@ mod files;
 mod health;
 mod hooks;
 mod keeper;
-mod limits;
+pub(crate) mod limits;
 mod pmi;
 mod process;
 mod tasks;
