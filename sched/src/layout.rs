@@ -172,19 +172,28 @@ pub(crate) mod stored_shares {
         let decode = |(node, (id, held))| (node, (Runner::decode(node, id), held));
         Ok(Shares::deserialize(from)?.into_iter().map(decode).collect())
     }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use banyan_base::cbor;
+
+    use super::*;
+    use crate::Resources;
+
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    struct Stored(#[serde(with = "stored_shares")] BTreeMap<NodeId, (Runner, Resources)>);
 
     #[test]
     fn runners_are_stored_as_the_numbers_of_format_1() {
-        use banyan_base::cbor;
-
-        use crate::{KeeperId, LinkId};
-
-        #[derive(Debug, PartialEq, serde::Serialize, Deserialize)]
-        struct Stored(#[serde(with = "self")] Shares<Runner>);
-
         let (local, remote, held) = (NodeId(3), NodeId::from_position(3), Resources::default);
-        let old = cbor::encode(&Shares::from([(local, (7, held())), (remote, (9, held()))]));
-        let new = Stored(Shares::from([
+        let old = cbor::encode(&BTreeMap::from([
+            (local, (7, held())),
+            (remote, (9, held())),
+        ]));
+        let new = Stored(BTreeMap::from([
             (local, (Runner::Keeper(KeeperId(7)), held())),
             (remote, (Runner::Instance(LinkId(9)), held())),
         ]));
