@@ -46,17 +46,19 @@ pub fn apply_output(
         .map_err(|error| format!("it is not one JSON object: {error}"))?;
     let before = describe(user, job);
     changed.retain(|key, value| !before.get(key).is_some_and(|old| is_same(old, value)));
-    for key in ["user", "uid"] {
-        if changed.contains_key(key) {
-            return Err(format!("{key:?} cannot be changed"));
-        }
-    }
     if let Some(command) = changed.remove("command") {
         let words = command_words(&command);
         let words = words.map_err(|error| format!("bad value for \"command\": {error}"))?;
         job.spec.process.command = words.into_iter().map(Into::into).collect();
     }
     let mut parser = OptionParser::<HookOptions>::default();
+    let withheld = OPTIONS.iter().map(|option| option.id);
+    let withheld = withheld.filter(|id| parser.arg(id).is_none());
+    for key in withheld.chain(["user", "uid", "env"]) {
+        if changed.contains_key(key) {
+            return Err(format!("{key:?} cannot be changed"));
+        }
+    }
     let layer = parser.layer_from_json(&changed, &[])?;
     let options = parser.parse(&Layer::default(), &layer)?;
     let is_changed = |id: &str| layer.mentions(id);
@@ -131,8 +133,11 @@ mod tests {
                 "the nearest known key is \"partition\"",
             ),
             (r#"{"time": "soon"}"#, "not a duration"),
-            (r#"{"tolerate": "none", "spare": 1}"#, "no use for --spare"),
-            (r#"{"chdir": "/"}"#, "the nearest known key"),
+            (
+                r#"{"tolerate": "none", "spare": 1}"#,
+                "combined with --spare",
+            ),
+            (r#"{"chdir": "/"}"#, "cannot be changed"),
         ] {
             let error = altered(Job::default(), output).unwrap_err();
             assert!(error.contains(expected), "{error}");

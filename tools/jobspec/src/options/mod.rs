@@ -53,8 +53,7 @@ impl SchedulingOptions {
         let resilience = &job.spec.resilience;
         if resilience.tolerate == Tolerate::None && resilience.spare.count_for(1) > 0 {
             return Err(Error::Usage(
-                "--tolerate none replaces no node, so it has no use for --spare; leave one out"
-                    .into(),
+                "--tolerate none replaces no node, so it cannot be combined with --spare".into(),
             ));
         }
         // `complete` may have derived the GPUs from `--gres`, and the node and task counts from the GPUs. Such

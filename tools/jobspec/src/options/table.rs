@@ -317,14 +317,14 @@ job_options! {
         /// Which node failures the job survives: none, those before its start, or all [default: start]
         #[arg(long, value_name = "none|start|all", value_parser = values::tolerate)]
         tolerate: Option<Tolerate> {
-            set: |job, options| job.spec.resilience.tolerate = options.tolerate.unwrap_or_default(),
+            set: |job, options| job.spec.resilience.tolerate = options.tolerate(),
             get: Some(|job| json!(job.spec.resilience.tolerate)),
             show: Row("Tolerate"), sbatch: None, step: Ignores, update: [],
         }
         /// The same as --tolerate all
         #[arg(short = 'k', long, overrides_with = "tolerate")]
         no_kill: bool {
-            set: |job, options| if options.no_kill { job.spec.resilience.tolerate = Tolerate::All },
+            set: |job, options| job.spec.resilience.tolerate = options.tolerate(),
             get: None, show: NoRow, sbatch: Some("SBATCH_NO_KILL"), step: Ignores, update: [],
         }
         /// Prepare more nodes than the job needs, and start on the first that are ready [default: 0]
@@ -520,6 +520,15 @@ impl PlacementOptions {
             (true, _) => Sharing::Exclusive,
             (_, true) => Sharing::Overlap,
             _ => Sharing::Shared,
+        }
+    }
+}
+
+impl FaultOptions {
+    fn tolerate(&self) -> Tolerate {
+        match self.no_kill {
+            true => Tolerate::All,
+            false => self.tolerate.unwrap_or_default(),
         }
     }
 }
