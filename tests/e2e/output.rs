@@ -165,10 +165,12 @@ fn a_stream_that_is_sent_to_itself_is_not_lost() {
     assert_eq!(finished.ok(), "out\n");
     let id = cluster.submit(&format!("--wait {options} echo stored"));
     assert_eq!(cluster.run(&format!("logs {id}")).ok(), "stored\n");
-    for options in ["-o /dev/fd/3", "-o file -e /dev/stderr", "-i /dev/stdin"] {
+    for options in ["-o /dev/fd/3", "-o /dev/stderr", "-i /dev/stdin"] {
         let refused = cluster.run(&format!("submit {options} true"));
         refused.fails(2, &["is a descriptor of this command"]);
     }
+    let refused = cluster.run("submit -o file -e /dev/stderr true");
+    refused.fails(2, &["cannot be combined with -o"]);
 }
 
 #[test]

@@ -181,7 +181,9 @@ fn set_from_variable<T: Args>(
     name: &str,
     value: &OsStr,
 ) -> Result<(), String> {
-    let Some(arg) = parser.option(long).filter(|_| !value.is_empty()) else {
+    // A command hides the options that it refuses, and takes no default for them.
+    let arg = parser.option(long).filter(|arg| !arg.is_hide_set());
+    let Some(arg) = arg.filter(|_| !value.is_empty()) else {
         return Ok(());
     };
     if arg.get_action().takes_values() {

@@ -7,8 +7,9 @@ use banyan_sched::{
 use clap::{Args, Command, FromArgMatches};
 use serde_json::{Value, json};
 
+use crate::batch::BatchArgs;
 use crate::options::UpdateOptions;
-use crate::{CommandLine, Frontend, Resolved, SubmitArgs, values};
+use crate::{CommandLine, Frontend, JobOptions, Layer, OptionParser, Resolved, SubmitArgs, values};
 
 pub const FRONTEND: Frontend = Frontend {
     warn: |_| (),
@@ -199,5 +200,52 @@ fn an_update_holds_only_what_was_typed() {
             .unwrap()
             .into_update(),
         Ok(expected)
+    );
+}
+
+fn parse_run(options: &str) -> Result<Submission, String> {
+    let words = shlex::split(&format!("{options} true")).unwrap();
+    let mut parser = OptionParser::<JobOptions>::default();
+    let layer = parser.layer_from_words(&words)?;
+    let options = parser.parse(&Layer::default(), &layer)?;
+    Ok(options.into_submission(JobKind::Foreground, FRONTEND)?)
+}
+
+#[test]
+fn a_stream_is_refused_if_its_output_would_be_lost() {
+    for (options, expected) in [
+        ("-o 1", "no rank 1"),
+        ("-N 2 -o 2", "no rank 2"),
+        ("-N 1-2 --ntasks-per-node 2 -e 4", "no rank 4"),
+        ("-w n[1-3] -i 3", "no rank 3"),
+        ("-o none -e all", "cannot be combined"),
+        ("-o none -e 0", "cannot be combined"),
+        ("-o file -e /dev/stderr", "cannot be combined"),
+    ] {
+        let error = parse_run(options).unwrap_err();
+        assert!(error.contains(expected), "{options}: {error}");
+    }
+    for options in [
+        "-N 1-2 --ntasks-per-node 2 -e 3",
+        "-w n[1-3] -i 2",
+        "-G 4 -o 3",
+        "-o file -e 0",
+        "-o 0 -e all",
+    ] {
+        assert!(parse_run(options).is_ok(), "{options}");
+    }
+}
+
+#[test]
+fn batch_takes_no_default_for_an_option_that_it_refuses() {
+    let matches = BatchArgs::augment_args(Command::new("batch")).get_matches_from(["batch"]);
+    let typed = CommandLine::<BatchArgs>::from_arg_matches(&matches).unwrap();
+    let variables =
+        ["LABEL", "PTY", "HOLD"].map(|name| (format!("BANYAN_DEFAULT_{name}"), "1".into()));
+    let resolved = typed.resolve_with_variables(&variables.into(), FRONTEND.warn);
+    let layer = resolved.unwrap().layer;
+    assert_eq!(
+        ["label", "pty", "hold"].map(|id| layer.has(id)),
+        [false, false, true]
     );
 }

@@ -35,7 +35,11 @@ pub fn inherit(
 /// Makes the job run in `directory`, or by default in the current one.
 pub fn set_directory(job: &mut Submission, directory: Option<&Path>) -> Result<(), Error> {
     let path = directory.map_or_else(std::env::current_dir, std::path::absolute);
-    let explain = |error| Error::Other(format!("cannot find the current directory: {error}"));
+    let explain = |error| {
+        Error::Other(format!(
+            "cannot find the current directory: {error}; change to another"
+        ))
+    };
     let path = bytes(path.map_err(explain)?);
     if directory.is_some() {
         let environment = &mut job.inherited.environment;

@@ -1,12 +1,13 @@
 //! What `-i`, `-o`, `-e` and `--pty` mean for a job's standard streams. A stream that is sent to itself, as in
 //! `-o /dev/stdout`, goes where it would without the option.
 
-use banyan_sched::{JobKind, JobSpec, Stdin, WindowSize, pattern};
+use banyan_sched::{JobKind, JobSpec, ResourceRequest, Stdin, WindowSize, hostlist, pattern};
 use bstr::{BString, ByteSlice};
 use clap::builder::{OsStringValueParser, TypedValueParser};
 
 use super::bytes;
 
+const NULL_FILE: &str = "/dev/null";
 /// A keeper opens a job's files, so these paths would lead to the keeper's descriptors.
 const DESCRIPTOR_PREFIXES: [&str; 3] = ["/dev/std", "/dev/fd/", "/proc/self/fd/"];
 
@@ -43,16 +44,24 @@ pub fn set_output(spec: &mut JobSpec, name: Option<&BString>) -> Result<(), Stri
     Ok(())
 }
 
+/// Call this after [`set_output`]. Without a file of its own, standard error goes to standard output's file.
+/// So a value that asks for anything else is refused.
 pub fn set_error(spec: &mut JobSpec, name: Option<&BString>) -> Result<(), String> {
-    match name.filter(|&name| name != "/dev/stdout") {
-        Some(name) if name == "/dev/stderr" && spec.process.output.is_none() => {
-            spec.process.error_rank = None
-        }
-        Some(name) => {
-            (spec.process.error, spec.process.error_rank) = destination(parse(name, spec)?)
-        }
-        None => {}
+    let Some(name) = name.filter(|&name| name != "/dev/stdout") else {
+        return Ok(());
+    };
+    let stream = match name == "/dev/stderr" {
+        true => Stdin::All,
+        false => parse(name, spec)?,
+    };
+    if let Some(file) = &spec.process.output
+        && (stream == Stdin::All || (matches!(stream, Stdin::Rank(_)) && file == NULL_FILE))
+    {
+        return Err(format!(
+            "-e {name} cannot be combined with -o {file:?}; give -e a file too, or leave -o out and redirect standard output"
+        ));
     }
+    (spec.process.error, spec.process.error_rank) = destination(stream);
     Ok(())
 }
 
@@ -71,7 +80,7 @@ pub fn set_terminal(spec: &mut JobSpec) -> Result<(), String> {
 fn parse(name: &BString, spec: &JobSpec) -> Result<Stdin, String> {
     let is_foreground = spec.kind == JobKind::Foreground;
     let rank = name.to_str().ok().and_then(|name| name.parse().ok());
-    match (rank.filter(|_| is_foreground), spec.request.tasks) {
+    match (rank.filter(|_| is_foreground), max_tasks(&spec.request)) {
         (Some(rank), Some(tasks)) if rank >= tasks => Err(format!(
             "a job of size {tasks} has no rank {rank}; for a file of that name, write ./{rank}"
         )),
@@ -90,11 +99,23 @@ fn parse(name: &BString, spec: &JobSpec) -> Result<Stdin, String> {
     }
 }
 
+/// The most tasks that a job with this request can get, if that is known without the scheduler.
+fn max_tasks(request: &ResourceRequest) -> Option<u32> {
+    let named_nodes = || Some(hostlist::expand(request.hosts.as_ref()?).ok()?.len() as u32);
+    let nodes = match request.has_size() {
+        true => request.max_nodes.or(request.nodes).max(named_nodes()),
+        false => Some(1),
+    };
+    // A count of GPUs for the whole job may add nodes to those that are named.
+    let nodes = nodes.filter(|_| request.nodes.is_some() || request.gpus.is_none());
+    (request.tasks).or(nodes.map(|nodes| nodes.saturating_mul(request.tasks_per_node.unwrap_or(1))))
+}
+
 /// Splits the value of `-o` or `-e` into the file to write, and the only rank whose output is kept.
 fn destination(stream: Stdin) -> (Option<BString>, Option<u32>) {
     match stream {
         Stdin::All => (None, None),
-        Stdin::None => (Some("/dev/null".into()), None),
+        Stdin::None => (Some(NULL_FILE.into()), None),
         Stdin::Rank(rank) => (None, Some(rank)),
         Stdin::File(file) => (Some(file), None),
     }
