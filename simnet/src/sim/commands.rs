@@ -162,17 +162,10 @@ impl Sim {
         self.run_kvs_op(KvsOp::put(key, value)).map(drop)
     }
 
-    /// Retries a write until the leader has learnt that the disks have free space again.
+    /// Waits for as long as writes may still be refused after the disks have free space again. A write that
+    /// succeeds sooner proves nothing: reports from when the disks were full may still be on their way.
     pub fn await_disk_space(&mut self) -> SimResult {
-        let deadline = self.now() + DISK_SPACE_DEADLINE;
-        loop {
-            let probe = self.begin_kvs_op(&self.any_sockets(), KvsOp::put("probe", ""));
-            let is_full = self.fails_with(probe, ErrorKind::Disk)?;
-            if !is_full || self.now() >= deadline {
-                return self.finish(probe).map(drop);
-            }
-            self.run_for(DISK_SPACE_DEADLINE / 20)?;
-        }
+        self.run_for(DISK_SPACE_DEADLINE)
     }
 
     /// Reads the latest value.
