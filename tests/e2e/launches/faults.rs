@@ -120,7 +120,10 @@ fn bad_options_are_refused() {
         ("--spare some", "10%"),
         ("--tolerate most", "none, start or all"),
         ("--launch-timeout 0", "longer than 0"),
-        ("--tolerate none --spare 1", "leave one out"),
+        (
+            "--tolerate none --spare 1",
+            "cannot be combined with --spare",
+        ),
     ] {
         cluster
             .run(&format!("run {options} true"))
