@@ -236,3 +236,14 @@ fn the_mpirun_of_open_mpi_spans_the_allocation() {
         "PMIX_MCA_gds=hash mpirun.openmpi --mca btl self,tcp --mca rtc ^hwloc",
     );
 }
+
+#[test]
+fn open_mpi_has_a_session_directory_for_each_node_of_a_host() {
+    let cluster = Cluster::up(2);
+    let mpirun = "mpirun.openmpi --mca rtc ^hwloc printenv OMPI_MCA_orte_top_session_dir";
+    let command = format!("alloc -N 2 --ntasks-per-node 1 {mpirun}");
+    let output = cluster.mpi(Program::OpenMpi, &command).run().ok();
+    let directories = Vec::from_iter(output.lines());
+    assert_eq!(directories.len(), 2, "{output}");
+    assert_ne!(directories[0], directories[1]);
+}

@@ -15,6 +15,11 @@ use crate::{agent, job, run, sys};
 /// When it is started under this name, the binary acts as the remote shell.
 const SHELL_NAME: &str = "banyan-rsh";
 
+/// Begins each command line of the remote shell. It puts Open MPI's session directory beside the socket of
+/// the node's agent. By default the daemons of all nodes on one host would share a directory, and a daemon
+/// fails if another one creates or clears that directory at the same moment.
+const OWN_SESSION_DIRECTORY: &str = r#"export OMPI_MCA_orte_tmpdir_base="${BANYAN_SOCKET%/*}";"#;
+
 /// The value of a variable: the host file's path, the remote shell's path, or fixed text.
 enum Value {
     Hosts,
@@ -80,6 +85,7 @@ pub async fn remote_shell(client: Client, arguments: Vec<OsString>) -> Outcome {
         .skip_while(|word| word.as_encoded_bytes().starts_with(b"-"));
     let host = words.next().and_then(|word| word.into_string().ok());
     let host = host.ok_or_else(|| Failure::usage(format!("use {SHELL_NAME} HOST COMMAND")))?;
+    let words = std::iter::once(OWN_SESSION_DIRECTORY.into()).chain(words);
     let line = Vec::from_iter(words).join(OsStr::new(" "));
     let command = vec!["/bin/sh".into(), "-c".into(), line];
     let mut submission =
