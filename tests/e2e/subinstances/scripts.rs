@@ -247,3 +247,21 @@ fn open_mpi_has_a_session_directory_for_each_node_of_a_host() {
     assert_eq!(directories.len(), 2, "{output}");
     assert_ne!(directories[0], directories[1]);
 }
+
+#[test]
+fn open_mpi_starts_as_many_ranks_as_under_slurm() {
+    let cluster = Cluster::up(2);
+    let ranks = |options: &str| {
+        let command =
+            format!("alloc {options} mpirun.openmpi --mca rtc ^hwloc printenv BANYAN_NODE");
+        sorted(&cluster.mpi(Program::OpenMpi, &command).run().ok())
+    };
+    assert_eq!(ranks("-N 2"), "n0,n1");
+    assert_eq!(ranks("-N 2 -n 3"), "n0,n0,n1");
+    assert_eq!(ranks("-N 2 --ntasks-per-node 1 -c 2"), "n0,n1");
+    assert_eq!(ranks("-N 2 -n 2 --exclusive"), "n0,n1");
+    // Open MPI counts the host's real cores, and not those that a node is configured with.
+    let cores = cluster.shell("hwloc-calc --number-of core all").ok();
+    let cores: usize = cores.trim().parse().unwrap();
+    assert_eq!(ranks("-w n0 --exclusive"), vec!["n0"; cores].join(","));
+}

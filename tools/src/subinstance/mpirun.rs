@@ -6,7 +6,7 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use banyan_api::Client;
-use banyan_sched::JobKind;
+use banyan_sched::{JobKind, ResourceRequest, Sharing};
 
 use super::{EnclosingJob, HOSTS_FILE};
 use crate::failure::{Context, Failure, Outcome};
@@ -20,15 +20,19 @@ const SHELL_NAME: &str = "banyan-rsh";
 /// fails if another one creates or clears that directory at the same moment.
 const OWN_SESSION_DIRECTORY: &str = r#"export OMPI_MCA_orte_tmpdir_base="${BANYAN_SOCKET%/*}";"#;
 
-/// The value of a variable: the host file's path, the remote shell's path, or fixed text.
+/// The value of a variable.
 enum Value {
+    /// The host file's path.
     Hosts,
+    /// The remote shell's path.
     Shell,
+    /// The result of [`default_slots`].
+    Slots,
     Text(&'static str),
 }
 
 /// The variables for MPICH, Intel MPI, Open MPI 4 and Open MPI 5.
-const SETTINGS: [(&str, Value); 19] = [
+const SETTINGS: [(&str, Value); 21] = [
     ("HYDRA_HOST_FILE", Value::Hosts),
     ("HYDRA_LAUNCHER", Value::Text("rsh")),
     ("HYDRA_LAUNCHER_EXEC", Value::Shell),
@@ -37,6 +41,7 @@ const SETTINGS: [(&str, Value); 19] = [
     ("I_MPI_HYDRA_BOOTSTRAP", Value::Text("rsh")),
     ("I_MPI_HYDRA_BOOTSTRAP_EXEC", Value::Shell),
     ("OMPI_MCA_orte_default_hostfile", Value::Hosts),
+    ("OMPI_MCA_orte_set_default_slots", Value::Slots),
     ("OMPI_MCA_plm", Value::Text("^slurm,tm,lsf")),
     ("OMPI_MCA_ras", Value::Text("^slurm,tm,lsf")),
     ("OMPI_MCA_plm_rsh_agent", Value::Shell),
@@ -44,6 +49,7 @@ const SETTINGS: [(&str, Value); 19] = [
     // A daemon that detached from its shell would be killed when that shell exits.
     ("OMPI_MCA_orte_leave_session_attached", Value::Text("1")),
     ("PRTE_MCA_prte_default_hostfile", Value::Hosts),
+    ("PRTE_MCA_prte_set_default_slots", Value::Slots),
     ("PRTE_MCA_plm", Value::Text("ssh")),
     ("PRTE_MCA_ras", Value::Text("^slurm,pbs,lsf")),
     ("PRTE_MCA_plm_ssh_agent", Value::Shell),
@@ -59,14 +65,28 @@ pub fn unset_variables() {
     }
 }
 
+/// How many ranks Open MPI starts on a node that the host file lists only once. Such a node has one task.
+/// But as in Slurm, a job that has whole nodes and gives no task count gets a rank for each core.
+fn default_slots(request: &ResourceRequest) -> &'static str {
+    match (request.sharing, request.tasks.or(request.tasks_per_node)) {
+        (Sharing::Exclusive, None) => "cores",
+        _ => "1",
+    }
+}
+
 /// Links the remote shell into `bin`, and returns the variables for the command of the subinstance in
-/// `directory`.
-pub fn prepare_variables(directory: &Path, bin: &Path) -> Outcome<Vec<(&'static str, OsString)>> {
+/// `directory`. `request` is the enclosing job's.
+pub fn prepare_variables(
+    directory: &Path,
+    bin: &Path,
+    request: &ResourceRequest,
+) -> Outcome<Vec<(&'static str, OsString)>> {
     let shell = bin.join(SHELL_NAME);
     symlink(agent::own_binary()?, &shell).cannot(format!("create {}", shell.display()))?;
     let text_of = |value| match value {
         Value::Hosts => directory.join(HOSTS_FILE).into(),
         Value::Shell => shell.clone().into(),
+        Value::Slots => default_slots(request).into(),
         Value::Text(text) => text.into(),
     };
     Ok(SETTINGS.map(|(name, value)| (name, text_of(value))).into())

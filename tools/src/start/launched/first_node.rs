@@ -20,6 +20,7 @@ use crate::failure::{Context, Failure, Outcome};
 use crate::start::events::SupervisorEvent;
 use crate::start::supervisor::Supervisor;
 use crate::start::{agents, command};
+use crate::subinstance::{EnclosingJob, mpirun};
 use crate::{console, instance, job, subinstance, sys};
 
 /// How often to check whether a script that was told to stop still has processes.
@@ -54,12 +55,12 @@ async fn run_command(
     };
     let mut command = command::prepare(plan, &words)?;
     let mut group = supervisor.user_group;
-    if !allocation.is_empty() {
+    if let Some(EnclosingJob { request, .. }) = EnclosingJob::from_variables(allocation) {
         for (name, value) in allocation {
             command.env(OsStr::from_bytes(name), OsStr::from_bytes(value));
         }
         let (directory, bin) = (plan.directory.path(), plan.directory.bin());
-        command.envs(subinstance::mpirun::prepare_variables(directory, &bin)?);
+        command.envs(mpirun::prepare_variables(directory, &bin, &request)?);
         // As in Slurm, the script of `batch` has a task's variables, and the command of `alloc` does not.
         if std::env::var_os("SLURM_PROCID").is_some() {
             sys::export_child_pid(&mut command, "SLURM_TASK_PID")?;
