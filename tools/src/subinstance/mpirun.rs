@@ -65,8 +65,9 @@ pub fn unset_variables() {
     }
 }
 
-/// How many ranks Open MPI starts on a node that the host file lists only once. Such a node has one task.
-/// But as in Slurm, a job that has whole nodes and gives no task count gets a rank for each core.
+/// The number of slots that Open MPI gives to a node that the host file lists only once. The file has a line
+/// for each task, so the number is 1. As in Slurm, an `--exclusive` job with no task count instead gets a
+/// slot for each core.
 fn default_slots(request: &ResourceRequest) -> &'static str {
     match (request.sharing, request.tasks.or(request.tasks_per_node)) {
         (Sharing::Exclusive, None) => "cores",
