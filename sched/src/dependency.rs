@@ -97,7 +97,7 @@ impl FromStr for Dependency {
 fn parse_condition(kind: &str, job: &str) -> Result<Condition, String> {
     let parse_job = |job: &str| match job {
         "" => Err(format!("{kind} needs the id of a job, as in {kind}:7")),
-        _ => job.parse::<JobSelector>().map_err(str::to_owned),
+        _ => job.parse::<JobSelector>(),
     };
     let milestone = match kind {
         "singleton" if job.is_empty() => return Ok(Condition::Singleton),

@@ -5,7 +5,12 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::JobPath;
+use crate::job_path::with_enclosing_job;
+
 /// The id of a job or an array. Never reused within an instance.
+///
+/// It is displayed as the job's full id: see [`name_jobs_inside`](crate::name_jobs_inside).
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
@@ -21,11 +26,19 @@ impl JobId {
     pub fn is_listed(self) -> bool {
         self < Self::FIRST_UNLISTED
     }
+
+    /// Whether the id is displayed as a plain number, and not as the id of a job inside another job.
+    pub fn is_outermost(self) -> bool {
+        with_enclosing_job(JobPath::is_root)
+    }
 }
 
 impl fmt::Display for JobId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
+        with_enclosing_job(|enclosing| match enclosing.is_root() {
+            true => self.0.fmt(f),
+            false => enclosing.join((*self).into()).fmt(f),
+        })
     }
 }
 
@@ -45,15 +58,19 @@ impl From<JobId> for JobSelector {
 }
 
 impl FromStr for JobSelector {
-    type Err = &'static str;
+    type Err = String;
 
+    /// Reads the full id of a job of the instance that [`name_jobs_inside`](crate::name_jobs_inside) has
+    /// chosen.
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        const EXPECTED: &str =
-            "a job is named by its id, such as 7, or as a member of an array, such as 7_3";
-        let (id, index) = text.split_once('_').unzip();
-        Ok(Self {
-            id: JobId(id.unwrap_or(text).parse().map_err(|_| EXPECTED)?),
-            index: index.map(str::parse).transpose().map_err(|_| EXPECTED)?,
+        with_enclosing_job(|enclosing| match text.parse::<JobPath>()?.split_last() {
+            Some((instance, job)) if instance == *enclosing => Ok(job),
+            _ if enclosing.is_root() => Err(format!(
+                "{text} runs inside another job, and only the jobs beside it can refer to it"
+            )),
+            _ => Err(format!(
+                "{text} does not run inside job {enclosing}, whose jobs are {enclosing}.0, {enclosing}.1 and so on"
+            )),
         })
     }
 }

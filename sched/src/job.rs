@@ -1,6 +1,7 @@
 //! The record of one job in the table: its phase, its current attempt, its outcome and its events.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use banyan_base::NodeId;
@@ -9,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     AttemptId, AttemptRecord, DelegationId, EndCause, Exit, FailureCause, JobId, JobReason,
     JobState, Launch, Layout, LinkId, NamedLayout, PriorityKey, Process, Resources, Rules, Runner,
-    TimeLimit, Timestamp, Usage,
+    StepLog, TimeLimit, Timestamp, Usage,
 };
 
 /// The most attempts that a job gets. If the last one loses a node, the job fails.
@@ -69,6 +70,8 @@ pub struct Job {
     /// The records of the job's attempts, oldest first. There are at most [`MAX_ATTEMPTS`]. A prefilled
     /// attempt that is known never to have started leaves no record.
     pub records: Vec<AttemptRecord>,
+    /// The steps of a `batch` or `alloc` job, if it has started any.
+    pub steps: Option<Arc<StepLog>>,
     /// The job's current phase.
     #[serde_with(skip_apply)]
     pub phase: Phase,
@@ -569,6 +572,11 @@ impl Job {
     /// The record of the attempt that is under way. An attempt from before cluster version 2 has none.
     pub(crate) fn open_record(&mut self) -> Option<&mut AttemptRecord> {
         (self.records.last_mut()).filter(|record| record.ended.is_none())
+    }
+
+    /// The footprint of the job's log of steps.
+    pub(crate) fn step_bytes(&self) -> u64 {
+        self.steps.as_deref().map_or(0, StepLog::footprint)
     }
 
     pub(crate) fn dependency_id(&self) -> Option<u64> {

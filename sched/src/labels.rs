@@ -12,14 +12,31 @@ pub const MAX_LABEL_BYTES: usize = 1024;
 pub struct Labels {
     /// Any note of the user's.
     pub comment: Option<String>,
+    /// The account that the job is charged to.
+    pub account: Option<String>,
+    /// The job's quality of service.
+    pub qos: Option<String>,
+    /// The job's workload characterisation key.
+    pub wckey: Option<String>,
 }
 
 impl Labels {
     /// Each label as `(name, text)`. The name is also that of the label's command-line option, and its key in
     /// JSON.
-    pub fn entries(&self) -> [(&'static str, Option<&str>); 1] {
-        let Self { comment } = self;
-        [("comment", comment.as_deref())]
+    pub fn entries(&self) -> [(&'static str, Option<&str>); 4] {
+        let Self {
+            comment,
+            account,
+            qos,
+            wckey,
+        } = self;
+        [
+            ("comment", comment),
+            ("account", account),
+            ("qos", qos),
+            ("wckey", wckey),
+        ]
+        .map(|(name, text)| (name, text.as_deref()))
     }
 
     /// These labels after an update. An empty text in `update` removes a label.
@@ -30,6 +47,9 @@ impl Labels {
         };
         Self {
             comment: newest(&self.comment, &update.comment),
+            account: newest(&self.account, &update.account),
+            qos: newest(&self.qos, &update.qos),
+            wckey: newest(&self.wckey, &update.wckey),
         }
     }
 

@@ -26,6 +26,7 @@ mod history;
 pub mod hostlist;
 mod id;
 mod job;
+mod job_path;
 mod job_reason;
 mod labels;
 mod launch;
@@ -50,6 +51,7 @@ mod resources;
 mod rules;
 mod spec;
 mod status;
+mod steps;
 mod table;
 pub mod units;
 mod version;
@@ -70,6 +72,7 @@ pub use job::{
     Allocation, Attempt, Client, Deferred, Delegated, DesiredState, Event, Job, LaunchFailures,
     MAX_ATTEMPTS, MpiFailure, Outcome, Phase, ShareEnd, Signal, Stamp,
 };
+pub use job_path::{JobPath, name_jobs_inside};
 pub use job_reason::{JobFact, JobReason, NodeLoss, worse_end};
 pub use labels::{Labels, MAX_LABEL_BYTES};
 pub use launch::{
@@ -105,6 +108,7 @@ pub use spec::{
     TimeLimit, User,
 };
 pub use status::{EndCause, Exit, FailureCause, JobState, Timestamp, Usage};
+pub use steps::{MAX_STEP_LOG_BYTES, StepLog, StepRecord};
 pub use table::{Effect, JobTable, Transition};
 pub use version::ClusterVersion;
 

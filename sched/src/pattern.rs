@@ -2,8 +2,6 @@
 
 use bstr::{BStr, BString, ByteSlice};
 
-use crate::JobId;
-
 /// The longest pattern. The system cannot open a longer path.
 pub const MAX_PATTERN_BYTES: usize = 4095;
 /// The most digits that a number is padded to.
@@ -12,15 +10,24 @@ const MAX_WIDTH: usize = 10;
 const NO_INDEX: u32 = u32::MAX - 1;
 const SYMBOLS: &str = "AabJjNnstux";
 
+/// The job that a task belongs to, as its user knows it. For a step, this is the enclosing job.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct JobIdentity {
+    /// `%j`: the job's full id.
+    pub id: String,
+    /// `%A` and `%a`: the full id of the job's array, and the job's index. `%b` is the index's last digit.
+    pub array: Option<(String, u32)>,
+    /// `%x`: the job's name.
+    pub name: String,
+    /// `%s`: the step's number. `%J` is `%j.%s` in a step, and otherwise `%j`.
+    pub step: Option<u64>,
+}
+
 /// The values that the symbols stand for.
 #[derive(Clone, Copy, Debug)]
 pub struct Fields<'a> {
-    /// `%j` and `%J`.
-    pub job: JobId,
-    /// `%A` and `%a`; `%b` is the index's last digit.
-    pub array: Option<(JobId, u32)>,
-    /// `%x`.
-    pub name: &'a str,
+    /// The symbols that describe the job and the step.
+    pub job: &'a JobIdentity,
     /// `%u`.
     pub user: &'a str,
     /// `%N`.
@@ -117,21 +124,31 @@ fn pieces(pattern: &[u8]) -> Vec<Piece<'_>> {
 
 impl Fields<'_> {
     fn value(&self, letter: char, width: usize) -> String {
-        let (array, index) = self.array.unwrap_or((self.job, NO_INDEX));
-        let number = match letter {
-            'A' => array.0,
-            'a' => index.into(),
-            'b' => (index % 10).into(),
-            'J' | 'j' => self.job.0,
-            'n' => self.node_index.into(),
-            't' => self.task.into(),
-            'N' => return sanitize_component(self.node),
-            's' => return "batch".to_owned(),
-            'u' => return sanitize_component(self.user),
-            'x' => return sanitize_component(self.name),
+        let JobIdentity {
+            id,
+            array,
+            name,
+            step,
+        } = self.job;
+        let (array, index) = array
+            .as_ref()
+            .map_or((id, NO_INDEX), |(array, index)| (array, *index));
+        let number = match (letter, step) {
+            ('A', _) => array.clone(),
+            ('a', _) => index.to_string(),
+            ('b', _) => (index % 10).to_string(),
+            ('J', Some(step)) => return format!("{id:0>width$}.{step}"),
+            ('J' | 'j', _) => id.clone(),
+            ('n', _) => self.node_index.to_string(),
+            ('s', Some(step)) => step.to_string(),
+            ('s', None) => return "batch".to_owned(),
+            ('t', _) => self.task.to_string(),
+            ('N', _) => return sanitize_component(self.node),
+            ('u', _) => return sanitize_component(self.user),
+            ('x', _) => return sanitize_component(name),
             _ => return format!("%{letter}"),
         };
-        format!("{number:0width$}")
+        format!("{number:0>width$}")
     }
 }
 
@@ -151,15 +168,24 @@ mod tests {
 
     use super::*;
 
-    const FIELDS: Fields = Fields {
-        job: JobId(42),
-        array: Some((JobId(30), 12)),
-        name: "sim",
-        user: "ada",
-        node: "n3",
-        node_index: 1,
-        task: 5,
-    };
+    /// Expands a pattern for a member of an array, after `change` has altered the job.
+    fn expand_for(pattern: &str, change: impl FnOnce(&mut JobIdentity)) -> BString {
+        let mut job = JobIdentity {
+            id: "42".into(),
+            array: Some(("30".into(), 12)),
+            name: "sim".into(),
+            step: None,
+        };
+        change(&mut job);
+        let fields = Fields {
+            job: &job,
+            user: "ada",
+            node: "n3",
+            node_index: 1,
+            task: 5,
+        };
+        expand(pattern.into(), &fields)
+    }
 
     #[test]
     fn symbols_are_replaced() {
@@ -174,18 +200,11 @@ mod tests {
             ("\\%j", "%j"),
         ] {
             assert_eq!(check(pattern.into()), Ok(()));
-            assert_eq!(expand(pattern.into(), &FIELDS), path);
+            assert_eq!(expand_for(pattern, |_| {}), path);
         }
-        assert_eq!(
-            expand(
-                "%A_%a".into(),
-                &Fields {
-                    array: None,
-                    ..FIELDS
-                }
-            ),
-            "42_4294967294"
-        );
+        assert_eq!(expand_for("%A_%a", |job| job.array = None), "42_4294967294");
+        assert_eq!(expand_for("%J %s", |_| {}), "42 batch");
+        assert_eq!(expand_for("%3J %2s", |job| job.step = Some(7)), "042.7 07");
     }
 
     #[test]
@@ -199,23 +218,16 @@ mod tests {
     proptest! {
         #[test]
         fn a_name_stays_one_harmless_component(name in "[./a%j\\n\\x00\\x1b\\u{9b}\\u{202e}]{0,4}") {
-            let path = expand(
-                "%x".into(),
-                &Fields {
-                    name: &name,
-                    ..FIELDS
-                },
-            )
-            .to_string();
+            let path = expand_for("%x", |job| job.name = name).to_string();
             prop_assert!(!["", ".", ".."].contains(&path.as_str()));
             prop_assert!(!path.contains(|c: char| c == '/' || !c.is_ascii_graphic()));
         }
 
         #[test]
         fn doubled_percent_signs_are_literal(text in "[%jx4/é]{1,12}") {
-            let pattern = BString::from(text.replace('%', "%%"));
-            prop_assert_eq!(check(pattern.as_ref()), Ok(()));
-            prop_assert_eq!(expand(pattern.as_ref(), &FIELDS), text);
+            let pattern = text.replace('%', "%%");
+            prop_assert_eq!(check(pattern.as_str().into()), Ok(()));
+            prop_assert_eq!(expand_for(&pattern, |_| {}), text);
         }
     }
 }

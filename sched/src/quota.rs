@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::consistency::check_same;
 use crate::{
-    ClusterVersion, Dependency, EnvironmentId, JobKind, JobSpec, Role, Rules, SubmitterInfo, User,
+    ClusterVersion, Dependency, EnvironmentId, Job, JobKind, JobSpec, Role, Rules, SubmitterInfo,
+    User,
 };
 
 /// With this many jobs pending or running, the queue takes more only from users who have few.
@@ -50,6 +51,15 @@ const MEMORY_QUOTA: Quota = Quota {
     hard: 96 * MIB,
     scale: 1024,
     unit: "KiB of job options and dependencies",
+};
+
+/// Nothing is refused for this quota. A log of steps loses records until it fits.
+const STEPS_QUOTA: Quota = Quota {
+    per_user: 16 * MIB,
+    shared: 48 * MIB,
+    small_user: MIB,
+    hard: 64 * MIB,
+    ..MEMORY_QUOTA
 };
 
 const STORAGE_QUOTA: Quota = Quota {
@@ -94,6 +104,13 @@ impl Quota {
         } else {
             Ok(())
         }
+    }
+
+    /// The largest `more` that [`Self::check`] accepts.
+    fn room(&self, own: u64, all: u64) -> u64 {
+        let room =
+            |per_user: u64, total: u64| per_user.saturating_sub(own).min(total.saturating_sub(all));
+        room(self.per_user, self.shared).max(room(self.small_user, self.hard))
     }
 
     fn refusal(&self, subject: &str, limit: u64, has: u64, more: u64) -> String {
@@ -174,6 +191,9 @@ pub(crate) struct QuotaUsage {
     updates: OrdMap<u64, (u32, QuotaCharge)>,
     /// The memory of the ended jobs in the table.
     ended: u64,
+    /// The footprints of the jobs' logs of steps, which are charged until the jobs leave the table.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    steps: UserTotals,
 }
 
 impl QuotaUsage {
@@ -192,6 +212,19 @@ impl QuotaUsage {
         Quota::for_storage(submitter.disk_bytes).check(user, own, storage.total, more)
     }
 
+    /// How many more bytes the user's logs of steps may take.
+    pub fn room_for_steps(&self, uid: u32) -> u64 {
+        STEPS_QUOTA.room(self.steps.for_user(uid), self.steps.total)
+    }
+
+    pub fn add_steps(&mut self, uid: u32, bytes: u64) {
+        self.steps.add(uid, bytes);
+    }
+
+    pub fn remove_steps(&mut self, uid: u32, bytes: u64) {
+        self.steps.subtract(uid, bytes);
+    }
+
     /// Whether the ended jobs take so much memory that they should be retired early.
     pub fn has_too_many_ended(&self) -> bool {
         self.ended > MAX_ENDED_BYTES
@@ -202,19 +235,22 @@ impl QuotaUsage {
         (self.memory.total, self.storage.total)
     }
 
-    /// Counts the memory of a job that has ended, given its submission's charge and its update id.
-    pub fn end_job(&mut self, charge: QuotaCharge, update_id: u64) {
-        self.ended += self.job_memory(charge, update_id);
+    /// Counts the memory of a job that has ended, given its submission's charge.
+    pub fn end_job(&mut self, charge: QuotaCharge, job: &Job) {
+        self.ended += self.job_memory(charge, job);
     }
 
-    /// Undoes [`Self::end_job`], when the job leaves the table.
-    pub fn retire_job(&mut self, charge: QuotaCharge, update_id: u64) {
-        self.ended -= self.job_memory(charge, update_id);
+    /// Undoes [`Self::end_job`] and refunds the job's steps, when the job leaves the table.
+    pub fn retire_job(&mut self, uid: u32, charge: QuotaCharge, job: &Job) {
+        self.ended -= self.job_memory(charge, job);
+        self.remove_steps(uid, job.step_bytes());
     }
 
-    fn job_memory(&self, charge: QuotaCharge, update_id: u64) -> u64 {
-        let update = self.updates.get(&update_id);
-        charge.memory_per_job + update.map_or(0, |(_, charge)| charge.memory_per_job)
+    fn job_memory(&self, charge: QuotaCharge, job: &Job) -> u64 {
+        let update = self.updates.get(&job.update_id);
+        job.step_bytes()
+            + charge.memory_per_job
+            + update.map_or(0, |(_, charge)| charge.memory_per_job)
     }
 
     /// A new usage with a copy of the charges of these updates, and nothing else. Those charges are stored
@@ -233,6 +269,7 @@ impl QuotaUsage {
     /// environments too, so for environments the jobs give only a lower bound.
     pub fn check(&self, expected: &Self) -> Result<(), String> {
         check_same("the charged memory", [&self.memory], [&expected.memory])?;
+        check_same("the charged steps", [&self.steps], [&expected.steps])?;
         check_same("the charged updates", &self.updates, &expected.updates)?;
         check_same("the memory of ended jobs", [self.ended], [expected.ended])?;
         let sum = self.storage.by_user.values().sum();

@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 
 use banyan_api::client::DEFAULT_SOCKET;
 use banyan_node::{self, Address, AgentOptions, ConfigReader, LauncherShare, Listen, Settings};
-use banyan_sched::{Gres, MAX_CORES, hostlist};
+use banyan_protocol::subinstance;
+use banyan_sched::{Gres, MAX_CORES, hostlist, name_jobs_inside};
 use clap::{Args, value_parser};
 use serde::{Deserialize, Serialize};
 use tracing::level_filters::LevelFilter;
@@ -84,6 +85,8 @@ pub struct LauncherSettings {
     /// The `kill_grace` of the enclosing instance. It applies if the configuration leaves `kill_grace` at its
     /// default.
     pub kill_grace: Option<std::time::Duration>,
+    /// The number of the instance's first job, as a step of the enclosing job.
+    pub first_step: u64,
 }
 
 impl LauncherSettings {
@@ -91,6 +94,7 @@ impl LauncherSettings {
     /// agent.
     fn override_settings(self, settings: &mut Settings) -> LauncherShare {
         (settings.council, settings.council_nodes) = (1, Some(self.first));
+        settings.skipped_ids = self.first_step;
         let rules = &mut settings.rules;
         for license in self.licenses {
             rules.licenses.insert(license.name, license.count);
@@ -143,6 +147,9 @@ pub fn agent(mut args: AgentArgs, socket: Option<OsString>) -> Outcome {
         }
         None => Config::default(),
     };
+    if let Some(launched) = &args.launched {
+        name_jobs_inside(subinstance::id_prefix(&launched.given.allocation));
+    }
     let options = options(args, socket.map(PathBuf::from), config)?;
     log_to_stderr()?;
     Ok(banyan_node::run_agent(options)?)

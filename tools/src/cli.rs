@@ -7,13 +7,14 @@ use banyan_jobspec::batch::{AllocArgs, BatchArgs};
 use banyan_jobspec::values::error_message;
 pub use banyan_jobspec::values::{parse_bool, parse_choice, parse_hostlist, parse_timeout};
 use banyan_jobspec::{CommandLine, JobOptions, SubmitArgs};
+use banyan_sched::JobPath;
 use clap::error::ErrorKind;
 use clap::{Args, Parser, Subcommand};
 
 use crate::failure::{Failure, Outcome};
 use crate::{
-    admin, agent, config, cron, doctor, events, instance, job, kvs, nodes, queue, run, start,
-    subinstance, top, topology,
+    admin, agent, config, cron, doctor, events, instance, job, kvs, nodes, queue, run, start, top,
+    topology,
 };
 
 /// A resource manager and parallel launcher in which no node is special
@@ -31,9 +32,9 @@ pub struct Cli {
     /// Inside an allocation, send the command to the enclosing instance
     #[arg(long, global = true, conflicts_with = "socket", display_order = 100)]
     pub parent: bool,
-    /// Send the command to the instance inside this job of `batch` or `alloc`; 812/3 is job 3 inside 812
+    /// Send the command to the instance inside this job of `batch` or `alloc`; its jobs are ID.0, ID.1 and so on
     #[arg(long = "in", global = true, value_name = "ID", display_order = 100)]
-    pub inside: Option<subinstance::JobPath>,
+    pub inside: Option<JobPath>,
     #[command(subcommand)]
     pub command: Command,
 }
@@ -45,6 +46,20 @@ pub enum Command {
     Start(start::StartArgs),
     #[command(flatten)]
     Client(ClientCommand),
+    #[command(flatten)]
+    Job(JobCommand),
+    /// Run one of Slurm's commands, such as sbatch or squeue
+    #[command(disable_help_flag = true)]
+    Slurm {
+        /// The command's name, and its arguments
+        #[arg(
+            required = true,
+            trailing_var_arg = true,
+            allow_hyphen_values = true,
+            value_name = "COMMAND"
+        )]
+        words: Vec<OsString>,
+    },
     /// Write a new cluster key
     Keygen {
         /// Where to write it; an existing file is never overwritten
@@ -79,7 +94,7 @@ pub enum Command {
     TaskWrapper { arguments: Vec<OsString> },
 }
 
-/// The commands that send requests to an agent.
+/// The commands that send requests to one instance.
 #[derive(Subcommand)]
 pub enum ClientCommand {
     /// Run a job in the foreground
@@ -90,26 +105,6 @@ pub enum ClientCommand {
     Batch(CommandLine<BatchArgs>),
     /// Run a command in the foreground, in an instance of its own
     Alloc(CommandLine<AllocArgs>),
-    /// List jobs, or follow their changes
-    Jobs(job::JobsArgs),
-    /// Describe a job in full, with its events
-    Show(job::ShowArgs),
-    /// Print or delete a job's stored output
-    Logs(job::LogsArgs),
-    /// Wait until jobs end
-    Wait(job::WaitArgs),
-    /// End jobs with SIGTERM, and with SIGKILL after a grace period
-    Cancel(job::CancelArgs),
-    /// Send a signal to all processes of running jobs
-    Signal(job::SignalArgs),
-    /// Keep pending jobs from starting
-    Hold(job::JobIdsArgs),
-    /// Let held jobs start
-    Release(job::JobIdsArgs),
-    /// Change jobs
-    Update(job::UpdateArgs),
-    /// Print how many seconds a job has left
-    Timeleft(job::TimeleftArgs),
     /// List the partitions and licences, or stop, start or drain the queue
     Queue(queue::QueueArgs),
     /// Show your storage use and quotas; the administrator sees every user's
@@ -154,6 +149,31 @@ pub enum ClientCommand {
     /// Read and write the key-value store
     #[command(subcommand)]
     Kvs(kvs::KvsCommand),
+}
+
+/// The commands that take job ids, each of which says which instance to address.
+#[derive(Subcommand)]
+pub enum JobCommand {
+    /// List jobs, or follow their changes
+    Jobs(job::JobsArgs),
+    /// Describe a job in full, with its events
+    Show(job::ShowArgs),
+    /// Print or delete a job's stored output
+    Logs(job::LogsArgs),
+    /// Wait until jobs end
+    Wait(job::WaitArgs),
+    /// End jobs with SIGTERM, and with SIGKILL after a grace period
+    Cancel(job::CancelArgs),
+    /// Send a signal to all processes of running jobs
+    Signal(job::SignalArgs),
+    /// Keep pending jobs from starting
+    Hold(job::JobIdsArgs),
+    /// Let held jobs start
+    Release(job::JobIdsArgs),
+    /// Change jobs
+    Update(job::UpdateArgs),
+    /// Print how many seconds a job has left
+    Timeleft(job::TimeleftArgs),
 }
 
 // The options of a listing whose only option is `--json`. Clap would take a doc comment for help text.

@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind, IsTerminal};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -16,6 +17,14 @@ use crate::failure::{Failure, Outcome};
 
 /// Whether the terminal's last line is a progress line from [`show_progress`].
 static SHOWS_PROGRESS: AtomicBool = AtomicBool::new(false);
+
+/// The name that begins this process's messages, if it is not `banyan`.
+static PROGRAM_NAME: OnceLock<&str> = OnceLock::new();
+
+/// Makes `name` begin the messages of [`warn`].
+pub fn set_program_name(name: &'static str) {
+    PROGRAM_NAME.get_or_init(|| name);
+}
 
 /// Shows what the command is waiting for, if standard error is a terminal and this process is in its
 /// foreground. The line is erased when anything else is written.
@@ -91,7 +100,8 @@ pub fn print_json(value: &impl Serialize) -> Outcome {
 
 /// Writes one of Banyan's own messages to standard error, as `banyan: MESSAGE`.
 pub fn warn(message: &str) {
-    let line = format!("banyan: {}\n", escape(message));
+    let program = PROGRAM_NAME.get().unwrap_or(&"banyan");
+    let line = format!("{program}: {}\n", escape(message));
     // There is nowhere left to report that this failed.
     let _ = write(OutputChannel::Stderr, line.as_bytes());
 }

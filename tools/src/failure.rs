@@ -48,6 +48,18 @@ impl Failure {
         Self { status, ..self }
     }
 
+    /// Combines the outcomes of two parts of a command. Of two failures, this reports the first, and
+    /// returns the second with the higher status.
+    pub fn worse(first: Outcome, second: Outcome) -> Outcome {
+        match (first, second) {
+            (Err(first), Err(second)) => {
+                let status = first.report().max(second.status);
+                Err(second.with_status(status))
+            }
+            (first, second) => first.and(second),
+        }
+    }
+
     /// Prints the message, and returns the exit status.
     pub fn report(self) -> u8 {
         if let Some(message) = &self.message {

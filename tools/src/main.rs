@@ -11,6 +11,7 @@ mod doctor;
 mod events;
 mod failure;
 mod instance;
+mod instances;
 mod job;
 mod kvs;
 mod manual;
@@ -21,6 +22,7 @@ mod quota;
 mod run;
 mod runtime;
 mod seeds;
+mod slurm;
 mod start;
 mod subinstance;
 mod sys;
@@ -28,22 +30,24 @@ mod table;
 mod top;
 mod topology;
 
-use std::ffi::OsStr;
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use banyan_api::Client;
-use banyan_api::client::SOCKET_VARIABLE;
+use banyan_sched::JobPath;
 
-use crate::cli::{Cli, ClientCommand, Command};
+use crate::cli::{Cli, ClientCommand, Command, JobCommand};
 use crate::failure::{Context, Outcome};
+use crate::instances::Instances;
 use crate::runtime::block_on;
 use crate::subinstance::{EnclosingJob, mpirun};
 
 fn main() -> ExitCode {
     banyan_node::abort_on_panic();
-    let outcome = match mpirun::shell_arguments() {
-        Some(arguments) => block_on(mpirun::remote_shell(Client::from_env(), arguments)),
-        None => Cli::from_arguments().and_then(execute),
+    let outcome = match (mpirun::shell_arguments(), slurm::invocation()) {
+        (Some(arguments), _) => block_on(mpirun::remote_shell(Client::from_env(), arguments)),
+        (None, Some(words)) => slurm::run(words),
+        (None, None) => Cli::from_arguments().and_then(execute),
     };
     console::clear_progress();
     match outcome {
@@ -64,35 +68,57 @@ fn execute(cli: Cli) -> Outcome {
         Command::Man { directory } => manual::man(&directory),
         Command::PmixHost => banyan_pmix::run_host().cannot("serve PMIx"),
         Command::TaskWrapper { arguments } => banyan_node::run_task_wrapper(&arguments),
+        Command::Slurm { words } => slurm::run(words),
         Command::Client(command) => {
-            let socket = match cli.parent {
-                true => Some(EnclosingJob::required_by("--parent")?.parent_socket),
-                false if cli.socket.is_some() || cli.inside.is_some() => cli.socket,
-                false => EnclosingJob::current()
-                    .filter(|_| command.targets_enclosing_instance())
-                    .map(|job| job.parent_socket),
-            };
-            mpirun::unset_variables();
-            if socket.is_some() || cli.inside.is_some() {
-                subinstance::clear_environment();
-            }
-            let socket = socket.or_else(|| std::env::var_os(SOCKET_VARIABLE));
-            let sockets = socket.unwrap_or_default();
-            match cli.inside {
-                None => block_on(run_client_command(client(&sockets), command)),
-                Some(path) => block_on(subinstance::run_inside(&sockets, path, async |socket| {
-                    run_client_command(client(socket).patient(), command).await
-                })),
-            }
+            let prefers_parent = command.targets_enclosing_instance();
+            let instances = choose_instances(cli.socket, cli.parent, cli.inside, prefers_parent)?;
+            block_on(instances.in_default(async |client| run_client_command(client, command).await))
+        }
+        Command::Job(command) => {
+            let instances = choose_instances(cli.socket, cli.parent, cli.inside, false)?;
+            block_on(run_job_command(&instances, command))
         }
     }
 }
 
-/// A client of the agents at `sockets` that shows notices and progress on standard error.
-fn client(sockets: &OsStr) -> Client {
-    Client::new(sockets)
-        .on_notice(console::warn)
-        .on_waiting(console::show_progress)
+/// Applies `--socket`, `--parent` and `--in`. Without any of them, `prefers_parent` has the effect of
+/// `--parent` if this process runs inside a job.
+fn choose_instances(
+    socket: Option<OsString>,
+    parent: bool,
+    inside: Option<JobPath>,
+    prefers_parent: bool,
+) -> Outcome<Instances> {
+    let is_elsewhere = socket.is_some() || inside.is_some();
+    let around = match parent {
+        true => Some(EnclosingJob::required_by("--parent")?),
+        false => EnclosingJob::current().filter(|_| prefers_parent && !is_elsewhere),
+    };
+    let is_elsewhere = is_elsewhere || around.is_some();
+    let instances = around.map_or_else(|| Instances::new(socket), Instances::around);
+    mpirun::unset_variables();
+    if is_elsewhere {
+        subinstance::clear_environment();
+    }
+    Ok(match inside {
+        Some(job) => instances.confined_to(job),
+        None => instances,
+    })
+}
+
+async fn run_job_command(instances: &Instances, command: JobCommand) -> Outcome {
+    match command {
+        JobCommand::Jobs(args) => job::jobs(instances, args).await,
+        JobCommand::Show(args) => job::show(instances, args).await,
+        JobCommand::Logs(args) => job::logs(instances, args).await,
+        JobCommand::Wait(args) => job::wait(instances, args).await,
+        JobCommand::Cancel(args) => job::cancel(instances, args).await,
+        JobCommand::Signal(args) => job::signal(instances, args).await,
+        JobCommand::Update(args) => job::update(instances, args).await,
+        JobCommand::Hold(ids) => job::hold(instances, ids, true).await,
+        JobCommand::Release(ids) => job::hold(instances, ids, false).await,
+        JobCommand::Timeleft(args) => job::timeleft(instances, args).await,
+    }
 }
 
 async fn run_client_command(client: Client, command: ClientCommand) -> Outcome {
@@ -101,17 +127,7 @@ async fn run_client_command(client: Client, command: ClientCommand) -> Outcome {
         ClientCommand::Batch(args) => subinstance::batch(client, args).await,
         ClientCommand::Alloc(args) => subinstance::alloc(client, args).await,
         ClientCommand::Submit(args) => job::submit(client, args).await,
-        ClientCommand::Jobs(args) => job::jobs(client, args).await,
-        ClientCommand::Show(args) => job::show(client, args).await,
         ClientCommand::Quota(args) => quota::quota(client, args).await,
-        ClientCommand::Logs(args) => job::logs(client, args).await,
-        ClientCommand::Wait(args) => job::wait(client, args).await,
-        ClientCommand::Cancel(args) => job::cancel(client, args).await,
-        ClientCommand::Signal(args) => job::signal(client, args).await,
-        ClientCommand::Update(args) => job::update(client, args).await,
-        ClientCommand::Hold(ids) => job::hold(client, ids, true).await,
-        ClientCommand::Release(ids) => job::hold(client, ids, false).await,
-        ClientCommand::Timeleft(args) => job::timeleft(client, args).await,
         ClientCommand::Queue(args) => queue::queue(client, args).await,
         ClientCommand::Exec(args) => run::exec(client, args).await,
         ClientCommand::Nodes(args) => nodes::nodes(client, args).await,

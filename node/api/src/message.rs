@@ -8,7 +8,7 @@ use std::time::Duration;
 use banyan_base::NodeId;
 use banyan_sched::{
     ClusterVersion, Inherited, JobId, JobSelector, JobState, JobUpdate, Labels, LinkId, QueueState,
-    Signal, Submission, Timestamp,
+    Signal, StepLog, Submission, Timestamp,
 };
 use banyan_store::index::Listing;
 use banyan_store::{Applied, Events, Hash, PinId, Scope, Update, Value, Version};
@@ -145,6 +145,7 @@ impl Request {
                 Change::Update { update, .. } if update.labels != Labels::default() => {
                     ClusterVersion::V2
                 }
+                Change::RecordSteps { .. } => ClusterVersion::V2,
                 // A submission with labels needs only version 1, which accepts the job and drops the labels.
                 // Requiring version 2 would break scripts that already use `--comment`.
                 Change::Submit(_)
@@ -272,6 +273,13 @@ pub enum Change {
     },
     /// Ends a running job's tasks on some of its nodes, and frees those nodes. The job runs on with the rest.
     ReleaseNodes { job: JobSelector, hosts: String },
+    /// Replaces the log of steps of a running `batch` or `alloc` job. The job's first node sends this, with
+    /// the number of its attempt as users see it.
+    RecordSteps {
+        job: JobId,
+        attempt: u32,
+        steps: Box<StepLog>,
+    },
     /// Starts no more jobs on these nodes.
     Drain {
         hosts: String,

@@ -31,6 +31,10 @@ pub struct Settings {
     pub quotas: Quotas,
     /// How many of the latest ended jobs stay in the job table. The simulator lowers it to test the history.
     pub recent_jobs: u32,
+    /// How many job ids a new instance skips. The instance inside a requeued job skips those of the job's
+    /// earlier attempts. That instance has one voter, so no replica of an older release needs to know this.
+    #[serde(skip_serializing_if = "banyan_sched::is_default")]
+    pub skipped_ids: u64,
     /// How jobs are scheduled.
     pub rules: Rules,
 }
@@ -61,6 +65,7 @@ impl Default for Settings {
             output_limit: 10 << 20,
             quotas: Quotas::default(),
             recent_jobs: 1024,
+            skipped_ids: 0,
             rules: Rules::default(),
         }
     }

@@ -1,11 +1,12 @@
 //! The instance as clients see it: the descriptions of nodes, jobs and partitions that responses carry.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use banyan_sched::{
     Exit, FailureCause, Gres, JobId, JobSpec, JobState, Labels, Policy, QueueState,
-    ResourceRequest, Timestamp, Usage,
+    ResourceRequest, StepLog, Timestamp, Usage,
 };
 use banyan_store::Hash;
 pub use banyan_store::blob_store::Tally;
@@ -176,6 +177,12 @@ pub struct AllocationInfo {
     /// The job's resource request, without its lists of nodes.
     #[serde(rename = "shape")]
     pub request: ResourceRequest,
+    /// The number of the job's attempt in this instance.
+    #[serde(default)]
+    pub attempt: u32,
+    /// The number of the attempt's first step, which follows the steps of earlier attempts.
+    #[serde(default)]
+    pub first_step: u64,
 }
 
 /// The queue as a whole.
@@ -291,7 +298,7 @@ impl JobInfo {
 }
 
 /// One job in full.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct JobDetail {
     /// The summary that listings show.
     pub info: JobInfo,
@@ -307,6 +314,13 @@ pub struct JobDetail {
     pub throttle: Option<u32>,
     /// The job's events, oldest first.
     pub events: Vec<JobEvent>,
+    /// The steps of a `batch` or `alloc` job. For another user's job, their commands and reasons are left
+    /// out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub steps: Option<Arc<StepLog>>,
+    /// The cores that the job's latest attempt held on all its nodes.
+    #[serde(default)]
+    pub cores: u64,
 }
 
 /// Something that happened to a job.

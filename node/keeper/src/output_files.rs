@@ -27,7 +27,7 @@ use banyan_api::stream::{
 };
 use banyan_base::NodeId;
 use banyan_protocol::RunRequest;
-use banyan_sched::pattern::{self, Fields};
+use banyan_sched::pattern::{self, Fields, JobIdentity};
 use banyan_sched::{Process, Role, Tolerate, hostlist};
 use bstr::BString;
 
@@ -45,15 +45,14 @@ pub fn pattern_for(process: &Process, channel: OutputChannel) -> Option<&BString
 /// Expands a file name pattern to an absolute path, for one task on the node with this name and position.
 pub fn expand_path(
     request: &RunRequest,
+    job: &JobIdentity,
     pattern: &BString,
     node: &str,
     node_index: u32,
     task: u32,
 ) -> BString {
     let fields = Fields {
-        job: request.origin_attempt.job,
-        array: request.array,
-        name: &request.spec.name,
+        job,
         user: &request.user.name,
         node: &hostlist::flattened(node),
         node_index,
@@ -68,6 +67,7 @@ pub fn expand_path(
 /// The receiving end of an attempt's file output. It has one batch with the driver at a time.
 pub struct OutputFiles {
     own_node: NodeId,
+    job: JobIdentity,
     writer_epoch: WriterEpoch,
     /// Each node's position in the job, and its name.
     nodes: BTreeMap<NodeId, (u32, String)>,
@@ -91,11 +91,12 @@ pub struct OutputFiles {
 impl OutputFiles {
     /// Makes this node the writer. Also returns the first batch, which opens every file, so that a task
     /// without output leaves an empty file.
-    pub fn open(request: &RunRequest, node: NodeId) -> (Self, FileWrites) {
+    pub fn open(request: &RunRequest, job: JobIdentity, node: NodeId) -> (Self, FileWrites) {
         let names = hostlist::expand(&request.nodelist).unwrap_or_default();
         let files = Self {
             own_node: node,
-            writer_epoch: writer_epoch(request),
+            writer_epoch: writer_epoch(request, &job),
+            job,
             nodes: request.layout.nodes().zip((0..).zip(names)).collect(),
             collector: OutputCollector::default(),
             labellers: BTreeMap::new(),
@@ -223,7 +224,9 @@ impl OutputFiles {
         };
         let (position, name) = self.nodes.get(&node)?;
         let pattern = pattern_for(&request.spec.process, channel)?;
-        Some(expand_path(request, pattern, name, *position, task))
+        Some(expand_path(
+            request, &self.job, pattern, name, *position, task,
+        ))
     }
 
     fn make_batch(&self, request: &RunRequest, contents: BTreeMap<BString, Vec<u8>>) -> FileWrites {
@@ -250,14 +253,14 @@ impl OutputFiles {
 /// The epoch of the node that the desired state has just made the writer. The job's first node is writer
 /// 0. Any other has the number `resume_only << 32 | revision`, which is higher for each later writer.
 /// `resume_only` is the high part because a recovery may have lost log entries, and so set the revision back.
-fn writer_epoch(request: &RunRequest) -> WriterEpoch {
+fn writer_epoch(request: &RunRequest, job: &JobIdentity) -> WriterEpoch {
     let (desired, attempt) = (&request.desired_state, request.origin_attempt.number);
     let writer = match desired.writer == request.layout.nodes().next() {
         true => 0,
         false => u64::from(desired.resume_only) << u32::BITS | u64::from(desired.revision),
     };
     WriterEpoch {
-        claims_directory: claims_directory(request),
+        claims_directory: claims_directory(request, job),
         attempt,
         writer,
         submitted: request.submitted.map_or(0, |time| time.0.unsigned_abs()),
@@ -269,7 +272,7 @@ fn writer_epoch(request: &RunRequest) -> WriterEpoch {
 /// The path of the claims directory, `.banyan-JOB-DIGEST`. It is in the deepest directory of the output
 /// path that is the same for every task and node. The digest covers the patterns, the working directory and
 /// the uid, which all attempts have in common, in whichever instance they run.
-fn claims_directory(request: &RunRequest) -> BString {
+fn claims_directory(request: &RunRequest, job: &JobIdentity) -> BString {
     let process = &request.spec.process;
     let patterns = process.output.iter().chain(&process.error);
     let words = patterns.clone().chain([&process.directory]);
@@ -282,12 +285,13 @@ fn claims_directory(request: &RunRequest) -> BString {
     let mut file_patterns = patterns.filter(|&pattern| pattern != "/dev/null");
     let pattern = file_patterns.next().cloned().unwrap_or_default();
     // Expand the pattern for two different tasks and nodes, and keep the directories that both paths share.
-    let mut path = expand_path(request, &pattern, "a", 0, 0);
-    let other_path = expand_path(request, &pattern, "b", 1, 1);
+    let mut path = expand_path(request, job, &pattern, "a", 0, 0);
+    let other_path = expand_path(request, job, &pattern, "b", 1, 1);
     let pairs = path.iter().zip(other_path.iter());
     let common_length = pairs.take_while(|(one, other)| one == other).count();
     let slash = path[..common_length].iter().rposition(|&byte| byte == b'/');
     path.truncate(slash.unwrap_or(0));
-    path.extend(format!("/.banyan-{}-{digest:08x}", request.origin_attempt.job).bytes());
+    let step = job.step.map(|step| format!(".{step}")).unwrap_or_default();
+    path.extend(format!("/.banyan-{}{step}-{digest:08x}", job.id).bytes());
     path
 }

@@ -78,7 +78,8 @@ fn stdin_source(
         _ if matches!(process.role, Role::Relay(_)) => StdinSource::Pipe,
         (Stdin::File(pattern), _) => {
             let node = request.origin_node_name(&context.name);
-            let path = output_files::expand_path(request, pattern, &node, position, rank);
+            let job = request.identity(context);
+            let path = output_files::expand_path(request, &job, pattern, &node, position, rank);
             StdinSource::File(path)
         }
         _ if request.spec.kind != JobKind::Foreground => StdinSource::Null,

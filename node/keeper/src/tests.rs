@@ -288,7 +288,7 @@ fn a_writer_on_any_node_opens_the_files_of_all_nodes() {
         .collect();
     request.nodelist = "n[0-2]".into();
     for writer in nodes {
-        let (_, batch) = output_files::OutputFiles::open(&request, writer);
+        let (_, batch) = output_files::OutputFiles::open(&request, Default::default(), writer);
         let paths = Vec::from_iter(batch.writes.iter().map(|(path, _)| path));
         assert_eq!(paths, ["/out.n0", "/out.n1", "/out.n2"], "{writer}");
     }

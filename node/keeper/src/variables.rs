@@ -3,7 +3,7 @@
 use banyan_pmi::MpiJob;
 use banyan_protocol::slurm::tasks::{NodeResources, SlurmKind};
 use banyan_protocol::{NodeContext, PrepareRequest, RunRequest, slurm, subinstance};
-use banyan_sched::{Environment, Mpi};
+use banyan_sched::{Environment, JobPath, Mpi};
 use bstr::BString;
 
 use crate::binding::NodeBinding;
@@ -30,7 +30,10 @@ pub fn for_hook(
 ) -> Environment {
     let mut environment = vec![
         variable("PATH", HOOK_PATH),
-        variable("BANYAN_JOB_ID", request.listed_job),
+        variable(
+            subinstance::JOB_ID,
+            subinstance::id_prefix(&context.allocation).join(request.listed_job.into()),
+        ),
         variable("BANYAN_JOB_USER", &request.user.name),
         variable("BANYAN_JOB_UID", request.user.uid),
         variable("BANYAN_NODE", &context.name),
@@ -70,17 +73,21 @@ pub fn for_node(
     binding: &NodeBinding,
 ) -> Environment {
     let (spec, map) = (&request.spec, &job.rank_map);
-    let kind = SlurmKind::of(request, context);
+    let (kind, identity) = (SlurmKind::of(request, context), request.identity(context));
+    let full_id = |instance: JobPath| instance.join(request.attempt.job.into());
     let job_variables =
         (spec.process.variables.iter()).filter(|(name, _)| name != slurm::ID_OFFSET);
     let mut environment = kind.map(SlurmKind::default_variables).unwrap_or_default();
     let inherited = inherited(&request.inherited.environment, mpi);
     environment.extend(inherited.chain(job_variables).cloned());
     environment.extend([
-        variable("BANYAN_JOB_ID", request.origin_attempt.job),
-        variable(subinstance::LOCAL_JOB_ID, request.attempt.job),
-        variable("BANYAN_JOB_NAME", spec.name.replace('\0', "")),
-        variable("BANYAN_ATTEMPT", request.origin_attempt.number),
+        variable(subinstance::JOB_ID, identity.id),
+        variable(
+            subinstance::LOCAL_JOB_ID,
+            full_id(subinstance::id_prefix(&context.allocation)),
+        ),
+        variable(subinstance::JOB_NAME, identity.name),
+        variable(subinstance::ATTEMPT, request.origin_attempt.number),
         variable("BANYAN_PARTITION", &request.partition),
         variable("BANYAN_SIZE", map.size()),
         variable("BANYAN_LOCAL_SIZE", map.tasks[job.position as usize]),
@@ -92,17 +99,20 @@ pub fn for_node(
         ("BANYAN_SOCKET".into(), context.socket.clone()),
         ("PWD".into(), spec.process.directory.clone()),
     ]);
-    for (name, value) in &context.allocation {
-        if slurm::is_job_variable(name) {
-            continue;
-        }
-        let value = match name == subinstance::JOB_PATH {
-            true => format!("{value}/{}", request.attempt.job).into(),
-            false => value.clone(),
-        };
-        environment.push((name.clone(), value));
-    }
-    if let Some((array, index)) = request.array {
+    let is_step = request.is_step(context);
+    let of_enclosing_job = context.allocation.iter().filter(|(name, _)| {
+        let is_for_steps = subinstance::SHARED_WITH_STEPS
+            .iter()
+            .any(|shared| name == shared);
+        !slurm::is_job_variable(name) && (is_step || !is_for_steps)
+    });
+    environment.extend(of_enclosing_job.cloned());
+    // An exec has no id, so its path stays that of the enclosing job.
+    let path = subinstance::path_in(&context.allocation, subinstance::JOB_PATH);
+    let path = path.filter(|_| request.attempt.job.is_listed());
+    environment.extend(path.map(|path| variable(subinstance::JOB_PATH, full_id(path))));
+    environment.extend((identity.step).map(|step| variable(subinstance::STEP_ID, step)));
+    if let Some((array, index)) = identity.array {
         environment.extend([
             variable("BANYAN_ARRAY_ID", array),
             variable("BANYAN_ARRAY_INDEX", index),

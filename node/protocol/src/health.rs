@@ -82,12 +82,13 @@ pub struct Diagnosis {
     pub problems: Vec<(String, String)>,
 }
 
-/// A hash of the settings, for comparing a configuration file with the instance. It leaves out `fanout` and
-/// `recent_jobs`, because the instance's values of those two need not come from the file.
+/// A hash of the settings, for comparing a configuration file with the instance. It leaves out `fanout`,
+/// `recent_jobs` and `skipped_ids`, because the instance's values of those need not come from the file.
 pub fn settings_digest(settings: &Settings) -> Hash {
     Hash::of(&cbor::encode(&Settings {
         fanout: 0,
         recent_jobs: 0,
+        skipped_ids: 0,
         ..settings.clone()
     }))
 }

@@ -7,6 +7,7 @@
 mod caller;
 pub mod health;
 pub mod hooks;
+mod identity;
 pub mod slurm;
 pub mod subinstance;
 pub mod topology;

@@ -4,7 +4,7 @@
 //! job must not reach the agents that this process starts, so the keeper sends the process a
 //! [`ControlMessage`] in place of each signal.
 
-use banyan_sched::{Environment, JobId, value_of};
+use banyan_sched::{Environment, JobId, JobPath, value_of};
 
 /// The hidden command that runs one node of a subinstance. Its arguments are the subinstance's directory,
 /// `--`, and the job's command.
@@ -17,13 +17,32 @@ pub const SCRIPT_FILE: &str = "script";
 /// The file in the subinstance's directory with its configuration, if it has one.
 pub const CONFIG_FILE: &str = "agents.toml";
 
-/// The variable with the id of a task's job, as the instance that owns the task's node numbers it. A remote
-/// job has a different id at its origin.
+/// The variable with the id of a task's job as its user knows it. For a step, that is the enclosing job.
+pub const JOB_ID: &str = "BANYAN_JOB_ID";
+/// The variable with the name of that job.
+pub const JOB_NAME: &str = "BANYAN_JOB_NAME";
+/// The variable with the number of that job's attempt.
+pub const ATTEMPT: &str = "BANYAN_ATTEMPT";
+/// The variable with a step's number.
+pub const STEP_ID: &str = "BANYAN_STEP_ID";
+/// The variables that a step has in common with its job. Other inner jobs have their own values.
+pub const SHARED_WITH_STEPS: [&str; 3] = [JOB_ID, JOB_NAME, ATTEMPT];
+/// The variable with the id of a task's job or step, as the instance that owns the task's node numbers it. A
+/// remote job has a different id at its origin.
 pub const LOCAL_JOB_ID: &str = "BANYAN_LOCAL_JOB_ID";
 /// The variable with the id of the enclosing job.
 pub const ALLOC_ID: &str = "BANYAN_ALLOC_ID";
-/// The variable with the ids of all jobs that a process is in, outermost first and joined by `/`.
+/// The variable with the [`JobPath`] of the innermost job or step that a process is in.
 pub const JOB_PATH: &str = "BANYAN_JOB_PATH";
+/// The variable in a job's spec which says that the job's inner jobs have ids such as `812.0`. A job that
+/// release 0.1 queued lacks it. Its script takes a bare number for an inner job, so its instance prints and
+/// reads bare numbers, as an outermost instance does.
+pub const HAS_STEP_IDS: &str = "BANYAN_HAS_STEP_IDS";
+/// The variable with a socket of each instance around the subinstance, outermost first and joined by `:`. It
+/// is set only if the enclosing job [has step ids](HAS_STEP_IDS).
+pub const ENCLOSING_SOCKETS: &str = "BANYAN_ENCLOSING_SOCKETS";
+/// The variable with the number of the first step of the enclosing job's attempt.
+pub const FIRST_STEP: &str = "BANYAN_FIRST_STEP";
 /// The variable with the path of a file that lists the node of each of the job's tasks.
 pub const HOSTFILE: &str = "BANYAN_HOSTFILE";
 /// The variable with the socket of the enclosing instance's agent on this node.
@@ -31,7 +50,17 @@ pub const PARENT_SOCKET: &str = "BANYAN_PARENT_SOCKET";
 /// The variable with the enclosing job's resource request, from which `run` takes its defaults.
 pub const ALLOC_REQUEST: &str = "BANYAN_ALLOC_SHAPE";
 /// The variables that describe the enclosing job. A job never inherits them from its submitter.
-pub const VARIABLES: [&str; 5] = [ALLOC_ID, JOB_PATH, HOSTFILE, PARENT_SOCKET, ALLOC_REQUEST];
+pub const VARIABLES: [&str; 9] = [
+    ALLOC_ID,
+    JOB_PATH,
+    HOSTFILE,
+    PARENT_SOCKET,
+    ALLOC_REQUEST,
+    HAS_STEP_IDS,
+    ENCLOSING_SOCKETS,
+    FIRST_STEP,
+    STEP_ID,
+];
 
 /// A message from a keeper to the process that runs a subinstance's node. It travels as the value of the
 /// first real-time signal, because real-time signals are queued and not merged.
@@ -70,8 +99,22 @@ impl ControlMessage {
     }
 }
 
-/// The id of the enclosing job, from the [`ALLOC_ID`] among these variables.
+/// The id of the enclosing job in its own instance, from the [`ALLOC_ID`] among these variables.
 pub fn enclosing_job(allocation: &Environment) -> Option<JobId> {
-    let id = value_of(allocation, ALLOC_ID)?;
-    str::from_utf8(id).ok()?.parse().ok().map(JobId)
+    Some(path_in(allocation, ALLOC_ID)?.jobs().last()?.id)
+}
+
+/// The job whose id begins the ids of this instance's jobs. It is the root unless these variables describe an
+/// enclosing job that [has step ids](HAS_STEP_IDS).
+pub fn id_prefix(allocation: &Environment) -> JobPath {
+    let path = value_of(allocation, ENCLOSING_SOCKETS).and_then(|_| path_in(allocation, ALLOC_ID));
+    path.unwrap_or_default()
+}
+
+/// The value of the variable `name`, if it is a job's id.
+pub fn path_in(variables: &Environment, name: &str) -> Option<JobPath> {
+    str::from_utf8(value_of(variables, name)?)
+        .ok()?
+        .parse()
+        .ok()
 }

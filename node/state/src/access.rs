@@ -125,6 +125,7 @@ pub(crate) fn change_permission(change: &Change) -> Permission<'_> {
             ControlJobs(jobs)
         }
         Change::ReleaseNodes { job, .. } => ControlJobs(std::slice::from_ref(job)),
+        &Change::RecordSteps { job, .. } => JobOwner(job),
         Change::Update { update, .. } if update.nice.is_some_and(i32::is_negative) => {
             Operator(RAISE_PRIORITY)
         }
@@ -274,7 +275,7 @@ pub fn redact(caller: &Caller, response: &mut Response) {
             job.spec.process = Process {
                 role: job.spec.process.role,
                 ..Process::default()
-            }
+            };
         }
         Response::Crontab(page) => page
             .items

@@ -8,7 +8,7 @@ use banyan_api::view::JobInfo;
 use banyan_base::NodeSet;
 use banyan_sched::{
     Attempt, Forecast, Job, JobDefinition, JobId, JobSpec, Memory, Node, NodeCatalog, Part,
-    PendingReason, Phase, ResourceRequest, Stamp, User, count, hostlist, would_fit,
+    PendingReason, Phase, ResourceRequest, Stamp, StepLog, User, count, hostlist, would_fit,
 };
 
 use crate::federation::{Liveness, PeerViews};
@@ -42,6 +42,17 @@ impl ViewContext<'_> {
     /// Whether the caller must not learn the commands and paths of `owner`'s jobs.
     pub(crate) fn hides_jobs_of(&self, owner: &User) -> bool {
         self.restricted_uid.is_some_and(|uid| uid != owner.uid)
+    }
+
+    /// A job's log of steps, without what the caller must not learn.
+    pub(crate) fn steps_of(&self, job: &Job, owner: &User) -> Option<Arc<StepLog>> {
+        let mut steps = job.steps.clone()?;
+        if self.hides_jobs_of(owner) {
+            for record in &mut Arc::make_mut(&mut steps).records {
+                (record.command, record.reason) = (String::new(), None);
+            }
+        }
+        Some(steps)
     }
 }
 

@@ -249,6 +249,8 @@ impl State {
             begin: job.deferred.as_ref().and_then(|deferred| deferred.begin),
             throttle: in_table.and_then(|(_, definition)| definition.throttle()),
             events,
+            steps: view_context.steps_of(&job, &user),
+            cores: job.records.last().map_or(0, |record| record.cores),
         })
     }
 

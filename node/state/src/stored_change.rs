@@ -4,7 +4,9 @@ use banyan_api::cron::CronChange;
 use banyan_api::federation::FederationChange;
 use banyan_api::message::Change;
 use banyan_api::settings::Settings;
-use banyan_sched::{Inherited, JobSelector, JobUpdate, QueueState, Signal, Submission};
+use banyan_sched::{
+    Inherited, JobId, JobSelector, JobUpdate, QueueState, Signal, StepLog, Submission,
+};
 use banyan_store::Update;
 use serde::{Deserialize, Serialize};
 
@@ -41,6 +43,11 @@ pub enum StoredChange {
         job: JobSelector,
         hosts: String,
     },
+    RecordSteps {
+        job: JobId,
+        attempt: u32,
+        steps: Box<StepLog>,
+    },
     Drain {
         hosts: String,
         reason: Option<String>,
@@ -70,7 +77,6 @@ pub enum StoredChange {
 #[cfg(test)]
 mod tests {
     use banyan_base::cbor;
-    use banyan_sched::JobId;
 
     use super::*;
 

@@ -171,6 +171,8 @@ impl State {
                 features: profile.features.clone(),
                 address: member.contact.address.ip(),
                 request,
+                attempt: job.attempt_number(),
+                first_step: job.steps.as_ref().map_or(0, |steps| steps.next),
             })
         };
         build_info().ok_or_else(|| Error::refused(format!("job {id} is not running on {name}")))

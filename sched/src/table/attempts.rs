@@ -222,6 +222,7 @@ impl JobTable {
             (record.ended, record.usage) = (Some(stamp.wall), attempt.usage);
             (record.exit, record.end_cause) = (attempt.exit, end_cause);
         }
+        self.end_steps(stamp, id);
         if is_retracted {
             if !is_queued {
                 self.undo_start(id);

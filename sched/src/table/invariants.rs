@@ -41,6 +41,10 @@ impl JobTable {
             Err("has more records than it may have attempts")
         } else if open_records.count() > usize::from(job.attempt().is_some()) {
             Err("has an open record of an attempt that has ended")
+        } else if job.attempt().is_none()
+            && (job.steps.iter().flat_map(|log| &log.records)).any(|step| !step.state.has_ended())
+        {
+            Err("has a step that has outlived its attempt")
         } else {
             Ok(())
         }
@@ -150,7 +154,10 @@ impl JobTable {
             }
         }
         for (job, definition) in self.ended.iter().filter_map(|&(id, _)| self.get(id)) {
-            usage.end_job(definition.submission.charge, job.update_id);
+            usage.end_job(definition.submission.charge, job);
+        }
+        for (job, definition) in self.jobs.keys().filter_map(|&id| self.get(id)) {
+            usage.add_steps(definition.user.uid, job.step_bytes());
         }
         usage
     }

@@ -302,7 +302,7 @@ impl JobTable {
         job.record_event(stamp, Event::End);
         job.events.shrink_to_fit();
         (job.client, job.launch_failures) = (None, None);
-        let (submission_id, update_id) = (job.submission, job.update_id);
+        let submission_id = job.submission;
         self.set_phase(id, Phase::Ended(outcome));
         self.unindex_name(id);
         self.update_ledger(id, |ledger, _, definition| {
@@ -318,7 +318,7 @@ impl JobTable {
         record.failed += u32::from(has_failed);
         let is_last = record.unended == 0;
         let affects_dependants = is_last || (has_failed && record.failed == 1);
-        self.quota_usage.end_job(charge, update_id);
+        self.quota_usage.end_job(charge, &self.jobs[&id]);
         if is_last {
             self.quota_usage.end_submission(uid, environment, charge);
             if let Some(origin) = self.remote_origin(id) {

@@ -17,6 +17,7 @@ mod resources;
 mod retiring;
 mod shrinking;
 mod singleton;
+mod steps;
 mod submitting;
 mod updates;
 

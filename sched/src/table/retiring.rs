@@ -23,7 +23,7 @@ impl JobTable {
         record.in_table -= 1;
         let (is_last, charge) = (record.in_table == 0, record.charge);
         let job = Arc::unwrap_or_clone(self.jobs.remove(&id)?);
-        self.quota_usage.retire_job(charge, job.update_id);
+        self.quota_usage.retire_job(user.uid, charge, &job);
         self.unref_update(job.update_id);
         let mut array = None;
         if is_last && let Some(record) = self.submissions.remove(&job.submission) {

@@ -11,7 +11,7 @@ fn allocations_nest_and_each_has_its_own_settings() {
     let inner = "banyan alloc -N 2 --config inner.toml banyan alloc -p inner banyan run printenv BANYAN_JOB_PATH";
     assert_eq!(
         cluster.run(&format!("alloc -N 3 {inner}")).ok(),
-        "1/1/1/1\n"
+        "1.0.0.0\n"
     );
     cluster.run("alloc banyan run -p inner true").exits(1);
     cluster.run("alloc -N 2 sh -c 'exit 9'").exits(9);

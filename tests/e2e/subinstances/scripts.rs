@@ -18,7 +18,7 @@ exit 3",
     );
     assert_eq!(
         sorted(&ended(&cluster, id, 3)),
-        "0@n0,1@n0,2@n1,3@n1,of 1 in 1/2,size 4 1 n0 n0 n1 n1"
+        "0@n0,1@n0,2@n1,3@n1,of 1 in 1.1,size 4 1 n0 n0 n1 n1"
     );
 }
 

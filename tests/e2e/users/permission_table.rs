@@ -65,6 +65,7 @@ fn changes() -> Vec<(&'static [&'static str], Change)> {
         (OPERATORS, update_jobs(JobUpdate { time_limit: Some(Some(std::time::Duration::from_secs(7200)).into()), ..JobUpdate::default() })),
         (CONTROL, Change::Signal { jobs: jobs(), signal: Signal { number: 18, skips_children: false } }),
         (CONTROL, Change::ReleaseNodes { job: RUNNING.into(), hosts: hosts() }),
+        (OWNER, Change::RecordSteps { job: RUNNING, attempt: 1, steps: Box::default() }),
         (CONTROL, Change::Cancel(vec![ENDED.into()])),
         (OPERATORS, Change::Queue { partitions: Vec::new(), state: QueueState::Started }),
         (OPERATORS, Change::Drain { hosts: hosts(), reason: None }),

@@ -1,9 +1,10 @@
 //! Jobs, and their changes of state, as JSON.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use banyan_api::view::{JobChange, JobDetail, JobInfo};
-use banyan_sched::{Exit, FailureCause, JobId, JobKind, JobState, hostlist};
+use banyan_sched::{Exit, FailureCause, JobId, JobKind, JobState, StepRecord, hostlist};
 use bstr::BString;
 use serde::{Serialize, Serializer};
 use serde_json::Value;
@@ -11,10 +12,29 @@ use serde_json::Value;
 use crate::options::{Job, OPTIONS, Show};
 use crate::time_spec::unix_seconds;
 
+/// A job's id: a number, or a string such as `"812.0"` for a job inside another job.
+#[derive(Serialize)]
+#[serde(untagged)]
+pub enum IdJson {
+    /// A job of an outermost instance.
+    Outermost(JobId),
+    /// Any other job.
+    Inner(String),
+}
+
+impl From<JobId> for IdJson {
+    fn from(id: JobId) -> Self {
+        match id.is_outermost() {
+            true => Self::Outermost(id),
+            false => Self::Inner(id.to_string()),
+        }
+    }
+}
+
 /// A job in `jobs --json`. Scripts rely on these keys: none may be renamed or removed.
 #[derive(Serialize)]
 pub struct JobJson {
-    id: JobId,
+    id: IdJson,
     name: String,
     user: String,
     partition: String,
@@ -27,7 +47,7 @@ pub struct JobJson {
     exit_code: Option<u8>,
     signal: Option<u8>,
     attempt: u32,
-    array_id: Option<JobId>,
+    array_id: Option<IdJson>,
     array_index: Option<u32>,
     submit_time: f64,
     start_time: Option<f64>,
@@ -47,7 +67,7 @@ impl JobJson {
     pub fn new(job: JobInfo) -> Result<Self, hostlist::Error> {
         let (exit_code, signal) = code_and_signal(job.exit);
         Ok(Self {
-            id: job.id,
+            id: job.id.into(),
             name: job.name,
             user: job.user,
             partition: job.partition,
@@ -60,7 +80,7 @@ impl JobJson {
             exit_code,
             signal,
             attempt: job.attempt,
-            array_id: job.array.map(|(id, _)| id),
+            array_id: job.array.map(|(id, _)| id.into()),
             array_index: job.array.map(|(_, index)| index),
             submit_time: unix_seconds(job.submit_time),
             start_time: job.start_time.map(unix_seconds),
@@ -93,6 +113,68 @@ pub struct DetailJson {
     output: Option<String>,
     error: Option<String>,
     events: Vec<EventJson>,
+    steps: Vec<StepJson>,
+    step_totals: StepTotalsJson,
+}
+
+/// A step that has a record. Its keys mean the same as in [`JobJson`].
+#[derive(Serialize)]
+struct StepJson {
+    id: String,
+    name: String,
+    command: String,
+    state: JobState,
+    reason: Option<String>,
+    cause: Option<FailureCause>,
+    nodes: u32,
+    ntasks: u32,
+    nodelist: Vec<String>,
+    exit_code: Option<u8>,
+    signal: Option<u8>,
+    array_id: Option<String>,
+    array_index: Option<u32>,
+    submit_time: f64,
+    start_time: Option<f64>,
+    end_time: Option<f64>,
+    cpu_time: Option<f64>,
+    peak_memory: Option<u64>,
+}
+
+/// The totals over all steps that have ended, whether or not they have a record.
+#[derive(Serialize)]
+struct StepTotalsJson {
+    ended: u64,
+    failed: u64,
+    cpu_time: f64,
+    peak_memory: u64,
+}
+
+impl StepJson {
+    fn new(job: JobId, step: StepRecord) -> Self {
+        let (exit_code, signal) = code_and_signal(step.exit);
+        let usage = step.ended.map(|_| step.usage);
+        Self {
+            id: format!("{job}.{}", step.number),
+            name: step.name,
+            command: step.command,
+            state: step.state,
+            reason: step.reason,
+            cause: step.cause,
+            nodes: step.nodes,
+            ntasks: step.tasks,
+            // The job's owner could have sent any text, which must not keep the job from being shown.
+            nodelist: hostlist::expand(&step.nodelist).unwrap_or_default(),
+            exit_code,
+            signal,
+            array_id: step.array.map(|(array, _)| format!("{job}.{array}")),
+            array_index: step.array.map(|(_, index)| index),
+            submit_time: unix_seconds(step.submitted),
+            start_time: step.began.map(unix_seconds),
+            end_time: step.ended.map(unix_seconds),
+            cpu_time: usage.map(|usage| usage.cpu_time().as_secs_f64()),
+            peak_memory: usage.map(|usage| usage.peak_kib.saturating_mul(1024)),
+        }
+    }
 }
 
 #[derive(Serialize)]
@@ -119,7 +201,16 @@ impl DetailJson {
         let is_label = |id| spec.labels.entries().iter().any(|&(name, _)| name == id);
         let shown =
             (OPTIONS.iter()).filter(|option| option.show != Show::NoRow && !is_label(option.id));
+        let log = Arc::unwrap_or_clone(detail.steps.unwrap_or_default());
+        let id = detail.info.id;
         Ok(Self {
+            steps: Vec::from_iter(log.records.into_iter().map(|step| StepJson::new(id, step))),
+            step_totals: StepTotalsJson {
+                ended: log.ended,
+                failed: log.failed,
+                cpu_time: log.usage.cpu_time().as_secs_f64(),
+                peak_memory: log.usage.peak_kib.saturating_mul(1024),
+            },
             time_left: detail.info.time_left.as_ref().map(Duration::as_secs_f64),
             job: JobJson::new(detail.info)?,
             command: Vec::from_iter(spec.process.command.iter().map(BString::to_string)),
@@ -146,7 +237,7 @@ fn as_object<S: Serializer>(entries: &[(&str, Value)], serializer: S) -> Result<
 pub struct ChangeJson {
     cursor: u64,
     time: f64,
-    id: JobId,
+    id: IdJson,
     state: JobState,
     name: String,
     user: String,
@@ -154,7 +245,7 @@ pub struct ChangeJson {
     exit_code: Option<u8>,
     signal: Option<u8>,
     attempt: u32,
-    array_id: Option<JobId>,
+    array_id: Option<IdJson>,
     array_index: Option<u32>,
 }
 
@@ -164,7 +255,7 @@ impl From<JobChange> for ChangeJson {
         Self {
             cursor: change.cursor,
             time: unix_seconds(change.time),
-            id: change.id,
+            id: change.id.into(),
             state: change.state,
             name: change.name,
             user: change.user,
@@ -172,7 +263,7 @@ impl From<JobChange> for ChangeJson {
             exit_code,
             signal,
             attempt: change.attempt,
-            array_id: change.array.map(|(id, _)| id),
+            array_id: change.array.map(|(id, _)| id.into()),
             array_index: change.array.map(|(_, index)| index),
         }
     }

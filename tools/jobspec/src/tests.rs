@@ -198,7 +198,7 @@ fn an_update_holds_only_what_was_typed() {
     assert_eq!(
         UpdateOptions::from_arg_matches(&matches)
             .unwrap()
-            .into_update(),
+            .to_update(),
         Ok(expected)
     );
 }

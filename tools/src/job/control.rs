@@ -10,10 +10,12 @@ use banyan_jobspec::values::signal_number;
 use banyan_sched::{JobSelector, JobState};
 use clap::Args;
 
+use super::JobName;
 use super::filter::FilterOptions;
 use super::list::full_id;
 use crate::calls;
 use crate::failure::{Failure, Outcome};
+use crate::instances::Instances;
 
 /// The most jobs that one call may name. A longer list is split over several calls.
 pub const MAX_JOBS_PER_CALL: usize = 4096;
@@ -22,7 +24,7 @@ pub const MAX_JOBS_PER_CALL: usize = 4096;
 pub struct WaitArgs {
     /// Jobs or arrays, or members such as 7_3
     #[arg(value_name = "ID", required_unless_present = "all")]
-    jobs: Vec<JobSelector>,
+    jobs: Vec<JobName>,
     /// Wait for all your submitted jobs
     #[arg(long, conflicts_with = "jobs")]
     all: bool,
@@ -35,14 +37,14 @@ pub struct WaitArgs {
 pub struct JobIdsArgs {
     /// Jobs or arrays, or members such as 7_3
     #[arg(value_name = "ID", required = true)]
-    pub jobs: Vec<JobSelector>,
+    pub jobs: Vec<JobName>,
 }
 
 #[derive(Args)]
 pub struct CancelArgs {
     /// Jobs or arrays, or members such as 7_3; with filters, only those that match
     #[arg(value_name = "ID", required_unless_present = "FilterOptions")]
-    jobs: Vec<JobSelector>,
+    jobs: Vec<JobName>,
     #[command(flatten)]
     filter: FilterOptions,
 }
@@ -58,12 +60,35 @@ pub struct SignalArgs {
     batch: bool,
     /// Jobs or arrays, or members such as 7_3
     #[arg(value_name = "ID", required = true)]
-    jobs: Vec<JobSelector>,
+    jobs: Vec<JobName>,
 }
 
 /// Runs `banyan wait`.
-pub async fn wait(mut client: Client, args: WaitArgs) -> Outcome {
-    wait_outcome(client.await_jobs(args.jobs, args.any).await?)
+pub async fn wait(instances: &Instances, WaitArgs { mut jobs, all, any }: WaitArgs) -> Outcome {
+    if any {
+        instances.require_one(&jobs, "--any")?;
+    }
+    let recorded = instances.take_recorded(&mut jobs).await?;
+    let is_done = !all && (jobs.is_empty() || (any && !recorded.is_empty()));
+    let worst = recorded
+        .into_iter()
+        .max_by_key(|step| step.detail.info.exit_status());
+    let of_recorded = worst.map_or(Ok(()), |step| {
+        step.describe(|detail| {
+            wait_outcome(EndedJobs {
+                worst: Some(detail.info),
+                ..EndedJobs::default()
+            })
+        })
+    });
+    if is_done {
+        return of_recorded;
+    }
+    let wait = async |mut client: Client, jobs: Vec<JobSelector>| match any || all {
+        true => wait_outcome(client.await_jobs(jobs, any).await?),
+        false => wait_for_all(&mut client, &jobs).await,
+    };
+    Failure::worse(of_recorded, instances.for_each(jobs, wait).await)
 }
 
 /// Waits until all `jobs` have ended, however many there are. An empty list returns at once.
@@ -109,9 +134,21 @@ pub fn describe_end(job: &JobInfo) -> String {
 }
 
 /// Runs `banyan cancel`.
-pub async fn cancel(mut client: Client, CancelArgs { mut jobs, filter }: CancelArgs) -> Outcome {
+pub async fn cancel(instances: &Instances, CancelArgs { mut jobs, filter }: CancelArgs) -> Outcome {
+    if !instances.take_recorded(&mut jobs).await?.is_empty() && jobs.is_empty() {
+        return Ok(());
+    }
+    let cancel = async |client, jobs| cancel_selected(client, jobs, &filter).await;
+    instances.for_each(jobs, cancel).await
+}
+
+async fn cancel_selected(
+    mut client: Client,
+    mut jobs: Vec<JobSelector>,
+    filter: &FilterOptions,
+) -> Outcome {
     if !filter.is_empty() {
-        let mut found = client.jobs(&filter.into_filter(jobs)).await?;
+        let mut found = client.jobs(&filter.clone().into_filter(jobs)).await?;
         found.retain(|job| !job.state.has_ended());
         // Cancel pending jobs first, and newer jobs before older ones. Otherwise a job that is yet to be
         // cancelled could start, because a cancelled job has freed its cores or met its dependency.
@@ -134,7 +171,16 @@ pub async fn change_all(
 }
 
 /// Runs `banyan hold` if `is_held` is true, and `banyan release` if not.
-pub async fn hold(mut client: Client, JobIdsArgs { jobs }: JobIdsArgs, is_held: bool) -> Outcome {
+pub async fn hold(
+    instances: &Instances,
+    JobIdsArgs { jobs }: JobIdsArgs,
+    is_held: bool,
+) -> Outcome {
+    let hold = async |client, jobs| hold_selected(client, jobs, is_held).await;
+    instances.for_each(jobs, hold).await
+}
+
+async fn hold_selected(mut client: Client, jobs: Vec<JobSelector>, is_held: bool) -> Outcome {
     let is_pending = |state| state == JobState::Pending;
     let change = Change::Hold {
         jobs: jobs.clone(),
@@ -189,15 +235,17 @@ impl Skipped {
 }
 
 /// Runs `banyan signal`.
-pub async fn signal(mut client: Client, args: SignalArgs) -> Outcome {
+pub async fn signal(instances: &Instances, args: SignalArgs) -> Outcome {
     let signal = banyan_sched::Signal {
         number: args.signal,
         skips_children: args.batch,
     };
-    let jobs = args.jobs;
-    let skipped = Skipped::find(&mut client, &jobs, |state| state == JobState::Running).await?;
-    calls::change(&mut client, Change::Signal { jobs, signal }).await?;
-    skipped.report("not running")
+    let send = async |mut client: Client, jobs: Vec<JobSelector>| {
+        let skipped = Skipped::find(&mut client, &jobs, |state| state == JobState::Running).await?;
+        calls::change(&mut client, Change::Signal { jobs, signal }).await?;
+        skipped.report("not running")
+    };
+    instances.for_each(args.jobs, send).await
 }
 
 #[cfg(test)]

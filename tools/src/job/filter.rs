@@ -20,7 +20,7 @@ const STATES: [(JobState, &str); 7] = [
 /// This type alias makes clap parse one word into a list, because `all` stands for several states.
 type States = Vec<JobState>;
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct FilterOptions {
     /// Only the jobs of these users, by name or uid
     #[arg(short, long, value_name = "USER,...", value_delimiter = ',')]

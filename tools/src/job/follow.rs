@@ -91,7 +91,8 @@ fn user_name(user: &str) -> String {
     name.unwrap_or(user.to_owned())
 }
 
-fn matches_filter<T: PartialEq>(wanted: &[T], value: &T) -> bool {
+/// Whether `value` is among `wanted`. An empty list matches everything.
+pub fn matches_filter<T: PartialEq>(wanted: &[T], value: &T) -> bool {
     wanted.is_empty() || wanted.contains(value)
 }
 

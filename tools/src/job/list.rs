@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use banyan_api::Client;
+use banyan_api::message::JobFilter;
 use banyan_api::view::JobInfo;
 use banyan_jobspec::json::JobJson;
 use banyan_jobspec::time_spec;
@@ -11,16 +12,17 @@ use clap::Args;
 use clap::builder::styling::AnsiColor;
 
 use super::filter::FilterOptions;
-use super::{follow, summary};
+use super::{JobName, follow, summary};
 use crate::console;
 use crate::failure::{Failure, Outcome};
+use crate::instances::Instances;
 use crate::table::{Cell, Table};
 
 #[derive(Args)]
 pub struct JobsArgs {
     /// Only these jobs or arrays, ended or not
     #[arg(value_name = "ID")]
-    jobs: Vec<JobSelector>,
+    jobs: Vec<JobName>,
     /// Also jobs that have ended
     #[arg(short, long)]
     all: bool,
@@ -48,16 +50,29 @@ pub struct JobsArgs {
 }
 
 /// Runs `banyan jobs`.
-pub async fn jobs(mut client: Client, args: JobsArgs) -> Outcome {
+pub async fn jobs(instances: &Instances, mut args: JobsArgs) -> Outcome {
     let bad_since = |error: &str| {
         let text = args.since.as_deref().unwrap_or_default();
         Failure::usage(format!("invalid value '{text}' for '--since': {error}"))
     };
-    let mut filter = args.filter.into_filter(args.jobs);
+    let mut filter = args.filter.into_filter(Vec::new());
     if args.follow {
         let cursor = args.since.as_deref().map(str::parse).transpose();
         let cursor = cursor.map_err(|_| bad_since("with --follow it is a line's cursor, or 0"))?;
-        return follow::follow(client, &filter, cursor, args.json).await;
+        instances.require_one(&args.jobs, "--follow")?;
+        let follow = async |client, named| {
+            follow::follow(
+                client,
+                &JobFilter {
+                    named,
+                    ..filter.clone()
+                },
+                cursor,
+                args.json,
+            )
+            .await
+        };
+        return instances.for_each(args.jobs, follow).await;
     }
     let since = args.since.as_deref().map(time_spec::parse_past).transpose();
     filter.since = since.map_err(|error| bad_since(&error))?;
@@ -66,29 +81,69 @@ pub async fn jobs(mut client: Client, args: JobsArgs) -> Outcome {
     if args.start {
         filter.states = vec![JobState::Pending];
     }
-    let mut jobs = client.jobs(&filter).await?;
-    if args.start {
-        jobs.sort_by_key(|job| (job.estimated_start.is_none(), job.estimated_start));
+    let (mut all, mut documents, mut rows) = (Vec::new(), Vec::new(), empty_table(args.start));
+    // An id can be formatted only while its instance is the one addressed.
+    let mut add = |mut jobs: Vec<JobInfo>| -> Outcome {
+        if args.start {
+            jobs.sort_by_key(|job| (job.estimated_start.is_none(), job.estimated_start));
+        }
+        match (args.summary, args.json) {
+            (true, _) => {}
+            (false, true) => {
+                for job in jobs.drain(..) {
+                    documents.push(JobJson::new(job)?);
+                }
+            }
+            (false, false) => push_rows(&mut rows, &jobs, args.start),
+        }
+        all.append(&mut jobs);
+        Ok(())
+    };
+    let recorded = instances.take_recorded(&mut args.jobs).await?;
+    let is_complete = !recorded.is_empty() && args.jobs.is_empty();
+    for step in recorded {
+        let info = &step.detail.info;
+        if follow::matches_filter(&filter.states, &info.state)
+            && follow::matches_filter(&filter.names, &info.name)
+        {
+            step.describe(|detail| add(vec![detail.info]))?;
+        }
     }
-    if args.summary {
-        return match args.json {
-            true => console::print_json(&summary::summary_rows(&jobs)),
-            false => summary::table(&jobs).print(),
+    if !is_complete {
+        let list = async |mut client: Client, named| {
+            add(client
+                .jobs(&JobFilter {
+                    named,
+                    ..filter.clone()
+                })
+                .await?)
         };
+        instances.for_each(args.jobs, list).await?;
     }
-    if args.json {
-        let jobs: Result<Vec<_>, _> = jobs.into_iter().map(JobJson::new).collect();
-        return console::print_json(&jobs?);
+    match (args.summary, args.json) {
+        (true, true) => console::print_json(&summary::summary_rows(&all)),
+        (true, false) => summary::table(&all).print(),
+        (false, true) => console::print_json(&documents),
+        (false, false) => rows.print_with_summary(|| summary::table(&all)),
     }
-    table(&jobs, args.start).print_with_summary(|| summary::table(&jobs))
 }
 
 /// The table of `jobs`. With `shows_start` it has the estimated start in place of the run time.
 pub fn table(jobs: &[JobInfo], shows_start: bool) -> Table {
-    let now = time_spec::now();
+    let mut table = empty_table(shows_start);
+    push_rows(&mut table, jobs, shows_start);
+    table
+}
+
+fn empty_table(shows_start: bool) -> Table {
     let time = if shows_start { "START" } else { "TIME" };
-    let header = format!("ID PARTITION NAME USER STATE {time} LIMIT NODES NODELIST REASON");
-    let mut table = Table::with_header(&header);
+    Table::with_header(&format!(
+        "ID PARTITION NAME USER STATE {time} LIMIT NODES NODELIST REASON"
+    ))
+}
+
+fn push_rows(table: &mut Table, jobs: &[JobInfo], shows_start: bool) {
+    let now = time_spec::now();
     for group in jobs.chunk_by(are_similar_pending_members) {
         let job = &group[0];
         let ids: Vec<_> = group.iter().map(full_id).collect();
@@ -108,7 +163,6 @@ pub fn table(jobs: &[JobInfo], shows_start: bool) -> Table {
             Cell::new(job.reason.as_deref().unwrap_or_default()),
         ]);
     }
-    table
 }
 
 /// Whether two jobs are pending members of one array that look alike. Such jobs share a row, so that a large
@@ -158,7 +212,7 @@ pub fn state_cell(state: JobState) -> Cell {
 
 /// How long the job has run, in whole seconds. Clock skew between nodes can make that negative, which
 /// shows as zero.
-fn run_time(job: &JobInfo, now: Timestamp) -> Option<Duration> {
+pub fn run_time(job: &JobInfo, now: Timestamp) -> Option<Duration> {
     let start = job.start_time.filter(|_| job.state != JobState::Pending)?;
     let micros = job.end_time.unwrap_or(now).0.saturating_sub(start.0);
     let seconds = (micros / 1_000_000).try_into().unwrap_or(0);

@@ -7,7 +7,9 @@ use banyan_sched::JobSelector;
 use clap::Args;
 use nix::unistd::User;
 
+use super::JobName;
 use crate::failure::Outcome;
+use crate::instances::Instances;
 use crate::run::{Labels, Printer};
 use crate::{calls, console};
 
@@ -15,7 +17,7 @@ use crate::{calls, console};
 pub struct LogsArgs {
     /// Jobs, members such as 7_3, or arrays, whose members are printed in turn
     #[arg(value_name = "ID", required_unless_present_any = ["all", "user"])]
-    jobs: Vec<JobSelector>,
+    jobs: Vec<JobName>,
     /// Keep printing until the job ends
     #[arg(short, long)]
     follow: bool,
@@ -36,15 +38,24 @@ fn uid(text: &str) -> Result<u32, String> {
 }
 
 /// Runs `banyan logs`.
-pub async fn logs(mut client: Client, args: LogsArgs) -> Outcome {
-    if args.delete {
-        let (jobs, uid) = (args.jobs, args.user);
-        return calls::wait(&mut client, Await::DeleteOutput { jobs, uid }).await;
-    }
-    for job in args.jobs {
-        print(&mut client, job, args.follow).await?;
-    }
-    Ok(())
+pub async fn logs(instances: &Instances, args: LogsArgs) -> Outcome {
+    let run = async |mut client: Client, jobs| {
+        if args.delete {
+            return calls::wait(
+                &mut client,
+                Await::DeleteOutput {
+                    jobs,
+                    uid: args.user,
+                },
+            )
+            .await;
+        }
+        for job in jobs {
+            print(&mut client, job, args.follow).await?;
+        }
+        Ok(())
+    };
+    instances.for_each(args.jobs, run).await
 }
 
 async fn print(client: &mut Client, job: JobSelector, follow: bool) -> Outcome {

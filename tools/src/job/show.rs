@@ -7,14 +7,15 @@ use banyan_api::message::{ErrorKind, JobFilter};
 use banyan_api::view::JobDetail;
 use banyan_jobspec::json::DetailJson;
 use banyan_jobspec::options::{Job, JobOption, OPTIONS, Show};
-use banyan_sched::{JobSelector, units};
+use banyan_sched::{JobPath, JobSelector, units};
 use bstr::BString;
 use clap::Args;
 use serde_json::Value;
 
-use super::list;
+use super::{JobName, list, steps};
 use crate::console;
 use crate::failure::{Failure, Outcome};
+use crate::instances::Instances;
 use crate::subinstance::EnclosingJob;
 use crate::table::{Cell, Table};
 
@@ -22,7 +23,7 @@ use crate::table::{Cell, Table};
 pub struct ShowArgs {
     /// A job, a member such as 7_3, or an array for all its members
     #[arg(value_name = "ID")]
-    job: JobSelector,
+    job: JobName,
     /// Print one JSON document
     #[arg(long)]
     json: bool,
@@ -32,50 +33,75 @@ pub struct ShowArgs {
 pub struct TimeleftArgs {
     /// A job, or a member such as 7_3 [default: the job and the allocation that this runs in]
     #[arg(value_name = "ID")]
-    job: Option<JobSelector>,
+    job: Option<JobName>,
 }
 
 /// Runs `banyan show`.
-pub async fn show(mut client: Client, args: ShowArgs) -> Outcome {
-    match client.job(args.job).await {
-        Ok(job) if args.json => console::print_json(&DetailJson::new(job)?),
-        Ok(job) => print(&job),
-        Err(error) if error.kind() == Some(ErrorKind::IsArray) => show_members(client, args).await,
-        Err(error) => Err(error.into()),
-    }
-}
-
-async fn show_members(mut client: Client, args: ShowArgs) -> Outcome {
-    let mut documents = Vec::new();
-    let members = client.jobs(&JobFilter::named([args.job])).await?;
-    for (index, member) in members.iter().enumerate() {
-        let job = client.job(member.id.into()).await?;
+pub async fn show(instances: &Instances, args: ShowArgs) -> Outcome {
+    let (mut documents, mut count) = (Vec::new(), 0);
+    let mut is_list = args.job.selector().is_none();
+    let mut add = |job: JobDetail| -> Outcome {
+        count += 1;
         if args.json {
             documents.push(DetailJson::new(job)?);
-        } else {
-            console::print(if index > 0 { "\n" } else { "" })?;
-            print(&job)?;
+            return Ok(());
         }
+        console::print(if count > 1 { "\n" } else { "" })?;
+        print(&job)
+    };
+    let mut names = vec![args.job.clone()];
+    for step in instances.take_recorded(&mut names).await? {
+        is_list |= args
+            .job
+            .selector()
+            .is_some_and(|job| job.index.is_none() && job.id != step.detail.info.id);
+        step.describe(&mut add)?;
     }
-    if args.json {
-        console::print_json(&documents)?;
+    let show_each = async |mut client: Client, jobs: Vec<JobSelector>| {
+        for job in jobs {
+            match client.job(job).await {
+                Err(error) if error.kind() == Some(ErrorKind::IsArray) => {
+                    is_list = true;
+                    for member in client.jobs(&JobFilter::named([job])).await? {
+                        add(client.job(member.id.into()).await?)?;
+                    }
+                }
+                detail => add(detail?)?,
+            }
+        }
+        Ok(())
+    };
+    if !names.is_empty() {
+        instances.for_each(names, show_each).await?;
     }
-    Ok(())
+    match &documents[..] {
+        [] => Ok(()),
+        [only] if !is_list => console::print_json(only),
+        all => console::print_json(&all),
+    }
 }
 
 /// Runs `banyan timeleft`. A job that has not started has its whole limit left, and an ended job has 0.
 /// In a task of a subinstance, it prints the time left to the task's job or to the enclosing job, whichever
 /// is less.
-pub async fn timeleft(mut client: Client, args: TimeleftArgs) -> Outcome {
+pub async fn timeleft(instances: &Instances, args: TimeleftArgs) -> Outcome {
     let enclosing_job = EnclosingJob::current().filter(|_| args.job.is_none());
     // The script of `batch` or command of `alloc` is not a task of the subinstance. Its job id belongs to the
     // enclosing instance.
     let is_task = enclosing_job.is_none() || std::env::var_os("BANYAN_RANK").is_some();
     let own_job = std::env::var(banyan_protocol::subinstance::LOCAL_JOB_ID).ok();
     let own_job = own_job.and_then(|id| id.parse().ok());
-    let mut jobs = Vec::new();
-    if let Some(job) = args.job.or(own_job.filter(|_| is_task)) {
-        jobs.push(client.job(job).await?.info);
+    let mut names = Vec::from_iter(args.job.or(own_job.filter(|_| is_task)));
+    let recorded = instances.take_recorded(&mut names).await?;
+    let mut jobs = Vec::from_iter(recorded.into_iter().map(|step| step.detail.info));
+    if !names.is_empty() {
+        let look_up = async |mut client: Client, named: Vec<JobSelector>| {
+            for job in named {
+                jobs.push(client.job(job).await?.info);
+            }
+            Ok(())
+        };
+        instances.for_each(names, look_up).await?;
     }
     if let Some(allocation) = enclosing_job {
         let mut parent = allocation.parent_client();
@@ -99,7 +125,7 @@ fn describe_origin(job: &JobDetail) -> Option<String> {
     let origin = job.spec.remote_origin.as_ref()?;
     let index = job.info.array.map(|(_, index)| index);
     let id = list::selector(origin.first.job, origin.array.zip(index));
-    Some(format!("job {id} of a parent"))
+    Some(format!("job {} of a parent", JobPath::from(id)))
 }
 
 /// The rows that describe the job's identity, state, times and size.
@@ -167,7 +193,10 @@ fn print(job: &JobDetail) -> Outcome {
     }
     fields.extend([
         ("Command", is_shown.then(|| Cell::new(command.join(" ")))),
-        ("Directory", is_shown.then(|| Cell::new(&process.directory))),
+        (
+            "Directory",
+            (!process.directory.is_empty()).then(|| Cell::new(&process.directory)),
+        ),
         ("Output", process.output.as_ref().map(Cell::new)),
         ("Error", process.error.as_ref().map(Cell::new)),
     ]);
@@ -178,6 +207,14 @@ fn print(job: &JobDetail) -> Outcome {
         }
     }
     table.print()?;
+    if let Some(log) = &job.steps {
+        console::print("\n")?;
+        steps::print(&job.info, log)?;
+    }
+    // A step that is known only from its job's log has no events.
+    if job.events.is_empty() {
+        return Ok(());
+    }
     console::print("\n")?;
     let mut table = Table::with_header("TIME EVENT DETAIL");
     for event in &job.events {
@@ -188,7 +225,7 @@ fn print(job: &JobDetail) -> Outcome {
 }
 
 /// Quotes `word` as for a shell, so that a reader sees where each argument ends.
-fn quote(word: &BString) -> String {
+pub fn quote(word: &BString) -> String {
     let text = word.to_string();
     let is_plain = |c: char| c.is_alphanumeric() || "%+,-./:=@_".contains(c);
     if !text.is_empty() && text.chars().all(is_plain) {

@@ -10,10 +10,11 @@ use banyan_api::Client;
 use banyan_api::client::Error;
 use banyan_api::message::{MAX_CALL_BYTES, MAX_SUBMISSIONS};
 use banyan_base::cbor;
+use banyan_jobspec::json::IdJson;
 use banyan_jobspec::lines::{Line, Reader};
 use banyan_jobspec::{SubmitMode, time_spec};
 use banyan_sched::{JobId, JobSelector};
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 use tokio::sync::mpsc;
 
 use super::control;
@@ -30,6 +31,7 @@ const MAX_BATCH_BYTES: usize = MAX_CALL_BYTES / 2;
 #[serde(untagged)]
 enum LineResult {
     Queued {
+        #[serde(serialize_with = "serialize_id")]
         id: JobId,
     },
     Tested {
@@ -40,6 +42,10 @@ enum LineResult {
     Refused {
         error: String,
     },
+}
+
+fn serialize_id<S: Serializer>(id: &JobId, serializer: S) -> Result<S::Ok, S::Error> {
+    IdJson::from(*id).serialize(serializer)
 }
 
 /// A line of output with `--json`.

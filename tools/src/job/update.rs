@@ -14,6 +14,7 @@ use clap::Args;
 use super::control::{JobIdsArgs, MAX_JOBS_PER_CALL, Skipped};
 use super::list::full_id;
 use crate::failure::{Failure, Outcome};
+use crate::instances::Instances;
 use crate::{calls, cli};
 
 #[derive(Args)]
@@ -85,11 +86,15 @@ impl Adjustment {
 }
 
 /// Runs `banyan update`.
-pub async fn update(mut client: Client, args: UpdateArgs) -> Outcome {
-    let jobs = args.ids.jobs;
+pub async fn update(instances: &Instances, args: UpdateArgs) -> Outcome {
+    let update = async |client, jobs| update_selected(client, jobs, &args).await;
+    instances.for_each(args.ids.jobs.clone(), update).await
+}
+
+async fn update_selected(mut client: Client, jobs: Vec<JobSelector>, args: &UpdateArgs) -> Outcome {
     let job_update = JobUpdate {
         throttle: args.throttle,
-        ..args.options.into_update().map_err(Failure::usage)?
+        ..args.options.to_update().map_err(Failure::usage)?
     };
     let make_change = |jobs: &[JobSelector], time_limit| Change::Update {
         jobs: jobs.to_vec(),
@@ -111,7 +116,7 @@ pub async fn update(mut client: Client, args: UpdateArgs) -> Outcome {
             }
         }
     }
-    if let Some(hosts) = args.release_nodes {
+    if let Some(hosts) = &args.release_nodes {
         for &job in &jobs {
             let hosts = hosts.clone();
             changes.push(Change::ReleaseNodes { job, hosts });

@@ -183,6 +183,11 @@ impl InstanceDirectory {
         self.path.join(format!("n{node}.log"))
     }
 
+    /// The socket that the command of a subinstance connects to.
+    pub fn command_socket(&self) -> PathBuf {
+        self.socket(0)
+    }
+
     /// The client socket of the local agent with index `node`.
     pub fn socket(&self, node: u32) -> PathBuf {
         self.state(node).join(SOCKET_NAME)

@@ -16,15 +16,16 @@ use std::path::Path;
 
 use banyan_api::Client;
 use banyan_protocol::subinstance::{
-    ALLOC_ID, ALLOC_REQUEST, HOSTFILE, JOB_PATH, PARENT_SOCKET, VARIABLES,
+    ALLOC_ID, ALLOC_REQUEST, ENCLOSING_SOCKETS, FIRST_STEP, HOSTFILE, JOB_PATH, PARENT_SOCKET,
+    SHARED_WITH_STEPS, VARIABLES,
 };
-use banyan_sched::{Environment, JobId, ResourceRequest, value_of};
+use banyan_sched::{Environment, JobId, JobPath, ResourceRequest, value_of};
 
 pub use self::batch::{alloc, batch};
 pub use self::release_nodes::release_nodes;
 pub use self::script_check::refuse_batch_script;
 pub use self::steps::apply_allocation_defaults;
-pub use self::tunnel::{JobPath, relay, run_inside};
+pub use self::tunnel::{relay, run_inside};
 use crate::failure::{Context, Failure, Outcome};
 use crate::start::ParentJob;
 use crate::sys;
@@ -36,6 +37,10 @@ const HOSTS_FILE: &str = "hosts";
 pub struct EnclosingJob {
     /// The job's id in the enclosing instance.
     pub id: JobId,
+    /// The job's full id.
+    pub path: JobPath,
+    /// The number of the first step of the job's attempt.
+    pub first_step: u64,
     /// What the job asked for.
     pub request: ResourceRequest,
     /// The socket of an agent of the enclosing instance.
@@ -54,8 +59,12 @@ impl EnclosingJob {
     }
 
     fn read(variable: impl Fn(&str) -> Option<OsString>) -> Option<Self> {
+        let path: JobPath = variable(ALLOC_ID)?.to_str()?.parse().ok()?;
+        let first_step = variable(FIRST_STEP).and_then(|text| text.to_str()?.parse().ok());
         Some(Self {
-            id: JobId(variable(ALLOC_ID)?.to_str()?.parse().ok()?),
+            id: path.jobs().last()?.id,
+            path,
+            first_step: first_step.unwrap_or(0),
             request: serde_json::from_slice(variable(ALLOC_REQUEST)?.as_bytes()).ok()?,
             parent_socket: variable(PARENT_SOCKET)?,
         })
@@ -92,25 +101,44 @@ pub fn prepare_environment<'a>(
     directory: &Path,
     parent: &ParentJob,
     request: &ResourceRequest,
+    first_step: u64,
     hosts: impl Iterator<Item = (&'a str, u32)>,
 ) -> Outcome<Environment> {
     let lines = hosts.map(|(name, tasks)| format!("{name}\n").repeat(tasks as usize));
     let file = directory.join(HOSTS_FILE);
     std::fs::write(&file, String::from_iter(lines)).cannot(format!("write {}", file.display()))?;
+    let id = match parent.enclosing_sockets {
+        Some(_) => parent.path.to_string(),
+        None => parent.job.0.to_string(),
+    };
     let allocation_variables = [
-        (ALLOC_ID.into(), parent.job.to_string().into()),
-        (JOB_PATH.into(), parent.path.as_str().into()),
+        (ALLOC_ID.into(), id.into()),
+        (JOB_PATH.into(), parent.path.to_string().into()),
+        (FIRST_STEP.into(), first_step.to_string().into()),
         (HOSTFILE.into(), file.as_os_str().as_bytes().into()),
         (PARENT_SOCKET.into(), parent.socket.as_bytes().into()),
         (ALLOC_REQUEST.into(), serde_json::to_string(request)?.into()),
     ];
+    let sockets = (parent.enclosing_sockets.iter())
+        .map(|list| (ENCLOSING_SOCKETS.into(), list.as_bytes().into()));
     // Inner jobs keep the enclosing job's array variables, as the steps of an array job do in Slurm.
-    let array_variables =
-        std::env::vars_os().filter(|(name, _)| name.as_bytes().starts_with(b"BANYAN_ARRAY_"));
-    Ok(array_variables
+    let is_kept = |name: &OsStr| {
+        name.as_bytes().starts_with(b"BANYAN_ARRAY_")
+            || SHARED_WITH_STEPS.iter().any(|shared| name == *shared)
+    };
+    Ok(std::env::vars_os()
+        .filter(|(name, _)| is_kept(name))
         .map(|(name, value)| (name.as_bytes().into(), value.as_bytes().into()))
         .chain(allocation_variables)
+        .chain(sockets)
         .collect())
+}
+
+/// Whether `socket` leads to the subinstance that this process runs in. The user may have pointed
+/// `BANYAN_SOCKET` elsewhere.
+pub fn owns_socket(socket: &OsStr) -> bool {
+    let hosts = std::env::var_os(HOSTFILE).unwrap_or_default();
+    (Path::new(&hosts).parent()).is_some_and(|directory| Path::new(socket).starts_with(directory))
 }
 
 /// Removes the enclosing job's variables from this process's environment, because the process addresses or
@@ -128,6 +156,6 @@ pub fn clear_environment() {
             // An empty PATH would search the working directory, and nothing else.
             _ => sys::unset_variables(|name| name == "PATH"),
         }
-        sys::unset_variables(|name| VARIABLES.contains(&name));
     }
+    sys::unset_variables(|name| VARIABLES.contains(&name));
 }

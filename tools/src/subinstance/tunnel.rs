@@ -12,14 +12,13 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::os::unix::net;
 use std::path::PathBuf;
-use std::str::FromStr;
 use std::time::Duration;
 
 use banyan_api::Client;
 use banyan_api::client::{Error, Foreground, ForegroundEvent};
 use banyan_api::message::ErrorKind;
 use banyan_api::stream::OutputChannel;
-use banyan_sched::{JobKind, JobSelector, JobState, Role, Submission, hostlist};
+use banyan_sched::{JobKind, JobPath, JobState, Role, Submission, hostlist};
 use bytes::Bytes;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
@@ -36,33 +35,21 @@ const READ_BYTES: usize = 64 << 10;
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
 const MAX_TRIES: u32 = 50;
 
-/// A job, a job inside that, and so on, as in `812/3`.
-#[derive(Clone)]
-pub struct JobPath(Vec<JobSelector>);
-
-impl FromStr for JobPath {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let jobs: Result<_, _> = text.split('/').map(str::parse).collect();
-        jobs.map(Self)
-    }
-}
-
-/// Opens a tunnel for each job of `path`, starting from the instance whose agents are at `sockets`. Then
-/// runs `command` with the socket that leads to the innermost instance. It stops early if a tunnel fails for
-/// good, as when its job ends.
-pub async fn run_inside(
+/// Opens a tunnel for each job of `path` after the first `depth`, starting from the instance whose agents are
+/// at `sockets`. Then runs `command` with the socket that leads to the innermost instance. It stops early if
+/// a tunnel fails for good, as when its job ends.
+pub async fn run_inside<T>(
     sockets: &OsStr,
-    JobPath(path): JobPath,
-    command: impl AsyncFnOnce(&OsStr) -> Outcome,
-) -> Outcome {
+    path: &JobPath,
+    depth: usize,
+    command: impl AsyncFnOnce(&OsStr) -> Outcome<T>,
+) -> Outcome<T> {
     let mut tunnels = JoinSet::new();
     let mut socket = PathBuf::from(sockets);
     // These descriptors keep the unlinked sockets reachable under `/proc/self/fd`.
     let mut handles = Vec::new();
-    for job in path {
-        let relay = relay_submission(Client::new(&socket), job).await?;
+    for job in (depth + 1..=path.jobs().len()).map(|length| path.truncated(length)) {
+        let relay = relay_submission(Client::new(&socket), &job).await?;
         let (listener, handle) = listen_unlinked().cannot("make a socket in /tmp")?;
         tunnels.spawn(serve(listener, socket, job, relay));
         socket = format!("/proc/self/fd/{}", handle.as_raw_fd()).into();
@@ -89,8 +76,12 @@ fn listen_unlinked() -> io::Result<(UnixListener, File)> {
 
 /// Builds the exec that runs [`relay`] on the job's first node. Fails unless the job is a running
 /// subinstance.
-async fn relay_submission(mut client: Client, name: JobSelector) -> Outcome<Submission> {
-    let job = client.job(name).await?;
+async fn relay_submission(mut client: Client, name: &JobPath) -> Outcome<Submission> {
+    let selector = name
+        .jobs()
+        .last()
+        .ok_or_else(|| Failure::new("no job is named"))?;
+    let job = client.job(*selector).await?;
     if job.spec.process.role != Role::Subinstance {
         return Err(Failure::new(format!(
             "job {name} has no instance inside, as only those of `batch` and `alloc` do"
@@ -121,7 +112,7 @@ async fn relay_submission(mut client: Client, name: JobSelector) -> Outcome<Subm
 async fn serve(
     listener: UnixListener,
     outer: PathBuf,
-    job: JobSelector,
+    job: JobPath,
     mut relay: Submission,
 ) -> Failure {
     let (sender, mut ends) = mpsc::channel::<Result<(), Error>>(1);
@@ -139,7 +130,7 @@ async fn serve(
                 if let Err(error) = end && error.kind() == Some(ErrorKind::Denied) {
                     return error.into();
                 }
-                match relay_submission(Client::new(&outer), job).await {
+                match relay_submission(Client::new(&outer), &job).await {
                     Ok(submission) => relay = submission,
                     Err(failure) => return failure,
                 }
@@ -187,7 +178,7 @@ async fn forward(mut stream: UnixStream, client: Client, relay: Submission) -> R
 /// The far end of a tunnel: copies standard input and output to and from the agent of the subinstance in
 /// `directory`. That agent may not be listening yet.
 pub fn relay(directory: PathBuf) -> Outcome {
-    let socket = InstanceDirectory::from_keeper(directory).socket(0);
+    let socket = InstanceDirectory::from_keeper(directory).command_socket();
     let connect = |tries| {
         std::thread::sleep(RETRY_PAUSE * u32::from(tries > 0));
         net::UnixStream::connect(&socket).ok()

@@ -48,6 +48,7 @@ pub fn contents_of(request: &mut Request) -> Contents<'_> {
             | Change::Cancel(_)
             | Change::Signal { .. }
             | Change::ReleaseNodes { .. }
+            | Change::RecordSteps { .. }
             | Change::Drain { .. }
             | Change::Undrain { .. }
             | Change::NodeDown { .. }

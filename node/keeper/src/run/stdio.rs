@@ -85,7 +85,8 @@ impl Run {
     pub(super) fn handle_new_writer(&mut self, out: &mut Outputs) {
         self.streams.restart(Sink::File);
         if self.request.desired_state.writer == Some(self.context.node) {
-            let (files, writes) = OutputFiles::open(&self.request, self.context.node);
+            let job = self.request.identity(&self.context);
+            let (files, writes) = OutputFiles::open(&self.request, job, self.context.node);
             self.files = Some(files);
             out.push_back(Output::WriteFiles(self.request.attempt, writes));
         }

@@ -10,6 +10,7 @@ use banyan_sched::{Array, Job, Role, Sharing, Submission};
 
 use super::{ID_OFFSET, Variables, format_per_node, job};
 use crate::RunRequest;
+use crate::subinstance::HAS_STEP_IDS;
 
 /// The range of id offsets. They have 19 digits, which is far above any id from Slurm or from an outermost
 /// instance. An offset plus a job id still fits in a shell's signed 64-bit arithmetic.
@@ -19,7 +20,7 @@ const MAX_VALUE_BYTES: usize = 16 << 10;
 /// Slurm expects a job without a time limit to end after a year.
 const UNLIMITED_DURATION: Duration = Duration::from_secs(365 * 86_400);
 
-/// Adds the id offset and the array variables to the jobs that `change` submits.
+/// Adds the id offset, the array variables and [`HAS_STEP_IDS`] to the jobs that `change` submits.
 ///
 /// `enclosed` is this instance's id if it runs inside a job. Every instance numbers its jobs from 1, but one
 /// inside a job shares its file systems with many other instances. So its Slurm job ids get an offset, which
@@ -44,6 +45,9 @@ fn annotate_submission<I>(job: &mut Submission<I>, offset: Option<u64>) {
     if offset.is_some() || process.role == Role::Subinstance {
         let variables = job.array.iter().flat_map(|array| array_variables(array).0);
         process.variables.extend(variables);
+    }
+    if process.role == Role::Subinstance {
+        process.variables.push((HAS_STEP_IDS.into(), "1".into()));
     }
     let offset = offset.map(|offset| (ID_OFFSET.into(), offset.to_string().into()));
     process.variables.extend(offset);

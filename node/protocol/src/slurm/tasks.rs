@@ -113,7 +113,7 @@ impl SlurmKind {
         }
         match self {
             Self::Step => {
-                let step = run_request.origin_attempt.job.0 - 1;
+                let step = run_request.origin_attempt.job.step();
                 set_step_variables(&mut variables, run_request, mpi, step)
             }
             Self::Job => set_step_variables(&mut variables, run_request, mpi, 0),

@@ -4,7 +4,8 @@ use banyan_api::message::{Change, Error};
 use banyan_base::{NodeId, NodeSet};
 use banyan_protocol::Caller;
 use banyan_sched::{
-    Admission, ClusterVersion, JobFact, JobSelector, JobUpdate, NodeLoss, Signal, User,
+    Admission, ClusterVersion, Job, JobFact, JobId, JobSelector, JobUpdate, NodeLoss, Signal,
+    StepLog, User,
 };
 use banyan_store::Lookup;
 
@@ -47,6 +48,11 @@ impl State {
             }
             Change::Signal { jobs, signal } => self.signal_jobs(&jobs, signal)?,
             Change::ReleaseNodes { job, hosts } => self.release_nodes(job, &hosts)?,
+            Change::RecordSteps {
+                job,
+                attempt,
+                steps,
+            } => self.record_steps(job, attempt, *steps)?,
             Change::Drain { hosts, reason } => {
                 check_reason(reason.as_deref())?;
                 let user = user.name;
@@ -200,6 +206,20 @@ impl State {
         }
         let nodes = Vec::from_iter(self.nodes.sorted_by_name(&node_ids));
         self.jobs.release_nodes(self.stamp, id, &nodes, &self.nodes);
+        Ok(())
+    }
+
+    fn record_steps(&mut self, id: JobId, attempt: u32, steps: StepLog) -> Result<(), Error> {
+        steps.check().map_err(Error::refused)?;
+        let is_current = |job: &Job| job.attempt().is_some() && job.attempt_number() == attempt;
+        if !self.jobs.is_subinstance(id)
+            || !self.jobs.get(id).is_some_and(|(job, _)| is_current(job))
+        {
+            return Err(Error::refused(format!(
+                "job {id} runs no instance in its attempt {attempt}"
+            )));
+        }
+        self.jobs.record_steps(id, steps);
         Ok(())
     }
 

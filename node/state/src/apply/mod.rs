@@ -45,6 +45,7 @@ impl State {
             } if self.instance.is_none() => {
                 (self.instance, self.settings, self.council) =
                     (Some(instance), settings, Council::with_founders(&founders));
+                self.jobs.skip_ids(self.settings.skipped_ids);
             }
             Command::Found { .. } => {}
             Command::Upgrade(version) => self.upgrade(version),

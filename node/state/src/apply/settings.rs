@@ -7,12 +7,13 @@ use banyan_sched::{MAX_PARTITIONS, User, hostlist};
 use crate::{NodeFact, State, StateEffect};
 
 impl State {
-    /// Replaces the settings, except for `recent_jobs`. Jobs that have left the queue keep their allocations.
+    /// Replaces the settings, except for `recent_jobs` and `skipped_ids`. Jobs that have left the queue keep their allocations.
     pub(crate) fn configure(&mut self, user: &User, settings: Settings) -> Result<(), Error> {
         self.check_settings(&settings)
             .map_err(|fault| Error::refused(format!("{fault}; nothing was changed")))?;
         self.settings = Settings {
             recent_jobs: self.settings.recent_jobs,
+            skipped_ids: self.settings.skipped_ids,
             ..settings
         };
         self.nodes.apply_rules(&self.settings.rules);

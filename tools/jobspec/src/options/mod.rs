@@ -74,7 +74,7 @@ pub struct UpdateOptions(ArgMatches);
 
 impl UpdateOptions {
     /// Builds the update, and reads any files of hosts. The caller must fill in `time_limit` and `throttle`.
-    pub fn into_update(self) -> Result<JobUpdate, String> {
+    pub fn to_update(&self) -> Result<JobUpdate, String> {
         table::read_update(&self.0)
     }
 }

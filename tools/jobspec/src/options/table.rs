@@ -97,7 +97,7 @@ job_options! {
             show: Row("Comment"), sbatch: None, step: Ignores,
             update: [
                 |flag| flag.help("The job's new comment; an empty one removes it"),
-                labels: |given| Labels { comment: given.comment.clone() }
+                labels: |given| Labels { comment: given.comment.clone(), ..Labels::default() }
             ],
         }
     }
@@ -282,13 +282,13 @@ job_options! {
         /// Start after other jobs: after, afterok, afternotok, afterany or aftercorr with :ID, or
         /// singleton; join them with ',' for all or '?' for any
         #[arg(short = 'd', long, value_name = "LIST")]
-        dependency: Option<Dependency> {
+        dependency: Option<String> {
             set: |job, options| {
-                job.deferral.dependency = options.dependency.clone().filter(|list| !list.conditions.is_empty());
+                job.deferral.dependency = dependency(&options.dependency)?.filter(|list| !list.conditions.is_empty());
             },
             get: Some(|job| json!(job.deferral.dependency.as_ref().map(ToString::to_string))),
             show: NoRow, sbatch: None, step: Ignores,
-            update: [identity, dependency: |given| given.dependency.clone()],
+            update: [identity, dependency: |given| dependency(&given.dependency)?],
         }
         /// Start only after `banyan release`
         #[arg(short = 'H', long)]
@@ -545,6 +545,16 @@ fn gpu_count(job: &Job, per: Per) -> Value {
         Some(model) => json!(format!("{model}:{}", gpus.count)),
         None => json!(gpus.count),
     }))
+}
+
+/// Clap does not parse a dependency, because the meaning of its ids depends on the instance that the command
+/// goes to.
+fn dependency(text: &Option<String>) -> Result<Option<Dependency>, String> {
+    let parse = |text: &String| {
+        text.parse()
+            .map_err(|error| format!("invalid value '{text}' for '--dependency': {error}"))
+    };
+    text.as_ref().map(parse).transpose()
 }
 
 fn hostlist(source: &Option<HostSource>) -> Result<Option<String>, String> {

@@ -1,7 +1,7 @@
 //! Detecting the PMI launcher that has started this process, and finding out the process's rank and its part
 //! of the node's resources.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::net::IpAddr;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use banyan_api::client::SOCKET_VARIABLE;
 use banyan_api::view::AllocationInfo;
 use banyan_node::LauncherShare;
 use banyan_protocol::subinstance;
-use banyan_sched::{GPU, JobId, Memory, ResourceRequest};
+use banyan_sched::{GPU, JobId, JobPath, Memory, ResourceRequest};
 
 use super::slurm;
 use crate::failure::{Context, Failure, Outcome};
@@ -45,8 +45,10 @@ pub struct Launcher {
 pub struct ParentJob {
     /// The job's id in this node's instance. For a remote job it differs from `BANYAN_JOB_ID`.
     pub job: JobId,
-    /// The ids of the job and of the jobs that enclose it, as in `812/3`.
-    pub path: String,
+    /// The job's full id.
+    pub path: JobPath,
+    /// The value for [`subinstance::ENCLOSING_SOCKETS`], if the job has step ids.
+    pub enclosing_sockets: Option<OsString>,
     /// The socket of the agent that runs the job on this node.
     pub socket: OsString,
     /// Whether this process represents all the job's tasks on its node, instead of being one of them.
@@ -72,6 +74,10 @@ pub struct LocalNode {
     pub kill_grace: Option<Duration>,
     /// The job's memory request under Slurm. Only rank 0 looks it up, and it applies to all agents.
     pub memory: Option<Memory>,
+    /// The number of the first step, if this is a subinstance.
+    pub first_step: u64,
+    /// The number of the enclosing job's attempt, if this is a subinstance.
+    pub attempt: u32,
 }
 
 /// The value of an environment variable, unless it is unset or empty.
@@ -103,15 +109,19 @@ impl Launcher {
             (env_number(rank_variable), env_number(size_variable)) == (Some(rank), Some(size))
                 && env_text("MPI_LOCALNRANKS").is_none()
         };
-        let parent = env_number(subinstance::LOCAL_JOB_ID).zip(std::env::var_os(SOCKET_VARIABLE));
+        let job = env_number::<JobPath>(subinstance::LOCAL_JOB_ID);
+        let parent = job.zip(std::env::var_os(SOCKET_VARIABLE));
         let parent =
             parent.filter(|_| is_subinstance || is_launched_by("BANYAN_RANK", "BANYAN_SIZE"));
-        let parent = parent.map(|(job, socket)| ParentJob {
-            job: JobId(job),
-            path: env_text(subinstance::JOB_PATH).unwrap_or(job.to_string()),
-            socket,
-            is_subinstance,
-            local_rank: env_number("BANYAN_LOCAL_RANK").unwrap_or(0),
+        let parent = parent.and_then(|(job, socket)| {
+            Some(ParentJob {
+                job: job.jobs().last()?.id,
+                path: env_number(subinstance::JOB_PATH).unwrap_or(job),
+                enclosing_sockets: enclosing_sockets(&socket),
+                socket,
+                is_subinstance,
+                local_rank: env_number("BANYAN_LOCAL_RANK").unwrap_or(0),
+            })
         });
         let node_name = match parent {
             // A remote job uses its origin's names for nodes, such as `east/n2`. Keep only the last part.
@@ -155,6 +165,18 @@ impl Launcher {
     }
 }
 
+/// Appends `socket`, which leads to the instance that runs this process's job, to the sockets of the
+/// instances around that. Returns `None` unless this job and all jobs around it have step ids.
+fn enclosing_sockets(socket: &OsStr) -> Option<OsString> {
+    std::env::var_os(subinstance::HAS_STEP_IDS)?;
+    match std::env::var_os(subinstance::ALLOC_ID) {
+        None => Some(socket.into()),
+        Some(_) => Some(
+            [&*std::env::var_os(subinstance::ENCLOSING_SOCKETS)?, socket].join(OsStr::new(":")),
+        ),
+    }
+}
+
 fn local_node_from_parent(mut info: AllocationInfo, parent: &ParentJob) -> LocalNode {
     let (own_tasks, agents) = match parent.is_subinstance {
         true => (info.tasks, 1),
@@ -190,6 +212,12 @@ fn local_node_from_parent(mut info: AllocationInfo, parent: &ParentJob) -> Local
         address: Some(info.address),
         request: parent.is_subinstance.then_some(info.request),
         memory: None,
+        first_step: if parent.enclosing_sockets.is_some() {
+            info.first_step
+        } else {
+            0
+        },
+        attempt: info.attempt,
         kill_grace: Some(info.kill_grace),
     }
 }

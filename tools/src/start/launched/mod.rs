@@ -162,13 +162,19 @@ async fn bootstrap_node(
     }
     if let Some((parent, request)) = launcher.parent.zip(local.request.as_ref()) {
         let hosts = nodes.iter().map(|node| (&*node.name, node.tasks));
-        share.allocation =
-            subinstance::prepare_environment(plan.directory.path(), &parent, request, hosts)?;
+        share.allocation = subinstance::prepare_environment(
+            plan.directory.path(),
+            &parent,
+            request,
+            local.first_step,
+            hosts,
+        )?;
     }
     let settings = LauncherSettings {
         given: share,
         first: nodes[0].name.clone(),
         kill_grace: local.kill_grace,
+        first_step: local.first_step,
         licenses: local.request.map_or(Vec::new(), |request| request.licenses),
     };
     Ok((settings, socket, nodes))

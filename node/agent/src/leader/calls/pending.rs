@@ -90,6 +90,7 @@ fn has_stored_command(change: &Change) -> bool {
         | Change::Cancel(_)
         | Change::Signal { .. }
         | Change::ReleaseNodes { .. }
+        | Change::RecordSteps { .. }
         | Change::Drain { .. }
         | Change::Undrain { .. }
         | Change::NodeDown { .. }

@@ -45,7 +45,9 @@ impl WriteKind {
         match change {
             Change::Store(update) => update.may_grow().then_some(Self::Data),
             Change::Submit(job) => (job.spec.kind != JobKind::Exec).then_some(Self::Jobs),
-            Change::SubmitAll { .. } | Change::Cron(CronChange::Add(..)) => Some(Self::Jobs),
+            Change::SubmitAll { .. }
+            | Change::Cron(CronChange::Add(..))
+            | Change::RecordSteps { .. } => Some(Self::Jobs),
             Change::Hold { .. }
             | Change::Update { .. }
             | Change::Queue { .. }

@@ -1,0 +1,250 @@
+//! The record of the jobs that ran inside a `batch` or `alloc` job. It stays with that job, and goes into the
+//! history.
+
+use serde::{Deserialize, Serialize};
+
+use crate::footprint::STRING_OVERHEAD_BYTES;
+use crate::{Exit, FailureCause, JobState, Timestamp, Usage};
+
+/// The largest [footprint](StepLog::footprint) of one job's log. About 100 usual steps fit.
+pub const MAX_STEP_LOG_BYTES: u64 = 32 << 10;
+/// The longest text in a record. [`StepLog::insert`] cuts longer ones.
+const MAX_TEXT_BYTES: usize = 256;
+/// What a record counts for, in addition to its texts.
+const RECORD_BYTES: u64 = 128;
+
+/// One step, or any other job of the instance inside a job.
+///
+/// Many jobs have many records, so the stored names are single letters.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct StepRecord {
+    /// The number after the dot of the step's id.
+    #[serde(rename = "i")]
+    pub number: u64,
+    /// For a member of an array: the array's step number, and the member's index.
+    #[serde(rename = "a")]
+    pub array: Option<(u64, u32)>,
+    /// The step's name.
+    #[serde(rename = "j")]
+    pub name: String,
+    /// The step's command, as a shell would take it.
+    #[serde(rename = "k")]
+    pub command: String,
+    /// How many nodes the step has.
+    #[serde(rename = "n")]
+    pub nodes: u32,
+    /// Those nodes, as a hostlist. Empty if the hostlist is longer than 256 bytes.
+    #[serde(rename = "l")]
+    pub nodelist: String,
+    /// How many tasks the step has.
+    #[serde(rename = "t")]
+    pub tasks: u32,
+    /// The cores that the step held on all its nodes.
+    #[serde(rename = "c")]
+    pub cores: u64,
+    /// When the step was submitted.
+    #[serde(rename = "q")]
+    pub submitted: Timestamp,
+    /// When the step started.
+    #[serde(rename = "b")]
+    pub began: Option<Timestamp>,
+    /// When the step ended.
+    #[serde(rename = "e")]
+    pub ended: Option<Timestamp>,
+    /// The step's state.
+    #[serde(rename = "s")]
+    pub state: JobState,
+    /// Why the step failed.
+    #[serde(rename = "w")]
+    pub cause: Option<FailureCause>,
+    /// What went wrong, as a phrase.
+    #[serde(rename = "r")]
+    pub reason: Option<String>,
+    /// The worst exit of any task.
+    #[serde(rename = "x")]
+    pub exit: Option<Exit>,
+    /// What the tasks used.
+    #[serde(rename = "u")]
+    pub usage: Usage,
+}
+
+impl StepRecord {
+    /// Whether the step has ended without completing.
+    pub fn has_failed(&self) -> bool {
+        self.state.has_ended() && self.state != JobState::Completed
+    }
+
+    fn footprint(&self) -> u64 {
+        let texts = [&self.name, &self.command, &self.nodelist];
+        let lengths = texts.into_iter().chain(&self.reason).map(String::len);
+        RECORD_BYTES
+            + lengths
+                .map(|length| STRING_OVERHEAD_BYTES + length as u64)
+                .sum::<u64>()
+    }
+
+    fn cut_texts(&mut self) {
+        // Part of a hostlist would be no hostlist.
+        if self.nodelist.len() > MAX_TEXT_BYTES {
+            self.nodelist.clear();
+        }
+        for text in [&mut self.name, &mut self.command]
+            .into_iter()
+            .chain(&mut self.reason)
+        {
+            if text.len() > MAX_TEXT_BYTES {
+                text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES - 3));
+                text.push_str("...");
+            }
+        }
+    }
+}
+
+/// The totals over all steps of a job, and the records of as many steps as fit. It covers all attempts of the
+/// job.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct StepLog {
+    /// The lowest step number that has not been given out. The job's next attempt continues from here.
+    pub next: u64,
+    /// The steps with lower numbers belong to attempts that have ended, so only this log knows of them.
+    pub first_current: u64,
+    /// How many steps have ended.
+    pub ended: u64,
+    /// How many of those did not complete.
+    pub failed: u64,
+    /// What the steps that have ended have used.
+    pub usage: Usage,
+    /// The records, in the order of their numbers.
+    pub records: Vec<StepRecord>,
+}
+
+impl StepLog {
+    /// The estimated memory of the log, in bytes.
+    pub fn footprint(&self) -> u64 {
+        self.records.iter().map(StepRecord::footprint).sum()
+    }
+
+    /// The record of the step with this number.
+    pub fn find(&self, number: u64) -> Option<&StepRecord> {
+        self.records.iter().find(|record| record.number == number)
+    }
+
+    /// Whether [`Self::insert`] might keep a step. If not, the step's command need not be looked up.
+    pub fn may_keep(&self, record: &StepRecord) -> bool {
+        self.footprint() + record.footprint() <= MAX_STEP_LOG_BYTES
+            || (self.records.iter()).any(|other| keep_order(other) >= keep_order(record))
+    }
+
+    /// Adds or replaces a step's record. A step that has ended counts toward the totals, so insert it only
+    /// once. If the log is full, it keeps the earliest steps that failed, and then the earliest others.
+    pub fn insert(&mut self, mut record: StepRecord) {
+        self.next = self.next.max(record.number.saturating_add(1));
+        if record.state.has_ended() {
+            self.ended = self.ended.saturating_add(1);
+            self.failed = self.failed.saturating_add(record.has_failed().into());
+            self.usage.add(record.usage);
+        }
+        record.cut_texts();
+        match (self.records).binary_search_by_key(&record.number, |other| other.number) {
+            Ok(position) => self.records[position] = record,
+            Err(position) => self.records.insert(position, record),
+        }
+        self.shrink_to(MAX_STEP_LOG_BYTES);
+    }
+
+    /// Drops records, in the order that [`Self::insert`] gives, until the footprint is at most `bytes`.
+    pub(crate) fn shrink_to(&mut self, bytes: u64) {
+        let mut footprint = self.footprint();
+        while footprint > bytes
+            && let Some(position) =
+                (0..self.records.len()).max_by_key(|&position| keep_order(&self.records[position]))
+        {
+            footprint -= self.records.remove(position).footprint();
+        }
+    }
+
+    /// Ends the steps that were still running when their instance went away, at the end of an attempt.
+    pub(crate) fn end_running(&mut self, now: Timestamp) {
+        self.first_current = self.next;
+        for record in &mut self.records {
+            if !record.state.has_ended() {
+                (record.state, record.ended) = (JobState::Cancelled, Some(now));
+                self.ended = self.ended.saturating_add(1);
+                self.failed = self.failed.saturating_add(1);
+            }
+        }
+    }
+
+    /// Refuses a log that no series of calls of [`Self::insert`] gives.
+    pub fn check(&self) -> Result<(), String> {
+        if self.footprint() > MAX_STEP_LOG_BYTES {
+            Err(format!(
+                "a job's steps take at most {MAX_STEP_LOG_BYTES} bytes"
+            ))
+        } else if !(self.records).is_sorted_by(|a, b| a.number < b.number)
+            || (self.records.last()).is_some_and(|last| last.number >= self.next)
+            || self.next >= crate::JobId::FIRST_UNLISTED.0 / 2
+        {
+            Err("the numbers of a job's steps are out of order, or too large".into())
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// Of two records, a full log keeps the one for which this is lower.
+fn keep_order(record: &StepRecord) -> (bool, u64) {
+    (!record.has_failed(), record.number)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn ended(number: u64, has_failed: bool, command: &str) -> StepRecord {
+        StepRecord {
+            number,
+            command: command.into(),
+            state: if has_failed {
+                JobState::Failed
+            } else {
+                JobState::Completed
+            },
+            usage: Usage {
+                cpu_us: 2,
+                peak_kib: number,
+            },
+            ..StepRecord::default()
+        }
+    }
+
+    #[test]
+    fn a_full_log_keeps_the_totals_the_failures_and_the_first_steps() {
+        let mut log = StepLog::default();
+        (0..10_000).for_each(|number| log.insert(ended(number, number % 4000 == 3999, "./step")));
+        assert_eq!((log.next, log.ended, log.failed), (10_000, 10_000, 2));
+        assert_eq!((log.usage.cpu_us, log.usage.peak_kib), (20_000, 9_999));
+        let numbers = Vec::from_iter(log.records.iter().map(|record| record.number));
+        let (first, failures) = numbers.split_at(numbers.len() - 2);
+        assert!(first.len() > 100 && first.iter().copied().eq(0..first.len() as u64));
+        assert_eq!(failures, [3999, 7999]);
+    }
+
+    proptest! {
+        #[test]
+        fn a_log_stays_valid(steps in prop::collection::vec((0..300_u64, any::<bool>(), "é{0,400}"), 0..150)) {
+            let mut log = StepLog::default();
+            for (number, has_failed, command) in steps {
+                let record = ended(number, has_failed, &command);
+                let may_keep = log.may_keep(&ended(number, has_failed, ""));
+                log.insert(record);
+                prop_assert!(may_keep || log.find(number).is_none_or(|kept| kept.has_failed()));
+                prop_assert_eq!(log.check(), Ok(()));
+            }
+        }
+    }
+}

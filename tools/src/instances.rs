@@ -1,0 +1,264 @@
+//! Finds the instance that a command, or a job id on its command line, refers to.
+//!
+//! An id means the same job inside a `batch` or `alloc` job and outside it. Inside, a process has the sockets
+//! of all instances around it. It reaches any other instance through a tunnel.
+
+use std::ffi::{OsStr, OsString};
+
+use banyan_api::Client;
+use banyan_api::client::SOCKET_VARIABLE;
+use banyan_api::message::JobFilter;
+use banyan_api::view::JobDetail;
+use banyan_protocol::subinstance::{ENCLOSING_SOCKETS, JOB_ID};
+use banyan_sched::{JobId, JobPath, JobSelector, name_jobs_inside};
+
+use crate::console;
+use crate::failure::{Failure, Outcome};
+use crate::job::{JobName, recorded_step};
+use crate::subinstance::{self, EnclosingJob};
+
+/// The instances that this process can address.
+pub struct Instances {
+    /// The sockets of the outermost instance, and then those of the instance inside each job of `enclosing`.
+    sockets: Vec<OsString>,
+    /// The job that this process runs in, or the root.
+    enclosing: JobPath,
+    /// The number of the first step of that job's current attempt.
+    first_step: u64,
+    /// The instance for a command that names no job.
+    default: JobPath,
+    /// Whether `--in` has chosen `default`, so that a job outside it must not be named.
+    is_confined: bool,
+}
+
+/// A step whose instance is gone, as its job's log describes it.
+pub struct RecordedStep {
+    /// The job that the step ran in.
+    pub instance: JobPath,
+    /// What is known of the step. Its ids are those of `instance`.
+    pub detail: JobDetail,
+}
+
+impl Instances {
+    /// The instance at `socket`, or else at `$BANYAN_SOCKET`. If that is the subinstance that this process
+    /// runs in, the instances around it are included.
+    pub fn new(socket: Option<OsString>) -> Self {
+        let socket = socket.or_else(|| std::env::var_os(SOCKET_VARIABLE));
+        let socket = socket.unwrap_or_default();
+        let (mut sockets, mut enclosing, mut first_step) = (Vec::new(), JobPath::ROOT, 0);
+        if let Some(job) = EnclosingJob::current().filter(|_| subinstance::owns_socket(&socket))
+            && let Some(list) = std::env::var_os(ENCLOSING_SOCKETS)
+        {
+            sockets.extend(std::env::split_paths(&list).map(OsString::from));
+            (enclosing, first_step) = (job.path, job.first_step);
+        }
+        sockets.push(socket);
+        Self {
+            sockets,
+            default: enclosing.clone(),
+            enclosing,
+            first_step,
+            is_confined: false,
+        }
+    }
+
+    /// Makes the instance around `job` the default. `job` is the one that this process runs in.
+    pub fn around(job: EnclosingJob) -> Self {
+        let instances = Self::new(None);
+        match instances.enclosing.split_last() {
+            Some((default, _)) => Self {
+                default,
+                ..instances
+            },
+            None => Self::new(Some(job.parent_socket)),
+        }
+    }
+
+    /// Makes the instance inside `job` the default, and refuses the ids of all jobs outside it.
+    pub fn confined_to(self, job: JobPath) -> Self {
+        Self {
+            default: self.localized(job),
+            is_confined: true,
+            ..self
+        }
+    }
+
+    /// The job that this process runs in, or the root if there is none.
+    pub fn enclosing(&self) -> &JobPath {
+        &self.enclosing
+    }
+
+    /// A client of the outermost instance.
+    pub fn outermost(&self) -> Client {
+        client(&self.sockets[0])
+    }
+
+    /// Runs `command` with a client of the default instance.
+    pub async fn in_default<T>(
+        &self,
+        command: impl AsyncFnOnce(Client) -> Outcome<T>,
+    ) -> Outcome<T> {
+        self.in_instance(&self.default, command).await
+    }
+
+    /// Runs `command` with a client of the instance inside `job`, or of the outermost instance for the root.
+    /// Meanwhile ids are read and printed as those of that instance.
+    pub async fn in_instance<T>(
+        &self,
+        job: &JobPath,
+        command: impl AsyncFnOnce(Client) -> Outcome<T>,
+    ) -> Outcome<T> {
+        let pairs = job.jobs().iter().zip(self.enclosing.jobs());
+        let depth = pairs.take_while(|(one, other)| one == other).count();
+        let sockets = &self.sockets[depth.min(self.sockets.len() - 1)];
+        name_jobs_inside(job.clone());
+        let outcome = match depth == job.jobs().len() {
+            true => command(client(sockets)).await,
+            false => {
+                let run = async |socket: &OsStr| command(client(socket).patient()).await;
+                subinstance::run_inside(sockets, job, depth, run).await
+            }
+        };
+        name_jobs_inside(JobPath::ROOT);
+        outcome
+    }
+
+    /// Runs `command` once for each instance that `names` refer to, with the selectors for that instance.
+    /// Without names it runs once, for the default instance. A failure does not keep the command from the
+    /// other instances, and the one with the highest status is returned.
+    pub async fn for_each(
+        &self,
+        names: Vec<JobName>,
+        mut command: impl AsyncFnMut(Client, Vec<JobSelector>) -> Outcome,
+    ) -> Outcome {
+        let mut worst = Ok(());
+        for (instance, names) in self.group(names)? {
+            let run = async |mut client: Client| {
+                let selectors = expand_ranges(&mut client, names).await?;
+                command(client, selectors).await
+            };
+            worst = Failure::worse(worst, self.in_instance(&instance, run).await);
+        }
+        worst
+    }
+
+    /// Fails if `names` are those of several instances. `option` cannot work across instances.
+    pub fn require_one(&self, names: &[JobName], option: &str) -> Outcome {
+        match self.group(names.to_vec())?.len() {
+            1 => Ok(()),
+            _ => Err(Failure::usage(format!(
+                "with {option}, all jobs must run inside the same job, or inside none"
+            ))),
+        }
+    }
+
+    /// Removes from `names` the steps of attempts that have ended, and returns what their jobs have recorded
+    /// of them.
+    pub async fn take_recorded(&self, names: &mut Vec<JobName>) -> Outcome<Vec<RecordedStep>> {
+        let mut recorded = Vec::new();
+        for (instance, mut group) in self.group(std::mem::take(names))? {
+            let is_current =
+                |name: &JobName| instance == self.enclosing && name.id.step() >= self.first_step;
+            if let Some((outer, job)) = instance.split_last()
+                && !group.iter().all(is_current)
+            {
+                let read = async |mut client: Client| Ok(client.job(job).await?);
+                let job = self.in_instance(&outer, read).await?;
+                let first_current = job.steps.as_ref().map_or(0, |log| log.first_current);
+                for name in group.extract_if(.., |name| name.id.step() < first_current) {
+                    let steps = recorded_step(&job, &name)?.into_iter();
+                    let instance = &instance;
+                    recorded.extend(steps.map(|detail| RecordedStep {
+                        instance: instance.clone(),
+                        detail,
+                    }));
+                }
+            }
+            names.extend(group);
+        }
+        Ok(recorded)
+    }
+
+    /// Sorts `names` by instance, in the order in which the instances first occur. Without names there is
+    /// one empty group, for the default instance.
+    fn group(&self, names: Vec<JobName>) -> Outcome<Vec<(JobPath, Vec<JobName>)>> {
+        let mut groups: Vec<(JobPath, Vec<JobName>)> = Vec::new();
+        for mut name in names {
+            let path = self.localized(name.instance.join(name.id.into()));
+            if let Some((instance, job)) = path.split_last() {
+                (name.instance, name.id) = (instance, job.id);
+            }
+            let default = &self.default;
+            if self.is_confined && !name.instance.jobs().starts_with(default.jobs()) {
+                return Err(Failure::usage(format!(
+                    "{path} does not run inside job {default}, whose jobs are {default}.0, {default}.1 and so on"
+                )));
+            }
+            match groups
+                .iter_mut()
+                .find(|(instance, _)| *instance == name.instance)
+            {
+                Some((_, group)) => group.push(name),
+                None => groups.push((name.instance.clone(), vec![name])),
+            }
+        }
+        if groups.is_empty() {
+            groups.push((self.default.clone(), Vec::new()));
+        }
+        Ok(groups)
+    }
+
+    /// A job that a parent instance has delegated knows itself by its id there, `$BANYAN_JOB_ID`. This
+    /// replaces that id by the job's id in the instance that runs it.
+    fn localized(&self, path: JobPath) -> JobPath {
+        let origin = std::env::var(JOB_ID).ok().and_then(|id| id.parse().ok());
+        match (self.enclosing.jobs(), path.jobs()) {
+            ([_], [first, rest @ ..]) if origin.map(|id| JobId(id).into()) == Some(*first) => {
+                (rest.iter()).fold(self.enclosing.clone(), |path, &job| path.join(job))
+            }
+            _ => path,
+        }
+    }
+}
+
+impl RecordedStep {
+    /// Calls `describe`, while ids are printed as those of the step's instance.
+    pub fn describe<T>(self, describe: impl FnOnce(JobDetail) -> T) -> T {
+        name_jobs_inside(self.instance);
+        let description = describe(self.detail);
+        name_jobs_inside(JobPath::ROOT);
+        description
+    }
+}
+
+/// A client of the agents at `sockets` that shows notices and progress on standard error.
+fn client(sockets: &OsStr) -> Client {
+    Client::new(sockets)
+        .on_notice(console::warn)
+        .on_waiting(console::show_progress)
+}
+
+/// The selectors for `names`. A range of an array's members stands for those that the array has.
+async fn expand_ranges(client: &mut Client, names: Vec<JobName>) -> Outcome<Vec<JobSelector>> {
+    let mut selectors = Vec::new();
+    for name in names {
+        if let Some(selector) = name.selector() {
+            selectors.push(selector);
+            continue;
+        }
+        let members = client.jobs(&JobFilter::named([name.id.into()])).await?;
+        let indices = members.iter().filter_map(|job| Some(job.array?.1));
+        let (id, count) = (name.id, selectors.len());
+        let named = indices.filter(|&index| name.includes(Some(index)));
+        selectors.extend(named.map(|index| JobSelector {
+            id,
+            index: Some(index),
+        }));
+        if selectors.len() == count {
+            return Err(Failure::new(format!(
+                "job {id} has no member in that range"
+            )));
+        }
+    }
+    Ok(selectors)
+}

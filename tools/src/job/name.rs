@@ -1,0 +1,90 @@
+//! The job ids on a command line, such as `7`, `7_3`, `7_[1-5,9]` and `7.0`.
+
+use std::str::FromStr;
+
+use banyan_sched::{Array, JobId, JobPath, JobSelector, units};
+
+/// A job, an array or some members of an array, in any instance.
+#[derive(Clone, Debug, PartialEq)]
+pub struct JobName {
+    /// The job that the named jobs run inside, or the root.
+    pub instance: JobPath,
+    /// The id of the job or array in that instance.
+    pub id: JobId,
+    members: Members,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Members {
+    All,
+    One(u32),
+    /// Those of these indices that the array has.
+    Range(Array),
+}
+
+impl JobName {
+    /// The selector within the name's instance, or `None` for a range of members.
+    pub fn selector(&self) -> Option<JobSelector> {
+        let index = match self.members {
+            Members::All => None,
+            Members::One(index) => Some(index),
+            Members::Range(_) => return None,
+        };
+        Some(JobSelector { id: self.id, index })
+    }
+
+    /// Whether the name includes the member of its array with this index. `None` is a job outside an array.
+    pub fn includes(&self, index: Option<u32>) -> bool {
+        match &self.members {
+            Members::All => true,
+            Members::One(named) => index == Some(*named),
+            Members::Range(range) => index.is_some_and(|index| range.position(index).is_some()),
+        }
+    }
+}
+
+impl FromStr for JobName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let halves = text
+            .strip_suffix(']')
+            .and_then(|text| text.split_once("_["));
+        let (path, range) = halves.unzip();
+        let path: JobPath = path.unwrap_or(text).parse()?;
+        let range = range.map(units::parse_array).transpose();
+        let (instance, job) = path.split_last().ok_or("the id is empty")?;
+        let members = match (job.index, range.map_err(|error| error.to_string())?) {
+            (None, None) => Members::All,
+            (Some(index), None) => Members::One(index),
+            (None, Some(range)) => Members::Range(range),
+            (Some(_), Some(_)) => return Err("a member of an array has no members".into()),
+        };
+        Ok(Self {
+            instance,
+            id: job.id,
+            members,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_range_includes_only_its_members() {
+        let name: JobName = "7.2_[1-5:2,9%4]".parse().unwrap();
+        assert_eq!((name.instance.to_string(), name.id.step()), ("7".into(), 2));
+        let included = (0..12).filter(|&index| name.includes(Some(index)));
+        assert_eq!(Vec::from_iter(included), [1, 3, 5, 9]);
+        assert!(!name.includes(None));
+    }
+
+    #[test]
+    fn broken_ranges_are_refused() {
+        for text in ["7_[]", "7_[1", "7_[2-1]", "7_1_[2]", "7_[1].0", "_[1]"] {
+            assert!(text.parse::<JobName>().is_err(), "{text}");
+        }
+    }
+}

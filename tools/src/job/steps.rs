@@ -1,0 +1,107 @@
+//! Presents the steps in a job's log.
+
+use std::time::Duration;
+
+use banyan_api::view::{JobDetail, JobInfo};
+use banyan_sched::{JobId, JobPath, StepLog, StepRecord, count, units};
+
+use super::{JobName, list};
+use crate::console;
+use crate::failure::{Failure, Outcome};
+use crate::table::{Cell, Table};
+
+/// Describes the steps of `job` that `name` stands for, as the instance inside `job` would have.
+pub fn recorded_step(job: &JobDetail, name: &JobName) -> Outcome<Vec<JobDetail>> {
+    let number = name.id.step();
+    let is_named = |step: &&StepRecord| match step.array {
+        Some((array, index)) if array == number => name.includes(Some(index)),
+        _ => step.number == number && name.includes(None),
+    };
+    let records = job.steps.iter().flat_map(|log| &log.records);
+    let steps = Vec::from_iter(records.filter(is_named).map(|step| to_detail(job, step)));
+    if steps.is_empty() {
+        let (job, step) = (&name.instance, name.instance.join(name.id.into()));
+        return Err(Failure::new(format!(
+            "job {job} has kept no record of {step}; `banyan show {job}` gives the totals of its steps"
+        )));
+    }
+    Ok(steps)
+}
+
+fn to_detail(job: &JobDetail, step: &StepRecord) -> JobDetail {
+    let mut detail = JobDetail {
+        info: to_info(&job.info, step),
+        uid: job.uid,
+        cores: step.cores,
+        ..JobDetail::default()
+    };
+    // A command that was cut inside quotes counts as one word.
+    let words = shlex::split(&step.command).unwrap_or(vec![step.command.clone()]);
+    detail.spec.process.command = words.into_iter().map(Into::into).collect();
+    detail.spec.name = step.name.clone();
+    detail
+}
+
+fn to_info(job: &JobInfo, step: &StepRecord) -> JobInfo {
+    JobInfo {
+        id: JobId::from_step(step.number),
+        name: step.name.clone(),
+        user: job.user.clone(),
+        partition: job.partition.clone(),
+        state: step.state,
+        reason: step.reason.clone(),
+        cause: step.cause,
+        nodes: step.nodes,
+        tasks: step.tasks,
+        nodelist: step.nodelist.clone(),
+        exit: step.exit,
+        attempt: 1,
+        array: (step.array).map(|(array, index)| (JobId::from_step(array), index)),
+        submit_time: step.submitted,
+        start_time: step.began,
+        end_time: step.ended,
+        usage: step.ended.map(|_| step.usage),
+        ..JobInfo::default()
+    }
+}
+
+/// Prints the steps of `job`, and their totals if some steps have no record.
+pub fn print(job: &JobInfo, log: &StepLog) -> Outcome {
+    let path: JobPath = job.id.to_string().parse().map_err(Failure::new)?;
+    let mut table =
+        Table::with_header("STEP STATE EXIT START TIME CPU MEMORY NODELIST COMMAND REASON");
+    for step in &log.records {
+        let info = to_info(job, step);
+        let cpu_time = Duration::from_millis(step.usage.cpu_us / 1000);
+        table.push([
+            Cell::new(path.join(list::selector(info.id, info.array))),
+            list::state_cell(step.state),
+            Cell::or_dash(step.exit.map(list::describe_exit)),
+            Cell::or_dash(step.began.map(console::local_time_seconds)),
+            Cell::or_dash(list::run_time(&info, super::now()).map(units::format_duration)),
+            Cell::or_dash(step.ended.map(|_| units::format_duration(cpu_time))),
+            Cell::or_dash(
+                step.ended
+                    .map(|_| console::format_mebibytes(step.usage.peak_kib.div_ceil(1024))),
+            ),
+            Cell::hosts(&step.nodelist),
+            Cell::new(&step.command),
+            Cell::new(step.reason.as_deref().unwrap_or_default()),
+        ]);
+    }
+    table.print()?;
+    let shown = log
+        .records
+        .iter()
+        .filter(|step| step.ended.is_some())
+        .count() as u64;
+    if shown < log.ended {
+        console::print(format!(
+            "{} ended, of which {shown} are listed; {} did not complete, and together they used {} of CPU time\n",
+            count(log.ended, "step"),
+            log.failed,
+            units::format_duration(log.usage.cpu_time()),
+        ))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,57 @@
+//! Slurm's commands. They are this binary under other names, and a thin layer over the same client.
+
+mod getopt;
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use crate::console;
+use crate::failure::{Failure, Outcome};
+
+/// The Slurm release whose behaviour the commands follow. Tools read it from `--version`.
+const VERSION: &str = "25.11.0";
+
+/// A command's main function. It gets the words after the command's name. The message of a failure is
+/// printed as `NAME: error: MESSAGE`.
+type Main = fn(Vec<OsString>) -> Outcome;
+
+/// Every command, by name.
+const COMMANDS: &[(&str, Main)] = &[
+    // These start jobs or steps, or connect to them.
+
+    // These list and control jobs, nodes and partitions.
+];
+
+/// The words of this process, starting with the command's name, if it was started as one of Slurm's
+/// commands.
+pub fn invocation() -> Option<Vec<OsString>> {
+    let mut words = Vec::from_iter(std::env::args_os());
+    let name = Path::new(words.first()?).file_name()?.to_owned();
+    let is_known = COMMANDS.iter().any(|(command, _)| name == *command);
+    words[0] = name;
+    is_known.then_some(words)
+}
+
+/// Runs `banyan slurm`. The first of `words` is the command's name.
+pub fn run(mut words: Vec<OsString>) -> Outcome {
+    let name = words.drain(..1.min(words.len())).next().unwrap_or_default();
+    let Some((name, main)) = COMMANDS.iter().find(|(command, _)| name == *command) else {
+        let names = Vec::from_iter(COMMANDS.iter().map(|(name, _)| *name)).join(", ");
+        return Err(Failure::usage(format!(
+            "there is no command {name:?}; use one of {names}"
+        )));
+    };
+    console::set_program_name(name);
+    main(words).map_err(|failure| Failure {
+        message: failure.message.map(|message| format!("error: {message}")),
+        ..failure
+    })
+}
+
+/// Prints the line of `--version`.
+fn print_version() -> Outcome {
+    console::print(format!(
+        "slurm {VERSION} (banyan {})\n",
+        env!("CARGO_PKG_VERSION")
+    ))
+}
