@@ -12,6 +12,8 @@ pub const MAX_STEP_LOG_BYTES: u64 = 32 << 10;
 const MAX_TEXT_BYTES: usize = 256;
 /// What a record counts for, in addition to its texts.
 const RECORD_BYTES: u64 = 128;
+/// The footprint of a record whose four texts are as long as they may be.
+const MAX_RECORD_BYTES: u64 = RECORD_BYTES + 4 * (STRING_OVERHEAD_BYTES + MAX_TEXT_BYTES as u64);
 
 /// One step, or any other job of the instance inside a job.
 ///
@@ -126,15 +128,13 @@ impl StepLog {
         self.records.iter().map(StepRecord::footprint).sum()
     }
 
-    /// The record of the step with this number.
-    pub fn find(&self, number: u64) -> Option<&StepRecord> {
-        self.records.iter().find(|record| record.number == number)
-    }
-
-    /// Whether [`Self::insert`] might keep a step. If not, the step's command need not be looked up.
-    pub fn may_keep(&self, record: &StepRecord) -> bool {
-        self.footprint() + record.footprint() <= MAX_STEP_LOG_BYTES
-            || (self.records.iter()).any(|other| keep_order(other) >= keep_order(record))
+    /// Whether [`Self::insert`] may store this step's record. That does not depend on the record's texts. If not, the
+    /// step's command need not be looked up.
+    pub fn keeps(&self, record: &StepRecord) -> bool {
+        self.footprint() + MAX_RECORD_BYTES <= MAX_STEP_LOG_BYTES
+            || (self.records.iter()).any(|other| {
+                other.number == record.number || keep_order(other) > keep_order(record)
+            })
     }
 
     /// Adds or replaces a step's record. A step that has ended counts toward the totals, so insert it only
@@ -145,6 +145,9 @@ impl StepLog {
             self.ended = self.ended.saturating_add(1);
             self.failed = self.failed.saturating_add(record.has_failed().into());
             self.usage.add(record.usage);
+        }
+        if !self.keeps(&record) {
+            return;
         }
         record.cut_texts();
         match (self.records).binary_search_by_key(&record.number, |other| other.number) {
@@ -239,10 +242,9 @@ mod tests {
         fn a_log_stays_valid(steps in prop::collection::vec((0..300_u64, any::<bool>(), "é{0,400}"), 0..150)) {
             let mut log = StepLog::default();
             for (number, has_failed, command) in steps {
-                let record = ended(number, has_failed, &command);
-                let may_keep = log.may_keep(&ended(number, has_failed, ""));
-                log.insert(record);
-                prop_assert!(may_keep || log.find(number).is_none_or(|kept| kept.has_failed()));
+                let (kept, earlier) = (log.keeps(&ended(number, has_failed, "")), log.records.clone());
+                log.insert(ended(number, has_failed, &command));
+                prop_assert!(kept || log.records == earlier);
                 prop_assert_eq!(log.check(), Ok(()));
             }
         }

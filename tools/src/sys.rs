@@ -13,7 +13,9 @@ use std::process::{Command, ExitStatus};
 use banyan_sched::WindowSize;
 use nix::errno::Errno;
 use nix::sys::signal::{SigHandler, SigSet, Signal};
+use nix::sys::signalfd::SignalFd;
 use nix::unistd::{ForkResult, Pid};
+use tokio::io::unix::AsyncFd;
 
 /// Whether `signal` is ignored, as `nohup` arranges for SIGHUP.
 pub fn is_ignored(signal: Signal) -> bool {
@@ -53,6 +55,18 @@ pub fn with_sigrtmin(set: SigSet) -> SigSet {
         libc::sigaddset(&mut raw, libc::SIGRTMIN());
         SigSet::from_sigset_t_unchecked(raw)
     }
+}
+
+/// Makes the process that `command` starts begin with no signal blocked.
+pub fn unblock_signals_in(command: &mut Command) {
+    // SAFETY: the closure neither allocates nor takes a lock.
+    unsafe { command.pre_exec(|| Ok(SigSet::empty().thread_set_mask()?)) };
+}
+
+/// Registers `signals` with the current runtime.
+pub fn register_signals(signals: SignalFd) -> io::Result<AsyncFd<SignalFd>> {
+    // SAFETY: a `SignalFd` owns its descriptor, and never replaces it.
+    Ok(unsafe { AsyncFd::register(signals) }?)
 }
 
 /// Takes ownership of an inherited descriptor, and marks it close-on-exec. Nothing else in this process

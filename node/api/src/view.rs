@@ -183,6 +183,9 @@ pub struct AllocationInfo {
     /// The number of the attempt's first step, which follows the steps of earlier attempts.
     #[serde(default)]
     pub first_step: u64,
+    /// Whether the job runs on if it loses a node.
+    #[serde(default)]
+    pub survives_node_loss: bool,
 }
 
 /// The queue as a whole.

@@ -11,7 +11,7 @@ use banyan_api::view::{
 use banyan_base::{NodeId, NodeSet};
 use banyan_protocol::health::HealthReport;
 use banyan_sched::{
-    JobId, Node, Partition, PlanInput, Profile, ResourceRequest, TimeLimit, hostlist,
+    JobId, Node, Partition, PlanInput, Profile, ResourceRequest, TimeLimit, Tolerate, hostlist,
 };
 use banyan_store::check_key;
 
@@ -172,6 +172,7 @@ impl State {
                 address: member.contact.address.ip(),
                 request,
                 attempt: job.attempt_number(),
+                survives_node_loss: self.jobs.tolerate(id) == Tolerate::All,
                 first_step: job.steps.as_ref().map_or(0, |steps| steps.next),
             })
         };

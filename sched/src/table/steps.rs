@@ -11,6 +11,10 @@ impl JobTable {
         let Some((job, definition)) = self.get(id) else {
             return;
         };
+        // A report that was delayed must not undo a later one.
+        if (job.steps.iter()).any(|old| (old.next, old.ended) > (log.next, log.ended)) {
+            return;
+        }
         let (uid, old_bytes) = (definition.user.uid, job.step_bytes());
         self.quota_usage.remove_steps(uid, old_bytes);
         log.shrink_to(self.quota_usage.room_for_steps(uid));

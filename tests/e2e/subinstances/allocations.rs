@@ -103,9 +103,9 @@ fn its_owner_reaches_it_from_outside() {
     );
     assert_eq!(
         cluster
-            .run(&format!("--in {id}/1 run printenv BANYAN_JOB_PATH"))
+            .run(&format!("--in {id}.0 run printenv BANYAN_JOB_PATH"))
             .ok(),
-        "1/1/1\n"
+        "1.0.0\n"
     );
     assert_eq!(
         cluster

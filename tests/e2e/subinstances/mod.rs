@@ -4,6 +4,7 @@ mod allocations;
 mod launchers;
 mod scripts;
 mod slurm_variables;
+mod steps;
 
 use banyan_tests::{Cluster, wait_until};
 

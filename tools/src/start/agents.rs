@@ -51,10 +51,24 @@ pub async fn await_up(
     agents: &[(Pid, String)],
     count: u32,
 ) -> Outcome {
-    let Supervisor { plan, events, .. } = supervisor;
+    watch_until(supervisor, agents, await_count(supervisor.plan, count)).await
+}
+
+/// Waits until `count` nodes of the instance are up, or the start-up timeout has passed.
+pub async fn await_count(plan: &StartPlan, count: u32) -> Outcome {
     let mut client = Client::new(plan.directory.socket(0)).patient();
     let limit = START_TIMEOUT * (1 + count / 64);
-    let mut up = std::pin::pin!(nodes::wait_until_up(&mut client, count, Some(limit)));
+    nodes::wait_until_up(&mut client, count, Some(limit)).await
+}
+
+/// Waits for `up`. Fails if one of the local `agents` exits first, or if `start` is interrupted.
+pub async fn watch_until(
+    supervisor: &mut Supervisor<'_>,
+    agents: &[(Pid, String)],
+    up: impl Future<Output = Outcome>,
+) -> Outcome {
+    let Supervisor { plan, events, .. } = supervisor;
+    let mut up = std::pin::pin!(up);
     loop {
         let event = tokio::select! {
             biased;
@@ -75,7 +89,7 @@ pub async fn await_up(
 
 fn command(binary: &Path, plan: &StartPlan, node: u32) -> Command {
     let directory = &plan.directory;
-    let mut command = Command::new(binary);
+    let mut command = plan.child_command(binary);
     command.args(["agent", "--listen-on-stdin"]);
     command.arg("--key").arg(directory.key());
     command.arg("--state-dir").arg(directory.state(node));

@@ -28,7 +28,7 @@ pub fn prepare(plan: &StartPlan, words: &[OsString]) -> Outcome<Command> {
     path.push(std::env::var_os("PATH").unwrap_or(DEFAULT_PATH.into()));
     let sockets =
         std::env::join_paths((0..plan.agent_count).map(|node| plan.directory.socket(node)))?;
-    let mut command = Command::new(words.first().cloned().unwrap_or_else(user_shell));
+    let mut command = plan.child_command(words.first().cloned().unwrap_or_else(user_shell));
     command.args(words.iter().skip(1));
     command.env("PATH", path).env(SOCKET_VARIABLE, sockets);
     Ok(command)

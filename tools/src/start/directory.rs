@@ -66,6 +66,11 @@ impl InstanceDirectory {
         self.kind != Kind::Kept
     }
 
+    /// Whether this is the directory of a subinstance.
+    pub fn is_subinstance(&self) -> bool {
+        self.kind == Kind::FromKeeper
+    }
+
     /// Checks that the socket paths of `count` agents are short enough, and can go in `BANYAN_SOCKET`.
     pub fn check(&self, count: u32) -> Outcome {
         if self.path.as_os_str().as_bytes().contains(&b':') {
@@ -183,9 +188,9 @@ impl InstanceDirectory {
         self.path.join(format!("n{node}.log"))
     }
 
-    /// The socket that the command of a subinstance connects to.
+    /// The socket that the command of a subinstance connects to. It leads to the agent once all nodes are up.
     pub fn command_socket(&self) -> PathBuf {
-        self.socket(0)
+        self.path.join("command.sock")
     }
 
     /// The client socket of the local agent with index `node`.

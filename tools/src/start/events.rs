@@ -1,5 +1,6 @@
 //! The events that the supervisor handles: the exits of its children, and the signals that its parent relays
-//! over a socket. That parent is the `banyan start` process that the user ran.
+//! over a socket. That parent is the `banyan start` process that the user ran. The supervisor of a subinstance
+//! has a keeper for its parent, and reads its own signals.
 
 use std::collections::VecDeque;
 use std::io::Write;
@@ -8,10 +9,12 @@ use std::process::ExitStatus;
 
 use banyan_protocol::subinstance::ControlMessage;
 use nix::errno::Errno;
+use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::{SigSet, Signal};
-use nix::sys::signalfd::SignalFd;
+use nix::sys::signalfd::{SfdFlags, SignalFd, siginfo};
 use nix::unistd::Pid;
 use tokio::io::AsyncReadExt;
+use tokio::io::unix::AsyncFd;
 use tokio::net::UnixStream;
 use tokio::signal::unix::{self, SignalKind};
 
@@ -24,6 +27,8 @@ use crate::sys;
 const FROM_PROCESS: u8 = 0x80;
 /// This kind means that the terminal sent the signal, so the command has received it directly too.
 const FROM_TERMINAL: u8 = 0x81;
+/// The signal that tells the supervisor of a subinstance that its keeper has died.
+const KEEPER_DIED: Signal = Signal::SIGPWR;
 
 /// Something that the supervisor must react to.
 pub enum SupervisorEvent {
@@ -75,37 +80,98 @@ pub fn relay_signals(
             Ok(_) | Err(Errno::EINTR) => continue,
             Err(errno) => return Err(errno).cannot("watch for signals"),
         };
-        let message = match info.ssi_signo as i32 {
-            signal if signal == libc::SIGRTMIN() => (info.ssi_ptr as u16).to_be_bytes(),
-            // Keys such as Ctrl-C signal the whole group, but a hang-up may reach only this process.
-            signal if info.ssi_code == libc::SI_KERNEL && signal != libc::SIGHUP => {
-                [FROM_TERMINAL, signal as u8]
-            }
-            signal => [FROM_PROCESS, signal as u8],
-        };
         // If the supervisor has exited, the next iteration reaps it.
-        let _ = relay.write_all(&message);
+        let _ = relay.write_all(&encode(&info));
+    }
+}
+
+/// For the supervisor of a subinstance: blocks exactly the signals that it handles, and returns a descriptor
+/// from which to read them.
+pub fn catch_own_signals() -> Outcome<SignalFd> {
+    let mut watched = watched_signals();
+    watched.remove(Signal::SIGCHLD);
+    watched.add(KEEPER_DIED);
+    // The keeper has asked for SIGKILL, which would leave the subinstance's processes behind.
+    set_pdeathsig(KEEPER_DIED)?;
+    watched.thread_set_mask()?;
+    SignalFd::with_flags(&watched, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)
+        .cannot("watch for signals")
+}
+
+/// The message for a signal.
+fn encode(info: &siginfo) -> [u8; 2] {
+    match info.ssi_signo as i32 {
+        signal if signal == libc::SIGRTMIN() => (info.ssi_ptr as u16).to_be_bytes(),
+        // Keys such as Ctrl-C signal the whole group, but a hang-up may reach only this process.
+        signal if info.ssi_code == libc::SI_KERNEL && signal != libc::SIGHUP => {
+            [FROM_TERMINAL, signal as u8]
+        }
+        signal => [FROM_PROCESS, signal as u8],
+    }
+}
+
+/// Where the supervisor learns of signals.
+pub enum SignalSource {
+    /// From its parent, over this socket. The socket closes when the parent exits.
+    Parent(net::UnixStream),
+    /// From [`catch_own_signals`].
+    Own(SignalFd),
+}
+
+/// A [`SignalSource`] that is registered with the runtime.
+enum SignalReader {
+    /// The socket, and the first byte of a message whose second byte has not been read yet.
+    Parent(UnixStream, Option<u8>),
+    Own(AsyncFd<SignalFd>),
+}
+
+impl SignalReader {
+    /// The next message, or `None` if the supervisor's parent is gone. It is cancel-safe.
+    async fn next(&mut self) -> Option<[u8; 2]> {
+        loop {
+            match self {
+                Self::Parent(socket, pending_kind) => {
+                    let byte = socket.read_u8().await.ok()?;
+                    match pending_kind.take() {
+                        Some(kind) => return Some([kind, byte]),
+                        None => *pending_kind = Some(byte),
+                    }
+                }
+                Self::Own(signals) => {
+                    let mut ready = signals.readable().await.ok()?;
+                    match signals.get_ref().read_signal().ok()? {
+                        Some(info) => {
+                            return (info.ssi_signo != KEEPER_DIED as u32).then(|| encode(&info));
+                        }
+                        None => ready.clear_ready(),
+                    }
+                }
+            }
+        }
     }
 }
 
 /// The supervisor's source of [`SupervisorEvent`]s.
 pub struct SupervisorEvents {
-    parent_socket: UnixStream,
+    signals: SignalReader,
     child_ended: unix::Signal,
-    /// The first byte of a message whose second byte has not been read yet.
-    pending_kind: Option<u8>,
     /// Signals for the command that arrived before it had started.
     deferred_signals: VecDeque<u8>,
 }
 
 impl SupervisorEvents {
-    /// Starts listening to `parent_socket`, the supervisor's end of the relay, and for SIGCHLD.
-    pub fn new(parent_socket: net::UnixStream) -> Outcome<Self> {
-        parent_socket.set_nonblocking(true)?;
+    /// Starts listening to `source`, and for SIGCHLD.
+    pub fn new(source: SignalSource) -> Outcome<Self> {
+        let signals = match source {
+            SignalSource::Parent(socket) => {
+                socket.set_nonblocking(true)?;
+                SignalReader::Parent(UnixStream::from_std(socket)?, None)
+            }
+            SignalSource::Own(signals) => SignalReader::Own(sys::register_signals(signals)?),
+        };
         Ok(Self {
-            parent_socket: UnixStream::from_std(parent_socket)?,
+            signals,
             child_ended: unix::signal(SignalKind::child())?,
-            pending_kind: None,
             deferred_signals: VecDeque::new(),
         })
     }
@@ -138,16 +204,12 @@ impl SupervisorEvents {
             if let Ok(Some((pid, status))) = sys::reap(None) {
                 return SupervisorEvent::ChildExited(pid, status);
             }
-            let byte = tokio::select! {
-                byte = self.parent_socket.read_u8() => byte,
+            let message = tokio::select! {
+                message = self.signals.next() => message,
                 _ = self.child_ended.recv() => continue,
             };
-            let Ok(byte) = byte else {
+            let Some([kind, byte]) = message else {
                 return SupervisorEvent::ParentExited;
-            };
-            let Some(kind) = self.pending_kind.take() else {
-                self.pending_kind = Some(byte);
-                continue;
             };
             if let Some(message) = ControlMessage::from_bytes([kind, byte]) {
                 return SupervisorEvent::Instruction(message);

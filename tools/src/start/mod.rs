@@ -5,6 +5,8 @@
 //! user's process group and is the ancestor and subreaper of all other processes. The two processes share a
 //! socket pair. When the first process ends for any reason, even a SIGKILL to its whole group, the supervisor
 //! sees the socket close, and kills all its descendants.
+//!
+//! A node of a subinstance is only the supervisor, because a keeper cleans up after it.
 
 mod agents;
 mod cleanup;
@@ -15,20 +17,22 @@ mod launched;
 mod local;
 mod supervisor;
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
+use std::process::Command;
 
 use banyan_protocol::subinstance::CONFIG_FILE;
 use clap::{Args, value_parser};
 use nix::sys::prctl::set_child_subreaper;
-use nix::sys::signal::SigSet;
-use nix::unistd::ForkResult;
+use nix::sys::signal::{SigSet, Signal};
+use nix::unistd::{ForkResult, Pid, getpgrp, setpgid};
 
 use self::command::outcome_from_status;
 pub use self::command::user_shell;
 pub use self::directory::InstanceDirectory;
+use self::events::SignalSource;
 pub use self::launched::{Launcher, ParentJob};
 use crate::agent::NodeOptions;
 use crate::config::Config;
@@ -72,6 +76,18 @@ struct StartPlan {
     command: Vec<OsString>,
 }
 
+impl StartPlan {
+    /// A command for a child of the supervisor.
+    fn child_command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        if self.directory.is_subinstance() {
+            // This supervisor blocks the signals that it reads.
+            sys::unblock_signals_in(&mut command);
+        }
+        command
+    }
+}
+
 /// Runs `banyan start`.
 pub fn start(args: StartArgs) -> Outcome {
     let launcher = match args.nodes {
@@ -83,7 +99,7 @@ pub fn start(args: StartArgs) -> Outcome {
             "under a launcher an instance is always new; leave out --state-dir, or give -N",
         ));
     }
-    run(&plan(args)?, launcher, SigSet::thread_get_mask()?)
+    run(&plan(args)?, launcher)
 }
 
 /// Runs one node of a subinstance. The keeper has created its directory.
@@ -102,12 +118,15 @@ pub fn run_subinstance(SubinstanceArgs { directory, command }: SubinstanceArgs) 
         config_text: None,
         command,
     };
-    // The keeper has started this process with all signals blocked.
-    run(&plan, Some(launcher), SigSet::empty())
+    subinstance::clear_environment();
+    // The keeper has started this process with all signals blocked, so none has been lost.
+    let source = SignalSource::Own(events::catch_own_signals()?);
+    supervisor::run(&plan, Some(launcher), source, Some(getpgrp()))
 }
 
-/// Forks the supervisor, which runs with the signal mask `original_mask`, and relays signals to it.
-fn run(plan: &StartPlan, launcher: Option<Launcher>, original_mask: SigSet) -> Outcome {
+/// Forks the supervisor, and relays signals to it.
+fn run(plan: &StartPlan, launcher: Option<Launcher>) -> Outcome {
+    let mut original_mask = SigSet::thread_get_mask()?;
     subinstance::clear_environment();
     sys::reset_sigchld()?;
     set_child_subreaper(true).cannot("become a subreaper")?;
@@ -120,7 +139,15 @@ fn run(plan: &StartPlan, launcher: Option<Launcher>, original_mask: SigSet) -> O
     match sys::fork().cannot("fork")? {
         ForkResult::Child => {
             drop(relay);
-            supervisor::run(plan, launcher, parent_socket, original_mask)
+            let user_group = leave_process_group()?;
+            original_mask.remove(Signal::SIGCHLD);
+            original_mask.thread_set_mask()?;
+            supervisor::run(
+                plan,
+                launcher,
+                SignalSource::Parent(parent_socket),
+                user_group,
+            )
         }
         ForkResult::Parent { child } => {
             drop((parent_socket, launcher));
@@ -135,6 +162,17 @@ fn run(plan: &StartPlan, launcher: Option<Launcher>, original_mask: SigSet) -> O
             outcome_from_status(status)
         }
     }
+}
+
+/// Moves this process into a process group of its own, and returns the group that it has left.
+fn leave_process_group() -> Outcome<Option<Pid>> {
+    // A group whose leader is outside this PID namespace has id 0 here, so the command could not rejoin
+    // it. In that case the supervisor stays in the group.
+    let user_group = Some(getpgrp()).filter(|group| group.as_raw() != 0);
+    if user_group.is_some() {
+        setpgid(Pid::from_raw(0), Pid::from_raw(0)).cannot("leave the process group")?;
+    }
+    Ok(user_group)
 }
 
 fn plan(args: StartArgs) -> Outcome<StartPlan> {

@@ -1,12 +1,10 @@
 //! The supervisor: the process that starts the agents and the command, and cleans up after them.
 
-use std::os::unix::net::UnixStream;
-
 use nix::sys::prctl::set_child_subreaper;
 use nix::sys::signal::{SigSet, Signal};
-use nix::unistd::{Pid, getpgrp, setpgid};
+use nix::unistd::Pid;
 
-use super::events::SupervisorEvents;
+use super::events::{SignalSource, SupervisorEvents};
 use super::{Launcher, StartPlan, cleanup, launched, local};
 use crate::failure::{Context, Outcome};
 use crate::runtime;
@@ -17,33 +15,24 @@ pub struct Supervisor<'a> {
     pub plan: &'a StartPlan,
     /// The exits of children, and the relayed signals.
     pub events: SupervisorEvents,
-    /// The process group that the supervisor has left, and that the command joins.
+    /// The process group that `start` was run in, which the command joins.
     pub user_group: Option<Pid>,
 }
 
 /// The supervisor's main function. Whatever ends the instance, this function kills all descendants, and
-/// removes the instance's directory if it is temporary. `parent_socket` closes when the process that the user
-/// started exits.
+/// removes the instance's directory if it is temporary.
 pub fn run(
     plan: &StartPlan,
     launcher: Option<Launcher>,
-    parent_socket: UnixStream,
-    mut signal_mask: SigSet,
+    signals: SignalSource,
+    user_group: Option<Pid>,
 ) -> Outcome {
-    // A group whose leader is outside this PID namespace has id 0 here, so the command could not rejoin
-    // it. In that case the supervisor stays in the group.
-    let user_group = Some(getpgrp()).filter(|group| group.as_raw() != 0);
-    if user_group.is_some() {
-        setpgid(Pid::from_raw(0), Pid::from_raw(0)).cannot("leave the process group")?;
-    }
     set_child_subreaper(true).cannot("become a subreaper")?;
-    signal_mask.remove(Signal::SIGCHLD);
-    signal_mask.thread_set_mask()?;
     let supervise = async {
         plan.directory.populate(plan.config_text.as_deref())?;
         let supervisor = &mut Supervisor {
             plan,
-            events: SupervisorEvents::new(parent_socket)?,
+            events: SupervisorEvents::new(signals)?,
             user_group,
         };
         match launcher {

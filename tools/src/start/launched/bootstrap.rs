@@ -29,6 +29,9 @@ pub struct BootstrapNode {
     /// A hash of the CPU affinity and the visible GPUs. Processes of one host with equal hashes share the
     /// same hardware.
     pub claim: String,
+    /// Whether the agents start only when the instance is first used. Only rank 0's value counts.
+    #[serde(default)]
+    pub is_lazy: bool,
 }
 
 /// Publishes `own`, and returns all nodes in rank order. It also writes a new cluster key, the same on every

@@ -8,14 +8,17 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use banyan_api::Client;
-use banyan_api::client::Error;
+use banyan_api::client::{Error, SOCKET_VARIABLE};
 use banyan_api::message::{Change, JobFilter, ShutdownMode};
 use banyan_api::view::JobInfo;
-use banyan_protocol::subinstance::{ControlMessage, SCRIPT_FILE};
+use banyan_protocol::subinstance::{ControlMessage, SCRIPT_FILE, id_prefix};
 use banyan_sched::{Environment, JobKind, JobState, count};
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
+use super::activation::{self, WaitingSocket};
+use super::local_agent::LocalAgent;
+use super::step_recorder::StepRecorder;
 use crate::failure::{Context, Failure, Outcome};
 use crate::start::events::SupervisorEvent;
 use crate::start::supervisor::Supervisor;
@@ -28,12 +31,48 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Runs the command and then shuts the instance down. `allocation` holds the variables that describe the
 /// enclosing job, and is empty unless this is a subinstance.
-pub async fn run(supervisor: &mut Supervisor<'_>, agent: Pid, allocation: &Environment) -> Outcome {
-    let outcome = run_command(supervisor, agent, allocation).await;
-    let is_subinstance = !allocation.is_empty();
-    let client = Client::new(supervisor.plan.directory.socket(0));
-    match shut_down(client, is_subinstance).await {
-        Ok(()) => super::await_agent_exit(agent, &mut supervisor.events).await,
+pub async fn run(
+    supervisor: &mut Supervisor<'_>,
+    agent: &LocalAgent<'_>,
+    allocation: &Environment,
+    attempt: u32,
+) -> Outcome {
+    let (directory, job) = (
+        &supervisor.plan.directory,
+        EnclosingJob::from_variables(allocation),
+    );
+    let waiting_socket = match agent.pid.get() {
+        None => Some(WaitingSocket::bind(directory)?),
+        Some(_) => activation::open_command_socket(directory).map(|()| None)?,
+    };
+    let (mut is_up, mut recorder) = (waiting_socket.is_none(), None);
+    let serve = async {
+        if let Some((socket, job)) = waiting_socket.zip(job.as_ref()) {
+            agent.start_on_first_use(socket, job).await?;
+            is_up = true;
+        }
+        match job.as_ref().filter(|_| !id_prefix(allocation).is_root()) {
+            Some(job) => {
+                let subinstance = Client::new(directory.socket(0));
+                recorder
+                    .insert(StepRecorder::new(subinstance, job, attempt))
+                    .follow()
+                    .await
+            }
+            None => std::future::pending().await,
+        }
+    };
+    let outcome = tokio::select! {
+        biased;
+        failure = serve => failure,
+        outcome = run_command(supervisor, agent, allocation) => outcome,
+    };
+    // An instance that never came up has no jobs, and is killed with the supervisor's other descendants.
+    let Some(pid) = agent.pid.get().filter(|_| is_up) else {
+        return outcome;
+    };
+    match shut_down(Client::new(directory.socket(0)), job.is_some(), recorder).await {
+        Ok(()) => super::await_agent_exit(pid, &mut supervisor.events).await,
         // The command itself may have shut the instance down.
         Err(Error::NoAgent { .. }) => {}
         Err(error) => console::warn(&format!("cannot shut the instance down: {error}")),
@@ -43,7 +82,7 @@ pub async fn run(supervisor: &mut Supervisor<'_>, agent: Pid, allocation: &Envir
 
 async fn run_command(
     supervisor: &mut Supervisor<'_>,
-    agent: Pid,
+    agent: &LocalAgent<'_>,
     allocation: &Environment,
 ) -> Outcome {
     let Supervisor { plan, events, .. } = supervisor;
@@ -59,6 +98,7 @@ async fn run_command(
         for (name, value) in allocation {
             command.env(OsStr::from_bytes(name), OsStr::from_bytes(value));
         }
+        command.env(SOCKET_VARIABLE, plan.directory.command_socket());
         let (directory, bin) = (plan.directory.path(), plan.directory.bin());
         command.envs(mpirun::prepare_variables(directory, &bin, &request)?);
         // As in Slurm, the script of `batch` has a task's variables, and the command of `alloc` does not.
@@ -78,7 +118,9 @@ async fn run_command(
     let (socket, mut is_stopped) = (plan.directory.socket(0), false);
     let on_event = |event| {
         match event {
-            SupervisorEvent::ChildExited(ended, status) if ended == agent && !status.success() => {
+            SupervisorEvent::ChildExited(ended, status)
+                if Some(ended) == agent.pid.get() && !status.success() =>
+            {
                 let cause = agents::describe_exit(plan, 0, status);
                 return Err(Failure::new(format!("the first agent has failed: {cause}")));
             }
@@ -140,7 +182,11 @@ async fn cancel_jobs(socket: PathBuf) -> Outcome {
     job::change_all(&mut client, &selectors, Change::Cancel).await
 }
 
-async fn shut_down(mut client: Client, warns_of_jobs: bool) -> Result<(), Error> {
+async fn shut_down(
+    mut client: Client,
+    warns_of_jobs: bool,
+    recorder: Option<StepRecorder>,
+) -> Result<(), Error> {
     instance::leave_at_once(&mut client).await?;
     let jobs = client.jobs(&JobFilter::default()).await?;
     if warns_of_jobs && !jobs.is_empty() {
@@ -151,6 +197,11 @@ async fn shut_down(mut client: Client, warns_of_jobs: bool) -> Result<(), Error>
             count(jobs.len() as u64, "unfinished job"),
             jobs.len() - pending
         ));
+    }
+    if let Some(recorder) = recorder
+        && let Err(error) = recorder.finish(jobs).await
+    {
+        console::warn(&format!("cannot record the job's last steps: {error}"));
     }
     client.shutdown(ShutdownMode::Cancel).await.map(drop)
 }

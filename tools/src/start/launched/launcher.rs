@@ -78,6 +78,8 @@ pub struct LocalNode {
     pub first_step: u64,
     /// The number of the enclosing job's attempt, if this is a subinstance.
     pub attempt: u32,
+    /// Whether the enclosing job runs on if it loses a node.
+    pub survives_node_loss: bool,
 }
 
 /// The value of an environment variable, unless it is unset or empty.
@@ -218,6 +220,7 @@ fn local_node_from_parent(mut info: AllocationInfo, parent: &ParentJob) -> Local
             0
         },
         attempt: info.attempt,
+        survives_node_loss: info.survives_node_loss,
         kill_grace: Some(info.kill_grace),
     }
 }

@@ -3,12 +3,16 @@
 //! The first node runs the command, and is the only voter. More voters would not help, because the instance
 //! ends with the first node anyway. With one voter, any other node can be lost or released.
 
+mod activation;
 mod bootstrap;
 mod first_node;
 mod key_exchange;
 mod launcher;
+mod local_agent;
 mod slurm;
+mod step_recorder;
 
+use std::cell::Cell;
 use std::net::{Ipv4Addr, UdpSocket};
 use std::time::Duration;
 
@@ -21,6 +25,7 @@ use tokio::sync::oneshot;
 use self::bootstrap::BootstrapNode;
 use self::key_exchange::PmiTransport;
 pub use self::launcher::{Launcher, ParentJob};
+use self::local_agent::LocalAgent;
 use super::events::{SupervisorEvent, SupervisorEvents};
 use super::supervisor::Supervisor;
 use super::{StartPlan, agents};
@@ -31,16 +36,30 @@ use crate::subinstance::{self, EnclosingJob};
 
 /// How long to wait for an agent to exit after it has been told to stop.
 const AGENT_EXIT_TIMEOUT: Duration = Duration::from_secs(1);
-/// How often a subinstance that is still waiting for nodes checks whether its job has lost any.
-const RECOUNT_INTERVAL: Duration = Duration::from_secs(1);
 const CPUS_ON_NODE: &str = "SLURM_CPUS_ON_NODE";
 const GPU_VARIABLES: [&str; 2] = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"];
+
+/// What a node knows after the PMI exchange.
+struct Bootstrapped {
+    settings: LauncherSettings,
+    /// The local agent's UDP socket.
+    socket: UdpSocket,
+    /// All nodes, in rank order.
+    nodes: Vec<BootstrapNode>,
+    /// The number of the enclosing job's attempt.
+    attempt: u32,
+}
 
 /// Exchanges addresses with the other nodes, starts the local agent, and supervises it until the instance
 /// ends. Rank 0 also runs the command.
 pub async fn supervise(supervisor: &mut Supervisor<'_>, launcher: Launcher) -> Outcome {
     let (plan, rank) = (supervisor.plan, launcher.rank as usize);
-    let (settings, socket, nodes) = tokio::select! {
+    let Bootstrapped {
+        settings,
+        socket,
+        nodes,
+        attempt,
+    } = tokio::select! {
         biased;
         event = supervisor.events.next_before_command() => return Err(event.into_failure()),
         result = bootstrap_node(plan, launcher) => result?,
@@ -52,19 +71,23 @@ pub async fn supervise(supervisor: &mut Supervisor<'_>, launcher: Launcher) -> O
         None => first.address.clone(),
     };
     let json = serde_json::to_string(&settings)?;
-    let options = ["--join", &seed, "--fresh", "--launched", &json];
-    let agent = agents::spawn(plan, 0, &own.name, socket, options)?;
+    let agent = LocalAgent {
+        plan,
+        nodes: &nodes,
+        name: &own.name,
+        options: &["--join", &seed, "--fresh", "--launched", &json],
+        socket,
+        pid: Cell::new(None),
+    };
     if rank > 0 {
-        return run_other_node(supervisor, agent, &own.name).await;
+        return run_other_node(supervisor, &agent).await;
     }
     let variables = &settings.given.allocation;
-    let (enclosing_job, mut count) = (EnclosingJob::from_variables(variables), nodes.len() as u32);
-    let local_agents = [(agent, own.name.clone())];
-    loop {
-        tokio::select! {
-            up = agents::await_up(supervisor, &local_agents, count) => break up?,
-            left = await_node_loss(enclosing_job.as_ref(), count) => count = left,
-        }
+    let enclosing_job = EnclosingJob::from_variables(variables);
+    if !first.is_lazy {
+        let local_agents = [(agent.spawn()?, own.name.clone())];
+        let up = agent.await_all_nodes(enclosing_job.as_ref());
+        agents::watch_until(supervisor, &local_agents, up).await?;
     }
     let mut variables = variables.clone();
     if let Some(EnclosingJob { request, .. }) = enclosing_job {
@@ -83,33 +106,17 @@ pub async fn supervise(supervisor: &mut Supervisor<'_>, launcher: Launcher) -> O
             variables.push((CPUS_ON_NODE.into(), cpus.to_string().into()));
         }
     }
-    first_node::run(supervisor, agent, &variables).await
+    first_node::run(supervisor, &agent, &variables, attempt).await
 }
 
-/// Waits until the enclosing job has fewer than `count` nodes, and returns how many it has. Without an
-/// enclosing job it never returns.
-async fn await_node_loss(enclosing_job: Option<&EnclosingJob>, count: u32) -> u32 {
-    loop {
-        tokio::time::sleep(RECOUNT_INTERVAL).await;
-        if let Some(allocation) = enclosing_job
-            && let Some(left) = allocation.nodes_left().await.filter(|&left| left < count)
-        {
-            return left;
-        }
-    }
-}
-
-/// Does the PMI exchange. Returns the local agent's settings, its UDP socket, and all nodes in rank order.
+/// Does the PMI exchange.
 ///
 /// 1. Describe this node. The socket is bound first, so that its port can be published, and stays open for
 ///    the agent, so that no other process can take the port.
 /// 2. Publish that description, and get the cluster key and the descriptions of all nodes.
 /// 3. Complete the agent's `LauncherShare` with the facts that need all descriptions: which other agents are
 ///    on this host, and the job's memory request.
-async fn bootstrap_node(
-    plan: &StartPlan,
-    launcher: Launcher,
-) -> Outcome<(LauncherSettings, UdpSocket, Vec<BootstrapNode>)> {
+async fn bootstrap_node(plan: &StartPlan, launcher: Launcher) -> Outcome<Bootstrapped> {
     let local = launcher.local_node().await?;
     let (mut share, address) = (local.share, local.address);
     let socket = UdpSocket::bind((address.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), 0))
@@ -126,6 +133,11 @@ async fn bootstrap_node(
         tasks: local.tasks,
         memory: local.memory,
         claim: affinity_fingerprint(),
+        // A subinstance must know of a node in order to mark it down. And its own settings may make it do
+        // things unasked, such as run health scripts.
+        is_lazy: local.request.is_some()
+            && !local.survives_node_loss
+            && plan.node_options.config.is_none(),
     };
     // Only a subinstance has an enclosing job's request, and that job's keepers serve the subinstance's PMI.
     let transport = match local.request {
@@ -177,7 +189,12 @@ async fn bootstrap_node(
         first_step: local.first_step,
         licenses: local.request.map_or(Vec::new(), |request| request.licenses),
     };
-    Ok((settings, socket, nodes))
+    Ok(Bootstrapped {
+        settings,
+        socket,
+        nodes,
+        attempt: local.attempt,
+    })
 }
 
 /// A hash of the CPUs and GPUs that this process may use.
@@ -192,22 +209,34 @@ fn affinity_fingerprint() -> String {
 
 /// Runs a node other than the first. It lasts as long as its agent, which exits when the instance is
 /// shut down.
-async fn run_other_node(supervisor: &mut Supervisor<'_>, agent: Pid, name: &str) -> Outcome {
+async fn run_other_node(supervisor: &mut Supervisor<'_>, agent: &LocalAgent<'_>) -> Outcome {
     let Supervisor { plan, events, .. } = supervisor;
+    if !agent.nodes[0].is_lazy {
+        agent.spawn()?;
+    }
     loop {
-        match events.next().await {
-            SupervisorEvent::ChildExited(pid, status) if pid == agent && status.success() => {
-                return Ok(());
+        let event = tokio::select! {
+            event = events.next() => event,
+            woken = activation::await_datagram(&agent.socket), if agent.pid.get().is_none() => {
+                woken.and_then(|()| agent.spawn())?;
+                continue;
             }
-            SupervisorEvent::ChildExited(pid, status) if pid == agent => {
-                let cause = agents::describe_exit(plan, 0, status);
+        };
+        match event {
+            SupervisorEvent::ChildExited(pid, status) if Some(pid) == agent.pid.get() => {
+                if status.success() {
+                    return Ok(());
+                }
+                let (name, cause) = (agent.name, agents::describe_exit(plan, 0, status));
                 return Err(Failure::new(format!(
                     "the agent of {name} has failed: {cause}"
                 )));
             }
             SupervisorEvent::Instruction(ControlMessage::Quit) => {
-                let _ = kill(agent, Signal::SIGTERM);
-                await_agent_exit(agent, events).await;
+                if let Some(pid) = agent.pid.get() {
+                    let _ = kill(pid, Signal::SIGTERM);
+                    await_agent_exit(pid, events).await;
+                }
                 return Ok(());
             }
             // These signals are meant for the command, and the first node forwards them.
