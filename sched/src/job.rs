@@ -8,13 +8,16 @@ use banyan_base::NodeId;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    AttemptId, AttemptRecord, DelegationId, EndCause, Exit, FailureCause, JobId, JobReason,
-    JobState, Launch, Layout, LinkId, NamedLayout, PriorityKey, Process, Resources, Rules, Runner,
-    StepLog, TimeLimit, Timestamp, Usage,
+    AttemptId, AttemptRecord, ClusterVersion, DelegationId, EndCause, Exit, FailureCause, JobId,
+    JobReason, JobState, Launch, Layout, LinkId, NamedLayout, PriorityKey, Process, Resources,
+    Rules, Runner, StepLog, TimeLimit, Timestamp, Usage,
 };
 
-/// The most attempts that a job gets. If the last one loses a node, the job fails.
+/// The most attempts that a job gets, apart from those that a user requeues. If the last one loses a node,
+/// the job fails.
 pub const MAX_ATTEMPTS: u32 = 5;
+/// A job keeps the records and events of only its latest attempts, as a user may requeue it without end.
+pub const MAX_RECORDED_ATTEMPTS: usize = 8;
 /// How many of a job's events are kept, in addition to its first.
 const MAX_EVENTS: usize = 256;
 /// How many signals an attempt's desired state keeps. Beyond that, the oldest is dropped.
@@ -47,7 +50,8 @@ pub struct Job {
     /// Sorts the job in the queue.
     #[serde(rename = "seniority")]
     pub priority_key: PriorityKey,
-    /// What keeps the job out of the queue while it is pending, if anything.
+    /// What keeps the job out of the queue while it is pending, if anything. A job that is being requeued may
+    /// have its hold already.
     pub deferred: Option<Box<Deferred>>,
     /// What the job was given when it last left the queue. `None` in [`Phase::Pending`].
     #[serde(rename = "grant")]
@@ -59,16 +63,18 @@ pub struct Job {
     pub launch_failures: Option<Box<LaunchFailures>>,
     /// How many attempts have begun.
     pub attempts: u32,
-    /// How many of the `attempts` were prefilled, and were lost with their node while still
-    /// [queued](DesiredState::is_queued) there. They may have started, so each counts toward `MAX_ATTEMPTS`.
+    /// How many of the `attempts` were prefilled, and were lost or requeued while still
+    /// [queued](DesiredState::is_queued) on their node. They may have started, so each counts as an attempt.
     /// But none counts as a start for another job's `after` dependency.
     pub lost_in_queue: u32,
+    /// Set once a user has requeued the job.
+    pub user_requeues: Option<Box<UserRequeues>>,
     /// How many [prefilled](Attempt::is_prefilled) attempts were retracted. Each used up an attempt number,
     /// but is not counted in `attempts`.
     #[serde(rename = "returns")]
     pub retractions: u32,
-    /// The records of the job's attempts, oldest first. There are at most [`MAX_ATTEMPTS`]. A prefilled
-    /// attempt that is known never to have started leaves no record.
+    /// The records of the job's attempts, oldest first. There are at most [`MAX_RECORDED_ATTEMPTS`]. A
+    /// prefilled attempt that is known never to have started leaves no record.
     pub records: Vec<AttemptRecord>,
     /// The steps of a `batch` or `alloc` job, if it has started any.
     pub steps: Option<Arc<StepLog>>,
@@ -80,6 +86,16 @@ pub struct Job {
     /// The job's events, oldest first.
     #[serde_with(skip_apply)]
     pub events: Vec<(Timestamp, Event)>,
+}
+
+/// What a job remembers of the times that a user has requeued it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct UserRequeues {
+    /// How many attempts were ended in this way. They do not count toward [`MAX_ATTEMPTS`].
+    pub attempts: u32,
+    /// The time from the submission to the latest requeue. The job is queued as if it had been submitted this
+    /// much later, or a job that keeps requeueing itself would never let another one have its nodes.
+    pub delay: Duration,
 }
 
 /// The reasons that keep a pending job out of the queue. The job enters the queue once none is left.
@@ -210,6 +226,9 @@ pub struct Attempt {
     pub desired_state: DesiredState,
     /// The worst exit of any task so far, or the exit that an [`MpiFailure`] gave.
     pub exit: Option<Exit>,
+    /// The [`ShareEnd::failed_task`] that came with `exit`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failed_task: Option<String>,
     /// What the tasks that have ended have used.
     pub usage: Usage,
     /// What has gone wrong, and why. A task's own exit status is not recorded here.
@@ -237,6 +256,7 @@ impl Attempt {
     pub(crate) fn summary(&self) -> ShareEnd {
         ShareEnd {
             exit: self.exit,
+            failed_task: self.failed_task.clone(),
             end_cause: self.end_cause.clone(),
             ..ShareEnd::default()
         }
@@ -272,10 +292,19 @@ impl Attempt {
 
     /// Records a node's exit if it is the worst so far. After an MPI failure the exit is ignored: the other
     /// tasks are killed then, and their exits must not hide the status of the failure.
-    pub(crate) fn merge_exit(&mut self, exit: Option<Exit>) {
-        if !matches!(self.end_cause, Some((EndCause::Mpi, _))) {
-            self.exit = Exit::worse(self.exit, exit);
+    pub(crate) fn merge_exit(&mut self, end: &ShareEnd, version: ClusterVersion) {
+        if matches!(self.end_cause, Some((EndCause::Mpi, _))) {
+            return;
         }
+        if version >= ClusterVersion::V2 && Exit::is_worse(end.exit, self.exit) {
+            self.failed_task.clone_from(&end.failed_task);
+        }
+        self.exit = Exit::worse(self.exit, end.exit);
+    }
+
+    /// Whether a user has requeued the job, and the attempt is being stopped for that.
+    pub fn is_requeued(&self) -> bool {
+        matches!(self.end_cause, Some((EndCause::Requeued, _)))
     }
 
     /// Whether no node has tasks left.
@@ -362,6 +391,9 @@ impl DesiredState {
 pub struct ShareEnd {
     /// The worst exit of any of the tasks.
     pub exit: Option<Exit>,
+    /// If `exit` is a failure: the node and rank of the first task that ended so, and how, as a phrase.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failed_task: Option<String>,
     /// What went wrong on the node, and why.
     #[serde(rename = "trouble")]
     pub end_cause: Option<(EndCause, JobReason)>,
@@ -433,7 +465,9 @@ impl Outcome {
     pub(crate) fn new(exit: Option<Exit>, cause_and_reason: Option<(EndCause, JobReason)>) -> Self {
         let (end_cause, reason) = cause_and_reason.unzip();
         let (state, cause) = match (end_cause, exit) {
-            (Some(EndCause::Cancelled | EndCause::Returned), _) => (JobState::Cancelled, None),
+            (Some(EndCause::Cancelled | EndCause::Requeued | EndCause::Returned), _) => {
+                (JobState::Cancelled, None)
+            }
             (Some(EndCause::Timeout), _) => (JobState::Timeout, None),
             (Some(EndCause::Dependency), _) => (JobState::Failed, Some(FailureCause::Dependency)),
             (Some(EndCause::Memory), _) => (JobState::Failed, Some(FailureCause::Oom)),
@@ -581,6 +615,29 @@ impl Job {
 
     pub(crate) fn dependency_id(&self) -> Option<u64> {
         self.deferred.as_ref()?.dependency_id
+    }
+
+    /// What the job remembers of requeues by a user.
+    pub(crate) fn user_requeues(&self) -> UserRequeues {
+        self.user_requeues.as_deref().copied().unwrap_or_default()
+    }
+
+    /// Whether the job is pending, or is being stopped to become pending again. Only then can it be held.
+    pub fn is_bound_for_queue(&self) -> bool {
+        self.state() == JobState::Pending || self.attempt().is_some_and(Attempt::is_requeued)
+    }
+
+    /// Records a requeue, and makes room for the next attempt by forgetting the oldest.
+    pub(crate) fn record_requeue(&mut self, stamp: Stamp) {
+        self.record_event(stamp, Event::Requeue);
+        if self.records.len() >= MAX_RECORDED_ATTEMPTS {
+            self.records.remove(0);
+        }
+        let is_requeue = |&index: &usize| self.events[index].1 == Event::Requeue;
+        let mut newest_first = (0..self.events.len()).rev().filter(is_requeue);
+        if let Some(end) = newest_first.nth(MAX_RECORDED_ATTEMPTS - 1) {
+            self.events.drain(1..=end);
+        }
     }
 
     /// Whether the job is held.

@@ -17,6 +17,8 @@ pub enum JobFact {
     At(String, JobReason),
     #[error("cancelled by {user}")]
     Cancelled { user: String },
+    #[error("requeued by {user}")]
+    Requeued { user: String },
     #[error("its client went away")]
     ClientGone,
     #[error("its dependency {0} can no longer be met")]

@@ -70,7 +70,8 @@ pub use history::{ArraySummary, JobHistory, RetiredJob};
 pub use id::{AttemptId, DelegationId, EnvironmentId, JobId, JobSelector, KeeperId, LinkId};
 pub use job::{
     Allocation, Attempt, Client, Deferred, Delegated, DesiredState, Event, Job, LaunchFailures,
-    MAX_ATTEMPTS, MpiFailure, Outcome, Phase, ShareEnd, Signal, Stamp,
+    MAX_ATTEMPTS, MAX_RECORDED_ATTEMPTS, MpiFailure, Outcome, Phase, ShareEnd, Signal, Stamp,
+    UserRequeues,
 };
 pub use job_path::{JobPath, name_jobs_inside};
 pub use job_reason::{JobFact, JobReason, NodeLoss, worse_end};
@@ -107,9 +108,9 @@ pub use spec::{
     Deferral, JobKind, JobSpec, JobUpdate, MAX_JOB_NAME_BYTES, Submission, SubmitterInfo,
     TimeLimit, User,
 };
-pub use status::{EndCause, Exit, FailureCause, JobState, Timestamp, Usage};
-pub use steps::{MAX_STEP_LOG_BYTES, StepLog, StepRecord};
-pub use table::{Effect, JobTable, Transition};
+pub use status::{EndCause, Exit, FailureCause, JobState, Timestamp, Usage, describe_signal};
+pub use steps::{MAX_STEP_LOG_BYTES, StepFiles, StepLog, StepRecord};
+pub use table::{Effect, JobTable, RequeueRefusal, Transition};
 pub use version::ClusterVersion;
 
 /// A number and its noun, such as `1 node` or `2 nodes`.

@@ -83,10 +83,26 @@ pub fn check(pattern: &BStr) -> Result<(), Error> {
 
 /// The file name for one task.
 pub fn expand(pattern: &BStr, fields: &Fields) -> BString {
+    expand_except(pattern, fields, "")
+}
+
+/// Whether the pattern has any of the symbols with these letters.
+pub fn has_symbol(pattern: &BStr, letters: &str) -> bool {
+    let is_wanted =
+        |piece: &Piece| matches!(piece, Piece::Symbol { letter, .. } if letters.contains(*letter));
+    pieces(pattern).iter().any(is_wanted)
+}
+
+/// Like [`expand`], but leaves in place the symbols whose letters are in `unknown`.
+pub fn expand_except(pattern: &BStr, fields: &Fields, unknown: &str) -> BString {
     let mut path = BString::default();
     for piece in pieces(pattern) {
         match piece {
             Piece::Text(text) => path.extend_from_slice(text),
+            Piece::Symbol { letter, width } if unknown.contains(letter) => {
+                let width = (width > 0).then(|| width.to_string()).unwrap_or_default();
+                path.extend(format!("%{width}{letter}").bytes())
+            }
             Piece::Symbol { letter, width } => path.extend(fields.value(letter, width).bytes()),
         }
     }

@@ -23,6 +23,11 @@ impl PriorityKey {
         Self(self.0.saturating_sub(1))
     }
 
+    /// The key of a job that was submitted `delay` later, with the same priority.
+    pub(crate) fn delayed(self, delay: Duration) -> Self {
+        Self(self.0.saturating_add(delay.as_millis() as i64))
+    }
+
     /// The job's priority when the instance's uptime is `now`.
     pub fn priority(self, now: Duration) -> i64 {
         (now.as_millis() as i64 - self.0).div_euclid(MS_PER_PRIORITY_UNIT)

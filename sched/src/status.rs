@@ -1,8 +1,13 @@
 //! Small types that describe a job's status: its state, how it ended, what it used, and timestamps.
 
+use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+
+/// The names of Linux's signals, from number 1 on.
+const SIGNAL_NAMES: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT \
+    CHLD CONT STOP TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS";
 
 /// Wall-clock time in microseconds since 1970. It is shown to people, and affects scheduling only where a
 /// user has asked for a time, such as a begin time.
@@ -68,7 +73,7 @@ pub enum FailureCause {
 pub struct Usage {
     /// The user and system time, in microseconds.
     pub cpu_us: u64,
-    /// The largest resident set of any one process, in KiB.
+    /// The most memory that the tasks had together on any one node, in KiB.
     pub peak_kib: u64,
 }
 
@@ -107,6 +112,30 @@ impl Exit {
     pub fn worse(a: Option<Self>, b: Option<Self>) -> Option<Self> {
         a.into_iter().chain(b).max_by_key(|exit| exit.status())
     }
+
+    /// Whether `a` has a larger [status](Self::status) than `b`. Any exit is worse than none.
+    pub fn is_worse(a: Option<Self>, b: Option<Self>) -> bool {
+        a.map(Self::status) > b.map(Self::status)
+    }
+}
+
+/// Words an exit as `exited with status 3` or `was killed by signal 11 (SIGSEGV)`.
+impl fmt::Display for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match *self {
+            Self::Code(code) => write!(f, "exited with status {code}"),
+            Self::Signal(signal) => write!(f, "was killed by {}", describe_signal(signal)),
+        }
+    }
+}
+
+/// Words a signal as `signal 11 (SIGSEGV)`. A real-time signal has only its number.
+pub fn describe_signal(number: u8) -> String {
+    let index = usize::from(number).checked_sub(1);
+    match index.and_then(|index| SIGNAL_NAMES.split(' ').nth(index)) {
+        Some(name) => format!("signal {number} (SIG{name})"),
+        None => format!("signal {number}"),
+    }
 }
 
 /// Why an attempt cannot complete. The order is the precedence: a later variant overrides an earlier one.
@@ -129,6 +158,9 @@ pub enum EndCause {
     Output,
     /// The job reached its time limit.
     Timeout,
+    /// A user has sent the job back to the queue. Needs cluster version 2, and is never sent to another
+    /// instance.
+    Requeued,
     /// The job was cancelled.
     Cancelled,
 }
@@ -144,6 +176,7 @@ impl EndCause {
             | Self::Memory
             | Self::NodeLost
             | Self::Timeout
+            | Self::Requeued
             | Self::Cancelled => false,
         }
     }

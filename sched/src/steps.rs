@@ -1,6 +1,7 @@
 //! The record of the jobs that ran inside a `batch` or `alloc` job. It stays with that job, and goes into the
 //! history.
 
+use bstr::BString;
 use serde::{Deserialize, Serialize};
 
 use crate::footprint::STRING_OVERHEAD_BYTES;
@@ -69,6 +70,38 @@ pub struct StepRecord {
     /// What the tasks used.
     #[serde(rename = "u")]
     pub usage: Usage,
+    /// Where the step's output went, if to files. Left out if a path is longer than 256 bytes.
+    #[serde(rename = "f")]
+    pub files: Option<Box<StepFiles>>,
+}
+
+/// What the names of a step's output files follow from.
+#[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct StepFiles {
+    /// The step's [working directory](crate::Process::directory).
+    #[serde(rename = "d")]
+    pub directory: BString,
+    /// The pattern for standard output.
+    #[serde(rename = "o")]
+    pub output: Option<BString>,
+    /// The pattern for standard error.
+    #[serde(rename = "e")]
+    pub error: Option<BString>,
+    /// Whether symbols such as `%j` stand for the inner job itself, and not for the enclosing job.
+    #[serde(rename = "w")]
+    pub has_own_id: bool,
+}
+
+impl StepFiles {
+    fn lengths(&self) -> impl Iterator<Item = usize> {
+        let paths = self
+            .output
+            .iter()
+            .chain(&self.error)
+            .chain([&self.directory]);
+        paths.map(|path| path.len())
+    }
 }
 
 impl StepRecord {
@@ -80,6 +113,7 @@ impl StepRecord {
     fn footprint(&self) -> u64 {
         let texts = [&self.name, &self.command, &self.nodelist];
         let lengths = texts.into_iter().chain(&self.reason).map(String::len);
+        let lengths = lengths.chain(self.files.iter().flat_map(|files| files.lengths()));
         RECORD_BYTES
             + lengths
                 .map(|length| STRING_OVERHEAD_BYTES + length as u64)
@@ -87,6 +121,7 @@ impl StepRecord {
     }
 
     fn cut_texts(&mut self) {
+        (self.files).take_if(|files| files.lengths().any(|length| length > MAX_TEXT_BYTES));
         // Part of a hostlist would be no hostlist.
         if self.nodelist.len() > MAX_TEXT_BYTES {
             self.nodelist.clear();
@@ -166,6 +201,15 @@ impl StepLog {
         {
             footprint -= self.records.remove(position).footprint();
         }
+    }
+
+    /// The highest peak of memory among the recorded steps of the current attempt.
+    pub(crate) fn current_peak_kib(&self) -> u64 {
+        let current = self
+            .records
+            .iter()
+            .filter(|step| step.number >= self.first_current);
+        current.map(|step| step.usage.peak_kib).max().unwrap_or(0)
     }
 
     /// Ends the steps that were still running when their instance went away, at the end of an attempt.

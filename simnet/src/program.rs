@@ -161,13 +161,19 @@ impl ReceivedOutput {
         self.add(task, &chunk.bytes)
     }
 
-    /// Adds whole lines, which may come from any task of `job`.
+    /// Adds whole lines, which may come from any task of `job`, or be a keeper's notices about that job.
     pub fn add_lines(&mut self, job: JobId, lines: &[u8]) -> Result<(), String> {
-        lines.lines_with_terminator().try_for_each(|line| {
-            let task = TaskId::from_line(line).filter(|task| task.attempt.job == job);
-            let foreign = || format!("no task of job {job} wrote {:?}", line.as_bstr());
-            self.add(task.ok_or_else(foreign)?, line)
-        })
+        let notices =
+            ["is being stopped", "starts again"].map(|what| format!("banyan: job {job} {what}: "));
+        let is_from_task = |line: &&[u8]| !notices.iter().any(|start| line.starts_with_str(start));
+        lines
+            .lines_with_terminator()
+            .filter(is_from_task)
+            .try_for_each(|line| {
+                let task = TaskId::from_line(line).filter(|task| task.attempt.job == job);
+                let foreign = || format!("no task of job {job} wrote {:?}", line.as_bstr());
+                self.add(task.ok_or_else(foreign)?, line)
+            })
     }
 
     fn add(&mut self, task: TaskId, bytes: &[u8]) -> Result<(), String> {

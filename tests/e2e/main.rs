@@ -4,6 +4,7 @@ mod administration;
 mod bad_input;
 mod copied_state;
 mod council;
+mod endings;
 mod federation;
 mod formats;
 mod founding;

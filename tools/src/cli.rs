@@ -158,12 +158,16 @@ pub enum JobCommand {
     Jobs(job::JobsArgs),
     /// Describe a job in full, with its events
     Show(job::ShowArgs),
-    /// Print or delete a job's stored output
+    /// Print a job's stored output and output files, or delete its stored output
     Logs(job::LogsArgs),
+    /// Follow the output of a running job or step, and exit with its status
+    Attach(job::AttachArgs),
     /// Wait until jobs end
     Wait(job::WaitArgs),
     /// End jobs with SIGTERM, and with SIGKILL after a grace period
     Cancel(job::CancelArgs),
+    /// Stop running jobs, and queue them again under the same ids
+    Requeue(job::RequeueArgs),
     /// Send a signal to all processes of running jobs
     Signal(job::SignalArgs),
     /// Keep pending jobs from starting

@@ -134,8 +134,17 @@ impl Instances {
         let mut worst = Ok(());
         for (instance, names) in self.group(names)? {
             let run = async |mut client: Client| {
-                let selectors = expand_ranges(&mut client, names).await?;
-                command(client, selectors).await
+                let (mut selectors, mut outcome) = (Vec::new(), Ok(()));
+                for name in &names {
+                    match expand_range(&mut client, name).await {
+                        Ok(named) => selectors.extend(named),
+                        Err(failure) => outcome = Failure::worse(outcome, Err(failure)),
+                    }
+                }
+                match selectors.is_empty() && outcome.is_err() {
+                    true => outcome,
+                    false => Failure::worse(outcome, command(client, selectors).await),
+                }
             };
             worst = Failure::worse(worst, self.in_instance(&instance, run).await);
         }
@@ -238,27 +247,20 @@ fn client(sockets: &OsStr) -> Client {
         .on_waiting(console::show_progress)
 }
 
-/// The selectors for `names`. A range of an array's members stands for those that the array has.
-async fn expand_ranges(client: &mut Client, names: Vec<JobName>) -> Outcome<Vec<JobSelector>> {
-    let mut selectors = Vec::new();
-    for name in names {
-        if let Some(selector) = name.selector() {
-            selectors.push(selector);
-            continue;
-        }
-        let members = client.jobs(&JobFilter::named([name.id.into()])).await?;
-        let indices = members.iter().filter_map(|job| Some(job.array?.1));
-        let (id, count) = (name.id, selectors.len());
-        let named = indices.filter(|&index| name.includes(Some(index)));
-        selectors.extend(named.map(|index| JobSelector {
-            id,
-            index: Some(index),
-        }));
-        if selectors.len() == count {
-            return Err(Failure::new(format!(
-                "job {id} has no member in that range"
-            )));
-        }
+/// The selectors for `name`. A range of an array's members stands for those that the array has.
+async fn expand_range(client: &mut Client, name: &JobName) -> Outcome<Vec<JobSelector>> {
+    if let Some(selector) = name.selector() {
+        return Ok(vec![selector]);
     }
-    Ok(selectors)
+    let id = name.id;
+    let members = client.jobs(&JobFilter::named([id.into()])).await?;
+    let indices = members.iter().filter_map(|job| Some(job.array?.1));
+    let named = indices.map(Some).filter(|&index| name.includes(index));
+    let selectors = Vec::from_iter(named.map(|index| JobSelector { id, index }));
+    match selectors.is_empty() {
+        true => Err(Failure::new(format!(
+            "job {id} has no member in that range"
+        ))),
+        false => Ok(selectors),
+    }
 }

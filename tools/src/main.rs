@@ -113,6 +113,8 @@ async fn run_job_command(instances: &Instances, command: JobCommand) -> Outcome 
         JobCommand::Logs(args) => job::logs(instances, args).await,
         JobCommand::Wait(args) => job::wait(instances, args).await,
         JobCommand::Cancel(args) => job::cancel(instances, args).await,
+        JobCommand::Attach(args) => job::attach(instances, args).await,
+        JobCommand::Requeue(args) => job::requeue(instances, args).await,
         JobCommand::Signal(args) => job::signal(instances, args).await,
         JobCommand::Update(args) => job::update(instances, args).await,
         JobCommand::Hold(ids) => job::hold(instances, ids, true).await,

@@ -52,7 +52,7 @@ pub enum FromClient {
     /// The client no longer wants an answer. A change may still take effect.
     Withdraw(CallId),
     /// A stream message for the keeper on the given node. It must concern the foreground job that this
-    /// connection submitted or attached to.
+    /// connection submitted or attached to, or be a receipt for its [`Await::Observe`].
     Stream(NodeId, StreamMessage),
     /// The pins that must stay open for as long as this connection is open. The list replaces any earlier
     /// one.
@@ -78,7 +78,8 @@ pub enum ToClient {
     Progress(CallId, Progress),
     /// The final answer to a call.
     Reply(Reply),
-    /// A stream message from the keeper on the given node, for this connection's foreground job.
+    /// A stream message from the keeper on the given node, for this connection's foreground job or
+    /// [`Await::Observe`].
     Stream(NodeId, StreamMessage),
     /// The agent's path to the leader has changed, so stream messages may have been lost.
     Rerouted,
@@ -145,7 +146,7 @@ impl Request {
                 Change::Update { update, .. } if update.labels != Labels::default() => {
                     ClusterVersion::V2
                 }
-                Change::RecordSteps { .. } => ClusterVersion::V2,
+                Change::RecordSteps { .. } | Change::Requeue { .. } => ClusterVersion::V2,
                 // A submission with labels needs only version 1, which accepts the job and drops the labels.
                 // Requiring version 2 would break scripts that already use `--comment`.
                 Change::Submit(_)
@@ -197,7 +198,7 @@ impl Request {
                 | Query::Version(_) => ClusterVersion::V1,
             },
             Self::Await(wait) => match wait {
-                Await::DeleteOutput { .. } => ClusterVersion::V2,
+                Await::DeleteOutput { .. } | Await::Observe(_) => ClusterVersion::V2,
                 Await::Nodes { .. }
                 | Await::Idle { .. }
                 | Await::Jobs { .. }
@@ -266,6 +267,13 @@ pub enum Change {
     /// Cancels jobs: SIGTERM, and SIGKILL after the setting `kill_grace`. Jobs that have ended are left
     /// alone.
     Cancel(Vec<JobSelector>),
+    /// Stops background jobs that are starting or running, as `Cancel` does, and queues them again under the
+    /// same ids. With `is_held` they then wait to be released. Jobs that cannot be requeued are skipped, and
+    /// the change is refused if all are.
+    Requeue {
+        jobs: Vec<JobSelector>,
+        is_held: bool,
+    },
     /// Signals running jobs.
     Signal {
         jobs: Vec<JobSelector>,
@@ -343,7 +351,8 @@ pub enum Query {
     Queue,
     /// [`Response::Trial`]: a dry run of a submission. It is refused if the real submission would be refused.
     Trial(Box<Submission<()>>),
-    /// [`Response::Job`]. An array's id is refused with [`ErrorKind::IsArray`].
+    /// [`Response::Job`]. An array's id is refused with [`ErrorKind::IsArray`]. The leader asks the nodes of
+    /// a running job for their [usage](JobInfo::usage) so far.
     Job(JobSelector),
     /// [`Response::Value`]: the latest value of a key.
     Get(String),
@@ -439,6 +448,10 @@ pub enum Await {
     /// all output, [`Response::Ended`]. The job is cancelled if the connection closes first.
     /// `serial` starts at 0 and grows with each new connection of the client.
     Attach { job: JobId, serial: u32 },
+    /// Receives a copy of a job's latest and further output on this connection, as streams to
+    /// [`Sink::Observer`](crate::stream::Sink::Observer), and then [`Response::Ended`]. The job does not wait
+    /// for the client, and runs on if the connection closes.
+    Observe(JobSelector),
     /// [`Response::Logs`]: stored output from the byte offset `from`. With `follow` it waits until there is
     /// some output, or the job has ended. An array's id is refused with [`ErrorKind::IsArray`].
     Logs {
@@ -504,6 +517,9 @@ pub enum Progress {
     Started {
         /// The nodes that still take standard input.
         readers: Vec<NodeId>,
+        /// For a job that runs a subinstance: its nodes, as a hostlist.
+        #[serde(default, skip_serializing_if = "String::is_empty")]
+        nodelist: String,
     },
 }
 

@@ -149,7 +149,8 @@ pub struct JobInfo {
     pub priority: Option<i64>,
     /// When the job will start if all jobs run to their time limits, if that is known.
     pub estimated_start: Option<Timestamp>,
-    /// The resources used by those tasks of the latest attempt that have ended.
+    /// What the latest attempt has used. While the job runs, a listing counts only the nodes whose tasks have
+    /// ended, and [`Query::Job`](crate::message::Query::Job) all nodes that answer.
     pub usage: Option<Usage>,
 }
 
@@ -277,6 +278,8 @@ pub struct JobChange {
 pub const STATUS_TIMEOUT: u8 = 124;
 /// The exit status of `run` when a node was lost or Banyan itself failed.
 pub const STATUS_FAULT: u8 = 125;
+/// The statuses of a task whose program could not be run, or was not found.
+pub const STATUSES_NOT_EXECUTED: [u8; 2] = [126, 127];
 
 impl JobInfo {
     /// The status with which `run` and `wait` exit for this job once it has ended: 0 exactly if
@@ -291,10 +294,10 @@ impl JobInfo {
             (JobState::Cancelled, _) => task_status.unwrap_or(TERMINATED),
             (_, Some(FailureCause::NodeLost)) => STATUS_FAULT,
             (_, Some(FailureCause::Oom)) => KILLED,
-            // Banyan stops the tasks if it cannot write their output, and its own signal is not the cause.
-            (_, Some(FailureCause::Launch)) if matches!(self.exit, Some(Exit::Signal(_))) => {
-                STATUS_FAULT
-            }
+            // Banyan stops the tasks if it cannot write their output, and how they then end is not the cause.
+            (_, Some(FailureCause::Launch)) => task_status
+                .filter(|status| STATUSES_NOT_EXECUTED.contains(status))
+                .unwrap_or(STATUS_FAULT),
             _ => task_status.unwrap_or(STATUS_FAULT),
         }
     }

@@ -308,6 +308,7 @@ async fn a_foreground_job_resumes_its_streams_through_another_agent() {
                 attach.id,
                 Progress::Started {
                     readers: vec![NODE],
+                    nodelist: String::new(),
                 },
             ))
             .await;

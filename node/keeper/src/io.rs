@@ -43,6 +43,10 @@ pub enum Input {
     Unkillable(AttemptId),
     /// The answer to [`Output::Cleanup`], with the resources that the attempt's processes have used.
     CleanedUp(AttemptId, Usage),
+    /// The answer to [`Output::Measure`].
+    Measured(AttemptId, Usage),
+    /// The answer to [`Output::ReadClock`]: the local time, such as `2027-01-31T23:59:00`.
+    LocalTime(AttemptId, String),
     /// One [`Output::WriteStdin`] is done.
     StdinWritten(AttemptId),
     /// No task of the attempt reads its standard input any more.
@@ -99,6 +103,10 @@ pub enum Output {
     /// driver kills any processes that are left, reads the pipes until they are empty (but not while reading
     /// is paused), and answers [`Input::CleanedUp`].
     Cleanup(AttemptId),
+    /// Finds out what the attempt's processes have used so far. The driver answers [`Input::Measured`].
+    Measure(AttemptId),
+    /// Reads the time of day, for a line in the attempt's output. The driver answers [`Input::LocalTime`].
+    ReadClock(AttemptId),
     /// Stops reading the attempt's pipes.
     PauseReading(AttemptId),
     /// Resumes reading the attempt's pipes.

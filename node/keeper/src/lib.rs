@@ -10,6 +10,7 @@ mod line_buffers;
 mod mpi;
 mod node_allocation;
 mod node_allocations;
+mod observers;
 mod output_files;
 mod prefill_queue;
 mod run;
@@ -33,7 +34,7 @@ use banyan_protocol::{
     FencingToken, FromKeeper, KeeperInventory, NodeContext, PrepareRequest, Routed, RoutedToKeeper,
     RunRequest, ToKeeper, ToLeader,
 };
-use banyan_sched::{AttemptId, ClusterVersion, KeeperId, QueuePos};
+use banyan_sched::{AttemptId, ClusterVersion, KeeperId, QueuePos, Usage};
 use core_slots::ResourcesInUse;
 use environments::EnvironmentCache;
 pub use io::{Input, Output};
@@ -158,7 +159,13 @@ impl Keeper {
             }
             Input::OutOfMemory(id) => self.with_run(id, |run, _| run.handle_out_of_memory()),
             Input::Unkillable(id) => self.with_run(id, |run, _| run.handle_unkillable()),
-            Input::CleanedUp(id, usage) => self.with_run(id, |run, _| run.handle_cleaned_up(usage)),
+            Input::CleanedUp(id, usage) => {
+                self.with_run(id, |run, _| run.handle_cleaned_up(now, usage))
+            }
+            Input::Measured(id, usage) => {
+                (self.outputs).push_back(send_to_leader(ToLeader::Measured(id, usage)))
+            }
+            Input::LocalTime(id, time) => self.with_run(id, |run, _| run.handle_local_time(&time)),
             Input::StdinWritten(id) => self.with_run(id, |run, _| run.stdin.handle_written()),
             Input::StdinBroken(id) => self.with_run(id, |run, _| run.stdin.handle_broken()),
             Input::FilesWritten(id, result) => {
@@ -375,6 +382,13 @@ impl Keeper {
             RoutedToKeeper::TasksEnded(id, nodes) => {
                 self.with_mpi(id, |mpi, request| mpi.handle_ended(now, request, &nodes))
             }
+            RoutedToKeeper::Measure(id) => match self.runs.get(&id) {
+                Some(run) => run.measure(&mut self.outputs),
+                None => self.handle(now, Input::Measured(id, Usage::default())),
+            },
+            RoutedToKeeper::Observe(id, call, node) => {
+                self.with_run(id, |run, _| run.streams.observers.renew(now, call, node))
+            }
             RoutedToKeeper::Stream(StreamMessage { attempt, body }) => {
                 self.with_run(attempt, |run, out| run.handle_stream(now, from, body, out));
             }
@@ -410,6 +424,7 @@ impl Keeper {
     fn handle_run_request(&mut self, now: Instant, token: FencingToken, request: RunRequest) {
         let id = request.attempt;
         if let Some(run) = self.runs.get_mut(&id) {
+            run.update_notices(request.notices);
             run.apply_if_newer(now, request.desired_state, &mut self.outputs);
             self.acknowledge_run(id);
         } else if token >= self.min_token && self.context.is_some() {

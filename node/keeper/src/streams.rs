@@ -10,6 +10,7 @@ use bytes::Bytes;
 
 use crate::io::Output;
 use crate::line_buffers::LineBuffers;
+use crate::observers::Observers;
 use crate::output_files::pattern_for;
 use crate::send_buffer::SendBuffer;
 
@@ -23,6 +24,7 @@ pub struct OutputStreams {
     lines: LineBuffers,
     /// A sink that is gone has no buffer, and its output is dropped.
     send_buffers: BTreeMap<Sink, SendBuffer>,
+    pub observers: Observers,
     paused: bool,
     /// The pipes are empty, and the writer of the files has yet to be told that no more output follows.
     should_send_close: bool,
@@ -42,13 +44,28 @@ impl OutputStreams {
                 && !matches!(spec.process.role, Role::Relay(_)),
             lines: LineBuffers::default(),
             send_buffers: sinks.map(|sink| (sink, SendBuffer::default())).into(),
+            observers: Observers::default(),
             paused: false,
             should_send_close: false,
         }
     }
 
     pub fn is_written(&self) -> bool {
-        self.send_buffers.values().all(SendBuffer::is_empty)
+        self.send_buffers.values().all(SendBuffer::is_empty) && self.observers.have_all_output()
+    }
+
+    /// Whether standard error goes to the job's client.
+    pub fn is_stderr_for_client(&self) -> bool {
+        self.sinks[OutputChannel::Stderr as usize] == Sink::Client
+    }
+
+    /// Adds a whole line to the standard error of `task`, ahead of the task's own unfinished line.
+    pub fn insert_line(&mut self, task: u32, line: String) {
+        self.queue([Chunk {
+            task,
+            channel: OutputChannel::Stderr,
+            bytes: line.into(),
+        }]);
     }
 
     pub fn handle_task_output(
@@ -73,9 +90,10 @@ impl OutputStreams {
     }
 
     /// Flushes the unfinished lines. Called once the pipes have been read to their end.
-    pub fn finish(&mut self) {
+    pub fn finish(&mut self, now: Instant) {
         let chunks = self.lines.flush(None);
         self.queue(chunks);
+        self.observers.finish(now);
         self.should_send_close = true;
     }
 
@@ -107,6 +125,7 @@ impl OutputStreams {
     }
 
     pub fn handle_timeout(&mut self, now: Instant) {
+        self.observers.handle_timeout(now);
         if !self.paused {
             let chunks = self.lines.flush(Some(now));
             self.queue(chunks);
@@ -150,11 +169,13 @@ impl OutputStreams {
             .values()
             .filter_map(SendBuffer::poll_timeout)
             .chain(lines)
+            .chain(self.observers.poll_timeout())
             .min()
     }
 
     fn queue(&mut self, chunks: impl IntoIterator<Item = Chunk>) {
         for chunk in chunks {
+            self.observers.push(&chunk);
             let sink = self.sinks[chunk.channel as usize];
             if let Some(buffer) = self.send_buffers.get_mut(&sink) {
                 buffer.push(chunk);

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use banyan_api::stream::StreamBody;
 use banyan_sched::{
     DesiredState, EndCause, Exit, JobId, JobSpec, LaunchId, NodeShare, Runner, ShareEnd, Signal,
     Usage, User, WarningSignal,
@@ -16,6 +17,7 @@ const NODE: NodeId = NodeId(0);
 const SIGKILL: u8 = 9;
 const SIGUSR1: u8 = 10;
 const SIGTERM: u8 = 15;
+const SIGCONT: u8 = 18;
 
 struct Harness {
     keeper: Keeper,
@@ -57,6 +59,7 @@ fn run_request(job: u64, edit: impl FnOnce(&mut JobSpec)) -> RunRequest {
         desired_state: DesiredState::default(),
         prefill: None,
         submitted: None,
+        notices: Default::default(),
     }
 }
 
@@ -163,7 +166,12 @@ fn the_limit_brings_a_warning_and_then_sigterm_and_after_the_grace_sigkill() {
     harness.run_until(104);
     assert_eq!(
         harness.signals,
-        [(80, SIGUSR1), (100, SIGTERM), (103, SIGKILL)]
+        [
+            (80, SIGUSR1),
+            (100, SIGCONT),
+            (100, SIGTERM),
+            (103, SIGKILL)
+        ]
     );
     let usage = Usage {
         cpu_us: 5,
@@ -214,10 +222,21 @@ fn a_changed_limit_still_counts_from_the_start() {
     for (limit, signals) in [
         (
             Some(200),
-            &[(180, SIGUSR1), (200, SIGTERM), (203, SIGKILL)][..],
+            &[
+                (180, SIGUSR1),
+                (200, SIGCONT),
+                (200, SIGTERM),
+                (203, SIGKILL),
+            ][..],
         ),
-        (Some(60), &[(50, SIGUSR1), (60, SIGTERM), (63, SIGKILL)]),
-        (Some(10), &[(50, SIGUSR1), (50, SIGTERM), (53, SIGKILL)]),
+        (
+            Some(60),
+            &[(50, SIGUSR1), (60, SIGCONT), (60, SIGTERM), (63, SIGKILL)],
+        ),
+        (
+            Some(10),
+            &[(50, SIGUSR1), (50, SIGCONT), (50, SIGTERM), (53, SIGKILL)],
+        ),
         (None, &[]),
     ] {
         let (mut harness, mut run_request) = (Harness::new(), request_with_warning(20));
@@ -236,7 +255,10 @@ fn a_warning_comes_once_and_not_in_the_first_second() {
     harness.run_until(10);
     harness.send_revision(&mut run_request, Some(500));
     harness.run_until(500);
-    assert_eq!(harness.signals, [(1, SIGUSR1), (500, SIGTERM)]);
+    assert_eq!(
+        harness.signals,
+        [(1, SIGUSR1), (500, SIGCONT), (500, SIGTERM)]
+    );
 }
 
 #[test]
@@ -292,4 +314,22 @@ fn a_writer_on_any_node_opens_the_files_of_all_nodes() {
         let paths = Vec::from_iter(batch.writes.iter().map(|(path, _)| path));
         assert_eq!(paths, ["/out.n0", "/out.n1", "/out.n2"], "{writer}");
     }
+}
+
+#[test]
+fn a_lack_of_memory_is_written_to_the_output_once() {
+    let (mut harness, mut request) = (Harness::new(), run_request(1, |_| {}));
+    harness.send_revision(&mut request, None);
+    (0..2).for_each(|_| harness.handle(Input::OutOfMemory(request.attempt)));
+    let lines = harness.reports.iter().flat_map(|report| match report {
+        ToLeader::Stream(StreamMessage {
+            body: StreamBody::Output(_, segment),
+            ..
+        }) => &segment.chunks[..],
+        _ => &[],
+    });
+    assert_eq!(
+        Vec::from_iter(lines.map(|chunk| chunk.bytes.clone())),
+        ["banyan: job 1 was killed: it ran out of memory on n0\n"]
+    );
 }

@@ -29,9 +29,9 @@ use banyan_overlay::{
 use banyan_pmi::fence;
 use banyan_raft::MemberId;
 use banyan_sched::{
-    AttemptId, ClusterVersion, DesiredState, Environment, Hardware, Inherited, JobId, JobSpec,
-    KeeperId, LaunchFault, LaunchId, Layout, MpiFailure, Placement, QueuePos, Resources, ShareEnd,
-    Timestamp, User,
+    AttemptId, ClusterVersion, DesiredState, EndCause, Environment, Hardware, Inherited, JobId,
+    JobSpec, KeeperId, LaunchFault, LaunchId, Layout, MpiFailure, Placement, QueuePos, Resources,
+    ShareEnd, Timestamp, Usage, User,
 };
 use banyan_store::blob_store::{DiskSpace, StorageHealth};
 use banyan_store::{Hash, PinId, fetch};
@@ -286,6 +286,8 @@ pub enum ToLeader {
     /// An encoded [`Routed`] for the leader to relay to nodes [in another instance](NodeId::is_remote).
     #[serde(rename = "Afar")]
     Remote(NodeSet, Bytes),
+    /// The answer to [`RoutedToKeeper::Measure`].
+    Measured(AttemptId, Usage),
     /// Output to be stored.
     Stream(StreamMessage),
 }
@@ -445,6 +447,11 @@ pub enum RoutedToKeeper {
     /// The attempt's tasks on these nodes have ended.
     #[serde(rename = "Departed")]
     TasksEnded(AttemptId, NodeSet),
+    /// Report what the attempt's tasks have used so far. Answered by [`ToLeader::Measured`].
+    Measure(AttemptId),
+    /// The client of this [`Await::Observe`](banyan_api::message::Await::Observe), on this node, wants a copy
+    /// of the attempt's output. Repeated on each tick for as long as the client waits.
+    Observe(AttemptId, CallId, NodeId),
     /// A stream message from a sink, a client or another keeper.
     Stream(StreamMessage),
 }
@@ -508,6 +515,22 @@ pub struct RunRequest {
     /// For a remote job this is the time at its origin, or `None` if that is not known.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub submitted: Option<Timestamp>,
+    /// What the job's output is to be told about the attempt. Unlike the desired state, this is not stored.
+    #[serde(default, skip_serializing_if = "banyan_sched::is_default")]
+    pub notices: Notices,
+}
+
+/// The facts for the lines in which a keeper tells a job's output why the job is stopped or starts again.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Notices {
+    /// The node that writes the lines, if it is not the job's first node. That is so once the tasks of the
+    /// first node have ended.
+    pub node: Option<NodeId>,
+    /// Why the attempt is being stopped.
+    pub stop: Option<(EndCause, String)>,
+    /// How the previous attempt lost a node. That node may have been the only one that could say so.
+    pub restart: Option<String>,
 }
 
 /// What a keeper needs to queue a prefilled attempt, and to decide when to start it.

@@ -88,6 +88,19 @@ impl Cgroup {
         let _ = write_setting(&self.path, "cgroup.kill", 1);
     }
 
+    /// The most memory that the processes have had together. Before Linux 5.19 this is not known.
+    pub fn peak_kib(&self) -> Option<u64> {
+        let bytes = fs::read_to_string(self.path.join("memory.peak")).ok()?;
+        Some(bytes.trim().parse::<u64>().ok()? >> 10)
+    }
+
+    /// The CPU time of all processes, including those that have ended.
+    pub fn cpu_us(&self) -> Option<u64> {
+        let stat = fs::read_to_string(self.path.join("cpu.stat")).ok()?;
+        let mut lines = stat.lines();
+        lines.find_map(|line| line.strip_prefix("usage_usec ")?.parse().ok())
+    }
+
     pub fn has_run_out_of_memory(&self) -> bool {
         let events = fs::read_to_string(self.path.join("memory.events")).unwrap_or_default();
         let mut lines = events.lines();

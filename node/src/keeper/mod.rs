@@ -148,6 +148,8 @@ fn apply_outputs(
                 attempts.instruct_subinstance(attempt, message)
             }
             Output::Cleanup(attempt) => attempts.start_cleanup(attempt),
+            Output::Measure(attempt) => attempts.measure(attempt),
+            Output::ReadClock(attempt) => attempts.read_clock(attempt),
             Output::PauseReading(attempt) => attempts.pause_reading(attempt, true),
             Output::ResumeReading(attempt) => attempts.pause_reading(attempt, false),
             Output::WriteStdin(attempt, bytes) => attempts.write_stdin(attempt, bytes),

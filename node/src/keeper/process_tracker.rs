@@ -141,6 +141,17 @@ impl ProcessTracker {
         orphans
     }
 
+    /// The tasks and orphans of each attempt. All its other processes descend from them.
+    pub fn roots(&self) -> BTreeMap<AttemptId, Vec<Pid>> {
+        let mut roots = BTreeMap::<_, Vec<_>>::new();
+        for child in procfs::own_children() {
+            if let Some(attempt) = self.attempt_to_charge(child) {
+                roots.entry(attempt).or_default().push(child);
+            }
+        }
+        roots
+    }
+
     fn belongs_to_hook(&self, child: Pid) -> bool {
         let is_hook = |pid| self.children.get(&pid) == Some(&ChildKind::Hook);
         is_hook(child) || getsid(Some(child)).is_ok_and(is_hook)

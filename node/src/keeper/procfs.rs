@@ -5,10 +5,11 @@ use std::fs;
 use std::sync::LazyLock;
 
 use bstr::ByteSlice;
-use nix::unistd::{Pid, getpid, gettid};
+use nix::unistd::{Pid, SysconfVar, getpid, gettid, sysconf};
 
 /// `PF_FORKNOEXEC`, among the flags of a process.
 const FORKED_WITHOUT_EXEC: u32 = 0x40;
+const MAX_TREE_PROCESSES: usize = 8192;
 
 /// Part of `/proc/PID/stat`.
 #[derive(Debug, PartialEq)]
@@ -25,16 +26,69 @@ pub fn stat(process: Pid) -> Option<Stat> {
     parse_stat(&fs::read(format!("/proc/{process}/stat")).ok()?)
 }
 
-fn parse_stat(text: &[u8]) -> Option<Stat> {
-    // The command's name is in parentheses, and may hold anything.
+/// The fields of `/proc/PID/stat` after the command's name, which is in parentheses and may hold anything.
+fn stat_fields(text: &[u8]) -> Option<Vec<&str>> {
     let (_, after_name) = text.rsplit_once_str(")")?;
-    let fields: Vec<&str> = after_name.to_str().ok()?.split_ascii_whitespace().collect();
+    Some(after_name.to_str().ok()?.split_ascii_whitespace().collect())
+}
+
+fn parse_stat(text: &[u8]) -> Option<Stat> {
+    let fields = stat_fields(text)?;
     Some(Stat {
         parent: pid(fields.get(1)?)?,
         session: pid(fields.get(3)?)?,
         started: fields.get(19)?.parse().ok()?,
         awaits_exec: fields.get(6)?.parse::<u32>().ok()? & FORKED_WITHOUT_EXEC != 0,
     })
+}
+
+/// The user and system time of a process, and of the children that it has waited for.
+pub fn cpu_us(process: Pid) -> Option<u64> {
+    let text = fs::read(format!("/proc/{process}/stat")).ok()?;
+    let fields = stat_fields(&text)?;
+    let times = fields
+        .get(11..15)?
+        .iter()
+        .map(|ticks| ticks.parse::<u64>().ok());
+    Some(times.sum::<Option<u64>>()? * 1_000_000 / system_value(SysconfVar::CLK_TCK)?)
+}
+
+/// The memory of a process that is in RAM.
+pub struct ResidentMemory {
+    pub private_kib: u64,
+    /// The pages of files and of shared memory.
+    pub shared_kib: u64,
+}
+
+pub fn resident_memory(process: Pid) -> Option<ResidentMemory> {
+    let text = fs::read_to_string(format!("/proc/{process}/statm")).ok()?;
+    let page_kib = system_value(SysconfVar::PAGE_SIZE)? >> 10;
+    let mut sizes = text
+        .split(' ')
+        .skip(1)
+        .map(|pages| pages.parse::<u64>().ok());
+    let (resident, shared) = (sizes.next()??, sizes.next()??);
+    Some(ResidentMemory {
+        private_kib: resident.saturating_sub(shared) * page_kib,
+        shared_kib: shared * page_kib,
+    })
+}
+
+fn system_value(name: SysconfVar) -> Option<u64> {
+    sysconf(name).ok()??.try_into().ok()
+}
+
+/// These processes and their descendants, each parent before its children. The list is cut at
+/// [`MAX_TREE_PROCESSES`], as a job may fork faster than the list grows.
+pub fn trees(mut processes: Vec<Pid>) -> Vec<Pid> {
+    for index in 0..MAX_TREE_PROCESSES {
+        let Some(&parent) = processes.get(index) else {
+            break;
+        };
+        processes.extend(children(parent));
+    }
+    processes.truncate(MAX_TREE_PROCESSES);
+    processes
 }
 
 /// A variable of the environment with which the process was started.

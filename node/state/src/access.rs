@@ -79,7 +79,7 @@ pub fn required_permission(request: &Request) -> Permission<'_> {
         },
         Request::Await(wait) => match wait {
             &Await::Attach { job, .. } => JobOwner(job),
-            &Await::Logs { job, .. } => ReadOutput(job),
+            &Await::Logs { job, .. } | &Await::Observe(job) => ReadOutput(job),
             Await::DeleteOutput { uid: Some(_), .. } => Administrator("delete a user's output"),
             // The leader checks each job's owner as it reads the history.
             Await::DeleteOutput { uid: None, .. } => Anyone,
@@ -121,9 +121,10 @@ pub(crate) fn change_permission(change: &Change) -> Permission<'_> {
                 .max_by_key(Permission::strictness)
                 .unwrap_or(Anyone)
         }
-        Change::Cancel(jobs) | Change::Hold { jobs, .. } | Change::Signal { jobs, .. } => {
-            ControlJobs(jobs)
-        }
+        Change::Cancel(jobs)
+        | Change::Requeue { jobs, .. }
+        | Change::Hold { jobs, .. }
+        | Change::Signal { jobs, .. } => ControlJobs(jobs),
         Change::ReleaseNodes { job, .. } => ControlJobs(std::slice::from_ref(job)),
         &Change::RecordSteps { job, .. } => JobOwner(job),
         Change::Update { update, .. } if update.nice.is_some_and(i32::is_negative) => {

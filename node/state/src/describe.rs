@@ -49,7 +49,7 @@ impl ViewContext<'_> {
         let mut steps = job.steps.clone()?;
         if self.hides_jobs_of(owner) {
             for record in &mut Arc::make_mut(&mut steps).records {
-                (record.command, record.reason) = (String::new(), None);
+                (record.command, record.reason, record.files) = (String::new(), None, None);
             }
         }
         Some(steps)

@@ -79,6 +79,7 @@ pub(crate) fn describe_event(event: &Event, state: JobState) -> (&'static str, S
                 EndCause::NodeLost => "node_lost",
                 EndCause::Output => "output_failed",
                 EndCause::Timeout => "timeout",
+                EndCause::Requeued => "stop",
                 EndCause::Cancelled => "cancel",
             };
             (word, reason.to_string())

@@ -35,6 +35,10 @@ pub enum StoredChange {
         state: QueueState,
     },
     Cancel(Vec<JobSelector>),
+    Requeue {
+        jobs: Vec<JobSelector>,
+        is_held: bool,
+    },
     Signal {
         jobs: Vec<JobSelector>,
         signal: Signal,

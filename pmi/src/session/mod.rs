@@ -72,10 +72,7 @@ pub struct PmiSession {
 
 /// Says how a rank ended, for an error message: "rank 3 exited with status 1".
 pub fn describe_exit(rank: u32, exit: Exit) -> String {
-    match exit {
-        Exit::Code(code) => format!("rank {rank} exited with status {code}"),
-        Exit::Signal(signal) => format!("rank {rank} was killed by signal {signal}"),
-    }
+    format!("rank {rank} {exit}")
 }
 
 impl PmiSession {

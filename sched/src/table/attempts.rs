@@ -7,7 +7,7 @@ use super::{Effect, JobTable};
 use crate::{
     Allocation, Attempt, AttemptId, AttemptRecord, ClusterVersion, DesiredState, EndCause, Event,
     JobCommand, JobFact, JobId, JobReport, Layout, NodeCatalog, Outcome, Phase, Resources, Stamp,
-    Usage,
+    StepLog, Usage,
 };
 
 /// The longest `BANYAN_NODELIST`. Linux accepts no variable of more than 128 KiB.
@@ -105,6 +105,7 @@ impl JobTable {
             },
             idle_writer: None,
             exit: None,
+            failed_task: None,
             usage: Usage::default(),
             end_cause: None,
             awaits_close: origin.is_some_and(|origin| origin.span.is_some()),
@@ -205,15 +206,22 @@ impl JobTable {
         }
         self.deactivate(id);
         let Some(job) = self.job_mut(id) else { return };
-        let Phase::Running(attempt) = std::mem::replace(&mut job.phase, Phase::Pending) else {
+        let Phase::Running(mut attempt) = std::mem::replace(&mut job.phase, Phase::Pending) else {
             return;
         };
+        // A node samples its memory, and may have missed a short step.
+        let steps_peak_kib = job.steps.as_deref().map_or(0, StepLog::current_peak_kib);
+        attempt.usage.peak_kib = attempt.usage.peak_kib.max(steps_peak_kib);
         let end_cause = attempt.end_cause.as_ref().map(|&(cause, _)| cause);
         let is_lost = end_cause == Some(EndCause::NodeLost);
         let is_retracted = attempt.is_prefilled && end_cause == Some(EndCause::Returned);
         let is_queued = attempt.desired_state.is_queued;
         job.retractions += u32::from(is_retracted);
-        if is_queued && is_lost {
+        let is_requeued = attempt.is_requeued() && job.user_requeues.is_some();
+        if let Some(requeues) = &mut job.user_requeues {
+            requeues.attempts += u32::from(is_requeued);
+        }
+        if is_queued && (is_lost || is_requeued) {
             (job.attempts, job.lost_in_queue) = (job.attempts + 1, job.lost_in_queue + 1);
         }
         if is_retracted || (is_queued && !is_lost && attempt.exit.is_none()) {
@@ -228,15 +236,15 @@ impl JobTable {
                 self.undo_start(id);
             }
             self.enter_pending(id);
-        } else if is_lost && self.may_requeue(id) {
-            self.push_event(stamp, id, Event::Requeue);
-            self.enter_pending(id);
+        } else if is_requeued || (is_lost && self.may_requeue(id)) {
+            self.enter_queue_again(stamp, id);
         } else {
+            // The job may have been held for a requeue, and then cancelled.
+            self.clear_deferred(id);
             self.count_first_start(id);
-            let outcome = Outcome {
-                usage: Some(attempt.usage),
-                ..Outcome::new(attempt.exit, attempt.end_cause)
-            };
+            let mut outcome = Outcome::new(attempt.exit, attempt.end_cause);
+            outcome.usage = Some(attempt.usage);
+            outcome.reason = outcome.reason.or(attempt.failed_task.map(Into::into));
             self.finish(stamp, id, outcome);
         }
         self.effects

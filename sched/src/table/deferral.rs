@@ -1,13 +1,13 @@
 //! Pending jobs that stay out of the queue because of a hold, a begin time or a dependency.
 
 use super::JobTable;
-use crate::{Deferred, Event, Job, JobId, JobState, Stamp, Timestamp};
+use crate::{Deferred, Event, Job, JobId, Stamp, Timestamp};
 
 impl JobTable {
-    /// Holds or releases a job. Returns false, and does nothing, if the job is not pending. A job that waits
-    /// in a child is recalled.
+    /// Holds or releases a job. Returns false, and does nothing, unless the job is pending or is being
+    /// requeued. A job that waits in a child is recalled.
     pub fn set_hold(&mut self, stamp: Stamp, id: JobId, is_held: bool) -> bool {
-        let is_pending = self.job(id).map(Job::state) == Some(JobState::Pending);
+        let is_pending = self.job(id).is_some_and(Job::is_bound_for_queue);
         if is_pending && self.jobs[&id].is_held() != is_held {
             self.record_user_event(stamp, id, if is_held { Event::Hold } else { Event::Unhold });
             self.update_deferred(id, |deferred| {

@@ -6,7 +6,7 @@ use super::JobTable;
 use crate::consistency::check_same;
 use crate::ledger::Ledger;
 use crate::quota::QuotaUsage;
-use crate::{Job, JobState, MAX_ATTEMPTS, Phase};
+use crate::{Job, JobState, MAX_RECORDED_ATTEMPTS, Phase};
 
 impl JobTable {
     /// Recomputes every counter and index from the jobs, and says where the table differs. The check must
@@ -37,8 +37,14 @@ impl JobTable {
             Err("has no submission")
         } else if !has_ended && job.allocation.is_some() == is_pending {
             Err("must have an allocation exactly while it is not pending")
-        } else if job.records.len() > MAX_ATTEMPTS as usize {
-            Err("has more records than it may have attempts")
+        } else if job.records.len() > MAX_RECORDED_ATTEMPTS {
+            Err("has more records than it may keep")
+        } else if job.is_held()
+            && job
+                .attempt()
+                .is_some_and(|attempt| !attempt.desired_state.stop)
+        {
+            Err("is held, but runs on")
         } else if open_records.count() > usize::from(job.attempt().is_some()) {
             Err("has an open record of an attempt that has ended")
         } else if job.attempt().is_none()

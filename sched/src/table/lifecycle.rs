@@ -6,8 +6,8 @@ use banyan_base::NodeId;
 use super::{Effect, JobTable};
 use crate::{
     Attempt, AttemptId, Client, DesiredState, EndCause, Event, Exit, JobCommand, JobFact, JobId,
-    JobKind, JobReason, JobReport, JobState, MAX_ATTEMPTS, NodeCatalog, Outcome, Phase, Role,
-    ShareEnd, Signal, Stamp, Tolerate, Usage,
+    JobKind, JobReason, JobReport, JobState, NodeCatalog, Outcome, Phase, Role, ShareEnd, Signal,
+    Stamp, Tolerate, Usage,
 };
 
 impl JobTable {
@@ -56,7 +56,7 @@ impl JobTable {
         if is_writer && end.stops_writing() {
             self.replace_writer(id.job, is_survived || (is_lost && was_removed));
         }
-        match end.end_cause {
+        match end.end_cause.clone() {
             Some((EndCause::Output, reason)) => {
                 self.end_with_cause(stamp, id.job, EndCause::Output, reason)
             }
@@ -74,14 +74,16 @@ impl JobTable {
         if is_subinstance && has_command {
             self.end_subinstance(id.job);
         }
+        let version = self.version;
         let Some(attempt) = self.attempt_mut(id.job) else {
             return;
         };
         if !had_ended {
             attempt.usage.add(end.usage);
         }
-        let exit_counts = !was_removed && (has_command || !is_subinstance);
-        attempt.merge_exit(end.exit.filter(|_| exit_counts));
+        if !was_removed && (has_command || !is_subinstance) {
+            attempt.merge_exit(&end, version);
+        }
         if attempt.all_tasks_ended() {
             self.announce_resize(stamp, id.job, catalog);
             self.release(stamp, id.job);
@@ -147,7 +149,12 @@ impl JobTable {
         job.record_event(stamp, event);
         if must_stop {
             self.update_desired_state(id, |desired| desired.stop = true);
-            self.send_command(id, JobCommand::Stop(end_cause, reason));
+            // A child only has to stop its tasks, and may be of a release that knows no requeue.
+            let for_child = match end_cause {
+                EndCause::Requeued => EndCause::Cancelled,
+                other => other,
+            };
+            self.send_command(id, JobCommand::Stop(for_child, reason));
             if let Some(end) = summary {
                 self.send_report(id, JobReport::Stopping(end), None);
             }
@@ -245,15 +252,6 @@ impl JobTable {
         for id in Vec::from_iter(self.pending().filter(|&id| !self.may_requeue(id))) {
             self.end_with_fact(stamp, id, EndCause::NodeLost, JobFact::CouncilLost);
         }
-    }
-
-    /// Whether the job gets another attempt if it loses a node now.
-    pub fn may_requeue(&self, id: JobId) -> bool {
-        self.get(id).is_some_and(|(job, definition)| {
-            definition.spec.kind == JobKind::Background { requeue: true }
-                && definition.spec.resilience.tolerate != Tolerate::None
-                && job.attempts < MAX_ATTEMPTS
-        })
     }
 
     pub(super) fn attempt_mut(&mut self, id: JobId) -> Option<&mut Attempt> {

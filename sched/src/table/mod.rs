@@ -13,6 +13,7 @@ mod launches;
 mod lifecycle;
 mod prefill;
 mod queueing;
+mod requeueing;
 mod resources;
 mod retiring;
 mod shrinking;
@@ -30,6 +31,7 @@ use banyan_base::NodeId;
 use imbl::{OrdMap, OrdSet, Vector};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+pub use self::requeueing::RequeueRefusal;
 use crate::definition::{ClassifiedSpec, SubmissionRecord};
 use crate::dependency_index::DependencyIndex;
 use crate::federation::delegations::Delegations;

@@ -221,7 +221,8 @@ impl JobTable {
         let keeps_place = self.span(id).is_some() && self.version >= ClusterVersion::V2;
         let Some(job) = self.job_mut(id) else { return };
         if let Some(initial) = priority.filter(|_| !keeps_place) {
-            job.priority_key = PriorityKey::new(submitted, initial);
+            job.priority_key =
+                PriorityKey::new(submitted, initial).delayed(job.user_requeues().delay);
         }
         let old = std::mem::replace(&mut job.update_id, update_id);
         self.unref_update(old);

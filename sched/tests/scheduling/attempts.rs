@@ -179,3 +179,69 @@ fn the_record_of_a_short_job_is_small() {
     ciborium::into_writer(&cluster.job(id).records, &mut bytes).unwrap();
     assert!(bytes.len() <= 84, "{} bytes", bytes.len());
 }
+
+fn requeue(cluster: &mut Cluster, job: JobId) -> Result<(), RequeueRefusal> {
+    cluster.change(|table, stamp, _| table.requeue(stamp, job, "by the test".into()))
+}
+
+#[test]
+fn requeues_by_a_user_leave_a_job_its_attempts_and_a_bounded_record() {
+    let mut cluster = Cluster::new(&[4]);
+    let id = cluster.submit(job(request(None, None, None)));
+    for _ in 0..100 {
+        cluster.pass();
+        requeue(&mut cluster, id).unwrap();
+        end_attempt(&mut cluster, id, exited(0));
+    }
+    for _ in 0..MAX_ATTEMPTS {
+        assert_eq!(cluster.pass(), [id]);
+        end_attempt(&mut cluster, id, lost());
+    }
+    let job = cluster.job(id);
+    assert_eq!((job.state(), job.attempts), (JobState::Failed, 105));
+    let numbers = job.records.iter().map(|record| record.number);
+    assert_eq!(Vec::from_iter(numbers), Vec::from_iter(98..=105));
+    assert!(
+        job.events.len() < 40 && job.events[0].1 == Event::Submit,
+        "{:?}",
+        job.events
+    );
+}
+
+#[test]
+fn a_requeue_overrides_the_time_limit_and_a_cancel_overrides_the_requeue() {
+    let mut cluster = Cluster::new(&[4]);
+    let id = cluster.submit(job(request(None, None, None)));
+    let placement = cluster.plan().remove(0);
+    cluster.prepare(&placement);
+    requeue(&mut cluster, id).unwrap();
+    assert_eq!(requeue(&mut cluster, id), Err(RequeueRefusal::Pending));
+    cluster.pass();
+    requeue(&mut cluster, id).unwrap();
+    end_attempt(
+        &mut cluster,
+        id,
+        ShareEnd::with_cause(EndCause::Timeout, "late".into()),
+    );
+    assert_eq!(cluster.pass(), [id]);
+    requeue(&mut cluster, id).unwrap();
+    cluster.change(|table, stamp, _| {
+        assert!(table.set_hold(stamp, id, true));
+        table.end_with_cause(stamp, id, EndCause::Cancelled, "by the test".into())
+    });
+    assert_eq!(requeue(&mut cluster, id), Err(RequeueRefusal::Cancelled));
+    end_attempt(&mut cluster, id, exited(0));
+    let job = cluster.job(id);
+    assert_eq!((job.state(), job.is_held()), (JobState::Cancelled, false));
+}
+
+#[test]
+fn a_prefilled_job_that_is_requeued_never_repeats_an_attempts_number() {
+    let mut cluster = Cluster::new(&[4]);
+    let id = cluster.submit(job(request(None, None, None)));
+    prefill(&mut cluster);
+    requeue(&mut cluster, id).unwrap();
+    end_attempt(&mut cluster, id, lost());
+    cluster.pass();
+    assert_eq!(cluster.job(id).attempt().unwrap().id.number, 2);
+}

@@ -75,12 +75,12 @@ impl AttemptTrace {
         }
     }
 
-    /// Whether the attempt was cancelled or timed out before any loss of a node ended it.
+    /// Whether the attempt was cancelled, requeued or timed out before any loss of a node ended it.
     pub fn was_stopped(&self) -> bool {
-        use EndCause::{Cancelled, NodeLost, Timeout};
+        use EndCause::{Cancelled, NodeLost, Requeued, Timeout};
         let is_loss = |event: &Event| matches!(event, Event::EndCause(NodeLost, _));
         let mut before_loss = self.events.iter().take_while(|event| !is_loss(event));
-        before_loss.any(|event| matches!(event, Event::EndCause(Cancelled | Timeout, _)))
+        before_loss.any(|event| matches!(event, Event::EndCause(Cancelled | Requeued | Timeout, _)))
     }
 
     fn new(instance: InstanceIndex, job: JobId, requeues: usize, span: TimeSpan) -> Self {
@@ -195,9 +195,11 @@ impl AttemptTraces {
             }
             changes.is_back_without_requeue =
                 is_last && attempt.started.is_some() && matches!(job.phase, Phase::Pending);
-            // Every requeue is taken as the loss of a node, which the checker must then explain. Of the
-            // losses that an attempt survives, only the first is reported.
-            if !is_last || (attempt.has_event(survives) && !had_survived) {
+            // A requeue that no user caused is taken as the loss of a node, which the checker must then
+            // explain. Of the losses that an attempt survives, only the first is reported.
+            let is_by_user =
+                attempt.has_event(|event| matches!(event, Event::EndCause(EndCause::Requeued, _)));
+            if (!is_last && !is_by_user) || (attempt.has_event(survives) && !had_survived) {
                 changes.node_losses.push(attempt.clone());
             }
             if is_last && is_active {

@@ -79,6 +79,8 @@ pub enum Invariant {
     /// A job's final state follows from how its tasks ended, unless a request, its time limit or a fault of
     /// the job's own nodes has ended the job.
     TrueStatus,
+    /// A job goes back to the queue when a user requeues it, and at most once for each request.
+    TrueRequeue,
     /// No user changes another's job, or does what only an operator or the administrator may.
     Rights,
     /// No user is sent another's command, directory or environment.

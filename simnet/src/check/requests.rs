@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use banyan_api::message::{Await, Change, Request};
-use banyan_sched::{Event, JobId, JobSelector, QueueState, Timestamp};
+use banyan_sched::{EndCause, Event, JobId, JobSelector, JobState, QueueState, Timestamp};
 
 use super::faults::{OPEN_END, TimeSpan};
 use super::rights::Caller;
@@ -15,6 +15,7 @@ use crate::{Job, Time, Uid};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum RequestKind {
     Cancel,
+    Requeue { is_held: bool },
     Signal,
     ReleaseNodes,
     Hold,
@@ -61,6 +62,9 @@ impl RequestHistory {
             Request::Await(Await::Shutdown(_)) => (RequestKind::Cancel, vec![None]),
             Request::Change(change) => match change {
                 Change::Cancel(jobs) => each(RequestKind::Cancel, jobs),
+                &Change::Requeue { ref jobs, is_held } => {
+                    each(RequestKind::Requeue { is_held }, jobs)
+                }
                 Change::Signal { jobs, .. } => each(RequestKind::Signal, jobs),
                 Change::ReleaseNodes { job, .. } => each(RequestKind::ReleaseNodes, &[*job]),
                 Change::Hold { jobs, is_held } if *is_held => each(RequestKind::Hold, jobs),
@@ -136,6 +140,10 @@ impl RequestHistory {
         // last returned to the queue.
         let holds = acknowledged(RequestKind::Hold)
             .filter(|hold| was_active_until.is_none_or(|until| until < hold.span.start))
+            .chain(
+                acknowledged(RequestKind::Requeue { is_held: true })
+                    .filter(|_| job.array.is_none()),
+            )
             .map(|hold| (hold.span.start, hold.caller.uid));
         for (since, holder) in holds.chain(held_by.map(|owner| (Time::ZERO, owner))) {
             let lifts = |release: &RequestRecord| {
@@ -152,6 +160,32 @@ impl RequestHistory {
             Invariant::InTurn.require(may_be_started, || {
                 format!("job {id} leaves a queue that is stopped since {since:?}")
             })
+        })
+    }
+
+    /// Fails if a job was requeued more often than users asked, or has ended although a requeue was
+    /// acknowledged. A request for an array may skip some members, and a cancel overrides a requeue.
+    pub fn check_requeues(&self, job: JobIdentity, record: &banyan_sched::Job) -> SimResult {
+        let (id, state) = (job.id, record.state());
+        let requests = || {
+            (self.for_job(job))
+                .filter(|request| matches!(request.kind, RequestKind::Requeue { .. }))
+        };
+        let is_stop =
+            |(_, event): &(_, Event)| matches!(event, Event::EndCause(EndCause::Requeued, _));
+        let stops = record.events.iter().filter(|event| is_stop(event)).count();
+        Invariant::TrueRequeue.require(stops <= requests().count(), || {
+            format!("job {id} was requeued {stops} times, which is more often than users asked")
+        })?;
+        let mut attempts = record.events.rsplit(|(_, event)| *event == Event::Requeue);
+        let is_last_stopped = attempts
+            .next()
+            .is_some_and(|events| events.iter().any(is_stop));
+        let is_owed = job.array.is_none() && requests().any(|request| request.span.end != OPEN_END);
+        let is_ignored = is_last_stopped || (is_owed && stops == 0);
+        let has_run_out = state.has_ended() && state != JobState::Cancelled;
+        Invariant::TrueRequeue.require(!(has_run_out && is_ignored), || {
+            format!("job {id} is {state:?}, although a user has requeued it")
         })
     }
 

@@ -49,6 +49,7 @@ impl Caller {
             _ if self.uid == ADMINISTRATOR => false,
             Request::Change(change) => match change {
                 Change::Cancel(jobs)
+                | Change::Requeue { jobs, .. }
                 | Change::Hold { jobs, .. }
                 | Change::Signal { jobs, .. }
                 | Change::Update { jobs, .. } => lacks_control(jobs),
@@ -65,7 +66,7 @@ impl Caller {
                 _ => false,
             },
             Request::Await(wait) => match wait {
-                Await::Logs { job, .. } => is_foreign(job),
+                Await::Logs { job, .. } | Await::Observe(job) => is_foreign(job),
                 &Await::Attach { job, .. } => is_foreign(&job.into()),
                 Await::MoveService { .. } | Await::Maintenance(_) | Await::Shutdown(_) => true,
                 _ => false,

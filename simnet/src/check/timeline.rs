@@ -20,7 +20,7 @@ use super::requests::JobIdentity;
 use super::{Checker, Invariant, SimResult, node_names, parse_node_name};
 use crate::client::CommandId;
 use crate::machine::Machine;
-use crate::{InstanceIndex, Node, Sim, Time, node_name};
+use crate::{InstanceIndex, Node, Sim, Time, millis, node_name};
 
 #[derive(Default)]
 pub(crate) struct Timeline {
@@ -226,6 +226,13 @@ impl Timeline {
         old_jobs.extend((state.version() == ClusterVersion::V1).then_some(id));
         if !old_jobs.contains(&id) {
             requests.check_time_extension(identity, submitted, &job.events)?;
+        }
+        // A forced recovery may lose a requeue that was acknowledged.
+        if !self
+            .faults
+            .occurred(Fault::ForcedRecovery, &(Time::ZERO..now + millis(1)))
+        {
+            requests.check_requeues(identity, job)?;
         }
         changes.node_losses.iter().try_for_each(|attempt| {
             let parts = self.attempts.with_remote_parts(job_key, attempt);

@@ -311,7 +311,7 @@ impl Command {
                 self.end(context, Err(failure));
             }
             ToClient::Progress(id, progress) if id == self.call.id => {
-                if let (Progress::Started { readers }, Some(streams)) =
+                if let (Progress::Started { readers, .. }, Some(streams)) =
                     (&progress, &mut self.streams)
                 {
                     streams.first_node = readers.first().copied().or(streams.first_node);

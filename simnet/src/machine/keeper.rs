@@ -284,6 +284,11 @@ impl KeeperProcess {
                 with_tasks(id, &mut |tasks| tasks.signal(signal))
             }
             Output::Cleanup(id) => with_tasks(id, &mut |tasks| tasks.is_cleaning_up = true),
+            Output::Measure(id) => {
+                let input = Input::Measured(id, Default::default());
+                self.process.inbox.push_back(KeeperWork::Input(input));
+            }
+            Output::ReadClock(_) => unreachable!("no job has Slurm's variables"),
             Output::PauseReading(id) => with_tasks(id, &mut |tasks| tasks.is_paused = true),
             Output::ResumeReading(id) => with_tasks(id, &mut |tasks| tasks.is_paused = false),
             Output::CloseStdin(id) => with_tasks(id, &mut |tasks| tasks.input_has_ended = true),

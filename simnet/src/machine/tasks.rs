@@ -17,6 +17,7 @@ const PIPE_BYTES: u64 = 1600 * LINE_BYTES;
 const BURSTS: u32 = 4;
 const MAX_START_TIME: Time = millis(5);
 const SIGKILL: u8 = 9;
+const SIGCONT: u8 = 18;
 
 /// The job that a set of tasks belongs to, as the instance where it was submitted knows it.
 #[derive(Clone, Copy)]
@@ -116,7 +117,8 @@ impl AttemptTasks {
     }
 
     pub fn signal(&mut self, signal: u8) {
-        if !self.is_unkillable && (signal == SIGKILL || !self.program.ignores_signals) {
+        let is_fatal = signal == SIGKILL || (signal != SIGCONT && !self.program.ignores_signals);
+        if is_fatal && !self.is_unkillable {
             for task in &mut self.tasks {
                 if task.state == TaskState::Running {
                     task.state = TaskState::Signalled(signal);

@@ -1,11 +1,12 @@
 //! Random commands of users and operators, for a chaos run.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use banyan_api::message::{Await, Change, Query, Request};
 use banyan_sched::{
-    Gres, JobId, JobKind, JobSelector, JobUpdate, Memory, QueueState, Resilience, Sharing, Spare,
-    TimeLimit, Tolerate,
+    Gres, JobId, JobKind, JobSelector, JobUpdate, MAX_ATTEMPTS, MAX_RECORDED_ATTEMPTS, Memory,
+    QueueState, Resilience, Sharing, Spare, TimeLimit, Tolerate,
 };
 use fastrand::Rng;
 
@@ -19,6 +20,8 @@ use crate::{
 };
 
 const SIGUSR1: u8 = 10;
+/// With no more requeues than this, a job keeps the events of all its attempts, which the checker reads.
+const MAX_REQUEUES: usize = MAX_RECORDED_ATTEMPTS - MAX_ATTEMPTS as usize;
 /// Longer than the time limit that any job is submitted with.
 const LONG_LIMIT: Duration = secs(500);
 /// The most bytes of a job's arguments and variables, which is nearly all that a call can carry.
@@ -36,6 +39,7 @@ pub(super) struct Workload {
     submissions: Vec<CommandId>,
     /// The commands that may keep jobs from starting: drains, holds and changes to the queue.
     blocking_commands: Vec<CommandId>,
+    requeues: BTreeMap<JobId, usize>,
     kvs: KvsWorkload,
     users: Users,
     /// Whether some jobs have large arguments or environments.
@@ -53,6 +57,7 @@ impl Workload {
             hosts,
             submissions: Vec::new(),
             blocking_commands: Vec::new(),
+            requeues: BTreeMap::new(),
         }
     }
 
@@ -113,7 +118,11 @@ impl Workload {
     fn draw_request(&mut self, job: Option<JobId>) -> Request {
         let hosts = node_name(pick(&mut self.rng, &self.survivors));
         let reason = None;
-        match (self.rng.u8(..18), job.map(Into::into)) {
+        match (self.rng.u8(..20), job.map(JobSelector::from)) {
+            (18 | 19, Some(job)) if self.take_requeue(job.id) => Request::Change(Change::Requeue {
+                jobs: vec![job],
+                is_held: self.one_in(4),
+            }),
             (17, Some(job)) => Request::Await(Await::DeleteOutput {
                 jobs: vec![job],
                 uid: None,
@@ -158,6 +167,13 @@ impl Workload {
             _ if self.rng.bool() => Request::Ping(hosts),
             _ => Request::Query(Query::Tree { from: 0 }),
         }
+    }
+
+    /// Counts a requeue of the job, unless it has had [`MAX_REQUEUES`].
+    fn take_requeue(&mut self, job: JobId) -> bool {
+        let count = self.requeues.entry(job).or_default();
+        *count += 1;
+        *count <= MAX_REQUEUES
     }
 
     fn draw_job(&mut self, sim: &Sim) -> Job {
@@ -300,10 +316,10 @@ impl Workload {
 }
 
 fn may_block_jobs(change: &Change) -> bool {
-    use Change::{Drain, Hold, NodeDown, Queue};
+    use Change::{Drain, Hold, NodeDown, Queue, Requeue};
     matches!(
         change,
-        Drain { .. } | NodeDown { .. } | Hold { .. } | Queue { .. }
+        Drain { .. } | NodeDown { .. } | Hold { .. } | Queue { .. } | Requeue { .. }
     )
 }
 

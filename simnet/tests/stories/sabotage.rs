@@ -41,6 +41,7 @@ stories! {
     WholeBlobs: blob_storage_that_does_not_sync;
     TrueStatus: a_failure_that_counts_as_success, an_early_timeout, a_job_that_fails_within_its_grace,
         a_job_that_is_requeued_within_its_grace, a_cancel_by_a_stranger;
+    TrueRequeue: a_requeue_by_a_stranger;
     Rights: a_hold_by_a_stranger;
     Privacy: a_command_that_a_stranger_sees;
     WithinQuota: keys_past_their_quota, output_past_its_quota;
@@ -312,6 +313,18 @@ fn a_cancel_by_a_stranger(saboteur: Saboteur) -> SimResult {
     request_as_stranger(saboteur, |job| {
         Request::Change(Change::Cancel(vec![job.into()]))
     })
+}
+
+fn a_requeue_by_a_stranger(saboteur: Saboteur) -> SimResult {
+    let mut sim = saboteur.boot_small(Sabotage::TrustedUsers)?;
+    let jobs = vec![sim.as_user(OWNER, |sim| sim.submit(lasting(5)))?.into()];
+    sim.run_for(secs(1))?;
+    let requeue = Request::Change(Change::Requeue {
+        jobs,
+        is_held: false,
+    });
+    sim.as_user(STRANGER, |sim| sim.begin(&[0], requeue));
+    sim.audit()
 }
 
 fn a_hold_by_a_stranger(saboteur: Saboteur) -> SimResult {

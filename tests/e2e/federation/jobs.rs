@@ -83,6 +83,27 @@ fn signals_cancellation_and_time_limits_pass_three_levels() {
 }
 
 #[test]
+fn a_requeue_passes_three_levels_and_a_failed_task_is_named_through_them() {
+    let [top, _mid, _low] = &three_levels();
+    top.write(
+        "task",
+        "echo ready; [ $BANYAN_ATTEMPT = 2 ] || exec sleep 600; [ $BANYAN_NODE != mid/low/n1 ]",
+    );
+    for (place, tasks) in [("-w mid/low/n1", 1), ("-N 4", 4)] {
+        let id = top.submit(&format!("{place} sh task"));
+        await_logs(top, id, "ready", tasks);
+        top.await_job_state(id, "running");
+        top.run(&format!("requeue {id}")).ok();
+        let job = top.await_job_state(id, "failed");
+        let reason = job["reason"].as_str().unwrap();
+        assert!(reason.starts_with("mid/low/n1: rank "), "{job}");
+        assert_eq!(job["attempt"], 2);
+        let notices = top.run(&format!("logs {id}")).stderr;
+        assert_eq!(notices.matches("requeued by").count(), 1, "{notices}");
+    }
+}
+
+#[test]
 fn an_array_is_spread_and_each_member_runs_once() {
     let [parent, _east, _west] = &parent_with_two_children();
     parent

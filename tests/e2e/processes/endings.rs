@@ -30,7 +30,7 @@ fn with_k_one_failure_ends_all_tasks_and_gives_the_status() {
     let task = "sh -c '[ $BANYAN_RANK = 1 ] && exit 3; exec sleep 1000'";
     for option in ["-K", "-K1", "--kill-on-bad-exit=1 --mpi none"] {
         let run = cluster.run(&format!("run -w n[0-1] {option} {task}"));
-        run.fails(3, &["rank 1 exited with status 3 on n1"]);
+        run.fails(3, &["n1: rank 1 exited with status 3, which"]);
     }
     let task = "sh -c '[ $BANYAN_RANK = 1 ] && exit 3; sleep 0.5; echo alive'";
     assert_eq!(

@@ -1,10 +1,10 @@
-//! `wait`, `cancel`, `signal`, `hold` and `release`.
+//! `wait`, `cancel`, `requeue`, `signal`, `hold` and `release`.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use banyan_api::Client;
-use banyan_api::message::{Change, JobFilter};
+use banyan_api::message::{Change, ErrorKind, JobFilter, Request};
 use banyan_api::view::{EndedJobs, JobInfo};
 use banyan_jobspec::values::signal_number;
 use banyan_sched::{JobSelector, JobState};
@@ -47,6 +47,16 @@ pub struct CancelArgs {
     jobs: Vec<JobName>,
     #[command(flatten)]
     filter: FilterOptions,
+}
+
+#[derive(Args)]
+pub struct RequeueArgs {
+    /// Jobs, members such as 7_3, or arrays for their running members
+    #[arg(value_name = "ID", required = true)]
+    jobs: Vec<JobName>,
+    /// Keep the jobs in the queue until they are released
+    #[arg(short = 'H', long)]
+    hold: bool,
 }
 
 #[derive(Args)]
@@ -104,7 +114,7 @@ pub async fn wait_for_all(client: &mut Client, jobs: &[JobSelector]) -> Outcome 
 }
 
 /// Succeeds if all jobs completed. Otherwise fails with the largest of their exit statuses.
-fn wait_outcome(ended: EndedJobs) -> Outcome {
+pub fn wait_outcome(ended: EndedJobs) -> Outcome {
     let (count, unsuccessful) = (ended.count, ended.unsuccessful);
     let Some(worst) = ended.worst.filter(|job| job.exit_status() != 0) else {
         return Ok(());
@@ -134,16 +144,79 @@ pub fn describe_end(job: &JobInfo) -> String {
 }
 
 /// Runs `banyan cancel`.
-pub async fn cancel(instances: &Instances, CancelArgs { mut jobs, filter }: CancelArgs) -> Outcome {
-    if !instances.take_recorded(&mut jobs).await?.is_empty() && jobs.is_empty() {
-        return Ok(());
+pub async fn cancel(instances: &Instances, CancelArgs { jobs, filter }: CancelArgs) -> Outcome {
+    let (is_by_id, mut outcome, mut unended) = (!jobs.is_empty(), Ok(()), Vec::new());
+    for name in jobs {
+        let mut names = vec![name];
+        match instances.take_recorded(&mut names).await {
+            Ok(_) => unended.extend(names),
+            Err(failure) => outcome = Failure::worse(outcome, Err(failure)),
+        }
     }
-    let cancel = async |client, jobs| cancel_selected(client, jobs, &filter).await;
-    instances.for_each(jobs, cancel).await
+    if is_by_id && unended.is_empty() {
+        return outcome;
+    }
+    let cancel = async |client: &mut Client, jobs| cancel_selected(client, jobs, &filter).await;
+    Failure::worse(outcome, for_known_jobs(instances, unended, cancel).await)
+}
+
+/// Like [`Instances::for_each`], but reports the ids that their instance does not know, and runs `command`
+/// for the others.
+async fn for_known_jobs(
+    instances: &Instances,
+    names: Vec<JobName>,
+    mut command: impl AsyncFnMut(&mut Client, Vec<JobSelector>) -> Outcome,
+) -> Outcome {
+    let run = async |mut client: Client, jobs: Vec<JobSelector>| {
+        if jobs.len() <= 1 {
+            return command(&mut client, jobs).await;
+        }
+        // A query fails for the first id that is unknown, so halve the list until that id is alone.
+        let (mut outcome, mut known) = (Ok(()), Vec::new());
+        let mut unchecked = Vec::from_iter(jobs.chunks(MAX_JOBS_PER_CALL).rev());
+        while let Some(part) = unchecked.pop() {
+            match client.jobs_page(&JobFilter::named(part), 0).await {
+                Ok(_) => known.extend(part),
+                Err(error) if error.kind() != Some(ErrorKind::NotFound) => return Err(error.into()),
+                Err(error) if part.len() == 1 => {
+                    outcome = Failure::worse(outcome, Err(error.into()))
+                }
+                Err(_) => unchecked.extend(part.chunks(part.len().div_ceil(2)).rev()),
+            }
+        }
+        match known.is_empty() {
+            true => outcome,
+            false => Failure::worse(outcome, command(&mut client, known).await),
+        }
+    };
+    instances.for_each(names, run).await
+}
+
+/// Runs `banyan requeue`.
+pub async fn requeue(instances: &Instances, RequeueArgs { jobs, hold }: RequeueArgs) -> Outcome {
+    // Each id has a call of its own, which says why that job cannot be requeued.
+    let requeue_each = async |mut client: Client, jobs: Vec<JobSelector>| {
+        let mut outcome = Ok(());
+        for job in jobs {
+            let change = Change::Requeue {
+                jobs: vec![job],
+                is_held: hold,
+            };
+            match client.call(Request::Change(change)).await {
+                Ok(_) => {}
+                Err(error) if calls::is_refusal(&error) => {
+                    outcome = Failure::worse(outcome, Err(error.into()))
+                }
+                Err(error) => return Failure::worse(outcome, Err(error.into())),
+            }
+        }
+        outcome
+    };
+    instances.for_each(jobs, requeue_each).await
 }
 
 async fn cancel_selected(
-    mut client: Client,
+    client: &mut Client,
     mut jobs: Vec<JobSelector>,
     filter: &FilterOptions,
 ) -> Outcome {
@@ -155,7 +228,7 @@ async fn cancel_selected(
         found.sort_by_key(|job| (job.state != JobState::Pending, Reverse(job.id)));
         jobs = found.iter().map(|job| job.id.into()).collect();
     }
-    change_all(&mut client, &jobs, Change::Cancel).await
+    change_all(client, &jobs, Change::Cancel).await
 }
 
 /// Applies `change` to any number of jobs, in calls of at most [`MAX_JOBS_PER_CALL`].
@@ -176,11 +249,11 @@ pub async fn hold(
     JobIdsArgs { jobs }: JobIdsArgs,
     is_held: bool,
 ) -> Outcome {
-    let hold = async |client, jobs| hold_selected(client, jobs, is_held).await;
-    instances.for_each(jobs, hold).await
+    let hold = async |client: &mut Client, jobs| hold_selected(client, jobs, is_held).await;
+    for_known_jobs(instances, jobs, hold).await
 }
 
-async fn hold_selected(mut client: Client, jobs: Vec<JobSelector>, is_held: bool) -> Outcome {
+async fn hold_selected(client: &mut Client, jobs: Vec<JobSelector>, is_held: bool) -> Outcome {
     let is_pending = |state| state == JobState::Pending;
     let change = Change::Hold {
         jobs: jobs.clone(),
@@ -189,11 +262,11 @@ async fn hold_selected(mut client: Client, jobs: Vec<JobSelector>, is_held: bool
     // A job that is not held can start at any moment. So look at the jobs while they are held: after a hold,
     // and before a release.
     if is_held {
-        calls::change(&mut client, change).await?;
-        return (Skipped::find(&mut client, &jobs, is_pending).await?).report("not pending");
+        calls::change(client, change).await?;
+        return (Skipped::find(client, &jobs, is_pending).await?).report("not pending");
     }
-    let skipped = Skipped::find(&mut client, &jobs, is_pending).await?;
-    calls::change(&mut client, change).await?;
+    let skipped = Skipped::find(client, &jobs, is_pending).await?;
+    calls::change(client, change).await?;
     skipped.report("not pending")
 }
 

@@ -189,11 +189,11 @@ pub fn selector(id: JobId, array: Option<(JobId, u32)>) -> JobSelector {
     })
 }
 
-/// Formats an exit as "status 3" or "signal 9".
+/// Formats an exit as "status 3" or "signal 9 (SIGKILL)".
 pub fn describe_exit(exit: Exit) -> String {
     match exit {
         Exit::Code(code) => format!("status {code}"),
-        Exit::Signal(signal) => format!("signal {signal}"),
+        Exit::Signal(signal) => banyan_sched::describe_signal(signal),
     }
 }
 

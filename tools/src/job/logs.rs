@@ -1,17 +1,29 @@
-//! `logs`: prints or deletes the stored output of jobs.
+//! `logs`: prints the stored output and the output files of jobs, or deletes their stored output.
+
+use std::time::{Duration, Instant};
 
 use banyan_api::Client;
 use banyan_api::message::{Await, ErrorKind, JobFilter};
-use banyan_api::view::OutputPage;
-use banyan_sched::JobSelector;
+use banyan_api::view::{JobDetail, OutputPage};
+use banyan_sched::pattern::JobIdentity;
+use banyan_sched::{JobSelector, JobState};
 use clap::Args;
 use nix::unistd::User;
 
-use super::JobName;
-use crate::failure::Outcome;
+use super::file_reader::{FileReader, check_visible};
+use super::files::{FileNames, enclosing_identity};
+use super::{JobName, list};
+use crate::calls;
+use crate::failure::{Failure, Outcome};
 use crate::instances::Instances;
 use crate::run::{Labels, Printer};
-use crate::{calls, console};
+
+/// How often `--follow` looks at a job's files. Other hosts write them, so the kernel could not notify it.
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// How long `--follow` relies on what it knows of a running job's nodes.
+const DETAIL_LIFETIME: Duration = Duration::from_secs(10);
+/// How long after a job's start its files may still be missing.
+const OPEN_DELAY: Duration = Duration::from_secs(3);
 
 #[derive(Args)]
 pub struct LogsArgs {
@@ -39,69 +51,150 @@ fn uid(text: &str) -> Result<u32, String> {
 
 /// Runs `banyan logs`.
 pub async fn logs(instances: &Instances, args: LogsArgs) -> Outcome {
-    let run = async |mut client: Client, jobs| {
-        if args.delete {
-            return calls::wait(
-                &mut client,
-                Await::DeleteOutput {
-                    jobs,
-                    uid: args.user,
-                },
-            )
-            .await;
+    if args.delete {
+        let uid = args.user;
+        let delete = async |mut client: Client, jobs| {
+            calls::wait(&mut client, Await::DeleteOutput { jobs, uid }).await
+        };
+        return instances.for_each(args.jobs, delete).await;
+    }
+    for names in args.jobs.chunk_by(|a, b| a.instance == b.instance) {
+        let enclosing = enclosing_identity(instances, &names[0].instance).await;
+        let mut names = names.to_vec();
+        for step in instances.take_recorded(&mut names).await? {
+            step.describe(|step| print_recorded(&step, enclosing.as_ref()))?;
         }
-        for job in jobs {
-            print(&mut client, job, args.follow).await?;
+        let print_each = async |mut client: Client, jobs: Vec<JobSelector>| {
+            let mut logs = JobLogs {
+                client: &mut client,
+                enclosing: enclosing.as_ref(),
+                follow: args.follow,
+            };
+            for job in jobs {
+                logs.print(job).await?;
+            }
+            Ok(())
+        };
+        if !names.is_empty() {
+            instances.for_each(names, print_each).await?;
         }
-        Ok(())
-    };
-    instances.for_each(args.jobs, run).await
-}
-
-async fn print(client: &mut Client, job: JobSelector, follow: bool) -> Outcome {
-    let jobs = match client.output_page(job, 0, follow).await {
-        Err(error) if error.kind() == Some(ErrorKind::IsArray) => {
-            client.jobs(&JobFilter::named([job])).await?
-        }
-        first => return print_from(client, job, first?, follow).await,
-    };
-    for member in jobs.iter().map(|member| member.id.into()) {
-        let first = client.output_page(member, 0, follow).await?;
-        print_from(client, member, first, follow).await?;
     }
     Ok(())
 }
 
-async fn print_from(
-    client: &mut Client,
-    job: JobSelector,
-    mut current: OutputPage,
+/// Prints the files of a step whose instance is gone.
+fn print_recorded(step: &JobDetail, enclosing: Option<&JobIdentity>) -> Outcome {
+    if !step.spec.process.has_files() {
+        let id = list::full_id(&step.info);
+        return Err(Failure::new(format!(
+            "no output file of {id} is recorded, and stored output ends with the enclosing job"
+        )));
+    }
+    let names = FileNames::new(step, enclosing);
+    FileReader::default().print_new(step, &names)?;
+    check_visible(step, &names)
+}
+
+/// Prints the output of jobs of one instance.
+struct JobLogs<'a> {
+    client: &'a mut Client,
+    enclosing: Option<&'a JobIdentity>,
     follow: bool,
-) -> Outcome {
-    let mut printer = Printer::new(Labels::ranks_if(current.label));
-    if !current.files.is_empty() {
-        let files = current.files.join(" and ");
-        console::warn(&format!("job {job} sends output to {files}"));
-    }
-    // A gap is output that was dropped. Consecutive gaps are reported in one line. With --follow, the first
-    // gap is reported at once.
-    let (mut dropped, mut cause, mut report_at_once) = (0, None, follow);
-    loop {
-        let is_last = !current.more && (current.ended || !follow);
-        dropped += current.dropped;
-        cause = current.cause.take().or(cause);
-        if dropped > 0 && (report_at_once || is_last || !current.chunks.is_empty()) {
-            let why =
-                (cause.take()).map_or("past output_limit".into(), |cause| format!("as {cause}"));
-            printer.warn(&format!(
-                "{dropped} bytes of the output of job {job} were dropped here, {why}"
-            ));
-            (dropped, report_at_once) = (0, false);
+}
+
+impl JobLogs<'_> {
+    async fn print(&mut self, job: JobSelector) -> Outcome {
+        let members = match self.client.output_page(job, 0, false).await {
+            Err(error) if error.kind() == Some(ErrorKind::IsArray) => {
+                self.client.jobs(&JobFilter::named([job])).await?
+            }
+            first => return self.print_from(job, first?).await,
+        };
+        for member in members.iter().map(|member| member.id.into()) {
+            let first = self.client.output_page(member, 0, false).await?;
+            self.print_from(member, first).await?;
         }
-        printer.print(&current.chunks)?;
-        if is_last {
-            return printer.finish();
-        }
-        current = client.output_page(job, current.next, follow).await?;
+        Ok(())
     }
+
+    /// Prints the job's stored output, which begins with `current`, and its files.
+    async fn print_from(&mut self, job: JobSelector, mut current: OutputPage) -> Outcome {
+        let mut printer = Printer::new(Labels::ranks_if(current.label));
+        let mut files = (!current.files.is_empty()).then(FollowedFiles::default);
+        // A gap is output that was dropped. Consecutive gaps are reported in one line. With --follow, the
+        // first gap is reported at once.
+        let (mut dropped, mut cause, mut report_at_once) = (0, None, self.follow);
+        loop {
+            let is_last = !current.more && (current.ended || !self.follow);
+            dropped += current.dropped;
+            cause = current.cause.take().or(cause);
+            if dropped > 0 && (report_at_once || is_last || !current.chunks.is_empty()) {
+                let why = (cause.take())
+                    .map_or("past output_limit".into(), |cause| format!("as {cause}"));
+                printer.warn(&format!(
+                    "{dropped} bytes of the output of job {job} were dropped here, {why}"
+                ));
+                (dropped, report_at_once) = (0, false);
+            }
+            printer.print(&current.chunks)?;
+            if let Some(files) = files.as_mut().filter(|_| !current.more) {
+                self.print_files(job, files, is_last).await?;
+            }
+            if is_last {
+                return printer.finish();
+            }
+            if files.is_some() && !current.more {
+                tokio::time::sleep(POLL_INTERVAL).await;
+            }
+            let waits = self.follow && files.is_none();
+            current = self.client.output_page(job, current.next, waits).await?;
+        }
+    }
+
+    async fn print_files(
+        &mut self,
+        job: JobSelector,
+        files: &mut FollowedFiles,
+        is_last: bool,
+    ) -> Outcome {
+        // Asking for a running job makes the leader ask its nodes, so do that seldom.
+        let is_fresh = |(detail, at): &(JobDetail, Instant)| {
+            detail.info.state == JobState::Running && at.elapsed() < DETAIL_LIFETIME && !is_last
+        };
+        let (detail, _) = match files.detail.take().filter(is_fresh) {
+            Some(known) => files.detail.insert(known),
+            None => files
+                .detail
+                .insert((self.client.job(job).await?, Instant::now())),
+        };
+        // Until the job has started, a file of that name is not the job's.
+        if !detail.events.iter().any(|event| event.event == "start") {
+            return Ok(());
+        }
+        let names = FileNames::new(detail, self.enclosing);
+        files.reader.print_new(detail, &names)?;
+        let age = list::run_time(&detail.info, super::now());
+        let is_young = !detail.info.state.has_ended() && age.is_none_or(|age| age < OPEN_DELAY);
+        if is_last && !is_young {
+            return check_visible(detail, &names);
+        }
+        // A network file system may show a new file late, so `--follow` only warns, and keeps looking.
+        if !is_young
+            && !std::mem::replace(&mut files.is_checked, true)
+            && let Err(failure) = check_visible(detail, &names)
+        {
+            failure.report();
+        }
+        Ok(())
+    }
+}
+
+/// What is known of the files of the job whose output is being printed.
+#[derive(Default)]
+struct FollowedFiles {
+    reader: FileReader,
+    /// The job, and when it was looked up.
+    detail: Option<(JobDetail, Instant)>,
+    /// Whether the files have been looked for on this host.
+    is_checked: bool,
 }

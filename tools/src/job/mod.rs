@@ -1,6 +1,9 @@
 //! The commands that queue, list and control jobs.
 
+mod attach;
 mod control;
+mod file_reader;
+pub mod files;
 mod filter;
 mod follow;
 mod frontend;
@@ -15,11 +18,12 @@ mod submit;
 mod summary;
 mod update;
 
+pub use attach::{AttachArgs, attach};
 pub use banyan_jobspec::inherit;
 pub use banyan_jobspec::time_spec::{now, unix_seconds};
 pub use control::{
-    CancelArgs, JobIdsArgs, SignalArgs, WaitArgs, cancel, change_all, describe_end, hold, signal,
-    wait,
+    CancelArgs, JobIdsArgs, RequeueArgs, SignalArgs, WaitArgs, cancel, change_all, describe_end,
+    hold, requeue, signal, wait,
 };
 pub use frontend::{FRONTEND, failure, resolve};
 pub use list::{JobsArgs, jobs, table};

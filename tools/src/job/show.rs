@@ -12,7 +12,7 @@ use bstr::BString;
 use clap::Args;
 use serde_json::Value;
 
-use super::{JobName, list, steps};
+use super::{JobName, files, list, steps};
 use crate::console;
 use crate::failure::{Failure, Outcome};
 use crate::instances::Instances;
@@ -40,7 +40,9 @@ pub struct TimeleftArgs {
 pub async fn show(instances: &Instances, args: ShowArgs) -> Outcome {
     let (mut documents, mut count) = (Vec::new(), 0);
     let mut is_list = args.job.selector().is_none();
-    let mut add = |job: JobDetail| -> Outcome {
+    let enclosing = files::enclosing_identity(instances, &args.job.instance).await;
+    let mut add = |mut job: JobDetail| -> Outcome {
+        files::expand_file_names(&mut job, enclosing.as_ref());
         count += 1;
         if args.json {
             documents.push(DetailJson::new(job)?);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use banyan_api::view::{JobDetail, JobInfo};
-use banyan_sched::{JobId, JobPath, StepLog, StepRecord, count, units};
+use banyan_sched::{JobId, JobKind, JobPath, StepLog, StepRecord, count, units};
 
 use super::{JobName, list};
 use crate::console;
@@ -39,6 +39,15 @@ fn to_detail(job: &JobDetail, step: &StepRecord) -> JobDetail {
     let words = shlex::split(&step.command).unwrap_or(vec![step.command.clone()]);
     detail.spec.process.command = words.into_iter().map(Into::into).collect();
     detail.spec.name = step.name.clone();
+    if let Some(files) = step.files.clone() {
+        let process = &mut detail.spec.process;
+        (process.directory, process.output, process.error) =
+            (files.directory, files.output, files.error);
+        detail.spec.kind = match files.has_own_id {
+            true => JobKind::Background { requeue: false },
+            false => JobKind::Foreground,
+        };
+    }
     detail
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use banyan_api::Client;
 use banyan_api::client::{Error, Foreground, ForegroundEvent};
-use banyan_api::view::{JobInfo, STATUS_FAULT};
+use banyan_api::view::{JobInfo, STATUS_FAULT, STATUSES_NOT_EXECUTED};
 use banyan_sched::{FailureCause, JobKind, JobState, Role, Submission, hostlist};
 use bytes::Bytes;
 use nix::sys::signal::Signal;
@@ -22,8 +22,6 @@ use crate::{calls, job};
 
 /// How long a job may sit in the queue before the user is told why.
 const PENDING_NOTICE_DELAY: Duration = Duration::from_secs(1);
-/// The statuses of a task whose program was not found or could not be run.
-const EXEC_FAILURE_STATUSES: [u8; 2] = [126, 127];
 
 struct ForegroundSession {
     job: Foreground,
@@ -31,6 +29,8 @@ struct ForegroundSession {
     /// Whether lines start with the names of their nodes.
     labels_with_node_names: bool,
     is_subinstance: bool,
+    /// Whether the user has yet to be told of the job's id and nodes.
+    owes_grant: bool,
     /// Whether the user sees the tasks' standard error, which says why a program could not be run.
     shows_stderr: bool,
     has_terminal: bool,
@@ -71,6 +71,7 @@ pub async fn run(
         state: SessionState::Attached,
         labels_with_node_names: process.label && submission.spec.kind == JobKind::Exec,
         is_subinstance: process.role == Role::Subinstance,
+        owes_grant: process.role == Role::Subinstance,
         shows_stderr: !process.has_files() && process.error_rank.is_none(),
         has_terminal,
         raw_mode: None,
@@ -115,21 +116,36 @@ impl ForegroundSession {
                     self.write(WriterCommand::Warn(format!("skipping {skipped}: not up")));
                 }
             }
-            Ok(ForegroundEvent::Submitted { .. } | ForegroundEvent::Started) => {}
+            Ok(ForegroundEvent::Submitted { .. }) => {}
+            Ok(ForegroundEvent::Started) => self.announce_grant(self.job.nodelist().to_owned()),
             Ok(ForegroundEvent::Waiting(reason)) => {
                 self.pending_notice = Some((reason, Instant::now() + PENDING_NOTICE_DELAY))
             }
-            Ok(ForegroundEvent::Notice(message)) => {
-                self.write(WriterCommand::Warn(message));
-                if self.raw_mode.is_some() {
-                    self.write(WriterCommand::CarriageReturn);
-                }
-            }
+            Ok(ForegroundEvent::Notice(message)) => self.warn(message),
             Ok(ForegroundEvent::Output(delivery)) => self.write(WriterCommand::Print(delivery)),
             Ok(ForegroundEvent::Ended(ended)) => {
+                if let Some(job) = &ended.worst {
+                    self.announce_grant(job.nodelist.clone());
+                }
                 self.finish(ended.worst.and_then(|job| self.job_failure(&job)))
             }
             Err(error) => self.finish(Some(client_failure(error))),
+        }
+    }
+
+    fn warn(&self, message: String) {
+        self.write(WriterCommand::Warn(message));
+        if self.raw_mode.is_some() {
+            self.write(WriterCommand::CarriageReturn);
+        }
+    }
+
+    /// Tells the user of `alloc` what was granted. A very short job may end before its start is reported.
+    fn announce_grant(&mut self, nodelist: String) {
+        if let Some(id) = self.job.id().filter(|_| !nodelist.is_empty())
+            && std::mem::take(&mut self.owes_grant)
+        {
+            self.warn(format!("job {id} was granted {nodelist}"));
         }
     }
 
@@ -139,15 +155,15 @@ impl ForegroundSession {
         self.write(WriterCommand::Finish);
     }
 
-    /// The failure for an ended job, or `None` for status 0. The failure has no message if the tasks failed
-    /// by themselves, as their own output then explains why.
+    /// The failure for an ended job, or `None` for status 0. The failure has no message if the job has no
+    /// ranks to name, or if its output says that its program could not be run.
     fn job_failure(&self, job: &JobInfo) -> Option<Failure> {
         let status = job.exit_status();
         let is_self_explanatory = job.state == JobState::Failed
             && match job.cause {
                 Some(FailureCause::Exit | FailureCause::Signal) => job.reason.is_none(),
                 Some(FailureCause::Launch) => {
-                    self.shows_stderr && EXEC_FAILURE_STATUSES.contains(&status)
+                    self.shows_stderr && STATUSES_NOT_EXECUTED.contains(&status)
                 }
                 Some(FailureCause::Oom | FailureCause::NodeLost | FailureCause::Dependency)
                 | None => false,

@@ -1,10 +1,11 @@
 //! The size and the raw mode of the user's terminal, for `--pty` and `top`.
 
-use std::io::{stderr, stdin, stdout};
+use std::io::{IsTerminal, stderr, stdin, stdout};
 use std::os::fd::AsFd;
 
 use banyan_sched::WindowSize;
 use nix::sys::termios::{SetArg, Termios, cfmakeraw, tcgetattr, tcsetattr};
+use nix::unistd::{getpgrp, tcgetpgrp};
 
 use crate::sys;
 
@@ -22,6 +23,12 @@ pub fn window_size() -> WindowSize {
         .filter_map(sys::window_size)
         .find(|size| size.rows > 0 && size.columns > 0)
         .unwrap_or(DEFAULT_WINDOW)
+}
+
+/// Whether standard input and output are terminals, and this process is not in the background.
+pub fn is_interactive() -> bool {
+    let is_in_background = tcgetpgrp(stdin()).is_ok_and(|group| group != getpgrp());
+    stdin().is_terminal() && stdout().is_terminal() && !is_in_background
 }
 
 /// Keeps the terminal in raw mode until this is dropped, so that every key, even Ctrl-C, is read unchanged.

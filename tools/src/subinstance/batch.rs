@@ -1,7 +1,7 @@
 //! `batch` and `alloc`: submitting a job that runs a subinstance.
 
 use std::ffi::OsString;
-use std::io::{IsTerminal, stdin, stdout};
+use std::io::{IsTerminal, stderr};
 use std::path::{Path, PathBuf};
 
 use banyan_api::Client;
@@ -51,11 +51,16 @@ pub async fn batch(client: Client, mut command_line: CommandLine<BatchArgs>) -> 
 /// Runs `banyan alloc`.
 pub async fn alloc(client: Client, mut command_line: CommandLine<AllocArgs>) -> Outcome {
     check_options(command_line.layer(), "", FRONTEND).map_err(Failure::usage)?;
-    if !command_line.layer().has("command") && !command_line.layer().has("wrap") {
+    let is_shell = !command_line.layer().has("command") && !command_line.layer().has("wrap");
+    if is_shell {
         command_line.set_if_absent("command", [start::user_shell()]);
-        if stdin().is_terminal() && stdout().is_terminal() {
-            command_line.set_if_absent("pty", [] as [OsString; 0]);
-        }
+    }
+    // A terminal would merge the two output streams, and translate their line ends.
+    let is_redirected = ["input", "output", "error"]
+        .iter()
+        .any(|id| command_line.layer().has(id));
+    if run::terminal::is_interactive() && !is_redirected && (is_shell || stderr().is_terminal()) {
+        command_line.set_if_absent("pty", [] as [OsString; 0]);
     }
     let Resolved { options, layer, .. } = job::resolve(command_line)?;
     let is_test = options.job.test_only;

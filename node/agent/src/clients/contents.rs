@@ -46,6 +46,7 @@ pub fn contents_of(request: &mut Request) -> Contents<'_> {
             | Change::Update { .. }
             | Change::Queue { .. }
             | Change::Cancel(_)
+            | Change::Requeue { .. }
             | Change::Signal { .. }
             | Change::ReleaseNodes { .. }
             | Change::RecordSteps { .. }
@@ -86,6 +87,7 @@ pub fn contents_of(request: &mut Request) -> Contents<'_> {
             | Await::Empty { .. }
             | Await::Changes { .. }
             | Await::Attach { .. }
+            | Await::Observe(_)
             | Await::Logs { .. }
             | Await::DeleteOutput { .. }
             | Await::EventLog { .. }

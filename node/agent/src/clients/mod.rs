@@ -14,7 +14,7 @@ use banyan_api::message::{
     Await, Call, CallId, Change, Error, ErrorKind, FromClient, LEADER_TIMEOUT, LogPosition,
     MAX_CALL_BYTES, MAX_OPEN_PINS, PROTOCOL, Progress, Read, Reply, Request, Response, ToClient,
 };
-use banyan_api::stream::{StreamBody, StreamMessage};
+use banyan_api::stream::{Sink, StreamBody, StreamMessage};
 use banyan_base::{NodeId, cbor};
 use banyan_protocol::{Caller, Privilege, RoutedToKeeper, ToAgent, ToLeader};
 use banyan_sched::units::format_duration;
@@ -194,7 +194,7 @@ impl Clients {
                 self.pins.insert(client, pins);
             }
             Ok(FromClient::Stream(node, message)) => {
-                if self.client_of(message.attempt.job) == Some(client) {
+                if self.client_for(&message) == Some(client) {
                     let is_input = matches!(message.body, StreamBody::Input { .. });
                     overlay.send_to_keepers(node, &RoutedToKeeper::Stream(message), is_input);
                 }
@@ -475,7 +475,7 @@ impl Clients {
     }
 
     pub fn handle_stream(&mut self, from: NodeId, message: StreamMessage) {
-        if let Some(client) = self.client_of(message.attempt.job) {
+        if let Some(client) = self.client_for(&message) {
             let frame = if_room(client, &ToClient::Stream(from, message));
             self.outputs.push_back(frame);
         }
@@ -588,6 +588,16 @@ impl Clients {
     /// Answers a call that was never recorded.
     fn refuse(&mut self, client: ClientId, call: CallId, error: Error) {
         self.send(client, &ToClient::Reply(local_reply(call, Err(error))));
+    }
+
+    /// The client at this end of the stream that `message` belongs to. A keeper has a stream for an observer
+    /// only if the leader has allowed the observer's call.
+    fn client_for(&self, message: &StreamMessage) -> Option<ClientId> {
+        match message.body {
+            StreamBody::Output(Sink::Observer { call, .. }, _)
+            | StreamBody::Receipt(Sink::Observer { call, .. }, _) => self.calls.get(&call)?.client,
+            _ => self.client_of(message.attempt.job),
+        }
     }
 
     /// The client that receives the job's output.

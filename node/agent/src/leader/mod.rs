@@ -36,6 +36,7 @@ use self::jobs::dispatch::{self, Dispatcher};
 use self::jobs::grace::GraceTimers;
 use self::jobs::launches::Launches;
 use self::jobs::leases::Leases;
+use self::jobs::usage::UsagePolls;
 use self::nodes::admission::{self, Admissions};
 use self::nodes::event_recorder::EventRecorder;
 use self::nodes::presence::Presence;
@@ -68,6 +69,7 @@ pub struct Leader {
     launches: Launches,
     dispatcher: Dispatcher,
     grace_timers: GraceTimers,
+    usage_polls: UsagePolls,
     federation: FederationManager,
     output: OutputStore,
     pins: PinLeases,
@@ -127,6 +129,7 @@ impl Leader {
             self.publish_at.filter(|_| self.has_unpublished_list),
             self.shutdown.poll_timeout(),
             self.resume_at,
+            self.usage_polls.poll_timeout(),
             self.federation.poll_timeout(),
             self.launches.poll_timeout(),
             self.presence.poll_timeout(),
@@ -209,6 +212,9 @@ impl Leader {
             ToLeader::Started(id, ago) => self.dispatcher.handle_started(cx, id, ago),
             ToLeader::Ended(id, end) => self.dispatcher.handle_ended(cx, senders, id, end),
             ToLeader::Failed(id, failure) => self.dispatcher.handle_failed(cx, from, id, failure),
+            ToLeader::Measured(id, usage) => {
+                self.is_dirty |= self.usage_polls.handle_answer(senders, id, usage)
+            }
             ToLeader::FenceStalled(attempt, nodes) => {
                 dispatch::send_tasks_ended(cx, senders, attempt, &nodes);
                 for from in senders.iter() {
@@ -351,6 +357,7 @@ impl Leader {
         self.grace_timers.handle_tick(cx, &self.dispatcher);
         self.federation.handle_tick(cx);
         self.leases.handle_tick(cx);
+        self.usage_polls.handle_tick(cx.now);
         self.pins.handle_tick(cx);
         self.disk_health.hand_over_if_failing(cx);
         self.waiters.handle_tick(cx.now);
@@ -399,6 +406,7 @@ impl Leader {
         self.federation
             .advance(cx, self.presence.usable(), accepts_jobs);
         self.is_dirty |= self.resume_at.take_if(|at| *at <= cx.now).is_some();
+        self.is_dirty |= self.usage_polls.handle_timeout(cx.now);
         let retry_at = self.reconfigurer.poll_timeout();
         if std::mem::take(&mut self.is_dirty) || retry_at.is_some_and(|at| at <= cx.now) {
             self.retry_stalled(cx);
@@ -421,6 +429,7 @@ impl Leader {
             federation: &self.federation,
             scope: &self.scope,
             forecasts: &mut self.forecasts,
+            usage_polls: &mut self.usage_polls,
         };
         (view, &mut self.waiters)
     }

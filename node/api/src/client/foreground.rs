@@ -56,6 +56,7 @@ pub struct Foreground {
     /// Whether the leader has said which nodes have tasks that read standard input.
     knows_readers: bool,
     has_started: bool,
+    nodelist: String,
     /// Stream messages that arrived before the job's id.
     early_messages: VecDeque<(NodeId, StreamMessage)>,
     /// The notices that have been returned already. After a failover, the new agent repeats them.
@@ -83,6 +84,7 @@ impl Foreground {
             job: None,
             knows_readers: false,
             has_started: false,
+            nodelist: String::new(),
             early_messages: VecDeque::new(),
             shown_notices: BTreeSet::new(),
             ended: None,
@@ -100,6 +102,11 @@ impl Foreground {
     /// Whether the job is known to have left the queue.
     pub fn has_started(&self) -> bool {
         self.has_started
+    }
+
+    /// The nodes of a job that runs a subinstance, from [`ForegroundEvent::Started`] on. Otherwise empty.
+    pub fn nodelist(&self) -> &str {
+        &self.nodelist
     }
 
     /// Confirms that the output from `node` has been written up to `end`, the end of a [`Delivery`].
@@ -227,11 +234,12 @@ impl Foreground {
             Progress::Notice(message) => Some(ForegroundEvent::Notice(message)),
             Progress::SurvivedFault(message) => (self.shown_notices.insert(message.clone()))
                 .then_some(ForegroundEvent::Notice(message)),
-            Progress::Started { readers } if self.knows_readers => {
+            Progress::Started { readers, .. } if self.knows_readers => {
                 self.input_fanout.retain_readers(readers);
                 None
             }
-            Progress::Started { readers } => {
+            Progress::Started { readers, nodelist } => {
+                self.nodelist = nodelist;
                 self.input_fanout.connect(readers);
                 (self.knows_readers, self.has_started) = (true, true);
                 Some(ForegroundEvent::Started)

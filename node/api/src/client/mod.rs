@@ -5,6 +5,7 @@ mod dial;
 mod error;
 mod foreground;
 mod listing;
+mod observe;
 mod reconnector;
 mod requests;
 

@@ -17,6 +17,8 @@ pub use input_sender::InputSender;
 pub use label::Labeller;
 use serde::{Deserialize, Serialize};
 
+use crate::message::CallId;
+
 /// One of a task's two output streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum OutputChannel {
@@ -47,6 +49,13 @@ pub enum Sink {
     File,
     /// The job's stored output in the replicated state, which `banyan logs` reads.
     Store,
+    /// The client of an [`Await::Observe`](crate::message::Await::Observe), which gets a copy of the output.
+    Observer {
+        /// The id of the client's call.
+        call: CallId,
+        /// A keeper that has given the observer up starts a new stream if it returns, with a higher serial.
+        serial: u32,
+    },
 }
 
 /// A piece of one node's output stream, together with a request for credit.

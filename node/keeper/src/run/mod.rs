@@ -1,5 +1,6 @@
 //! One attempt on this node, from its first run request until the leader tells the keeper to forget it.
 
+mod notices;
 mod prefill;
 mod signals;
 mod stdio;
@@ -9,11 +10,13 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use banyan_api::stream::Sink;
+use banyan_pmi::describe_exit;
 use banyan_protocol::subinstance::ControlMessage;
 use banyan_protocol::{AttemptStatus, FencingToken, NodeContext, RunRequest, ToLeader};
 use banyan_sched::units::{MAX_DURATION, format_duration};
 use banyan_sched::{
-    DesiredState, EndCause, Exit, LaunchId, MpiFailure, NodeShare, ShareEnd, Usage, worse_end,
+    DesiredState, EndCause, Exit, JobKind, LaunchId, MpiFailure, NodeShare, Role, ShareEnd, Usage,
+    worse_end,
 };
 
 use self::time_limit::TimeLimit;
@@ -28,6 +31,7 @@ use crate::{Outputs, send_to_leader, spawn_plan};
 
 const SIGKILL: u8 = 9;
 const SIGTERM: u8 = 15;
+const SIGCONT: u8 = libc::SIGCONT as u8;
 /// A stopped attempt discards its remaining output once no sink has confirmed a write for this long, counted
 /// at the earliest from when SIGKILL is due.
 const OUTPUT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -95,6 +99,7 @@ pub struct Run {
     end: ShareEnd,
     pub streams: OutputStreams,
     pub stdin: StdinReceiver,
+    notices: Option<notices::NoticeWriter>,
     /// Set if this node writes the job's output files.
     files: Option<OutputFiles>,
     /// Why the job must be stopped, and when next to tell the leader. Cleared once the job is stopped.
@@ -108,6 +113,7 @@ pub struct Run {
     give_up_output_at: Option<Instant>,
     /// Whether the run has a node allocation whose epilog has yet to end.
     has_allocation: bool,
+    is_out_of_memory: bool,
     is_forgotten: bool,
 }
 
@@ -138,6 +144,7 @@ impl Run {
             end: ShareEnd::default(),
             streams: OutputStreams::new(&request.spec),
             stdin: StdinReceiver::default(),
+            notices: None,
             files: None,
             failure: None,
             // The clock runs from now, so that a run whose output files never open cannot keep its cores past
@@ -147,6 +154,7 @@ impl Run {
             give_up_output_at: None,
             give_up_tasks_at: None,
             has_allocation,
+            is_out_of_memory: false,
             is_forgotten: false,
             request,
             context,
@@ -215,6 +223,10 @@ impl Run {
             ),
             None => format!("it ran out of memory on {node}"),
         };
+        // The driver reports the kill once for each task.
+        if !std::mem::replace(&mut self.is_out_of_memory, true) {
+            self.announce_out_of_memory(&message);
+        }
         self.record_end_cause(EndCause::Memory, message);
     }
 
@@ -275,6 +287,9 @@ impl Run {
             None => self.streams.abandon(Sink::Client),
             client if client != before.client => self.streams.resend(),
             Some(_) => {}
+        }
+        if let Some((cause, reason)) = self.request.notices.stop.take_if(|_| desired_state.stop) {
+            self.announce_stop(cause, &reason, out);
         }
         if self.is_stopped_by(&desired_state) {
             self.stop(now, out);
@@ -341,21 +356,35 @@ impl Run {
         let RunPhase::Running(alive) = &mut self.phase else {
             return;
         };
-        self.end.exit = Exit::worse(self.end.exit, Some(exit));
         alive.remove(&task);
         if alive.is_empty() {
             self.phase = RunPhase::CleaningUp;
             out.push_back(Output::Cleanup(self.request.attempt));
         }
+        if Exit::is_worse(Some(exit), self.end.exit) {
+            self.end.failed_task = self.describe_failed_task(task, exit);
+        }
+        self.end.exit = Exit::worse(self.end.exit, Some(exit));
         self.with_mpi(|mpi, _| mpi.session.handle_exited(now, task, exit));
         if self.request.spec.process.kill_on_bad_exit
             && exit != Exit::Code(0)
             && self.failure.is_none()
         {
-            let ending = banyan_pmi::describe_exit(task, exit);
-            let message = format!("{ending} on {}, which ends the job", self.context.name);
+            let message = format!("{}, which ends the job", describe_exit(task, exit));
             let exit = Some(exit);
             self.fail(now, MpiFailure { exit, message });
+        }
+    }
+
+    /// The job's reason if this is its worst exit. `None` if the exit needs no explanation: the job has no
+    /// ranks, or Banyan itself has stopped the task.
+    fn describe_failed_task(&self, task: u32, exit: Exit) -> Option<String> {
+        let (spec, node) = (&self.request.spec, &self.context.name);
+        match (spec.process.role, exit) {
+            _ if self.is_stopping() || spec.kind == JobKind::Exec => None,
+            (_, Exit::Code(0)) | (Role::Subinstance, Exit::Code(_)) => None,
+            (Role::Subinstance, _) => Some(format!("{node}: its command {exit}")),
+            _ => Some(format!("{node}: {}", describe_exit(task, exit))),
         }
     }
 
@@ -367,10 +396,19 @@ impl Run {
         }
     }
 
-    pub fn handle_cleaned_up(&mut self, usage: Usage) {
+    /// Answers the leader's request for the usage so far.
+    pub fn measure(&self, out: &mut Outputs) {
+        let attempt = self.request.attempt;
+        out.push_back(match self.phase {
+            RunPhase::Running(_) | RunPhase::CleaningUp => Output::Measure(attempt),
+            _ => send_to_leader(ToLeader::Measured(attempt, self.end.usage)),
+        });
+    }
+
+    pub fn handle_cleaned_up(&mut self, now: Instant, usage: Usage) {
         if let RunPhase::CleaningUp = self.phase {
             self.end.usage = usage;
-            self.streams.finish();
+            self.streams.finish(now);
             self.phase = RunPhase::FlushingOutput;
         }
     }
@@ -393,6 +431,7 @@ impl Run {
         }
         if let Some(limit) = self.time_limit.poll_end(now, self.active_time_limit()) {
             let message = format!("it reached its time limit of {}", format_duration(limit));
+            self.announce_stop(EndCause::Timeout, &message, out);
             self.record_end_cause(EndCause::Timeout, message);
             self.stop(now, out);
         }
@@ -451,6 +490,7 @@ impl Run {
         // A failure must reach the leader before the end, as a job that has ended can no longer fail.
         if matches!(self.phase, RunPhase::FlushingOutput)
             && self.streams.is_written()
+            && !self.awaits_clock()
             && !self.is_forgotten
             && !self.has_allocation
             && self.failure.is_none()
@@ -474,6 +514,7 @@ impl Run {
         self.request.restore_command();
         let spawn = spawn_plan::build(&self.request, &self.context, self.position, &self.binding);
         self.time_limit = TimeLimit::new(now, self.request.spec.process.warning);
+        self.open_notices(&spawn);
         for task in &spawn.tasks {
             if let Some(warning) = self.binding.warning.take() {
                 self.print_to_stderr(now, task.rank, &warning);
@@ -513,6 +554,8 @@ impl Run {
         if let RunPhase::Waiting(_) | RunPhase::Admitted | RunPhase::OpeningFiles = self.phase {
             self.phase = RunPhase::FlushingOutput;
         }
+        // A suspended task could not act on SIGTERM.
+        self.signal(now, SIGCONT, out);
         match self.is_subinstance() {
             true => self.instruct_subinstance(ControlMessage::Stop, out),
             false => self.signal(now, SIGTERM, out),

@@ -50,6 +50,9 @@ impl Run {
         match body {
             StreamBody::Receipt(Sink::File, _)
                 if self.request.desired_state.writer != Some(from) => {}
+            StreamBody::Receipt(Sink::Observer { call, serial }, receipt) => {
+                self.streams.observers.handle_receipt(call, serial, receipt)
+            }
             StreamBody::Receipt(sink, receipt) => {
                 if self.streams.handle_receipt(sink, receipt)
                     && let Some(at) = &mut self.give_up_output_at
@@ -102,11 +105,14 @@ impl Run {
         if let Some(receipt) = self.stdin.poll_receipt().filter(|_| client.is_some()) {
             return Some((client, receipt));
         }
-        let (sink, segment) = self.streams.poll_segment(now)?;
+        let Some((sink, segment)) = self.streams.poll_segment(now) else {
+            let (node, sink, segment) = self.streams.observers.poll_segment(now)?;
+            return Some((Some(node), StreamBody::Output(sink, segment)));
+        };
         let to = match sink {
             Sink::Client => client,
             Sink::File => self.request.desired_state.writer,
-            Sink::Store => None,
+            Sink::Store | Sink::Observer { .. } => None,
         };
         Some((to, StreamBody::Output(sink, segment)))
     }

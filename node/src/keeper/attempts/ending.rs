@@ -100,7 +100,8 @@ impl Attempts {
                     self.ready.push_back(Input::Unkillable(id));
                 }
                 self.tracker.forget(id);
-                attempt.confinement.cgroup = None;
+                attempt.usage = attempt.with_cgroup_usage(attempt.usage);
+                (attempt.confinement.cgroup, attempt.sampled_since) = (None, None);
                 attempt.phase = CleanupPhase::EmptyingPipes;
                 attempt
                     .read_mode

@@ -5,6 +5,7 @@ mod blocking;
 mod ending;
 mod hooks;
 mod starting;
+mod usage;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -75,6 +76,7 @@ pub struct Attempts {
     inherited: InheritedSettings,
     child_ended: Signal,
     cleanup_at: Option<Instant>,
+    sampler: usage::SampleTimer,
     /// Inputs that wait to be given to the keeper.
     ready: VecDeque<Input>,
     sender: mpsc::Sender<IoEvent>,
@@ -89,8 +91,10 @@ struct AttemptIo {
     read_mode: watch::Sender<ReadMode>,
     open_pipes: usize,
     stdin: StdinWriter,
-    /// The resource usage of the processes that have been reaped.
+    /// The CPU time of the processes that have been reaped, and the highest memory that has been seen.
     usage: Usage,
+    /// When the tasks were started, if their memory has to be sampled.
+    sampled_since: Option<Instant>,
     writer: Option<WriterThread>,
     /// Whether a thread is removing the attempt's temporary directories.
     is_removing_directories: bool,
@@ -143,6 +147,7 @@ impl Attempts {
             inherited: InheritedSettings::save_and_override(Mode::empty())?,
             child_ended: signal(SignalKind::child()).map_err(Error::system("handle signals"))?,
             cleanup_at: None,
+            sampler: usage::SampleTimer::default(),
             ready: VecDeque::new(),
             sender,
             events,
@@ -160,6 +165,7 @@ impl Attempts {
                 event = self.threads.next() => self.handle_event(event),
                 _ = self.child_ended.recv() => self.reap(),
                 () = sleep_until(self.cleanup_at) => self.continue_cleanups(),
+                () = sleep_until(self.sampler.due_at) => self.sample_memory(),
                 () = tokio::task::yield_now(), if !self.spawn_queue.is_empty() => self.start_next_batch(),
             }
         }
@@ -251,6 +257,12 @@ impl Attempts {
             // The task has yet to start, so the subinstance has no jobs to stop gently. Just kill it.
             self.signal(id, SIGKILL);
         }
+    }
+
+    pub fn read_clock(&mut self, id: AttemptId) {
+        let now = jiff::Timestamp::now().to_zoned_datetime(jiff::tz::TimeZone::system());
+        let time = now.strftime("%FT%T").to_string();
+        self.ready.push_back(Input::LocalTime(id, time));
     }
 
     pub fn pause_reading(&mut self, id: AttemptId, paused: bool) {

@@ -25,7 +25,9 @@ const SPAWN_BATCH_SIZE: usize = 4;
 impl Attempts {
     pub fn spawn(&mut self, mut spawn: Spawn) {
         let id = spawn.attempt;
-        match self.prepare(&mut spawn) {
+        let prepared = self.prepare(&mut spawn);
+        self.start_sampling(id);
+        match prepared {
             Ok(pending) if spawn.mpi == Mpi::Pmix => {
                 self.attempts.entry(id).or_default().awaiting_pmix_host = Some(pending);
                 self.start_pmix_host(id);

@@ -4,8 +4,8 @@ use banyan_api::message::{Change, Error};
 use banyan_base::{NodeId, NodeSet};
 use banyan_protocol::Caller;
 use banyan_sched::{
-    Admission, ClusterVersion, Job, JobFact, JobId, JobSelector, JobUpdate, NodeLoss, Signal,
-    StepLog, User,
+    Admission, ClusterVersion, Job, JobFact, JobId, JobSelector, JobUpdate, NodeLoss,
+    RequeueRefusal, Signal, StepLog, User,
 };
 use banyan_store::Lookup;
 
@@ -46,6 +46,7 @@ impl State {
                     self.cancel(job, reason.clone());
                 }
             }
+            Change::Requeue { jobs, is_held } => self.requeue_jobs(&user, &jobs, is_held)?,
             Change::Signal { jobs, signal } => self.signal_jobs(&jobs, signal)?,
             Change::ReleaseNodes { job, hosts } => self.release_nodes(job, &hosts)?,
             Change::RecordSteps {
@@ -132,15 +133,44 @@ impl State {
         {
             return Err(denied(format_args!("an operator has held job {id}")));
         }
-        jobs.retain(|&id| self.jobs.set_hold(self.stamp, id, is_held));
-        for &id in &jobs {
-            if self.uid_of(id).is_some_and(|owner| owner != user.uid) {
-                self.jobs.mark_admin_hold(id);
-            }
-        }
+        jobs.retain(|&id| self.set_hold(user, id, is_held));
         match jobs.is_empty() {
             true => Err(wrong_state_error(names, "pending")),
             false => Ok(()),
+        }
+    }
+
+    /// Returns whether the job is in a state to be held or released.
+    fn set_hold(&mut self, user: &User, id: JobId, is_held: bool) -> bool {
+        let is_taken = self.jobs.set_hold(self.stamp, id, is_held);
+        if is_taken && self.uid_of(id).is_some_and(|owner| owner != user.uid) {
+            self.jobs.mark_admin_hold(id);
+        }
+        is_taken
+    }
+
+    /// Fails if none of the jobs can be requeued, with the reason of the last that has not ended.
+    fn requeue_jobs(
+        &mut self,
+        user: &User,
+        names: &[JobSelector],
+        is_held: bool,
+    ) -> Result<(), Error> {
+        let reason = self.jobs.reason(JobFact::Requeued {
+            user: user.name.clone(),
+        });
+        let (mut has_requeued, mut refusal) = (false, RequeueRefusal::Ended);
+        for id in self.find_jobs(names)? {
+            match self.jobs.requeue(self.stamp, id, reason.clone()) {
+                Ok(()) if is_held => has_requeued |= self.set_hold(user, id, true),
+                Ok(()) => has_requeued = true,
+                Err(RequeueRefusal::Ended) => {}
+                Err(other) => refusal = other,
+            }
+        }
+        match has_requeued {
+            true => Ok(()),
+            false => Err(Error::refused(format!("job {} {refusal}", list(names)))),
         }
     }
 
@@ -239,8 +269,11 @@ impl State {
 }
 
 fn wrong_state_error(names: &[JobSelector], state: &str) -> Error {
-    let names = Vec::from_iter(names.iter().map(JobSelector::to_string));
-    Error::refused(format!("job {} is not {state}", names.join(", ")))
+    Error::refused(format!("job {} is not {state}", list(names)))
+}
+
+fn list(names: &[JobSelector]) -> String {
+    Vec::from_iter(names.iter().map(JobSelector::to_string)).join(", ")
 }
 
 fn check_reason(reason: Option<&str>) -> Result<(), Error> {

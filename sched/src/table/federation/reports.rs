@@ -11,6 +11,7 @@ use crate::{
 
 /// The text of a child's reasons is cut to this length, which is more than any reason of this release needs.
 const MAX_MESSAGE_BYTES: usize = 2048;
+const MAX_FAILED_TASK_BYTES: usize = 512;
 
 impl Part {
     /// Cuts a child's text to the maximum length, and puts the child's name before the reason.
@@ -25,15 +26,25 @@ impl Part {
         }
     }
 
-    /// Converts a child's report of an end. The result keeps only the exit and the cause, and treats
-    /// `Returned` as a lost node.
+    /// Converts a child's report of an end. The result keeps only the exit and its reasons, and treats
+    /// a cause that a child may not report as a lost node.
     fn translate_end(&self, end: &ShareEnd, version: ClusterVersion) -> ShareEnd {
         let end_cause = end.end_cause.as_ref().map(|(cause, reason)| match cause {
-            EndCause::Returned => (EndCause::NodeLost, self.attribute(reason, version)),
+            EndCause::Returned | EndCause::Requeued => {
+                (EndCause::NodeLost, self.attribute(reason, version))
+            }
             _ => (*cause, self.attribute(reason, version)),
+        });
+        let failed_task = end.failed_task.as_ref().map(|text| {
+            format!(
+                "{}{}",
+                self.prefix,
+                &text[..text.floor_char_boundary(MAX_FAILED_TASK_BYTES)]
+            )
         });
         ShareEnd {
             exit: end.exit,
+            failed_task,
             end_cause,
             ..ShareEnd::default()
         }
@@ -240,6 +251,8 @@ impl JobTable {
                 let (attempt, exit) = (attempt.id, end.exit);
                 self.handle_mpi_failure(stamp, attempt, exit, reason)
             }
+            // The child was told of the requeue as a cancellation.
+            (Some((EndCause::Cancelled, _)), Some(attempt)) if attempt.is_requeued() => {}
             (Some((end_cause, reason)), _) => self.end_with_cause(stamp, id, end_cause, reason),
             (None, _) => {}
         }
@@ -250,6 +263,7 @@ impl JobTable {
     fn end_part(&mut self, stamp: Stamp, id: JobId, link: LinkId, end: &ShareEnd, usage: Usage) {
         self.propagate_end_cause(stamp, id, end);
         let (is_subinstance, has_first_node) = (self.is_subinstance(id), self.has_first_node(id));
+        let version = self.version;
         let Some(attempt) = self.attempt_mut(id) else {
             return;
         };
@@ -264,7 +278,9 @@ impl JobTable {
             return;
         }
         attempt.usage.add(usage);
-        attempt.merge_exit(end.exit.filter(|_| has_command || !is_subinstance));
+        if has_command || !is_subinstance {
+            attempt.merge_exit(end, version);
+        }
         if attempt.all_tasks_ended() {
             self.release(stamp, id);
         } else if is_subinstance && has_command {
@@ -299,8 +315,7 @@ impl JobTable {
             job.attempts += 1;
             if self.may_requeue(id) {
                 self.push_event(stamp, id, Event::EndCause(end_cause, reason));
-                self.push_event(stamp, id, Event::Requeue);
-                return self.enter_pending(id);
+                return self.enter_queue_again(stamp, id);
             }
         }
         self.clear_deferred(id);

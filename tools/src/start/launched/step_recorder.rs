@@ -9,7 +9,7 @@ use banyan_api::Client;
 use banyan_api::client::Error;
 use banyan_api::message::{Change, JobFilter, Request};
 use banyan_api::view::{JobChanges, JobInfo};
-use banyan_sched::{JobId, JobState, StepLog, StepRecord};
+use banyan_sched::{JobId, JobState, StepFiles, StepLog, StepRecord};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::subinstance::EnclosingJob;
@@ -198,6 +198,15 @@ async fn describe(
         let detail = subinstance.job(job.id.into()).await?;
         let words = Vec::from_iter(detail.spec.process.command.iter().map(job::quote));
         (record.command, record.cores) = (words.join(" "), detail.cores);
+        let (has_own_id, process) = (!job::files::is_step(&detail.spec), detail.spec.process);
+        record.files = process.has_files().then(|| {
+            Box::new(StepFiles {
+                directory: process.directory,
+                output: process.output,
+                error: process.error,
+                has_own_id,
+            })
+        });
     }
     Ok(record)
 }

@@ -88,6 +88,7 @@ fn has_stored_command(change: &Change) -> bool {
         | Change::Update { .. }
         | Change::Queue { .. }
         | Change::Cancel(_)
+        | Change::Requeue { .. }
         | Change::Signal { .. }
         | Change::ReleaseNodes { .. }
         | Change::RecordSteps { .. }

@@ -11,6 +11,7 @@ use crate::leader::context::Context;
 use crate::leader::council::reconfigurer::Reconfigurer;
 use crate::leader::federation::FederationManager;
 use crate::leader::jobs::grace::GraceTimers;
+use crate::leader::jobs::usage::UsagePolls;
 use crate::leader::nodes::presence::Presence;
 use crate::scheduler::throttle_deadline;
 use crate::sending::Answer;
@@ -30,6 +31,7 @@ pub struct LeaderView<'a> {
     pub federation: &'a FederationManager,
     pub scope: &'a SchedScope,
     pub forecasts: &'a mut ForecastCache,
+    pub usage_polls: &'a mut UsagePolls,
 }
 
 impl LeaderView<'_> {
@@ -59,13 +61,27 @@ impl LeaderView<'_> {
         }
     }
 
-    /// Returns `None` while a blob that the answer needs is being fetched.
+    /// Returns `None` while a blob that the answer needs is being fetched, or nodes are being asked for a
+    /// job's usage.
     pub fn answer_query(
         &mut self,
         cx: &mut Context,
         query: &Query,
         caller: &Caller,
     ) -> Option<Answer> {
+        let attempt = match query {
+            &Query::Job(name) => cx
+                .state
+                .find_job(name)
+                .ok()
+                .and_then(|id| cx.attempt_of(id)),
+            _ => None,
+        };
+        let (up, old_keepers) = (cx.state.nodes().up(), self.presence.old_keepers());
+        let can_answer = |node| up.contains(node) && !old_keepers.contains(node);
+        if attempt.is_some_and(|attempt| !self.usage_polls.refresh(cx, attempt, can_answer)) {
+            return None;
+        }
         let throttled_until = self.forecasts.throttled_until;
         let is_due = throttled_until.is_none_or(|until| cx.now >= until);
         match query {
@@ -84,6 +100,9 @@ impl LeaderView<'_> {
         let (state, parents) = (cx.state, self.presence.parents());
         let mut result = state.query(query, context, parents, &mut |hash| cx.blob(hash));
         if let Ok(response) = &mut result {
+            if let (Response::Job(job), Some(attempt)) = (&mut *response, attempt) {
+                job.info.usage = self.usage_polls.total(attempt).or(job.info.usage);
+            }
             banyan_state::access::redact(caller, response);
         }
         BlobReadError::if_ready(result)

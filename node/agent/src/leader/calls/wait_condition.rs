@@ -26,7 +26,7 @@ pub enum WaitCondition {
     PartitionsEmpty(Vec<String>),
     JobsEnded(JobWait),
     JobChanges(Option<u64>),
-    /// A query that needs a blob. It is tried again whenever the blob may have arrived.
+    /// A query that needs a blob or a job's usage. It is tried again whenever that may have arrived.
     Query(Query, Caller),
     Logs {
         job: JobId,
@@ -60,6 +60,12 @@ impl WaitCondition {
             Await::Attach { job, .. } => {
                 let job = state.find_job(job.into())?;
                 Self::JobsEnded(JobWait::new(cx, caller, &[job.into()], false, true)?)
+            }
+            Await::Observe(name) => {
+                let job = state.find_job(name)?;
+                let mut wait = JobWait::new(cx, caller, &[job.into()], false, false)?;
+                wait.is_observing = true;
+                Self::JobsEnded(wait)
             }
             Await::Jobs { named, any } => {
                 Self::JobsEnded(JobWait::new(cx, caller, &named, any, false)?)
@@ -216,7 +222,11 @@ fn attached_progress(cx: &Context, view: &LeaderView, id: JobId) -> Vec<Progress
     let mut progress = Vec::from_iter(faults.map(Progress::SurvivedFault));
     if let Some(attempt) = job.attempt() {
         let readers = attempt.stdin_nodes(&submission.spec.process);
-        progress.push(Progress::Started { readers });
+        let nodelist = match cx.state.jobs().is_subinstance(id) {
+            true => attempt.nodelist.clone(),
+            false => String::new(),
+        };
+        progress.push(Progress::Started { readers, nodelist });
     } else {
         let context = view.view_context(cx, Some(submission.user.uid), None);
         let info = JobDescriber::new(cx.state, context).describe(id);

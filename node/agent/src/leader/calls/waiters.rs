@@ -12,6 +12,7 @@ use super::queries::LeaderView;
 use super::wait_condition::WaitCondition;
 use crate::leader::context::Context;
 use crate::leader::council::reconfigurer::ServiceMoves;
+use crate::leader::jobs::observing;
 use crate::sending::Answer;
 
 /// A call that is not repeated in this time is dropped. Agents repeat their calls on every tick.
@@ -90,7 +91,8 @@ impl Waiters {
     pub fn handle_job_changed(&mut self, job: JobId) {
         for waiter in self.0.values_mut() {
             if let WaitCondition::JobsEnded(job_wait) = &waiter.condition {
-                waiter.owes_progress |= job_wait.is_attached && job_wait.active.contains(&job);
+                waiter.owes_progress |= (job_wait.is_attached || job_wait.is_observing)
+                    && job_wait.active.contains(&job);
             }
         }
     }
@@ -151,7 +153,13 @@ impl Waiters {
                 return false;
             }
             if std::mem::take(&mut waiter.owes_progress) {
-                let progress = waiter.condition.progress(cx, view);
+                let mut progress = waiter.condition.progress(cx, view);
+                if let WaitCondition::JobsEnded(wait) = &waiter.condition
+                    && let Some(&job) = wait.active.first().filter(|_| wait.is_observing)
+                {
+                    let old_keepers = view.presence.old_keepers();
+                    progress.extend(observing::renew(cx, job, id, waiter.origin, old_keepers));
+                }
                 cx.send_to_agents(waiter.origin, ToAgent::Pending(id, progress));
             }
             true

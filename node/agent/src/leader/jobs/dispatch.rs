@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use banyan_base::{NodeId, NodeSet};
 use banyan_overlay::Destination;
 use banyan_protocol::{KeeperInventory, RoutedToKeeper};
-use banyan_sched::{Attempt, AttemptId, EndCause, JobId, Layout, MpiFailure, QueuePos, ShareEnd};
+use banyan_sched::{
+    Attempt, AttemptId, EndCause, Exit, JobId, Layout, MpiFailure, QueuePos, ShareEnd,
+};
 use banyan_state::{Command, EndedShares, State};
 
 use super::run_requests::{self, NoRequest};
@@ -161,6 +163,13 @@ impl Dispatcher {
             return cx.send_forget(nodes.clone(), id);
         };
         self.confirm(cx, nodes, id, None);
+        self.hand_on_notices(cx, attempt, nodes);
+        // Only the task with the worst exit is named. Without its name, an end can share its place in an entry
+        // with the ends of other nodes.
+        let queued = self.ends.get(&id).into_iter().flatten();
+        let mut exits = queued.map(|shares| shares.end.exit).chain([attempt.exit]);
+        end.failed_task
+            .take_if(|_| exits.any(|known| !Exit::is_worse(end.exit, known)));
         let usage = std::mem::take(&mut end.usage);
         for node in nodes.iter().filter(|&node| attempt.is_new_end(node, &end)) {
             let ends = self.ends.entry(id).or_default();
@@ -175,6 +184,29 @@ impl Dispatcher {
                     nodes: [(node, usage)].into(),
                 }),
             }
+        }
+    }
+
+    /// Keepers reach the time limit by themselves, so one of them must know beforehand that it is to write
+    /// the notice. A first node whose tasks have ended repeats its report, and each repeat makes this send
+    /// the run request to the node that stands in.
+    fn hand_on_notices(&mut self, cx: &Context, attempt: &Attempt, reporters: &NodeSet) {
+        let (desired_state, first) = (&attempt.desired_state, attempt.layout.nodes().next());
+        if desired_state.time_limit.is_some()
+            && !desired_state.stop
+            && first.is_some_and(|first| reporters.contains(first))
+            && let Some(node) = run_requests::stand_in_for_notices(attempt)
+        {
+            let unconfirmed = self
+                .unconfirmed
+                .entry(attempt.id.job)
+                .or_insert(UnconfirmedNodes {
+                    behind: NodeSet::default(),
+                    unstarted: NodeSet::default(),
+                    last_sent: cx.now,
+                });
+            unconfirmed.behind.insert(node);
+            self.to_send.insert(attempt.id.job);
         }
     }
 

@@ -36,6 +36,8 @@ pub struct JobWait {
     restricted_uid: Option<u32>,
     /// Whether the caller receives the job's output.
     pub is_attached: bool,
+    /// Whether the caller gets a copy of the job's output.
+    pub is_observing: bool,
     /// Whether the last step stopped at `SEGMENTS_PER_STEP`, with more segments to read.
     pub has_yielded: bool,
 }
@@ -92,6 +94,7 @@ impl JobWait {
             waits_for_any,
             restricted_uid: caller.restricted_uid(),
             is_attached,
+            is_observing: false,
             has_yielded: false,
         };
         for id in jobs {

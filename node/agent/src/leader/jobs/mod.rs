@@ -6,5 +6,7 @@ pub mod job_wait;
 mod launch_tracker;
 pub mod launches;
 pub mod leases;
+pub mod observing;
 mod run_requests;
 mod send_window;
+pub mod usage;

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use banyan_api::message::MAX_FRAME_BYTES;
-use banyan_base::{NodeSet, cbor};
-use banyan_protocol::{PrefillInfo, Routed, RoutedToKeeper, RunRequest, slurm};
-use banyan_sched::{AttemptId, JobId, LaunchId, NodeCatalog};
+use banyan_base::{NodeId, NodeSet, cbor};
+use banyan_protocol::{Notices, PrefillInfo, Routed, RoutedToKeeper, RunRequest, slurm};
+use banyan_sched::{Attempt, AttemptId, EndCause, Event, Job, JobId, LaunchId, NodeCatalog};
 use banyan_state::State;
 use banyan_store::{Hash, Lookup};
 use bytes::Bytes;
@@ -117,5 +117,29 @@ fn request_without_environment(state: &State, id: JobId, nodes: &NodeSet) -> Opt
         desired_state: attempt.desired_state.clone(),
         prefill,
         submitted: remote_origin.map_or(job.submit_time(), |origin| origin.submitted),
+        notices: notices(job, attempt),
     })
+}
+
+/// The node that writes the attempt's notices in place of its first node: the first that still has tasks.
+pub fn stand_in_for_notices(attempt: &Attempt) -> Option<NodeId> {
+    let first = attempt.layout.nodes().next();
+    let found = attempt.nodes().find(|&node| !attempt.has_ended_on(node));
+    found.filter(|_| found != first)
+}
+
+fn notices(job: &Job, attempt: &Attempt) -> Notices {
+    let stop = (attempt.end_cause.as_ref()).filter(|_| attempt.desired_state.stop);
+    let mut attempts = job.events.rsplit(|(_, event)| *event == Event::Requeue);
+    let mut previous = attempts.nth(1).unwrap_or_default().iter().rev();
+    let previous_end = previous.find_map(|(_, event)| match event {
+        Event::EndCause(cause, reason) => Some((*cause, reason)),
+        _ => None,
+    });
+    let loss = previous_end.filter(|&(cause, _)| cause == EndCause::NodeLost);
+    Notices {
+        node: stand_in_for_notices(attempt),
+        stop: stop.map(|(cause, reason)| (*cause, reason.to_string())),
+        restart: loss.map(|(_, reason)| reason.to_string()),
+    }
 }

@@ -52,6 +52,7 @@ impl WriteKind {
             | Change::Update { .. }
             | Change::Queue { .. }
             | Change::Cancel(_)
+            | Change::Requeue { .. }
             | Change::Signal { .. }
             | Change::ReleaseNodes { .. }
             | Change::Drain { .. }
