@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use banyan_jobspec::batch::{AllocArgs, BatchArgs};
 use banyan_jobspec::values::error_message;
 pub use banyan_jobspec::values::{parse_bool, parse_choice, parse_hostlist, parse_timeout};
-use banyan_jobspec::{CommandLine, JobOptions, SubmitArgs};
+use banyan_jobspec::{CommandLine, RunArgs, SubmitArgs};
 use banyan_sched::JobPath;
 use clap::error::ErrorKind;
 use clap::{Args, Parser, Subcommand};
@@ -44,11 +44,13 @@ pub struct Cli {
 pub enum Command {
     /// Start an instance on this machine or under a launcher, run a command in it, and stop it
     Start(start::StartArgs),
+    /// Run a job, or a step of a job, in the foreground
+    Run(CommandLine<RunArgs>),
     #[command(flatten)]
     Client(ClientCommand),
     #[command(flatten)]
     Job(JobCommand),
-    /// Run one of Slurm's commands, such as sbatch or squeue
+    /// Run one of Slurm's commands, such as sbatch or squeue; `link DIR` writes links for them all
     #[command(disable_help_flag = true)]
     Slurm {
         /// The command's name, and its arguments
@@ -97,8 +99,6 @@ pub enum Command {
 /// The commands that send requests to one instance.
 #[derive(Subcommand)]
 pub enum ClientCommand {
-    /// Run a job in the foreground
-    Run(CommandLine<JobOptions>),
     /// Queue a job, an array or a stream of jobs, and print the ids
     Submit(CommandLine<SubmitArgs>),
     /// Queue a script, which runs in an instance of its own, and print its id

@@ -88,6 +88,11 @@ impl Instances {
         &self.enclosing
     }
 
+    /// The job inside which the default instance runs, or the root.
+    pub fn default_job(&self) -> &JobPath {
+        &self.default
+    }
+
     /// A client of the outermost instance.
     pub fn outermost(&self) -> Client {
         client(&self.sockets[0])

@@ -69,6 +69,14 @@ fn execute(cli: Cli) -> Outcome {
         Command::PmixHost => banyan_pmix::run_host().cannot("serve PMIx"),
         Command::TaskWrapper { arguments } => banyan_node::run_task_wrapper(&arguments),
         Command::Slurm { words } => slurm::run(words),
+        Command::Run(command_line) => {
+            let job = command_line
+                .layer()
+                .text("jobid")
+                .and_then(|id| id.parse().ok());
+            let instances = choose_instances(cli.socket, cli.parent, job.or(cli.inside), false)?;
+            block_on(run::run(&instances, command_line))
+        }
         Command::Client(command) => {
             let prefers_parent = command.targets_enclosing_instance();
             let instances = choose_instances(cli.socket, cli.parent, cli.inside, prefers_parent)?;
@@ -125,7 +133,6 @@ async fn run_job_command(instances: &Instances, command: JobCommand) -> Outcome 
 
 async fn run_client_command(client: Client, command: ClientCommand) -> Outcome {
     match command {
-        ClientCommand::Run(args) => run::run(client, args).await,
         ClientCommand::Batch(args) => subinstance::batch(client, args).await,
         ClientCommand::Alloc(args) => subinstance::alloc(client, args).await,
         ClientCommand::Submit(args) => job::submit(client, args).await,

@@ -3,7 +3,7 @@
 use banyan_pmi::MpiJob;
 use banyan_protocol::slurm::tasks::{NodeResources, SlurmKind};
 use banyan_protocol::{NodeContext, PrepareRequest, RunRequest, slurm, subinstance};
-use banyan_sched::{Environment, JobPath, Mpi};
+use banyan_sched::{Environment, JobPath, Mpi, value_of};
 use bstr::BString;
 
 use crate::binding::NodeBinding;
@@ -107,6 +107,12 @@ pub fn for_node(
         !slurm::is_job_variable(name) && (is_step || !is_for_steps)
     });
     environment.extend(of_enclosing_job.cloned());
+    let (path, submitter) = (
+        value_of(&environment, "PATH"),
+        &request.inherited.environment,
+    );
+    let path = subinstance::search_path(path, submitter, &context.allocation);
+    environment.extend(path.map(|path| ("PATH".into(), path)));
     // An exec has no id, so its path stays that of the enclosing job.
     let path = subinstance::path_in(&context.allocation, subinstance::JOB_PATH);
     let path = path.filter(|_| request.attempt.job.is_listed());

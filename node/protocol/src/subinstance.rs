@@ -5,6 +5,7 @@
 //! [`ControlMessage`] in place of each signal.
 
 use banyan_sched::{Environment, JobId, JobPath, value_of};
+use bstr::{BString, ByteSlice};
 
 /// The hidden command that runs one node of a subinstance. Its arguments are the subinstance's directory,
 /// `--`, and the job's command.
@@ -16,6 +17,10 @@ pub const RELAY_COMMAND: &str = "relay";
 pub const SCRIPT_FILE: &str = "script";
 /// The file in the subinstance's directory with its configuration, if it has one.
 pub const CONFIG_FILE: &str = "agents.toml";
+/// The directory in the subinstance's directory with links to this binary. It is beside the [`HOSTFILE`].
+pub const BIN_DIRECTORY: &str = "bin";
+/// The search path to use if PATH is not set.
+pub const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 /// The variable with the id of a task's job as its user knows it. For a step, that is the enclosing job.
 pub const JOB_ID: &str = "BANYAN_JOB_ID";
@@ -109,6 +114,32 @@ pub fn enclosing_job(allocation: &Environment) -> Option<JobId> {
 pub fn id_prefix(allocation: &Environment) -> JobPath {
     let path = value_of(allocation, ENCLOSING_SOCKETS).and_then(|_| path_in(allocation, ALLOC_ID));
     path.unwrap_or_default()
+}
+
+/// The PATH of an inner job on the node that `allocation` describes, or `None` outside a subinstance.
+///
+/// Each node has its own [`BIN_DIRECTORY`]. This node's takes the place of the submitter's, which does not
+/// exist here, and which any user could therefore create. If `path` has no such place, it comes first.
+pub fn search_path(
+    path: Option<&BString>,
+    submitter: &Environment,
+    allocation: &Environment,
+) -> Option<BString> {
+    let bin_of = |variables| {
+        let (directory, _) = value_of(variables, HOSTFILE)?.rsplit_once_str("/")?;
+        Some([directory, b"/", BIN_DIRECTORY.as_bytes()].concat())
+    };
+    let (own, submitters) = (bin_of(allocation)?, bin_of(submitter));
+    let path = path.map_or(DEFAULT_PATH.as_bytes(), |path| path);
+    let replace = |directory| match Some(directory) == submitters.as_deref() {
+        true => &own[..],
+        false => directory,
+    };
+    let mut directories = Vec::from_iter(path.split_str(":").map(replace));
+    if !directories.contains(&&own[..]) {
+        directories.insert(0, &own);
+    }
+    Some(directories.join(&b':').into())
 }
 
 /// The value of the variable `name`, if it is a job's id.

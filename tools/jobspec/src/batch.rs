@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::builder::Resettable;
 use clap::{Arg, Args};
 
+use crate::directives::Directive;
 use crate::options::{ACCOUNTING_OPTIONS, OPTIONS, Step};
 use crate::{Frontend, JobOptions, Layer, OptionParser, SingleJobArgs, directives};
 
@@ -83,25 +84,30 @@ pub fn read_directives(
     name: &str,
     frontend: Frontend,
 ) -> Result<Layer, String> {
-    let location_of = |line| format!("{name}, line {line}: ");
-    let (directives, late_line) =
-        directives::read(text).map_err(|(line, error)| location_of(line) + error)?;
-    if let Some(line) = late_line {
-        (frontend.warn)(&(location_of(line) + "ignoring a directive after the first command"));
-    }
     let mut merged = Layer::default();
-    for directive in directives {
-        let location = location_of(directive.line);
-        let layer = parser.layer_from_words(&directive.words);
-        let layer = layer.map_err(|error| format!("{location}{error}"))?;
-        if layer.has("command") || layer.has("wrap") || layer.has("here") {
-            return Err(format!(
-                "{location}a directive holds only options of the job, and {:?} is none",
-                directive.words.join(" ")
-            ));
-        }
-        check_options(&layer, &location, frontend)?;
+    for directive in directives::read_and_warn(text, name, frontend)? {
+        let location = directives::location(name, directive.line);
+        let layer = native_directive(parser, &directive, &location, frontend)?;
         merged = parser.merge(merged, layer);
     }
     Ok(merged)
+}
+
+/// Reads one directive as options of `batch`. Each message starts with `location`.
+pub fn native_directive(
+    parser: &mut OptionParser<BatchArgs>,
+    directive: &Directive,
+    location: &str,
+    frontend: Frontend,
+) -> Result<Layer, String> {
+    let layer = parser.layer_from_words(&directive.words);
+    let layer = layer.map_err(|error| format!("{location}{error}"))?;
+    if layer.has("command") || layer.has("wrap") || layer.has("here") {
+        return Err(format!(
+            "{location}a directive holds only options of the job, and {:?} is none",
+            directive.words.join(" ")
+        ));
+    }
+    check_options(&layer, location, frontend)?;
+    Ok(layer)
 }

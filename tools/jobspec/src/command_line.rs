@@ -43,9 +43,24 @@ pub struct Resolved<T> {
 }
 
 impl<T: Args> CommandLine<T> {
+    /// A command line that another parser than clap has read. `base_layer` has the lowest precedence.
+    pub fn from_layers(parser: OptionParser<T>, layer: Layer, base_layer: Layer) -> Self {
+        Self {
+            parser,
+            layer,
+            base_layer,
+        }
+    }
+
     /// The options that were typed.
     pub fn layer(&self) -> &Layer {
         &self.layer
+    }
+
+    /// Sets the option `id` as if it had been typed last.
+    pub fn set<V: AsRef<OsStr>>(&mut self, id: &str, values: impl IntoIterator<Item = V>) {
+        let upper = self.single(id, values);
+        self.layer = self.parser.merge(std::mem::take(&mut self.layer), upper);
     }
 
     /// Sets the option `id` as if it had been typed, unless it or a conflicting option was typed.
@@ -54,13 +69,36 @@ impl<T: Args> CommandLine<T> {
         id: &str,
         values: impl IntoIterator<Item = V>,
     ) {
-        let mut lower = Layer::default();
+        self.add_below(self.single(id, values));
+    }
+
+    /// Sets the option `id` with the lowest precedence of all.
+    pub fn set_default<V: AsRef<OsStr>>(&mut self, id: &str, values: impl IntoIterator<Item = V>) {
+        let lower = self.single(id, values);
+        self.base_layer = (self.parser).merge(lower, std::mem::take(&mut self.base_layer));
+    }
+
+    /// Removes the option `id` from the typed options and from the base layer.
+    pub fn remove(&mut self, id: &str) {
+        self.layer.remove(id);
+        self.base_layer.remove(id);
+    }
+
+    /// A layer with only the option `id`. A flag takes no `values`.
+    fn single<V: AsRef<OsStr>>(&self, id: &str, values: impl IntoIterator<Item = V>) -> Layer {
+        let mut layer = Layer::default();
         match self.parser.arg(id) {
-            Some(arg) if arg.get_action().takes_values() => lower.set(arg, values),
-            Some(arg) => self.parser.set_flag(&mut lower, arg, true),
+            Some(arg) if arg.get_action().takes_values() => layer.set(arg, values),
+            Some(arg) => self.parser.set_flag(&mut layer, arg, true),
             None => {}
         }
-        self.add_below(lower);
+        layer
+    }
+
+    /// Treats the options of the base layer as typed, unless typed options override them.
+    pub fn raise_base_layer(&mut self) {
+        let base_layer = std::mem::take(&mut self.base_layer);
+        self.add_below(base_layer);
     }
 
     /// Sets the options of lowest precedence to the layer that `read` returns.
@@ -91,9 +129,17 @@ impl<T: Args> CommandLine<T> {
 
     /// Parses the options, with defaults from this process's environment.
     pub fn resolve(self, frontend: Frontend) -> Result<Resolved<T>, String> {
-        let variables =
-            std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
-        self.resolve_with_variables(&variables.collect(), frontend.warn)
+        self.resolve_with_variables(&own_variables(), frontend.warn)
+    }
+
+    /// Like [`Self::resolve`], for a caller that has read the `SBATCH_*` variables itself.
+    pub fn resolve_without_sbatch_variables(
+        self,
+        frontend: Frontend,
+    ) -> Result<Resolved<T>, String> {
+        let mut variables = own_variables();
+        variables.retain(|name, _| !name.starts_with("SBATCH_"));
+        self.resolve_with_variables(&variables, frontend.warn)
     }
 
     pub(crate) fn resolve_with_variables(
@@ -118,6 +164,11 @@ impl<T: Args> CommandLine<T> {
             parser,
         })
     }
+}
+
+fn own_variables() -> Variables {
+    let variables = std::env::vars_os();
+    (variables.filter_map(|(name, value)| Some((name.into_string().ok()?, value)))).collect()
 }
 
 fn banyan_defaults<T: Args>(
@@ -211,11 +262,7 @@ impl<T: Args> FromArgMatches for CommandLine<T> {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let parser = OptionParser::default();
         let layer = parser.layer_from_matches(matches);
-        Ok(Self {
-            parser,
-            layer,
-            base_layer: Layer::default(),
-        })
+        Ok(Self::from_layers(parser, layer, Layer::default()))
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {

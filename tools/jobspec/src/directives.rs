@@ -2,6 +2,8 @@
 
 use bstr::ByteSlice;
 
+use crate::Frontend;
+
 const PREFIXES: [&str; 2] = ["#BANYAN", "#SBATCH"];
 
 /// One `#BANYAN` or `#SBATCH` line.
@@ -9,6 +11,8 @@ const PREFIXES: [&str; 2] = ["#BANYAN", "#SBATCH"];
 pub struct Directive {
     /// The line's number, from 1.
     pub line: usize,
+    /// Whether the prefix is `#SBATCH`.
+    pub is_sbatch: bool,
     /// The words after the prefix, without their quotes.
     pub words: Vec<String>,
 }
@@ -40,13 +44,36 @@ pub fn first(script: &[u8]) -> Option<(usize, &'static str)> {
     header_lines(script).find_map(|(line, text)| Some((line, split_prefix(text)?.0)))
 }
 
+/// The beginning of a message about a line of the script `name`.
+pub fn location(name: &str, line: usize) -> String {
+    format!("{name}, line {line}: ")
+}
+
+/// Returns the directives in the header of the script `name`, and warns if there are more after it.
+pub fn read_and_warn(
+    script: &[u8],
+    name: &str,
+    frontend: Frontend,
+) -> Result<Vec<Directive>, String> {
+    let (directives, late_line) =
+        read(script).map_err(|(line, error)| location(name, line) + error)?;
+    if let Some(line) = late_line {
+        (frontend.warn)(&(location(name, line) + "ignoring a directive after the first command"));
+    }
+    Ok(directives)
+}
+
 /// Returns the directives in the script's header, and the line number of the first one after the header.
-pub fn read(script: &[u8]) -> Result<(Vec<Directive>, Option<usize>), DirectiveError> {
+fn read(script: &[u8]) -> Result<(Vec<Directive>, Option<usize>), DirectiveError> {
     let (mut lines, mut directives) = ((1..).zip(script.lines()), Vec::new());
     for (line, text) in lines.by_ref().take_while(is_header_line) {
-        if let Some((_, rest)) = split_prefix(text) {
+        if let Some((prefix, rest)) = split_prefix(text) {
             let words = split(rest).map_err(|error| (line, error))?;
-            directives.push(Directive { line, words });
+            directives.push(Directive {
+                line,
+                is_sbatch: prefix == "#SBATCH",
+                words,
+            });
         }
     }
     let late = lines.find(|(_, text)| split_prefix(text).is_some());
@@ -120,7 +147,7 @@ mod tests {
         fn quoted_words_are_read_back(words in prop::collection::vec("[a-z '\"#$=é-]{0,6}", 0..4)) {
             let line = shlex::try_join(words.iter().map(String::as_str)).unwrap();
             let (directives, _) = read(format!("#!/bin/sh\n#SBATCH {line}\n").as_bytes()).unwrap();
-            prop_assert_eq!(directives, [Directive { line: 2, words }]);
+            prop_assert_eq!(directives, [Directive { line: 2, is_sbatch: true, words }]);
         }
     }
 }

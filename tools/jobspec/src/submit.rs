@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use banyan_sched::{JobKind, Submission};
+use banyan_sched::{JobKind, JobPath, Submission};
 use clap::Args;
 
 use crate::options::{BackgroundOptions, ProcessOptions, SchedulingOptions};
@@ -44,6 +44,21 @@ impl JobOptions {
         submission.spec.request.check()?;
         Ok(submission)
     }
+}
+
+/// The options of `run`.
+#[derive(Args)]
+pub struct RunArgs {
+    /// For a step: take only the CPUs that it asks for, and not all of the job's on its nodes, so that other
+    /// steps can run beside it; -c and --exclusive imply this
+    #[arg(long)]
+    exact: bool,
+    /// Run as a step of this running `batch` or `alloc` job, like `--in ID`
+    #[arg(long, value_name = "ID")]
+    jobid: Option<JobPath>,
+    #[allow(missing_docs, reason = "clap would make it a heading")]
+    #[command(flatten)]
+    pub job: JobOptions,
 }
 
 /// The options of `submit`.

@@ -9,14 +9,16 @@ pub mod terminal;
 use std::ffi::OsString;
 
 use banyan_api::Client;
-use banyan_jobspec::{CommandLine, JobOptions};
+use banyan_jobspec::{CommandLine, Layer, Resolved, RunArgs};
 use banyan_sched::{JobKind, Stdin, Submission};
 use clap::Args;
 use tokio::sync::mpsc;
 
 pub use self::printer::{Labels, Printer};
 use crate::failure::Outcome;
+use crate::instances::Instances;
 use crate::job::{self, FRONTEND};
+use crate::subinstance::{StepDefaults, StepJob};
 use crate::{cli, subinstance};
 
 #[derive(Args)]
@@ -29,13 +31,50 @@ pub struct ExecArgs {
     command: Vec<OsString>,
 }
 
+/// A foreground job or a step that is ready to be submitted.
+pub struct Prepared {
+    /// The job or step.
+    pub submission: Submission,
+    /// The merged options that it was built from.
+    pub options: Layer,
+    /// Whether `--test-only` was given.
+    pub is_test: bool,
+}
+
 /// Runs `banyan run`.
-pub async fn run(mut client: Client, mut command_line: CommandLine<JobOptions>) -> Outcome {
-    subinstance::apply_allocation_defaults(&mut client, &mut command_line).await?;
-    let options = job::resolve(command_line)?.options;
-    let is_test = options.test_only;
-    let submission = options.into_submission(JobKind::Foreground, FRONTEND);
-    run_or_test(client, submission.map_err(job::failure)?, is_test).await
+pub async fn run(instances: &Instances, command_line: CommandLine<RunArgs>) -> Outcome {
+    let job = StepJob::find(instances).await?;
+    let run = async |mut client: Client| {
+        let step = job.as_ref().map(|job| (job, StepDefaults::Job));
+        let prepared = prepare(&mut client, command_line, step).await?;
+        run_or_test(client, prepared.submission, prepared.is_test).await
+    };
+    instances.in_default(run).await
+}
+
+/// Builds a job from the options of `run`, or a step if `step` gives its job.
+pub async fn prepare(
+    client: &mut Client,
+    mut command_line: CommandLine<RunArgs>,
+    step: Option<(&StepJob, StepDefaults)>,
+) -> Outcome<Prepared> {
+    if let Some((job, defaults)) = step {
+        job.apply_defaults(client, &mut command_line, defaults)
+            .await?;
+    }
+    let Resolved { options, layer, .. } = job::resolve(command_line)?;
+    let is_test = options.job.test_only;
+    let submission = options.job.into_submission(JobKind::Foreground, FRONTEND);
+    let mut submission = submission.map_err(job::failure)?;
+    if let Some((job, _)) = step {
+        job.finish(&mut submission.spec.request, &layer);
+        subinstance::add_step_variables(&mut submission, &layer);
+    }
+    Ok(Prepared {
+        submission,
+        options: layer,
+        is_test,
+    })
 }
 
 /// Runs a foreground job, and forwards this process's standard input if a task reads it. With `is_test` this

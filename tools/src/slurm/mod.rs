@@ -1,10 +1,15 @@
 //! Slurm's commands. They are this binary under other names, and a thin layer over the same client.
 
 mod getopt;
+mod launch;
+mod link;
 
 use std::ffi::OsString;
 use std::path::Path;
 
+use banyan_protocol::slurm::CLUSTER_NAME;
+
+pub use self::link::{copy_link, find_real_command};
 use crate::console;
 use crate::failure::{Failure, Outcome};
 
@@ -18,7 +23,9 @@ type Main = fn(Vec<OsString>) -> Outcome;
 /// Every command, by name.
 const COMMANDS: &[(&str, Main)] = &[
     // These start jobs or steps, or connect to them.
-
+    ("salloc", launch::salloc::main),
+    ("sbatch", launch::sbatch::main),
+    ("srun", launch::srun::main),
     // These list and control jobs, nodes and partitions.
 ];
 
@@ -35,10 +42,13 @@ pub fn invocation() -> Option<Vec<OsString>> {
 /// Runs `banyan slurm`. The first of `words` is the command's name.
 pub fn run(mut words: Vec<OsString>) -> Outcome {
     let name = words.drain(..1.min(words.len())).next().unwrap_or_default();
+    if name == "link" {
+        return link::link(&words);
+    }
     let Some((name, main)) = COMMANDS.iter().find(|(command, _)| name == *command) else {
         let names = Vec::from_iter(COMMANDS.iter().map(|(name, _)| *name)).join(", ");
         return Err(Failure::usage(format!(
-            "there is no command {name:?}; use one of {names}"
+            "there is no command {name:?}; use `link DIR`, or one of {names}"
         )));
     };
     console::set_program_name(name);

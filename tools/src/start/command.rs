@@ -1,12 +1,14 @@
 //! Running the user's command once the instance is up, and forwarding signals to it.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 use std::time::Duration;
 
 use banyan_api::client::SOCKET_VARIABLE;
+use banyan_protocol::slurm::ENCLOSING_JOB_ID;
+use banyan_protocol::subinstance::DEFAULT_PATH;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, User, getuid};
 use tokio::time::{Instant, sleep_until};
@@ -17,20 +19,28 @@ use crate::failure::{Failure, Outcome};
 
 /// How long the command may take to end after `start` was told to stop.
 const STOP_GRACE: Duration = Duration::from_secs(5);
-/// The search path to use if PATH is not set.
-const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 /// Builds the command from `words`, or the user's shell if there are none. The command's PATH includes this
-/// binary, and its `BANYAN_SOCKET` names the local agents.
+/// binary and its Slurm commands, and its `BANYAN_SOCKET` names the local agents.
 pub fn prepare(plan: &StartPlan, words: &[OsString]) -> Outcome<Command> {
-    let mut path = plan.directory.bin().into_os_string();
-    path.push(":");
-    path.push(std::env::var_os("PATH").unwrap_or(DEFAULT_PATH.into()));
+    let (bin, slurm_bin) = (plan.directory.bin(), plan.directory.slurm_bin());
+    let inherited = std::env::var_os("PATH").unwrap_or(DEFAULT_PATH.into());
+    let mut directories = vec![bin.as_os_str(), &inherited];
+    if slurm_bin != bin {
+        let position = if plan.prefers_own_slurm { 1 } else { 2 };
+        directories.insert(position, slurm_bin.as_os_str());
+    }
+    let path = directories.join(OsStr::new(":"));
     let sockets =
         std::env::join_paths((0..plan.agent_count).map(|node| plan.directory.socket(node)))?;
     let mut command = plan.child_command(words.first().cloned().unwrap_or_else(user_shell));
     command.args(words.iter().skip(1));
     command.env("PATH", path).env(SOCKET_VARIABLE, sockets);
+    // This tells Slurm's commands that the job in `SLURM_JOB_ID` is not one of this instance.
+    if let Some(job) = std::env::var_os("SLURM_JOB_ID").filter(|_| !plan.directory.is_subinstance())
+    {
+        command.env(ENCLOSING_JOB_ID, job);
+    }
     Ok(command)
 }
 

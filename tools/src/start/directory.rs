@@ -1,7 +1,7 @@
 //! The directory of an instance that `start` runs.
 //!
 //! It holds the cluster key in `key`, each agent's state directory `nX` and log file `nX.log`, a copy of the
-//! configuration in `agents.toml`, and a link to this binary in `bin`.
+//! configuration in `agents.toml`, a link to this binary in `bin`, and links for Slurm's commands.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, ErrorKind};
@@ -10,11 +10,12 @@ use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use banyan_protocol::subinstance::CONFIG_FILE;
+use banyan_protocol::subinstance::{BIN_DIRECTORY, CONFIG_FILE};
 
 use super::MAX_AGENTS;
 use crate::agent::{self, SOCKET_NAME};
 use crate::failure::{Context, Failure, Outcome};
+use crate::slurm;
 
 /// How long to wait for the lock, which a `start` that was just killed holds while it cleans up.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
@@ -127,7 +128,7 @@ impl InstanceDirectory {
         }
     }
 
-    /// Writes the copy of the configuration and the link to this binary. It does not write the cluster key.
+    /// Writes the copy of the configuration and the links to this binary. It does not write the cluster key.
     pub fn populate(&self, config: Option<&str>) -> Outcome {
         let binary = agent::own_binary()?;
         let link = self.bin().join("banyan");
@@ -140,9 +141,11 @@ impl InstanceDirectory {
                 fs::remove_file(&link)?;
             }
             match symlink(&binary, &link) {
-                Err(error) if error.kind() == ErrorKind::AlreadyExists && binary == link => Ok(()),
-                result => result,
+                Err(error) if error.kind() == ErrorKind::AlreadyExists && binary == link => {}
+                result => result?,
             }
+            fs::create_dir_all(self.slurm_bin())?;
+            slurm::copy_link(&link, &self.slurm_bin())
         };
         write().cannot(format!("write to {}", self.path.display()))
     }
@@ -175,7 +178,16 @@ impl InstanceDirectory {
     /// The directory that is prepended to COMMAND's PATH. Prepending the binary's own directory could hide
     /// other programs of the user's.
     pub fn bin(&self) -> PathBuf {
-        self.path.join("bin")
+        self.path.join(BIN_DIRECTORY)
+    }
+
+    /// The directory with Slurm's commands. In a subinstance they always come first on PATH, and so need no
+    /// directory of their own.
+    pub fn slurm_bin(&self) -> PathBuf {
+        match self.kind {
+            Kind::FromKeeper => self.bin(),
+            Kind::Kept | Kind::Scratch => self.path.join("slurm"),
+        }
     }
 
     /// The state directory of the local agent with index `node`.

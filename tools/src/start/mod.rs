@@ -51,6 +51,9 @@ pub struct StartArgs {
     /// Keep the state here, where a later `start` resumes it [default: scratch, removed at the end]
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
+    /// Put Banyan's sbatch, srun and so on first on PATH, before those of a real Slurm [default: last]
+    #[arg(long)]
+    slurm: bool,
     #[command(flatten)]
     node: NodeOptions,
     /// What to run once all agents are up [default: your shell]
@@ -73,6 +76,8 @@ struct StartPlan {
     node_options: NodeOptions,
     /// The text of the configuration file. It is kept, as the file may be a pipe that can be read only once.
     config_text: Option<String>,
+    /// Whether Banyan's Slurm commands come before a real Slurm's on PATH.
+    prefers_own_slurm: bool,
     command: Vec<OsString>,
 }
 
@@ -116,6 +121,7 @@ pub fn run_subinstance(SubinstanceArgs { directory, command }: SubinstanceArgs) 
         directory: InstanceDirectory::from_keeper(directory),
         node_options,
         config_text: None,
+        prefers_own_slurm: true,
         command,
     };
     subinstance::clear_environment();
@@ -193,6 +199,7 @@ fn plan(args: StartArgs) -> Outcome<StartPlan> {
         directory,
         node_options: args.node,
         config_text,
+        prefers_own_slurm: args.slurm,
         command: args.command,
     })
 }

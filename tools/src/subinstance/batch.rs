@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use banyan_api::Client;
 use banyan_jobspec::batch::{AllocArgs, BatchArgs, check_options, read_directives};
-use banyan_jobspec::{CommandLine, Layer, Resolved};
+use banyan_jobspec::{CommandLine, Layer, Resolved, SubmitMode};
 use banyan_sched::{JobKind, Role, Submission};
 use bstr::BString;
 
@@ -36,16 +36,25 @@ pub async fn batch(client: Client, mut command_line: CommandLine<BatchArgs>) -> 
             command_line.set_if_absent("command", ["batch"]);
         }
     }
-    let Resolved { options, layer, .. } = job::resolve(command_line)?;
+    let (submission, mode) = batch_submission(job::resolve(command_line)?, script, "banyan")?;
+    job::send_submission(client, submission, mode).await
+}
+
+/// Builds a batch job. `prefix` begins the name of its default output file.
+pub fn batch_submission(
+    Resolved { options, layer, .. }: Resolved<BatchArgs>,
+    script: Option<BString>,
+    prefix: &str,
+) -> Outcome<(Submission, SubmitMode)> {
     let submission = options.job.into_submission(FRONTEND);
     let (mut submission, mode) = submission.map_err(job::failure)?;
     let pattern = match submission.array {
-        Some(_) => "banyan-%A_%a.out",
-        None => "banyan-%j.out",
+        Some(_) => format!("{prefix}-%A_%a.out"),
+        None => format!("{prefix}-%j.out"),
     };
     submission.spec.process.output.get_or_insert(pattern.into());
     make_subinstance(&mut submission, &layer, script, options.config.as_deref())?;
-    job::send_submission(client, submission, mode).await
+    Ok((submission, mode))
 }
 
 /// Runs `banyan alloc`.

@@ -15,23 +15,38 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use banyan_api::Client;
+use banyan_protocol::slurm::slot_count;
 use banyan_protocol::subinstance::{
-    ALLOC_ID, ALLOC_REQUEST, ENCLOSING_SOCKETS, FIRST_STEP, HOSTFILE, JOB_PATH, PARENT_SOCKET,
-    SHARED_WITH_STEPS, VARIABLES,
+    ALLOC_ID, ALLOC_REQUEST, BIN_DIRECTORY, ENCLOSING_SOCKETS, FIRST_STEP, HOSTFILE, JOB_PATH,
+    PARENT_SOCKET, SHARED_WITH_STEPS, VARIABLES,
 };
 use banyan_sched::{Environment, JobId, JobPath, ResourceRequest, value_of};
 
-pub use self::batch::{alloc, batch};
+pub use self::batch::{alloc, batch, batch_submission};
 pub use self::release_nodes::release_nodes;
 pub use self::script_check::refuse_batch_script;
-pub use self::steps::apply_allocation_defaults;
+pub use self::slurm::{add_step_variables, add_submit_variables};
+pub use self::steps::{StepDefaults, StepJob};
 pub use self::tunnel::{relay, run_inside};
 use crate::failure::{Context, Failure, Outcome};
 use crate::start::ParentJob;
-use crate::sys;
+use crate::{agent, sys};
 
 /// The file in a subinstance's directory that lists the node of each task, one to a line.
 const HOSTS_FILE: &str = "hosts";
+/// Like [`HOSTS_FILE`], but with a line for each rank that `mpirun` starts by default. A job that gives no
+/// number of tasks may have room for more ranks than it has tasks.
+const SLOTS_FILE: &str = "slots";
+
+/// One node of a subinstance.
+pub struct JobNode<'a> {
+    /// The node's name.
+    pub name: &'a str,
+    /// The job's tasks on the node.
+    pub tasks: u32,
+    /// The job's cores on the node.
+    pub cores: u32,
+}
 
 /// The `batch` or `alloc` job whose subinstance this process runs in.
 pub struct EnclosingJob {
@@ -95,18 +110,25 @@ impl EnclosingJob {
     }
 }
 
-/// Writes the host file into a subinstance's `directory`, and returns the variables for the processes inside
-/// the subinstance. `hosts` gives each node's name and its number of tasks.
+/// Writes the host files into a subinstance's `directory`, and returns the variables for the processes inside
+/// the subinstance.
 pub fn prepare_environment<'a>(
     directory: &Path,
     parent: &ParentJob,
     request: &ResourceRequest,
     first_step: u64,
-    hosts: impl Iterator<Item = (&'a str, u32)>,
+    nodes: impl Iterator<Item = JobNode<'a>>,
 ) -> Outcome<Environment> {
-    let lines = hosts.map(|(name, tasks)| format!("{name}\n").repeat(tasks as usize));
+    let (mut hosts, mut slots) = (String::new(), String::new());
+    for node in nodes {
+        let line = format!("{}\n", node.name);
+        hosts += &line.repeat(node.tasks as usize);
+        slots += &line.repeat(slot_count(request, node.tasks, node.cores.into()) as usize);
+    }
     let file = directory.join(HOSTS_FILE);
-    std::fs::write(&file, String::from_iter(lines)).cannot(format!("write {}", file.display()))?;
+    for (file, text) in [(&file, hosts), (&directory.join(SLOTS_FILE), slots)] {
+        std::fs::write(file, text).cannot(format!("write {}", file.display()))?;
+    }
     let id = match parent.enclosing_sockets {
         Some(_) => parent.path.to_string(),
         None => parent.job.0.to_string(),
@@ -114,6 +136,8 @@ pub fn prepare_environment<'a>(
     let allocation_variables = [
         (ALLOC_ID.into(), id.into()),
         (JOB_PATH.into(), parent.path.to_string().into()),
+        // Some systems export this variable, and the submitter's value names another host.
+        ("HOSTNAME".into(), agent::host_name()?.into()),
         (FIRST_STEP.into(), first_step.to_string().into()),
         (HOSTFILE.into(), file.as_os_str().as_bytes().into()),
         (PARENT_SOCKET.into(), parent.socket.as_bytes().into()),
@@ -148,7 +172,7 @@ pub fn clear_environment() {
     if let Some(hosts) = std::env::var_os(HOSTFILE) {
         // Take the subinstance's `bin` directory out of PATH. The directory is deleted when the job ends, and
         // any user could then recreate it.
-        let bin = Path::new(&hosts).with_file_name("bin");
+        let bin = Path::new(&hosts).with_file_name(BIN_DIRECTORY);
         let path = std::env::var_os("PATH");
         let directories = path.iter().flat_map(std::env::split_paths);
         match std::env::join_paths(directories.filter(|other| *other != bin)) {

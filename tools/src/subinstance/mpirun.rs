@@ -6,9 +6,9 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use banyan_api::Client;
-use banyan_sched::{JobKind, ResourceRequest, Sharing};
+use banyan_sched::JobKind;
 
-use super::{EnclosingJob, HOSTS_FILE};
+use super::{EnclosingJob, SLOTS_FILE};
 use crate::failure::{Context, Failure, Outcome};
 use crate::{agent, job, run, sys};
 
@@ -22,12 +22,10 @@ const OWN_SESSION_DIRECTORY: &str = r#"export OMPI_MCA_orte_tmpdir_base="${BANYA
 
 /// The value of a variable.
 enum Value {
-    /// The host file's path.
+    /// The path of the file of slots.
     Hosts,
     /// The remote shell's path.
     Shell,
-    /// The result of [`default_slots`].
-    Slots,
     Text(&'static str),
 }
 
@@ -41,7 +39,8 @@ const SETTINGS: [(&str, Value); 21] = [
     ("I_MPI_HYDRA_BOOTSTRAP", Value::Text("rsh")),
     ("I_MPI_HYDRA_BOOTSTRAP_EXEC", Value::Shell),
     ("OMPI_MCA_orte_default_hostfile", Value::Hosts),
-    ("OMPI_MCA_orte_set_default_slots", Value::Slots),
+    // By default, a node that the file lists once gets a slot for each core.
+    ("OMPI_MCA_orte_set_default_slots", Value::Text("1")),
     ("OMPI_MCA_plm", Value::Text("^slurm,tm,lsf")),
     ("OMPI_MCA_ras", Value::Text("^slurm,tm,lsf")),
     ("OMPI_MCA_plm_rsh_agent", Value::Shell),
@@ -49,7 +48,7 @@ const SETTINGS: [(&str, Value); 21] = [
     // A daemon that detached from its shell would be killed when that shell exits.
     ("OMPI_MCA_orte_leave_session_attached", Value::Text("1")),
     ("PRTE_MCA_prte_default_hostfile", Value::Hosts),
-    ("PRTE_MCA_prte_set_default_slots", Value::Slots),
+    ("PRTE_MCA_prte_set_default_slots", Value::Text("1")),
     ("PRTE_MCA_plm", Value::Text("ssh")),
     ("PRTE_MCA_ras", Value::Text("^slurm,pbs,lsf")),
     ("PRTE_MCA_plm_ssh_agent", Value::Shell),
@@ -65,29 +64,14 @@ pub fn unset_variables() {
     }
 }
 
-/// The number of slots that Open MPI gives to a node that the host file lists only once. The file has a line
-/// for each task, so the number is 1. As in Slurm, an `--exclusive` job with no task count instead gets a
-/// slot for each core.
-fn default_slots(request: &ResourceRequest) -> &'static str {
-    match (request.sharing, request.tasks.or(request.tasks_per_node)) {
-        (Sharing::Exclusive, None) => "cores",
-        _ => "1",
-    }
-}
-
 /// Links the remote shell into `bin`, and returns the variables for the command of the subinstance in
-/// `directory`. `request` is the enclosing job's.
-pub fn prepare_variables(
-    directory: &Path,
-    bin: &Path,
-    request: &ResourceRequest,
-) -> Outcome<Vec<(&'static str, OsString)>> {
+/// `directory`.
+pub fn prepare_variables(directory: &Path, bin: &Path) -> Outcome<Vec<(&'static str, OsString)>> {
     let shell = bin.join(SHELL_NAME);
     symlink(agent::own_binary()?, &shell).cannot(format!("create {}", shell.display()))?;
     let text_of = |value| match value {
-        Value::Hosts => directory.join(HOSTS_FILE).into(),
+        Value::Hosts => directory.join(SLOTS_FILE).into(),
         Value::Shell => shell.clone().into(),
-        Value::Slots => default_slots(request).into(),
         Value::Text(text) => text.into(),
     };
     Ok(SETTINGS.map(|(name, value)| (name, text_of(value))).into())

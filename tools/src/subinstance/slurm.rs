@@ -1,9 +1,9 @@
-//! The Slurm variables whose values only the submitter of a `batch` or `alloc` job knows.
+//! The Slurm variables whose values only the submitter of a job or a step knows.
 
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use banyan_jobspec::Layer;
-use banyan_sched::{JobKind, Submission};
+use banyan_sched::{JobKind, Process, Role, Submission};
 use bstr::BString;
 use nix::unistd::gethostname;
 
@@ -21,6 +21,13 @@ const OPTION_VARIABLES: [(&str, &str); 9] = [
     ("SLURM_JOB_DEPENDENCY", "dependency"),
     ("SLURM_JOB_QOS", "qos"),
 ];
+/// Like [`OPTION_VARIABLES`], for a step. They replace the job's.
+const STEP_VARIABLES: [(&str, &str); 4] = [
+    ("SLURM_CPUS_PER_TASK", "cpus_per_task"),
+    ("SLURM_DISTRIBUTION", "distribution"),
+    ("SLURM_GPUS_PER_TASK", "gpus_per_task"),
+    ("SLURM_NTASKS_PER_NODE", "ntasks_per_node"),
+];
 /// A longer value gets no variable, so that it is not stored twice. Every path fits in this limit.
 const MAX_VALUE_BYTES: usize = 4 << 10;
 
@@ -33,7 +40,8 @@ pub fn add_submit_variables(submission: &mut Submission, options: &Layer) {
     let is_batch = kind != JobKind::Foreground;
     let directory = std::env::current_dir().ok().filter(|_| is_batch);
     let directory = directory.map(|path| path.as_os_str().as_bytes().into());
-    let niceness = is_batch.then(|| sys::niceness().to_string().into());
+    let has_tasks = is_batch || process.role == Role::Tasks;
+    let niceness = has_tasks.then(|| sys::niceness().to_string().into());
     let host = gethostname().ok().map(|host| host.into_vec().into());
     let others = [
         ("SLURM_OPEN_MODE", open_mode.map(BString::from)),
@@ -41,7 +49,20 @@ pub fn add_submit_variables(submission: &mut Submission, options: &Layer) {
         ("SLURM_SUBMIT_DIR", directory),
         ("SLURM_SUBMIT_HOST", host),
     ];
-    for (name, value) in given.into_iter().chain(others) {
+    add_all(process, given.into_iter().chain(others));
+}
+
+/// Adds the variables to a step. `options` are the step's merged options, with those that it inherits.
+pub fn add_step_variables(submission: &mut Submission, options: &Layer) {
+    let given = STEP_VARIABLES.map(|(name, id)| (name, options.value(id).map(BString::from)));
+    add_all(&mut submission.spec.process, given);
+}
+
+fn add_all<'a>(
+    process: &mut Process,
+    variables: impl IntoIterator<Item = (&'a str, Option<BString>)>,
+) {
+    for (name, value) in variables {
         let value = value.filter(|value| value.len() <= MAX_VALUE_BYTES);
         (process.variables).extend(value.map(|value| (name.into(), value)));
     }

@@ -1,64 +1,234 @@
-//! The defaults that `run` takes from the `batch` or `alloc` job that it runs in, as `srun` does.
-
-use std::collections::BTreeSet;
+//! The tasks, CPUs, memory and GPUs that a step gets of its job, which are those that `srun` would give it.
 
 use banyan_api::Client;
-use banyan_api::view::NodeState;
+use banyan_api::client::SOCKET_VARIABLE;
+use banyan_api::view::{NodeInfo, NodeState};
 use banyan_jobspec::options::Job;
-use banyan_jobspec::{CommandLine, JobOptions};
-use banyan_protocol::subinstance::HOSTFILE;
-use banyan_sched::Per;
+use banyan_jobspec::{CommandLine, Layer, RunArgs, values};
+use banyan_sched::{Gpus, Memory, Per, ResourceRequest, Sharing, value_of};
 
 use super::EnclosingJob;
-use crate::failure::{Context, Failure, Outcome};
+use crate::console;
+use crate::failure::{Failure, Outcome};
+use crate::instances::Instances;
 
-const SIZE_OPTIONS: [&str; 5] = ["nodes", "ntasks", "ntasks_per_node", "nodelist", "gpus"];
+/// The variable that a job has if it was given `-c`, whose value may be the default of 1.
+const CPUS_PER_TASK: &str = "SLURM_CPUS_PER_TASK";
 const GPU_OPTIONS: [&str; 4] = ["gpus", "gpus_per_node", "gpus_per_task", "gres"];
+const COUNT_OPTIONS: [&str; 3] = ["nodes", "ntasks", "ntasks_per_node"];
+/// With any of these options, a step takes only the CPUs that it asks for.
+const EXACT_OPTIONS: [&str; 4] = ["exact", "exclusive", "cpus_per_task", "cpus_per_gpu"];
 
-/// Inside a subinstance, takes defaults from the enclosing job's request for the options that were not typed.
-/// A `run` with none of the [`SIZE_OPTIONS`] gets all remaining nodes and tasks.
-pub async fn apply_allocation_defaults(
-    client: &mut Client,
-    command_line: &mut CommandLine<JobOptions>,
-) -> Outcome {
-    let Some(EnclosingJob { mut request, .. }) = EnclosingJob::current() else {
-        return Ok(());
-    };
-    let has_any = |options: &[&str]| options.iter().any(|id| command_line.layer().has(id));
-    let is_bare = !has_any(&SIZE_OPTIONS);
-    (request.nodes, request.max_nodes, request.tasks) = (None, None, None);
-    if is_bare {
-        let (nodes, tasks) = remaining_size(client).await?;
-        (request.nodes, request.tasks) = (Some(nodes), Some(tasks));
-    }
-    request.tasks_per_node = request.tasks_per_node.filter(|_| !has_any(&["ntasks"]));
-    request.gpus = request.gpus.filter(|_| !has_any(&GPU_OPTIONS));
-    if let Some(gpus) = &mut request.gpus {
-        gpus.model = None;
-        // A GPU count for the whole enclosing job does not suit a step of another size. Ask instead, on each
-        // node, for as many GPUs as the node with the fewest has.
-        if gpus.per == Per::Job && !is_bare {
-            let fewest = client.nodes().await?.iter().map(|node| node.gpus).min();
-            (gpus.count, gpus.per) = (fewest.unwrap_or(0), Per::Node);
-        }
-    }
-    let mut allocation = Job::default();
-    allocation.spec.request = request;
-    command_line
-        .inherit_from(&allocation)
-        .map_err(Failure::usage)
+/// The job that a step runs in.
+pub struct StepJob {
+    request: ResourceRequest,
+    has_cpus_per_task: bool,
 }
 
-/// Counts the enclosing job's nodes and tasks, leaving out nodes that are down, drained or released.
-async fn remaining_size(client: &mut Client) -> Outcome<(u32, u32)> {
-    let path = std::env::var_os(HOSTFILE).unwrap_or_default();
-    let hosts = std::fs::read_to_string(&path).cannot(format!("read ${HOSTFILE}, {path:?}"))?;
-    let nodes = client.nodes().await?;
-    let left = nodes
-        .iter()
-        .filter(|node| node.state != NodeState::Down && !node.drained);
-    let left = BTreeSet::from_iter(left.map(|node| &*node.name));
-    let tasks = Vec::from_iter(hosts.lines().filter(|host| left.contains(host)));
-    let node_count = BTreeSet::from_iter(&tasks).len();
-    Ok((node_count.max(1) as u32, tasks.len().max(1) as u32))
+/// Where a step finds the counts of tasks, CPUs and memory that were not typed.
+#[derive(Clone, Copy, PartialEq)]
+pub enum StepDefaults {
+    /// In the job's request, as for `banyan run`.
+    Job,
+    /// In the command line's base layer, into which `srun` has read Slurm's variables. A script may have
+    /// changed or removed those.
+    Variables,
+    /// Nowhere, as for `srun --external-launcher`. The step has one task on each node, which sees all GPUs.
+    Launcher,
+}
+
+impl StepJob {
+    /// The job inside which the default instance runs. Returns `None` for an instance that is no job's.
+    pub async fn find(instances: &Instances) -> Outcome<Option<Self>> {
+        let socket = std::env::var_os(SOCKET_VARIABLE).unwrap_or_default();
+        if let Some(job) = EnclosingJob::current().filter(|_| super::owns_socket(&socket)) {
+            let has_cpus_per_task = std::env::var_os(CPUS_PER_TASK).is_some();
+            return Ok(Some(Self::new(job.request, has_cpus_per_task)));
+        }
+        let Some((outer, job)) = instances.default_job().split_last() else {
+            return Ok(None);
+        };
+        let read = async |mut client: Client| Ok(client.job(job).await?);
+        let spec = instances.in_instance(&outer, read).await?.spec;
+        let has_cpus_per_task = value_of(&spec.process.variables, CPUS_PER_TASK).is_some();
+        Ok(Some(Self::new(spec.request, has_cpus_per_task)))
+    }
+
+    fn new(request: ResourceRequest, has_cpus_per_task: bool) -> Self {
+        Self {
+            has_cpus_per_task: has_cpus_per_task || request.cpus_per_task > 1,
+            request,
+        }
+    }
+
+    /// Adds to `command_line` what the step inherits. `client` leads to the instance inside the job.
+    pub async fn apply_defaults(
+        &self,
+        client: &mut Client,
+        command_line: &mut CommandLine<RunArgs>,
+        defaults: StepDefaults,
+    ) -> Outcome {
+        let typed = command_line.layer();
+        let is_typed = COUNT_OPTIONS.map(|id| typed.has(id));
+        let implies_counts = typed.has("ntasks_per_gpu")
+            || (typed.has("gpus") && (typed.has("gpus_per_task") || typed.has("gpus_per_node")));
+        // Scripts start thousands of one-task steps, which need no list of the nodes.
+        let is_single_task = typed.text("ntasks") == Some("1") && self.request.gpus.is_none();
+        let mut nodes = match is_single_task {
+            true => Vec::new(),
+            false => client.nodes().await?,
+        };
+        nodes.retain(|node| node.state != NodeState::Down && !node.drained);
+
+        command_line.raise_base_layer();
+        let inherits_gpus = !GPU_OPTIONS.iter().any(|id| command_line.layer().has(id));
+        let has_own_cpus = command_line.layer().has("cpus_per_task");
+        let mut job = Job::default();
+        job.spec.request = self.inherited_request(&nodes, defaults);
+        job.spec.request.gpus = None;
+        command_line.inherit_from(&job).map_err(Failure::usage)?;
+        if !has_own_cpus && !(self.has_cpus_per_task && defaults == StepDefaults::Job) {
+            command_line.remove("cpus_per_task");
+        }
+        let is_arbitrary = (command_line.layer().text("distribution"))
+            .is_some_and(|method| method.starts_with("arbitrary"));
+        for (id, is_typed) in COUNT_OPTIONS.into_iter().zip(is_typed) {
+            let is_launcher = defaults == StepDefaults::Launcher && id != "nodes";
+            if !is_typed && (is_arbitrary || implies_counts || is_launcher) {
+                command_line.remove(id);
+            }
+        }
+        if !is_arbitrary && !implies_counts {
+            complete_counts(command_line, is_typed, &nodes);
+        }
+        if inherits_gpus {
+            self.inherit_gpus(command_line, &nodes, defaults);
+        }
+        Ok(())
+    }
+
+    /// The job's request, as far as it gives defaults to a step. `nodes` are those that the job can still use.
+    fn inherited_request(&self, nodes: &[NodeInfo], defaults: StepDefaults) -> ResourceRequest {
+        let mut request = self.request.clone();
+        (request.nodes, request.max_nodes) = (None, None);
+        if defaults != StepDefaults::Job {
+            (request.tasks, request.tasks_per_node) = (None, None);
+            request.memory = Memory::default();
+            return request;
+        }
+        // The tasks of nodes that are down, drained or released are left out.
+        let threads = request.threads_per_core.unwrap_or(1);
+        let per_node = |node| room(node, threads, request.cpus_per_task);
+        let room: u32 = nodes.iter().map(per_node).fold(0, u32::saturating_add);
+        let by_nodes =
+            (request.tasks_per_node).map(|tasks| tasks.saturating_mul(nodes.len() as u32));
+        let tasks = [request.tasks, by_nodes].into_iter().flatten().min();
+        request.tasks = tasks.map(|tasks| tasks.min(room).max(1));
+        request
+    }
+
+    fn inherit_gpus(
+        &self,
+        command_line: &mut CommandLine<RunArgs>,
+        nodes: &[NodeInfo],
+        defaults: StepDefaults,
+    ) {
+        let Some(&Gpus { count, per, .. }) = self.request.gpus.as_deref() else {
+            return;
+        };
+        let has_all_nodes = number(command_line.layer(), "nodes") == Some(nodes.len() as u32);
+        let fewest = nodes.iter().map(|node| node.gpus).min().unwrap_or(0);
+        let total: u32 = nodes
+            .iter()
+            .map(|node| node.gpus)
+            .fold(0, u32::saturating_add);
+        let (id, count) = match per {
+            Per::Node => ("gpus_per_node", count),
+            Per::Task if defaults != StepDefaults::Launcher => ("gpus_per_task", count),
+            Per::Task if has_all_nodes => ("gpus", total),
+            Per::Job if has_all_nodes => ("gpus", count.min(total)),
+            // A count for the whole job does not suit a step with fewer nodes.
+            Per::Task | Per::Job => ("gpus_per_node", fewest),
+        };
+        command_line.set_if_absent(id, [count.to_string()]);
+    }
+
+    /// Decides what the step holds. `options` are its merged options, from which `request` was built.
+    pub fn finish(&self, request: &mut ResourceRequest, options: &Layer) {
+        if request.sharing != Sharing::Overlap {
+            request.sharing = match EXACT_OPTIONS.iter().any(|id| options.has(id)) {
+                true => Sharing::Shared,
+                false => Sharing::Exclusive,
+            };
+        }
+        request.memory = match request.memory {
+            // With `--mem=0`, a step may use all of the job's memory, and keeps none from other steps.
+            Memory::All => Memory::PerNode(0),
+            // This is the same amount, unless the job has more CPUs than it asked memory for.
+            Memory::PerCpu(_) if request.memory == self.request.memory => Memory::Proportional,
+            memory => memory,
+        };
+    }
+}
+
+fn number(layer: &Layer, id: &str) -> Option<u32> {
+    layer.text(id)?.parse().ok()
+}
+
+/// How many tasks of `cpus_per_task` CPUs fit on a node, if `threads` threads of each core count.
+fn room(node: &NodeInfo, threads: u32, cpus_per_task: u32) -> u32 {
+    node.cores.saturating_mul(threads) / cpus_per_task.max(1)
+}
+
+/// Gives the step its number of nodes, and makes the inherited counts agree with the typed ones. `is_typed`
+/// says which of the [`COUNT_OPTIONS`] were typed.
+fn complete_counts(
+    command_line: &mut CommandLine<RunArgs>,
+    is_typed: [bool; 3],
+    nodes: &[NodeInfo],
+) {
+    let [is_nodes_typed, is_tasks_typed, is_per_node_typed] = is_typed;
+    let layer = command_line.layer();
+    let (mut tasks, per_node) = (number(layer, "ntasks"), number(layer, "ntasks_per_node"));
+    let (cpus, threads) = (
+        number(layer, "cpus_per_task"),
+        number(layer, "threads_per_core"),
+    );
+    let range = match layer.text("nodes").map(values::node_range) {
+        // The parser reports this.
+        Some(Err(_)) => return,
+        range => range.and_then(Result::ok),
+    };
+    let mut node_count = range.map_or(u32::MAX, |(min, max)| max.unwrap_or(min));
+    if !is_nodes_typed {
+        node_count = (node_count
+            .min(nodes.len() as u32)
+            .min(tasks.unwrap_or(u32::MAX)))
+        .max(1);
+        command_line.set("nodes", [node_count.to_string()]);
+    } else if per_node.is_some() && !is_tasks_typed {
+        tasks = None;
+        command_line.remove("ntasks");
+    }
+    match (tasks, per_node, cpus) {
+        (Some(tasks), Some(per_node), _) if tasks > node_count.saturating_mul(per_node) => {
+            command_line.remove("ntasks_per_node");
+            if is_per_node_typed {
+                console::warn(&format!(
+                    "ignoring --ntasks-per-node {per_node}, which is too small for {tasks} tasks on {node_count} nodes; give -n too"
+                ));
+            }
+        }
+        // With only `-c`, the tasks fill the nodes.
+        (None, None, Some(cpus)) => {
+            let room = |node| room(node, threads.unwrap_or(1), cpus).max(1);
+            let mut rooms = Vec::from_iter(nodes.iter().map(room));
+            rooms.sort_unstable();
+            if let Some(smallest) = rooms.get(..node_count as usize) {
+                let tasks = smallest.iter().copied().fold(0, u32::saturating_add);
+                command_line.set("ntasks", [tasks.to_string()]);
+            }
+        }
+        _ => {}
+    }
 }

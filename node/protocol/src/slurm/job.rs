@@ -4,7 +4,7 @@ use banyan_sched::{
     Distribution, JobId, Memory, Per, ResourceRequest, Sharing, hostlist, value_of,
 };
 
-use super::{ID_OFFSET, Variables, format_per_node};
+use super::{CLUSTER_NAME, ID_OFFSET, Variables, format_per_node, slot_count};
 use crate::RunRequest;
 
 /// The variables that are the same on all nodes of a job.
@@ -27,7 +27,7 @@ pub(super) fn job_variables(run_request: &RunRequest) -> Variables {
     variables.set_all(&["JOB_NODELIST", "NODELIST"], nodelist);
     let counts = || task_counts(run_request);
     variables.set_all(&["JOB_NUM_NODES", "NNODES"], counts().count());
-    variables.set("CLUSTER_NAME", "banyan");
+    variables.set("CLUSTER_NAME", CLUSTER_NAME);
     variables.set("JOB_NAME", run_request.spec.name.replace('\0', ""));
     variables.set("JOB_PARTITION", &run_request.partition);
     variables.set("JOB_USER", &run_request.user.name);
@@ -44,7 +44,11 @@ pub(super) fn job_variables(run_request: &RunRequest) -> Variables {
         variables.set("RESTART_COUNT", attempt - 1);
     }
 
-    variables.set("TASKS_PER_NODE", format_per_node(counts().map(u64::from)));
+    // The leader has set this for an exclusive job, as only it knows the sizes of the nodes.
+    if request.sharing != Sharing::Exclusive || !is_set("SLURM_TASKS_PER_NODE") {
+        let slots = counts().map(|tasks| slot_count(request, tasks, request.cores_for(tasks)));
+        variables.set("TASKS_PER_NODE", format_per_node(slots));
+    }
     if request.tasks.or(request.tasks_per_node).is_some() {
         variables.set_all(&["NTASKS", "NPROCS"], counts().sum::<u32>());
     }

@@ -6,15 +6,12 @@ use std::time::Duration;
 use banyan_api::cron::CronChange;
 use banyan_api::message::Change;
 use banyan_overlay::InstanceId;
-use banyan_sched::{Array, Job, Role, Sharing, Submission};
+use banyan_sched::{Array, Job, Role, Sharing, Submission, value_of};
 
-use super::{ID_OFFSET, Variables, format_per_node, job};
+use super::{ID_OFFSET, ID_OFFSETS, Variables, format_per_node, job, slot_count};
 use crate::RunRequest;
 use crate::subinstance::HAS_STEP_IDS;
 
-/// The range of id offsets. They have 19 digits, which is far above any id from Slurm or from an outermost
-/// instance. An offset plus a job id still fits in a shell's signed 64-bit arithmetic.
-const ID_OFFSETS: std::ops::Range<u64> = 10_u64.pow(18)..9 * 10_u64.pow(18);
 /// A variable with a longer value would make the run request too large, and is left out.
 const MAX_VALUE_BYTES: usize = 16 << 10;
 /// Slurm expects a job without a time limit to end after a year.
@@ -65,12 +62,15 @@ fn array_variables(array: &Array) -> Variables {
     variables
 }
 
-/// Adds the variables that no keeper can compute to the run request of a `batch` or `alloc` job.
+/// Adds the variables that no keeper can compute to the run request of a job of `batch`, `alloc` or `srun`.
 ///
 /// A keeper of an older release computes no Slurm variables, but passes on those in the request. So with
 /// `has_old_keeper`, all variables that describe the whole job are added too.
 pub fn annotate_run_request(run_request: &mut RunRequest, job: &Job, has_old_keeper: bool) {
-    if run_request.spec.process.role != Role::Subinstance {
+    let process = &run_request.spec.process;
+    if process.role != Role::Subinstance
+        && value_of(&process.variables, "SLURM_SUBMIT_HOST").is_none()
+    {
         return;
     }
     let mut variables = match has_old_keeper {
@@ -88,7 +88,11 @@ pub fn annotate_run_request(run_request: &mut RunRequest, job: &Job, has_old_kee
                 held.cores.into()
             })
         });
-        let cpus = cores.map(|cores| job::cpu_count(request, cores));
+        let cores = Vec::from_iter(cores);
+        let shares = job::task_counts(run_request).zip(&cores);
+        let slots = shares.map(|(tasks, &cores)| slot_count(request, tasks, cores));
+        variables.set("TASKS_PER_NODE", format_per_node(slots));
+        let cpus = cores.iter().map(|&cores| job::cpu_count(request, cores));
         variables.set("JOB_CPUS_PER_NODE", format_per_node(cpus));
     }
     if let Some((start, ..)) = job.last_start() {

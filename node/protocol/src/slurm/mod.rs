@@ -13,14 +13,19 @@ mod job;
 pub mod leader;
 pub mod tasks;
 
-use banyan_sched::{Environment, value_of};
+use banyan_sched::{Environment, ResourceRequest, value_of};
 use bstr::BString;
 
+/// The name of every cluster.
+pub const CLUSTER_NAME: &str = "banyan";
+/// The range of id offsets. They have 19 digits, which is far above any id from Slurm or from an outermost
+/// instance. An offset plus a job id still fits in a shell's signed 64-bit arithmetic.
+const ID_OFFSETS: std::ops::Range<u64> = 10_u64.pow(18)..9 * 10_u64.pow(18);
 /// The job's id. Scripts name their scratch directories after it, so no two jobs may have the same value.
 const JOB_ID: &str = "SLURM_JOB_ID";
 /// The variable in a job's spec that holds an offset: `SLURM_JOB_ID` = job id + offset. Only the jobs of an
 /// instance that runs inside another job have an offset, which keeps their ids apart from those of other
-/// instances. No task sees this variable.
+/// instances. A job of `srun` has an offset too, if only of 0. No task sees this variable.
 pub const ID_OFFSET: &str = "BANYAN_ID_OFFSET";
 /// For the tasks of an instance that runs inside a job: the id of that enclosing job.
 pub const ENCLOSING_JOB_ID: &str = "BANYAN_ENCLOSING_JOB_ID";
@@ -41,6 +46,21 @@ const JOB_VARIABLE_PREFIXES: [&str; 49] = [
 pub fn is_job_variable(name: &[u8]) -> bool {
     let has_job_prefix = |rest| starts_with_any(rest, &JOB_VARIABLE_PREFIXES);
     name.starts_with(b"SLURMD_") || name.strip_prefix(b"SLURM_").is_some_and(has_job_prefix)
+}
+
+/// Whether `id` is the `SLURM_JOB_ID` of a job in an instance that runs inside another job.
+pub fn has_offset(id: &str) -> bool {
+    id.parse().is_ok_and(|id: u64| id >= ID_OFFSETS.start)
+}
+
+/// One node's entry in `SLURM_TASKS_PER_NODE`, which is how many ranks `mpirun` starts there. It is the job's
+/// `tasks` on the node. But if the job gives no number of tasks, it is as many as fit in the job's `cores`.
+pub fn slot_count(request: &ResourceRequest, tasks: u32, cores: u64) -> u64 {
+    let room = job::cpu_count(request, cores) / u64::from(request.cpus_per_task.max(1));
+    match request.tasks.or(request.tasks_per_node) {
+        Some(_) => tasks.into(),
+        None => room.max(tasks.into()),
+    }
 }
 
 fn starts_with_any(name: &[u8], prefixes: &[&str]) -> bool {

@@ -48,7 +48,7 @@ pub enum SlurmKind {
     /// An `exec` inside `batch` or `alloc`. It serves as the remote shell of `mpirun`, whose ranks inherit
     /// its variables, so it gets no per-task variables.
     Shell,
-    /// Any other job of an instance that runs inside a job. It gets its own `SLURM_JOB_ID`. A script that
+    /// A job of `srun`, or any other job of an instance that runs inside a job. It gets its own `SLURM_JOB_ID`. A script that
     /// found no id, or the enclosing job's, might remove the scratch directories of other jobs.
     Job,
 }
@@ -81,7 +81,10 @@ impl SlurmKind {
     pub fn default_variables(self) -> Environment {
         // A subinstance has its own settings for an `mpirun` in the job's command.
         let is_subinstance = matches!(self, Self::Script | Self::Command);
-        let defaults = MPIRUN_DEFAULTS.iter().filter(|_| !is_subinstance);
+        let mpirun = MPIRUN_DEFAULTS.iter().filter(|_| !is_subinstance);
+        // Scripts rely on Slurm to set TMPDIR.
+        let defaults = (mpirun.chain(&[("TMPDIR", "/tmp")]))
+            .chain((self == Self::Script).then_some(&("ENVIRONMENT", "BATCH")));
         (defaults.map(|&(name, value)| (name.into(), value.into()))).collect()
     }
 
@@ -114,7 +117,10 @@ impl SlurmKind {
         match self {
             Self::Step => {
                 let step = run_request.origin_attempt.job.step();
-                set_step_variables(&mut variables, run_request, mpi, step)
+                set_step_variables(&mut variables, run_request, mpi, step);
+                // The step's client has set these for its options.
+                let given = run_request.spec.process.variables.iter();
+                (variables.0).extend(given.filter(|(name, _)| is_job_variable(name)).cloned());
             }
             Self::Job => set_step_variables(&mut variables, run_request, mpi, 0),
             Self::Script | Self::Command | Self::Shell => {}
@@ -174,7 +180,9 @@ fn set_step_variables(variables: &mut Variables, run_request: &RunRequest, mpi: 
     variables.set_all(&["NNODES", "STEP_NUM_NODES"], counts().count());
     variables.set_all(&["TASKS_PER_NODE", "STEP_TASKS_PER_NODE"], tasks_per_node);
     variables.set("STEP_NODELIST", nodelist);
-    let always_set_cpus = value_of(&variables.0, "SLURM_CPUS_PER_TASK").is_some();
+    let always_set_cpus = [&variables.0, &run_request.spec.process.variables]
+        .iter()
+        .any(|list| value_of(list, "SLURM_CPUS_PER_TASK").is_some());
     variables
         .0
         .retain(|(name, _)| name != "SLURM_TRES_PER_TASK");

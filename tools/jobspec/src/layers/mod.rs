@@ -78,6 +78,11 @@ impl Layer {
         Some(word.as_encoded_bytes().split_once_str("=")?.1)
     }
 
+    /// Like [`Self::value`], for a value in UTF-8.
+    pub fn text(&self, id: &str) -> Option<&str> {
+        self.value(id)?.to_str().ok()
+    }
+
     /// Removes the option `id` from this layer. Unlike [`Self::unset`], this lets lower layers apply.
     pub fn remove(&mut self, id: &str) {
         self.0.retain(|setting| setting.id != id);

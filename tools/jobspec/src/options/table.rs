@@ -157,7 +157,7 @@ job_options! {
                 Memory::PerNode(size) => json!(size),
                 Memory::Proportional | Memory::PerCpu(_) => Value::Null,
             }),
-            show: Mebibytes("Memory per node"), sbatch: Some("SBATCH_MEM_PER_NODE"), step: Ignores,
+            show: Mebibytes("Memory per node"), sbatch: Some("SBATCH_MEM_PER_NODE"), step: Inherits,
             update: [identity, memory: |given| given.memory()],
         }
         /// Memory for each CPU
@@ -168,7 +168,7 @@ job_options! {
                 Memory::PerCpu(size) => json!(size),
                 Memory::Proportional | Memory::All | Memory::PerNode(_) => Value::Null,
             }),
-            show: Mebibytes("Memory per CPU"), sbatch: Some("SBATCH_MEM_PER_CPU"), step: Ignores, update: [identity],
+            show: Mebibytes("Memory per CPU"), sbatch: Some("SBATCH_MEM_PER_CPU"), step: Inherits, update: [identity],
         }
         /// GPUs for the whole job, with at least one on each node
         #[arg(short = 'G', long, value_name = "[MODEL:]COUNT", value_parser = gres::parse_gpus)]
@@ -196,7 +196,7 @@ job_options! {
         gres: Option<List<Gres>> {
             set: |job, options| job.spec.request.gres = options.gres.clone().unwrap_or_default(),
             get: Some(|job| json!(non_empty(Some(gres::format(&job.spec.request.gres))))),
-            show: Row("Gres"), sbatch: Some("SBATCH_GRES"), step: Ignores, update: [],
+            show: Row("Gres"), sbatch: Some("SBATCH_GRES"), step: Inherits, update: [],
         }
         /// Licences for the whole job, such as matlab:2,ansys
         #[arg(short = 'L', long, value_name = "LIST", value_parser = gres::parse_licenses)]

@@ -24,6 +24,9 @@ pub struct BootstrapNode {
     /// How many tasks of the launcher's job the node stands for: in a subinstance all of the job's tasks on
     /// this node, and otherwise 1.
     pub tasks: u32,
+    /// The cores that the launcher's job has for this node, if the launcher is Banyan.
+    #[serde(default)]
+    pub cores: u32,
     /// The job's memory request under Slurm. Only rank 0 sets it, and it applies to all nodes.
     pub memory: Option<Memory>,
     /// A hash of the CPU affinity and the visible GPUs. Processes of one host with equal hashes share the

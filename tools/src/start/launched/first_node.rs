@@ -94,13 +94,13 @@ async fn run_command(
     };
     let mut command = command::prepare(plan, &words)?;
     let mut group = supervisor.user_group;
-    if let Some(EnclosingJob { request, .. }) = EnclosingJob::from_variables(allocation) {
+    if EnclosingJob::from_variables(allocation).is_some() {
         for (name, value) in allocation {
             command.env(OsStr::from_bytes(name), OsStr::from_bytes(value));
         }
         command.env(SOCKET_VARIABLE, plan.directory.command_socket());
         let (directory, bin) = (plan.directory.path(), plan.directory.bin());
-        command.envs(mpirun::prepare_variables(directory, &bin, &request)?);
+        command.envs(mpirun::prepare_variables(directory, &bin)?);
         // As in Slurm, the script of `batch` has a task's variables, and the command of `alloc` does not.
         if std::env::var_os("SLURM_PROCID").is_some() {
             sys::export_child_pid(&mut command, "SLURM_TASK_PID")?;

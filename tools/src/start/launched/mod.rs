@@ -32,7 +32,7 @@ use super::{StartPlan, agents};
 use crate::agent::{LauncherSettings, host_name, short_name};
 use crate::failure::{Context, Failure, Outcome};
 use crate::runtime;
-use crate::subinstance::{self, EnclosingJob};
+use crate::subinstance::{self, EnclosingJob, JobNode};
 
 /// How long to wait for an agent to exit after it has been told to stop.
 const AGENT_EXIT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -131,6 +131,7 @@ async fn bootstrap_node(plan: &StartPlan, launcher: Launcher) -> Outcome<Bootstr
         },
         host,
         tasks: local.tasks,
+        cores: share.cores.unwrap_or(0),
         memory: local.memory,
         claim: affinity_fingerprint(),
         // A subinstance must know of a node in order to mark it down. And its own settings may make it do
@@ -173,7 +174,11 @@ async fn bootstrap_node(plan: &StartPlan, launcher: Launcher) -> Outcome<Bootstr
         _ => {}
     }
     if let Some((parent, request)) = launcher.parent.zip(local.request.as_ref()) {
-        let hosts = nodes.iter().map(|node| (&*node.name, node.tasks));
+        let hosts = nodes.iter().map(|node| JobNode {
+            name: &node.name,
+            tasks: node.tasks,
+            cores: node.cores,
+        });
         share.allocation = subinstance::prepare_environment(
             plan.directory.path(),
             &parent,

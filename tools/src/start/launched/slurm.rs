@@ -7,6 +7,7 @@ use banyan_sched::Memory;
 use banyan_sched::units::parse_mebibytes;
 
 use super::launcher::{env_number, env_text};
+use crate::slurm::find_real_command;
 
 /// This task's CPUs. Without `-c`, the tasks on a node divide their step's CPUs evenly.
 pub fn cpus() -> u32 {
@@ -23,7 +24,7 @@ pub fn cpus() -> u32 {
 pub fn memory() -> Option<Memory> {
     let from_scontrol = || {
         let job = env_text("SLURM_JOB_ID")?;
-        let output = Command::new("scontrol")
+        let output = Command::new(find_real_command("scontrol")?)
             .args(["show", "job", &job])
             .output()
             .ok()?;

@@ -7,7 +7,7 @@ use banyan_api::message::{
 };
 use banyan_base::{NodeId, NodeSet};
 use banyan_protocol::Caller;
-use banyan_sched::{JobId, LinkId, count};
+use banyan_sched::{JobId, LinkId, ResourceRequest, Sharing, count};
 use banyan_state::{BlobReadError, JobDescriber, OutputDeletion, Service, State, job_notices};
 
 use super::queries::LeaderView;
@@ -231,10 +231,28 @@ fn attached_progress(cx: &Context, view: &LeaderView, id: JobId) -> Vec<Progress
         let context = view.view_context(cx, Some(submission.user.uid), None);
         let info = JobDescriber::new(cx.state, context).describe(id);
         if let Some(reason) = info.and_then(|info| info.reason) {
-            progress.push(Progress::Waiting(format!("job {id} is {reason}")));
+            let is_step_in_line = cx.is_inside_job && reason.starts_with("waiting for free");
+            let obstacle =
+                is_step_in_line.then(|| step_in_the_way(cx.state, &submission.spec.request));
+            let obstacle = obstacle.flatten().unwrap_or_default();
+            progress.push(Progress::Waiting(format!("job {id} is {reason}{obstacle}")));
         }
     }
     progress
+}
+
+/// Names the oldest job that holds resources on the nodes that a waiting step asks for, as the end of a
+/// sentence. Inside a job this is often a step that has all the job's cores, and never ends.
+fn step_in_the_way(state: &State, request: &ResourceRequest) -> Option<String> {
+    let named = (request.hosts.as_ref()).and_then(|hosts| state.nodes().find_all(hosts).ok());
+    let is_wanted = |node| named.as_ref().is_none_or(|named| named.contains(node));
+    state.jobs().running().find_map(|attempt| {
+        let (id, (_, other)) = (attempt.id.job, state.jobs().get(attempt.id.job)?);
+        let holds_resources = id.is_listed() && other.spec.request.sharing != Sharing::Overlap;
+        (holds_resources && attempt.remaining.keys().any(|&node| is_wanted(node))).then(|| {
+            format!(", as {id} is running; --exact or --overlap lets steps run side by side")
+        })
+    })
 }
 
 /// The jobs that are running, preparing or cleaning up on these nodes.

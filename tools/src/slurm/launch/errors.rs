@@ -1,0 +1,75 @@
+//! The exit statuses of errors, and the phrases of Slurm's that tools look for.
+
+use std::fmt::Display;
+
+use crate::console;
+use crate::failure::Failure;
+
+/// The status for a bad option.
+const STATUS_USAGE: u8 = 255;
+/// The status of Banyan's own usage errors.
+const NATIVE_STATUS_USAGE: u8 = 2;
+
+/// Each phrase of Slurm's, after a part of the refusal that it stands for. The first match counts.
+#[rustfmt::skip]
+const PHRASES: [(&str, &str); 11] = [
+    ("no agent ", "Unable to contact slurm controller (connect failure)"),
+    ("there is no partition ", "Invalid partition name specified"),
+    ("there is no node ", "Invalid node name specified"),
+    ("there is no licence ", "Invalid license specification"),
+    ("there is no job ", "Job dependency problem"),
+    (" is draining", "Required partition not available (inactive or drain)"),
+    ("the job asks for ", "Requested time limit is invalid (missing or exceeds some limit)"),
+    ("the features ", "Invalid feature specification"),
+    (" such task", "More processors requested than permitted"),
+    ("; ask for less", "Requested node configuration is not available"),
+    ("no leader", "Socket timed out on send/recv operation"),
+];
+
+/// The failure for an option that is wrong or refused.
+pub fn invalid(message: impl Display) -> Failure {
+    let message = message.to_string();
+    // Slurm has another status for a count that is no number.
+    let status = if message.contains("<COUNT>") {
+        1
+    } else {
+        STATUS_USAGE
+    };
+    Failure::new(message).with_status(status)
+}
+
+/// Reports an error of `getopt`, which is printed without the word "error".
+pub fn syntax(program: &str, message: &str) -> Failure {
+    console::warn(message);
+    let hint = format!("Try \"{program} --help\" for more information\n");
+    let _ = console::write(banyan_api::stream::OutputChannel::Stderr, hint.as_bytes());
+    Failure::silent(STATUS_USAGE)
+}
+
+/// Converts the failure to build or to queue a job. If Slurm has a phrase for it, this prints Banyan's
+/// explanation, and the failure's message becomes `ACTION: PHRASE`.
+pub fn refusal(action: &str, failure: Failure) -> Failure {
+    let Some(message) = &failure.message else {
+        return failure;
+    };
+    let phrase = PHRASES.iter().find(|(part, _)| message.contains(part));
+    match (failure.status, phrase) {
+        (NATIVE_STATUS_USAGE, _) => invalid(message),
+        (_, Some((_, phrase))) => {
+            console::warn(&format!("error: {message}"));
+            Failure::new(format!("{action}: {phrase}")).with_status(status_of_errors())
+        }
+        (_, None) => Failure::new(format!("{action}: {message}")).with_status(status_of_errors()),
+    }
+}
+
+/// The status for an error of Banyan's, which a script may choose in order to tell it from a task's.
+pub fn status_of_errors() -> u8 {
+    status_from_variable("SLURM_EXIT_ERROR")
+}
+
+/// The status that the variable gives, or else 1.
+pub fn status_from_variable(name: &str) -> u8 {
+    let status = std::env::var(name).ok().and_then(|text| text.parse().ok());
+    status.filter(|&status| status != 0).unwrap_or(1)
+}

@@ -1,0 +1,128 @@
+//! `sbatch`, `srun` and `salloc`. They translate their options, and then do what `batch`, `run` and `alloc`
+//! do.
+
+mod errors;
+mod help;
+mod multi_prog;
+pub mod salloc;
+pub mod sbatch;
+pub mod srun;
+mod table;
+mod translate;
+mod variables;
+
+use std::ffi::OsString;
+
+use banyan_api::Client;
+use banyan_protocol::slurm::{ENCLOSING_JOB_ID, is_job_variable};
+use banyan_sched::{Submission, value_of};
+use clap::Args;
+
+use super::getopt::{self, Arguments, Order};
+use crate::console;
+use crate::failure::{Failure, Outcome};
+use crate::job::FRONTEND;
+use crate::subinstance::EnclosingJob;
+
+/// One of the three commands that start jobs.
+#[derive(Clone, Copy, PartialEq)]
+enum Program {
+    Sbatch,
+    Srun,
+    Salloc,
+}
+
+impl Program {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Sbatch => "sbatch",
+            Self::Srun => "srun",
+            Self::Salloc => "salloc",
+        }
+    }
+
+    /// Splits `words` into options and operands. `location` begins the message of an error.
+    fn parse(self, words: Vec<OsString>, location: &str) -> Outcome<Arguments> {
+        let specs = Vec::from_iter(self.rows().map(|row| (row.0, row.1, row.2)));
+        let arguments = getopt::parse(&specs, Order::OptionsFirst, words)
+            .map_err(|message| errors::syntax(self.name(), &format!("{location}{message}")))?;
+        // `srun` has a command in each component. The other two have only options before the last.
+        let is_heterogeneous = match (self, &arguments.operands[..]) {
+            (Self::Srun, words) => words.iter().any(|word| word == ":"),
+            (_, [first, ..]) if !location.is_empty() => first == "hetjob" || first == "packjob",
+            (_, words) => words.first().is_some_and(|word| word == ":"),
+        };
+        match is_heterogeneous {
+            true => Err(errors::invalid(format!(
+                "{location}heterogeneous jobs are not supported"
+            ))),
+            false => Ok(arguments),
+        }
+    }
+
+    /// Parses the command line. Returns `None` if it asks for help or the version, which have then been
+    /// printed. `T` has the native options.
+    fn parse_command_line<T: Args>(self, words: Vec<OsString>) -> Outcome<Option<Arguments>> {
+        let arguments = self.parse(words, "")?;
+        for (name, value) in &arguments.options {
+            let printed = match *name {
+                "help" => console::print(help::help::<T>(self)),
+                "usage" => console::print(help::usage::<T>(self)),
+                "version" => super::print_version(),
+                "mpi" if value.as_ref().is_some_and(|value| value == "list") => {
+                    console::print("MPI plugin types are...\n\tnone\n\tpmi2\n\tpmix\n")
+                }
+                _ => continue,
+            };
+            return printed.map(|()| None);
+        }
+        Ok(Some(arguments))
+    }
+}
+
+/// The value that the option was last given.
+fn last_value<'a>(arguments: &'a Arguments, name: &str) -> Option<&'a OsString> {
+    let option = arguments.options.iter().rfind(|option| option.0 == name);
+    option?.1.as_ref()
+}
+
+/// The value of `SLURM_JOB_ID`.
+fn job_id_variable() -> Option<OsString> {
+    let mut values = ["SLURM_JOB_ID", "SLURM_JOBID"].into_iter();
+    values.find_map(|name| std::env::var_os(name).filter(|id| !id.is_empty()))
+}
+
+/// Whether this process is the command of a `banyan start` that runs inside a job. Slurm's variables then
+/// describe that job and its cluster, and not the instance that the command addresses.
+fn has_foreign_variables() -> bool {
+    let id = job_id_variable();
+    id.is_some() && id == std::env::var_os(ENCLOSING_JOB_ID) && EnclosingJob::current().is_none()
+}
+
+/// Passes on the user's `SLURM_*` settings, which no `--export` holds back.
+fn export_slurm_settings(submission: &mut Submission) {
+    let environment = &mut submission.inherited.environment;
+    for (name, value) in (FRONTEND.inherited)().environment {
+        if name.starts_with(b"SLURM_")
+            && !is_job_variable(&name)
+            && value_of(environment, &name.to_string()).is_none()
+        {
+            environment.push((name, value));
+        }
+    }
+}
+
+/// Prints the line of `--test-only`. Scripts read it by the positions of its words. No id is given out and no
+/// nodes are chosen, so it has 0 and "any" in their places.
+async fn print_dry_run(mut client: Client, submission: Submission) -> Outcome {
+    let cpus_per_task = submission.spec.request.cpus_per_task;
+    let job = client.dry_run(submission.replace_inherited(()).0).await;
+    let job = job.map_err(|error| errors::refusal("allocation failure", Failure::new(error)))?;
+    let time = (job.estimated_start).map_or("Unknown".into(), console::local_time_seconds);
+    let cpus = u64::from(job.tasks) * u64::from(cpus_per_task);
+    console::warn(&format!(
+        "Job 0 to start at {time} using {cpus} processors on nodes any in partition {}",
+        job.partition
+    ));
+    Ok(())
+}

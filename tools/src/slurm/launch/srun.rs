@@ -1,0 +1,243 @@
+//! `srun`.
+
+use std::ffi::{OsStr, OsString};
+use std::path::Path;
+use std::process::Command;
+
+use banyan_api::Client;
+use banyan_jobspec::{CommandLine, Layer, RunArgs, values};
+use banyan_protocol::slurm::{self, ID_OFFSET};
+use banyan_protocol::subinstance::JOB_ID;
+use banyan_sched::{JobPath, Submission, hostlist};
+
+use super::multi_prog::MultiProg;
+use super::translate::{Given, OwnOptions, Translator};
+use super::{Program, errors};
+use crate::failure::{Failure, Outcome};
+use crate::runtime::block_on;
+use crate::subinstance::{self, EnclosingJob, StepDefaults, StepJob};
+use crate::{choose_instances, console, run};
+
+/// The options that `--external-launcher` overrides, by their native ids.
+#[rustfmt::skip]
+const NOT_FOR_LAUNCHERS: [&str; 14] = [
+    "cpus_per_gpu", "cpus_per_task", "exclusive", "gpu_bind", "gpus", "gpus_per_node", "gpus_per_task", "gres",
+    "mem", "mem_per_cpu", "mem_per_gpu", "ntasks_per_core", "ntasks_per_gpu", "ntasks_per_node",
+];
+/// The variables that `--preserve-env` passes on.
+const PRESERVED_VARIABLES: [&str; 4] = [
+    "SLURM_JOB_NUM_NODES",
+    "SLURM_NNODES",
+    "SLURM_NPROCS",
+    "SLURM_NTASKS",
+];
+
+/// Where the tasks run.
+#[derive(PartialEq)]
+enum Target {
+    /// In a job of their own.
+    NewJob,
+    /// In a step of the job that this process runs in.
+    EnclosingJob,
+    /// In a step of another job.
+    Job(JobPath),
+}
+
+/// Runs `srun`.
+pub fn main(words: Vec<OsString>) -> Outcome {
+    let Some(arguments) = Program::Srun.parse_command_line::<RunArgs>(words)? else {
+        return Ok(());
+    };
+    if arguments.operands.is_empty() {
+        return Err(Failure::new("No command given to execute."));
+    }
+    let target = find_target(super::last_value(&arguments, "jobid"))?;
+    let is_step = target != Target::NewJob;
+    let mut translator = Translator::<RunArgs>::new(Program::Srun, is_step);
+    let mut defaults = translator.layer(vec![("input", Some("all".into()))], "")?;
+    if !super::has_foreign_variables() {
+        defaults = translator.with_variables(defaults)?;
+    }
+    let mut typed = translator.layer(arguments.options, "")?;
+    if !typed.has("nodelist") && !typed.has("nodefile") {
+        let from_file = translator.layer(host_file_options(), "")?;
+        typed = translator.parser.merge(typed, from_file);
+    }
+    let mut command = arguments.operands.clone();
+    let mut multi_prog = None;
+    if translator.own.has("multi-prog") {
+        let file = multi_prog.insert(MultiProg::read(Path::new(&command[0]))?);
+        let mut implied = vec![(
+            "job-name",
+            Path::new(&command[0]).file_name().map(Into::into),
+        )];
+        implied.extend((file.task_count()).map(|count| ("ntasks", Some(count.to_string().into()))));
+        let implied = translator.layer(implied, "")?;
+        defaults = translator.parser.merge(implied, defaults);
+        command = file.command(&command[1..]);
+    }
+    let (mut command_line, own) = translator.finish(typed, defaults, &command)?;
+    let step_defaults = match own.has("external-launcher") && is_step {
+        true => make_launcher(&mut command_line),
+        false => StepDefaults::Variables,
+    };
+    if let Some(position) = own.get("relative") {
+        start_at(position, &mut command_line, &target)?;
+    }
+
+    let inside = match &target {
+        Target::Job(job) => Some(job.clone()),
+        Target::NewJob | Target::EnclosingJob => None,
+    };
+    let instances = choose_instances(None, false, inside, !is_step)?;
+    block_on(async {
+        let job = match is_step {
+            true => StepJob::find(&instances)
+                .await
+                .map_err(|failure| unknown_job(&target, failure))?,
+            false => None,
+        };
+        let action = match is_step {
+            true => format!("Unable to create step for job {}", instances.default_job()),
+            false => "Unable to allocate resources".into(),
+        };
+        let start = async |mut client: Client| {
+            let step = job.as_ref().map(|job| (job, step_defaults));
+            let prepared = run::prepare(&mut client, command_line, step).await;
+            let mut prepared = prepared.map_err(|failure| errors::refusal(&action, failure))?;
+            if let Some(file) = &multi_prog {
+                file.check(prepared.submission.spec.request.tasks)?;
+            }
+            add_variables(&mut prepared.submission, &prepared.options, &own, is_step);
+            if prepared.is_test {
+                return super::print_dry_run(client, prepared.submission).await;
+            }
+            run_local_script(&own, "prolog", &arguments.operands);
+            let outcome = run::run_or_test(client, prepared.submission, false).await;
+            run_local_script(&own, "epilog", &arguments.operands);
+            outcome.map_err(|failure| errors::refusal(&action, failure))
+        };
+        instances.in_default(start).await
+    })
+}
+
+/// Decides where the tasks run. `typed` is the value of `--jobid`.
+fn find_target(typed: Option<&OsString>) -> Outcome<Target> {
+    let variable = super::job_id_variable().filter(|_| !super::has_foreign_variables());
+    let Some(id) = typed.cloned().or(variable) else {
+        return Ok(Target::NewJob);
+    };
+    let id = id.to_string_lossy();
+    let is_own = std::env::var(JOB_ID).is_ok_and(|own| own == id) || slurm::has_offset(&id);
+    match (is_own, EnclosingJob::current()) {
+        (true, Some(_)) => Ok(Target::EnclosingJob),
+        (true, None) => Err(Failure::new(format!(
+            "Unable to create step for job {id}: only a job of sbatch or salloc has steps; for a new job, unset SLURM_JOB_ID and SLURM_JOBID"
+        ))),
+        (false, _) => (id.parse().map(Target::Job))
+            .map_err(|_| Failure::new(format!("Invalid numeric value \"{id}\" for --jobid."))),
+    }
+}
+
+fn unknown_job(target: &Target, failure: Failure) -> Failure {
+    let Target::Job(job) = target else {
+        return failure;
+    };
+    let explanation = failure.message.unwrap_or_default();
+    let phrase = match explanation.contains("there is no job") {
+        true => "Invalid job id specified",
+        false => &explanation,
+    };
+    Failure::new(format!(
+        "Unable to confirm allocation for job {job}: {phrase}"
+    ))
+    .with_status(errors::status_of_errors())
+}
+
+/// The options that `SLURM_HOSTFILE` stands for.
+fn host_file_options() -> Vec<Given> {
+    let Some(file) = std::env::var_os("SLURM_HOSTFILE").filter(|file| !file.is_empty()) else {
+        return Vec::new();
+    };
+    vec![
+        ("nodelist", Some(Path::new(".").join(file).into())),
+        ("distribution", Some("arbitrary".into())),
+    ]
+}
+
+/// `--external-launcher`: each task starts all the ranks of its node, so it must be free to use all that the
+/// job has there.
+fn make_launcher(command_line: &mut CommandLine<RunArgs>) -> StepDefaults {
+    NOT_FOR_LAUNCHERS
+        .iter()
+        .for_each(|id| command_line.remove(id));
+    command_line.set_if_absent("overlap", [] as [&str; 0]);
+    command_line.set_if_absent("cpu_bind", ["none"]);
+    StepDefaults::Launcher
+}
+
+/// `--relative`: names the step's nodes, which are the job's from `position` on.
+fn start_at(position: &OsStr, command_line: &mut CommandLine<RunArgs>, target: &Target) -> Outcome {
+    let nodes = std::env::var("SLURM_JOB_NODELIST").ok();
+    let nodes = nodes.filter(|_| *target == Target::EnclosingJob);
+    let nodes = nodes.ok_or_else(|| Failure::new("--relative works only inside a job"))?;
+    let nodes = hostlist::expand(&nodes)?;
+    if ["nodelist", "exclude"]
+        .iter()
+        .any(|id| command_line.layer().has(id))
+    {
+        return Err(Failure::new("--relative cannot be combined with -w or -x"));
+    }
+    let position = position.to_str().and_then(|text| text.parse().ok());
+    let Some(position) = position.filter(|&position: &usize| position < nodes.len()) else {
+        let last = nodes.len().saturating_sub(1);
+        return Err(Failure::new(format!(
+            "--relative takes a number from 0 to {last}"
+        )));
+    };
+    let limit = |id| Some(values::node_range(command_line.layer().text(id)?).ok()?.0 as usize);
+    let count = [limit("nodes"), limit("ntasks")]
+        .into_iter()
+        .flatten()
+        .min();
+    let chosen = Vec::from_iter(
+        nodes
+            .iter()
+            .skip(position)
+            .take(count.unwrap_or(usize::MAX)),
+    );
+    command_line.set("nodes", [chosen.len().to_string()]);
+    command_line.set(
+        "nodelist",
+        [hostlist::fold(chosen.into_iter().map(String::as_str))],
+    );
+    Ok(())
+}
+
+/// Adds the variables that only `srun` gives its tasks. `options` are the merged native options.
+fn add_variables(submission: &mut Submission, options: &Layer, own: &OwnOptions, is_step: bool) {
+    super::export_slurm_settings(submission);
+    if !is_step {
+        subinstance::add_submit_variables(submission, options);
+        // An offset makes the keepers set Slurm's variables. An instance inside a job adds its own.
+        (submission.spec.process.variables).push((ID_OFFSET.into(), "0".into()));
+        (submission.inherited.environment).retain(|(name, _)| name != "HOSTNAME");
+    } else if own.has("preserve-env") {
+        let current = |name: &str| Some((name.into(), std::env::var(name).ok()?.into()));
+        (submission.spec.process.variables)
+            .extend(PRESERVED_VARIABLES.into_iter().filter_map(current));
+    }
+}
+
+/// Runs the program of `--prolog` or `--epilog`. As in Slurm, its failure does not affect the tasks.
+fn run_local_script(own: &OwnOptions, option: &str, command: &[OsString]) {
+    let program = own.get(option);
+    if let Some(program) = program.filter(|name| !name.eq_ignore_ascii_case("none"))
+        && let Err(error) = Command::new(program).args(command).status()
+    {
+        console::warn(&format!(
+            "cannot run the --{option} {}: {error}",
+            program.display()
+        ));
+    }
+}
