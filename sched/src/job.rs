@@ -608,6 +608,11 @@ impl Job {
         (self.records.last_mut()).filter(|record| record.ended.is_none())
     }
 
+    /// The lowest step number that no attempt of the job in this instance has used.
+    pub fn next_step(&self) -> u64 {
+        self.steps.as_ref().map_or(0, |log| log.next)
+    }
+
     /// The footprint of the job's log of steps.
     pub(crate) fn step_bytes(&self) -> u64 {
         self.steps.as_deref().map_or(0, StepLog::footprint)

@@ -21,6 +21,9 @@ pub struct RemoteOrigin {
     /// version 1.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub submitted: Option<Timestamp>,
+    /// The number of the job's first step here, which follows the steps of its earlier attempts.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub first_step: u64,
     /// What the origin puts before the names of this instance's nodes, such as `east/`.
     pub prefix: String,
     /// Whether the tasks wait for [`JobCommand::Start`](crate::JobCommand::Start) once their nodes are ready.

@@ -119,7 +119,7 @@ impl JobSpec {
         if version < ClusterVersion::V2 {
             self.labels = Labels::default();
             if let Some(origin) = &mut self.remote_origin {
-                origin.submitted = None;
+                (origin.submitted, origin.first_step) = (None, 0);
             }
         }
     }

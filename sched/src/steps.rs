@@ -174,13 +174,26 @@ impl StepLog {
 
     /// Adds or replaces a step's record. A step that has ended counts toward the totals, so insert it only
     /// once. If the log is full, it keeps the earliest steps that failed, and then the earliest others.
-    pub fn insert(&mut self, mut record: StepRecord) {
+    pub fn insert(&mut self, record: StepRecord) {
         self.next = self.next.max(record.number.saturating_add(1));
         if record.state.has_ended() {
             self.ended = self.ended.saturating_add(1);
             self.failed = self.failed.saturating_add(record.has_failed().into());
             self.usage.add(record.usage);
         }
+        self.store(record);
+    }
+
+    /// Adds the log of a later attempt that began with an empty log.
+    pub(crate) fn append(&mut self, later: &Self) {
+        self.next = self.next.max(later.next);
+        self.ended = self.ended.saturating_add(later.ended);
+        self.failed = self.failed.saturating_add(later.failed);
+        self.usage.add(later.usage);
+        (later.records.iter().cloned()).for_each(|record| self.store(record));
+    }
+
+    fn store(&mut self, mut record: StepRecord) {
         if !self.keeps(&record) {
             return;
         }

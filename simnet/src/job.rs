@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use banyan_sched::{
     Array, Condition, Deferral, Dependency, Inherited, JobId, JobKind, JobSpec, Milestone, Process,
-    Resilience, ResourceRequest, Submission,
+    Resilience, ResourceRequest, Role, Submission,
 };
 use bstr::BString;
 
@@ -29,6 +29,8 @@ pub struct Job {
     pub program: Program,
     /// Whether the job is a background job, a foreground job or an exec.
     pub kind: JobKind,
+    /// Whether the job counts as one from `batch`. Its one task stands for the whole subinstance.
+    pub is_batch: bool,
     /// The resources that the job asks for.
     pub request: ResourceRequest,
     /// How long an attempt may run.
@@ -106,6 +108,11 @@ impl Job {
         let mut command = vec![format!("task-{private}").into()];
         command.extend(padding(tag, self.argument_bytes));
         let process = Process {
+            role: if self.is_batch {
+                Role::Subinstance
+            } else {
+                Role::Tasks
+            },
             command,
             directory: format!("/{private}").into(),
             output: self.has_output_file.then(|| "/%x-%j".into()),

@@ -260,7 +260,9 @@ fn the_last_release_is_upgraded_node_by_node_under_jobs() {
         job_spec("exclusive", 1, Output::Stored, "--hold --exclusive"),
     ]
     .map(|test_job_spec| test_job_spec.submit(&old_client));
-    let script = "#!/bin/sh\n#SBATCH -N 2 -H -o script.out\nbanyan run -N 2 echo step\n";
+    // In a script of that release, a bare number is a job inside the script's own instance.
+    let script = "#!/bin/sh\n#SBATCH -N 2 -H -o script.out
+        banyan submit -H true; banyan cancel 1; banyan run -N 2 echo step";
     upgrade.cluster.write("script.sh", script);
     let script = old_client.run("batch script.sh").ok();
     old_client.run("cron add @yearly -J entry true").ok();
@@ -303,7 +305,7 @@ fn the_last_release_is_upgraded_node_by_node_under_jobs() {
         .chain(&mut pinned)
         .for_each(Job::audit_again);
     cluster.run(&format!("wait {script}")).ok();
-    assert_eq!(cluster.read("script.out"), "step\nstep\n");
+    assert_eq!(cluster.read("script.out"), "1\nstep\nstep\n");
     assert_eq!(cluster.list("cron list")[0]["name"], "entry");
     cluster.run("kvs check").ok();
 }

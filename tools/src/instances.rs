@@ -9,7 +9,7 @@ use banyan_api::Client;
 use banyan_api::client::SOCKET_VARIABLE;
 use banyan_api::message::JobFilter;
 use banyan_api::view::JobDetail;
-use banyan_protocol::subinstance::{ENCLOSING_SOCKETS, JOB_ID};
+use banyan_protocol::subinstance::ENCLOSING_SOCKETS;
 use banyan_sched::{JobId, JobPath, JobSelector, name_jobs_inside};
 
 use crate::console;
@@ -23,6 +23,8 @@ pub struct Instances {
     sockets: Vec<OsString>,
     /// The job that this process runs in, or the root.
     enclosing: JobPath,
+    /// See [`EnclosingJob::outermost_id`].
+    outermost_id: JobId,
     /// The number of the first step of that job's current attempt.
     first_step: u64,
     /// The instance for a command that names no job.
@@ -46,17 +48,19 @@ impl Instances {
         let socket = socket.or_else(|| std::env::var_os(SOCKET_VARIABLE));
         let socket = socket.unwrap_or_default();
         let (mut sockets, mut enclosing, mut first_step) = (Vec::new(), JobPath::ROOT, 0);
+        let mut outermost_id = JobId::default();
         if let Some(job) = EnclosingJob::current().filter(|_| subinstance::owns_socket(&socket))
             && let Some(list) = std::env::var_os(ENCLOSING_SOCKETS)
         {
             sockets.extend(std::env::split_paths(&list).map(OsString::from));
-            (enclosing, first_step) = (job.path, job.first_step);
+            (enclosing, outermost_id, first_step) = (job.path, job.outermost_id, job.first_step);
         }
         sockets.push(socket);
         Self {
             sockets,
             default: enclosing.clone(),
             enclosing,
+            outermost_id,
             first_step,
             is_confined: false,
         }
@@ -77,7 +81,7 @@ impl Instances {
     /// Makes the instance inside `job` the default, and refuses the ids of all jobs outside it.
     pub fn confined_to(self, job: JobPath) -> Self {
         Self {
-            default: self.localized(job),
+            default: job,
             is_confined: true,
             ..self
         }
@@ -137,7 +141,10 @@ impl Instances {
         mut command: impl AsyncFnMut(Client, Vec<JobSelector>) -> Outcome,
     ) -> Outcome {
         let mut worst = Ok(());
-        for (instance, names) in self.group(names)? {
+        for (instance, mut names) in self.group(names)? {
+            for name in &mut names {
+                name.id = self.local_id(&instance, name.id);
+            }
             let run = async |mut client: Client| {
                 let (mut selectors, mut outcome) = (Vec::new(), Ok(()));
                 for name in &names {
@@ -176,6 +183,10 @@ impl Instances {
             if let Some((outer, job)) = instance.split_last()
                 && !group.iter().all(is_current)
             {
+                let job = JobSelector {
+                    id: self.local_id(&outer, job.id),
+                    ..job
+                };
                 let read = async |mut client: Client| Ok(client.job(job).await?);
                 let job = self.in_instance(&outer, read).await?;
                 let first_current = job.steps.as_ref().map_or(0, |log| log.first_current);
@@ -197,11 +208,8 @@ impl Instances {
     /// one empty group, for the default instance.
     fn group(&self, names: Vec<JobName>) -> Outcome<Vec<(JobPath, Vec<JobName>)>> {
         let mut groups: Vec<(JobPath, Vec<JobName>)> = Vec::new();
-        for mut name in names {
-            let path = self.localized(name.instance.join(name.id.into()));
-            if let Some((instance, job)) = path.split_last() {
-                (name.instance, name.id) = (instance, job.id);
-            }
+        for name in names {
+            let path = name.instance.join(name.id.into());
             let default = &self.default;
             if self.is_confined && !name.instance.jobs().starts_with(default.jobs()) {
                 return Err(Failure::usage(format!(
@@ -222,15 +230,12 @@ impl Instances {
         Ok(groups)
     }
 
-    /// A job that a parent instance has delegated knows itself by its id there, `$BANYAN_JOB_ID`. This
-    /// replaces that id by the job's id in the instance that runs it.
-    fn localized(&self, path: JobPath) -> JobPath {
-        let origin = std::env::var(JOB_ID).ok().and_then(|id| id.parse().ok());
-        match (self.enclosing.jobs(), path.jobs()) {
-            ([_], [first, rest @ ..]) if origin.map(|id| JobId(id).into()) == Some(*first) => {
-                (rest.iter()).fold(self.enclosing.clone(), |path, &job| path.join(job))
-            }
-            _ => path,
+    /// The id by which `instance` knows the job that the user calls `id`. The two differ only for the
+    /// outermost job around this process, and only if a parent instance has delegated that job.
+    pub fn local_id(&self, instance: &JobPath, id: JobId) -> JobId {
+        match self.enclosing.jobs().first() {
+            Some(outermost) if instance.is_root() && outermost.id == id => self.outermost_id,
+            _ => id,
         }
     }
 }

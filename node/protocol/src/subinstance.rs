@@ -35,9 +35,10 @@ pub const SHARED_WITH_STEPS: [&str; 3] = [JOB_ID, JOB_NAME, ATTEMPT];
 /// The variable with the id of a task's job or step, as the instance that owns the task's node numbers it. A
 /// remote job has a different id at its origin.
 pub const LOCAL_JOB_ID: &str = "BANYAN_LOCAL_JOB_ID";
-/// The variable with the id of the enclosing job.
+/// The variable with the id of the enclosing job, as the instances around it number it.
 pub const ALLOC_ID: &str = "BANYAN_ALLOC_ID";
-/// The variable with the [`JobPath`] of the innermost job or step that a process is in.
+/// The variable with the [`JobPath`] of the innermost job or step that a process is in. It begins with the
+/// outermost job's id at its origin.
 pub const JOB_PATH: &str = "BANYAN_JOB_PATH";
 /// The variable in a job's spec which says that the job's inner jobs have ids such as `812.0`. A job that
 /// release 0.1 queued lacks it. Its script takes a bare number for an inner job, so its instance prints and
@@ -112,7 +113,7 @@ pub fn enclosing_job(allocation: &Environment) -> Option<JobId> {
 /// The job whose id begins the ids of this instance's jobs. It is the root unless these variables describe an
 /// enclosing job that [has step ids](HAS_STEP_IDS).
 pub fn id_prefix(allocation: &Environment) -> JobPath {
-    let path = value_of(allocation, ENCLOSING_SOCKETS).and_then(|_| path_in(allocation, ALLOC_ID));
+    let path = value_of(allocation, ENCLOSING_SOCKETS).and_then(|_| path_in(allocation, JOB_PATH));
     path.unwrap_or_default()
 }
 

@@ -173,7 +173,8 @@ impl State {
                 request,
                 attempt: job.attempt_number(),
                 survives_node_loss: self.jobs.tolerate(id) == Tolerate::All,
-                first_step: job.steps.as_ref().map_or(0, |steps| steps.next),
+                first_step: (definition.spec.remote_origin.as_ref())
+                    .map_or(job.next_step(), |origin| origin.first_step),
             })
         };
         build_info().ok_or_else(|| Error::refused(format!("job {id} is not running on {name}")))

@@ -1,12 +1,13 @@
 //! The messages that a parent and a child instance exchange about delegated jobs.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
     Array, DelegationId, EndCause, EnvironmentId, Event, JobReason, JobSpec, NamedLayout, ShareEnd,
-    Signal, Usage, User,
+    Signal, StepLog, Usage, User,
 };
 
 /// A message about jobs between a parent and a child. Messages arrive exactly once, and in order.
@@ -79,6 +80,9 @@ pub struct JobBatch<W> {
     /// For [`JobReport::Ended`]: each member's CPU time in microseconds and peak memory in KiB.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub usage: Vec<(u64, u64)>,
+    /// For [`JobReport::Ended`] about a single member: the steps of the attempt.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub steps: Option<Arc<StepLog>>,
 }
 
 impl<W: PartialEq> JobBatch<W> {
@@ -90,6 +94,7 @@ impl<W: PartialEq> JobBatch<W> {
             members,
             payload,
             usage,
+            steps: None,
         }
     }
 
@@ -113,6 +118,8 @@ impl<W: PartialEq> JobBatch<W> {
         const MAX_USAGES: usize = 8192;
         let contains_next = |&(start, end): &(u32, u32)| (start..end).contains(&next.members[0].0);
         let can_merge = (self.delegation, &self.payload) == (next.delegation, &next.payload)
+            && self.steps.is_none()
+            && next.steps.is_none()
             && self.members.len() < MAX_RUNS
             && self.usage.len() < MAX_USAGES
             && !self.members.iter().any(contains_next);

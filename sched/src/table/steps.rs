@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::JobTable;
-use crate::{JobId, Stamp, StepLog};
+use crate::{ClusterVersion, JobId, Stamp, StepLog};
 
 impl JobTable {
     /// Replaces a job's log of steps. Records that exceed the user's quota are dropped, and the totals stay.
@@ -21,6 +21,20 @@ impl JobTable {
         self.quota_usage.add_steps(uid, log.footprint());
         if let Some(job) = self.job_mut(id) {
             job.steps = Some(Arc::new(log));
+        }
+    }
+
+    /// Adds the steps that a child has reported at the end of a delegated attempt. A log that is invalid, or
+    /// has been added already, is ignored.
+    pub(super) fn append_steps(&mut self, id: JobId, later: &StepLog) {
+        let running = self.job(id).filter(|job| job.attempt().is_some());
+        if let Some(job) = running.filter(|job| later.next > job.next_step())
+            && self.version >= ClusterVersion::V2
+            && later.check().is_ok()
+        {
+            let mut log = job.steps.as_deref().cloned().unwrap_or_default();
+            log.append(later);
+            self.record_steps(id, log);
         }
     }
 

@@ -171,6 +171,7 @@ fn accept(cluster: &mut Cluster, delegation: u64, is_part: bool) -> JobId {
         },
         array: None,
         submitted: None,
+        first_step: 0,
         prefix: "c1/".into(),
         needs_approval: false,
         span,

@@ -139,3 +139,32 @@ proptest! {
         prop_assert_eq!(cluster.table.charged_bytes(), (0, 0));
     }
 }
+
+#[test]
+fn logs_of_steps_lose_their_records_and_not_their_totals_when_a_user_has_too_many() {
+    let mut cluster = Cluster::new(&[601]);
+    let mut log = StepLog::default();
+    for number in 0..200 {
+        let state = JobState::Completed;
+        log.insert(StepRecord {
+            number,
+            state,
+            ..StepRecord::default()
+        });
+    }
+    cluster.submit_array(1, 600).unwrap();
+    cluster.submit_array(2, 1).unwrap();
+    let jobs = cluster.pass();
+    jobs.iter()
+        .for_each(|&id| cluster.table.record_steps(id, log.clone()));
+    cluster.check();
+    let logs = Vec::from_iter(
+        jobs.iter()
+            .map(|&id| cluster.job(id).steps.clone().unwrap()),
+    );
+    let (of_second_user, of_first_user) = logs.split_last().unwrap();
+    let bytes: u64 = of_first_user.iter().map(|log| log.footprint()).sum();
+    assert!((15 * MIB..=16 * MIB).contains(&bytes), "{bytes}");
+    assert!(of_first_user.iter().all(|log| log.ended == 200));
+    assert_eq!(**of_second_user, log);
+}

@@ -40,6 +40,7 @@ impl Sim {
             self.audit_output(info)?;
         }
         self.audit_output_quota(&listing)?;
+        self.audit_steps()?;
         self.check_store_quotas()?;
         self.audit_kvs_history()?;
         self.await_convergence()?;

@@ -19,6 +19,7 @@ mod quotas;
 mod replicas;
 mod requests;
 mod rights;
+mod steps;
 mod store;
 mod tasks;
 mod timeline;

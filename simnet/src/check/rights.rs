@@ -54,6 +54,7 @@ impl Caller {
                 | Change::Signal { jobs, .. }
                 | Change::Update { jobs, .. } => lacks_control(jobs),
                 Change::ReleaseNodes { job, .. } => lacks_control(&[*job]),
+                &Change::RecordSteps { job, .. } => is_foreign(&job.into()),
                 Change::Queue { .. }
                 | Change::Drain { .. }
                 | Change::Undrain { .. }

@@ -8,6 +8,7 @@ use banyan_keeper::Keeper;
 use banyan_keeper::io::{FileWrites, Input, Output, Spawn};
 use banyan_keeper::writer::Writer;
 use banyan_protocol::hooks::HookKind;
+use banyan_protocol::subinstance::ControlMessage;
 use banyan_sched::{AttemptId, JobId, KeeperId, LaunchId, Memory, value_of};
 use bstr::ByteSlice;
 
@@ -23,6 +24,8 @@ use crate::event_queue::{EventQueue, micros, millis};
 use crate::job::{CORES_VARIABLE, PROGRAM_VARIABLE, TAG_VARIABLE};
 use crate::trace::Destination;
 use crate::{Invariant, Node, Program, SimResult};
+
+const SIGTERM: u8 = 15;
 
 const MAX_INPUTS_PER_TURN: usize = 64;
 const TURN_COST: Duration = micros(20);
@@ -279,7 +282,15 @@ impl KeeperProcess {
                 let input = Input::DirectoryChecked(id, result);
                 self.process.inbox.push_back(KeeperWork::Input(input));
             }
-            Output::InstructSubinstance(id, _) => panic!("{id} has no subinstance"),
+            Output::InstructSubinstance(id, message) => {
+                let signal = match message {
+                    ControlMessage::SignalJobs(signal) | ControlMessage::SignalCommand(signal) => {
+                        signal
+                    }
+                    ControlMessage::Stop | ControlMessage::Quit => SIGTERM,
+                };
+                with_tasks(id, &mut |tasks| tasks.signal(signal))
+            }
             Output::Signal(id, signal) | Output::SignalTasks(id, signal) => {
                 with_tasks(id, &mut |tasks| tasks.signal(signal))
             }

@@ -10,6 +10,7 @@ mod launch;
 mod link_faults;
 mod phases;
 mod rate;
+mod step_reports;
 mod streams;
 mod users;
 mod workload;

@@ -12,6 +12,7 @@ use fastrand::Rng;
 
 use super::kvs_workload::KvsWorkload;
 use super::pick;
+use super::step_reports::StepReports;
 use super::users::Users;
 use crate::event_queue::{micros, random_duration};
 use crate::sim::{await_jobs, jobs_query};
@@ -42,6 +43,7 @@ pub(super) struct Workload {
     requeues: BTreeMap<JobId, usize>,
     kvs: KvsWorkload,
     users: Users,
+    step_reports: StepReports,
     /// Whether some jobs have large arguments or environments.
     has_payloads: bool,
 }
@@ -51,6 +53,11 @@ impl Workload {
         Self {
             kvs: KvsWorkload::new(rng.fork()),
             users: Users(rng.fork()),
+            step_reports: StepReports {
+                rng: rng.clone(),
+                submission: None,
+                count: 0,
+            },
             has_payloads,
             rng,
             survivors,
@@ -62,6 +69,7 @@ impl Workload {
     }
 
     pub fn step(&mut self, sim: &mut Sim) -> SimResult {
+        self.step_reports.step(sim);
         let count = self.rng.u8(1..=3);
         let sockets = Vec::from_iter((0..count).map(|_| self.rng.usize(sim.all_nodes())));
         match self.rng.u8(..30) {
@@ -75,8 +83,15 @@ impl Workload {
                 }
                 let is_extended = job.time_limit.is_some() && self.one_in(3);
                 let user = self.users.draw_submitter(&job);
+                // A subinstance has one process on each node, which is like the one task of such a job.
+                let is_one_task = job.request.tasks == Some(1) && job.array_size.is_none();
+                let is_batch = is_one_task && !job.has_client() && self.step_reports.rng.bool();
+                job.is_batch = is_batch;
                 let submission = sim.as_user(user, |sim| sim.begin_job(&sockets, job));
                 self.submissions.push(submission);
+                if is_batch {
+                    self.step_reports.submission = Some(submission);
+                }
                 if is_extended {
                     sim.as_user(user, |sim| race_time_extension(sim, &sockets, submission))?;
                 }

@@ -199,3 +199,20 @@ fn the_instance_starts_when_it_is_first_used() {
     cluster.write("go", "");
     assert_eq!(ended(&cluster, id, 0).matches("ran\n").count(), 9);
 }
+
+#[test]
+fn a_delegated_job_and_its_steps_have_their_origins_ids() {
+    let [parent, child] = [0, 2].map(|cores| Cluster::plan(1).cores(cores).fresh().start());
+    parent.accept_child("east", &child);
+    let bystander = child.submit("-H true");
+    let script = "step=$(banyan submit true); banyan wait $step && echo $step
+        banyan cancel $BANYAN_JOB_ID; sleep 600";
+    let id = batch(&parent, "", script);
+    assert_eq!(id, bystander);
+    assert!(ended(&parent, id, 143).starts_with("1.0\n"));
+    assert_eq!(child.job(bystander)["state"], "pending");
+    assert_eq!(
+        steps(&parent, id, &["id", "state"]),
+        json!([["1.0", "completed"]])
+    );
+}

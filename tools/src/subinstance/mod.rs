@@ -52,8 +52,11 @@ pub struct JobNode<'a> {
 pub struct EnclosingJob {
     /// The job's id in the enclosing instance.
     pub id: JobId,
-    /// The job's full id.
+    /// The job's full id, as its user knows it.
     pub path: JobPath,
+    /// The id of the outermost job around this process, in the instance that runs it. It differs from the
+    /// start of `path` if a parent instance has delegated that job.
+    pub outermost_id: JobId,
     /// The number of the first step of the job's attempt.
     pub first_step: u64,
     /// What the job asked for.
@@ -74,11 +77,15 @@ impl EnclosingJob {
     }
 
     fn read(variable: impl Fn(&str) -> Option<OsString>) -> Option<Self> {
-        let path: JobPath = variable(ALLOC_ID)?.to_str()?.parse().ok()?;
+        let path = |name| variable(name)?.to_str()?.parse::<JobPath>().ok();
+        let local = path(ALLOC_ID)?;
+        // In a task, `JOB_PATH` goes on with the task's own job.
+        let known = path(JOB_PATH).map(|own| own.truncated(local.jobs().len()));
         let first_step = variable(FIRST_STEP).and_then(|text| text.to_str()?.parse().ok());
         Some(Self {
-            id: path.jobs().last()?.id,
-            path,
+            id: local.jobs().last()?.id,
+            outermost_id: local.jobs().first()?.id,
+            path: known.unwrap_or(local),
             first_step: first_step.unwrap_or(0),
             request: serde_json::from_slice(variable(ALLOC_REQUEST)?.as_bytes()).ok()?,
             parent_socket: variable(PARENT_SOCKET)?,
@@ -130,7 +137,7 @@ pub fn prepare_environment<'a>(
         std::fs::write(file, text).cannot(format!("write {}", file.display()))?;
     }
     let id = match parent.enclosing_sockets {
-        Some(_) => parent.path.to_string(),
+        Some(_) => parent.enclosing.join(parent.job.into()).to_string(),
         None => parent.job.0.to_string(),
     };
     let allocation_variables = [

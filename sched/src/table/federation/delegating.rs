@@ -93,7 +93,7 @@ impl JobTable {
     }
 
     /// Delegates consecutive jobs of the plan, beginning with the first that may still leave the queue. Stops
-    /// at a job that may not, or that has had a different number of attempts.
+    /// at a job that may not, or that has had a different number of attempts or steps.
     fn delegate(&mut self, stamp: Stamp, rules: &Rules, plan: DelegationPlan) {
         let try_allocate =
             |table: &Self, id| table.allocation_for(rules, id, plan.update_id, plan.partition);
@@ -101,7 +101,7 @@ impl JobTable {
         let Some(first) = ids.find(|&id| try_allocate(self, id).is_some()) else {
             return;
         };
-        let attempts = |table: &Self, id| table.job(id).map(|job| job.attempts);
+        let attempts = |table: &Self, id| table.job(id).map(|job| (job.attempts, job.next_step()));
         let (delegation_id, first_attempts) = (self.delegations.next_id(), attempts(self, first));
         let parts = Vec::from_iter(plan.parts.iter().map(|planned| planned.part.clone()));
         let names = Vec::from_iter(parts.iter().map(Part::child_name)).join(", ");
@@ -174,6 +174,7 @@ impl JobTable {
                 },
                 array: job.index.map(|_| definition.id),
                 submitted: job.submit_time(),
+                first_step: job.next_step(),
                 prefix: String::new(),
                 needs_approval: !self.may_requeue(first),
                 span: None,

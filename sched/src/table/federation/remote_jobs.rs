@@ -198,9 +198,11 @@ impl JobTable {
         report: JobReport,
         usage: Option<Usage>,
     ) {
-        if let Some((origin, (_, definition))) = self.remote_origin(id).zip(self.get(id)) {
+        if let Some((origin, (job, definition))) = self.remote_origin(id).zip(self.get(id)) {
             let offset = definition.offset(id) as u32;
-            let batch = JobBatch::one(origin.delegation, offset, report, usage);
+            let mut batch = JobBatch::one(origin.delegation, offset, report, usage);
+            batch.steps =
+                (job.steps.clone()).filter(|_| matches!(batch.payload, JobReport::Ended(_)));
             self.send_message(origin.link, JobMessage::Report(batch));
         }
     }

@@ -113,6 +113,9 @@ impl JobTable {
         for offset in batch.offsets(size) {
             let (cpu_us, peak_kib) = usages.next().unwrap_or_default();
             if let Some(id) = self.delegated_job(link, batch.delegation, offset) {
+                if let Some(log) = &batch.steps {
+                    self.append_steps(id, log);
+                }
                 self.apply_report(stamp, id, &part, &report, Usage { cpu_us, peak_kib });
             }
         }

@@ -45,7 +45,9 @@ pub struct Launcher {
 pub struct ParentJob {
     /// The job's id in this node's instance. For a remote job it differs from `BANYAN_JOB_ID`.
     pub job: JobId,
-    /// The job's full id.
+    /// The job that this node's instance runs in, or the root.
+    pub enclosing: JobPath,
+    /// The job's full id, as its user knows it.
     pub path: JobPath,
     /// The value for [`subinstance::ENCLOSING_SOCKETS`], if the job has step ids.
     pub enclosing_sockets: Option<OsString>,
@@ -118,7 +120,8 @@ impl Launcher {
         let parent = parent.and_then(|(job, socket)| {
             Some(ParentJob {
                 job: job.jobs().last()?.id,
-                path: env_number(subinstance::JOB_PATH).unwrap_or(job),
+                enclosing: env_number(subinstance::ALLOC_ID).unwrap_or_default(),
+                path: env_number(subinstance::JOB_PATH).or(env_number(subinstance::JOB_ID))?,
                 enclosing_sockets: enclosing_sockets(&socket),
                 socket,
                 is_subinstance,
