@@ -111,6 +111,11 @@ impl<'a> Admission<'a> {
         if !spec.request.has_size() {
             spec.request.nodes = rules.partitions[indices[0]].default_nodes;
         }
+        // The parent has made these choices for a remote job, and has chosen nodes by them.
+        if spec.remote_origin.is_none() {
+            self.choose_threads_per_core(&mut spec.request, &indices);
+            self.lower_time_limit(spec, &indices);
+        }
         let mut refusal = None;
         indices.retain(|&index| {
             let partition = &rules.partitions[index];
@@ -127,8 +132,47 @@ impl<'a> Admission<'a> {
         let best = indices.first().ok_or_else(|| refusal.unwrap_or_default())?;
         let partition = |&index: &usize| &rules.partitions[index];
         spec.partitions = Vec::from_iter(indices.iter().map(|index| partition(index).name.clone()));
+        if spec.start_limits.is_set() && spec.remote_origin.is_none() {
+            let limit_in = |index| partition(index).time_limit(spec.time_limit);
+            let shortest = indices.iter().filter_map(limit_in).min();
+            spec.start_limits.set_latest_start(shortest);
+        }
         let priority = policy::initial_priority(rules, spec, partition(best), self.total_cores);
         Ok(priority)
+    }
+
+    /// For a job that leaves that to the instance, decides how many threads of each core count as CPUs.
+    fn choose_threads_per_core(&self, request: &mut ResourceRequest, partitions: &[usize]) {
+        if let Some(most) = request.refinements.max_threads_per_core {
+            let profiles = self.nodes.iter().map(|node| &node.profile);
+            let usable = profiles.filter(|profile| {
+                partitions
+                    .iter()
+                    .any(|&index| profile.is_in_partition(index))
+            });
+            let fewest = usable.map(|profile| profile.threads_per_core).min();
+            request.threads_per_core = Some(fewest.unwrap_or(1).min(most));
+        }
+    }
+
+    /// Lowers a time limit that none of the partitions allows, if the job accepts a limit that one does.
+    fn lower_time_limit(&self, spec: &mut JobSpec, partitions: &[usize]) {
+        let Some(min_time) = spec.start_limits.min_time else {
+            return;
+        };
+        let partitions = || {
+            partitions
+                .iter()
+                .map(|&index| &self.rules.partitions[index])
+        };
+        let longest = partitions()
+            .filter_map(|partition| partition.max_time)
+            .max();
+        if let Some(limit) = longest.filter(|&limit| limit >= min_time)
+            && partitions().all(|partition| partition.check_time(spec.time_limit).is_err())
+        {
+            spec.time_limit = TimeLimit::Of(limit);
+        }
     }
 
     fn check_licenses(&self, request: &ResourceRequest) -> Result<(), String> {

@@ -2,11 +2,18 @@
 //! replica must get the same result. The estimates are therefore fixed rules of a [cluster
 //! version](crate::ClusterVersion), and not the sizes of this build's types.
 
-use crate::{Binding, Distribution, Gres, Inherited, JobSpec, Process, ResourceRequest};
+use crate::{
+    Binding, DeviceChoice, Distribution, Gres, Inherited, JobSpec, Process, Refinements,
+    ResourceRequest,
+};
 
 /// The bytes that each string counts for, in addition to its length.
 pub(crate) const STRING_OVERHEAD_BYTES: u64 = 32;
 const NUMBER_BYTES: u64 = 4;
+/// The bytes of the [`Refinements`], without their lists, for a job that has any.
+const REFINEMENTS_BYTES: u64 = 256;
+/// The bytes of the start limits, for a job that has any.
+const START_LIMITS_BYTES: u64 = 128;
 
 fn strings_bytes(strings: impl IntoIterator<Item: AsRef<[u8]>>) -> u64 {
     let lengths = strings.into_iter().map(|text| text.as_ref().len() as u64);
@@ -55,6 +62,15 @@ fn request_bytes(request: &ResourceRequest) -> u64 {
     let lists = [&request.hosts, &request.excluded, &request.constraint];
     strings_bytes(names.chain(model).chain(lists.into_iter().flatten()))
         + numbers_bytes(&request.host_tasks)
+        + u64::from(request.refinements.is_set()) * refinements_bytes(&request.refinements)
+}
+
+fn refinements_bytes(refinements: &Refinements) -> u64 {
+    let masks = refinements.device_choices().map(|choice| match choice {
+        DeviceChoice::Masks(masks) => 2 * NUMBER_BYTES * masks.len() as u64,
+        _ => 0,
+    });
+    REFINEMENTS_BYTES + numbers_bytes(&refinements.node_counts) + masks.sum::<u64>()
 }
 
 impl Inherited {
@@ -71,6 +87,7 @@ impl JobSpec {
         strings_bytes(self.partitions.iter().chain([&self.name]))
             + strings_bytes(self.labels.texts())
             + request_bytes(&self.request)
+            + u64::from(self.start_limits.is_set()) * START_LIMITS_BYTES
             + process_bytes(&self.process)
     }
 }

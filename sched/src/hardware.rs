@@ -33,4 +33,18 @@ pub struct Hardware {
     pub gres: Vec<Gres>,
     /// In a subinstance: the features that the node has in the enclosing job's instance.
     pub features: Vec<String>,
+    /// The state takes these from the agent's reports, and not from its request to join. An agent may join
+    /// before the instance has a cluster version that stores them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub details: Option<NodeDetails>,
+}
+
+/// What is known of a node only if its instance, agent and keeper all have cluster version 2.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeDetails {
+    /// The number of sockets that have schedulable cores.
+    pub sockets: u32,
+    /// The size of the file system for temporary files, in MiB.
+    pub tmp: u64,
 }

@@ -23,6 +23,10 @@ pub enum JobFact {
     ClientGone,
     #[error("its dependency {0} can no longer be met")]
     DependencyFailed(Condition),
+    #[error("it could no longer end by its deadline")]
+    DeadlineMissed,
+    #[error("its resources were not free in time for --immediate")]
+    NotImmediate,
     #[error("the instance was shut down")]
     Shutdown,
     #[error("the council was lost, and it may have started already")]

@@ -98,8 +98,7 @@ impl Ledger {
     }
 
     pub fn free_resources(&self, node: NodeId, capacity: &Resources) -> Resources {
-        (self.nodes.get(&node))
-            .map_or_else(|| capacity.clone(), |used| capacity.saturating_sub(used))
+        (self.nodes.get(&node)).map_or_else(|| capacity.clone(), |used| capacity.left_by(used))
     }
 
     /// Like [`Self::take`], for a prefilled attempt.

@@ -44,12 +44,15 @@ mod queue;
 mod quota;
 mod ranks;
 mod reason;
+mod refinements;
 mod remote_origin;
 mod replacements;
 mod request;
 mod resources;
 mod rules;
+mod sparse;
 mod spec;
+mod start_limits;
 mod status;
 mod steps;
 mod table;
@@ -65,7 +68,7 @@ pub use definition::JobDefinition;
 pub use dependency::{Condition, Dependency, MAX_CONDITIONS, Milestone};
 pub use federation::delegations::{Delegation, DelegationAction, DelegationPlan, Part, PartPlan};
 pub use federation::messages::{DelegationRequest, JobBatch, JobCommand, JobMessage, JobReport};
-pub use hardware::{Hardware, MAX_CORES, MAX_CPUS};
+pub use hardware::{Hardware, MAX_CORES, MAX_CPUS, NodeDetails};
 pub use history::{ArraySummary, JobHistory, RetiredJob};
 pub use id::{AttemptId, DelegationId, EnvironmentId, JobId, JobSelector, KeeperId, LinkId};
 pub use job::{
@@ -97,6 +100,9 @@ pub use queue::QueuePos;
 pub use quota::MAX_ACTIVE_JOBS;
 pub use ranks::{Distribution, RankBlock, RankMap};
 pub use reason::Reason;
+pub use refinements::{
+    CpuOrder, DeviceBinding, DeviceChoice, MAX_LIST_ENTRIES, MAX_OVERCOMMITTED_TASKS, Refinements,
+};
 pub use remote_origin::{JobSpan, RemoteOrigin};
 pub use replacements::{ReplacementPlan, distribute_tasks, plan_replacements};
 pub use request::{Gpus, Gres, MAX_PER_NODE, MAX_TASKS, Memory, Per, ResourceRequest, Sharing};
@@ -104,10 +110,12 @@ pub use resources::Resources;
 pub use rules::{
     HostSet, MAX_PARTITIONS, NodeRule, NodeSelection, Partition, Policy, QueueState, Rules, Switch,
 };
+pub use sparse::{SharedDefault, Sparse};
 pub use spec::{
     Deferral, JobKind, JobSpec, JobUpdate, MAX_JOB_NAME_BYTES, Submission, SubmitterInfo,
     TimeLimit, User,
 };
+pub use start_limits::StartLimits;
 pub use status::{EndCause, Exit, FailureCause, JobState, Timestamp, Usage, describe_signal};
 pub use steps::{MAX_STEP_LOG_BYTES, StepFiles, StepLog, StepRecord};
 pub use table::{Effect, JobTable, RequeueRefusal, Transition};

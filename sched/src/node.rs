@@ -8,8 +8,8 @@ use banyan_base::NodeId;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Gres, Hardware, KeeperId, MAX_CORES, MAX_CPUS, MAX_PARTITIONS, MAX_PER_NODE, Resources, Rules,
-    hostlist,
+    Gres, Hardware, KeeperId, MAX_CORES, MAX_CPUS, MAX_PARTITIONS, MAX_PER_NODE, NodeDetails,
+    Resources, Rules, hostlist,
 };
 
 /// The name under which GPUs are counted.
@@ -25,6 +25,8 @@ pub struct Profile {
     pub capacity: Resources,
     /// The number of hardware threads per core.
     pub threads_per_core: u32,
+    /// `None` for a node that cannot run jobs with [`Refinements`](crate::Refinements).
+    pub details: Option<NodeDetails>,
     /// The model of each generic resource that has one, by the resource's name. This includes GPUs.
     pub models: BTreeMap<String, String>,
     /// The node's features, sorted.
@@ -84,8 +86,10 @@ impl Profile {
                 gpus: gpus.min(MAX_PER_NODE.into()) as u32,
                 memory: hardware.memory.saturating_sub(reserved),
                 others,
+                owner: None,
             },
             threads_per_core: hardware.threads_per_core.max(1),
+            details: hardware.details,
             models: models.collect(),
             features,
             weight,
@@ -99,6 +103,7 @@ impl Profile {
     pub fn for_parent(mut self, name: String, rules: &Rules) -> Self {
         self.capacity.cores = self.capacity.cores.min(MAX_CORES);
         self.capacity.gpus = self.capacity.gpus.min(MAX_PER_NODE);
+        self.capacity.owner = None;
         self.features.sort();
         Self {
             threads_per_core: self.threads_per_core.clamp(1, MAX_CPUS),
@@ -120,6 +125,22 @@ impl Profile {
             count,
         };
         gpus.into_iter().chain(others).map(to_gres).collect()
+    }
+
+    /// The number of sockets. It is at least 1, and no more than the cores allow.
+    pub fn sockets(&self) -> u32 {
+        let detected = self.details.map_or(1, |details| details.sockets);
+        detected.min(self.capacity.cores).max(1)
+    }
+
+    /// The average number of cores in a socket, rounded down.
+    pub fn cores_per_socket(&self) -> u32 {
+        self.capacity.cores / self.sockets()
+    }
+
+    /// The size of the file system for temporary files in MiB, or 0 if that is not known.
+    pub fn tmp(&self) -> u64 {
+        self.details.map_or(0, |details| details.tmp)
     }
 
     /// Whether the node is in the partition with this index.

@@ -8,7 +8,7 @@ pub const MAX_PATTERN_BYTES: usize = 4095;
 const MAX_WIDTH: usize = 10;
 /// What sbatch gives for `%a` outside an array.
 const NO_INDEX: u32 = u32::MAX - 1;
-const SYMBOLS: &str = "AabJjNnstux";
+const SYMBOLS: &str = "AabJjNnrstux";
 
 /// The job that a task belongs to, as its user knows it. For a step, this is the enclosing job.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -21,6 +21,8 @@ pub struct JobIdentity {
     pub name: String,
     /// `%s`: the step's number. `%J` is `%j.%s` in a step, and otherwise `%j`.
     pub step: Option<u64>,
+    /// `%r`: how often the job has been requeued.
+    pub restarts: u32,
 }
 
 /// The values that the symbols stand for.
@@ -79,6 +81,11 @@ pub fn check(pattern: &BStr) -> Result<(), Error> {
         }
     }
     Ok(())
+}
+
+/// Whether the pattern has `%r`, which cluster version 1 lacks.
+pub(crate) fn has_restarts(pattern: &[u8]) -> bool {
+    (pieces(pattern).iter()).any(|piece| matches!(piece, Piece::Symbol { letter: 'r', .. }))
 }
 
 /// The file name for one task.
@@ -145,6 +152,7 @@ impl Fields<'_> {
             array,
             name,
             step,
+            restarts,
         } = self.job;
         let (array, index) = array
             .as_ref()
@@ -156,6 +164,7 @@ impl Fields<'_> {
             ('J', Some(step)) => return format!("{id:0>width$}.{step}"),
             ('J' | 'j', _) => id.clone(),
             ('n', _) => self.node_index.to_string(),
+            ('r', _) => restarts.to_string(),
             ('s', Some(step)) => step.to_string(),
             ('s', None) => return "batch".to_owned(),
             ('t', _) => self.task.to_string(),
@@ -191,6 +200,7 @@ mod tests {
             array: Some(("30".into(), 12)),
             name: "sim".into(),
             step: None,
+            restarts: 2,
         };
         change(&mut job);
         let fields = Fields {
@@ -209,6 +219,7 @@ mod tests {
             ("out-%j.txt", "out-42.txt"),
             ("%A_%a.%b", "30_12.2"),
             ("%u/%x/%N.%n.%t", "ada/sim/n3.1.5"),
+            ("%j.%2r", "42.02"),
             ("%4j-%3x", "0042-sim"),
             ("%99999999999999999999999t", "0000000005"),
             ("100%%j", "100%j"),

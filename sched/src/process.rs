@@ -237,9 +237,12 @@ impl Process {
             ));
         }
         check_variables(&self.variables)?;
-        let input = self.input.file();
-        let mut files = self.output.iter().chain(&self.error).chain(input);
+        let mut files = self.file_patterns();
         files.try_for_each(|file| pattern::check(file.as_ref()).map_err(|error| error.to_string()))
+    }
+
+    pub(crate) fn file_patterns(&self) -> impl Iterator<Item = &BString> {
+        (self.output.iter().chain(&self.error)).chain(self.input.file())
     }
 
     /// Whether any output goes to a file.

@@ -150,7 +150,7 @@ fn find_replacements(
     added.sort_unstable_by_key(|extra| extra.position);
     for &offer in &added {
         let resources = matcher.resources_for(nodes, offer);
-        nodes[offer.position].free -= &resources;
+        nodes[offer.position].free.take(&resources);
     }
     Some(to_layout(nodes, &added))
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Constraint, hostlist};
+use crate::{Constraint, NodeShare, Refinements, Sparse, hostlist};
 
 /// The most tasks of one job.
 pub const MAX_TASKS: u32 = 10_000_000;
@@ -48,6 +48,8 @@ pub struct ResourceRequest {
     pub constraint: Option<String>,
     /// Whether other jobs may use the job's nodes too.
     pub sharing: Sharing,
+    /// The parts of the request that few jobs use.
+    pub refinements: Sparse<Refinements>,
 }
 
 impl Default for ResourceRequest {
@@ -68,6 +70,7 @@ impl Default for ResourceRequest {
             excluded: None,
             constraint: None,
             sharing: Sharing::default(),
+            refinements: Sparse::default(),
         }
     }
 }
@@ -133,10 +136,14 @@ pub enum Sharing {
 }
 
 impl ResourceRequest {
-    /// How many cores `tasks` tasks need on one node.
+    /// The fewest cores that `tasks` tasks need on one node.
     pub fn cores_for(&self, tasks: u32) -> u64 {
-        self.cpus_for(tasks)
-            .div_ceil(self.threads_per_core.unwrap_or(1).max(1).into())
+        self.cores_with_gpus(tasks, self.gpus_for(tasks))
+    }
+
+    /// How many cores the job needs for its share of a node.
+    pub fn cores_of(&self, share: NodeShare) -> u64 {
+        self.cores_with_gpus(share.tasks, share.gpus)
     }
 
     /// Whether the request sets the job's size, through its nodes, tasks, node list or GPUs.
@@ -188,6 +195,7 @@ impl ResourceRequest {
             format!("the job asks for {name:?} twice")
         } else {
             (self.constraint.iter()).try_for_each(|text| text.parse::<Constraint>().map(drop))?;
+            self.refinements.check(self)?;
             return self.check_hosts();
         };
         Err(message)

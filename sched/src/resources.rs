@@ -20,6 +20,9 @@ pub struct Resources {
     pub memory: u64,
     /// Generic resources other than GPUs, or licences, by name. No count is 0.
     pub others: BTreeMap<String, u64>,
+    /// The [owner](crate::Refinements::owner) of the jobs that have these resources. In what is free on a
+    /// node, it is the owner of the jobs that have the rest. All jobs on a node have the same owner, or none.
+    pub owner: Option<u32>,
 }
 
 impl Resources {
@@ -49,6 +52,29 @@ impl Resources {
             && (other.others.iter()).all(|(name, &count)| self.count_of(name) >= count)
     }
 
+    /// For what is free on a node of this `capacity`: whether a job with this owner may join the node's jobs.
+    pub(crate) fn admits(&self, owner: Option<u32>, capacity: &Self) -> bool {
+        self.owner == owner || self.cores >= capacity.cores
+    }
+
+    /// For what is free on a node of this `capacity`: whether a job may take `needed`.
+    pub(crate) fn has_room_for(&self, needed: &Self, capacity: &Self) -> bool {
+        self.covers(needed) && (needed.cores == 0 || self.admits(needed.owner, capacity))
+    }
+
+    /// For a node's capacity: what is free while `used` is allocated.
+    pub(crate) fn left_by(&self, used: &Self) -> Self {
+        let mut free = self.clone();
+        free.take(used);
+        free
+    }
+
+    /// For what is free on a node: removes what a job gets.
+    pub(crate) fn take(&mut self, taken: &Self) {
+        *self -= taken;
+        self.owner = self.owner.or(taken.owner);
+    }
+
     /// `self - other` for each resource, stopping at 0.
     pub fn saturating_sub(&self, other: &Self) -> Self {
         let mut rest = self.clone();
@@ -70,6 +96,7 @@ impl Resources {
 impl AddAssign<&Self> for Resources {
     fn add_assign(&mut self, other: &Self) {
         self.cores += other.cores;
+        self.owner = self.owner.or(other.owner);
         self.gpus += other.gpus;
         self.memory = self.memory.saturating_add(other.memory);
         for (name, &count) in &other.others {
@@ -82,6 +109,7 @@ impl AddAssign<&Self> for Resources {
 impl SubAssign<&Self> for Resources {
     fn sub_assign(&mut self, other: &Self) {
         self.cores = self.cores.saturating_sub(other.cores);
+        self.owner.take_if(|_| self.cores == 0);
         self.gpus = self.gpus.saturating_sub(other.gpus);
         self.memory = self.memory.saturating_sub(other.memory);
         if !other.others.is_empty() {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Array, ClusterVersion, Dependency, EnvironmentId, Inherited, Labels, LinkId, Process,
-    RemoteOrigin, Resilience, ResourceRequest, Timestamp, units,
+    RemoteOrigin, Resilience, ResourceRequest, Sparse, StartLimits, Timestamp, pattern, units,
 };
 
 /// The longest job name, and the longest [`Submission::key`].
@@ -102,6 +102,8 @@ pub struct JobSpec {
     pub partitions: Vec<String>,
     /// How long an attempt may run.
     pub time_limit: TimeLimit,
+    /// What ends the job if it stays pending for too long.
+    pub start_limits: Sparse<StartLimits>,
     /// Subtracted from the job's priority.
     pub nice: i32,
     /// How the job deals with failures of its nodes.
@@ -114,10 +116,22 @@ pub struct JobSpec {
 }
 
 impl JobSpec {
+    /// The lowest cluster version that can run the job as it asks. Labels do not count, because the job runs
+    /// correctly without them.
+    pub fn version(&self) -> ClusterVersion {
+        let has_new_symbol = (self.process.file_patterns()).any(|name| pattern::has_restarts(name));
+        match self.request.refinements.is_set() || self.start_limits.is_set() || has_new_symbol {
+            true => ClusterVersion::V2,
+            false => ClusterVersion::V1,
+        }
+    }
+
     /// Drops what the replicas of an older cluster version would not store.
     pub fn fit_to(&mut self, version: ClusterVersion) {
         if version < ClusterVersion::V2 {
             self.labels = Labels::default();
+            self.request.refinements = Sparse::default();
+            self.start_limits = Sparse::default();
             if let Some(origin) = &mut self.remote_origin {
                 (origin.submitted, origin.first_step) = (None, 0);
             }

@@ -20,6 +20,11 @@ impl Timestamp {
         let micros = delay.as_micros().try_into().unwrap_or(i64::MAX);
         Self(self.0.saturating_add(micros))
     }
+
+    /// The time `span` earlier. The subtraction saturates.
+    pub fn before(self, span: Duration) -> Self {
+        Self(self.0.saturating_sub(Self(0).after(span).0))
+    }
 }
 
 /// The state of a job, as users see it.

@@ -48,10 +48,10 @@ pub fn parse_duration(text: &str) -> Result<Duration, Error> {
     parse_duration_with_unit(text, SECOND_MS)
 }
 
-/// Reads a job's time limit. As in Slurm, a bare number is minutes, and zero means no limit.
+/// Reads a job's time limit. As in Slurm, a bare number is minutes, and 0 or -1 means no limit.
 pub fn parse_time_limit(text: &str) -> Result<Option<Duration>, Error> {
     let is_word = |word| text.trim().eq_ignore_ascii_case(word);
-    if is_word("unlimited") || is_word("infinite") {
+    if is_word("unlimited") || is_word("infinite") || is_word("-1") {
         return Ok(None);
     }
     parse_duration_with_unit(text, MINUTE_MS)

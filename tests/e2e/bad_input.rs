@@ -136,7 +136,7 @@ fn bad_options_are_usage_errors() {
         ("run", "COMMAND"),
         ("run -N 0 true", "--nodes"),
         ("run -t soon true", "not a duration"),
-        ("run --qos high true", "--qos"),
+        ("run --reservation r true", "--reservation"),
         ("run --mem lots true", "not a size"),
         ("submit --begin soon true", "now+1hour"),
         ("submit -x n[0-999999999999] true", "more than 100000"),

@@ -22,6 +22,8 @@ fn listings_describe_the_instance() {
         "free_gpus",
         "gres",
         "threads_per_core",
+        "sockets",
+        "tmp_mib",
         "load",
         "available_memory_mib",
     ]

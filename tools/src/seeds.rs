@@ -28,7 +28,7 @@ pub fn parse_join(list: &str) -> Result<Vec<Address>, String> {
         // The brackets of an IPv6 address are not those of a hostlist.
         let hosts = match parse_listen(entry) {
             Ok(_) => vec![entry.to_owned()],
-            Err(_) => hostlist::expand(entry).map_err(|error| error.to_string())?,
+            Err(_) => hostlist::expand_typed(entry).map_err(|error| error.to_string())?,
         };
         if seeds.len() + hosts.len() > MAX_HOSTS {
             return Err(format!("the list names more than {MAX_HOSTS} hosts"));

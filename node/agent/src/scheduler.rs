@@ -54,7 +54,7 @@ impl Scheduler {
             Command::Launch(steps)
                 if steps.iter().all(is_start) && !state.jobs().has_dependencies() => {}
             Command::Started(_) if !state.jobs().has_dependencies() => {}
-            Command::Housekeeping if state.jobs().next_begin_time().is_none() => {}
+            Command::Housekeeping if state.jobs().next_due_time().is_none() => {}
             Command::Output { .. }
             | Command::Unpin(_)
             | Command::Attach(..)

@@ -147,11 +147,11 @@ impl Request {
                     ClusterVersion::V2
                 }
                 Change::RecordSteps { .. } | Change::Requeue { .. } => ClusterVersion::V2,
-                // A submission with labels needs only version 1, which accepts the job and drops the labels.
-                // Requiring version 2 would break scripts that already use `--comment`.
-                Change::Submit(_)
-                | Change::SubmitAll { .. }
-                | Change::Hold { .. }
+                Change::Submit(job) | Change::Cron(CronChange::Add(_, job)) => job.spec.version(),
+                Change::SubmitAll { jobs, .. } => {
+                    (jobs.iter().map(|job| job.spec.version()).max()).unwrap_or_default()
+                }
+                Change::Hold { .. }
                 | Change::Update { .. }
                 | Change::Queue { .. }
                 | Change::Cancel(_)
@@ -163,7 +163,7 @@ impl Request {
                 | Change::NodeRemove { .. }
                 | Change::Reboot { .. }
                 | Change::Configure(_)
-                | Change::Cron(CronChange::Add(..) | CronChange::Remove(_))
+                | Change::Cron(CronChange::Remove(_))
                 | Change::Store(
                     Update::Commit(_)
                     | Update::RemoveBatch(_)
@@ -182,6 +182,7 @@ impl Request {
             },
             Self::Query(query) => match query {
                 Query::Quotas => ClusterVersion::V2,
+                Query::Trial(job) => job.spec.version(),
                 Query::Position
                 | Query::Nodes { .. }
                 | Query::Tree { .. }
@@ -192,7 +193,6 @@ impl Request {
                 | Query::Settings
                 | Query::Crontab { .. }
                 | Query::Queue
-                | Query::Trial(_)
                 | Query::Job(_)
                 | Query::Get(_)
                 | Query::Version(_) => ClusterVersion::V1,

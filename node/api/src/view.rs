@@ -35,6 +35,12 @@ pub struct NodeInfo {
     pub free_cores: u32,
     /// The number of hardware threads in each core.
     pub threads_per_core: u32,
+    /// The number of sockets. It is 0 if the instance has release 0.1.
+    #[serde(default)]
+    pub sockets: u32,
+    /// The size of the file system for temporary files, or 0 if it is not known.
+    #[serde(default)]
+    pub tmp_mib: u64,
     /// The memory that jobs can be given.
     pub memory_mib: u64,
     /// The memory that no job holds.

@@ -59,9 +59,8 @@ pub fn of_node(topology: &Topology, node: NodeId) -> Vec<CoreSlot> {
     if count > cores.len() {
         cores.clear();
         for core in &topology.cores {
-            let socket = core.socket;
             let singles = core.threads.iter().map(|&thread| vec![thread]);
-            cores.extend(singles.map(|threads| CpuCore { socket, threads }));
+            cores.extend(singles.map(|threads| CpuCore { threads, ..*core }));
         }
     }
     if cores.is_empty() {
@@ -126,6 +125,23 @@ pub fn choose(mut free: Vec<CoreSlot>, count: usize, listed_cpus: &BTreeSet<u32>
     free
 }
 
+/// Like [`choose`], but takes `per_turn` slots from each socket in turn. The result is ordered by socket.
+pub fn choose_across_sockets(free: Vec<CoreSlot>, count: usize, per_turn: usize) -> Vec<CoreSlot> {
+    if free.len() < count {
+        return Vec::new();
+    }
+    let mut seen_by_socket = BTreeMap::<u32, usize>::new();
+    let mut by_turn = Vec::from_iter(free.into_iter().map(|slot| {
+        let seen = seen_by_socket.entry(slot.core.socket).or_default();
+        *seen += 1;
+        ((slot.round, (*seen - 1) / per_turn.max(1)), slot)
+    }));
+    by_turn.sort_by_key(|&(turn, _)| turn);
+    let mut chosen = Vec::from_iter(by_turn.into_iter().take(count).map(|(_, slot)| slot));
+    chosen.sort_by_key(|slot| slot.core.socket);
+    chosen
+}
+
 #[cfg(test)]
 pub mod tests {
     use proptest::collection::vec;
@@ -137,6 +153,7 @@ pub mod tests {
     pub fn machine(sockets: u32, cores: u32, threads: u32) -> Topology {
         let core = |index| CpuCore {
             socket: index / cores,
+            numa_node: index / cores,
             threads: (0..threads)
                 .map(|thread| index + thread * sockets * cores)
                 .collect(),

@@ -149,6 +149,8 @@ pub struct Spawn {
     pub cgroup_limits: CgroupLimits,
     /// The program, looked up on the `PATH` of `environment`, and its arguments. Never empty.
     pub command: Vec<BString>,
+    /// Whether a program that is not on the `PATH` is also sought in `directory`.
+    pub searches_directory: bool,
     /// Whether the command runs as ordinary tasks, in a subinstance, or as a relay to a subinstance.
     pub role: Role,
     /// For a subinstance: the names and contents of the files to put in its directory.
@@ -191,8 +193,19 @@ pub struct Task {
     pub environment: Environment,
     /// The hardware threads to bind the task to. If empty, it may run wherever the keeper may.
     pub cpus: Vec<u32>,
+    /// Where the task's memory comes from.
+    pub memory: MemoryPolicy,
     /// Where the task's standard input comes from.
     pub stdin: StdinSource,
+}
+
+/// The NUMA nodes that a task's memory comes from.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MemoryPolicy {
+    /// A bit mask of the NUMA nodes. 0 leaves the choice to the kernel.
+    pub nodes: u64,
+    /// Whether other NUMA nodes are used once these are full.
+    pub is_preference: bool,
 }
 
 /// Where a task's standard input comes from.

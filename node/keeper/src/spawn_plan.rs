@@ -41,6 +41,9 @@ pub fn build(
             rank,
             environment,
             cpus: binding.task_cpus[local_rank].clone(),
+            memory: (binding.task_memory.get(local_rank).copied())
+                .filter(|_| !context.topology.is_foreign)
+                .unwrap_or_default(),
             stdin: stdin_source(request, context, position, rank),
         }
     };
@@ -52,6 +55,8 @@ pub fn build(
             memory_mib: request.memory_on(context.node),
         },
         command: process.command.clone(),
+        // The administrator's mistyped exec must not run what some user has left in the directory.
+        searches_directory: request.spec.kind != JobKind::Exec,
         role: process.role,
         subinstance_files: files.into_iter().filter_map(file).collect(),
         task_prolog: process.task_prolog.clone(),

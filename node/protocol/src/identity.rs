@@ -21,11 +21,13 @@ impl RunRequest {
         if self.is_step(context) {
             let text = |name| value_of(&context.allocation, name).map(ToString::to_string);
             let index = text("BANYAN_ARRAY_INDEX").and_then(|index| index.parse().ok());
+            let attempt = text(subinstance::ATTEMPT).and_then(|number| number.parse().ok());
             return JobIdentity {
                 id: text(JOB_ID).unwrap_or_default(),
                 array: text("BANYAN_ARRAY_ID").zip(index),
                 name: text(JOB_NAME).unwrap_or_default(),
                 step: job.is_listed().then(|| job.step()),
+                restarts: attempt.map_or(0, |number: u32| number.saturating_sub(1)),
             };
         }
         let prefix = self.id_prefix(context);
@@ -35,6 +37,7 @@ impl RunRequest {
             array: self.array.map(|(id, index)| (full_id(id), index)),
             name: self.spec.name.replace('\0', ""),
             step: None,
+            restarts: self.origin_attempt.number.saturating_sub(1),
         }
     }
 

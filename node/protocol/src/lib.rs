@@ -30,8 +30,8 @@ use banyan_pmi::fence;
 use banyan_raft::MemberId;
 use banyan_sched::{
     AttemptId, ClusterVersion, DesiredState, EndCause, Environment, Hardware, Inherited, JobId,
-    JobSpec, KeeperId, LaunchFault, LaunchId, Layout, MpiFailure, Placement, QueuePos, Resources,
-    ShareEnd, Timestamp, Usage, User,
+    JobSpec, KeeperId, LaunchFault, LaunchId, Layout, MpiFailure, NodeDetails, Placement, QueuePos,
+    Resources, ShareEnd, Timestamp, Usage, User,
 };
 use banyan_store::blob_store::{DiskSpace, StorageHealth};
 use banyan_store::{Hash, PinId, fetch};
@@ -377,6 +377,9 @@ pub struct NodeReport {
     pub health: HealthReport,
     /// The work that the node's keeper has.
     pub inventory: KeeperInventory,
+    /// The node's details, if its agent and keeper both support cluster version 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub details: Option<NodeDetails>,
 }
 
 /// All attempts and node allocations that a keeper has. The leader compares them with the replicated state.

@@ -1,6 +1,8 @@
 //! A node's individual cores and GPUs. Only the node's keeper needs them, as the replicated state has only
 //! their counts.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 /// The cores and GPUs of one node, from which its keeper chooses those that each task gets.
@@ -17,6 +19,9 @@ pub struct Topology {
     pub is_foreign: bool,
     /// The GPUs, as their runtime names them.
     pub gpus: Vec<String>,
+    /// The hardware threads that are near each GPU, by the GPU's name, as far as they are known.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub gpu_cpus: BTreeMap<String, Vec<u32>>,
     /// Whether the GPU runtime is ROCm.
     pub is_rocm: bool,
     /// Whether the GPU runtime is CUDA. With neither, the GPUs are known only from the configuration.
@@ -29,6 +34,9 @@ pub struct Topology {
 pub struct CpuCore {
     /// The socket that the core is in.
     pub socket: u32,
+    /// The NUMA node that the core is in.
+    #[serde(default)]
+    pub numa_node: u32,
     /// The kernel's numbers for the core's hardware threads, in ascending order.
     pub threads: Vec<u32>,
 }

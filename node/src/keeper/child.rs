@@ -14,6 +14,7 @@ use std::ffi::{CStr, CString, c_char, c_int};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
+use banyan_keeper::io::MemoryPolicy;
 use nix::unistd::Pid;
 use syscalls::{Errno, Sysno, syscall};
 
@@ -57,6 +58,7 @@ pub enum ChildStep {
     Prepare,
     JoinCgroup,
     BecomeUser,
+    BindMemory,
     EnterDirectory,
     OpenStdin,
     Execute,
@@ -70,6 +72,7 @@ pub struct Child {
     pub is_oom_protected: bool,
     pub changes_user: bool,
     pub affinity: Affinity,
+    pub memory: MemoryPolicy,
     /// Whether the standard streams are a terminal, which becomes the session's controlling terminal.
     pub has_terminal: bool,
     pub stdin_file: Option<CString>,
@@ -125,6 +128,8 @@ impl Child {
         let failed_at = |step| move |errno| (step, errno);
         self.reset_process_state()
             .map_err(failed_at(ChildStep::Prepare))?;
+        self.bind_memory()
+            .map_err(failed_at(ChildStep::BindMemory))?;
         // SAFETY: the call reads a live string.
         unsafe { syscall!(Sysno::chdir, self.program.directory.as_ptr()) }
             .map_err(failed_at(ChildStep::EnterDirectory))?;
@@ -157,6 +162,25 @@ impl Child {
             let _ = syscall!(Sysno::close_range, FAILURE_FD + 1, u32::MAX, 0);
         }
         Ok(())
+    }
+
+    fn bind_memory(&self) -> Result<(), Errno> {
+        let MemoryPolicy {
+            nodes,
+            is_preference,
+        } = self.memory;
+        let mode = match (nodes, is_preference) {
+            (0, _) => return Ok(()),
+            (_, true) => libc::MPOL_PREFERRED,
+            (_, false) => libc::MPOL_BIND,
+        };
+        // SAFETY: the kernel reads one bit less than it is told, which is all of `nodes`.
+        match unsafe { syscall!(Sysno::set_mempolicy, mode, &raw const nodes, u64::BITS + 1) } {
+            // A kernel without NUMA lacks the call, and a container may forbid it. Such machines have all
+            // their memory in NUMA node 0, as a rule.
+            Err(Errno::ENOSYS | Errno::EPERM) if nodes == 1 => Ok(()),
+            result => result.map(drop),
+        }
     }
 
     fn open_stdin(&self) -> Result<(), Errno> {
@@ -217,7 +241,7 @@ impl Child {
             return Errno::ENAMETOOLONG;
         }
         let (mut outcome, mut path) = (Errno::ENOENT, [0; libc::PATH_MAX as usize]);
-        for directory in self.program.search_path().split(|&byte| byte == b':') {
+        for directory in self.program.search_path() {
             let slash = (!directory.is_empty()).then_some(&b'/');
             let mut bytes = (directory.iter().chain(slash)).chain(name.as_bytes_with_nul());
             (path.iter_mut().zip(&mut bytes)).for_each(|(slot, &byte)| *slot = byte);

@@ -30,6 +30,8 @@ pub struct Confinement {
 pub struct Program {
     pub command: Vec<CString>,
     pub directory: CString,
+    /// Whether a program that is not on the `PATH` is also sought in `directory`.
+    pub searches_directory: bool,
     pub environment: Vec<CString>,
     pub umask: Mode,
     /// Whether the program starts with all signals blocked. A subinstance does: the keeper sends it control
@@ -61,6 +63,7 @@ impl Program {
         }
         Ok(Self {
             directory: to_c_string(&spawn.directory)?,
+            searches_directory: spawn.searches_directory,
             blocks_signals: spawn.role == banyan_sched::Role::Subinstance,
             umask: spawn.umask.map_or(settings.umask, Mode::from_bits_truncate),
             limits,
@@ -74,6 +77,7 @@ impl Program {
         Ok(Self {
             command: command.collect::<io::Result<_>>()?,
             directory: c"/".into(),
+            searches_directory: false,
             environment: environment_entries(environment)?,
             umask: Mode::S_IRWXG | Mode::S_IRWXO,
             blocks_signals: false,
@@ -82,11 +86,13 @@ impl Program {
         })
     }
 
-    /// The `PATH` on which the command is looked up. This does not allocate, so a new child may call it.
-    pub fn search_path(&self) -> &[u8] {
+    /// The directories in which the command is looked up. An empty one is the working directory. This does not
+    /// allocate, so a new child may call it.
+    pub fn search_path(&self) -> impl Iterator<Item = &[u8]> {
         let mut entries = self.environment.iter();
         let path = entries.find_map(|entry| entry.as_bytes().strip_prefix(b"PATH="));
-        path.unwrap_or(DEFAULT_PATH)
+        let directories = path.unwrap_or(DEFAULT_PATH).split(|&byte| byte == b':');
+        directories.chain(self.searches_directory.then_some(&[][..]))
     }
 
     pub fn confined(self, confinement: &Confinement) -> Self {

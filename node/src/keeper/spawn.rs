@@ -90,6 +90,7 @@ impl Spawner {
         let source = task.map(|task| &task.stdin);
         self.clone_child(Rc::new(Child {
             affinity: Affinity::of(task.map_or(&[], |task| &task.cpus)),
+            memory: task.map(|task| task.memory).unwrap_or_default(),
             has_terminal: matches!(source, Some(StdinSource::Terminal(_))),
             stdin_file: match source {
                 Some(StdinSource::File(path)) => Some(to_c_string(path)?),
@@ -155,6 +156,10 @@ impl Spawner {
                 SpawnError::Other(format!("it cannot join its cgroup: {cause}"))
             } else if step == ChildStep::BecomeUser as i32 {
                 SpawnError::Other(format!("it cannot be given its user's ids: {cause}"))
+            } else if step == ChildStep::BindMemory as i32 {
+                SpawnError::Other(format!(
+                    "it cannot use the NUMA nodes of --mem-bind: {cause}"
+                ))
             } else if step == ChildStep::OpenStdin as i32 {
                 SpawnError::Stdin(cause.into())
             } else if step == ChildStep::Execute as i32 && errno == libc::ENOENT {

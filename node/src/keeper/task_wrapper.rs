@@ -8,6 +8,7 @@ use std::ffi::{OsStr, OsString};
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio, exit};
 use std::time::{Duration, Instant};
 
@@ -57,13 +58,21 @@ pub fn run_task_wrapper(arguments: &[OsString]) -> ! {
         true => Vec::new(),
         false => run_prolog(prolog),
     };
-    let mut task = command_with_env(program, &changes);
-    task.args(arguments);
-    if epilog.is_empty() {
-        quit_on_spawn_error(program, &task.exec());
-    }
-    let ended =
-        run_forwarding_signals(task).unwrap_or_else(|error| quit_on_spawn_error(program, &error));
+    let run = |path: &OsStr| {
+        let mut task = command_with_env(path, &changes);
+        task.args(arguments);
+        match epilog.is_empty() {
+            true => Err(task.exec()),
+            false => run_forwarding_signals(task),
+        }
+    };
+    let ended = run(program).or_else(|error| match error.kind() {
+        ErrorKind::NotFound if !program.as_bytes().contains(&b'/') => {
+            run(Path::new(".").join(program).as_os_str())
+        }
+        _ => Err(error),
+    });
+    let ended = ended.unwrap_or_else(|error| quit_on_spawn_error(program, &error));
     match run_epilog(command_with_env(epilog, &changes)) {
         Ok(Some(status)) if status.success() => {}
         Ok(Some(status)) => warn(&format!("the task epilog {epilog:?} ended with {status}")),

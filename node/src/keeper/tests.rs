@@ -61,6 +61,7 @@ fn command(attempt: AttemptId, words: &[&str]) -> Spawn {
     Spawn {
         user: user(),
         cgroup_limits: Default::default(),
+        searches_directory: true,
         role: Default::default(),
         subinstance_files: Vec::new(),
         attempt,
@@ -92,6 +93,7 @@ fn tasks(count: u32) -> Vec<Task> {
             rank,
             environment: Vec::new(),
             cpus: Vec::new(),
+            memory: Default::default(),
             stdin: StdinSource::Null,
         })
         .collect()

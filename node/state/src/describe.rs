@@ -276,7 +276,9 @@ impl<'a> JobDescriber<'a> {
             PendingReason::Priority => with_exclusions("waiting behind jobs of higher priority"),
             PendingReason::Resources => {
                 let mut resources = vec!["cores"];
-                resources.extend((request.memory != Memory::Proportional).then_some("memory"));
+                let has_memory = request.memory != Memory::Proportional;
+                let has_memory = has_memory || request.memory_per_gpu().is_some();
+                resources.extend(has_memory.then_some("memory"));
                 resources.extend(request.gpus.as_ref().map(|_| "GPUs"));
                 resources.extend(request.gres.iter().map(|gres| &*gres.name));
                 with_exclusions(&format!("waiting for free {}", resources.join(" and ")))

@@ -8,7 +8,9 @@ use banyan_base::{NodeId, NodeSet};
 use banyan_overlay::{ClusterMember, Contact, MAX_NODES, MemberList, PeerId};
 use banyan_protocol::JoinRequest;
 use banyan_protocol::health::HealthReport;
-use banyan_sched::{Hardware, KeeperId, Node, NodeCatalog, Profile, Resources, Rules, hostlist};
+use banyan_sched::{
+    Hardware, KeeperId, Node, NodeCatalog, NodeDetails, Profile, Resources, Rules, hostlist,
+};
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
@@ -42,6 +44,9 @@ pub struct NodeUp {
     pub contact: Contact,
     /// The keeper that now runs on the node.
     pub keeper: KeeperId,
+    /// The node's details, which are stored from cluster version 2 on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub details: Option<NodeDetails>,
 }
 
 /// The latest health report of each node. This is the leader's soft state.
@@ -225,9 +230,13 @@ impl NodeTable {
             .or(self.find(&name).ok())
             .unwrap_or_else(|| self.lowest_free_id());
         let up = same_peer.is_some() && self.up.contains(node);
+        let hardware = Hardware {
+            details: self.details(node),
+            ..request.hardware
+        };
         let record = NodeRecord {
-            profile: Arc::new(Profile::new(&name, &request.hardware, rules)),
-            hardware: request.hardware,
+            profile: Arc::new(Profile::new(&name, &hardware, rules)),
+            hardware,
             pid: request.pid,
             ..self.records.get(&node).cloned().unwrap_or_default()
         };
@@ -281,6 +290,23 @@ impl NodeTable {
             (record.keeper, record.down_reason) = (Some(node_up.keeper), None)
         });
         self.up.insert(node_up.node);
+    }
+
+    /// The details that were last stored for the node.
+    pub fn details(&self, node: NodeId) -> Option<NodeDetails> {
+        self.records.get(&node)?.hardware.details
+    }
+
+    /// Stores the details of a node. Returns whether they have changed.
+    pub(crate) fn set_details(&mut self, node: NodeId, details: Option<NodeDetails>) -> bool {
+        let is_new = self.details(node) != details;
+        if is_new {
+            self.update(node, |record| {
+                record.hardware.details = details;
+                Arc::make_mut(&mut record.profile).details = details;
+            });
+        }
+        is_new
     }
 
     pub(crate) fn mark_down(&mut self, node: NodeId, reason: &NodeReason) {

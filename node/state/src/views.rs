@@ -251,6 +251,8 @@ impl State {
             cores: capacity.cores,
             free_cores: status.free.cores,
             threads_per_core: profile.threads_per_core,
+            sockets: profile.sockets(),
+            tmp_mib: profile.tmp(),
             memory_mib: capacity.memory,
             free_memory_mib: status.free.memory,
             gpus: capacity.gpus,

@@ -222,7 +222,9 @@ impl<'a> NodeMatcher<'a> {
             (None, None) => (request.min_tasks_per_node(), request.min_tasks_per_node()),
             (None, Some(_)) => (1, request.tasks_per_node.unwrap_or(u32::MAX)),
         };
-        let tasks = request.max_tasks_within(profile, free).min(max_tasks);
+        let room = request.room_within(profile, free);
+        let tasks = room.tasks.min(max_tasks);
+        let tasks = tasks - tasks % request.tasks_per_group();
         let is_suitable = tasks >= min_tasks
             && self.allows_node(position, node)
             && request.matches_hardware(profile)
@@ -230,7 +232,7 @@ impl<'a> NodeMatcher<'a> {
         is_suitable.then_some(Offer {
             position,
             tasks,
-            gpus: free.gpus,
+            gpus: room.gpus,
         })
     }
 
@@ -315,20 +317,41 @@ impl<'a> NodeMatcher<'a> {
             lacking = subtract(lacking, &offer);
             chosen.push(offer);
         }
+        // A job with a list of node counts takes the largest one that it can have.
+        let counts = &self.request.refinements.node_counts;
+        if !counts.is_empty() && self.request.max_nodes.is_some() {
+            let mut counts = counts.iter().map(|&count| count as usize);
+            let count = counts.rfind(|&count| count <= chosen.len());
+            let Some(count) = count.filter(|&count| count >= min_nodes) else {
+                return false;
+            };
+            if chosen[..count].iter().fold(totals, subtract) != (0, 0) {
+                return false;
+            }
+            chosen.truncate(count);
+        }
         lacking == (0, 0) && (min_nodes..=max_nodes).contains(&chosen.len())
     }
 
     /// Reduces each offer from what fits to what the job gets, and sorts the offers into the order of the
     /// job's layout.
     fn distribute(&self, chosen: &mut [Offer]) {
-        let is_packed = self.request.nodes.is_none() && self.required().len() == 0;
-        match self.request.tasks {
-            Some(tasks) if is_packed && self.job_gpus() == 0 => pack(chosen, tasks),
-            Some(tasks) => spread(chosen, tasks.into(), |offer| &mut offer.tasks),
-            None => {}
+        let (request, group) = (self.request, self.request.tasks_per_group());
+        if let Some(tasks) = request.tasks {
+            let has_any_nodes = request.nodes.is_none() && self.required().len() == 0;
+            let by_default = has_any_nodes && self.job_gpus() == 0;
+            chosen.iter_mut().for_each(|offer| offer.tasks /= group);
+            match request.refinements.packs_tasks.unwrap_or(by_default) {
+                true => pack(chosen, tasks / group),
+                false => spread(chosen, (tasks / group).into(), |offer| &mut offer.tasks),
+            }
+            chosen.iter_mut().for_each(|offer| offer.tasks *= group);
         }
-        if self.job_gpus() > 0 && self.request.sharing != Sharing::Exclusive {
-            spread(chosen, self.job_gpus(), |offer| &mut offer.gpus);
+        if self.job_gpus() > 0 && request.sharing != Sharing::Exclusive {
+            match request.refinements.tasks_per_gpu {
+                Some(_) => (chosen.iter_mut()).for_each(|offer| offer.gpus = offer.tasks / group),
+                None => spread(chosen, self.job_gpus(), |offer| &mut offer.gpus),
+            }
         }
         chosen.iter_mut().for_each(|offer| self.trim_gpus(offer));
         match self.request.host_tasks.is_empty() {
@@ -387,10 +410,10 @@ pub(crate) fn to_layout(nodes: &[Node], offers: &[Offer]) -> Layout {
     offers.iter().filter_map(share).collect()
 }
 
-/// Fills each node before the next.
+/// Fills each node before the next, but leaves a task for every later node.
 fn pack(offers: &mut [Offer], mut tasks: u32) {
-    for offer in offers {
-        offer.tasks = offer.tasks.min(tasks);
+    for (later_nodes, offer) in (0..offers.len() as u32).rev().zip(offers) {
+        offer.tasks = offer.tasks.min(tasks.saturating_sub(later_nodes));
         tasks -= offer.tasks;
     }
 }

@@ -1,6 +1,16 @@
 //! How many of a job's tasks fit on one node, and which resources they take there.
 
-use crate::{GPU, Gres, MAX_PER_NODE, Memory, Per, Profile, ResourceRequest, Resources, Sharing};
+use crate::{
+    GPU, Gres, MAX_OVERCOMMITTED_TASKS, MAX_PER_NODE, Memory, Per, Profile, ResourceRequest,
+    Resources, Sharing,
+};
+
+/// The most tasks and GPUs of one job that fit on a node.
+#[derive(Default)]
+pub(super) struct Room {
+    pub tasks: u32,
+    pub gpus: u32,
+}
 
 impl ResourceRequest {
     /// The resources that `tasks` tasks with `gpus` GPUs take on a node of this profile.
@@ -9,34 +19,87 @@ impl ResourceRequest {
             Sharing::Overlap => return Resources::default(),
             Sharing::Exclusive => profile.capacity.clone(),
             Sharing::Shared => Resources {
-                cores: self.cores_for(tasks).try_into().unwrap_or(u32::MAX),
+                cores: (self.cores_with_gpus(tasks, gpus).try_into()).unwrap_or(u32::MAX),
                 gpus,
                 ..Resources::from_gres(&self.gres)
             },
         };
         let capacity = &profile.capacity;
         resources.memory = match self.memory {
-            Memory::Proportional => {
+            Memory::Proportional if self.memory_per_gpu().is_none() => {
                 capacity.memory.saturating_mul(resources.cores.into())
                     / u64::from(capacity.cores.max(1))
             }
-            Memory::PerNode(_) | Memory::PerCpu(_) => self.min_memory_for(tasks),
             Memory::All => capacity.memory,
+            _ => self.memory_with_gpus(tasks, gpus),
         };
+        resources.owner = self.refinements.owner;
         resources
     }
 
-    pub(crate) fn cpus_for(&self, tasks: u32) -> u64 {
-        u64::from(tasks) * u64::from(self.cpus_per_task)
+    /// How many CPUs each core counts as.
+    fn cpus_per_core(&self) -> u32 {
+        self.threads_per_core.unwrap_or(1).max(1)
+    }
+
+    /// The CPUs that each task has to itself: `cpus_per_task`, or more if that would put too many tasks on a
+    /// core.
+    pub fn cpus_held_per_task(&self) -> u32 {
+        let (cpus, per_core) = (self.cpus_per_task.max(1), self.cpus_per_core());
+        match self.refinements.tasks_per_core {
+            None => cpus,
+            Some(..=1) => cpus.div_ceil(per_core).saturating_mul(per_core),
+            Some(tasks) => cpus.max(per_core.div_ceil(tasks)),
+        }
+    }
+
+    fn cpus_with_gpus(&self, tasks: u32, gpus: u32) -> u64 {
+        let refinements = &*self.refinements;
+        let tasks = if refinements.overcommits {
+            tasks.min(1)
+        } else {
+            tasks
+        };
+        let for_tasks = u64::from(tasks) * u64::from(self.cpus_held_per_task());
+        let for_gpus = u64::from(gpus) * u64::from(self.cpus_per_gpu().unwrap_or(0));
+        (for_tasks.max(for_gpus)).max(refinements.min_cpus.unwrap_or(0).into())
+    }
+
+    pub(crate) fn cores_with_gpus(&self, tasks: u32, gpus: u32) -> u64 {
+        (self.cpus_with_gpus(tasks, gpus)).div_ceil(self.cpus_per_core().into())
+    }
+
+    fn cpus_per_gpu(&self) -> Option<u32> {
+        self.gpus.as_ref().and(self.refinements.cpus_per_gpu)
+    }
+
+    /// The MiB for each GPU, if that is how the job's memory is counted.
+    pub fn memory_per_gpu(&self) -> Option<u64> {
+        let applies = self.gpus.is_some() && self.memory == Memory::Proportional;
+        self.refinements.memory_per_gpu.filter(|_| applies)
     }
 
     /// The fewest MiB of memory that `tasks` tasks need on one node, whatever the node's size.
     pub(crate) fn min_memory_for(&self, tasks: u32) -> u64 {
+        self.memory_with_gpus(tasks, self.gpus_for(tasks))
+    }
+
+    fn memory_with_gpus(&self, tasks: u32, gpus: u32) -> u64 {
         match self.memory {
             Memory::PerNode(memory) => memory,
-            Memory::PerCpu(memory) => memory.saturating_mul(self.cpus_for(tasks)),
-            Memory::Proportional | Memory::All => 0,
+            Memory::PerCpu(memory) => memory.saturating_mul(self.cpus_with_gpus(tasks, gpus)),
+            Memory::Proportional => {
+                (self.memory_per_gpu().unwrap_or(0)).saturating_mul(gpus.into())
+            }
+            Memory::All => 0,
         }
+    }
+
+    /// The number of tasks that must stay together on a node, because they share one of the job's GPUs.
+    pub(super) fn tasks_per_group(&self) -> u32 {
+        let is_total = self.gpus.as_ref().is_some_and(|gpus| gpus.per == Per::Job);
+        let tasks = self.refinements.tasks_per_gpu.filter(|_| is_total);
+        tasks.unwrap_or(1).max(1)
     }
 
     /// The fewest tasks that the job has on any of its nodes.
@@ -53,16 +116,24 @@ impl ResourceRequest {
         })
     }
 
-    /// Whether the node has enough threads per core, and the requested models of GPUs and generic resources.
+    /// Whether the node is of the kind that the job asks for, whatever is free there.
     pub(super) fn matches_hardware(&self, profile: &Profile) -> bool {
+        let refinements = &*self.refinements;
+        let meets_refinements = || {
+            profile.details.is_some()
+                && Some(profile.sockets()) >= refinements.min_sockets
+                && Some(profile.cores_per_socket()) >= refinements.min_cores_per_socket
+                && Some(profile.tmp()) >= refinements.min_tmp
+        };
         profile.threads_per_core >= self.threads_per_core.unwrap_or(1)
             && (self.gpus.iter()).all(|gpus| profile.has_model(GPU, gpus.model.as_deref()))
             && (self.gres.iter()).all(|gres| profile.has_model(&gres.name, gres.model.as_deref()))
+            && (!self.refinements.is_set() || meets_refinements())
     }
 
-    /// The largest number of tasks for which [`Self::resources_for`] fits in `free`.
-    pub(super) fn max_tasks_within(&self, profile: &Profile, free: &Resources) -> u32 {
-        let capacity = &profile.capacity;
+    /// The largest numbers of tasks and GPUs for which [`Self::resources_for`] fits in `free`.
+    pub(super) fn room_within(&self, profile: &Profile, free: &Resources) -> Room {
+        let (capacity, refinements) = (&profile.capacity, &*self.refinements);
         let is_node_idle = || {
             free.cores >= capacity.cores
                 && free.gpus >= capacity.gpus
@@ -70,18 +141,41 @@ impl ResourceRequest {
         };
         let is_short = |gres: &Gres| free.count_of(&gres.name) < gres.count;
         if (self.sharing == Sharing::Exclusive && !is_node_idle())
-            || free.gpus < self.gpus_for(1)
+            || !free.admits(refinements.owner, capacity)
             || self.gres.iter().any(is_short)
         {
-            return 0;
+            return Room::default();
         }
-        let threads = u64::from(self.threads_per_core.unwrap_or(1));
+        let cpus = self.cpus_within(capacity, free);
+        let gpu_limits = [
+            cpus.checked_div(self.cpus_per_gpu().unwrap_or(0).into()),
+            free.memory.checked_div(self.memory_per_gpu().unwrap_or(0)),
+        ];
+        let gpus = (gpu_limits.into_iter().flatten()).fold(free.gpus.into(), u64::min) as u32;
+        if gpus < self.gpus_for(1) || cpus < refinements.min_cpus.unwrap_or(0).into() {
+            return Room::default();
+        }
+        let for_cpus = match cpus / u64::from(self.cpus_held_per_task()) {
+            1.. if refinements.overcommits => MAX_OVERCOMMITTED_TASKS,
+            tasks => tasks.min(MAX_PER_NODE.into()) as u32,
+        };
+        let for_gpus = self.gpus.as_deref().and_then(|wanted| match wanted.per {
+            Per::Task => Some(gpus / wanted.count.max(1)),
+            Per::Node => Some(refinements.tasks_per_gpu?.saturating_mul(wanted.count)),
+            Per::Job => Some(refinements.tasks_per_gpu?.saturating_mul(gpus)),
+        });
+        let per_socket = refinements.tasks_per_socket;
+        let for_sockets = per_socket.map(|tasks| tasks.saturating_mul(profile.sockets()));
+        let tasks = (for_gpus.into_iter().chain(for_sockets)).fold(for_cpus, u32::min);
+        Room { tasks, gpus }
+    }
+
+    /// The most CPUs that fit in `free`, together with the memory that comes with them.
+    fn cpus_within(&self, capacity: &Resources, free: &Resources) -> u64 {
+        let threads = u64::from(self.cpus_per_core());
         let cpus_in_memory = match self.memory {
-            _ if free.memory >= capacity.memory
-                && matches!(self.memory, Memory::Proportional | Memory::All) =>
-            {
-                u64::MAX
-            }
+            _ if self.memory_per_gpu().is_some() => u64::MAX,
+            Memory::Proportional | Memory::All if free.memory >= capacity.memory => u64::MAX,
             Memory::Proportional if self.sharing != Sharing::Exclusive => {
                 // Find the largest `cores` with `capacity.memory * cores / capacity.cores <= free.memory`,
                 // where the division rounds down.
@@ -92,10 +186,6 @@ impl ResourceRequest {
             Memory::PerCpu(memory) => free.memory.checked_div(memory).unwrap_or(u64::MAX),
             Memory::Proportional | Memory::PerNode(_) | Memory::All => 0,
         };
-        let cpus = cpus_in_memory.min(u64::from(free.cores) * threads);
-        let tasks_with_gpus = (self.gpus.as_deref().filter(|gpus| gpus.per == Per::Task))
-            .map_or(u32::MAX, |gpus| free.gpus / gpus.count.max(1));
-        let max_tasks = MAX_PER_NODE.min(tasks_with_gpus);
-        (cpus / u64::from(self.cpus_per_task.max(1))).min(max_tasks.into()) as u32
+        cpus_in_memory.min(u64::from(free.cores) * threads)
     }
 }

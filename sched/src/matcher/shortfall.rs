@@ -52,6 +52,34 @@ fn node_requirements(request: &ResourceRequest) -> Vec<NodeRequirement<'_>> {
             ..need(memory, "", |profile| profile.capacity.memory)
         },
     ];
+    let refinements = &request.refinements;
+    needs.extend(refinements.is_set().then(|| NodeRequirement {
+        description: "Banyan 0.2 or later".into(),
+        format: |_| "an older release".into(),
+        ..need(1, "", |profile| profile.details.is_some().into())
+    }));
+    let per_socket = refinements.tasks_per_socket;
+    let sockets = per_socket.map(|each| tasks.div_ceil(each.max(1)));
+    needs.extend(
+        sockets
+            .max(refinements.min_sockets)
+            .map(|sockets| need(sockets.into(), "socket", |profile| profile.sockets().into())),
+    );
+    needs.extend(
+        refinements
+            .min_cores_per_socket
+            .map(|cores| NodeRequirement {
+                description: format!("sockets of {}", count(cores, "core")),
+                ..need(cores.into(), "", |profile| {
+                    profile.cores_per_socket().into()
+                })
+            }),
+    );
+    needs.extend(refinements.min_tmp.map(|size| NodeRequirement {
+        description: format!("{} for temporary files", mib(size)),
+        format: mib,
+        ..need(size, "", Profile::tmp)
+    }));
     needs.extend(request.gpus.iter().map(|gpus| {
         let model_matches =
             |profile: &Profile| u32::from(profile.has_model(GPU, gpus.model.as_deref()));
@@ -112,7 +140,7 @@ impl NodeMatcher<'_> {
             let supply = (need.format)((need.supply)(profile));
             (need.description, format!("has {supply}"))
         } else {
-            let slots = self.request.max_tasks_within(profile, &profile.capacity);
+            let slots = self.request.room_within(profile, &profile.capacity).tasks;
             ("more tasks".into(), format!("has room for {slots}"))
         };
         let name = &profile.name;

@@ -166,7 +166,9 @@ impl ResourceMap {
         self.add_work(2);
         let mut free = self.nodes[position].free.clone();
         if self.has_slot[position] {
-            free.limit_to(&self.free_between(position, self.now, horizon));
+            let later = self.free_between(position, self.now, horizon);
+            free.limit_to(&later);
+            free.owner = later.owner;
         }
         free
     }
@@ -222,7 +224,7 @@ impl ResourceMap {
         self.add_work(8 * booking.resources.len());
         for (position, resources) in &booking.resources {
             let was_open = self.open_nodes.remove(&self.preference(*position));
-            self.nodes[*position].free -= resources;
+            self.nodes[*position].free.take(resources);
             if was_open && self.nodes[*position].free.cores > 0 {
                 self.open_nodes.insert(self.preference(*position));
             }
@@ -253,8 +255,9 @@ impl ResourceMap {
     pub fn can_book_slot(&self, booking: &Booking) -> bool {
         let (from, end) = (booking.interval.from, booking.interval.end());
         let is_free = |(position, resources): &(usize, Resources)| {
-            self.nodes[*position].takes_jobs()
-                && self.free_between(*position, from, end).covers(resources)
+            let node = &self.nodes[*position];
+            let free = || self.free_between(*position, from, end);
+            node.takes_jobs() && free().has_room_for(resources, &node.profile.capacity)
         };
         let licenses = self.free_between(self.nodes.len(), from, end);
         booking.resources.iter().all(is_free) && licenses.covers(&booking.licenses)

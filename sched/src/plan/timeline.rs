@@ -40,13 +40,19 @@ impl Timeline {
         let from_start = self.0[begun.saturating_sub(1)..].iter();
         let (mut peak, mut steps) = (Resources::default(), 0);
         for (_, used) in from_start.take_while(|step| step.0 < period.end) {
-            peak.raise_to(used);
             steps += 1;
+            // No job may share the node with jobs of two owners.
+            if peak.owner != used.owner && peak.cores > 0 && used.cores > 0 {
+                return (Resources::default(), steps);
+            }
+            let owner = peak.owner.or(used.owner);
+            peak.raise_to(used);
+            peak.owner = owner;
             if peak.cores >= capacity.cores && capacity.cores > 0 {
                 break;
             }
         }
-        (capacity.saturating_sub(&peak), steps)
+        (capacity.left_by(&peak), steps)
     }
 
     pub fn book(&mut self, period: Range<UptimeMs>, resources: &Resources) {

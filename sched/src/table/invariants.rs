@@ -74,6 +74,14 @@ impl JobTable {
         check_same("the active jobs", self.active(), active)?;
         check_same("the ended jobs", kept_ended, ended)?;
         check_same("the begin times", &self.begin_times, &begin_times)?;
+        let limits_of = |id| self.start_limit_entries(id);
+        let unended = BTreeSet::from_iter(self.pending().chain(self.active()).flat_map(limits_of));
+        let stale = (self.start_limits.iter()).filter(|entry| !unended.contains(entry));
+        check_same("the start limits of ended jobs", stale, [])?;
+        let latest_start = |id| Some((self.spec(id)?.start_limits.latest_start?, id));
+        let deadlines = self.pending().filter_map(latest_start);
+        let unwatched = deadlines.filter(|entry| !self.start_limits.contains(entry));
+        check_same("the deadlines that nothing watches", unwatched, [])?;
         let by_name = self.build_singleton_index();
         check_same("the jobs by name", &self.singleton_index, &by_name)?;
         let kept = (self.updated_specs.iter()).map(|(&update_id, &(_, jobs))| (update_id, jobs));

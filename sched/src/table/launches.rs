@@ -72,9 +72,13 @@ impl JobTable {
         let (layout, spares) = (&placement.layout, &placement.spares);
         let has_room = |shares| self.has_free_resources(id, shares, catalog);
         let allocation = self.allocation_for(rules, id, placement.update_id, choice.partition);
-        let Some(allocation) = allocation.filter(|_| has_room(layout) && has_room(spares)) else {
+        let Some(mut allocation) = allocation.filter(|_| has_room(layout) && has_room(spares))
+        else {
             return;
         };
+        if let Some(spec) = self.spec(id) {
+            allocation.time_limit = spec.start_limits.cut(allocation.time_limit, stamp.wall);
+        }
         self.activate(id, allocation);
         let Some(job) = self.job_mut(id) else { return };
         job.launches += 1;
@@ -154,11 +158,11 @@ impl JobTable {
 
     fn has_free_resources(&self, id: JobId, layout: &Layout, catalog: &impl NodeCatalog) -> bool {
         layout.shares().all(|share| {
-            let profile = catalog.profile(share.node);
-            let free = profile.map(|profile| self.free_resources(share.node, &profile.capacity));
+            let capacity = catalog.profile(share.node).map(|profile| &profile.capacity);
             let needed = self.resources_for(id, share, catalog);
-            free.zip(needed)
-                .is_some_and(|(free, needed)| free.covers(&needed))
+            capacity.zip(needed).is_some_and(|(capacity, needed)| {
+                (self.free_resources(share.node, capacity)).has_room_for(&needed, capacity)
+            })
         })
     }
 

@@ -303,6 +303,7 @@ impl JobTable {
         let submission_id = job.submission;
         self.set_phase(id, Phase::Ended(outcome));
         self.unindex_name(id);
+        self.unindex_start_limits(id);
         self.update_ledger(id, |ledger, _, definition| {
             ledger.end_job(definition.user.uid)
         });

@@ -11,6 +11,7 @@ mod federation;
 mod invariants;
 mod launches;
 mod lifecycle;
+mod overdue;
 mod prefill;
 mod queueing;
 mod requeueing;
@@ -104,6 +105,9 @@ pub struct JobTable {
     /// The pending jobs that wait for a begin time.
     #[serde(rename = "begins")]
     begin_times: OrdSet<(Timestamp, JobId)>,
+    /// The times at which jobs end if they are pending then.
+    #[serde(default, skip_serializing_if = "OrdSet::is_empty")]
+    start_limits: OrdSet<(Timestamp, JobId)>,
     /// The jobs that this instance has sent to children.
     #[serde(rename = "loans", default)]
     delegations: Delegations,

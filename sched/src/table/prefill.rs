@@ -37,6 +37,8 @@ impl JobTable {
                 && request.gres.is_empty()
                 && request.licenses.is_empty()
                 && request.sharing == Sharing::Shared
+                && !request.refinements.is_set()
+                && !spec.start_limits.is_set()
                 && spec.remote_origin.is_none()
                 && spec.process.role == Role::Tasks
                 && spec.resilience.spare == Spare::default()
@@ -61,7 +63,7 @@ impl JobTable {
     /// is free with all prefilled jobs counted. So a node that uses an outdated value never gives the same
     /// resource to two jobs.
     pub fn prefill_capacity(&self, node: NodeId, capacity: &Resources) -> Resources {
-        capacity.saturating_sub(&self.ledger.not_prefilled(node))
+        capacity.left_by(&self.ledger.not_prefilled(node))
     }
 
     /// Begins an attempt without a launch, if the job may be prefilled and fits in the node's prefill
@@ -106,7 +108,8 @@ impl JobTable {
         let share = placement.layout.share(0)?;
         let resources = self.resources_for(placement.job, share, catalog)?;
         let capacity = self.prefill_capacity(share.node, &catalog.profile(share.node)?.capacity);
-        (self.may_prefill(placement.job) && capacity.covers(&resources)).then_some(resources)
+        let fits = capacity.covers(&resources) && capacity.owner.is_none();
+        (self.may_prefill(placement.job) && fits).then_some(resources)
     }
 
     /// Handles a node's report that a prefilled attempt started `ago` before `now`.

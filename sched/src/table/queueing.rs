@@ -58,6 +58,7 @@ impl JobTable {
         }
         self.set_phase(id, Phase::Pending);
         self.pending.insert(id);
+        self.index_start_limits(id);
         self.count_pending(id, 1);
         self.enqueue(id);
     }

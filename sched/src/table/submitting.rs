@@ -27,6 +27,20 @@ impl JobTable {
             ..
         } = submission;
         spec.fit_to(self.version);
+        if spec.request.refinements.owner.is_some() {
+            spec.request.refinements.owner = Some(submitter.user.uid);
+        }
+        // The parent watches the start limits of a remote job.
+        if spec.start_limits.is_set() && spec.remote_origin.is_none() {
+            let limits = &mut *spec.start_limits;
+            limits.wait_ends = limits.max_wait.map(|wait| stamp.wall.after(wait));
+            let earliest = deferral.begin.unwrap_or_default().max(stamp.wall);
+            if limits.latest_start.is_some_and(|latest| latest < earliest) {
+                return Err(
+                    "the job could not end by its deadline; lower -t, or give --time-min".into(),
+                );
+            }
+        }
         let (size, kind) = (array.as_ref().map_or(1, |array| array.size()), spec.kind);
         let dependency = deferral.dependency.as_ref();
         let charge = self.check_quota(rules, &submitter, &spec, dependency, size)?;

@@ -57,6 +57,9 @@ impl JobUpdate {
         let request = &mut spec.request;
         set(&mut request.nodes, &self.nodes.map(|(min, _)| Some(min)));
         set(&mut request.max_nodes, &self.nodes.map(|(_, max)| max));
+        if self.nodes.is_some() && request.refinements.is_set() {
+            request.refinements.node_counts.clear();
+        }
         set(&mut request.tasks, &self.tasks.map(Some));
         set(&mut request.cpus_per_task, &self.cpus_per_task);
         set(&mut request.memory, &self.memory);
@@ -217,6 +220,7 @@ impl JobTable {
             self.count_pending(id, -1);
         }
         self.unindex_name(id);
+        self.unindex_start_limits(id);
         // A part keeps its place ahead of other jobs, as the other parts keep their nodes idle while it waits.
         let keeps_place = self.span(id).is_some() && self.version >= ClusterVersion::V2;
         let Some(job) = self.job_mut(id) else { return };
@@ -227,6 +231,7 @@ impl JobTable {
         let old = std::mem::replace(&mut job.update_id, update_id);
         self.unref_update(old);
         self.index_name(id);
+        self.index_start_limits(id);
         if is_queued {
             self.count_pending(id, 1);
             self.enqueue(id);

@@ -50,6 +50,7 @@ pub fn hardware(cores: u32) -> Hardware {
     Hardware {
         cores,
         memory: 1024 * u64::from(cores),
+        details: Some(NodeDetails::default()),
         ..Hardware::default()
     }
 }

@@ -11,3 +11,4 @@ mod placement;
 mod policies;
 mod quota;
 mod reasons;
+mod refinements;

@@ -75,6 +75,7 @@ impl Machine {
             hardware: Hardware {
                 cores: shared.config.cores,
                 threads_per_core: 1,
+                details: Some(Default::default()),
                 memory: super::MIB_PER_CORE * u64::from(shared.config.cores),
                 ..Default::default()
             },

@@ -122,3 +122,21 @@ fn no_setting_of_pmix_keeps_a_task_from_its_host() {
     run.envs([("PMIX_MCA_gds", "ds21"), ("PMIX_MCA_psec", "none")]);
     assert!(run.run().ok().starts_with("size=2 "));
 }
+
+#[test]
+fn a_program_that_is_not_on_the_path_is_sought_in_the_working_directory() {
+    let cluster = Cluster::up(1);
+    cluster.script("my-solver", "echo solved");
+    cluster.script("echo", "exit 1");
+    for options in ["", "--task-prolog /bin/true", "--task-epilog /bin/true"] {
+        assert_eq!(
+            cluster.run(&format!("run {options} my-solver")).ok(),
+            "solved\n"
+        );
+        assert_eq!(
+            cluster.run(&format!("run {options} echo path")).ok(),
+            "path\n"
+        );
+    }
+    cluster.run("exec my-solver").exits(127);
+}

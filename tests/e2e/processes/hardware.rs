@@ -148,3 +148,29 @@ fn a_build_without_hwloc_says_how_to_get_it() {
     let start = Sandbox::default().run("start --topology node.xml -- true");
     start.fails(1, &["--features hwloc"]);
 }
+
+#[test]
+fn memory_is_bound_to_the_numa_nodes_that_the_job_names() {
+    let cluster = Cluster::up(1);
+    // A kernel without NUMA has no policies, and a container may forbid them.
+    let probe = format!(
+        "python3 -c 'import ctypes; exit(ctypes.CDLL(None).syscall({}, 0, 0, 0))'",
+        nix::libc::SYS_set_mempolicy
+    );
+    let has_policies = cluster.shell(&probe).status == 0;
+    for (binding, policy) in [
+        ("none", "default"),
+        ("map_mem:0", "bind:0"),
+        ("prefer,mask_mem:3", "prefer:0"),
+    ] {
+        let run = format!("run --mem-bind {binding} sh -c 'head -1 /proc/self/numa_maps; true'");
+        let first_mapping = cluster.run(&run).exits(0).text();
+        assert!(
+            !has_policies || first_mapping.contains(policy),
+            "{first_mapping}"
+        );
+    }
+    cluster
+        .run("run --mem-bind map_mem:63 true")
+        .fails(126, &["--mem-bind"]);
+}

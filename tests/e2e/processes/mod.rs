@@ -8,6 +8,7 @@ mod hardware;
 mod nvidia;
 mod streams;
 mod terminal;
+mod x11;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;

@@ -4,6 +4,7 @@ mod control;
 mod hook;
 mod policies;
 mod resources;
+mod slurm_options;
 mod streams;
 
 use banyan_tests::{Cluster, wait_until};

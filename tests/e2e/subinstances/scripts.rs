@@ -59,12 +59,7 @@ fn a_directive_that_is_lacking_is_named_with_its_line() {
     let warnings = submit("#SBATCH -A lab\n#SBATCH --mail-type=END --qos long\ntrue\n#SBATCH -N 9")
         .exits(0)
         .stderr;
-    for warning in [
-        "3: ignoring --account",
-        "4: ignoring --mail-type",
-        "4: ignoring --qos",
-        "6: ignoring a directive",
-    ] {
+    for warning in ["ignoring --mail-type", "6: ignoring a directive"] {
         assert!(warnings.contains(warning), "{warnings}");
     }
     cluster.run("batch missing.sh").fails(1, &["missing.sh"]);
@@ -264,4 +259,31 @@ fn open_mpi_starts_as_many_ranks_as_under_slurm() {
     let cores = cluster.shell("hwloc-calc --number-of core all").ok();
     let cores: usize = cores.trim().parse().unwrap();
     assert_eq!(ranks("-w n0 --exclusive"), vec!["n0"; cores].join(","));
+}
+
+#[test]
+fn a_script_gets_the_login_environment_in_place_of_its_submitters() {
+    let cluster = Cluster::up(1);
+    let account = cluster.shell("getent passwd $(id -u) | cut -d: -f1,6").ok();
+    let (user, home) = account.trim_end().split_once(':').unwrap();
+    cluster.write(
+        "job.sh",
+        "#!/bin/sh\necho $USER:$HOME:$KEPT\nbanyan run printenv KEPT || true\n",
+    );
+    for (options, expected) in [
+        ("--export=NONE", format!("{user}:{home}:\n")),
+        ("--export=KEPT,HOME=/given", format!("{user}:/given:1\n1\n")),
+        ("--export=NIL", "::\n".into()),
+        ("--get-user-env=L", format!("{user}:/own:1\n1\n")),
+        ("", ":/own:1\n1\n".into()),
+    ] {
+        let mut batch =
+            cluster.banyan(&format!("batch -W -o out.%r -e /dev/null {options} job.sh"));
+        batch
+            .env("KEPT", "1")
+            .env("HOME", "/own")
+            .env_remove("USER");
+        batch.run().ok();
+        assert_eq!(cluster.read("out.0"), expected, "{options}");
+    }
 }

@@ -6,16 +6,21 @@ use clap::builder::Resettable;
 use clap::{Arg, Args};
 
 use crate::directives::Directive;
-use crate::options::{ACCOUNTING_OPTIONS, OPTIONS, Step};
+use crate::options::{OPTIONS, Step};
+use crate::process::inheritance::Export;
 use crate::{Frontend, JobOptions, Layer, OptionParser, SingleJobArgs, directives};
 
 /// The options of `batch`.
 #[derive(Args)]
-#[command(args(accounting_args()), mut_args(|arg| adapt_arg(arg, "The script and its arguments [default: standard input]")))]
+#[command(mut_args(|arg| adapt_arg(arg, "The script and its arguments [default: standard input]")))]
 pub struct BatchArgs {
     /// Inside an allocation, queue the job in that allocation and not in the enclosing instance
     #[arg(long)]
     here: bool,
+    /// Add the variables of your login shell on the node; --export without ALL implies this
+    #[arg(long, value_name = "L", num_args = 0..=1, require_equals = true, default_missing_value = "L")]
+    #[arg(value_parser = parse_login_mode)]
+    get_user_env: Option<()>,
     /// A TOML file of settings for the instance inside the job
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
@@ -26,7 +31,7 @@ pub struct BatchArgs {
 
 /// The options of `alloc`.
 #[derive(Args)]
-#[command(args(accounting_args()), mut_args(|arg| adapt_arg(arg, "What to run on the first node [default: your shell]")))]
+#[command(mut_args(|arg| adapt_arg(arg, "What to run on the first node [default: your shell]")))]
 pub struct AllocArgs {
     /// A TOML file of settings for the instance inside the job
     #[arg(long, value_name = "FILE")]
@@ -36,9 +41,17 @@ pub struct AllocArgs {
     pub job: JobOptions,
 }
 
-fn accounting_args() -> impl Iterator<Item = Arg> {
-    (ACCOUNTING_OPTIONS.into_iter())
-        .map(|(long, short)| Arg::new(long).long(long).short(short).hide(true))
+/// Checks the value of `--get-user-env`. Slurm once took a timeout and a mode there, and now ignores them.
+fn parse_login_mode(text: &str) -> Result<(), &'static str> {
+    match text.trim_start_matches(|c: char| c.is_ascii_digit()) {
+        "" | "L" | "l" | "S" | "s" | "yes" => Ok(()),
+        _ => Err("leave the value out"),
+    }
+}
+
+/// Whether a batch script with these options gets the user's login environment on its node.
+pub fn wants_login_environment(options: &Layer) -> bool {
+    options.has("get_user_env") || options.value("export").is_some_and(Export::implies_login)
 }
 
 /// The ids of the options that belong to a `run` inside the job.
@@ -58,16 +71,9 @@ fn adapt_arg(arg: Arg, operands: &'static str) -> Arg {
     }
 }
 
-/// Refuses the options that belong to `run`, and warns that the accounting options are ignored. Each message
-/// starts with `location`, which names the script and line if the options come from a directive.
-pub fn check_options(layer: &Layer, location: &str, frontend: Frontend) -> Result<(), String> {
-    for (long, _) in ACCOUNTING_OPTIONS {
-        if layer.has(long) {
-            (frontend.warn)(&format!(
-                "{location}ignoring --{long}, as Banyan keeps no accounts and sends no mail"
-            ));
-        }
-    }
+/// Refuses the options that belong to `run`. The message starts with `location`, which names the script and
+/// line if the options come from a directive.
+pub fn check_options(layer: &Layer, location: &str) -> Result<(), String> {
     match run_only_options().find(|id| layer.has(id)) {
         Some(id) => Err(format!(
             "{location}--{} belongs to `banyan run`, inside the job",
@@ -87,7 +93,7 @@ pub fn read_directives(
     let mut merged = Layer::default();
     for directive in directives::read_and_warn(text, name, frontend)? {
         let location = directives::location(name, directive.line);
-        let layer = native_directive(parser, &directive, &location, frontend)?;
+        let layer = native_directive(parser, &directive, &location)?;
         merged = parser.merge(merged, layer);
     }
     Ok(merged)
@@ -98,7 +104,6 @@ pub fn native_directive(
     parser: &mut OptionParser<BatchArgs>,
     directive: &Directive,
     location: &str,
-    frontend: Frontend,
 ) -> Result<Layer, String> {
     let layer = parser.layer_from_words(&directive.words);
     let layer = layer.map_err(|error| format!("{location}{error}"))?;
@@ -108,6 +113,6 @@ pub fn native_directive(
             directive.words.join(" ")
         ));
     }
-    check_options(&layer, location, frontend)?;
+    check_options(&layer, location)?;
     Ok(layer)
 }

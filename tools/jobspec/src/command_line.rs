@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 
 use banyan_protocol::subinstance::ALLOC_ID;
-use clap::{ArgMatches, Args, Command, FromArgMatches};
+use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
 
 use crate::options::{Job, OPTIONS, Step};
 use crate::{Frontend, Layer, OptionParser, SubmitArgs, values};
@@ -15,8 +15,11 @@ use crate::{Frontend, Layer, OptionParser, SubmitArgs, values};
 const PREFIX: &str = "BANYAN_DEFAULT_";
 /// The options that have no default variable, as they identify one job or say how jobs are submitted.
 const NO_DEFAULTS: [&str; 4] = ["from", "json", "key", "wrap"];
-/// The one variable of sbatch whose option says how to submit a job, and so is not in [`OPTIONS`].
-const SBATCH_WAIT: (&str, &str) = ("SBATCH_WAIT", "wait");
+/// The variables of sbatch whose options only some commands have, and so are not in [`OPTIONS`].
+const OTHER_SBATCH_VARIABLES: [(&str, &str); 2] = [
+    ("SBATCH_GET_USER_ENV", "get_user_env"),
+    ("SBATCH_WAIT", "wait"),
+];
 
 /// The environment variables, by name.
 pub type Variables = BTreeMap<String, OsString>;
@@ -216,8 +219,16 @@ fn sbatch_defaults<T: Args>(
             .filter_map(|option| Some((option.sbatch?, option.id)));
         // The variables are applied in the order of their names, so that SBATCH_REQUEUE overrides
         // SBATCH_NO_REQUEUE.
-        for (name, id) in BTreeMap::from_iter(in_table.chain([SBATCH_WAIT])) {
+        for (name, id) in BTreeMap::from_iter(in_table.chain(OTHER_SBATCH_VARIABLES)) {
             if let Some(value) = variables.get(name) {
+                let arity = parser.arg(id).and_then(Arg::get_num_args);
+                let is_flag = arity.is_some_and(|range| range.min_values() == 0);
+                // For sbatch, an empty value or any number but 0 turns a flag on.
+                let value = match value.to_str().map(|text| (text, text.parse::<i64>())) {
+                    Some((_, Ok(0))) if is_flag && id == "get_user_env" => continue,
+                    Some(("", _) | (_, Ok(..0 | 1..))) if is_flag => "yes".as_ref(),
+                    _ => value.as_os_str(),
+                };
                 set_from_variable(&mut layer, parser, &id.replace('_', "-"), name, value)?;
             }
         }

@@ -110,7 +110,15 @@ mod tests {
         let others =
             json!({"mem_per_cpu": 1, "gpus_per_node": 2, "overlap": true, "time": "unlimited"});
         let mut unseen = describe(&user(), &plain).as_object().unwrap().clone();
-        for wanted in [some, others, json!({"gpus_per_task": 1})] {
+        let refined = json!({
+            "nodes": "1,2,4", "ntasks": 8, "hint": "multithread", "ntasks_per_core": 2,
+            "ntasks_per_socket": 4, "sockets_per_node": 2, "cores_per_socket": 8, "mincpus": 3,
+            "overcommit": true, "mem_per_gpu": 9, "tmp": 7, "gpus": 4, "cpus_per_gpu": 2,
+            "ntasks_per_gpu": 2, "gpu_bind": "closest", "mem_bind": "verbose,local", "exclusive": "user",
+            "time_min": "5m", "deadline": 1767225600.5, "immediate": "2s", "account": "lab",
+            "qos": "long", "wckey": "key",
+        });
+        for wanted in [some, others, refined, json!({"gpus_per_task": 1})] {
             let job = altered(plain.clone(), &wanted).unwrap();
             let shown = describe(&user(), &job);
             for (key, value) in wanted.as_object().unwrap() {

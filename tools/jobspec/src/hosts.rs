@@ -84,7 +84,7 @@ fn add_names(list: &str, names: &mut Vec<String>) -> Result<(), String> {
         let Ok(count @ 1..) = count.parse::<usize>() else {
             return Err("a * needs a count from 1, as in n3*4".into());
         };
-        for name in hostlist::expand(hosts).map_err(|error| error.to_string())? {
+        for name in hostlist::expand_typed(hosts).map_err(|error| error.to_string())? {
             hostlist::check_path(&name).map_err(|error| error.to_string())?;
             if count > MAX_HOSTS - names.len() {
                 return Err(format!("the list has more than {MAX_HOSTS} entries"));

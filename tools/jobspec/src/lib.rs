@@ -30,4 +30,4 @@ pub use frontend::{Error, Frontend};
 pub use layers::{Layer, OptionParser};
 pub use process::inherit;
 pub use process::inheritance::read_inherited;
-pub use submit::{JobOptions, RunArgs, SingleJobArgs, SubmitArgs, SubmitMode};
+pub use submit::{FORWARDS_X11, JobOptions, RunArgs, SingleJobArgs, SubmitArgs, SubmitMode};

@@ -2,7 +2,8 @@
 use std::time::Duration;
 
 use banyan_sched::{
-    Gpus, JobKind, JobUpdate, Memory, Per, ResourceRequest, Sharing, Submission, TimeLimit,
+    ClusterVersion, Gpus, JobKind, JobUpdate, Memory, Per, ResourceRequest, Sharing, Submission,
+    TimeLimit,
 };
 use clap::{Args, Command, FromArgMatches};
 use serde_json::{Value, json};
@@ -53,6 +54,26 @@ fn counts_of_nodes_tasks_and_gpus_complete_each_other() {
         ("-N 2-8 -n 3", [2, 3, 3, 0], None),
         ("-N 3-8 -n 2", [2, 0, 2, 0], None),
         ("-N 1k --gres gpu:0", [1024, 0, 0, 0], None),
+        ("-N 1-15:4", [1, 13, 0, 0], None),
+        ("-N 2 -B 2:3:2", [2, 0, 0, 12], None),
+        ("-B 2:*:2", [0, 0, 0, 0], None),
+        (
+            "--sockets-per-node 2 --ntasks-per-socket 3",
+            [0, 0, 0, 6],
+            None,
+        ),
+        ("-G 3 --ntasks-per-gpu 2", [0, 0, 6, 0], Some((3, Per::Job))),
+        ("-n 6 --ntasks-per-gpu 2", [0, 0, 6, 0], Some((3, Per::Job))),
+        (
+            "--gres gpu:3 --ntasks-per-gpu 2",
+            [0, 0, 0, 6],
+            Some((3, Per::Node)),
+        ),
+        (
+            "--gpus-per-socket 2 -B 3",
+            [0, 0, 0, 0],
+            Some((6, Per::Node)),
+        ),
         ("-G 4", [0, 0, 0, 0], Some((4, Per::Job))),
         ("--gres gpu:2,fpga", [0, 0, 0, 0], Some((2, Per::Node))),
         ("-G 6 --gpus-per-node 2", [3, 0, 0, 0], Some((2, Per::Node))),
@@ -90,6 +111,15 @@ fn contradictions_are_named() {
         ("--gres gpu:1 --gpus-per-node 2", "once"),
         ("-G 99999999999", "from 1 to"),
         ("-w n[1-2] -x n2", "excludes it"),
+        ("-n 3 --ntasks-per-gpu 2", "no multiple"),
+        ("-n 3 -G 1 --ntasks-per-gpu 2", "call for 2 tasks"),
+        ("--ntasks-per-gpu 2", "needs a number of GPUs"),
+        ("--exclusive=mcs", "MCS"),
+        ("--exclusive=topo", "switch"),
+        ("--exclusive -s", "cannot be used with"),
+        ("-t 1 --time-min 2", "longer than"),
+        ("--x11", "run or alloc"),
+        ("--get-user-env", "--get-user-env"),
         ("--nice 5", "write --nice=5"),
     ] {
         let error = parse_request(options).unwrap_err();
@@ -153,6 +183,58 @@ fn a_line_wins_over_what_is_typed_and_that_over_variables() {
             .partitions
             .is_empty()
     );
+}
+
+#[test]
+fn slurms_spellings_of_on_off_and_unlimited_are_read() {
+    let spec = |typed: &str| job(&format!("{typed} true"), json!({})).unwrap().spec;
+    for (value, sharing) in [
+        ("", Sharing::Exclusive),
+        ("2", Sharing::Exclusive),
+        ("0", Sharing::Shared),
+    ] {
+        assert_eq!(
+            spec(&format!("SBATCH_EXCLUSIVE={value} submit"))
+                .request
+                .sharing,
+            sharing
+        );
+    }
+    assert!(
+        spec("SBATCH_OVERCOMMIT= submit")
+            .request
+            .refinements
+            .overcommits
+    );
+    assert_eq!(
+        spec("SBATCH_NO_KILL= submit").resilience,
+        spec("submit -k").resilience
+    );
+    assert_ne!(spec("submit").resilience, spec("submit -k").resilience);
+    assert_eq!(
+        spec("SBATCH_NO_KILL=1 submit --no-kill=off").resilience,
+        spec("submit").resilience
+    );
+    assert_eq!(spec("submit -t -1").time_limit, TimeLimit::Unlimited);
+}
+
+#[test]
+fn a_job_without_new_options_needs_no_new_cluster_version() {
+    let version = |options| {
+        job(&format!("submit {options} true"), json!({}))
+            .unwrap()
+            .spec
+            .version()
+    };
+    for options in [
+        "",
+        "-s -A a --hint nomultithread -m cyclic:block --tmp 0 -x r[1-2]n[1-2]",
+    ] {
+        assert_eq!(version(options), ClusterVersion::V1, "{options}");
+    }
+    for options in ["-O", "-I", "-o %r", "-m block:cyclic", "--exclusive=user"] {
+        assert_eq!(version(options), ClusterVersion::V2, "{options}");
+    }
 }
 
 #[test]

@@ -11,30 +11,39 @@ use clap::value_parser;
 use nix::sys::signal::Signal;
 
 use crate::gres;
+use crate::options::NodeCounts;
 
-/// The value of `-N`: the minimum, and the maximum if that is larger.
-pub type NodeRange = (u32, Option<u32>);
+/// The value of `--exclusive`: whom a job keeps off its nodes.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Exclusive {
+    Nobody,
+    /// All other jobs.
+    Job,
+    /// The jobs of other users.
+    User,
+}
+
+impl Exclusive {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        match (&*text.to_ascii_lowercase(), parse_bool(text)) {
+            ("exclusive" | "allocation", _) | (_, Ok(true)) => Ok(Self::Job),
+            (_, Ok(false)) => Ok(Self::Nobody),
+            ("user", _) => Ok(Self::User),
+            ("mcs", _) => Err("Banyan has no MCS labels; use --exclusive=user".into()),
+            ("topo", _) => Err("Banyan cannot reserve a whole switch for a job".into()),
+            _ => Err("use --exclusive or --exclusive=user".into()),
+        }
+    }
+}
+
+/// Parses the value of `-N` into the minimum, and the maximum if that is larger.
+pub fn node_range(text: &str) -> Result<(u32, Option<u32>), String> {
+    NodeCounts::parse(text).map(|counts| (counts.min, counts.max))
+}
 
 /// A parser for a count from 1 to [`MAX_TASKS`].
 pub fn count_parser() -> RangedI64ValueParser<u32> {
     value_parser!(u32).range(1..=i64::from(MAX_TASKS))
-}
-
-/// Parses `MIN[-MAX]`. A number may end in `k` for 1024.
-pub fn node_range(text: &str) -> Result<NodeRange, String> {
-    let number = |text: &str| {
-        let (digits, unit) =
-            (text.strip_suffix(['k', 'K'])).map_or((text, 1), |digits| (digits, 1024));
-        let number = digits.parse::<u32>().ok()?.checked_mul(unit)?;
-        (1..=MAX_TASKS).contains(&number).then_some(number)
-    };
-    let (min, max) = text.split_once('-').unwrap_or((text, text));
-    match (number(min.trim()), number(max.trim())) {
-        (Some(min), Some(max)) if min <= max => Ok((min, (max > min).then_some(max))),
-        _ => Err(format!(
-            "give a number from 1 to {MAX_TASKS}, or a rising range such as 2-8"
-        )),
-    }
 }
 
 /// Checks the length of a job's name or key.
@@ -143,11 +152,13 @@ pub fn parse_bool(text: &str) -> Result<bool, String> {
     parse_choice(text, words.as_flattened())
 }
 
-/// Checks that a hostlist can be expanded, and returns it unexpanded.
+/// Checks a hostlist that a user has typed, and returns it in the form that is stored and sent.
 pub fn parse_hostlist(list: &str) -> Result<String, String> {
-    match hostlist::expand(list) {
-        Ok(names) if names.is_empty() => Err("the hostlist names no node".to_owned()),
-        Ok(_) => Ok(list.to_owned()),
+    match hostlist::from_typed(list) {
+        Ok(list) if list.bytes().all(|byte| byte == b',') => {
+            Err("the hostlist names no node".to_owned())
+        }
+        Ok(list) => Ok(list),
         Err(error) => Err(error.to_string()),
     }
 }

@@ -44,6 +44,7 @@ fn own_identity(job: &JobDetail) -> Option<JobIdentity> {
         array: (job.info.array).map(|(id, index)| (id.to_string(), index)),
         name: job.spec.name.clone(),
         step: None,
+        restarts: job.info.attempt.saturating_sub(1),
     })
 }
 

@@ -7,7 +7,7 @@ use banyan_api::message::{ErrorKind, JobFilter};
 use banyan_api::view::JobDetail;
 use banyan_jobspec::json::DetailJson;
 use banyan_jobspec::options::{Job, JobOption, OPTIONS, Show};
-use banyan_sched::{JobPath, JobSelector, units};
+use banyan_sched::{JobPath, JobSelector, Timestamp, units};
 use bstr::BString;
 use clap::Args;
 use serde_json::Value;
@@ -172,6 +172,10 @@ fn option_row(option: &JobOption, job: &Job) -> Option<(&'static str, Option<Cel
         (Show::NoRow, _) | (_, Value::Null | Value::Bool(false)) => return None,
         (Show::Mebibytes(title), size) if size == 0 => (title, "all".to_owned()),
         (Show::Mebibytes(title), size) => (title, console::format_mebibytes(size.as_u64()?)),
+        (Show::Time(title), seconds) => {
+            let time = Timestamp((seconds.as_f64()? * 1e6) as i64);
+            (title, console::local_time_seconds(time))
+        }
         (Show::Row(_), number) if number == 0 => return None,
         (Show::Row(title), Value::Bool(true)) => (title, "yes".to_owned()),
         (Show::Row(title), Value::String(text)) => (title, text),

@@ -5,6 +5,7 @@ mod session;
 pub mod signals;
 pub mod stdio;
 pub mod terminal;
+mod x11;
 
 use std::ffi::OsString;
 
@@ -79,10 +80,11 @@ pub async fn prepare(
 
 /// Runs a foreground job, and forwards this process's standard input if a task reads it. With `is_test` this
 /// function only reports when the job would start.
-pub async fn run_or_test(client: Client, submission: Submission, is_test: bool) -> Outcome {
+pub async fn run_or_test(mut client: Client, mut submission: Submission, is_test: bool) -> Outcome {
     if is_test {
         return job::print_dry_run(client, submission).await;
     }
+    let _forwarding = x11::forward(&mut client, &mut submission.spec.process).await?;
     let input = match submission.spec.process.input {
         Stdin::Rank(_) | Stdin::All => stdio::spawn_reader()?,
         // No task reads the input, so leave it for the shell's next command.

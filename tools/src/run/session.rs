@@ -34,6 +34,8 @@ struct ForegroundSession {
     /// Whether the user sees the tasks' standard error, which says why a program could not be run.
     shows_stderr: bool,
     has_terminal: bool,
+    /// Whether the job has `--immediate` or `--deadline`. As with srun, the status is 1 if it then never starts.
+    may_give_up: bool,
     /// Set once a job with a terminal has started. Until then the terminal is not raw, so Ctrl-C cancels
     /// the job.
     raw_mode: Option<RawMode>,
@@ -74,6 +76,7 @@ pub async fn run(
         owes_grant: process.role == Role::Subinstance,
         shows_stderr: !process.has_files() && process.error_rank.is_none(),
         has_terminal,
+        may_give_up: submission.spec.start_limits.is_set(),
         raw_mode: None,
         job: Foreground::submit(client, submission, input)?,
         writer,
@@ -158,7 +161,8 @@ impl ForegroundSession {
     /// The failure for an ended job, or `None` for status 0. The failure has no message if the job has no
     /// ranks to name, or if its output says that its program could not be run.
     fn job_failure(&self, job: &JobInfo) -> Option<Failure> {
-        let status = job.exit_status();
+        let has_given_up = self.may_give_up && job.start_time.is_none();
+        let status = if has_given_up { 1 } else { job.exit_status() };
         let is_self_explanatory = job.state == JobState::Failed
             && match job.cause {
                 Some(FailureCause::Exit | FailureCause::Signal) => job.reason.is_none(),

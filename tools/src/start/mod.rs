@@ -125,6 +125,9 @@ pub fn run_subinstance(SubinstanceArgs { directory, command }: SubinstanceArgs) 
         command,
     };
     subinstance::clear_environment();
+    if launcher.rank == 0 {
+        subinstance::load_login_environment()?;
+    }
     // The keeper has started this process with all signals blocked, so none has been lost.
     let source = SignalSource::Own(events::catch_own_signals()?);
     supervisor::run(&plan, Some(launcher), source, Some(getpgrp()))

@@ -21,7 +21,7 @@ const MAX_CONFIG_BYTES: usize = 64 << 10;
 
 /// Runs `banyan batch`.
 pub async fn batch(client: Client, mut command_line: CommandLine<BatchArgs>) -> Outcome {
-    check_options(command_line.layer(), "", FRONTEND).map_err(Failure::usage)?;
+    check_options(command_line.layer(), "").map_err(Failure::usage)?;
     let path = command_line.layer().first_operand("command");
     let (path, mut script) = (path.map(PathBuf::from), None);
     if !command_line.layer().has("wrap") {
@@ -59,7 +59,7 @@ pub fn batch_submission(
 
 /// Runs `banyan alloc`.
 pub async fn alloc(client: Client, mut command_line: CommandLine<AllocArgs>) -> Outcome {
-    check_options(command_line.layer(), "", FRONTEND).map_err(Failure::usage)?;
+    check_options(command_line.layer(), "").map_err(Failure::usage)?;
     let is_shell = !command_line.layer().has("command") && !command_line.layer().has("wrap");
     if is_shell {
         command_line.set_if_absent("command", [start::user_shell()]);

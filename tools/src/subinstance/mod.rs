@@ -2,6 +2,7 @@
 //! and reaching them from outside.
 
 mod batch;
+mod login;
 pub mod mpirun;
 mod release_nodes;
 pub mod script;
@@ -23,6 +24,7 @@ use banyan_protocol::subinstance::{
 use banyan_sched::{Environment, JobId, JobPath, ResourceRequest, value_of};
 
 pub use self::batch::{alloc, batch, batch_submission};
+pub use self::login::load_login_environment;
 pub use self::release_nodes::release_nodes;
 pub use self::script_check::refuse_batch_script;
 pub use self::slurm::{add_step_variables, add_submit_variables};

@@ -3,6 +3,8 @@
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use banyan_jobspec::Layer;
+use banyan_jobspec::batch::wants_login_environment;
+use banyan_protocol::slurm::GET_USER_ENV;
 use banyan_sched::{JobKind, Process, Role, Submission};
 use bstr::BString;
 use nix::unistd::gethostname;
@@ -43,7 +45,9 @@ pub fn add_submit_variables(submission: &mut Submission, options: &Layer) {
     let has_tasks = is_batch || process.role == Role::Tasks;
     let niceness = has_tasks.then(|| sys::niceness().to_string().into());
     let host = gethostname().ok().map(|host| host.into_vec().into());
+    let has_login = is_batch && wants_login_environment(options);
     let others = [
+        (GET_USER_ENV, has_login.then(|| "1".into())),
         ("SLURM_OPEN_MODE", open_mode.map(BString::from)),
         ("SLURM_PRIO_PROCESS", niceness),
         ("SLURM_SUBMIT_DIR", directory),

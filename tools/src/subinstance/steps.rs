@@ -5,7 +5,9 @@ use banyan_api::client::SOCKET_VARIABLE;
 use banyan_api::view::{NodeInfo, NodeState};
 use banyan_jobspec::options::Job;
 use banyan_jobspec::{CommandLine, Layer, RunArgs, values};
-use banyan_sched::{Gpus, Memory, Per, ResourceRequest, Sharing, value_of};
+use banyan_sched::{
+    Gpus, MAX_OVERCOMMITTED_TASKS, Memory, Per, ResourceRequest, Sharing, value_of,
+};
 
 use super::EnclosingJob;
 use crate::console;
@@ -14,7 +16,13 @@ use crate::instances::Instances;
 
 /// The variable that a job has if it was given `-c`, whose value may be the default of 1.
 const CPUS_PER_TASK: &str = "SLURM_CPUS_PER_TASK";
-const GPU_OPTIONS: [&str; 4] = ["gpus", "gpus_per_node", "gpus_per_task", "gres"];
+const GPU_OPTIONS: [&str; 5] = [
+    "gpus",
+    "gpus_per_node",
+    "gpus_per_socket",
+    "gpus_per_task",
+    "gres",
+];
 const COUNT_OPTIONS: [&str; 3] = ["nodes", "ntasks", "ntasks_per_node"];
 /// With any of these options, a step takes only the CPUs that it asks for.
 const EXACT_OPTIONS: [&str; 4] = ["exact", "exclusive", "cpus_per_task", "cpus_per_gpu"];
@@ -111,14 +119,21 @@ impl StepJob {
     fn inherited_request(&self, nodes: &[NodeInfo], defaults: StepDefaults) -> ResourceRequest {
         let mut request = self.request.clone();
         (request.nodes, request.max_nodes) = (None, None);
+        if defaults == StepDefaults::Launcher {
+            request.refinements = Default::default();
+        }
         if defaults != StepDefaults::Job {
+            request.refinements.memory_per_gpu = None;
             (request.tasks, request.tasks_per_node) = (None, None);
             request.memory = Memory::default();
             return request;
         }
         // The tasks of nodes that are down, drained or released are left out.
         let threads = request.threads_per_core.unwrap_or(1);
-        let per_node = |node| room(node, threads, request.cpus_per_task);
+        let per_node = |node| match request.refinements.overcommits {
+            true => MAX_OVERCOMMITTED_TASKS,
+            false => room(node, threads, request.cpus_per_task),
+        };
         let room: u32 = nodes.iter().map(per_node).fold(0, u32::saturating_add);
         let by_nodes =
             (request.tasks_per_node).map(|tasks| tasks.saturating_mul(nodes.len() as u32));

@@ -7,6 +7,7 @@ use banyan_overlay::Contact;
 use banyan_protocol::{
     Direct, FromKeeper, NodeContext, NodeReport, Routed, ToAgent, ToKeeper, ToLeader,
 };
+use banyan_sched::ClusterVersion;
 use bytes::Bytes;
 use tracing::warn;
 
@@ -141,6 +142,8 @@ impl Agent {
                     parent: self.overlay.parent().map(|edge| edge.node),
                     fanout: self.overlay.fanout(),
                     health: self.monitor.next_report(now, inventory.containment),
+                    details: (self.hardware.details)
+                        .filter(|_| inventory.version >= ClusterVersion::V2),
                     inventory,
                 });
                 self.overlay.send_to_leader(ToLeader::Report(report));

@@ -515,12 +515,13 @@ impl Run {
         let spawn = spawn_plan::build(&self.request, &self.context, self.position, &self.binding);
         self.time_limit = TimeLimit::new(now, self.request.spec.process.warning);
         self.open_notices(&spawn);
-        for task in &spawn.tasks {
-            if let Some(warning) = self.binding.warning.take() {
-                self.print_to_stderr(now, task.rank, &warning);
-            }
-            if self.request.spec.process.shows_binding {
-                let line = binding::describe_binding(task.rank, &task.cpus);
+        for (local_rank, task) in spawn.tasks.iter().enumerate() {
+            let mut lines = std::mem::take(&mut self.binding.warnings);
+            lines.extend(
+                self.binding
+                    .describe(&self.request.spec, task.rank, local_rank),
+            );
+            for line in lines {
                 self.print_to_stderr(now, task.rank, &line);
             }
         }

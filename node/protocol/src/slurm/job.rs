@@ -1,7 +1,8 @@
 //! The Slurm variables that describe a whole job, as far as they follow from its run request.
 
 use banyan_sched::{
-    Distribution, JobId, Memory, Per, ResourceRequest, Sharing, hostlist, value_of,
+    CpuOrder, Distribution, JobId, Memory, Per, Refinements, ResourceRequest, Sharing, hostlist,
+    value_of,
 };
 
 use super::{CLUSTER_NAME, ID_OFFSET, Variables, format_per_node, slot_count};
@@ -55,7 +56,8 @@ pub(super) fn job_variables(run_request: &RunRequest) -> Variables {
     variables.set_some("NTASKS_PER_NODE", request.tasks_per_node);
     // An exclusive job has whole nodes, whose sizes only the leader knows.
     if request.sharing != Sharing::Exclusive {
-        let cpus = counts().map(|tasks| cpu_count(request, request.cores_for(tasks)));
+        let shares = run_request.layout.shares();
+        let cpus = shares.map(|share| cpu_count(request, request.cores_of(share)));
         variables.set("JOB_CPUS_PER_NODE", format_per_node(cpus));
     }
     variables.set_some("THREADS_PER_CORE", request.threads_per_core);
@@ -64,6 +66,14 @@ pub(super) fn job_variables(run_request: &RunRequest) -> Variables {
         Memory::PerCpu(mib) => variables.set("MEM_PER_CPU", mib),
         Memory::Proportional | Memory::All => {}
     }
+
+    let refinements = &request.refinements;
+    variables.set_some("CPUS_PER_GPU", refinements.cpus_per_gpu);
+    variables.set_some("MEM_PER_GPU", request.memory_per_gpu());
+    variables.set_some("NTASKS_PER_CORE", refinements.tasks_per_core);
+    variables.set_some("NTASKS_PER_GPU", refinements.tasks_per_gpu);
+    variables.set_some("NTASKS_PER_SOCKET", refinements.tasks_per_socket);
+    variables.set_some("OVERCOMMIT", refinements.overcommits.then_some(1));
 
     set_per_task_variables(&mut variables, request, is_set("SLURM_CPUS_PER_TASK"));
     if let Some(gpus) = &request.gpus {
@@ -87,8 +97,26 @@ pub(super) fn job_variables(run_request: &RunRequest) -> Variables {
             Some("plane")
         }
     };
-    variables.set_some("DISTRIBUTION", distribution);
+    let levels = distribution_levels(refinements);
+    variables.set_some(
+        "DISTRIBUTION",
+        distribution.map(|first| format!("{first}{levels}")),
+    );
     variables
+}
+
+/// What follows the first method in the value of `-m`, such as `:cyclic,pack`.
+fn distribution_levels(refinements: &Refinements) -> String {
+    let name = |order| match order {
+        CpuOrder::Block => ":block",
+        CpuOrder::Cyclic => ":cyclic",
+        CpuOrder::FullyCyclic => ":fcyclic",
+    };
+    let orders = [refinements.socket_order, refinements.core_order];
+    let last = orders.iter().rposition(|&order| order != CpuOrder::Block);
+    let levels = orders.into_iter().take(last.map_or(0, |last| last + 1));
+    let packing = (refinements.packs_tasks).map(|packs| if packs { ",pack" } else { ",nopack" });
+    levels.map(name).chain(packing).collect()
 }
 
 /// Sets the variables for the resources of one task. For a task with one CPU, the CPU count is left out

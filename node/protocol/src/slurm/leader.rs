@@ -84,9 +84,7 @@ pub fn annotate_run_request(run_request: &mut RunRequest, job: &Job, has_old_kee
         let cores = run_request.layout.shares().map(|share| {
             // For a node in another instance, only the number of tasks is known.
             let held = attempt.remaining.get(&share.node);
-            held.map_or(request.cores_for(share.tasks), |(_, held)| {
-                held.cores.into()
-            })
+            held.map_or(request.cores_of(share), |(_, held)| held.cores.into())
         });
         let cores = Vec::from_iter(cores);
         let shares = job::task_counts(run_request).zip(&cores);

@@ -27,6 +27,8 @@ const JOB_ID: &str = "SLURM_JOB_ID";
 /// instance that runs inside another job have an offset, which keeps their ids apart from those of other
 /// instances. A job of `srun` has an offset too, if only of 0. No task sees this variable.
 pub const ID_OFFSET: &str = "BANYAN_ID_OFFSET";
+/// Set for a batch job whose script gets the user's login environment.
+pub const GET_USER_ENV: &str = "SLURM_GET_USER_ENV";
 /// For the tasks of an instance that runs inside a job: the id of that enclosing job.
 pub const ENCLOSING_JOB_ID: &str = "BANYAN_ENCLOSING_JOB_ID";
 

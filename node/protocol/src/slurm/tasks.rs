@@ -163,7 +163,7 @@ fn set_node_variables(
     if let Some(share) = run_request.layout.share(job.position as usize) {
         let request = &run_request.spec.request;
         let assigned = node_resources.cores as u64;
-        let cores = request.cores_for(share.tasks).max(assigned);
+        let cores = request.cores_of(share).max(assigned);
         variables.set("CPUS_ON_NODE", job::cpu_count(request, cores));
         variables.set_some("GPUS_ON_NODE", (share.gpus > 0).then_some(share.gpus));
     }

@@ -1,5 +1,7 @@
 //! Detects GPUs from the files of their kernel drivers. No vendor's library is loaded.
 
+use std::collections::BTreeMap;
+
 use super::{Machine, field};
 
 const AMD: &str = "sys/class/kfd/kfd/topology/nodes";
@@ -7,6 +9,8 @@ const AMD: &str = "sys/class/kfd/kfd/topology/nodes";
 pub struct Gpus {
     /// Each GPU's name in `CUDA_VISIBLE_DEVICES` or `ROCR_VISIBLE_DEVICES`.
     pub names: Vec<String>,
+    /// The hardware threads that are near each GPU, by name.
+    pub cpus: BTreeMap<String, Vec<u32>>,
     /// The model, if all GPUs have the same one.
     pub model: Option<String>,
     pub is_rocm: bool,
@@ -19,8 +23,10 @@ impl Machine<'_> {
         let mut models = Vec::from_iter(self.nvidia_cards().into_iter().map(|card| card.model));
         let is_cuda = !models.is_empty();
         let mut variable = "CUDA_VISIBLE_DEVICES";
+        let mut amd_devices: Vec<String> = Vec::new();
         if !is_cuda {
-            (models, variable) = (self.amd_models(), "ROCR_VISIBLE_DEVICES");
+            (models, amd_devices) = self.amd_cards().into_iter().unzip();
+            variable = "ROCR_VISIBLE_DEVICES";
         }
         let is_rocm = !is_cuda && !models.is_empty();
         let names = match (self.env_var)(variable) {
@@ -37,7 +43,15 @@ impl Machine<'_> {
         models.dedup();
         let is_known = models.len() == 1 && !names.is_empty();
         let model = models.pop().filter(|model| is_known && !model.is_empty());
+        let with_cpus = |name: &String| {
+            let device = match is_cuda {
+                true => self.nvidia_device(name)?,
+                false => amd_devices.get(name.parse::<usize>().ok()?)?.clone(),
+            };
+            Some((name.clone(), self.cpus_near(&device)))
+        };
         Gpus {
+            cpus: names.iter().filter_map(with_cpus).collect(),
             names,
             model,
             is_rocm,
@@ -45,21 +59,23 @@ impl Machine<'_> {
         }
     }
 
-    /// The model of each AMD GPU, named by its instruction set, such as `gfx90a`. The driver lists CPUs too,
-    /// and those have no SIMD units.
-    fn amd_models(&self) -> Vec<String> {
+    /// The model of each AMD GPU, named by its instruction set, such as `gfx90a`, and its directory in
+    /// sysfs. The driver lists CPUs too, and those have no SIMD units.
+    fn amd_cards(&self) -> Vec<(String, String)> {
         let model = |node| {
             let properties = self.read(format!("{AMD}/{node}/properties"));
             let number = |label| field(&properties, label)?.parse::<u32>().ok();
             number("simd_count ").filter(|&count| count > 0)?;
-            let device = format!("dev/dri/renderD{}", number("drm_render_minor ")?);
+            let device = format!("renderD{}", number("drm_render_minor ")?);
             let target = number("gfx_target_version ").filter(|&version| version > 0);
             let name = |version: u32| {
                 let (major, minor, stepping) =
                     (version / 10_000, version / 100 % 100, version % 100);
                 format!("gfx{major}{minor}{stepping:x}")
             };
-            (self.base_dir.join(device).exists()).then(|| target.map(name).unwrap_or_default())
+            let directory = format!("sys/class/drm/{device}/device");
+            (self.base_dir.join("dev/dri").join(device).exists())
+                .then(|| (target.map(name).unwrap_or_default(), directory))
         };
         self.list(AMD).into_iter().filter_map(model).collect()
     }

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::env;
 use std::ffi::OsStr;
 use std::fs::File;
@@ -9,7 +10,7 @@ use std::path::Path;
 
 use banyan_protocol::topology::CpuCore;
 use banyan_sched::MAX_CPUS;
-use hwloc2::{ObjectType, Topology};
+use hwloc2::{ObjectType, Topology, TopologyObject};
 
 use super::TopologyFile;
 use crate::Error;
@@ -29,10 +30,22 @@ pub fn load(path: &Path) -> Result<TopologyFile, Error> {
             .collect()
     };
     let sockets = threads_of(ObjectType::Package);
+    // The bindings panic if they are asked for the NUMA nodes themselves, which lie outside the tree.
+    let all_threads = topology
+        .objects_with_type(&ObjectType::PU)
+        .unwrap_or_default();
+    let with_numa_node =
+        |thread: &TopologyObject| Some((thread.os_index(), thread.nodeset()?.into_iter().next()?));
+    let numa_nodes = BTreeMap::from_iter(all_threads.into_iter().filter_map(with_numa_node));
     let core = |threads: Vec<u32>| {
         let socket = sockets.iter().position(|cpus| cpus.contains(&threads[0]));
         let socket = socket.unwrap_or(0) as u32;
-        CpuCore { socket, threads }
+        let numa_node = numa_nodes.get(&threads[0]).copied().unwrap_or(0);
+        CpuCore {
+            socket,
+            numa_node,
+            threads,
+        }
     };
     let mut cores = threads_of(ObjectType::Core);
     if cores.is_empty() {

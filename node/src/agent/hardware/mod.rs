@@ -10,11 +10,13 @@ mod nvidia;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
 use banyan_protocol::topology::{CpuCore, Topology};
-use banyan_sched::{Hardware, MAX_CORES};
+use banyan_sched::{Hardware, MAX_CORES, NodeDetails};
+use nix::sys::statvfs::statvfs;
 
 pub use self::launcher_share::LauncherShare;
 pub use self::memory::meminfo_kib;
@@ -85,6 +87,10 @@ impl Machine<'_> {
             memory: memory.unwrap_or_else(|| self.memory()),
             gpus: gpus.names.len() as u32,
             gpu_model: gpus.model,
+            details: Some(NodeDetails {
+                sockets: BTreeSet::from_iter(cores.iter().map(|core| core.socket)).len() as u32,
+                tmp: self.tmp_size(),
+            }),
             ..Hardware::default()
         };
         let is_allowed = |thread| self.allowed_cpus.binary_search(thread).is_ok();
@@ -94,10 +100,20 @@ impl Machine<'_> {
             cores,
             declared,
             gpus: gpus.names,
+            gpu_cpus: gpus.cpus,
             is_rocm: gpus.is_rocm,
             is_cuda: gpus.is_cuda,
         };
         (hardware, topology)
+    }
+
+    /// The size of the file system that has `$TMPDIR`, or else `/tmp`, in MiB.
+    fn tmp_size(&self) -> u64 {
+        let directory = (self.env_var)("TMPDIR").filter(|path| !path.is_empty());
+        let stats = statvfs(&self.base_dir.join(directory.as_deref().unwrap_or("tmp")));
+        stats.map_or(0, |stats| {
+            stats.blocks().saturating_mul(stats.fragment_size()) >> 20
+        })
     }
 
     /// Reads and trims a file. Containers hide many of these files, so an unreadable one counts as empty.

@@ -17,6 +17,8 @@ pub(super) struct Card {
     /// The minor number of the device file, as in `/dev/nvidia0`.
     minor: String,
     uuid: Option<String>,
+    /// The PCI address, such as `0000:07:00.0`.
+    address: String,
     /// Empty if it is unknown.
     pub model: String,
 }
@@ -64,11 +66,27 @@ impl Machine<'_> {
         minors.filter_map(card).collect()
     }
 
+    /// The directory in sysfs of the card with this name: an index in PCI order, or a name that has the
+    /// card's UUID.
+    pub(super) fn nvidia_device(&self, name: &str) -> Option<String> {
+        let mut cards = self.nvidia_cards();
+        cards.sort_by(|a, b| a.address.cmp(&b.address));
+        let has_uuid = |card: &&Card| card.uuid.as_ref().is_some_and(|uuid| name.contains(uuid));
+        let card = match name.parse::<usize>() {
+            Ok(index) => cards.get(index),
+            Err(_) => cards.iter().find(has_uuid),
+        };
+        Some(format!("sys/bus/pci/devices/{}", card?.address))
+    }
+
     /// If MIG divides any card, returns the name and model of each compute instance and of each whole card.
     /// The names are UUIDs, because an index would reach only a card's first instance.
     pub(super) fn mig_devices(&self) -> Option<Vec<(String, String)>> {
         let (mut devices, mut is_divided) = (Vec::new(), false);
-        for Card { minor, uuid, model } in self.nvidia_cards() {
+        for Card {
+            minor, uuid, model, ..
+        } in self.nvidia_cards()
+        {
             let (uuid, folder) = (uuid?, format!("{CAPABILITIES}/gpu{minor}/mig"));
             let ids = |folder: &str, prefix: &str| {
                 let id = |name: String| name.strip_prefix(prefix)?.parse::<u32>().ok();
@@ -91,7 +109,7 @@ impl Machine<'_> {
 
     /// The cards that the kernel driver lists in `/proc`.
     fn known_cards(&self) -> Vec<Card> {
-        let card = |address| {
+        let card = |address: String| {
             let text = self.read(format!("{CARDS}/{address}/information"));
             // Until a card is first used, its UUID is question marks.
             let uuid = field(&text, "GPU UUID:").filter(|uuid| !uuid.contains('?'));
@@ -99,6 +117,7 @@ impl Machine<'_> {
                 minor: field(&text, "Device Minor:")?.into(),
                 uuid: uuid.map(str::to_owned),
                 model: gres_model_name(field(&text, "Model:").unwrap_or_default()),
+                address,
             })
         };
         self.list(CARDS).into_iter().filter_map(card).collect()

@@ -96,6 +96,7 @@ fn a_description_of_threads_that_the_agent_lacks_is_foreign() {
     let is_foreign = |thread| {
         let cores = vec![CpuCore {
             socket: 0,
+            numa_node: 0,
             threads: vec![thread],
         }];
         let topology_file = TopologyFile {
@@ -177,4 +178,30 @@ fn amd_gpus_are_the_nodes_with_simd_units() {
         (2, Some("gfx90a"), true)
     );
     assert_eq!(fake.gpus("ROCR_VISIBLE_DEVICES", Some("1")).names, ["1"]);
+}
+
+#[test]
+fn sockets_numa_nodes_and_the_cpus_near_each_gpu_are_found() {
+    let fake = FakeMachine::new();
+    fake.write("sys/devices/system/cpu/cpu1/node3/cpulist", "1,5");
+    // The minor numbers are not in PCI order, which the indices follow.
+    for (minor, address, cpus) in [(0, "0000:8a:00.0", "1,3-9"), (1, "0000:07:00.0", "0")] {
+        let card = format!("Model: A100\nDevice Minor: {minor}\n");
+        fake.write(
+            &format!("proc/driver/nvidia/gpus/{address}/information"),
+            &card,
+        );
+        fake.write(
+            &format!("sys/bus/pci/devices/{address}/local_cpulist"),
+            cpus,
+        );
+        fake.write(&format!("dev/nvidia{minor}"), "");
+    }
+    let (hardware, topology) = fake.machine(&[0, 1, 5]).detect(None, None);
+    assert_eq!(hardware.details.unwrap().sockets, 2);
+    assert!(topology.cores.iter().map(|core| core.numa_node).eq([0, 3]));
+    assert_eq!(
+        [&topology.gpu_cpus["0"][..], &topology.gpu_cpus["1"]],
+        [&[0][..], &[1, 5]]
+    );
 }

@@ -26,14 +26,15 @@ impl State {
             self.history.oldest_segment_time(),
             self.job_events.oldest_page_time(),
         ];
-        let next_begin = self.jobs.next_begin_time();
-        next_begin.is_some_and(|begin| begin <= stamp.wall)
+        let next_due = self.jobs.next_due_time();
+        next_due.is_some_and(|due| due <= stamp.wall)
             || self.has_jobs_to_archive()
             || oldest.iter().any(|&since| self.has_expired(since, stamp))
     }
 
     pub(crate) fn run_housekeeping(&mut self) {
         let stamp = self.stamp;
+        self.jobs.end_overdue_jobs(stamp);
         self.jobs.enqueue_due_jobs(stamp.wall);
         for _ in 0..SEGMENTS_PER_ENTRY * PURGED_PER_NEW_SEGMENT {
             if self.has_expired(self.history.oldest_segment_time(), stamp) {

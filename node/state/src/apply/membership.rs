@@ -71,12 +71,17 @@ impl State {
     /// Marks nodes up. If a node has a new keeper, the work of its old keeper is lost.
     pub(crate) fn mark_up(&mut self, node_ups: Vec<NodeUp>) {
         let was_up = self.nodes.up().clone();
-        let mut nodes = NodeSet::default();
+        let (mut nodes, mut has_new_details) = (NodeSet::default(), false);
         for node_up in node_ups {
             if self.nodes.is_listed(&node_up) {
                 self.nodes.mark_up(&node_up);
                 nodes.insert(node_up.node);
+                has_new_details |= self.version() >= ClusterVersion::V2
+                    && self.nodes.set_details(node_up.node, node_up.details);
             }
+        }
+        if has_new_details {
+            self.send_inventory();
         }
         self.record_fact("up", &(&nodes - &was_up), NodeFact::Attached);
         self.lose_node_allocations(NodeLoss::Restarted, |state, node, keeper| {

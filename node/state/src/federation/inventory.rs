@@ -284,6 +284,7 @@ impl State {
 
     /// Applies a child's [`PeerMessage::Nodes`]. The child's node `n1` is called `child/n1` here.
     pub(super) fn handle_inventory(&mut self, child: LinkId, new: Vec<Profile>, gone: Vec<String>) {
+        let keeps_details = self.version() >= ClusterVersion::V2;
         let (link, rules) = (&mut self.federation.links[&child], &self.settings.rules);
         let rename = |name: &str| format!("{}/{name}", link.name);
         let is_valid = |profile: &Profile| {
@@ -294,7 +295,8 @@ impl State {
         let gone = BTreeSet::from_iter(gone.iter().map(|name| rename(name)));
         let mut nodes = link.nodes.to_vec();
         nodes.retain(|profile| !gone.contains(&profile.name) && !new.contains_key(&profile.name));
-        for (name, profile) in new {
+        for (name, mut profile) in new {
+            profile.details.take_if(|_| !keeps_details);
             nodes.push(Arc::new(profile.for_parent(name, rules)));
         }
         nodes.truncate(MAX_OFFERED_NODES);

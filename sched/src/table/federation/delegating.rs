@@ -205,6 +205,10 @@ impl JobTable {
         spec.remote_origin = Some(Box::new(origin));
         spec.request = request.as_deref().cloned().unwrap_or(spec.request);
         spec.request.licenses.clear();
+        if spec.start_limits.is_set() {
+            // This instance ends the job if it stays pending for too long.
+            (spec.start_limits.latest_start, spec.start_limits.wait_ends) = (None, None);
+        }
         spec.partitions = vec![allocation.partition.clone()];
         spec.time_limit = allocation.time_limit.map_or(spec.time_limit, TimeLimit::Of);
         if let JobKind::Background { requeue } = &mut spec.kind {

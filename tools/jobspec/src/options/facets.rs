@@ -33,6 +33,8 @@ pub enum Show {
     Row(&'static str),
     /// As an amount of memory, in a row with this title.
     Mebibytes(&'static str),
+    /// As a local time, in a row with this title.
+    Time(&'static str),
 }
 
 /// Where a job step, which is a `run` inside a `batch` or `alloc` job, gets an option that was not typed.

@@ -1,19 +1,22 @@
 //! The options of a job, and the views of them that the submit hook and `update` have.
 
 mod facets;
+mod node_counts;
 mod size;
 mod table;
+mod threads;
 
-use banyan_sched::{JobUpdate, Submission, Tolerate};
+use banyan_sched::{DeviceChoice, JobUpdate, Submission, Tolerate};
 use clap::builder::Resettable::Reset;
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 
 pub use self::facets::{Job, JobOption, Show, Step};
+pub(crate) use self::node_counts::NodeCounts;
 pub use self::table::OPTIONS;
-pub(crate) use self::table::{ACCOUNTING_OPTIONS, BackgroundOptions, ProcessOptions};
 use self::table::{
     BARE_NICE, FaultOptions, NamingOptions, PlacementOptions, SizeOptions, TimingOptions,
 };
+pub(crate) use self::table::{BackgroundOptions, ProcessOptions};
 use crate::Error;
 
 /// The options that every job has and that the scheduler sees.
@@ -56,12 +59,29 @@ impl SchedulingOptions {
                 "--tolerate none replaces no node, so it cannot be combined with --spare".into(),
             ));
         }
+        let (min_time, limit) = (job.spec.start_limits.min_time, job.spec.time_limit.or(None));
+        if limit.is_some() && min_time > limit {
+            return Err(Error::Usage(
+                "--time-min is longer than the time limit".into(),
+            ));
+        }
+        if let Some(tasks) = self.size.ntasks_per_gpu {
+            let binding = job
+                .spec
+                .request
+                .refinements
+                .gpu_binding
+                .get_or_insert_default();
+            if binding.choice == DeviceChoice::Default {
+                binding.choice = DeviceChoice::Shared(tasks);
+            }
+        }
         // `complete` may have derived the GPUs from `--gres`, and the node and task counts from the GPUs. Such
         // derived values apply even if their own options are not selected.
         if let Some(gpus) = self.size.gpu_request() {
             let (request, size) = (&mut job.spec.request, self.size);
             request.gpus = Some(gpus);
-            request.nodes = size.nodes.map(|(min, _)| min).or(request.nodes);
+            request.nodes = size.nodes.map(|counts| counts.min).or(request.nodes);
             request.tasks = size.ntasks.or(request.tasks);
             request.tasks_per_node = size.ntasks_per_node.or(request.tasks_per_node);
         }

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use banyan_sched::{
-    Array, Dependency, Distribution, Gpus, Gres, JobKind, JobUpdate, Labels, Memory, Mpi, Per,
+    Array, Dependency, DeviceBinding, Gpus, Gres, JobKind, JobUpdate, Labels, Memory, Mpi, Per,
     Sharing, Spare, Submission, TimeLimit, Timestamp, Tolerate, WarningSignal, units,
 };
 use bstr::BString;
@@ -19,28 +19,24 @@ use clap::builder::{BoolishValueParser, OsStringValueParser, TypedValueParser};
 use clap::{Arg, ArgMatches};
 use serde_json::{Value, json};
 
-use super::facets::Show::{Mebibytes, NoRow, Row};
+use super::facets::Show::{Mebibytes, NoRow, Row, Time};
 use super::facets::Step::{Ignores, Inherits, RunOnly};
 use super::facets::{Job, JobOption, job_options};
-use crate::hosts::HostSource;
+use super::node_counts::NodeCounts;
+use super::size;
+use super::threads::Hint;
+use crate::hosts::{self, HostSource};
 use crate::process::cpu_bind::{self, CpuBind};
+use crate::process::devices::{GPUS, MEMORY};
+use crate::process::distribution::Methods;
 use crate::process::inheritance::{Export, Propagate};
 use crate::process::{self, bytes, distribution, streams};
 use crate::time_spec::{self, unix_seconds};
-use crate::values::{self, NodeRange, count_parser};
+use crate::values::{self, Exclusive, count_parser};
 use crate::{Error, gres};
 
 /// What `--nice` means without a value, as in Slurm.
 pub const BARE_NICE: &str = "100";
-/// Slurm's accounting and mail options, each with its short form if it has one. `batch` and `alloc` ignore
-/// them with a warning. An option that gets a row in the table must leave this list.
-pub const ACCOUNTING_OPTIONS: [(&str, Option<char>); 5] = [
-    ("account", Some('A')),
-    ("qos", Some('q')),
-    ("mail-type", None),
-    ("mail-user", None),
-    ("wckey", None),
-];
 
 /// This type alias makes clap parse a list as one value. Clap would treat a plain `Vec` as a repeated option.
 type List<T> = Vec<T>;
@@ -97,26 +93,48 @@ job_options! {
             show: Row("Comment"), sbatch: None, step: Ignores,
             update: [
                 |flag| flag.help("The job's new comment; an empty one removes it"),
-                labels: |given| Labels { comment: given.comment.clone(), ..Labels::default() }
+                labels: |given| given.labels()
             ],
+        }
+        /// The account to record with the job
+        #[arg(short = 'A', long, value_name = "NAME", value_parser = values::label)]
+        account: Option<String> {
+            set: |job, options| job.spec.labels.account = non_empty(options.account.clone()),
+            get: Some(|job| json!(job.spec.labels.account)),
+            show: Row("Account"), sbatch: Some("SBATCH_ACCOUNT"), step: Ignores,
+            update: [|flag| flag.help("The job's new account; an empty one removes it")],
+        }
+        /// The quality of service to record with the job
+        #[arg(short = 'q', long, value_name = "NAME", value_parser = values::label)]
+        qos: Option<String> {
+            set: |job, options| job.spec.labels.qos = non_empty(options.qos.clone()),
+            get: Some(|job| json!(job.spec.labels.qos)),
+            show: Row("QOS"), sbatch: Some("SBATCH_QOS"), step: Ignores,
+            update: [|flag| flag.help("The job's new QOS; an empty one removes it")],
+        }
+        /// The workload key to record with the job
+        #[arg(long, value_name = "KEY", value_parser = values::label)]
+        wckey: Option<String> {
+            set: |job, options| job.spec.labels.wckey = non_empty(options.wckey.clone()),
+            get: Some(|job| json!(job.spec.labels.wckey)),
+            show: Row("Workload key"), sbatch: Some("SBATCH_WCKEY"), step: Ignores,
+            update: [|flag| flag.help("The job's new workload key; an empty one removes it")],
         }
     }
 
     /// The options that say how many nodes, tasks, CPUs, GPUs and other resources a job needs.
     struct SizeOptions {
-        /// How many nodes, with one task each unless -n says more; with a range, as many as are free
-        #[arg(short = 'N', long, value_name = "MIN[-MAX]", value_parser = values::node_range)]
-        nodes: Option<NodeRange> {
-            set: |job, options| {
-                job.spec.request.nodes = options.nodes.map(|(min, _)| min);
-                job.spec.request.max_nodes = options.nodes.and_then(|(_, max)| max);
-            },
-            get: Some(|job| match job.spec.request.nodes.zip(job.spec.request.max_nodes) {
-                Some((min, max)) => json!(format!("{min}-{max}")),
-                None => json!(job.spec.request.nodes),
-            }),
+        /// How many nodes, with one task each unless -n says more; with a range, or a list such as 1,2,4 or
+        /// 1-9:4, as many as are free
+        #[arg(short = 'N', long, value_name = "MIN[-MAX]", value_parser = NodeCounts::parse)]
+        nodes: Option<NodeCounts> {
+            set: |job, options| NodeCounts::apply(options.nodes.as_ref(), &mut job.spec.request),
+            get: Some(|job| NodeCounts::to_json(&job.spec.request)),
             show: NoRow, sbatch: None, step: Inherits,
-            update: [|flag| flag.help("How many nodes"), nodes: |given| given.nodes],
+            update: [
+                |flag| flag.help("How many nodes"),
+                nodes: |given| given.nodes.as_ref().map(NodeCounts::plain_range).transpose()?
+            ],
         }
         /// How many tasks
         #[arg(short = 'n', long, value_name = "COUNT", value_parser = count_parser())]
@@ -144,9 +162,69 @@ job_options! {
         /// core as CPUs
         #[arg(long, value_name = "COUNT", value_parser = count_parser())]
         threads_per_core: Option<u32> {
-            set: |job, options| job.spec.request.threads_per_core = options.threads_per_core,
+            set: |job, options| options.set_threads(&mut job.spec.request),
             get: Some(|job| json!(job.spec.request.threads_per_core)),
             show: Row("Threads per core"), sbatch: Some("SBATCH_THREADS_PER_CORE"), step: Inherits, update: [],
+        }
+        /// Count every hardware thread as a CPU (multithread), or use one thread of each core (nomultithread,
+        /// compute_bound), and also spread the tasks over the sockets (memory_bound)
+        #[arg(long, value_name = "HINT", overrides_with = "threads_per_core", value_parser = Hint::parse)]
+        hint: Option<Hint> {
+            set: |job, options| options.set_threads(&mut job.spec.request),
+            get: Some(|job| json!(Hint::name_in(&job.spec.request))),
+            show: Row("Hint"), sbatch: Some("SBATCH_HINT"), step: Ignores, update: [],
+        }
+        /// At most this many tasks on each core; above 1, hardware threads count as CPUs
+        #[arg(long, value_name = "COUNT", value_parser = count_parser())]
+        ntasks_per_core: Option<u32> {
+            set: |job, options| {
+                job.spec.request.refinements.tasks_per_core = options.ntasks_per_core;
+                options.set_max_threads(&mut job.spec.request);
+            },
+            get: Some(|job| json!(job.spec.request.refinements.tasks_per_core)),
+            show: Row("Tasks per core"), sbatch: None, step: Inherits, update: [],
+        }
+        /// At most this many tasks on each socket
+        #[arg(long, value_name = "COUNT", value_parser = count_parser())]
+        ntasks_per_socket: Option<u32> {
+            set: |job, options| job.spec.request.refinements.tasks_per_socket = options.ntasks_per_socket,
+            get: Some(|job| json!(job.spec.request.refinements.tasks_per_socket)),
+            show: Row("Tasks per socket"), sbatch: None, step: Ignores, update: [],
+        }
+        /// Use only nodes with at least this many sockets
+        #[arg(long, value_name = "COUNT", value_parser = count_parser())]
+        sockets_per_node: Option<u32> {
+            set: |job, options| job.spec.request.refinements.min_sockets = options.sockets_per_node,
+            get: Some(|job| json!(job.spec.request.refinements.min_sockets)),
+            show: Row("Sockets per node"), sbatch: None, step: Ignores, update: [],
+        }
+        /// Use only nodes with at least this many cores in each socket
+        #[arg(long, value_name = "COUNT", value_parser = count_parser())]
+        cores_per_socket: Option<u32> {
+            set: |job, options| job.spec.request.refinements.min_cores_per_socket = options.cores_per_socket,
+            get: Some(|job| json!(job.spec.request.refinements.min_cores_per_socket)),
+            show: Row("Cores per socket"), sbatch: None, step: Ignores, update: [],
+        }
+        /// Short for --sockets-per-node, --cores-per-socket and --threads-per-core; * leaves one out
+        #[arg(short = 'B', long, value_name = "SOCKETS[:CORES[:THREADS]]", value_parser = size::parse_node_info)]
+        extra_node_info: Option<[Option<u32>; 3]> {
+            set: |job, options| options.set_node_info(&mut job.spec.request),
+            get: None,
+            show: NoRow, sbatch: None, step: Ignores, update: [],
+        }
+        /// At least this many CPUs on each node
+        #[arg(long, value_name = "COUNT", value_parser = count_parser())]
+        mincpus: Option<u32> {
+            set: |job, options| job.spec.request.refinements.min_cpus = options.mincpus,
+            get: Some(|job| json!(job.spec.request.refinements.min_cpus)),
+            show: Row("CPUs per node"), sbatch: None, step: Ignores, update: [],
+        }
+        /// Allocate the CPUs of only one task on each node, and run all the tasks on those
+        #[arg(short = 'O', long)]
+        overcommit: bool {
+            set: |job, options| job.spec.request.refinements.overcommits = options.overcommit,
+            get: Some(|job| json!(job.spec.request.refinements.overcommits)),
+            show: Row("Overcommit"), sbatch: Some("SBATCH_OVERCOMMIT"), step: Inherits, update: [],
         }
         /// Memory on each node, in MiB or with K, M, G or T; 0 means all of it
         #[arg(long, value_name = "SIZE", value_parser = units::parse_mebibytes)]
@@ -170,6 +248,28 @@ job_options! {
             }),
             show: Mebibytes("Memory per CPU"), sbatch: Some("SBATCH_MEM_PER_CPU"), step: Inherits, update: [identity],
         }
+        /// Memory for each GPU
+        #[arg(long, value_name = "SIZE", conflicts_with_all = ["mem", "mem_per_cpu"], value_parser = units::parse_mebibytes)]
+        mem_per_gpu: Option<u64> {
+            set: |job, options| {
+                job.spec.request.refinements.memory_per_gpu = options.mem_per_gpu.filter(|&size| size > 0);
+                if options.mem_per_gpu.is_some() {
+                    job.spec.request.memory = options.memory().unwrap_or_default();
+                }
+            },
+            get: Some(|job| {
+                let request = &job.spec.request;
+                json!(request.refinements.memory_per_gpu.filter(|_| request.memory == Memory::Proportional))
+            }),
+            show: Mebibytes("Memory per GPU"), sbatch: Some("SBATCH_MEM_PER_GPU"), step: Inherits, update: [],
+        }
+        /// Use only nodes whose file system for temporary files has at least this size
+        #[arg(long, value_name = "SIZE", value_parser = units::parse_mebibytes)]
+        tmp: Option<u64> {
+            set: |job, options| job.spec.request.refinements.min_tmp = options.tmp.filter(|&size| size > 0),
+            get: Some(|job| json!(job.spec.request.refinements.min_tmp)),
+            show: Mebibytes("Temporary space"), sbatch: None, step: Ignores, update: [],
+        }
         /// GPUs for the whole job, with at least one on each node
         #[arg(short = 'G', long, value_name = "[MODEL:]COUNT", value_parser = gres::parse_gpus)]
         gpus: Option<Gres> {
@@ -184,12 +284,47 @@ job_options! {
             get: Some(|job| gpu_count(job, Per::Node)),
             show: Row("GPUs per node"), sbatch: Some("SBATCH_GPUS_PER_NODE"), step: Inherits, update: [],
         }
+        /// GPUs on each node, for each socket of --sockets-per-node
+        #[arg(long, value_name = "[MODEL:]COUNT", value_parser = gres::parse_gpus)]
+        gpus_per_socket: Option<Gres> {
+            set: |job, options| job.spec.request.gpus = options.gpu_request(),
+            get: None, show: NoRow, sbatch: None, step: Ignores, update: [],
+        }
         /// GPUs for each task
         #[arg(long, value_name = "[MODEL:]COUNT", value_parser = gres::parse_gpus)]
         gpus_per_task: Option<Gres> {
             set: |job, options| job.spec.request.gpus = options.gpu_request(),
             get: Some(|job| gpu_count(job, Per::Task)),
             show: Row("GPUs per task"), sbatch: Some("SBATCH_GPUS_PER_TASK"), step: Inherits, update: [],
+        }
+        /// At least this many CPUs for each GPU
+        #[arg(long, value_name = "COUNT", value_parser = count_parser())]
+        cpus_per_gpu: Option<u32> {
+            set: |job, options| job.spec.request.refinements.cpus_per_gpu = options.cpus_per_gpu,
+            get: Some(|job| json!(job.spec.request.refinements.cpus_per_gpu)),
+            show: Row("CPUs per GPU"), sbatch: Some("SBATCH_CPUS_PER_GPU"), step: Inherits, update: [],
+        }
+        /// Tasks for each GPU, which then see only that GPU; give either the GPUs or -n
+        #[arg(long, value_name = "COUNT", value_parser = count_parser(), conflicts_with = "gpus_per_task")]
+        ntasks_per_gpu: Option<u32> {
+            set: |job, options| job.spec.request.refinements.tasks_per_gpu = options.ntasks_per_gpu,
+            get: Some(|job| json!(job.spec.request.refinements.tasks_per_gpu)),
+            show: Row("Tasks per GPU"), sbatch: None, step: Ignores, update: [],
+        }
+        /// Which GPUs each task sees: closest, single:TASKS, per_task:GPUS, map_gpu:LIST, mask_gpu:LIST or none
+        #[arg(long, value_name = "[verbose,]TYPE", value_parser = |text: &str| GPUS.parse(text))]
+        gpu_bind: Option<DeviceBinding> {
+            set: |job, options| job.spec.request.refinements.gpu_binding = options.gpu_bind.clone(),
+            get: Some(|job| json!(GPUS.format(&job.spec.request.refinements.gpu_binding))),
+            show: Row("GPU binding"), sbatch: Some("SBATCH_GPU_BIND"), step: Inherits, update: [],
+        }
+        /// Which NUMA nodes each task's memory comes from: local, rank, map_mem:LIST, mask_mem:LIST or none;
+        /// prefer allows others once the first is full
+        #[arg(long, value_name = "[verbose,]TYPE", value_parser = |text: &str| MEMORY.parse(text))]
+        mem_bind: Option<DeviceBinding> {
+            set: |job, options| job.spec.request.refinements.memory_binding = options.mem_bind.clone(),
+            get: Some(|job| json!(MEMORY.format(&job.spec.request.refinements.memory_binding))),
+            show: Row("Memory binding"), sbatch: Some("SBATCH_MEM_BIND"), step: Inherits, update: [],
         }
         /// Generic resources on each node, such as gpu:a100:2,fpga
         #[arg(long, value_name = "LIST", value_parser = gres::parse)]
@@ -225,6 +360,13 @@ job_options! {
             show: NoRow, sbatch: None, step: Ignores,
             update: [identity, hosts: |given| hostlist(&given.nodelist)?],
         }
+        /// Use the nodes that this file lists
+        #[arg(short = 'F', long, value_name = "FILE", overrides_with = "nodelist")]
+        nodefile: Option<PathBuf> {
+            set: |job, options| if let Some(path) = &options.nodefile { job.spec.request.hosts = Some(hosts::read_file(path)?) },
+            get: None,
+            show: NoRow, sbatch: None, step: Ignores, update: [],
+        }
         /// Avoid these nodes; a value with a '/' names a file that lists them
         #[arg(short = 'x', long, value_name = "HOSTLIST|FILE", value_parser = HostSource::parse)]
         exclude: Option<HostSource> {
@@ -241,12 +383,26 @@ job_options! {
             show: Row("Constraint"), sbatch: Some("SBATCH_CONSTRAINT"), step: Ignores,
             update: [identity, constraint: |given| given.constraint.clone()],
         }
-        /// Share the nodes with no other job
-        #[arg(long)]
-        exclusive: bool {
-            set: |job, options| job.spec.request.sharing = options.sharing(),
-            get: Some(|job| json!(job.spec.request.sharing == Sharing::Exclusive)),
+        /// Share the nodes with no other job, or with =user only with your other such jobs
+        #[arg(long, value_name = "user", num_args = 0..=1, require_equals = true, default_missing_value = "yes")]
+        #[arg(value_parser = Exclusive::parse)]
+        exclusive: Option<Exclusive> {
+            set: |job, options| {
+                job.spec.request.sharing = options.sharing();
+                // The instance fills in the real uid.
+                job.spec.request.refinements.owner = (options.exclusive == Some(Exclusive::User)).then_some(0);
+            },
+            get: Some(|job| match job.spec.request.refinements.owner {
+                Some(_) => json!("user"),
+                None => json!(job.spec.request.sharing == Sharing::Exclusive),
+            }),
             show: Row("Exclusive"), sbatch: Some("SBATCH_EXCLUSIVE"), step: Ignores, update: [],
+        }
+        /// Changes nothing, as no partition gives one core to several jobs
+        #[arg(short = 's', long, conflicts_with = "exclusive")]
+        oversubscribe: bool {
+            set: |_job, options| _ = options.oversubscribe,
+            get: None, show: NoRow, sbatch: None, step: Ignores, update: [],
         }
         /// Allocate no resources, and run alongside other jobs on the nodes
         #[arg(long, conflicts_with = "exclusive")]
@@ -261,7 +417,7 @@ job_options! {
     struct TimingOptions {
         /// End the job after this long: 90s, 2h, HH:MM:SS, a number of minutes, or unlimited
         /// [default: the partition's]
-        #[arg(short = 't', long, value_name = "DURATION", value_parser = values::time_limit)]
+        #[arg(short = 't', long, value_name = "DURATION", allow_negative_numbers = true, value_parser = values::time_limit)]
         time: Option<TimeLimit> {
             set: |job, options| job.spec.time_limit = options.time.unwrap_or_default(),
             get: Some(|job| match job.spec.time_limit {
@@ -271,6 +427,28 @@ job_options! {
             }),
             // `update` has its own -t, which may be relative to each job's current limit.
             show: NoRow, sbatch: Some("SBATCH_TIMELIMIT"), step: Ignores, update: [],
+        }
+        /// Accept a time limit as short as this, if --deadline or the partition allows no more
+        #[arg(long, value_name = "DURATION", value_parser = values::time_limit)]
+        time_min: Option<TimeLimit> {
+            set: |job, options| job.spec.start_limits.min_time = options.time_min.and_then(|limit| limit.or(None)),
+            get: Some(|job| json!(job.spec.start_limits.min_time.map(units::format_duration))),
+            show: Row("Shortest time limit"), sbatch: None, step: Ignores, update: [],
+        }
+        /// End by this time, and give up once that is no longer possible
+        #[arg(long, value_name = "TIME", value_parser = time_spec::parse_future)]
+        deadline: Option<Timestamp> {
+            set: |job, options| job.spec.start_limits.deadline = options.deadline,
+            get: Some(|job| json!(job.spec.start_limits.deadline.map(unix_seconds))),
+            show: Time("Deadline"), sbatch: None, step: Ignores, update: [],
+        }
+        /// Give up unless the job gets its nodes within this time [without a value: 1 s]
+        #[arg(short = 'I', long, value_name = "SECONDS", num_args = 0..=1, require_equals = true)]
+        #[arg(default_missing_value = "1", value_parser = units::parse_duration)]
+        immediate: Option<Duration> {
+            set: |job, options| job.spec.start_limits.max_wait = options.immediate.filter(|wait| !wait.is_zero()),
+            get: Some(|job| json!(job.spec.start_limits.max_wait.map(units::format_duration))),
+            show: Row("Longest wait"), sbatch: None, step: Ignores, update: [],
         }
         /// Start no earlier than this: now+1hour, 16:00, midnight, tomorrow or YYYY-MM-DD[THH:MM[:SS]]
         #[arg(short = 'b', long, value_name = "TIME", value_parser = time_spec::parse_future)]
@@ -322,8 +500,9 @@ job_options! {
             show: Row("Tolerate"), sbatch: None, step: Ignores, update: [],
         }
         /// The same as --tolerate all
-        #[arg(short = 'k', long, overrides_with = "tolerate")]
-        no_kill: bool {
+        #[arg(short = 'k', long, value_name = "off", num_args = 0..=1, require_equals = true, overrides_with = "tolerate")]
+        #[arg(default_missing_value = "on", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+        no_kill: Option<bool> {
             set: |job, options| job.spec.resilience.tolerate = options.tolerate(),
             get: None, show: NoRow, sbatch: Some("SBATCH_NO_KILL"), step: Ignores, update: [],
         }
@@ -349,22 +528,21 @@ job_options! {
     /// The options that say how a job's tasks are started. The submit hook neither gets nor sets them. They
     /// are applied last, because `-m arbitrary` may complete the resource request.
     struct ProcessOptions {
-        /// How ranks are placed on nodes: block, cyclic, plane=SIZE, or arbitrary for one per entry of -w
+        /// How ranks are placed on nodes: block, cyclic, plane=SIZE, or arbitrary for one per entry of -w; then
+        /// on sockets and cores, as in block:cyclic; ,Pack fills each node first
         #[arg(short = 'm', long, value_name = "METHOD", default_value = "block", value_parser = distribution::parse)]
-        distribution: Distribution {
-            set: |job, options| job.spec.process.distribution = match &options.distribution {
-                Distribution::Arbitrary(_) => distribution::resolve_arbitrary(&mut job.spec.request)?,
-                other => other.clone(),
-            },
+        distribution: Methods {
+            set: |job, options| options.distribution.apply(&mut job.spec)?,
             get: None, show: NoRow, sbatch: Some("SBATCH_DISTRIBUTION"), step: Ignores, update: [],
         }
-        /// Bind tasks to CPUs: none, threads, cores, sockets, map_cpu:LIST or mask_cpu:LIST; verbose
-        /// reports each binding
+        /// Bind tasks to CPUs: none, threads, cores, sockets, ldoms, map_cpu:LIST or mask_cpu:LIST;
+        /// verbose reports each binding
         #[arg(long, value_name = "[verbose,]TYPE", value_parser = cpu_bind::parse)]
         cpu_bind: Option<CpuBind> {
             set: |job, options| {
-                let CpuBind { binding, is_verbose } = options.cpu_bind.clone().unwrap_or_default();
+                let CpuBind { binding, numa_binding, is_verbose } = options.cpu_bind.clone().unwrap_or_default();
                 (job.spec.process.binding, job.spec.process.shows_binding) = (binding, is_verbose);
+                job.spec.request.refinements.numa_binding = numa_binding;
             },
             get: None, show: NoRow, sbatch: None, step: RunOnly, update: [],
         }
@@ -405,7 +583,7 @@ job_options! {
             set: |job, options| process::set_directory(job, options.chdir.as_deref())?,
             get: None, show: NoRow, sbatch: None, step: Ignores, update: [],
         }
-        /// Which variables tasks get: ALL, NONE, or a list of ALL, NAME and NAME=VALUE [default: ALL]
+        /// Which variables tasks get: ALL, NONE, NIL, or a list of ALL, NAME and NAME=VALUE [default: ALL]
         #[arg(long, value_name = "LIST", value_parser = OsStringValueParser::new().map(bytes).try_map(Export::parse))]
         export: Option<Export> {
             set: |job, options| if let Some(export) = options.export.clone() {
@@ -494,10 +672,22 @@ impl BackgroundOptions {
     }
 }
 
+impl NamingOptions {
+    fn labels(&self) -> Labels {
+        Labels {
+            comment: self.comment.clone(),
+            account: self.account.clone(),
+            qos: self.qos.clone(),
+            wckey: self.wckey.clone(),
+        }
+    }
+}
+
 impl SizeOptions {
-    /// The memory that was asked for, or `None` if neither option was given.
+    /// The memory that was asked for, or `None` if that is nothing or an amount for each GPU.
     fn memory(&self) -> Option<Memory> {
         match (self.mem, self.mem_per_cpu) {
+            _ if self.mem_per_gpu == Some(0) => Some(Memory::All),
             (Some(0), _) | (_, Some(0)) => Some(Memory::All),
             (per_node, per_cpu) => (per_node.map(Memory::PerNode)).or(per_cpu.map(Memory::PerCpu)),
         }
@@ -517,7 +707,7 @@ impl SizeOptions {
 impl PlacementOptions {
     fn sharing(&self) -> Sharing {
         match (self.exclusive, self.overlap) {
-            (true, _) => Sharing::Exclusive,
+            (Some(Exclusive::Job), _) => Sharing::Exclusive,
             (_, true) => Sharing::Overlap,
             _ => Sharing::Shared,
         }
@@ -527,8 +717,8 @@ impl PlacementOptions {
 impl FaultOptions {
     fn tolerate(&self) -> Tolerate {
         match self.no_kill {
-            true => Tolerate::All,
-            false => self.tolerate.unwrap_or_default(),
+            Some(true) => Tolerate::All,
+            Some(false) | None => self.tolerate.unwrap_or_default(),
         }
     }
 }

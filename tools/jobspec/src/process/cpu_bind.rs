@@ -1,18 +1,21 @@
 //! Parsing the value of `--cpu-bind`.
 
-use banyan_sched::{Binding, MAX_CPUS};
+use banyan_sched::{Binding, DeviceBinding, MAX_CPUS};
+
+use super::devices::NUMA_CPUS;
 
 /// Limits the total number of CPUs in a `map_cpu` or `mask_cpu` list, because the list is stored with its
 /// job.
 const MAX_LISTED_CPUS: usize = 1 << 16;
-const USAGE: &str =
-    "use none, threads, cores, sockets, map_cpu:LIST or mask_cpu:LIST, with verbose or quiet";
+const USAGE: &str = "use none, threads, cores, sockets, ldoms, map_cpu:LIST or mask_cpu:LIST, with verbose or quiet";
 
 /// The parsed value of `--cpu-bind`.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct CpuBind {
     /// What each task is bound to.
     pub binding: Binding,
+    /// The NUMA nodes that each task is bound to, in place of `binding`.
+    pub numa_binding: Option<DeviceBinding>,
     /// Whether each task's binding is reported on its standard error.
     pub is_verbose: bool,
 }
@@ -32,6 +35,14 @@ type EntryParser = fn(&str) -> Option<Vec<u32>>;
 /// map_cpu:0,cores         an error, as "cores" is read as an entry
 /// ```
 pub fn parse(text: &str) -> Result<CpuBind, String> {
+    if text.to_ascii_lowercase().contains("ldom") {
+        let numa_binding = NUMA_CPUS.parse(text)?;
+        return Ok(CpuBind {
+            binding: Binding::Auto,
+            is_verbose: numa_binding.is_verbose,
+            numa_binding: Some(numa_binding),
+        });
+    }
     // `entry_parser` is set once a list has begun. `room` is how many more CPUs the lists may name.
     let (mut bind, mut entry_parser, mut room) =
         (CpuBind::default(), None::<EntryParser>, MAX_LISTED_CPUS);
@@ -83,7 +94,8 @@ fn parse_repeated(
     Ok(vec![set; count])
 }
 
-fn number(text: &str) -> Option<u32> {
+/// Parses a decimal number, or a hexadecimal one after `0x`.
+pub(super) fn number(text: &str) -> Option<u32> {
     match text.strip_prefix("0x") {
         Some(digits) => u32::from_str_radix(digits, 16).ok(),
         None => text.parse().ok(),
@@ -127,6 +139,7 @@ mod tests {
                 parse(text),
                 Ok(CpuBind {
                     binding,
+                    numa_binding: None,
                     is_verbose
                 }),
                 "{text}"
@@ -145,7 +158,7 @@ mod tests {
         ];
         for text in lists
             .into_iter()
-            .chain(["", "3", "ldoms", "mask_cpu:f*99999999999"])
+            .chain(["", "3", "ldoms,cores", "mask_cpu:f*99999999999"])
         {
             assert!(parse(text).is_err(), "{text}");
         }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use banyan_sched::{Distribution, ResourceRequest, hostlist};
+use banyan_sched::{CpuOrder, Distribution, JobSpec, ResourceRequest, hostlist};
 
 use crate::Error;
 use crate::hosts::read_file;
@@ -11,33 +11,81 @@ use crate::hosts::read_file;
 /// Without `-w`, the first of these variables that is set names the host file for `-m arbitrary`.
 const FILE_VARIABLES: [&str; 2] = ["BANYAN_HOSTFILE", "SLURM_HOSTFILE"];
 
-/// Parses the value of `-m`. An arbitrary distribution is empty until [`resolve_arbitrary`] fills it in.
-pub fn parse(text: &str) -> Result<Distribution, &'static str> {
-    let text = text.to_ascii_lowercase();
-    if let Some(size) = text.strip_prefix("plane") {
-        return match size.strip_prefix(['=', ':']).map(str::parse) {
-            Some(Ok(size)) => Ok(Distribution::Plane(size)),
-            _ => Err("a plane needs a size from 1, as in plane=4"),
+/// The value of `-m`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Methods {
+    /// An arbitrary distribution is empty until [`resolve_arbitrary`] fills it in.
+    nodes: Distribution,
+    /// `None` leaves the order to `--hint`.
+    sockets: Option<CpuOrder>,
+    cores: Option<CpuOrder>,
+    packs_tasks: Option<bool>,
+}
+
+impl Methods {
+    /// Writes the methods into `spec`, whose resource request must be complete.
+    pub fn apply(&self, spec: &mut JobSpec) -> Result<(), Error> {
+        spec.process.distribution = match &self.nodes {
+            Distribution::Arbitrary(_) => resolve_arbitrary(&mut spec.request)?,
+            other => other.clone(),
         };
+        let refinements = &mut *spec.request.refinements;
+        refinements.socket_order = self.sockets.unwrap_or(refinements.socket_order);
+        refinements.core_order = self.cores.unwrap_or_default();
+        refinements.packs_tasks = self.packs_tasks;
+        Ok(())
+    }
+}
+
+/// Parses `NODES[:SOCKETS[:CORES]][,Pack|NoPack]`.
+pub fn parse(text: &str) -> Result<Methods, &'static str> {
+    let (text, mut methods) = (text.to_ascii_lowercase(), Methods::default());
+    for part in text.split(',') {
+        match part {
+            "pack" | "nopack" => methods.packs_tasks = Some(part == "pack"),
+            levels => parse_levels(levels, &mut methods)?,
+        }
+    }
+    // As in Slurm, packing applies only to blocks.
+    let is_block = methods.nodes == Distribution::Block;
+    methods.packs_tasks.take_if(|packs| *packs && !is_block);
+    Ok(methods)
+}
+
+fn parse_levels(text: &str, methods: &mut Methods) -> Result<(), &'static str> {
+    if let Some(size) = text.strip_prefix("plane") {
+        let size = size
+            .strip_prefix(['=', ':'])
+            .and_then(|size| size.parse().ok());
+        methods.nodes =
+            Distribution::Plane(size.ok_or("a plane needs a size from 1, as in plane=4")?);
+        return Ok(());
     }
     let mut levels = text.split(':');
-    let distribution = match levels.next() {
+    methods.nodes = match levels.next() {
         Some("block" | "*") => Distribution::Block,
         Some("cyclic") => Distribution::Cyclic,
         Some("arbitrary") => Distribution::Arbitrary(Vec::new()),
         _ => return Err("use block, cyclic, plane=SIZE or arbitrary"),
     };
-    if !levels.all(|level| matches!(level, "block" | "*")) {
-        return Err(
-            "within a node, tasks take the cores in blocks; see --cpu-bind for other orders",
-        );
+    for order in [&mut methods.sockets, &mut methods.cores] {
+        *order = match levels.next() {
+            None | Some("*") => None,
+            Some("block") => Some(CpuOrder::Block),
+            Some("cyclic") => Some(CpuOrder::Cyclic),
+            Some("fcyclic") => Some(CpuOrder::FullyCyclic),
+            Some(_) => return Err("for sockets and cores, use block, cyclic or fcyclic"),
+        };
     }
-    Ok(distribution)
+    match levels.next() {
+        None => Ok(()),
+        Some(_) => Err("give at most three methods: for nodes, sockets and cores"),
+    }
 }
 
 /// Builds an arbitrary distribution from the job's host list, which has one entry for each rank. It also
 /// sets the request's nodes and task counts to match, and removes the repeats from its hosts.
-pub fn resolve_arbitrary(request: &mut ResourceRequest) -> Result<Distribution, Error> {
+fn resolve_arbitrary(request: &mut ResourceRequest) -> Result<Distribution, Error> {
     let list = request.hosts.take().map_or_else(from_environment, Ok)?;
     let names = hostlist::expand(&list).map_err(|error| Error::Other(error.to_string()))?;
     let tasks = request.tasks.map_or(names.len(), |tasks| tasks as usize);
@@ -91,11 +139,23 @@ mod tests {
     fn sruns_methods_are_read() {
         let plane = Distribution::Plane(4.try_into().unwrap());
         assert_eq!(
-            [parse("plane=4"), parse("Plane:4")],
+            ["plane=4", "Plane:4"].map(|text| parse(text).map(|methods| methods.nodes)),
             [Ok(plane.clone()), Ok(plane)]
         );
-        assert_eq!(parse("cyclic:block:*"), Ok(Distribution::Cyclic));
-        for text in ["plane", "plane=0", "block:fcyclic", "round"] {
+        let expected = Methods {
+            sockets: Some(CpuOrder::FullyCyclic),
+            packs_tasks: Some(true),
+            ..Methods::default()
+        };
+        assert_eq!(parse("*:fcyclic:*,Pack"), Ok(expected));
+        for text in [
+            "plane",
+            "plane=0",
+            "block:plane",
+            "*:*:*:*",
+            "block,",
+            "round",
+        ] {
             assert!(parse(text).is_err(), "{text}");
         }
     }

@@ -124,7 +124,7 @@ impl Export {
     /// Parses the list. As in Slurm, quotes protect a comma in a value, and remain part of the value.
     pub fn parse(list: BString) -> Result<Self, &'static str> {
         let mut export = Self::default();
-        if list.eq_ignore_ascii_case(b"NONE") {
+        if list.eq_ignore_ascii_case(b"NONE") || list.eq_ignore_ascii_case(b"NIL") {
             return Ok(export);
         }
         let mut quote = None;
@@ -150,6 +150,13 @@ impl Export {
             }
         }
         Ok(export)
+    }
+
+    /// Whether a batch script with this value of `--export` gets the user's login environment in place of the
+    /// submitter's variables.
+    pub fn implies_login(list: &[u8]) -> bool {
+        !list.eq_ignore_ascii_case(b"NIL")
+            && Self::parse(list.into()).is_ok_and(|export| !export.has_all)
     }
 
     /// Keeps in `inherited` only the variables that are exported, and returns the `NAME=VALUE` entries to

@@ -1,6 +1,7 @@
 //! What the process options mean: how a job's tasks are started, and what they inherit from the submitter.
 
 pub mod cpu_bind;
+pub mod devices;
 pub mod distribution;
 pub mod inheritance;
 pub mod streams;

@@ -47,7 +47,7 @@ pub fn main(words: Vec<OsString>) -> Outcome {
     }
     let typed = translator.layer(arguments.options, "")?;
     let (command_line, own) = translator.finish(typed, defaults, &command)?;
-    check_options(command_line.layer(), "", FRONTEND).map_err(errors::invalid)?;
+    check_options(command_line.layer(), "").map_err(errors::invalid)?;
     let is_foreign = |line: &[u8]| line.starts_with(b"#PBS ") || line.starts_with(b"#BSUB ");
     if !own.has("ignore-pbs") && directives::header_lines(&text).any(|(_, line)| is_foreign(line)) {
         console::warn("warning: #PBS and #BSUB lines are not read; write them as #SBATCH lines");
@@ -114,10 +114,10 @@ fn read_directives(
                 )));
             }
             let layer = translator.layer(arguments.options, &location)?;
-            check_options(&layer, &location, FRONTEND).map_err(errors::invalid)?;
+            check_options(&layer, &location).map_err(errors::invalid)?;
             layer
         } else {
-            native_directive(&mut translator.parser, &directive, &location, FRONTEND)
+            native_directive(&mut translator.parser, &directive, &location)
                 .map_err(errors::invalid)?
         };
         merged = translator.parser.merge(merged, layer);

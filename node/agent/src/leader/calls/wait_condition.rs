@@ -104,7 +104,8 @@ impl WaitCondition {
         let done = |is_done: bool| is_done.then_some(Ok(Response::Done));
         match self {
             Self::NodesUp(count) => {
-                done(view.presence.usable().len() >= *count as usize && is_council_ready(cx, view))
+                let are_up = view.presence.usable().len() >= *count as usize;
+                done(are_up && is_council_ready(cx, view) && view.presence.are_details_stored(cx))
             }
             Self::NodesIdle(nodes) => done(jobs_on_nodes(state, nodes).is_empty()),
             Self::PartitionsEmpty(partitions) => {

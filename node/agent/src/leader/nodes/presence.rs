@@ -44,6 +44,9 @@ pub struct Presence {
     reported: NodeSet,
     /// The reported nodes that the state has marked up, with the same agent and keeper.
     ready: NodeSet,
+    /// The reported nodes whose details the state may lack. It gets them with [`Command::NodesUp`], which is
+    /// repeated for the nodes that came up under cluster version 1.
+    undescribed: NodeSet,
     /// Nodes that still have a node allocation which the replicated state lacks, and have been told to clean
     /// it up. They stay up for their other jobs, but get no new jobs.
     cleaning_up: NodeSet,
@@ -77,6 +80,13 @@ impl Presence {
         self.ready.contains(node).then_some(report.version)
     }
 
+    /// Whether the state has the details of all usable nodes, or has a cluster version that stores none.
+    pub fn are_details_stored(&self, cx: &Context) -> bool {
+        let is_stored = |node| cx.state.nodes().details(node) == self.reports[&node].0.details;
+        cx.state.version() < ClusterVersion::V2
+            || (&self.undescribed & &self.usable).iter().all(is_stored)
+    }
+
     pub fn parents(&self) -> &TreeParents {
         &self.parents
     }
@@ -96,6 +106,7 @@ impl Presence {
             node,
             contact,
             keeper: inventory.keeper,
+            details: report.details,
         };
         if !cx.state.nodes().is_listed(&node_up) {
             let is_later =
@@ -152,6 +163,7 @@ impl Presence {
             self.reports.insert(node, (node_up, report.serial));
             self.parents.insert(node, report.parent);
             self.reported.insert(node);
+            self.undescribed.insert(node);
         }
         is_clean
     }
@@ -242,6 +254,17 @@ impl Presence {
                 arrivals.push(node_up);
             }
         }
+        if cx.state.version() >= ClusterVersion::V2 {
+            for node in (&self.undescribed & &self.ready).iter() {
+                let (node_up, _) = self.reports[&node];
+                let nodes = cx.state.nodes();
+                if nodes.details(node) == node_up.details || !nodes.is_listed(&node_up) {
+                    self.undescribed.remove(node);
+                } else if arrivals.len() < MAX_BATCH {
+                    arrivals.push(node_up);
+                }
+            }
+        }
         if !arrivals.is_empty() {
             self.in_flight.propose(cx, Command::NodesUp(arrivals));
         }
@@ -267,6 +290,7 @@ impl Presence {
         self.reports.remove(&node);
         self.parents.remove(&node);
         self.reported.remove(node);
+        self.undescribed.remove(node);
         self.ready.remove(node);
         self.cleaning_up.remove(node);
     }

@@ -1,7 +1,14 @@
 //! Lists of node names in the compact form `n[0-3,7],gpu[01-16]`, as Flux RFC 29 defines it.
+//!
+//! That is the form in which lists are stored and sent. What a user types goes through [`from_typed`] or
+//! [`expand_typed`] first.
+
+mod typed;
 
 use std::cmp::Ordering;
 use std::fmt::Write;
+
+pub use self::typed::{expand_typed, from_typed};
 
 /// The most names in one list.
 pub const MAX_HOSTS: usize = 100_000;
