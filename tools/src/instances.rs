@@ -206,7 +206,7 @@ impl Instances {
 
     /// Sorts `names` by instance, in the order in which the instances first occur. Without names there is
     /// one empty group, for the default instance.
-    fn group(&self, names: Vec<JobName>) -> Outcome<Vec<(JobPath, Vec<JobName>)>> {
+    pub fn group(&self, names: Vec<JobName>) -> Outcome<Vec<(JobPath, Vec<JobName>)>> {
         let mut groups: Vec<(JobPath, Vec<JobName>)> = Vec::new();
         for name in names {
             let path = name.instance.join(name.id.into());

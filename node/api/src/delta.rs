@@ -3,12 +3,15 @@
 //! Neighbouring jobs are much alike, and a listing may have hundreds of thousands of them. So each item is a
 //! map with only the fields that have changed. The first item is compared with the default value.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use banyan_sched::{Exit, FailureCause, JobId, JobState, Labels, Timestamp, Usage};
+use banyan_base::cbor;
+use banyan_sched::{AttemptRecord, JobKind, ResourceRequest, Role, StepLog, Exit, FailureCause, JobId, JobState, Labels, Timestamp, Usage};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::message::Page;
+use crate::report::{Amounts, JobExtras, JobPaths, JobReport, WaitReason};
 use crate::view::{JobChange, JobInfo};
 
 /// An upper bound on the encoded size of one field's name and value, not counting the contents of a string.
@@ -60,6 +63,30 @@ impl Text for Labels {
     }
 }
 
+impl<T: Serialize> Text for Arc<T> {
+    fn text_bytes(&self) -> usize {
+        cbor::encoded_size(self)
+    }
+}
+
+impl<T: Serialize> Text for Option<Arc<T>> {
+    fn text_bytes(&self) -> usize {
+        cbor::encoded_size(self)
+    }
+}
+
+impl<T: Serialize> Text for Vec<T> {
+    fn text_bytes(&self) -> usize {
+        cbor::encoded_size(self)
+    }
+}
+
+impl Text for Option<Amounts> {
+    fn text_bytes(&self) -> usize {
+        cbor::encoded_size(self)
+    }
+}
+
 /// Implements [`Differing`] for a struct, given all its fields. `texts` names the fields that hold strings.
 macro_rules! differing {
     ($item:ident as $delta:ident { $($field:ident: $type:ty),* } texts { $($text:ident),* }) => {
@@ -107,6 +134,31 @@ differing!(JobChange as ChangeDelta {
     state: JobState, attempt: u32, cause: Option<FailureCause>, exit: Option<Exit>
 } texts { name, user });
 
+differing!(JobExtras as ExtrasDelta {
+    uid: u32, gid: u32, kind: JobKind, role: Role, wait: Option<WaitReason>, is_stopping: bool,
+    eligible_time: Option<Timestamp>, nice: i32, throttle: Option<u32>, update_id: u64,
+    request: Arc<ResourceRequest>, held: Option<Amounts>, dependency: Option<String>,
+    paths: Option<Arc<JobPaths>>, steps: Option<Arc<StepLog>>, earlier_attempts: Vec<AttemptRecord>,
+    shares: Vec<(u32, Amounts)>
+} texts { request, held, dependency, paths, steps, earlier_attempts, shares });
+
+impl Differing for JobReport {
+    type Delta = (JobDelta, ExtrasDelta);
+
+    fn delta(&self, before: &Self) -> Self::Delta {
+        (self.info.delta(&before.info), self.extras.delta(&before.extras))
+    }
+
+    fn advance(&mut self, (info, extras): Self::Delta) {
+        self.info.advance(info);
+        self.extras.advance(extras);
+    }
+
+    fn bytes_after(&self, before: &Self) -> usize {
+        self.info.bytes_after(&before.info) + self.extras.bytes_after(&before.extras)
+    }
+}
+
 /// Writes a delta-encoded list. For use with `#[serde(with)]`.
 pub fn serialize<T: Differing, S: Serializer>(
     items: &[T],
@@ -136,6 +188,15 @@ pub fn deserialize<'de, T: Differing, D: Deserializer<'de>>(
 pub(crate) struct JobPage {
     #[serde(with = "self")]
     items: Vec<JobInfo>,
+    next: Option<u64>,
+}
+
+/// Like [`JobPage`], for a long listing.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Page<JobReport>")]
+pub(crate) struct ReportPage {
+    #[serde(with = "self")]
+    items: Vec<JobReport>,
     next: Option<u64>,
 }
 

@@ -11,6 +11,7 @@ pub mod kvs;
 pub mod message;
 pub mod operations;
 pub mod quota;
+pub mod report;
 pub mod settings;
 pub mod stream;
 pub mod ticket;

@@ -19,6 +19,7 @@ use crate::cron::{CronChange, CronInfo};
 use crate::federation::{FederationChange, FederationInfo};
 use crate::operations::{ClusterEventInfo, Finding};
 use crate::quota::UserQuota;
+use crate::report::{JobReport, Parts};
 use crate::settings::Settings;
 use crate::stream::StreamMessage;
 use crate::ticket::Ticket;
@@ -181,8 +182,8 @@ impl Request {
                 ) => ClusterVersion::V1,
             },
             Self::Query(query) => match query {
-                Query::Quotas => ClusterVersion::V2,
                 Query::Trial(job) => job.spec.version(),
+                Query::Quotas | Query::Reports { .. } | Query::Script(_) => ClusterVersion::V2,
                 Query::Position
                 | Query::Nodes { .. }
                 | Query::Tree { .. }
@@ -333,6 +334,14 @@ pub enum Query {
     Services,
     /// [`Response::Jobs`], in no useful order. A job may be listed twice, and then the later entry is newer.
     Jobs { filter: Box<JobFilter>, from: u64 },
+    /// [`Response::Reports`]. Like `Jobs`, except that unknown jobs and partitions in the filter match nothing.
+    Reports {
+        filter: Box<JobFilter>,
+        parts: Parts,
+        from: u64,
+    },
+    /// [`Response::Script`]: the script of a `batch` job. It is stored only until the job ends.
+    Script(JobSelector),
     /// [`Response::Allocation`]: what a running job has on one node.
     #[serde(rename = "Allotment")]
     Allocation { job: JobId, node: String },
@@ -599,6 +608,10 @@ pub enum Response {
     Services(Vec<ServiceInfo>),
     /// A page of jobs.
     Jobs(#[serde(with = "crate::delta::JobPage")] Page<JobInfo>),
+    /// A page of jobs, in the long form.
+    Reports(#[serde(with = "crate::delta::ReportPage")] Page<JobReport>),
+    /// A job's script, or `None` if the job runs a command.
+    Script(Option<Bytes>),
     /// One job in full.
     Job(Box<JobDetail>),
     /// The jobs have ended.

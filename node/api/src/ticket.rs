@@ -67,6 +67,8 @@ pub fn named_blobs(request: &Request, response: &Response, is_list: bool) -> Vec
         | Response::Tree(_)
         | Response::Services(_)
         | Response::Jobs(_)
+        | Response::Reports(_)
+        | Response::Script(_)
         | Response::Job(_)
         | Response::Ended(_)
         | Response::Logs(_)

@@ -66,7 +66,8 @@ pub fn required_permission(request: &Request) -> Permission<'_> {
             Query::Trial(job) => submit_permission(&job.spec, None),
             Query::Get(_) | Query::Version(_) => OwnKeys,
             // The leader redacts the responses to these queries.
-            Query::Job(_) | Query::Crontab { .. } | Query::Quotas => Anyone,
+            Query::Job(_) | Query::Reports { .. } | Query::Crontab { .. } | Query::Quotas => Anyone,
+            &Query::Script(job) => ReadOutput(job),
             Query::Position
             | Query::Nodes { .. }
             | Query::Tree { .. }
@@ -265,7 +266,7 @@ fn check_owner(caller: &Caller, owner: u32, thing: fmt::Arguments) -> Result<(),
 }
 
 /// Removes the commands, variables and paths of other users' jobs from a response. The jobs' reasons and
-/// events are redacted earlier, when they are turned into text: see
+/// events, and long listings, are redacted earlier, as they are built: see
 /// [`ViewContext::restricted_uid`](crate::ViewContext::restricted_uid).
 ///
 /// The match is exhaustive, so a new kind of response does not compile until it has been considered here.
@@ -302,6 +303,8 @@ pub fn redact(caller: &Caller, response: &mut Response) {
         | Response::Tree(_)
         | Response::Services(_)
         | Response::Jobs(_)
+        | Response::Reports(_)
+        | Response::Script(_)
         | Response::Job(_)
         | Response::Ended(_)
         | Response::Logs(_)

@@ -4,6 +4,7 @@ use std::cell::{Cell, OnceCell};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use banyan_api::report::WaitReason;
 use banyan_api::view::JobInfo;
 use banyan_base::NodeSet;
 use banyan_sched::{
@@ -101,6 +102,18 @@ impl<'a> JobDescriber<'a> {
         spec: &Arc<JobSpec>,
         user: &User,
     ) -> JobInfo {
+        self.describe_with_wait(id, job, spec, user).0
+    }
+
+    /// Like [`Self::describe_job`], and also gives what the job waits for as data.
+    pub(crate) fn describe_with_wait(
+        &mut self,
+        id: JobId,
+        job: &Job,
+        spec: &Arc<JobSpec>,
+        user: &User,
+    ) -> (JobInfo, Option<WaitReason>) {
+        let mut wait = None;
         let (start, now) = (job.last_start(), self.context.now);
         let known_node_count = start
             .map(|(_, nodes, _)| nodes)
@@ -149,10 +162,12 @@ impl<'a> JobDescriber<'a> {
                 info.priority = Some(job.priority_key.priority(now.uptime));
                 if let Some(definition) = self.state.jobs.definition(job) {
                     let reason = self.pending_reason(id, job, &definition);
+                    wait = Some(wait_reason(&reason, &spec.request));
                     info.reason = Some(self.reason_text(reason, job, &spec.request));
                 }
             }
             Phase::Delegated(delegated) => {
+                wait = Some(WaitReason::Resources);
                 let children = self.child_names(id, |_| true);
                 let location = match delegated.is_recalled {
                     true => format!("coming back from {children}"),
@@ -163,6 +178,7 @@ impl<'a> JobDescriber<'a> {
             }
             Phase::Starting(_) => info.reason = Some("waiting for its nodes to get ready".into()),
             Phase::Running(attempt) if attempt.desired_state.is_queued => {
+                wait = Some(WaitReason::Resources);
                 let queued = || Some(format!("waiting for its turn on {}", attempt.nodelist));
                 info.reason = self.running_reason(attempt, user).or_else(queued);
             }
@@ -181,7 +197,7 @@ impl<'a> JobDescriber<'a> {
                 info.end_time = job.events.last().map(|&(time, _)| time);
             }
         }
-        info
+        (info, wait)
     }
 
     /// Selects parts of a delegated job with `is_included`, and returns the names of the child instances that
@@ -338,5 +354,22 @@ impl<'a> JobDescriber<'a> {
                 unavailable_reason: OnceCell::new(),
             }
         })
+    }
+}
+
+fn wait_reason(reason: &PendingReason, request: &ResourceRequest) -> WaitReason {
+    match reason {
+        PendingReason::AdminHold => WaitReason::AdminHold,
+        PendingReason::Hold => WaitReason::Hold,
+        PendingReason::Dependency => WaitReason::Dependency,
+        PendingReason::BeginTime => WaitReason::BeginTime,
+        PendingReason::PartitionStopped => WaitReason::PartitionStopped,
+        PendingReason::ArrayLimit(_) => WaitReason::ArrayLimit,
+        PendingReason::UserLimit(_) => WaitReason::UserLimit,
+        PendingReason::License(_) => WaitReason::License,
+        PendingReason::NodesDown if request.hosts.is_none() => WaitReason::NodesDown,
+        PendingReason::NodesDown | PendingReason::NodesRemoved => WaitReason::NodesUnavailable,
+        PendingReason::Priority => WaitReason::Priority,
+        PendingReason::Resources => WaitReason::Resources,
     }
 }

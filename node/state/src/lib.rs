@@ -31,6 +31,7 @@ mod output;
 mod pages;
 mod quotas;
 mod reboots;
+mod report;
 mod state;
 mod storage;
 mod stored_change;

@@ -5,14 +5,17 @@ use std::sync::Arc;
 
 use banyan_api::delta::Differing;
 use banyan_api::message::{Error, ErrorKind, JobFilter, Page};
+use banyan_api::report::{JobReport, Parts};
 use banyan_api::view::{JobDetail, JobEvent, JobInfo, OutputPage};
-use banyan_sched::{Job, JobId, JobSelector, JobSpec, MAX_CONDITIONS, TimeLimit, User};
+use banyan_sched::{Inherited, Job, JobId, JobSelector, JobSpec, MAX_CONDITIONS, TimeLimit, User};
 use banyan_store::{Hash, Lookup};
+use bytes::Bytes;
 
 use crate::blobs::load_blob;
 use crate::event_text::{describe_event, is_private};
 use crate::output::JobOutput;
 use crate::pages::PAGE_BYTES;
+use crate::report::JobReporter;
 use crate::{
     BlobReadError, BlobResult, Fetch, HistorySegment, JobDescriber, JobIdSet, JobRecord, State,
     ViewContext,
@@ -57,22 +60,24 @@ fn matches_filter(filter: &JobFilter, job: &Job, spec: &JobSpec, user: &User) ->
 
 /// Collects the jobs of one page, and estimates its encoded size.
 #[derive(Default)]
-struct PageBuilder {
-    items: Vec<JobInfo>,
+struct PageBuilder<T> {
+    items: Vec<T>,
     bytes: usize,
 }
 
-impl PageBuilder {
-    fn is_full(&self) -> bool {
-        self.bytes >= PAGE_BYTES
+impl<T: Differing> PageBuilder<T> {
+    /// Adds the job if it fits or is the first, and returns whether it did.
+    fn try_push(&mut self, job: T) -> bool {
+        self.bytes += match self.items.last() {
+            Some(before) => job.bytes_after(before),
+            None => job.bytes_after(&T::default()),
+        };
+        let fits = self.bytes <= PAGE_BYTES || self.items.is_empty();
+        self.items.extend(fits.then_some(job));
+        fits
     }
 
-    fn push(&mut self, job: JobInfo) {
-        self.bytes += job.bytes_after(self.items.last().unwrap_or(&JobInfo::default()));
-        self.items.push(job);
-    }
-
-    fn finish(self, next: Option<u64>) -> Page<JobInfo> {
+    fn finish(self, next: Option<u64>) -> Page<T> {
         Page {
             items: self.items,
             next,
@@ -130,8 +135,37 @@ impl State {
         let named = (!filter.named.is_empty())
             .then(|| self.find_ids(&filter.named))
             .transpose()?;
-        let named = named.as_ref();
         let mut describer = JobDescriber::new(self, view_context);
+        self.page_of_jobs(filter, named.as_ref(), from, fetch, |id, job, spec, user| {
+            describer.describe_job(id, job, spec, user)
+        })
+    }
+
+    pub(crate) fn report_jobs(
+        &self,
+        filter: &JobFilter,
+        parts: Parts,
+        from: u64,
+        view_context: ViewContext,
+        fetch: Fetch,
+    ) -> BlobResult<Page<JobReport>> {
+        let known = (filter.named.iter()).filter_map(|&name| self.jobs.resolve(&self.history, name));
+        let named = (!filter.named.is_empty()).then(|| JobIdSet::from_iter(known));
+        let mut reporter = JobReporter::new(self, view_context, parts);
+        self.page_of_jobs(filter, named.as_ref(), from, fetch, |id, job, spec, user| {
+            reporter.report(id, job, spec, user)
+        })
+    }
+
+    /// The page of a listing that starts at the cursor `from`. `named` are the ids of the filter's jobs.
+    fn page_of_jobs<T: Differing>(
+        &self,
+        filter: &JobFilter,
+        named: Option<&JobIdSet>,
+        from: u64,
+        fetch: Fetch,
+        mut describe: impl FnMut(JobId, &Job, &Arc<JobSpec>, &User) -> T,
+    ) -> BlobResult<Page<T>> {
         let mut page = PageBuilder::default();
         let may_have = |segment: &HistorySegment| {
             wants_ended(filter)
@@ -150,12 +184,11 @@ impl State {
                 None => Box::new(self.jobs.listed(from)),
             };
             for (id, job) in jobs {
-                if page.is_full() {
-                    return Ok(page.finish(Some(id.0)));
-                } else if let Some(definition) = self.jobs.definition(job)
+                if let Some(definition) = self.jobs.definition(job)
                     && matches_filter(filter, job, definition.spec, definition.user)
+                    && !page.try_push(describe(id, job, definition.spec, definition.user))
                 {
-                    page.push(describer.describe_job(id, job, definition.spec, definition.user));
+                    return Ok(page.finish(Some(id.0)));
                 }
             }
             return Ok(page.finish(segments.next().map(|(cursor, _)| cursor)));
@@ -171,13 +204,12 @@ impl State {
         for (start, segment) in to_read {
             for (cursor, record) in (start..).zip(segment.read(fetch)?) {
                 let (job, spec, user) = (&record.job, &record.spec, &record.user);
-                if page.is_full() {
-                    return Ok(page.finish(Some(cursor)));
-                } else if cursor >= from
+                if cursor >= from
                     && named.is_none_or(|named| named.contains(record.id))
                     && matches_filter(filter, job, spec, user)
+                    && !page.try_push(describe(record.id, job, spec, user))
                 {
-                    page.push(describer.describe_job(record.id, job, spec, user));
+                    return Ok(page.finish(Some(cursor)));
                 }
             }
         }
@@ -265,6 +297,17 @@ impl State {
             _ => process.show_command_preview(),
         }
         Ok(spec)
+    }
+
+    /// A job's script. It is in the environment's blob, which is kept only until the job ends.
+    pub(crate) fn script(&self, name: JobSelector, fetch: Fetch) -> BlobResult<Option<Bytes>> {
+        let found = self.jobs.get(self.find_job(name)?);
+        let Some((_, definition)) = found.filter(|(job, _)| !job.state().has_ended()) else {
+            let message = format!("job {name} has ended, and a script is stored only until then");
+            return Err(Error::refused(message).into());
+        };
+        let inherited: Inherited = load_blob(Hash(definition.environment.0), fetch)?;
+        Ok(inherited.script.map(|script| Vec::from(script).into()))
     }
 
     /// A job's stored output from the offset `from`, up to the next gap or as much as fits in one message.

@@ -125,6 +125,7 @@ fn table() -> Vec<Row> {
         Query::Position, Query::Nodes { from: 0 }, Query::Tree { from: 0 }, Query::Services, Query::Federation, Query::Settings, Query::Queue,
         Query::Jobs { filter: Box::default(), from: 0 }, Query::Job(RUNNING.into()), Query::Allocation { job: RUNNING, node: "n0".into() },
         Query::Crontab { from: 0 }, Query::Trial(Box::new(job(|_| {}))), Query::Get("key".into()), Query::Version(None), Query::Quotas,
+        Query::Reports { filter: Box::default(), parts: Default::default(), from: 0 },
     ];
     let root = Hash::of(b"nothing");
     let reads = [Read::Cached("key".into()), Read::List { root, revision: 0, prefix: String::new(), after: String::new() }, Read::Traffic];
@@ -133,6 +134,7 @@ fn table() -> Vec<Row> {
     rows.extend(updates().into_iter().map(|(who, update)| (who, Request::Change(Change::Store(update)))));
     rows.extend(waits().into_iter().map(|(who, wait)| (who, Request::Await(wait))));
     rows.extend(queries.map(|query| (ANYONE, Request::Query(query))));
+    rows.push((OWNER, Request::Query(Query::Script(RUNNING.into()))));
     rows.extend(reads.map(|read| (ANYONE, Request::Read(read))));
     rows
 }

@@ -13,7 +13,7 @@ pub mod directives;
 mod frontend;
 pub mod gres;
 pub mod hook;
-mod hosts;
+pub mod hosts;
 pub mod json;
 mod layers;
 pub mod lines;

@@ -22,14 +22,14 @@ pub use attach::{AttachArgs, attach};
 pub use banyan_jobspec::inherit;
 pub use banyan_jobspec::time_spec::{now, unix_seconds};
 pub use control::{
-    CancelArgs, JobIdsArgs, RequeueArgs, SignalArgs, WaitArgs, cancel, change_all, describe_end,
+    CancelArgs, JobIdsArgs, MAX_JOBS_PER_CALL, RequeueArgs, SignalArgs, WaitArgs, cancel, change_all, describe_end,
     hold, requeue, signal, wait,
 };
 pub use frontend::{FRONTEND, failure, resolve};
 pub use list::{JobsArgs, jobs, table};
 pub use logs::{LogsArgs, logs};
 pub use name::JobName;
-pub use show::{ShowArgs, TimeleftArgs, quote, show, timeleft};
+pub use show::{ShowArgs, TimeleftArgs, print_script, quote, show, timeleft};
 pub use steps::recorded_step;
 pub use submit::{print_dry_run, send_submission, submit};
 pub use update::{UpdateArgs, update};

@@ -1,5 +1,6 @@
 //! `show` and `timeleft`.
 
+use std::io::IsTerminal;
 use std::time::Duration;
 
 use banyan_api::Client;
@@ -27,6 +28,9 @@ pub struct ShowArgs {
     /// Print one JSON document
     #[arg(long)]
     json: bool,
+    /// Print the script of a batch job instead; it is stored until the job ends
+    #[arg(long, conflicts_with = "json")]
+    script: bool,
 }
 
 #[derive(Args)]
@@ -38,6 +42,9 @@ pub struct TimeleftArgs {
 
 /// Runs `banyan show`.
 pub async fn show(instances: &Instances, args: ShowArgs) -> Outcome {
+    if args.script {
+        return instances.for_each(vec![args.job], show_script).await;
+    }
     let (mut documents, mut count) = (Vec::new(), 0);
     let mut is_list = args.job.selector().is_none();
     let enclosing = files::enclosing_identity(instances, &args.job.instance).await;
@@ -81,6 +88,26 @@ pub async fn show(instances: &Instances, args: ShowArgs) -> Outcome {
         [only] if !is_list => console::print_json(only),
         all => console::print_json(&all),
     }
+}
+
+async fn show_script(mut client: Client, jobs: Vec<JobSelector>) -> Outcome {
+    // The members of an array have one script, which any that has not ended can give.
+    let members = client.jobs(&JobFilter::named(jobs.clone())).await?;
+    let active = members.iter().find(|job| !job.state.has_ended());
+    let job = active.or(members.first()).map_or(jobs[0], |job| list::selector(job.id, job.array));
+    match client.script(job).await? {
+        Some(script) => print_script(&script),
+        None => Err(Failure::new(format!("job {job} runs a command, and has no script"))),
+    }
+}
+
+/// Prints a job's script. For a terminal it is escaped, because it may be another user's.
+pub fn print_script(script: &[u8]) -> Outcome {
+    if !std::io::stdout().is_terminal() {
+        return console::print(script);
+    }
+    let escape = |line: &str| Vec::from_iter(line.split('\t').map(console::escape)).join("\t") + "\n";
+    console::print(String::from_iter(String::from_utf8_lossy(script).lines().map(escape)))
 }
 
 /// Runs `banyan timeleft`. A job that has not started has its whole limit left, and an ended job has 0.

@@ -3,6 +3,7 @@
 mod getopt;
 mod launch;
 mod link;
+mod queries;
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -27,6 +28,13 @@ const COMMANDS: &[(&str, Main)] = &[
     ("sbatch", launch::sbatch::main),
     ("srun", launch::srun::main),
     // These list and control jobs, nodes and partitions.
+    ("sacct", queries::sacct),
+    ("scancel", queries::scancel),
+    ("scontrol", queries::scontrol),
+    ("seff", queries::seff),
+    ("sinfo", queries::sinfo),
+    ("squeue", queries::squeue),
+    ("sstat", queries::sstat),
 ];
 
 /// The words of this process, starting with the command's name, if it was started as one of Slurm's

@@ -67,6 +67,8 @@ pub fn contents_of(request: &mut Request) -> Contents<'_> {
             | Query::Tree { .. }
             | Query::Services
             | Query::Jobs { .. }
+            | Query::Reports { .. }
+            | Query::Script(_)
             | Query::Allocation { .. }
             | Query::Federation
             | Query::Settings

@@ -103,6 +103,8 @@ impl KeyNamespace {
                 | Tree(_)
                 | Services(_)
                 | Jobs(_)
+                | Reports(_)
+                | Script(_)
                 | Job(_)
                 | Ended(_)
                 | Logs(_)

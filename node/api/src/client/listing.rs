@@ -1,16 +1,27 @@
 //! Complete listings, which the client puts together from their pages.
 
+use banyan_sched::JobId;
 use banyan_sched::hostlist::natural_order;
 
 use super::{Client, Error};
 use crate::cron::CronInfo;
 use crate::message::{JobFilter, Page};
+use crate::report::{JobReport, Parts};
 use crate::view::{JobInfo, NodeInfo, TreeEdge};
 
 impl<T> Page<T> {
     fn append(&mut self, next_page: Self) {
         self.items.extend(next_page.items);
         self.next = next_page.next;
+    }
+
+    /// The listed jobs, sorted by id. A job is listed twice if it moves into the history between two pages,
+    /// and then the later entry is kept.
+    fn into_jobs(mut self, id: impl Fn(&T) -> JobId) -> Vec<T> {
+        self.items.reverse();
+        self.items.sort_by_key(&id);
+        self.items.dedup_by_key(|job| id(job));
+        self.items
     }
 }
 
@@ -41,11 +52,16 @@ impl Client {
         while let Some(from) = jobs.next {
             jobs.append(self.jobs_page(filter, from).await?);
         }
-        // A job is listed twice if it moves into the history between two pages. Keep the later entry.
-        jobs.items.reverse();
-        jobs.items.sort_by_key(|job| job.id);
-        jobs.items.dedup_by_key(|job| job.id);
-        Ok(jobs.items)
+        Ok(jobs.into_jobs(|job| job.id))
+    }
+
+    /// Like [`Self::jobs`], in the long form. Unknown jobs and partitions in the filter match nothing.
+    pub async fn reports(&mut self, filter: &JobFilter, parts: Parts) -> Result<Vec<JobReport>, Error> {
+        let mut jobs = self.reports_page(filter, parts, 0).await?;
+        while let Some(from) = jobs.next {
+            jobs.append(self.reports_page(filter, parts, from).await?);
+        }
+        Ok(jobs.into_jobs(|job| job.info.id))
     }
 
     /// The entries of the crontab, sorted by id.

@@ -17,6 +17,7 @@ use crate::message::{
 };
 use crate::operations::{ClusterEventInfo, Finding};
 use crate::quota::UserQuota;
+use crate::report::{JobReport, Parts};
 use crate::settings::Settings;
 use crate::view::{
     AllocationInfo, EndedJobs, JobChanges, JobDetail, JobInfo, MaintenanceReport, NodeInfo,
@@ -79,6 +80,15 @@ typed_requests! {
     pub fn jobs_page(filter: &JobFilter, from: u64) -> Page<JobInfo> {
         Request::Query(Query::Jobs { filter: Box::new(filter.clone()), from });
         Response::Jobs(page) => page
+    }
+    pub(super) fn reports_page(filter: &JobFilter, parts: Parts, from: u64) -> Page<JobReport> {
+        Request::Query(Query::Reports { filter: Box::new(filter.clone()), parts, from });
+        Response::Reports(page) => page
+    }
+    /// A job's script. See [`Query::Script`].
+    pub fn script(job: JobSelector) -> Option<Bytes> {
+        Request::Query(Query::Script(job));
+        Response::Script(script) => script
     }
     /// What a running job has on one node.
     pub fn allocation(job: JobId, node: String) -> AllocationInfo {

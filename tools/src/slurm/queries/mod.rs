@@ -1,0 +1,35 @@
+//! The commands that list and control jobs, nodes and partitions.
+//!
+//! A command reads its options with [`syntax`], gets its [jobs](job) or [nodes](node) from the [`cluster`], and
+//! prints them through a table of fields: `squeue` and `sinfo` with a [`format`], `sacct` and `sstat` in
+//! [`columns`].
+
+mod accounting_fields;
+mod cluster;
+mod columns;
+mod format;
+mod job;
+mod job_fields;
+mod node;
+mod node_fields;
+mod sacct;
+mod scancel;
+mod scontrol;
+mod seff;
+mod selection;
+mod sinfo;
+mod squeue;
+mod sstat;
+mod states;
+mod step;
+mod syntax;
+mod target;
+mod values;
+
+pub use sacct::sacct;
+pub use scancel::scancel;
+pub use scontrol::scontrol;
+pub use seff::seff;
+pub use sinfo::sinfo;
+pub use squeue::squeue;
+pub use sstat::sstat;

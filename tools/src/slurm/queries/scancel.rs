@@ -1,0 +1,298 @@
+//! `scancel`: cancels or signals jobs and steps.
+
+use std::cmp::Reverse;
+use std::ffi::OsString;
+
+use banyan_api::Client;
+use banyan_api::message::{Change, JobFilter, Request};
+use banyan_api::report::Parts;
+use banyan_jobspec::values::signal_number;
+use banyan_sched::{JobState, Role, Signal};
+
+use super::cluster::{Cluster, INVALID_JOB, failure_of, recent_jobs};
+use super::job::{self, Job};
+use super::selection::Selection;
+use super::states::State;
+use super::syntax::Support::{Accepted, Does, Refused};
+use super::syntax::{Options, Syntax, complain, report_error, split_list};
+use super::target::{StepName, Target};
+use crate::console;
+use crate::failure::{Context, Failure, Outcome};
+use crate::job::JobName;
+
+#[rustfmt::skip]
+const SYNTAX: Syntax = Syntax {
+    name: "scancel",
+    operands: "[JOB[_INDEX][.STEP]]...",
+    options: &[
+        ("account=NAME", 'A', "SCANCEL_ACCOUNT", Does("Only jobs of this account")),
+        ("admin-comment=TEXT", ' ', "", Refused("jobs have no administrator's comment")),
+        ("batch", 'b', "SCANCEL_BATCH", Does("Signal only the script")),
+        ("clusters|cluster=LIST", 'M', "SLURM_CLUSTERS", Does("The cluster: banyan, or all")),
+        ("cron", 'c', "", Accepted),
+        ("ctld", ' ', "", Accepted),
+        ("full", 'f', "SCANCEL_FULL", Does("Signal the script and the steps")),
+        ("hurry", 'H', "", Accepted),
+        ("interactive", 'i', "SCANCEL_INTERACTIVE", Does("Ask before each job")),
+        ("me", ' ', "", Does("Only your jobs")),
+        ("name|jobname=NAME", 'n', "SCANCEL_NAME", Does("Only jobs with this name")),
+        ("nodelist=HOSTLIST", 'w', "", Does("Only jobs on any of these nodes")),
+        ("partition=NAME", 'p', "SCANCEL_PARTITION", Does("Only jobs of this partition")),
+        ("qos=NAME", 'q', "SCANCEL_QOS", Does("Only jobs with this quality of service")),
+        ("quiet", 'Q', "", Does("Do not report jobs that have ended")),
+        ("reservation=NAME", 'R', "", Does("Only jobs in this reservation, and so none")),
+        ("sibling=CLUSTER", ' ', "", Refused("a job has no siblings in other clusters")),
+        ("signal=SIGNAL", 's', "", Does("Send this signal to the steps, and do not cancel")),
+        ("state=STATE", 't', "SCANCEL_STATE", Does("Only jobs in this state: PENDING or RUNNING")),
+        ("user=USER", 'u', "SCANCEL_USER", Does("Only the jobs of this user")),
+        ("verbose", 'v', "SCANCEL_VERBOSE", Does("Say what is done, and report jobs that have ended")),
+        ("wckey=KEY", ' ', "SCANCEL_WCKEY", Does("Only jobs with this workload key")),
+    ],
+};
+
+const KILL: u8 = libc::SIGKILL as u8;
+
+/// What is done to the jobs.
+#[derive(Clone, Copy, PartialEq)]
+enum Action {
+    Cancel,
+    Signal {
+        number: u8,
+        reaches_script: bool,
+        reaches_steps: bool,
+    },
+}
+
+struct Cancellation<'a> {
+    options: &'a Options,
+    cluster: &'a Cluster,
+    action: Action,
+}
+
+/// Runs `scancel`.
+pub fn scancel(words: Vec<OsString>) -> Outcome {
+    SYNTAX.run(words, async |options, cluster| {
+        let ids = options.operands.iter().flat_map(|list| split_list(list));
+        let target = |id| cluster.target(id).ok_or_else(|| Failure::new(format!("Invalid job id {id}")));
+        let targets = ids.map(target).collect::<Outcome<Vec<_>>>()?;
+        let mut selection = Selection::new(&options)?;
+        // Unlike the other commands, this one takes a single name.
+        selection.names = Vec::from_iter(options.value("name").map(str::to_owned));
+        if let Some(user) = selection.unknown_users().next() {
+            return Err(Failure::new(format!("Invalid user name: {user}")));
+        }
+        let (action, state) = (chosen_action(&options)?, chosen_state(&options)?);
+        // An option whose value is empty, as from a variable that is not set, must not select all jobs.
+        if let Some(name) = Selection::empty_option(&options) {
+            return Err(Failure::new(format!("--{name} has an empty value")));
+        } else if targets.is_empty() && state.is_none() && !Selection::is_given(&options) {
+            return Err(Failure::new("No job identification provided"));
+        }
+        let filter = match targets.is_empty() {
+            true => selection.narrowing(JobFilter::default()),
+            false => recent_jobs(),
+        };
+        let jobs = cluster.jobs(&targets, filter, Parts::default()).await;
+        let jobs = jobs.map_err(failure_of("slurm_load_jobs"))?;
+        let is_selected = |job: &&Job| {
+            let own_state = State::recorded(job.info.state, job.info.cause);
+            selection.includes(job) && state.is_none_or(|state| state == own_state)
+        };
+        let cancellation = Cancellation {
+            options: &options,
+            cluster: &cluster,
+            action,
+        };
+        match targets.is_empty() {
+            true => cancellation.of_selected(jobs.iter().filter(is_selected).collect()).await,
+            false => cancellation.of_targets(&targets, &jobs, is_selected).await,
+        }
+    })
+}
+
+fn chosen_action(options: &Options) -> Outcome<Action> {
+    let parse = |text| signal_number(text).map_err(|_| complain(&format!("Unknown job signal: {text}")));
+    let number = options.value("signal").map(parse).transpose()?.unwrap_or(KILL);
+    let (is_batch, is_full) = (options.has("batch"), options.has("full"));
+    Ok(match number == KILL && (is_full || !is_batch) {
+        true => Action::Cancel,
+        false => Action::Signal {
+            number,
+            reaches_script: is_batch || is_full,
+            reaches_steps: is_full || !is_batch,
+        },
+    })
+}
+
+fn chosen_state(options: &Options) -> Outcome<Option<State>> {
+    let parse = |text| {
+        let state = State::parse(text).filter(|state| ["PD", "R", "S"].contains(&state.code));
+        state.ok_or_else(|| {
+            complain(&format!("Invalid job state specified: {text}"));
+            complain("Valid job states are PENDING, RUNNING, and SUSPENDED")
+        })
+    };
+    options.value("state").map(parse).transpose()
+}
+
+impl Cancellation<'_> {
+    /// Acts on the jobs that the filters have selected. Those that the user may not control are left alone.
+    async fn of_selected(&self, mut jobs: Vec<&Job>) -> Outcome {
+        jobs.retain(|job| self.action == Action::Cancel || job.info.state == JobState::Running);
+        let (own, others) = by_owner(self.confirmed(jobs)?);
+        self.apply(self.action, own).await?;
+        match self.apply(self.action, others).await {
+            Err(failure) if failure.message.as_ref().is_some_and(|text| text.starts_with("Access/")) => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    /// Acts on the named jobs and steps. An error about one does not spare the others.
+    async fn of_targets(&self, targets: &[Target], jobs: &[Job], is_selected: impl Fn(&&Job) -> bool) -> Outcome {
+        let (mut outcome, mut whole) = (Ok(()), Vec::new());
+        for target in targets {
+            let named = job::named(jobs, &target.job);
+            let mut active = Vec::from_iter(named.iter().copied().filter(|job| !job.info.state.has_ended()));
+            if active.is_empty() {
+                outcome = outcome.and(self.report_missing(target, !named.is_empty()));
+            }
+            active.retain(&is_selected);
+            let active = self.confirmed(active)?;
+            let result = match &target.step {
+                _ if active.is_empty() => Ok(()),
+                Some(step) => self.apply_to_step(step, active).await,
+                None if self.action != Action::Cancel && active.iter().all(|job| job.info.start_time.is_none()) => {
+                    Err(Failure::new("Job is pending execution"))
+                }
+                None => Ok(whole.extend(active)),
+            };
+            outcome = outcome.and(result.map_err(|failure| kill_error(&target.text, failure)));
+        }
+        let (own, others) = by_owner(whole);
+        // A change is refused as a whole, so the jobs of others must not be in the same one as the user's.
+        for jobs in [own, others] {
+            let id = jobs.first().map(|job| job.id()).unwrap_or_default();
+            let result = self.apply(self.action, jobs).await;
+            outcome = outcome.and(result.map_err(|failure| kill_error(&id, failure)));
+        }
+        outcome
+    }
+
+    /// A job that has ended needs no cancelling, but it cannot be signalled.
+    fn report_missing(&self, target: &Target, has_ended: bool) -> Outcome {
+        let is_cancel = self.action == Action::Cancel;
+        if self.options.has("quiet") || (is_cancel && !self.options.has("verbose")) {
+            return Ok(());
+        }
+        let reason = match has_ended && is_cancel {
+            true => "Job/step already completing or completed",
+            false => INVALID_JOB,
+        };
+        let failure = kill_error(&target.text, Failure::new(reason));
+        if is_cancel { Ok(()) } else { Err(failure) }
+    }
+
+    /// With `--interactive`, keeps only the jobs that the user confirms.
+    fn confirmed<'a>(&self, jobs: Vec<&'a Job>) -> Outcome<Vec<&'a Job>> {
+        if !self.options.has("interactive") {
+            return Ok(jobs);
+        }
+        let (mut confirmed, verb) = (Vec::new(), if self.action == Action::Cancel { "Cancel" } else { "Signal" });
+        for job in jobs {
+            let (id, name, partition) = (job.id(), &job.info.name, &job.info.partition);
+            let question = format!("{verb} job_id={id} name={name} partition={partition} [y/n]? ");
+            loop {
+                console::print(console::escape(&question))?;
+                let mut answer = String::new();
+                std::io::stdin().read_line(&mut answer).cannot("read the answer")?;
+                match answer.chars().next() {
+                    Some('y' | 'Y') => break confirmed.push(job),
+                    Some('n' | 'N') | None => break,
+                    Some(_) => {}
+                }
+            }
+        }
+        Ok(confirmed)
+    }
+
+    async fn apply(&self, action: Action, mut jobs: Vec<&Job>) -> Outcome {
+        if self.options.has("verbose") {
+            jobs.iter().for_each(|job| match action {
+                Action::Cancel => console::warn(&format!("Terminating job {}", job.id())),
+                Action::Signal { number, .. } => console::warn(&format!("Signal {number} to job {}", job.id())),
+            });
+        }
+        let Action::Signal { number, reaches_script, reaches_steps } = action else {
+            // Pending and newer jobs go first, so that none starts because an earlier one has gone.
+            jobs.sort_by_key(|job| (job.info.state != JobState::Pending, Reverse(job.info.id)));
+            return self.cluster.change_jobs(&jobs, |jobs| Ok(Change::Cancel(jobs))).await;
+        };
+        jobs.retain(|job| job.info.state == JobState::Running);
+        for (is_wanted, skips_children) in [(reaches_steps, false), (reaches_script, true)] {
+            // The tasks of a job without a script get the signal once.
+            let is_reached = |job: &&Job| {
+                is_wanted && (job.extras.role == Role::Subinstance || !(skips_children && reaches_steps))
+            };
+            let jobs = Vec::from_iter(jobs.iter().copied().filter(is_reached));
+            let signal = Signal { number, skips_children };
+            self.cluster.change_jobs(&jobs, |jobs| Ok(Change::Signal { jobs, signal })).await?;
+        }
+        Ok(())
+    }
+
+    async fn apply_to_step(&self, step: &StepName, jobs: Vec<&Job>) -> Outcome {
+        let number = match self.action {
+            Action::Cancel => None,
+            Action::Signal { number, .. } => Some(number),
+        };
+        let is_running = |job: &&Job| job.info.state == JobState::Running;
+        let has_tasks = |job: &&Job| job.extras.role != Role::Subinstance;
+        match step {
+            _ if !jobs.iter().any(is_running) => Err(Failure::new(INVALID_JOB)),
+            StepName::Batch if jobs.iter().all(|job| job.is_batch()) => {
+                let action = Action::Signal {
+                    number: number.unwrap_or(KILL),
+                    reaches_script: true,
+                    reaches_steps: false,
+                };
+                self.apply(action, jobs).await
+            }
+            StepName::Numbered(name) if !jobs.iter().any(has_tasks) => self.apply_inside(name, number).await,
+            StepName::Numbered(name) if name.id.step() == 0 => self.apply(self.action, jobs).await,
+            _ => Err(Failure::new(INVALID_JOB)),
+        }
+    }
+
+    /// Cancels a job of the instance inside another job, or sends it the signal `number`.
+    async fn apply_inside(&self, name: &JobName, number: Option<u8>) -> Outcome {
+        let mut names = vec![name.clone()];
+        // A step of an earlier attempt has ended.
+        if !self.cluster.instances.take_recorded(&mut names).await?.is_empty() {
+            return Ok(());
+        }
+        let send = async |mut client: Client, jobs| {
+            let change = match number.map(Signal::from) {
+                Some(signal) => Change::Signal { jobs, signal },
+                None => Change::Cancel(jobs),
+            };
+            match client.call(Request::Change(change)).await {
+                Err(error) if error.kind() == Some(banyan_api::message::ErrorKind::NotFound) => Err(Failure::new(INVALID_JOB)),
+                result => Ok(result.map(drop)?),
+            }
+        };
+        self.cluster.instances.for_each(names, send).await
+    }
+}
+
+/// Splits `jobs` into this user's and the others.
+fn by_owner(jobs: Vec<&Job>) -> (Vec<&Job>, Vec<&Job>) {
+    let uid = nix::unistd::geteuid().as_raw();
+    jobs.into_iter().partition(|job| job.extras.uid == uid)
+}
+
+/// Reports a failure for the job with this id at once, so that the command can go on.
+fn kill_error(id: &str, failure: Failure) -> Failure {
+    let reason = failure.message.unwrap_or_default();
+    report_error(&format!("Kill job error on job id {id}: {reason}"));
+    Failure::silent(1)
+}

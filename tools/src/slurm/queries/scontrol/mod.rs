@@ -1,0 +1,239 @@
+//! `scontrol`: shows and changes jobs, nodes and partitions.
+
+mod control_jobs;
+mod control_nodes;
+mod show;
+mod show_jobs;
+mod update_jobs;
+
+use std::ffi::OsString;
+use std::io::IsTerminal;
+
+use crate::slurm::CLUSTER_NAME;
+use super::cluster::Cluster;
+use super::syntax::Support::{Accepted, Does, Refused};
+use super::syntax::{NO_JSON, Syntax, complain};
+use crate::console;
+use crate::failure::{Context, Failure, Outcome};
+
+#[rustfmt::skip]
+const SYNTAX: Syntax = Syntax {
+    name: "scontrol",
+    operands: "[COMMAND]
+
+Without a command, commands are read from standard input.
+
+  show job|step|node|partition|licenses|reservations|topology [NAME]
+  show config|hostnames|hostlist|hostlistsorted
+  hold|uhold|release|requeue|requeuehold|wait_job JOBS
+  update JobId=JOBS|NodeName=NODES|PartitionName=NAME KEY=VALUE...
+  create PartitionName=NAME KEY=VALUE...
+  delete NodeName=NODES|PartitionName=NAME
+  reboot|cancel_reboot|getaddrs NODES
+  write batch_script JOB [FILE|-]
+  completing|ping|shutdown|version",
+    options: &[
+        ("all", 'a', "", Accepted),
+        ("clusters|cluster=NAME", 'M', "SLURM_CLUSTERS", Does("The cluster: banyan")),
+        ("details", 'd', "", Does("Show more, such as what a job has on each node")),
+        ("federation", ' ', "", Accepted),
+        ("future", 'F', "", Accepted),
+        ("help", 'h', "", Does("Print this help")),
+        ("hide", ' ', "", Accepted),
+        ("json[=PARSER]", ' ', "", NO_JSON),
+        ("local", ' ', "", Accepted),
+        ("oneliner", 'o', "", Does("Print each record on one line")),
+        ("quiet", 'Q', "", Does("Do not say that there is nothing to show")),
+        ("sibling", ' ', "", Accepted),
+        ("uid=USER", 'u', "", Refused("run the command as that user")),
+        ("yaml[=PARSER]", ' ', "", NO_JSON),
+    ],
+};
+
+/// Each command, with the fewest letters that it may be shortened to.
+#[rustfmt::skip]
+const COMMANDS: &[(&str, usize)] = &[
+    ("all", 2), ("cancel_reboot", 3), ("cluster", 2), ("completing", 2), ("create", 2), ("delete", 3),
+    ("details", 1), ("errnumstr", 2), ("exit", 1), ("fsdampeningfactor", 3), ("getaddrs", 8), ("getent", 6),
+    ("help", 2), ("hide", 2), ("hold", 4), ("listjobs", 5), ("listpids", 1), ("liststeps", 5), ("notify", 1),
+    ("oneliner", 1), ("pidinfo", 3), ("ping", 3), ("power", 2), ("quiet", 4), ("quit", 4), ("reboot", 3),
+    ("reconfigure", 3), ("release", 3), ("requeue", 3), ("requeuehold", 8), ("resume", 3), ("schedloglevel", 3),
+    ("setdebug", 2), ("setdebugflags", 9), ("show", 3), ("shutdown", 8), ("suspend", 2), ("takeover", 8),
+    ("token", 5), ("top", 3), ("uhold", 5), ("update", 1), ("verbose", 4), ("version", 4), ("wait_job", 2),
+    ("write", 5),
+];
+
+/// The cluster, and how its records are shown.
+struct Session {
+    cluster: Cluster,
+    is_one_line: bool,
+    has_details: bool,
+    is_quiet: bool,
+}
+
+/// One `KEY=VALUE` of a command.
+struct Assignment<'a> {
+    key: &'a str,
+    value: &'a str,
+}
+
+/// Runs `scontrol`.
+pub fn scontrol(words: Vec<OsString>) -> Outcome {
+    SYNTAX.run(words, async |options, cluster| {
+        let mut session = Session {
+            cluster,
+            is_one_line: options.has("oneliner"),
+            has_details: options.has("details"),
+            is_quiet: options.has("quiet"),
+        };
+        match options.operands.is_empty() {
+            true => session.read_commands().await,
+            false => session.execute(&options.operands).await,
+        }
+    })
+}
+
+/// The first of `keywords` that `word` is, or is a long enough start of, in either case.
+fn keyword(word: &str, keywords: &[(&'static str, usize)]) -> Option<&'static str> {
+    let matches = |&&(name, shortest): &&(&str, usize)| {
+        word.len() >= shortest && name.get(..word.len()).is_some_and(|start| start.eq_ignore_ascii_case(word))
+    };
+    keywords.iter().find(matches).map(|&(name, _)| name)
+}
+
+/// The failure for something of Slurm's that Banyan lacks.
+fn unsupported(what: &str) -> Failure {
+    Failure::new(format!("{what} is not supported by Banyan"))
+}
+
+impl Session {
+    /// Runs each line of standard input as a command. The status is that of the last failure.
+    async fn read_commands(&mut self) -> Outcome {
+        let (mut outcome, mut previous) = (Ok(()), Vec::new());
+        loop {
+            console::print(if std::io::stdin().is_terminal() { "scontrol: " } else { "" })?;
+            let mut line = String::new();
+            if std::io::stdin().read_line(&mut line).cannot("read a command")? == 0 {
+                return outcome;
+            } else if line.trim() != "!!" {
+                previous = shlex::split(&line).unwrap_or(vec![line]);
+            }
+            match previous.first().map(|word| keyword(word, COMMANDS)) {
+                None => {}
+                Some(Some("exit" | "quit")) => return outcome,
+                Some(_) => {
+                    if let Err(failure) = self.execute(&previous).await {
+                        failure.message.iter().for_each(|message| super::syntax::report_error(message));
+                        outcome = Err(Failure::silent(failure.status));
+                    }
+                }
+            }
+        }
+    }
+
+    async fn execute(&mut self, words: &[String]) -> Outcome {
+        let words = Vec::from_iter(words.iter().map(String::as_str));
+        let (word, arguments) = words.split_first().unwrap_or((&"", &[]));
+        let command = keyword(word, COMMANDS).ok_or_else(|| complain(&format!("invalid keyword: {word}")))?;
+        let cluster = &self.cluster;
+        match (command, arguments) {
+            ("all" | "hide" | "verbose" | "exit" | "quit", []) | ("cluster", [CLUSTER_NAME]) => Ok(()),
+            ("details", []) => Ok(self.has_details = true),
+            ("oneliner", []) => Ok(self.is_one_line = true),
+            ("quiet", []) => Ok(self.is_quiet = true),
+            ("help", []) => console::print(SYNTAX.help()),
+            ("version", []) => crate::slurm::print_version(),
+            ("ping", []) => show::ping(cluster).await,
+            ("completing", []) => show_jobs::completing(cluster).await,
+            ("getaddrs", [nodes]) => show::addresses(cluster, nodes).await,
+            ("show", [entity, names @ ..]) => self.show(entity, names).await,
+            ("hold" | "uhold" | "release", [_, ..]) => control_jobs::hold(cluster, command, arguments).await,
+            ("requeue" | "requeuehold", [_, ..]) => control_jobs::requeue(cluster, arguments, command != "requeue").await,
+            ("wait_job", [id]) => control_jobs::wait_until_ready(cluster, id).await,
+            ("write", [what, rest @ ..]) => match (keyword(what, &[("batch_script", 5), ("config", 6)]), rest) {
+                (Some("batch_script"), [id]) => control_jobs::write_script(cluster, id, None).await,
+                (Some("batch_script"), [id, file]) => control_jobs::write_script(cluster, id, Some(file)).await,
+                (Some("config"), _) => Err(Failure::new("write config is not supported: use `banyan config show`")),
+                _ => Err(complain("usage: write batch_script JOB [FILE|-]")),
+            },
+            ("update" | "create" | "delete", [_, ..]) => self.change(command, arguments).await,
+            ("reboot", [_, ..]) => control_nodes::reboot(cluster, arguments).await,
+            ("cancel_reboot", [nodes]) => control_nodes::cancel_reboot(cluster, nodes).await,
+            ("shutdown", []) => control_nodes::shutdown(cluster).await,
+            ("reconfigure", _) => Err(Failure::new("reconfigure is not supported: use `banyan config apply FILE`")),
+            (
+                "errnumstr" | "fsdampeningfactor" | "getent" | "listjobs" | "listpids" | "liststeps" | "notify"
+                | "pidinfo" | "power" | "resume" | "schedloglevel" | "setdebug" | "setdebugflags" | "suspend"
+                | "takeover" | "token" | "top",
+                _,
+            ) => Err(unsupported(command)),
+            (_, []) => Err(complain(&format!("too few arguments for keyword:{word}"))),
+            _ => Err(complain(&format!("too many arguments for keyword:{word}"))),
+        }
+    }
+
+    /// Runs `update`, `create` or `delete`. One of the `words` says what is changed, and may be anywhere.
+    async fn change(&self, command: &str, mut words: &[&str]) -> Outcome {
+        const ENTITIES: &[(&str, usize)] = &[("JobId", 3), ("StepId", 4), ("NodeName", 3), ("PartitionName", 3), ("ReservationName", 3)];
+        let mut assignments = Vec::new();
+        // The first key and its value may be two words, as in `update job 7`.
+        if let [key, value, rest @ ..] = words
+            && !key.contains('=')
+            && !value.contains('=')
+        {
+            assignments.push(Assignment { key, value });
+            words = rest;
+        }
+        for word in words {
+            let (key, value) = word.split_once('=').unwrap_or((word, ""));
+            assignments.push(Assignment { key, value });
+        }
+        // The order decides, because `Partition` is also a key of a job, and `Nodes` one of a partition.
+        let found = ENTITIES.iter().find_map(|entity| {
+            let names = |assignment: &Assignment| keyword(assignment.key, &[*entity]).is_some();
+            Some((entity.0, assignments.iter().position(names)?))
+        });
+        let (entity, position) = found.ok_or_else(|| complain(&format!("No valid entity in {command} command")))?;
+        let (name, cluster) = (assignments.remove(position).value, &self.cluster);
+        match (command, entity) {
+            ("update", "JobId") => update_jobs::update(cluster, name, &assignments).await,
+            ("update", "NodeName") => control_nodes::update_nodes(cluster, name, &assignments).await,
+            ("update", "PartitionName") => control_nodes::update_partition(cluster, name, &assignments, false).await,
+            ("create", "PartitionName") => control_nodes::update_partition(cluster, name, &assignments, true).await,
+            ("delete", "NodeName") if assignments.is_empty() => control_nodes::delete_nodes(cluster, name).await,
+            ("delete", "PartitionName") if assignments.is_empty() => control_nodes::delete_partition(cluster, name).await,
+            _ => Err(unsupported(&format!("{command} {entity}"))),
+        }
+    }
+
+    /// Prints records, each of which is a list of lines. If there are none, it prints `otherwise`.
+    fn print_records(&self, records: impl IntoIterator<Item = Vec<String>>, otherwise: &str) -> Outcome {
+        let (separator, end) = if self.is_one_line { (" ", "\n") } else { ("\n   ", "\n\n") };
+        let text = String::from_iter(records.into_iter().map(|lines| {
+            Vec::from_iter(lines.iter().map(|line| console::escape(line))).join(separator) + end
+        }));
+        match text.is_empty() && !self.is_quiet {
+            true => console::print(format!("{otherwise}\n")),
+            false => console::print(text),
+        }
+    }
+
+    /// The failure for a name that has no record. Slurm says so on standard output.
+    fn not_found(&self, kind: &str, name: &str) -> Failure {
+        let printed = self.print_records([], &console::escape(&format!("{kind} {name} not found")));
+        printed.err().unwrap_or(Failure::silent(1))
+    }
+}
+
+impl Assignment<'_> {
+    /// The failure for a key that cannot be changed.
+    fn unsupported(&self) -> Failure {
+        complain(&format!("Update of this parameter is not supported: {}={}", self.key, self.value));
+        complain("Request aborted")
+    }
+
+    /// Parses the value.
+    fn parse<T, E: std::fmt::Display>(&self, parse: impl FnOnce(&str) -> Result<T, E>) -> Outcome<T> {
+        parse(self.value).map_err(|error| Failure::new(format!("Invalid {} value {}: {error}", self.key, self.value)))
+    }
+}
