@@ -7,7 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use banyan_base::cbor;
-use banyan_sched::{AttemptRecord, JobKind, ResourceRequest, Role, StepLog, Exit, FailureCause, JobId, JobState, Labels, Timestamp, Usage};
+use banyan_sched::{
+    AttemptRecord, Exit, FailureCause, JobId, JobKind, JobState, Labels, ResourceRequest, Role,
+    StepLog, Timestamp, Usage,
+};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::message::Page;
@@ -146,7 +149,10 @@ impl Differing for JobReport {
     type Delta = (JobDelta, ExtrasDelta);
 
     fn delta(&self, before: &Self) -> Self::Delta {
-        (self.info.delta(&before.info), self.extras.delta(&before.extras))
+        (
+            self.info.delta(&before.info),
+            self.extras.delta(&before.extras),
+        )
     }
 
     fn advance(&mut self, (info, extras): Self::Delta) {

@@ -136,9 +136,13 @@ impl State {
             .then(|| self.find_ids(&filter.named))
             .transpose()?;
         let mut describer = JobDescriber::new(self, view_context);
-        self.page_of_jobs(filter, named.as_ref(), from, fetch, |id, job, spec, user| {
-            describer.describe_job(id, job, spec, user)
-        })
+        self.page_of_jobs(
+            filter,
+            named.as_ref(),
+            from,
+            fetch,
+            |id, job, spec, user| describer.describe_job(id, job, spec, user),
+        )
     }
 
     pub(crate) fn report_jobs(
@@ -149,12 +153,17 @@ impl State {
         view_context: ViewContext,
         fetch: Fetch,
     ) -> BlobResult<Page<JobReport>> {
-        let known = (filter.named.iter()).filter_map(|&name| self.jobs.resolve(&self.history, name));
+        let known =
+            (filter.named.iter()).filter_map(|&name| self.jobs.resolve(&self.history, name));
         let named = (!filter.named.is_empty()).then(|| JobIdSet::from_iter(known));
         let mut reporter = JobReporter::new(self, view_context, parts);
-        self.page_of_jobs(filter, named.as_ref(), from, fetch, |id, job, spec, user| {
-            reporter.report(id, job, spec, user)
-        })
+        self.page_of_jobs(
+            filter,
+            named.as_ref(),
+            from,
+            fetch,
+            |id, job, spec, user| reporter.report(id, job, spec, user),
+        )
     }
 
     /// The page of a listing that starts at the cursor `from`. `named` are the ids of the filter's jobs.

@@ -132,9 +132,11 @@ impl State {
             Query::Jobs { filter, from } => {
                 Response::Jobs(self.list_jobs(filter, *from, view_context, fetch)?)
             }
-            Query::Reports { filter, parts, from } => {
-                Response::Reports(self.report_jobs(filter, *parts, *from, view_context, fetch)?)
-            }
+            Query::Reports {
+                filter,
+                parts,
+                from,
+            } => Response::Reports(self.report_jobs(filter, *parts, *from, view_context, fetch)?),
             Query::Script(name) => Response::Script(self.script(*name, fetch)?),
             Query::Job(name) => {
                 Response::Job(Box::new(self.show_job(*name, view_context, fetch)?))

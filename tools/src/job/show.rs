@@ -94,10 +94,14 @@ async fn show_script(mut client: Client, jobs: Vec<JobSelector>) -> Outcome {
     // The members of an array have one script, which any that has not ended can give.
     let members = client.jobs(&JobFilter::named(jobs.clone())).await?;
     let active = members.iter().find(|job| !job.state.has_ended());
-    let job = active.or(members.first()).map_or(jobs[0], |job| list::selector(job.id, job.array));
+    let job = active
+        .or(members.first())
+        .map_or(jobs[0], |job| list::selector(job.id, job.array));
     match client.script(job).await? {
         Some(script) => print_script(&script),
-        None => Err(Failure::new(format!("job {job} runs a command, and has no script"))),
+        None => Err(Failure::new(format!(
+            "job {job} runs a command, and has no script"
+        ))),
     }
 }
 
@@ -106,8 +110,11 @@ pub fn print_script(script: &[u8]) -> Outcome {
     if !std::io::stdout().is_terminal() {
         return console::print(script);
     }
-    let escape = |line: &str| Vec::from_iter(line.split('\t').map(console::escape)).join("\t") + "\n";
-    console::print(String::from_iter(String::from_utf8_lossy(script).lines().map(escape)))
+    let escape =
+        |line: &str| Vec::from_iter(line.split('\t').map(console::escape)).join("\t") + "\n";
+    console::print(String::from_iter(
+        String::from_utf8_lossy(script).lines().map(escape),
+    ))
 }
 
 /// Runs `banyan timeleft`. A job that has not started has its whole limit left, and an ended job has 0.

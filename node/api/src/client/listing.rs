@@ -56,7 +56,11 @@ impl Client {
     }
 
     /// Like [`Self::jobs`], in the long form. Unknown jobs and partitions in the filter match nothing.
-    pub async fn reports(&mut self, filter: &JobFilter, parts: Parts) -> Result<Vec<JobReport>, Error> {
+    pub async fn reports(
+        &mut self,
+        filter: &JobFilter,
+        parts: Parts,
+    ) -> Result<Vec<JobReport>, Error> {
         let mut jobs = self.reports_page(filter, parts, 0).await?;
         while let Some(from) = jobs.next {
             jobs.append(self.reports_page(filter, parts, from).await?);

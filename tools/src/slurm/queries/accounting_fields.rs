@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use banyan_sched::{Exit, JobState, Timestamp, Usage};
 
-use crate::slurm::CLUSTER_NAME;
 use super::job::{Job, Stream};
 use super::job_fields::Needs::{self, Nothing, Steps, Texts};
 use super::job_fields::{EXPANDS_PATTERNS, derived_exit};
 use super::states::{State, wait_code};
 use super::step::Step;
 use super::values::{self, Tres};
+use crate::slurm::CLUSTER_NAME;
 
 /// One line: a job, or one of its steps.
 #[derive(Clone, Copy)]
@@ -34,7 +34,12 @@ pub struct Field {
     pub value: fn(&Record) -> Option<String>,
 }
 
-const fn field(name: &'static str, width: i32, needs: Needs, value: fn(&Record) -> Option<String>) -> Field {
+const fn field(
+    name: &'static str,
+    width: i32,
+    needs: Needs,
+    value: fn(&Record) -> Option<String>,
+) -> Field {
     Field {
         name,
         width,
@@ -157,13 +162,18 @@ fn time(time: Option<Timestamp>) -> Option<String> {
 }
 
 fn usage_list(cpu_time: Duration, kibibytes: u64) -> String {
-    format!("cpu={},mem={}", values::duration(cpu_time), values::kibibytes(kibibytes))
+    format!(
+        "cpu={},mem={}",
+        values::duration(cpu_time),
+        values::kibibytes(kibibytes)
+    )
 }
 
 /// What a pending job waits for, unless that is only its turn.
 pub fn blocking_reason(job: &Job) -> &'static str {
     let code = job.extras.wait.map(wait_code);
-    code.filter(|code| !["Priority", "Resources"].contains(code)).unwrap_or("None")
+    code.filter(|code| !["Priority", "Resources"].contains(code))
+        .unwrap_or("None")
 }
 
 impl<'a> Record<'a> {
@@ -215,15 +225,18 @@ impl<'a> Record<'a> {
     }
 
     fn start(self) -> Option<Timestamp> {
-        self.step().map_or(self.job().info.start_time, |step| step.record.began)
+        self.step()
+            .map_or(self.job().info.start_time, |step| step.record.began)
     }
 
     fn end(self) -> Option<Timestamp> {
-        self.step().map_or(self.job().info.end_time, |step| step.record.ended)
+        self.step()
+            .map_or(self.job().info.end_time, |step| step.record.ended)
     }
 
     fn elapsed(self) -> Duration {
-        self.step().map_or_else(|| self.job().elapsed(), Step::elapsed)
+        self.step()
+            .map_or_else(|| self.job().elapsed(), Step::elapsed)
     }
 
     /// How long the job was free to start, and did not.
@@ -233,7 +246,10 @@ impl<'a> Record<'a> {
     }
 
     fn nodelist(self) -> &'a str {
-        match self.step().map_or(&self.job().info.nodelist, |step| &step.record.nodelist) {
+        match self
+            .step()
+            .map_or(&self.job().info.nodelist, |step| &step.record.nodelist)
+        {
             nodelist if nodelist.is_empty() && self.start().is_none() => "None assigned",
             nodelist => nodelist,
         }
@@ -271,6 +287,7 @@ impl<'a> Record<'a> {
     }
 
     fn file(self, stream: Stream) -> Option<String> {
-        self.only_job()?.file(stream, EXPANDS_PATTERNS.load(Ordering::Relaxed))
+        self.only_job()?
+            .file(stream, EXPANDS_PATTERNS.load(Ordering::Relaxed))
     }
 }

@@ -41,11 +41,16 @@ impl Cluster {
         let inner = Instances::new(None);
         let is_inner_job = |path: &JobPath| path.jobs().len() > inner.enclosing().jobs().len();
         let (home, instances) = match EnclosingJob::current() {
-            Some(_) if !inner.enclosing().is_root() && own_job.as_ref().is_some_and(is_inner_job) => {
+            Some(_)
+                if !inner.enclosing().is_root() && own_job.as_ref().is_some_and(is_inner_job) =>
+            {
                 (inner.enclosing().clone(), inner)
             }
             Some(job) if subinstance::owns_socket(&socket) => {
-                let around = inner.enclosing().split_last().unwrap_or((JobPath::ROOT, job.id.into()));
+                let around = inner
+                    .enclosing()
+                    .split_last()
+                    .unwrap_or((JobPath::ROOT, job.id.into()));
                 (around.0, Instances::around(job))
             }
             _ => (JobPath::ROOT, inner),
@@ -125,9 +130,13 @@ impl Cluster {
             groups.pop()?.1.pop()
         };
         let name: JobName = parse(&id)?;
-        let (job, step) = match self.home.jobs().starts_with(name.instance.jobs()) || step.is_some() {
+        let (job, step) = match self.home.jobs().starts_with(name.instance.jobs()) || step.is_some()
+        {
             true => (name, step),
-            false => (parse(id.rsplit_once('.')?.0)?, Some(StepName::Numbered(name))),
+            false => (
+                parse(id.rsplit_once('.')?.0)?,
+                Some(StepName::Numbered(name)),
+            ),
         };
         let text = text.to_owned();
         Some(Target { text, job, step })
@@ -185,17 +194,23 @@ impl Cluster {
 /// A filter for the jobs that Slurm's controller would still know.
 pub fn recent_jobs() -> JobFilter {
     JobFilter {
-        since: Some(Timestamp(time_spec::now().0 - MIN_JOB_AGE_SECONDS * 1_000_000)),
+        since: Some(Timestamp(
+            time_spec::now().0 - MIN_JOB_AGE_SECONDS * 1_000_000,
+        )),
         ..JobFilter::default()
     }
 }
 
 /// Begins an error's message with the words that tools look for.
 fn slurm_failure(error: Error) -> Failure {
-    let is_unreachable = matches!(error, Error::NoAgent { .. } | Error::Silence { .. } | Error::HungUp)
-        || error.kind() == Some(ErrorKind::Unavailable);
+    let is_unreachable = matches!(
+        error,
+        Error::NoAgent { .. } | Error::Silence { .. } | Error::HungUp
+    ) || error.kind() == Some(ErrorKind::Unavailable);
     Failure::new(match error.kind() {
-        _ if is_unreachable => format!("Unable to contact slurm controller (connect failure): {error}"),
+        _ if is_unreachable => {
+            format!("Unable to contact slurm controller (connect failure): {error}")
+        }
         Some(ErrorKind::Denied) => format!("Access/{error}"),
         _ => error.to_string(),
     })

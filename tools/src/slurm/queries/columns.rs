@@ -27,13 +27,28 @@ impl Columns {
                 width => Some(width.parse::<i32>().map_err(|_| invalid())?),
             };
             let width = width.map(|width| width.clamp(-(MAX_WIDTH as i32), MAX_WIDTH as i32));
-            let sized = |field: &&'static Field| (*field, width.filter(|&width| width != 0).unwrap_or(field.width));
-            let begins = |field: &&&Field| field.name.get(..name.len()).is_some_and(|start| start.eq_ignore_ascii_case(name));
+            let sized = |field: &&'static Field| {
+                (
+                    *field,
+                    width.filter(|&width| width != 0).unwrap_or(field.width),
+                )
+            };
+            let begins = |field: &&&Field| {
+                field
+                    .name
+                    .get(..name.len())
+                    .is_some_and(|start| start.eq_ignore_ascii_case(name))
+            };
             if name.eq_ignore_ascii_case("all") {
                 columns.extend(fields.iter().map(sized));
             } else {
-                let exact = fields.iter().filter(begins).find(|field| field.name.len() == name.len());
-                columns.push(sized(exact.or(fields.iter().find(begins)).ok_or_else(invalid)?));
+                let exact = fields
+                    .iter()
+                    .filter(begins)
+                    .find(|field| field.name.len() == name.len());
+                columns.push(sized(
+                    exact.or(fields.iter().find(begins)).ok_or_else(invalid)?,
+                ));
             }
         }
         let delimiter = options.value("delimiter").unwrap_or("|");
@@ -52,7 +67,10 @@ impl Columns {
 
     /// Prints `new` in place of the field named `old`, under the old title.
     pub fn replace(&mut self, old: &str, new: &'static Field) {
-        let columns = self.columns.iter_mut().filter(|(field, _)| field.name == old);
+        let columns = self
+            .columns
+            .iter_mut()
+            .filter(|(field, _)| field.name == old);
         columns.for_each(|(field, _)| *field = new);
     }
 
@@ -70,10 +88,17 @@ impl Columns {
 
     /// Appends the line of one job or step.
     pub fn push(&self, text: &mut String, record: &Record) {
-        self.push_line(text, "+", |field, _| (field.value)(record).unwrap_or_default());
+        self.push_line(text, "+", |field, _| {
+            (field.value)(record).unwrap_or_default()
+        });
     }
 
-    fn push_line(&self, text: &mut String, cut_mark: &str, value: impl Fn(&Field, usize) -> String) {
+    fn push_line(
+        &self,
+        text: &mut String,
+        cut_mark: &str,
+        value: impl Fn(&Field, usize) -> String,
+    ) {
         for (count, &(field, width)) in (1..).zip(&self.columns) {
             let size = width.unsigned_abs() as usize;
             let (separator, ends_line, size) = match &self.delimiter {
@@ -91,6 +116,8 @@ impl Columns {
 
 /// The text of `--helpformat`.
 pub fn list_of_names(fields: &[&Field]) -> String {
-    let line = |fields: &[&Field]| Vec::from_iter(fields.iter().map(|field| format!("{:19}", field.name))).join(" ") + "\n";
+    let line = |fields: &[&Field]| {
+        Vec::from_iter(fields.iter().map(|field| format!("{:19}", field.name))).join(" ") + "\n"
+    };
     fields.chunks(4).map(line).collect()
 }

@@ -96,7 +96,10 @@ impl<R, T> Format<R, T> {
             column.field = fields.iter().find(|field| Some(field.letter) == letter);
             column.suffix = rest.collect();
             if column.field.is_none() {
-                report_error(&format!("Invalid job format specification: {}", letter.unwrap_or(' ')));
+                report_error(&format!(
+                    "Invalid job format specification: {}",
+                    letter.unwrap_or(' ')
+                ));
                 column.suffix = format!("%{piece}");
             }
             columns.push(column);
@@ -109,20 +112,25 @@ impl<R, T> Format<R, T> {
         if format.eq_ignore_ascii_case("all") {
             return Self::all(fields);
         }
-        let columns = format.split(',').filter(|item| !item.is_empty()).map(|item| {
-            let (name, size) = item.split_once(':').unzip();
-            let name = name.unwrap_or(item);
-            let field = fields.iter().find(|field| field.name.eq_ignore_ascii_case(name));
-            if field.is_none() {
-                report_error(&format!("Invalid job format specification: {name}"));
-            }
-            let mut column = Column::new(field, "");
-            column.width = DEFAULT_WIDTH;
-            if let Some(size) = size {
-                column.suffix = column.read_width(size).into();
-            }
-            column
-        });
+        let columns = format
+            .split(',')
+            .filter(|item| !item.is_empty())
+            .map(|item| {
+                let (name, size) = item.split_once(':').unzip();
+                let name = name.unwrap_or(item);
+                let field = fields
+                    .iter()
+                    .find(|field| field.name.eq_ignore_ascii_case(name));
+                if field.is_none() {
+                    report_error(&format!("Invalid job format specification: {name}"));
+                }
+                let mut column = Column::new(field, "");
+                column.width = DEFAULT_WIDTH;
+                if let Some(size) = size {
+                    column.suffix = column.read_width(size).into();
+                }
+                column
+            });
         let columns = columns.collect();
         Self { columns }
     }
@@ -132,7 +140,10 @@ impl<R, T> Format<R, T> {
         let with_letter = |letter| fields.iter().find(|field| field.letter == letter);
         let fields = ('a'..='z').chain('A'..='Z').filter_map(with_letter);
         let mut columns = Vec::from_iter(fields.map(|field| Column::new(Some(field), "|")));
-        columns.last_mut().into_iter().for_each(|last| last.suffix.clear());
+        columns
+            .last_mut()
+            .into_iter()
+            .for_each(|last| last.suffix.clear());
         Self { columns }
     }
 
@@ -160,7 +171,13 @@ impl<R, T> Format<R, T> {
             for column in &self.columns {
                 if let Some(field) = column.field {
                     let value = row.map_or(field.header.into(), field.value);
-                    push_cell(&mut text, &value.text, column.width, column.is_right_aligned, "");
+                    push_cell(
+                        &mut text,
+                        &value.text,
+                        column.width,
+                        column.is_right_aligned,
+                        "",
+                    );
                 }
                 text += &column.suffix;
             }
@@ -172,7 +189,13 @@ impl<R, T> Format<R, T> {
 
 /// Appends `value`, escaped for a terminal, and padded or cut to `width` characters unless that is 0. A value
 /// that is cut ends in `cut_mark`.
-pub fn push_cell(line: &mut String, value: &str, width: usize, is_right_aligned: bool, cut_mark: &str) {
+pub fn push_cell(
+    line: &mut String,
+    value: &str,
+    width: usize,
+    is_right_aligned: bool,
+    cut_mark: &str,
+) {
     let is_plain = value.bytes().all(|byte| matches!(byte, b' '..=b'~'));
     let escaped = (!is_plain).then(|| console::escape(value));
     let value = escaped.as_deref().unwrap_or(value);
@@ -199,7 +222,8 @@ impl<R, T> Order<R, T> {
         let mut keys = Vec::new();
         for item in text.split(',') {
             let name = item.trim_start_matches(['+', '-']);
-            let is_named = |field: &&Field<R, T>| name.len() > 1 && field.name.eq_ignore_ascii_case(name);
+            let is_named =
+                |field: &&Field<R, T>| name.len() > 1 && field.name.eq_ignore_ascii_case(name);
             if let Some(field) = fields.iter().find(is_named) {
                 keys.push((field, item.starts_with('-')));
                 continue;
@@ -232,7 +256,9 @@ impl<R, T> Order<R, T> {
                 true => other.compare(one),
                 false => one.compare(other),
             });
-            orders.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
+            orders
+                .find(|order| order.is_ne())
+                .unwrap_or(Ordering::Equal)
         });
         keyed.into_iter().map(|(_, row)| row).collect()
     }

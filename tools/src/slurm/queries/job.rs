@@ -8,7 +8,9 @@ use std::time::Duration;
 use banyan_api::report::{JobExtras, JobReport, WaitReason};
 use banyan_api::view::JobInfo;
 use banyan_sched::pattern::{self, Fields, JobIdentity};
-use banyan_sched::{Gres, JobId, JobKind, JobPath, JobState, Memory, Per, Role, Sharing, Timestamp, hostlist};
+use banyan_sched::{
+    Gres, JobId, JobKind, JobPath, JobState, Memory, Per, Role, Sharing, Timestamp, hostlist,
+};
 
 use super::states::{State, failure_code, wait_code};
 use super::values::{self, Tres};
@@ -171,7 +173,10 @@ impl Job {
 
     /// The node that runs the script or the first task.
     pub fn first_node(&self) -> Option<String> {
-        hostlist::expand(&self.info.nodelist).ok()?.into_iter().next()
+        hostlist::expand(&self.info.nodelist)
+            .ok()?
+            .into_iter()
+            .next()
     }
 
     /// How many CPUs the job counts in `cores`.
@@ -201,7 +206,9 @@ impl Job {
         let memory_mib = match request.memory {
             Memory::PerNode(size) => size.saturating_mul(nodes),
             Memory::PerCpu(size) => size.saturating_mul(cpus),
-            Memory::Proportional | Memory::All => self.extras.held.map_or(0, |held| held.memory_mib),
+            Memory::Proportional | Memory::All => {
+                self.extras.held.map_or(0, |held| held.memory_mib)
+            }
         };
         Tres {
             cpus,
@@ -215,13 +222,16 @@ impl Job {
     /// What the job was given, if it has started.
     pub fn allocated(&self) -> Option<Tres> {
         self.info.start_time?;
-        Some(self.extras.held.map_or_else(|| self.requested(), |held| Tres {
-            cpus: self.cpus_in(held.cores),
-            memory_mib: held.memory_mib,
-            nodes: self.info.nodes.into(),
-            billing: self.cpus_in(held.cores),
-            gpus: held.gpus,
-        }))
+        Some(self.extras.held.map_or_else(
+            || self.requested(),
+            |held| Tres {
+                cpus: self.cpus_in(held.cores),
+                memory_mib: held.memory_mib,
+                nodes: self.info.nodes.into(),
+                billing: self.cpus_in(held.cores),
+                gpus: held.gpus,
+            },
+        ))
     }
 
     /// What the job was given, or else what it asks for.
@@ -241,11 +251,15 @@ impl Job {
     /// The generic resources that the job asks for in total, on each node or for each task.
     pub fn gres_per(&self, per: Per) -> Option<String> {
         let request = &self.extras.request;
-        let gpus = request.gpus.iter().filter(|gpus| gpus.per == per).map(|gpus| Gres {
-            name: "gpu".into(),
-            model: gpus.model.clone(),
-            count: gpus.count.into(),
-        });
+        let gpus = request
+            .gpus
+            .iter()
+            .filter(|gpus| gpus.per == per)
+            .map(|gpus| Gres {
+                name: "gpu".into(),
+                model: gpus.model.clone(),
+                count: gpus.count.into(),
+            });
         let others = request.gres.iter().filter(|_| per == Per::Node).cloned();
         let format = |gres| format!("gres/{}", banyan_jobspec::gres::format(&[gres]));
         let items = Vec::from_iter(gpus.chain(others).map(format));
@@ -271,7 +285,9 @@ impl Job {
     /// The conditions that the job still waits for, each marked as Slurm marks it.
     pub fn dependency(&self) -> Option<String> {
         let dependency = self.extras.dependency.as_ref()?;
-        let marked = dependency.replace(',', "(unfulfilled),").replace('?', "(unfulfilled)?");
+        let marked = dependency
+            .replace(',', "(unfulfilled),")
+            .replace('?', "(unfulfilled)?");
         Some(marked + "(unfulfilled)")
     }
 
@@ -285,7 +301,9 @@ impl Job {
         let paths = self.extras.paths.as_ref()?;
         match (&paths.submit_directory, &*paths.program) {
             (Some(_), "wrap" | "sbatch") => None,
-            (Some(directory), script) => Some(Path::new(directory).join(script).display().to_string()),
+            (Some(directory), script) => {
+                Some(Path::new(directory).join(script).display().to_string())
+            }
             (None, program) => Some(program.into()),
         }
     }
@@ -308,7 +326,13 @@ impl Job {
     fn expanded(&self, pattern: &str) -> String {
         // Slurm's number for an index that is not set.
         const NO_INDEX: u32 = u32::MAX - 1;
-        let index = |(_, index)| if self.folded.is_some() { NO_INDEX } else { index };
+        let index = |(_, index)| {
+            if self.folded.is_some() {
+                NO_INDEX
+            } else {
+                index
+            }
+        };
         let job = JobIdentity {
             id: self.raw_id(),
             array: self.info.array.map(|array| (self.array_id(), index(array))),
@@ -330,7 +354,9 @@ impl Job {
 /// them. It is quick enough to be called for each of many names.
 pub fn named<'a>(jobs: &'a [Job], name: &JobName) -> Vec<&'a Job> {
     let instance = name.instance.to_string();
-    let jobs = &jobs[jobs.partition_point(|job| (job.instance.to_string(), job.info.id) < (instance.clone(), name.id))..];
+    let jobs = &jobs[jobs.partition_point(|job| {
+        (job.instance.to_string(), job.info.id) < (instance.clone(), name.id)
+    })..];
     // The ids of an array's members follow the array's own id, in the order of their indices.
     let belongs = |job: &Job| {
         *job.instance == name.instance

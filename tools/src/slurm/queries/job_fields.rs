@@ -6,12 +6,12 @@ use banyan_api::report::Parts;
 use banyan_sched::{Exit, JobState, Per};
 
 use self::Needs::{Nothing, Steps, Texts};
-use crate::slurm::CLUSTER_NAME;
 use super::format::{Field, field};
 use super::job::{Job, Stream};
 use super::states::State;
 use super::step::Step;
 use super::values::{self, NOT_APPLICABLE, NULL, Value};
+use crate::slurm::CLUSTER_NAME;
 
 /// Whether `--expand-patterns` was given.
 pub static EXPANDS_PATTERNS: AtomicBool = AtomicBool::new(false);
@@ -210,7 +210,10 @@ pub fn submit_host(job: &Job) -> Option<&str> {
 
 /// The sockets, cores and threads that the job asks for, with `*` for any number.
 pub fn sockets_cores_threads(job: &Job) -> String {
-    format!("*:*:{}", Value::number_or(job.extras.request.threads_per_core, "*"))
+    format!(
+        "*:*:{}",
+        Value::number_or(job.extras.request.threads_per_core, "*")
+    )
 }
 
 /// The worst exit of any recorded step of the job.

@@ -32,20 +32,32 @@ impl Node {
     /// service, and when.
     pub async fn all(client: &mut Client, reads_events: bool) -> Result<Vec<Self>, Error> {
         let (nodes, mut latest) = (client.nodes().await?, BTreeMap::new());
-        let mut after = (reads_events && nodes.iter().any(|node| node.reason.is_some())).then_some(0);
+        let mut after =
+            (reads_events && nodes.iter().any(|node| node.reason.is_some())).then_some(0);
         while let Some(cursor) = after {
             let events = client.event_log_page(cursor, false).await?;
             after = events.last().map(|event| event.cursor);
-            for event in events.iter().filter(|event| matches!(&*event.event, "drain" | "down")) {
+            for event in events
+                .iter()
+                .filter(|event| matches!(&*event.event, "drain" | "down"))
+            {
                 let cause = event.cause.trim_start_matches("marked down ");
-                let user = cause.strip_prefix("by ").and_then(|rest| rest.split(':').next());
+                let user = cause
+                    .strip_prefix("by ")
+                    .and_then(|rest| rest.split(':').next());
                 for name in hostlist::expand(&event.nodes).unwrap_or_default() {
-                    latest.insert((name, event.event == "drain"), (event.time, user.map(str::to_owned)));
+                    latest.insert(
+                        (name, event.event == "drain"),
+                        (event.time, user.map(str::to_owned)),
+                    );
                 }
             }
         }
         let nodes = nodes.into_iter().map(|info| {
-            let event = info.reason.as_ref().and_then(|_| latest.remove(&(info.name.clone(), info.drained)));
+            let event = info
+                .reason
+                .as_ref()
+                .and_then(|_| latest.remove(&(info.name.clone(), info.drained)));
             let (reason_time, reason_user) = event.unzip();
             Self {
                 info,
@@ -63,7 +75,9 @@ impl Node {
 
     /// The MiB that jobs hold.
     pub fn allocated_memory(&self) -> u64 {
-        self.info.memory_mib.saturating_sub(self.info.free_memory_mib)
+        self.info
+            .memory_mib
+            .saturating_sub(self.info.free_memory_mib)
     }
 
     /// The number of GPUs that jobs hold.
@@ -134,7 +148,11 @@ impl Node {
             Base::Mixed => "MIXED",
         };
         let drain = if self.info.drained { "+DRAIN" } else { "" };
-        let silence = if self.responds() { "" } else { "+NOT_RESPONDING" };
+        let silence = if self.responds() {
+            ""
+        } else {
+            "+NOT_RESPONDING"
+        };
         format!("{base}{drain}{silence}")
     }
 
@@ -164,7 +182,11 @@ impl Node {
 
     /// The host and the port of the agent's address. A node of a child instance has neither.
     pub fn address(&self) -> (&str, &str) {
-        let (host, port) = self.info.address.rsplit_once(':').unwrap_or((&self.info.name, "0"));
+        let (host, port) = self
+            .info
+            .address
+            .rsplit_once(':')
+            .unwrap_or((&self.info.name, "0"));
         (host.trim_matches(['[', ']']), port)
     }
 }

@@ -99,14 +99,21 @@ impl Group {
     fn least(&self, number: fn(&Node) -> u64) -> Value<'_> {
         let numbers = || self.nodes.iter().map(|node| number(node));
         let least = numbers().min().unwrap_or(0);
-        let mark = if numbers().any(|other| other > least) { "+" } else { "" };
+        let mark = if numbers().any(|other| other > least) {
+            "+"
+        } else {
+            ""
+        };
         Value::ranked(least, format!("{least}{mark}"))
     }
 
     /// The lowest value, and the highest if that differs.
     fn range(&self, value: fn(&Node) -> Value) -> Value<'_> {
         let values = || self.nodes.iter().map(|node| value(node));
-        match values().min_by(Value::compare).zip(values().max_by(Value::compare)) {
+        match values()
+            .min_by(Value::compare)
+            .zip(values().max_by(Value::compare))
+        {
             Some((mut lowest, highest)) => {
                 if lowest.text != highest.text {
                     lowest.text = format!("{lowest}-{highest}").into();
@@ -125,12 +132,16 @@ pub fn load(node: &Node) -> Value<'_> {
 }
 
 fn joined(counts: &[u64]) -> Value<'static> {
-    Vec::from_iter(counts.iter().map(u64::to_string)).join("/").into()
+    Vec::from_iter(counts.iter().map(u64::to_string))
+        .join("/")
+        .into()
 }
 
 /// How many nodes are allocated, idle and neither, and their total.
 fn node_counts(group: &Group) -> [u64; 4] {
-    let count = |is_counted: fn(&Node) -> bool| group.nodes.iter().filter(|node| is_counted(node)).count() as u64;
+    let count = |is_counted: fn(&Node) -> bool| {
+        group.nodes.iter().filter(|node| is_counted(node)).count() as u64
+    };
     let (busy, total) = (count(Node::is_busy), group.nodes.len() as u64);
     let idle = count(|node| node.is_in_service() && !node.is_busy());
     [busy, idle, total - busy - idle, total]

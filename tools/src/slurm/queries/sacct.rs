@@ -124,9 +124,20 @@ pub fn sacct(words: Vec<OsString>) -> Outcome {
             return console::print(list_of_names(&Vec::from_iter(FIELDS)));
         }
         EXPANDS_PATTERNS.store(options.has("expand-patterns"), Ordering::Relaxed);
-        let target = |id| cluster.target(id).ok_or_else(|| fatal(&format!("Bad job/step specified: {id}")));
-        let targets = options.list("jobs").into_iter().map(target).collect::<Outcome<Vec<_>>>()?;
-        let (columns, conditions) = (chosen_columns(&options)?, Conditions::new(&options, &targets)?);
+        let target = |id| {
+            cluster
+                .target(id)
+                .ok_or_else(|| fatal(&format!("Bad job/step specified: {id}")))
+        };
+        let targets = options
+            .list("jobs")
+            .into_iter()
+            .map(target)
+            .collect::<Outcome<Vec<_>>>()?;
+        let (columns, conditions) = (
+            chosen_columns(&options)?,
+            Conditions::new(&options, &targets)?,
+        );
         let selection = chosen_selection(&options, &targets)?;
         let needed = job_fields::parts(columns.fields().map(|field| field.needs));
         let has_steps = !options.has("allocations");
@@ -155,7 +166,13 @@ pub fn sacct(words: Vec<OsString>) -> Outcome {
                     if options.has("truncate") {
                         conditions.truncate(&mut job);
                     }
-                    push_job(&mut text, &columns, (Rc::new(job), state), &targets, has_steps);
+                    push_job(
+                        &mut text,
+                        &columns,
+                        (Rc::new(job), state),
+                        &targets,
+                        has_steps,
+                    );
                 }
             }
             if text.len() >= BUFFER_BYTES {
@@ -173,9 +190,17 @@ fn fatal(message: &str) -> Failure {
 
 /// Appends the lines of a job and its steps. If `targets` name only steps of the job, the others and the job's
 /// own line are left out.
-fn push_job(text: &mut String, columns: &Columns, (job, state): (Rc<Job>, State), targets: &[Target], has_steps: bool) {
+fn push_job(
+    text: &mut String,
+    columns: &Columns,
+    (job, state): (Rc<Job>, State),
+    targets: &[Target],
+    has_steps: bool,
+) {
     let is_whole = targets.iter().all(|target| target.step.is_none())
-        || targets.iter().any(|target| target.step.is_none() && job.has_name(&target.job));
+        || targets
+            .iter()
+            .any(|target| target.step.is_none() && job.has_name(&target.job));
     if is_whole || !has_steps {
         columns.push(text, &Record::Job(&job, state));
     }
@@ -187,19 +212,26 @@ fn push_job(text: &mut String, columns: &Columns, (job, state): (Rc<Job>, State)
 }
 
 fn chosen_columns(options: &Options) -> Outcome<Columns> {
-    let lists = options.all_of(&["format", "brief", "long"]).map(|option| match option {
-        ("brief", _) => "jobid,state,exitcode",
-        ("long", _) => LONG_FORMAT,
-        (_, list) => list,
-    });
+    let lists = options
+        .all_of(&["format", "brief", "long"])
+        .map(|option| match option {
+            ("brief", _) => "jobid,state,exitcode",
+            ("long", _) => LONG_FORMAT,
+            (_, list) => list,
+        });
     let format = match Vec::from_iter(lists).join(",") {
-        format if format.is_empty() => std::env::var("SACCT_FORMAT").unwrap_or(DEFAULT_FORMAT.into()),
+        format if format.is_empty() => {
+            std::env::var("SACCT_FORMAT").unwrap_or(DEFAULT_FORMAT.into())
+        }
         format => format,
     };
     let mut columns = Columns::new(&Vec::from_iter(FIELDS), &format, options)?;
     // Snakemake lists its jobs by name, and looks for a member as `7_3` and then as `7` among the raw ids. In
     // Slurm `7` is also the raw id of one member. Here it is not, so the listing must have `7_3`.
-    if options.has("name") && !options.has("jobs") && columns.fields().all(|field| field.name != "JobID") {
+    if options.has("name")
+        && !options.has("jobs")
+        && columns.fields().all(|field| field.name != "JobID")
+    {
         columns.replace("JobIDRaw", &RAW_ID_WITH_INDEX);
     }
     Ok(columns)
@@ -220,8 +252,14 @@ fn chosen_selection(options: &Options, targets: &[Target]) -> Outcome<Selection>
 
 /// The job with its state, and with `has_earlier` before that each attempt after which it was requeued.
 fn attempts(job: Job, has_earlier: bool) -> Vec<(Job, State)> {
-    let records = job.extras.earlier_attempts.iter().enumerate().filter(|_| has_earlier);
-    let mut attempts = Vec::from_iter(records.map(|(position, record)| earlier_attempt(&job, position, record)));
+    let records = job
+        .extras
+        .earlier_attempts
+        .iter()
+        .enumerate()
+        .filter(|_| has_earlier);
+    let mut attempts =
+        Vec::from_iter(records.map(|(position, record)| earlier_attempt(&job, position, record)));
     let state = State::recorded(job.info.state, job.info.cause);
     attempts.push((job, state));
     attempts
@@ -247,28 +285,52 @@ fn earlier_attempt(job: &Job, position: usize, record: &AttemptRecord) -> (Job, 
     };
     extras.held = (held.cores > 0).then_some(held);
     extras.earlier_attempts.truncate(position);
-    let requeued = extras.earlier_attempts.last().and_then(|earlier| earlier.ended);
+    let requeued = extras
+        .earlier_attempts
+        .last()
+        .and_then(|earlier| earlier.ended);
     extras.eligible_time = requeued.or(Some(info.submit_time));
     if let Some(log) = extras.steps.as_mut().map(Arc::make_mut) {
-        log.records.retain(|step| Some(step.submitted) <= record.ended);
+        log.records
+            .retain(|step| Some(step.submitted) <= record.ended);
         log.usage = Default::default();
-        log.records.iter().for_each(|step| log.usage.add(step.usage));
+        log.records
+            .iter()
+            .for_each(|step| log.usage.add(step.usage));
     }
-    (job, if lost_node { State::NODE_FAIL } else { State::REQUEUED })
+    (
+        job,
+        if lost_node {
+            State::NODE_FAIL
+        } else {
+            State::REQUEUED
+        },
+    )
 }
 
 async fn print_scripts(cluster: &Cluster, targets: &[Target], jobs: &[Job]) -> Outcome {
     if targets.is_empty() {
-        return Err(fatal("When requesting the batch script you must also request specific jobs with the '-j' option."));
+        return Err(fatal(
+            "When requesting the batch script you must also request specific jobs with the '-j' option.",
+        ));
     }
     let mut jobs = Vec::from_iter(jobs);
     // The members of an array have one script, which any that has not ended can give.
-    jobs.sort_by_key(|job| (job.info.array.map_or(job.info.id, |(array, _)| array), job.info.state.has_ended()));
+    jobs.sort_by_key(|job| {
+        (
+            job.info.array.map_or(job.info.id, |(array, _)| array),
+            job.info.state.has_ended(),
+        )
+    });
     jobs.dedup_by_key(|job| job.array_id());
     for job in jobs {
         let read = async |client: &mut Client| client.script(job.info.id.into()).await;
         let script = cluster.call_in(&job.instance, read).await?;
-        console::print(format!("Batch Script for {}\n{}\n", job.array_id(), "-".repeat(80)))?;
+        console::print(format!(
+            "Batch Script for {}\n{}\n",
+            job.array_id(),
+            "-".repeat(80)
+        ))?;
         crate::job::print_script(script.as_deref().unwrap_or(b"NONE\n"))?;
         console::print("\n")?;
     }
@@ -277,8 +339,15 @@ async fn print_scripts(cluster: &Cluster, targets: &[Target], jobs: &[Job]) -> O
 
 impl<'a> Conditions<'a> {
     fn new(options: &'a Options, targets: &[Target]) -> Outcome<Self> {
-        let state = |text| State::parse(text).ok_or_else(|| fatal(&format!("unrecognized job state value '{text}'")));
-        let states = options.list("state").into_iter().map(state).collect::<Outcome<Vec<_>>>()?;
+        let state = |text| {
+            State::parse(text)
+                .ok_or_else(|| fatal(&format!("unrecognized job state value '{text}'")))
+        };
+        let states = options
+            .list("state")
+            .into_iter()
+            .map(state)
+            .collect::<Outcome<Vec<_>>>()?;
         let parse_time = |text| {
             let time = time_spec::parse_past(text);
             time.map_err(|_| complain(&format!("Invalid time specification (pos=0): {text}")))
@@ -293,10 +362,15 @@ impl<'a> Conditions<'a> {
         };
         let end = options.value("endtime").map(parse_time).transpose()?;
         let end = end.or(given_start.filter(|_| !states.is_empty()));
-        let (start, end) = (start.map(whole), end.map(|end| Timestamp(whole(end).0 + 999_999)));
+        let (start, end) = (
+            start.map(whole),
+            end.map(|end| Timestamp(whole(end).0 + 999_999)),
+        );
         if let Some((start, end)) = start.zip(end).filter(|(start, end)| start > end) {
             let (start, end) = (values::time(start), values::time(end));
-            return Err(Failure::new(format!("Start time ({start}) requested is after end time ({end}).")));
+            return Err(Failure::new(format!(
+                "Start time ({start}) requested is after end time ({end})."
+            )));
         }
         let range = |name| {
             let range = options.parsed(name, node_range)?;
@@ -317,19 +391,24 @@ impl<'a> Conditions<'a> {
             reasons: options.list("reason"),
             nodes: range("nnodes")?,
             cpus: range("ncpus")?,
-            time_limits: limit("timelimit-min")?.map(|shortest| shortest..=longest.unwrap_or(shortest)),
+            time_limits: limit("timelimit-min")?
+                .map(|shortest| shortest..=longest.unwrap_or(shortest)),
         })
     }
 
     /// Whether something that lasted from `from` until `to` reached into the period. `None` is now.
     fn overlaps(&self, from: Option<Timestamp>, to: Option<Timestamp>) -> bool {
-        from.is_some_and(|from| self.end.is_none_or(|end| from <= end)) && to.is_none_or(|to| Some(to) >= self.start)
+        from.is_some_and(|from| self.end.is_none_or(|end| from <= end))
+            && to.is_none_or(|to| Some(to) >= self.start)
     }
 
     fn includes(&self, job: &Job, state: State) -> bool {
         let (info, gid) = (&job.info, job.extras.gid);
         let is_early = job.extras.wait == Some(WaitReason::BeginTime);
-        let eligible = job.extras.eligible_time.filter(|&time| !is_early || Some(time) <= self.end);
+        let eligible = job
+            .extras
+            .eligible_time
+            .filter(|&time| !is_early || Some(time) <= self.end);
         let had = |&wanted: &State| match wanted {
             State::PENDING => self.overlaps(eligible, info.start_time.or(info.end_time)),
             State::RUNNING => self.overlaps(info.start_time, info.end_time),
@@ -337,17 +416,34 @@ impl<'a> Conditions<'a> {
         };
         let is_listed = eligible.is_some() || self.lists_blocked || info.end_time.is_some();
         let constraint = job.extras.request.constraint.as_deref().unwrap_or_default();
-        let has_feature = |name: &&str| constraint.split(|c| "&|,[]()!".contains(c)).any(|own| own == *name);
+        let has_feature = |name: &&str| {
+            constraint
+                .split(|c| "&|,[]()!".contains(c))
+                .any(|own| own == *name)
+        };
         let is_group = |group: &&str| group.parse() == Ok(gid) || *group == values::group_name(gid);
         is_listed
             && self.overlaps(Some(info.submit_time), info.end_time)
             && (self.states.is_empty() || self.states.iter().any(had))
             && (self.groups.is_empty() || self.groups.iter().any(is_group))
             && self.features.iter().all(has_feature)
-            && (self.reasons.is_empty() || self.reasons.iter().any(|reason| reason.eq_ignore_ascii_case(blocking_reason(job))))
-            && self.nodes.as_ref().is_none_or(|range| range.contains(&job.tres().nodes))
-            && self.cpus.as_ref().is_none_or(|range| range.contains(&job.tres().cpus))
-            && self.time_limits.as_ref().is_none_or(|range| range.contains(&info.time_limit.unwrap_or(Duration::MAX)))
+            && (self.reasons.is_empty()
+                || self
+                    .reasons
+                    .iter()
+                    .any(|reason| reason.eq_ignore_ascii_case(blocking_reason(job))))
+            && self
+                .nodes
+                .as_ref()
+                .is_none_or(|range| range.contains(&job.tres().nodes))
+            && self
+                .cpus
+                .as_ref()
+                .is_none_or(|range| range.contains(&job.tres().cpus))
+            && self
+                .time_limits
+                .as_ref()
+                .is_none_or(|range| range.contains(&info.time_limit.unwrap_or(Duration::MAX)))
     }
 
     /// Moves the starts and ends of a job and its steps into the period.
@@ -355,10 +451,17 @@ impl<'a> Conditions<'a> {
         let last = self.end.unwrap_or(job.now).min(job.now);
         let cut = |start: &mut Option<Timestamp>, end: &mut Option<Timestamp>| {
             let into_period = |time: Timestamp| time.min(last).max(self.start.unwrap_or_default());
-            (*start, *end) = (start.map(into_period), end.or(start.and(Some(last))).map(into_period));
+            (*start, *end) = (
+                start.map(into_period),
+                end.or(start.and(Some(last))).map(into_period),
+            );
         };
         cut(&mut job.info.start_time, &mut job.info.end_time);
-        let steps = job.extras.steps.iter_mut().flat_map(|log| &mut Arc::make_mut(log).records);
+        let steps = job
+            .extras
+            .steps
+            .iter_mut()
+            .flat_map(|log| &mut Arc::make_mut(log).records);
         steps.for_each(|step| cut(&mut step.began, &mut step.ended));
     }
 }

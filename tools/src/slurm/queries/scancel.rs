@@ -73,7 +73,11 @@ struct Cancellation<'a> {
 pub fn scancel(words: Vec<OsString>) -> Outcome {
     SYNTAX.run(words, async |options, cluster| {
         let ids = options.operands.iter().flat_map(|list| split_list(list));
-        let target = |id| cluster.target(id).ok_or_else(|| Failure::new(format!("Invalid job id {id}")));
+        let target = |id| {
+            cluster
+                .target(id)
+                .ok_or_else(|| Failure::new(format!("Invalid job id {id}")))
+        };
         let targets = ids.map(target).collect::<Outcome<Vec<_>>>()?;
         let mut selection = Selection::new(&options)?;
         // Unlike the other commands, this one takes a single name.
@@ -104,15 +108,24 @@ pub fn scancel(words: Vec<OsString>) -> Outcome {
             action,
         };
         match targets.is_empty() {
-            true => cancellation.of_selected(jobs.iter().filter(is_selected).collect()).await,
+            true => {
+                cancellation
+                    .of_selected(jobs.iter().filter(is_selected).collect())
+                    .await
+            }
             false => cancellation.of_targets(&targets, &jobs, is_selected).await,
         }
     })
 }
 
 fn chosen_action(options: &Options) -> Outcome<Action> {
-    let parse = |text| signal_number(text).map_err(|_| complain(&format!("Unknown job signal: {text}")));
-    let number = options.value("signal").map(parse).transpose()?.unwrap_or(KILL);
+    let parse =
+        |text| signal_number(text).map_err(|_| complain(&format!("Unknown job signal: {text}")));
+    let number = options
+        .value("signal")
+        .map(parse)
+        .transpose()?
+        .unwrap_or(KILL);
     let (is_batch, is_full) = (options.has("batch"), options.has("full"));
     Ok(match number == KILL && (is_full || !is_batch) {
         true => Action::Cancel,
@@ -142,17 +155,34 @@ impl Cancellation<'_> {
         let (own, others) = by_owner(self.confirmed(jobs)?);
         self.apply(self.action, own).await?;
         match self.apply(self.action, others).await {
-            Err(failure) if failure.message.as_ref().is_some_and(|text| text.starts_with("Access/")) => Ok(()),
+            Err(failure)
+                if failure
+                    .message
+                    .as_ref()
+                    .is_some_and(|text| text.starts_with("Access/")) =>
+            {
+                Ok(())
+            }
             outcome => outcome,
         }
     }
 
     /// Acts on the named jobs and steps. An error about one does not spare the others.
-    async fn of_targets(&self, targets: &[Target], jobs: &[Job], is_selected: impl Fn(&&Job) -> bool) -> Outcome {
+    async fn of_targets(
+        &self,
+        targets: &[Target],
+        jobs: &[Job],
+        is_selected: impl Fn(&&Job) -> bool,
+    ) -> Outcome {
         let (mut outcome, mut whole) = (Ok(()), Vec::new());
         for target in targets {
             let named = job::named(jobs, &target.job);
-            let mut active = Vec::from_iter(named.iter().copied().filter(|job| !job.info.state.has_ended()));
+            let mut active = Vec::from_iter(
+                named
+                    .iter()
+                    .copied()
+                    .filter(|job| !job.info.state.has_ended()),
+            );
             if active.is_empty() {
                 outcome = outcome.and(self.report_missing(target, !named.is_empty()));
             }
@@ -161,7 +191,9 @@ impl Cancellation<'_> {
             let result = match &target.step {
                 _ if active.is_empty() => Ok(()),
                 Some(step) => self.apply_to_step(step, active).await,
-                None if self.action != Action::Cancel && active.iter().all(|job| job.info.start_time.is_none()) => {
+                None if self.action != Action::Cancel
+                    && active.iter().all(|job| job.info.start_time.is_none()) =>
+                {
                     Err(Failure::new("Job is pending execution"))
                 }
                 None => Ok(whole.extend(active)),
@@ -197,14 +229,23 @@ impl Cancellation<'_> {
         if !self.options.has("interactive") {
             return Ok(jobs);
         }
-        let (mut confirmed, verb) = (Vec::new(), if self.action == Action::Cancel { "Cancel" } else { "Signal" });
+        let (mut confirmed, verb) = (
+            Vec::new(),
+            if self.action == Action::Cancel {
+                "Cancel"
+            } else {
+                "Signal"
+            },
+        );
         for job in jobs {
             let (id, name, partition) = (job.id(), &job.info.name, &job.info.partition);
             let question = format!("{verb} job_id={id} name={name} partition={partition} [y/n]? ");
             loop {
                 console::print(console::escape(&question))?;
                 let mut answer = String::new();
-                std::io::stdin().read_line(&mut answer).cannot("read the answer")?;
+                std::io::stdin()
+                    .read_line(&mut answer)
+                    .cannot("read the answer")?;
                 match answer.chars().next() {
                     Some('y' | 'Y') => break confirmed.push(job),
                     Some('n' | 'N') | None => break,
@@ -219,23 +260,39 @@ impl Cancellation<'_> {
         if self.options.has("verbose") {
             jobs.iter().for_each(|job| match action {
                 Action::Cancel => console::warn(&format!("Terminating job {}", job.id())),
-                Action::Signal { number, .. } => console::warn(&format!("Signal {number} to job {}", job.id())),
+                Action::Signal { number, .. } => {
+                    console::warn(&format!("Signal {number} to job {}", job.id()))
+                }
             });
         }
-        let Action::Signal { number, reaches_script, reaches_steps } = action else {
+        let Action::Signal {
+            number,
+            reaches_script,
+            reaches_steps,
+        } = action
+        else {
             // Pending and newer jobs go first, so that none starts because an earlier one has gone.
             jobs.sort_by_key(|job| (job.info.state != JobState::Pending, Reverse(job.info.id)));
-            return self.cluster.change_jobs(&jobs, |jobs| Ok(Change::Cancel(jobs))).await;
+            return self
+                .cluster
+                .change_jobs(&jobs, |jobs| Ok(Change::Cancel(jobs)))
+                .await;
         };
         jobs.retain(|job| job.info.state == JobState::Running);
         for (is_wanted, skips_children) in [(reaches_steps, false), (reaches_script, true)] {
             // The tasks of a job without a script get the signal once.
             let is_reached = |job: &&Job| {
-                is_wanted && (job.extras.role == Role::Subinstance || !(skips_children && reaches_steps))
+                is_wanted
+                    && (job.extras.role == Role::Subinstance || !(skips_children && reaches_steps))
             };
             let jobs = Vec::from_iter(jobs.iter().copied().filter(is_reached));
-            let signal = Signal { number, skips_children };
-            self.cluster.change_jobs(&jobs, |jobs| Ok(Change::Signal { jobs, signal })).await?;
+            let signal = Signal {
+                number,
+                skips_children,
+            };
+            self.cluster
+                .change_jobs(&jobs, |jobs| Ok(Change::Signal { jobs, signal }))
+                .await?;
         }
         Ok(())
     }
@@ -257,7 +314,9 @@ impl Cancellation<'_> {
                 };
                 self.apply(action, jobs).await
             }
-            StepName::Numbered(name) if !jobs.iter().any(has_tasks) => self.apply_inside(name, number).await,
+            StepName::Numbered(name) if !jobs.iter().any(has_tasks) => {
+                self.apply_inside(name, number).await
+            }
             StepName::Numbered(name) if name.id.step() == 0 => self.apply(self.action, jobs).await,
             _ => Err(Failure::new(INVALID_JOB)),
         }
@@ -267,7 +326,13 @@ impl Cancellation<'_> {
     async fn apply_inside(&self, name: &JobName, number: Option<u8>) -> Outcome {
         let mut names = vec![name.clone()];
         // A step of an earlier attempt has ended.
-        if !self.cluster.instances.take_recorded(&mut names).await?.is_empty() {
+        if !self
+            .cluster
+            .instances
+            .take_recorded(&mut names)
+            .await?
+            .is_empty()
+        {
             return Ok(());
         }
         let send = async |mut client: Client, jobs| {
@@ -276,7 +341,9 @@ impl Cancellation<'_> {
                 None => Change::Cancel(jobs),
             };
             match client.call(Request::Change(change)).await {
-                Err(error) if error.kind() == Some(banyan_api::message::ErrorKind::NotFound) => Err(Failure::new(INVALID_JOB)),
+                Err(error) if error.kind() == Some(banyan_api::message::ErrorKind::NotFound) => {
+                    Err(Failure::new(INVALID_JOB))
+                }
                 result => Ok(result.map(drop)?),
             }
         };

@@ -13,7 +13,14 @@ use crate::failure::Outcome;
 
 /// The options of a [`Selection`] that take lists.
 const OPTIONS: [&str; 9] = [
-    "user", "name", "partition", "account", "qos", "wckey", "licenses", "reservation",
+    "user",
+    "name",
+    "partition",
+    "account",
+    "qos",
+    "wckey",
+    "licenses",
+    "reservation",
     "nodelist",
 ];
 
@@ -79,7 +86,9 @@ impl Selection {
 
     /// The users that this host does not know.
     pub fn unknown_users(&self) -> impl Iterator<Item = &String> {
-        let is_known = |user: &str| user.parse::<u32>().is_ok() || matches!(User::from_name(user), Ok(Some(_)));
+        let is_known = |user: &str| {
+            user.parse::<u32>().is_ok() || matches!(User::from_name(user), Ok(Some(_)))
+        };
         self.users.iter().filter(move |user| !is_known(user))
     }
 
@@ -99,7 +108,11 @@ impl Selection {
             wanted.is_empty() || wanted.iter().any(|text| matches(text))
         }
         let label = |wanted, label: &Option<String>| {
-            any(wanted, |text| label.as_ref().is_some_and(|label| label.eq_ignore_ascii_case(text)))
+            any(wanted, |text| {
+                label
+                    .as_ref()
+                    .is_some_and(|label| label.eq_ignore_ascii_case(text))
+            })
         };
         let (info, uid) = (&job.info, job.extras.uid);
         let has_node = || {
@@ -108,13 +121,23 @@ impl Selection {
         };
         !self.needs_reservation
             && self.excluded_uid != Some(uid)
-            && any(&self.users, |user| user == info.user || user.parse() == Ok(uid))
+            && any(&self.users, |user| {
+                user == info.user || user.parse() == Ok(uid)
+            })
             && any(&self.names, |name| name == info.name)
-            && any(&self.partitions, |name| info.partition.split(',').any(|own| own == name))
+            && any(&self.partitions, |name| {
+                info.partition.split(',').any(|own| own == name)
+            })
             && label(&self.accounts, &info.labels.account)
             && label(&self.qos, &info.labels.qos)
             && label(&self.wckeys, &info.labels.wckey)
-            && any(&self.licenses, |name| job.extras.request.licenses.iter().any(|own| own.name == name))
+            && any(&self.licenses, |name| {
+                job.extras
+                    .request
+                    .licenses
+                    .iter()
+                    .any(|own| own.name == name)
+            })
             && (self.nodes.is_empty() || has_node())
     }
 }

@@ -67,7 +67,9 @@ pub fn sinfo(words: Vec<OsString>) -> Outcome {
         } else if options.has("reservation") {
             return console::print("No reservations in the system\n");
         }
-        let names = options.parsed("nodes", hostlist::expand)?.map(BTreeSet::from_iter);
+        let names = options
+            .parsed("nodes", hostlist::expand)?
+            .map(BTreeSet::from_iter);
         let mut states = options.list("states");
         if states.is_empty() && options.has("list-reasons") {
             states = vec!["down", "drain"];
@@ -75,23 +77,44 @@ pub fn sinfo(words: Vec<OsString>) -> Outcome {
         let all_of = |states: &str| states.split(['+', '&']).map(state_test).collect();
         let states: Vec<Vec<StateTest>> = states.into_iter().map(all_of).collect::<Outcome<_>>()?;
         let is_selected = |node: &Node| {
-            let passes = |tests: &Vec<StateTest>| tests.iter().all(|(test, wanted)| test(node) == *wanted);
-            names.as_ref().is_none_or(|names| names.contains(&node.info.name))
+            let passes =
+                |tests: &Vec<StateTest>| tests.iter().all(|(test, wanted)| test(node) == *wanted);
+            names
+                .as_ref()
+                .is_none_or(|names| names.contains(&node.info.name))
                 && (states.is_empty() || states.iter().any(passes))
-                && !options.has(if node.responds() { "dead" } else { "responding" })
+                && !options.has(if node.responds() {
+                    "dead"
+                } else {
+                    "responding"
+                })
         };
         let default_order = match () {
             _ if options.has("Node") => "N",
             _ if options.has("list-reasons") => "E",
             _ => "#,-t",
         };
-        let order = options.value("sort").unwrap_or(default_order).replace("#P", "#");
+        let order = options
+            .value("sort")
+            .unwrap_or(default_order)
+            .replace("#P", "#");
         let order = Order::parse(NODE_FIELDS, &order)?;
         let render = async || {
             let mut format = chosen_format(&options);
-            let reads_events = format.fields().chain(order.fields()).any(|field| "HuU".contains(field.letter));
-            let read = async |client: &mut Client| Ok((client.queue().await?, Node::all(client, reads_events).await?));
-            let (queue, mut nodes) = cluster.call(read).await.map_err(failure_of("slurm_load_partitions"))?;
+            let reads_events = format
+                .fields()
+                .chain(order.fields())
+                .any(|field| "HuU".contains(field.letter));
+            let read = async |client: &mut Client| {
+                Ok((
+                    client.queue().await?,
+                    Node::all(client, reads_events).await?,
+                ))
+            };
+            let (queue, mut nodes) = cluster
+                .call(read)
+                .await
+                .map_err(failure_of("slurm_load_partitions"))?;
             nodes.retain(is_selected);
             let groups = group(&options, &format, queue.partitions, nodes);
             if options.last_of(&["format", "Format"]).is_none() {
@@ -162,7 +185,9 @@ fn group(
             position,
             nodes,
         };
-        let members = nodes.iter().filter(|node| node.info.partitions.contains(&partition.name));
+        let members = nodes
+            .iter()
+            .filter(|node| node.info.partitions.contains(&partition.name));
         if shows_empty && members.clone().next().is_none() {
             groups.push(with_nodes(Vec::new()));
         }

@@ -65,7 +65,12 @@ const SYNTAX: Syntax = Syntax {
 };
 
 /// The states of the jobs that have not ended.
-const ACTIVE: [State; 4] = [State::PENDING, State::CONFIGURING, State::RUNNING, State::COMPLETING];
+const ACTIVE: [State; 4] = [
+    State::PENDING,
+    State::CONFIGURING,
+    State::RUNNING,
+    State::COMPLETING,
+];
 
 /// Which jobs to list.
 struct Listing<'a> {
@@ -130,8 +135,14 @@ async fn list_steps(options: &Options, listing: &Listing<'_>) -> Outcome {
 }
 
 /// The format of `-o` or `-O`. The input variables count only if no option has chosen `default`.
-fn chosen_format<R>(options: &Options, fields: &'static [Field<R, Needs>], default: &str) -> Format<R, Needs> {
-    let is_plain = options.last_of(&["long", "start", "steps", "only-job-state"]).is_none();
+fn chosen_format<R>(
+    options: &Options,
+    fields: &'static [Field<R, Needs>],
+    default: &str,
+) -> Format<R, Needs> {
+    let is_plain = options
+        .last_of(&["long", "start", "steps", "only-job-state"])
+        .is_none();
     let variable = |name| std::env::var(name).ok().filter(|_| is_plain);
     let given = options.last_of(&["format", "Format"]);
     match (given, variable("SQUEUE_FORMAT"), variable("SQUEUE_FORMAT2")) {
@@ -155,18 +166,30 @@ impl<'a> Listing<'a> {
     async fn new(options: &Options, cluster: &'a Cluster) -> Outcome<Self> {
         // `-j` and `-s` have optional values, so a list in the next word is an operand.
         let takes_operand = options.has("jobs") || options.has("steps");
-        if let Some(operand) = options.operands.get(takes_operand.into()) {
+        if let Some(operand) = options.operands.get(usize::from(takes_operand)) {
             return Err(Failure::new(format!("Unrecognized option: {operand}")));
         }
         let operands = options.operands.iter().flat_map(|list| split_list(list));
-        let ids = [options.list("jobs"), options.list("steps"), operands.collect()].concat();
-        let target = |id| cluster.target(id).ok_or_else(|| Failure::new(format!("Invalid job id: {id}")));
+        let ids = [
+            options.list("jobs"),
+            options.list("steps"),
+            operands.collect(),
+        ]
+        .concat();
+        let target = |id| {
+            cluster
+                .target(id)
+                .ok_or_else(|| Failure::new(format!("Invalid job id: {id}")))
+        };
         let selection = Selection::new(options)?;
         for user in selection.unknown_users() {
             report_error(&format!("Invalid user: {user}"));
         }
         if !selection.nodes.is_empty() {
-            let known = cluster.call(Client::nodes).await.map_err(failure_of("slurm_load_node"))?;
+            let known = cluster
+                .call(Client::nodes)
+                .await
+                .map_err(failure_of("slurm_load_node"))?;
             let mut unknown = selection.nodes.clone();
             known.iter().for_each(|node| _ = unknown.remove(&node.name));
             if let Some(name) = unknown.first() {
@@ -206,7 +229,9 @@ impl<'a> Listing<'a> {
             self.states.contains(&job.state())
                 && self.selection.includes(job)
                 && self.longer_than.is_none_or(|time| run_time() > Some(time))
-                && self.shorter_than.is_none_or(|time| run_time().is_some_and(|own| own < time))
+                && self
+                    .shorter_than
+                    .is_none_or(|time| run_time().is_some_and(|own| own < time))
         });
         Ok(jobs)
     }
@@ -217,7 +242,12 @@ fn chosen_states(options: &Options) -> Outcome<Vec<State>> {
     if words.iter().any(|word| word.eq_ignore_ascii_case("all")) {
         return Ok(State::ALL.into());
     } else if words.is_empty() {
-        return Ok(ACTIVE[..if options.has("start") { 1 } else { ACTIVE.len() }].into());
+        return Ok(ACTIVE[..if options.has("start") {
+            1
+        } else {
+            ACTIVE.len()
+        }]
+            .into());
     }
     let parse = |word| {
         State::parse(word).ok_or_else(|| {

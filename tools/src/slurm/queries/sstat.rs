@@ -37,7 +37,16 @@ const SYNTAX: Syntax = Syntax {
 
 /// The fields of `sacct` that `sstat` has too begin with one of these.
 const FIELD_PREFIXES: [&str; 11] = [
-    "AllocTRES", "Ave", "ConsumedEnergy", "JobID", "Max", "Min", "NodeList", "NTasks", "ReqCPUFreq", "SLUID",
+    "AllocTRES",
+    "Ave",
+    "ConsumedEnergy",
+    "JobID",
+    "Max",
+    "Min",
+    "NodeList",
+    "NTasks",
+    "ReqCPUFreq",
+    "SLUID",
     "TRESUsage",
 ];
 const DEFAULT_FORMAT: &str = "jobid,alloctres,maxvmsize,maxvmsizenode,maxvmsizetask,avevmsize,maxrss,maxrssnode,\
@@ -57,10 +66,18 @@ pub fn sstat(words: Vec<OsString>) -> Outcome {
             return console::print(list_of_names(&fields));
         }
         let format = Some(options.list("format").join(",")).filter(|format| !format.is_empty());
-        let columns = Columns::new(&fields, format.as_deref().unwrap_or(DEFAULT_FORMAT), &options)?;
+        let columns = Columns::new(
+            &fields,
+            format.as_deref().unwrap_or(DEFAULT_FORMAT),
+            &options,
+        )?;
         let mut ids = options.list("jobs");
         ids.extend(options.operands.iter().flat_map(|list| split_list(list)));
-        let target = |id| cluster.target(id).ok_or_else(|| Failure::new(format!("Bad job/step specified: {id}")));
+        let target = |id| {
+            cluster
+                .target(id)
+                .ok_or_else(|| Failure::new(format!("Bad job/step specified: {id}")))
+        };
         let targets = ids.into_iter().map(target).collect::<Outcome<Vec<_>>>()?;
         if targets.is_empty() {
             return Err(Failure::new("You didn't give me any jobs to stat."));
@@ -73,8 +90,14 @@ pub fn sstat(words: Vec<OsString>) -> Outcome {
         console::print(columns.header())?;
         for target in &targets {
             let (mut text, named) = (String::new(), super::job::named(&jobs, &target.job));
-            for job in named.iter().filter(|job| job.info.state == JobState::Running) {
-                for step in measured_steps(&cluster, Job::clone(job), target, options.has("allsteps")).await? {
+            for job in named
+                .iter()
+                .filter(|job| job.info.state == JobState::Running)
+            {
+                for step in
+                    measured_steps(&cluster, Job::clone(job), target, options.has("allsteps"))
+                        .await?
+                {
                     columns.push(&mut text, &Record::Step(&step));
                 }
             }
@@ -90,9 +113,15 @@ pub fn sstat(words: Vec<OsString>) -> Outcome {
 
 /// The running steps of `job` that `target` names, with their usage so far. If the target is the whole job,
 /// this is only its first step, unless `wants_all`.
-async fn measured_steps(cluster: &Cluster, mut job: Job, target: &Target, wants_all: bool) -> Outcome<Vec<Step>> {
+async fn measured_steps(
+    cluster: &Cluster,
+    mut job: Job,
+    target: &Target,
+    wants_all: bool,
+) -> Outcome<Vec<Step>> {
     let (id, instance) = (job.info.id, job.instance.clone());
-    let usage_of = |id: JobId| async move |client: &mut Client| Ok(client.job(id.into()).await?.info.usage);
+    let usage_of =
+        |id: JobId| async move |client: &mut Client| Ok(client.job(id.into()).await?.info.usage);
     job.info.usage = cluster.call_in(&instance, usage_of(id)).await?;
     let mut steps = Step::active_in(job);
     steps.retain(|step| step.record.state == JobState::Running);

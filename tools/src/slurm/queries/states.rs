@@ -38,7 +38,11 @@ states!(
 impl State {
     /// The state with this name or code, in either case.
     pub fn parse(text: &str) -> Option<Self> {
-        let is_named = |state: &Self| [state.name, state.code].iter().any(|word| word.eq_ignore_ascii_case(text));
+        let is_named = |state: &Self| {
+            [state.name, state.code]
+                .iter()
+                .any(|word| word.eq_ignore_ascii_case(text))
+        };
         Self::ALL.iter().copied().find(is_named)
     }
 

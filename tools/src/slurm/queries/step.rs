@@ -57,13 +57,19 @@ impl Step {
             return vec![step(false, whole)];
         }
         // The log also has the steps of the job's other attempts.
-        let requeued = job.extras.earlier_attempts.last().and_then(|attempt| attempt.ended);
+        let requeued = job
+            .extras
+            .earlier_attempts
+            .last()
+            .and_then(|attempt| attempt.ended);
         let records = log.iter().flat_map(|log| &log.records);
         let records = records.filter(|record| Some(record.submitted) > requeued);
         let mut steps = Vec::from_iter(records.map(|record| step(false, record.clone())));
         let cpu_in_steps = match requeued {
             None => log.map_or(0, |log| log.usage.cpu_us),
-            Some(_) => (steps.iter()).fold(0, |sum, step| step.record.usage.cpu_us.saturating_add(sum)),
+            Some(_) => {
+                (steps.iter()).fold(0, |sum, step| step.record.usage.cpu_us.saturating_add(sum))
+            }
         };
         if job.is_batch() {
             let script = StepRecord {

@@ -3,12 +3,12 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
-use crate::slurm::CLUSTER_NAME;
 use super::cluster::Cluster;
 use super::values;
 use crate::console;
 use crate::failure::{Failure, Outcome};
 use crate::runtime::block_on;
+use crate::slurm::CLUSTER_NAME;
 use crate::slurm::getopt::{self, OptionSpec, Order, Takes};
 
 /// What a command does with one of Slurm's options.
@@ -93,7 +93,10 @@ impl Syntax {
         let specs = Vec::<OptionSpec>::from_iter(specs);
         let arguments = getopt::parse(&specs, Order::Mixed, words).map_err(|message| {
             console::warn(&message);
-            complain(&format!("Try \"{} --help\" for more information", self.name))
+            complain(&format!(
+                "Try \"{} --help\" for more information",
+                self.name
+            ))
         })?;
         let text = |word: OsString| word.to_string_lossy().into_owned();
         let mut given = Vec::new();
@@ -159,7 +162,9 @@ impl Syntax {
 }
 
 fn names(form: &'static str) -> impl Iterator<Item = &'static str> {
-    form.split(['=', '[']).take(1).flat_map(|names| names.split('|'))
+    form.split(['=', '['])
+        .take(1)
+        .flat_map(|names| names.split('|'))
 }
 
 fn takes(form: &str) -> Takes {

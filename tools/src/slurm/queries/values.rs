@@ -69,10 +69,12 @@ impl<'a> Value<'a> {
 
     /// Compares for sorting.
     pub fn compare(&self, other: &Self) -> Ordering {
-        self.rank.cmp(&other.rank).then_with(|| match self.text == other.text {
-            true => Ordering::Equal,
-            false => hostlist::natural_order(&self.text, &other.text),
-        })
+        self.rank
+            .cmp(&other.rank)
+            .then_with(|| match self.text == other.text {
+                true => Ordering::Equal,
+                false => hostlist::natural_order(&self.text, &other.text),
+            })
     }
 }
 
@@ -123,7 +125,8 @@ pub fn time(time: Timestamp) -> String {
     static ZONE: LazyLock<TimeZone> = LazyLock::new(TimeZone::system);
     static FORMAT: LazyLock<String> = LazyLock::new(|| {
         let format = std::env::var("SLURM_TIME_FORMAT").unwrap_or_default();
-        let is_valid = || format.contains('%') && strtime::format(&format, &ZonedDateTime::now()).is_ok();
+        let is_valid =
+            || format.contains('%') && strtime::format(&format, &ZonedDateTime::now()).is_ok();
         match &*format {
             "" | "standard" => STANDARD.into(),
             _ if format == "relative" || is_valid() => format,
@@ -138,7 +141,12 @@ pub fn time(time: Timestamp) -> String {
     };
     let local = time.to_zoned_datetime(ZONE.clone());
     let format = match FORMAT.as_str() {
-        "relative" => match local.date().duration_since(ZonedDateTime::now().date()).as_hours() / 24 {
+        "relative" => match local
+            .date()
+            .duration_since(ZonedDateTime::now().date())
+            .as_hours()
+            / 24
+        {
             0 => "%T",
             -1 => "Ystday %R",
             1 => "Tomorr %R",
@@ -160,7 +168,12 @@ pub fn date_line() -> String {
 fn short_duration(span: Duration) -> String {
     match span.as_secs() {
         seconds @ ..3600 => format!("{}:{:02}", seconds / 60, seconds % 60),
-        seconds @ ..86_400 => format!("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60),
+        seconds @ ..86_400 => format!(
+            "{}:{:02}:{:02}",
+            seconds / 3600,
+            seconds / 60 % 60,
+            seconds % 60
+        ),
         _ => duration(span),
     }
 }
@@ -168,7 +181,12 @@ fn short_duration(span: Duration) -> String {
 /// Formats a duration as `[D-]HH:MM:SS`.
 pub fn duration(span: Duration) -> String {
     let seconds = span.as_secs();
-    let clock = format!("{:02}:{:02}:{:02}", seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
+    let clock = format!(
+        "{:02}:{:02}:{:02}",
+        seconds / 3600 % 24,
+        seconds / 60 % 60,
+        seconds % 60
+    );
     match seconds / 86_400 {
         0 => clock,
         days => format!("{days}-{clock}"),
@@ -184,7 +202,12 @@ pub fn limit(span: Option<Duration>) -> String {
 pub fn cpu_time(span: Duration) -> String {
     match span.as_secs() {
         seconds @ ..3600 if !span.is_zero() => {
-            format!("{:02}:{:02}.{:03}", seconds / 60, seconds % 60, span.subsec_millis())
+            format!(
+                "{:02}:{:02}.{:03}",
+                seconds / 60,
+                seconds % 60,
+                span.subsec_millis()
+            )
         }
         _ => duration(span),
     }
@@ -216,9 +239,13 @@ pub fn set_units(unit: Option<&str>, keeps_original: bool) -> Outcome {
     let units = match unit {
         Some(unit) => {
             let letter = unit.get(..1).unwrap_or_default();
-            let index = UNITS.iter().position(|known| known.eq_ignore_ascii_case(letter));
+            let index = UNITS
+                .iter()
+                .position(|known| known.eq_ignore_ascii_case(letter));
             Units::Fixed(index.ok_or_else(|| {
-                Failure::new(format!("Invalid unit type '{unit}'. Possible options are 'KMGTP'"))
+                Failure::new(format!(
+                    "Invalid unit type '{unit}'. Possible options are 'KMGTP'"
+                ))
             })?)
         }
         None if keeps_original => Units::Original,
@@ -243,7 +270,9 @@ fn size(count: u64, mut unit: usize, units: Units) -> String {
     match units {
         _ if count == 0 => return "0".into(),
         Units::Original => {}
-        Units::Fixed(wanted) => (number, unit) = (number * 1024_f64.powi(unit as i32 - wanted as i32), wanted),
+        Units::Fixed(wanted) => {
+            (number, unit) = (number * 1024_f64.powi(unit as i32 - wanted as i32), wanted)
+        }
         Units::Largest => {
             while number >= 1024.0 && number % 512.0 == 0.0 && unit + 1 < UNITS.len() {
                 (number, unit) = (number / 1024.0, unit + 1);
@@ -315,7 +344,9 @@ pub fn indices(indices: &[u32], throttle: Option<u32>) -> String {
         text.truncate(length.saturating_sub(4));
         text.push_str("...");
     }
-    text + &throttle.map(|limit| format!("%{limit}")).unwrap_or_default()
+    text + &throttle
+        .map(|limit| format!("%{limit}"))
+        .unwrap_or_default()
 }
 
 /// The name of a group, or else its number.

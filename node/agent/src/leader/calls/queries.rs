@@ -89,7 +89,9 @@ impl LeaderView<'_> {
                 return Some(self.dry_run_submission(cx, submission, &caller.user));
             }
             // The pages of one listing share a forecast.
-            Query::Jobs { from: 0, .. } | Query::Reports { from: 0, .. } | Query::Job(_) if is_due => {
+            Query::Jobs { from: 0, .. } | Query::Reports { from: 0, .. } | Query::Job(_)
+                if is_due =>
+            {
                 self.forecasts.last = self.forecast(cx, cx.state);
                 self.forecasts.throttled_until =
                     throttle_deadline(cx.now, self.forecasts.last.cost);

@@ -33,7 +33,10 @@ pub async fn for_each_id(
     const KEYS: &[(&str, usize)] = &[("JobId", 3), ("JobName", 4), ("Name", 4)];
     let (mut ids, mut by_name) = (Vec::new(), Vec::new());
     for word in words {
-        match word.split_once('=').map(|(key, value)| (keyword(key, KEYS), value)) {
+        match word
+            .split_once('=')
+            .map(|(key, value)| (keyword(key, KEYS), value))
+        {
             Some((Some("JobId"), list)) => ids.extend(split_list(list)),
             Some((Some(_), name)) => {
                 let filter = JobFilter {
@@ -53,19 +56,35 @@ pub async fn for_each_id(
     let jobs = match targets.is_empty() {
         true if by_name.is_empty() => return Err(complain(INVALID_JOB)),
         true => Vec::new(),
-        false => cluster.jobs(&targets, recent_jobs(), Parts::default()).await?,
+        false => {
+            cluster
+                .jobs(&targets, recent_jobs(), Parts::default())
+                .await?
+        }
     };
-    let by_id = targets.iter().map(|target| (&*target.text, job::named(&jobs, &target.job)));
+    let by_id = targets
+        .iter()
+        .map(|target| (&*target.text, job::named(&jobs, &target.job)));
     let mut outcome = Ok(());
-    for (id, mut jobs) in by_id.chain(by_name.iter().map(|(name, jobs)| (*name, Vec::from_iter(jobs)))) {
+    for (id, mut jobs) in by_id.chain(
+        by_name
+            .iter()
+            .map(|(name, jobs)| (*name, Vec::from_iter(jobs))),
+    ) {
         let is_known = !jobs.is_empty();
         jobs.retain(|job| !job.info.state.has_ended());
         let result = match jobs.is_empty() {
-            true => Err(Failure::new(if is_known { ALREADY_ENDED } else { INVALID_JOB })),
+            true => Err(Failure::new(if is_known {
+                ALREADY_ENDED
+            } else {
+                INVALID_JOB
+            })),
             false => change(jobs).await,
         };
         if let Err(failure) = result {
-            outcome = Err(failure.message.map_or(Failure::silent(1), |message| complain(&format!("{message} for job {id}"))));
+            outcome = Err(failure.message.map_or(Failure::silent(1), |message| {
+                complain(&format!("{message} for job {id}"))
+            }));
         }
     }
     outcome
@@ -75,13 +94,23 @@ pub async fn for_each_id(
 pub async fn hold(cluster: &Cluster, command: &str, words: &[&str]) -> Outcome {
     let (is_held, uid) = (command != "release", nix::unistd::geteuid().as_raw());
     let change = async |mut jobs: Vec<&Job>| {
-        jobs.retain(|job| if is_held { job.info.state == JobState::Pending } else { job.info.is_held });
+        jobs.retain(|job| {
+            if is_held {
+                job.info.state == JobState::Pending
+            } else {
+                job.info.is_held
+            }
+        });
         if is_held && jobs.is_empty() {
             return Err(Failure::new(NOT_PENDING));
         } else if command == "uhold" && jobs.iter().any(|job| job.extras.uid != uid) {
-            return Err(Failure::new("uhold is not supported: only an operator can release an operator's hold"));
+            return Err(Failure::new(
+                "uhold is not supported: only an operator can release an operator's hold",
+            ));
         }
-        cluster.change_jobs(&jobs, |jobs| Ok(Change::Hold { jobs, is_held })).await
+        cluster
+            .change_jobs(&jobs, |jobs| Ok(Change::Hold { jobs, is_held }))
+            .await
     };
     for_each_id(cluster, words, change).await
 }
@@ -89,8 +118,16 @@ pub async fn hold(cluster: &Cluster, command: &str, words: &[&str]) -> Outcome {
 /// Runs `requeue` or, with `is_held`, `requeuehold`.
 pub async fn requeue(cluster: &Cluster, words: &[&str], is_held: bool) -> Outcome {
     // Only a job that has not ended can be requeued, which is what `Incomplete` asks for.
-    let words = Vec::from_iter(words.iter().copied().filter(|word| !word.eq_ignore_ascii_case("incomplete")));
-    if let Some(word) = words.iter().find(|word| word.to_ascii_lowercase().starts_with("state=")) {
+    let words = Vec::from_iter(
+        words
+            .iter()
+            .copied()
+            .filter(|word| !word.eq_ignore_ascii_case("incomplete")),
+    );
+    if let Some(word) = words
+        .iter()
+        .find(|word| word.to_ascii_lowercase().starts_with("state="))
+    {
         return Err(unsupported(word));
     }
     let change = async |mut jobs: Vec<&Job>| {
@@ -100,16 +137,26 @@ pub async fn requeue(cluster: &Cluster, words: &[&str], is_held: bool) -> Outcom
         } else if !jobs.iter().all(|job| job.is_background()) {
             return Err(Failure::new("Only batch jobs are accepted or processed"));
         }
-        cluster.change_jobs(&jobs, |jobs| Ok(Change::Requeue { jobs, is_held })).await
+        cluster
+            .change_jobs(&jobs, |jobs| Ok(Change::Requeue { jobs, is_held }))
+            .await
     };
     for_each_id(cluster, &words, change).await
 }
 
 /// The jobs of one id, whether or not they have ended. There is at least one.
 async fn jobs_of(cluster: &Cluster, id: &str) -> Outcome<Vec<Job>> {
-    let target = cluster.target(id).ok_or_else(|| Failure::new(INVALID_JOB))?;
-    let jobs = cluster.jobs(&[target], JobFilter::default(), Parts::default()).await?;
-    if jobs.is_empty() { Err(Failure::new(INVALID_JOB)) } else { Ok(jobs) }
+    let target = cluster
+        .target(id)
+        .ok_or_else(|| Failure::new(INVALID_JOB))?;
+    let jobs = cluster
+        .jobs(&[target], JobFilter::default(), Parts::default())
+        .await?;
+    if jobs.is_empty() {
+        Err(Failure::new(INVALID_JOB))
+    } else {
+        Ok(jobs)
+    }
 }
 
 /// Runs `wait_job`: waits while the job's nodes prepare, and fails unless the job then runs.
@@ -127,13 +174,19 @@ pub async fn wait_until_ready(cluster: &Cluster, id: &str) -> Outcome {
 pub async fn write_script(cluster: &Cluster, id: &str, file: Option<&str>) -> Outcome {
     let read = async {
         let jobs = jobs_of(cluster, id).await?;
-        let job = jobs.iter().find(|job| !job.info.state.has_ended()).unwrap_or(&jobs[0]);
+        let job = jobs
+            .iter()
+            .find(|job| !job.info.state.has_ended())
+            .unwrap_or(&jobs[0]);
         let read = async |client: &mut Client| client.script(job.info.id.into()).await;
         let script = cluster.call_in(&job.instance, read).await?;
         script.ok_or_else(|| Failure::new(format!("job {id} has no script")))
     };
     let script = read.await.map_err(|failure: Failure| {
-        complain(&format!("job script retrieval failed: {}", failure.message.unwrap_or_default()))
+        complain(&format!(
+            "job script retrieval failed: {}",
+            failure.message.unwrap_or_default()
+        ))
     })?;
     let path = match file {
         Some("-") => return crate::job::print_script(&script),
@@ -142,7 +195,16 @@ pub async fn write_script(cluster: &Cluster, id: &str, file: Option<&str>) -> Ou
     };
     // The script may hold secrets, which only its owner could read until now.
     let mut options = std::fs::File::options();
-    let file = options.write(true).create(true).truncate(true).mode(0o600).open(&path);
-    file.and_then(|mut file| file.write_all(&script)).cannot(format!("write {path}"))?;
-    console::print(format!("batch script for job {id} written to {}\n", console::escape(&path)))
+    let file = options
+        .write(true)
+        .create(true)
+        .truncate(true)
+        .mode(0o600)
+        .open(&path);
+    file.and_then(|mut file| file.write_all(&script))
+        .cannot(format!("write {path}"))?;
+    console::print(format!(
+        "batch script for job {id} written to {}\n",
+        console::escape(&path)
+    ))
 }

@@ -22,7 +22,10 @@ async fn hosts(cluster: &Cluster, nodes: &str) -> Outcome<String> {
 }
 
 async fn change(cluster: &Cluster, change: Change) -> Outcome {
-    cluster.change(change).await.map_err(failure_of("slurm_update"))
+    cluster
+        .change(change)
+        .await
+        .map_err(failure_of("slurm_update"))
 }
 
 /// Changes the instance's settings as `edit` says.
@@ -33,13 +36,34 @@ async fn edit_settings(cluster: &Cluster, edit: impl FnOnce(&mut Settings) -> Ou
 }
 
 /// Runs `update NodeName=`.
-pub async fn update_nodes(cluster: &Cluster, nodes: &str, assignments: &[Assignment<'_>]) -> Outcome {
-    const STATES: &[(&str, usize)] = &[("DOWN", 3), ("DRAIN", 3), ("FAIL", 3), ("IDLE", 3), ("RESUME", 3), ("UNDRAIN", 3)];
+pub async fn update_nodes(
+    cluster: &Cluster,
+    nodes: &str,
+    assignments: &[Assignment<'_>],
+) -> Outcome {
+    const STATES: &[(&str, usize)] = &[
+        ("DOWN", 3),
+        ("DRAIN", 3),
+        ("FAIL", 3),
+        ("IDLE", 3),
+        ("RESUME", 3),
+        ("UNDRAIN", 3),
+    ];
     let (mut state, mut reason, mut weight) = (None, None, None);
     for assignment in assignments {
-        match keyword(assignment.key, &[("State", 1), ("Reason", 1), ("Weight", 1)]) {
-            Some("State") => state = Some(keyword(assignment.value, STATES).ok_or_else(|| assignment.unsupported())?),
-            Some("Reason") => reason = Some(assignment.value.trim_matches('"').to_owned()).filter(|text| !text.is_empty()),
+        match keyword(
+            assignment.key,
+            &[("State", 1), ("Reason", 1), ("Weight", 1)],
+        ) {
+            Some("State") => {
+                state = Some(
+                    keyword(assignment.value, STATES).ok_or_else(|| assignment.unsupported())?,
+                )
+            }
+            Some("Reason") => {
+                reason = Some(assignment.value.trim_matches('"').to_owned())
+                    .filter(|text| !text.is_empty())
+            }
             Some(_) => weight = Some(assignment.parse(str::parse::<u32>)?),
             None => return Err(assignment.unsupported()),
         }
@@ -48,7 +72,9 @@ pub async fn update_nodes(cluster: &Cluster, nodes: &str, assignments: &[Assignm
     let names = HostSet::try_from(hosts.clone())?;
     let new_state = match (state, reason) {
         (Some("DOWN" | "DRAIN" | "FAIL"), None) => {
-            return Err(complain("You must specify a reason when DOWNING or DRAINING a node. Request denied"));
+            return Err(complain(
+                "You must specify a reason when DOWNING or DRAINING a node. Request denied",
+            ));
         }
         (Some("DOWN"), reason) => Some(Change::NodeDown { hosts, reason }),
         (Some("DRAIN" | "FAIL"), reason) => Some(Change::Drain { hosts, reason }),
@@ -58,9 +84,16 @@ pub async fn update_nodes(cluster: &Cluster, nodes: &str, assignments: &[Assignm
         (None, None) => None,
     };
     if weight.is_some() {
-        let with_weight = |weight| NodeRule { names: names.clone(), weight, ..NodeRule::default() };
+        let with_weight = |weight| NodeRule {
+            names: names.clone(),
+            weight,
+            ..NodeRule::default()
+        };
         let add_rule = |settings: &mut Settings| {
-            settings.rules.nodes.retain(|rule| *rule != with_weight(rule.weight));
+            settings
+                .rules
+                .nodes
+                .retain(|rule| *rule != with_weight(rule.weight));
             settings.rules.nodes.push(with_weight(weight));
             Ok(())
         };
@@ -73,14 +106,21 @@ pub async fn update_nodes(cluster: &Cluster, nodes: &str, assignments: &[Assignm
 }
 
 /// Runs `update PartitionName=` or, with `is_new`, `create PartitionName=`.
-pub async fn update_partition(cluster: &Cluster, name: &str, assignments: &[Assignment<'_>], is_new: bool) -> Outcome {
+pub async fn update_partition(
+    cluster: &Cluster,
+    name: &str,
+    assignments: &[Assignment<'_>],
+    is_new: bool,
+) -> Outcome {
     let is_state = |assignment: &&Assignment| keyword(assignment.key, &[("State", 2)]).is_some();
     let (states, others): (Vec<_>, Vec<_>) = assignments.iter().partition(is_state);
-    let state = states.last().map(|state| match keyword(state.value, &[("UP", 1), ("DOWN", 2), ("DRAIN", 2)]) {
-        Some("UP") => Ok(QueueState::Started),
-        Some("DOWN") => Ok(QueueState::Stopped),
-        Some(_) => Ok(QueueState::Draining),
-        None => Err(state.unsupported()),
+    let state = states.last().map(|state| {
+        match keyword(state.value, &[("UP", 1), ("DOWN", 2), ("DRAIN", 2)]) {
+            Some("UP") => Ok(QueueState::Started),
+            Some("DOWN") => Ok(QueueState::Stopped),
+            Some(_) => Ok(QueueState::Draining),
+            None => Err(state.unsupported()),
+        }
     });
     let state = state.transpose()?;
     let edit = |settings: &mut Settings| {
@@ -91,37 +131,69 @@ pub async fn update_partition(cluster: &Cluster, name: &str, assignments: &[Assi
             let name = parse_name(name).map_err(Failure::new)?;
             // As in Slurm, a new partition has no nodes unless it is given some.
             let nodes = Some(HostSet::default());
-            rules.partitions.push(Partition { name, nodes, ..Partition::default() });
+            rules.partitions.push(Partition {
+                name,
+                nodes,
+                ..Partition::default()
+            });
         }
         let index = rules.require_partition(name).map_err(Failure::new)?;
-        others.iter().try_for_each(|assignment| edit_partition(&mut rules.partitions, index, assignment))
+        others
+            .iter()
+            .try_for_each(|assignment| edit_partition(&mut rules.partitions, index, assignment))
     };
     if is_new || !others.is_empty() {
         edit_settings(cluster, edit).await?;
     }
     match state {
-        Some(state) => change(cluster, Change::Queue { partitions: vec![name.into()], state }).await,
+        Some(state) => {
+            change(
+                cluster,
+                Change::Queue {
+                    partitions: vec![name.into()],
+                    state,
+                },
+            )
+            .await
+        }
         None if assignments.is_empty() && !is_new => Err(complain("No changes specified")),
         None => Ok(()),
     }
 }
 
 fn edit_partition(partitions: &mut [Partition], index: usize, assignment: &Assignment) -> Outcome {
-    const KEYS: &[(&str, usize)] = &[("Default", 7), ("DefaultTime", 8), ("MaxNodes", 4), ("MaxTime", 4), ("Nodes", 5), ("PriorityJobFactor", 9)];
-    let is_any = |words: &[&str]| words.iter().any(|word| word.eq_ignore_ascii_case(assignment.value));
+    const KEYS: &[(&str, usize)] = &[
+        ("Default", 7),
+        ("DefaultTime", 8),
+        ("MaxNodes", 4),
+        ("MaxTime", 4),
+        ("Nodes", 5),
+        ("PriorityJobFactor", 9),
+    ];
+    let is_any = |words: &[&str]| {
+        words
+            .iter()
+            .any(|word| word.eq_ignore_ascii_case(assignment.value))
+    };
     let partition = &mut partitions[index];
     match keyword(assignment.key, KEYS).ok_or_else(|| assignment.unsupported())? {
         "DefaultTime" if is_any(&["none"]) => partition.default_time = None,
         "DefaultTime" => partition.default_time = assignment.parse(units::parse_time_limit)?,
         "MaxTime" => partition.max_time = assignment.parse(units::parse_time_limit)?,
         "MaxNodes" if is_any(&["unlimited", "infinite"]) => partition.max_nodes = None,
-        "MaxNodes" => partition.max_nodes = Some(assignment.parse(str::parse::<std::num::NonZeroU32>)?.get()),
+        "MaxNodes" => {
+            partition.max_nodes = Some(assignment.parse(str::parse::<std::num::NonZeroU32>)?.get())
+        }
         "Nodes" if is_any(&["all"]) => partition.nodes = None,
-        "Nodes" => partition.nodes = Some(assignment.parse(|list| HostSet::try_from(list.to_owned()))?),
+        "Nodes" => {
+            partition.nodes = Some(assignment.parse(|list| HostSet::try_from(list.to_owned()))?)
+        }
         "PriorityJobFactor" => partition.priority = assignment.parse(str::parse)?,
         _ => {
             let is_default = assignment.parse(|text| parse_bool(&text.to_ascii_lowercase()))?;
-            partitions.iter_mut().for_each(|other| other.is_default &= !is_default);
+            partitions
+                .iter_mut()
+                .for_each(|other| other.is_default &= !is_default);
             partitions[index].is_default = is_default;
         }
     }
@@ -131,7 +203,10 @@ fn edit_partition(partitions: &mut [Partition], index: usize, assignment: &Assig
 /// Runs `delete PartitionName=`.
 pub async fn delete_partition(cluster: &Cluster, name: &str) -> Outcome {
     let remove = |settings: &mut Settings| {
-        let index = settings.rules.require_partition(name).map_err(Failure::new)?;
+        let index = settings
+            .rules
+            .require_partition(name)
+            .map_err(Failure::new)?;
         settings.rules.partitions.remove(index);
         Ok(())
     };
@@ -147,9 +222,16 @@ pub async fn delete_nodes(cluster: &Cluster, nodes: &str) -> Outcome {
 /// Runs `reboot`. Banyan always drains the nodes first and resumes them afterwards, as `ASAP` and
 /// `nextstate=RESUME` ask.
 pub async fn reboot(cluster: &Cluster, words: &[&str]) -> Outcome {
-    let is_usual = |word: &&str| ["asap", "nextstate=resume"].iter().any(|usual| usual.eq_ignore_ascii_case(word));
+    let is_usual = |word: &&str| {
+        ["asap", "nextstate=resume"]
+            .iter()
+            .any(|usual| usual.eq_ignore_ascii_case(word))
+    };
     let words = Vec::from_iter(words.iter().copied().filter(|word| !is_usual(word)));
-    if let Some(word) = words.iter().find(|word| word.contains('=') || word.eq_ignore_ascii_case("force")) {
+    if let Some(word) = words
+        .iter()
+        .find(|word| word.contains('=') || word.eq_ignore_ascii_case("force"))
+    {
         return Err(unsupported(&format!("reboot {word}")));
     }
     let [nodes] = words[..] else {
@@ -157,7 +239,14 @@ pub async fn reboot(cluster: &Cluster, words: &[&str]) -> Outcome {
     };
     let hosts = hosts(cluster, nodes).await?;
     let max_parallel = hostlist::expand(&hosts)?.len() as u32;
-    change(cluster, Change::Reboot { hosts, max_parallel }).await
+    change(
+        cluster,
+        Change::Reboot {
+            hosts,
+            max_parallel,
+        },
+    )
+    .await
 }
 
 /// Runs `cancel_reboot`, which also undrains the nodes.

@@ -9,12 +9,12 @@ mod update_jobs;
 use std::ffi::OsString;
 use std::io::IsTerminal;
 
-use crate::slurm::CLUSTER_NAME;
 use super::cluster::Cluster;
 use super::syntax::Support::{Accepted, Does, Refused};
 use super::syntax::{NO_JSON, Syntax, complain};
 use crate::console;
 use crate::failure::{Context, Failure, Outcome};
+use crate::slurm::CLUSTER_NAME;
 
 #[rustfmt::skip]
 const SYNTAX: Syntax = Syntax {
@@ -96,7 +96,10 @@ pub fn scontrol(words: Vec<OsString>) -> Outcome {
 /// The first of `keywords` that `word` is, or is a long enough start of, in either case.
 fn keyword(word: &str, keywords: &[(&'static str, usize)]) -> Option<&'static str> {
     let matches = |&&(name, shortest): &&(&str, usize)| {
-        word.len() >= shortest && name.get(..word.len()).is_some_and(|start| start.eq_ignore_ascii_case(word))
+        word.len() >= shortest
+            && name
+                .get(..word.len())
+                .is_some_and(|start| start.eq_ignore_ascii_case(word))
     };
     keywords.iter().find(matches).map(|&(name, _)| name)
 }
@@ -111,9 +114,17 @@ impl Session {
     async fn read_commands(&mut self) -> Outcome {
         let (mut outcome, mut previous) = (Ok(()), Vec::new());
         loop {
-            console::print(if std::io::stdin().is_terminal() { "scontrol: " } else { "" })?;
+            console::print(if std::io::stdin().is_terminal() {
+                "scontrol: "
+            } else {
+                ""
+            })?;
             let mut line = String::new();
-            if std::io::stdin().read_line(&mut line).cannot("read a command")? == 0 {
+            if std::io::stdin()
+                .read_line(&mut line)
+                .cannot("read a command")?
+                == 0
+            {
                 return outcome;
             } else if line.trim() != "!!" {
                 previous = shlex::split(&line).unwrap_or(vec![line]);
@@ -123,7 +134,10 @@ impl Session {
                 Some(Some("exit" | "quit")) => return outcome,
                 Some(_) => {
                     if let Err(failure) = self.execute(&previous).await {
-                        failure.message.iter().for_each(|message| super::syntax::report_error(message));
+                        failure
+                            .message
+                            .iter()
+                            .for_each(|message| super::syntax::report_error(message));
                         outcome = Err(Failure::silent(failure.status));
                     }
                 }
@@ -134,10 +148,13 @@ impl Session {
     async fn execute(&mut self, words: &[String]) -> Outcome {
         let words = Vec::from_iter(words.iter().map(String::as_str));
         let (word, arguments) = words.split_first().unwrap_or((&"", &[]));
-        let command = keyword(word, COMMANDS).ok_or_else(|| complain(&format!("invalid keyword: {word}")))?;
+        let command =
+            keyword(word, COMMANDS).ok_or_else(|| complain(&format!("invalid keyword: {word}")))?;
         let cluster = &self.cluster;
         match (command, arguments) {
-            ("all" | "hide" | "verbose" | "exit" | "quit", []) | ("cluster", [CLUSTER_NAME]) => Ok(()),
+            ("all" | "hide" | "verbose" | "exit" | "quit", []) | ("cluster", [CLUSTER_NAME]) => {
+                Ok(())
+            }
             ("details", []) => Ok(self.has_details = true),
             ("oneliner", []) => Ok(self.is_one_line = true),
             ("quiet", []) => Ok(self.is_quiet = true),
@@ -147,24 +164,38 @@ impl Session {
             ("completing", []) => show_jobs::completing(cluster).await,
             ("getaddrs", [nodes]) => show::addresses(cluster, nodes).await,
             ("show", [entity, names @ ..]) => self.show(entity, names).await,
-            ("hold" | "uhold" | "release", [_, ..]) => control_jobs::hold(cluster, command, arguments).await,
-            ("requeue" | "requeuehold", [_, ..]) => control_jobs::requeue(cluster, arguments, command != "requeue").await,
+            ("hold" | "uhold" | "release", [_, ..]) => {
+                control_jobs::hold(cluster, command, arguments).await
+            }
+            ("requeue" | "requeuehold", [_, ..]) => {
+                control_jobs::requeue(cluster, arguments, command != "requeue").await
+            }
             ("wait_job", [id]) => control_jobs::wait_until_ready(cluster, id).await,
-            ("write", [what, rest @ ..]) => match (keyword(what, &[("batch_script", 5), ("config", 6)]), rest) {
-                (Some("batch_script"), [id]) => control_jobs::write_script(cluster, id, None).await,
-                (Some("batch_script"), [id, file]) => control_jobs::write_script(cluster, id, Some(file)).await,
-                (Some("config"), _) => Err(Failure::new("write config is not supported: use `banyan config show`")),
-                _ => Err(complain("usage: write batch_script JOB [FILE|-]")),
-            },
+            ("write", [what, rest @ ..]) => {
+                match (keyword(what, &[("batch_script", 5), ("config", 6)]), rest) {
+                    (Some("batch_script"), [id]) => {
+                        control_jobs::write_script(cluster, id, None).await
+                    }
+                    (Some("batch_script"), [id, file]) => {
+                        control_jobs::write_script(cluster, id, Some(file)).await
+                    }
+                    (Some("config"), _) => Err(Failure::new(
+                        "write config is not supported: use `banyan config show`",
+                    )),
+                    _ => Err(complain("usage: write batch_script JOB [FILE|-]")),
+                }
+            }
             ("update" | "create" | "delete", [_, ..]) => self.change(command, arguments).await,
             ("reboot", [_, ..]) => control_nodes::reboot(cluster, arguments).await,
             ("cancel_reboot", [nodes]) => control_nodes::cancel_reboot(cluster, nodes).await,
             ("shutdown", []) => control_nodes::shutdown(cluster).await,
-            ("reconfigure", _) => Err(Failure::new("reconfigure is not supported: use `banyan config apply FILE`")),
+            ("reconfigure", _) => Err(Failure::new(
+                "reconfigure is not supported: use `banyan config apply FILE`",
+            )),
             (
-                "errnumstr" | "fsdampeningfactor" | "getent" | "listjobs" | "listpids" | "liststeps" | "notify"
-                | "pidinfo" | "power" | "resume" | "schedloglevel" | "setdebug" | "setdebugflags" | "suspend"
-                | "takeover" | "token" | "top",
+                "errnumstr" | "fsdampeningfactor" | "getent" | "listjobs" | "listpids"
+                | "liststeps" | "notify" | "pidinfo" | "power" | "resume" | "schedloglevel"
+                | "setdebug" | "setdebugflags" | "suspend" | "takeover" | "token" | "top",
                 _,
             ) => Err(unsupported(command)),
             (_, []) => Err(complain(&format!("too few arguments for keyword:{word}"))),
@@ -174,7 +205,13 @@ impl Session {
 
     /// Runs `update`, `create` or `delete`. One of the `words` says what is changed, and may be anywhere.
     async fn change(&self, command: &str, mut words: &[&str]) -> Outcome {
-        const ENTITIES: &[(&str, usize)] = &[("JobId", 3), ("StepId", 4), ("NodeName", 3), ("PartitionName", 3), ("ReservationName", 3)];
+        const ENTITIES: &[(&str, usize)] = &[
+            ("JobId", 3),
+            ("StepId", 4),
+            ("NodeName", 3),
+            ("PartitionName", 3),
+            ("ReservationName", 3),
+        ];
         let mut assignments = Vec::new();
         // The first key and its value may be two words, as in `update job 7`.
         if let [key, value, rest @ ..] = words
@@ -193,22 +230,41 @@ impl Session {
             let names = |assignment: &Assignment| keyword(assignment.key, &[*entity]).is_some();
             Some((entity.0, assignments.iter().position(names)?))
         });
-        let (entity, position) = found.ok_or_else(|| complain(&format!("No valid entity in {command} command")))?;
+        let (entity, position) =
+            found.ok_or_else(|| complain(&format!("No valid entity in {command} command")))?;
         let (name, cluster) = (assignments.remove(position).value, &self.cluster);
         match (command, entity) {
             ("update", "JobId") => update_jobs::update(cluster, name, &assignments).await,
-            ("update", "NodeName") => control_nodes::update_nodes(cluster, name, &assignments).await,
-            ("update", "PartitionName") => control_nodes::update_partition(cluster, name, &assignments, false).await,
-            ("create", "PartitionName") => control_nodes::update_partition(cluster, name, &assignments, true).await,
-            ("delete", "NodeName") if assignments.is_empty() => control_nodes::delete_nodes(cluster, name).await,
-            ("delete", "PartitionName") if assignments.is_empty() => control_nodes::delete_partition(cluster, name).await,
+            ("update", "NodeName") => {
+                control_nodes::update_nodes(cluster, name, &assignments).await
+            }
+            ("update", "PartitionName") => {
+                control_nodes::update_partition(cluster, name, &assignments, false).await
+            }
+            ("create", "PartitionName") => {
+                control_nodes::update_partition(cluster, name, &assignments, true).await
+            }
+            ("delete", "NodeName") if assignments.is_empty() => {
+                control_nodes::delete_nodes(cluster, name).await
+            }
+            ("delete", "PartitionName") if assignments.is_empty() => {
+                control_nodes::delete_partition(cluster, name).await
+            }
             _ => Err(unsupported(&format!("{command} {entity}"))),
         }
     }
 
     /// Prints records, each of which is a list of lines. If there are none, it prints `otherwise`.
-    fn print_records(&self, records: impl IntoIterator<Item = Vec<String>>, otherwise: &str) -> Outcome {
-        let (separator, end) = if self.is_one_line { (" ", "\n") } else { ("\n   ", "\n\n") };
+    fn print_records(
+        &self,
+        records: impl IntoIterator<Item = Vec<String>>,
+        otherwise: &str,
+    ) -> Outcome {
+        let (separator, end) = if self.is_one_line {
+            (" ", "\n")
+        } else {
+            ("\n   ", "\n\n")
+        };
         let text = String::from_iter(records.into_iter().map(|lines| {
             Vec::from_iter(lines.iter().map(|line| console::escape(line))).join(separator) + end
         }));
@@ -228,12 +284,23 @@ impl Session {
 impl Assignment<'_> {
     /// The failure for a key that cannot be changed.
     fn unsupported(&self) -> Failure {
-        complain(&format!("Update of this parameter is not supported: {}={}", self.key, self.value));
+        complain(&format!(
+            "Update of this parameter is not supported: {}={}",
+            self.key, self.value
+        ));
         complain("Request aborted")
     }
 
     /// Parses the value.
-    fn parse<T, E: std::fmt::Display>(&self, parse: impl FnOnce(&str) -> Result<T, E>) -> Outcome<T> {
-        parse(self.value).map_err(|error| Failure::new(format!("Invalid {} value {}: {error}", self.key, self.value)))
+    fn parse<T, E: std::fmt::Display>(
+        &self,
+        parse: impl FnOnce(&str) -> Result<T, E>,
+    ) -> Outcome<T> {
+        parse(self.value).map_err(|error| {
+            Failure::new(format!(
+                "Invalid {} value {}: {error}",
+                self.key, self.value
+            ))
+        })
     }
 }

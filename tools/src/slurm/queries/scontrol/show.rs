@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use banyan_api::Client;
 use banyan_api::settings::Settings;
 use banyan_api::view::{PartitionInfo, ServiceInfo};
-use banyan_jobspec::time_spec;
 use banyan_jobspec::hosts;
+use banyan_jobspec::time_spec;
 use banyan_sched::{MAX_ARRAY_SIZE, MAX_PER_NODE, Policy, hostlist};
 
-use crate::slurm::CLUSTER_NAME;
 use super::{Session, keyword, unsupported};
 use crate::console;
 use crate::failure::{Context, Failure, Outcome};
+use crate::slurm::CLUSTER_NAME;
 use crate::slurm::VERSION;
 use crate::slurm::queries::cluster::{Cluster, MIN_JOB_AGE_SECONDS, failure_of};
 use crate::slurm::queries::node::{Node, partition_state};
@@ -57,26 +57,46 @@ impl Session {
 
     async fn show_nodes(&self, list: Option<&str>) -> Outcome {
         let read = async |client: &mut Client| Node::all(client, true).await;
-        let nodes = self.cluster.call(read).await.map_err(failure_of("slurm_load_node"))?;
+        let nodes = self
+            .cluster
+            .call(read)
+            .await
+            .map_err(failure_of("slurm_load_node"))?;
         let record = |node| node_record(node, self.has_details);
         let Some(names) = list.map(hostlist::expand).transpose()? else {
             return self.print_records(nodes.iter().map(record), "No nodes in the system");
         };
         let by_name = BTreeMap::from_iter(nodes.iter().map(|node| (&node.info.name, node)));
         for name in &names {
-            let node = by_name.get(name).ok_or_else(|| self.not_found("Node", name))?;
+            let node = by_name
+                .get(name)
+                .ok_or_else(|| self.not_found("Node", name))?;
             self.print_records([record(node)], "")?;
         }
         Ok(())
     }
 
     async fn show_partitions(&self, name: Option<&str>) -> Outcome {
-        let read = async |client: &mut Client| Ok((client.queue().await?, Node::all(client, false).await?));
-        let (mut queue, nodes) = self.cluster.call(read).await.map_err(failure_of("slurm_load_partitions"))?;
-        queue.partitions.retain(|partition| name.is_none_or(|name| name == partition.name));
+        let read = async |client: &mut Client| {
+            Ok((client.queue().await?, Node::all(client, false).await?))
+        };
+        let (mut queue, nodes) = self
+            .cluster
+            .call(read)
+            .await
+            .map_err(failure_of("slurm_load_partitions"))?;
+        queue
+            .partitions
+            .retain(|partition| name.is_none_or(|name| name == partition.name));
         match name {
             Some(name) if queue.partitions.is_empty() => Err(self.not_found("Partition", name)),
-            _ => self.print_records(queue.partitions.iter().map(|partition| partition_record(partition, &nodes)), ""),
+            _ => self.print_records(
+                queue
+                    .partitions
+                    .iter()
+                    .map(|partition| partition_record(partition, &nodes)),
+                "",
+            ),
         }
     }
 
@@ -91,7 +111,9 @@ impl Session {
         });
         match name {
             Some(name) if licenses.is_empty() => Err(self.not_found("License", name)),
-            None if licenses.is_empty() => self.print_records([], "No licenses configured in Slurm."),
+            None if licenses.is_empty() => {
+                self.print_records([], "No licenses configured in Slurm.")
+            }
             _ => console::print(String::from_iter(records)),
         }
     }
@@ -103,8 +125,16 @@ impl Session {
             return Err(Failure::new("No topology information available"));
         }
         let name = name.map(|name| name.rsplit('=').next().unwrap_or(name));
-        let named = switches.into_iter().filter(|switch| name.is_none_or(|name| name == switch.name || switch.nodes.contains(name)));
-        let lines = named.map(|switch| format!("SwitchName={} Level=0 LinkSpeed=1 Nodes={}\n", switch.name, String::from(switch.nodes)));
+        let named = switches.into_iter().filter(|switch| {
+            name.is_none_or(|name| name == switch.name || switch.nodes.contains(name))
+        });
+        let lines = named.map(|switch| {
+            format!(
+                "SwitchName={} Level=0 LinkSpeed=1 Nodes={}\n",
+                switch.name,
+                String::from(switch.nodes)
+            )
+        });
         match (String::from_iter(lines), name) {
             (text, Some(name)) if text.is_empty() => Err(self.not_found("Switch or node", name)),
             (text, _) => console::print(text),
@@ -129,20 +159,46 @@ fn node_record(node: &Node, has_details: bool) -> Vec<String> {
         ..Tres::default()
     };
     let free_memory = Value::number_or(info.available_memory_mib, "N/A");
-    let reason = info.reason.as_ref().map(|reason| match node.reason_time.map(values::time) {
-        Some(time) => format!("Reason={reason} [{}@{time}]", node.reason_user.as_deref().unwrap_or("banyan")),
-        None => format!("Reason={reason}"),
-    });
+    let reason = info
+        .reason
+        .as_ref()
+        .map(|reason| match node.reason_time.map(values::time) {
+            Some(time) => format!(
+                "Reason={reason} [{}@{time}]",
+                node.reason_user.as_deref().unwrap_or("banyan")
+            ),
+            None => format!("Reason={reason}"),
+        });
     let lines = [
-        Some(format!("NodeName={name} CoresPerSocket={}", node.cores_per_socket())),
-        Some(format!("CPUAlloc={} CPUEfctv={cpus} CPUTot={cpus} CPULoad={}", allocated.cpus, load(node))),
+        Some(format!(
+            "NodeName={name} CoresPerSocket={}",
+            node.cores_per_socket()
+        )),
+        Some(format!(
+            "CPUAlloc={} CPUEfctv={cpus} CPUTot={cpus} CPULoad={}",
+            allocated.cpus,
+            load(node)
+        )),
         Some(format!("AvailableFeatures={features}")),
         Some(format!("ActiveFeatures={features}")),
         Some(format!("Gres={}", Value::or_null(node.gres()))),
         has_details.then(|| format!("GresUsed={}", Value::or_null(node.gres_used()))),
-        Some(format!("NodeAddr={address} NodeHostName={name} Port={port} Version={VERSION}")),
-        Some(format!("RealMemory={} AllocMem={} FreeMem={free_memory} Sockets={} Boards=1", info.memory_mib, allocated.memory_mib, node.sockets())),
-        Some(format!("State={} ThreadsPerCore={} TmpDisk={} Weight={} Owner=N/A MCS_label=N/A", node.complete_state(), info.threads_per_core, node.tmp_disk(), info.weight)),
+        Some(format!(
+            "NodeAddr={address} NodeHostName={name} Port={port} Version={VERSION}"
+        )),
+        Some(format!(
+            "RealMemory={} AllocMem={} FreeMem={free_memory} Sockets={} Boards=1",
+            info.memory_mib,
+            allocated.memory_mib,
+            node.sockets()
+        )),
+        Some(format!(
+            "State={} ThreadsPerCore={} TmpDisk={} Weight={} Owner=N/A MCS_label=N/A",
+            node.complete_state(),
+            info.threads_per_core,
+            node.tmp_disk(),
+            info.weight
+        )),
         (!info.partitions.is_empty()).then(|| format!("Partitions={}", info.partitions.join(","))),
         Some(format!("CfgTRES={}", configured.list())),
         Some(format!("AllocTRES={}", allocated.list())),
@@ -154,27 +210,46 @@ fn node_record(node: &Node, has_details: bool) -> Vec<String> {
 /// Open OnDemand needs every word of this record to be `KEY=VALUE`, with neither part empty.
 fn partition_record(partition: &PartitionInfo, nodes: &[Node]) -> Vec<String> {
     let mut tres = Tres::default();
-    for Node { info, .. } in nodes.iter().filter(|node| node.info.partitions.contains(&partition.name)) {
+    for Node { info, .. } in nodes
+        .iter()
+        .filter(|node| node.info.partitions.contains(&partition.name))
+    {
         tres.cpus += u64::from(info.cores);
         tres.memory_mib += info.memory_mib;
         tres.gpus += u64::from(info.gpus);
         (tres.nodes, tres.billing) = (tres.nodes + 1, tres.cpus);
     }
     let or_null = |text: String| Value::or_null(Some(text).filter(|text| !text.is_empty()));
-    let default_time = partition.default_time.filter(|&time| Some(time) != partition.max_time);
+    let default_time = partition
+        .default_time
+        .filter(|&time| Some(time) != partition.max_time);
     let default_time = default_time.map_or("NONE".into(), values::duration);
     let max_nodes = Value::number_or(partition.max_nodes, "UNLIMITED");
     let state = partition_state(partition.state).to_uppercase();
     vec![
         format!("PartitionName={}", partition.name),
         "AllowGroups=ALL AllowAccounts=ALL AllowQos=ALL".into(),
-        format!("AllocNodes=ALL Default={} QoS=N/A", if partition.is_default { "YES" } else { "NO" }),
-        format!("DefaultTime={default_time} DisableRootJobs=NO ExclusiveUser=NO GraceTime=0 Hidden=NO"),
-        format!("MaxNodes={max_nodes} MaxTime={} MinNodes=0 LLN=NO MaxCPUsPerNode=UNLIMITED", values::limit(partition.max_time)),
+        format!(
+            "AllocNodes=ALL Default={} QoS=N/A",
+            if partition.is_default { "YES" } else { "NO" }
+        ),
+        format!(
+            "DefaultTime={default_time} DisableRootJobs=NO ExclusiveUser=NO GraceTime=0 Hidden=NO"
+        ),
+        format!(
+            "MaxNodes={max_nodes} MaxTime={} MinNodes=0 LLN=NO MaxCPUsPerNode=UNLIMITED",
+            values::limit(partition.max_time)
+        ),
         format!("Nodes={}", or_null(partition.nodelist.clone())),
-        format!("PriorityJobFactor={} PriorityTier=1 RootOnly=NO ReqResv=NO OverSubscribe=NO", partition.priority),
+        format!(
+            "PriorityJobFactor={} PriorityTier=1 RootOnly=NO ReqResv=NO OverSubscribe=NO",
+            partition.priority
+        ),
         "OverTimeLimit=NONE PreemptMode=OFF".into(),
-        format!("State={state} TotalCPUs={} TotalNodes={} SelectTypeParameters=NONE", tres.cpus, partition.nodes),
+        format!(
+            "State={state} TotalCPUs={} TotalNodes={} SelectTypeParameters=NONE",
+            tres.cpus, partition.nodes
+        ),
         "JobDefaults=(null)".into(),
         "DefMemPerNode=UNLIMITED MaxMemPerNode=UNLIMITED".into(),
         format!("TRES={}", or_null(tres.list())),
@@ -190,8 +265,17 @@ fn controller(services: &[ServiceInfo]) -> &str {
 /// Slurm's settings, as far as Banyan has them or behaves as one of their values says.
 fn configuration(settings: &Settings, controller: &str) -> Vec<(&'static str, String)> {
     let rules = &settings.rules;
-    let scheduler = if rules.policy == Policy::Fcfs { "sched/builtin" } else { "sched/backfill" };
-    let licenses = Vec::from_iter(rules.licenses.iter().map(|(name, count)| format!("{name}:{count}")));
+    let scheduler = if rules.policy == Policy::Fcfs {
+        "sched/builtin"
+    } else {
+        "sched/backfill"
+    };
+    let licenses = Vec::from_iter(
+        rules
+            .licenses
+            .iter()
+            .map(|(name, count)| format!("{name}:{count}")),
+    );
     vec![
         ("AccountingStorageEnforce", "none".into()),
         ("AccountingStoreFlags", "job_comment".into()),
@@ -202,7 +286,10 @@ fn configuration(settings: &Settings, controller: &str) -> Vec<(&'static str, St
         ("FirstJobId", "1".into()),
         ("JobRequeue", "1".into()),
         ("KillWait", format!("{} sec", rules.kill_grace.as_secs())),
-        ("Licenses", Value::or_null((!licenses.is_empty()).then(|| licenses.join(","))).to_string()),
+        (
+            "Licenses",
+            Value::or_null((!licenses.is_empty()).then(|| licenses.join(","))).to_string(),
+        ),
         ("MaxArraySize", MAX_ARRAY_SIZE.to_string()),
         ("MaxJobCount", rules.max_user_jobs.to_string()),
         ("MaxMemPerNode", "UNLIMITED".into()),
@@ -210,12 +297,18 @@ fn configuration(settings: &Settings, controller: &str) -> Vec<(&'static str, St
         ("MinJobAge", format!("{MIN_JOB_AGE_SECONDS} sec")),
         ("PreemptMode", "OFF".into()),
         ("PriorityWeightJobSize", rules.size_priority.to_string()),
-        ("ResumeTimeout", format!("{} sec", settings.reboot_timeout.as_secs())),
+        (
+            "ResumeTimeout",
+            format!("{} sec", settings.reboot_timeout.as_secs()),
+        ),
         ("SchedulerType", scheduler.into()),
         ("SelectType", "select/cons_tres".into()),
         ("SelectTypeParameters", "CR_CORE_MEMORY".into()),
         ("SlurmctldHost[0]", controller.into()),
-        ("SlurmdTimeout", format!("{} sec", settings.node_grace.as_secs())),
+        (
+            "SlurmdTimeout",
+            format!("{} sec", settings.node_grace.as_secs()),
+        ),
         ("SLURM_VERSION", VERSION.into()),
         ("TreeWidth", settings.fanout.to_string()),
     ]
@@ -223,14 +316,23 @@ fn configuration(settings: &Settings, controller: &str) -> Vec<(&'static str, St
 
 async fn show_config(cluster: &Cluster, name: Option<&str>) -> Outcome {
     let read = async |client: &mut Client| Ok((client.settings().await?, client.services().await?));
-    let (settings, services) = cluster.call(read).await.map_err(failure_of("slurm_load_ctl_conf"))?;
-    let mut text = format!("Configuration data as of {}\n", values::time(time_spec::now()));
+    let (settings, services) = cluster
+        .call(read)
+        .await
+        .map_err(failure_of("slurm_load_ctl_conf"))?;
+    let mut text = format!(
+        "Configuration data as of {}\n",
+        values::time(time_spec::now())
+    );
     for (key, value) in configuration(&settings, controller(&services)) {
         if name.is_none_or(|name| name.eq_ignore_ascii_case(key)) {
             text += &format!("{key:23} = {value}\n");
         }
     }
-    console::print(format!("{text}\nSlurmctld(primary) at {} is UP\n", controller(&services)))
+    console::print(format!(
+        "{text}\nSlurmctld(primary) at {} is UP\n",
+        controller(&services)
+    ))
 }
 
 /// Runs `scontrol ping`.
@@ -248,15 +350,20 @@ pub async fn addresses(cluster: &Cluster, list: &str) -> Outcome {
     let nodes = cluster.call(Client::nodes).await?;
     let addresses = BTreeMap::from_iter(nodes.iter().map(|node| (&node.name, &node.address)));
     hostlist::expand(list)?.iter().try_for_each(|name| {
-        let address = addresses.get(name).ok_or_else(|| Failure::new(format!("Invalid node name {name}")))?;
+        let address = addresses
+            .get(name)
+            .ok_or_else(|| Failure::new(format!("Invalid node name {name}")))?;
         console::print(format!("{name}: {address}\n"))
     })
 }
 
 fn show_hostnames(list: Option<&str>) -> Outcome {
     let variable = std::env::var("SLURM_JOB_NODELIST").or_else(|_| std::env::var("SLURM_NODELIST"));
-    let list = list.or(variable.as_deref().ok()).ok_or_else(|| Failure::new("host list is empty"))?;
-    let names = hostlist::expand(&as_list(list)).map_err(|error| Failure::new(format!("Invalid hostlist: {error}")))?;
+    let list = list
+        .or(variable.as_deref().ok())
+        .ok_or_else(|| Failure::new("host list is empty"))?;
+    let names = hostlist::expand(&as_list(list))
+        .map_err(|error| Failure::new(format!("Invalid hostlist: {error}")))?;
     console::print(String::from_iter(names.into_iter().map(|name| name + "\n")))
 }
 

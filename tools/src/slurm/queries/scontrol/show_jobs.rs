@@ -9,7 +9,9 @@ use crate::console;
 use crate::failure::{Failure, Outcome};
 use crate::slurm::queries::cluster::{Cluster, INVALID_JOB, failure_of, recent_jobs};
 use crate::slurm::queries::job::{self, Job, Stream};
-use crate::slurm::queries::job_fields::{JOB_FIELDS, derived_exit, sockets_cores_threads, submit_host};
+use crate::slurm::queries::job_fields::{
+    JOB_FIELDS, derived_exit, sockets_cores_threads, submit_host,
+};
 use crate::slurm::queries::step::Step;
 use crate::slurm::queries::syntax::split_list;
 use crate::slurm::queries::target::{self, Target};
@@ -42,7 +44,10 @@ impl Session {
             steps: true,
             ..Parts::default()
         };
-        let jobs = self.cluster.jobs(&targets, JobFilter::default(), parts).await;
+        let jobs = self
+            .cluster
+            .jobs(&targets, JobFilter::default(), parts)
+            .await;
         let jobs = jobs.map_err(failure_of("slurm_get_job_steps"))?;
         let mut steps = Vec::from_iter(jobs.into_iter().flat_map(Step::active_in));
         steps.retain(|step| ids.is_none() || targets.iter().any(|target| step.is_in(target)));
@@ -61,9 +66,17 @@ impl Session {
 
 /// Runs `scontrol completing`.
 pub async fn completing(cluster: &Cluster) -> Outcome {
-    let jobs = cluster.jobs(&[], JobFilter::default(), Parts::default()).await?;
+    let jobs = cluster
+        .jobs(&[], JobFilter::default(), Parts::default())
+        .await?;
     let stopping = jobs.iter().filter(|job| job.extras.is_stopping);
-    let line = |job: &Job| format!("JobId={} Nodes(COMPLETING)={}\n", job.raw_id(), job.info.nodelist);
+    let line = |job: &Job| {
+        format!(
+            "JobId={} Nodes(COMPLETING)={}\n",
+            job.raw_id(),
+            job.info.nodelist
+        )
+    };
     console::print(String::from_iter(stopping.map(line)))
 }
 
@@ -76,7 +89,9 @@ fn field<'a>(job: &'a Job, name: &str) -> Value<'a> {
 fn job_record(job: &Job, has_details: bool) -> Vec<String> {
     let mut lines = status_lines(job, has_details);
     lines.extend(resource_lines(job, has_details));
-    let (labels, file) = (&job.info.labels, |stream| job.file(stream, true).filter(|_| job.is_background()));
+    let (labels, file) = (&job.info.labels, |stream| {
+        job.file(stream, true).filter(|_| job.is_background())
+    });
     let optional = [
         ("Command", Some(field(job, "Command").to_string())),
         ("WorkDir", Some(field(job, "WorkDir").to_string())),
@@ -88,7 +103,11 @@ fn job_record(job: &Job, has_details: bool) -> Vec<String> {
         ("TresPerNode", job.gres_per(Per::Node)),
         ("TresPerTask", job.gres_per(Per::Task)),
     ];
-    lines.extend(optional.into_iter().filter_map(|(key, value)| Some(format!("{key}={}", value?))));
+    lines.extend(
+        optional
+            .into_iter()
+            .filter_map(|(key, value)| Some(format!("{key}={}", value?))),
+    );
     lines
 }
 
@@ -96,22 +115,71 @@ fn job_record(job: &Job, has_details: bool) -> Vec<String> {
 fn status_lines(job: &Job, has_details: bool) -> Vec<String> {
     let (info, extras, field) = (&job.info, &job.extras, |name| field(job, name));
     let time = |time| Value::time_or(time, "Unknown");
-    let mut array = job.indices().map_or(String::new(), |indices| format!(" ArrayJobId={} ArrayTaskId={indices}", job.array_id()));
-    array.extend(extras.throttle.map(|throttle| format!(" ArrayTaskThrottle={throttle}")));
-    let wckey = info.labels.wckey.as_ref().map(|key| format!(" WCKey={key}"));
+    let mut array = job.indices().map_or(String::new(), |indices| {
+        format!(" ArrayJobId={} ArrayTaskId={indices}", job.array_id())
+    });
+    array.extend(
+        extras
+            .throttle
+            .map(|throttle| format!(" ArrayTaskThrottle={throttle}")),
+    );
+    let wckey = info
+        .labels
+        .wckey
+        .as_ref()
+        .map(|key| format!(" WCKey={key}"));
     let mut lines = vec![
         format!("JobId={}{array} JobName={}", job.raw_id(), info.name),
-        format!("UserId={}({}) GroupId={}({}) MCS_label=N/A", info.user, extras.uid, field("GroupName"), extras.gid),
-        format!("Priority={} Nice={} Account={} QOS={}{}", job.priority(), extras.nice, field("Account"), field("QOS"), wckey.unwrap_or_default()),
-        format!("JobState={} Reason={} Dependency={}", job.state().name, job.reason(), field("Dependency")),
-        format!("Requeue={} Restarts={} BatchFlag={} Reboot=0 ExitCode={}", field("Requeue"), field("RestartCnt"), field("BatchFlag"), field("exit_code")),
+        format!(
+            "UserId={}({}) GroupId={}({}) MCS_label=N/A",
+            info.user,
+            extras.uid,
+            field("GroupName"),
+            extras.gid
+        ),
+        format!(
+            "Priority={} Nice={} Account={} QOS={}{}",
+            job.priority(),
+            extras.nice,
+            field("Account"),
+            field("QOS"),
+            wckey.unwrap_or_default()
+        ),
+        format!(
+            "JobState={} Reason={} Dependency={}",
+            job.state().name,
+            job.reason(),
+            field("Dependency")
+        ),
+        format!(
+            "Requeue={} Restarts={} BatchFlag={} Reboot=0 ExitCode={}",
+            field("Requeue"),
+            field("RestartCnt"),
+            field("BatchFlag"),
+            field("exit_code")
+        ),
     ];
-    lines.extend(has_details.then(|| format!("DerivedExitCode={}", values::exit_code(derived_exit(job)))));
+    lines.extend(
+        has_details.then(|| format!("DerivedExitCode={}", values::exit_code(derived_exit(job)))),
+    );
     lines.extend([
-        format!("RunTime={} TimeLimit={} TimeMin=N/A", values::duration(job.elapsed()), values::limit(info.time_limit)),
-        format!("SubmitTime={} EligibleTime={}", field("SubmitTime"), time(extras.eligible_time)),
+        format!(
+            "RunTime={} TimeLimit={} TimeMin=N/A",
+            values::duration(job.elapsed()),
+            values::limit(info.time_limit)
+        ),
+        format!(
+            "SubmitTime={} EligibleTime={}",
+            field("SubmitTime"),
+            time(extras.eligible_time)
+        ),
         format!("AccrueTime={}", time(extras.eligible_time)),
-        format!("StartTime={} EndTime={} Deadline={}", time(job.start()), time(job.end()), field("Deadline")),
+        format!(
+            "StartTime={} EndTime={} Deadline={}",
+            time(job.start()),
+            time(job.end()),
+            field("Deadline")
+        ),
         "SuspendTime=None SecsPreSuspend=0".into(),
     ]);
     lines
@@ -124,27 +192,63 @@ fn resource_lines(job: &Job, has_details: bool) -> Vec<String> {
         Some(most) => format!("{}-{most}", info.nodes),
         None => info.nodes.to_string(),
     };
-    let memory_unit = if matches!(request.memory, Memory::PerCpu(_)) { "CPU" } else { "Node" };
+    let memory_unit = if matches!(request.memory, Memory::PerCpu(_)) {
+        "CPU"
+    } else {
+        "Node"
+    };
     let or_any = |name| field(name).text.replace("N/A", "*");
     let mut lines = vec![
-        format!("Partition={} AllocNode:Sid={}:0", info.partition, Value::or_null(submit_host(job))),
-        format!("ReqNodeList={} ExcNodeList={}", Value::or_null(request.hosts.as_ref()), Value::or_null(request.excluded.as_ref())),
+        format!(
+            "Partition={} AllocNode:Sid={}:0",
+            info.partition,
+            Value::or_null(submit_host(job))
+        ),
+        format!(
+            "ReqNodeList={} ExcNodeList={}",
+            Value::or_null(request.hosts.as_ref()),
+            Value::or_null(request.excluded.as_ref())
+        ),
         format!("NodeList={}", info.nodelist),
     ];
     lines.extend(job.first_node().map(|node| format!("BatchHost={node}")));
     lines.extend([
-        format!("NumNodes={nodes} NumCPUs={} NumTasks={} CPUs/Task={} ReqB:S:C:T=0:{}", job.tres().cpus, info.tasks, request.cpus_per_task, without_any_socket(job)),
+        format!(
+            "NumNodes={nodes} NumCPUs={} NumTasks={} CPUs/Task={} ReqB:S:C:T=0:{}",
+            job.tres().cpus,
+            info.tasks,
+            request.cpus_per_task,
+            without_any_socket(job)
+        ),
         format!("ReqTRES={}", job.requested().list()),
-        format!("AllocTRES={}", Value::or_null(job.allocated().map(|tres| tres.list()))),
-        format!("Socks/Node={} NtasksPerN:B:S:C={}:0:{}:{} CoreSpec=*", field("Sockets"), field("NTPerNode"), or_any("NTPerSocket"), or_any("NTPerCore")),
+        format!(
+            "AllocTRES={}",
+            Value::or_null(job.allocated().map(|tres| tres.list()))
+        ),
+        format!(
+            "Socks/Node={} NtasksPerN:B:S:C={}:0:{}:{} CoreSpec=*",
+            field("Sockets"),
+            field("NTPerNode"),
+            or_any("NTPerSocket"),
+            or_any("NTPerCore")
+        ),
     ]);
     if has_details {
         lines.extend(share_lines(job));
     }
     lines.extend([
-        format!("MinCPUsNode={} MinMemory{memory_unit}={} MinTmpDiskNode={}", job.min_cpus(), field("MinMemory"), field("MinTmpDisk")),
+        format!(
+            "MinCPUsNode={} MinMemory{memory_unit}={} MinTmpDiskNode={}",
+            job.min_cpus(),
+            field("MinMemory"),
+            field("MinTmpDisk")
+        ),
         format!("Features={} DelayBoot=00:00:00", field("Feature")),
-        format!("OverSubscribe={} Contiguous=0 Licenses={} Network=(null)", job.oversubscribe(), field("Licenses")),
+        format!(
+            "OverSubscribe={} Contiguous=0 Licenses={} Network=(null)",
+            job.oversubscribe(),
+            field("Licenses")
+        ),
     ]);
     lines
 }
@@ -160,9 +264,16 @@ fn share_lines(job: &Job) -> Vec<String> {
     let nodes = hostlist::expand(&job.info.nodelist).unwrap_or_default();
     let mut nodes = nodes.iter().map(String::as_str);
     let lines = job.extras.shares.iter().map(|(count, share)| {
-        let (nodes, cpus) = (hostlist::fold(nodes.by_ref().take(*count as usize)), job.cpus_in(share.cores));
+        let (nodes, cpus) = (
+            hostlist::fold(nodes.by_ref().take(*count as usize)),
+            job.cpus_in(share.cores),
+        );
         let gpus = (share.gpus > 0).then(|| format!("gpu:{}", share.gpus));
-        format!("  Nodes={nodes} CPUs={cpus} Mem={} GRES={}", share.memory_mib, gpus.unwrap_or_default())
+        format!(
+            "  Nodes={nodes} CPUs={cpus} Mem={} GRES={}",
+            share.memory_mib,
+            gpus.unwrap_or_default()
+        )
     });
     lines.collect()
 }
@@ -171,9 +282,21 @@ fn step_record(step: &Step) -> Vec<String> {
     let (job, record, tres) = (&step.job, &step.record, step.tres());
     let start = Value::time_or(record.began, "Unknown");
     vec![
-        format!("StepId={} UserId={} StartTime={start} TimeLimit=UNLIMITED", step.id(), job.extras.uid),
-        format!("State={} Partition={} NodeList={}", step.state().name, job.info.partition, record.nodelist),
-        format!("Nodes={} CPUs={} Tasks={} Name={} Network=(null)", record.nodes, tres.cpus, record.tasks, record.name),
+        format!(
+            "StepId={} UserId={} StartTime={start} TimeLimit=UNLIMITED",
+            step.id(),
+            job.extras.uid
+        ),
+        format!(
+            "State={} Partition={} NodeList={}",
+            step.state().name,
+            job.info.partition,
+            record.nodelist
+        ),
+        format!(
+            "Nodes={} CPUs={} Tasks={} Name={} Network=(null)",
+            record.nodes, tres.cpus, record.tasks, record.name
+        ),
         format!("TRES={}", tres.list()),
     ]
 }

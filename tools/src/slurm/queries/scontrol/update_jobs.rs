@@ -51,8 +51,13 @@ pub async fn update(cluster: &Cluster, ids: &str, assignments: &[Assignment<'_>]
         return Err(complain("No changes specified"));
     }
     let mut changes = Changes::default();
-    assignments.iter().try_for_each(|assignment| changes.add(assignment))?;
-    for_each_id(cluster, &[ids], async |jobs| changes.apply(cluster, jobs).await).await
+    assignments
+        .iter()
+        .try_for_each(|assignment| changes.add(assignment))?;
+    for_each_id(cluster, &[ids], async |jobs| {
+        changes.apply(cluster, jobs).await
+    })
+    .await
 }
 
 impl<'a> Changes<'a> {
@@ -60,7 +65,15 @@ impl<'a> Changes<'a> {
         let (update, value) = (&mut self.update, assignment.value);
         let label = || assignment.parse(values::label).map(Some);
         let count = || assignment.parse(str::parse::<u32>).map(Some);
-        let hosts = || assignment.parse(|text| if text.is_empty() { Ok(String::new()) } else { banyan_jobspec::hosts::nodelist(text) });
+        let hosts = || {
+            assignment.parse(|text| {
+                if text.is_empty() {
+                    Ok(String::new())
+                } else {
+                    banyan_jobspec::hosts::nodelist(text)
+                }
+            })
+        };
         let key = keyword(assignment.key, KEYS).ok_or_else(|| assignment.unsupported())?;
         match key {
             "Account" => update.labels.account = label()?,
@@ -72,7 +85,9 @@ impl<'a> Changes<'a> {
             "CPUsPerTask" => update.cpus_per_task = count()?,
             "NumTasks" | "ReqProcs" => update.tasks = count()?,
             "NumNodes" | "ReqNodes" => update.nodes = Some(assignment.parse(values::node_range)?),
-            "MinMemoryCPU" => update.memory = Some(Memory::PerCpu(assignment.parse(units::parse_mebibytes)?)),
+            "MinMemoryCPU" => {
+                update.memory = Some(Memory::PerCpu(assignment.parse(units::parse_mebibytes)?))
+            }
             "MinMemoryNode" => {
                 update.memory = Some(match assignment.parse(units::parse_mebibytes)? {
                     0 => Memory::All,
@@ -81,20 +96,33 @@ impl<'a> Changes<'a> {
             }
             "ReqNodeList" => update.hosts = Some(hosts()?),
             "ExcNodeList" => update.excluded = Some(hosts()?),
-            "NodeList" => self.kept_nodes = Some(assignment.parse(hostlist::expand)?.into_iter().collect()),
+            "NodeList" => {
+                self.kept_nodes = Some(assignment.parse(hostlist::expand)?.into_iter().collect())
+            }
             "Features" => update.constraint = Some(assignment.parse(values::constraint)?),
             "Partition" => update.partitions = Some(assignment.parse(values::partitions)?),
             "Nice" if value.is_empty() => update.nice = Some(100),
             "Nice" => update.nice = Some(assignment.parse(str::parse)?),
             "Priority" if value == "0" => self.holds = true,
             "Dependency" => self.dependency = Some(if value == "0" { "" } else { value }),
-            "StartTime" | "EligibleTime" => update.begin = Some(assignment.parse(time_spec::parse_future)?),
-            "EndTime" => self.limit = Some(NewLimit::Until(assignment.parse(time_spec::parse_future)?)),
+            "StartTime" | "EligibleTime" => {
+                update.begin = Some(assignment.parse(time_spec::parse_future)?)
+            }
+            "EndTime" => {
+                self.limit = Some(NewLimit::Until(assignment.parse(time_spec::parse_future)?))
+            }
             "TimeLimit" | "TimeLimit+" | "TimeLimit-" => {
-                let step = || assignment.parse(|text| units::parse_time_limit(text.trim_start_matches(['+', '-'])));
+                let step = || {
+                    assignment
+                        .parse(|text| units::parse_time_limit(text.trim_start_matches(['+', '-'])))
+                };
                 match () {
-                    _ if key.ends_with('+') || value.starts_with('+') => self.limit = Some(NewLimit::Longer(step()?.unwrap_or_default())),
-                    _ if key.ends_with('-') || value.starts_with('-') => self.limit = Some(NewLimit::Shorter(step()?.unwrap_or_default())),
+                    _ if key.ends_with('+') || value.starts_with('+') => {
+                        self.limit = Some(NewLimit::Longer(step()?.unwrap_or_default()))
+                    }
+                    _ if key.ends_with('-') || value.starts_with('-') => {
+                        self.limit = Some(NewLimit::Shorter(step()?.unwrap_or_default()))
+                    }
                     _ => update.time_limit = Some(assignment.parse(values::time_limit)?),
                 }
             }
@@ -111,7 +139,12 @@ impl<'a> Changes<'a> {
             && !is_pending(&job)
             && let Some((count, _)) = update.nodes.take_if(|(count, _)| *count <= job.info.nodes)
         {
-            kept_nodes = Some(hostlist::expand(&job.info.nodelist)?.into_iter().take(count as usize).collect());
+            kept_nodes = Some(
+                hostlist::expand(&job.info.nodelist)?
+                    .into_iter()
+                    .take(count as usize)
+                    .collect(),
+            );
         }
         if update.pending_only_field().is_some() || self.dependency.is_some() || self.holds {
             jobs.retain(is_pending);
@@ -127,8 +160,15 @@ impl<'a> Changes<'a> {
         for (limit, jobs) in by_limit {
             update.time_limit = limit.map(TimeLimit::Of).or(update.time_limit);
             let change = |jobs| {
-                let dependency = self.dependency.map(str::parse).transpose().map_err(Failure::new)?;
-                let update = Box::new(JobUpdate { dependency, ..update.clone() });
+                let dependency = self
+                    .dependency
+                    .map(str::parse)
+                    .transpose()
+                    .map_err(Failure::new)?;
+                let update = Box::new(JobUpdate {
+                    dependency,
+                    ..update.clone()
+                });
                 Ok(Change::Update { jobs, update })
             };
             if update != JobUpdate::default() || self.dependency.is_some() {
@@ -136,7 +176,14 @@ impl<'a> Changes<'a> {
             }
         }
         if self.holds {
-            cluster.change_jobs(&jobs, |jobs| Ok(Change::Hold { jobs, is_held: true })).await?;
+            cluster
+                .change_jobs(&jobs, |jobs| {
+                    Ok(Change::Hold {
+                        jobs,
+                        is_held: true,
+                    })
+                })
+                .await?;
         }
         match kept_nodes {
             Some(kept) => shrink(cluster, &jobs, &kept).await,
@@ -150,10 +197,17 @@ async fn shrink(cluster: &Cluster, jobs: &[&Job], kept: &BTreeSet<String>) -> Ou
     for job in jobs {
         let nodes = BTreeSet::from_iter(hostlist::expand(&job.info.nodelist)?);
         if !kept.is_subset(&nodes) {
-            return Err(Failure::new("NodeList must name only nodes that are in use"));
+            return Err(Failure::new(
+                "NodeList must name only nodes that are in use",
+            ));
         }
         let hosts = hostlist::fold(nodes.difference(kept).map(String::as_str));
-        let release = |_| Ok(Change::ReleaseNodes { job: job.info.id.into(), hosts: hosts.clone() });
+        let release = |_| {
+            Ok(Change::ReleaseNodes {
+                job: job.info.id.into(),
+                hosts: hosts.clone(),
+            })
+        };
         if !hosts.is_empty() {
             cluster.change_jobs(&[job], release).await?;
         }
@@ -169,6 +223,7 @@ impl NewLimit {
             Self::Shorter(step) => limit.map(|limit| limit.saturating_sub(step)),
             Self::Until(end) => start.map(|start| between(start, end)),
         };
-        new.filter(|limit| !limit.is_zero()).ok_or_else(|| Failure::new("Requested time limit is invalid"))
+        new.filter(|limit| !limit.is_zero())
+            .ok_or_else(|| Failure::new("Requested time limit is invalid"))
     }
 }
