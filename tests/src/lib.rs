@@ -28,6 +28,7 @@ mod process;
 mod programs;
 mod sandbox;
 mod slurm;
+mod slurm_accounting;
 mod small_disk;
 mod terminal;
 mod users;

@@ -52,6 +52,16 @@ impl Slurm {
 
     /// Like [`Self::new`], with `cpus` CPUs on each node.
     pub fn with_cpus(nodes: usize, cpus: u32, settings: &str) -> Self {
+        Self::start_with(nodes, cpus, settings, |_| {})
+    }
+
+    /// Starts a cluster, and calls `prepare` once `munged` runs and before the controller starts.
+    pub(crate) fn start_with(
+        nodes: usize,
+        cpus: u32,
+        settings: &str,
+        prepare: fn(&mut Self),
+    ) -> Self {
         let mut slurm = Self {
             sandbox: Sandbox::default(),
             network: Network::default(),
@@ -66,7 +76,7 @@ impl Slurm {
         );
         slurm.sandbox.write(
             "slurm.conf",
-            format!("{hosts}\n{}{settings}", CONFIG.replace("DIR", &path)),
+            format!("{hosts}\n{CONFIG}{settings}").replace("=DIR/", &format!("={path}/")),
         );
         slurm.command("mungekey --keyfile munge.key").run().ok();
         let began = Instant::now();
@@ -76,15 +86,9 @@ impl Slurm {
             files.join(" ")
         ));
         wait_until("munged", || slurm.sandbox.path("munge.sock").exists());
+        prepare(&mut slurm);
         slurm.start("slurmctld -D");
-        wait_until("slurmctld", || {
-            // Probe the port directly, as Slurm's own clients sleep before they try again.
-            slurm
-                .command("bash -c ': </dev/tcp/127.0.0.1/6817'")
-                .run()
-                .status
-                == 0
-        });
+        slurm.await_port("slurmctld", 6817);
         (1..=nodes).for_each(|node| slurm.start(&format!("slurmd -D -N s{node}")));
         wait_until("Slurm's nodes", || {
             slurm.command("sinfo -h -o %t%D").run().text() == format!("idle{nodes}\n")
@@ -110,7 +114,7 @@ impl Slurm {
         command
     }
 
-    fn start(&mut self, line: &str) {
+    pub(crate) fn start(&mut self, line: &str) {
         self.daemons.push(self.command(line).start());
     }
 }

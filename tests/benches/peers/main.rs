@@ -11,6 +11,7 @@ mod jobs;
 mod launching;
 mod output;
 mod scripts;
+mod slurm_commands;
 mod table;
 
 use std::process::{Command, ExitCode};
@@ -20,9 +21,10 @@ use table::Table;
 
 type Section = fn(&mut Table);
 
-const SECTIONS: [(&str, Section); 10] = [
+const SECTIONS: [(&str, Section); 11] = [
     ("rate", jobs::rate),
     ("scripts", scripts::beside_slurm),
+    ("commands", slurm_commands::beside_slurm),
     ("streams", jobs::streams),
     ("launch", launching::beside_peers),
     ("output", output::beside_relay),
