@@ -97,11 +97,6 @@ impl Instances {
         &self.default
     }
 
-    /// A client of the outermost instance.
-    pub fn outermost(&self) -> Client {
-        client(&self.sockets[0])
-    }
-
     /// Runs `command` with a client of the default instance.
     pub async fn in_default<T>(
         &self,

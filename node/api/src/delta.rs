@@ -139,7 +139,8 @@ differing!(JobChange as ChangeDelta {
 
 differing!(JobExtras as ExtrasDelta {
     uid: u32, gid: u32, kind: JobKind, role: Role, wait: Option<WaitReason>, is_stopping: bool,
-    eligible_time: Option<Timestamp>, nice: i32, throttle: Option<u32>, update_id: u64,
+    eligible_time: Option<Timestamp>, nice: i32, deadline: Option<Timestamp>, min_time: Option<Duration>,
+    throttle: Option<u32>, update_id: u64,
     request: Arc<ResourceRequest>, held: Option<Amounts>, dependency: Option<String>,
     paths: Option<Arc<JobPaths>>, steps: Option<Arc<StepLog>>, earlier_attempts: Vec<AttemptRecord>,
     shares: Vec<(u32, Amounts)>

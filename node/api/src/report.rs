@@ -1,6 +1,7 @@
 //! The long form of a listing of jobs, which has what Slurm's commands can show of each job.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use banyan_sched::{AttemptRecord, JobKind, ResourceRequest, Role, StepLog, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -56,14 +57,18 @@ pub struct JobExtras {
     pub eligible_time: Option<Timestamp>,
     /// What is subtracted from the job's priority.
     pub nice: i32,
+    /// The time by which the job must have ended.
+    pub deadline: Option<Timestamp>,
+    /// The shortest time limit with which the job is still worth running.
+    pub min_time: Option<Duration>,
     /// How many members of the job's array may run at once.
     pub throttle: Option<u32>,
     /// Members of an array with the same number here have the same spec. It is 0 until a job is updated.
     pub update_id: u64,
-    /// The resources that the job asks for, without `host_tasks`.
+    /// The resources that the job asks for, without its lists of numbers and its bindings.
     pub request: Arc<ResourceRequest>,
-    /// What the latest attempt began with on all its nodes. `None` if the job has not started, or runs in a
-    /// child instance.
+    /// What the latest attempt has on all its nodes or, once it has ended, what it began with. `None` if the
+    /// job has not started, or runs in a child instance.
     pub held: Option<Amounts>,
     /// The conditions on other jobs that are not met yet.
     pub dependency: Option<String>,

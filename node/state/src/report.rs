@@ -56,6 +56,9 @@ impl<'a> JobReporter<'a> {
             gpus: record.gpus,
             memory_mib: record.memory,
         });
+        let has_shrunk =
+            (job.attempt()).is_some_and(|attempt| !attempt.desired_state.removed.is_empty());
+        let held = held.map(|held| if has_shrunk { total_of(job) } else { held });
         let dependency = table.dependency(job, if parts.texts { MAX_CONDITIONS + 1 } else { 0 });
         let is_blocked = job.is_held() || dependency.is_some();
         let dependency = dependency.filter(|_| parts.texts).map(|mut dependency| {
@@ -73,6 +76,8 @@ impl<'a> JobReporter<'a> {
             is_stopping: (job.attempt()).is_some_and(|attempt| attempt.desired_state.stop),
             eligible_time: eligible_time(job).filter(|_| !is_blocked),
             nice: spec.nice,
+            deadline: spec.start_limits.deadline,
+            min_time: spec.start_limits.min_time,
             throttle: definition.and_then(|definition| definition.throttle()),
             update_id: job.update_id,
             request: summary.request.clone(),
@@ -98,25 +103,45 @@ fn eligible_time(job: &Job) -> Option<Timestamp> {
     begin.or_else(|| Some(job.events.iter().rfind(|(_, event)| frees(event))?.0))
 }
 
+/// What a running job has on each of its nodes.
+fn amounts_by_node(job: &Job) -> impl Iterator<Item = Amounts> {
+    job.attempt().into_iter().flat_map(|attempt| {
+        attempt.nodes().map(|node| {
+            let held = attempt.remaining.get(&node).map(|(_, held)| Amounts {
+                cores: held.cores.into(),
+                gpus: held.gpus.into(),
+                memory_mib: held.memory,
+            });
+            held.unwrap_or_default()
+        })
+    })
+}
+
+fn total_of(job: &Job) -> Amounts {
+    amounts_by_node(job).fold(Amounts::default(), |total, share| Amounts {
+        cores: total.cores + share.cores,
+        gpus: total.gpus + share.gpus,
+        memory_mib: total.memory_mib.saturating_add(share.memory_mib),
+    })
+}
+
 fn shares(job: &Job) -> Vec<(u32, Amounts)> {
-    let Some(attempt) = job.attempt() else {
-        return Vec::new();
-    };
-    let amounts = Vec::from_iter(attempt.nodes().map(|node| {
-        let held = attempt.remaining.get(&node).map(|(_, held)| Amounts {
-            cores: held.cores.into(),
-            gpus: held.gpus.into(),
-            memory_mib: held.memory,
-        });
-        held.unwrap_or_default()
-    }));
+    let amounts = Vec::from_iter(amounts_by_node(job));
     let runs = amounts.chunk_by(Amounts::eq).take(MAX_SHARE_RUNS);
     runs.map(|run| (run.len() as u32, run[0])).collect()
 }
 
 fn shortened_request(request: &ResourceRequest, parts: Parts) -> ResourceRequest {
     let text = |text: &Option<String>| text.as_ref().filter(|_| parts.texts).map(shortened);
+    let mut refinements = request.refinements.clone();
+    if refinements.is_set() {
+        refinements.node_counts.clear();
+        refinements.numa_binding = None;
+        refinements.memory_binding = None;
+        refinements.gpu_binding = None;
+    }
     ResourceRequest {
+        refinements,
         hosts: text(&request.hosts),
         excluded: text(&request.excluded),
         constraint: text(&request.constraint),

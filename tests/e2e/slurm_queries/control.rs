@@ -22,8 +22,8 @@ fn a_signal_reaches_the_steps_the_script_or_both() {
     cluster.script(
         "job.sh",
         &format!(
-            "{}; srun ./step.sh & until wait; do :; done; echo over >>script; sleep 600",
-            listen("script")
+            "{}; srun ./step.sh & until wait; do :; done; echo over >>batch; sleep 600",
+            listen("batch")
         ),
     );
     output(&cluster, "sbatch job.sh");
@@ -34,7 +34,7 @@ fn a_signal_reaches_the_steps_the_script_or_both() {
         ("--full --signal SIGHUP", "USR1\nHUP\nUSR2\nHUP\n"),
     ] {
         output(&cluster, &format!("scancel {option} 1"));
-        await_output(&cluster, "cat step script", expected);
+        await_output(&cluster, "cat step batch", expected);
     }
     assert_error(
         &cluster,
@@ -44,7 +44,7 @@ fn a_signal_reaches_the_steps_the_script_or_both() {
     output(&cluster, "scancel 1.0");
     await_output(
         &cluster,
-        "tail -1 script; sacct -nP -o state",
+        "tail -1 batch; sacct -nP -o state",
         "over\nRUNNING\nRUNNING\nCANCELLED\n",
     );
     assert_error(

@@ -81,7 +81,7 @@ pub const FIELDS: &[Field] = &[
     field("ElapsedRaw", 10, Nothing, |record| text(record.elapsed().as_secs())),
     field("Eligible", 19, Nothing, |record| time(record.step().map_or(record.job().extras.eligible_time, |step| step.record.began))),
     field("End", 19, Nothing, |record| time(record.end())),
-    field("Exclusive", 14, Nothing, |record| text(if record.only_job()?.is_exclusive() { "NODE" } else { "NO" })),
+    field("Exclusive", 14, Nothing, |record| text(record.only_job()?.exclusive())),
     field("ExitCode", 8, Nothing, |record| Some(values::exit_code(record.exit()))),
     empty("Extra", 14), empty("FailedNode", 8), empty("Flags", 19),
     field("GID", 6, Nothing, |record| text(record.only_job()?.extras.gid)),

@@ -98,7 +98,7 @@ impl<R, T> Format<R, T> {
             if column.field.is_none() {
                 report_error(&format!(
                     "Invalid job format specification: {}",
-                    letter.unwrap_or(' ')
+                    String::from_iter(letter)
                 ));
                 column.suffix = format!("%{piece}");
             }
@@ -171,13 +171,9 @@ impl<R, T> Format<R, T> {
             for column in &self.columns {
                 if let Some(field) = column.field {
                     let value = row.map_or(field.header.into(), field.value);
-                    push_cell(
-                        &mut text,
-                        &value.text,
-                        column.width,
-                        column.is_right_aligned,
-                        "",
-                    );
+                    let overflows = value.overflows && value.text.len() > column.width;
+                    let width = if overflows { 0 } else { column.width };
+                    push_cell(&mut text, &value.text, width, column.is_right_aligned, "");
                 }
                 text += &column.suffix;
             }

@@ -109,14 +109,23 @@ impl Job {
         match self.info.state {
             JobState::Starting => State::CONFIGURING,
             JobState::Running if self.extras.is_stopping => State::COMPLETING,
+            _ => self.recorded_state(),
+        }
+    }
+
+    /// The state, as `sacct` gives it.
+    pub fn recorded_state(&self) -> State {
+        match self.info.state {
+            JobState::Timeout if self.info.start_time.is_none() => State::DEADLINE,
             state => State::recorded(state, self.info.cause),
         }
     }
 
     /// The code for why the job is in its state.
     pub fn reason(&self) -> &'static str {
-        let other = match self.info.state {
-            JobState::Timeout => "TimeLimit",
+        let other = match self.recorded_state() {
+            State::TIMEOUT => "TimeLimit",
+            State::DEADLINE => "DeadLine",
             _ => "None",
         };
         let failure = self.info.cause.map(failure_code);
@@ -187,14 +196,15 @@ impl Job {
     /// The fewest CPUs that the job needs on a node.
     pub fn min_cpus(&self) -> u64 {
         let request = &self.extras.request;
-        u64::from(request.cpus_per_task) * u64::from(request.tasks_per_node.unwrap_or(1))
+        let for_tasks =
+            u64::from(request.cpus_per_task) * u64::from(request.tasks_per_node.unwrap_or(1));
+        for_tasks.max(request.refinements.min_cpus.unwrap_or(0).into())
     }
 
     /// What the job asks for. If its memory depends on the nodes, that is known only once it has them.
     pub fn requested(&self) -> Tres {
         let (request, nodes) = (&self.extras.request, u64::from(self.info.nodes));
         let tasks = u64::from(self.info.tasks);
-        let cpus = (tasks * u64::from(request.cpus_per_task)).max(nodes);
         let gpus = request.gpus.as_ref().map_or(0, |gpus| {
             u64::from(gpus.count)
                 * match gpus.per {
@@ -203,7 +213,19 @@ impl Job {
                     Per::Task => tasks,
                 }
         });
+        let refinements = &request.refinements;
+        let counted_tasks = if refinements.overcommits {
+            nodes
+        } else {
+            tasks
+        };
+        let cpus = (counted_tasks * u64::from(request.cpus_per_task))
+            .max(nodes * u64::from(refinements.min_cpus.unwrap_or(1)))
+            .max(gpus.saturating_mul(refinements.cpus_per_gpu.unwrap_or(0).into()));
         let memory_mib = match request.memory {
+            Memory::Proportional if gpus > 0 && refinements.memory_per_gpu.is_some() => {
+                gpus.saturating_mul(refinements.memory_per_gpu.unwrap_or(0))
+            }
             Memory::PerNode(size) => size.saturating_mul(nodes),
             Memory::PerCpu(size) => size.saturating_mul(cpus),
             Memory::Proportional | Memory::All => {
@@ -272,14 +294,22 @@ impl Job {
         (!licenses.is_empty()).then(|| banyan_jobspec::gres::format(licenses))
     }
 
-    /// Whether the job has its nodes to itself.
-    pub fn is_exclusive(&self) -> bool {
-        self.extras.request.sharing == Sharing::Exclusive
+    /// The value of `Exclusive`.
+    pub fn exclusive(&self) -> &'static str {
+        match self.extras.request.sharing {
+            Sharing::Exclusive => "NODE",
+            _ if self.extras.request.refinements.owner.is_some() => "USER",
+            _ => "NO",
+        }
     }
 
     /// The value of `OverSubscribe`.
     pub fn oversubscribe(&self) -> &'static str {
-        if self.is_exclusive() { "NO" } else { "OK" }
+        match self.exclusive() {
+            "NODE" => "NO",
+            "NO" => "OK",
+            user => user,
+        }
     }
 
     /// The conditions that the job still waits for, each marked as Slurm marks it.
@@ -338,6 +368,7 @@ impl Job {
             array: self.info.array.map(|array| (self.array_id(), index(array))),
             name: self.info.name.clone(),
             step: None,
+            restarts: self.info.attempt.saturating_sub(1),
         };
         let fields = Fields {
             job: &job,

@@ -58,17 +58,17 @@ pub const JOB_FIELDS: &[Field<Job, Needs>] = &[
     field(' ', "Container", "CONTAINER", Nothing, |_| NULL),
     field(' ', "ContainerID", "CONTAINERID", Nothing, |_| NULL),
     field('O', "Contiguous", "CONTIGUOUS", Nothing, |_| 0.into()),
-    field('I', "Cores", "CORES_PER_SOCKET", Nothing, |_| "*".into()),
+    field('I', "Cores", "CORES_PER_SOCKET", Nothing, |job| Value::number_or(job.extras.request.refinements.min_cores_per_socket, "*")),
     field('X', "CoreSpec", "CORE_SPEC", Nothing, |_| NOT_APPLICABLE),
     field(' ', "cpus-per-task", "CPUS_PER_TASK", Nothing, |job| job.extras.request.cpus_per_task.into()),
-    field(' ', "cpus-per-tres", "CPUS_PER_TRES", Nothing, |_| NOT_APPLICABLE),
-    field(' ', "Deadline", "DEADLINE", Nothing, |_| NOT_APPLICABLE),
+    field(' ', "cpus-per-tres", "CPUS_PER_TRES", Nothing, |job| per_gpu(job.extras.request.refinements.cpus_per_gpu.map(u64::from))),
+    field(' ', "Deadline", "DEADLINE", Nothing, |job| Value::time_or(job.extras.deadline, "N/A")),
     field(' ', "DelayBoot", "DELAY_BOOT", Nothing, |_| "0:00".into()),
     field('E', "Dependency", "DEPENDENCY", Texts, |job| Value::or_null(job.dependency())),
     field(' ', "DerivedEC", "DERIVED_EC", Steps, |job| values::exit_code(derived_exit(job)).into()),
     field(' ', "EligibleTime", "ELIGIBLE_TIME", Nothing, |job| Value::time_or(job.extras.eligible_time, "N/A")),
     field('e', "EndTime", "END_TIME", Nothing, |job| Value::time_or(job.end(), job.start().map_or("N/A", |_| "NONE"))),
-    field(' ', "Exclusive", "EXCLUSIVE", Nothing, |job| if job.is_exclusive() { "NODE" } else { "NO" }.into()),
+    field(' ', "Exclusive", "EXCLUSIVE", Nothing, |job| job.exclusive().into()),
     field('x', "ExcNodes", "EXC_NODES", Texts, |job| job.extras.request.excluded.as_deref().unwrap_or_default().into()),
     field(' ', "exit_code", "EXIT_CODE", Nothing, |job| values::exit_code(job.info.exit).into()),
     field('f', "Feature", "FEATURES", Texts, |job| Value::or_null(job.extras.request.constraint.as_ref())),
@@ -85,19 +85,19 @@ pub const JOB_FIELDS: &[Field<Job, Needs>] = &[
     field(' ', "MaxCPUs", "MAX_CPUS", Nothing, |job| job.tres().cpus.into()),
     field(' ', "MaxNodes", "MAX_NODES", Nothing, |job| job.extras.request.max_nodes.unwrap_or(job.info.nodes).into()),
     field(' ', "MCSLabel", "MCSLABEL", Nothing, |_| NULL),
-    field(' ', "mem-per-tres", "MEM_PER_TRES", Nothing, |_| NOT_APPLICABLE),
+    field(' ', "mem-per-tres", "MEM_PER_TRES", Nothing, |job| per_gpu(job.extras.request.refinements.memory_per_gpu)),
     field('c', "MinCpus", "MIN_CPUS", Nothing, |job| job.min_cpus().into()),
-    field('m', "MinMemory", "MIN_MEMORY", Nothing, |job| Value::ranked(job.min_memory(), values::mebibytes(job.min_memory()))),
-    field(' ', "MinTime", "TIME_MIN", Nothing, |_| "0:00".into()),
-    field('d', "MinTmpDisk", "MIN_TMP_DISK", Nothing, |_| 0.into()),
+    field('m', "MinMemory", "MIN_MEMORY", Nothing, |job| size(job.min_memory())),
+    field(' ', "MinTime", "TIME_MIN", Nothing, |job| Value::duration_or(job.extras.min_time, "0:00")),
+    field('d', "MinTmpDisk", "MIN_TMP_DISK", Nothing, |job| size(job.extras.request.refinements.min_tmp.unwrap_or(0))),
     field('j', "Name", "NAME", Nothing, |job| job.info.name.as_str().into()),
     field(' ', "Network", "NETWORK", Nothing, |_| NULL),
     field('y', "Nice", "NICE", Nothing, |job| job.extras.nice.into()),
     field('N', "NodeList", "NODELIST", Nothing, |job| job.info.nodelist.as_str().into()),
     field(' ', "NTPerBoard", "NTASKS_PER_BOARD", Nothing, |_| 0.into()),
-    field(' ', "NTPerCore", "NTASKS_PER_CORE", Nothing, |_| NOT_APPLICABLE),
+    field(' ', "NTPerCore", "NTASKS_PER_CORE", Nothing, |job| Value::number_or(job.extras.request.refinements.tasks_per_core, "N/A")),
     field(' ', "NTPerNode", "NTASKS_PER_NODE", Nothing, |job| job.extras.request.tasks_per_node.unwrap_or(0).into()),
-    field(' ', "NTPerSocket", "NTASKS_PER_SOCKET", Nothing, |_| NOT_APPLICABLE),
+    field(' ', "NTPerSocket", "NTASKS_PER_SOCKET", Nothing, |job| Value::number_or(job.extras.request.refinements.tasks_per_socket, "N/A")),
     field('C', "NumCPUs", "CPUS", Nothing, |job| job.tres().cpus.into()),
     field('D', "NumNodes", "NODES", Nothing, |job| job.info.nodes.into()),
     field(' ', "NumTasks", "TASKS", Nothing, |job| job.info.tasks.into()),
@@ -129,7 +129,7 @@ pub const JOB_FIELDS: &[Field<Job, Needs>] = &[
     field(' ', "SiblingsViable", "VIABLE_SIBLINGS", Nothing, |_| "NA".into()),
     field(' ', "SiblingsViableRaw", "VIALBLE_SIBLINGS_RAW", Nothing, |_| "NA".into()),
     field('s', "Sluid", "SLUID", Nothing, |_| NOT_APPLICABLE),
-    field('H', "Sockets", "SOCKETS_PER_NODE", Nothing, |_| "*".into()),
+    field('H', "Sockets", "SOCKETS_PER_NODE", Nothing, |job| Value::number_or(job.extras.request.refinements.min_sockets, "*")),
     field(' ', "SPerBoard", "SOCKETS_PER_BOARD", Nothing, |_| 0.into()),
     field('S', "StartTime", "START_TIME", Nothing, |job| Value::time_or(job.start(), "N/A")),
     field('T', "State", "STATE", Nothing, |job| job.state().name.into()),
@@ -208,12 +208,24 @@ pub fn submit_host(job: &Job) -> Option<&str> {
     job.extras.paths.as_ref()?.submit_host.as_deref()
 }
 
-/// The sockets, cores and threads that the job asks for, with `*` for any number.
-pub fn sockets_cores_threads(job: &Job) -> String {
-    format!(
-        "*:*:{}",
-        Value::number_or(job.extras.request.threads_per_core, "*")
-    )
+fn sockets_cores_threads(job: &Job) -> String {
+    let request = &job.extras.request;
+    let counts = [
+        request.refinements.min_sockets,
+        request.refinements.min_cores_per_socket,
+        request.threads_per_core,
+    ];
+    counts
+        .map(|count| Value::number_or(count, "*").text)
+        .join(":")
+}
+
+fn per_gpu(amount: Option<u64>) -> Value<'static> {
+    Value::number_or(amount.map(|amount| format!("gres/gpu:{amount}")), "N/A")
+}
+
+fn size(mebibytes: u64) -> Value<'static> {
+    Value::ranked(mebibytes, values::mebibytes(mebibytes))
 }
 
 /// The worst exit of any recorded step of the job.

@@ -87,7 +87,7 @@ impl Node {
 
     /// The number of sockets.
     pub fn sockets(&self) -> u32 {
-        1
+        self.info.sockets.max(1)
     }
 
     /// The number of cores in each socket.
@@ -97,7 +97,7 @@ impl Node {
 
     /// The size of the file system for temporary files, in MiB.
     pub fn tmp_disk(&self) -> u64 {
-        0
+        self.info.tmp_mib
     }
 
     /// The state without its flags.

@@ -212,6 +212,11 @@ fn push_job(
 }
 
 fn chosen_columns(options: &Options) -> Outcome<Columns> {
+    if options.has("format") && options.has("long") {
+        return Err(fatal(
+            "Options -o(--format) and -l(--long) are mutually exclusive. Please remove one and retry.",
+        ));
+    }
     let lists = options
         .all_of(&["format", "brief", "long"])
         .map(|option| match option {
@@ -260,7 +265,7 @@ fn attempts(job: Job, has_earlier: bool) -> Vec<(Job, State)> {
         .filter(|_| has_earlier);
     let mut attempts =
         Vec::from_iter(records.map(|(position, record)| earlier_attempt(&job, position, record)));
-    let state = State::recorded(job.info.state, job.info.cause);
+    let state = job.recorded_state();
     attempts.push((job, state));
     attempts
 }

@@ -99,7 +99,7 @@ pub fn scancel(words: Vec<OsString>) -> Outcome {
         let jobs = cluster.jobs(&targets, filter, Parts::default()).await;
         let jobs = jobs.map_err(failure_of("slurm_load_jobs"))?;
         let is_selected = |job: &&Job| {
-            let own_state = State::recorded(job.info.state, job.info.cause);
+            let own_state = job.recorded_state();
             selection.includes(job) && state.is_none_or(|state| state == own_state)
         };
         let cancellation = Cancellation {
@@ -215,6 +215,9 @@ impl Cancellation<'_> {
         let is_cancel = self.action == Action::Cancel;
         if self.options.has("quiet") || (is_cancel && !self.options.has("verbose")) {
             return Ok(());
+        }
+        if is_cancel {
+            console::warn(&format!("Terminating job {}", target.text));
         }
         let reason = match has_ended && is_cancel {
             true => "Job/step already completing or completed",

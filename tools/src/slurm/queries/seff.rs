@@ -53,7 +53,7 @@ pub fn seff(words: Vec<OsString>) -> Outcome {
 
 fn describe(job: &Job) -> Vec<String> {
     let (info, tres) = (&job.info, job.tres());
-    let (state, nodes) = (State::recorded(info.state, info.cause), tres.nodes.max(1));
+    let (state, nodes) = (job.recorded_state(), tres.nodes.max(1));
     let mut lines = vec![format!("Job ID: {}", job.raw_id())];
     lines.extend(info.array.map(|_| format!("Array Job ID: {}", job.id())));
     lines.push(format!("Cluster: {CLUSTER_NAME}"));

@@ -22,6 +22,8 @@ const UNITS: [&str; 5] = ["K", "M", "G", "T", "P"];
 pub struct Value<'a> {
     /// What is printed.
     pub text: Cow<'a, str>,
+    /// Whether the text is printed in full even if its column is narrower, as times are.
+    pub overflows: bool,
     rank: i64,
 }
 
@@ -34,13 +36,26 @@ impl<'a> Value<'a> {
     /// A value that sorts by its text.
     pub const fn fixed(text: &'a str) -> Self {
         let text = Cow::Borrowed(text);
-        Self { text, rank: 0 }
+        Self {
+            text,
+            overflows: false,
+            rank: 0,
+        }
     }
 
     /// A value that sorts by `rank`, and then by its text.
     pub fn ranked(rank: impl TryInto<i64>, text: impl Into<Cow<'a, str>>) -> Self {
         let (rank, text) = (rank.try_into().unwrap_or(i64::MAX), text.into());
-        Self { text, rank }
+        Self {
+            text,
+            overflows: false,
+            rank,
+        }
+    }
+
+    fn overflowing(mut self) -> Self {
+        self.overflows = true;
+        self
     }
 
     /// The text, or `(null)`.
@@ -56,14 +71,14 @@ impl<'a> Value<'a> {
     /// The time, or else `otherwise`, which sorts last.
     pub fn time_or(when: Option<Timestamp>, otherwise: &'a str) -> Self {
         when.map_or(Self::ranked(i64::MAX, otherwise), |when| {
-            Self::ranked(seconds(when), time(when))
+            Self::ranked(seconds(when), time(when)).overflowing()
         })
     }
 
     /// The duration in the short form, or else `otherwise`, which sorts last.
     pub fn duration_or(span: Option<Duration>, otherwise: &'a str) -> Self {
         span.map_or(Self::ranked(i64::MAX, otherwise), |span| {
-            Self::ranked(span.as_secs(), short_duration(span))
+            Self::ranked(span.as_secs(), short_duration(span)).overflowing()
         })
     }
 

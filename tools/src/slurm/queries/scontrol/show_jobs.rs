@@ -9,9 +9,7 @@ use crate::console;
 use crate::failure::{Failure, Outcome};
 use crate::slurm::queries::cluster::{Cluster, INVALID_JOB, failure_of, recent_jobs};
 use crate::slurm::queries::job::{self, Job, Stream};
-use crate::slurm::queries::job_fields::{
-    JOB_FIELDS, derived_exit, sockets_cores_threads, submit_host,
-};
+use crate::slurm::queries::job_fields::{JOB_FIELDS, derived_exit, submit_host};
 use crate::slurm::queries::step::Step;
 use crate::slurm::queries::syntax::split_list;
 use crate::slurm::queries::target::{self, Target};
@@ -164,9 +162,10 @@ fn status_lines(job: &Job, has_details: bool) -> Vec<String> {
     );
     lines.extend([
         format!(
-            "RunTime={} TimeLimit={} TimeMin=N/A",
+            "RunTime={} TimeLimit={} TimeMin={}",
             values::duration(job.elapsed()),
-            values::limit(info.time_limit)
+            values::limit(info.time_limit),
+            extras.min_time.map_or("N/A".into(), values::duration)
         ),
         format!(
             "SubmitTime={} EligibleTime={}",
@@ -214,11 +213,12 @@ fn resource_lines(job: &Job, has_details: bool) -> Vec<String> {
     lines.extend(job.first_node().map(|node| format!("BatchHost={node}")));
     lines.extend([
         format!(
-            "NumNodes={nodes} NumCPUs={} NumTasks={} CPUs/Task={} ReqB:S:C:T=0:{}",
+            "NumNodes={nodes} NumCPUs={} NumTasks={} CPUs/Task={} ReqB:S:C:T=0:0:{}:{}",
             job.tres().cpus,
             info.tasks,
             request.cpus_per_task,
-            without_any_socket(job)
+            field("Cores"),
+            field("Threads")
         ),
         format!("ReqTRES={}", job.requested().list()),
         format!(
@@ -251,12 +251,6 @@ fn resource_lines(job: &Job, has_details: bool) -> Vec<String> {
         ),
     ]);
     lines
-}
-
-/// `S:C:T`, in which `S` is the number of sockets on a board, which no job asks for.
-fn without_any_socket(job: &Job) -> String {
-    let all = sockets_cores_threads(job);
-    format!("0:{}", all.split_once(':').unwrap_or_default().1)
 }
 
 /// What a running job has on each node. Which CPUs it has is known only to the nodes, so they are counted.
