@@ -234,15 +234,63 @@ mod tests {
             })
     }
 
+    fn reports() -> impl Strategy<Value = JobReport> {
+        (jobs(), "a|b{900}", 0..40_usize, any::<u64>()).prop_map(|(info, text, count, cores)| {
+            let amounts = Amounts {
+                cores,
+                gpus: cores,
+                memory_mib: cores,
+            };
+            let extras = JobExtras {
+                request: Arc::new(ResourceRequest {
+                    hosts: Some(text.clone()),
+                    ..ResourceRequest::default()
+                }),
+                held: Some(amounts),
+                dependency: Some(text.clone()),
+                paths: Some(Arc::new(JobPaths {
+                    directory: text,
+                    ..JobPaths::default()
+                })),
+                earlier_attempts: vec![
+                    AttemptRecord {
+                        cores,
+                        ..AttemptRecord::default()
+                    };
+                    count
+                ],
+                shares: vec![(1, amounts); count],
+                ..JobExtras::default()
+            };
+            JobReport { info, extras }
+        })
+    }
+
+    fn check<T: Differing>(
+        items: Vec<T>,
+        response: fn(Page<T>) -> Response,
+    ) -> Result<(), TestCaseError> {
+        let befores = std::iter::once(T::default()).chain(items.clone());
+        let sizes = items
+            .iter()
+            .zip(befores)
+            .map(|(item, before)| item.bytes_after(&before));
+        let estimate: usize = sizes.sum();
+        let (sent, mut bytes) = (response(Page { items, next: None }), Vec::new());
+        ciborium::into_writer(&sent, &mut bytes).unwrap();
+        prop_assert!(bytes.len() <= estimate);
+        prop_assert_eq!(
+            ciborium::from_reader::<Response, _>(&bytes[..]).unwrap(),
+            sent
+        );
+        Ok(())
+    }
+
     proptest! {
         #[test]
-        fn a_list_reads_back_and_keeps_within_its_estimate(items in vec(jobs(), 1..8)) {
-            let befores = std::iter::once(JobInfo::default()).chain(items.clone());
-            let estimate: usize = items.iter().zip(befores).map(|(item, before)| item.bytes_after(&before)).sum();
-            let (sent, mut bytes) = (Response::Jobs(Page { items, next: None }), Vec::new());
-            ciborium::into_writer(&sent, &mut bytes).unwrap();
-            prop_assert!(bytes.len() <= estimate);
-            prop_assert_eq!(ciborium::from_reader::<Response, _>(&bytes[..]).unwrap(), sent);
+        fn a_list_reads_back_and_keeps_within_its_estimate(jobs in vec(jobs(), 1..8), reports in vec(reports(), 1..8)) {
+            check(jobs, Response::Jobs)?;
+            check(reports, Response::Reports)?;
         }
     }
 }

@@ -83,6 +83,18 @@ fn a_requeued_job_has_a_record_for_each_attempt_and_its_script_until_it_ends() {
         output(&cluster, "sacct -DnP -o jobid,state"),
         format!("{earlier}{latest}")
     );
+    // After five minutes only `sacct` knows the job.
+    assert_eq!(output(&cluster, "squeue -hj1 -t all -o %t"), "CD\n");
+    let later = "DONT_FAKE_MONOTONIC=1 faketime -f +6m";
+    assert_error(
+        &cluster,
+        &format!("{later} squeue -j1"),
+        "slurm_load_jobs error: Invalid job id",
+    );
+    assert_eq!(
+        output(&cluster, &format!("{later} sacct -nPj1 -o jobid,state")),
+        latest
+    );
     cluster
         .run("show --script 1")
         .fails(1, &["job 1 has ended"]);

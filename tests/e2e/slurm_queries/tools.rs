@@ -150,3 +150,10 @@ fn batchspawner_can_tell_an_outage_from_a_jobs_end() {
         "{stderr}"
     );
 }
+
+#[test]
+fn the_first_command_of_a_new_instance_may_be_squeue() {
+    let listing = banyan_tests::Sandbox::default()
+        .run("start -N 3 --slurm sh -c 'squeue -o %i; sinfo -ho %D'");
+    assert_eq!(listing.ok(), "JOBID\n3\n");
+}

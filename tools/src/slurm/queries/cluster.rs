@@ -22,6 +22,8 @@ use crate::subinstance::{self, EnclosingJob};
 pub const MIN_JOB_AGE_SECONDS: i64 = 300;
 /// Slurm's text for a job that it does not know.
 pub const INVALID_JOB: &str = "Invalid job id specified";
+/// Slurm's text for a request that the user may not make.
+const DENIED: &str = "Access/permission denied";
 
 /// The instances that a command can address.
 pub struct Cluster {
@@ -211,9 +213,20 @@ fn slurm_failure(error: Error) -> Failure {
         _ if is_unreachable => {
             format!("Unable to contact slurm controller (connect failure): {error}")
         }
-        Some(ErrorKind::Denied) => format!("Access/{error}"),
+        Some(ErrorKind::Denied) => {
+            let reason = error.to_string();
+            format!(
+                "{DENIED}: {}",
+                reason.trim_start_matches("permission denied: ")
+            )
+        }
         _ => error.to_string(),
     })
+}
+
+/// Whether a call has failed because the user may not make it.
+pub fn is_denial(failure: &Failure) -> bool {
+    (failure.message.as_ref()).is_some_and(|message| message.starts_with(DENIED))
 }
 
 /// Returns a function that reports a failure as Slurm does when its library's `function` fails.

@@ -23,6 +23,7 @@ impl Columns {
             let (name, width) = item.split_once('%').unwrap_or((item, ""));
             let invalid = || Failure::new(format!("Invalid field requested: \"{item}\""));
             let width = match width {
+                _ if name.is_empty() => return Err(invalid()),
                 "" => None,
                 width => Some(width.parse::<i32>().map_err(|_| invalid())?),
             };

@@ -291,6 +291,8 @@ mod tests {
     proptest! {
         #[test]
         fn any_format_prints_one_line_for_a_row(format in "[%.:,0-9jCé-]{0,12}", name in ".{0,6}") {
+            let rows = [name.clone()];
+            prop_assert!(Order::parse(FIELDS, &format).into_iter().all(|order| order.sorted(&rows) == [&name]));
             for parse in [Format::from_letters, Format::from_names] {
                 prop_assert_eq!(parse(FIELDS, &format).render([&name], false).matches('\n').count(), 1);
             }

@@ -1,7 +1,7 @@
 //! The commands that list and control jobs, nodes and partitions.
 //!
 //! A command reads its options with [`syntax`], gets its [jobs](job) or [nodes](node) from the [`cluster`], and
-//! prints them through a table of fields: `squeue` and `sinfo` with a [`format`], `sacct` and `sstat` in
+//! prints them through a table of fields: `squeue` and `sinfo` with a [`format`](mod@format), `sacct` and `sstat` in
 //! [`columns`].
 
 mod accounting_fields;

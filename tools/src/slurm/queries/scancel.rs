@@ -4,12 +4,12 @@ use std::cmp::Reverse;
 use std::ffi::OsString;
 
 use banyan_api::Client;
-use banyan_api::message::{Change, JobFilter, Request};
+use banyan_api::message::{Change, ErrorKind, JobFilter, Request};
 use banyan_api::report::Parts;
 use banyan_jobspec::values::signal_number;
 use banyan_sched::{JobState, Role, Signal};
 
-use super::cluster::{Cluster, INVALID_JOB, failure_of, recent_jobs};
+use super::cluster::{Cluster, INVALID_JOB, failure_of, is_denial, recent_jobs};
 use super::job::{self, Job};
 use super::selection::Selection;
 use super::states::State;
@@ -155,14 +155,7 @@ impl Cancellation<'_> {
         let (own, others) = by_owner(self.confirmed(jobs)?);
         self.apply(self.action, own).await?;
         match self.apply(self.action, others).await {
-            Err(failure)
-                if failure
-                    .message
-                    .as_ref()
-                    .is_some_and(|text| text.starts_with("Access/")) =>
-            {
-                Ok(())
-            }
+            Err(failure) if is_denial(&failure) => Ok(()),
             outcome => outcome,
         }
     }
@@ -196,7 +189,10 @@ impl Cancellation<'_> {
                 {
                     Err(Failure::new("Job is pending execution"))
                 }
-                None => Ok(whole.extend(active)),
+                None => {
+                    whole.extend(active);
+                    Ok(())
+                }
             };
             outcome = outcome.and(result.map_err(|failure| kill_error(&target.text, failure)));
         }
@@ -344,7 +340,7 @@ impl Cancellation<'_> {
                 None => Change::Cancel(jobs),
             };
             match client.call(Request::Change(change)).await {
-                Err(error) if error.kind() == Some(banyan_api::message::ErrorKind::NotFound) => {
+                Err(error) if error.kind() == Some(ErrorKind::NotFound) => {
                     Err(Failure::new(INVALID_JOB))
                 }
                 result => Ok(result.map(drop)?),

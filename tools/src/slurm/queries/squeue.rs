@@ -88,7 +88,7 @@ pub fn squeue(words: Vec<OsString>) -> Outcome {
         EXPANDS_PATTERNS.store(options.has("expand-patterns"), Ordering::Relaxed);
         let listing = Listing::new(&options, &cluster).await?;
         match options.has("steps") {
-            true => list_steps(&options, &listing).await,
+            true => list_steps(&options, listing).await,
             false => list_jobs(&options, &listing).await,
         }
     })
@@ -118,7 +118,8 @@ async fn list_jobs(options: &Options, listing: &Listing<'_>) -> Outcome {
     options.print_listing(render).await
 }
 
-async fn list_steps(options: &Options, listing: &Listing<'_>) -> Outcome {
+async fn list_steps(options: &Options, mut listing: Listing<'_>) -> Outcome {
+    let names = std::mem::take(&mut listing.selection.names);
     let format = chosen_format(options, STEP_FIELDS, "%.15i %.8j %.9P %.8u %.9M %N");
     let order = Order::parse(STEP_FIELDS, options.value("sort").unwrap_or("P,i"))?;
     let parts = Parts {
@@ -128,6 +129,7 @@ async fn list_steps(options: &Options, listing: &Listing<'_>) -> Outcome {
     let render = async || {
         let (jobs, targets) = (listing.jobs(parts).await?, &listing.targets);
         let mut steps = Vec::from_iter(jobs.into_iter().flat_map(Step::active_in));
+        steps.retain(|step| names.is_empty() || names.contains(&step.record.name));
         steps.retain(|step| targets.is_empty() || targets.iter().any(|target| step.is_in(target)));
         Ok(format.render(order.sorted(&steps), !options.has("noheader")))
     };

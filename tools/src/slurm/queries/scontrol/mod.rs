@@ -155,9 +155,12 @@ impl Session {
             ("all" | "hide" | "verbose" | "exit" | "quit", []) | ("cluster", [CLUSTER_NAME]) => {
                 Ok(())
             }
-            ("details", []) => Ok(self.has_details = true),
-            ("oneliner", []) => Ok(self.is_one_line = true),
-            ("quiet", []) => Ok(self.is_quiet = true),
+            ("details" | "oneliner" | "quiet", []) => {
+                self.has_details |= command == "details";
+                self.is_one_line |= command == "oneliner";
+                self.is_quiet |= command == "quiet";
+                Ok(())
+            }
             ("help", []) => console::print(SYNTAX.help()),
             ("version", []) => crate::slurm::print_version(),
             ("ping", []) => show::ping(cluster).await,
