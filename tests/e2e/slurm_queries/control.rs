@@ -28,6 +28,7 @@ fn a_signal_reaches_the_steps_the_script_or_both() {
     );
     output(&cluster, "sbatch job.sh");
     wait_until("the step", || cluster.path("step").exists());
+    await_output(&cluster, "squeue -hs -n step.sh -o %i", "1.0\n");
     for (option, expected) in [
         ("-s USR1", "USR1\n"),
         ("-b -s USR2", "USR1\nUSR2\n"),
@@ -160,6 +161,10 @@ fn partitions_are_made_and_changed_and_what_banyan_lacks_is_refused_by_name() {
     output(&cluster, "scontrol update job=1 numnodes=1");
     await_output(&cluster, "squeue -ho '%N %C'", "n0 1\n");
     for (line, message) in [
+        (
+            "scontrol update part=all maxtime=5 defaulttime=6",
+            "scontrol: error: the default time or size",
+        ),
         ("squeue --json", "squeue: error: --json is not supported"),
         (
             "sacct --env-vars",

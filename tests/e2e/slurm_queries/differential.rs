@@ -54,6 +54,7 @@ fn transcript(shell: impl Fn() -> Command, [a, b]: [&str; 2]) -> Vec<(&'static s
         shell
             .env("A", a)
             .env("B", b)
+            .env("TZ", &*super::NOON_ZONE)
             .args(["-c", RUNNER, "runner", line]);
         shell.run().ok()
     };

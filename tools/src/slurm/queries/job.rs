@@ -1,6 +1,6 @@
 //! A job in Slurm's terms.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
@@ -405,7 +405,7 @@ pub fn named<'a>(jobs: &'a [Job], name: &JobName) -> Vec<&'a Job> {
 /// Joins the members of each array that have never started, and wait alike, into one job. `are_whole` says
 /// that the arrays were not selected member by member.
 pub fn fold(jobs: Vec<Job>, are_whole: bool) -> Vec<Job> {
-    let (mut rows, mut groups) = (Vec::<Job>::with_capacity(jobs.len()), HashMap::new());
+    let (mut rows, mut groups) = (Vec::<Job>::with_capacity(jobs.len()), BTreeMap::new());
     for job in jobs {
         let is_new = job.info.state == JobState::Pending && job.info.attempt == 1;
         let Some((array, index)) = job.info.array.filter(|_| is_new) else {
@@ -414,7 +414,7 @@ pub fn fold(jobs: Vec<Job>, are_whole: bool) -> Vec<Job> {
         };
         // Only the first member can be at the head of the queue.
         let wait = job.extras.wait.filter(|&wait| wait != WaitReason::Priority);
-        let wait = wait.unwrap_or(WaitReason::Resources);
+        let wait = wait_code(wait.unwrap_or(WaitReason::Resources));
         let key = (Rc::as_ptr(&job.instance), array, job.extras.update_id, wait);
         let (_, indices) = groups.entry(key).or_insert_with(|| {
             rows.push(job);

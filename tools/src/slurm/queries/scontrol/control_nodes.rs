@@ -138,9 +138,18 @@ pub async fn update_partition(
             });
         }
         let index = rules.require_partition(name).map_err(Failure::new)?;
-        others
-            .iter()
-            .try_for_each(|assignment| edit_partition(&mut rules.partitions, index, assignment))
+        for assignment in &others {
+            edit_partition(&mut rules.partitions, index, assignment)?;
+        }
+        let partition = &rules.partitions[index];
+        if exceeds(partition.default_time, partition.max_time)
+            || exceeds(partition.default_nodes, partition.max_nodes)
+        {
+            return Err(Failure::new(format!(
+                "the default time or size of partition {name} would exceed its maximum"
+            )));
+        }
+        Ok(())
     };
     if is_new || !others.is_empty() {
         edit_settings(cluster, edit).await?;
@@ -159,6 +168,10 @@ pub async fn update_partition(
         None if assignments.is_empty() && !is_new => Err(complain("No changes specified")),
         None => Ok(()),
     }
+}
+
+fn exceeds<T: Ord>(default: Option<T>, most: Option<T>) -> bool {
+    most.is_some() && default > most
 }
 
 fn edit_partition(partitions: &mut [Partition], index: usize, assignment: &Assignment) -> Outcome {
