@@ -40,11 +40,15 @@ impl<'a> JobReporter<'a> {
     pub fn report(&mut self, id: JobId, job: &Job, spec: &Arc<JobSpec>, user: &User) -> JobReport {
         let (info, wait) = self.describer.describe_with_wait(id, job, spec, user);
         let (parts, table) = (self.parts, &self.state.jobs);
-        self.cached
-            .take_if(|summary| !Arc::ptr_eq(&summary.spec, spec));
+        let previous = (self.cached).take_if(|summary| !Arc::ptr_eq(&summary.spec, spec));
+        // A shared request is not copied, and the page's encoding compares it by its address.
+        let alike = previous.filter(|previous| previous.spec.request == spec.request);
         let summary = self.cached.get_or_insert_with(|| SpecSummary {
             spec: spec.clone(),
-            request: Arc::new(shortened_request(&spec.request, parts)),
+            request: match alike {
+                Some(previous) => previous.request,
+                None => Arc::new(shortened_request(&spec.request, parts)),
+            },
             paths: parts.texts.then(|| Arc::new(paths(spec))),
         });
         let (earlier, latest) = match job.records.split_last() {

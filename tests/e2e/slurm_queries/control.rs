@@ -244,3 +244,25 @@ fn another_user_sees_no_paths_and_cancels_nothing() {
     assert_eq!(run(bob, "scancel -p all").ok(), "");
     assert_eq!(run(bob, "squeue -t all -ho '%i %t'").ok(), "2 CA\n1 R\n");
 }
+
+#[test]
+fn a_limit_a_deadline_and_a_lost_node_have_their_own_states() {
+    let cluster = start(Cluster::plan(1));
+    output(
+        &cluster,
+        "sbatch -t 0:01 --wrap 'sleep 600'; sbatch -H -t 0:01 --deadline now+4 --wrap true",
+    );
+    let states = "squeue -h -t all -Si -o '%T %r'";
+    await_output(&cluster, states, "TIMEOUT TimeLimit\nDEADLINE DeadLine\n");
+    output(&cluster, "sbatch --no-requeue --wrap 'sleep 600'");
+    await_output(&cluster, "squeue -ho %t", "R\n");
+    output(
+        &cluster,
+        "scontrol update node=n0 state=down reason=test; sbatch -w n0 --wrap true",
+    );
+    await_output(
+        &cluster,
+        &format!("{states} -j3,4"),
+        "NODE_FAIL NodeDown\nPENDING ReqNodeNotAvail\n",
+    );
+}

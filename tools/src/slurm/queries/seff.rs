@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use banyan_api::message::JobFilter;
 use banyan_api::report::Parts;
-use banyan_sched::{JobState, Memory};
+use banyan_sched::{Exit, JobState, Memory};
 
 use super::job::Job;
 use super::states::State;
@@ -66,7 +66,11 @@ fn describe(job: &Job) -> Vec<String> {
         true => format!(
             "State: {} (exit code {})",
             state.name,
-            info.exit.map_or(0, |exit| exit.status())
+            if let Some(Exit::Code(code)) = info.exit {
+                code
+            } else {
+                0
+            }
         ),
         false => format!("State: {}", state.name),
     });
