@@ -250,7 +250,7 @@ fn a_limit_a_deadline_and_a_lost_node_have_their_own_states() {
     let cluster = start(Cluster::plan(1));
     output(
         &cluster,
-        "sbatch -t 0:01 --wrap 'sleep 600'; sbatch -H -t 0:01 --deadline now+4 --wrap true",
+        "sbatch -t 0:01 --wrap 'sleep 600'; sbatch -H -t 0:01 --deadline now+8 --wrap true",
     );
     let states = "squeue -h -t all -Si -o '%T %r'";
     await_output(&cluster, states, "TIMEOUT TimeLimit\nDEADLINE DeadLine\n");
