@@ -75,6 +75,9 @@ pub struct Process {
     pub output: Option<BString>,
     /// The file name pattern for standard error.
     pub error: Option<BString>,
+    /// Whether standard error stays out of the file for standard output, and goes where it would without that
+    /// file. A keeper of release 0.1 writes it to the file even so.
+    pub separates_error: bool,
     /// The only rank whose standard output is kept.
     pub output_rank: Option<u32>,
     /// The only rank whose standard error is kept.

@@ -29,6 +29,10 @@ pub struct RemoteOrigin {
     /// Whether the tasks wait for [`JobCommand::Start`](crate::JobCommand::Start) once their nodes are ready.
     #[serde(rename = "needs_go")]
     pub needs_approval: bool,
+    /// Whether a user may requeue the job here. That needs every instance up to the origin to know
+    /// [`JobReport::Requeue`](crate::JobReport::Requeue), so one of cluster version 1 clears this.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub takes_requeue: bool,
     /// Describes the whole job, if this remote job is only a part of it.
     pub span: Option<JobSpan>,
 }

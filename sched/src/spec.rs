@@ -120,7 +120,8 @@ impl JobSpec {
     /// correctly without them.
     pub fn version(&self) -> ClusterVersion {
         let has_new_symbol = (self.process.file_patterns()).any(|name| pattern::has_restarts(name));
-        match self.request.refinements.is_set() || self.start_limits.is_set() || has_new_symbol {
+        let has_new_streams = has_new_symbol || self.process.separates_error;
+        match self.request.refinements.is_set() || self.start_limits.is_set() || has_new_streams {
             true => ClusterVersion::V2,
             false => ClusterVersion::V1,
         }
@@ -132,8 +133,9 @@ impl JobSpec {
             self.labels = Labels::default();
             self.request.refinements = Sparse::default();
             self.start_limits = Sparse::default();
+            self.process.separates_error = false;
             if let Some(origin) = &mut self.remote_origin {
-                (origin.submitted, origin.first_step) = (None, 0);
+                (origin.submitted, origin.first_step, origin.takes_requeue) = (None, 0, false);
             }
         }
     }

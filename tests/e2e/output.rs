@@ -169,8 +169,16 @@ fn a_stream_that_is_sent_to_itself_is_not_lost() {
         let refused = cluster.run(&format!("submit {options} true"));
         refused.fails(2, &["is a descriptor of this command"]);
     }
-    let refused = cluster.run("submit -o file -e /dev/stderr true");
-    refused.fails(2, &["cannot be combined with -o"]);
+    let task = "sh -c 'echo out; echo err >&2'";
+    for error in ["/dev/stderr", "all", "0"] {
+        let run = cluster
+            .run(&format!("run -o file -e {error} {task}"))
+            .exits(0);
+        assert_eq!([cluster.read("file"), run.stderr], ["out\n", "err\n"]);
+    }
+    let id = cluster.submit(&format!("--wait -o queued -e /dev/stderr {task}"));
+    let logs = cluster.run(&format!("logs {id}")).exits(0);
+    assert_eq!([logs.text(), logs.stderr], ["out\n", "err\n"]);
 }
 
 #[test]
@@ -209,13 +217,8 @@ fn files_take_the_output() {
     ));
     assert_eq!(cluster.read(&format!("a_b-{id}.out")), "out\nout\n");
     assert_eq!(cluster.read(&format!("{id:03}.err")), "err\nerr\n");
-    assert!(
-        cluster
-            .run(&format!("logs {id}"))
-            .exits(0)
-            .stderr
-            .contains(".out")
-    );
+    let logs = cluster.run(&format!("logs {id}")).exits(0);
+    assert_eq!([logs.text(), logs.stderr], ["out\nout\n", "err\nerr\n"]);
 
     assert_eq!(cluster.run(&format!("run -e only {task}")).ok(), "out\n");
     assert_eq!(cluster.read("only"), "err\n");

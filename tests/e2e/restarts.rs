@@ -45,7 +45,7 @@ fn a_job_that_ends_while_no_agent_runs_keeps_its_status_and_output() {
         cluster
             .run(&format!("wait {id}"))
             .exits(CounterTasks::STATUS);
-        let output = cluster.run(&format!("logs {id}")).text() + &cluster.read("out");
+        let output = cluster.run(&format!("logs {id}")).ok();
         counter_tasks.check(&cluster, &output).unwrap();
         assert_eq!(cluster.job(id)["attempt"], 1);
     }

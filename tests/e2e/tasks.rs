@@ -24,8 +24,10 @@ fn the_exit_status_is_the_largest_of_the_tasks() {
         cluster
             .run("run -n 4 sh -c 'exit $((BANYAN_RANK * 5 % 12))'")
             .exits(10)
-            .stderr,
-        ""
+            .stderr
+            .rsplit_once(": ")
+            .map(|(_, ending)| ending),
+        Some("rank 2 exited with status 10\n")
     );
     assert_eq!(
         (&cluster.job(1)["exit_code"], &cluster.job(1)["cause"]),

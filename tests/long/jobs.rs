@@ -252,7 +252,11 @@ impl Job {
     /// How many lines each task has in `output`, after checking that all are its own and in order.
     fn count_lines(&self, output: &str) -> BTreeMap<String, u32> {
         let mut counts = BTreeMap::new();
-        for line in output.lines() {
+        let is_notice = |line: &str| {
+            let notices = [" is being stopped: ", " starts again: "];
+            line.starts_with("banyan: job ") && notices.iter().any(|notice| line.contains(notice))
+        };
+        for line in output.lines().filter(|line| !is_notice(line)) {
             let task = line.split(' ').nth(1).unwrap_or_default();
             let count = counts.entry(task.to_owned()).or_insert(0);
             let expected = format!("{} {task} {count}", self.spec.name);

@@ -34,10 +34,11 @@ use bstr::BString;
 use crate::io::{FileWrites, Offsets, WriterEpoch};
 
 /// The file name pattern for a channel, if it goes to a file. Standard error without a pattern of its own
-/// goes to the file of standard output.
+/// goes to the file of standard output, unless the job separates it.
 pub fn pattern_for(process: &Process, channel: OutputChannel) -> Option<&BString> {
     match (channel, &process.error) {
         (OutputChannel::Stderr, Some(pattern)) => Some(pattern),
+        (OutputChannel::Stderr, None) if process.separates_error => None,
         _ => process.output.as_ref(),
     }
 }

@@ -40,6 +40,7 @@ impl JobMessage {
                 JobReport::Stopping(end) | JobReport::Ended(end) => {
                     end.end_cause.as_mut().map(|(_, reason)| reason)
                 }
+                JobReport::Requeue { reason, .. } => Some(reason),
                 JobReport::Returned(refusal) => refusal.as_mut(),
             },
         };
@@ -177,6 +178,14 @@ pub enum JobReport {
     /// This part is being stopped, so the other parts must be stopped too.
     #[serde(rename = "Troubled")]
     Stopping(ShareEnd),
+    /// A user of the child has asked to requeue the job, which only the origin can do. Sent only for a job
+    /// that [takes a requeue](crate::RemoteOrigin::takes_requeue).
+    Requeue {
+        /// Who has asked.
+        reason: JobReason,
+        /// Whether the job is then to be held.
+        is_held: bool,
+    },
     /// The job's tasks have all ended, or will never start.
     Ended(ShareEnd),
     /// The job has not started, and goes back to the parent. If there is a reason, the child has refused the

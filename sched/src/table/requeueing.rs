@@ -1,7 +1,9 @@
 //! Sends a job that has left the queue back to it, at a user's request or after the loss of a node.
 
 use super::JobTable;
-use crate::{EndCause, Event, JobId, JobKind, JobReason, MAX_ATTEMPTS, Phase, Stamp, Tolerate};
+use crate::{
+    EndCause, Event, JobId, JobKind, JobReason, JobReport, MAX_ATTEMPTS, Phase, Stamp, Tolerate,
+};
 
 /// Why a user cannot requeue a job. The wording follows the job's id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -17,32 +19,39 @@ pub enum RequeueRefusal {
     Foreground,
     #[error("was submitted with --no-requeue")]
     NotRequeueable,
-    #[error("is lent by a parent instance, and can be requeued only there")]
+    #[error("is lent by a parent instance, and cannot be requeued here")]
     Remote,
 }
 
 impl JobTable {
     /// Stops a job that is starting or running, and queues it again as if it had been submitted now. Its
-    /// dependants keep waiting. Needs cluster version 2.
+    /// dependants keep waiting. For a remote job, this only asks the parent. Needs cluster version 2.
     pub fn requeue(
         &mut self,
         stamp: Stamp,
         id: JobId,
         reason: JobReason,
+        is_held: bool,
     ) -> Result<(), RequeueRefusal> {
         let (job, definition) = self.get(id).ok_or(RequeueRefusal::Ended)?;
         let end_cause = job.attempt().and_then(|attempt| attempt.end_cause.as_ref());
+        let origin = definition.spec.remote_origin.as_ref();
         match (&job.phase, definition.spec.kind) {
             (Phase::Ended(_), _) => Err(RequeueRefusal::Ended),
             (Phase::Pending | Phase::Delegated(_), _) => Err(RequeueRefusal::Pending),
             (_, JobKind::Foreground | JobKind::Exec) => Err(RequeueRefusal::Foreground),
-            _ if definition.spec.remote_origin.is_some() => Err(RequeueRefusal::Remote),
-            (_, JobKind::Background { requeue: false }) => Err(RequeueRefusal::NotRequeueable),
             _ if matches!(end_cause, Some((EndCause::Cancelled, _))) => {
                 Err(RequeueRefusal::Cancelled)
             }
+            (Phase::Running(_), _) if origin.is_some_and(|origin| origin.takes_requeue) => Ok(()),
+            _ if origin.is_some() => Err(RequeueRefusal::Remote),
+            (_, JobKind::Background { requeue: false }) => Err(RequeueRefusal::NotRequeueable),
             _ => Ok(()),
         }?;
+        if origin.is_some() {
+            self.send_report(id, JobReport::Requeue { reason, is_held }, None);
+            return Ok(());
+        }
         let age = stamp.uptime.saturating_sub(definition.submission.submitted);
         if let Some(job) = self.job_mut(id) {
             let requeues = job.user_requeues.get_or_insert_default();
@@ -54,6 +63,9 @@ impl JobTable {
             self.enter_queue_again(stamp, id);
         } else {
             self.end_with_cause(stamp, id, EndCause::Requeued, reason);
+        }
+        if is_held {
+            self.set_hold(stamp, id, true);
         }
         Ok(())
     }

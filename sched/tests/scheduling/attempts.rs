@@ -181,7 +181,7 @@ fn the_record_of_a_short_job_is_small() {
 }
 
 fn requeue(cluster: &mut Cluster, job: JobId) -> Result<(), RequeueRefusal> {
-    cluster.change(|table, stamp, _| table.requeue(stamp, job, "by the test".into()))
+    cluster.change(|table, stamp, _| table.requeue(stamp, job, "by the test".into(), false))
 }
 
 #[test]

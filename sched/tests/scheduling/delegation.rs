@@ -174,6 +174,7 @@ fn accept(cluster: &mut Cluster, delegation: u64, is_part: bool) -> JobId {
         first_step: 0,
         prefix: "c1/".into(),
         needs_approval: false,
+        takes_requeue: true,
         span,
     };
     cluster.submit(JobSpec {

@@ -1,9 +1,9 @@
-//! Jobs that lose a node.
+//! Jobs that lose a node, or are requeued.
 
-use banyan_api::message::{Await, Change, Request};
+use banyan_api::message::{Await, Change, Query, Request, Response};
 use banyan_api::view::STATUS_FAULT;
 use banyan_sched::{FailureCause, JobState};
-use banyan_simnet::{Job, Program, Sim, SimResult, node_name, secs};
+use banyan_simnet::{Job, Program, Sim, SimResult, millis, node_name, secs};
 
 use crate::{deepest_branch, workers};
 
@@ -143,5 +143,44 @@ fn a_time_limit_holds_on_a_node_whose_clock_is_hours_off() -> SimResult {
         "{:?}",
         sim.now() - began
     );
+    Ok(())
+}
+
+#[test]
+fn a_requeue_that_no_node_has_heard_of_survives_the_leader() -> SimResult {
+    let mut sim = Sim::booted(6, 2)?;
+    let job = sim.submit(Job::of(Program::lasting(secs(100), 40)).across(2))?;
+    sim.run_for(secs(1))?;
+    let (leader, jobs, is_held) = (sim.expect_leader(), vec![job.into()], false);
+    sim.partition(&workers(&sim));
+    let requeue = sim.begin(
+        &[leader],
+        Request::Change(Change::Requeue { jobs, is_held }),
+    );
+    sim.finish(requeue)?;
+    sim.crash(leader);
+    sim.heal();
+    let info = sim.wait(job)?;
+    assert_eq!((info.state, info.attempt), (JobState::Completed, 2));
+    sim.audit()
+}
+
+#[test]
+fn a_query_for_a_jobs_usage_does_not_wait_long_for_a_silent_node() -> SimResult {
+    let mut sim = Sim::booted(6, 2)?;
+    let (leader, leaf) = (sim.expect_leader(), deepest_branch(&sim)[0]);
+    let job = sim.submit(Job::of(Program::lasting(secs(100), 0)).across(6))?;
+    for (is_silent, limit) in [(false, millis(100)), (true, millis(700))] {
+        sim.run_for(secs(3))?;
+        if is_silent {
+            sim.partition(&[leaf]);
+        }
+        let began = sim.now();
+        let query = sim.begin(&[leader], Request::Query(Query::Job(job.into())));
+        let Response::Job(detail) = sim.finish(query)? else {
+            panic!("the answer is no job");
+        };
+        assert!(detail.info.usage.is_some() && sim.now() - began < limit);
+    }
     Ok(())
 }

@@ -104,6 +104,18 @@ fn a_requeue_passes_three_levels_and_a_failed_task_is_named_through_them() {
 }
 
 #[test]
+fn a_lent_script_requeues_itself() {
+    let [top, _mid, _low] = &three_levels();
+    let lines = "echo $BANYAN_ATTEMPT; [ $BANYAN_ATTEMPT = 3 ] || banyan requeue $SLURM_JOB_ID";
+    top.script("job.sh", lines);
+    for place in ["-w mid/low/n1", "-N 4"] {
+        top.run(&format!("batch -W {place} -o out -e err job.sh"))
+            .ok();
+        assert_eq!(top.read("out"), "1\n2\n3\n", "{}", top.read("err"));
+    }
+}
+
+#[test]
 fn an_array_is_spread_and_each_member_runs_once() {
     let [parent, _east, _west] = &parent_with_two_children();
     parent

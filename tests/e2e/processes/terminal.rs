@@ -23,7 +23,7 @@ fn rank_0_has_a_terminal_that_gets_every_key_and_the_windows_size() {
         while :; do sleep 0.02; done";
     cluster.write("task", task);
     let resize = "(until [ -e go ]; do sleep 0.02; done; stty rows 50 </dev/tty) &";
-    let line = format!("stty rows 30 cols 100; {resize} banyan run -N 2 --pty sh task");
+    let line = format!("stty rows 30 cols 100; {resize} banyan run -w n0,n1 --pty sh task");
     let mut terminal = open(&cluster, &line);
     terminal.await_text("size 30 100", 1);
     terminal.press("helx");
@@ -35,7 +35,9 @@ fn rank_0_has_a_terminal_that_gets_every_key_and_the_windows_size() {
     terminal.press("\x03");
     let (_, screen) = terminal.finish();
     assert!(
-        screen.ends_with("interrupted\nstatus 7\nrestored\n"),
+        screen.ends_with(
+            "interrupted\nbanyan: job 1 failed: n0: rank 0 exited with status 7\nstatus 7\nrestored\n"
+        ),
         "{screen:?}"
     );
     assert_eq!(screen.matches("helx").count(), 1, "{screen:?}");

@@ -32,9 +32,12 @@ fn an_allocation_gives_out_only_what_it_has() {
         ],
         [3, 3, 100]
     );
-    cluster
-        .run("alloc -n 2 banyan run -n 3 true")
-        .fails(1, &["3"]);
+    let refused = cluster.run("alloc -n 2 banyan run -n 3 true").exits(1);
+    assert!(
+        refused.stderr.contains("needs 3 cores"),
+        "{}",
+        refused.stderr
+    );
 }
 
 #[test]
@@ -181,9 +184,12 @@ fn the_sites_own_file_gives_it_no_more_than_its_job_has() {
         "2\n"
     );
     for greedy in ["-G 2", "--mem 101"] {
-        cluster
-            .run(&format!("{alloc} {greedy} true"))
-            .fails(1, &["ask for less"]);
+        let refused = cluster.run(&format!("{alloc} {greedy} true")).exits(1);
+        assert!(
+            refused.stderr.ends_with("ask for less\n"),
+            "{}",
+            refused.stderr
+        );
     }
 }
 
@@ -213,10 +219,10 @@ fn a_cancel_tells_each_process_once_and_leaves_it_time() {
     cluster.run(&format!("cancel {id}")).ok();
     await_output(&cluster, id, "told", 2);
     cluster.write("go", "");
-    assert_eq!(
-        sorted(&ended(&cluster, id, 143)),
-        "ready,ready,saved,saved,told,told"
-    );
+    let lines = sorted(&ended(&cluster, id, 143));
+    let (notice, of_tasks) = lines.split_once(',').unwrap();
+    assert!(notice.contains("is being stopped: cancelled by"), "{lines}");
+    assert_eq!(of_tasks, "ready,ready,saved,saved,told,told");
 }
 
 #[test]

@@ -300,9 +300,6 @@ fn a_stream_is_refused_if_its_output_would_be_lost() {
         ("-N 2 -o 2", "no rank 2"),
         ("-N 1-2 --ntasks-per-node 2 -e 4", "no rank 4"),
         ("-w n[1-3] -i 3", "no rank 3"),
-        ("-o none -e all", "cannot be combined"),
-        ("-o none -e 0", "cannot be combined"),
-        ("-o file -e /dev/stderr", "cannot be combined"),
     ] {
         let error = parse_run(options).unwrap_err();
         assert!(error.contains(expected), "{options}: {error}");
@@ -312,6 +309,7 @@ fn a_stream_is_refused_if_its_output_would_be_lost() {
         "-w n[1-3] -i 2",
         "-G 4 -o 3",
         "-o file -e 0",
+        "-o none -e all",
         "-o 0 -e all",
     ] {
         assert!(parse_run(options).is_ok(), "{options}");

@@ -133,20 +133,19 @@ impl State {
         {
             return Err(denied(format_args!("an operator has held job {id}")));
         }
-        jobs.retain(|&id| self.set_hold(user, id, is_held));
+        jobs.retain(|&id| self.jobs.set_hold(self.stamp, id, is_held));
+        jobs.iter().for_each(|&id| self.attribute_hold(user, id));
         match jobs.is_empty() {
             true => Err(wrong_state_error(names, "pending")),
             false => Ok(()),
         }
     }
 
-    /// Returns whether the job is in a state to be held or released.
-    fn set_hold(&mut self, user: &User, id: JobId, is_held: bool) -> bool {
-        let is_taken = self.jobs.set_hold(self.stamp, id, is_held);
-        if is_taken && self.uid_of(id).is_some_and(|owner| owner != user.uid) {
+    /// Makes the job's hold, if it has one, an operator's unless `user` owns the job.
+    fn attribute_hold(&mut self, user: &User, id: JobId) {
+        if self.uid_of(id).is_some_and(|owner| owner != user.uid) {
             self.jobs.mark_admin_hold(id);
         }
-        is_taken
     }
 
     /// Fails if none of the jobs can be requeued, with the reason of the last that has not ended.
@@ -161,9 +160,11 @@ impl State {
         });
         let (mut has_requeued, mut refusal) = (false, RequeueRefusal::Ended);
         for id in self.find_jobs(names)? {
-            match self.jobs.requeue(self.stamp, id, reason.clone()) {
-                Ok(()) if is_held => has_requeued |= self.set_hold(user, id, true),
-                Ok(()) => has_requeued = true,
+            match self.jobs.requeue(self.stamp, id, reason.clone(), is_held) {
+                Ok(()) => {
+                    has_requeued = true;
+                    self.attribute_hold(user, id);
+                }
                 Err(RequeueRefusal::Ended) => {}
                 Err(other) => refusal = other,
             }

@@ -177,6 +177,7 @@ impl JobTable {
                 first_step: job.next_step(),
                 prefix: String::new(),
                 needs_approval: !self.may_requeue(first),
+                takes_requeue: spec.kind == JobKind::Background { requeue: true },
                 span: None,
             },
         };

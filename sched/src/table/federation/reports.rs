@@ -104,6 +104,11 @@ impl JobTable {
             },
             JobReport::Stopping(end) => JobReport::Stopping(part.translate_end(end, self.version)),
             JobReport::Ended(end) => JobReport::Ended(part.translate_end(end, self.version)),
+            JobReport::Requeue { .. } if self.version < ClusterVersion::V2 => return,
+            JobReport::Requeue { reason, is_held } => JobReport::Requeue {
+                reason: part.attribute(reason, self.version),
+                is_held: *is_held,
+            },
             JobReport::Returned(refusal) => {
                 let attribute = |reason| part.attribute(reason, self.version);
                 JobReport::Returned(refusal.as_ref().map(attribute))
@@ -175,7 +180,12 @@ impl JobTable {
                 let end = ShareEnd::with_cause(EndCause::NodeLost, reason);
                 self.end_part(stamp, id, part.link, &end, usage);
             }
-            (JobReport::Placed(_), false) | (JobReport::Stopping(_), true) => {}
+            // The job may have been cancelled meanwhile, and is then not requeued.
+            (JobReport::Requeue { reason, is_held }, false) => {
+                _ = self.requeue(stamp, id, reason.clone(), *is_held)
+            }
+            (JobReport::Placed(_), false)
+            | (JobReport::Stopping(_) | JobReport::Requeue { .. }, true) => {}
         }
     }
 

@@ -44,8 +44,8 @@ pub fn set_output(spec: &mut JobSpec, name: Option<&BString>) -> Result<(), Stri
     Ok(())
 }
 
-/// Call this after [`set_output`]. Without a file of its own, standard error goes to standard output's file.
-/// So a value that asks for anything else is refused.
+/// Call this after [`set_output`]. A value that names no file keeps standard error out of standard output's
+/// file.
 pub fn set_error(spec: &mut JobSpec, name: Option<&BString>) -> Result<(), String> {
     let Some(name) = name.filter(|&name| name != "/dev/stdout") else {
         return Ok(());
@@ -54,14 +54,8 @@ pub fn set_error(spec: &mut JobSpec, name: Option<&BString>) -> Result<(), Strin
         true => Stdin::All,
         false => parse(name, spec)?,
     };
-    if let Some(file) = &spec.process.output
-        && (stream == Stdin::All || (matches!(stream, Stdin::Rank(_)) && file == NULL_FILE))
-    {
-        return Err(format!(
-            "-e {name} cannot be combined with -o {file:?}; give -e a file too, or leave -o out and redirect standard output"
-        ));
-    }
     (spec.process.error, spec.process.error_rank) = destination(stream);
+    spec.process.separates_error = spec.process.output.is_some() && spec.process.error.is_none();
     Ok(())
 }
 
