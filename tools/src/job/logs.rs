@@ -58,6 +58,7 @@ pub async fn logs(instances: &Instances, args: LogsArgs) -> Outcome {
         };
         return instances.for_each(args.jobs, delete).await;
     }
+    let mut lacks_files = false;
     for names in args.jobs.chunk_by(|a, b| a.instance == b.instance) {
         let enclosing = enclosing_identity(instances, &names[0].instance).await;
         let mut names = names.to_vec();
@@ -69,17 +70,22 @@ pub async fn logs(instances: &Instances, args: LogsArgs) -> Outcome {
                 client: &mut client,
                 enclosing: enclosing.as_ref(),
                 follow: args.follow,
+                lacks_files: false,
             };
             for job in jobs {
                 logs.print(job).await?;
             }
+            lacks_files |= logs.lacks_files;
             Ok(())
         };
         if !names.is_empty() {
             instances.for_each(names, print_each).await?;
         }
     }
-    Ok(())
+    match lacks_files {
+        true => Err(Failure::silent(1)),
+        false => Ok(()),
+    }
 }
 
 /// Prints the files of a step whose instance is gone.
@@ -100,6 +106,8 @@ struct JobLogs<'a> {
     client: &'a mut Client,
     enclosing: Option<&'a JobIdentity>,
     follow: bool,
+    /// Whether a job's file was reported as not visible. That does not keep other jobs from being printed.
+    lacks_files: bool,
 }
 
 impl JobLogs<'_> {
@@ -175,15 +183,13 @@ impl JobLogs<'_> {
         files.reader.print_new(detail, &names)?;
         let age = list::run_time(&detail.info, super::now());
         let is_young = !detail.info.state.has_ended() && age.is_none_or(|age| age < OPEN_DELAY);
-        if is_last && !is_young {
-            return check_visible(detail, &names);
-        }
-        // A network file system may show a new file late, so `--follow` only warns, and keeps looking.
+        // A network file system may show a new file late, so `--follow` keeps looking after it has warned.
         if !is_young
-            && !std::mem::replace(&mut files.is_checked, true)
+            && (is_last || !std::mem::replace(&mut files.is_checked, true))
             && let Err(failure) = check_visible(detail, &names)
         {
             failure.report();
+            self.lacks_files |= is_last;
         }
         Ok(())
     }
