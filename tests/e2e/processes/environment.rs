@@ -50,7 +50,27 @@ fn a_task_prolog_changes_variables_and_an_epilog_follows() {
     assert_eq!(failed.text(), "before\ntask\nafter rank 0\n");
     run("--task-epilog epilog sh -c 'kill -SEGV $$'").exits(139);
     assert_eq!(cluster.job(3)["signal"], 11);
-    run("no-such-program").fails(127, &["n0", "no-such-program"]);
+    assert_explains(run("no-such-program"), 127, "no-such-program");
+}
+
+/// Asserts that one line from the task's node has `needle`, and that `run` then names the task if it failed.
+#[track_caller]
+fn assert_explains(run: banyan_tests::Finished, status: i32, needle: &str) {
+    let stderr = run.exits(status).stderr;
+    let (first, rest) = stderr.split_once('\n').expect("there is a line");
+    assert!(
+        first.starts_with("banyan: n0: ") && first.contains(needle),
+        "{stderr}"
+    );
+    let ending = format!("n0: rank 0 exited with status {status}\n");
+    assert!(
+        if status == 0 {
+            rest.is_empty()
+        } else {
+            rest.ends_with(&ending)
+        },
+        "{stderr}"
+    );
 }
 
 #[test]
@@ -66,7 +86,7 @@ fn a_failed_prolog_fails_its_task_and_a_failed_epilog_does_not() {
     ] {
         let run = cluster.run(&format!("run {option} echo task"));
         assert_eq!(run.text().is_empty(), status != 0, "{option}");
-        run.fails(status, &["n0", needle]);
+        assert_explains(run, status, needle);
     }
 }
 
