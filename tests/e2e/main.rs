@@ -22,6 +22,7 @@ mod processes;
 mod queue;
 mod restarts;
 mod scheduling;
+mod slurm_launching;
 mod slurm_queries;
 mod start;
 mod subinstances;

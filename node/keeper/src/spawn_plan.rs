@@ -87,6 +87,7 @@ fn stdin_source(
             let path = output_files::expand_path(request, &job, pattern, &node, position, rank);
             StdinSource::File(path)
         }
+        (Stdin::All, _) if request.spec.kind == JobKind::Exec => StdinSource::Pipe,
         _ if request.spec.kind != JobKind::Foreground => StdinSource::Null,
         (_, Some(window)) if rank == 0 => StdinSource::Terminal(window),
         (Stdin::All, _) => StdinSource::Pipe,

@@ -1,6 +1,7 @@
 //! `run` and `exec`: jobs in the foreground.
 
 mod printer;
+mod reporter;
 mod session;
 pub mod signals;
 pub mod stdio;
@@ -16,6 +17,7 @@ use clap::Args;
 use tokio::sync::mpsc;
 
 pub use self::printer::{Labels, Printer};
+pub use self::reporter::{AllocReporter, PlainReporter, Reporter};
 use crate::failure::Outcome;
 use crate::instances::Instances;
 use crate::job::{self, FRONTEND};
@@ -42,13 +44,23 @@ pub struct Prepared {
     pub is_test: bool,
 }
 
+impl Prepared {
+    /// Runs the job, or only reports when it would start.
+    pub async fn run(self, client: Client, reporter: &mut dyn Reporter) -> Outcome {
+        match self.is_test {
+            true => job::print_dry_run(client, self.submission).await,
+            false => run_with_input(client, self.submission, reporter).await,
+        }
+    }
+}
+
 /// Runs `banyan run`.
 pub async fn run(instances: &Instances, command_line: CommandLine<RunArgs>) -> Outcome {
     let job = StepJob::find(instances).await?;
     let run = async |mut client: Client| {
         let step = job.as_ref().map(|job| (job, StepDefaults::Job));
         let prepared = prepare(&mut client, command_line, step).await?;
-        run_or_test(client, prepared.submission, prepared.is_test).await
+        prepared.run(client, &mut PlainReporter).await
     };
     instances.in_default(run).await
 }
@@ -78,19 +90,19 @@ pub async fn prepare(
     })
 }
 
-/// Runs a foreground job, and forwards this process's standard input if a task reads it. With `is_test` this
-/// function only reports when the job would start.
-pub async fn run_or_test(mut client: Client, mut submission: Submission, is_test: bool) -> Outcome {
-    if is_test {
-        return job::print_dry_run(client, submission).await;
-    }
+/// Runs a foreground job, and forwards this process's standard input if a task reads it.
+pub async fn run_with_input(
+    mut client: Client,
+    mut submission: Submission,
+    reporter: &mut dyn Reporter,
+) -> Outcome {
     let _forwarding = x11::forward(&mut client, &mut submission.spec.process).await?;
     let input = match submission.spec.process.input {
         Stdin::Rank(_) | Stdin::All => stdio::spawn_reader()?,
         // No task reads the input, so leave it for the shell's next command.
         Stdin::None | Stdin::File(_) => mpsc::channel(1).1,
     };
-    session::run(client, submission, input).await
+    session::run(client, submission, input, reporter).await
 }
 
 /// Runs `banyan exec`.
@@ -106,5 +118,5 @@ pub async fn exec(client: Client, args: ExecArgs) -> Outcome {
 /// Runs a foreground job whose tasks get an empty standard input.
 pub async fn run_without_stdin(client: Client, submission: Submission) -> Outcome {
     let (_, no_input) = mpsc::channel(1);
-    session::run(client, submission, no_input).await
+    session::run(client, submission, no_input, &mut PlainReporter).await
 }

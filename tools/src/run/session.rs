@@ -14,6 +14,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
 use super::printer::Labels;
+use super::reporter::Reporter;
 use super::signals::{CaughtSignal, Signals};
 use super::stdio::{self, WriterCommand, WriterEvent};
 use super::terminal::{self, RawMode};
@@ -23,13 +24,14 @@ use crate::{calls, job};
 /// How long a job may sit in the queue before the user is told why.
 const PENDING_NOTICE_DELAY: Duration = Duration::from_secs(1);
 
-struct ForegroundSession {
+struct ForegroundSession<'a> {
     job: Foreground,
+    reporter: &'a mut dyn Reporter,
     state: SessionState,
     /// Whether lines start with the names of their nodes.
     labels_with_node_names: bool,
     is_subinstance: bool,
-    /// Whether the user has yet to be told of the job's id and nodes.
+    /// Whether the reporter has yet to be told of the job's nodes.
     owes_grant: bool,
     /// Whether the user sees the tasks' standard error, which says why a program could not be run.
     shows_stderr: bool,
@@ -62,6 +64,7 @@ pub async fn run(
     client: Client,
     mut submission: Submission,
     input: mpsc::Receiver<Bytes>,
+    reporter: &mut dyn Reporter,
 ) -> Outcome {
     let has_terminal = submission.spec.process.terminal.is_some();
     submission.spec.process.terminal = has_terminal.then(terminal::window_size);
@@ -73,7 +76,8 @@ pub async fn run(
         state: SessionState::Attached,
         labels_with_node_names: process.label && submission.spec.kind == JobKind::Exec,
         is_subinstance: process.role == Role::Subinstance,
-        owes_grant: process.role == Role::Subinstance,
+        owes_grant: true,
+        reporter,
         shows_stderr: !process.has_files() && process.error_rank.is_none(),
         has_terminal,
         may_give_up: submission.spec.start_limits.is_set(),
@@ -99,7 +103,7 @@ pub async fn run(
     }
 }
 
-impl ForegroundSession {
+impl ForegroundSession<'_> {
     fn write(&self, command: WriterCommand) {
         // The writer thread runs until `Finish`, which is the last command, so sending cannot fail.
         let _ = self.writer.send(command);
@@ -130,7 +134,15 @@ impl ForegroundSession {
                 if let Some(job) = &ended.worst {
                     self.announce_grant(job.nodelist.clone());
                 }
-                self.finish(ended.worst.and_then(|job| self.job_failure(&job)))
+                let failure = ended.worst.and_then(|job| {
+                    let failure = self.job_failure(&job)?;
+                    Some(self.reporter.failed(&job, failure))
+                });
+                self.finish(failure)
+            }
+            Err(error) if self.job.id().is_none() => {
+                let failure = self.reporter.refused(client_failure(error));
+                self.finish(Some(failure))
             }
             Err(error) => self.finish(Some(client_failure(error))),
         }
@@ -143,12 +155,13 @@ impl ForegroundSession {
         }
     }
 
-    /// Tells the user of `alloc` what was granted. A very short job may end before its start is reported.
+    /// Reports the job's start. A very short job may end before its start is reported.
     fn announce_grant(&mut self, nodelist: String) {
         if let Some(id) = self.job.id().filter(|_| !nodelist.is_empty())
             && std::mem::take(&mut self.owes_grant)
         {
-            self.warn(format!("job {id} was granted {nodelist}"));
+            let lines = self.reporter.started(id, &nodelist);
+            lines.into_iter().for_each(|line| self.warn(line));
         }
     }
 
@@ -180,10 +193,12 @@ impl ForegroundSession {
 
     fn explain_wait(&mut self) {
         if let Some((reason, _)) = self.pending_notice.take()
+            && let Some(id) = self.job.id()
             && !self.job.has_started()
             && self.state == SessionState::Attached
         {
-            self.write(WriterCommand::Warn(reason));
+            let lines = self.reporter.waiting(id, reason);
+            lines.into_iter().for_each(|line| self.warn(line));
         }
     }
 

@@ -4,6 +4,8 @@ mod getopt;
 mod launch;
 mod link;
 mod queries;
+mod sattach;
+mod sbcast;
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -25,7 +27,9 @@ type Main = fn(Vec<OsString>) -> Outcome;
 const COMMANDS: &[(&str, Main)] = &[
     // These start jobs or steps, or connect to them.
     ("salloc", launch::salloc::main),
+    ("sattach", sattach::main),
     ("sbatch", launch::sbatch::main),
+    ("sbcast", sbcast::main),
     ("srun", launch::srun::main),
     // These list and control jobs, nodes and partitions.
     ("sacct", queries::sacct),

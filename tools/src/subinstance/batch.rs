@@ -14,6 +14,7 @@ use super::{script, slurm};
 use crate::config::Config;
 use crate::failure::{Context, Failure, Outcome};
 use crate::job::{self, FRONTEND};
+use crate::run::{AllocReporter, Prepared};
 use crate::{run, start};
 
 /// The limit on `--config`, whose text is sent in one request with the job's script and environment.
@@ -58,7 +59,14 @@ pub fn batch_submission(
 }
 
 /// Runs `banyan alloc`.
-pub async fn alloc(client: Client, mut command_line: CommandLine<AllocArgs>) -> Outcome {
+pub async fn alloc(client: Client, command_line: CommandLine<AllocArgs>) -> Outcome {
+    prepare_alloc(command_line)?
+        .run(client, &mut AllocReporter)
+        .await
+}
+
+/// Builds a job from the options of `alloc`.
+pub fn prepare_alloc(mut command_line: CommandLine<AllocArgs>) -> Outcome<Prepared> {
     check_options(command_line.layer(), "").map_err(Failure::usage)?;
     let is_shell = !command_line.layer().has("command") && !command_line.layer().has("wrap");
     if is_shell {
@@ -76,7 +84,11 @@ pub async fn alloc(client: Client, mut command_line: CommandLine<AllocArgs>) -> 
     let submission = options.job.into_submission(JobKind::Foreground, FRONTEND);
     let mut submission = submission.map_err(job::failure)?;
     make_subinstance(&mut submission, &layer, None, options.config.as_deref())?;
-    run::run_or_test(client, submission, is_test).await
+    Ok(Prepared {
+        submission,
+        options: layer,
+        is_test,
+    })
 }
 
 /// Turns `submission` into a job that runs a subinstance, with its script and configuration.

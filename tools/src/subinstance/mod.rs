@@ -23,7 +23,7 @@ use banyan_protocol::subinstance::{
 };
 use banyan_sched::{Environment, JobId, JobPath, ResourceRequest, value_of};
 
-pub use self::batch::{alloc, batch, batch_submission};
+pub use self::batch::{alloc, batch, batch_submission, prepare_alloc};
 pub use self::login::load_login_environment;
 pub use self::release_nodes::release_nodes;
 pub use self::script_check::refuse_batch_script;

@@ -4,25 +4,28 @@
 mod errors;
 mod help;
 mod multi_prog;
+mod reporter;
 pub mod salloc;
 pub mod sbatch;
 pub mod srun;
 mod table;
+mod target;
 mod translate;
 mod variables;
 
 use std::ffi::OsString;
 
 use banyan_api::Client;
-use banyan_protocol::slurm::{ENCLOSING_JOB_ID, is_job_variable};
+use banyan_protocol::slurm::is_job_variable;
 use banyan_sched::{Submission, value_of};
 use clap::Args;
 
+use self::target::has_foreign_variables;
+pub use self::target::{Target, find_target};
 use super::getopt::{self, Arguments, Order};
 use crate::console;
 use crate::failure::{Failure, Outcome};
 use crate::job::FRONTEND;
-use crate::subinstance::EnclosingJob;
 
 /// One of the three commands that start jobs.
 #[derive(Clone, Copy, PartialEq)]
@@ -84,19 +87,6 @@ impl Program {
 fn last_value<'a>(arguments: &'a Arguments, name: &str) -> Option<&'a OsString> {
     let option = arguments.options.iter().rfind(|option| option.0 == name);
     option?.1.as_ref()
-}
-
-/// The value of `SLURM_JOB_ID`.
-fn job_id_variable() -> Option<OsString> {
-    let mut values = ["SLURM_JOB_ID", "SLURM_JOBID"].into_iter();
-    values.find_map(|name| std::env::var_os(name).filter(|id| !id.is_empty()))
-}
-
-/// Whether this process is the command of a `banyan start` that runs inside a job. Slurm's variables then
-/// describe that job and its cluster, and not the instance that the command addresses.
-fn has_foreign_variables() -> bool {
-    let id = job_id_variable();
-    id.is_some() && id == std::env::var_os(ENCLOSING_JOB_ID) && EnclosingJob::current().is_none()
 }
 
 /// Passes on the user's `SLURM_*` settings, which no `--export` holds back.

@@ -9,17 +9,19 @@ use banyan_jobspec::batch::{AllocArgs, BatchArgs};
 use banyan_jobspec::{CommandLine, Layer};
 use banyan_sched::{JobKind, JobState};
 use clap::Args;
+use tokio::time::timeout;
 
+use super::reporter::SlurmReporter;
 use super::translate::{OwnOptions, Translator};
 use super::{Program, errors};
 use crate::failure::{Failure, Outcome};
 use crate::job::{self, FRONTEND};
+use crate::run::Reporter;
 use crate::run::signals::Signals;
 use crate::runtime::block_on;
 use crate::slurm::getopt::Arguments;
 use crate::{calls, choose_instances, console, subinstance};
 
-const ACTION: &str = "Job submit/allocate failed";
 /// The script of a job that only holds its nodes.
 const IDLE_SCRIPT: &str = "#!/bin/sh\nwhile sleep 86400; do :; done\n";
 /// How often `--no-shell` asks whether its job has started.
@@ -42,13 +44,24 @@ pub fn main(words: Vec<OsString>) -> Outcome {
         return block_on(instances.in_default(allocate));
     }
     let has_command = !arguments.operands.is_empty();
-    let (mut command_line, _) = translate::<AllocArgs>(arguments)?;
+    let (mut command_line, own) = translate::<AllocArgs>(arguments)?;
     if !has_command {
         // Tools such as Lightning recognise an interactive job by this name.
         command_line.set_default("job_name", ["interactive"]);
     }
-    block_on(instances.in_default(async |client| subinstance::alloc(client, command_line).await))
-        .map_err(|failure| errors::refusal(ACTION, failure))
+    let mut reporter = reporter(&own);
+    let allocate = async |client| {
+        let prepared = subinstance::prepare_alloc(command_line)
+            .map_err(|failure| reporter.refused(failure))?;
+        let outcome = prepared.run(client, &mut reporter).await;
+        reporter.report_release();
+        outcome
+    };
+    block_on(instances.in_default(allocate))
+}
+
+fn reporter(own: &OwnOptions) -> SlurmReporter {
+    SlurmReporter::new(Program::Salloc, None, own.has("quiet"))
 }
 
 fn translate<T: Args>(arguments: Arguments) -> Outcome<(CommandLine<T>, OwnOptions)> {
@@ -67,35 +80,32 @@ async fn hold_nodes(
     command_line: CommandLine<BatchArgs>,
     own: &OwnOptions,
 ) -> Outcome {
-    let refusal = |failure| errors::refusal(ACTION, failure);
-    let resolved =
-        (command_line.resolve_without_sbatch_variables(FRONTEND)).map_err(errors::invalid)?;
-    let (mut submission, _) =
-        subinstance::batch_submission(resolved, Some(IDLE_SCRIPT.into()), "slurm")
-            .map_err(refusal)?;
+    let mut reporter = reporter(own);
+    let resolved = command_line.resolve_without_sbatch_variables(FRONTEND);
+    let built = subinstance::batch_submission(
+        resolved.map_err(errors::invalid)?,
+        Some(IDLE_SCRIPT.into()),
+        "slurm",
+    );
+    let (mut submission, _) = built.map_err(|failure| reporter.refused(failure))?;
     submission.spec.kind = JobKind::Background { requeue: false };
     submission.spec.process.output = Some("/dev/null".into());
     let mut signals = Signals::catch(false)?;
     let id = client.submit(submission).await;
-    let id = id.map_err(|error| refusal(Failure::new(error)))?;
+    let id = id.map_err(|error| reporter.refused(Failure::new(error)))?;
     loop {
         let job = client.job(id.into()).await?.info;
         if job.state.has_ended() {
-            return Err(refusal(Failure::new(job::describe_end(&job))));
+            return Err(reporter.failed(&job, Failure::new(job::describe_end(&job))));
         } else if job.state == JobState::Running {
-            break;
-        } else if tokio::time::timeout(POLL_INTERVAL, signals.next())
-            .await
-            .is_ok()
-        {
+            let lines = reporter.started(id, &job.nodelist);
+            lines.iter().for_each(|line| console::warn(line));
+            return Ok(());
+        } else if timeout(POLL_INTERVAL, signals.next()).await.is_ok() {
             calls::change(&mut client, Change::Cancel(vec![id.into()])).await?;
             return Err(Failure::new(format!(
                 "Job allocation {id} has been revoked"
             )));
         }
     }
-    if !own.has("quiet") {
-        console::warn(&format!("Granted job allocation {id}"));
-    }
-    Ok(())
 }

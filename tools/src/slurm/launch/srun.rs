@@ -6,18 +6,22 @@ use std::process::Command;
 
 use banyan_api::Client;
 use banyan_jobspec::{CommandLine, Layer, RunArgs, values};
-use banyan_protocol::slurm::{self, ID_OFFSET};
-use banyan_protocol::subinstance::JOB_ID;
-use banyan_sched::{JobPath, Submission, hostlist};
+use banyan_protocol::slurm::ID_OFFSET;
+use banyan_sched::{Submission, hostlist};
 
 use super::multi_prog::MultiProg;
+use super::reporter::SlurmReporter;
 use super::translate::{Given, OwnOptions, Translator};
-use super::{Program, errors};
+use super::{Program, Target, errors, find_target};
 use crate::failure::{Failure, Outcome};
+use crate::run::Reporter;
 use crate::runtime::block_on;
-use crate::subinstance::{self, EnclosingJob, StepDefaults, StepJob};
+use crate::slurm::getopt::Arguments;
+use crate::subinstance::{self, StepDefaults, StepJob};
 use crate::{choose_instances, console, run};
 
+/// The native id of `--kill-on-bad-exit`.
+const KILLS: &str = "kill_on_bad_exit";
 /// The options that `--external-launcher` overrides, by their native ids.
 #[rustfmt::skip]
 const NOT_FOR_LAUNCHERS: [&str; 14] = [
@@ -32,17 +36,6 @@ const PRESERVED_VARIABLES: [&str; 4] = [
     "SLURM_NTASKS",
 ];
 
-/// Where the tasks run.
-#[derive(PartialEq)]
-enum Target {
-    /// In a job of their own.
-    NewJob,
-    /// In a step of the job that this process runs in.
-    EnclosingJob,
-    /// In a step of another job.
-    Job(JobPath),
-}
-
 /// Runs `srun`.
 pub fn main(words: Vec<OsString>) -> Outcome {
     let Some(arguments) = Program::Srun.parse_command_line::<RunArgs>(words)? else {
@@ -52,91 +45,122 @@ pub fn main(words: Vec<OsString>) -> Outcome {
         return Err(Failure::new("No command given to execute."));
     }
     let target = find_target(super::last_value(&arguments, "jobid"))?;
-    let is_step = target != Target::NewJob;
-    let mut translator = Translator::<RunArgs>::new(Program::Srun, is_step);
-    let mut defaults = translator.layer(vec![("input", Some("all".into()))], "")?;
-    if !super::has_foreign_variables() {
-        defaults = translator.with_variables(defaults)?;
-    }
-    let mut typed = translator.layer(arguments.options, "")?;
-    if !typed.has("nodelist") && !typed.has("nodefile") {
-        let from_file = translator.layer(host_file_options(), "")?;
-        typed = translator.parser.merge(typed, from_file);
-    }
-    let mut command = arguments.operands.clone();
-    let mut multi_prog = None;
-    if translator.own.has("multi-prog") {
-        let file = multi_prog.insert(MultiProg::read(Path::new(&command[0]))?);
-        let mut implied = vec![(
-            "job-name",
-            Path::new(&command[0]).file_name().map(Into::into),
-        )];
-        implied.extend((file.task_count()).map(|count| ("ntasks", Some(count.to_string().into()))));
-        let implied = translator.layer(implied, "")?;
-        defaults = translator.parser.merge(implied, defaults);
-        command = file.command(&command[1..]);
-    }
-    let (mut command_line, own) = translator.finish(typed, defaults, &command)?;
-    let step_defaults = match own.has("external-launcher") && is_step {
-        true => make_launcher(&mut command_line),
-        false => StepDefaults::Variables,
-    };
-    if let Some(position) = own.get("relative") {
-        start_at(position, &mut command_line, &target)?;
-    }
-
+    let launch = Launch::read(arguments, &target)?;
     let inside = match &target {
         Target::Job(job) => Some(job.clone()),
         Target::NewJob | Target::EnclosingJob => None,
     };
-    let instances = choose_instances(None, false, inside, !is_step)?;
+    let instances = choose_instances(None, false, inside, target == Target::NewJob)?;
     block_on(async {
-        let job = match is_step {
-            true => StepJob::find(&instances)
-                .await
+        let job = match target {
+            Target::NewJob => None,
+            _ => (StepJob::find(&instances).await)
                 .map_err(|failure| unknown_job(&target, failure))?,
-            false => None,
         };
-        let action = match is_step {
-            true => format!("Unable to create step for job {}", instances.default_job()),
-            false => "Unable to allocate resources".into(),
-        };
-        let start = async |mut client: Client| {
-            let step = job.as_ref().map(|job| (job, step_defaults));
-            let prepared = run::prepare(&mut client, command_line, step).await;
-            let mut prepared = prepared.map_err(|failure| errors::refusal(&action, failure))?;
-            if let Some(file) = &multi_prog {
-                file.check(prepared.submission.spec.request.tasks)?;
-            }
-            add_variables(&mut prepared.submission, &prepared.options, &own, is_step);
-            if prepared.is_test {
-                return super::print_dry_run(client, prepared.submission).await;
-            }
-            run_local_script(&own, "prolog", &arguments.operands);
-            let outcome = run::run_or_test(client, prepared.submission, false).await;
-            run_local_script(&own, "epilog", &arguments.operands);
-            outcome.map_err(|failure| errors::refusal(&action, failure))
-        };
-        instances.in_default(start).await
+        let step_of = job.is_some().then(|| instances.default_job().to_string());
+        let reporter = SlurmReporter::new(Program::Srun, step_of, launch.own.has("quiet"));
+        let run = async |client| launch.run(client, job.as_ref(), reporter).await;
+        instances.in_default(run).await
     })
 }
 
-/// Decides where the tasks run. `typed` is the value of `--jobid`.
-fn find_target(typed: Option<&OsString>) -> Outcome<Target> {
-    let variable = super::job_id_variable().filter(|_| !super::has_foreign_variables());
-    let Some(id) = typed.cloned().or(variable) else {
-        return Ok(Target::NewJob);
-    };
-    let id = id.to_string_lossy();
-    let is_own = std::env::var(JOB_ID).is_ok_and(|own| own == id) || slurm::has_offset(&id);
-    match (is_own, EnclosingJob::current()) {
-        (true, Some(_)) => Ok(Target::EnclosingJob),
-        (true, None) => Err(Failure::new(format!(
-            "Unable to create step for job {id}: only a job of sbatch or salloc has steps; for a new job, unset SLURM_JOB_ID and SLURM_JOBID"
-        ))),
-        (false, _) => (id.parse().map(Target::Job))
-            .map_err(|_| Failure::new(format!("Invalid numeric value \"{id}\" for --jobid."))),
+/// The options of one `srun`, from all sources.
+struct Launch {
+    command_line: CommandLine<RunArgs>,
+    own: OwnOptions,
+    step_defaults: StepDefaults,
+    /// The command as it was typed.
+    operands: Vec<OsString>,
+    multi_prog: Option<MultiProg>,
+}
+
+impl Launch {
+    fn read(Arguments { options, operands }: Arguments, target: &Target) -> Outcome<Self> {
+        let is_step = *target != Target::NewJob;
+        let mut translator = Translator::<RunArgs>::new(Program::Srun, is_step);
+        let mut defaults = translator.layer(vec![("input", Some("all".into()))], "")?;
+        if !super::has_foreign_variables() {
+            defaults = translator.with_variables(defaults)?;
+        }
+        let mut typed = translator.layer(options, "")?;
+        if !typed.has("nodelist") && !typed.has("nodefile") {
+            let from_file = translator.layer(host_file_options(), "")?;
+            typed = translator.parser.merge(typed, from_file);
+        }
+        check_wait(
+            &translator.own,
+            if typed.has(KILLS) { &typed } else { &defaults },
+        )?;
+
+        let (mut command, mut multi_prog) = (operands.clone(), None);
+        if translator.own.has("multi-prog") {
+            let path = Path::new(&operands[0]);
+            let file = multi_prog.insert(MultiProg::read(path)?);
+            let name = path.file_name().map(|name| ("job-name", Some(name.into())));
+            let tasks = (file.task_count()).map(|count| ("ntasks", Some(count.to_string().into())));
+            let implied = translator.layer(name.into_iter().chain(tasks).collect(), "")?;
+            defaults = translator.parser.merge(implied, defaults);
+            command = file.command(&operands[1..]);
+        }
+        let (mut command_line, own) = translator.finish(typed, defaults, &command)?;
+        let step_defaults = match own.has("external-launcher") && is_step {
+            true => make_launcher(&mut command_line),
+            false => StepDefaults::Variables,
+        };
+        if let Some(position) = own.get("relative") {
+            start_at(position, &mut command_line, target)?;
+        }
+        Ok(Self {
+            command_line,
+            own,
+            step_defaults,
+            operands,
+            multi_prog,
+        })
     }
+
+    /// Runs the tasks, as a step if `job` is given.
+    async fn run(
+        self,
+        mut client: Client,
+        job: Option<&StepJob>,
+        mut reporter: SlurmReporter,
+    ) -> Outcome {
+        let step = job.map(|job| (job, self.step_defaults));
+        let prepared = run::prepare(&mut client, self.command_line, step).await;
+        let mut prepared = prepared.map_err(|failure| reporter.refused(failure))?;
+        if let Some(file) = &self.multi_prog {
+            file.check(prepared.submission.spec.request.tasks)?;
+        }
+        add_variables(
+            &mut prepared.submission,
+            &prepared.options,
+            &self.own,
+            job.is_some(),
+        );
+        if prepared.is_test {
+            return super::print_dry_run(client, prepared.submission).await;
+        }
+        run_local_script(&self.own, "prolog", &self.operands);
+        let outcome = prepared.run(client, &mut reporter).await;
+        run_local_script(&self.own, "epilog", &self.operands);
+        outcome
+    }
+}
+
+/// Slurm's `--wait` ends a step some time after its first task has exited. With `--kill-on-bad-exit` in
+/// `options`, all that is lacking is to end tasks that outlive a successful one, so this only warns.
+fn check_wait(own: &OwnOptions, options: &Layer) -> Outcome {
+    if own.get("wait").is_none_or(|seconds| seconds == "0") {
+        return Ok(());
+    }
+    if !options.has(KILLS) || options.text(KILLS) == Some("0") {
+        return Err(errors::invalid(
+            "--wait is not supported without --kill-on-bad-exit",
+        ));
+    }
+    console::warn("warning: despite --wait, the tasks go on after one has exited with status 0");
+    Ok(())
 }
 
 fn unknown_job(target: &Target, failure: Failure) -> Failure {

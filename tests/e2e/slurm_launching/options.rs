@@ -1,0 +1,133 @@
+//! Every option in Slurm's manual is translated, accepted or refused by name.
+
+use banyan_tests::{Cluster, Sandbox};
+
+use super::Site;
+
+/// The long options in a command's `--help`.
+fn options_in(help: &str) -> Vec<&str> {
+    let words = help.split(|c: char| !(c.is_ascii_alphanumeric() || c == '-'));
+    words
+        .filter(|word| word.starts_with("--") && word.len() > 2)
+        .collect()
+}
+
+#[test]
+fn each_command_knows_every_option_of_the_installed_slurm() {
+    /// Current releases have dropped these.
+    const DROPPED: [&str; 2] = ["--power", "--slurmd_debug"];
+    let (sandbox, network) = (Sandbox::default(), banyan_tests::Network::default());
+    sandbox.write("slurm.conf", "ClusterName=test\nSlurmctldHost=localhost\n");
+    for command in ["sbatch", "srun", "salloc", "sattach", "sbcast"] {
+        let real = format!(
+            "SLURM_CONF=slurm.conf {} {command} --help",
+            network.wrapper().join(" ")
+        );
+        let (theirs, ours) = (
+            sandbox.shell(&real).ok(),
+            sandbox.run(&format!("slurm {command} --help")).ok(),
+        );
+        let (mut missing, known) = (options_in(&theirs), options_in(&ours));
+        assert!(missing.len() > 5, "{theirs}");
+        missing.retain(|option| !known.contains(option) && !DROPPED.contains(option));
+        assert_eq!(missing, [""; 0], "{command}");
+    }
+}
+
+#[test]
+fn what_cannot_be_honoured_is_refused_by_name_and_queues_nothing() {
+    let site = Site::start(Cluster::plan(1));
+    site.write("job", "#!/bin/sh\n\n#SBATCH --switches=1\n");
+    site.write("parts", "#!/bin/sh\n#SBATCH hetjob\n");
+    for (line, status, message) in [
+        (
+            "sbatch --reservation r --wrap true",
+            255,
+            "sbatch: error: --reservation is not supported",
+        ),
+        (
+            "sbatch job",
+            255,
+            "job, line 3: --switches is not supported",
+        ),
+        ("sbatch parts", 255, "line 2: heterogeneous jobs"),
+        ("sbatch -n 1 : -n 2 job", 255, "heterogeneous jobs"),
+        ("srun a : b", 255, "heterogeneous jobs"),
+        (
+            "SBATCH_CORE_SPEC=1 sbatch --wrap true",
+            255,
+            "SBATCH_CORE_SPEC: --core-spec is not",
+        ),
+        (
+            "SALLOC_TIMELIMIT=x salloc true",
+            255,
+            "SALLOC_TIMELIMIT: invalid value",
+        ),
+        (
+            "sbatch --kill-on-invalid-dep=no --wrap true",
+            255,
+            "--kill-on-invalid-dep=no is not",
+        ),
+        (
+            "sbatch --requeue=expedite --wrap true",
+            255,
+            "--requeue=expedite is not",
+        ),
+        (
+            "srun --tres-per-task=license/a=1 true",
+            255,
+            "--tres-per-task=license/a=1 is not",
+        ),
+        ("srun --mem-per true", 255, "is ambiguous"),
+        (
+            "sbatch -M other --wrap true",
+            1,
+            "the only cluster is banyan",
+        ),
+        (
+            "sbatch -d afterok:99 --wrap true",
+            1,
+            "failed: Job dependency problem",
+        ),
+        (
+            "BANYAN_SOCKET=none sbatch --wrap true",
+            1,
+            "Unable to contact slurm controller",
+        ),
+    ] {
+        let stderr = site.sh(line).exits(status).stderr;
+        assert!(stderr.contains(message), "{line}: {stderr}");
+    }
+    assert_eq!(site.list("jobs --all").len(), 0);
+}
+
+#[test]
+fn options_that_slurm_22_lacks_or_needs_a_database_for_work() {
+    let site = Site::start(Cluster::plan(1));
+    let variables = "echo $SLURM_JOB_ACCOUNT $SLURM_JOB_QOS $SLURM_CPUS_PER_TASK";
+    site.write(
+        "job",
+        format!("#!/bin/sh\n#BANYAN --tolerate all\n#PBS -N x\n{variables}\n"),
+    );
+    let submitted = site
+        .sh("sbatch -W -o out -M banyan -A lab -q long --tres-per-task=cpu=2 --mail-type=END job");
+    let submitted = submitted.exits(0);
+    assert_eq!(
+        submitted.text(),
+        "Submitted batch job 1 on cluster banyan\n"
+    );
+    for warning in ["#PBS", "--mail-type"] {
+        assert!(submitted.stderr.contains(warning), "{}", submitted.stderr);
+    }
+    assert_eq!(site.read("out"), "lab long 2\n");
+    assert_eq!(site.run("show --json 1").json()["tolerate"], "all");
+    assert_eq!(
+        site.sh("sbatch --parsable --clusters=all -H job").ok(),
+        "2;banyan\n"
+    );
+    assert_eq!(
+        site.sh("echo 'printenv SLURM_JOB_NAME' | SHELL=/bin/sh salloc")
+            .ok(),
+        "interactive\n"
+    );
+}

@@ -1,0 +1,43 @@
+//! What the client of a foreground job tells its user. Slurm's commands have other words and exit statuses.
+
+use banyan_api::view::JobInfo;
+use banyan_sched::JobId;
+
+use crate::failure::Failure;
+
+/// Words the events of one foreground job.
+pub trait Reporter {
+    /// The lines for a job that has been pending for a while. `reason` is a sentence that names the job.
+    fn waiting(&mut self, _id: JobId, reason: String) -> Vec<String> {
+        vec![reason]
+    }
+
+    /// The lines for a job that has been given its nodes.
+    fn started(&mut self, _id: JobId, _nodelist: &str) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// Adapts the failure for a job that has ended without completing.
+    fn failed(&mut self, _job: &JobInfo, failure: Failure) -> Failure {
+        failure
+    }
+
+    /// Adapts the failure for a job that could not be queued.
+    fn refused(&mut self, failure: Failure) -> Failure {
+        failure
+    }
+}
+
+/// The reporter of `run` and `exec`.
+pub struct PlainReporter;
+
+impl Reporter for PlainReporter {}
+
+/// The reporter of `alloc`, which says what was granted.
+pub struct AllocReporter;
+
+impl Reporter for AllocReporter {
+    fn started(&mut self, id: JobId, nodelist: &str) -> Vec<String> {
+        vec![format!("job {id} was granted {nodelist}")]
+    }
+}
