@@ -6,6 +6,7 @@ mod jobs;
 mod keys;
 mod soak;
 mod upgrade;
+mod workflows;
 mod workload;
 
 use banyan_tests::{Cluster, wait_until};
