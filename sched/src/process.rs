@@ -88,6 +88,8 @@ pub struct Process {
     pub input: Stdin,
     /// If set, rank 0 runs on a terminal of this initial size.
     pub terminal: Option<WindowSize>,
+    /// Whether each task's standard output is a terminal, so that the C library writes each line at once.
+    pub is_unbuffered: bool,
     /// Which of the job's CPUs each task may run on.
     pub binding: Binding,
     /// Whether each task prints its CPU binding when it starts.

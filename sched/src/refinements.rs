@@ -43,6 +43,8 @@ pub struct Refinements {
     pub max_threads_per_core: Option<u32>,
     /// Whether the job gets the CPUs of only one task on each node, however many tasks it has there.
     pub overcommits: bool,
+    /// For an exclusive job: whether its tasks get only the GPUs that it asks for, as those of a step do.
+    pub hides_other_gpus: bool,
     /// If set, the job shares nodes only with jobs that have the same owner. The job table replaces the
     /// value with the uid of the job's user.
     pub owner: Option<u32>,

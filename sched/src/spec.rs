@@ -131,6 +131,7 @@ impl JobSpec {
     pub fn fit_to(&mut self, version: ClusterVersion) {
         if version < ClusterVersion::V2 {
             self.labels = Labels::default();
+            self.process.is_unbuffered = false;
             self.request.refinements = Sparse::default();
             self.start_limits = Sparse::default();
             self.process.separates_error = false;

@@ -171,6 +171,8 @@ pub struct Spawn {
     pub mpi: Mpi,
     /// The description of the job that a PMIx host needs.
     pub pmi_job: MpiJob,
+    /// Whether each task's standard output is a terminal that passes all bytes unchanged, and not a pipe.
+    pub is_unbuffered: bool,
     /// The tasks to start on this node, by local rank.
     pub tasks: Vec<Task>,
 }

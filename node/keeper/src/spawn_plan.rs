@@ -66,6 +66,7 @@ pub fn build(
         limits: inherited.limits.clone(),
         environment: variables::for_node(request, context, &job, mpi, binding),
         mpi,
+        is_unbuffered: process.is_unbuffered,
         tasks: ranks.into_iter().enumerate().map(task).collect(),
         pmi_job: job,
     }

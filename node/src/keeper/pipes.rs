@@ -5,12 +5,14 @@ use std::os::fd::OwnedFd;
 
 use banyan_api::stream::OutputChannel;
 use banyan_keeper::io::{Input, MAX_READ_BYTES};
-use banyan_sched::{AttemptId, User};
+use banyan_sched::{AttemptId, User, WindowSize};
 use bytes::Bytes;
+use nix::sys::termios::{OutputFlags, SetArg, tcgetattr, tcsetattr};
 use tokio::net::unix::pipe;
 use tokio::sync::{mpsc, watch};
 
 use super::attempts::IoEvent;
+use super::stdin::open_terminal;
 use crate::credentials;
 
 /// The most that an unprivileged process can make a pipe hold. If a pipe yields more than this after the
@@ -37,12 +39,20 @@ pub struct PipeReader {
 
 impl PipeReader {
     /// Creates a pipe, starts reading it, and returns the task's end. [`IoEvent::PipeClosed`] follows the
-    /// last read.
-    pub fn open(self, user: &User) -> io::Result<OwnedFd> {
-        let (reader, writer) = io::pipe()?;
+    /// last read. With `is_terminal` it creates a terminal instead, unless the system has none left.
+    pub fn open(self, user: &User, is_terminal: bool) -> io::Result<OwnedFd> {
+        let (reader, writer) = match is_terminal.then(open_raw_terminal) {
+            Some(Ok((reader, writer))) => {
+                (pipe::Receiver::from_owned_fd_unchecked(reader)?, writer)
+            }
+            None | Some(Err(_)) => {
+                let (reader, writer) = io::pipe()?;
+                (pipe::Receiver::from_owned_fd(reader.into())?, writer.into())
+            }
+        };
         credentials::chown_to(&writer, user)?;
-        self.attach(pipe::Receiver::from_owned_fd(reader.into())?);
-        Ok(writer.into())
+        self.attach(reader);
+        Ok(writer)
     }
 
     /// Like [`Self::open`], but reads an existing descriptor, such as a terminal.
@@ -99,6 +109,15 @@ impl PipeReader {
             }
         }
     }
+}
+
+/// Opens a terminal that does not translate line ends. Returns the keeper's end and the task's.
+fn open_raw_terminal() -> io::Result<(OwnedFd, OwnedFd)> {
+    let (keeper_end, task_end) = open_terminal(WindowSize::default())?;
+    let mut modes = tcgetattr(&task_end)?;
+    modes.output_flags.remove(OutputFlags::OPOST);
+    tcsetattr(&task_end, SetArg::TCSANOW, &modes)?;
+    Ok((keeper_end, task_end))
 }
 
 pub fn read(pipe: &pipe::Receiver) -> io::Result<Bytes> {

@@ -95,7 +95,7 @@ impl StdinWriter {
 }
 
 /// Opens a pseudo-terminal. Returns the keeper's end, which does not block, and the task's end.
-fn open_terminal(window: WindowSize) -> io::Result<(OwnedFd, OwnedFd)> {
+pub fn open_terminal(window: WindowSize) -> io::Result<(OwnedFd, OwnedFd)> {
     let keeper_end =
         posix_openpt(OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
     grantpt(&keeper_end).and_then(|()| unlockpt(&keeper_end))?;

@@ -347,7 +347,7 @@ impl<'a> NodeMatcher<'a> {
             }
             chosen.iter_mut().for_each(|offer| offer.tasks *= group);
         }
-        if self.job_gpus() > 0 && request.sharing != Sharing::Exclusive {
+        if self.job_gpus() > 0 && !self.gets_all_gpus() {
             match request.refinements.tasks_per_gpu {
                 Some(_) => (chosen.iter_mut()).for_each(|offer| offer.gpus = offer.tasks / group),
                 None => spread(chosen, self.job_gpus(), |offer| &mut offer.gpus),
@@ -360,10 +360,14 @@ impl<'a> NodeMatcher<'a> {
         }
     }
 
-    /// Reduces the offer's GPUs to those that its tasks need, unless the job is exclusive or asks for a total
-    /// number of GPUs.
+    fn gets_all_gpus(&self) -> bool {
+        self.request.sharing == Sharing::Exclusive && !self.request.refinements.hides_other_gpus
+    }
+
+    /// Reduces the offer's GPUs to those that its tasks need, unless the job gets all GPUs or asks for a total
+    /// number.
     fn trim_gpus(&self, offer: &mut Offer) {
-        if self.job_gpus() == 0 && self.request.sharing != Sharing::Exclusive {
+        if self.job_gpus() == 0 && !self.gets_all_gpus() {
             offer.gpus = self.request.gpus_for(offer.tasks);
         }
     }
@@ -378,7 +382,7 @@ impl<'a> NodeMatcher<'a> {
     ) -> Vec<Offer> {
         let cut = |mut offer: Offer| {
             offer.tasks = offer.tasks.min(tasks);
-            if self.request.sharing != Sharing::Exclusive {
+            if !self.gets_all_gpus() {
                 offer.gpus = offer.gpus.min(gpus);
             }
             self.trim_gpus(&mut offer);

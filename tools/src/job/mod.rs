@@ -18,7 +18,7 @@ mod submit;
 mod summary;
 mod update;
 
-pub use attach::{AttachArgs, attach};
+pub use attach::{AttachArgs, attach, observe};
 pub use banyan_jobspec::inherit;
 pub use banyan_jobspec::time_spec::{now, unix_seconds};
 pub use control::{

@@ -12,16 +12,19 @@ use nix::unistd::gethostname;
 use crate::sys;
 
 /// Each variable with the option whose value it holds. It is set only if the option was given.
-const OPTION_VARIABLES: [(&str, &str); 9] = [
+const OPTION_VARIABLES: [(&str, &str); 12] = [
     ("SLURM_CPUS_PER_TASK", "cpus_per_task"),
     ("SLURM_DISTRIBUTION", "distribution"),
     ("SLURM_EXPORT_ENV", "export"),
+    ("SLURM_GPU_BIND", "gpu_bind"),
     ("SLURM_GPUS", "gpus"),
     ("SLURM_GPUS_PER_NODE", "gpus_per_node"),
+    ("SLURM_GPUS_PER_SOCKET", "gpus_per_socket"),
     ("SLURM_GPUS_PER_TASK", "gpus_per_task"),
     ("SLURM_JOB_ACCOUNT", "account"),
     ("SLURM_JOB_DEPENDENCY", "dependency"),
     ("SLURM_JOB_QOS", "qos"),
+    ("SLURM_MEM_BIND", "mem_bind"),
 ];
 /// Like [`OPTION_VARIABLES`], for a step. They replace the job's.
 const STEP_VARIABLES: [(&str, &str); 4] = [

@@ -6,7 +6,8 @@ use banyan_api::view::{NodeInfo, NodeState};
 use banyan_jobspec::options::Job;
 use banyan_jobspec::{CommandLine, Layer, RunArgs, values};
 use banyan_sched::{
-    Gpus, MAX_OVERCOMMITTED_TASKS, Memory, Per, ResourceRequest, Sharing, value_of,
+    DeviceBinding, DeviceChoice, Gpus, MAX_OVERCOMMITTED_TASKS, Memory, Per, ResourceRequest,
+    Sharing, value_of,
 };
 
 use super::EnclosingJob;
@@ -23,6 +24,8 @@ const GPU_OPTIONS: [&str; 5] = [
     "gpus_per_task",
     "gres",
 ];
+/// If one of these is typed, the other is not inherited.
+const CPU_OPTIONS: [&str; 2] = ["cpus_per_task", "cpus_per_gpu"];
 const COUNT_OPTIONS: [&str; 3] = ["nodes", "ntasks", "ntasks_per_node"];
 /// With any of these options, a step takes only the CPUs that it asks for.
 const EXACT_OPTIONS: [&str; 4] = ["exact", "exclusive", "cpus_per_task", "cpus_per_gpu"];
@@ -80,6 +83,7 @@ impl StepJob {
         let is_typed = COUNT_OPTIONS.map(|id| typed.has(id));
         let implies_counts = typed.has("ntasks_per_gpu")
             || (typed.has("gpus") && (typed.has("gpus_per_task") || typed.has("gpus_per_node")));
+        let typed_cpus = CPU_OPTIONS.map(|id| typed.has(id));
         // Scripts start thousands of one-task steps, which need no list of the nodes.
         let is_single_task = typed.text("ntasks") == Some("1") && self.request.gpus.is_none();
         let mut nodes = match is_single_task {
@@ -97,6 +101,11 @@ impl StepJob {
         command_line.inherit_from(&job).map_err(Failure::usage)?;
         if !has_own_cpus && !(self.has_cpus_per_task && defaults == StepDefaults::Job) {
             command_line.remove("cpus_per_task");
+        }
+        match typed_cpus {
+            [true, false] => command_line.remove(CPU_OPTIONS[1]),
+            [false, true] => command_line.remove(CPU_OPTIONS[0]),
+            _ => {}
         }
         let is_arbitrary = (command_line.layer().text("distribution"))
             .is_some_and(|method| method.starts_with("arbitrary"));
@@ -176,6 +185,28 @@ impl StepJob {
                 false => Sharing::Exclusive,
             };
         }
+        if request.sharing == Sharing::Exclusive {
+            request.refinements.hides_other_gpus = true;
+        }
+        // The job's `--ntasks-per-gpu` binds the step's tasks too, but does not fix their number.
+        if let Some(tasks) = self.request.refinements.tasks_per_gpu
+            && request
+                .gpus
+                .as_ref()
+                .is_some_and(|gpus| gpus.per != Per::Task)
+            && !["gpu_bind", "ntasks_per_gpu"]
+                .iter()
+                .any(|id| options.has(id))
+        {
+            request.refinements.gpu_binding = Some(DeviceBinding {
+                choice: DeviceChoice::Shared(tasks),
+                ..DeviceBinding::default()
+            });
+        }
+        // In a step, `--exclusive=user` is only `--exclusive`.
+        if request.refinements.owner.is_some() {
+            request.refinements.owner = None;
+        }
         request.memory = match request.memory {
             // With `--mem=0`, a step may use all of the job's memory, and keeps none from other steps.
             Memory::All => Memory::PerNode(0),
@@ -215,7 +246,11 @@ fn complete_counts(
         range => range.and_then(Result::ok),
     };
     let mut node_count = range.map_or(u32::MAX, |(min, max)| max.unwrap_or(min));
-    if !is_nodes_typed {
+    let is_packed = (layer.text("distribution"))
+        .is_some_and(|method| method.to_ascii_lowercase().ends_with(",pack"));
+    if !is_nodes_typed && is_packed && tasks.is_some() {
+        command_line.remove("nodes");
+    } else if !is_nodes_typed {
         node_count = (node_count
             .min(nodes.len() as u32)
             .min(tasks.unwrap_or(u32::MAX)))

@@ -47,7 +47,8 @@ pub(super) fn job_variables(run_request: &RunRequest) -> Variables {
 
     // The leader has set this for an exclusive job, as only it knows the sizes of the nodes.
     if request.sharing != Sharing::Exclusive || !is_set("SLURM_TASKS_PER_NODE") {
-        let slots = counts().map(|tasks| slot_count(request, tasks, request.cores_for(tasks)));
+        let slots = (run_request.layout.shares())
+            .map(|share| slot_count(request, share.tasks, request.cores_of(share)));
         variables.set("TASKS_PER_NODE", format_per_node(slots));
     }
     if request.tasks.or(request.tasks_per_node).is_some() {

@@ -58,7 +58,7 @@ pub fn has_offset(id: &str) -> bool {
 /// One node's entry in `SLURM_TASKS_PER_NODE`, which is how many ranks `mpirun` starts there. It is the job's
 /// `tasks` on the node. But if the job gives no number of tasks, it is as many as fit in the job's `cores`.
 pub fn slot_count(request: &ResourceRequest, tasks: u32, cores: u64) -> u64 {
-    let room = job::cpu_count(request, cores) / u64::from(request.cpus_per_task.max(1));
+    let room = job::cpu_count(request, cores) / u64::from(request.cpus_held_per_task());
     match request.tasks.or(request.tasks_per_node) {
         Some(_) => tasks.into(),
         None => room.max(tasks.into()),

@@ -1,7 +1,7 @@
 //! The Slurm variables that a keeper gives to the processes of an attempt.
 
 use banyan_pmi::MpiJob;
-use banyan_sched::{Environment, JobKind, Mpi, Role, value_of};
+use banyan_sched::{Environment, JobKind, Mpi, Role, Sharing, value_of};
 
 use super::{ID_OFFSET, JOB_ID, Variables, format_per_node, is_job_variable, job};
 use crate::{NodeContext, RunRequest};
@@ -112,7 +112,16 @@ impl SlurmKind {
             variables.0.push(("SLURMD_NODENAME".into(), node.into()));
         }
         if self.has_ranks() {
-            set_node_variables(&mut variables, run_request, job, node_resources);
+            let may_use_node = self == Self::Step
+                && run_request.spec.request.sharing == Sharing::Overlap
+                && value_of(&run_request.spec.process.variables, "SLURM_CPUS_PER_TASK").is_none();
+            // An overlapping step is assigned no cores. Unless it has `-c`, it may use all of the job's.
+            let topology = &node_context.topology;
+            let cores = match may_use_node {
+                true => (topology.declared).map_or(topology.cores.len() as u64, u64::from),
+                false => node_resources.cores as u64,
+            };
+            set_node_variables(&mut variables, run_request, job, cores);
         }
         match self {
             Self::Step => {
@@ -154,7 +163,7 @@ fn set_node_variables(
     variables: &mut Variables,
     run_request: &RunRequest,
     job: &MpiJob,
-    node_resources: &NodeResources,
+    usable_cores: u64,
 ) {
     let ranks = job.rank_map.ranks_of(job.position);
     variables.set("NODEID", job.position);
@@ -162,8 +171,7 @@ fn set_node_variables(
     variables.set("GTIDS", ranks.join(","));
     if let Some(share) = run_request.layout.share(job.position as usize) {
         let request = &run_request.spec.request;
-        let assigned = node_resources.cores as u64;
-        let cores = request.cores_of(share).max(assigned);
+        let cores = request.cores_of(share).max(usable_cores);
         variables.set("CPUS_ON_NODE", job::cpu_count(request, cores));
         variables.set_some("GPUS_ON_NODE", (share.gpus > 0).then_some(share.gpus));
     }
@@ -180,6 +188,8 @@ fn set_step_variables(variables: &mut Variables, run_request: &RunRequest, mpi: 
     variables.set_all(&["NNODES", "STEP_NUM_NODES"], counts().count());
     variables.set_all(&["TASKS_PER_NODE", "STEP_TASKS_PER_NODE"], tasks_per_node);
     variables.set("STEP_NODELIST", nodelist);
+    let overcommits = run_request.spec.request.refinements.overcommits;
+    variables.set_some("OVERCOMMIT", overcommits.then_some(1));
     let always_set_cpus = [&variables.0, &run_request.spec.process.variables]
         .iter()
         .any(|list| value_of(list, "SLURM_CPUS_PER_TASK").is_some());

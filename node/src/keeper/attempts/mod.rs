@@ -123,6 +123,7 @@ struct PendingTasks {
     program: Arc<Program>,
     tasks: VecDeque<Task>,
     has_pmi: bool,
+    is_unbuffered: bool,
     /// The signals sent to the attempt while these tasks waited. Each task gets them as it starts.
     signals: Vec<u8>,
 }

@@ -41,6 +41,7 @@ impl Attempts {
     /// `spawn` only if it succeeds.
     fn prepare(&mut self, spawn: &mut Spawn) -> Result<PendingTasks, SpawnError> {
         let (id, has_pmi) = (spawn.attempt, spawn.mpi.has_pmi());
+        let is_unbuffered = spawn.is_unbuffered;
         let (tracking_id, rlimit_tag) = self.tracker.add_attempt(id);
         let variable = (TRACKING_VARIABLE.into(), tracking_id.as_str().into());
         spawn.environment.push(variable);
@@ -68,6 +69,7 @@ impl Attempts {
             program: Arc::new(program),
             tasks: std::mem::take(&mut spawn.tasks).into(),
             has_pmi,
+            is_unbuffered,
             signals: Vec::new(),
         })
     }
@@ -147,8 +149,9 @@ impl Attempts {
             }
             _ => {
                 let mut open = |channel| {
+                    let is_terminal = pending.is_unbuffered && channel == OutputChannel::Stdout;
                     pipe_reader(channel)
-                        .open(&attempt.confinement.user)
+                        .open(&attempt.confinement.user, is_terminal)
                         .inspect(|_| attempt.open_pipes += 1)
                 };
                 (open(OutputChannel::Stdout)?, open(OutputChannel::Stderr)?)

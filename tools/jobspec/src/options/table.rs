@@ -630,6 +630,12 @@ job_options! {
             set: |job, options| job.spec.process.label = options.label,
             get: None, show: NoRow, sbatch: None, step: RunOnly, update: [],
         }
+        /// Make each task's standard output a terminal, so that programs write each line at once
+        #[arg(short = 'u', long)]
+        unbuffered: bool {
+            set: |job, options| job.spec.process.is_unbuffered = options.unbuffered,
+            get: None, show: NoRow, sbatch: None, step: RunOnly, update: [],
+        }
         /// Run rank 0 on a terminal that is connected to this one, and discard the other ranks' output
         #[arg(long, conflicts_with_all = ["input", "output", "error", "label"])]
         pty: bool {

@@ -25,7 +25,7 @@ const KILLS: &str = "kill_on_bad_exit";
 /// The options that `--external-launcher` overrides, by their native ids.
 #[rustfmt::skip]
 const NOT_FOR_LAUNCHERS: [&str; 14] = [
-    "cpus_per_gpu", "cpus_per_task", "exclusive", "gpu_bind", "gpus", "gpus_per_node", "gpus_per_task", "gres",
+    "cpus_per_gpu", "cpus_per_task", "exclusive", "gpus", "gpus_per_node", "gpus_per_socket", "gpus_per_task", "gres",
     "mem", "mem_per_cpu", "mem_per_gpu", "ntasks_per_core", "ntasks_per_gpu", "ntasks_per_node",
 ];
 /// The variables that `--preserve-env` passes on.
@@ -197,6 +197,7 @@ fn make_launcher(command_line: &mut CommandLine<RunArgs>) -> StepDefaults {
         .for_each(|id| command_line.remove(id));
     command_line.set_if_absent("overlap", [] as [&str; 0]);
     command_line.set_if_absent("cpu_bind", ["none"]);
+    command_line.set("gpu_bind", ["none"]);
     StepDefaults::Launcher
 }
 

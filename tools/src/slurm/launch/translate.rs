@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 
-use banyan_jobspec::{CommandLine, Layer, OptionParser, values};
+use banyan_jobspec::{CommandLine, Layer, OptionParser};
 use clap::Args;
 
 use super::table::{Row, Treatment};
@@ -89,11 +89,10 @@ impl<T: Args> Translator<T> {
             )));
         }
         for layer in [&mut typed, &mut defaults] {
-            if own.has("use-min-nodes")
-                && let Some(text) = layer.text("nodes")
-                && let (Ok((min, _)), Some(nodes)) = (values::node_range(text), parser.arg("nodes"))
-            {
-                layer.set(nodes, [min.to_string()]);
+            let counts = layer.text("nodes").filter(|_| own.has("use-min-nodes"));
+            let min = counts.and_then(|text| Some(text.split_once(['-', ','])?.0.to_owned()));
+            if let Some((nodes, min)) = parser.arg("nodes").zip(min) {
+                layer.set(nodes, [min]);
             }
         }
         if let Some(operands) = parser.arg("command").filter(|_| !command.is_empty()) {
@@ -144,14 +143,7 @@ impl<T: Args> Translator<T> {
         let arg = (self.parser.option(name)).ok_or(format!("--{name} is not supported"))?;
         let text = value.as_deref().unwrap_or_default().to_string_lossy();
         let value = match (name, &*text.to_ascii_lowercase()) {
-            ("no-kill", "off" | "no") => {
-                layer.remove(arg.get_id().as_str());
-                layer.unset(arg);
-                return Ok(());
-            }
             ("exclusive", "allocation" | "exclusive") | ("no-kill", "set") => None,
-            // The value chooses how Slurm starts the login shell, and how long it waits for it.
-            ("get-user-env", _) => None,
             ("kill-on-bad-exit", number) if number.parse().is_ok_and(|n: u32| n > 1) => None,
             // A job's variables abbreviate these values.
             ("open-mode", "a") => Some("append".into()),

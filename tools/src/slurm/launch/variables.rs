@@ -61,11 +61,12 @@ const SRUN: &[(&str, &str)] = &[
 ];
 
 /// The variables that describe a job in a way that suits no step. A step has a name of its own, and inherits
-/// the GPUs from the job itself.
-const NOT_FOR_STEPS: [&str; 7] = [
+/// the GPUs and hardware threads from the job itself.
+const NOT_FOR_STEPS: [&str; 8] = [
     "SLURM_GPUS",
     "SLURM_GPUS_PER_NODE",
     "SLURM_GPUS_PER_TASK",
+    "SLURM_HINT",
     "SLURM_JOB_NAME",
     "SLURM_NTASKS_PER_CORE",
     "SLURM_NTASKS_PER_GPU",
