@@ -1,6 +1,6 @@
 //! What a step gets of its job, where Slurm 22.05 differs from current releases or is not set up for it.
 
-use banyan_tests::{Cluster, RunCaptured};
+use banyan_tests::{Cluster, Program, RunCaptured};
 
 use super::Site;
 
@@ -71,18 +71,16 @@ fn a_step_keeps_the_next_waiting_unless_both_take_only_a_part() {
 #[test]
 fn a_step_that_waits_names_the_step_in_its_way() {
     let site = Site::usual();
-    let script = "srun -n1 -w n0 sleep 600 & srun -n1 -w n1 sh -c 'touch started; sleep 600' &
-        until [ -e started ]; do sleep 0.02; done; banyan jobs --json >steps; srun -n1 -w n1 true";
+    let script = "srun -n1 -w n0 sleep 600 & srun -n1 -w n1 sh -c 'echo $SLURM_STEP_ID >step; touch started; sleep 600' &
+        until [ -e started ]; do sleep 0.02; done; srun -n1 -w n1 true";
     site.script("job", script);
     let mut salloc = site.shell_command();
     let salloc = salloc
         .arg("exec salloc -N 2 --ntasks-per-node 2 ./job")
         .start();
     let said = salloc.await_stderr("--exact or --overlap");
-    let steps: Vec<serde_json::Value> = serde_json::from_str(&site.read("steps")).unwrap();
-    let obstacle = steps.iter().find(|step| step["nodelist"] == "n1").unwrap();
-    let id = obstacle["id"].as_str().unwrap();
-    assert!(said.contains(&format!("as {id} is running")), "{said}");
+    let expected = format!("as 1.{} is running", site.read("step").trim_end());
+    assert!(said.contains(&expected), "{said}");
 }
 
 #[test]
@@ -166,4 +164,71 @@ fn srun_finds_its_job_or_makes_one() {
         refusal.contains("only a job of sbatch or salloc has steps"),
         "{refusal}"
     );
+}
+
+/// Banyan's own settings keep `mpirun` away from `srun`, but sites and users override them.
+#[test]
+fn mpirun_can_start_its_daemons_with_srun() {
+    let cluster = Cluster::up(2);
+    for (program, mpirun) in [
+        (
+            Program::Mpich,
+            "env -u HYDRA_HOST_FILE -u HYDRA_LAUNCHER_EXEC mpirun.mpich -rmk slurm -launcher slurm",
+        ),
+        (
+            Program::OpenMpi,
+            "env PMIX_MCA_gds=hash mpirun.openmpi --mca plm slurm --mca ras slurm --mca btl self,tcp --mca rtc ^hwloc",
+        ),
+    ] {
+        cluster.script(
+            "job",
+            &format!("{mpirun} \"$1\" && banyan jobs --all --json | jq length"),
+        );
+        let mut salloc = cluster.mpi(
+            program,
+            "slurm salloc -N 2 --ntasks-per-node 2 ./job PROGRAM",
+        );
+        let output = salloc.run().ok();
+        assert!(
+            output.starts_with("size=4 sum=6 ") && output.ends_with("\n1\n"),
+            "{output}"
+        );
+    }
+}
+
+#[test]
+fn sattach_follows_the_tasks_that_it_is_asked_for() {
+    let site = Site::usual();
+    site.script(
+        "task",
+        "touch started; until [ -e over ]; do echo $SLURM_PROCID; sleep 0.05; done; exit 3",
+    );
+    site.sh("sbatch -N 2 --wrap 'srun ./task'; until [ -e started ]; do sleep 0.02; done")
+        .ok();
+    let mut sattach = site.shell_command();
+    let sattach = sattach.arg("exec sattach -l --output-filter 1 1.0").start();
+    sattach.await_stdout("1: 1\n", 3);
+    assert!(!sattach.stdout().contains('0'), "{}", sattach.stdout());
+    site.sh("sattach --pty 1.0").exits(1);
+}
+
+#[test]
+fn sbcast_reaches_every_node_and_leaves_no_part_behind() {
+    let site = Site::usual();
+    site.sh("mkdir copies; seq 500000 >source; salloc --no-shell -N 2")
+        .ok();
+    // Both nodes write to the same directory here, so only their errors tell them apart.
+    site.sh("sbcast -j 1 source copies/a && cmp source copies/a")
+        .ok();
+    let nodes_that_refuse = |options: &str| {
+        let stderr = site
+            .sh(&format!("sbcast -j 1 {options} source copies/a"))
+            .exits(17)
+            .stderr;
+        ["n0: ", "n1: "].map(|node| stderr.contains(node))
+    };
+    assert_eq!(nodes_that_refuse(""), [true, true]);
+    assert_eq!(nodes_that_refuse("-w n1"), [false, true]);
+    site.sh("sbcast -fj 1 source copies").exits(21);
+    assert_eq!(site.sh("ls -A copies").ok(), "a\n");
 }

@@ -255,10 +255,9 @@ fn open_mpi_starts_as_many_ranks_as_under_slurm() {
     assert_eq!(ranks("-N 2 -n 3"), "n0,n0,n1");
     assert_eq!(ranks("-N 2 --ntasks-per-node 1 -c 2"), "n0,n1");
     assert_eq!(ranks("-N 2 -n 2 --exclusive"), "n0,n1");
-    // Open MPI counts the host's real cores, and not those that a node is configured with.
-    let cores = cluster.shell("hwloc-calc --number-of core all").ok();
-    let cores: usize = cores.trim().parse().unwrap();
-    assert_eq!(ranks("-w n0 --exclusive"), vec!["n0"; cores].join(","));
+    assert_eq!(ranks("-N 2 --exclusive"), "n0,n0,n1,n1");
+    assert_eq!(ranks("-N 2 --exclusive -c 2"), "n0,n1");
+    assert_eq!(ranks("-w n0 --mincpus 2"), "n0,n0");
 }
 
 #[test]

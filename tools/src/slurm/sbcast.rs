@@ -118,7 +118,7 @@ pub fn main(words: Vec<OsString>) -> Outcome {
         },
     };
     let action = format!("read {}", source.display());
-    let file = File::open(source).cannot(&action)?;
+    let file = (File::open(source).cannot(&action)).map_err(|failure| failure.with_status(255))?;
     let metadata = file.metadata().cannot(&action)?;
     if !metadata.is_file() {
         return Err("it is not a regular file").cannot(&action);

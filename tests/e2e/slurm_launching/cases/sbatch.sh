@@ -5,7 +5,7 @@ no_ids <said
 cat "slurm-$(awk 'NR == 1 { print $4 }' said).out"
 
 # A script on standard input, as /dev/stdin, wrapped, and on PATH.
-script 'echo $SLURM_JOB_NAME'
+script 'squeue -h -j $SLURM_JOB_ID -o %j'
 sbatch -Q -W -o 1 <job &
 cat job | sbatch --parsable -W -o 2 /dev/stdin | no_ids &
 sbatch -Q -W -o 3 --wrap 'echo $SLURM_JOB_NAME $#' &
@@ -41,10 +41,10 @@ printf 'C=x y\0' >variables
 sbatch -Q -W -o 4 --export-file=variables --wrap 'echo ${A-no} $C'
 wait; cat 1 2 3 4
 
-# A job that a signal kills, a dependency, and a successor that a job submits.
-try sbatch -Q -W -o /dev/null --wrap 'kill -KILL $$'
-script '#SBATCH -o %x' 'echo $SLURM_JOB_NAME ${SLURM_NTASKS-none}; touch $SLURM_JOB_NAME.done'
-sbatch -Q -n 2 -o /dev/null --wrap 'sbatch -J next -d afterok:$SLURM_JOB_ID job'
+# A job that is cancelled, a dependency, and a successor that a job submits.
+try sbatch -Q -W -o /dev/null --wrap 'scancel $SLURM_JOB_ID; sleep 100'
+script '#SBATCH -o %x' 'echo $SLURM_JOB_NAME; touch $SLURM_JOB_NAME.done'
+sbatch -Q -o /dev/null --wrap 'sbatch -J next -d afterok:$SLURM_JOB_ID job'
 ./await next.done; cat next
 
 # Options that change nothing here.

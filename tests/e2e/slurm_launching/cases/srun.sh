@@ -12,8 +12,8 @@ echo 'echo from a script' | srun -n1 --cpu-bind=q sh -s
 # Output files and labels.
 srun -n 2 -o out-%t -e err sh -c 'echo $SLURM_PROCID; [ $SLURM_PROCID = 0 ] || echo error >&2'
 cat out-0 out-1 err
-SRUN_OUTPUT=named SLURM_LABELIO=1 SLURM_NTASKS=2 srun echo x; sort named
-SLURM_OPEN_MODE=a srun -o named echo y; tail -n 2 named | cut -c 4-
+SLURM_LABELIO=1 SLURM_NTASKS=2 srun -o named echo x
+SLURM_OPEN_MODE=a srun -o named echo y; sort named
 
 # With -u, standard output is a terminal that changes no bytes.
 srun -n 2 -u sh -c '[ -t 1 ] && [ ! -t 0 ] && [ ! -t 2 ] && echo terminal' | od -c

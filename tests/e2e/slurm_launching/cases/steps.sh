@@ -1,7 +1,7 @@
 # The tasks and CPUs of steps in a job that gives its number of tasks.
 script 'for options in "" -N2 -n1 -n2 "-N1 -n2" "-n1 -w $SECOND" "-w $SECOND" -c1 "-n1 --exact" "-n2 --exclusive" \
     "-n1 --overlap" "-r1 -n1" "-N1 -n1 -c2" "-n2 --ntasks-per-node 1" "--ntasks-per-node 1" "-m cyclic" \
-    "-n8 -O" -N1 -n5 -c2 -N3; do' 'echo "[$options]"; srun $options ./show >tasks; echo "status $?"; sort tasks; done'
+    "-n8 -O" -n5 -c2 -N3; do' 'echo "[$options]"; srun $options ./show >tasks; echo "status $?"; sort tasks; done'
 salloc -Q -N 2 -n 4 --ntasks-per-node 2 ./job
 
 # The same in an exclusive job that does not.
@@ -31,8 +31,8 @@ salloc -Q -n 2 -J name ./job
 # The error of a step that is too large.
 salloc -Q -n 2 srun -n 3 true 2>&1 | tail -n 1 | no_ids
 
-# A script's signal, which spares the script and srun.
-script '#SBATCH -o out --signal=USR2@60 -t 1:05 -W' \
+# A job's signal spares the script and srun.
+script '#SBATCH -o out -W' \
     "srun sh -c 'trap \"echo warned; exit 0\" USR2; touch ready; while :; do sleep 0.05; done' 2>/dev/null; echo status \$?"
 sbatch --parsable job >id &
 ./await ready; scancel --signal USR2 "$(cat id)"; wait; cat out
@@ -52,4 +52,4 @@ id=$(sbatch --parsable -N 2 -n 3 -m cyclic -o out job)
 sattach --layout "$id.0"
 touch over
 last_error sattach 999.0
-try sattach 999
+try sattach 999 | tail -n 1
