@@ -169,7 +169,7 @@ fn srun_finds_its_job_or_makes_one() {
 /// Banyan's own settings keep `mpirun` away from `srun`, but sites and users override them.
 #[test]
 fn mpirun_can_start_its_daemons_with_srun() {
-    let cluster = Cluster::up(2);
+    let cluster = Site::usual();
     for (program, mpirun) in [
         (
             Program::Mpich,
@@ -177,7 +177,8 @@ fn mpirun_can_start_its_daemons_with_srun() {
         ),
         (
             Program::OpenMpi,
-            "env PMIX_MCA_gds=hash mpirun.openmpi --mca plm slurm --mca ras slurm --mca btl self,tcp --mca rtc ^hwloc",
+            "env PMIX_MCA_gds=hash mpirun.openmpi --mca plm slurm --mca ras slurm \
+             --mca oob_tcp_if_include lo --mca btl self,tcp --mca rtc ^hwloc",
         ),
     ] {
         cluster.script(

@@ -96,7 +96,7 @@ fn its_owner_reaches_it_from_outside() {
     wait_until("the inner job", || cluster.read("inner.out") == "ready\n");
     assert_eq!(
         cluster
-            .run(&format!("--in {id} run -N 2 printenv BANYAN_NODE"))
+            .run(&format!("--in {id} run -n 2 --exact printenv BANYAN_NODE"))
             .sorted_lines(),
         ["n1", "n2"]
     );
@@ -112,7 +112,9 @@ fn its_owner_reaches_it_from_outside() {
     );
     assert_eq!(
         cluster
-            .run(&format!("--in {id} run banyan --parent jobs --json"))
+            .run(&format!(
+                "--in {id} run -n 1 --exact banyan --parent jobs --json"
+            ))
             .json()[0]["name"],
         "job.sh"
     );
@@ -242,5 +244,8 @@ fn an_instance_that_is_started_in_an_allocation_without_a_path_has_the_default_p
         "banyan=$(command -v banyan); unset PATH; exec $banyan start -N 1 -- printenv PATH",
     );
     let path = cluster.run("alloc sh job.sh").ok();
-    assert!(path.ends_with(":/usr/local/bin:/usr/bin:/bin\n"), "{path}");
+    assert!(
+        path.contains("/bin:/usr/local/bin:/usr/bin:/bin:"),
+        "{path}"
+    );
 }

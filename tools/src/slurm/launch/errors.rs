@@ -23,7 +23,7 @@ const PHRASES: [(&str, &str); 11] = [
     ("the features ", "Invalid feature specification"),
     (" such task", "More processors requested than permitted"),
     ("; ask for less", "Requested node configuration is not available"),
-    ("no leader", "Socket timed out on send/recv operation"),
+    ("(a quorum)", "Socket timed out on send/recv operation"),
 ];
 
 /// The failure for an option that is wrong or refused.
