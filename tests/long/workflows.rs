@@ -30,12 +30,15 @@ const FINAL_STATES: &str =
 
 #[test]
 #[ignore = "needs the tools from PyPI"]
-fn snakemake_runs_and_retries_jobs() {
-    let snakemake = "snakemake -s \"$DRIVERS/Snakefile\" --executor slurm --jobs 3 --scheduler greedy \
-        --slurm-init-seconds-before-status-checks 1 --seconds-between-status-checks 1 >&2";
+fn snakemake_tells_a_completed_job_from_a_failed_one() {
+    let snakemake = "snakemake -s \"$DRIVERS/Snakefile\" --executor slurm --jobs 2 --keep-going --scheduler greedy \
+        --slurm-init-seconds-before-status-checks 1 --seconds-between-status-checks 1 >log 2>&1";
+    let results = "grep -o \"SLURM status is: '[A-Z]*'\" log | uniq; cat log >&2; cat part-*";
     assert_eq!(
-        run(&format!("{snakemake}; cat joined.txt; {FINAL_STATES}")),
-        "a 2 step 0\nb 2 step 0\nCOMPLETED COMPLETED COMPLETED FAILED\n"
+        run(&format!(
+            "{snakemake} || echo failed; {results}; {FINAL_STATES}"
+        )),
+        "failed\nSLURM status is: 'FAILED'\n2 CPUs in step 0\nCOMPLETED FAILED\n"
     );
 }
 
