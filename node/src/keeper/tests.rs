@@ -59,6 +59,7 @@ fn user() -> User {
 
 fn command(attempt: AttemptId, words: &[&str]) -> Spawn {
     Spawn {
+        is_unbuffered: false,
         user: user(),
         cgroup_limits: Default::default(),
         searches_directory: true,
