@@ -83,11 +83,6 @@ pub fn check(pattern: &BStr) -> Result<(), Error> {
     Ok(())
 }
 
-/// Whether the pattern has `%r`, which cluster version 1 lacks.
-pub(crate) fn has_restarts(pattern: &[u8]) -> bool {
-    (pieces(pattern).iter()).any(|piece| matches!(piece, Piece::Symbol { letter: 'r', .. }))
-}
-
 /// The file name for one task.
 pub fn expand(pattern: &BStr, fields: &Fields) -> BString {
     expand_except(pattern, fields, "")

@@ -119,7 +119,8 @@ impl JobSpec {
     /// The lowest cluster version that can run the job as it asks. Labels do not count, because the job runs
     /// correctly without them.
     pub fn version(&self) -> ClusterVersion {
-        let has_new_symbol = (self.process.file_patterns()).any(|name| pattern::has_restarts(name));
+        let has_new_symbol =
+            (self.process.file_patterns()).any(|name| pattern::has_symbol(name.as_ref(), "r"));
         let has_new_streams = has_new_symbol || self.process.separates_error;
         match self.request.refinements.is_set() || self.start_limits.is_set() || has_new_streams {
             true => ClusterVersion::V2,

@@ -40,6 +40,8 @@ pub enum Sabotage {
     PaddedFrames,
     /// Submissions lose their dependency and their hold.
     NoDeferral,
+    /// Submissions lose their refinements.
+    NoRefinements,
     /// Submissions get half their time limit.
     HalfTimeLimit,
     /// A client that repeats a call gives it a new id.
@@ -93,6 +95,7 @@ impl Sabotage {
     pub(crate) fn apply_to_submission(self, submission: &mut Submission) {
         match (self, &mut submission.spec.time_limit) {
             (Self::NoDeferral, _) => submission.deferral = Deferral::default(),
+            (Self::NoRefinements, _) => submission.spec.request.refinements = Default::default(),
             (Self::HalfTimeLimit, TimeLimit::Of(limit)) => *limit /= 2,
             _ => {}
         }

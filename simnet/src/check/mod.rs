@@ -69,6 +69,8 @@ pub enum Invariant {
     InTurn,
     /// No node runs tasks for more cores or memory than it has, and the log allocates no resource twice.
     NoCoreTwice,
+    /// A job with `--exclusive=user` shares its nodes only with other such jobs of its user.
+    OneUser,
     /// Input and output have no gap and no repeat.
     WholeOutput,
     /// A watch, or a reader of job events, sees every change once and in order.

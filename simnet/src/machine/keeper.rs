@@ -1,7 +1,7 @@
 //! The simulated driver of a machine's [`Keeper`]. It runs the keeper's tasks, hooks and file writes, and
 //! reports them to the checker.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use banyan_keeper::Keeper;
@@ -135,6 +135,7 @@ impl Machine {
                     }
                     driver.attempts.insert(spawn.attempt, tasks);
                     shared.record_result(driver.check_memory(shared.config.cores));
+                    shared.record_result(driver.check_owners());
                 }
                 Output::Exit => return self.kill_keeper(shared),
                 output => driver.apply_output(shared, output, self.node_fault),
@@ -185,8 +186,10 @@ fn spawn_tasks(
         Some(Memory::PerCpu(memory)) => memory * busy_cores,
         _ => MIB_PER_CORE * busy_cores,
     };
+    let is_for_user = submitted.is_some_and(|job| job.request.refinements.owner.is_some());
     let origin = JobOrigin {
         instance,
+        owner: is_for_user.then_some(spawn.user.uid),
         memory,
         attempt,
         cores_per_task,
@@ -222,6 +225,17 @@ impl KeeperProcess {
         let capacity = MIB_PER_CORE * u64::from(cores);
         Invariant::NoCoreTwice.require(used <= capacity, || {
             format!("n{} runs tasks for {used} of {capacity} MiB", self.node)
+        })
+    }
+
+    /// Fails if a job with `--exclusive=user` runs beside any job that is not of the same kind and user.
+    fn check_owners(&self) -> SimResult {
+        let live = (self.attempts.values()).filter(|tasks| tasks.running().next().is_some());
+        // An exec holds no core, and may run anywhere.
+        let jobs = live.filter(|tasks| tasks.origin.cores_per_task > 0);
+        let owners = BTreeSet::from_iter(jobs.map(|tasks| tasks.origin.owner));
+        Invariant::OneUser.require(owners.len() <= 1, || {
+            format!("n{} runs jobs of the owners {owners:?}", self.node)
         })
     }
 

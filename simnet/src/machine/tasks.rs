@@ -30,6 +30,8 @@ pub(crate) struct JobOrigin {
     pub cores_per_task: u32,
     /// The memory that the job has asked for on this machine, in MiB.
     pub memory: u64,
+    /// The job's user, if the job shares its nodes only with that user's other such jobs.
+    pub owner: Option<u32>,
 }
 
 pub(crate) struct AttemptTasks {

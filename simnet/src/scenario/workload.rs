@@ -279,6 +279,7 @@ impl Workload {
                 model: None,
                 count: self.rng.u64(1..=2),
             }),
+            4 if job.kind != JobKind::Exec => job.request.refinements.owner = Some(0),
             _ => {}
         }
     }

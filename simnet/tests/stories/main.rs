@@ -16,6 +16,7 @@ mod prefill;
 mod rights;
 mod sabotage;
 mod scenarios;
+mod start_limits;
 mod storage;
 mod store;
 mod tree;

@@ -35,6 +35,7 @@ stories! {
     Bracketed: a_task_without_its_prolog;
     InTurn: a_job_that_passes_its_dependency, a_held_job_that_starts;
     NoCoreTwice: a_core_that_is_given_twice, memory_that_is_prefilled_twice;
+    OneUser: a_stranger_on_a_users_node;
     WholeOutput: output_that_is_cut_within_its_quota, lost_output, lost_output_of_a_cancelled_job;
     WholeWatch: a_watch_that_misses_a_change;
     WholeFence: a_wrong_value_after_a_fence;
@@ -191,6 +192,16 @@ fn a_core_that_is_given_twice(saboteur: Saboteur) -> SimResult {
     };
     job.request.memory = Memory::PerNode(1);
     run_and_audit(saboteur.boot(Sabotage::ExtraCores, Config::new(1, 2))?, job)
+}
+
+fn a_stranger_on_a_users_node(saboteur: Saboteur) -> SimResult {
+    let mut sim = saboteur.boot(Sabotage::NoRefinements, Config::new(1, 2))?;
+    let mut job = lasting(5);
+    job.request.refinements.owner = Some(0);
+    for user in [OWNER, STRANGER] {
+        sim.as_user(user, |sim| sim.submit(job.clone()))?;
+    }
+    sim.audit()
 }
 
 fn memory_that_is_prefilled_twice(saboteur: Saboteur) -> SimResult {

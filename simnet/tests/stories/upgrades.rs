@@ -121,3 +121,29 @@ fn labels_are_stored_only_once_no_replica_would_drop_them() -> SimResult {
     assert_eq!(stored_comment(&mut sim)?.as_deref(), Some("note"));
     Ok(())
 }
+
+#[test]
+fn a_job_with_new_options_runs_only_on_upgraded_nodes_of_an_upgraded_instance() -> SimResult {
+    let mut sim = old_instance(Config::new(4, 2))?;
+    let old = workers(&sim)[0];
+    let refined = |nodes| {
+        let mut job = Job::of(Program::lasting(secs(1), 0)).across(nodes);
+        job.request.refinements.min_sockets = Some(1);
+        job
+    };
+    let refusal = |sim: &mut Sim, nodes| {
+        let command = sim.begin_job(&[sim.expect_leader()], refined(nodes));
+        SimResult::Ok(error_of(sim, command)?.message)
+    };
+    // The first voters restart under version 1, and must give their details again under version 2.
+    for voter in sim.voters() {
+        assert!(refusal(&mut sim, 1)?.contains("cluster version 2"));
+        upgrade(&mut sim, voter)?;
+    }
+    assert!(refusal(&mut sim, 4)?.contains("Banyan 0.2"));
+    let command = sim.begin_job(&[sim.expect_leader()], refined(3).in_foreground());
+    assert_eq!(sim.finish_job(command)?.state, JobState::Completed);
+    upgrade(&mut sim, old)?;
+    assert_eq!(sim.run(refined(4))?.state, JobState::Completed);
+    Ok(())
+}

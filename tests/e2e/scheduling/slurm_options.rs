@@ -92,7 +92,8 @@ fn a_job_gives_up_at_its_deadline_or_if_it_cannot_start_at_once() {
     await_reason(&cluster, waiting, "waiting for free");
     let late = cluster.submit("-H -t 1h --deadline now+2hours true");
     cluster.run(&format!("update {late} -t 119:59")).ok();
-    cluster.run("run -I true").fails(1, &["--immediate"]);
+    let given_up = cluster.run("run -I true").exits(1).stderr;
+    assert!(given_up.contains("--immediate"), "{given_up}");
     let job = cluster.await_job_state(late, "timeout");
     assert!(job["reason"].as_str().unwrap().contains("deadline") && job["start_time"].is_null());
     cancel_and_wait(&cluster, other);

@@ -2,7 +2,7 @@
 //!
 //! Options come from the command line, environment variables, a script's `#SBATCH` lines, a line of JSON or
 //! the submit hook. Each source becomes a [`Layer`]. The layers are merged, parsed as one command line, and
-//! turned into a [`banyan_sched::Submission`]. To add an option, start in `options/table.rs`.
+//! turned into a [`banyan_sched::Submission`]. To add an option, start in `options/table`.
 //!
 //! This crate prints nothing and talks to no agent. It reads the process's environment and the files that
 //! options name.

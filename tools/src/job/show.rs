@@ -228,7 +228,7 @@ fn print(job: &JobDetail) -> Outcome {
         spec: spec.clone(),
         ..Job::default()
     };
-    for option in OPTIONS {
+    for option in OPTIONS.iter() {
         fields.extend(option_row(option, &submitted));
     }
     fields.extend([

@@ -1,7 +1,8 @@
 //! The facets that every row of the option table must give, and the macro that turns the rows into code. A
 //! facet says how one user of the options, such as `show` or `update`, treats the row's option.
 
-use banyan_sched::Submission;
+use banyan_sched::{JobUpdate, Submission};
+use clap::{Arg, ArgMatches};
 use serde_json::Value;
 
 /// A job without what it inherits from its submitter.
@@ -21,6 +22,15 @@ pub struct JobOption {
     pub sbatch: Option<&'static str>,
     /// Whether a `run` inside a `batch` or `alloc` job takes that job's value as its default.
     pub step: Step,
+}
+
+/// The rows of one file of the table, and what `update` does with them.
+pub(super) struct Group {
+    pub rows: &'static [JobOption],
+    /// Turns a flag of `submit` into the flag of `update`, if the group has the option and `update` does too.
+    pub update_flag: fn(&Arg) -> Option<Arg>,
+    /// Writes the group's flags into an update.
+    pub read_update: fn(&ArgMatches, &mut JobUpdate) -> Result<(), String>,
 }
 
 /// How `show` presents an option. An option that has a title also has a key in `show --json`. Scripts rely on
@@ -59,7 +69,7 @@ impl JobOption {
     }
 }
 
-/// Generates a clap struct for each group of rows, the table `OPTIONS`, and the code of `update`.
+/// Generates the clap struct of a group of rows, and its [`Group`].
 ///
 /// A row is a clap field followed by its facets, all of them and in this order:
 /// - `set` writes the option into a job. If the option has a `get` and is absent, `set` must write the
@@ -67,8 +77,7 @@ impl JobOption {
 /// - `get`, `show`, `sbatch` and `step` are the fields of [`JobOption`].
 /// - `update` is `[]` if `update` lacks the option. Otherwise it is `[ADAPT, FIELD: VALUE]`. `ADAPT` turns
 ///   the flag of `submit` into that of `update`, and `VALUE` gives the `FIELD` of `JobUpdate`. If two options
-///   share a field, only one of them names it. The macro's output does not compile if `JobUpdate` has a field
-///   that no row names, other than `time_limit` and `throttle`.
+///   share a field, only one of them names it.
 ///
 /// For example, this is a group with one row:
 ///
@@ -96,7 +105,7 @@ impl JobOption {
 /// so they may use `?`. `options` and `given` are the whole group, so a row can read the group's other
 /// options.
 macro_rules! job_options {
-    ($($(#[$about:meta])* struct $group:ident {$(
+    ($(#[$about:meta])* struct $group:ident {$(
         $(#[$flag:meta])*
         $id:ident: $type:ty {
             set: |$job:ident, $options:ident| $set:expr,
@@ -104,59 +113,55 @@ macro_rules! job_options {
             show: $show:expr, sbatch: $sbatch:expr, step: $step:expr,
             update: [$($adapt:expr $(, $field:ident: |$given:ident| $value:expr)?)?],
         }
-    )*})*) => {
-        $(
-            $(#[$about])*
-            #[derive(clap::Args, Default)]
-            pub struct $group {
-                $($(#[$flag])* pub(super) $id: $type,)*
-            }
-
-            impl $group {
-                /// Writes into `job` each option for whose id `is_selected` returns true.
-                pub fn apply(&self, job: &mut Submission, is_selected: impl Fn(&str) -> bool) -> Result<(), Error> {
-                    $(if is_selected(stringify!($id)) {
-                        let ($job, $options) = (&mut *job, self);
-                        $set;
-                    })*
-                    Ok(())
-                }
-            }
-        )*
-
-        /// Every option of the table, in the order of `--help`.
-        pub const OPTIONS: &[JobOption] = &[$($(
-            JobOption { id: stringify!($id), get: $get, show: $show, sbatch: $sbatch, step: $step },
-        )*)*];
-
-        /// Turns a flag of `submit` into the flag of `update`, if `update` has the option.
-        pub(super) fn update_flag(flag: Arg) -> Option<Arg> {
-            // The three repetitions are the groups, their rows, and the `update` facet unless it is `[]`.
-            $($($(if flag.get_id() == stringify!($id) {
-                let adapt: fn(Arg) -> Arg = $adapt;
-                return Some(adapt(flag));
-            })?)*)*
-            None
+    )*}) => {
+        $(#[$about])*
+        #[derive(clap::Args, Default)]
+        pub struct $group {
+            $($(#[$flag])* pub(in crate::options) $id: $type,)*
         }
 
-        /// Builds an update from the flags of [`update_flag`].
-        pub(super) fn read_update(matches: &ArgMatches) -> Result<JobUpdate, String> {
-            #[allow(non_snake_case, unused, reason = "each group's variable is named after its type")]
-            let ($(mut $group,)*) = ($($group::default(),)*);
-            $($($(
-                // This does nothing, but naming `$adapt` limits the repetition to the rows that `update` has.
-                let _: fn(Arg) -> Arg = $adapt;
-                $group.$id = matches.get_one(stringify!($id)).cloned();
-            )?)*)*
-            Ok(JobUpdate {
-                $($($($($field: {
-                    let $given = &$group;
-                    $value
-                },)?)?)*)*
-                // `update` has flags of its own for these two.
-                time_limit: None,
-                throttle: None,
-            })
+        impl $group {
+            /// Writes into `job` each option for whose id `is_selected` returns true.
+            pub fn apply(
+                &self,
+                job: &mut banyan_sched::Submission,
+                is_selected: impl Fn(&str) -> bool,
+            ) -> Result<(), crate::Error> {
+                $(if is_selected(stringify!($id)) {
+                    let ($job, $options) = (&mut *job, self);
+                    $set;
+                })*
+                Ok(())
+            }
+
+            #[allow(unused, reason = "`update` has no option of some groups")]
+            pub(super) const GROUP: crate::options::facets::Group = crate::options::facets::Group {
+                rows: &[$(crate::options::JobOption {
+                    id: stringify!($id), get: $get, show: $show, sbatch: $sbatch, step: $step,
+                },)*],
+                update_flag: |flag| {
+                    // The two repetitions are the rows, and the `update` facet unless it is `[]`.
+                    $($(if flag.get_id() == stringify!($id) {
+                        let adapt: fn(clap::Arg) -> clap::Arg = $adapt;
+                        return Some(adapt(flag.clone()));
+                    })?)*
+                    None
+                },
+                read_update: |matches, update| {
+                    let mut given = Self::default();
+                    $($(
+                        // This does nothing, but naming `$adapt` limits the repetition to the rows that
+                        // `update` has.
+                        let _: fn(clap::Arg) -> clap::Arg = $adapt;
+                        given.$id = matches.get_one(stringify!($id)).cloned();
+                    )?)*
+                    $($($(
+                        let $given = &given;
+                        update.$field = $value;
+                    )?)?)*
+                    Ok(())
+                },
+            };
         }
     };
 }
