@@ -62,6 +62,12 @@ fn tasks_are_packed_overcommitted_and_counted_as_asked() {
     assert_eq!(nodes("run -N 1,2,4"), "n0; n1");
     assert_eq!(nodes("alloc -O -n 4 banyan run"), "n0; n0; n0; n0");
     assert_eq!(nodes("run -s -x 'rack[1-2]-n[01-02],n[0-1]'"), "n2");
+    let step = "alloc banyan run -O printenv SLURM_OVERCOMMIT";
+    assert_eq!(cluster.run(step).ok(), "1\n");
+    let names = cluster
+        .run("slurm scontrol show hostnames r[1-2]n[01,5]")
+        .ok();
+    assert_eq!(names, "r1n01\nr1n5\nr2n01\nr2n5\n");
     cluster.write("hosts", "n2\r\nn1\r\nn2\r\n");
     assert_eq!(nodes("run -F hosts"), "n1; n2");
     let tmp = cluster.node(0)["tmp_mib"].as_u64().unwrap();

@@ -68,14 +68,7 @@ pub(super) fn job_variables(run_request: &RunRequest) -> Variables {
         Memory::Proportional | Memory::All => {}
     }
 
-    let refinements = &request.refinements;
-    variables.set_some("CPUS_PER_GPU", refinements.cpus_per_gpu);
-    variables.set_some("MEM_PER_GPU", request.memory_per_gpu());
-    variables.set_some("NTASKS_PER_CORE", refinements.tasks_per_core);
-    variables.set_some("NTASKS_PER_GPU", refinements.tasks_per_gpu);
-    variables.set_some("NTASKS_PER_SOCKET", refinements.tasks_per_socket);
-    variables.set_some("OVERCOMMIT", refinements.overcommits.then_some(1));
-
+    set_refinement_variables(&mut variables, request);
     set_per_task_variables(&mut variables, request, is_set("SLURM_CPUS_PER_TASK"));
     if let Some(gpus) = &request.gpus {
         let name = match gpus.per {
@@ -98,12 +91,23 @@ pub(super) fn job_variables(run_request: &RunRequest) -> Variables {
             Some("plane")
         }
     };
-    let levels = distribution_levels(refinements);
+    let levels = distribution_levels(&request.refinements);
     variables.set_some(
         "DISTRIBUTION",
         distribution.map(|first| format!("{first}{levels}")),
     );
     variables
+}
+
+/// Sets the variables of the rarer options that a job or a step has.
+pub(super) fn set_refinement_variables(variables: &mut Variables, request: &ResourceRequest) {
+    let refinements = &request.refinements;
+    variables.set_some("CPUS_PER_GPU", refinements.cpus_per_gpu);
+    variables.set_some("MEM_PER_GPU", request.memory_per_gpu());
+    variables.set_some("NTASKS_PER_CORE", refinements.tasks_per_core);
+    variables.set_some("NTASKS_PER_GPU", refinements.tasks_per_gpu);
+    variables.set_some("NTASKS_PER_SOCKET", refinements.tasks_per_socket);
+    variables.set_some("OVERCOMMIT", refinements.overcommits.then_some(1));
 }
 
 /// What follows the first method in the value of `-m`, such as `:cyclic,pack`.

@@ -197,6 +197,7 @@ fn set_step_variables(variables: &mut Variables, run_request: &RunRequest, mpi: 
         .0
         .retain(|(name, _)| name != "SLURM_TRES_PER_TASK");
     job::set_per_task_variables(variables, &run_request.spec.request, always_set_cpus);
+    job::set_refinement_variables(variables, &run_request.spec.request);
     // Open MPI aborts in a step that has `SLURM_STEP_ID` and no PMIx.
     if mpi.has_pmix() {
         variables.set_all(&["STEP_ID", "STEPID"], step);

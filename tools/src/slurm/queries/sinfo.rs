@@ -68,7 +68,7 @@ pub fn sinfo(words: Vec<OsString>) -> Outcome {
             return console::print("No reservations in the system\n");
         }
         let names = options
-            .parsed("nodes", hostlist::expand)?
+            .parsed("nodes", hostlist::expand_typed)?
             .map(BTreeSet::from_iter);
         let mut states = options.list("states");
         if states.is_empty() && options.has("list-reasons") {

@@ -63,7 +63,7 @@ impl Session {
             .await
             .map_err(failure_of("slurm_load_node"))?;
         let record = |node| node_record(node, self.has_details);
-        let Some(names) = list.map(hostlist::expand).transpose()? else {
+        let Some(names) = list.map(hostlist::expand_typed).transpose()? else {
             return self.print_records(nodes.iter().map(record), "No nodes in the system");
         };
         let by_name = BTreeMap::from_iter(nodes.iter().map(|node| (&node.info.name, node)));
@@ -349,7 +349,7 @@ pub async fn ping(cluster: &Cluster) -> Outcome {
 pub async fn addresses(cluster: &Cluster, list: &str) -> Outcome {
     let nodes = cluster.call(Client::nodes).await?;
     let addresses = BTreeMap::from_iter(nodes.iter().map(|node| (&node.name, &node.address)));
-    hostlist::expand(list)?.iter().try_for_each(|name| {
+    hostlist::expand_typed(list)?.iter().try_for_each(|name| {
         let address = addresses
             .get(name)
             .ok_or_else(|| Failure::new(format!("Invalid node name {name}")))?;
@@ -362,7 +362,7 @@ fn show_hostnames(list: Option<&str>) -> Outcome {
     let list = list
         .or(variable.as_deref().ok())
         .ok_or_else(|| Failure::new("host list is empty"))?;
-    let names = hostlist::expand(&as_list(list))
+    let names = hostlist::expand_typed(&as_list(list))
         .map_err(|error| Failure::new(format!("Invalid hostlist: {error}")))?;
     console::print(String::from_iter(names.into_iter().map(|name| name + "\n")))
 }
@@ -373,7 +373,7 @@ fn show_hostlist(source: Option<&str>, is_sorted: bool) -> Outcome {
         path if path.starts_with('/') => hosts::nodelist(path).map_err(Failure::new)?,
         list => list.to_owned(),
     };
-    let mut names = hostlist::expand(&as_list(&list))?;
+    let mut names = hostlist::expand_typed(&as_list(&list))?;
     if is_sorted {
         names.sort_by(|one, other| hostlist::natural_order(one, other));
     }

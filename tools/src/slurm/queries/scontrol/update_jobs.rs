@@ -97,7 +97,12 @@ impl<'a> Changes<'a> {
             "ReqNodeList" => update.hosts = Some(hosts()?),
             "ExcNodeList" => update.excluded = Some(hosts()?),
             "NodeList" => {
-                self.kept_nodes = Some(assignment.parse(hostlist::expand)?.into_iter().collect())
+                self.kept_nodes = Some(
+                    assignment
+                        .parse(hostlist::expand_typed)?
+                        .into_iter()
+                        .collect(),
+                )
             }
             "Features" => update.constraint = Some(assignment.parse(values::constraint)?),
             "Partition" => update.partitions = Some(assignment.parse(values::partitions)?),
