@@ -56,6 +56,8 @@ struct Column<R: 'static, T: 'static> {
 /// A parsed format.
 pub struct Format<R: 'static, T: 'static> {
     columns: Vec<Column<R, T>>,
+    /// The letters or names that are no fields.
+    unknown: Vec<String>,
 }
 
 impl<R, T> Column<R, T> {
@@ -82,12 +84,12 @@ impl<R, T> Column<R, T> {
 }
 
 impl<R, T> Format<R, T> {
-    /// Parses the value of `-o`. As in Slurm, an unknown field is reported, and then printed as it stands.
+    /// Parses the value of `-o`. As in Slurm, an unknown field is printed as it stands.
     pub fn from_letters(fields: &'static [Field<R, T>], format: &str) -> Self {
         if format.eq_ignore_ascii_case("%all") {
             return Self::all(fields);
         }
-        let mut pieces = format.split('%');
+        let (mut pieces, mut unknown) = (format.split('%'), Vec::new());
         let mut columns = vec![Column::new(None, pieces.next().unwrap_or_default())];
         for piece in pieces.filter(|piece| !piece.is_empty()) {
             let mut column = Column::new(None, "");
@@ -96,22 +98,20 @@ impl<R, T> Format<R, T> {
             column.field = fields.iter().find(|field| Some(field.letter) == letter);
             column.suffix = rest.collect();
             if column.field.is_none() {
-                report_error(&format!(
-                    "Invalid job format specification: {}",
-                    String::from_iter(letter)
-                ));
+                unknown.push(String::from_iter(letter));
                 column.suffix = format!("%{piece}");
             }
             columns.push(column);
         }
-        Self { columns }
+        Self { columns, unknown }
     }
 
-    /// Parses the value of `-O`. As in Slurm, an unknown field is reported, and then left out.
+    /// Parses the value of `-O`. As in Slurm, an unknown field is left out.
     pub fn from_names(fields: &'static [Field<R, T>], format: &str) -> Self {
         if format.eq_ignore_ascii_case("all") {
             return Self::all(fields);
         }
+        let mut unknown = Vec::new();
         let columns = format
             .split(',')
             .filter(|item| !item.is_empty())
@@ -122,7 +122,7 @@ impl<R, T> Format<R, T> {
                     .iter()
                     .find(|field| field.name.eq_ignore_ascii_case(name));
                 if field.is_none() {
-                    report_error(&format!("Invalid job format specification: {name}"));
+                    unknown.push(name.to_owned());
                 }
                 let mut column = Column::new(field, "");
                 column.width = DEFAULT_WIDTH;
@@ -132,7 +132,7 @@ impl<R, T> Format<R, T> {
                 column
             });
         let columns = columns.collect();
-        Self { columns }
+        Self { columns, unknown }
     }
 
     /// Every field that has a letter: first the lower-case ones, and then the capitals.
@@ -144,7 +144,18 @@ impl<R, T> Format<R, T> {
             .last_mut()
             .into_iter()
             .for_each(|last| last.suffix.clear());
-        Self { columns }
+        Self {
+            columns,
+            unknown: Vec::new(),
+        }
+    }
+
+    /// Reports the unknown fields on standard error. The format still works without them.
+    pub fn reported(self) -> Self {
+        for name in &self.unknown {
+            report_error(&format!("Invalid job format specification: {name}"));
+        }
+        self
     }
 
     /// The fields that the format prints.

@@ -100,7 +100,7 @@ pub fn sinfo(words: Vec<OsString>) -> Outcome {
             .replace("#P", "#");
         let order = Order::parse(NODE_FIELDS, &order)?;
         let render = async || {
-            let mut format = chosen_format(&options);
+            let mut format = chosen_format(&options).reported();
             let reads_events = format
                 .fields()
                 .chain(order.fields())

@@ -101,7 +101,7 @@ async fn list_jobs(options: &Options, listing: &Listing<'_>) -> Outcome {
         _ if options.has("long") => ("%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R", "P,t,-Q"),
         _ => ("%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R", "P,t,-Q"),
     };
-    let format = chosen_format(options, JOB_FIELDS, default_format);
+    let format = chosen_format(options, JOB_FIELDS, default_format).reported();
     let order = Order::parse(JOB_FIELDS, options.value("sort").unwrap_or(default_order))?;
     let parts = job_fields::parts(format.fields().chain(order.fields()).map(|field| field.tag));
     let render = async || {
@@ -120,7 +120,7 @@ async fn list_jobs(options: &Options, listing: &Listing<'_>) -> Outcome {
 
 async fn list_steps(options: &Options, mut listing: Listing<'_>) -> Outcome {
     let names = std::mem::take(&mut listing.selection.names);
-    let format = chosen_format(options, STEP_FIELDS, "%.15i %.8j %.9P %.8u %.9M %N");
+    let format = chosen_format(options, STEP_FIELDS, "%.15i %.8j %.9P %.8u %.9M %N").reported();
     let order = Order::parse(STEP_FIELDS, options.value("sort").unwrap_or("P,i"))?;
     let parts = Parts {
         steps: true,
