@@ -10,7 +10,7 @@ use banyan_api::client::SOCKET_VARIABLE;
 use banyan_api::message::JobFilter;
 use banyan_api::view::JobDetail;
 use banyan_protocol::subinstance::ENCLOSING_SOCKETS;
-use banyan_sched::{JobId, JobPath, JobSelector, name_jobs_inside};
+use banyan_sched::{JobId, JobPath, JobSelector, Role, name_jobs_inside};
 
 use crate::console;
 use crate::failure::{Failure, Outcome};
@@ -175,15 +175,21 @@ impl Instances {
         for (instance, mut group) in self.group(std::mem::take(names))? {
             let is_current =
                 |name: &JobName| instance == self.enclosing && name.id.step() >= self.first_step;
-            if let Some((outer, job)) = instance.split_last()
+            if let Some((outer, named)) = instance.split_last()
                 && !group.iter().all(is_current)
             {
                 let job = JobSelector {
-                    id: self.local_id(&outer, job.id),
-                    ..job
+                    id: self.local_id(&outer, named.id),
+                    ..named
                 };
                 let read = async |mut client: Client| Ok(client.job(job).await?);
                 let job = self.in_instance(&outer, read).await?;
+                // Slurm's commands list the tasks of a job that has no subinstance as its step 0.
+                if job.spec.process.role == Role::Tasks {
+                    for name in group.iter_mut().filter(|name| name.id.step() == 0) {
+                        *name = JobName::new(outer.clone(), named);
+                    }
+                }
                 let first_current = job.steps.as_ref().map_or(0, |log| log.first_current);
                 for name in group.extract_if(.., |name| name.id.step() < first_current) {
                     let steps = recorded_step(&job, &name)?.into_iter();

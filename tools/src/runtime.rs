@@ -7,7 +7,7 @@ use tokio::runtime::Builder;
 use crate::failure::{Context, Outcome};
 
 /// Runs `work` to its end on this thread, in a new runtime.
-pub fn block_on<E: From<io::Error>>(work: impl Future<Output = Result<(), E>>) -> Result<(), E> {
+pub fn block_on<T, E: From<io::Error>>(work: impl Future<Output = Result<T, E>>) -> Result<T, E> {
     let runtime = Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(work)
 }

@@ -151,6 +151,17 @@ pub fn kill(pid: Pid, signal: u8) {
     unsafe { libc::kill(pid.as_raw(), signal.into()) };
 }
 
+/// Ends this process with `signal`, without a core dump. Returns if that signal ends no process.
+pub fn die_of(signal: i32) {
+    let _ = nix::sys::prctl::set_dumpable(false);
+    // SAFETY: the default action runs no code of ours, and the calls take no pointer.
+    unsafe {
+        libc::signal(signal, libc::SIG_DFL);
+        libc::raise(signal);
+    }
+    let _ = SigSet::empty().thread_set_mask();
+}
+
 /// Forks. Call it only before any thread or runtime has been started, as `start` does.
 pub fn fork() -> nix::Result<ForkResult> {
     // SAFETY: the process has one thread, so no lock is held by a thread that the child lacks.

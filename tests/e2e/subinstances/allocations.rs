@@ -249,3 +249,25 @@ fn an_instance_that_is_started_in_an_allocation_without_a_path_has_the_default_p
         "{path}"
     );
 }
+
+#[test]
+fn a_script_that_a_signal_kills_gives_its_job_that_signal() {
+    let cluster = Cluster::up(2);
+    let id = batch(&cluster, "-N 2", "banyan run true; kill -SEGV $$");
+    ended(&cluster, id, 139);
+    assert_eq!(cluster.job(id)["signal"], 11);
+}
+
+#[test]
+fn a_cancel_reaches_the_children_of_a_command_on_a_terminal() {
+    let cluster = Cluster::up(1);
+    cluster.write(
+        "child",
+        "trap 'echo told; exit' TERM; echo ready; while :; do sleep 0.02; done",
+    );
+    cluster.write("parent", "trap : TERM; sh child; exit 0");
+    let mut terminal = Terminal::open(&cluster, "banyan alloc sh parent");
+    terminal.await_text("ready", 1);
+    cluster.run("cancel 1").ok();
+    terminal.await_text("told", 1);
+}

@@ -216,3 +216,11 @@ fn a_delegated_job_and_its_steps_have_their_origins_ids() {
         json!([["1.0", "completed"]])
     );
 }
+
+#[test]
+fn the_ids_that_sacct_adds_name_their_job() {
+    let cluster = Cluster::up(1);
+    let (plain, script) = (cluster.submit("-H true"), batch(&cluster, "-H", ""));
+    let names = cluster.list(&format!("jobs {plain}.0 {script}.batch"));
+    assert_eq!([&names[0]["id"], &names[1]["id"]], [plain, script]);
+}

@@ -23,6 +23,16 @@ enum Members {
 }
 
 impl JobName {
+    /// The name of `job` itself, which is a job of `instance`.
+    pub fn new(instance: JobPath, job: JobSelector) -> Self {
+        let members = job.index.map_or(Members::All, Members::One);
+        Self {
+            instance,
+            id: job.id,
+            members,
+        }
+    }
+
     /// The selector within the name's instance, or `None` for a range of members.
     pub fn selector(&self) -> Option<JobSelector> {
         let index = match self.members {
@@ -47,6 +57,8 @@ impl FromStr for JobName {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        // `sacct` lists a job's script as `7.batch`.
+        let text = text.strip_suffix(".batch").unwrap_or(text);
         let halves = text
             .strip_suffix(']')
             .and_then(|text| text.split_once("_["));

@@ -74,7 +74,7 @@ pub async fn wait(
     command: Pid,
     events: &mut SupervisorEvents,
     mut on_event: impl FnMut(SupervisorEvent) -> Outcome,
-) -> Outcome {
+) -> Outcome<ExitStatus> {
     let mut stop: Option<(Signal, Instant)> = None;
     loop {
         let event = match stop {
@@ -85,9 +85,7 @@ pub async fn wait(
             },
         };
         match event {
-            SupervisorEvent::ChildExited(pid, status) if pid == command => {
-                return outcome_from_status(status);
-            }
+            SupervisorEvent::ChildExited(pid, status) if pid == command => return Ok(status),
             SupervisorEvent::Signal { from_terminal, .. } if from_terminal => {}
             SupervisorEvent::Signal { signal, .. } => {
                 // If the signal cannot be sent, the deadline still ends the instance.

@@ -140,6 +140,7 @@ impl SignalReader {
                 Self::Own(signals) => {
                     let mut ready = signals.readable().await.ok()?;
                     match signals.get_ref().read_signal().ok()? {
+                        Some(info) if info.ssi_pid == std::process::id() => {}
                         Some(info) => {
                             return (info.ssi_signo != KEEPER_DIED as u32).then(|| encode(&info));
                         }

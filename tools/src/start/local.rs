@@ -1,6 +1,7 @@
 //! Running a whole instance on this machine.
 
 use std::net::{Ipv4Addr, UdpSocket};
+use std::process::ExitStatus;
 
 use super::supervisor::Supervisor;
 use super::{agents, command};
@@ -10,8 +11,8 @@ use crate::failure::{Context, Outcome};
 /// before they complete, and the retries would add to the load.
 const MAX_STARTING_AGENTS: u32 = 32;
 
-/// Starts all agents, runs the command, and returns its outcome.
-pub async fn supervise(supervisor: &mut Supervisor<'_>) -> Outcome {
+/// Starts all agents, runs the command, and returns how it ended.
+pub async fn supervise(supervisor: &mut Supervisor<'_>) -> Outcome<ExitStatus> {
     let plan = supervisor.plan;
     if !plan.directory.key().exists() {
         banyan_node::write_key(&plan.directory.key())?;

@@ -130,7 +130,10 @@ pub fn run_subinstance(SubinstanceArgs { directory, command }: SubinstanceArgs) 
     }
     // The keeper has started this process with all signals blocked, so none has been lost.
     let source = SignalSource::Own(events::catch_own_signals()?);
-    supervisor::run(&plan, Some(launcher), source, Some(getpgrp()))
+    let status = supervisor::run(&plan, Some(launcher), source, Some(getpgrp()))?;
+    // The keeper takes the end of this process for that of the command.
+    status.signal().into_iter().for_each(sys::die_of);
+    outcome_from_status(status)
 }
 
 /// Forks the supervisor, and relays signals to it.
@@ -151,12 +154,12 @@ fn run(plan: &StartPlan, launcher: Option<Launcher>) -> Outcome {
             let user_group = leave_process_group()?;
             original_mask.remove(Signal::SIGCHLD);
             original_mask.thread_set_mask()?;
-            supervisor::run(
+            outcome_from_status(supervisor::run(
                 plan,
                 launcher,
                 SignalSource::Parent(parent_socket),
                 user_group,
-            )
+            )?)
         }
         ForkResult::Parent { child } => {
             drop((parent_socket, launcher));

@@ -1,5 +1,7 @@
 //! The supervisor: the process that starts the agents and the command, and cleans up after them.
 
+use std::process::ExitStatus;
+
 use nix::sys::prctl::set_child_subreaper;
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::Pid;
@@ -19,14 +21,14 @@ pub struct Supervisor<'a> {
     pub user_group: Option<Pid>,
 }
 
-/// The supervisor's main function. Whatever ends the instance, this function kills all descendants, and
+/// The supervisor's main function, which returns how the command ended. Whatever ends the instance, this function kills all descendants, and
 /// removes the instance's directory if it is temporary.
 pub fn run(
     plan: &StartPlan,
     launcher: Option<Launcher>,
     signals: SignalSource,
     user_group: Option<Pid>,
-) -> Outcome {
+) -> Outcome<ExitStatus> {
     set_child_subreaper(true).cannot("become a subreaper")?;
     let supervise = async {
         plan.directory.populate(plan.config_text.as_deref())?;
@@ -44,7 +46,7 @@ pub fn run(
         let lock = plan.directory.lock();
         let outcome = match &lock {
             Ok(_) => runtime::block_on(supervise),
-            Err(_) => Ok(()),
+            Err(_) => Ok(ExitStatus::default()),
         };
         let killed = cleanup::kill_descendants(&[]);
         let removed = plan.directory.remove_if_scratch();

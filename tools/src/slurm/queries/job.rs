@@ -51,9 +51,6 @@ impl Job {
         if info.state == JobState::Starting && extras.wait.is_some() {
             (info.state, info.start_time, info.nodelist) = (JobState::Pending, None, String::new());
         }
-        if matches!(info.state, JobState::Cancelled | JobState::Timeout) {
-            info.exit = info.exit.map(exit_of_stopped);
-        }
         Self {
             info,
             extras,
@@ -382,16 +379,6 @@ impl Job {
         };
         pattern::expand(pattern.into(), &fields).to_string()
     }
-}
-
-/// The exit of a job that Banyan has stopped. A subinstance reports a script that the stop has killed as a
-/// shell would, with the status 128 + SIGTERM or SIGKILL.
-pub fn exit_of_stopped(exit: Exit) -> Exit {
-    let signals = [libc::SIGTERM, libc::SIGKILL].map(|signal| Exit::Signal(signal as u8));
-    let signal = signals
-        .into_iter()
-        .find(|signal| signal.status() == exit.status());
-    signal.unwrap_or(exit)
 }
 
 /// The jobs that `name` stands for, among `jobs` as [`Cluster::jobs`](super::cluster::Cluster::jobs) sorts

@@ -281,7 +281,7 @@ fn earlier_attempt(job: &Job, position: usize, record: &AttemptRecord) -> (Job, 
     };
     (info.attempt, info.exit, info.usage) = (
         record.number,
-        record.exit.map(job::exit_of_stopped),
+        record.exit,
         Some(record.usage),
     );
     (info.start_time, info.end_time) = (Some(record.began), record.ended);

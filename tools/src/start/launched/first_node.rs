@@ -5,6 +5,7 @@ use std::ffi::OsStr;
 use std::io::{IsTerminal, stdin};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::process::ExitStatus;
 use std::time::Duration;
 
 use banyan_api::Client;
@@ -14,7 +15,7 @@ use banyan_api::view::JobInfo;
 use banyan_protocol::subinstance::{ControlMessage, SCRIPT_FILE, id_prefix};
 use banyan_sched::{Environment, JobKind, JobState, count};
 use nix::sys::signal::kill;
-use nix::unistd::Pid;
+use nix::unistd::{Pid, getpgid};
 
 use super::activation::{self, WaitingSocket};
 use super::local_agent::LocalAgent;
@@ -36,7 +37,7 @@ pub async fn run(
     agent: &LocalAgent<'_>,
     allocation: &Environment,
     attempt: u32,
-) -> Outcome {
+) -> Outcome<ExitStatus> {
     let (directory, job) = (
         &supervisor.plan.directory,
         EnclosingJob::from_variables(allocation),
@@ -84,7 +85,7 @@ async fn run_command(
     supervisor: &mut Supervisor<'_>,
     agent: &LocalAgent<'_>,
     allocation: &Environment,
-) -> Outcome {
+) -> Outcome<ExitStatus> {
     let Supervisor { plan, events, .. } = supervisor;
     let script = Some(plan.directory.path().join(SCRIPT_FILE)).filter(|path| path.exists());
     let words = match &script {
@@ -136,7 +137,12 @@ async fn run_command(
             }
             SupervisorEvent::Instruction(ControlMessage::Stop | ControlMessage::Quit) => {
                 is_stopped = true;
-                sys::kill(process_or_group, libc::SIGTERM as u8);
+                // On a terminal the command may share the group of this process, which ignores its own signals.
+                let group = getpgid(Some(pid))
+                    .ok()
+                    .filter(|_| plan.directory.is_subinstance());
+                let target = group.map_or(process_or_group, |group| Pid::from_raw(-group.as_raw()));
+                sys::kill(target, libc::SIGTERM as u8);
                 tokio::spawn(cancel_jobs(socket.clone()));
             }
             _ => {}

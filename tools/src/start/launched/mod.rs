@@ -14,6 +14,7 @@ mod step_recorder;
 
 use std::cell::Cell;
 use std::net::{Ipv4Addr, UdpSocket};
+use std::process::ExitStatus;
 use std::time::Duration;
 
 use banyan_protocol::subinstance::ControlMessage;
@@ -52,7 +53,7 @@ struct Bootstrapped {
 
 /// Exchanges addresses with the other nodes, starts the local agent, and supervises it until the instance
 /// ends. Rank 0 also runs the command.
-pub async fn supervise(supervisor: &mut Supervisor<'_>, launcher: Launcher) -> Outcome {
+pub async fn supervise(supervisor: &mut Supervisor<'_>, launcher: Launcher) -> Outcome<ExitStatus> {
     let (plan, rank) = (supervisor.plan, launcher.rank as usize);
     let Bootstrapped {
         settings,
@@ -80,7 +81,9 @@ pub async fn supervise(supervisor: &mut Supervisor<'_>, launcher: Launcher) -> O
         pid: Cell::new(None),
     };
     if rank > 0 {
-        return run_other_node(supervisor, &agent).await;
+        return run_other_node(supervisor, &agent)
+            .await
+            .map(|()| ExitStatus::default());
     }
     let variables = &settings.given.allocation;
     let enclosing_job = EnclosingJob::from_variables(variables);
