@@ -102,7 +102,10 @@ pub fn expand_except(pattern: &BStr, fields: &Fields, unknown: &str) -> BString 
         match piece {
             Piece::Text(text) => path.extend_from_slice(text),
             Piece::Symbol { letter, width } if unknown.contains(letter) => {
-                let width = (width > 0).then(|| width.to_string()).unwrap_or_default();
+                let width = match width {
+                    0 => String::new(),
+                    _ => width.to_string(),
+                };
                 path.extend(format!("%{width}{letter}").bytes())
             }
             Piece::Symbol { letter, width } => path.extend(fields.value(letter, width).bytes()),

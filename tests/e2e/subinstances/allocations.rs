@@ -266,7 +266,7 @@ fn a_cancel_reaches_the_children_of_a_command_on_a_terminal() {
         "trap 'echo told; exit' TERM; echo ready; while :; do sleep 0.02; done",
     );
     cluster.write("parent", "trap : TERM; sh child; exit 0");
-    let mut terminal = Terminal::open(&cluster, "banyan alloc sh parent");
+    let terminal = Terminal::open(&cluster, "banyan alloc sh parent");
     terminal.await_text("ready", 1);
     cluster.run("cancel 1").ok();
     terminal.await_text("told", 1);

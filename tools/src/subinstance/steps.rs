@@ -99,7 +99,7 @@ impl StepJob {
         job.spec.request = self.inherited_request(&nodes, defaults);
         job.spec.request.gpus = None;
         command_line.inherit_from(&job).map_err(Failure::usage)?;
-        if !has_own_cpus && !(self.has_cpus_per_task && defaults == StepDefaults::Job) {
+        if !(has_own_cpus || (self.has_cpus_per_task && defaults == StepDefaults::Job)) {
             command_line.remove("cpus_per_task");
         }
         match typed_cpus {

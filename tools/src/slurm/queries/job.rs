@@ -9,7 +9,7 @@ use banyan_api::report::{JobExtras, JobReport, WaitReason};
 use banyan_api::view::JobInfo;
 use banyan_sched::pattern::{self, Fields, JobIdentity};
 use banyan_sched::{
-    Exit, Gres, JobId, JobKind, JobPath, JobState, Memory, Per, Role, Sharing, Timestamp, hostlist,
+    Gres, JobId, JobKind, JobPath, JobState, Memory, Per, Role, Sharing, Timestamp, hostlist,
 };
 
 use super::states::{State, failure_code, wait_code};

@@ -279,11 +279,7 @@ fn earlier_attempt(job: &Job, position: usize, record: &AttemptRecord) -> (Job, 
         true => (JobState::Failed, Some(FailureCause::NodeLost)),
         false => (JobState::Cancelled, None),
     };
-    (info.attempt, info.exit, info.usage) = (
-        record.number,
-        record.exit,
-        Some(record.usage),
-    );
+    (info.attempt, info.exit, info.usage) = (record.number, record.exit, Some(record.usage));
     (info.start_time, info.end_time) = (Some(record.began), record.ended);
     (info.nodes, info.nodelist) = (record.nodes, record.nodelist.clone());
     (info.partition, info.is_held, extras.wait) = (record.partition.clone(), false, None);
