@@ -1,12 +1,8 @@
 //! The ids of jobs, attempts, keepers, links, delegations and environments.
 
 use std::fmt;
-use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-
-use crate::JobPath;
-use crate::job_path::with_enclosing_job;
 
 /// The id of a job or an array. Never reused within an instance.
 ///
@@ -26,20 +22,6 @@ impl JobId {
     pub fn is_listed(self) -> bool {
         self < Self::FIRST_UNLISTED
     }
-
-    /// Whether the id is displayed as a plain number, and not as the id of a job inside another job.
-    pub fn is_outermost(self) -> bool {
-        with_enclosing_job(JobPath::is_root)
-    }
-}
-
-impl fmt::Display for JobId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        with_enclosing_job(|enclosing| match enclosing.is_root() {
-            true => self.0.fmt(f),
-            false => enclosing.join((*self).into()).fmt(f),
-        })
-    }
 }
 
 /// How a user names jobs: `7` is a job or a whole array, and `7_3` is one member of an array.
@@ -54,24 +36,6 @@ pub struct JobSelector {
 impl From<JobId> for JobSelector {
     fn from(id: JobId) -> Self {
         Self { id, index: None }
-    }
-}
-
-impl FromStr for JobSelector {
-    type Err = String;
-
-    /// Reads the full id of a job of the instance that [`name_jobs_inside`](crate::name_jobs_inside) has
-    /// chosen.
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        with_enclosing_job(|enclosing| match text.parse::<JobPath>()?.split_last() {
-            Some((instance, job)) if instance == *enclosing => Ok(job),
-            _ if enclosing.is_root() => Err(format!(
-                "{text} runs inside another job, and only the jobs beside it can refer to it"
-            )),
-            _ => Err(format!(
-                "{text} does not run inside job {enclosing}, whose jobs are {enclosing}.0, {enclosing}.1 and so on"
-            )),
-        })
     }
 }
 

@@ -23,7 +23,7 @@ pub fn name_jobs_inside(enclosing: JobPath) {
 }
 
 /// Calls `read` with the value that [`name_jobs_inside`] has set.
-pub(crate) fn with_enclosing_job<T>(read: impl FnOnce(&JobPath) -> T) -> T {
+fn with_enclosing_job<T>(read: impl FnOnce(&JobPath) -> T) -> T {
     read(&ENCLOSING_JOB.read().unwrap_or_else(PoisonError::into_inner))
 }
 
@@ -78,6 +78,38 @@ impl JobId {
     /// The inverse of [`Self::step`].
     pub fn from_step(step: u64) -> Self {
         Self(step.saturating_add(1))
+    }
+
+    /// Whether the id is displayed as a plain number, and not as the id of a job inside another job.
+    pub fn is_outermost(self) -> bool {
+        with_enclosing_job(JobPath::is_root)
+    }
+}
+
+impl fmt::Display for JobId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        with_enclosing_job(|enclosing| match enclosing.is_root() {
+            true => self.0.fmt(f),
+            false => enclosing.join((*self).into()).fmt(f),
+        })
+    }
+}
+
+impl FromStr for JobSelector {
+    type Err = String;
+
+    /// Reads the full id of a job of the instance that [`name_jobs_inside`] has
+    /// chosen.
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        with_enclosing_job(|enclosing| match text.parse::<JobPath>()?.split_last() {
+            Some((instance, job)) if instance == *enclosing => Ok(job),
+            _ if enclosing.is_root() => Err(format!(
+                "{text} runs inside another job, and only the jobs beside it can refer to it"
+            )),
+            _ => Err(format!(
+                "{text} does not run inside job {enclosing}, whose jobs are {enclosing}.0, {enclosing}.1 and so on"
+            )),
+        })
     }
 }
 

@@ -3,7 +3,7 @@
 use banyan_base::NodeId;
 use serde::{Deserialize, Serialize};
 
-use crate::{Distribution, KeeperId, LinkId, Process, RankMap, Role, Stdin};
+use crate::{Distribution, KeeperId, LinkId, Process, RankMap, ResourceRequest, Role, Stdin};
 
 /// Who runs the tasks of a [`NodeShare`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +49,13 @@ pub struct NodeShare {
     pub tasks: u32,
     /// The number of GPUs. The keeper chooses which ones, as it does for cores.
     pub gpus: u32,
+}
+
+impl ResourceRequest {
+    /// How many cores the job needs for its share of a node.
+    pub fn cores_of(&self, share: NodeShare) -> u64 {
+        self.cores_with_gpus(share.tasks, share.gpus)
+    }
 }
 
 impl NodeShare {

@@ -246,7 +246,8 @@ impl Process {
         files.try_for_each(|file| pattern::check(file.as_ref()).map_err(|error| error.to_string()))
     }
 
-    pub(crate) fn file_patterns(&self) -> impl Iterator<Item = &BString> {
+    /// The patterns of the output, error and input files.
+    pub fn file_patterns(&self) -> impl Iterator<Item = &BString> {
         (self.output.iter().chain(&self.error)).chain(self.input.file())
     }
 

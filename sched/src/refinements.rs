@@ -5,14 +5,13 @@ use std::sync::LazyLock;
 use serde::{Deserialize, Serialize};
 
 use crate::sparse::SharedDefault;
-use crate::{MAX_TASKS, Per, ResourceRequest};
 
 /// The most entries in a list of node counts, or in a list that binds tasks to GPUs or NUMA nodes.
 pub const MAX_LIST_ENTRIES: usize = 1024;
 /// The most tasks that an overcommitted job has on one node, as in Slurm.
 pub const MAX_OVERCOMMITTED_TASKS: u32 = 512;
 
-/// The parts of a [`ResourceRequest`] that exist from cluster version 2 on. A job that sets any of them runs
+/// The parts of a [`ResourceRequest`](crate::ResourceRequest) that exist from cluster version 2 on. A job that sets any of them runs
 /// only on nodes that have [`NodeDetails`](crate::NodeDetails), so no older keeper or instance can ignore
 /// them.
 #[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
@@ -38,7 +37,7 @@ pub struct Refinements {
     pub tasks_per_socket: Option<u32>,
     /// The most tasks for each GPU of a node. With GPUs for the whole job, it is the exact number.
     pub tasks_per_gpu: Option<u32>,
-    /// If not `None`, admission sets [`ResourceRequest::threads_per_core`] to the number of threads that
+    /// If not `None`, admission sets [`threads_per_core`](crate::ResourceRequest::threads_per_core) to the number of threads that
     /// every core of the job's partitions has, but to no more than this.
     pub max_threads_per_core: Option<u32>,
     /// Whether the job gets the CPUs of only one task on each node, however many tasks it has there.
@@ -115,7 +114,7 @@ pub enum DeviceChoice {
 }
 
 impl DeviceChoice {
-    fn is_valid(&self) -> bool {
+    pub(crate) fn is_valid(&self) -> bool {
         match self {
             Self::Default | Self::All | Self::Near | Self::ByRank => true,
             Self::PerTask(count) | Self::Shared(count) => *count > 0,
@@ -130,46 +129,5 @@ impl Refinements {
     pub(crate) fn device_choices(&self) -> impl Iterator<Item = &DeviceChoice> {
         let bindings = [&self.numa_binding, &self.memory_binding, &self.gpu_binding];
         (bindings.into_iter().flatten()).map(|binding| &binding.choice)
-    }
-
-    /// Refuses values that no nodes could meet, alone or together with the rest of `request`.
-    pub(crate) fn check(&self, request: &ResourceRequest) -> Result<(), String> {
-        let counts = [
-            self.min_sockets,
-            self.min_cores_per_socket,
-            self.min_cpus,
-            self.cpus_per_gpu,
-            self.tasks_per_core,
-            self.tasks_per_socket,
-            self.tasks_per_gpu,
-            self.max_threads_per_core,
-        ];
-        let mut counts = counts.iter().flatten().chain(&self.node_counts);
-        if counts.any(|count| !(1..=MAX_TASKS).contains(count)) {
-            return Err(format!("a job's counts are from 1 to {MAX_TASKS}"));
-        }
-        if self.node_counts.len() > MAX_LIST_ENTRIES || !self.node_counts.is_sorted() {
-            return Err(format!(
-                "a job lists at most {MAX_LIST_ENTRIES} node counts, in rising order"
-            ));
-        }
-        if !self.device_choices().all(DeviceChoice::is_valid) {
-            return Err(format!(
-                "a binding has at most {MAX_LIST_ENTRIES} entries, and gives each task something"
-            ));
-        }
-        match (self.tasks_per_gpu, request.gpus.as_deref()) {
-            (Some(_), None) => Err("--ntasks-per-gpu needs a number of GPUs, or -n".into()),
-            (Some(each), Some(gpus)) if gpus.per == Per::Job => {
-                let tasks = u64::from(each) * u64::from(gpus.count);
-                match request.tasks.map(u64::from) == Some(tasks) {
-                    true => Ok(()),
-                    false => Err(format!(
-                        "the GPUs and --ntasks-per-gpu call for {tasks} tasks, but -n differs"
-                    )),
-                }
-            }
-            _ => Ok(()),
-        }
     }
 }

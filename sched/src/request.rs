@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Constraint, NodeShare, Refinements, Sparse, hostlist};
+use crate::refinements::MAX_LIST_ENTRIES;
+use crate::{Constraint, DeviceChoice, Refinements, Sparse, hostlist};
 
 /// The most tasks of one job.
 pub const MAX_TASKS: u32 = 10_000_000;
@@ -141,11 +142,6 @@ impl ResourceRequest {
         self.cores_with_gpus(tasks, self.gpus_for(tasks))
     }
 
-    /// How many cores the job needs for its share of a node.
-    pub fn cores_of(&self, share: NodeShare) -> u64 {
-        self.cores_with_gpus(share.tasks, share.gpus)
-    }
-
     /// Whether the request sets the job's size, through its nodes, tasks, node list or GPUs.
     pub fn has_size(&self) -> bool {
         self.nodes.is_some() || self.tasks.is_some() || self.hosts.is_some() || self.gpus.is_some()
@@ -153,8 +149,8 @@ impl ResourceRequest {
 
     /// The fewest cores that the job needs, over all its nodes.
     pub(crate) fn min_cores(&self) -> u64 {
-        let by_nodes =
-            u64::from(self.nodes.unwrap_or(1)) * self.cores_for(self.min_tasks_per_node());
+        let by_nodes = u64::from(self.nodes.unwrap_or(1))
+            .saturating_mul(self.cores_for(self.min_tasks_per_node()));
         by_nodes.max(self.cores_for(self.tasks.unwrap_or(0)))
     }
 
@@ -227,6 +223,49 @@ impl ResourceRequest {
             return Err("the job's list of a node for each task does not match its size".into());
         }
         Ok(())
+    }
+}
+
+impl Refinements {
+    /// Refuses values that no nodes could meet, alone or together with the rest of `request`.
+    fn check(&self, request: &ResourceRequest) -> Result<(), String> {
+        let counts = [
+            self.min_sockets,
+            self.min_cores_per_socket,
+            self.min_cpus,
+            self.cpus_per_gpu,
+            self.tasks_per_core,
+            self.tasks_per_socket,
+            self.tasks_per_gpu,
+            self.max_threads_per_core,
+        ];
+        let mut counts = counts.iter().flatten().chain(&self.node_counts);
+        if counts.any(|count| !(1..=MAX_TASKS).contains(count)) {
+            return Err(format!("a job's counts are from 1 to {MAX_TASKS}"));
+        }
+        if self.node_counts.len() > MAX_LIST_ENTRIES || !self.node_counts.is_sorted() {
+            return Err(format!(
+                "a job lists at most {MAX_LIST_ENTRIES} node counts, in rising order"
+            ));
+        }
+        if !self.device_choices().all(DeviceChoice::is_valid) {
+            return Err(format!(
+                "a binding has at most {MAX_LIST_ENTRIES} entries, and gives each task something"
+            ));
+        }
+        match (self.tasks_per_gpu, request.gpus.as_deref()) {
+            (Some(_), None) => Err("--ntasks-per-gpu needs a number of GPUs, or -n".into()),
+            (Some(each), Some(gpus)) if gpus.per == Per::Job => {
+                let tasks = u64::from(each) * u64::from(gpus.count);
+                match request.tasks.map(u64::from) == Some(tasks) {
+                    true => Ok(()),
+                    false => Err(format!(
+                        "the GPUs and --ntasks-per-gpu call for {tasks} tasks, but -n differs"
+                    )),
+                }
+            }
+            _ => Ok(()),
+        }
     }
 }
 

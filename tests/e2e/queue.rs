@@ -151,7 +151,7 @@ fn a_job_has_every_promised_key() {
         "exit_code": 0, "signal": null, "attempt": 1, "array_id": null, "array_index": null,
         "submit_time": null, "start_time": null, "end_time": null, "time_limit": null,
         "estimated_start": null, "priority": null, "held": false, "cpu_time": null, "peak_memory": null,
-        "comment": null,
+        "comment": null, "account": null, "qos": null, "wckey": null,
     });
     assert_eq!(job, expected);
     assert_eq!(cluster.list("jobs"), [] as [Value; 0]);

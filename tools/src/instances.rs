@@ -178,12 +178,7 @@ impl Instances {
             if let Some((outer, named)) = instance.split_last()
                 && !group.iter().all(is_current)
             {
-                let job = JobSelector {
-                    id: self.local_id(&outer, named.id),
-                    ..named
-                };
-                let read = async |mut client: Client| Ok(client.job(job).await?);
-                let job = self.in_instance(&outer, read).await?;
+                let job = self.enclosing_job(&outer, named).await?;
                 // Slurm's commands list the tasks of a job that has no subinstance as its step 0.
                 if job.spec.process.role == Role::Tasks {
                     for name in group.iter_mut().filter(|name| name.id.step() == 0) {
@@ -203,6 +198,17 @@ impl Instances {
             names.extend(group);
         }
         Ok(recorded)
+    }
+
+    /// Looks up `job`, a job of `instance` as the path of an inner job names it.
+    pub async fn enclosing_job(
+        &self,
+        instance: &JobPath,
+        mut job: JobSelector,
+    ) -> Outcome<JobDetail> {
+        job.id = self.local_id(instance, job.id);
+        let read = async |mut client: Client| Ok(client.job(job).await?);
+        self.in_instance(instance, read).await
     }
 
     /// Sorts `names` by instance, in the order in which the instances first occur. Without names there is

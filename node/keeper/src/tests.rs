@@ -178,6 +178,8 @@ fn the_limit_brings_a_warning_and_then_sigterm_and_after_the_grace_sigkill() {
         peak_kib: 6,
     };
     harness.finish(&run_request, Exit::Signal(SIGKILL), usage);
+    // No leader confirms the line that says why the job was stopped, so the keeper gives that up.
+    harness.run_until(133);
     let end = harness.reported_end().unwrap();
     assert!(matches!(end.end_cause, Some((EndCause::Timeout, _))));
     assert_eq!(end.usage, usage);

@@ -268,7 +268,7 @@ fn a_program_is_sought_on_the_jobs_path_from_the_jobs_directory() {
 }
 
 #[test]
-fn a_search_for_a_program_ends_as_the_c_librarys_does() {
+fn a_program_is_sought_as_by_the_c_library_and_then_in_the_working_directory() {
     in_own_process(async |attempts, dir| {
         for (name, mode) in [("runs", 0o755), ("text", 0o644)] {
             fs::write(dir.join(name), "echo ran").unwrap();
@@ -279,7 +279,8 @@ fn a_search_for_a_program_ends_as_the_c_librarys_does() {
             ("true", None, "exits: [Code(0)]"),
             ("true", Some(&too_long[..]), "exits: [Code(0)]"),
             ("true", Some("text:/bin"), "exits: [Code(0)]"),
-            ("runs", None, "NotFound"),
+            ("runs", None, "ran"),
+            ("absent", None, "NotFound"),
             ("runs", Some("/bin:"), "ran"),
             ("./runs", Some("/bin"), "ran"),
             ("text", Some(".:/bin"), "Permission denied"),

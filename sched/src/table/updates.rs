@@ -214,6 +214,9 @@ impl JobTable {
             return;
         };
         let (update_id, submitted) = (self.last_update_id, definition.submission.submitted);
+        // A deadline may have cut this limit, and an update of something else must not undo that.
+        let spec = definition.spec;
+        let cut_limit = spec.start_limits.deadline.map(|_| spec.time_limit);
         let is_queued = self.pending.contains(&id);
         if is_queued {
             self.dequeue(id);
@@ -236,6 +239,7 @@ impl JobTable {
             self.count_pending(id, 1);
             self.enqueue(id);
         } else if let Some(asked) = self.spec(id).map(|spec| spec.time_limit)
+            && cut_limit != Some(asked)
             && let Some(allocation) = self.allocation(id)
         {
             // A job that waits in a child counts as pending, so its owner may raise its limit. But the child

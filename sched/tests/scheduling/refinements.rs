@@ -79,6 +79,11 @@ fn a_job_that_is_pending_at_its_latest_start_ends() {
     );
     cluster.finish(running, 0);
     assert_eq!(cluster.pass(), [flexible]);
+    let renamed = JobUpdate {
+        name: Some("other".into()),
+        ..JobUpdate::default()
+    };
+    cluster.update(&[flexible], renamed).unwrap();
     let allocation = cluster.job(flexible).allocation.as_ref().unwrap();
     assert_eq!(allocation.time_limit, Some(minutes(5)));
     cluster.finish(flexible, 0);

@@ -53,6 +53,13 @@ fn a_signal_reaches_the_steps_the_script_or_both() {
         "scancel -u ''",
         "scancel: error: --user has an empty value",
     );
+    assert_error(
+        &cluster,
+        "scancel --me ,",
+        "scancel: error: Invalid job id ,",
+    );
+    assert_eq!(shell(&cluster, "scancel --me ''").status, 1);
+    assert_eq!(cluster.job(1)["state"], "running");
 }
 
 #[test]

@@ -210,7 +210,16 @@ fn a_delegated_job_and_its_steps_have_their_origins_ids() {
     let id = batch(&parent, "", script);
     assert_eq!(id, bystander);
     assert!(ended(&parent, id, 143).starts_with("1.0\n"));
-    assert_eq!(child.job(bystander)["state"], "pending");
+    let second_bystander = child.submit("-H true");
+    parent.submit("-H true");
+    assert_eq!(
+        batch(&parent, "", "scancel $SLURM_JOB_ID; sleep 600"),
+        second_bystander
+    );
+    ended(&parent, second_bystander, 143);
+    for job in [bystander, second_bystander] {
+        assert_eq!(child.job(job)["state"], "pending");
+    }
     assert_eq!(
         steps(&parent, id, &["id", "state"]),
         json!([["1.0", "completed"]])

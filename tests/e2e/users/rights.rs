@@ -221,3 +221,19 @@ fn only_an_operator_lifts_an_operators_hold() {
     ADA.run(&cluster, &release).ok();
     assert_eq!(cluster.list("jobs")[0]["held"], false);
 }
+
+#[test]
+fn logs_shows_the_administrator_no_file_that_the_jobs_owner_does_not_own() {
+    let Some(cluster) = multi_user_cluster(1) else {
+        return;
+    };
+    cluster
+        .shell("mkdir -m 777 open; echo secret >precious; chmod 600 precious")
+        .ok();
+    let id = submit(&cluster, ADA, "--wait -o open/out echo hello");
+    assert_eq!(cluster.run(&format!("logs {id}")).ok(), "hello\n");
+    cluster.shell("ln -sf ../precious open/out").ok();
+    let finished = cluster.run(&format!("logs {id}"));
+    assert_eq!(finished.text(), "");
+    finished.fails(1, &["no regular file of the job's owner"]);
+}

@@ -15,7 +15,7 @@ use super::filter::FilterOptions;
 use super::list::full_id;
 use crate::calls;
 use crate::failure::{Failure, Outcome};
-use crate::instances::Instances;
+use crate::instances::{Instances, RecordedStep};
 
 /// The most jobs that one call may name. A longer list is split over several calls.
 pub const MAX_JOBS_PER_CALL: usize = 4096;
@@ -80,17 +80,7 @@ pub async fn wait(instances: &Instances, WaitArgs { mut jobs, all, any }: WaitAr
     }
     let recorded = instances.take_recorded(&mut jobs).await?;
     let is_done = !all && (jobs.is_empty() || (any && !recorded.is_empty()));
-    let worst = recorded
-        .into_iter()
-        .max_by_key(|step| step.detail.info.exit_status());
-    let of_recorded = worst.map_or(Ok(()), |step| {
-        step.describe(|detail| {
-            wait_outcome(EndedJobs {
-                worst: Some(detail.info),
-                ..EndedJobs::default()
-            })
-        })
-    });
+    let of_recorded = recorded_outcome(recorded);
     if is_done {
         return of_recorded;
     }
@@ -98,7 +88,32 @@ pub async fn wait(instances: &Instances, WaitArgs { mut jobs, all, any }: WaitAr
         true => wait_outcome(client.await_jobs(jobs, any).await?),
         false => wait_for_all(&mut client, &jobs).await,
     };
-    Failure::worse(of_recorded, instances.for_each(jobs, wait).await)
+    let mut outcome = instances.for_each(jobs.clone(), wait).await;
+    // A job may end right after its step, before the step's end has come out of the tunnel.
+    if outcome.is_err()
+        && !any
+        && let Ok(recorded) = instances.take_recorded(&mut jobs).await
+        && !recorded.is_empty()
+        && jobs.is_empty()
+    {
+        outcome = recorded_outcome(recorded);
+    }
+    Failure::worse(of_recorded, outcome)
+}
+
+/// The outcome of waiting for steps that have ended.
+fn recorded_outcome(steps: Vec<RecordedStep>) -> Outcome {
+    let worst = steps
+        .into_iter()
+        .max_by_key(|step| step.detail.info.exit_status());
+    worst.map_or(Ok(()), |step| {
+        step.describe(|detail| {
+            wait_outcome(EndedJobs {
+                worst: Some(detail.info),
+                ..EndedJobs::default()
+            })
+        })
+    })
 }
 
 /// Waits until all `jobs` have ended, however many there are. An empty list returns at once.

@@ -3,11 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use banyan_api::stream::OutputChannel;
 use banyan_api::view::JobDetail;
+use nix::unistd::geteuid;
 
 use super::files::FileNames;
 use super::list::full_id;
@@ -47,20 +49,17 @@ impl FileReader {
                     // Reading a FIFO or a device would take the output from its real reader.
                     Ok(file) if !file.is_file() || !seen.insert((file.dev(), file.ino())) => {}
                     Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                    _ => self.print_file(&path, channel)?,
+                    _ => self.print_file(&path, job.uid, channel)?,
                 }
             }
         }
         Ok(())
     }
 
-    fn print_file(&mut self, path: &Path, channel: OutputChannel) -> Outcome {
+    fn print_file(&mut self, path: &Path, owner: u32, channel: OutputChannel) -> Outcome {
         let offset = self.0.entry(path.into()).or_default();
         let mut open = || {
-            let mut file = File::options()
-                .read(true)
-                .custom_flags(libc::O_NONBLOCK)
-                .open(path)?;
+            let mut file = open_output(path, owner)?;
             let length = file.metadata()?.len();
             // The file has been emptied, as by the job's next attempt.
             if length < *offset {
@@ -80,12 +79,31 @@ impl FileReader {
     }
 }
 
+/// Opens an output file of a job of `owner`. That user chooses the path and may make it a link, so nobody
+/// else is shown a file that the owner does not own, and no device is ever opened.
+fn open_output(path: &Path, owner: u32) -> io::Result<File> {
+    let handle = File::options()
+        .read(true)
+        .custom_flags(libc::O_PATH)
+        .open(path)?;
+    let found = handle.metadata()?;
+    match found.is_file() && [geteuid().as_raw(), found.uid()].contains(&owner) {
+        true => File::open(format!("/proc/self/fd/{}", handle.as_raw_fd())),
+        false => Err(io::Error::other("it is no regular file of the job's owner")),
+    }
+}
+
 /// Says which of the job's files cannot be printed, and fails if one is missing here.
 pub fn check_visible(job: &JobDetail, names: &FileNames) -> Outcome {
     let id = full_id(&job.info);
     for (pattern, _) in patterns(job) {
         let name = names.name(pattern);
         let name = name.display();
+        if names.has_too_many(pattern) {
+            return Err(Failure::new(format!(
+                "job {id} has too many files like {name} to print them all"
+            )));
+        }
         match names
             .all(pattern)
             .iter()

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use banyan_api::Client;
 use banyan_api::view::JobDetail;
 use banyan_sched::pattern::{self, Fields, JobIdentity};
-use banyan_sched::{JobKind, JobPath, JobSpec, Role, hostlist};
+use banyan_sched::{JobKind, JobPath, JobSelector, JobSpec, Role, hostlist};
 use bstr::{BStr, BString};
 
 use crate::instances::Instances;
@@ -29,6 +29,10 @@ pub struct FileNames<'a> {
 /// instance, and if the job cannot be found.
 pub async fn enclosing_identity(instances: &Instances, instance: &JobPath) -> Option<JobIdentity> {
     let (outer, job) = instance.split_last()?;
+    let job = JobSelector {
+        id: instances.local_id(&outer, job.id),
+        ..job
+    };
     let read = async |mut client: Client| Ok(own_identity(&client.job(job).await?));
     instances.in_instance(&outer, read).await.ok()?
 }
@@ -88,12 +92,7 @@ impl<'a> FileNames<'a> {
     /// The paths that the job's tasks may have written, by task or node. A client does not know where each
     /// task ran, so a pattern that names both gives every combination, and few of those files exist.
     pub fn all(&self, pattern: &BString) -> Vec<PathBuf> {
-        let (nodes, tasks) = self.size();
-        let count = |letters, count| match pattern::has_symbol(pattern.as_ref(), letters) {
-            true => count,
-            false => 1,
-        };
-        let (nodes, tasks) = (count("Nn", nodes), count("t", tasks));
+        let (nodes, tasks) = self.distinct(pattern);
         let pairs = (0..tasks).flat_map(|task| (0..nodes).map(move |node| (node, task)));
         let paths = pairs.map(|(node, task)| self.expand(pattern.as_ref(), node, task, ""));
         let mut seen = BTreeSet::new();
@@ -101,6 +100,22 @@ impl<'a> FileNames<'a> {
             .take(MAX_FILES)
             .filter(|path| seen.insert(path.clone()))
             .collect()
+    }
+
+    /// Whether [`Self::all`] leaves out some paths.
+    pub fn has_too_many(&self, pattern: &BString) -> bool {
+        let (nodes, tasks) = self.distinct(pattern);
+        u64::from(nodes) * u64::from(tasks) > MAX_FILES as u64
+    }
+
+    /// How many nodes, and how many tasks, a pattern tells apart.
+    fn distinct(&self, pattern: &BString) -> (u32, u32) {
+        let (nodes, tasks) = self.size();
+        let count = |letters, count| match pattern::has_symbol(pattern.as_ref(), letters) {
+            true => count,
+            false => 1,
+        };
+        (count("Nn", nodes), count("t", tasks))
     }
 
     /// How many nodes and tasks have files. The command of `batch` or `alloc` counts as the only task.

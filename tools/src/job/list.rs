@@ -105,6 +105,10 @@ pub async fn jobs(instances: &Instances, mut args: JobsArgs) -> Outcome {
         let info = &step.detail.info;
         if follow::matches_filter(&filter.states, &info.state)
             && follow::matches_filter(&filter.names, &info.name)
+            && follow::matches_filter(&filter.partitions, &info.partition)
+            && [info.user.clone(), step.detail.uid.to_string()]
+                .iter()
+                .any(|user| follow::matches_filter(&filter.users, user))
         {
             step.describe(|detail| add(vec![detail.info]))?;
         }

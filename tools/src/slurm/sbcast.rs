@@ -65,7 +65,7 @@ cat >"$part"
 [ "$(wc -c <"$part")" = "$2" ] || { echo "$1: the source has changed, or was cut short" >&2; exit 1; }
 chmod "$3" "$part"
 [ -z "$4" ] || { touch -a -d "@$4" "$part"; touch -m -d "@$5" "$part"; }
-mv -f "$part" "$1""#;
+mv -fT "$part" "$1""#;
 
 #[derive(Default)]
 struct Options {

@@ -59,8 +59,7 @@ impl StepJob {
         let Some((outer, job)) = instances.default_job().split_last() else {
             return Ok(None);
         };
-        let read = async |mut client: Client| Ok(client.job(job).await?);
-        let spec = instances.in_instance(&outer, read).await?.spec;
+        let spec = instances.enclosing_job(&outer, job).await?.spec;
         let has_cpus_per_task = value_of(&spec.process.variables, CPUS_PER_TASK).is_some();
         Ok(Some(Self::new(spec.request, has_cpus_per_task)))
     }

@@ -34,10 +34,10 @@ pub fn cores_per_turn(request: &ResourceRequest) -> Option<usize> {
 }
 
 /// The hardware threads that each task is bound to, by local rank.
-pub fn by_task(
+pub fn by_task<'a>(
     request: &ResourceRequest,
     binding: &Binding,
-    slots: &[CoreSlot],
+    slots: &'a [CoreSlot],
     tasks: usize,
     warnings: &mut Vec<String>,
 ) -> Vec<Vec<u32>> {
@@ -82,7 +82,14 @@ pub fn by_task(
                 .nth(thread.unwrap_or(0)),
         ),
     };
-    let threads_of = |cpus: Vec<_>| BTreeSet::from_iter(cpus.into_iter().flat_map(threads));
+    let threads_of = |mut cpus: Vec<Cpu<'a>>| {
+        if *binding == Binding::Sockets {
+            // One CPU stands for its whole socket.
+            cpus.sort_by_key(|cpu| cpu.core.socket);
+            cpus.dedup_by_key(|cpu| cpu.core.socket);
+        }
+        BTreeSet::from_iter(cpus.into_iter().flat_map(threads))
+    };
     Vec::from_iter(
         dealt
             .into_iter()

@@ -144,6 +144,8 @@ impl State {
             if let Some(id) = key.and_then(|key| self.idempotency_keys.get(key)) {
                 return Ok(id);
             }
+            // A replica of an older release checks only the fields that it knows.
+            submission.spec.fit_to(self.jobs.version());
             submission.check()?;
             let is_closed = |name: &str| self.jobs.queue_state(name) == QueueState::Draining;
             let priority = admission.admit(&mut submission.spec, is_closed)?;
@@ -161,7 +163,8 @@ impl State {
     }
 
     /// Starts an exec at once, with one task on each of its nodes that is up.
-    fn submit_exec(&mut self, context: SubmitContext, submission: Submission<()>) -> Answer {
+    fn submit_exec(&mut self, context: SubmitContext, mut submission: Submission<()>) -> Answer {
+        submission.spec.fit_to(self.version());
         submission.check().map_err(Error::refused)?;
         let named = submission.spec.request.hosts.as_deref();
         let named = named.map(|hosts| self.nodes.find_all(hosts)).transpose()?;

@@ -8,7 +8,7 @@ use banyan_overlay::InstanceId;
 use banyan_sched::{
     Admission, ClusterVersion, DelegationId, DelegationRequest, Inherited, JobBatch, JobId,
     JobKind, JobMessage, JobReason, JobReport, LinkId, MAX_TASKS, Profile, QueueState, Role,
-    Submission, SubmitterInfo,
+    Submission, SubmitterInfo, pattern,
 };
 use banyan_store::{Blob, Hash};
 use serde::{Deserialize, Serialize};
@@ -240,7 +240,20 @@ impl State {
             array: request.array,
             ..Submission::default()
         };
+        // A replica of an older release checks only the fields and the symbols that it knows.
+        submission.spec.fit_to(self.version());
         submission.check()?;
+        if self.version() < ClusterVersion::V2
+            && let Some(file) = submission
+                .spec
+                .process
+                .file_patterns()
+                .find(|file| pattern::has_symbol(file.as_ref(), "r"))
+        {
+            return Err(pattern::Error::Unknown(file.clone(), 'r')
+                .to_string()
+                .into());
+        }
         remote_origin.link = from;
         submission.spec.remote_origin = Some(remote_origin);
         let (rules, nodes) = (&self.settings.rules, self.all_nodes());

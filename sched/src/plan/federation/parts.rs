@@ -129,7 +129,13 @@ impl Delegator<'_> {
             if let Some(gpus) = &mut request.gpus
                 && gpus.per == Per::Job
             {
-                gpus.count = part_offers.clone().map(|offer| offer.gpus).sum();
+                // An exclusive job is offered all GPUs of its nodes, which may be more than its tasks imply.
+                gpus.count = match matcher.request.refinements.tasks_per_gpu {
+                    Some(each) => {
+                        part_offers.clone().map(|offer| offer.tasks).sum::<u32>() / each.max(1)
+                    }
+                    None => part_offers.clone().map(|offer| offer.gpus).sum(),
+                };
             }
             let weight = weight_in_cores(matcher, nodes, part_offers);
             load.plan_part(weight, positions, Some(Box::new(request)))

@@ -27,7 +27,8 @@ pub fn find_target(typed: Option<&OsString>) -> Outcome<Target> {
         return Ok(Target::NewJob);
     };
     let id = id.to_string_lossy();
-    let is_own = std::env::var(JOB_ID).is_ok_and(|own| own == id) || slurm::has_offset(&id);
+    let is_own = std::env::var(JOB_ID).is_ok_and(|own| own == id)
+        || (slurm::has_offset(&id) && job_id_variable().is_some_and(|own| own == *id));
     match (is_own, EnclosingJob::current()) {
         (true, Some(_)) => Ok(Target::EnclosingJob),
         (true, None) => Err(Failure::new(format!(

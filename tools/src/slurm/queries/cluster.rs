@@ -132,14 +132,15 @@ impl Cluster {
             groups.pop()?.1.pop()
         };
         let name: JobName = parse(&id)?;
-        let (job, step) = match self.home.jobs().starts_with(name.instance.jobs()) || step.is_some()
-        {
-            true => (name, step),
-            false => (
-                parse(id.rsplit_once('.')?.0)?,
-                Some(StepName::Numbered(name)),
-            ),
-        };
+        let (mut job, step) =
+            match self.home.jobs().starts_with(name.instance.jobs()) || step.is_some() {
+                true => (name, step),
+                false => (
+                    parse(id.rsplit_once('.')?.0)?,
+                    Some(StepName::Numbered(name)),
+                ),
+            };
+        job.id = self.instances.local_id(&job.instance, job.id);
         let text = text.to_owned();
         Some(Target { text, job, step })
     }

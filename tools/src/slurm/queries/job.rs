@@ -190,7 +190,7 @@ impl Job {
 
     /// How many CPUs the job counts in `cores`.
     pub fn cpus_in(&self, cores: u64) -> u64 {
-        cores * u64::from(self.extras.request.threads_per_core.unwrap_or(1))
+        cores.saturating_mul(self.extras.request.threads_per_core.unwrap_or(1).into())
     }
 
     /// The fewest CPUs that the job needs on a node.

@@ -72,6 +72,11 @@ struct Cancellation<'a> {
 /// Runs `scancel`.
 pub fn scancel(words: Vec<OsString>) -> Outcome {
     SYNTAX.run(words, async |options, cluster| {
+        // Without its id, as from a variable that is not set, a filter would select all its jobs.
+        if let Some(list) = (options.operands.iter()).find(|list| split_list(list).next().is_none())
+        {
+            return Err(Failure::new(format!("Invalid job id {list}")));
+        }
         let ids = options.operands.iter().flat_map(|list| split_list(list));
         let target = |id| {
             cluster

@@ -178,6 +178,10 @@ impl<'a> Listing<'a> {
             operands.collect(),
         ]
         .concat();
+        // An empty list, as from a variable that is not set, must not stand for all jobs.
+        if ids.is_empty() && !options.operands.is_empty() {
+            return Err(Failure::new("Invalid job id: "));
+        }
         let target = |id| {
             cluster
                 .target(id)

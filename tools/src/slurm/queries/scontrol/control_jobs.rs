@@ -195,12 +195,15 @@ pub async fn write_script(cluster: &Cluster, id: &str, file: Option<&str>) -> Ou
     };
     // The script may hold secrets, which only its owner could read until now.
     let mut options = std::fs::File::options();
-    let file = options
-        .write(true)
-        .create(true)
-        .truncate(true)
-        .mode(0o600)
-        .open(&path);
+    options.write(true).mode(0o600);
+    if file.is_some() {
+        options.create(true).truncate(true);
+    } else {
+        // The job's owner can predict this name, and may have made it a link.
+        let _ = std::fs::remove_file(&path);
+        options.create_new(true);
+    }
+    let file = options.open(&path);
     file.and_then(|mut file| file.write_all(&script))
         .cannot(format!("write {path}"))?;
     console::print(format!(
