@@ -313,7 +313,10 @@ impl KeeperProcess {
                 let input = Input::Measured(id, Default::default());
                 self.process.inbox.push_back(KeeperWork::Input(input));
             }
-            Output::ReadClock(_) => unreachable!("no job has Slurm's variables"),
+            Output::ReadClock(id) => {
+                let input = Input::LocalTime(id, "2027-01-01T00:00:00".into());
+                self.process.inbox.push_back(KeeperWork::Input(input));
+            }
             Output::PauseReading(id) => with_tasks(id, &mut |tasks| tasks.is_paused = true),
             Output::ResumeReading(id) => with_tasks(id, &mut |tasks| tasks.is_paused = false),
             Output::CloseStdin(id) => with_tasks(id, &mut |tasks| tasks.input_has_ended = true),
