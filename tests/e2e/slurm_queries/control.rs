@@ -58,7 +58,7 @@ fn a_signal_reaches_the_steps_the_script_or_both() {
         "scancel --me ,",
         "scancel: error: Invalid job id ,",
     );
-    assert_eq!(shell(&cluster, "scancel --me ''").status, 1);
+    assert_eq!(super::shell(&cluster, "scancel --me ''").status, 1);
     assert_eq!(cluster.job(1)["state"], "running");
 }
 
@@ -272,4 +272,11 @@ fn a_limit_a_deadline_and_a_lost_node_have_their_own_states() {
         &format!("{states} -j3,4"),
         "NODE_FAIL NodeDown\nPENDING ReqNodeNotAvail\n",
     );
+}
+
+#[test]
+fn a_job_whose_file_cannot_be_opened_has_no_exit_code_of_success() {
+    let cluster = start(Cluster::plan(1));
+    output(&cluster, "sbatch -o missing/out --wrap true");
+    await_output(&cluster, "sacct -nXP -o state,exitcode", "FAILED|0:53\n");
 }

@@ -233,3 +233,34 @@ fn the_ids_that_sacct_adds_name_their_job() {
     let names = cluster.list(&format!("jobs {plain}.0 {script}.batch"));
     assert_eq!([&names[0]["id"], &names[1]["id"]], [plain, script]);
 }
+
+#[test]
+fn the_steps_of_a_cancelled_job_are_cancelled_and_earlier_failures_stay() {
+    let cluster = Cluster::up(1);
+    let id = batch(
+        &cluster,
+        "",
+        "banyan run false; banyan run sh -c 'echo ready; exec sleep 600'",
+    );
+    await_output(&cluster, id, "ready", 1);
+    cluster.run(&format!("cancel {id}")).ok();
+    ended(&cluster, id, 143);
+    assert_eq!(
+        steps(&cluster, id, &["state"]),
+        json!([["failed"], ["cancelled"]])
+    );
+}
+
+#[test]
+fn a_login_shell_that_replaces_the_path_still_finds_the_jobs_commands() {
+    let cluster = Cluster::up(1);
+    cluster.write(".bash_profile", "PATH=/usr/bin:/bin");
+    cluster.write(
+        "job.sh",
+        "#!/bin/bash -l\nsrun sh -c 'echo $SLURM_PROCID ${BASH_ENV-none}'\n",
+    );
+    cluster
+        .shell("env -u BASH_ENV HOME=$PWD banyan batch -W -o out -e err job.sh")
+        .ok();
+    assert_eq!(cluster.read("out").lines().last(), Some("0 none"));
+}

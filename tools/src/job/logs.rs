@@ -13,10 +13,10 @@ use nix::unistd::User;
 use super::file_reader::{FileReader, check_visible};
 use super::files::{FileNames, enclosing_identity};
 use super::{JobName, list};
-use crate::calls;
 use crate::failure::{Failure, Outcome};
 use crate::instances::Instances;
 use crate::run::{Labels, Printer};
+use crate::{calls, console};
 
 /// How often `--follow` looks at a job's files. Other hosts write them, so the kernel could not notify it.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -73,6 +73,15 @@ pub async fn logs(instances: &Instances, args: LogsArgs) -> Outcome {
                 lacks_files: false,
             };
             for job in jobs {
+                if !job.id.is_outermost()
+                    && let Ok(step) = logs.client.job(job).await
+                    && super::files::is_step(&step.spec)
+                    && !step.spec.process.has_files()
+                {
+                    console::warn(&format!(
+                        "{job} has no output file; look in the output of its job, or use `banyan attach {job}`"
+                    ));
+                }
                 logs.print(job).await?;
             }
             lacks_files |= logs.lacks_files;
@@ -93,7 +102,7 @@ fn print_recorded(step: &JobDetail, enclosing: Option<&JobIdentity>) -> Outcome 
     if !step.spec.process.has_files() {
         let id = list::full_id(&step.info);
         return Err(Failure::new(format!(
-            "no output file of {id} is recorded, and stored output ends with the enclosing job"
+            "{id} had no output file; look in the output of its job, where a step's output goes by default"
         )));
     }
     let names = FileNames::new(step, enclosing);

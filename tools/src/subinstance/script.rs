@@ -4,10 +4,15 @@ use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use banyan_jobspec::directives;
 use bstr::{BString, ByteSlice};
+
+use crate::failure::{Context, Outcome};
+
+/// The variable that names a file which bash reads before a script.
+pub const BASH_ENV: &str = "BASH_ENV";
 
 /// The limit on a script, which is sent in one request with the job's environment.
 const MAX_BYTES: u64 = 512 << 10;
@@ -89,6 +94,45 @@ pub fn invocation(stored: &Path, command: &[OsString]) -> io::Result<Vec<OsStrin
     words.push(stored.as_os_str());
     words.extend(command.iter().skip(1).map(OsString::as_os_str));
     Ok(words.into_iter().map(OsStr::to_owned).collect())
+}
+
+/// A login shell's profile may replace PATH, and so lose `bin`, which has Banyan's and Slurm's commands. If
+/// `words` start bash as a login shell, this writes a file that puts `bin` back, and returns the file's path for
+/// `BASH_ENV`. Bash reads that file after the profile. The file restores `BASH_ENV`, because its path must not
+/// reach other nodes, where any user could create it.
+pub fn path_keeper(words: &[OsString], bin: &Path) -> Outcome<Option<PathBuf>> {
+    let is_login = |option: &[u8]| match option.strip_prefix(b"-") {
+        // With -p, bash would not read the file.
+        Some(letters) if !letters.starts_with(b"-") => {
+            letters.contains(&b'l') && !letters.contains(&b'p')
+        }
+        _ => option == b"--login",
+    };
+    if !matches!(words, [shell, option, ..] if Path::new(shell).ends_with("bash") && is_login(option.as_bytes()))
+    {
+        return Ok(None);
+    }
+    let quoted =
+        |text: &OsStr| shlex::bytes::try_quote(text.as_bytes()).map(|text| text.into_owned());
+    let restore = match std::env::var_os(BASH_ENV) {
+        Some(own) => [
+            b"BASH_ENV=",
+            &*quoted(&own)?,
+            b"; [ ! -r \"$BASH_ENV\" ] || . \"$BASH_ENV\"",
+        ]
+        .concat(),
+        None => b"unset BASH_ENV".to_vec(),
+    };
+    let text = [
+        &*restore,
+        b"\nPATH=",
+        &quoted(bin.as_os_str())?,
+        b":$PATH\n",
+    ]
+    .concat();
+    let file = bin.with_file_name("bash_env");
+    fs::write(&file, text).cannot(format!("write {}", file.display()))?;
+    Ok(Some(file))
 }
 
 #[cfg(test)]

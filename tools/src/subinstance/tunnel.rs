@@ -88,7 +88,7 @@ async fn relay_submission(mut client: Client, name: &JobPath) -> Outcome<Submiss
         )));
     } else if job.info.state != JobState::Running {
         return Err(Failure::new(format!(
-            "job {name} is {}, so no instance runs inside it",
+            "job {name} is {}, and only a running job has steps to start or to reach; `banyan show {name}` lists those that it has had",
             console::json_name(job.info.state)
         )));
     }

@@ -9,7 +9,8 @@ use banyan_api::report::{JobExtras, JobReport, WaitReason};
 use banyan_api::view::JobInfo;
 use banyan_sched::pattern::{self, Fields, JobIdentity};
 use banyan_sched::{
-    Gres, JobId, JobKind, JobPath, JobState, Memory, Per, Role, Sharing, Timestamp, hostlist,
+    Exit, FailureCause, Gres, JobId, JobKind, JobPath, JobState, Memory, Per, Role, Sharing,
+    Timestamp, hostlist,
 };
 
 use super::states::{State, failure_code, wait_code};
@@ -50,6 +51,14 @@ impl Job {
         // A prefilled job has been sent to a node, but still waits there for free cores.
         if info.state == JobState::Starting && extras.wait.is_some() {
             (info.state, info.start_time, info.nodelist) = (JobState::Pending, None, String::new());
+        }
+        // Tools that read only the exit code must see that a job has failed. Slurm gives this signal to a job
+        // whose files cannot be opened.
+        const SIGNAL_OF_FAILED_LAUNCH: u8 = 53;
+        if info.cause == Some(FailureCause::Launch)
+            && info.exit.is_none_or(|exit| exit.status() == 0)
+        {
+            info.exit = Some(Exit::Signal(SIGNAL_OF_FAILED_LAUNCH));
         }
         Self {
             info,

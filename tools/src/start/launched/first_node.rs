@@ -1,11 +1,13 @@
 //! The first node of an instance under a launcher: it runs the command, acts on the control messages of the
 //! enclosing job's keeper, and shuts the instance down.
 
+use std::cell::Cell;
 use std::ffi::OsStr;
 use std::io::{IsTerminal, stdin};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::process::ExitStatus;
+use std::rc::Rc;
 use std::time::Duration;
 
 use banyan_api::Client;
@@ -13,7 +15,7 @@ use banyan_api::client::{Error, SOCKET_VARIABLE};
 use banyan_api::message::{Change, JobFilter, ShutdownMode};
 use banyan_api::view::JobInfo;
 use banyan_protocol::subinstance::{ControlMessage, SCRIPT_FILE, id_prefix};
-use banyan_sched::{Environment, JobKind, JobState, count};
+use banyan_sched::{Environment, JobKind, JobState, Timestamp, count};
 use nix::sys::signal::kill;
 use nix::unistd::{Pid, getpgid};
 
@@ -47,6 +49,7 @@ pub async fn run(
         Some(_) => activation::open_command_socket(directory).map(|()| None)?,
     };
     let (mut is_up, mut recorder) = (waiting_socket.is_none(), None);
+    let stopped_at = Rc::new(Cell::new(None));
     let serve = async {
         if let Some((socket, job)) = waiting_socket.zip(job.as_ref()) {
             agent.start_on_first_use(socket, job).await?;
@@ -56,7 +59,12 @@ pub async fn run(
             Some(job) => {
                 let subinstance = Client::new(directory.socket(0));
                 recorder
-                    .insert(StepRecorder::new(subinstance, job, attempt))
+                    .insert(StepRecorder::new(
+                        subinstance,
+                        job,
+                        attempt,
+                        stopped_at.clone(),
+                    ))
                     .follow()
                     .await
             }
@@ -66,7 +74,7 @@ pub async fn run(
     let outcome = tokio::select! {
         biased;
         failure = serve => failure,
-        outcome = run_command(supervisor, agent, allocation) => outcome,
+        outcome = run_command(supervisor, agent, allocation, &stopped_at) => outcome,
     };
     // An instance that never came up has no jobs, and is killed with the supervisor's other descendants.
     let Some(pid) = agent.pid.get().filter(|_| is_up) else {
@@ -81,10 +89,12 @@ pub async fn run(
     outcome
 }
 
+/// Runs the command. If the job is told to stop, this sets `stopped_at` to the time.
 async fn run_command(
     supervisor: &mut Supervisor<'_>,
     agent: &LocalAgent<'_>,
     allocation: &Environment,
+    stopped_at: &Cell<Option<Timestamp>>,
 ) -> Outcome<ExitStatus> {
     let Supervisor { plan, events, .. } = supervisor;
     let script = Some(plan.directory.path().join(SCRIPT_FILE)).filter(|path| path.exists());
@@ -102,6 +112,10 @@ async fn run_command(
         command.env(SOCKET_VARIABLE, plan.directory.command_socket());
         let (directory, bin) = (plan.directory.path(), plan.directory.bin());
         command.envs(mpirun::prepare_variables(directory, &bin)?);
+        if script.is_some() {
+            let file = subinstance::script::path_keeper(&words, &bin)?;
+            command.envs(file.map(|file| (subinstance::script::BASH_ENV, file)));
+        }
         // As in Slurm, the script of `batch` has a task's variables, and the command of `alloc` does not.
         if std::env::var_os("SLURM_PROCID").is_some() {
             sys::export_child_pid(&mut command, "SLURM_TASK_PID")?;
@@ -116,7 +130,7 @@ async fn run_command(
         true => pid,
         false => Pid::from_raw(-pid.as_raw()),
     };
-    let (socket, mut is_stopped) = (plan.directory.socket(0), false);
+    let socket = plan.directory.socket(0);
     let on_event = |event| {
         match event {
             SupervisorEvent::ChildExited(ended, status)
@@ -136,7 +150,7 @@ async fn run_command(
                 tokio::spawn(signal_jobs(socket.clone(), signal));
             }
             SupervisorEvent::Instruction(ControlMessage::Stop | ControlMessage::Quit) => {
-                is_stopped = true;
+                stopped_at.set(stopped_at.get().or(Some(job::now())));
                 // On a terminal the command may share the group of this process, which ignores its own signals.
                 let group = getpgid(Some(pid))
                     .ok()
@@ -152,7 +166,7 @@ async fn run_command(
     let outcome = command::wait(pid, events, on_event).await;
     // The script's remaining processes get the job's grace period too. The keeper kills them when that period
     // ends.
-    while is_stopped && kill(process_or_group, None).is_ok() {
+    while stopped_at.get().is_some() && kill(process_or_group, None).is_ok() {
         if let Ok(SupervisorEvent::ParentExited) =
             tokio::time::timeout(POLL_INTERVAL, events.next()).await
         {
@@ -199,7 +213,7 @@ async fn shut_down(
         let is_pending = |job: &&JobInfo| job.state == JobState::Pending;
         let pending = jobs.iter().filter(is_pending).count();
         console::warn(&format!(
-            "cancelling {} ({} running, {pending} pending); `banyan wait --all` would have waited for them",
+            "the script has ended, so cancelling {} ({} running, {pending} pending); end it with `wait` for background steps, or `banyan wait --all` for submitted jobs",
             count(jobs.len() as u64, "unfinished job"),
             jobs.len() - pending
         ));

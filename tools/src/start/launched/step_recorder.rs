@@ -1,7 +1,9 @@
 //! Keeps the log of a job's steps up to date. It follows the jobs of the subinstance, and sends the log to
 //! the enclosing instance.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,7 +11,7 @@ use banyan_api::Client;
 use banyan_api::client::Error;
 use banyan_api::message::{Change, JobFilter, Request};
 use banyan_api::view::{JobChanges, JobInfo};
-use banyan_sched::{JobId, JobState, StepFiles, StepLog, StepRecord};
+use banyan_sched::{JobId, JobState, StepFiles, StepLog, StepRecord, Timestamp};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::subinstance::EnclosingJob;
@@ -29,6 +31,8 @@ pub struct StepRecorder {
     enclosing_instance: Client,
     job: JobId,
     attempt: u32,
+    /// When the job was told to stop, if it has been.
+    stopped_at: Rc<Cell<Option<Timestamp>>>,
     log: StepLog,
     /// Whether the log of the job's earlier attempts, which `log` continues, has yet to be fetched.
     lacks_earlier_steps: bool,
@@ -41,12 +45,18 @@ pub struct StepRecorder {
 
 impl StepRecorder {
     /// A recorder for the attempt of `job` with this number.
-    pub fn new(subinstance: Client, job: &EnclosingJob, attempt: u32) -> Self {
+    pub fn new(
+        subinstance: Client,
+        job: &EnclosingJob,
+        attempt: u32,
+        stopped_at: Rc<Cell<Option<Timestamp>>>,
+    ) -> Self {
         Self {
             subinstance,
             enclosing_instance: job.parent_client().patient(),
             job: job.id,
             attempt,
+            stopped_at,
             log: StepLog::default(),
             lacks_earlier_steps: job.first_step > 0,
             cursor: 0,
@@ -132,7 +142,16 @@ impl StepRecorder {
         let ended = ended_in(&page);
         jobs.retain(|job| !job.state.has_ended() || ended.contains(&job.id));
         let mut log = self.log.clone();
-        for job in jobs {
+        for mut job in jobs {
+            // The job's stop reaches a step as a signal, which the subinstance takes for the step's failure.
+            let is_stopped = self
+                .stopped_at
+                .get()
+                .is_some_and(|at| job.end_time >= Some(at));
+            if is_stopped && job.state == JobState::Failed {
+                (job.state, job.cause) = (JobState::Cancelled, None);
+                job.reason = Some("its job was stopped".into());
+            }
             let record = describe(&mut self.subinstance, &log, job).await?;
             log.insert(record);
         }
