@@ -282,7 +282,10 @@ fn a_requeued_job_keeps_its_id_and_counts_its_restarts() {
     );
     await_output(&cluster, id, "n3", 1);
     cluster.kill_with_keeper(3);
-    assert_eq!(ended(&cluster, id, 0), "1 none n3\n1 1 n4\n");
+    assert_eq!(
+        ended(&cluster, id, 0),
+        "1 none n3\nbanyan: job 1 starts again: node n3 was lost\n1 1 n4\n"
+    );
 }
 
 /// Both libraries turn to Slurm when they see these variables, each in its own way.

@@ -194,7 +194,7 @@ fn a_users_batch_job_and_mpi_programs_run_as_that_user() {
     let output = format!("banyan-{id}.out");
     banyan_tests::wait_until("the step", || cluster.read(&output) == "61001\n61001\n");
     assert_eq!(
-        ADA.run(&cluster, &format!("--in {id} run id -u")).ok(),
+        ADA.run(&cluster, &format!("--in {id} run -n 1 id -u")).ok(),
         "61001\n"
     );
     BOB.run(&cluster, &format!("--in {id} nodes"))
