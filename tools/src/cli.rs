@@ -39,7 +39,9 @@ pub struct Cli {
     pub command: Command,
 }
 
+// With `defer`, only the chosen command builds its options. Building all takes longer than most commands do.
 #[derive(Subcommand)]
+#[command(defer = true)]
 #[allow(clippy::large_enum_variant, reason = "a process has only one")]
 pub enum Command {
     /// Start an instance on this machine or under a launcher, run a command in it, and stop it
@@ -98,6 +100,7 @@ pub enum Command {
 
 /// The commands that send requests to one instance.
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum ClientCommand {
     /// Queue a job, an array or a stream of jobs, and print the ids
     Submit(CommandLine<SubmitArgs>),
@@ -153,6 +156,7 @@ pub enum ClientCommand {
 
 /// The commands that take job ids, each of which says which instance to address.
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum JobCommand {
     /// List jobs, or follow their changes
     Jobs(job::JobsArgs),
