@@ -145,6 +145,9 @@ impl StepRecord {
 pub struct StepLog {
     /// The lowest step number that has not been given out. The job's next attempt continues from here.
     pub next: u64,
+    /// Numbers below this one may be given out before the next report. If the attempt ends without another
+    /// report, they are skipped, so that no two steps have the same id.
+    pub reserved: u64,
     /// The steps with lower numbers belong to attempts that have ended, so only this log knows of them.
     pub first_current: u64,
     /// How many steps have ended.
@@ -227,6 +230,7 @@ impl StepLog {
 
     /// Ends the steps that were still running when their instance went away, at the end of an attempt.
     pub(crate) fn end_running(&mut self, now: Timestamp) {
+        self.next = self.next.max(std::mem::take(&mut self.reserved));
         self.first_current = self.next;
         for record in &mut self.records {
             if !record.state.has_ended() {
@@ -245,7 +249,7 @@ impl StepLog {
             ))
         } else if !(self.records).is_sorted_by(|a, b| a.number < b.number)
             || (self.records.last()).is_some_and(|last| last.number >= self.next)
-            || self.next >= crate::JobId::FIRST_UNLISTED.0 / 2
+            || self.next.max(self.reserved) >= crate::JobId::FIRST_UNLISTED.0 / 2
         {
             Err("the numbers of a job's steps are out of order, or too large".into())
         } else {
@@ -292,6 +296,15 @@ mod tests {
         let (first, failures) = numbers.split_at(numbers.len() - 2);
         assert!(first.len() > 100 && first.iter().copied().eq(0..first.len() as u64));
         assert_eq!(failures, [3999, 7999]);
+    }
+
+    #[test]
+    fn the_numbers_that_the_last_report_reserved_are_skipped() {
+        let mut log = StepLog::default();
+        log.insert(ended(6, false, ""));
+        log.reserved = 2007;
+        log.end_running(Timestamp::default());
+        assert_eq!((log.next, log.first_current, log.reserved), (2007, 2007, 0));
     }
 
     proptest! {

@@ -6,8 +6,8 @@ use super::{Invariant, SimResult};
 use crate::Sim;
 
 impl Sim {
-    /// Once all jobs have ended: each job's log is at least as far as every report that was acknowledged, and
-    /// has no step that still runs.
+    /// Once all jobs have ended: each job's log is at least as far as every report that was acknowledged,
+    /// with the numbers that the report reserved, and has no step that still runs.
     pub(super) fn audit_steps(&mut self) -> SimResult {
         let commands = self.commands.iter().zip(&self.shared.command_instances);
         let reports = commands.filter_map(|(command, &instance)| {
@@ -15,7 +15,7 @@ impl Sim {
                 (Request::Change(Change::RecordSteps { job, steps, .. }), Some(Ok(_)))
                     if instance == self.current_instance() =>
                 {
-                    Some((*job, steps.next))
+                    Some((*job, steps.next.max(steps.reserved)))
                 }
                 _ => None,
             }

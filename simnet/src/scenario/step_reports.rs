@@ -33,6 +33,8 @@ impl StepReports {
                 ..StepRecord::default()
             });
         }
+        // The next report uses this number, so no report gives back what an earlier one has reserved.
+        steps.reserved = steps.next + self.count % 2;
         let (attempt, socket) = (
             self.rng.u32(1..=2).min(self.rng.u32(1..=2)),
             self.rng.usize(sim.all_nodes()),

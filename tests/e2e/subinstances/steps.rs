@@ -1,6 +1,6 @@
 //! The ids of the jobs inside a job, and the log of them that the job keeps.
 
-use banyan_tests::{Cluster, wait_until};
+use banyan_tests::{Cluster, Signal, send_signal, wait_until};
 use serde_json::{Value, json};
 
 use super::{GATE, await_no_subinstance, await_output, batch, ended, output};
@@ -177,6 +177,40 @@ fn numbering_goes_on_after_a_lost_node() {
         ])
     );
     await_no_subinstance(&cluster);
+}
+
+#[test]
+fn a_lost_node_leaves_no_unreported_number_to_be_used_again() {
+    let mut cluster = Cluster::up(5);
+    // The long commands use up the recorder's burst of reports.
+    let script = "long=$(printf %0250d 0)
+        [ $BANYAN_ATTEMPT = 1 ] || exec banyan run printenv BANYAN_STEP_ID
+        for _ in $(seq 60); do banyan run -J $long true $long; done; echo ready; sleep 600";
+    let id = batch(&cluster, "-x n[0-2]", script);
+    await_output(&cluster, id, "ready", 1);
+    let node = &cluster.job(id)["nodelist"][0];
+    cluster.kill_with_keeper(node.as_str().unwrap()[1..].parse().unwrap());
+    let printed = ended(&cluster, id, 0);
+    let number: u64 = printed.lines().last().unwrap().parse().unwrap();
+    assert!(number >= 60, "{printed}");
+}
+
+#[test]
+fn a_slow_start_of_the_instance_does_not_end_the_script() {
+    let cluster = Cluster::up(2);
+    let script =
+        format!("echo $PPID >first; {GATE}; until banyan run echo ran; do echo again; done");
+    let id = batch(&cluster, "-N 2", &script);
+    await_output(&cluster, id, "ready", 1);
+    let first: u32 = cluster.read("first").trim().parse().unwrap();
+    let mut processes = cluster.processes().into_iter();
+    let second = processes.find(|(pid, line)| line.contains(" nest ") && *pid != first);
+    let second = second.unwrap().0;
+    send_signal(second, Signal::SIGSTOP);
+    cluster.write("go", "");
+    await_output(&cluster, id, "no step can start yet", 1);
+    send_signal(second, Signal::SIGCONT);
+    assert_eq!(ended(&cluster, id, 0).matches("ran\n").count(), 2);
 }
 
 #[test]

@@ -51,13 +51,18 @@ pub async fn await_up(
     agents: &[(Pid, String)],
     count: u32,
 ) -> Outcome {
-    watch_until(supervisor, agents, await_count(supervisor.plan, count)).await
+    let up = await_count(supervisor.plan, count, start_timeout(count));
+    watch_until(supervisor, agents, up).await
 }
 
-/// Waits until `count` nodes of the instance are up, or the start-up timeout has passed.
-pub async fn await_count(plan: &StartPlan, count: u32) -> Outcome {
+/// How long an instance of `count` nodes may take to start.
+pub fn start_timeout(count: u32) -> Duration {
+    START_TIMEOUT * (1 + count / 64)
+}
+
+/// Waits until `count` nodes of the instance are up, for at most `limit`.
+pub async fn await_count(plan: &StartPlan, count: u32, limit: Duration) -> Outcome {
     let mut client = Client::new(plan.directory.socket(0)).patient();
-    let limit = START_TIMEOUT * (1 + count / 64);
     nodes::wait_until_up(&mut client, count, Some(limit)).await
 }
 

@@ -9,12 +9,15 @@ use nix::unistd::Pid;
 
 use super::activation::{self, WaitingSocket};
 use super::bootstrap::BootstrapNode;
+use crate::console;
 use crate::failure::{Context, Outcome};
 use crate::start::{StartPlan, agents};
 use crate::subinstance::EnclosingJob;
 
 /// How often a subinstance that is still waiting for nodes checks whether its job has lost any.
 const RECOUNT_INTERVAL: Duration = Duration::from_secs(1);
+/// A subinstance that takes longer than this to start gives a warning.
+const SLOW_START: Duration = Duration::from_secs(10);
 
 /// Everything that is needed to start the agent.
 pub struct LocalAgent<'a> {
@@ -54,8 +57,11 @@ impl LocalAgent<'_> {
         }
         self.spawn()?;
         let others = Vec::from_iter(self.nodes[1..].iter().map(|node| &*node.address));
+        // The script may have worked for hours by now, so a slow start must not end it. Each command that
+        // waits has its own timeout.
         tokio::select! {
-            up = self.await_all_nodes(Some(job)) => up?,
+            up = self.await_all_nodes(Some(job), Duration::MAX) => up?,
+            never = warn_of_slow_start() => never,
             never = activation::wake_nodes(self.clone_socket()?, &others) => never,
         }
         activation::open_command_socket(&self.plan.directory)?;
@@ -64,11 +70,11 @@ impl LocalAgent<'_> {
     }
 
     /// On the first node: waits until all nodes are up, except those that `job` has lost or released.
-    pub async fn await_all_nodes(&self, job: Option<&EnclosingJob>) -> Outcome {
+    pub async fn await_all_nodes(&self, job: Option<&EnclosingJob>, limit: Duration) -> Outcome {
         let mut count = self.nodes.len() as u32;
         loop {
             tokio::select! {
-                up = agents::await_count(self.plan, count) => return up,
+                up = agents::await_count(self.plan, count, limit) => return up,
                 left = await_node_loss(job, count) => count = left,
             }
         }
@@ -77,6 +83,12 @@ impl LocalAgent<'_> {
     fn clone_socket(&self) -> Outcome<UdpSocket> {
         self.socket.try_clone().cannot("pass on the UDP port")
     }
+}
+
+async fn warn_of_slow_start<T>() -> T {
+    tokio::time::sleep(SLOW_START).await;
+    console::warn("no step can start yet: some of the job's nodes are slow to answer");
+    std::future::pending().await
 }
 
 /// Waits until the enclosing job has fewer than `count` nodes, and returns how many it has. Without an

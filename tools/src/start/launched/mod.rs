@@ -89,7 +89,10 @@ pub async fn supervise(supervisor: &mut Supervisor<'_>, launcher: Launcher) -> O
     let enclosing_job = EnclosingJob::from_variables(variables);
     if !first.is_lazy {
         let local_agents = [(agent.spawn()?, own.name.clone())];
-        let up = agent.await_all_nodes(enclosing_job.as_ref());
+        let up = agent.await_all_nodes(
+            enclosing_job.as_ref(),
+            agents::start_timeout(nodes.len() as u32),
+        );
         agents::watch_until(supervisor, &local_agents, up).await?;
     }
     let mut variables = variables.clone();

@@ -24,6 +24,9 @@ const BURST: Duration = Duration::from_secs(256);
 const PAUSE: Duration = Duration::from_millis(250);
 /// A page with this many changes is followed by the next without a pause.
 const BUSY_PAGE: usize = 256;
+/// While reports are held back, each one [reserves](StepLog::reserved) twice as many step numbers as the
+/// attempt has used, and at least twice this many. The next report is due once half of them are used.
+const MIN_RESERVE: u64 = 1000;
 
 /// Records the steps of one attempt.
 pub struct StepRecorder {
@@ -39,8 +42,12 @@ pub struct StepRecorder {
     /// The last state change that `log` includes.
     cursor: u64,
     is_reported: bool,
+    /// The attempt's first step number.
+    first_step: u64,
     /// The time by which the costs of all reports so far are paid. See [`BURST`].
     paid_until: Instant,
+    /// The step number at which a report is due even though reports are held back. See [`MIN_RESERVE`].
+    renew_at: u64,
 }
 
 impl StepRecorder {
@@ -61,20 +68,19 @@ impl StepRecorder {
             lacks_earlier_steps: job.first_step > 0,
             cursor: 0,
             is_reported: true,
+            first_step: job.first_step,
             paid_until: Instant::now(),
+            renew_at: 0,
         }
     }
 
     /// Records and reports steps as they start and end. It never returns, and may be cancelled at any point.
     pub async fn follow<T>(&mut self) -> T {
         loop {
-            let report_at = self
-                .paid_until
-                .checked_sub(BURST)
-                .unwrap_or_else(Instant::now);
+            let report_at = self.next_report_time();
             let outcome = tokio::select! {
                 biased;
-                () = sleep_until(report_at), if !self.is_reported => self.report().await,
+                () = sleep_until(report_at), if !self.is_reported => self.pay_and_report().await,
                 page = self.subinstance.job_changes(Some(self.cursor)) => match page {
                     Ok(page) => {
                         let should_pause = page.changes.len() < BUSY_PAGE && report_at > Instant::now();
@@ -109,10 +115,20 @@ impl StepRecorder {
             self.log.insert(record);
             self.is_reported = false;
         }
-        match self.is_reported {
+        match self.is_reported && self.log.reserved == 0 {
             true => Ok(()),
-            false => self.report().await,
+            false => {
+                self.log.reserved = 0;
+                self.report().await
+            }
         }
+    }
+
+    fn next_report_time(&self) -> Instant {
+        let held_until = self.paid_until.checked_sub(BURST);
+        held_until
+            .filter(|_| self.log.next < self.renew_at)
+            .unwrap_or_else(Instant::now)
     }
 
     /// Adds a page of changes to the log: all of them or, if this is cancelled or fails, none.
@@ -162,9 +178,21 @@ impl StepRecorder {
         Ok(())
     }
 
-    async fn report(&mut self) -> Result<(), Error> {
+    async fn pay_and_report(&mut self) -> Result<(), Error> {
         let cost = Duration::from_secs(self.log.footprint().div_ceil(1024).max(1));
         self.paid_until = self.paid_until.max(Instant::now()) + cost;
+        let reserve = (self.log.next.saturating_sub(self.first_step)).max(MIN_RESERVE);
+        let is_next_held_back = self.paid_until > Instant::now() + BURST;
+        self.log.reserved = match is_next_held_back {
+            true => self.log.next + 2 * reserve,
+            false => 0,
+        };
+        self.report().await?;
+        self.renew_at = self.log.next + reserve;
+        Ok(())
+    }
+
+    async fn report(&mut self) -> Result<(), Error> {
         let change = Change::RecordSteps {
             job: self.job,
             attempt: self.attempt,
