@@ -1,6 +1,9 @@
 //! The error type of all commands: an exit status and an optional message.
 
+use std::any::Any;
 use std::fmt::Display;
+
+use banyan_api::client;
 
 use crate::console;
 
@@ -14,14 +17,16 @@ pub struct Failure {
     pub status: u8,
     /// `None` if the status needs no explanation, as when it is a task's own.
     pub message: Option<String>,
+    /// The error of the call to an instance that the failure was converted from, if any.
+    pub call_error: Option<Box<client::Error>>,
 }
 
 impl Failure {
     /// A general failure, with status 1.
     pub fn new(message: impl Display) -> Self {
         Self {
-            status: 1,
             message: Some(message.to_string()),
+            ..Self::silent(1)
         }
     }
 
@@ -35,6 +40,7 @@ impl Failure {
         Self {
             status,
             message: None,
+            call_error: None,
         }
     }
 
@@ -69,9 +75,14 @@ impl Failure {
     }
 }
 
-impl<E: std::error::Error> From<E> for Failure {
+impl<E: std::error::Error + Any> From<E> for Failure {
     fn from(error: E) -> Self {
-        Self::new(error)
+        let failure = Self::new(&error);
+        let error: Box<dyn Any> = Box::new(error);
+        Self {
+            call_error: error.downcast().ok(),
+            ..failure
+        }
     }
 }
 

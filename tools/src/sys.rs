@@ -3,7 +3,7 @@
 #![allow(unsafe_code, reason = "this module calls the system")]
 
 use std::collections::BTreeMap;
-use std::ffi::{CString, OsStr};
+use std::ffi::{CStr, CString, OsStr};
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
@@ -142,6 +142,13 @@ pub fn export_child_pid(command: &mut Command, name: &str) -> io::Result<()> {
     // SAFETY: the closure neither allocates nor takes a lock.
     unsafe { command.pre_exec(run) };
     Ok(())
+}
+
+/// The C library's words for a signal, such as `Segmentation fault`.
+pub fn signal_description(signal: u8) -> String {
+    // SAFETY: the call returns a string for any number, which stays valid until this thread's next call.
+    let text = unsafe { CStr::from_ptr(libc::strsignal(signal.into())) };
+    text.to_string_lossy().into_owned()
 }
 
 /// Sends any signal, real-time ones too, to a process, or to a group if `pid` is negative. Errors are

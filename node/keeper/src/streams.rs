@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use banyan_api::stream::{Chunk, OutputChannel, Receipt, Sink, StreamSegment};
+use banyan_protocol::task_exit::TaskExit;
 use banyan_sched::{AttemptId, JobKind, JobSpec, Role};
 use bytes::Bytes;
 
@@ -37,13 +38,18 @@ impl OutputStreams {
             JobKind::Background { .. } => Sink::Store,
             JobKind::Foreground | JobKind::Exec => Sink::Client,
         });
+        // A client may ask for the tasks' exits, even if all output goes to files.
+        let client = (spec.kind == JobKind::Foreground).then_some(Sink::Client);
+        let all_sinks = sinks.into_iter().chain(client);
         Self {
             sinks,
             rank_filter: [spec.process.output_rank, spec.process.error_rank],
             is_line_buffered: spec.process.terminal.is_none()
                 && !matches!(spec.process.role, Role::Relay(_)),
             lines: LineBuffers::default(),
-            send_buffers: sinks.map(|sink| (sink, SendBuffer::default())).into(),
+            send_buffers: all_sinks
+                .map(|sink| (sink, SendBuffer::default()))
+                .collect(),
             observers: Observers::default(),
             paused: false,
             should_send_close: false,
@@ -66,6 +72,13 @@ impl OutputStreams {
             channel: OutputChannel::Stderr,
             bytes: line.into(),
         }]);
+    }
+
+    /// Tells the job's client of a task's exit, unless the client is gone.
+    pub fn report_exit(&mut self, exit: &TaskExit) {
+        if let Some(buffer) = self.send_buffers.get_mut(&Sink::Client) {
+            buffer.push(exit.to_chunk());
+        }
     }
 
     pub fn handle_task_output(

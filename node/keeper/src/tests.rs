@@ -60,6 +60,7 @@ fn run_request(job: u64, edit: impl FnOnce(&mut JobSpec)) -> RunRequest {
         prefill: None,
         submitted: None,
         notices: Default::default(),
+        client_address: None,
     }
 }
 

@@ -2,6 +2,7 @@
 
 use banyan_pmi::MpiJob;
 use banyan_protocol::slurm::tasks::{NodeResources, SlurmKind};
+use banyan_protocol::task_exit::REPORTED_EXITS;
 use banyan_protocol::{NodeContext, PrepareRequest, RunRequest, slurm, subinstance};
 use banyan_sched::{Environment, JobPath, Mpi, value_of};
 use bstr::BString;
@@ -75,8 +76,8 @@ pub fn for_node(
     let (spec, map) = (&request.spec, &job.rank_map);
     let (kind, identity) = (SlurmKind::of(request, context), request.identity(context));
     let full_id = |instance: JobPath| instance.join(request.attempt.job.into());
-    let job_variables =
-        (spec.process.variables.iter()).filter(|(name, _)| name != slurm::ID_OFFSET);
+    let job_variables = (spec.process.variables.iter())
+        .filter(|(name, _)| name != slurm::ID_OFFSET && name != REPORTED_EXITS);
     let mut environment = kind.map(SlurmKind::default_variables).unwrap_or_default();
     let inherited = inherited(&request.inherited.environment, mpi);
     environment.extend(inherited.chain(job_variables).cloned());

@@ -10,9 +10,11 @@ pub mod hooks;
 mod identity;
 pub mod slurm;
 pub mod subinstance;
+pub mod task_exit;
 pub mod topology;
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -521,6 +523,9 @@ pub struct RunRequest {
     /// What the job's output is to be told about the attempt. Unlike the desired state, this is not stored.
     #[serde(default, skip_serializing_if = "banyan_sched::is_default")]
     pub notices: Notices,
+    /// The address of the node whose agent serves the job's client, if that node is in this instance.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub client_address: Option<IpAddr>,
 }
 
 /// The facts for the lines in which a keeper tells a job's output why the job is stopped or starts again.

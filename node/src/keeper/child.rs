@@ -1,10 +1,10 @@
 //! The code that a new process runs between `clone` and `exec`.
 //!
 //! The child may share its memory with the keeper, and the keeper goes on running. So nothing here allocates,
-//! panics or writes outside the child's own stack. Nor does it call the C library, whose `errno`, locks and
-//! thread id are the keeper's: even `signal` takes a lock since glibc 2.41. The only exceptions are `memcpy`
-//! and similar functions that the compiler calls, which have no state. A child that fails writes the reason
-//! to a pipe, and exits.
+//! panics or writes outside the child's own stack and cells. Nor does it call the C library, whose `errno`,
+//! locks and thread id are the keeper's: even `signal` takes a lock since glibc 2.41. The only exceptions are
+//! `memcpy` and similar functions that the compiler calls, which have no state. A child that fails writes the
+//! reason to a pipe, and exits.
 
 #![allow(unsafe_code)]
 
@@ -30,6 +30,8 @@ const FAILURE_FD: i32 = 4;
 pub const OOM_SCORE: &CStr = c"/proc/self/oom_score_adj";
 /// Runs a program whose format the kernel does not know, such as a script without `#!`.
 pub const SHELL: &CStr = c"/bin/sh";
+/// Room for the digits of any process id, and a NUL byte.
+pub const PID_BYTES: usize = 11;
 /// The size of the kernel's signal set, which has a bit for each signal.
 const SIGNAL_SET_BYTES: usize = 8;
 /// On x86-64 the kernel runs no handler that lacks `SA_RESTORER` and an address to return to.
@@ -78,10 +80,13 @@ pub struct Child {
     pub stdin_file: Option<CString>,
     /// [`SHELL`], the program's command, and a null pointer. Only the child uses the cells.
     pub arguments: Vec<Cell<*const c_char>>,
-    /// Pointers into `program` and `_task_environment`, followed by a null pointer.
+    /// Pointers into `program`, `_task_environment` and `pid_entry`, followed by a null pointer.
     pub environment: Vec<*const c_char>,
     /// Keeps the task's own entries of `environment` alive.
     pub _task_environment: Vec<CString>,
+    /// If not empty: an entry of `environment` that ends in [`PID_BYTES`] zeros, for the child's own process
+    /// id. Only the child uses the cells.
+    pub pid_entry: Vec<Cell<u8>>,
     pub streams: [i32; 3],
     pub pmi: Option<i32>,
     pub failure_pipe: i32,
@@ -140,7 +145,21 @@ impl Child {
             unsafe { syscall!(Sysno::prlimit64, 0, resource, [soft, hard].as_ptr(), 0) }
                 .map_err(failed_at(ChildStep::Prepare))?;
         }
+        self.write_pid().map_err(failed_at(ChildStep::Prepare))?;
         Err((ChildStep::Execute, self.search_and_execute()))
+    }
+
+    fn write_pid(&self) -> Result<(), Errno> {
+        if let Some(value) = self.pid_entry.last_chunk::<PID_BYTES>() {
+            // SAFETY: the call takes no pointer.
+            let mut rest = unsafe { syscall!(Sysno::getpid) }?;
+            let length = rest.checked_ilog10().unwrap_or(0) as usize + 1;
+            for digit in value.iter().take(length).rev() {
+                digit.set(b'0' + (rest % 10) as u8);
+                rest /= 10;
+            }
+        }
+        Ok(())
     }
 
     fn arrange_descriptors(&self) -> Result<(), Errno> {

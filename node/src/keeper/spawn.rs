@@ -9,7 +9,7 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::ffi::{OsStr, c_int, c_void};
+use std::ffi::{CString, OsStr, c_int, c_void};
 use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::mem::ManuallyDrop;
@@ -20,12 +20,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use banyan_keeper::io::{SpawnError, StdinSource, Task};
+use banyan_protocol::slurm::TASK_PID;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::unistd::{Pid, getpid};
 
-use super::child::{Child, ChildStep, OOM_SCORE, SHELL};
+use super::child::{Child, ChildStep, OOM_SCORE, PID_BYTES, SHELL};
 use super::program::{Program, environment_entries, to_c_string};
 use crate::affinity::Affinity;
 use crate::credentials;
@@ -77,7 +78,16 @@ impl Spawner {
         pmi: Option<BorrowedFd>,
     ) -> io::Result<Pid> {
         let task_variables = task.map_or(&[][..], |task| &task.environment);
-        let task_entries = environment_entries(task_variables)?;
+        let mut task_entries = environment_entries(task_variables)?;
+        let is_for_pid =
+            |entry: &mut CString| entry.as_bytes().strip_suffix(b"=") == Some(TASK_PID.as_bytes());
+        let pid_entry = Vec::from_iter(task_entries.extract_if(.., is_for_pid).flat_map(|entry| {
+            entry
+                .into_bytes()
+                .into_iter()
+                .chain([0; PID_BYTES])
+                .map(Cell::new)
+        }));
         let shared = program.environment.iter().filter(|entry| {
             let rest = |name: &[u8]| entry.as_bytes().strip_prefix(name);
             !task_variables
@@ -85,6 +95,8 @@ impl Spawner {
                 .any(|(name, _)| rest(name).is_some_and(|rest| rest.starts_with(b"=")))
         });
         let environment = shared.chain(&task_entries).map(|entry| entry.as_ptr());
+        let environment =
+            environment.chain((!pid_entry.is_empty()).then_some(pid_entry.as_ptr().cast()));
         let words = program.command.iter().map(|word| word.as_ptr());
         let arguments = [SHELL.as_ptr()].into_iter().chain(words);
         let source = task.map(|task| &task.stdin);
@@ -104,6 +116,7 @@ impl Spawner {
             arguments: arguments.chain([ptr::null()]).map(Cell::new).collect(),
             environment: environment.chain([ptr::null()]).collect(),
             _task_environment: task_entries,
+            pid_entry,
             streams: streams.map(|stream| stream.unwrap_or(self.dev_null.as_fd()).as_raw_fd()),
             pmi: pmi.map(|socket| socket.as_raw_fd()),
             failure_pipe: self.failure_pipe.1.as_raw_fd(),

@@ -84,21 +84,50 @@ fn what_cannot_be_honoured_is_refused_by_name_and_queues_nothing() {
             1,
             "the only cluster is banyan",
         ),
-        (
-            "sbatch -d afterok:99 --wrap true",
-            1,
-            "failed: Job dependency problem",
-        ),
-        (
-            "BANYAN_SOCKET=none sbatch --wrap true",
-            1,
-            "Unable to contact slurm controller",
-        ),
+        ("srun --wait=soon true", 255, "--wait takes a number"),
     ] {
         let stderr = site.sh(line).exits(status).stderr;
         assert!(stderr.contains(message), "{line}: {stderr}");
     }
     assert_eq!(site.list("jobs --all").len(), 0);
+}
+
+/// The phrases are chosen by the wording of the instance's refusals.
+#[test]
+fn each_refusal_has_slurms_phrase() {
+    let site = Site::start(Cluster::plan(1).cores(2).config("[licenses]\nfft = 1"));
+    site.sh("scontrol create PartitionName=short Nodes=n0 MaxTime=1 &&
+        scontrol create PartitionName=old Nodes=n0 State=DRAIN")
+        .ok();
+    let too_large = "Requested node configuration is not available";
+    for (options, phrase) in [
+        ("-p none", "Invalid partition name specified"),
+        ("-w none", "Invalid node name specified"),
+        ("-L other", "Invalid license specification"),
+        ("-d afterok:99", "Job dependency problem"),
+        ("-p old", "Required partition not available"),
+        ("-p short -t 2", "Requested time limit is invalid"),
+        ("-C fast", "Invalid feature specification"),
+        ("-C fast -w n0", "Invalid feature specification"),
+        ("-n 3", "More processors requested than permitted"),
+        ("-c 3", too_large),
+        ("-L fft:2", too_large),
+    ] {
+        for (command, action) in [
+            (format!("sbatch {options} --wrap true"), "submission failed"),
+            (format!("srun {options} true"), "allocate resources"),
+        ] {
+            let stderr = site.sh(&command).exits(1).stderr;
+            let expected = format!("{action}: {phrase}");
+            assert!(stderr.contains(&expected), "{command}: {stderr}");
+        }
+    }
+    for command in ["sbatch --wrap", "srun", "srun --test-only", "salloc"] {
+        site.sh(&format!(
+            "BANYAN_SOCKET=none {command} true 2>&1 | grep 'Unable to contact slurm controller'"
+        ))
+        .ok();
+    }
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! What a step gets of its job, where Slurm 22.05 differs from current releases or is not set up for it.
 
-use banyan_tests::{Cluster, Program, RunCaptured};
+use banyan_tests::{Cluster, Program, RunCaptured, Terminal};
 
 use super::Site;
 
@@ -159,11 +159,54 @@ fn srun_finds_its_job_or_makes_one() {
         ids[0] == ids[1] && ids[0].parse::<i64>().unwrap() > 4,
         "{nested}"
     );
-    let refusal = site.sh("srun srun true").exits(1).stderr;
-    assert!(
-        refusal.contains("only a job of sbatch or salloc has steps"),
-        "{refusal}"
+    for inner in ["srun", "env -u BANYAN_JOB_ID srun --overlap"] {
+        let refusal = site.sh(&format!("srun {inner} true")).exits(1).stderr;
+        assert!(refusal.contains("takes no steps"), "{refusal}");
+    }
+}
+
+#[test]
+fn an_interactive_shell_of_srun_is_a_task_and_takes_steps() {
+    let site = Site::usual();
+    site.script(
+        "work",
+        "echo $SLURM_JOB_ID $SLURM_PROCID/$SLURM_NTASKS $SLURM_CPUS_ON_NODE $SLURMD_NODENAME $(($SLURM_TASK_PID - $PPID))
+srun sh -c 'echo $SLURM_JOB_ID.$SLURM_STEP_ID $SLURMD_NODENAME' | sort
+mpiexec.hydra printenv PMI_SIZE | uniq",
     );
+    let line = "PS1=ready: banyan slurm srun -N 2 --ntasks-per-node 2 -K --pty sh";
+    let mut terminal = Terminal::open(&site, line);
+    terminal.await_text("ready:", 1);
+    terminal.press("./work </dev/null >out; sleep 0\n");
+    terminal.await_text("ready:", 2);
+    assert_eq!(
+        site.read("out"),
+        "1 0/4 2 n0 0\n1.0 n0\n1.0 n0\n1.0 n1\n1.0 n1\n4\n"
+    );
+    let visit = site.sh("srun --jobid 1 --overlap -n 1 -w n1 printenv SLURMD_NODENAME");
+    assert_eq!(visit.ok(), "n1\n");
+    terminal.press("exit 4\n");
+    assert_eq!(terminal.finish().0, Some(4));
+}
+
+#[test]
+fn a_step_distributes_its_ranks_as_its_job_does() {
+    let site = Site::usual();
+    site.script("show", "echo $SLURM_PROCID $SLURM_NODEID");
+    let nodes = |command: &str| format!("{command} ./show | sort | cut -c 3 | xargs");
+    for (job, step, expected) in [
+        ("cyclic", "", "0 1 0 1 0 1\n"),
+        ("plane=2", "", "0 0 1 1 0 1\n"),
+        ("cyclic", "-m block", "0 0 0 1 1 1\n"),
+    ] {
+        let outside = "env -i PATH=$PATH BANYAN_SOCKET=$BANYAN_PARENT_SOCKET banyan run --jobid $SLURM_JOB_ID";
+        let steps = ["banyan run", "srun", outside].map(|run| nodes(&format!("{run} {step}")));
+        let steps = steps.join("; ");
+        let found = site.sh(&format!(
+            "salloc -N 2 --ntasks-per-node 3 -m {job} sh -c '{steps}'"
+        ));
+        assert_eq!(found.ok(), expected.repeat(3), "[{job}] [{step}]");
+    }
 }
 
 /// Banyan's own settings keep `mpirun` away from `srun`, but sites and users override them.

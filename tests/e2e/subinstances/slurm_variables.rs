@@ -207,7 +207,8 @@ fn a_step_has_its_jobs_id_and_its_own_ranks() {
     cluster.script(
         "step",
         "set -f; echo $SLURM_JOB_ID.$SLURM_STEP_ID $SLURM_PROCID/$SLURM_NTASKS $SLURM_LOCALID \
-         $SLURMD_NODENAME $SLURM_NODEID $SLURM_STEP_NODELIST $SLURM_JOB_NODELIST $SLURM_TASK_PID",
+         $SLURMD_NODENAME $SLURM_NODEID $SLURM_STEP_NODELIST $SLURM_JOB_NODELIST
+[ $SLURM_TASK_PID = $$ ]",
     );
     cluster.run("run true").ok();
     let id = batch(
@@ -223,6 +224,10 @@ fn a_step_has_its_jobs_id_and_its_own_ranks() {
         "2.1 0/1 0 n2 0 n2 n[1-2]",
     ];
     assert_eq!(sorted(&ended(&cluster, id, 0)), expected.join(","));
+    for step in ["slurm srun", "alloc banyan run"] {
+        let found = cluster.run(&format!("{step} printenv SLURM_LAUNCH_NODE_IPADDR"));
+        assert_eq!(found.ok(), format!("{}\n", cluster.address(0).ip()));
+    }
 }
 
 /// Records an id once for each task, in the arithmetic of the shell.

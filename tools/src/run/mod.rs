@@ -17,7 +17,7 @@ use clap::Args;
 use tokio::sync::mpsc;
 
 pub use self::printer::{Labels, Printer};
-pub use self::reporter::{AllocReporter, PlainReporter, Reporter};
+pub use self::reporter::{AllocReporter, PlainReporter, Reporter, TaskReport};
 use crate::failure::Outcome;
 use crate::instances::Instances;
 use crate::job::{self, FRONTEND};

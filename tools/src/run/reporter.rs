@@ -1,9 +1,20 @@
 //! What the client of a foreground job tells its user. Slurm's commands have other words and exit statuses.
 
 use banyan_api::view::JobInfo;
+use banyan_protocol::task_exit::TaskExit;
 use banyan_sched::JobId;
+use tokio::time::Instant;
 
 use crate::failure::Failure;
+
+/// What to do about the tasks that have exited.
+#[derive(Default)]
+pub struct TaskReport {
+    /// The lines for the user.
+    pub lines: Vec<String>,
+    /// Whether the remaining tasks are to be killed.
+    pub kills_tasks: bool,
+}
 
 /// Words the events of one foreground job.
 pub trait Reporter {
@@ -15,6 +26,19 @@ pub trait Reporter {
     /// The lines for a job that has been given its nodes.
     fn started(&mut self, _id: JobId, _nodelist: &str) -> Vec<String> {
         Vec::new()
+    }
+
+    /// Takes note of a task's exit, for a job that has asked to be told.
+    fn task_exited(&mut self, _exit: TaskExit) {}
+
+    /// When to call [`Self::report_tasks`], which is also called at the job's end.
+    fn next_task_report(&self) -> Option<Instant> {
+        None
+    }
+
+    /// What to do about the exits so far.
+    fn report_tasks(&mut self) -> TaskReport {
+        TaskReport::default()
     }
 
     /// Adapts the failure for a job that has ended without completing.

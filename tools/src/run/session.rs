@@ -7,6 +7,7 @@ use std::time::Duration;
 use banyan_api::Client;
 use banyan_api::client::{Error, Foreground, ForegroundEvent};
 use banyan_api::view::{JobInfo, STATUS_FAULT, STATUSES_NOT_EXECUTED};
+use banyan_protocol::task_exit::TaskExit;
 use banyan_sched::{FailureCause, JobKind, JobState, Role, Submission, hostlist};
 use bytes::Bytes;
 use nix::sys::signal::Signal;
@@ -14,7 +15,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
 use super::printer::Labels;
-use super::reporter::Reporter;
+use super::reporter::{Reporter, TaskReport};
 use super::signals::{CaughtSignal, Signals};
 use super::stdio::{self, WriterCommand, WriterEvent};
 use super::terminal::{self, RawMode};
@@ -90,15 +91,18 @@ pub async fn run(
     session.write(WriterCommand::Label(labels));
     loop {
         let explain_at = session.pending_notice.as_ref().map(|&(_, time)| time);
+        let is_attached = session.state != SessionState::Finishing;
+        let report_at = session.reporter.next_task_report().filter(|_| is_attached);
         tokio::select! {
             caught = signals.next() => session.handle_signal(caught)?,
-            event = session.job.next_event(), if session.state != SessionState::Finishing => session.handle_event(event),
+            event = session.job.next_event(), if is_attached => session.handle_event(event),
             writer_event = writer_events.recv() => match writer_event {
                 Some(WriterEvent::Written(node, end)) => session.job.written(node, end),
                 Some(WriterEvent::Broken(failure)) => session.handle_broken_output(failure)?,
                 None => return session.failure.map_or(Ok(()), Err),
             },
             () = sleep_until(explain_at.unwrap_or_else(Instant::now)), if explain_at.is_some() => session.explain_wait(),
+            () = sleep_until(report_at.unwrap_or_else(Instant::now)), if report_at.is_some() => session.report_tasks()?,
         }
     }
 }
@@ -129,7 +133,12 @@ impl ForegroundSession<'_> {
                 self.pending_notice = Some((reason, Instant::now() + PENDING_NOTICE_DELAY))
             }
             Ok(ForegroundEvent::Notice(message)) => self.warn(message),
-            Ok(ForegroundEvent::Output(delivery)) => self.write(WriterCommand::Print(delivery)),
+            Ok(ForegroundEvent::Output(mut delivery)) => {
+                for exit in TaskExit::extract_from(&mut delivery.chunks) {
+                    self.reporter.task_exited(exit);
+                }
+                self.write(WriterCommand::Print(delivery))
+            }
             Ok(ForegroundEvent::Ended(ended)) => {
                 if let Some(job) = &ended.worst {
                     self.announce_grant(job.nodelist.clone());
@@ -165,7 +174,19 @@ impl ForegroundSession<'_> {
         }
     }
 
+    fn report_tasks(&mut self) -> Outcome {
+        let TaskReport { lines, kills_tasks } = self.reporter.report_tasks();
+        lines.into_iter().for_each(|line| self.warn(line));
+        if kills_tasks {
+            let signal = (Signal::SIGKILL as u8).into();
+            self.job.signal(signal).map_err(client_failure)?;
+        }
+        Ok(())
+    }
+
     fn finish(&mut self, failure: Option<Failure>) {
+        let lines = self.reporter.report_tasks().lines;
+        lines.into_iter().for_each(|line| self.warn(line));
         self.failure = self.failure.take().or(failure);
         self.state = SessionState::Finishing;
         self.write(WriterCommand::Finish);
@@ -185,9 +206,9 @@ impl ForegroundSession<'_> {
                 Some(FailureCause::Oom | FailureCause::NodeLost | FailureCause::Dependency)
                 | None => false,
             };
-        (status != 0).then(|| Failure {
-            status,
-            message: (!is_self_explanatory).then(|| job::describe_end(job)),
+        (status != 0).then(|| match is_self_explanatory {
+            true => Failure::silent(status),
+            false => Failure::new(job::describe_end(job)).with_status(status),
         })
     }
 
@@ -257,5 +278,5 @@ impl ForegroundSession<'_> {
 /// gives [`STATUS_FAULT`].
 fn client_failure(error: Error) -> Failure {
     let is_refused = matches!(error, Error::NotServed(_)) || calls::is_refusal(&error);
-    Failure::new(error).with_status(if is_refused { 1 } else { STATUS_FAULT })
+    Failure::from(error).with_status(if is_refused { 1 } else { STATUS_FAULT })
 }

@@ -6,7 +6,7 @@ use banyan_api::view::{NodeInfo, NodeState};
 use banyan_jobspec::options::Job;
 use banyan_jobspec::{CommandLine, Layer, RunArgs, values};
 use banyan_sched::{
-    DeviceBinding, DeviceChoice, Gpus, MAX_OVERCOMMITTED_TASKS, Memory, Per, ResourceRequest,
+    DeviceBinding, DeviceChoice, Gpus, MAX_OVERCOMMITTED_TASKS, Memory, Per, ResourceRequest, Role,
     Sharing, value_of,
 };
 
@@ -17,6 +17,11 @@ use crate::instances::Instances;
 
 /// The variable that a job has if it was given `-c`, whose value may be the default of 1.
 const CPUS_PER_TASK: &str = "SLURM_CPUS_PER_TASK";
+/// The variable that a job has if it was given `-m`.
+const DISTRIBUTION: &str = "SLURM_DISTRIBUTION";
+/// What is said of a job without a subinstance when a step is to run in it.
+pub const TAKES_NO_STEPS: &str =
+    "takes no steps, as only the jobs of sbatch, salloc, batch, alloc and `srun --pty SHELL` do";
 const GPU_OPTIONS: [&str; 5] = [
     "gpus",
     "gpus_per_node",
@@ -34,6 +39,8 @@ const EXACT_OPTIONS: [&str; 4] = ["exact", "exclusive", "cpus_per_task", "cpus_p
 pub struct StepJob {
     request: ResourceRequest,
     has_cpus_per_task: bool,
+    /// The job's `-m`, if a step inherits it.
+    distribution: Option<String>,
 }
 
 /// Where a step finds the counts of tasks, CPUs and memory that were not typed.
@@ -53,20 +60,35 @@ impl StepJob {
     pub async fn find(instances: &Instances) -> Outcome<Option<Self>> {
         let socket = std::env::var_os(SOCKET_VARIABLE).unwrap_or_default();
         if let Some(job) = EnclosingJob::current().filter(|_| super::owns_socket(&socket)) {
-            let has_cpus_per_task = std::env::var_os(CPUS_PER_TASK).is_some();
-            return Ok(Some(Self::new(job.request, has_cpus_per_task)));
+            let variable = |name: &str| std::env::var(name).ok();
+            return Ok(Some(Self::new(job.request, variable)));
         }
         let Some((outer, job)) = instances.default_job().split_last() else {
             return Ok(None);
         };
         let spec = instances.enclosing_job(&outer, job).await?.spec;
-        let has_cpus_per_task = value_of(&spec.process.variables, CPUS_PER_TASK).is_some();
-        Ok(Some(Self::new(spec.request, has_cpus_per_task)))
+        if spec.process.role != Role::Subinstance {
+            let job = instances.default_job();
+            return Err(Failure::new(format!("job {job} {TAKES_NO_STEPS}")));
+        }
+        let variable = |name: &str| Some(value_of(&spec.process.variables, name)?.to_string());
+        Ok(Some(Self::new(spec.request, variable)))
     }
 
-    fn new(request: ResourceRequest, has_cpus_per_task: bool) -> Self {
+    /// `variable` looks up one of the job's Slurm variables.
+    fn new(request: ResourceRequest, variable: impl Fn(&str) -> Option<String>) -> Self {
+        let distribution = match (variable(DISTRIBUTION), variable("SLURM_DIST_PLANESIZE")) {
+            (Some(method), Some(size)) if method.starts_with("plane") => {
+                Some(format!("plane={size}"))
+            }
+            // The job's list of nodes would not suit a step of another size.
+            (method, _) => {
+                method.filter(|text| !text.to_ascii_lowercase().starts_with("arbitrary"))
+            }
+        };
         Self {
-            has_cpus_per_task: has_cpus_per_task || request.cpus_per_task > 1,
+            has_cpus_per_task: variable(CPUS_PER_TASK).is_some() || request.cpus_per_task > 1,
+            distribution,
             request,
         }
     }
@@ -92,6 +114,11 @@ impl StepJob {
         nodes.retain(|node| node.state != NodeState::Down && !node.drained);
 
         command_line.raise_base_layer();
+        if let Some(method) = &self.distribution
+            && defaults == StepDefaults::Job
+        {
+            command_line.set_if_absent("distribution", [method]);
+        }
         let inherits_gpus = !GPU_OPTIONS.iter().any(|id| command_line.layer().has(id));
         let has_own_cpus = command_line.layer().has("cpus_per_task");
         let mut job = Job::default();

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use banyan_api::stream::Sink;
 use banyan_pmi::describe_exit;
 use banyan_protocol::subinstance::ControlMessage;
+use banyan_protocol::task_exit::TaskExit;
 use banyan_protocol::{AttemptStatus, FencingToken, NodeContext, RunRequest, ToLeader};
 use banyan_sched::units::{MAX_DURATION, format_duration};
 use banyan_sched::{
@@ -360,6 +361,10 @@ impl Run {
         if alive.is_empty() {
             self.phase = RunPhase::CleaningUp;
             out.push_back(Output::Cleanup(self.request.attempt));
+        }
+        if TaskExit::is_wanted(&self.request.spec.process, exit) {
+            let (node, rank) = (self.request.origin_node_name(&self.context.name), task);
+            self.streams.report_exit(&TaskExit { node, rank, exit });
         }
         if Exit::is_worse(Some(exit), self.end.exit) {
             self.end.failed_task = self.describe_failed_task(task, exit);

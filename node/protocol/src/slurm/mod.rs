@@ -27,6 +27,10 @@ const JOB_ID: &str = "SLURM_JOB_ID";
 /// instance that runs inside another job have an offset, which keeps their ids apart from those of other
 /// instances. A job of `srun` has an offset too, if only of 0. No task sees this variable.
 pub const ID_OFFSET: &str = "BANYAN_ID_OFFSET";
+/// The [`ID_OFFSET`] that `srun` gives a new job. An instance inside a job adds its own after it.
+pub const OFFSET_OF_SRUN: &str = "0";
+/// A task's own process id. The keeper's logic gives it no value, and the new process fills that in.
+pub const TASK_PID: &str = "SLURM_TASK_PID";
 /// Set for a batch job whose script gets the user's login environment.
 pub const GET_USER_ENV: &str = "SLURM_GET_USER_ENV";
 /// For the tasks of an instance that runs inside a job: the id of that enclosing job.

@@ -3,13 +3,15 @@
 use banyan_pmi::MpiJob;
 use banyan_sched::{Environment, JobKind, Mpi, Role, Sharing, value_of};
 
-use super::{ID_OFFSET, JOB_ID, Variables, format_per_node, is_job_variable, job};
+use super::{
+    ID_OFFSET, JOB_ID, OFFSET_OF_SRUN, TASK_PID, Variables, format_per_node, is_job_variable, job,
+};
 use crate::{NodeContext, RunRequest};
 
 /// Linux starts no program that has a variable of more than 128 KiB.
 const MAX_VALUE_BYTES: usize = 120 << 10;
 /// A batch script gets these because it is a task on its node. Its steps do not inherit them.
-const SCRIPT_ONLY_VARIABLES: [&str; 9] = [
+const SCRIPT_ONLY_VARIABLES: [&str; 10] = [
     "SLURMD_NODENAME",
     "SLURM_CPUS_ON_NODE",
     "SLURM_GPUS_ON_NODE",
@@ -18,6 +20,7 @@ const SCRIPT_ONLY_VARIABLES: [&str; 9] = [
     "SLURM_LOCALID",
     "SLURM_NODEID",
     "SLURM_PROCID",
+    TASK_PID,
     "SLURM_TOPOLOGY_ADDR",
 ];
 /// If a task starts `mpirun`, Slurm's variables would make `mpirun` call `srun`. These defaults keep MPICH,
@@ -67,8 +70,13 @@ impl SlurmKind {
         let spec = &run_request.spec;
         let is_in_allocation = value_of(&node_context.allocation, JOB_ID).is_some()
             && (spec.remote_origin.is_none() || spec.is_local_part());
+        let mut variables = spec.process.variables.iter();
+        let is_of_srun =
+            variables.any(|(name, value)| name == ID_OFFSET && value == OFFSET_OF_SRUN);
         match (spec.process.role, spec.kind) {
             (Role::Relay(_), _) => None,
+            // This is the shell of `srun --pty`, which Slurm counts as a task.
+            (Role::Subinstance, JobKind::Foreground) if is_of_srun => Some(Self::Job),
             (Role::Subinstance, JobKind::Foreground) => Some(Self::Command),
             (Role::Subinstance, _) => Some(Self::Script),
             (_, JobKind::Foreground) if is_in_allocation => Some(Self::Step),
@@ -150,6 +158,7 @@ impl SlurmKind {
         if self.has_ranks() {
             variables.set("PROCID", rank);
             variables.set("LOCALID", local_rank);
+            variables.0.push((TASK_PID.into(), "".into()));
         }
         variables.0
     }
@@ -188,6 +197,9 @@ fn set_step_variables(variables: &mut Variables, run_request: &RunRequest, mpi: 
     variables.set_all(&["NNODES", "STEP_NUM_NODES"], counts().count());
     variables.set_all(&["TASKS_PER_NODE", "STEP_TASKS_PER_NODE"], tasks_per_node);
     variables.set("STEP_NODELIST", nodelist);
+    variables.set_some("LAUNCH_NODE_IPADDR", run_request.client_address);
+    let umask = run_request.spec.process.umask;
+    variables.set_some("UMASK", umask.map(|mask| format!("{mask:04o}")));
     let overcommits = run_request.spec.request.refinements.overcommits;
     variables.set_some("OVERCOMMIT", overcommits.then_some(1));
     let always_set_cpus = [&variables.0, &run_request.spec.process.variables]

@@ -29,6 +29,23 @@ try srun --bogus true
 try env SLURM_EXIT_ERROR=9 srun -p none true
 try srun -K -n 2 sh -c '[ $SLURM_PROCID = 0 ] || exec sleep 100; exit 3' | sed 's/ [1-9].*/ bad/'
 
+# Each task that fails is named, wherever the output goes.
+script 'case $SLURM_PROCID in 0) exit 0 ;; 1) exit 3 ;; 2) exit 1 ;; 3) kill -USR1 $$ ;; esac'
+srun -N 2 --ntasks-per-node 2 ./job 2>&1 | sort
+srun -N 2 --ntasks-per-node 2 -o out ./job 2>&1 | sort; cat out
+
+# --wait kills the tasks that outlive the first, and says nothing otherwise.
+srun -N 2 --wait=1 sh -c '[ $SLURM_PROCID = 0 ] || exec sleep 100' 2>errors
+echo "status $?"; grep -E 'First task|Killed' errors
+srun -N 2 --wait=0 true 2>&1
+srun -N 2 --wait=60 --kill-on-bad-exit=1 true 2>&1
+
+# A task knows its process, its umask and where srun runs, also in a step.
+script 'echo $((SLURM_TASK_PID - $$)) $SLURM_UMASK ${SLURM_LAUNCH_NODE_IPADDR%%.*}'
+umask 027; srun -N 2 ./job
+salloc -Q -N 2 sh -c 'umask 077; srun ./job'
+DISPLAY=:7 sbatch -QW -o out --wrap 'echo $DISPLAY ${SLURM_UMASK-none} ${SLURM_LAUNCH_NODE_IPADDR-none}'; cat out
+
 # Error texts.
 last_error srun -p none true
 last_error srun -w nowhere true

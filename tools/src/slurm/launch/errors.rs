@@ -1,7 +1,8 @@
-//! The exit statuses of errors, and the phrases of Slurm's that tools look for.
+//! The exit statuses of errors, and the form of their messages.
 
 use std::fmt::Display;
 
+use super::phrases;
 use crate::console;
 use crate::failure::Failure;
 
@@ -9,22 +10,6 @@ use crate::failure::Failure;
 const STATUS_USAGE: u8 = 255;
 /// The status of Banyan's own usage errors.
 const NATIVE_STATUS_USAGE: u8 = 2;
-
-/// Each phrase of Slurm's, after a part of the refusal that it stands for. The first match counts.
-#[rustfmt::skip]
-const PHRASES: [(&str, &str); 11] = [
-    ("no agent ", "Unable to contact slurm controller (connect failure)"),
-    ("there is no partition ", "Invalid partition name specified"),
-    ("there is no node ", "Invalid node name specified"),
-    ("there is no licence ", "Invalid license specification"),
-    ("there is no job ", "Job dependency problem"),
-    (" is draining", "Required partition not available (inactive or drain)"),
-    ("the job asks for ", "Requested time limit is invalid (missing or exceeds some limit)"),
-    ("the features ", "Invalid feature specification"),
-    (" such task", "More processors requested than permitted"),
-    ("; ask for less", "Requested node configuration is not available"),
-    ("(a quorum)", "Socket timed out on send/recv operation"),
-];
 
 /// The failure for an option that is wrong or refused.
 pub fn invalid(message: impl Display) -> Failure {
@@ -52,10 +37,10 @@ pub fn refusal(action: &str, failure: Failure) -> Failure {
     let Some(message) = &failure.message else {
         return failure;
     };
-    let phrase = PHRASES.iter().find(|(part, _)| message.contains(part));
+    let phrase = failure.call_error.as_deref().and_then(phrases::for_error);
     match (failure.status, phrase) {
         (NATIVE_STATUS_USAGE, _) => invalid(message),
-        (_, Some((_, phrase))) => {
+        (_, Some(phrase)) => {
             console::warn(&format!("error: {message}"));
             Failure::new(format!("{action}: {phrase}")).with_status(status_of_errors())
         }

@@ -4,12 +4,15 @@
 mod errors;
 mod help;
 mod multi_prog;
+mod phrases;
 mod reporter;
 pub mod salloc;
 pub mod sbatch;
+mod shell;
 pub mod srun;
 mod table;
 mod target;
+mod task_exits;
 mod translate;
 mod variables;
 
@@ -24,7 +27,7 @@ use self::target::has_foreign_variables;
 pub use self::target::{Target, find_target};
 use super::getopt::{self, Arguments, Order};
 use crate::console;
-use crate::failure::{Failure, Outcome};
+use crate::failure::Outcome;
 use crate::job::FRONTEND;
 
 /// One of the three commands that start jobs.
@@ -107,7 +110,7 @@ fn export_slurm_settings(submission: &mut Submission) {
 async fn print_dry_run(mut client: Client, submission: Submission) -> Outcome {
     let cpus_per_task = submission.spec.request.cpus_per_task;
     let job = client.dry_run(submission.replace_inherited(()).0).await;
-    let job = job.map_err(|error| errors::refusal("allocation failure", Failure::new(error)))?;
+    let job = job.map_err(|error| errors::refusal("allocation failure", error.into()))?;
     let time = (job.estimated_start).map_or("Unknown".into(), console::local_time_seconds);
     let cpus = u64::from(job.tasks) * u64::from(cpus_per_task);
     console::warn(&format!(

@@ -1,12 +1,17 @@
 //! What `srun` and `salloc` say about their job, and the statuses with which they exit.
 
-use banyan_api::view::JobInfo;
-use banyan_sched::{Exit, FailureCause, JobId, JobState};
+use std::time::Duration;
 
+use banyan_api::view::JobInfo;
+use banyan_protocol::task_exit::TaskExit;
+use banyan_sched::{Exit, FailureCause, JobId, JobState};
+use tokio::time::Instant;
+
+use super::task_exits::TaskExits;
 use super::{Program, errors};
 use crate::console;
 use crate::failure::Failure;
-use crate::run::Reporter;
+use crate::run::{Reporter, TaskReport};
 
 /// Slurm's words for one job or step.
 pub struct SlurmReporter {
@@ -16,6 +21,7 @@ pub struct SlurmReporter {
     is_quiet: bool,
     has_waited: bool,
     granted: Option<JobId>,
+    exits: TaskExits,
 }
 
 impl SlurmReporter {
@@ -27,6 +33,15 @@ impl SlurmReporter {
             is_quiet,
             has_waited: false,
             granted: None,
+            exits: TaskExits::default(),
+        }
+    }
+
+    /// Has the remaining tasks killed this long after the first has exited.
+    pub fn with_wait(self, wait: Option<Duration>) -> Self {
+        Self {
+            exits: TaskExits::new(wait),
+            ..self
         }
     }
 
@@ -74,6 +89,18 @@ impl Reporter for SlurmReporter {
         lines
     }
 
+    fn task_exited(&mut self, exit: TaskExit) {
+        self.exits.add(Instant::now(), exit);
+    }
+
+    fn next_task_report(&self) -> Option<Instant> {
+        self.exits.next_report()
+    }
+
+    fn report_tasks(&mut self) -> TaskReport {
+        self.exits.report(Instant::now())
+    }
+
     fn failed(&mut self, job: &JobInfo, failure: Failure) -> Failure {
         if (job.reason.as_ref()).is_some_and(|reason| reason.ends_with("--immediate")) {
             return Failure::new(format!("{}: Requested nodes are busy", self.action()))
@@ -88,7 +115,12 @@ impl Reporter for SlurmReporter {
             (JobState::Timeout | JobState::Cancelled, _, Some(exit)) => exit.status().max(1),
             _ => errors::status_of_errors(),
         };
-        failure.with_status(status)
+        match job.reason.as_deref() {
+            Some(reason) if job.state == JobState::Failed && self.exits.explains(reason) => {
+                Failure::silent(status)
+            }
+            _ => failure.with_status(status),
+        }
     }
 
     fn refused(&mut self, failure: Failure) -> Failure {

@@ -92,7 +92,7 @@ async fn hold_nodes(
     submission.spec.process.output = Some("/dev/null".into());
     let mut signals = Signals::catch(false)?;
     let id = client.submit(submission).await;
-    let id = id.map_err(|error| reporter.refused(Failure::new(error)))?;
+    let id = id.map_err(|error| reporter.refused(error.into()))?;
     loop {
         let job = client.job(id.into()).await?.info;
         if job.state.has_ended() {

@@ -147,7 +147,7 @@ async fn submit(
         return super::print_dry_run(client, submission).await;
     }
     let id = client.submit(submission).await;
-    let id = id.map_err(|error| refusal(Failure::new(error)))?;
+    let id = id.map_err(|error| refusal(error.into()))?;
     let line = match (own.has("parsable"), own.has("clusters")) {
         (true, true) => format!("{id};{CLUSTER_NAME}\n"),
         (true, false) => format!("{id}\n"),

@@ -3,16 +3,19 @@
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
 
 use banyan_api::Client;
+use banyan_api::message::ErrorKind;
 use banyan_jobspec::{CommandLine, Layer, RunArgs, values};
-use banyan_protocol::slurm::ID_OFFSET;
+use banyan_protocol::slurm::{ID_OFFSET, OFFSET_OF_SRUN};
+use banyan_protocol::task_exit::{ALL_EXITS, FAILED_EXITS, REPORTED_EXITS};
 use banyan_sched::{Submission, hostlist};
 
 use super::multi_prog::MultiProg;
 use super::reporter::SlurmReporter;
 use super::translate::{Given, OwnOptions, Translator};
-use super::{Program, Target, errors, find_target};
+use super::{Program, Target, errors, find_target, shell};
 use crate::failure::{Failure, Outcome};
 use crate::run::Reporter;
 use crate::runtime::block_on;
@@ -20,8 +23,6 @@ use crate::slurm::getopt::Arguments;
 use crate::subinstance::{self, StepDefaults, StepJob};
 use crate::{choose_instances, console, run};
 
-/// The native id of `--kill-on-bad-exit`.
-const KILLS: &str = "kill_on_bad_exit";
 /// The options that `--external-launcher` overrides, by their native ids.
 #[rustfmt::skip]
 const NOT_FOR_LAUNCHERS: [&str; 14] = [
@@ -59,6 +60,7 @@ pub fn main(words: Vec<OsString>) -> Outcome {
         };
         let step_of = job.is_some().then(|| instances.default_job().to_string());
         let reporter = SlurmReporter::new(Program::Srun, step_of, launch.own.has("quiet"));
+        let reporter = reporter.with_wait(launch.wait);
         let run = async |client| launch.run(client, job.as_ref(), reporter).await;
         instances.in_default(run).await
     })
@@ -72,6 +74,8 @@ struct Launch {
     /// The command as it was typed.
     operands: Vec<OsString>,
     multi_prog: Option<MultiProg>,
+    /// How long the other tasks may run after the first has exited.
+    wait: Option<Duration>,
 }
 
 impl Launch {
@@ -87,10 +91,7 @@ impl Launch {
             let from_file = translator.layer(host_file_options(), "")?;
             typed = translator.parser.merge(typed, from_file);
         }
-        check_wait(
-            &translator.own,
-            if typed.has(KILLS) { &typed } else { &defaults },
-        )?;
+        let wait = translator.own.get("wait").map_or(Ok(None), parse_wait)?;
 
         let (mut command, mut multi_prog) = (operands.clone(), None);
         if translator.own.has("multi-prog") {
@@ -116,6 +117,7 @@ impl Launch {
             step_defaults,
             operands,
             multi_prog,
+            wait,
         })
     }
 
@@ -138,6 +140,12 @@ impl Launch {
             &self.own,
             job.is_some(),
         );
+        let spec = &mut prepared.submission.spec;
+        let exits = self.wait.map_or(FAILED_EXITS, |_| ALL_EXITS);
+        (spec.process.variables).push((REPORTED_EXITS.into(), exits.into()));
+        if job.is_none() {
+            shell::allow_steps(spec);
+        }
         if prepared.is_test {
             return super::print_dry_run(client, prepared.submission).await;
         }
@@ -148,32 +156,26 @@ impl Launch {
     }
 }
 
-/// Slurm's `--wait` ends a step some time after its first task has exited. With `--kill-on-bad-exit` in
-/// `options`, all that is lacking is to end tasks that outlive a successful one, so this only warns.
-fn check_wait(own: &OwnOptions, options: &Layer) -> Outcome {
-    if own.get("wait").is_none_or(|seconds| seconds == "0") {
-        return Ok(());
+/// Reads the value of `--wait`, in which 0 means no limit.
+fn parse_wait(value: &OsStr) -> Outcome<Option<Duration>> {
+    match value.to_str().and_then(|text| text.parse::<u32>().ok()) {
+        Some(seconds) => Ok((seconds > 0).then(|| Duration::from_secs(seconds.into()))),
+        None => Err(errors::invalid(format!(
+            "--wait takes a number of seconds, and not {value:?}"
+        ))),
     }
-    if !options.has(KILLS) || options.text(KILLS) == Some("0") {
-        return Err(errors::invalid(
-            "--wait is not supported without --kill-on-bad-exit",
-        ));
-    }
-    console::warn("warning: despite --wait, the tasks go on after one has exited with status 0");
-    Ok(())
 }
 
 fn unknown_job(target: &Target, failure: Failure) -> Failure {
     let Target::Job(job) = target else {
         return failure;
     };
-    let explanation = failure.message.unwrap_or_default();
-    let phrase = match explanation.contains("there is no job") {
-        true => "Invalid job id specified",
-        false => &explanation,
+    let explanation = match failure.call_error.and_then(|error| error.kind()) {
+        Some(ErrorKind::NotFound) => "Invalid job id specified".into(),
+        _ => failure.message.unwrap_or_default(),
     };
     Failure::new(format!(
-        "Unable to confirm allocation for job {job}: {phrase}"
+        "Unable to confirm allocation for job {job}: {explanation}"
     ))
     .with_status(errors::status_of_errors())
 }
@@ -245,7 +247,7 @@ fn add_variables(submission: &mut Submission, options: &Layer, own: &OwnOptions,
     if !is_step {
         subinstance::add_submit_variables(submission, options);
         // An offset makes the keepers set Slurm's variables. An instance inside a job adds its own.
-        (submission.spec.process.variables).push((ID_OFFSET.into(), "0".into()));
+        (submission.spec.process.variables).push((ID_OFFSET.into(), OFFSET_OF_SRUN.into()));
         (submission.inherited.environment).retain(|(name, _)| name != "HOSTNAME");
     } else if own.has("preserve-env") {
         let current = |name: &str| Some((name.into(), std::env::var(name).ok()?.into()));

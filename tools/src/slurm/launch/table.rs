@@ -204,7 +204,7 @@ pub const ROWS: &[Row] = &[
     Row("verbose", Some('v'), Nothing, ALL, NoEffect),
     Row("version", Some('V'), Nothing, ALL, Own("Print the version")),
     Row("wait", Some('W'), Nothing, SBATCH, Native),
-    Row("wait", Some('W'), Value, SRUN, Own("Accepted only as 0, or with --kill-on-bad-exit, which ends the tasks at once")),
+    Row("wait", Some('W'), Value, SRUN, Own("Kill the other tasks this many seconds after the first has exited; 0 is never")),
     Row("wait-all-nodes", None, Value, SBATCH_SALLOC, NoEffect),
     Row("wait-for-children", None, Nothing, SRUN, Refused("let the task wait for its children")),
     Row("wckey", None, Value, ALL, JobOnly),

@@ -7,7 +7,7 @@ use banyan_protocol::subinstance::JOB_ID;
 use banyan_sched::JobPath;
 
 use crate::failure::{Failure, Outcome};
-use crate::subinstance::EnclosingJob;
+use crate::subinstance::{EnclosingJob, TAKES_NO_STEPS};
 
 /// Where the tasks run.
 #[derive(PartialEq)]
@@ -32,7 +32,7 @@ pub fn find_target(typed: Option<&OsString>) -> Outcome<Target> {
     match (is_own, EnclosingJob::current()) {
         (true, Some(_)) => Ok(Target::EnclosingJob),
         (true, None) => Err(Failure::new(format!(
-            "Unable to create step for job {id}: only a job of sbatch or salloc has steps; for a new job, unset SLURM_JOB_ID and SLURM_JOBID"
+            "Unable to create step for job {id}: it {TAKES_NO_STEPS}; for a new job, unset SLURM_JOB_ID and SLURM_JOBID"
         ))),
         (false, _) => (id.parse().map(Target::Job))
             .map_err(|_| Failure::new(format!("Invalid numeric value \"{id}\" for --jobid."))),

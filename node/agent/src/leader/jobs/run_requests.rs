@@ -118,6 +118,8 @@ fn request_without_environment(state: &State, id: JobId, nodes: &NodeSet) -> Opt
         prefill,
         submitted: remote_origin.map_or(job.submit_time(), |origin| origin.submitted),
         notices: notices(job, attempt),
+        client_address: (attempt.desired_state.client)
+            .and_then(|node| Some(state.nodes().contact(node)?.address.ip())),
     })
 }
 
