@@ -288,13 +288,21 @@ fn the_steps_of_a_cancelled_job_are_cancelled_and_earlier_failures_stay() {
 #[test]
 fn a_login_shell_that_replaces_the_path_still_finds_the_jobs_commands() {
     let cluster = Cluster::up(1);
-    cluster.write(".bash_profile", "PATH=/usr/bin:/bin");
     cluster.write(
         "job.sh",
-        "#!/bin/bash -l\nsrun sh -c 'echo $SLURM_PROCID ${BASH_ENV-none}'\n",
+        "#!/bin/bash -l\nshopt -q login_shell && srun sh -c \"echo \\$SLURM_PROCID ${BASH_ENV-none} $READ\"\n",
     );
-    cluster
-        .shell("env -u BASH_ENV HOME=$PWD banyan batch -W -o out -e err job.sh")
-        .ok();
-    assert_eq!(cluster.read("out").lines().last(), Some("0 none"));
+    cluster.write("modules", "READ=$READ,modules; PATH=/usr/bin:/bin");
+    cluster.write(".profile", "READ=never");
+    // The profiles of Lmod and Environment Modules set BASH_ENV.
+    for (profile, expected) in [
+        ("PATH=/usr/bin:/bin", "0 none profile"),
+        ("export BASH_ENV=./modules", "0 ./modules profile,modules"),
+    ] {
+        cluster.write(".bash_profile", format!("READ=${{READ}}profile; {profile}"));
+        cluster
+            .shell("env -u BASH_ENV HOME=$PWD banyan batch -W -o out -e err job.sh")
+            .ok();
+        assert_eq!(cluster.read("out").lines().last(), Some(expected));
+    }
 }

@@ -14,6 +14,17 @@ use crate::failure::{Context, Outcome};
 /// The variable that names a file which bash reads before a script.
 pub const BASH_ENV: &str = "BASH_ENV";
 
+/// Reads the files that `bash -l` reads before a script, in the same order. Bash expands `BASH_ENV` as if it
+/// were in double quotes.
+const READ_STARTUP_FILES: &str = r#"
+if [ -r /etc/profile ]; then . /etc/profile; fi
+if [ -r ~/.bash_profile ]; then . ~/.bash_profile
+elif [ -r ~/.bash_login ]; then . ~/.bash_login
+elif [ -r ~/.profile ]; then . ~/.profile
+fi
+eval "if [ -r \"${BASH_ENV-}\" ]; then . \"${BASH_ENV-}\"; fi"
+"#;
+
 /// The limit on a script, which is sent in one request with the job's environment.
 const MAX_BYTES: u64 = 512 << 10;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
@@ -98,9 +109,10 @@ pub fn invocation(stored: &Path, command: &[OsString]) -> io::Result<Vec<OsStrin
 
 /// A login shell's profile may replace PATH, and so lose `bin`, which has Banyan's and Slurm's commands. If
 /// `words` start bash as a login shell, this writes a file that puts `bin` back, and returns the file's path for
-/// `BASH_ENV`. Bash reads that file after the profile. The file restores `BASH_ENV`, because its path must not
-/// reach other nodes, where any user could create it.
-pub fn path_keeper(words: &[OsString], bin: &Path) -> Outcome<Option<PathBuf>> {
+/// `BASH_ENV`. A profile may replace `BASH_ENV` too, so `words` get `--noprofile`, and the file reads the
+/// profiles in bash's place. It first restores `BASH_ENV`, because its path must not reach other nodes, where
+/// any user could create it.
+pub fn path_keeper(words: &mut Vec<OsString>, bin: &Path) -> Outcome<Option<PathBuf>> {
     let is_login = |option: &[u8]| match option.strip_prefix(b"-") {
         // With -p, bash would not read the file.
         Some(letters) if !letters.starts_with(b"-") => {
@@ -108,30 +120,21 @@ pub fn path_keeper(words: &[OsString], bin: &Path) -> Outcome<Option<PathBuf>> {
         }
         _ => option == b"--login",
     };
-    if !matches!(words, [shell, option, ..] if Path::new(shell).ends_with("bash") && is_login(option.as_bytes()))
+    if !matches!(&words[..], [shell, option, ..] if Path::new(shell).ends_with("bash") && is_login(option.as_bytes()))
     {
         return Ok(None);
     }
     let quoted =
         |text: &OsStr| shlex::bytes::try_quote(text.as_bytes()).map(|text| text.into_owned());
     let restore = match std::env::var_os(BASH_ENV) {
-        Some(own) => [
-            b"BASH_ENV=",
-            &*quoted(&own)?,
-            b"; [ ! -r \"$BASH_ENV\" ] || . \"$BASH_ENV\"",
-        ]
-        .concat(),
+        Some(own) => [b"BASH_ENV=", &*quoted(&own)?].concat(),
         None => b"unset BASH_ENV".to_vec(),
     };
-    let text = [
-        &*restore,
-        b"\nPATH=",
-        &quoted(bin.as_os_str())?,
-        b":$PATH\n",
-    ]
-    .concat();
+    let bin_first = [b"PATH=", &*quoted(bin.as_os_str())?, b":$PATH\n"].concat();
+    let text = [&restore, READ_STARTUP_FILES.as_bytes(), &bin_first].concat();
     let file = bin.with_file_name("bash_env");
     fs::write(&file, text).cannot(format!("write {}", file.display()))?;
+    words.insert(1, "--noprofile".into());
     Ok(Some(file))
 }
 

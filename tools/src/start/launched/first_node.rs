@@ -14,6 +14,7 @@ use banyan_api::Client;
 use banyan_api::client::{Error, SOCKET_VARIABLE};
 use banyan_api::message::{Change, JobFilter, ShutdownMode};
 use banyan_api::view::JobInfo;
+use banyan_protocol::slurm::TASK_PID;
 use banyan_protocol::subinstance::{ControlMessage, SCRIPT_FILE, id_prefix};
 use banyan_sched::{Environment, JobKind, JobState, Timestamp, count};
 use nix::sys::signal::kill;
@@ -98,12 +99,13 @@ async fn run_command(
 ) -> Outcome<ExitStatus> {
     let Supervisor { plan, events, .. } = supervisor;
     let script = Some(plan.directory.path().join(SCRIPT_FILE)).filter(|path| path.exists());
-    let words = match &script {
-        Some(script) => subinstance::script::invocation(script, &plan.command)
-            .cannot("read the job's script")?,
-        None => plan.command.clone(),
-    };
+    let (mut words, mut bash_env) = (plan.command.clone(), None);
+    if let Some(script) = script {
+        words = subinstance::script::invocation(&script, &words).cannot("read the job's script")?;
+        bash_env = subinstance::script::path_keeper(&mut words, &plan.directory.bin())?;
+    }
     let mut command = command::prepare(plan, &words)?;
+    command.envs(bash_env.map(|file| (subinstance::script::BASH_ENV, file)));
     let mut group = supervisor.user_group;
     if EnclosingJob::from_variables(allocation).is_some() {
         for (name, value) in allocation {
@@ -112,13 +114,9 @@ async fn run_command(
         command.env(SOCKET_VARIABLE, plan.directory.command_socket());
         let (directory, bin) = (plan.directory.path(), plan.directory.bin());
         command.envs(mpirun::prepare_variables(directory, &bin)?);
-        if script.is_some() {
-            let file = subinstance::script::path_keeper(&words, &bin)?;
-            command.envs(file.map(|file| (subinstance::script::BASH_ENV, file)));
-        }
         // As in Slurm, the script of `batch` has a task's variables, and the command of `alloc` does not.
         if std::env::var_os("SLURM_PROCID").is_some() {
-            sys::export_child_pid(&mut command, "SLURM_TASK_PID")?;
+            sys::export_child_pid(&mut command, TASK_PID)?;
         }
         if !stdin().is_terminal() {
             group = Some(Pid::from_raw(0));
