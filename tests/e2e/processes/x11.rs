@@ -5,15 +5,20 @@ use std::net::TcpListener;
 
 use banyan_tests::{Cluster, RunCaptured};
 
-/// Greets the display as an X client does, first with a wrong cookie, and prints each answer.
+/// Greets the display as an X client does, first with a wrong cookie, and prints each answer. Meanwhile it holds
+/// more idle connections than the display takes, of which the oldest must have given way.
 const CLIENT: &str = r#"
-import os, socket, struct, subprocess
+import os, select, socket, struct, subprocess
 host, number = os.environ["DISPLAY"].split(":")
 cookie = bytes.fromhex(subprocess.check_output(["xauth", "list"], text=True).split()[-1])
+address = (host, 6000 + int(float(number)))
+idle = [socket.create_connection(address) for _ in range(300)]
 for sent in [bytes(16), cookie]:
-    server = socket.create_connection((host, 6000 + int(float(number))))
+    server = socket.create_connection(address)
     server.sendall(struct.pack("<cxHHHHxx", b"l", 11, 0, 18, 16) + b"MIT-MAGIC-COOKIE-1\0\0" + sent)
     print(server.makefile().read())
+closed = select.select(idle, [], [], 0)[0]
+print(idle[0] in closed, idle[100] in closed)
 "#;
 
 #[test]
@@ -36,7 +41,7 @@ fn only_the_jobs_cookie_reaches_the_display_and_becomes_the_real_one() {
     run.env("DISPLAY", format!("localhost:{number}.0"))
         .env("XAUTHORITY", cluster.path("real"))
         .env("HOME", cluster.directory());
-    assert_eq!(run.run().ok(), "\nwelcome\n");
+    assert_eq!(run.run().ok(), "\nwelcome\nTrue False\n");
     assert_eq!(greeting.join().unwrap()[32..], [0x41; 16]);
     assert!(!cluster.shell("ls -a").ok().contains(".Xauthority"));
     run.env_remove("DISPLAY")

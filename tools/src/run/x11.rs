@@ -4,6 +4,7 @@
 //! own, through a file in the user's home directory. The client checks that cookie, and replaces it with the
 //! real one, so the real one never leaves this host.
 
+use std::collections::VecDeque;
 use std::io::{self, Write};
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::path::PathBuf;
@@ -16,8 +17,8 @@ use banyan_jobspec::FORWARDS_X11;
 use banyan_sched::{Process, value_of};
 use tempfile::NamedTempFile;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, copy_bidirectional};
-use tokio::net::{TcpListener, TcpStream, UnixStream};
-use tokio::task::JoinSet;
+use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixStream};
+use tokio::task::{AbortHandle, JoinSet, yield_now};
 use tokio::time::{sleep, timeout};
 
 use crate::failure::{Context, Failure, Outcome};
@@ -34,8 +35,11 @@ const ANY_HOST: u16 = u16::MAX;
 const HEADER_BYTES: usize = 12;
 /// How long a new connection has to present the cookie.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
-/// The most connections at a time, which is as many as an X server takes by default.
+/// The most connections at a time, which is as many as an X server takes by default. As many again may have
+/// yet to present the cookie.
 const MAX_CONNECTIONS: usize = 256;
+/// How many connections the kernel queues. With a short queue, a burst would make it drop the job's.
+const BACKLOG: u32 = 4096;
 /// The pause after a failure to accept a connection, such as for lack of descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
@@ -74,7 +78,7 @@ pub async fn forward(client: &mut Client, process: &mut Process) -> Outcome<Opti
     let mut job_cookie = [0; 16];
     getrandom::fill(&mut job_cookie)?;
     let address = cluster_address(client).await?;
-    let (listener, number) = listen(address).await.cannot("open a port for --x11")?;
+    let (listener, number) = listen(address).cannot("open a port for --x11")?;
     let file =
         write_authority(number, &job_cookie).cannot("write the cookie for --x11 to $HOME")?;
     let path = file.path().as_os_str().as_encoded_bytes();
@@ -129,9 +133,15 @@ async fn cluster_address(client: &mut Client) -> Outcome<IpAddr> {
 }
 
 /// Listens as the first free display, and returns its number too.
-async fn listen(address: IpAddr) -> io::Result<(TcpListener, u16)> {
+fn listen(address: IpAddr) -> io::Result<(TcpListener, u16)> {
     for number in DISPLAYS {
-        match TcpListener::bind((address, FIRST_PORT + number)).await {
+        let socket = match address {
+            IpAddr::V4(_) => TcpSocket::new_v4()?,
+            IpAddr::V6(_) => TcpSocket::new_v6()?,
+        };
+        socket.set_reuseaddr(true)?;
+        let bound = socket.bind((address, FIRST_PORT + number).into());
+        match bound.and_then(|()| socket.listen(BACKLOG)) {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
             result => return Ok((result?, number)),
         }
@@ -170,24 +180,49 @@ fn real_cookie(display: &str) -> Option<Vec<u8>> {
         .ok()
 }
 
+/// Accepts connections for ever. Anybody can connect, so those that have yet to present the cookie are limited
+/// apart from the others, and a new one displaces the oldest. Otherwise idle ones could keep the job out.
 async fn serve(listener: TcpListener, display: Arc<Display>) {
-    let mut connections = JoinSet::new();
+    let (mut greetings, mut relays) = (JoinSet::new(), JoinSet::new());
+    let mut newcomers = VecDeque::<AbortHandle>::new();
     loop {
+        // The order keeps a flood of connections from delaying those that have their cookie.
         tokio::select! {
-            accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => match accepted {
-                Ok((stream, _)) => _ = connections.spawn(relay(stream, display.clone())),
+            biased;
+            // The job's program reports a connection that has failed.
+            Some(_) = relays.join_next() => {}
+            Some(greeted) = greetings.join_next() => {
+                if let Ok(Ok((stream, greeting))) = greeted && relays.len() < MAX_CONNECTIONS {
+                    relays.spawn(relay(stream, greeting, display.clone()));
+                }
+            }
+            accepted = listener.accept() => match accepted {
+                Ok((stream, _)) => {
+                    newcomers.retain(|task| !task.is_finished());
+                    if newcomers.len() >= MAX_CONNECTIONS && let Some(oldest) = newcomers.pop_front() {
+                        oldest.abort();
+                    }
+                    newcomers.push_back(greetings.spawn(await_cookie(stream, display.clone())));
+                    // Lets an aborted task close its connection, and a new one read what has arrived.
+                    yield_now().await;
+                }
                 Err(_) => sleep(ACCEPT_PAUSE).await,
             },
-            // The job's program reports a connection that has failed.
-            Some(_) = connections.join_next() => {}
         }
     }
 }
 
-/// Relays one connection, if it presents the job's cookie.
-async fn relay(mut stream: TcpStream, display: Arc<Display>) -> io::Result<()> {
-    stream.set_nodelay(true)?;
+/// Returns the connection and its first message for the server, if it presents the job's cookie in time.
+async fn await_cookie(
+    mut stream: TcpStream,
+    display: Arc<Display>,
+) -> io::Result<(TcpStream, Vec<u8>)> {
     let greeting = timeout(GREETING_TIMEOUT, replace_cookie(&mut stream, &display)).await??;
+    Ok((stream, greeting))
+}
+
+async fn relay(stream: TcpStream, greeting: Vec<u8>, display: Arc<Display>) -> io::Result<()> {
+    stream.set_nodelay(true)?;
     match &display.server {
         Server::Local(path) => join(stream, UnixStream::connect(path).await?, &greeting).await,
         Server::Remote(host, port) => {
