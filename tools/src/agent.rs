@@ -113,7 +113,7 @@ impl LauncherSettings {
     }
 }
 
-/// The options that `start` passes on to its agents.
+// The options that `start` passes on to its agents. Clap would take a doc comment for help text.
 #[derive(Args, Default)]
 pub struct NodeOptions {
     /// Schedulable cores on a node, whatever the hardware has; a node with 0 runs no tasks

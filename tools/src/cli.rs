@@ -233,6 +233,16 @@ mod tests {
     }
 
     #[test]
+    fn a_commands_own_help_has_the_description_from_the_list_of_commands() {
+        let (listed, mut built) = (Cli::command(), Cli::command());
+        built.build();
+        for (listed, built) in listed.get_subcommands().zip(built.get_subcommands()) {
+            assert_eq!(listed.get_about(), built.get_about());
+            assert_eq!(listed.get_long_about(), built.get_long_about());
+        }
+    }
+
+    #[test]
     fn a_usage_error_is_one_line_with_the_suggestion() {
         let error = Cli::try_parse_from(["banyan", "run", "--node", "2", "true"])
             .err()

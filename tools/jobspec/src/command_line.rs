@@ -261,7 +261,9 @@ fn set_from_variable<T: Args>(
 
 impl<T: Args> Args for CommandLine<T> {
     fn augment_args(command: Command) -> Command {
-        T::augment_args(command)
+        // Clap would replace the command's description with the doc comment of `T`.
+        let about = command.get_about().cloned();
+        T::augment_args(command).about(about.unwrap_or_default())
     }
 
     fn augment_args_for_update(command: Command) -> Command {
