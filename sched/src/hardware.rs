@@ -45,6 +45,8 @@ pub struct Hardware {
 pub struct NodeDetails {
     /// The number of sockets that have schedulable cores.
     pub sockets: u32,
+    /// The most schedulable cores in one socket.
+    pub largest_socket: u32,
     /// The size of the file system for temporary files, in MiB.
     pub tmp: u64,
 }

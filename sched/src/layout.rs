@@ -3,7 +3,9 @@
 use banyan_base::NodeId;
 use serde::{Deserialize, Serialize};
 
-use crate::{Distribution, KeeperId, LinkId, Process, RankMap, ResourceRequest, Role, Stdin};
+use crate::{
+    Distribution, KeeperId, LinkId, Process, RankMap, ResourceRequest, Role, Sharing, Stdin,
+};
 
 /// Who runs the tasks of a [`NodeShare`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +57,15 @@ impl ResourceRequest {
     /// How many cores the job needs for its share of a node.
     pub fn cores_of(&self, share: NodeShare) -> u64 {
         self.cores_with_gpus(share.tasks, share.gpus)
+    }
+
+    /// How many of the `held` cores that the job is allocated for `share` its tasks get. A job with a limit of
+    /// tasks on each socket may hold more than it gets.
+    pub fn usable_cores(&self, share: NodeShare, held: u32) -> u32 {
+        match self.sharing {
+            Sharing::Shared => self.cores_of(share).min(held.into()) as u32,
+            Sharing::Exclusive | Sharing::Overlap => held,
+        }
     }
 }
 

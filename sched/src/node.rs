@@ -138,6 +138,14 @@ impl Profile {
         self.capacity.cores / self.sockets()
     }
 
+    /// The most cores that one socket may have. It is at least 1.
+    pub(crate) fn largest_socket(&self) -> u32 {
+        let detected = self.details.map_or(0, |details| details.largest_socket);
+        // A node may declare more cores than it has.
+        let average = self.capacity.cores.div_ceil(self.sockets());
+        detected.clamp(average, self.capacity.cores).max(1)
+    }
+
     /// The size of the file system for temporary files in MiB, or 0 if that is not known.
     pub fn tmp(&self) -> u64 {
         self.details.map_or(0, |details| details.tmp)

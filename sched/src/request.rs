@@ -90,6 +90,13 @@ pub enum Memory {
     All,
 }
 
+impl Memory {
+    /// Whether this is an amount of 0. Such a job holds no memory, and its nodes set it no limit.
+    pub fn is_zero(self) -> bool {
+        matches!(self, Self::PerNode(0) | Self::PerCpu(0))
+    }
+}
+
 /// The GPUs that a job asks for.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Gpus {
@@ -151,7 +158,7 @@ impl ResourceRequest {
     pub(crate) fn min_cores(&self) -> u64 {
         let by_nodes = u64::from(self.nodes.unwrap_or(1))
             .saturating_mul(self.cores_for(self.min_tasks_per_node()));
-        by_nodes.max(self.cores_for(self.tasks.unwrap_or(0)))
+        by_nodes.max(self.min_cores_for(self.tasks.unwrap_or(0)))
     }
 
     /// Refuses a request that no nodes could meet. The error is a message for the user.
@@ -239,6 +246,9 @@ impl Refinements {
             self.tasks_per_gpu,
             self.max_threads_per_core,
         ];
+        if self.memory_per_gpu == Some(0) {
+            return Err("the memory for each GPU must be at least 1 MiB".into());
+        }
         let mut counts = counts.iter().flatten().chain(&self.node_counts);
         if counts.any(|count| !(1..=MAX_TASKS).contains(count)) {
             return Err(format!("a job's counts are from 1 to {MAX_TASKS}"));
@@ -273,4 +283,25 @@ fn duplicate_name(list: &[Gres]) -> Option<&str> {
     let names = || list.iter().map(|gres| gres.name.as_str());
     let is_repeat = |&(index, name): &(usize, &str)| names().take(index).any(|other| other == name);
     names().enumerate().find(is_repeat).map(|(_, name)| name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cores_of_the_largest_request_saturate() {
+        let gpus = Gpus {
+            count: MAX_TASKS,
+            per: Per::Node,
+            model: None,
+        };
+        let mut request = ResourceRequest {
+            nodes: Some(MAX_TASKS),
+            gpus: Some(gpus.into()),
+            ..ResourceRequest::default()
+        };
+        request.refinements.cpus_per_gpu = Some(MAX_TASKS);
+        assert_eq!((request.check(), request.min_cores()), (Ok(()), u64::MAX));
+    }
 }

@@ -125,8 +125,14 @@ pub fn choose(mut free: Vec<CoreSlot>, count: usize, listed_cpus: &BTreeSet<u32>
     free
 }
 
-/// Like [`choose`], but takes `per_turn` slots from each socket in turn. The result is ordered by socket.
-pub fn choose_across_sockets(free: Vec<CoreSlot>, count: usize, per_turn: usize) -> Vec<CoreSlot> {
+/// Like [`choose`], but takes `per_turn` slots from each socket in turn. It takes more than `limit` from a
+/// socket only if the other sockets have too few. The result is ordered by socket.
+pub fn choose_across_sockets(
+    free: Vec<CoreSlot>,
+    count: usize,
+    per_turn: usize,
+    limit: usize,
+) -> Vec<CoreSlot> {
     if free.len() < count {
         return Vec::new();
     }
@@ -134,7 +140,10 @@ pub fn choose_across_sockets(free: Vec<CoreSlot>, count: usize, per_turn: usize)
     let mut by_turn = Vec::from_iter(free.into_iter().map(|slot| {
         let seen = seen_by_socket.entry(slot.core.socket).or_default();
         *seen += 1;
-        ((slot.round, (*seen - 1) / per_turn.max(1)), slot)
+        (
+            (*seen > limit, slot.round, (*seen - 1) / per_turn.max(1)),
+            slot,
+        )
     }));
     by_turn.sort_by_key(|&(turn, _)| turn);
     let mut chosen = Vec::from_iter(by_turn.into_iter().take(count).map(|(_, slot)| slot));

@@ -170,7 +170,7 @@ impl State {
                 name: hostlist::flattened(&format!("{prefix}{name}")),
                 kill_grace: self.settings.rules.kill_grace,
                 tasks: share.tasks,
-                cores: held.cores,
+                cores: request.usable_cores(share, held.cores),
                 threads_per_core: profile.threads_per_core,
                 memory_mib: held.memory,
                 gres: profile.gres(held),

@@ -6,6 +6,7 @@
 
 mod node_fit;
 mod shortfall;
+mod sockets;
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;

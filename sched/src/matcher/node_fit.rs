@@ -33,12 +33,16 @@ impl ResourceRequest {
             Memory::All => capacity.memory,
             _ => self.memory_with_gpus(tasks, gpus),
         };
+        if self.sharing == Sharing::Shared {
+            let for_sockets = self.cores_for_sockets(profile, tasks).try_into();
+            resources.cores = resources.cores.max(for_sockets.unwrap_or(u32::MAX));
+        }
         resources.owner = self.refinements.owner;
         resources
     }
 
     /// How many CPUs each core counts as.
-    fn cpus_per_core(&self) -> u32 {
+    pub(super) fn cpus_per_core(&self) -> u32 {
         self.threads_per_core.unwrap_or(1).max(1)
     }
 
@@ -53,16 +57,28 @@ impl ResourceRequest {
         }
     }
 
-    fn cpus_with_gpus(&self, tasks: u32, gpus: u32) -> u64 {
-        let refinements = &*self.refinements;
-        let tasks = if refinements.overcommits {
-            tasks.min(1)
-        } else {
-            tasks
-        };
-        let for_tasks = u64::from(tasks) * u64::from(self.cpus_held_per_task());
+    /// How many of a node's `tasks` get CPUs of their own.
+    pub(super) fn tasks_with_cpus(&self, tasks: u32) -> u32 {
+        match self.refinements.overcommits {
+            true => tasks.min(1),
+            false => tasks,
+        }
+    }
+
+    /// The CPUs that the job needs on a node where it has `gpus` GPUs, however few tasks it has there.
+    fn min_cpus_with(&self, gpus: u32) -> u64 {
         let for_gpus = u64::from(gpus) * u64::from(self.cpus_per_gpu().unwrap_or(0));
-        (for_tasks.max(for_gpus)).max(refinements.min_cpus.unwrap_or(0).into())
+        for_gpus.max(self.refinements.min_cpus.unwrap_or(0).into())
+    }
+
+    fn cpus_with_gpus(&self, tasks: u32, gpus: u32) -> u64 {
+        (self.cpus_for_tasks(self.tasks_with_cpus(tasks))).max(self.min_cpus_with(gpus))
+    }
+
+    /// The fewest cores that `tasks` tasks need, on any number of nodes.
+    pub(crate) fn min_cores_for(&self, tasks: u32) -> u64 {
+        let cpus = u64::from(self.tasks_with_cpus(tasks)) * u64::from(self.cpus_held_per_task());
+        (cpus.max(self.min_cpus_with(self.gpus_for(tasks)))).div_ceil(self.cpus_per_core().into())
     }
 
     pub(crate) fn cores_with_gpus(&self, tasks: u32, gpus: u32) -> u64 {
@@ -155,8 +171,11 @@ impl ResourceRequest {
         if gpus < self.gpus_for(1) || cpus < refinements.min_cpus.unwrap_or(0).into() {
             return Room::default();
         }
-        let for_cpus = match cpus / u64::from(self.cpus_held_per_task()) {
-            1.. if refinements.overcommits => MAX_OVERCOMMITTED_TASKS,
+        let for_cpus = match self.tasks_within(profile, cpus, free.cores) {
+            // All these tasks share the CPUs of one task, and so its socket.
+            1.. if refinements.overcommits => {
+                MAX_OVERCOMMITTED_TASKS.min(refinements.tasks_per_socket.unwrap_or(u32::MAX))
+            }
             tasks => tasks.min(MAX_PER_NODE.into()) as u32,
         };
         let for_gpus = self.gpus.as_deref().and_then(|wanted| match wanted.per {

@@ -98,6 +98,13 @@ fn node_requirements(request: &ResourceRequest) -> Vec<NodeRequirement<'_>> {
             })
         }
     }));
+    needs.extend(per_socket.map(|each| NodeRequirement {
+        description: format!("room for {} at {each} to a socket", count(tasks, "task")),
+        format: |tasks| format!("room for {tasks}"),
+        ..need(tasks.into(), "", |profile| {
+            request.room_within(profile, &profile.capacity).tasks.into()
+        })
+    }));
     needs
 }
 

@@ -1,6 +1,6 @@
 //! Divides an attempt's cores among its tasks.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use banyan_protocol::topology::CpuCore;
 use banyan_sched::{Binding, CpuOrder, ResourceRequest, Sharing};
@@ -13,12 +13,6 @@ struct Cpu<'a> {
     core: &'a CpuCore,
     /// The index of one of the core's hardware threads, or `None` for the whole core.
     thread: Option<usize>,
-}
-
-/// The CPUs of one socket that no task has yet, and the number of tasks that the socket has.
-struct Socket<'a> {
-    free: VecDeque<Cpu<'a>>,
-    tasks: u32,
 }
 
 /// For a job that is spread over the sockets: how many cores it takes from one socket before it goes on to
@@ -47,7 +41,19 @@ pub fn by_task<'a>(
         Binding::Auto | Binding::Threads | Binding::Cores | Binding::Sockets => {}
     }
     let refinements = &request.refinements;
-    let total = slots.len() * request.threads_per_core.unwrap_or(1) as usize;
+    let per_core = request.threads_per_core.unwrap_or(1) as usize;
+    let total = slots.len() * per_core;
+    let mut by_socket = BTreeMap::<u32, usize>::new();
+    for slot in slots {
+        *by_socket.entry(slot.core.socket).or_default() += per_core;
+    }
+    let max_tasks = refinements.tasks_per_socket.unwrap_or(u32::MAX) as usize;
+    let keeps_limit = |per_task: usize| {
+        let usable = by_socket
+            .values()
+            .map(|&cpus| cpus.min(max_tasks * per_task));
+        usable.sum::<usize>() >= tasks * per_task
+    };
     let held = request.cpus_held_per_task() as usize;
     // By default, tasks divide among themselves the CPUs that the job has got for another reason.
     let has_extra = request.sharing == Sharing::Exclusive
@@ -55,12 +61,25 @@ pub fn by_task<'a>(
             && refinements.min_cpus.or(refinements.cpus_per_gpu).is_some());
     let per_task = match binding {
         Binding::Auto if tasks * held > total => total,
-        Binding::Auto if has_extra => total / tasks.max(1),
+        Binding::Auto if has_extra => {
+            let most = total / tasks.max(1);
+            (held..=most)
+                .rfind(|&cpus| keeps_limit(cpus))
+                .unwrap_or(most)
+        }
         _ => held,
     };
     let cpus = list_cpus(request, slots, per_task);
     let dealt = match cores_per_turn(request).is_some() && tasks * per_task <= total {
-        true => deal_to_sockets(request, cpus, tasks, per_task, warnings),
+        true if keeps_limit(per_task) => deal_to_sockets(request, cpus, tasks, per_task, max_tasks),
+        // The scheduler rules this out, unless the node declares cores that it lacks, or the job has chosen its
+        // cores by a list of CPUs.
+        true => {
+            warnings.push(
+                "--ntasks-per-socket is exceeded, as the job's cores are in too few sockets".into(),
+            );
+            deal_to_sockets(request, cpus, tasks, per_task, tasks)
+        }
         // The CPUs of an overcommitted job are used more than once.
         false => {
             let mut cpus = cpus.into_iter().cycle();
@@ -119,43 +138,33 @@ fn list_cpus<'a>(
     cpus
 }
 
-/// Gives each task `per_task` of the `cpus`, following the job's order of sockets and its limit of tasks on
-/// each.
+/// Gives each task `per_task` of the `cpus`, following the job's order of sockets. It takes the CPUs of at
+/// most `max_tasks` tasks from each socket.
 fn deal_to_sockets<'a>(
     request: &ResourceRequest,
     mut cpus: Vec<Cpu<'a>>,
     tasks: usize,
     per_task: usize,
-    warnings: &mut Vec<String>,
+    max_tasks: usize,
 ) -> Vec<Vec<Cpu<'a>>> {
     let order = request.refinements.socket_order;
-    let max_tasks = request.refinements.tasks_per_socket.unwrap_or(u32::MAX);
     cpus.sort_by_key(|cpu| cpu.core.socket);
     let by_socket = cpus.chunk_by(|a, b| a.core.socket == b.core.socket);
-    // The socket whose turn it is comes first.
-    let mut sockets = VecDeque::from_iter(by_socket.map(|cpus| Socket {
-        free: cpus.iter().copied().collect(),
-        tasks: 0,
-    }));
+    // The free CPUs of each socket. The socket whose turn it is comes first.
+    let mut sockets = VecDeque::from_iter(
+        by_socket.map(|cpus| VecDeque::from_iter(cpus.iter().copied().take(max_tasks * per_task))),
+    );
     let next_task = |_| {
-        let is_open = |socket: &Socket| socket.tasks < max_tasks && !socket.free.is_empty();
-        let takes_all =
-            |socket: &Socket| order == CpuOrder::FullyCyclic || socket.free.len() >= per_task;
-        let whole = sockets
-            .iter()
-            .position(|socket| is_open(socket) && takes_all(socket));
-        let first = whole.or_else(|| sockets.iter().position(is_open));
-        if first.is_none() && max_tasks < u32::MAX {
-            warnings.push("--ntasks-per-socket is exceeded, as the other sockets are busy".into());
+        if order != CpuOrder::FullyCyclic {
+            let whole = sockets.iter().position(|free| free.len() >= per_task);
+            sockets.rotate_left(whole.unwrap_or(0));
         }
-        sockets.rotate_left(first.unwrap_or(0));
         let mut taken = Vec::new();
         while taken.len() < per_task
-            && let Some(turn) = sockets.iter().position(|socket| !socket.free.is_empty())
+            && let Some(turn) = sockets.iter().position(|free| !free.is_empty())
         {
             sockets.rotate_left(turn);
-            sockets[0].tasks += u32::from(taken.is_empty());
-            taken.extend(sockets[0].free.pop_front());
+            taken.extend(sockets[0].pop_front());
             let is_turn_over = match order {
                 CpuOrder::Block => false,
                 CpuOrder::Cyclic => taken.len() == per_task,

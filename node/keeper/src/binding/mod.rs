@@ -62,7 +62,10 @@ pub fn bind_tasks(
         assignment.slots = match spec.request.sharing {
             Sharing::Exclusive if free.len() >= needed => free,
             _ => match cpus::cores_per_turn(&spec.request).filter(|_| listed_cpus.is_empty()) {
-                Some(per_turn) => core_slots::choose_across_sockets(free, needed, per_turn),
+                Some(per_turn) => {
+                    let limit = spec.request.max_cores_per_socket().unwrap_or(u64::MAX);
+                    core_slots::choose_across_sockets(free, needed, per_turn, limit as usize)
+                }
                 None => core_slots::choose(free, needed, &listed_cpus),
             },
         };

@@ -1,22 +1,34 @@
 //! Tests of binding on made-up machines.
 
 use banyan_base::NodeId;
-use banyan_sched::{CpuOrder, DeviceBinding, DeviceChoice, Gpus, KeeperId, Per, Runner};
+use banyan_sched::{
+    CpuOrder, DeviceBinding, DeviceChoice, Gpus, Hardware, KeeperId, NodeDetails, Per, Profile,
+    Rules, Runner,
+};
+use proptest::prelude::*;
 
 use super::gpus::{CUDA_DEVICE_ORDER, CUDA_VISIBLE_DEVICES, ROCR_VISIBLE_DEVICES};
 use super::*;
 use crate::core_slots::tests::machine;
 
-fn bind_on(topology: &Topology, tasks: u32, gpus: u32, edit: impl Fn(&mut JobSpec)) -> NodeBinding {
-    let mut spec = JobSpec::default();
-    edit(&mut spec);
-    let share = NodeShare {
+fn share(tasks: u32, gpus: u32) -> NodeShare {
+    NodeShare {
         node: NodeId(0),
         runner: Runner::Keeper(KeeperId(0)),
         tasks,
         gpus,
-    };
-    bind_tasks(&spec, share, topology, &ResourcesInUse::default())
+    }
+}
+
+fn bind_on(topology: &Topology, tasks: u32, gpus: u32, edit: impl Fn(&mut JobSpec)) -> NodeBinding {
+    let mut spec = JobSpec::default();
+    edit(&mut spec);
+    bind_tasks(
+        &spec,
+        share(tasks, gpus),
+        topology,
+        &ResourcesInUse::default(),
+    )
 }
 
 /// Binds tasks on a node with two sockets of two cores each. The first core has threads 0 and 4.
@@ -56,6 +68,8 @@ fn a_binding_may_be_narrower_or_wider() {
     assert_eq!(cpus(2, Binding::Threads, |_| {}), [[0], [1]]);
     let sockets = [&[0, 1, 4, 5][..], &[0, 1, 4, 5], &[2, 6]];
     assert_eq!(cpus(3, Binding::Sockets, |_| {}), sockets);
+    let wide = |spec: &mut JobSpec| spec.request.cpus_per_task = 3;
+    assert_eq!(cpus(1, Binding::Sockets, wide), [[0, 1, 2, 4, 5, 6]]);
     assert_eq!(cpus(1, Binding::None, |_| {}), [[0; 0]]);
 }
 
@@ -180,6 +194,46 @@ fn a_socket_or_core_gets_no_more_tasks_than_the_job_allows() {
         spec.request.refinements.tasks_per_core = Some(1);
     });
     assert_eq!(one_per_core, [[0, 4], [1, 5]]);
+}
+
+proptest! {
+    /// Other jobs may take any cores but as many as the job is allocated, even after it has been placed.
+    #[test]
+    fn the_allocated_cores_keep_the_limit_of_each_socket(
+        (tasks, limit, cpus_per_task, threads) in (1..7_u32, 1..4_u32, 1..4_u32, 1..3_u32),
+        min_cpus in proptest::option::weighted(0.3, 1..12_u32),
+        order in prop::sample::select(vec![CpuOrder::Block, CpuOrder::Cyclic, CpuOrder::FullyCyclic]),
+        (size, missing) in (2..6_u32, 0..2_usize),
+        ranks in prop::collection::vec(0..4_u32, 18),
+        spread in 0..3_u32,
+    ) {
+        // Each task could have two sockets to itself.
+        let mut topology = machine(12, size, 2);
+        topology.cores.drain(..missing);
+        let details = NodeDetails { sockets: 12, largest_socket: size, tmp: 0 };
+        let cores = topology.cores.len() as u32;
+        let hardware = Hardware { cores, details: Some(details), ..Hardware::default() };
+        let mut spec = JobSpec::default();
+        (spec.request.cpus_per_task, spec.request.threads_per_core) = (cpus_per_task, Some(threads));
+        let refinements = &mut *spec.request.refinements;
+        (refinements.tasks_per_socket, refinements.min_cpus) = (Some(limit), min_cpus);
+        refinements.socket_order = order;
+        let profile = Profile::new("n0", &hardware, &Rules::default());
+        let held = spec.request.resources_for(&profile, tasks, 0).cores;
+
+        let mut slots = core_slots::of_node(&topology, NodeId(0));
+        slots.sort_by_key(|slot| slot.core.socket + spread * ranks[slot.core.threads[0] as usize % 18]);
+        let busy = Assignment { slots: slots.split_off(held as usize), gpus: Vec::new() };
+        let bound = bind_tasks(&spec, share(tasks, 0), &topology, &ResourcesInUse::from_iter([&busy]));
+        prop_assert!(bound.warnings.is_empty());
+        let per_task = bound.task_cpus[0].len();
+        let cpus = BTreeSet::from_iter(bound.task_cpus.concat());
+        prop_assert!(per_task >= cpus_per_task as usize && cpus.len() == tasks as usize * per_task);
+        for socket in 0..12 {
+            let used = cpus.iter().filter(|&cpu| cpu / size % 12 == socket).count();
+            prop_assert!(used <= limit as usize * per_task, "{:?}", bound.task_cpus);
+        }
+    }
 }
 
 #[test]

@@ -10,7 +10,7 @@ mod nvidia;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
@@ -80,6 +80,10 @@ impl Machine<'_> {
         cores.truncate(MAX_CORES as usize);
         let fewest_threads = cores.iter().map(|core| core.threads.len() as u32).min();
         let gpus = self.gpus();
+        let mut sockets = BTreeMap::<u32, u32>::new();
+        for core in &cores {
+            *sockets.entry(core.socket).or_default() += 1;
+        }
         let hardware = Hardware {
             cores: declared.unwrap_or(cores.len() as u32),
             is_declared: declared.is_some(),
@@ -88,7 +92,8 @@ impl Machine<'_> {
             gpus: gpus.names.len() as u32,
             gpu_model: gpus.model,
             details: Some(NodeDetails {
-                sockets: BTreeSet::from_iter(cores.iter().map(|core| core.socket)).len() as u32,
+                sockets: sockets.len() as u32,
+                largest_socket: sockets.into_values().max().unwrap_or(0),
                 tmp: self.tmp_size(),
             }),
             ..Hardware::default()

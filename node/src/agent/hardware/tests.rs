@@ -198,7 +198,11 @@ fn sockets_numa_nodes_and_the_cpus_near_each_gpu_are_found() {
         fake.write(&format!("dev/nvidia{minor}"), "");
     }
     let (hardware, topology) = fake.machine(&[0, 1, 5]).detect(None, None);
-    assert_eq!(hardware.details.unwrap().sockets, 2);
+    let details = hardware.details.unwrap();
+    assert_eq!(
+        (details.sockets, details.largest_socket),
+        (2, hardware.cores / 2)
+    );
     assert!(topology.cores.iter().map(|core| core.numa_node).eq([0, 3]));
     assert_eq!(
         [&topology.gpu_cpus["0"][..], &topology.gpu_cpus["1"]],
