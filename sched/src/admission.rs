@@ -115,6 +115,9 @@ impl<'a> Admission<'a> {
         if spec.remote_origin.is_none() {
             self.choose_threads_per_core(&mut spec.request, &indices);
             self.lower_time_limit(spec, &indices);
+            if spec.needs_details() {
+                spec.request.refinements.needs_details = true;
+            }
         }
         let mut refusal = None;
         indices.retain(|&index| {

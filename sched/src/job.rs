@@ -242,6 +242,9 @@ pub struct Attempt {
     /// node may retract such an attempt, which then ends with [`EndCause::Returned`].
     #[serde(rename = "is_ahead", default)]
     pub is_prefilled: bool,
+    /// Set once the parent has been asked to requeue this remote job. It says whether the job is to be held.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub requeue_request: Option<bool>,
 }
 
 impl Attempt {

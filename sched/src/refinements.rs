@@ -33,7 +33,7 @@ pub struct Refinements {
     pub memory_per_gpu: Option<u64>,
     /// The most tasks on one core.
     pub tasks_per_core: Option<u32>,
-    /// The most tasks on one socket.
+    /// The most tasks on one socket. A task that spans sockets counts toward each by its share of CPUs there.
     pub tasks_per_socket: Option<u32>,
     /// The most tasks for each GPU of a node. With GPUs for the whole job, it is the exact number.
     pub tasks_per_gpu: Option<u32>,
@@ -44,6 +44,9 @@ pub struct Refinements {
     pub overcommits: bool,
     /// For an exclusive job: whether its tasks get only the GPUs that it asks for, as those of a step do.
     pub hides_other_gpus: bool,
+    /// Keeps a job that has no other refinement off the nodes without details. Admission sets this if an older
+    /// keeper or child instance would ignore another part of the job's spec.
+    pub needs_details: bool,
     /// If set, the job shares nodes only with jobs that have the same owner. The job table replaces the
     /// value with the uid of the job's user.
     pub owner: Option<u32>,

@@ -119,13 +119,21 @@ impl JobSpec {
     /// The lowest cluster version that can run the job as it asks. Labels do not count, because the job runs
     /// correctly without them.
     pub fn version(&self) -> ClusterVersion {
-        let has_new_symbol =
-            (self.process.file_patterns()).any(|name| pattern::has_symbol(name.as_ref(), "r"));
-        let has_new_streams = has_new_symbol || self.process.separates_error;
-        match self.request.refinements.is_set() || self.start_limits.is_set() || has_new_streams {
+        match self.request.refinements.is_set()
+            || self.start_limits.is_set()
+            || self.needs_details()
+        {
             true => ClusterVersion::V2,
             false => ClusterVersion::V1,
         }
+    }
+
+    /// Whether a keeper or a child instance of version 1 would get the job wrong, even without refinements.
+    /// The other start limits do not count, as only the job's origin watches them.
+    pub(crate) fn needs_details(&self) -> bool {
+        self.start_limits.deadline.is_some()
+            || self.process.separates_error
+            || (self.process.file_patterns()).any(|name| pattern::has_symbol(name.as_ref(), "r"))
     }
 
     /// Drops what the replicas of an older cluster version would not store.

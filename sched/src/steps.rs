@@ -15,6 +15,8 @@ const MAX_TEXT_BYTES: usize = 256;
 const RECORD_BYTES: u64 = 128;
 /// The footprint of a record whose four texts are as long as they may be.
 const MAX_RECORD_BYTES: u64 = RECORD_BYTES + 4 * (STRING_OVERHEAD_BYTES + MAX_TEXT_BYTES as u64);
+/// The start of the year 9999. Calendars end soon after that.
+const LAST_TIME: Timestamp = Timestamp(253_370_764_800_000_000);
 
 /// One step, or any other job of the instance inside a job.
 ///
@@ -120,10 +122,21 @@ impl StepRecord {
                 .sum::<u64>()
     }
 
+    /// Whether the texts are as [`Self::cut_texts`] leaves them, and the times are dates.
+    fn is_valid(&self) -> bool {
+        let mut cut = self.clone();
+        cut.cut_texts();
+        let mut times = [self.submitted]
+            .into_iter()
+            .chain(self.began)
+            .chain(self.ended);
+        cut == *self && times.all(|time| (Timestamp(0)..LAST_TIME).contains(&time))
+    }
+
     fn cut_texts(&mut self) {
         (self.files).take_if(|files| files.lengths().any(|length| length > MAX_TEXT_BYTES));
         // Part of a hostlist would be no hostlist.
-        if self.nodelist.len() > MAX_TEXT_BYTES {
+        if self.nodelist.len() > MAX_TEXT_BYTES || self.nodelist.contains(char::is_control) {
             self.nodelist.clear();
         }
         for text in [&mut self.name, &mut self.command]
@@ -249,9 +262,17 @@ impl StepLog {
             ))
         } else if !(self.records).is_sorted_by(|a, b| a.number < b.number)
             || (self.records.last()).is_some_and(|last| last.number >= self.next)
+            || self.first_current > self.next
             || self.next.max(self.reserved) >= crate::JobId::FIRST_UNLISTED.0 / 2
         {
             Err("the numbers of a job's steps are out of order, or too large".into())
+        } else if self.failed > self.ended {
+            Err("more of a job's steps have failed than have ended".into())
+        } else if let Some(record) = self.records.iter().find(|record| !record.is_valid()) {
+            Err(format!(
+                "step {} has a text or a time that no step can have",
+                record.number
+            ))
         } else {
             Ok(())
         }
@@ -305,6 +326,26 @@ mod tests {
         log.reserved = 2007;
         log.end_running(Timestamp::default());
         assert_eq!((log.next, log.first_current, log.reserved), (2007, 2007, 0));
+    }
+
+    #[test]
+    fn a_log_that_no_steps_could_give_is_refused() {
+        let changes: [fn(&mut StepLog); 7] = [
+            |log| log.records[0].name = "x".repeat(MAX_TEXT_BYTES + 1),
+            |log| log.records[0].nodelist = "n\x1b".into(),
+            |log| log.records[0].files.get_or_insert_default().directory = vec![b'/'; 300].into(),
+            |log| log.records[0].began = Some(Timestamp(i64::MIN)),
+            |log| log.records[0].ended = Some(Timestamp(i64::MAX)),
+            |log| log.first_current = 2,
+            |log| log.failed = 2,
+        ];
+        for change in changes {
+            let mut log = StepLog::default();
+            log.insert(ended(0, true, "./step"));
+            assert_eq!(log.check(), Ok(()));
+            change(&mut log);
+            assert!(log.check().is_err(), "{log:?}");
+        }
     }
 
     proptest! {

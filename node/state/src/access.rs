@@ -9,7 +9,7 @@ use banyan_api::cron::CronChange;
 use banyan_api::message::{Await, Change, Error, ErrorKind, Query, Read, Request, Response};
 use banyan_protocol::{Caller, Privilege};
 use banyan_sched::{
-    Inherited, JobId, JobKind, JobSelector, JobSpec, JobUpdate, Process, Role, Sharing,
+    Inherited, JobId, JobKind, JobSelector, JobSpec, JobUpdate, Memory, Process, Role, Sharing,
 };
 use banyan_store::{PinTarget, Update};
 
@@ -131,6 +131,9 @@ pub(crate) fn change_permission(change: &Change) -> Permission<'_> {
         Change::Update { update, .. } if update.nice.is_some_and(i32::is_negative) => {
             Operator(RAISE_PRIORITY)
         }
+        Change::Update { update, .. } if update.memory.is_some_and(Memory::is_zero) => {
+            Operator(LIFT_MEMORY_LIMIT)
+        }
         Change::Update { jobs, update } => UpdateJobs(jobs, update),
         Change::Cron(CronChange::Remove(ids)) => CronEntries(ids),
         Change::Queue { .. } => Operator("stop, start or drain the queue"),
@@ -156,6 +159,7 @@ pub(crate) fn change_permission(change: &Change) -> Permission<'_> {
 }
 
 const RAISE_PRIORITY: &str = "give a job a negative --nice";
+const LIFT_MEMORY_LIMIT: &str = "run a job that holds no memory and has no limit on it";
 
 fn submit_permission(spec: &JobSpec, inherited: Option<&Inherited>) -> Permission<'static> {
     // Users may run a relay into their own job only if it is *bare*: it sets nothing but its role and
@@ -177,6 +181,7 @@ fn submit_permission(spec: &JobSpec, inherited: Option<&Inherited>) -> Permissio
         _ if spec.request.sharing == Sharing::Overlap => {
             Permission::Operator("run a job on cores that others have")
         }
+        _ if spec.request.memory.is_zero() => Permission::Operator(LIFT_MEMORY_LIMIT),
         _ if spec.nice < 0 => Permission::Operator(RAISE_PRIORITY),
         _ => Permission::Anyone,
     }

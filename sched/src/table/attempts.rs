@@ -75,6 +75,7 @@ impl JobTable {
         let Some(allocation) = &job.allocation else {
             return;
         };
+        let time_limit = (definition.spec.start_limits).cut(allocation.time_limit, stamp.wall);
         let origin = definition.spec.remote_origin.as_ref();
         let writer = match mode {
             _ if !definition.spec.process.has_files() => None,
@@ -97,7 +98,7 @@ impl JobTable {
             nodelist: new.nodelist,
             began: stamp.uptime,
             desired_state: DesiredState {
-                time_limit: allocation.time_limit,
+                time_limit,
                 client: job.client.map(|client| client.node),
                 writer,
                 is_queued,
@@ -110,6 +111,7 @@ impl JobTable {
             end_cause: None,
             awaits_close: origin.is_some_and(|origin| origin.span.is_some()),
             is_prefilled: mode == StartMode::Prefilled,
+            requeue_request: None,
         };
         let record = (self.version >= ClusterVersion::V2)
             .then(|| open_record(stamp, job.attempts + 1, allocation, &attempt));
@@ -130,6 +132,9 @@ impl JobTable {
             self.send_report(id, JobReport::Placed(named_layout), None);
         }
         if let Some(job) = self.job_mut(id) {
+            if let Some(allocation) = &mut job.allocation {
+                allocation.time_limit = time_limit;
+            }
             job.launch_failures = None;
             // Most jobs have one attempt, and a growing `Vec` would make room for four.
             job.records.reserve_exact(usize::from(record.is_some()));

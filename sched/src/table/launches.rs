@@ -72,13 +72,9 @@ impl JobTable {
         let (layout, spares) = (&placement.layout, &placement.spares);
         let has_room = |shares| self.has_free_resources(id, shares, catalog);
         let allocation = self.allocation_for(rules, id, placement.update_id, choice.partition);
-        let Some(mut allocation) = allocation.filter(|_| has_room(layout) && has_room(spares))
-        else {
+        let Some(allocation) = allocation.filter(|_| has_room(layout) && has_room(spares)) else {
             return;
         };
-        if let Some(spec) = self.spec(id) {
-            allocation.time_limit = spec.start_limits.cut(allocation.time_limit, stamp.wall);
-        }
         self.activate(id, allocation);
         let Some(job) = self.job_mut(id) else { return };
         job.launches += 1;

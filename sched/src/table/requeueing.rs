@@ -49,7 +49,13 @@ impl JobTable {
             _ => Ok(()),
         }?;
         if origin.is_some() {
-            self.send_report(id, JobReport::Requeue { reason, is_held }, None);
+            // While the parent is out of reach, repeats would pile up in the link's outbox.
+            if let Some(attempt) = self.attempt_mut(id)
+                && attempt.requeue_request < Some(is_held)
+            {
+                attempt.requeue_request = Some(is_held);
+                self.send_report(id, JobReport::Requeue { reason, is_held }, None);
+            }
             return Ok(());
         }
         let age = stamp.uptime.saturating_sub(definition.submission.submitted);

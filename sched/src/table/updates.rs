@@ -214,9 +214,6 @@ impl JobTable {
             return;
         };
         let (update_id, submitted) = (self.last_update_id, definition.submission.submitted);
-        // A deadline may have cut this limit, and an update of something else must not undo that.
-        let spec = definition.spec;
-        let cut_limit = spec.start_limits.deadline.map(|_| spec.time_limit);
         let is_queued = self.pending.contains(&id);
         if is_queued {
             self.dequeue(id);
@@ -239,7 +236,6 @@ impl JobTable {
             self.count_pending(id, 1);
             self.enqueue(id);
         } else if let Some(asked) = self.spec(id).map(|spec| spec.time_limit)
-            && cut_limit != Some(asked)
             && let Some(allocation) = self.allocation(id)
         {
             // A job that waits in a child counts as pending, so its owner may raise its limit. But the child
@@ -252,16 +248,23 @@ impl JobTable {
         }
     }
 
-    /// Gives an active job another time limit, if its partition allows that.
+    /// Gives an active job another time limit, if its partition allows that. The job's deadline cuts the
+    /// limit, either here or when the attempt begins.
     pub(super) fn set_time_limit(&mut self, rules: &Rules, id: JobId, asked: TimeLimit) {
+        let time_left = self.get(id).and_then(|(job, definition)| {
+            let record = job.attempt().and(job.records.last())?;
+            definition.spec.start_limits.cut(None, record.began)
+        });
         if let Some(allocation) = self.job_mut(id).and_then(|job| job.allocation.as_mut())
             && let Some(index) = rules.partition_index(&allocation.partition)
             && rules.partitions[index].check_time(asked).is_ok()
         {
-            let limit = rules.partitions[index].time_limit(asked);
+            let uncut = rules.partitions[index].time_limit(asked);
+            let limit = uncut.into_iter().chain(time_left).min();
             if std::mem::replace(&mut allocation.time_limit, limit) != limit {
                 self.update_desired_state(id, |desired| desired.time_limit = limit);
-                self.send_command(id, JobCommand::SetTimeLimit(limit));
+                // A child makes its own cut, as it knows better when the tasks have started.
+                self.send_command(id, JobCommand::SetTimeLimit(uncut));
             }
         }
     }

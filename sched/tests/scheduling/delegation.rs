@@ -2,7 +2,7 @@
 
 use banyan_sched::*;
 
-use crate::cluster::{Cluster, exited, job, minutes, request};
+use crate::cluster::{Cluster, exited, gpus, hardware, job, minutes, request};
 
 const EAST: LinkId = LinkId(1);
 const WEST: LinkId = LinkId(2);
@@ -154,6 +154,10 @@ fn a_child_is_sent_the_wording_of_a_reason() {
 
 /// Queues a job from the parent at `EAST`, or a part of one.
 fn accept(cluster: &mut Cluster, delegation: u64, is_part: bool) -> JobId {
+    cluster.submit(remote_job(delegation, is_part))
+}
+
+fn remote_job(delegation: u64, is_part: bool) -> JobSpec {
     let span = is_part.then(|| JobSpan {
         whole: NamedLayout {
             nodelist: "c1/n0,c2/n0".into(),
@@ -177,10 +181,98 @@ fn accept(cluster: &mut Cluster, delegation: u64, is_part: bool) -> JobId {
         takes_requeue: true,
         span,
     };
-    cluster.submit(JobSpec {
+    JobSpec {
         remote_origin: Some(origin.into()),
         ..job(request(Some(1), None, None))
-    })
+    }
+}
+
+#[test]
+fn a_deadline_cuts_the_limit_of_a_delegated_job_in_the_parent_and_in_the_child() {
+    let with_deadline = |mut spec: JobSpec| {
+        spec.start_limits.deadline = Some(Timestamp(0).after(minutes(5)));
+        spec
+    };
+    let limit = |cluster: &Cluster, id| cluster.job(id).attempt().unwrap().desired_state.time_limit;
+    let mut parent = Cluster::new(&[1]);
+    let id = parent.submit(with_deadline(job(request(Some(1), None, None))));
+    let delegation = delegate_pending(&mut parent, id, EAST);
+    report(&mut parent, EAST, delegation, placed("n0", &[1]));
+    assert_eq!(limit(&parent, id), Some(minutes(5)));
+
+    let mut child = Cluster::new(&[1]);
+    let id = child.submit(with_deadline(remote_job(1, false)));
+    child.pass();
+    for (asked, expected) in [(3, 3), (8, 5)] {
+        let batch = JobBatch::all(
+            DelegationId(1),
+            1,
+            JobCommand::SetTimeLimit(Some(minutes(asked))),
+        );
+        child.change(|table, stamp, catalog| {
+            table.handle_command(stamp, &Rules::default(), catalog, EAST, &batch)
+        });
+        assert_eq!(limit(&child, id), Some(minutes(expected)));
+    }
+}
+
+#[test]
+fn repeated_requeues_of_a_remote_job_reach_the_parent_once() {
+    let mut cluster = Cluster::new(&[1]);
+    let id = accept(&mut cluster, 1, false);
+    cluster.pass();
+    cluster.table.take_messages();
+    let sent = [false, false, true, true, false].map(|is_held| {
+        let stamp = cluster.stamp();
+        cluster
+            .table
+            .requeue(stamp, id, "asked".into(), is_held)
+            .unwrap();
+        cluster.table.take_messages().len()
+    });
+    assert_eq!(sent, [1, 0, 1, 0, 0]);
+}
+
+#[test]
+fn each_part_of_an_exclusive_job_asks_for_the_gpus_that_its_tasks_imply() {
+    let node = Hardware {
+        gpus: 4,
+        ..hardware(2)
+    };
+    let mut cluster = Cluster::with_hardware(Rules::default(), [node.clone(), node]);
+    let mut spec = job(request(Some(2), Some(4), None));
+    (spec.request.gpus, spec.request.sharing) = (gpus(2, Per::Job), Sharing::Exclusive);
+    spec.request.refinements.tasks_per_gpu = Some(2);
+    cluster.submit(spec);
+    let as_child = |(link, mut node): (LinkId, Node)| {
+        let prefix = format!("c{}/", link.0);
+        std::sync::Arc::make_mut(&mut node.profile)
+            .name
+            .insert_str(0, &prefix);
+        Target {
+            link,
+            prefix,
+            nodes: vec![node],
+            inventory_version: None,
+            queued: Some(0),
+        }
+    };
+    let targets = Vec::from_iter([EAST, WEST].into_iter().zip(cluster.nodes()).map(as_child));
+    let input = PlanInput {
+        now: cluster.now,
+        rules: &cluster.rules,
+        table: &cluster.table,
+        blocked: &Default::default(),
+    };
+    let (actions, _) = plan_delegations(&input, targets.iter());
+    let [DelegationAction::Delegate(plan)] = &actions[..] else {
+        panic!("the job must be split: {actions:?}")
+    };
+    let checks = plan
+        .parts
+        .iter()
+        .map(|part| part.request.as_ref().unwrap().check());
+    assert_eq!(Vec::from_iter(checks), [Ok(()), Ok(())]);
 }
 
 #[test]

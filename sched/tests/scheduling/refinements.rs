@@ -33,6 +33,84 @@ fn a_node_without_details_gets_no_refined_job() {
 }
 
 #[test]
+fn a_node_without_details_gets_no_job_that_an_older_release_would_get_wrong() {
+    let changes: [fn(&mut JobSpec); 3] = [
+        |spec| spec.start_limits.deadline = Some(Timestamp(0).after(minutes(5))),
+        |spec| spec.process.separates_error = true,
+        |spec| spec.process.output = Some("out.%r".into()),
+    ];
+    for change in changes {
+        let old = Hardware {
+            details: None,
+            ..hardware(2)
+        };
+        let mut cluster = Cluster::with_hardware(Rules::default(), [old, hardware(2)]);
+        let mut spec = timed(1, 0);
+        change(&mut spec);
+        assert_eq!(cluster.start(spec), [1]);
+    }
+}
+
+fn with_two_sockets(hardware: Hardware) -> Hardware {
+    let details = NodeDetails {
+        sockets: 2,
+        largest_socket: hardware.cores.div_ceil(2),
+        tmp: 0,
+    };
+    Hardware {
+        details: Some(details),
+        threads_per_core: 2,
+        ..hardware
+    }
+}
+
+fn per_socket(limit: u32, tasks: u32) -> JobSpec {
+    refined(job(request(None, Some(tasks), None)), |refinements| {
+        refinements.tasks_per_socket = Some(limit)
+    })
+}
+
+#[test]
+fn a_limit_on_each_socket_waits_for_and_holds_cores_of_enough_sockets() {
+    let mut cluster = Cluster::with_hardware(Rules::default(), [with_two_sockets(hardware(8))]);
+    let other = cluster.submit(job(request(None, Some(4), None)));
+    let spread = cluster.submit(per_socket(1, 2));
+    assert_eq!(cluster.pass(), [other]);
+    cluster.finish(other, 0);
+    assert_eq!(cluster.pass(), [spread]);
+    let free = &cluster.nodes()[0].free;
+    assert_eq!((free.cores, free.memory), (3, 6 * 1024));
+    // Tasks that may all be on one socket need no more cores than usual.
+    assert_eq!(cluster.start(per_socket(3, 3)), [0]);
+
+    let mut crowded = per_socket(1, 1);
+    (crowded.request.tasks, crowded.request.tasks_per_node) = (None, Some(2));
+    crowded.request.refinements.overcommits = true;
+    let refusal = cluster.refusal(crowded);
+    assert!(
+        refusal.contains("room for 2 tasks at 1 to a socket"),
+        "{refusal}"
+    );
+}
+
+#[test]
+fn a_limit_on_each_socket_wastes_no_thread_on_a_node_that_stays_below_it() {
+    let nodes = [(); 3].map(|()| with_two_sockets(hardware(1)));
+    let mut cluster = Cluster::with_hardware(Rules::default(), nodes);
+    let mut spec = per_socket(3, 6);
+    spec.request.threads_per_core = Some(2);
+    assert_eq!(cluster.start(spec), [0, 1, 2]);
+}
+
+#[test]
+fn no_memory_for_each_gpu_is_refused() {
+    let spec = refined(timed(1, 0), |refinements| {
+        refinements.memory_per_gpu = Some(0)
+    });
+    assert!(Cluster::new(&[1]).refusal(spec).contains("at least 1 MiB"));
+}
+
+#[test]
 fn a_list_of_node_counts_gives_the_largest_that_is_free() {
     let mut cluster = Cluster::new(&[1; 4]);
     let mut spec = refined(timed(1, 0), |refinements| {
@@ -83,9 +161,16 @@ fn a_job_that_is_pending_at_its_latest_start_ends() {
         name: Some("other".into()),
         ..JobUpdate::default()
     };
-    cluster.update(&[flexible], renamed).unwrap();
-    let allocation = cluster.job(flexible).allocation.as_ref().unwrap();
-    assert_eq!(allocation.time_limit, Some(minutes(5)));
+    let limited = |limit| JobUpdate {
+        time_limit: Some(TimeLimit::Of(minutes(limit))),
+        ..JobUpdate::default()
+    };
+    cluster.now = minutes(26);
+    for (update, expected) in [(renamed, 5), (limited(3), 3), (limited(8), 5)] {
+        cluster.update(&[flexible], update).unwrap();
+        let allocation = cluster.job(flexible).allocation.as_ref().unwrap();
+        assert_eq!(allocation.time_limit, Some(minutes(expected)));
+    }
     cluster.finish(flexible, 0);
     assert_eq!(cluster.table.next_due_time(), None);
 }
@@ -141,6 +226,7 @@ proptest! {
         jobs in vec((refined_jobs(), 1..3_u32), 1..12),
         policy in prop::sample::select(vec![Policy::Easy, Policy::Conservative]),
     ) {
+        let nodes = nodes.into_iter().map(with_two_sockets);
         let mut cluster = Cluster::with_hardware(Rules { policy, ..Rules::default() }, nodes);
         let (mut owners, mut running) = (std::collections::BTreeMap::new(), Vec::new());
         for (spec, uid) in jobs {

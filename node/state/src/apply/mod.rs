@@ -220,6 +220,7 @@ impl State {
             self.jobs.upgrade(version);
             let voters = self.nodes.voters().clone();
             self.record_fact("upgrade", &voters, NodeFact::Upgraded(version));
+            self.send_ancestors();
         }
     }
 

@@ -282,6 +282,15 @@ impl State {
         self.federation.links[&id].nodes = Arc::new(nodes);
     }
 
+    /// Sends the parent the nodes' details again, as it has dropped any that came while it had cluster
+    /// version 1.
+    pub(super) fn resend_details(&mut self, parent: LinkId) {
+        for profile in Arc::make_mut(&mut self.federation.links[&parent].nodes) {
+            Arc::make_mut(profile).details = None;
+        }
+        self.send_inventory();
+    }
+
     /// Applies a child's [`PeerMessage::Nodes`]. The child's node `n1` is called `child/n1` here.
     pub(super) fn handle_inventory(&mut self, child: LinkId, new: Vec<Profile>, gone: Vec<String>) {
         let keeps_details = self.version() >= ClusterVersion::V2;

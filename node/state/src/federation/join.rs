@@ -216,11 +216,21 @@ impl State {
     /// Records this instance's ancestors, and tells its children. Concurrent joins can form a cycle or make
     /// the hierarchy too deep. That is detected here, and ends the link to the parent.
     pub(super) fn handle_ancestors(&mut self, parent: LinkId, ancestors: Vec<InstanceId>) {
+        if self.version() >= ClusterVersion::V2 && ancestors == self.federation.ancestors {
+            self.resend_details(parent);
+        }
         let is_cycle = self.instance.is_some_and(|id| ancestors.contains(&id));
         if is_cycle || ancestors.len() > MAX_DEPTH {
             return self.disconnect(parent, false);
         }
         self.federation.ancestors = ancestors;
+        self.send_ancestors();
+    }
+
+    /// Tells the children their ancestors. A child takes a repeat for a sign that its parent's cluster version
+    /// has risen. A message of its own could not say that, as it would make a child of release 0.1 end the
+    /// link.
+    pub(crate) fn send_ancestors(&mut self) {
         for child in Vec::from_iter(self.federation.children().map(|(id, _)| id)) {
             self.queue_peer_message(child, &PeerMessage::Ancestors(self.self_and_ancestors()));
         }

@@ -86,7 +86,10 @@ impl<'a> Changes<'a> {
             "NumTasks" | "ReqProcs" => update.tasks = count()?,
             "NumNodes" | "ReqNodes" => update.nodes = Some(assignment.parse(values::node_range)?),
             "MinMemoryCPU" => {
-                update.memory = Some(Memory::PerCpu(assignment.parse(units::parse_mebibytes)?))
+                update.memory = Some(match assignment.parse(units::parse_mebibytes)? {
+                    0 => Memory::All,
+                    size => Memory::PerCpu(size),
+                })
             }
             "MinMemoryNode" => {
                 update.memory = Some(match assignment.parse(units::parse_mebibytes)? {
