@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use banyan_sched::{
     Array, Condition, Deferral, Dependency, Inherited, JobId, JobKind, JobSpec, Milestone, Process,
-    Resilience, ResourceRequest, Role, Submission,
+    Resilience, ResourceRequest, Role, Sparse, StartLimits, Submission,
 };
 use bstr::BString;
 
 use crate::event_queue::hostlist_of;
-use crate::{Node, Program, Uid, private_text};
+use crate::machine::true_wall_time;
+use crate::{Node, Program, Time, Uid, private_text, secs};
 
 /// The environment variables that give a simulated task's program, its `SubmissionTag` and the number of
 /// cores that it holds.
@@ -35,6 +36,8 @@ pub struct Job {
     pub request: ResourceRequest,
     /// How long an attempt may run.
     pub time_limit: Option<Duration>,
+    /// When the job must have ended. Such a job accepts any time limit down to a second.
+    pub deadline: Option<Time>,
     /// How much to lower the job's priority.
     pub nice: i32,
     /// How the job handles node failures.
@@ -126,8 +129,14 @@ impl Job {
         ];
         let names = (0..).map(|number| format!("SIM_FILLER_{number}").into());
         environment.extend(names.zip(padding(tag, self.environment_bytes)));
+        let mut start_limits = Sparse::<StartLimits>::default();
+        if let Some(deadline) = self.deadline {
+            start_limits.deadline = Some(true_wall_time(deadline));
+            start_limits.min_time = Some(secs(1));
+        }
         Submission {
             spec: JobSpec {
+                start_limits,
                 name: tag.to_string(),
                 kind: self.kind,
                 request: self.request.clone(),

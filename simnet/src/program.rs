@@ -139,15 +139,21 @@ impl TaskId {
 
 /// How many bytes of each task's output a receiver has got. Adding bytes fails on a gap or a repeat.
 #[derive(Debug, Default)]
-pub(crate) struct ReceivedOutput(BTreeMap<TaskId, u64>);
+pub(crate) struct ReceivedOutput {
+    bytes: BTreeMap<TaskId, u64>,
+    /// How many of the keepers' lines have said that the job is being stopped.
+    pub stop_notices: usize,
+    /// How many have said that it starts again.
+    pub restart_notices: usize,
+}
 
 impl ReceivedOutput {
     pub fn bytes_of(&self, task: TaskId) -> u64 {
-        self.0.get(&task).copied().unwrap_or(0)
+        self.bytes.get(&task).copied().unwrap_or(0)
     }
 
     pub fn total_bytes(&self) -> u64 {
-        self.0.values().sum()
+        self.bytes.values().sum()
     }
 
     pub fn add_chunk(&mut self, attempt: AttemptId, chunk: &Chunk) -> Result<(), String> {
@@ -163,21 +169,24 @@ impl ReceivedOutput {
 
     /// Adds whole lines, which may come from any task of `job`, or be a keeper's notices about that job.
     pub fn add_lines(&mut self, job: JobId, lines: &[u8]) -> Result<(), String> {
-        let notices =
+        let [stop, restart] =
             ["is being stopped", "starts again"].map(|what| format!("banyan: job {job} {what}: "));
-        let is_from_task = |line: &&[u8]| !notices.iter().any(|start| line.starts_with_str(start));
-        lines
-            .lines_with_terminator()
-            .filter(is_from_task)
-            .try_for_each(|line| {
+        for line in lines.lines_with_terminator() {
+            if line.starts_with_str(&stop) {
+                self.stop_notices += 1;
+            } else if line.starts_with_str(&restart) {
+                self.restart_notices += 1;
+            } else {
                 let task = TaskId::from_line(line).filter(|task| task.attempt.job == job);
                 let foreign = || format!("no task of job {job} wrote {:?}", line.as_bstr());
-                self.add(task.ok_or_else(foreign)?, line)
-            })
+                self.add(task.ok_or_else(foreign)?, line)?;
+            }
+        }
+        Ok(())
     }
 
     fn add(&mut self, task: TaskId, bytes: &[u8]) -> Result<(), String> {
-        let offset = self.0.entry(task).or_default();
+        let offset = self.bytes.entry(task).or_default();
         let range = *offset..*offset + bytes.len() as u64;
         *offset = range.end;
         if task.expected_output(range.clone()) == bytes {

@@ -42,6 +42,8 @@ pub enum Sabotage {
     NoDeferral,
     /// Submissions lose their refinements.
     NoRefinements,
+    /// Submissions lose their deadline.
+    NoDeadline,
     /// Submissions get half their time limit.
     HalfTimeLimit,
     /// A client that repeats a call gives it a new id.
@@ -96,6 +98,7 @@ impl Sabotage {
         match (self, &mut submission.spec.time_limit) {
             (Self::NoDeferral, _) => submission.deferral = Deferral::default(),
             (Self::NoRefinements, _) => submission.spec.request.refinements = Default::default(),
+            (Self::NoDeadline, _) => submission.spec.start_limits = Default::default(),
             (Self::HalfTimeLimit, TimeLimit::Of(limit)) => *limit /= 2,
             _ => {}
         }

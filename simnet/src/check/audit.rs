@@ -10,7 +10,7 @@ use banyan_sched::JobId;
 use super::{Invariant, SimResult};
 use crate::client::unpack;
 use crate::program::ReceivedOutput;
-use crate::{Node, Sim, millis, secs};
+use crate::{Node, Sim, Time, millis, secs};
 
 /// Long enough for several grace periods of lost nodes, and for the jobs that are queued behind them.
 const JOBS_DEADLINE: Duration = secs(600);
@@ -101,7 +101,14 @@ impl Sim {
         output
             .add_lines(info.id, &bytes)
             .map_err(|why| Invariant::WholeOutput.violation(why))?;
-        self.shared.checker.tasks.check_output(info, &output)
+        let (checker, faults) = (&self.shared.checker, &self.shared.timeline.faults);
+        let submitted = info
+            .name
+            .parse()
+            .map_or(Time::ZERO, |tag| checker.jobs.submitted_at(tag));
+        let had_faults = faults.any_node_had_fault(&(submitted..self.now()), |_| true);
+        checker.tasks.check_notices(info.id, &output, had_faults)?;
+        checker.tasks.check_output(info, &output)
     }
 
     /// Reads a job's stored output.

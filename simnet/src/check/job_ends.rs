@@ -48,6 +48,7 @@ impl Checker {
                 let longest = self.tasks.longest_run(now, info).or(out_of_queue);
                 let limit = self.requests.min_time_limit(identity, &job);
                 limit.is_some_and(|limit| longest >= Some(on_fastest_clock(limit)))
+                    || timeline.explains_missed_deadline(&job, info)
             }
             (JobState::Failed, Some(FailureCause::Launch)) => {
                 (job.program.is_missing && info.start_time.is_some())

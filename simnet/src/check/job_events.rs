@@ -9,7 +9,7 @@ use banyan_sched::{JobId, JobState};
 use super::jobs::{Submissions, submission_id_of};
 use super::{Invariant, SimResult};
 
-fn is_legal_transition(before: Option<JobState>, state: JobState) -> bool {
+fn is_legal_transition(before: Option<JobState>, state: JobState, has_deadline: bool) -> bool {
     use JobState::{Cancelled, Completed, Failed, Pending, Running, Starting, Timeout};
     matches!(
         (before, state),
@@ -18,7 +18,7 @@ fn is_legal_transition(before: Option<JobState>, state: JobState) -> bool {
             | (Some(Starting), Running)
             | (Some(Running), Completed | Timeout)
             | (Some(Pending | Starting | Running), Failed | Cancelled)
-    )
+    ) || (has_deadline && (before, state) == (Some(Pending), Timeout))
 }
 
 impl Submissions {
@@ -28,9 +28,12 @@ impl Submissions {
         let mut states = BTreeMap::<JobId, JobState>::new();
         for &JobChange { id, state, .. } in changes {
             let before = states.insert(id, state);
-            Invariant::WholeWatch.require(is_legal_transition(before, state), || {
-                format!("job {id} goes from {before:?} to {state:?}")
-            })?;
+            let submitted = listed.get(&id).and_then(|info| self.submission_of(info));
+            let has_deadline = submitted.is_some_and(|job| job.deadline.is_some());
+            Invariant::WholeWatch
+                .require(is_legal_transition(before, state, has_deadline), || {
+                    format!("job {id} goes from {before:?} to {state:?}")
+                })?;
             let info = listed.get(&id).filter(|_| state == JobState::Starting);
             let Some((info, job)) = info.and_then(|info| Some((info, self.submission_of(info)?)))
             else {

@@ -6,6 +6,7 @@ mod audit;
 mod causes;
 mod clones;
 mod convergence;
+mod deadlines;
 mod drains;
 mod faults;
 mod hooks;
@@ -67,6 +68,8 @@ pub enum Invariant {
     Bracketed,
     /// A job starts only when its holds, the queue, its dependency and its array's throttle allow.
     InTurn,
+    /// No attempt has a time limit that ends after its job's deadline.
+    InTime,
     /// No node runs tasks for more cores or memory than it has, and the log allocates no resource twice.
     NoCoreTwice,
     /// A job with `--exclusive=user` shares its nodes only with other such jobs of its user.

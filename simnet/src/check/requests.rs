@@ -163,26 +163,36 @@ impl RequestHistory {
         })
     }
 
-    /// Fails if a job was requeued more often than users asked, or has ended although a requeue was
-    /// acknowledged. A request for an array may skip some members, and a cancel overrides a requeue.
-    pub fn check_requeues(&self, job: JobIdentity, record: &banyan_sched::Job) -> SimResult {
-        let (id, state) = (job.id, record.state());
-        let requests = || {
-            (self.for_job(job))
-                .filter(|request| matches!(request.kind, RequestKind::Requeue { .. }))
-        };
-        let is_stop =
-            |(_, event): &(_, Event)| matches!(event, Event::EndCause(EndCause::Requeued, _));
-        let stops = record.events.iter().filter(|event| is_stop(event)).count();
-        Invariant::TrueRequeue.require(stops <= requests().count(), || {
+    /// Fails if a job was requeued more often than users asked.
+    pub fn check_requeue_count(&self, job: JobIdentity, record: &banyan_sched::Job) -> SimResult {
+        let stops = record
+            .events
+            .iter()
+            .filter(|event| is_stop_for_requeue(event));
+        let (id, stops) = (job.id, stops.count());
+        Invariant::TrueRequeue.require(stops <= self.requeues(job).count(), || {
             format!("job {id} was requeued {stops} times, which is more often than users asked")
-        })?;
+        })
+    }
+
+    /// Fails if a job has ended although a requeue was acknowledged. A request for an array may skip some
+    /// members, and a cancel overrides a requeue.
+    pub fn check_requeue_is_obeyed(
+        &self,
+        job: JobIdentity,
+        record: &banyan_sched::Job,
+    ) -> SimResult {
+        let (id, state) = (job.id, record.state());
         let mut attempts = record.events.rsplit(|(_, event)| *event == Event::Requeue);
         let is_last_stopped = attempts
             .next()
-            .is_some_and(|events| events.iter().any(is_stop));
-        let is_owed = job.array.is_none() && requests().any(|request| request.span.end != OPEN_END);
-        let is_ignored = is_last_stopped || (is_owed && stops == 0);
+            .is_some_and(|events| events.iter().any(is_stop_for_requeue));
+        let is_owed = job.array.is_none()
+            && self
+                .requeues(job)
+                .any(|request| request.span.end != OPEN_END);
+        let is_ignored =
+            is_last_stopped || (is_owed && !record.events.iter().any(is_stop_for_requeue));
         let has_run_out = state.has_ended() && state != JobState::Cancelled;
         Invariant::TrueRequeue.require(!(has_run_out && is_ignored), || {
             format!("job {id} is {state:?}, although a user has requeued it")
@@ -218,6 +228,10 @@ impl RequestHistory {
         })
     }
 
+    fn requeues(&self, job: JobIdentity) -> impl Iterator<Item = &RequestRecord> {
+        (self.for_job(job)).filter(|record| matches!(record.kind, RequestKind::Requeue { .. }))
+    }
+
     fn time_limit_updates(
         &self,
         job: JobIdentity,
@@ -235,4 +249,8 @@ impl RequestHistory {
     fn for_job(&self, job: JobIdentity) -> impl Iterator<Item = &RequestRecord> {
         (self.0.iter()).filter(move |record| record.job.is_none_or(|name| job.matches_name(name)))
     }
+}
+
+fn is_stop_for_requeue((_, event): &(Timestamp, Event)) -> bool {
+    matches!(event, Event::EndCause(EndCause::Requeued, _))
 }

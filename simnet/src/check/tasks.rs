@@ -171,6 +171,28 @@ impl TaskHistory {
         })
     }
 
+    /// Fails if `output` has more of the keepers' notices than the job's attempts explain. An attempt has at
+    /// most one of each kind. After a fault, a node may learn of a stop only once it stands in for a node that
+    /// has written the notice already, so each node may write one.
+    pub fn check_notices(
+        &self,
+        job: JobId,
+        output: &ReceivedOutput,
+        had_faults: bool,
+    ) -> SimResult {
+        let [first, last] =
+            [0, u32::MAX].map(|number| TaskId::new(AttemptId { job, number }, number));
+        let tasks = || self.started.range(first..=last);
+        let writers = tasks().map(|(id, task)| (id.attempt, had_faults.then_some(task.node)));
+        let restarts = tasks().filter(|(id, _)| id.attempt.number > 1 && id.rank == 0);
+        let (stop_notices, restart_notices) = (output.stop_notices, output.restart_notices);
+        let is_explained = stop_notices <= BTreeSet::from_iter(writers).len()
+            && restart_notices <= restarts.count();
+        Invariant::WholeOutput.require(is_explained, || {
+            format!("job {job} has {stop_notices} notices of a stop and {restart_notices} of a restart, which are too many")
+        })
+    }
+
     fn last_attempt_tasks(&self, info: &JobInfo) -> impl Iterator<Item = (&TaskId, &TaskRecord)> {
         let attempt = last_attempt_of(info);
         let [first, last] = [0, u32::MAX].map(|rank| TaskId { attempt, rank });

@@ -13,6 +13,7 @@ use banyan_state::State;
 use banyan_store::Lookup;
 
 use super::attempts::AttemptTraces;
+use super::deadlines;
 use super::faults::{Fault, FaultHistory};
 use super::links::LinkHistory;
 use super::replicas::{LogPosition, ReplicaChecker, log_position};
@@ -20,7 +21,7 @@ use super::requests::JobIdentity;
 use super::{Checker, Invariant, SimResult, node_names, parse_node_name};
 use crate::client::CommandId;
 use crate::machine::Machine;
-use crate::{InstanceIndex, Node, Sim, Time, millis, node_name};
+use crate::{InstanceIndex, Node, Sim, Time, node_name};
 
 #[derive(Default)]
 pub(crate) struct Timeline {
@@ -29,6 +30,8 @@ pub(crate) struct Timeline {
     pub(super) attempts: AttemptTraces,
     /// The instance of each machine.
     pub node_instances: Vec<InstanceIndex>,
+    /// Whether any machine's wall clock has ever been set wrong.
+    pub has_wrong_clocks: bool,
     instances: Vec<InstanceTimeline>,
 }
 
@@ -217,6 +220,7 @@ impl Timeline {
             let held_by = submitted.and_then(|job| job.is_held.then_some(definition.user.uid));
             requests.check_dequeue(identity, held_by, changes.was_active_until)?;
         }
+        deadlines::check_time_limit(id, job, spec, submitted)?;
         let Some(submitted) = submitted else {
             return Ok(());
         };
@@ -227,12 +231,11 @@ impl Timeline {
         if !old_jobs.contains(&id) {
             requests.check_time_extension(identity, submitted, &job.events)?;
         }
+        requests.check_requeue_count(identity, job)?;
         // A forced recovery may lose a requeue that was acknowledged.
-        if !self
-            .faults
-            .occurred(Fault::ForcedRecovery, &(Time::ZERO..now + millis(1)))
-        {
-            requests.check_requeues(identity, job)?;
+        let lifetime = checker.jobs.submitted_at(tag)..now;
+        if !self.faults.occurred(Fault::ForcedRecovery, &lifetime) {
+            requests.check_requeue_is_obeyed(identity, job)?;
         }
         changes.node_losses.iter().try_for_each(|attempt| {
             let parts = self.attempts.with_remote_parts(job_key, attempt);

@@ -20,6 +20,11 @@ pub(crate) struct Clock {
     pub wall_offset_micros: i64,
 }
 
+/// What a wall clock without drift or offset shows at `time`.
+pub(crate) fn true_wall_time(time: Time) -> Timestamp {
+    Timestamp(START_MICROS).after(time)
+}
+
 impl Clock {
     pub fn new(origin: Instant, drift_ppm: i32) -> Self {
         Self {

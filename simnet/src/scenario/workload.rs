@@ -280,6 +280,7 @@ impl Workload {
                 count: self.rng.u64(1..=2),
             }),
             4 if job.kind != JobKind::Exec => job.request.refinements.owner = Some(0),
+            5 => job.deadline = Some(sim.now() + secs(1) + random_duration(&mut self.rng, secs(8))),
             _ => {}
         }
     }

@@ -138,6 +138,7 @@ impl Sim {
     pub fn set_clock_offset(&mut self, node: Node, seconds: i64) {
         self.log(format_args!("the clock of n{node} is off by {seconds} s"));
         self.machines[node].clock.wall_offset_micros = seconds * 1_000_000;
+        self.shared.timeline.has_wrong_clocks = true;
     }
 
     /// Cuts these nodes off from all others, in both directions.

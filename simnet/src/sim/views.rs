@@ -125,6 +125,11 @@ impl Sim {
         &self.shared.files
     }
 
+    /// The same file system, for a story that changes a job's files behind its back.
+    pub fn files_mut(&mut self) -> &mut crate::SharedFiles {
+        &mut self.shared.files
+    }
+
     /// How many hooks of a kind have ever started on the machine.
     pub fn hooks_started(&self, node: Node, kind: HookKind) -> usize {
         self.shared.checker.hooks.count(node, kind)

@@ -1,17 +1,19 @@
 //! Entries that were allowed when the leader proposed them, and are not when they are applied.
 
-use banyan_api::message::{CallId, Change, ErrorKind, LogPosition};
+use banyan_api::message::{CallId, Change, ErrorKind, LogPosition, Request};
 use banyan_base::NodeId;
 use banyan_protocol::Privilege;
 use banyan_sched::{
-    Choice, JobId, JobState, JobUpdate, Layout, NodeShare, Partition, Placement, Runner, TimeLimit,
+    Choice, JobId, JobState, JobUpdate, Layout, Memory, NodeShare, Partition, Placement, Runner,
+    TimeLimit,
 };
 use banyan_simnet::{Config, Job, Program, Sim, SimResult, secs};
 use banyan_state::{Command, Entry, Service, State};
 
+use crate::error_of;
 use crate::upgrades::old_instance;
 
-fn copy_of_state(sim: &Sim) -> State {
+pub fn copy_of_state(sim: &Sim) -> State {
     sim.inspect(sim.expect_leader())
         .unwrap()
         .state
@@ -19,7 +21,7 @@ fn copy_of_state(sim: &Sim) -> State {
         .clone()
 }
 
-fn apply(state: &mut State, command: Command) {
+pub fn apply(state: &mut State, command: Command) {
     let stamp = state.stamp();
     state.apply(state.index() + 1, Entry { stamp, command });
 }
@@ -68,6 +70,37 @@ fn an_update_that_crosses_a_start_gives_no_more_time() -> SimResult {
 fn at_version_1_a_late_update_is_applied_as_in_release_0_1() -> SimResult {
     let outcome = limit_after_late_update(old_instance(Config::new(1, 2))?)?;
     assert_eq!(outcome, (3600, None));
+    Ok(())
+}
+
+#[test]
+fn only_an_operator_may_run_a_job_without_memory() -> SimResult {
+    const USER: u32 = 1001;
+    let mut sim = Sim::booted(1, 2)?;
+    let held = sim.as_user(USER, |sim| {
+        sim.submit(Job {
+            is_held: true,
+            ..Job::default()
+        })
+    })?;
+    for memory in [Memory::PerNode(0), Memory::PerCpu(0)] {
+        let mut job = Job::default();
+        job.request.memory = memory;
+        let update = Box::new(JobUpdate {
+            memory: Some(memory),
+            ..JobUpdate::default()
+        });
+        let update = Request::Change(Change::Update {
+            jobs: vec![held.into()],
+            update,
+        });
+        for command in sim.as_user(USER, |sim| {
+            [sim.begin_job(&[0], job.clone()), sim.begin(&[0], update)]
+        }) {
+            assert_eq!(error_of(&mut sim, command)?.kind, ErrorKind::Denied);
+        }
+        assert_eq!(sim.run(job)?.state, JobState::Completed);
+    }
     Ok(())
 }
 

@@ -1,6 +1,7 @@
 //! Every check can fail. Each story passes as it is, and is caught once a mechanism is broken.
 
 use banyan_api::message::{Change, Freshness, Query, Request};
+use banyan_keeper::writer::FileSystem;
 use banyan_sched::{JobId, JobKind, Memory};
 use banyan_simnet::{
     Config, Fences, Invariant, Job, KvsOp, Program, Sabotage, Sim, SimResult, Uid, millis, secs,
@@ -34,9 +35,11 @@ stories! {
     OnlyOnce: a_broken_check_for_duplicates;
     Bracketed: a_task_without_its_prolog;
     InTurn: a_job_that_passes_its_dependency, a_held_job_that_starts;
+    InTime: a_job_that_outlasts_its_deadline;
     NoCoreTwice: a_core_that_is_given_twice, memory_that_is_prefilled_twice;
     OneUser: a_stranger_on_a_users_node;
-    WholeOutput: output_that_is_cut_within_its_quota, lost_output, lost_output_of_a_cancelled_job;
+    WholeOutput: output_that_is_cut_within_its_quota, lost_output, lost_output_of_a_cancelled_job,
+        a_repeated_notice;
     WholeWatch: a_watch_that_misses_a_change;
     WholeFence: a_wrong_value_after_a_fence;
     WholeBlobs: blob_storage_that_does_not_sync;
@@ -192,6 +195,41 @@ fn a_core_that_is_given_twice(saboteur: Saboteur) -> SimResult {
     };
     job.request.memory = Memory::PerNode(1);
     run_and_audit(saboteur.boot(Sabotage::ExtraCores, Config::new(1, 2))?, job)
+}
+
+fn a_job_that_outlasts_its_deadline(saboteur: Saboteur) -> SimResult {
+    let sim = saboteur.boot(Sabotage::NoDeadline, Config::new(1, 2))?;
+    let deadline = Some(sim.now() + secs(3));
+    run_and_audit(
+        sim,
+        Job {
+            deadline,
+            ..lasting(5)
+        },
+    )
+}
+
+fn a_repeated_notice(saboteur: Saboteur) -> SimResult {
+    let job = Job {
+        time_limit: Some(secs(1)),
+        has_output_file: true,
+        ..lasting(5)
+    };
+    let mut sim = Sim::booted(2, 2)?;
+    // The start of an agent counts as the end of a fault, which would excuse one notice from each node.
+    sim.run_for(secs(11))?;
+    let info = sim.run(job.across(2))?;
+    let path = format!("/{}-{}", info.name, info.id);
+    let contents = sim.files().contents(&path).to_vec();
+    let mut lines = contents.lines_with_terminator();
+    let notice = lines
+        .find(|line| line.starts_with(b"banyan:"))
+        .expect("a timeout has a notice");
+    if saboteur.is_active {
+        let file = sim.files_mut().open(path.as_str().into()).unwrap();
+        sim.files_mut().append(&file, notice).unwrap();
+    }
+    sim.audit()
 }
 
 fn a_stranger_on_a_users_node(saboteur: Saboteur) -> SimResult {

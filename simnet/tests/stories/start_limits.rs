@@ -2,7 +2,7 @@
 
 use banyan_api::message::{Change, Request, Response};
 use banyan_sched::{JobState, Submission};
-use banyan_simnet::{Sim, SimResult, secs};
+use banyan_simnet::{Job, Program, Sim, SimResult, secs};
 
 #[test]
 fn a_new_leader_ends_the_job_that_has_waited_too_long() -> SimResult {
@@ -21,4 +21,30 @@ fn a_new_leader_ends_the_job_that_has_waited_too_long() -> SimResult {
         assert_eq!(state.jobs().get(id).unwrap().0.state(), expected);
     }
     Ok(())
+}
+
+#[test]
+fn a_deadline_ends_running_and_pending_jobs_across_a_failover() -> SimResult {
+    let mut sim = Sim::booted(3, 2)?;
+    let deadline = Some(sim.now() + secs(8));
+    let mut jobs = Vec::new();
+    for is_held in [false, true] {
+        jobs.push(sim.submit(Job {
+            deadline,
+            is_held,
+            ..Job::of(Program::lasting(secs(60), 4))
+        })?);
+    }
+    let leader = sim.expect_leader();
+    sim.kill_agent(leader);
+    sim.run_for(secs(3))?;
+    sim.start(leader);
+    for (job, attempts) in jobs.into_iter().zip([1, 0]) {
+        let info = sim.wait(job)?;
+        assert_eq!(
+            (info.state, info.start_time.iter().count()),
+            (JobState::Timeout, attempts)
+        );
+    }
+    sim.audit()
 }

@@ -100,11 +100,11 @@ fn an_older_agent_stops_at_a_log_of_a_later_version() -> SimResult {
 #[test]
 fn labels_are_stored_only_once_no_replica_would_drop_them() -> SimResult {
     let mut sim = old_instance(Config::new(3, 2))?;
-    let stored_comment = |sim: &mut Sim| {
+    let stored_comment = |sim: &mut Sim, comment: &str| {
         let mut job = Submission::default();
         job.spec.process.command = vec!["true".into()];
         job.spec.process.directory = "/".into();
-        job.spec.labels.comment = Some("note".into());
+        job.spec.labels.comment = Some(comment.into());
         job.deferral.is_held = true;
         let Response::Submitted { id, .. } =
             sim.call(Request::Change(Change::Submit(job.into())))?
@@ -114,11 +114,14 @@ fn labels_are_stored_only_once_no_replica_would_drop_them() -> SimResult {
         let state = sim.inspect(sim.expect_leader()).unwrap().state.unwrap();
         SimResult::Ok(state.jobs().get(id).unwrap().1.spec.labels.comment.clone())
     };
-    assert_eq!(stored_comment(&mut sim)?, None);
+    // Release 0.1 does not know labels, and so cannot refuse one that is too long.
+    for comment in ["note", &"x".repeat(100_000)] {
+        assert_eq!(stored_comment(&mut sim, comment)?, None);
+    }
     for node in sim.voters() {
         upgrade(&mut sim, node)?;
     }
-    assert_eq!(stored_comment(&mut sim)?.as_deref(), Some("note"));
+    assert_eq!(stored_comment(&mut sim, "note")?.as_deref(), Some("note"));
     Ok(())
 }
 

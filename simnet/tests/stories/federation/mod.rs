@@ -4,6 +4,7 @@ mod disk_images;
 mod faults;
 mod links;
 mod sharing;
+mod upgrades;
 
 use banyan_api::view::JobInfo;
 use banyan_sched::{JobId, JobKind, JobState};
