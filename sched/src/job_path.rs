@@ -15,11 +15,12 @@ static ENCLOSING_JOB: RwLock<JobPath> = RwLock::new(JobPath::ROOT);
 /// From now on, this process reads and prints a [`JobId`] as the full id of a job inside `enclosing`.
 ///
 /// Ids occur in many messages, so this is set for the whole process, like a locale. An agent serves one
-/// instance, and a command addresses one instance at a time.
-pub fn name_jobs_inside(enclosing: JobPath) {
-    *ENCLOSING_JOB
+/// instance, and a command addresses one instance at a time. Returns the earlier value.
+pub fn name_jobs_inside(enclosing: JobPath) -> JobPath {
+    let mut current = ENCLOSING_JOB
         .write()
-        .unwrap_or_else(PoisonError::into_inner) = enclosing;
+        .unwrap_or_else(PoisonError::into_inner);
+    std::mem::replace(&mut current, enclosing)
 }
 
 /// Calls `read` with the value that [`name_jobs_inside`] has set.
@@ -61,6 +62,14 @@ impl JobPath {
     pub fn truncated(&self, depth: usize) -> Self {
         Self(self.0.iter().copied().take(depth).collect())
     }
+
+    /// Calls `describe`, while ids are read and printed as those of the instance that this path stands for.
+    pub fn naming_jobs<T>(self, describe: impl FnOnce() -> T) -> T {
+        let earlier = name_jobs_inside(self);
+        let description = describe();
+        name_jobs_inside(earlier);
+        description
+    }
 }
 
 impl From<JobSelector> for JobPath {
@@ -78,6 +87,11 @@ impl JobId {
     /// The inverse of [`Self::step`].
     pub fn from_step(step: u64) -> Self {
         Self(step.saturating_add(1))
+    }
+
+    /// The full id, as it is displayed.
+    pub fn path(self) -> JobPath {
+        with_enclosing_job(|enclosing| enclosing.join(self.into()))
     }
 
     /// Whether the id is displayed as a plain number, and not as the id of a job inside another job.

@@ -7,7 +7,7 @@ pub const MAX_PATTERN_BYTES: usize = 4095;
 /// The most digits that a number is padded to.
 const MAX_WIDTH: usize = 10;
 /// What sbatch gives for `%a` outside an array.
-const NO_INDEX: u32 = u32::MAX - 1;
+pub const NO_INDEX: u32 = u32::MAX - 1;
 const SYMBOLS: &str = "AabJjNnrstux";
 
 /// The job that a task belongs to, as its user knows it. For a step, this is the enclosing job.

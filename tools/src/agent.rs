@@ -70,6 +70,9 @@ pub struct AgentArgs {
     /// For `start`: the settings that come from the launcher, as JSON
     #[arg(long, hide = true, value_parser = |json: &str| serde_json::from_str::<LauncherSettings>(json))]
     launched: Option<LauncherSettings>,
+    /// For `start`: how many job ids a new instance skips
+    #[arg(long, hide = true, default_value_t)]
+    skip_ids: u64,
 }
 
 /// What `start` tells an agent that runs under a launcher, such as `srun` or another instance. It is passed
@@ -94,7 +97,7 @@ impl LauncherSettings {
     /// agent.
     fn override_settings(self, settings: &mut Settings) -> LauncherShare {
         (settings.council, settings.council_nodes) = (1, Some(self.first));
-        settings.skipped_ids = self.first_step;
+        settings.skipped_ids += self.first_step;
         let rules = &mut settings.rules;
         for license in self.licenses {
             rules.licenses.insert(license.name, license.count);
@@ -167,6 +170,7 @@ fn options(args: AgentArgs, socket: Option<PathBuf>, mut config: Config) -> Outc
     let reader = args.node.config.filter(|_| !is_launched).map(config_reader);
     let metrics = config.metrics.filter(|_| !args.no_metrics && !is_launched);
     let metrics = metrics.map(metrics::listen).transpose()?;
+    config.settings.skipped_ids = args.skip_ids;
     let launcher_share = args
         .launched
         .map(|launched| launched.override_settings(&mut config.settings));

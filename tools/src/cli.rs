@@ -192,6 +192,27 @@ pub struct JsonArgs {
     pub json: bool,
 }
 
+impl JobCommand {
+    /// The ids on the command line.
+    pub fn ids_mut(&mut self) -> &mut [job::JobName] {
+        match self {
+            Self::Jobs(job::JobsArgs { jobs, .. })
+            | Self::Logs(job::LogsArgs { jobs, .. })
+            | Self::Wait(job::WaitArgs { jobs, .. })
+            | Self::Cancel(job::CancelArgs { jobs, .. })
+            | Self::Requeue(job::RequeueArgs { jobs, .. })
+            | Self::Signal(job::SignalArgs { jobs, .. })
+            | Self::Hold(job::JobIdsArgs { jobs })
+            | Self::Release(job::JobIdsArgs { jobs }) => jobs,
+            Self::Update(args) => &mut args.ids.jobs,
+            Self::Show(job::ShowArgs { job, .. }) | Self::Attach(job::AttachArgs { job, .. }) => {
+                std::slice::from_mut(job)
+            }
+            Self::Timeleft(args) => args.job.as_mut_slice(),
+        }
+    }
+}
+
 impl ClientCommand {
     /// Whether the command goes to the enclosing instance when it is run inside a subinstance. Only `batch`
     /// without `--here` does, so that a script can queue a successor job that outlives the subinstance.

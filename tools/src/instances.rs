@@ -9,12 +9,14 @@ use banyan_api::Client;
 use banyan_api::client::SOCKET_VARIABLE;
 use banyan_api::message::JobFilter;
 use banyan_api::view::JobDetail;
-use banyan_protocol::subinstance::ENCLOSING_SOCKETS;
+use banyan_protocol::slurm::has_offset;
+use banyan_protocol::subinstance::{ENCLOSING_SOCKETS, JOB_ID};
 use banyan_sched::{JobId, JobPath, JobSelector, Role, name_jobs_inside};
 
 use crate::console;
 use crate::failure::{Failure, Outcome};
-use crate::job::{JobName, recorded_step};
+use crate::job::{JobName, MAX_JOBS_PER_CALL, recorded_step};
+use crate::slurm::has_foreign_variables;
 use crate::subinstance::{self, EnclosingJob};
 
 /// The instances that this process can address.
@@ -31,6 +33,34 @@ pub struct Instances {
     default: JobPath,
     /// Whether `--in` has chosen `default`, so that a job outside it must not be named.
     is_confined: bool,
+    /// How to read the 19-digit `SLURM_JOB_ID` of this process's job, and those of the jobs beside it.
+    id_offset: Option<IdOffset>,
+}
+
+/// In an instance that runs inside a job, `SLURM_JOB_ID` is the job's id plus an offset.
+struct IdOffset {
+    instance: JobPath,
+    offset: u64,
+}
+
+impl IdOffset {
+    /// The offset of the instance that this process's job belongs to, if that has one.
+    fn current() -> Option<Self> {
+        let variable = |name| std::env::var(name).ok();
+        let number =
+            variable("SLURM_JOB_ID").filter(|id| has_offset(id) && !has_foreign_variables())?;
+        let (instance, job) = variable(JOB_ID)?.parse::<JobPath>().ok()?.split_last()?;
+        let offset = number.parse::<u64>().ok()?.checked_sub(job.id.0)?;
+        Some(Self { instance, offset })
+    }
+
+    /// The full id of the job whose `path` begins with a `SLURM_JOB_ID` that has this offset.
+    fn remove_from(&self, path: &JobPath) -> Option<JobPath> {
+        let (first, inner) = path.jobs().split_first()?;
+        let id = JobId(first.id.0.checked_sub(self.offset).filter(|&id| id > 0)?);
+        let outer = self.instance.join(JobSelector { id, ..*first });
+        Some(inner.iter().fold(outer, |path, &job| path.join(job)))
+    }
 }
 
 /// A step whose instance is gone, as its job's log describes it.
@@ -45,6 +75,7 @@ impl Instances {
     /// The instance at `socket`, or else at `$BANYAN_SOCKET`. If that is the subinstance that this process
     /// runs in, the instances around it are included.
     pub fn new(socket: Option<OsString>) -> Self {
+        let id_offset = IdOffset::current().filter(|_| socket.is_none());
         let socket = socket.or_else(|| std::env::var_os(SOCKET_VARIABLE));
         let socket = socket.unwrap_or_default();
         let (mut sockets, mut enclosing, mut first_step) = (Vec::new(), JobPath::ROOT, 0);
@@ -59,6 +90,7 @@ impl Instances {
         Self {
             sockets,
             default: enclosing.clone(),
+            id_offset: id_offset.filter(|own| enclosing.jobs().starts_with(own.instance.jobs())),
             enclosing,
             outermost_id,
             first_step,
@@ -115,7 +147,7 @@ impl Instances {
         let pairs = job.jobs().iter().zip(self.enclosing.jobs());
         let depth = pairs.take_while(|(one, other)| one == other).count();
         let sockets = &self.sockets[depth.min(self.sockets.len() - 1)];
-        name_jobs_inside(job.clone());
+        let earlier = name_jobs_inside(job.clone());
         let outcome = match depth == job.jobs().len() {
             true => command(client(sockets)).await,
             false => {
@@ -123,8 +155,34 @@ impl Instances {
                 subinstance::run_inside(sockets, job, depth, run).await
             }
         };
-        name_jobs_inside(JobPath::ROOT);
+        name_jobs_inside(earlier);
         outcome
+    }
+
+    /// Replaces the ids that only Slurm's commands and variables have by those of the jobs that they stand for.
+    /// Every id on a command line passes through this before it is routed.
+    pub async fn resolve(&self, names: &mut [JobName]) {
+        for name in names {
+            self.remove_offset(name);
+            // If the lookup fails, so does the command's own, which then says why.
+            if name.is_first_step()
+                && ![&self.enclosing, &self.default].contains(&&name.instance)
+                && let Some((outer, named)) = name.instance.split_last()
+                && let Ok(job) = self.enclosing_job(&outer, named).await
+                && job.spec.process.role == Role::Tasks
+            {
+                *name = JobName::new(outer, named);
+            }
+        }
+    }
+
+    /// If `name` begins with a 19-digit `SLURM_JOB_ID`, replaces that by the job's full id.
+    pub fn remove_offset(&self, name: &mut JobName) {
+        let path = name.instance.join(name.id.into());
+        let path = (self.id_offset.as_ref()).and_then(|offset| offset.remove_from(&path));
+        if let Some((instance, job)) = path.and_then(|path| path.split_last()) {
+            (name.instance, name.id) = (instance, job.id);
+        }
     }
 
     /// Runs `command` once for each instance that `names` refer to, with the selectors for that instance.
@@ -158,6 +216,23 @@ impl Instances {
         worst
     }
 
+    /// Like [`Self::for_each`], but runs `command` for at most [`MAX_JOBS_PER_CALL`] selectors at a time. A range
+    /// of an array's members can stand for more than fit in a call.
+    pub async fn for_each_batch(
+        &self,
+        names: Vec<JobName>,
+        mut command: impl AsyncFnMut(&mut Client, Vec<JobSelector>) -> Outcome,
+    ) -> Outcome {
+        let run = async |mut client: Client, jobs: Vec<JobSelector>| {
+            let (mut worst, none) = (Ok(()), jobs.is_empty().then_some(&jobs[..]));
+            for batch in jobs.chunks(MAX_JOBS_PER_CALL).chain(none) {
+                worst = Failure::worse(worst, command(&mut client, batch.to_vec()).await);
+            }
+            worst
+        };
+        self.for_each(names, run).await
+    }
+
     /// Fails if `names` are those of several instances. `option` cannot work across instances.
     pub fn require_one(&self, names: &[JobName], option: &str) -> Outcome {
         match self.group(names.to_vec())?.len() {
@@ -179,12 +254,6 @@ impl Instances {
                 && !group.iter().all(is_current)
             {
                 let job = self.enclosing_job(&outer, named).await?;
-                // Slurm's commands list the tasks of a job that has no subinstance as its step 0.
-                if job.spec.process.role == Role::Tasks {
-                    for name in group.iter_mut().filter(|name| name.id.step() == 0) {
-                        *name = JobName::new(outer.clone(), named);
-                    }
-                }
                 let first_current = job.steps.as_ref().map_or(0, |log| log.first_current);
                 for name in group.extract_if(.., |name| name.id.step() < first_current) {
                     let steps = recorded_step(&job, &name)?.into_iter();
@@ -250,10 +319,7 @@ impl Instances {
 impl RecordedStep {
     /// Calls `describe`, while ids are printed as those of the step's instance.
     pub fn describe<T>(self, describe: impl FnOnce(JobDetail) -> T) -> T {
-        name_jobs_inside(self.instance);
-        let description = describe(self.detail);
-        name_jobs_inside(JobPath::ROOT);
-        description
+        self.instance.naming_jobs(|| describe(self.detail))
     }
 }
 

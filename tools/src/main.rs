@@ -114,7 +114,8 @@ fn choose_instances(
     })
 }
 
-async fn run_job_command(instances: &Instances, command: JobCommand) -> Outcome {
+async fn run_job_command(instances: &Instances, mut command: JobCommand) -> Outcome {
+    instances.resolve(command.ids_mut()).await;
     match command {
         JobCommand::Jobs(args) => job::jobs(instances, args).await,
         JobCommand::Show(args) => job::show(instances, args).await,

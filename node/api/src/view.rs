@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use banyan_sched::{
     Exit, FailureCause, Gres, JobId, JobSpec, JobState, Labels, Policy, QueueState,
-    ResourceRequest, StepLog, Timestamp, Usage,
+    ResourceRequest, StepLog, StepRecord, Timestamp, Usage,
 };
 use banyan_store::Hash;
 pub use banyan_store::blob_store::Tally;
@@ -288,6 +288,30 @@ pub const STATUS_FAULT: u8 = 125;
 pub const STATUSES_NOT_EXECUTED: [u8; 2] = [126, 127];
 
 impl JobInfo {
+    /// Describes a step in this job's log. The ids are those of the instance inside this job.
+    pub fn step(&self, step: &StepRecord) -> Self {
+        Self {
+            id: JobId::from_step(step.number),
+            name: step.name.clone(),
+            user: self.user.clone(),
+            partition: self.partition.clone(),
+            state: step.state,
+            reason: step.reason.clone(),
+            cause: step.cause,
+            nodes: step.nodes,
+            tasks: step.tasks,
+            nodelist: step.nodelist.clone(),
+            exit: step.exit,
+            attempt: 1,
+            array: (step.array).map(|(array, index)| (JobId::from_step(array), index)),
+            submit_time: step.submitted,
+            start_time: step.began,
+            end_time: step.ended,
+            usage: step.ended.map(|_| step.usage),
+            ..Self::default()
+        }
+    }
+
     /// The status with which `run` and `wait` exit for this job once it has ended: 0 exactly if
     /// it completed.
     pub fn exit_status(&self) -> u8 {

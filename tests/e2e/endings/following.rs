@@ -87,3 +87,13 @@ fn a_stalled_attach_does_not_hold_the_job_up() {
     attach.signal(Signal::SIGCONT);
     assert!(attach.finish().ok().len() < 20_000_000);
 }
+
+#[test]
+fn attach_says_what_it_waits_for() {
+    let cluster = Cluster::up(1);
+    let id = cluster.submit("-H true");
+    let attach = cluster.spawn(&format!("attach {id}"));
+    attach.await_stderr("waiting for job 1 to start: held");
+    cluster.run(&format!("release {id}")).ok();
+    attach.finish().ok();
+}

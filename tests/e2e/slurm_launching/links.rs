@@ -51,7 +51,26 @@ fn under_start_inside_another_clusters_job_they_ignore_its_variables() {
     let said = sandbox
         .shell(&format!("{outer} banyan start --slurm sh -c '{work}'"))
         .ok();
-    assert_eq!(said, "1\nSubmitted batch job 2\nstep\n");
+    assert_eq!(said, "1\nSubmitted batch job 779\nstep\n");
+}
+
+#[test]
+fn under_start_inside_a_job_its_id_names_no_job_of_the_new_instance() {
+    let sandbox = Sandbox::default();
+    sandbox.script(
+        "work",
+        r#"banyan submit -H true >/dev/null; id=$SLURM_JOB_ID
+        for line in "scancel $id" "squeue -j $id" "scontrol release $id" "sacct -j $id.batch" "sattach $id.0" \
+            "srun --jobid $id true"; do
+            banyan slurm $line 2>&1 | grep -c 'belongs to another cluster'
+        done | xargs
+        banyan slurm squeue -ho %r"#,
+    );
+    // Job 1.0 of a `batch` job has the second pair.
+    for (slurm, own) in [("1", "1"), ("1000000000000000001", "1.0")] {
+        let line = format!("SLURM_JOB_ID={slurm} BANYAN_JOB_ID={own} banyan start ./work");
+        assert_eq!(sandbox.shell(&line).ok(), "1 1 1 1 1 1\nJobHeldUser\n");
+    }
 }
 
 #[test]

@@ -60,6 +60,63 @@ fn a_signal_reaches_the_steps_the_script_or_both() {
     );
     assert_eq!(super::shell(&cluster, "scancel --me ''").status, 1);
     assert_eq!(cluster.job(1)["state"], "running");
+    output(&cluster, "scancel 1.batch");
+    cluster.await_job_state(1, "cancelled");
+    assert!(
+        cluster
+            .read("slurm-1.out")
+            .contains("*** JOB 1 ON n0 CANCELLED AT")
+    );
+}
+
+#[test]
+fn a_signal_for_a_job_that_is_starting_waits_until_it_runs() {
+    let cluster = Cluster::plan(1).cores(2).start_with_hooks();
+    cluster.write("all.prolog", "until [ -e go ]; do sleep 0.02; done");
+    let jobs = ["named", "filtered"].map(|name| cluster.submit(&format!("-J {name} sleep 600")));
+    jobs.iter()
+        .for_each(|&id| _ = cluster.await_job_state(id, "starting"));
+    let senders =
+        ["1", "-n filtered"].map(|job| cluster.spawn(&format!("slurm scancel -v -s USR1 {job}")));
+    senders
+        .iter()
+        .for_each(|sender| _ = sender.await_stderr("Signal 10 to job"));
+    cluster.write("go", "");
+    for (sender, id) in senders.into_iter().zip(jobs) {
+        sender.finish().ok();
+        assert_eq!(cluster.await_job_state(id, "failed")["signal"], 10);
+    }
+}
+
+#[test]
+fn a_huge_format_is_printed_piece_by_piece() {
+    let cluster = start(Cluster::plan(1));
+    output(&cluster, "sbatch -H --wrap true");
+    // Each line would take more than the limit of 256 MiB.
+    for (command, field) in [
+        ("squeue", "%65536i"),
+        ("sinfo", "%65536P"),
+        ("sacct -j1", "all%65536,"),
+    ] {
+        let line = format!(
+            "ulimit -d 262144; {command} -o {} | head -c 9 | wc -c",
+            field.repeat(5000)
+        );
+        assert_eq!(output(&cluster, &line), "9\n");
+    }
+    let long_times = format!("SLURM_TIME_FORMAT={} squeue -ho %V", "%255Y".repeat(99));
+    assert!(
+        super::shell(&cluster, &long_times)
+            .stderr
+            .contains("invalid SLURM_TIME_FORMAT")
+    );
+    assert_eq!(
+        output(
+            &cluster,
+            "SQUEUE_FORMAT= squeue -h | wc -w; SACCT_FORMAT= sacct -nj1 | cut -c1"
+        ),
+        "8\n1\n"
+    );
 }
 
 #[test]
@@ -242,6 +299,15 @@ fn another_user_sees_no_paths_and_cancels_nothing() {
     }
     assert!(cluster.run("show --script 1").ok().contains("secret"));
     assert_eq!(run(bob, "sacct -nX -o jobid").ok(), "");
+    // A job of the same name does not keep a user from changing their own.
+    run(ada, "sbatch -H -J wrap --wrap true").ok();
+    run(bob, "scontrol update job=2 starttime=now+1hour").ok();
+    run(bob, "scontrol release jobname=wrap").exits(1);
+    assert_eq!(
+        run(bob, "squeue -hj 2,3 -S i -o %r").ok(),
+        "BeginTime\nJobHeldUser\n"
+    );
+    run(ada, "scancel 3").ok();
     assert!(
         run(bob, "scancel 1 2")
             .exits(1)
@@ -249,7 +315,10 @@ fn another_user_sees_no_paths_and_cancels_nothing() {
             .contains("job id 1: Access/permission denied")
     );
     assert_eq!(run(bob, "scancel -p all").ok(), "");
-    assert_eq!(run(bob, "squeue -t all -ho '%i %t'").ok(), "2 CA\n1 R\n");
+    assert_eq!(
+        run(bob, "squeue -j 1,2 -t all -ho '%i %t'").ok(),
+        "2 CA\n1 R\n"
+    );
 }
 
 #[test]

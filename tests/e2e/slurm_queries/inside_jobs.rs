@@ -29,6 +29,7 @@ fn a_script_sees_the_cluster_and_starts_no_instance_by_looking() {
 fn a_nested_job_is_known_by_its_slurm_job_id() {
     let cluster = start(Cluster::plan(1));
     let inner = r#"echo "${#SLURM_JOB_ID} $(squeue -hj $SLURM_JOB_ID -o '%i %t') $(squeue -hj 1 -o %j)" >>$1
+        banyan jobs --json $SLURM_JOB_ID | jq -r '.[].id' >>native
         if [ -z "$SLURM_RESTART_COUNT" ]; then scontrol requeue $SLURM_JOB_ID; else scancel $SLURM_JOB_ID; fi
         sleep 600"#;
     cluster.script("inner.sh", inner);
@@ -37,6 +38,7 @@ fn a_nested_job_is_known_by_its_slurm_job_id() {
     output(&cluster, "sbatch --wait -n2 outer.sh");
     assert_eq!(cluster.read("submitted"), "19 1.0 R outer.sh\n".repeat(2));
     assert_eq!(cluster.read("nested"), "19 1.1 R outer.sh\n".repeat(2));
+    assert_eq!(cluster.read("native"), "1.0\n1.0\n1.1\n1.1\n");
     let states = output(&cluster, "sacct -nP -j1 -o jobid,state");
     assert_eq!(
         states,

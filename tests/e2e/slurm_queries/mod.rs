@@ -2,6 +2,7 @@
 
 mod control;
 mod differential;
+mod ids;
 mod inside_jobs;
 mod tools;
 

@@ -117,27 +117,12 @@ pub struct DetailJson {
     step_totals: StepTotalsJson,
 }
 
-/// A step that has a record. Its keys mean the same as in [`JobJson`].
+/// A step that has a record.
 #[derive(Serialize)]
 struct StepJson {
-    id: String,
-    name: String,
+    #[serde(flatten)]
+    job: JobJson,
     command: String,
-    state: JobState,
-    reason: Option<String>,
-    cause: Option<FailureCause>,
-    nodes: u32,
-    ntasks: u32,
-    nodelist: Vec<String>,
-    exit_code: Option<u8>,
-    signal: Option<u8>,
-    array_id: Option<String>,
-    array_index: Option<u32>,
-    submit_time: f64,
-    start_time: Option<f64>,
-    end_time: Option<f64>,
-    cpu_time: Option<f64>,
-    peak_memory: Option<u64>,
 }
 
 /// The totals over all steps that have ended, whether or not they have a record.
@@ -150,30 +135,15 @@ struct StepTotalsJson {
 }
 
 impl StepJson {
-    fn new(job: JobId, step: StepRecord) -> Self {
-        let (exit_code, signal) = code_and_signal(step.exit);
-        let usage = step.ended.map(|_| step.usage);
-        Self {
-            id: format!("{job}.{}", step.number),
-            name: step.name,
+    fn new(job: &JobInfo, step: StepRecord) -> Result<Self, hostlist::Error> {
+        let mut info = job.step(&step);
+        // The job's owner could have sent any text, which must not keep the job from being shown.
+        let nodelist = hostlist::expand(&std::mem::take(&mut info.nodelist)).unwrap_or_default();
+        let job = job.id.path().naming_jobs(|| JobJson::new(info))?;
+        Ok(Self {
+            job: JobJson { nodelist, ..job },
             command: step.command,
-            state: step.state,
-            reason: step.reason,
-            cause: step.cause,
-            nodes: step.nodes,
-            ntasks: step.tasks,
-            // The job's owner could have sent any text, which must not keep the job from being shown.
-            nodelist: hostlist::expand(&step.nodelist).unwrap_or_default(),
-            exit_code,
-            signal,
-            array_id: step.array.map(|(array, _)| format!("{job}.{array}")),
-            array_index: step.array.map(|(_, index)| index),
-            submit_time: unix_seconds(step.submitted),
-            start_time: step.began.map(unix_seconds),
-            end_time: step.ended.map(unix_seconds),
-            cpu_time: usage.map(|usage| usage.cpu_time().as_secs_f64()),
-            peak_memory: usage.map(|usage| usage.peak_kib.saturating_mul(1024)),
-        }
+        })
     }
 }
 
@@ -202,9 +172,9 @@ impl DetailJson {
         let shown =
             (OPTIONS.iter()).filter(|option| option.show != Show::NoRow && !is_label(option.id));
         let log = Arc::unwrap_or_clone(detail.steps.unwrap_or_default());
-        let id = detail.info.id;
+        let steps = (log.records.into_iter()).map(|step| StepJson::new(&detail.info, step));
         Ok(Self {
-            steps: Vec::from_iter(log.records.into_iter().map(|step| StepJson::new(id, step))),
+            steps: steps.collect::<Result<_, _>>()?,
             step_totals: StepTotalsJson {
                 ended: log.ended,
                 failed: log.failed,

@@ -3,12 +3,13 @@
 use banyan_api::Client;
 use banyan_api::stream::Chunk;
 use banyan_api::view::JobInfo;
-use banyan_sched::JobSelector;
+use banyan_sched::{JobSelector, JobState};
 use clap::Args;
 
 use super::JobName;
 use super::control::wait_outcome;
 use super::list::full_id;
+use crate::console;
 use crate::failure::{Failure, Outcome};
 use crate::instances::Instances;
 use crate::run::{Labels, Printer};
@@ -48,6 +49,10 @@ pub async fn observe(
             let info = client.job(job).await?.info;
             if info.state.has_ended() {
                 return Err(has_ended(&info));
+            } else if info.state != JobState::Running {
+                let reason = (info.reason.as_ref()).map(|reason| format!(": {reason}"));
+                let (id, reason) = (full_id(&info), reason.unwrap_or_default());
+                console::warn(&format!("waiting for job {id} to start{reason}"));
             }
             wait_outcome(client.observe(job, &mut on_output).await?)?;
         }

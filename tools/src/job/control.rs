@@ -24,7 +24,7 @@ pub const MAX_JOBS_PER_CALL: usize = 4096;
 pub struct WaitArgs {
     /// Jobs or arrays, or members such as 7_3
     #[arg(value_name = "ID", required_unless_present = "all")]
-    jobs: Vec<JobName>,
+    pub jobs: Vec<JobName>,
     /// Wait for all your submitted jobs
     #[arg(long, conflicts_with = "jobs")]
     all: bool,
@@ -44,7 +44,7 @@ pub struct JobIdsArgs {
 pub struct CancelArgs {
     /// Jobs or arrays, or members such as 7_3; with filters, only those that match
     #[arg(value_name = "ID", required_unless_present = "FilterOptions")]
-    jobs: Vec<JobName>,
+    pub jobs: Vec<JobName>,
     #[command(flatten)]
     filter: FilterOptions,
 }
@@ -53,7 +53,7 @@ pub struct CancelArgs {
 pub struct RequeueArgs {
     /// Jobs, members such as 7_3, or arrays for their running members
     #[arg(value_name = "ID", required = true)]
-    jobs: Vec<JobName>,
+    pub jobs: Vec<JobName>,
     /// Keep the jobs in the queue until they are released
     #[arg(short = 'H', long)]
     hold: bool,
@@ -70,7 +70,7 @@ pub struct SignalArgs {
     batch: bool,
     /// Jobs or arrays, or members such as 7_3
     #[arg(value_name = "ID", required = true)]
-    jobs: Vec<JobName>,
+    pub jobs: Vec<JobName>,
 }
 
 /// Runs `banyan wait`.
@@ -175,20 +175,20 @@ pub async fn cancel(instances: &Instances, CancelArgs { jobs, filter }: CancelAr
     Failure::worse(outcome, for_known_jobs(instances, unended, cancel).await)
 }
 
-/// Like [`Instances::for_each`], but reports the ids that their instance does not know, and runs `command`
+/// Like [`Instances::for_each_batch`], but reports the ids that their instance does not know, and runs `command`
 /// for the others.
 async fn for_known_jobs(
     instances: &Instances,
     names: Vec<JobName>,
     mut command: impl AsyncFnMut(&mut Client, Vec<JobSelector>) -> Outcome,
 ) -> Outcome {
-    let run = async |mut client: Client, jobs: Vec<JobSelector>| {
+    let run = async |client: &mut Client, jobs: Vec<JobSelector>| {
         if jobs.len() <= 1 {
-            return command(&mut client, jobs).await;
+            return command(client, jobs).await;
         }
         // A query fails for the first id that is unknown, so halve the list until that id is alone.
         let (mut outcome, mut known) = (Ok(()), Vec::new());
-        let mut unchecked = Vec::from_iter(jobs.chunks(MAX_JOBS_PER_CALL).rev());
+        let mut unchecked = vec![&jobs[..]];
         while let Some(part) = unchecked.pop() {
             match client.jobs_page(&JobFilter::named(part), 0).await {
                 Ok(_) => known.extend(part),
@@ -201,10 +201,10 @@ async fn for_known_jobs(
         }
         match known.is_empty() {
             true => outcome,
-            false => Failure::worse(outcome, command(&mut client, known).await),
+            false => Failure::worse(outcome, command(client, known).await),
         }
     };
-    instances.for_each(names, run).await
+    instances.for_each_batch(names, run).await
 }
 
 /// Runs `banyan requeue`.
@@ -324,16 +324,26 @@ impl Skipped {
 
 /// Runs `banyan signal`.
 pub async fn signal(instances: &Instances, args: SignalArgs) -> Outcome {
-    let signal = banyan_sched::Signal {
-        number: args.signal,
-        skips_children: args.batch,
-    };
-    let send = async |mut client: Client, jobs: Vec<JobSelector>| {
-        let skipped = Skipped::find(&mut client, &jobs, |state| state == JobState::Running).await?;
-        calls::change(&mut client, Change::Signal { jobs, signal }).await?;
-        skipped.report("not running")
-    };
-    instances.for_each(args.jobs, send).await
+    let mut outcome = Ok(());
+    for names in args
+        .jobs
+        .chunk_by(|one, other| one.is_script == other.is_script)
+    {
+        let signal = banyan_sched::Signal {
+            number: args.signal,
+            skips_children: args.batch || names[0].is_script,
+        };
+        let send = async |client: &mut Client, jobs: Vec<JobSelector>| {
+            let skipped = Skipped::find(client, &jobs, |state| state == JobState::Running).await?;
+            calls::change(client, Change::Signal { jobs, signal }).await?;
+            skipped.report("not running")
+        };
+        outcome = Failure::worse(
+            outcome,
+            instances.for_each_batch(names.to_vec(), send).await,
+        );
+    }
+    outcome
 }
 
 #[cfg(test)]

@@ -104,11 +104,7 @@ pub fn check_visible(job: &JobDetail, names: &FileNames) -> Outcome {
                 "job {id} has too many files like {name} to print them all"
             )));
         }
-        match names
-            .all(pattern)
-            .iter()
-            .find_map(|path| fs::metadata(path).ok())
-        {
+        match names.all(pattern).find_map(|path| fs::metadata(path).ok()) {
             Some(file) if file.is_file() => {}
             Some(_) => console::warn(&format!(
                 "job {id} sends output to {name}, which is no regular file"

@@ -1,14 +1,12 @@
 //! The names of the files to which a job's output goes.
 
-use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use banyan_api::Client;
-use banyan_api::view::JobDetail;
+use banyan_api::view::{JobDetail, JobInfo};
 use banyan_sched::pattern::{self, Fields, JobIdentity};
-use banyan_sched::{JobKind, JobPath, JobSelector, JobSpec, Role, hostlist};
+use banyan_sched::{JobKind, JobPath, JobSpec, Role, hostlist};
 use bstr::{BStr, BString};
 
 use crate::instances::Instances;
@@ -29,12 +27,8 @@ pub struct FileNames<'a> {
 /// instance, and if the job cannot be found.
 pub async fn enclosing_identity(instances: &Instances, instance: &JobPath) -> Option<JobIdentity> {
     let (outer, job) = instance.split_last()?;
-    let job = JobSelector {
-        id: instances.local_id(&outer, job.id),
-        ..job
-    };
-    let read = async |mut client: Client| Ok(own_identity(&client.job(job).await?));
-    instances.in_instance(&outer, read).await.ok()?
+    let job = instances.enclosing_job(&outer, job).await.ok()?;
+    outer.naming_jobs(|| own_identity(&job))
 }
 
 /// Whether a job inside another job shares the identity of that job.
@@ -43,13 +37,19 @@ pub fn is_step(spec: &JobSpec) -> bool {
 }
 
 fn own_identity(job: &JobDetail) -> Option<JobIdentity> {
-    job.spec.remote_origin.is_none().then(|| JobIdentity {
-        id: job.info.id.to_string(),
-        array: (job.info.array).map(|(id, index)| (id.to_string(), index)),
-        name: job.spec.name.clone(),
+    (job.spec.remote_origin.is_none()).then(|| identity(&job.info))
+}
+
+/// The values for the patterns of a job that is no step. Call this while ids are printed as those of the job's
+/// instance.
+pub fn identity(job: &JobInfo) -> JobIdentity {
+    JobIdentity {
+        id: job.id.to_string(),
+        array: job.array.map(|(id, index)| (id.to_string(), index)),
+        name: job.name.clone(),
         step: None,
-        restarts: job.info.attempt.saturating_sub(1),
-    })
+        restarts: job.attempt.saturating_sub(1),
+    }
 }
 
 impl<'a> FileNames<'a> {
@@ -91,15 +91,10 @@ impl<'a> FileNames<'a> {
 
     /// The paths that the job's tasks may have written, by task or node. A client does not know where each
     /// task ran, so a pattern that names both gives every combination, and few of those files exist.
-    pub fn all(&self, pattern: &BString) -> Vec<PathBuf> {
+    pub fn all(&self, pattern: &BString) -> impl Iterator<Item = PathBuf> {
         let (nodes, tasks) = self.distinct(pattern);
-        let pairs = (0..tasks).flat_map(|task| (0..nodes).map(move |node| (node, task)));
-        let paths = pairs.map(|(node, task)| self.expand(pattern.as_ref(), node, task, ""));
-        let mut seen = BTreeSet::new();
-        paths
-            .take(MAX_FILES)
-            .filter(|path| seen.insert(path.clone()))
-            .collect()
+        let pairs = (0..tasks).flat_map(move |task| (0..nodes).map(move |node| (node, task)));
+        (pairs.take(MAX_FILES)).map(|(node, task)| self.expand(pattern.as_ref(), node, task, ""))
     }
 
     /// Whether [`Self::all`] leaves out some paths.

@@ -22,7 +22,7 @@ use crate::table::{Cell, Table};
 pub struct JobsArgs {
     /// Only these jobs or arrays, ended or not
     #[arg(value_name = "ID")]
-    jobs: Vec<JobName>,
+    pub jobs: Vec<JobName>,
     /// Also jobs that have ended
     #[arg(short, long)]
     all: bool,
@@ -114,7 +114,7 @@ pub async fn jobs(instances: &Instances, mut args: JobsArgs) -> Outcome {
         }
     }
     if !is_complete {
-        let list = async |mut client: Client, named| {
+        let list = async |client: &mut Client, named| {
             add(client
                 .jobs(&JobFilter {
                     named,
@@ -122,7 +122,7 @@ pub async fn jobs(instances: &Instances, mut args: JobsArgs) -> Outcome {
                 })
                 .await?)
         };
-        instances.for_each(args.jobs, list).await?;
+        instances.for_each_batch(args.jobs, list).await?;
     }
     match (args.summary, args.json) {
         (true, true) => console::print_json(&summary::summary_rows(&all)),

@@ -11,7 +11,7 @@ use clap::Args;
 use nix::unistd::User;
 
 use super::file_reader::{FileReader, check_visible};
-use super::files::{FileNames, enclosing_identity};
+use super::files::{FileNames, enclosing_identity, is_step};
 use super::{JobName, list};
 use crate::failure::{Failure, Outcome};
 use crate::instances::Instances;
@@ -29,7 +29,7 @@ const OPEN_DELAY: Duration = Duration::from_secs(3);
 pub struct LogsArgs {
     /// Jobs, members such as 7_3, or arrays, whose members are printed in turn
     #[arg(value_name = "ID", required_unless_present_any = ["all", "user"])]
-    jobs: Vec<JobName>,
+    pub jobs: Vec<JobName>,
     /// Keep printing until the job ends
     #[arg(short, long)]
     follow: bool,
@@ -53,10 +53,10 @@ fn uid(text: &str) -> Result<u32, String> {
 pub async fn logs(instances: &Instances, args: LogsArgs) -> Outcome {
     if args.delete {
         let uid = args.user;
-        let delete = async |mut client: Client, jobs| {
-            calls::wait(&mut client, Await::DeleteOutput { jobs, uid }).await
+        let delete = async |client: &mut Client, jobs| {
+            calls::wait(client, Await::DeleteOutput { jobs, uid }).await
         };
-        return instances.for_each(args.jobs, delete).await;
+        return instances.for_each_batch(args.jobs, delete).await;
     }
     let mut lacks_files = false;
     for names in args.jobs.chunk_by(|a, b| a.instance == b.instance) {
@@ -73,15 +73,6 @@ pub async fn logs(instances: &Instances, args: LogsArgs) -> Outcome {
                 lacks_files: false,
             };
             for job in jobs {
-                if !job.id.is_outermost()
-                    && let Ok(step) = logs.client.job(job).await
-                    && super::files::is_step(&step.spec)
-                    && !step.spec.process.has_files()
-                {
-                    console::warn(&format!(
-                        "{job} has no output file; look in the output of its job, or use `banyan attach {job}`"
-                    ));
-                }
                 logs.print(job).await?;
             }
             lacks_files |= logs.lacks_files;
@@ -125,11 +116,27 @@ impl JobLogs<'_> {
             Err(error) if error.kind() == Some(ErrorKind::IsArray) => {
                 self.client.jobs(&JobFilter::named([job])).await?
             }
-            first => return self.print_from(job, first?).await,
+            first => {
+                let first = first?;
+                if first.files.is_empty() && first.next == 0 {
+                    self.warn_if_step(job).await?;
+                }
+                return self.print_from(job, first).await;
+            }
         };
         for member in members.iter().map(|member| member.id.into()) {
             let first = self.client.output_page(member, 0, false).await?;
             self.print_from(member, first).await?;
+        }
+        Ok(())
+    }
+
+    /// Explains why a job has neither files nor stored output, if it is a step.
+    async fn warn_if_step(&mut self, job: JobSelector) -> Outcome {
+        if !job.id.is_outermost() && is_step(&self.client.job(job).await?.spec) {
+            console::warn(&format!(
+                "{job} has no output file; look in the output of its job, or use `banyan attach {job}`"
+            ));
         }
         Ok(())
     }

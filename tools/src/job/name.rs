@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use banyan_sched::{Array, JobId, JobPath, JobSelector, units};
+use banyan_sched::{Array, JobId, JobPath, JobSelector, StepRecord, units};
 
 /// A job, an array or some members of an array, in any instance.
 #[derive(Clone, Debug, PartialEq)]
@@ -11,6 +11,8 @@ pub struct JobName {
     pub instance: JobPath,
     /// The id of the job or array in that instance.
     pub id: JobId,
+    /// Whether the id ends in `.batch`, which `sacct` adds for a job's script.
+    pub is_script: bool,
     members: Members,
 }
 
@@ -29,6 +31,7 @@ impl JobName {
         Self {
             instance,
             id: job.id,
+            is_script: false,
             members,
         }
     }
@@ -51,14 +54,33 @@ impl JobName {
             Members::Range(range) => index.is_some_and(|index| range.position(index).is_some()),
         }
     }
+
+    /// Whether the name includes this job of its instance, which may be a member of an array.
+    pub fn names_job(&self, id: JobId, array: Option<(JobId, u32)>) -> bool {
+        match array {
+            Some((array, index)) if array == self.id => self.includes(Some(index)),
+            _ => id == self.id && self.includes(None),
+        }
+    }
+
+    /// Like [`Self::names_job`], for a step in the log of the job that the name's instance runs in.
+    pub fn names_step(&self, step: &StepRecord) -> bool {
+        let array = (step.array).map(|(array, index)| (JobId::from_step(array), index));
+        self.names_job(JobId::from_step(step.number), array)
+    }
+
+    /// Whether the name ends in `.0`. For Slurm's commands, that is the tasks of a job without a subinstance.
+    pub fn is_first_step(&self) -> bool {
+        !self.instance.is_root() && self.names_job(JobId::from_step(0), None)
+    }
 }
 
 impl FromStr for JobName {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        // `sacct` lists a job's script as `7.batch`.
-        let text = text.strip_suffix(".batch").unwrap_or(text);
+        let script_of = text.strip_suffix(".batch");
+        let text = script_of.unwrap_or(text);
         let halves = text
             .strip_suffix(']')
             .and_then(|text| text.split_once("_["));
@@ -75,6 +97,7 @@ impl FromStr for JobName {
         Ok(Self {
             instance,
             id: job.id,
+            is_script: script_of.is_some(),
             members,
         })
     }

@@ -24,7 +24,7 @@ use crate::table::{Cell, Table};
 pub struct ShowArgs {
     /// A job, a member such as 7_3, or an array for all its members
     #[arg(value_name = "ID")]
-    job: JobName,
+    pub job: JobName,
     /// Print one JSON document
     #[arg(long)]
     json: bool,
@@ -37,7 +37,7 @@ pub struct ShowArgs {
 pub struct TimeleftArgs {
     /// A job, or a member such as 7_3 [default: the job and the allocation that this runs in]
     #[arg(value_name = "ID")]
-    job: Option<JobName>,
+    pub job: Option<JobName>,
 }
 
 /// Runs `banyan show`.

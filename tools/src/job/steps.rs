@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use banyan_api::view::{JobDetail, JobInfo};
-use banyan_sched::{JobId, JobKind, JobPath, StepLog, StepRecord, count, units};
+use banyan_sched::{JobKind, StepLog, StepRecord, count, units};
 
 use super::{JobName, list};
 use crate::console;
@@ -12,11 +12,7 @@ use crate::table::{Cell, Table};
 
 /// Describes the steps of `job` that `name` stands for, as the instance inside `job` would have.
 pub fn recorded_step(job: &JobDetail, name: &JobName) -> Outcome<Vec<JobDetail>> {
-    let number = name.id.step();
-    let is_named = |step: &&StepRecord| match step.array {
-        Some((array, index)) if array == number => name.includes(Some(index)),
-        _ => step.number == number && name.includes(None),
-    };
+    let is_named = |step: &&StepRecord| name.names_step(step);
     let records = job.steps.iter().flat_map(|log| &log.records);
     let steps = Vec::from_iter(records.filter(is_named).map(|step| to_detail(job, step)));
     if steps.is_empty() {
@@ -30,7 +26,7 @@ pub fn recorded_step(job: &JobDetail, name: &JobName) -> Outcome<Vec<JobDetail>>
 
 fn to_detail(job: &JobDetail, step: &StepRecord) -> JobDetail {
     let mut detail = JobDetail {
-        info: to_info(&job.info, step),
+        info: job.info.step(step),
         uid: job.uid,
         cores: step.cores,
         ..JobDetail::default()
@@ -51,36 +47,13 @@ fn to_detail(job: &JobDetail, step: &StepRecord) -> JobDetail {
     detail
 }
 
-fn to_info(job: &JobInfo, step: &StepRecord) -> JobInfo {
-    JobInfo {
-        id: JobId::from_step(step.number),
-        name: step.name.clone(),
-        user: job.user.clone(),
-        partition: job.partition.clone(),
-        state: step.state,
-        reason: step.reason.clone(),
-        cause: step.cause,
-        nodes: step.nodes,
-        tasks: step.tasks,
-        nodelist: step.nodelist.clone(),
-        exit: step.exit,
-        attempt: 1,
-        array: (step.array).map(|(array, index)| (JobId::from_step(array), index)),
-        submit_time: step.submitted,
-        start_time: step.began,
-        end_time: step.ended,
-        usage: step.ended.map(|_| step.usage),
-        ..JobInfo::default()
-    }
-}
-
 /// Prints the steps of `job`, and their totals if some steps have no record.
 pub fn print(job: &JobInfo, log: &StepLog) -> Outcome {
-    let path: JobPath = job.id.to_string().parse().map_err(Failure::new)?;
+    let path = job.id.path();
     let mut table =
         Table::with_header("STEP STATE EXIT START TIME CPU MEMORY NODELIST COMMAND REASON");
     for step in &log.records {
-        let info = to_info(job, step);
+        let info = job.step(step);
         let cpu_time = Duration::from_millis(step.usage.cpu_us / 1000);
         table.push([
             Cell::new(path.join(list::selector(info.id, info.array))),

@@ -26,7 +26,7 @@ use crate::{calls, cli};
 )]
 pub struct UpdateArgs {
     #[command(flatten)]
-    ids: JobIdsArgs,
+    pub ids: JobIdsArgs,
     #[command(flatten)]
     options: UpdateOptions,
     /// The new time limit; +DURATION extends the current limit, and -DURATION shortens it
@@ -87,11 +87,17 @@ impl Adjustment {
 
 /// Runs `banyan update`.
 pub async fn update(instances: &Instances, args: UpdateArgs) -> Outcome {
-    let update = async |client, jobs| update_selected(client, jobs, &args).await;
-    instances.for_each(args.ids.jobs.clone(), update).await
+    let update = async |client: &mut Client, jobs| update_selected(client, jobs, &args).await;
+    instances
+        .for_each_batch(args.ids.jobs.clone(), update)
+        .await
 }
 
-async fn update_selected(mut client: Client, jobs: Vec<JobSelector>, args: &UpdateArgs) -> Outcome {
+async fn update_selected(
+    client: &mut Client,
+    jobs: Vec<JobSelector>,
+    args: &UpdateArgs,
+) -> Outcome {
     let job_update = JobUpdate {
         throttle: args.throttle,
         ..args.options.to_update().map_err(Failure::usage)?
@@ -109,7 +115,7 @@ async fn update_selected(mut client: Client, jobs: Vec<JobSelector>, args: &Upda
         None => changes.push(make_change(&jobs, None)),
         Some(NewLimit::To(limit)) => changes.push(make_change(&jobs, Some(limit))),
         Some(NewLimit::By(adjustment)) => {
-            for (limit, jobs) in group_by_new_limit(&mut client, &jobs, adjustment).await? {
+            for (limit, jobs) in group_by_new_limit(client, &jobs, adjustment).await? {
                 for chunk in jobs.chunks(MAX_JOBS_PER_CALL) {
                     changes.push(make_change(chunk, Some(TimeLimit::Of(limit))));
                 }
@@ -128,9 +134,9 @@ async fn update_selected(mut client: Client, jobs: Vec<JobSelector>, args: &Upda
     let is_pending_only = job_update.pending_only_field().is_some();
     let takes_update =
         |state: JobState| state == JobState::Pending || !(is_pending_only || state.has_ended());
-    let skipped = Skipped::find(&mut client, &jobs, takes_update).await?;
+    let skipped = Skipped::find(client, &jobs, takes_update).await?;
     for change in changes {
-        calls::change(&mut client, change).await?;
+        calls::change(client, change).await?;
     }
     skipped.report(match is_pending_only {
         true => "not pending",

@@ -12,6 +12,7 @@ use std::path::Path;
 
 use banyan_protocol::slurm::CLUSTER_NAME;
 
+pub use self::launch::has_foreign_variables;
 pub use self::link::{copy_link, find_real_command};
 use crate::console;
 use crate::failure::{Failure, Outcome};

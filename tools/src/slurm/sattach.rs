@@ -75,7 +75,8 @@ pub fn main(words: Vec<OsString>) -> Outcome {
         _ => None,
     };
     let step = step.filter(|step| !step.instance.is_root() && step.selector().is_some());
-    let step = step.ok_or_else(|| Failure::new("name one step, as JOB.STEP"))?;
+    let mut step = step.ok_or_else(|| Failure::new("name one step, as JOB.STEP"))?;
+    super::launch::refuse_foreign_id(&step.instance.to_string())?;
     let instances = choose_instances(None, false, None, false)?;
     let mut printer = Printer::new(Labels::ranks_if(has_labels));
     let is_wanted = |chunk: &&Chunk| match chunk.channel {
@@ -83,6 +84,7 @@ pub fn main(words: Vec<OsString>) -> Outcome {
         OutputChannel::Stderr => error_rank.is_none_or(|rank: u32| rank == chunk.task),
     };
     let outcome = block_on(async {
+        instances.resolve(std::slice::from_mut(&mut step)).await;
         if prints_layout {
             let print =
                 async |client, steps: Vec<JobSelector>| print_layout(client, steps[0]).await;

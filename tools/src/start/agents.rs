@@ -103,6 +103,11 @@ fn command(binary: &Path, plan: &StartPlan, node: u32) -> Command {
     command.args((node > 0).then_some("--no-metrics"));
     // Only `start` itself may notify a service manager.
     command.env_remove("NOTIFY_SOCKET");
+    // Slurm's commands refuse the id of the job around the instance, so no job of the instance should have it.
+    let enclosing = std::env::var("SLURM_JOB_ID").unwrap_or_default();
+    if plan.prefers_own_slurm && !directory.is_subinstance() && enclosing.parse::<u32>().is_ok() {
+        command.args(["--skip-ids", &enclosing]);
+    }
     let options = &plan.node_options;
     for (option, value) in [("--cores", options.cores), ("--fanout", options.fanout)] {
         if let Some(value) = value {

@@ -23,8 +23,7 @@ use banyan_protocol::slurm::is_job_variable;
 use banyan_sched::{Submission, value_of};
 use clap::Args;
 
-use self::target::has_foreign_variables;
-pub use self::target::{Target, find_target};
+pub use self::target::{Target, find_target, has_foreign_variables, refuse_foreign_id};
 use super::getopt::{self, Arguments, Order};
 use crate::console;
 use crate::failure::Outcome;

@@ -27,6 +27,7 @@ pub fn find_target(typed: Option<&OsString>) -> Outcome<Target> {
         return Ok(Target::NewJob);
     };
     let id = id.to_string_lossy();
+    refuse_foreign_id(&id)?;
     let is_own = std::env::var(JOB_ID).is_ok_and(|own| own == id)
         || (slurm::has_offset(&id) && job_id_variable().is_some_and(|own| own == *id));
     match (is_own, EnclosingJob::current()) {
@@ -50,4 +51,16 @@ fn job_id_variable() -> Option<OsString> {
 pub fn has_foreign_variables() -> bool {
     let id = job_id_variable();
     id.is_some() && id == std::env::var_os(ENCLOSING_JOB_ID) && EnclosingJob::current().is_none()
+}
+
+/// Fails if `id` begins with such a foreign `SLURM_JOB_ID`. The same number may be a job of the instance that the
+/// command addresses, and nothing tells which of the two is meant.
+pub fn refuse_foreign_id(id: &str) -> Outcome {
+    let job = id.split(['_', '.']).next().unwrap_or_default();
+    match job_id_variable().is_some_and(|own| own == job) && has_foreign_variables() {
+        true => Err(Failure::new(format!(
+            "Invalid job id specified: {job} is the job that this `banyan start` runs in, which belongs to another cluster; if you mean a job of this instance, unset SLURM_JOB_ID and SLURM_JOBID"
+        ))),
+        false => Ok(()),
+    }
 }

@@ -8,9 +8,10 @@ use banyan_sched::{Exit, JobState, Timestamp, Usage};
 use super::job::{Job, Stream};
 use super::job_fields::Needs::{self, Nothing, Steps, Texts};
 use super::job_fields::{EXPANDS_PATTERNS, derived_exit};
+use super::sizes::{self, Tres};
 use super::states::{State, wait_code};
 use super::step::Step;
-use super::values::{self, Tres};
+use super::values;
 use crate::slurm::CLUSTER_NAME;
 
 /// One line: a job, or one of its steps.
@@ -67,7 +68,7 @@ pub const FIELDS: &[Field] = &[
     empty("AssocID", 7),
     field("AveCPU", 10, Nothing, |record| Some(values::duration(record.measured()?.cpu_time() / record.step()?.record.tasks.max(1)))),
     empty("AveCPUFreq", 10), empty("AveDiskRead", 14), empty("AveDiskWrite", 14), empty("AvePages", 10),
-    field("AveRSS", 10, Nothing, |record| Some(values::kibibytes(record.memory_per_task()?))),
+    field("AveRSS", 10, Nothing, |record| Some(sizes::kibibytes(record.memory_per_task()?))),
     empty("AveVMSize", 10), empty("BlockID", 16),
     field("Cluster", 10, Nothing, |_| text(CLUSTER_NAME)),
     field("Comment", 14, Nothing, |record| record.only_job()?.info.labels.comment.clone()),
@@ -94,7 +95,7 @@ pub const FIELDS: &[Field] = &[
     empty("MaxDiskRead", 12), empty("MaxDiskReadNode", 15), empty("MaxDiskReadTask", 15),
     empty("MaxDiskWrite", 12), empty("MaxDiskWriteNode", 16), empty("MaxDiskWriteTask", 16),
     empty("MaxPages", 8), empty("MaxPagesNode", 12), empty("MaxPagesTask", 14),
-    field("MaxRSS", 10, Nothing, |record| Some(values::kibibytes(record.measured()?.peak_kib))),
+    field("MaxRSS", 10, Nothing, |record| Some(sizes::kibibytes(record.measured()?.peak_kib))),
     field("MaxRSSNode", 10, Nothing, |record| record.measured().and(record.step()).filter(|step| step.record.nodes == 1).map(|step| step.record.nodelist.clone())),
     field("MaxRSSTask", 10, Nothing, |record| record.measured().and(record.step()).filter(|step| step.record.tasks == 1).and(text(0))),
     empty("MaxVMSize", 10), empty("MaxVMSizeNode", 14), empty("MaxVMSizeTask", 14), empty("McsLabel", 12),
@@ -119,7 +120,7 @@ pub const FIELDS: &[Field] = &[
     field("ReqCPUFreqMax", 13, Nothing, |_| text("Unknown")),
     field("ReqCPUFreqMin", 13, Nothing, |_| text("Unknown")),
     field("ReqCPUS", 8, Nothing, |record| text(record.only_job().map_or(record.tres(), Job::requested).cpus)),
-    field("ReqMem", 10, Nothing, |record| Some(values::mebibytes(record.only_job()?.requested().memory_mib))),
+    field("ReqMem", 10, Nothing, |record| Some(sizes::mebibytes(record.only_job()?.requested().memory_mib))),
     field("ReqNodes", 8, Nothing, |record| text(record.tres().nodes)),
     field("ReqTRES", 10, Nothing, |record| Some(record.only_job()?.requested().sorted_list())),
     empty("Reservation", 20), empty("ReservationId", 8), empty("ReqReservation", 20),
@@ -138,7 +139,7 @@ pub const FIELDS: &[Field] = &[
     field("TimelimitRaw", 10, Nothing, |record| record.only_job()?.info.time_limit.map_or(text("UNLIMITED"), |limit| text(limit.as_secs().div_ceil(60)))),
     field("TotalCPU", 10, Nothing, |record| Some(values::cpu_time(record.usage().cpu_time()))),
     field("TRESUsageInAve", 14, Nothing, |record| Some(usage_list(record.measured()?.cpu_time() / record.step()?.record.tasks.max(1), record.memory_per_task()?))),
-    field("TRESUsageInMax", 14, Nothing, |record| Some(format!("mem={}", values::kibibytes(record.measured()?.peak_kib)))),
+    field("TRESUsageInMax", 14, Nothing, |record| Some(format!("mem={}", sizes::kibibytes(record.measured()?.peak_kib)))),
     empty("TRESUsageInMaxNode", 18), empty("TRESUsageInMaxTask", 18),
     empty("TRESUsageInMin", 14), empty("TRESUsageInMinNode", 18), empty("TRESUsageInMinTask", 18),
     field("TRESUsageInTot", 14, Nothing, |record| record.measured().map(|usage| usage_list(usage.cpu_time(), usage.peak_kib.saturating_mul(record.tres().nodes)))),
@@ -165,7 +166,7 @@ fn usage_list(cpu_time: Duration, kibibytes: u64) -> String {
     format!(
         "cpu={},mem={}",
         values::duration(cpu_time),
-        values::kibibytes(kibibytes)
+        sizes::kibibytes(kibibytes)
     )
 }
 

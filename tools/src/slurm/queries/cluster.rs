@@ -1,6 +1,7 @@
 //! Presents the instances around this process as one Slurm cluster.
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use banyan_api::Client;
 use banyan_api::client::{Error, SOCKET_VARIABLE};
@@ -8,7 +9,7 @@ use banyan_api::message::{Change, ErrorKind, JobFilter, Request};
 use banyan_api::report::Parts;
 use banyan_jobspec::time_spec;
 use banyan_protocol::subinstance::JOB_ID;
-use banyan_sched::{JobId, JobPath, JobSelector, Timestamp};
+use banyan_sched::{JobPath, JobSelector, JobState, Timestamp};
 
 use super::job::Job;
 use super::syntax::complain;
@@ -16,6 +17,7 @@ use super::target::{StepName, Target};
 use crate::failure::{Failure, Outcome};
 use crate::instances::Instances;
 use crate::job::{JobName, MAX_JOBS_PER_CALL};
+use crate::slurm::launch::refuse_foreign_id;
 use crate::subinstance::{self, EnclosingJob};
 
 /// Slurm's `MinJobAge`: for how many seconds after its end `squeue` and `scontrol` still know a job.
@@ -24,6 +26,8 @@ pub const MIN_JOB_AGE_SECONDS: i64 = 300;
 pub const INVALID_JOB: &str = "Invalid job id specified";
 /// Slurm's text for a request that the user may not make.
 const DENIED: &str = "Access/permission denied";
+/// How often a job is looked at while its nodes prepare.
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// The instances that a command can address.
 pub struct Cluster {
@@ -118,43 +122,73 @@ impl Cluster {
         Ok(())
     }
 
-    /// Parses the id of a job or a step. An id such as `7.0` is a step, unless this process runs in a job
-    /// beside it.
-    pub fn target(&self, text: &str) -> Option<Target> {
+    /// Parses the ids of jobs or steps. `invalid` gives the failure for text that is no id.
+    pub fn targets<'a>(
+        &self,
+        ids: impl IntoIterator<Item = &'a str>,
+        invalid: impl Fn(&str) -> Failure,
+    ) -> Outcome<Vec<Target>> {
+        let parse = |id| {
+            refuse_foreign_id(id)?;
+            self.target(id).ok_or_else(|| invalid(id))
+        };
+        ids.into_iter().map(parse).collect()
+    }
+
+    /// Like [`Self::targets`], for a command that takes jobs. An id such as `7.3` is a job, and no step of job 7,
+    /// if it runs inside job 7 with an identity of its own.
+    pub async fn job_targets<'a>(
+        &self,
+        ids: impl IntoIterator<Item = &'a str>,
+        invalid: impl Fn(&str) -> Failure,
+    ) -> Outcome<Vec<Target>> {
+        let mut targets = self.targets(ids, invalid)?;
+        for target in &mut targets {
+            if let Some(StepName::Numbered(name)) = &target.step
+                && let Ok(jobs) = self.jobs_named(name).await
+                && jobs.iter().any(|job| !job.is_step())
+            {
+                (target.job, target.step) = (name.clone(), None);
+            }
+        }
+        Ok(targets)
+    }
+
+    /// An id such as `7.0` is a step, unless this process runs in a job beside it.
+    fn target(&self, text: &str) -> Option<Target> {
         let (id, step) = match text.rsplit_once('.') {
             Some((id, "batch")) => (id, Some(StepName::Batch)),
             Some((id, "extern" | "interactive")) => (id, Some(StepName::Absent)),
             _ => (text, None),
         };
-        let id = self.without_offset(id).unwrap_or(id.to_owned());
-        let parse = |id: &str| {
-            let mut groups = self.instances.group(vec![id.parse().ok()?]).ok()?;
-            groups.pop()?.1.pop()
+        let mut name: JobName = id.parse().ok()?;
+        self.instances.remove_offset(&mut name);
+        let is_job = self.home.jobs().starts_with(name.instance.jobs()) || step.is_some();
+        let (mut job, step) = match name.instance.split_last().filter(|_| !is_job) {
+            Some((outer, job)) => (JobName::new(outer, job), Some(StepName::Numbered(name))),
+            None => (name, step),
         };
-        let name: JobName = parse(&id)?;
-        let (mut job, step) =
-            match self.home.jobs().starts_with(name.instance.jobs()) || step.is_some() {
-                true => (name, step),
-                false => (
-                    parse(id.rsplit_once('.')?.0)?,
-                    Some(StepName::Numbered(name)),
-                ),
-            };
         job.id = self.instances.local_id(&job.instance, job.id);
         let text = text.to_owned();
         Some(Target { text, job, step })
     }
 
-    /// In an instance that runs inside a job, `SLURM_JOB_ID` is the job's id plus an offset. This replaces
-    /// such a number at the start of `id` by the job's full id.
-    fn without_offset(&self, id: &str) -> Option<String> {
-        let own_id = self.own_job.as_ref()?.jobs().last()?.id;
-        let own_number: u64 = std::env::var("SLURM_JOB_ID").ok()?.parse().ok()?;
-        let offset = own_number.checked_sub(own_id.0)?;
-        let (number, rest) = id.split_at(id.find(['_', '.']).unwrap_or(id.len()));
-        let job = number.parse::<u64>().ok()?.checked_sub(offset)?;
-        let is_offset = offset > u32::MAX.into() && job > 0;
-        is_offset.then(|| format!("{}{rest}", self.home.join(JobId(job).into())))
+    /// The jobs that `name` stands for, whether or not they have ended.
+    pub async fn jobs_named(&self, name: &JobName) -> Outcome<Vec<Job>> {
+        self.list(vec![name.clone()], JobFilter::default(), Parts::default())
+            .await
+    }
+
+    /// Waits while the nodes of `job` prepare, and returns the state that it then has.
+    pub async fn state_after_start(&self, job: &Job) -> Outcome<JobState> {
+        let name = JobName::new(JobPath::clone(&job.instance), job.info.id.into());
+        let mut state = job.info.state;
+        while state == JobState::Starting {
+            tokio::time::sleep(POLL_INTERVAL).await;
+            let job = self.jobs_named(&name).await?.pop();
+            state = job.ok_or_else(|| Failure::new(INVALID_JOB))?.info.state;
+        }
+        Ok(state)
     }
 
     /// The jobs that `targets` name, or without targets all jobs of the cluster, if they pass `filter`. They
@@ -162,13 +196,23 @@ impl Cluster {
     pub async fn jobs(
         &self,
         targets: &[Target],
+        filter: JobFilter,
+        parts: Parts,
+    ) -> Outcome<Vec<Job>> {
+        let names = targets.iter().map(|target| target.job.clone());
+        self.list(names.collect(), filter, parts).await
+    }
+
+    async fn list(
+        &self,
+        names: Vec<JobName>,
         mut filter: JobFilter,
         parts: Parts,
     ) -> Outcome<Vec<Job>> {
-        let names = Vec::from_iter(targets.iter().map(|target| target.job.clone()));
-        let groups = match names.is_empty() {
-            true => vec![(self.home.clone(), names)],
-            false => self.instances.group(names)?,
+        let is_by_name = !names.is_empty();
+        let groups = match is_by_name {
+            true => self.instances.group(names)?,
+            false => vec![(self.home.clone(), names)],
         };
         let mut jobs = Vec::new();
         for (instance, names) in groups {
@@ -186,7 +230,7 @@ impl Cluster {
                 );
             }
         }
-        if !targets.is_empty() {
+        if is_by_name {
             jobs.sort_by_cached_key(|job| (job.instance.to_string(), job.info.id));
             jobs.dedup_by(|a, b| a.info.id == b.info.id && a.instance == b.instance);
         }

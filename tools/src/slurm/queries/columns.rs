@@ -1,7 +1,7 @@
 //! The tables of `sacct` and `sstat`: their `--format`, and their plain and parsable forms.
 
 use super::accounting_fields::{Field, Record};
-use super::format::{MAX_WIDTH, push_cell};
+use super::format::{MAX_WIDTH, print_if_full, push_cell};
 use super::syntax::{Options, split_list};
 use crate::failure::{Failure, Outcome};
 
@@ -75,23 +75,23 @@ impl Columns {
         columns.for_each(|(field, _)| *field = new);
     }
 
-    /// The header, unless there is to be none.
-    pub fn header(&self) -> String {
-        let mut text = String::new();
+    /// Appends the header, unless there is to be none. Like [`Self::push`], it [prints `text` whenever that is
+    /// full](print_if_full).
+    pub fn push_header(&self, text: &mut String) -> Outcome {
         if self.has_header {
-            self.push_line(&mut text, "", |field, _| field.name.into());
+            self.push_line(text, "", |field, _| field.name.into())?;
             if self.delimiter.is_none() {
-                self.push_line(&mut text, "", |_, width| "-".repeat(width));
+                self.push_line(text, "", |_, width| "-".repeat(width))?;
             }
         }
-        text
+        Ok(())
     }
 
     /// Appends the line of one job or step.
-    pub fn push(&self, text: &mut String, record: &Record) {
+    pub fn push(&self, text: &mut String, record: &Record) -> Outcome {
         self.push_line(text, "+", |field, _| {
             (field.value)(record).unwrap_or_default()
-        });
+        })
     }
 
     fn push_line(
@@ -99,7 +99,7 @@ impl Columns {
         text: &mut String,
         cut_mark: &str,
         value: impl Fn(&Field, usize) -> String,
-    ) {
+    ) -> Outcome {
         for (count, &(field, width)) in (1..).zip(&self.columns) {
             let size = width.unsigned_abs() as usize;
             let (separator, ends_line, size) = match &self.delimiter {
@@ -110,8 +110,10 @@ impl Columns {
             if ends_line || count < self.columns.len() {
                 text.push_str(separator);
             }
+            print_if_full(text)?;
         }
         text.push('\n');
+        Ok(())
     }
 }
 

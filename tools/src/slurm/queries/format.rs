@@ -1,6 +1,7 @@
 //! The formats of `squeue` and `sinfo`: `-o` with letters, `-O` with names, and `--sort`.
 
 use std::cmp::Ordering;
+use std::collections::BTreeSet;
 
 use super::syntax::report_error;
 use super::values::Value;
@@ -11,6 +12,8 @@ use crate::failure::{Failure, Outcome};
 const DEFAULT_WIDTH: usize = 20;
 /// A greater width is lowered to this one.
 pub const MAX_WIDTH: usize = 1 << 16;
+/// How much output is collected before it is written.
+const BUFFER_BYTES: usize = 64 << 10;
 
 /// Something that can be printed of a row of type `R`. `tag` tells the command more about the field.
 pub struct Field<R, T> {
@@ -174,9 +177,24 @@ impl<R, T> Format<R, T> {
         }
     }
 
-    /// The lines for `rows`, after a header if `has_header`.
-    pub fn render<'a>(&self, rows: impl IntoIterator<Item = &'a R>, has_header: bool) -> String {
-        let mut text = String::new();
+    /// Prints `preface`, a header if `has_header`, and the lines for `rows`.
+    pub fn print<'a>(
+        &self,
+        mut preface: String,
+        rows: impl IntoIterator<Item = &'a R>,
+        has_header: bool,
+    ) -> Outcome {
+        self.push_lines(&mut preface, rows, has_header)?;
+        console::print(preface)
+    }
+
+    /// Appends the lines to `text`, which is [printed whenever it is full](print_if_full).
+    fn push_lines<'a>(
+        &self,
+        text: &mut String,
+        rows: impl IntoIterator<Item = &'a R>,
+        has_header: bool,
+    ) -> Outcome {
         let header = has_header.then_some(None);
         for row in header.into_iter().chain(rows.into_iter().map(Some)) {
             for column in &self.columns {
@@ -184,14 +202,25 @@ impl<R, T> Format<R, T> {
                     let value = row.map_or(field.header.into(), field.value);
                     let overflows = value.overflows && value.text.len() > column.width;
                     let width = if overflows { 0 } else { column.width };
-                    push_cell(&mut text, &value.text, width, column.is_right_aligned, "");
+                    push_cell(text, &value.text, width, column.is_right_aligned, "");
                 }
-                text += &column.suffix;
+                text.push_str(&column.suffix);
+                print_if_full(text)?;
             }
             text.push('\n');
         }
-        text
+        Ok(())
     }
+}
+
+/// Prints and empties `text` if it is long. Call it after each cell, as a format can make even one line take
+/// gigabytes.
+pub fn print_if_full(text: &mut String) -> Outcome {
+    if text.len() >= BUFFER_BYTES {
+        console::print(&text)?;
+        text.clear();
+    }
+    Ok(())
 }
 
 /// Appends `value`, escaped for a terminal, and padded or cut to `width` characters unless that is 0. A value
@@ -245,6 +274,9 @@ impl<R, T> Order<R, T> {
                 is_descending = letter == '-';
             }
         }
+        // Each row keeps a value for each key, and a repeated key cannot change the order.
+        let mut seen = BTreeSet::new();
+        keys.retain(|(field, _)| seen.insert(field.name));
         Ok(Self(keys))
     }
 
@@ -282,12 +314,22 @@ mod tests {
         field('C', "Length", "LENGTH", (), |name| name.len().into()),
     ];
 
+    fn render(format: Format<String, ()>, rows: &[String], has_header: bool) -> String {
+        let mut text = String::new();
+        format.push_lines(&mut text, rows, has_header).unwrap();
+        text
+    }
+
     #[test]
     fn values_are_cut_padded_and_escaped() {
         let rows = ["é\n".to_owned(), "longer".to_owned()];
-        let text = Format::from_letters(FIELDS, "<%.4j|%3C>").render(&rows, true);
+        let text = render(Format::from_letters(FIELDS, "<%.4j|%3C>"), &rows, true);
         assert_eq!(text, "<NAME|LEN>\n< é\\n|3  >\n<long|6  >\n");
-        let text = Format::from_names(FIELDS, "length:|,name:.2x,").render(&rows[1..], false);
+        let text = render(
+            Format::from_names(FIELDS, "length:|,name:.2x,"),
+            &rows[1..],
+            false,
+        );
         assert_eq!(text, "6|lox\n");
     }
 
@@ -297,6 +339,11 @@ mod tests {
         let sorted = |text| Order::parse(FIELDS, text).unwrap().sorted(&rows);
         assert_eq!(sorted("-C,j"), ["n10", "n9", "a", "b"]);
         assert_eq!(sorted("-name"), ["n10", "n9", "b", "a"]);
+        assert_eq!(sorted("j,-j,name"), sorted("j"));
+        assert_eq!(
+            Order::parse(FIELDS, "j,-j,name").unwrap().fields().count(),
+            1
+        );
     }
 
     proptest! {
@@ -305,7 +352,7 @@ mod tests {
             let rows = [name.clone()];
             prop_assert!(Order::parse(FIELDS, &format).into_iter().all(|order| order.sorted(&rows) == [&name]));
             for parse in [Format::from_letters, Format::from_names] {
-                prop_assert_eq!(parse(FIELDS, &format).render([&name], false).matches('\n').count(), 1);
+                prop_assert_eq!(render(parse(FIELDS, &format), &rows, false).matches('\n').count(), 1);
             }
         }
     }

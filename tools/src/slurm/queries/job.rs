@@ -1,21 +1,19 @@
 //! A job in Slurm's terms.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
-use banyan_api::report::{JobExtras, JobReport, WaitReason};
+use banyan_api::report::{JobExtras, JobReport};
 use banyan_api::view::JobInfo;
-use banyan_sched::pattern::{self, Fields, JobIdentity};
+use banyan_sched::pattern::{self, Fields};
 use banyan_sched::{
-    Exit, FailureCause, Gres, JobId, JobKind, JobPath, JobState, Memory, Per, Role, Sharing,
-    Timestamp, hostlist,
+    Exit, FailureCause, JobId, JobKind, JobPath, JobState, Role, Timestamp, hostlist,
 };
 
 use super::states::{State, failure_code, wait_code};
-use super::values::{self, Tres};
-use crate::job::JobName;
+use super::values;
+use crate::job::{JobName, files};
 
 /// Slurm's priorities are unsigned, and 0 means held. This is the one that stands for Banyan's priority 0.
 const MIDDLE_PRIORITY: i64 = 1 << 31;
@@ -71,11 +69,7 @@ impl Job {
 
     /// Whether `name` stands for this job, or for its array.
     pub fn has_name(&self, name: &JobName) -> bool {
-        name.instance == *self.instance
-            && match self.info.array {
-                Some((array, index)) if array == name.id => name.includes(Some(index)),
-                _ => self.info.id == name.id && name.includes(None),
-            }
+        name.instance == *self.instance && name.names_job(self.info.id, self.info.array)
     }
 
     fn format_id(&self, id: JobId) -> String {
@@ -146,6 +140,11 @@ impl Job {
         self.extras.role == Role::Subinstance && self.is_background()
     }
 
+    /// Whether the job is a step, which shares the identity of the job that it runs in.
+    pub fn is_step(&self) -> bool {
+        !self.instance.is_root() && !self.is_background() && self.extras.role == Role::Tasks
+    }
+
     /// Whether the job runs without a client.
     pub fn is_background(&self) -> bool {
         matches!(self.extras.kind, JobKind::Background { .. })
@@ -197,130 +196,6 @@ impl Job {
             .next()
     }
 
-    /// How many CPUs the job counts in `cores`.
-    pub fn cpus_in(&self, cores: u64) -> u64 {
-        cores.saturating_mul(self.extras.request.threads_per_core.unwrap_or(1).into())
-    }
-
-    /// The fewest CPUs that the job needs on a node.
-    pub fn min_cpus(&self) -> u64 {
-        let request = &self.extras.request;
-        let for_tasks =
-            u64::from(request.cpus_per_task) * u64::from(request.tasks_per_node.unwrap_or(1));
-        for_tasks.max(request.refinements.min_cpus.unwrap_or(0).into())
-    }
-
-    /// What the job asks for. If its memory depends on the nodes, that is known only once it has them.
-    pub fn requested(&self) -> Tres {
-        let (request, nodes) = (&self.extras.request, u64::from(self.info.nodes));
-        let tasks = u64::from(self.info.tasks);
-        let gpus = request.gpus.as_ref().map_or(0, |gpus| {
-            u64::from(gpus.count)
-                * match gpus.per {
-                    Per::Job => 1,
-                    Per::Node => nodes,
-                    Per::Task => tasks,
-                }
-        });
-        let refinements = &request.refinements;
-        let counted_tasks = if refinements.overcommits {
-            nodes
-        } else {
-            tasks
-        };
-        let cpus = (counted_tasks * u64::from(request.cpus_per_task))
-            .max(nodes * u64::from(refinements.min_cpus.unwrap_or(1)))
-            .max(gpus.saturating_mul(refinements.cpus_per_gpu.unwrap_or(0).into()));
-        let memory_mib = match request.memory {
-            Memory::Proportional if gpus > 0 && refinements.memory_per_gpu.is_some() => {
-                gpus.saturating_mul(refinements.memory_per_gpu.unwrap_or(0))
-            }
-            Memory::PerNode(size) => size.saturating_mul(nodes),
-            Memory::PerCpu(size) => size.saturating_mul(cpus),
-            Memory::Proportional | Memory::All => {
-                self.extras.held.map_or(0, |held| held.memory_mib)
-            }
-        };
-        Tres {
-            cpus,
-            memory_mib,
-            nodes,
-            billing: cpus,
-            gpus,
-        }
-    }
-
-    /// What the job was given, if it has started.
-    pub fn allocated(&self) -> Option<Tres> {
-        self.info.start_time?;
-        Some(self.extras.held.map_or_else(
-            || self.requested(),
-            |held| Tres {
-                cpus: self.cpus_in(held.cores),
-                memory_mib: held.memory_mib,
-                nodes: self.info.nodes.into(),
-                billing: self.cpus_in(held.cores),
-                gpus: held.gpus,
-            },
-        ))
-    }
-
-    /// What the job was given, or else what it asks for.
-    pub fn tres(&self) -> Tres {
-        self.allocated().unwrap_or_else(|| self.requested())
-    }
-
-    /// The MiB that the job asks for, for each CPU or on each node.
-    pub fn min_memory(&self) -> u64 {
-        match self.extras.request.memory {
-            Memory::PerNode(size) | Memory::PerCpu(size) => size,
-            Memory::Proportional => self.requested().memory_mib / u64::from(self.info.nodes.max(1)),
-            Memory::All => 0,
-        }
-    }
-
-    /// The generic resources that the job asks for in total, on each node or for each task.
-    pub fn gres_per(&self, per: Per) -> Option<String> {
-        let request = &self.extras.request;
-        let gpus = request
-            .gpus
-            .iter()
-            .filter(|gpus| gpus.per == per)
-            .map(|gpus| Gres {
-                name: "gpu".into(),
-                model: gpus.model.clone(),
-                count: gpus.count.into(),
-            });
-        let others = request.gres.iter().filter(|_| per == Per::Node).cloned();
-        let format = |gres| format!("gres/{}", banyan_jobspec::gres::format(&[gres]));
-        let items = Vec::from_iter(gpus.chain(others).map(format));
-        (!items.is_empty()).then(|| items.join(","))
-    }
-
-    /// The licences that the job asks for.
-    pub fn licenses(&self) -> Option<String> {
-        let licenses = &self.extras.request.licenses;
-        (!licenses.is_empty()).then(|| banyan_jobspec::gres::format(licenses))
-    }
-
-    /// The value of `Exclusive`.
-    pub fn exclusive(&self) -> &'static str {
-        match self.extras.request.sharing {
-            Sharing::Exclusive => "NODE",
-            _ if self.extras.request.refinements.owner.is_some() => "USER",
-            _ => "NO",
-        }
-    }
-
-    /// The value of `OverSubscribe`.
-    pub fn oversubscribe(&self) -> &'static str {
-        match self.exclusive() {
-            "NODE" => "NO",
-            "NO" => "OK",
-            user => user,
-        }
-    }
-
     /// The conditions that the job still waits for, each marked as Slurm marks it.
     pub fn dependency(&self) -> Option<String> {
         let dependency = self.extras.dependency.as_ref()?;
@@ -363,80 +238,18 @@ impl Job {
     }
 
     fn expanded(&self, pattern: &str) -> String {
-        // Slurm's number for an index that is not set.
-        const NO_INDEX: u32 = u32::MAX - 1;
-        let index = |(_, index)| {
-            if self.folded.is_some() {
-                NO_INDEX
-            } else {
-                index
-            }
-        };
-        let job = JobIdentity {
-            id: self.raw_id(),
-            array: self.info.array.map(|array| (self.array_id(), index(array))),
-            name: self.info.name.clone(),
-            step: None,
-            restarts: self.info.attempt.saturating_sub(1),
-        };
+        let mut job = JobPath::clone(&self.instance).naming_jobs(|| files::identity(&self.info));
+        if let Some((array, index)) = job.array.as_mut().filter(|_| self.folded.is_some()) {
+            (job.id, *index) = (array.clone(), pattern::NO_INDEX);
+        }
+        let node = self.first_node().map(|node| hostlist::flattened(&node));
         let fields = Fields {
             job: &job,
             user: &self.info.user,
-            node: &self.first_node().unwrap_or("%N".into()),
+            node: node.as_deref().unwrap_or("%N"),
             node_index: 0,
             task: 0,
         };
         pattern::expand(pattern.into(), &fields).to_string()
     }
-}
-
-/// The jobs that `name` stands for, among `jobs` as [`Cluster::jobs`](super::cluster::Cluster::jobs) sorts
-/// them. It is quick enough to be called for each of many names.
-pub fn named<'a>(jobs: &'a [Job], name: &JobName) -> Vec<&'a Job> {
-    let instance = name.instance.to_string();
-    let jobs = &jobs[jobs.partition_point(|job| {
-        (job.instance.to_string(), job.info.id) < (instance.clone(), name.id)
-    })..];
-    // The ids of an array's members follow the array's own id, in the order of their indices.
-    let belongs = |job: &Job| {
-        *job.instance == name.instance
-            && (job.info.id == name.id || job.info.array.is_some_and(|(array, _)| array == name.id))
-    };
-    let mut jobs = &jobs[..jobs.partition_point(belongs)];
-    if let Some(index) = name.selector().and_then(|selector| selector.index) {
-        let is_before = |job: &Job| job.info.array.is_some_and(|(_, other)| other < index);
-        jobs = &jobs[jobs.partition_point(is_before)..];
-        jobs = &jobs[..jobs.len().min(1)];
-    }
-    jobs.iter().filter(|job| job.has_name(name)).collect()
-}
-
-/// Joins the members of each array that have never started, and wait alike, into one job. `are_whole` says
-/// that the arrays were not selected member by member.
-pub fn fold(jobs: Vec<Job>, are_whole: bool) -> Vec<Job> {
-    let (mut rows, mut groups) = (Vec::<Job>::with_capacity(jobs.len()), BTreeMap::new());
-    for job in jobs {
-        let is_new = job.info.state == JobState::Pending && job.info.attempt == 1;
-        let Some((array, index)) = job.info.array.filter(|_| is_new) else {
-            rows.push(job);
-            continue;
-        };
-        // Only the first member can be at the head of the queue.
-        let wait = job.extras.wait.filter(|&wait| wait != WaitReason::Priority);
-        let wait = wait_code(wait.unwrap_or(WaitReason::Resources));
-        let key = (Rc::as_ptr(&job.instance), array, job.extras.update_id, wait);
-        let (_, indices) = groups.entry(key).or_insert_with(|| {
-            rows.push(job);
-            (rows.len() - 1, Vec::new())
-        });
-        indices.push(index);
-    }
-    for (position, indices) in groups.into_values() {
-        let job = &mut rows[position];
-        if indices.len() > 1 || (are_whole && job.extras.update_id == 0) {
-            let throttle = job.extras.throttle.filter(|_| are_whole);
-            job.folded = Some(values::indices(&indices, throttle));
-        }
-    }
-    rows
 }

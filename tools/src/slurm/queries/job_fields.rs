@@ -8,6 +8,7 @@ use banyan_sched::{Exit, JobState, Per};
 use self::Needs::{Nothing, Steps, Texts};
 use super::format::{Field, field};
 use super::job::{Job, Stream};
+use super::sizes;
 use super::states::State;
 use super::step::Step;
 use super::values::{self, NOT_APPLICABLE, NULL, Value};
@@ -225,7 +226,7 @@ fn per_gpu(amount: Option<u64>) -> Value<'static> {
 }
 
 fn size(mebibytes: u64) -> Value<'static> {
-    Value::ranked(mebibytes, values::mebibytes(mebibytes))
+    Value::ranked(mebibytes, sizes::mebibytes(mebibytes))
 }
 
 /// The worst exit of any recorded step of the job.

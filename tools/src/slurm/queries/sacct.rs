@@ -1,32 +1,29 @@
 //! `sacct`: lists jobs and their steps, also long after they have ended.
 
 use std::ffi::OsString;
-use std::ops::RangeInclusive;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
 
 use banyan_api::Client;
 use banyan_api::message::JobFilter;
-use banyan_api::report::{Amounts, Parts, WaitReason};
-use banyan_jobspec::time_spec;
-use banyan_jobspec::values::node_range;
-use banyan_sched::{AttemptRecord, EndCause, FailureCause, JobState, Timestamp, units};
+use banyan_api::report::{Amounts, Parts};
+use banyan_sched::{AttemptRecord, EndCause, FailureCause, JobState};
 use nix::unistd::geteuid;
 
-use super::accounting_fields::{FIELDS, RAW_ID_WITH_INDEX, Record, blocking_reason};
+use super::accounting_fields::{FIELDS, RAW_ID_WITH_INDEX, Record};
 use super::cluster::Cluster;
 use super::columns::{Columns, list_of_names};
-use super::job::{self, Job};
+use super::job::Job;
 use super::job_fields::{self, EXPANDS_PATTERNS};
+use super::job_list;
+use super::sacct_conditions::Conditions;
 use super::selection::Selection;
 use super::states::State;
 use super::step::Step;
 use super::syntax::Support::{Accepted, Does, Refused};
-use super::syntax::{NO_JSON, Options, Syntax, complain};
+use super::syntax::{NO_JSON, Options, Syntax, fatal};
 use super::target::{self, Target};
-use super::values;
 use crate::console;
 use crate::failure::{Failure, Outcome};
 
@@ -95,25 +92,6 @@ const LONG_FORMAT: &str = "jobid,jobidraw,jobname,partition,maxvmsize,maxvmsizen
     maxdiskwritenode,maxdiskwritetask,avediskwrite,reqtres,alloctres,tresusageinave,tresusageinmax,\
     tresusageinmaxnode,tresusageinmaxtask,tresusageinmin,tresusageinminnode,tresusageinmintask,tresusageintot,\
     tresusageoutmax,tresusageoutmaxnode,tresusageoutmaxtask,tresusageoutave,tresusageouttot";
-/// How much output is collected before it is written.
-const BUFFER_BYTES: usize = 64 << 10;
-
-/// The conditions that only `sacct` has.
-struct Conditions<'a> {
-    /// `None` is the distant past.
-    start: Option<Timestamp>,
-    /// `None` is now.
-    end: Option<Timestamp>,
-    states: Vec<State>,
-    /// Whether jobs that are not yet free to start are listed.
-    lists_blocked: bool,
-    groups: Vec<&'a str>,
-    features: Vec<&'a str>,
-    reasons: Vec<&'a str>,
-    nodes: Option<RangeInclusive<u64>>,
-    cpus: Option<RangeInclusive<u64>>,
-    time_limits: Option<RangeInclusive<Duration>>,
-}
 
 /// Runs `sacct`.
 pub fn sacct(words: Vec<OsString>) -> Outcome {
@@ -124,16 +102,8 @@ pub fn sacct(words: Vec<OsString>) -> Outcome {
             return console::print(list_of_names(&Vec::from_iter(FIELDS)));
         }
         EXPANDS_PATTERNS.store(options.has("expand-patterns"), Ordering::Relaxed);
-        let target = |id| {
-            cluster
-                .target(id)
-                .ok_or_else(|| fatal(&format!("Bad job/step specified: {id}")))
-        };
-        let targets = options
-            .list("jobs")
-            .into_iter()
-            .map(target)
-            .collect::<Outcome<Vec<_>>>()?;
+        let invalid = |id: &str| fatal(&format!("Bad job/step specified: {id}"));
+        let targets = cluster.targets(options.list("jobs"), invalid)?;
         let (columns, conditions) = (
             chosen_columns(&options)?,
             Conditions::new(&options, &targets)?,
@@ -157,9 +127,10 @@ pub fn sacct(words: Vec<OsString>) -> Outcome {
         if options.has("batch-script") {
             return print_scripts(&cluster, &targets, &jobs).await;
         } else if !options.has("array") {
-            jobs = job::fold(jobs, target::are_whole(&targets));
+            jobs = job_list::fold(jobs, target::are_whole(&targets));
         }
-        let mut text = columns.header();
+        let mut text = String::new();
+        columns.push_header(&mut text)?;
         for job in jobs {
             for (mut job, state) in attempts(job, options.has("duplicates")) {
                 if selection.includes(&job) && conditions.includes(&job, state) {
@@ -172,20 +143,12 @@ pub fn sacct(words: Vec<OsString>) -> Outcome {
                         (Rc::new(job), state),
                         &targets,
                         has_steps,
-                    );
+                    )?;
                 }
-            }
-            if text.len() >= BUFFER_BYTES {
-                console::print(std::mem::take(&mut text))?;
             }
         }
         console::print(text)
     })
-}
-
-fn fatal(message: &str) -> Failure {
-    console::warn(&format!("fatal: {message}"));
-    Failure::silent(1)
 }
 
 /// Appends the lines of a job and its steps. If `targets` name only steps of the job, the others and the job's
@@ -196,19 +159,20 @@ fn push_job(
     (job, state): (Rc<Job>, State),
     targets: &[Target],
     has_steps: bool,
-) {
+) -> Outcome {
     let is_whole = targets.iter().all(|target| target.step.is_none())
         || targets
             .iter()
             .any(|target| target.step.is_none() && job.has_name(&target.job));
     if is_whole || !has_steps {
-        columns.push(text, &Record::Job(&job, state));
+        columns.push(text, &Record::Job(&job, state))?;
     }
     for step in has_steps.then(|| Step::all_of(&job)).into_iter().flatten() {
         if is_whole || targets.iter().any(|target| step.is_in(target)) {
-            columns.push(text, &Record::Step(&step));
+            columns.push(text, &Record::Step(&step))?;
         }
     }
+    Ok(())
 }
 
 fn chosen_columns(options: &Options) -> Outcome<Columns> {
@@ -226,7 +190,8 @@ fn chosen_columns(options: &Options) -> Outcome<Columns> {
         });
     let format = match Vec::from_iter(lists).join(",") {
         format if format.is_empty() => {
-            std::env::var("SACCT_FORMAT").unwrap_or(DEFAULT_FORMAT.into())
+            let variable = std::env::var("SACCT_FORMAT").ok();
+            (variable.filter(|format| !format.is_empty())).unwrap_or(DEFAULT_FORMAT.into())
         }
         format => format,
     };
@@ -340,133 +305,4 @@ async fn print_scripts(cluster: &Cluster, targets: &[Target], jobs: &[Job]) -> O
         console::print("\n")?;
     }
     Ok(())
-}
-
-impl<'a> Conditions<'a> {
-    fn new(options: &'a Options, targets: &[Target]) -> Outcome<Self> {
-        let state = |text| {
-            State::parse(text)
-                .ok_or_else(|| fatal(&format!("unrecognized job state value '{text}'")))
-        };
-        let states = options
-            .list("state")
-            .into_iter()
-            .map(state)
-            .collect::<Outcome<Vec<_>>>()?;
-        let parse_time = |text| {
-            let time = time_spec::parse_past(text);
-            time.map_err(|_| complain(&format!("Invalid time specification (pos=0): {text}")))
-        };
-        // Slurm's times are whole seconds, so a period has all of its first and last second.
-        let whole = |time| Timestamp(values::seconds(time) * 1_000_000);
-        let given_start = options.value("starttime").map(parse_time).transpose()?;
-        let start = match given_start {
-            None if !targets.is_empty() => None,
-            None => Some(parse_time(if states.is_empty() { "today" } else { "now" })?),
-            given => given,
-        };
-        let end = options.value("endtime").map(parse_time).transpose()?;
-        let end = end.or(given_start.filter(|_| !states.is_empty()));
-        let (start, end) = (
-            start.map(whole),
-            end.map(|end| Timestamp(whole(end).0 + 999_999)),
-        );
-        if let Some((start, end)) = start.zip(end).filter(|(start, end)| start > end) {
-            let (start, end) = (values::time(start), values::time(end));
-            return Err(Failure::new(format!(
-                "Start time ({start}) requested is after end time ({end})."
-            )));
-        }
-        let range = |name| {
-            let range = options.parsed(name, node_range)?;
-            Outcome::Ok(range.map(|(least, most)| least.into()..=most.unwrap_or(least).into()))
-        };
-        let limit = |name| {
-            let limit = options.parsed(name, units::parse_time_limit)?;
-            Outcome::Ok(limit.map(|limit| limit.unwrap_or(Duration::MAX)))
-        };
-        let longest = limit("timelimit-max")?;
-        Ok(Self {
-            start,
-            end,
-            lists_blocked: !targets.is_empty() && states.is_empty(),
-            states,
-            groups: options.list("gid"),
-            features: options.list("constraints"),
-            reasons: options.list("reason"),
-            nodes: range("nnodes")?,
-            cpus: range("ncpus")?,
-            time_limits: limit("timelimit-min")?
-                .map(|shortest| shortest..=longest.unwrap_or(shortest)),
-        })
-    }
-
-    /// Whether something that lasted from `from` until `to` reached into the period. `None` is now.
-    fn overlaps(&self, from: Option<Timestamp>, to: Option<Timestamp>) -> bool {
-        from.is_some_and(|from| self.end.is_none_or(|end| from <= end))
-            && to.is_none_or(|to| Some(to) >= self.start)
-    }
-
-    fn includes(&self, job: &Job, state: State) -> bool {
-        let (info, gid) = (&job.info, job.extras.gid);
-        let is_early = job.extras.wait == Some(WaitReason::BeginTime);
-        let eligible = job
-            .extras
-            .eligible_time
-            .filter(|&time| !is_early || Some(time) <= self.end);
-        let had = |&wanted: &State| match wanted {
-            State::PENDING => self.overlaps(eligible, info.start_time.or(info.end_time)),
-            State::RUNNING => self.overlaps(info.start_time, info.end_time),
-            _ => wanted == state && self.overlaps(info.end_time, info.end_time),
-        };
-        let is_listed = eligible.is_some() || self.lists_blocked || info.end_time.is_some();
-        let constraint = job.extras.request.constraint.as_deref().unwrap_or_default();
-        let has_feature = |name: &&str| {
-            constraint
-                .split(|c| "&|,[]()!".contains(c))
-                .any(|own| own == *name)
-        };
-        let is_group = |group: &&str| group.parse() == Ok(gid) || *group == values::group_name(gid);
-        is_listed
-            && self.overlaps(Some(info.submit_time), info.end_time)
-            && (self.states.is_empty() || self.states.iter().any(had))
-            && (self.groups.is_empty() || self.groups.iter().any(is_group))
-            && self.features.iter().all(has_feature)
-            && (self.reasons.is_empty()
-                || self
-                    .reasons
-                    .iter()
-                    .any(|reason| reason.eq_ignore_ascii_case(blocking_reason(job))))
-            && self
-                .nodes
-                .as_ref()
-                .is_none_or(|range| range.contains(&job.tres().nodes))
-            && self
-                .cpus
-                .as_ref()
-                .is_none_or(|range| range.contains(&job.tres().cpus))
-            && self
-                .time_limits
-                .as_ref()
-                .is_none_or(|range| range.contains(&info.time_limit.unwrap_or(Duration::MAX)))
-    }
-
-    /// Moves the starts and ends of a job and its steps into the period.
-    fn truncate(&self, job: &mut Job) {
-        let last = self.end.unwrap_or(job.now).min(job.now);
-        let cut = |start: &mut Option<Timestamp>, end: &mut Option<Timestamp>| {
-            let into_period = |time: Timestamp| time.min(last).max(self.start.unwrap_or_default());
-            (*start, *end) = (
-                start.map(into_period),
-                end.or(start.and(Some(last))).map(into_period),
-            );
-        };
-        cut(&mut job.info.start_time, &mut job.info.end_time);
-        let steps = job
-            .extras
-            .steps
-            .iter_mut()
-            .flat_map(|log| &mut Arc::make_mut(log).records);
-        steps.for_each(|step| cut(&mut step.began, &mut step.ended));
-    }
 }

@@ -3,14 +3,14 @@
 use std::cmp::Reverse;
 use std::ffi::OsString;
 
-use banyan_api::Client;
-use banyan_api::message::{Change, ErrorKind, JobFilter, Request};
+use banyan_api::message::{Change, JobFilter};
 use banyan_api::report::Parts;
 use banyan_jobspec::values::signal_number;
 use banyan_sched::{JobState, Role, Signal};
 
 use super::cluster::{Cluster, INVALID_JOB, failure_of, is_denial, recent_jobs};
-use super::job::{self, Job};
+use super::job::Job;
+use super::job_list;
 use super::selection::Selection;
 use super::states::State;
 use super::syntax::Support::{Accepted, Does, Refused};
@@ -51,16 +51,24 @@ const SYNTAX: Syntax = Syntax {
 };
 
 const KILL: u8 = libc::SIGKILL as u8;
+/// Slurm's text for a signal to a job that has not started.
+const PENDING: &str = "Job is pending execution";
+/// Slurm's text for a job or step that has ended.
+const ENDED: &str = "Job/step already completing or completed";
 
 /// What is done to the jobs.
 #[derive(Clone, Copy, PartialEq)]
 enum Action {
     Cancel,
-    Signal {
-        number: u8,
-        reaches_script: bool,
-        reaches_steps: bool,
-    },
+    Signal(Delivery),
+}
+
+/// A signal, and which of a job's processes get it.
+#[derive(Clone, Copy, PartialEq)]
+struct Delivery {
+    number: u8,
+    reaches_script: bool,
+    reaches_steps: bool,
 }
 
 struct Cancellation<'a> {
@@ -78,12 +86,7 @@ pub fn scancel(words: Vec<OsString>) -> Outcome {
             return Err(Failure::new(format!("Invalid job id {list}")));
         }
         let ids = options.operands.iter().flat_map(|list| split_list(list));
-        let target = |id| {
-            cluster
-                .target(id)
-                .ok_or_else(|| Failure::new(format!("Invalid job id {id}")))
-        };
-        let targets = ids.map(target).collect::<Outcome<Vec<_>>>()?;
+        let targets = cluster.targets(ids, |id| Failure::new(format!("Invalid job id {id}")))?;
         let mut selection = Selection::new(&options)?;
         // Unlike the other commands, this one takes a single name.
         selection.names = Vec::from_iter(options.value("name").map(str::to_owned));
@@ -134,11 +137,11 @@ fn chosen_action(options: &Options) -> Outcome<Action> {
     let (is_batch, is_full) = (options.has("batch"), options.has("full"));
     Ok(match number == KILL && (is_full || !is_batch) {
         true => Action::Cancel,
-        false => Action::Signal {
+        false => Action::Signal(Delivery {
             number,
             reaches_script: is_batch || is_full,
             reaches_steps: is_full || !is_batch,
-        },
+        }),
     })
 }
 
@@ -156,8 +159,8 @@ fn chosen_state(options: &Options) -> Outcome<Option<State>> {
 impl Cancellation<'_> {
     /// Acts on the jobs that the filters have selected. Those that the user may not control are left alone.
     async fn of_selected(&self, mut jobs: Vec<&Job>) -> Outcome {
-        jobs.retain(|job| self.action == Action::Cancel || job.info.state == JobState::Running);
-        let (own, others) = by_owner(self.confirmed(jobs)?);
+        jobs.retain(|job| self.action == Action::Cancel || has_nodes(job));
+        let [own, others] = job_list::by_owner(self.confirmed(jobs)?);
         self.apply(self.action, own).await?;
         match self.apply(self.action, others).await {
             Err(failure) if is_denial(&failure) => Ok(()),
@@ -174,7 +177,7 @@ impl Cancellation<'_> {
     ) -> Outcome {
         let (mut outcome, mut whole) = (Ok(()), Vec::new());
         for target in targets {
-            let named = job::named(jobs, &target.job);
+            let named = job_list::named(jobs, &target.job);
             let mut active = Vec::from_iter(
                 named
                     .iter()
@@ -190,9 +193,9 @@ impl Cancellation<'_> {
                 _ if active.is_empty() => Ok(()),
                 Some(step) => self.apply_to_step(step, active).await,
                 None if self.action != Action::Cancel
-                    && active.iter().all(|job| job.info.start_time.is_none()) =>
+                    && !active.iter().any(|job| has_nodes(job)) =>
                 {
-                    Err(Failure::new("Job is pending execution"))
+                    Err(Failure::new(PENDING))
                 }
                 None => {
                     whole.extend(active);
@@ -201,9 +204,7 @@ impl Cancellation<'_> {
             };
             outcome = outcome.and(result.map_err(|failure| kill_error(&target.text, failure)));
         }
-        let (own, others) = by_owner(whole);
-        // A change is refused as a whole, so the jobs of others must not be in the same one as the user's.
-        for jobs in [own, others] {
+        for jobs in job_list::by_owner(whole) {
             let id = jobs.first().map(|job| job.id()).unwrap_or_default();
             let result = self.apply(self.action, jobs).await;
             outcome = outcome.and(result.map_err(|failure| kill_error(&id, failure)));
@@ -221,7 +222,7 @@ impl Cancellation<'_> {
             console::warn(&format!("Terminating job {}", target.text));
         }
         let reason = match has_ended && is_cancel {
-            true => "Job/step already completing or completed",
+            true => ENDED,
             false => INVALID_JOB,
         };
         let failure = kill_error(&target.text, Failure::new(reason));
@@ -264,25 +265,44 @@ impl Cancellation<'_> {
         if self.options.has("verbose") {
             jobs.iter().for_each(|job| match action {
                 Action::Cancel => console::warn(&format!("Terminating job {}", job.id())),
-                Action::Signal { number, .. } => {
+                Action::Signal(Delivery { number, .. }) => {
                     console::warn(&format!("Signal {number} to job {}", job.id()))
                 }
             });
         }
-        let Action::Signal {
+        let Action::Signal(delivery) = action else {
+            // Pending and newer jobs go first, so that none starts because an earlier one has gone.
+            jobs.sort_by_key(|job| (job.info.state != JobState::Pending, Reverse(job.info.id)));
+            let cancel = |jobs| Ok(Change::Cancel(jobs));
+            return self.cluster.change_jobs(&jobs, cancel).await;
+        };
+        let in_state = |state| {
+            jobs.iter()
+                .copied()
+                .filter(move |job| job.info.state == state)
+        };
+        self.signal(delivery, &Vec::from_iter(in_state(JobState::Running)))
+            .await?;
+        // A job that is starting has no process to signal yet.
+        let mut outcome = Ok(());
+        for job in in_state(JobState::Starting) {
+            let result = match self.cluster.state_after_start(job).await? {
+                JobState::Running => self.signal(delivery, &[job]).await,
+                JobState::Pending => Err(Failure::new(PENDING)),
+                _ => Err(Failure::new(ENDED)),
+            };
+            outcome = outcome.and(result.map_err(|failure| kill_error(&job.id(), failure)));
+        }
+        outcome
+    }
+
+    /// Sends a signal to running jobs.
+    async fn signal(&self, delivery: Delivery, jobs: &[&Job]) -> Outcome {
+        let Delivery {
             number,
             reaches_script,
             reaches_steps,
-        } = action
-        else {
-            // Pending and newer jobs go first, so that none starts because an earlier one has gone.
-            jobs.sort_by_key(|job| (job.info.state != JobState::Pending, Reverse(job.info.id)));
-            return self
-                .cluster
-                .change_jobs(&jobs, |jobs| Ok(Change::Cancel(jobs)))
-                .await;
-        };
-        jobs.retain(|job| job.info.state == JobState::Running);
+        } = delivery;
         for (is_wanted, skips_children) in [(reaches_steps, false), (reaches_script, true)] {
             // The tasks of a job without a script get the signal once.
             let is_reached = |job: &&Job| {
@@ -302,68 +322,69 @@ impl Cancellation<'_> {
     }
 
     async fn apply_to_step(&self, step: &StepName, jobs: Vec<&Job>) -> Outcome {
-        let number = match self.action {
-            Action::Cancel => None,
-            Action::Signal { number, .. } => Some(number),
-        };
-        let is_running = |job: &&Job| job.info.state == JobState::Running;
         let has_tasks = |job: &&Job| job.extras.role != Role::Subinstance;
-        match step {
-            _ if !jobs.iter().any(is_running) => Err(Failure::new(INVALID_JOB)),
-            StepName::Batch if jobs.iter().all(|job| job.is_batch()) => {
-                let action = Action::Signal {
-                    number: number.unwrap_or(KILL),
+        match (step, self.action) {
+            _ if !jobs.iter().any(|job| has_nodes(job)) => Err(Failure::new(INVALID_JOB)),
+            (StepName::Batch, _) if !jobs.iter().all(|job| job.is_batch()) => {
+                Err(Failure::new(INVALID_JOB))
+            }
+            // A job ends with its script.
+            (StepName::Batch, Action::Cancel) => self.apply(Action::Cancel, jobs).await,
+            (StepName::Batch, Action::Signal(delivery)) => {
+                let to_script = Delivery {
                     reaches_script: true,
                     reaches_steps: false,
+                    ..delivery
                 };
-                self.apply(action, jobs).await
+                self.apply(Action::Signal(to_script), jobs).await
             }
-            StepName::Numbered(name) if !jobs.iter().any(has_tasks) => {
-                self.apply_inside(name, number).await
+            (StepName::Numbered(name), _) if !jobs.iter().any(has_tasks) => {
+                self.apply_inside(name).await
             }
-            StepName::Numbered(name) if name.id.step() == 0 => self.apply(self.action, jobs).await,
+            (StepName::Numbered(name), _) if name.is_first_step() => {
+                self.apply(self.action, jobs).await
+            }
             _ => Err(Failure::new(INVALID_JOB)),
         }
     }
 
-    /// Cancels a job of the instance inside another job, or sends it the signal `number`.
-    async fn apply_inside(&self, name: &JobName, number: Option<u8>) -> Outcome {
-        let mut names = vec![name.clone()];
-        // A step of an earlier attempt has ended.
-        if !self
+    /// Acts on jobs of the instance inside another job.
+    async fn apply_inside(&self, name: &JobName) -> Outcome {
+        let (mut names, mut jobs) = (vec![name.clone()], Vec::new());
+        // A step of an earlier attempt has ended, and its instance is gone.
+        if self
             .cluster
             .instances
             .take_recorded(&mut names)
             .await?
             .is_empty()
         {
-            return Ok(());
-        }
-        let send = async |mut client: Client, jobs| {
-            let change = match number.map(Signal::from) {
-                Some(signal) => Change::Signal { jobs, signal },
-                None => Change::Cancel(jobs),
-            };
-            match client.call(Request::Change(change)).await {
-                Err(error) if error.kind() == Some(ErrorKind::NotFound) => {
-                    Err(Failure::new(INVALID_JOB))
-                }
-                result => Ok(result.map(drop)?),
+            jobs = self.cluster.jobs_named(name).await?;
+            if jobs.is_empty() {
+                return Err(Failure::new(INVALID_JOB));
             }
-        };
-        self.cluster.instances.for_each(names, send).await
+        }
+        let active = Vec::from_iter(jobs.iter().filter(|job| !job.info.state.has_ended()));
+        match self.action {
+            Action::Signal(_) if active.is_empty() => Err(Failure::new(ENDED)),
+            Action::Signal(_) if !active.iter().any(|job| has_nodes(job)) => {
+                Err(Failure::new(PENDING))
+            }
+            action => self.apply(action, active).await,
+        }
     }
 }
 
-/// Splits `jobs` into this user's and the others.
-fn by_owner(jobs: Vec<&Job>) -> (Vec<&Job>, Vec<&Job>) {
-    let uid = nix::unistd::geteuid().as_raw();
-    jobs.into_iter().partition(|job| job.extras.uid == uid)
+/// Whether `job` runs, or is about to.
+fn has_nodes(job: &Job) -> bool {
+    matches!(job.info.state, JobState::Starting | JobState::Running)
 }
 
-/// Reports a failure for the job with this id at once, so that the command can go on.
+/// Reports a failure for the job with this id at once, so that the command can go on. One without a message has
+/// been reported.
 fn kill_error(id: &str, failure: Failure) -> Failure {
-    let reason = failure.message.unwrap_or_default();
-    report_error(&format!("Kill job error on job id {id}: {reason}"));
+    if let Some(reason) = failure.message {
+        report_error(&format!("Kill job error on job id {id}: {reason}"));
+    }
     Failure::silent(1)
 }

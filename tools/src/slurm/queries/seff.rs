@@ -39,7 +39,7 @@ pub fn seff(words: Vec<OsString>) -> Outcome {
             return Err(Failure::silent(1));
         };
         let not_found = || complain("Job not found.").with_status(2);
-        let targets = [cluster.target(id).ok_or_else(not_found)?];
+        let targets = cluster.job_targets([id.as_str()], |_| not_found()).await?;
         let jobs = cluster
             .jobs(&targets, JobFilter::default(), Parts::default())
             .await?;

@@ -99,7 +99,7 @@ pub fn sinfo(words: Vec<OsString>) -> Outcome {
             .unwrap_or(default_order)
             .replace("#P", "#");
         let order = Order::parse(NODE_FIELDS, &order)?;
-        let render = async || {
+        let render = async |preface| {
             let mut format = chosen_format(&options).reported();
             let reads_events = format
                 .fields()
@@ -120,7 +120,7 @@ pub fn sinfo(words: Vec<OsString>) -> Outcome {
             if options.last_of(&["format", "Format"]).is_none() {
                 format.widen("NP", &groups);
             }
-            Ok(format.render(order.sorted(&groups), !options.has("noheader")))
+            format.print(preface, order.sorted(&groups), !options.has("noheader"))
         };
         options.print_listing(render).await
     })
@@ -171,7 +171,10 @@ fn group(
         Grouping::Merged => options.has("exact"),
         Grouping::Summed => false,
     };
-    let keys = Vec::from_iter(format.fields().filter(|field| splits(field.tag)));
+    let mut keys = Vec::from_iter(format.fields().filter(|field| splits(field.tag)));
+    // Each line keeps a value for each key, so a format that repeats a field must not add keys.
+    keys.sort_by_key(|field| field.name);
+    keys.dedup_by_key(|field| field.name);
     let (wanted, is_by_node) = (options.list("partition"), options.has("Node"));
     let shows_empty = !is_by_node && keys.iter().any(|field| "PR".contains(field.letter));
     let nodes = Vec::from_iter(nodes.into_iter().map(Rc::new));

@@ -11,8 +11,9 @@ use banyan_sched::{JobState, units};
 
 use super::cluster::{Cluster, INVALID_JOB, failure_of, recent_jobs};
 use super::format::{Field, Format, Order};
-use super::job::{self, Job};
+use super::job::Job;
 use super::job_fields::{self, EXPANDS_PATTERNS, JOB_FIELDS, Needs, STEP_FIELDS};
+use super::job_list;
 use super::selection::Selection;
 use super::states::State;
 use super::step::Step;
@@ -104,16 +105,16 @@ async fn list_jobs(options: &Options, listing: &Listing<'_>) -> Outcome {
     let format = chosen_format(options, JOB_FIELDS, default_format).reported();
     let order = Order::parse(JOB_FIELDS, options.value("sort").unwrap_or(default_order))?;
     let parts = job_fields::parts(format.fields().chain(order.fields()).map(|field| field.tag));
-    let render = async || {
+    let render = async |preface| {
         let mut jobs = listing.jobs(parts).await?;
         if !options.has("array") {
-            jobs = job::fold(jobs, target::are_whole(&listing.targets));
+            jobs = job_list::fold(jobs, target::are_whole(&listing.targets));
         }
         if options.has("priority") {
             jobs = jobs.iter().flat_map(in_each_partition).collect();
             jobs.retain(|job| listing.selection.includes(job));
         }
-        Ok(format.render(order.sorted(&jobs), !options.has("noheader")))
+        format.print(preface, order.sorted(&jobs), !options.has("noheader"))
     };
     options.print_listing(render).await
 }
@@ -126,12 +127,12 @@ async fn list_steps(options: &Options, mut listing: Listing<'_>) -> Outcome {
         steps: true,
         ..Parts::default()
     };
-    let render = async || {
+    let render = async |preface| {
         let (jobs, targets) = (listing.jobs(parts).await?, &listing.targets);
         let mut steps = Vec::from_iter(jobs.into_iter().flat_map(Step::active_in));
         steps.retain(|step| names.is_empty() || names.contains(&step.record.name));
         steps.retain(|step| targets.is_empty() || targets.iter().any(|target| step.is_in(target)));
-        Ok(format.render(order.sorted(&steps), !options.has("noheader")))
+        format.print(preface, order.sorted(&steps), !options.has("noheader"))
     };
     options.print_listing(render).await
 }
@@ -145,7 +146,11 @@ fn chosen_format<R>(
     let is_plain = options
         .last_of(&["long", "start", "steps", "only-job-state"])
         .is_none();
-    let variable = |name| std::env::var(name).ok().filter(|_| is_plain);
+    let variable = |name| {
+        std::env::var(name)
+            .ok()
+            .filter(|text| is_plain && !text.is_empty())
+    };
     let given = options.last_of(&["format", "Format"]);
     match (given, variable("SQUEUE_FORMAT"), variable("SQUEUE_FORMAT2")) {
         (Some(("format", text)), ..) => Format::from_letters(fields, text),
@@ -182,10 +187,10 @@ impl<'a> Listing<'a> {
         if ids.is_empty() && !options.operands.is_empty() {
             return Err(Failure::new("Invalid job id: "));
         }
-        let target = |id| {
-            cluster
-                .target(id)
-                .ok_or_else(|| Failure::new(format!("Invalid job id: {id}")))
+        let invalid = |id: &str| Failure::new(format!("Invalid job id: {id}"));
+        let targets = match options.has("steps") {
+            true => cluster.targets(ids, invalid)?,
+            false => cluster.job_targets(ids, invalid).await?,
         };
         let selection = Selection::new(options)?;
         for user in selection.unknown_users() {
@@ -208,7 +213,7 @@ impl<'a> Listing<'a> {
         };
         Ok(Self {
             cluster,
-            targets: ids.into_iter().map(target).collect::<Outcome<_>>()?,
+            targets,
             selection,
             states: chosen_states(options)?,
             longer_than: time("running-over")?,
@@ -248,12 +253,10 @@ fn chosen_states(options: &Options) -> Outcome<Vec<State>> {
     if words.iter().any(|word| word.eq_ignore_ascii_case("all")) {
         return Ok(State::ALL.into());
     } else if words.is_empty() {
-        return Ok(ACTIVE[..if options.has("start") {
-            1
-        } else {
-            ACTIVE.len()
-        }]
-            .into());
+        return Ok(match options.has("start") {
+            true => vec![State::PENDING],
+            false => ACTIVE.into(),
+        });
     }
     let parse = |word| {
         State::parse(word).ok_or_else(|| {

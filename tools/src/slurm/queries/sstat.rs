@@ -10,6 +10,7 @@ use super::accounting_fields::{FIELDS, Record};
 use super::cluster::{Cluster, recent_jobs};
 use super::columns::{Columns, list_of_names};
 use super::job::Job;
+use super::job_list;
 use super::step::Step;
 use super::syntax::Support::{Does, Refused};
 use super::syntax::{Syntax, report_error, split_list};
@@ -73,12 +74,9 @@ pub fn sstat(words: Vec<OsString>) -> Outcome {
         )?;
         let mut ids = options.list("jobs");
         ids.extend(options.operands.iter().flat_map(|list| split_list(list)));
-        let target = |id| {
-            cluster
-                .target(id)
-                .ok_or_else(|| Failure::new(format!("Bad job/step specified: {id}")))
-        };
-        let targets = ids.into_iter().map(target).collect::<Outcome<Vec<_>>>()?;
+        let targets = cluster.targets(ids, |id| {
+            Failure::new(format!("Bad job/step specified: {id}"))
+        })?;
         if targets.is_empty() {
             return Err(Failure::new("You didn't give me any jobs to stat."));
         }
@@ -87,24 +85,26 @@ pub fn sstat(words: Vec<OsString>) -> Outcome {
             ..Parts::default()
         };
         let jobs = cluster.jobs(&targets, recent_jobs(), parts).await?;
-        console::print(columns.header())?;
+        let mut text = String::new();
+        columns.push_header(&mut text)?;
         for target in &targets {
-            let (mut text, named) = (String::new(), super::job::named(&jobs, &target.job));
-            for job in named
+            let (mut steps, named) = (Vec::new(), job_list::named(&jobs, &target.job));
+            for &job in named
                 .iter()
                 .filter(|job| job.info.state == JobState::Running)
             {
-                for step in
-                    measured_steps(&cluster, Job::clone(job), target, options.has("allsteps"))
-                        .await?
-                {
-                    columns.push(&mut text, &Record::Step(&step));
-                }
+                steps.extend(
+                    measured_steps(&cluster, job.clone(), target, options.has("allsteps")).await?,
+                );
             }
-            match (named.is_empty(), text.is_empty()) {
-                (true, _) => report_error(&format!("couldn't get steps for job {}", target.text)),
-                (false, true) => report_error(&format!("No steps running for job {}", target.text)),
-                (false, false) => console::print(text)?,
+            for step in &steps {
+                columns.push(&mut text, &Record::Step(step))?;
+            }
+            console::print(std::mem::take(&mut text))?;
+            if named.is_empty() {
+                report_error(&format!("couldn't get steps for job {}", target.text));
+            } else if steps.is_empty() {
+                report_error(&format!("No steps running for job {}", target.text));
             }
         }
         Ok(())

@@ -6,9 +6,10 @@ use std::time::Duration;
 use banyan_sched::{JobState, Role, StepRecord, Usage};
 
 use super::job::Job;
+use super::sizes::Tres;
 use super::states::State;
 use super::target::{StepName, Target};
-use super::values::{self, Tres};
+use super::values;
 
 /// One step.
 #[derive(Clone)]
@@ -103,11 +104,7 @@ impl Step {
                 None => true,
                 Some(StepName::Batch) => self.is_batch,
                 Some(StepName::Absent) => false,
-                Some(StepName::Numbered(_)) if self.is_batch => false,
-                Some(StepName::Numbered(name)) => match self.record.array {
-                    Some((array, index)) if array == name.id.step() => name.includes(Some(index)),
-                    _ => self.record.number == name.id.step() && name.includes(None),
-                },
+                Some(StepName::Numbered(name)) => !self.is_batch && name.names_step(&self.record),
             }
     }
 

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use super::cluster::Cluster;
+use super::sizes;
 use super::values;
 use crate::console;
 use crate::failure::{Failure, Outcome};
@@ -76,7 +77,7 @@ impl Syntax {
                 "No cluster '{name}' known by database. The only cluster is '{CLUSTER_NAME}'."
             )));
         }
-        values::set_units(options.value("units"), options.has("noconvert"))?;
+        sizes::set_units(options.value("units"), options.has("noconvert"))?;
         block_on(command(options, Cluster::current()))
     }
 
@@ -216,19 +217,19 @@ impl Options {
         value.transpose()
     }
 
-    /// Prints the result of `listing`: once, or with `--iterate` for ever. With a header, the cluster's name
-    /// and the time may come first.
-    pub async fn print_listing(&self, listing: impl AsyncFn() -> Outcome<String>) -> Outcome {
+    /// Calls `print` once, or with `--iterate` for ever. It gets the lines that come before the header, such as
+    /// the cluster's name and the time.
+    pub async fn print_listing(&self, print: impl AsyncFn(String) -> Outcome) -> Outcome {
         let interval = self.parsed("iterate", str::parse::<std::num::NonZeroU32>)?;
         loop {
-            let (listing, mut text) = (listing().await?, String::new());
+            let mut text = String::new();
             if !self.has("noheader") && (interval.is_some() || self.has("long")) {
                 text += &format!("{}\n", values::date_line());
             }
             if !self.has("noheader") && self.has("clusters") {
                 text += &format!("CLUSTER: {CLUSTER_NAME}\n");
             }
-            console::print(text + &listing)?;
+            print(text).await?;
             let Some(seconds) = interval else {
                 return Ok(());
             };
@@ -254,6 +255,12 @@ pub fn complain(line: &str) -> Failure {
     let line = console::escape(line) + "\n";
     // There is nowhere left to report that this failed.
     let _ = console::write(banyan_api::stream::OutputChannel::Stderr, line.as_bytes());
+    Failure::silent(1)
+}
+
+/// Writes `NAME: fatal: MESSAGE` to standard error, and returns a failure with status 1.
+pub fn fatal(message: &str) -> Failure {
+    console::warn(&format!("fatal: {message}"));
     Failure::silent(1)
 }
 

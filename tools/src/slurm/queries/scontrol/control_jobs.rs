@@ -2,7 +2,6 @@
 
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
-use std::time::Duration;
 
 use banyan_api::Client;
 use banyan_api::message::{Change, JobFilter};
@@ -13,15 +12,14 @@ use super::{keyword, unsupported};
 use crate::console;
 use crate::failure::{Context, Failure, Outcome};
 use crate::slurm::queries::cluster::{Cluster, INVALID_JOB, recent_jobs};
-use crate::slurm::queries::job::{self, Job};
+use crate::slurm::queries::job::Job;
+use crate::slurm::queries::job_list;
 use crate::slurm::queries::syntax::{complain, split_list};
 
 /// Slurm's text for a change to a job that has ended.
 const ALREADY_ENDED: &str = "Job has already finished";
 /// Slurm's text for a change that only a pending job can take.
 pub const NOT_PENDING: &str = "Job is no longer pending execution";
-/// How often `wait_job` looks at its job.
-const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Calls `change` for each id in `words`, with those of its jobs that have not ended. A word may be a list,
 /// `JobId=LIST` or `JobName=NAME`. A failure is reported, and does not keep `change` from the other ids.
@@ -48,11 +46,11 @@ pub async fn for_each_id(
             _ => ids.extend(split_list(word)),
         }
     }
-    let target = |id| {
-        let target = cluster.target(id).filter(|target| target.step.is_none());
-        target.ok_or_else(|| complain(&format!("{INVALID_JOB} for job {id}")))
-    };
-    let targets = ids.into_iter().map(target).collect::<Outcome<Vec<_>>>()?;
+    let invalid = |id: &str| complain(&format!("{INVALID_JOB} for job {id}"));
+    let targets = cluster.job_targets(ids, invalid).await?;
+    if let Some(step) = targets.iter().find(|target| target.step.is_some()) {
+        return Err(invalid(&step.text));
+    }
     let jobs = match targets.is_empty() {
         true if by_name.is_empty() => return Err(complain(INVALID_JOB)),
         true => Vec::new(),
@@ -64,13 +62,16 @@ pub async fn for_each_id(
     };
     let by_id = targets
         .iter()
-        .map(|target| (&*target.text, job::named(&jobs, &target.job)));
+        .map(|target| (&*target.text, job_list::named(&jobs, &target.job)));
+    let by_name = by_name.iter().flat_map(|(name, jobs)| {
+        let mut groups = Vec::from(job_list::by_owner(Vec::from_iter(jobs)));
+        groups.retain(|jobs| !jobs.is_empty());
+        // An unknown name is reported like an unknown id.
+        groups.resize(groups.len().max(1), Vec::new());
+        groups.into_iter().map(|jobs| (*name, jobs))
+    });
     let mut outcome = Ok(());
-    for (id, mut jobs) in by_id.chain(
-        by_name
-            .iter()
-            .map(|(name, jobs)| (*name, Vec::from_iter(jobs))),
-    ) {
+    for (id, mut jobs) in by_id.chain(by_name) {
         let is_known = !jobs.is_empty();
         jobs.retain(|job| !job.info.state.has_ended());
         let result = match jobs.is_empty() {
@@ -146,11 +147,11 @@ pub async fn requeue(cluster: &Cluster, words: &[&str], is_held: bool) -> Outcom
 
 /// The jobs of one id, whether or not they have ended. There is at least one.
 async fn jobs_of(cluster: &Cluster, id: &str) -> Outcome<Vec<Job>> {
-    let target = cluster
-        .target(id)
-        .ok_or_else(|| Failure::new(INVALID_JOB))?;
+    let targets = cluster
+        .job_targets([id], |_| Failure::new(INVALID_JOB))
+        .await?;
     let jobs = cluster
-        .jobs(&[target], JobFilter::default(), Parts::default())
+        .jobs(&targets, JobFilter::default(), Parts::default())
         .await?;
     if jobs.is_empty() {
         Err(Failure::new(INVALID_JOB))
@@ -161,12 +162,10 @@ async fn jobs_of(cluster: &Cluster, id: &str) -> Outcome<Vec<Job>> {
 
 /// Runs `wait_job`: waits while the job's nodes prepare, and fails unless the job then runs.
 pub async fn wait_until_ready(cluster: &Cluster, id: &str) -> Outcome {
-    loop {
-        match jobs_of(cluster, id).await?[0].info.state {
-            JobState::Running => return Ok(()),
-            JobState::Starting => tokio::time::sleep(POLL_INTERVAL).await,
-            _ => return Err(Failure::new(format!("Job {id} no longer running"))),
-        }
+    let jobs = jobs_of(cluster, id).await?;
+    match cluster.state_after_start(&jobs[0]).await? {
+        JobState::Running => Ok(()),
+        _ => Err(Failure::new(format!("Job {id} no longer running"))),
     }
 }
 

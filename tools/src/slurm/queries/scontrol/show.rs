@@ -17,8 +17,9 @@ use crate::slurm::VERSION;
 use crate::slurm::queries::cluster::{Cluster, MIN_JOB_AGE_SECONDS, failure_of};
 use crate::slurm::queries::node::{Node, partition_state};
 use crate::slurm::queries::node_fields::load;
+use crate::slurm::queries::sizes::Tres;
 use crate::slurm::queries::syntax::complain;
-use crate::slurm::queries::values::{self, Tres, Value};
+use crate::slurm::queries::values::{self, Value};
 
 #[rustfmt::skip]
 const ENTITIES: &[(&str, usize)] = &[

@@ -8,16 +8,21 @@ use super::Session;
 use crate::console;
 use crate::failure::{Failure, Outcome};
 use crate::slurm::queries::cluster::{Cluster, INVALID_JOB, failure_of, recent_jobs};
-use crate::slurm::queries::job::{self, Job, Stream};
+use crate::slurm::queries::job::{Job, Stream};
 use crate::slurm::queries::job_fields::{JOB_FIELDS, derived_exit, submit_host};
+use crate::slurm::queries::job_list;
 use crate::slurm::queries::step::Step;
 use crate::slurm::queries::syntax::split_list;
-use crate::slurm::queries::target::{self, Target};
+use crate::slurm::queries::target;
 use crate::slurm::queries::values::{self, Value};
 
 impl Session {
     pub(super) async fn show_jobs(&self, ids: Option<&str>) -> Outcome {
-        let targets = self.targets(ids)?;
+        let list = split_list(ids.unwrap_or_default());
+        let targets = self.cluster.job_targets(list, invalid_id).await?;
+        if let Some(step) = targets.iter().find(|target| target.step.is_some()) {
+            return Err(invalid_id(&step.text));
+        }
         let parts = Parts {
             texts: true,
             steps: self.has_details,
@@ -31,13 +36,13 @@ impl Session {
                 false => Ok(jobs),
             })
             .map_err(failure_of("slurm_load_jobs"))?;
-        let jobs = job::fold(jobs, target::are_whole(&targets));
+        let jobs = job_list::fold(jobs, target::are_whole(&targets));
         let records = jobs.iter().map(|job| job_record(job, self.has_details));
         self.print_records(records, "No jobs in the system")
     }
 
     pub(super) async fn show_steps(&self, ids: Option<&str>) -> Outcome {
-        let targets = self.targets(ids)?;
+        let targets = (self.cluster).targets(split_list(ids.unwrap_or_default()), invalid_id)?;
         let parts = Parts {
             steps: true,
             ..Parts::default()
@@ -54,12 +59,10 @@ impl Session {
             _ => self.print_records(steps.iter().map(step_record), "No job steps in the system"),
         }
     }
+}
 
-    fn targets(&self, ids: Option<&str>) -> Outcome<Vec<Target>> {
-        let targets = split_list(ids.unwrap_or_default()).map(|id| self.cluster.target(id));
-        let targets: Option<_> = targets.collect();
-        targets.ok_or_else(|| failure_of("scontrol_print_job")(Failure::new(INVALID_JOB)))
-    }
+fn invalid_id(_: &str) -> Failure {
+    failure_of("scontrol_print_job")(Failure::new(INVALID_JOB))
 }
 
 /// Runs `scontrol completing`.
