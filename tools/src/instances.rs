@@ -269,6 +269,18 @@ impl Instances {
         Ok(recorded)
     }
 
+    /// Takes the `outcome` of a command for `names`, which were not recorded when it began. A job may end right
+    /// after its step, and its tunnel then fails. In that case this returns the steps as they are recorded now.
+    pub async fn or_recorded(&self, outcome: Outcome, mut names: Vec<JobName>) -> Outcome<Vec<RecordedStep>> {
+        let Err(failure) = outcome else {
+            return Ok(Vec::new());
+        };
+        match self.take_recorded(&mut names).await {
+            Ok(recorded) if !recorded.is_empty() && names.is_empty() => Ok(recorded),
+            _ => Err(failure),
+        }
+    }
+
     /// Looks up `job`, a job of `instance` as the path of an inner job names it.
     pub async fn enclosing_job(
         &self,

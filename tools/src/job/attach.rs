@@ -7,7 +7,7 @@ use banyan_sched::{JobSelector, JobState};
 use clap::Args;
 
 use super::JobName;
-use super::control::wait_outcome;
+use super::control::{recorded_outcome, wait_outcome};
 use super::list::full_id;
 use crate::console;
 use crate::failure::{Failure, Outcome};
@@ -58,7 +58,8 @@ pub async fn observe(
         }
         Ok(())
     };
-    instances.for_each(names, follow).await
+    let outcome = instances.for_each(names.clone(), follow).await;
+    recorded_outcome(instances.or_recorded(outcome, names).await?)
 }
 
 fn has_ended(job: &JobInfo) -> Failure {

@@ -89,20 +89,14 @@ pub async fn wait(instances: &Instances, WaitArgs { mut jobs, all, any }: WaitAr
         false => wait_for_all(&mut client, &jobs).await,
     };
     let mut outcome = instances.for_each(jobs.clone(), wait).await;
-    // A job may end right after its step, before the step's end has come out of the tunnel.
-    if outcome.is_err()
-        && !any
-        && let Ok(recorded) = instances.take_recorded(&mut jobs).await
-        && !recorded.is_empty()
-        && jobs.is_empty()
-    {
-        outcome = recorded_outcome(recorded);
+    if !any {
+        outcome = (instances.or_recorded(outcome, jobs).await).and_then(recorded_outcome);
     }
     Failure::worse(of_recorded, outcome)
 }
 
 /// The outcome of waiting for steps that have ended.
-fn recorded_outcome(steps: Vec<RecordedStep>) -> Outcome {
+pub fn recorded_outcome(steps: Vec<RecordedStep>) -> Outcome {
     let worst = steps
         .into_iter()
         .max_by_key(|step| step.detail.info.exit_status());
@@ -172,7 +166,8 @@ pub async fn cancel(instances: &Instances, CancelArgs { jobs, filter }: CancelAr
         return outcome;
     }
     let cancel = async |client: &mut Client, jobs| cancel_selected(client, jobs, &filter).await;
-    Failure::worse(outcome, for_known_jobs(instances, unended, cancel).await)
+    let cancelled = for_known_jobs(instances, unended.clone(), cancel).await;
+    Failure::worse(outcome, instances.or_recorded(cancelled, unended).await.map(drop))
 }
 
 /// Like [`Instances::for_each_batch`], but reports the ids that their instance does not know, and runs `command`

@@ -15,7 +15,7 @@ use super::filter::FilterOptions;
 use super::{JobName, follow, summary};
 use crate::console;
 use crate::failure::{Failure, Outcome};
-use crate::instances::Instances;
+use crate::instances::{Instances, RecordedStep};
 use crate::table::{Cell, Table};
 
 #[derive(Args)]
@@ -101,7 +101,26 @@ pub async fn jobs(instances: &Instances, mut args: JobsArgs) -> Outcome {
     };
     let recorded = instances.take_recorded(&mut args.jobs).await?;
     let is_complete = !recorded.is_empty() && args.jobs.is_empty();
-    for step in recorded {
+    add_recorded(recorded, &filter, &mut add)?;
+    if !is_complete {
+        let list = async |client: &mut Client, named| {
+            let filter = JobFilter { named, ..filter.clone() };
+            add(client.jobs(&filter).await?)
+        };
+        let outcome = instances.for_each_batch(args.jobs.clone(), list).await;
+        add_recorded(instances.or_recorded(outcome, args.jobs).await?, &filter, &mut add)?;
+    }
+    match (args.summary, args.json) {
+        (true, true) => console::print_json(&summary::summary_rows(&all)),
+        (true, false) => summary::table(&all).print(),
+        (false, true) => console::print_json(&documents),
+        (false, false) => rows.print_with_summary(|| summary::table(&all)),
+    }
+}
+
+/// Calls `add` for each of the `steps` that passes `filter`.
+fn add_recorded(steps: Vec<RecordedStep>, filter: &JobFilter, mut add: impl FnMut(Vec<JobInfo>) -> Outcome) -> Outcome {
+    for step in steps {
         let info = &step.detail.info;
         if follow::matches_filter(&filter.states, &info.state)
             && follow::matches_filter(&filter.names, &info.name)
@@ -113,23 +132,7 @@ pub async fn jobs(instances: &Instances, mut args: JobsArgs) -> Outcome {
             step.describe(|detail| add(vec![detail.info]))?;
         }
     }
-    if !is_complete {
-        let list = async |client: &mut Client, named| {
-            add(client
-                .jobs(&JobFilter {
-                    named,
-                    ..filter.clone()
-                })
-                .await?)
-        };
-        instances.for_each_batch(args.jobs, list).await?;
-    }
-    match (args.summary, args.json) {
-        (true, true) => console::print_json(&summary::summary_rows(&all)),
-        (true, false) => summary::table(&all).print(),
-        (false, true) => console::print_json(&documents),
-        (false, false) => rows.print_with_summary(|| summary::table(&all)),
-    }
+    Ok(())
 }
 
 /// The table of `jobs`. With `shows_start` it has the estimated start in place of the run time.

@@ -61,14 +61,15 @@ pub async fn logs(instances: &Instances, args: LogsArgs) -> Outcome {
     let mut lacks_files = false;
     for names in args.jobs.chunk_by(|a, b| a.instance == b.instance) {
         let enclosing = enclosing_identity(instances, &names[0].instance).await;
-        let mut names = names.to_vec();
+        let (mut names, mut reader) = (names.to_vec(), FileReader::default());
         for step in instances.take_recorded(&mut names).await? {
-            step.describe(|step| print_recorded(&step, enclosing.as_ref()))?;
+            step.describe(|step| print_recorded(&step, enclosing.as_ref(), &mut reader))?;
         }
         let print_each = async |mut client: Client, jobs: Vec<JobSelector>| {
             let mut logs = JobLogs {
                 client: &mut client,
                 enclosing: enclosing.as_ref(),
+                reader: &mut reader,
                 follow: args.follow,
                 lacks_files: false,
             };
@@ -79,7 +80,10 @@ pub async fn logs(instances: &Instances, args: LogsArgs) -> Outcome {
             Ok(())
         };
         if !names.is_empty() {
-            instances.for_each(names, print_each).await?;
+            let outcome = instances.for_each(names.clone(), print_each).await;
+            for step in instances.or_recorded(outcome, names).await? {
+                step.describe(|step| print_recorded(&step, enclosing.as_ref(), &mut reader))?;
+            }
         }
     }
     match lacks_files {
@@ -89,7 +93,7 @@ pub async fn logs(instances: &Instances, args: LogsArgs) -> Outcome {
 }
 
 /// Prints the files of a step whose instance is gone.
-fn print_recorded(step: &JobDetail, enclosing: Option<&JobIdentity>) -> Outcome {
+fn print_recorded(step: &JobDetail, enclosing: Option<&JobIdentity>, reader: &mut FileReader) -> Outcome {
     if !step.spec.process.has_files() {
         let id = list::full_id(&step.info);
         return Err(Failure::new(format!(
@@ -97,7 +101,7 @@ fn print_recorded(step: &JobDetail, enclosing: Option<&JobIdentity>) -> Outcome 
         )));
     }
     let names = FileNames::new(step, enclosing);
-    FileReader::default().print_new(step, &names)?;
+    reader.print_new(step, &names)?;
     check_visible(step, &names)
 }
 
@@ -105,6 +109,8 @@ fn print_recorded(step: &JobDetail, enclosing: Option<&JobIdentity>) -> Outcome 
 struct JobLogs<'a> {
     client: &'a mut Client,
     enclosing: Option<&'a JobIdentity>,
+    /// The jobs inside one job share it, so that it can go on with their files if that job ends meanwhile.
+    reader: &'a mut FileReader,
     follow: bool,
     /// Whether a job's file was reported as not visible. That does not keep other jobs from being printed.
     lacks_files: bool,
@@ -144,6 +150,9 @@ impl JobLogs<'_> {
     /// Prints the job's stored output, which begins with `current`, and its files.
     async fn print_from(&mut self, job: JobSelector, mut current: OutputPage) -> Outcome {
         let mut printer = Printer::new(Labels::ranks_if(current.label));
+        if job.id.is_outermost() {
+            *self.reader = FileReader::default();
+        }
         let mut files = (!current.files.is_empty()).then(FollowedFiles::default);
         // A gap is output that was dropped. Consecutive gaps are reported in one line. With --follow, the
         // first gap is reported at once.
@@ -196,7 +205,7 @@ impl JobLogs<'_> {
             return Ok(());
         }
         let names = FileNames::new(detail, self.enclosing);
-        files.reader.print_new(detail, &names)?;
+        self.reader.print_new(detail, &names)?;
         let age = list::run_time(&detail.info, super::now());
         let is_young = !detail.info.state.has_ended() && age.is_none_or(|age| age < OPEN_DELAY);
         // A network file system may show a new file late, so `--follow` keeps looking after it has warned.
@@ -214,7 +223,6 @@ impl JobLogs<'_> {
 /// What is known of the files of the job whose output is being printed.
 #[derive(Default)]
 struct FollowedFiles {
-    reader: FileReader,
     /// The job, and when it was looked up.
     detail: Option<(JobDetail, Instant)>,
     /// Whether the files have been looked for on this host.

@@ -45,27 +45,21 @@ pub async fn show(instances: &Instances, args: ShowArgs) -> Outcome {
     if args.script {
         return instances.for_each(vec![args.job], show_script).await;
     }
-    let (mut documents, mut count) = (Vec::new(), 0);
+    let (mut documents, count) = (Vec::new(), std::cell::Cell::new(0));
     let mut is_list = args.job.selector().is_none();
     let enclosing = files::enclosing_identity(instances, &args.job.instance).await;
     let mut add = |mut job: JobDetail| -> Outcome {
         files::expand_file_names(&mut job, enclosing.as_ref());
-        count += 1;
+        count.set(count.get() + 1);
         if args.json {
             documents.push(DetailJson::new(job)?);
             return Ok(());
         }
-        console::print(if count > 1 { "\n" } else { "" })?;
+        console::print(if count.get() > 1 { "\n" } else { "" })?;
         print(&job)
     };
     let mut names = vec![args.job.clone()];
-    for step in instances.take_recorded(&mut names).await? {
-        is_list |= args
-            .job
-            .selector()
-            .is_some_and(|job| job.index.is_none() && job.id != step.detail.info.id);
-        step.describe(&mut add)?;
-    }
+    let mut recorded = instances.take_recorded(&mut names).await?;
     let show_each = async |mut client: Client, jobs: Vec<JobSelector>| {
         for job in jobs {
             match client.job(job).await {
@@ -81,7 +75,13 @@ pub async fn show(instances: &Instances, args: ShowArgs) -> Outcome {
         Ok(())
     };
     if !names.is_empty() {
-        instances.for_each(names, show_each).await?;
+        let outcome = instances.for_each(names.clone(), show_each).await;
+        recorded = instances.or_recorded(outcome, names).await?;
+    }
+    // The members that were shown before their instance went away come first.
+    for step in recorded.into_iter().skip(count.get()) {
+        is_list |= args.job.includes(None) && args.job.id != step.detail.info.id;
+        step.describe(&mut add)?;
     }
     match &documents[..] {
         [] => Ok(()),
@@ -137,7 +137,9 @@ pub async fn timeleft(instances: &Instances, args: TimeleftArgs) -> Outcome {
             }
             Ok(())
         };
-        instances.for_each(names, look_up).await?;
+        let outcome = instances.for_each(names.clone(), look_up).await;
+        let recorded = instances.or_recorded(outcome, names).await?;
+        jobs.extend(recorded.into_iter().map(|step| step.detail.info));
     }
     if let Some(allocation) = enclosing_job {
         let mut parent = allocation.parent_client();
