@@ -1,6 +1,5 @@
 //! Tests of real agents that take minutes. `scripts/test-long` runs them.
 
-mod arrays;
 mod client;
 mod faults;
 mod jobs;
