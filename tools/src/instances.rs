@@ -271,7 +271,11 @@ impl Instances {
 
     /// Takes the `outcome` of a command for `names`, which were not recorded when it began. A job may end right
     /// after its step, and its tunnel then fails. In that case this returns the steps as they are recorded now.
-    pub async fn or_recorded(&self, outcome: Outcome, mut names: Vec<JobName>) -> Outcome<Vec<RecordedStep>> {
+    pub async fn or_recorded(
+        &self,
+        outcome: Outcome,
+        mut names: Vec<JobName>,
+    ) -> Outcome<Vec<RecordedStep>> {
         let Err(failure) = outcome else {
             return Ok(Vec::new());
         };

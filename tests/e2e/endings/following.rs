@@ -101,12 +101,17 @@ fn attach_says_what_it_waits_for() {
 #[test]
 fn a_step_is_followed_to_its_end_although_its_job_ends_with_it() {
     let cluster = Cluster::up(1);
-    cluster.script("step", "echo first; until [ -e go ]; do sleep 0.02; done; echo last");
+    cluster.script(
+        "step",
+        "echo first; until [ -e go ]; do sleep 0.02; done; echo last",
+    );
     cluster.script("job", "exec banyan run -o step.out ./step");
     cluster.run("batch job").ok();
     banyan_tests::wait_until("the step", || cluster.read("step.out") == "first\n");
     let followers = ["logs -f 1.0", "attach 1.0"].map(|line| cluster.spawn(line));
-    followers.iter().for_each(|follower| _ = follower.await_stdout("first", 1));
+    followers
+        .iter()
+        .for_each(|follower| _ = follower.await_stdout("first", 1));
     // So `logs` next looks when the step's instance is gone.
     followers[0].signal(Signal::SIGSTOP);
     cluster.write("go", "");

@@ -167,7 +167,10 @@ pub async fn cancel(instances: &Instances, CancelArgs { jobs, filter }: CancelAr
     }
     let cancel = async |client: &mut Client, jobs| cancel_selected(client, jobs, &filter).await;
     let cancelled = for_known_jobs(instances, unended.clone(), cancel).await;
-    Failure::worse(outcome, instances.or_recorded(cancelled, unended).await.map(drop))
+    Failure::worse(
+        outcome,
+        instances.or_recorded(cancelled, unended).await.map(drop),
+    )
 }
 
 /// Like [`Instances::for_each_batch`], but reports the ids that their instance does not know, and runs `command`

@@ -104,11 +104,18 @@ pub async fn jobs(instances: &Instances, mut args: JobsArgs) -> Outcome {
     add_recorded(recorded, &filter, &mut add)?;
     if !is_complete {
         let list = async |client: &mut Client, named| {
-            let filter = JobFilter { named, ..filter.clone() };
+            let filter = JobFilter {
+                named,
+                ..filter.clone()
+            };
             add(client.jobs(&filter).await?)
         };
         let outcome = instances.for_each_batch(args.jobs.clone(), list).await;
-        add_recorded(instances.or_recorded(outcome, args.jobs).await?, &filter, &mut add)?;
+        add_recorded(
+            instances.or_recorded(outcome, args.jobs).await?,
+            &filter,
+            &mut add,
+        )?;
     }
     match (args.summary, args.json) {
         (true, true) => console::print_json(&summary::summary_rows(&all)),
@@ -119,7 +126,11 @@ pub async fn jobs(instances: &Instances, mut args: JobsArgs) -> Outcome {
 }
 
 /// Calls `add` for each of the `steps` that passes `filter`.
-fn add_recorded(steps: Vec<RecordedStep>, filter: &JobFilter, mut add: impl FnMut(Vec<JobInfo>) -> Outcome) -> Outcome {
+fn add_recorded(
+    steps: Vec<RecordedStep>,
+    filter: &JobFilter,
+    mut add: impl FnMut(Vec<JobInfo>) -> Outcome,
+) -> Outcome {
     for step in steps {
         let info = &step.detail.info;
         if follow::matches_filter(&filter.states, &info.state)

@@ -93,7 +93,11 @@ pub async fn logs(instances: &Instances, args: LogsArgs) -> Outcome {
 }
 
 /// Prints the files of a step whose instance is gone.
-fn print_recorded(step: &JobDetail, enclosing: Option<&JobIdentity>, reader: &mut FileReader) -> Outcome {
+fn print_recorded(
+    step: &JobDetail,
+    enclosing: Option<&JobIdentity>,
+    reader: &mut FileReader,
+) -> Outcome {
     if !step.spec.process.has_files() {
         let id = list::full_id(&step.info);
         return Err(Failure::new(format!(
