@@ -158,10 +158,13 @@ fn sockets_and_threads_are_counted_and_bound() {
     ];
     let last_words = r"2>&1 | sort | sed 's/.*rank.* //; s/^banyan: //' | xargs";
     let lines = cases.map(|(options, _)| format!("banyan run {options} true {last_words}"));
-    sandbox.script("cases", &lines.join("\n"));
+    // This job holds three cores, but its steps get only the two that keep the limit.
+    let inner_cores = r#"banyan alloc -n 2 --ntasks-per-socket 1 -- banyan nodes --json | tr -d ' ' | grep -o '"cores":[0-9]*'"#;
+    sandbox.script("cases", &format!("{}\n{inner_cores}", lines.join("\n")));
     let printed = sandbox.run("start --topology node.xml -- ./cases").ok();
+    let expected = cases.map(|(_, expected)| expected);
     assert_eq!(
         Vec::from_iter(printed.lines()),
-        cases.map(|(_, expected)| expected)
+        [&expected[..], &[r#""cores":2"#]].concat()
     );
 }
