@@ -1,4 +1,4 @@
-//! Jobs with very long commands and environments.
+//! Jobs with very long commands and environments, and very large arrays.
 
 use banyan_tests::Cluster;
 
