@@ -30,7 +30,9 @@ pub use self::agent::{
     run_agent,
 };
 pub use self::error::Error;
-pub use self::keeper::{TASK_WRAPPER_COMMAND, run_keeper, run_task_wrapper};
+pub use self::keeper::{
+    TASK_WRAPPER_COMMAND, descendants_of_other_programs, run_keeper, run_task_wrapper,
+};
 pub use self::key_file::{check_key, write_key};
 pub use self::ports::listen_tcp;
 pub use self::process::abort_on_panic;

@@ -369,6 +369,10 @@ pub struct Signal {
     /// inside.
     #[serde(rename = "spares_children")]
     pub skips_children: bool,
+    /// For a signal to the command of a subinstance: whether the processes that the command has started get it
+    /// too, apart from those of inner jobs. Cluster version 1 drops this.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub is_full: bool,
 }
 
 impl From<u8> for Signal {
@@ -376,6 +380,7 @@ impl From<u8> for Signal {
         Self {
             number,
             skips_children: false,
+            is_full: false,
         }
     }
 }

@@ -45,7 +45,8 @@ pub struct StepRecord {
     /// How many tasks the step has.
     #[serde(rename = "t")]
     pub tasks: u32,
-    /// The cores that the step held on all its nodes.
+    /// The cores that the step held on all its nodes. A step with `--overlap` holds none, and has those of its
+    /// tasks here.
     #[serde(rename = "c")]
     pub cores: u64,
     /// When the step was submitted.

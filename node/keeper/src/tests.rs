@@ -210,8 +210,8 @@ fn a_signal_for_only_the_tasks_ends_a_job_that_has_not_started_them() {
     let (mut harness, mut request) = (Harness::new(), request_with_file());
     harness.send_revision(&mut request, None);
     let signal = Signal {
-        number: SIGTERM,
         skips_children: true,
+        ..SIGTERM.into()
     };
     request.desired_state.signals.push((2, signal));
     harness.send_revision(&mut request, None);

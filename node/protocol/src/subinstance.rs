@@ -76,6 +76,8 @@ pub enum ControlMessage {
     SignalJobs(u8),
     /// Send this signal to the enclosing job's command.
     SignalCommand(u8),
+    /// Send this signal to that command and to the processes that it has started, but not to any job's tasks.
+    SignalCommandTree(u8),
     /// The enclosing job is being ended, and the `kill_grace` before SIGKILL has begun.
     Stop,
     /// This node has been released from the enclosing job, so stop its agent.
@@ -90,6 +92,7 @@ impl ControlMessage {
             Self::SignalCommand(signal) => [2, signal],
             Self::Stop => [3, 0],
             Self::Quit => [4, 0],
+            Self::SignalCommandTree(signal) => [5, signal],
         }
     }
 
@@ -100,6 +103,7 @@ impl ControlMessage {
             Self::SignalCommand(bytes[1]),
             Self::Stop,
             Self::Quit,
+            Self::SignalCommandTree(bytes[1]),
         ];
         all.into_iter().find(|message| message.to_bytes() == bytes)
     }

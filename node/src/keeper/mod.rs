@@ -36,6 +36,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use self::agent_connection::AgentConnection;
 use self::attempts::Attempts;
 use self::cgroups::Cgroups;
+pub use self::procfs::descendants_of_other_programs;
 pub use self::task_wrapper::{TASK_WRAPPER_COMMAND, run_task_wrapper};
 use crate::Error;
 use crate::keeper_id::{self, ID_FILE};

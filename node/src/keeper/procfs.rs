@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::sync::LazyLock;
 
 use bstr::ByteSlice;
@@ -80,12 +81,26 @@ fn system_value(name: SysconfVar) -> Option<u64> {
 
 /// These processes and their descendants, each parent before its children. The list is cut at
 /// [`MAX_TREE_PROCESSES`], as a job may fork faster than the list grows.
-pub fn trees(mut processes: Vec<Pid>) -> Vec<Pid> {
+pub fn trees(processes: Vec<Pid>) -> Vec<Pid> {
+    pruned_trees(processes, |_| true)
+}
+
+/// This process's descendants, without those that run the same program as this process, and theirs.
+pub fn descendants_of_other_programs() -> Vec<Pid> {
+    let program = |process: Pid| {
+        let file = fs::metadata(format!("/proc/{process}/exe")).ok()?;
+        Some((file.dev(), file.ino()))
+    };
+    let own = program(getpid());
+    pruned_trees(vec![getpid()], |&process| program(process) != own).split_off(1)
+}
+
+fn pruned_trees(mut processes: Vec<Pid>, is_kept: impl Fn(&Pid) -> bool) -> Vec<Pid> {
     for index in 0..MAX_TREE_PROCESSES {
         let Some(&parent) = processes.get(index) else {
             break;
         };
-        processes.extend(children(parent));
+        processes.extend(children(parent).into_iter().filter(&is_kept));
     }
     processes.truncate(MAX_TREE_PROCESSES);
     processes

@@ -340,7 +340,9 @@ impl<'a> NodeMatcher<'a> {
         let (request, group) = (self.request, self.request.tasks_per_group());
         if let Some(tasks) = request.tasks {
             let has_any_nodes = request.nodes.is_none() && self.required().len() == 0;
-            let by_default = has_any_nodes && self.job_gpus() == 0;
+            // An exclusive job has all of its last node too.
+            let by_default =
+                has_any_nodes && self.job_gpus() == 0 && request.sharing != Sharing::Exclusive;
             chosen.iter_mut().for_each(|offer| offer.tasks /= group);
             match request.refinements.packs_tasks.unwrap_or(by_default) {
                 true => pack(chosen, tasks / group),

@@ -5,9 +5,9 @@ use banyan_base::NodeId;
 
 use super::{Effect, JobTable};
 use crate::{
-    Attempt, AttemptId, Client, DesiredState, EndCause, Event, Exit, JobCommand, JobFact, JobId,
-    JobKind, JobReason, JobReport, JobState, NodeCatalog, Outcome, Phase, Role, ShareEnd, Signal,
-    Stamp, Tolerate, Usage,
+    Attempt, AttemptId, Client, ClusterVersion, DesiredState, EndCause, Event, Exit, JobCommand,
+    JobFact, JobId, JobKind, JobReason, JobReport, JobState, NodeCatalog, Outcome, Phase, Role,
+    ShareEnd, Signal, Stamp, Tolerate, Usage,
 };
 
 impl JobTable {
@@ -199,7 +199,8 @@ impl JobTable {
     }
 
     /// Signals a running job.
-    pub fn signal(&mut self, stamp: Stamp, id: JobId, signal: Signal) {
+    pub fn signal(&mut self, stamp: Stamp, id: JobId, mut signal: Signal) {
+        signal.is_full &= self.version >= ClusterVersion::V2;
         self.record_event(stamp, id, Event::Signal(signal.number));
         self.update_desired_state(id, |desired| desired.add_signal(signal));
         self.send_command(id, JobCommand::Signal(signal));

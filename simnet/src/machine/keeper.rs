@@ -298,9 +298,9 @@ impl KeeperProcess {
             }
             Output::InstructSubinstance(id, message) => {
                 let signal = match message {
-                    ControlMessage::SignalJobs(signal) | ControlMessage::SignalCommand(signal) => {
-                        signal
-                    }
+                    ControlMessage::SignalJobs(signal)
+                    | ControlMessage::SignalCommand(signal)
+                    | ControlMessage::SignalCommandTree(signal) => signal,
                     ControlMessage::Stop | ControlMessage::Quit => SIGTERM,
                 };
                 with_tasks(id, &mut |tasks| tasks.signal(signal))

@@ -101,6 +101,11 @@ fn a_step_sees_the_gpus_of_its_job_or_those_that_it_asks_for() {
         ("-G 4 --gpus-per-task 2 -N 1", "-n 1", "[0,1]"),
         ("--gres gpu:2 --ntasks-per-gpu 1", "", "[0] [1]"),
         (
+            "-N 2 -n 4 --gres gpu:2",
+            "--ntasks-per-gpu 1",
+            "[0] [0] [1] [1]",
+        ),
+        (
             "--gres gpu:2 --cpus-per-gpu 2 --mem-per-gpu 10",
             "-G 1",
             "[0]",

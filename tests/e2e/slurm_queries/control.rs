@@ -12,30 +12,28 @@ fn a_signal_reaches_the_steps_the_script_or_both() {
             "for name in HUP USR1 USR2; do trap \"echo $name >>{who}\" $name; done; touch {who}"
         )
     };
-    cluster.script(
-        "step.sh",
-        &format!(
-            "{}; while :; do sleep 0.02; done 2>/dev/null",
-            listen("step")
-        ),
-    );
+    for who in ["step", "child"] {
+        let lines = format!("{}; while :; do sleep 0.02; done 2>/dev/null", listen(who));
+        cluster.script(&format!("{who}.sh"), &lines);
+    }
     cluster.script(
         "job.sh",
         &format!(
-            "{}; srun ./step.sh & until wait; do :; done; echo over >>batch; sleep 600",
+            "{}; ./child.sh & srun ./step.sh & while kill -0 $!; do wait $!; done; echo over >>batch; sleep 600",
             listen("batch")
         ),
     );
     output(&cluster, "sbatch job.sh");
     wait_until("the step", || cluster.path("step").exists());
+    wait_until("the child", || cluster.path("child").exists());
     await_output(&cluster, "squeue -hs -n step.sh -o %i", "1.0\n");
     for (option, expected) in [
         ("-s USR1", "USR1\n"),
         ("-b -s USR2", "USR1\nUSR2\n"),
-        ("--full --signal SIGHUP", "USR1\nHUP\nUSR2\nHUP\n"),
+        ("--full --signal SIGHUP", "USR1\nHUP\nUSR2\nHUP\nHUP\n"),
     ] {
         output(&cluster, &format!("scancel {option} 1"));
-        await_output(&cluster, "cat step batch", expected);
+        await_output(&cluster, "cat step batch child", expected);
     }
     assert_error(
         &cluster,

@@ -324,6 +324,16 @@ banyan submit -W -n 2 -o inner "$1" >/dev/null; cat inner"#
 }
 
 #[test]
+fn a_rank_of_open_mpi_has_its_nodes_variables_and_its_scripts_changes() {
+    let cluster = Cluster::up(2);
+    let script = "export SLURM_ARRAY_TASK_ID=1003
+        export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+        mpirun.openmpi sh -c 'echo $SLURM_NODEID $SLURM_CPUS_ON_NODE $SLURM_ARRAY_TASK_ID' | sort";
+    let id = batch(&cluster, "-N 2", script);
+    assert_eq!(ended(&cluster, id, 0), "0 1 1003\n1 1 1003\n");
+}
+
+#[test]
 fn a_delegated_job_has_its_origins_variables_and_the_names_that_its_steps_use() {
     let [parent, east, west] = [0, 2, 2].map(|cores| Cluster::plan(1).cores(cores).fresh().start());
     parent.accept_child("east", &east);

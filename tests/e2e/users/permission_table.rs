@@ -10,8 +10,7 @@ use banyan_api::message::{
 };
 use banyan_api::store::{Hash, Op, PinId, PinTarget, Scope, Txn, Update};
 use banyan_sched::{
-    CronSchedule, JobId, JobKind, JobSpec, JobUpdate, LinkId, QueueState, Role, Sharing, Signal,
-    Submission,
+    CronSchedule, JobId, JobKind, JobSpec, JobUpdate, LinkId, QueueState, Role, Sharing, Submission,
 };
 use banyan_tests::RunCaptured;
 use serde::de::DeserializeOwned;
@@ -63,7 +62,7 @@ fn changes() -> Vec<(&'static [&'static str], Change)> {
         (CONTROL, update_jobs(JobUpdate { name: Some("new".into()), ..JobUpdate::default() })),
         (OPERATORS, update_jobs(JobUpdate { nice: Some(-1), ..JobUpdate::default() })),
         (OPERATORS, update_jobs(JobUpdate { time_limit: Some(Some(std::time::Duration::from_secs(7200)).into()), ..JobUpdate::default() })),
-        (CONTROL, Change::Signal { jobs: jobs(), signal: Signal { number: 18, skips_children: false } }),
+        (CONTROL, Change::Signal { jobs: jobs(), signal: 18.into() }),
         (CONTROL, Change::ReleaseNodes { job: RUNNING.into(), hosts: hosts() }),
         (OWNER, Change::RecordSteps { job: RUNNING, attempt: 1, steps: Box::default() }),
         (CONTROL, Change::Requeue { jobs: vec![ENDED.into()], is_held: false }),

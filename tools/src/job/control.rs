@@ -328,8 +328,8 @@ pub async fn signal(instances: &Instances, args: SignalArgs) -> Outcome {
         .chunk_by(|one, other| one.is_script == other.is_script)
     {
         let signal = banyan_sched::Signal {
-            number: args.signal,
             skips_children: args.batch || names[0].is_script,
+            ..args.signal.into()
         };
         let send = async |client: &mut Client, jobs: Vec<JobSelector>| {
             let skipped = Skipped::find(client, &jobs, |state| state == JobState::Running).await?;

@@ -248,8 +248,8 @@ impl ForegroundSession<'_> {
             (SessionState::Attached, _) if caught.is_repeated => self.cancel(),
             (SessionState::Attached, _) => {
                 let signal = banyan_sched::Signal {
-                    number: signal as u8,
                     skips_children: self.is_subinstance,
+                    ..(signal as u8).into()
                 };
                 self.job.signal(signal).map_err(client_failure)
             }

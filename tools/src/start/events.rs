@@ -190,9 +190,10 @@ impl SupervisorEvents {
     pub async fn next_before_command(&mut self) -> SupervisorEvent {
         loop {
             match self.receive().await {
-                SupervisorEvent::Instruction(ControlMessage::SignalCommand(signal)) => {
-                    self.deferred_signals.push_back(signal)
-                }
+                SupervisorEvent::Instruction(
+                    ControlMessage::SignalCommand(signal)
+                    | ControlMessage::SignalCommandTree(signal),
+                ) => self.deferred_signals.push_back(signal),
                 SupervisorEvent::Instruction(ControlMessage::SignalJobs(signal))
                     if i32::from(signal) != libc::SIGKILL => {}
                 event => return event,

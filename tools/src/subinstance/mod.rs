@@ -27,7 +27,7 @@ pub use self::batch::{alloc, batch, batch_submission, prepare_alloc};
 pub use self::login::load_login_environment;
 pub use self::release_nodes::release_nodes;
 pub use self::script_check::refuse_batch_script;
-pub use self::slurm::{add_step_variables, add_submit_variables};
+pub use self::slurm::{add_step_variables, add_submit_variables, own_job_variables};
 pub use self::steps::{StepDefaults, StepJob, TAKES_NO_STEPS};
 pub use self::tunnel::{relay, run_inside};
 use crate::failure::{Context, Failure, Outcome};

@@ -96,5 +96,6 @@ pub async fn remote_shell(client: Client, arguments: Vec<OsString>) -> Outcome {
     let mut submission =
         job::inherit(JobKind::Exec, &command, job::FRONTEND).map_err(job::failure)?;
     submission.spec.request.hosts = Some(host);
+    (submission.inherited.environment).extend(super::own_job_variables());
     run::run_without_stdin(client, submission).await
 }

@@ -4,7 +4,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use banyan_jobspec::Layer;
 use banyan_jobspec::batch::wants_login_environment;
-use banyan_protocol::slurm::GET_USER_ENV;
+use banyan_protocol::slurm::{GET_USER_ENV, is_job_variable};
 use banyan_sched::{JobKind, Process, Role, Submission};
 use bstr::BString;
 use nix::unistd::gethostname;
@@ -27,10 +27,11 @@ const OPTION_VARIABLES: [(&str, &str); 12] = [
     ("SLURM_MEM_BIND", "mem_bind"),
 ];
 /// Like [`OPTION_VARIABLES`], for a step. They replace the job's.
-const STEP_VARIABLES: [(&str, &str); 4] = [
+const STEP_VARIABLES: [(&str, &str); 5] = [
     ("SLURM_CPUS_PER_TASK", "cpus_per_task"),
     ("SLURM_DISTRIBUTION", "distribution"),
     ("SLURM_GPUS_PER_TASK", "gpus_per_task"),
+    ("SLURM_JOB_NAME", "job_name"),
     ("SLURM_NTASKS_PER_NODE", "ntasks_per_node"),
 ];
 /// A longer value gets no variable, so that it is not stored twice. Every path fits in this limit.
@@ -63,6 +64,16 @@ pub fn add_submit_variables(submission: &mut Submission, options: &Layer) {
 pub fn add_step_variables(submission: &mut Submission, options: &Layer) {
     let given = STEP_VARIABLES.map(|(name, id)| (name, options.value(id).map(BString::from)));
     add_all(&mut submission.spec.process, given);
+    (submission.inherited.environment).extend(own_job_variables());
+}
+
+/// Those of this process's variables that describe a job, which a submission lacks by default. No `--export`
+/// holds them back from a step.
+pub fn own_job_variables() -> impl Iterator<Item = (BString, BString)> {
+    let variables = std::env::vars_os();
+    let variables = variables.map(|(name, value)| (name.into_vec(), value.into_vec()));
+    (variables.filter(|(name, _)| is_job_variable(name)))
+        .map(|(name, value)| (name.into(), value.into()))
 }
 
 fn add_all<'a>(

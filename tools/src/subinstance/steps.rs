@@ -104,6 +104,8 @@ impl StepJob {
         let is_typed = COUNT_OPTIONS.map(|id| typed.has(id));
         let implies_counts = typed.has("ntasks_per_gpu")
             || (typed.has("gpus") && (typed.has("gpus_per_task") || typed.has("gpus_per_node")));
+        // Unless they are a total, the GPUs say how many tasks each node has, and not how many nodes there are.
+        let implies_nodes = typed.has("gpus");
         let typed_cpus = CPU_OPTIONS.map(|id| typed.has(id));
         // Scripts start thousands of one-task steps, which need no list of the nodes.
         let is_single_task = typed.text("ntasks") == Some("1") && self.request.gpus.is_none();
@@ -143,6 +145,8 @@ impl StepJob {
         }
         if !is_arbitrary && !implies_counts {
             complete_counts(command_line, is_typed, &nodes);
+        } else if !is_arbitrary && !implies_nodes && !command_line.layer().has("ntasks") {
+            command_line.set_if_absent("nodes", [nodes.len().to_string()]);
         }
         if inherits_gpus {
             self.inherit_gpus(command_line, &nodes, defaults);

@@ -16,8 +16,8 @@ use banyan_protocol::task_exit::TaskExit;
 use banyan_protocol::{AttemptStatus, FencingToken, NodeContext, RunRequest, ToLeader};
 use banyan_sched::units::{MAX_DURATION, format_duration};
 use banyan_sched::{
-    DesiredState, EndCause, Exit, JobKind, LaunchId, MpiFailure, NodeShare, Role, ShareEnd, Usage,
-    worse_end,
+    DesiredState, EndCause, Exit, JobKind, LaunchId, MpiFailure, NodeShare, Role, ShareEnd, Signal,
+    Usage, worse_end,
 };
 
 use self::time_limit::TimeLimit;
@@ -276,7 +276,7 @@ impl Run {
         let before = std::mem::replace(&mut self.request.desired_state, desired_state.clone());
         for &(revision, signal) in &desired_state.signals {
             if revision > before.revision {
-                self.forward_signal(now, signal.number, signal.skips_children, out);
+                self.forward_signal(now, signal, out);
             }
         }
         match desired_state.writer {
@@ -432,7 +432,11 @@ impl Run {
         self.with_mpi(|mpi, _| mpi.session.handle_timeout(now));
         let is_due = |at: &mut Instant| *at <= now;
         if let Some(warning) = self.time_limit.poll_warning(now, self.active_time_limit()) {
-            self.forward_signal(now, warning.signal, warning.skips_children, out);
+            let signal = Signal {
+                skips_children: warning.skips_children,
+                ..warning.signal.into()
+            };
+            self.forward_signal(now, signal, out);
         }
         if let Some(limit) = self.time_limit.poll_end(now, self.active_time_limit()) {
             let message = format!("it reached its time limit of {}", format_duration(limit));

@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use banyan_protocol::subinstance::ControlMessage;
-use banyan_sched::{Exit, Role};
+use banyan_sched::{Exit, Role, Signal};
 use libc::{SIGCHLD, SIGCONT, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH};
 
 use super::{Outputs, Run, RunPhase, SIGKILL};
@@ -17,17 +17,15 @@ const UNKILLABLE_TIMEOUT: Duration = Duration::from_secs(10);
 impl Run {
     /// Delivers a signal from a user, or the warning before the time limit. A subinstance gets the signal as
     /// a control message, and only on the job's first node.
-    pub(super) fn forward_signal(
-        &mut self,
-        now: Instant,
-        number: u8,
-        skips_children: bool,
-        out: &mut Outputs,
-    ) {
-        match (self.is_subinstance(), skips_children) {
+    pub(super) fn forward_signal(&mut self, now: Instant, signal: Signal, out: &mut Outputs) {
+        let number = signal.number;
+        match (self.is_subinstance(), signal.skips_children) {
             (true, _) if self.position > 0 => {}
             (_, true) if !matches!(self.phase, RunPhase::Running(_)) => {
                 self.signal(now, number, out)
+            }
+            (true, true) if signal.is_full => {
+                self.instruct_subinstance(ControlMessage::SignalCommandTree(number), out)
             }
             (true, true) => self.instruct_subinstance(ControlMessage::SignalCommand(number), out),
             (true, false) => self.instruct_subinstance(ControlMessage::SignalJobs(number), out),

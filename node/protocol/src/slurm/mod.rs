@@ -7,7 +7,7 @@
 //! | the keeper | the other variables of the whole job, and those that differ between nodes and [`tasks`] |
 //! | the subinstance of a batch job | the script's process id |
 //!
-//! A job never inherits any of these variables from its submitter.
+//! A job never inherits any of these variables from another job. A step inherits them from its script.
 
 mod job;
 pub mod leader;
@@ -86,9 +86,8 @@ pub fn with_enclosing_job(
     let id = id.map(|id| (ENCLOSING_JOB_ID.into(), id.clone()));
     // `allocation` is non-empty only in `batch` and `alloc`, where a `run` is a step of the enclosing job.
     if !allocation.is_empty() {
-        let is_for_steps = |name: &[u8]| is_job_variable(name) && !tasks::is_script_only(name);
         let variables = agent_environment.into_iter();
-        allocation.extend(variables.filter(|(name, _)| is_for_steps(name)));
+        allocation.extend(variables.filter(|(name, _)| is_job_variable(name)));
     }
     allocation.extend(id);
     allocation

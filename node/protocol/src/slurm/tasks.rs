@@ -2,6 +2,7 @@
 
 use banyan_pmi::MpiJob;
 use banyan_sched::{Environment, JobKind, Mpi, Role, Sharing, value_of};
+use bstr::BString;
 
 use super::{
     ID_OFFSET, JOB_ID, OFFSET_OF_SRUN, TASK_PID, Variables, format_per_node, is_job_variable, job,
@@ -10,18 +11,23 @@ use crate::{NodeContext, RunRequest};
 
 /// Linux starts no program that has a variable of more than 128 KiB.
 const MAX_VALUE_BYTES: usize = 120 << 10;
-/// A batch script gets these because it is a task on its node. Its steps do not inherit them.
-const SCRIPT_ONLY_VARIABLES: [&str; 10] = [
-    "SLURMD_NODENAME",
+/// These describe a job's part of one node.
+const NODE_VARIABLES: [&str; 4] = [
     "SLURM_CPUS_ON_NODE",
     "SLURM_GPUS_ON_NODE",
-    "SLURM_GTIDS",
-    "SLURM_JOB_GPUS",
-    "SLURM_LOCALID",
+    JOB_GPUS,
     "SLURM_NODEID",
+];
+const JOB_GPUS: &str = "SLURM_JOB_GPUS";
+/// These describe one task or one step, so no other step inherits them.
+const TASK_VARIABLES: [&str; 7] = [
+    "SLURM_GTIDS",
+    "SLURM_LOCALID",
     "SLURM_PROCID",
+    "SLURM_STEPID",
+    "SLURM_STEP_GPUS",
+    "SLURM_STEP_ID",
     TASK_PID,
-    "SLURM_TOPOLOGY_ADDR",
 ];
 /// If a task starts `mpirun`, Slurm's variables would make `mpirun` call `srun`. These defaults keep MPICH,
 /// Intel MPI, Open MPI 4 and Open MPI 5 on the launchers that they use outside Slurm.
@@ -34,10 +40,6 @@ const MPIRUN_DEFAULTS: [(&str, &str); 7] = [
     ("PRTE_MCA_plm", "^slurm"),
     ("PRTE_MCA_ras", "^slurm"),
 ];
-
-pub(super) fn is_script_only(name: &[u8]) -> bool {
-    super::starts_with_any(name, &SCRIPT_ONLY_VARIABLES)
-}
 
 /// What Slurm would call the processes of an attempt. This decides which variables they get.
 #[derive(Clone, Copy, PartialEq)]
@@ -107,10 +109,8 @@ impl SlurmKind {
     ) -> Environment {
         let mut variables = match self {
             Self::Script | Self::Command | Self::Job => job::job_variables(run_request),
-            Self::Step | Self::Shell => {
-                let all = node_context.allocation.iter().cloned();
-                Variables(all.filter(|(name, _)| is_job_variable(name)).collect())
-            }
+            Self::Step => inherited_variables(run_request, node_context, &[JOB_GPUS]),
+            Self::Shell => inherited_variables(run_request, node_context, &NODE_VARIABLES),
         };
         if self != Self::Command {
             let origin_name = run_request.origin_node_name(&node_context.name);
@@ -166,6 +166,29 @@ impl SlurmKind {
     fn has_ranks(self) -> bool {
         matches!(self, Self::Script | Self::Step | Self::Job)
     }
+}
+
+/// The variables that describe the enclosing job. A submitter inside that job passes them on as its script
+/// has left them, as `srun` does: a script may add an offset to its array index, for example. Of the
+/// [`NODE_VARIABLES`], those in `of_node` have this node's values, and the others are left out.
+fn inherited_variables(
+    run_request: &RunRequest,
+    node_context: &NodeContext,
+    of_node: &[&str],
+) -> Variables {
+    let (submitter, job) = (&run_request.inherited.environment, &node_context.allocation);
+    let source = match value_of(submitter, JOB_ID) == value_of(job, JOB_ID) {
+        true => submitter,
+        false => job,
+    };
+    let is_among = |names: &[&str], name: &BString| names.iter().any(|other| name == other);
+    let for_job = source.iter().filter(|(name, _)| {
+        is_job_variable(name)
+            && !is_among(&NODE_VARIABLES, name)
+            && !is_among(&TASK_VARIABLES, name)
+    });
+    let for_node = job.iter().filter(|(name, _)| is_among(of_node, name));
+    Variables(for_job.chain(for_node).cloned().collect())
 }
 
 fn set_node_variables(

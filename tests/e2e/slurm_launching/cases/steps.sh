@@ -22,6 +22,18 @@ script 'SLURM_NTASKS=1 srun ./show' \
     'SLURM_JOB_ID=$id srun -n1 --cpu-bind=q --cpus-per-task=2 --nodes=1 sh -c "./show; [ \$SLURM_JOB_ID = $id ] && echo same job"'
 salloc -Q -n 3 -w "$FIRST" ./job
 
+# The tasks get the job's variables as the script has left them.
+script 'export SLURM_ARRAY_TASK_ID=$((SLURM_ARRAY_TASK_ID + 1000)) SLURM_JOB_SCRATCH=mine; unset SLURM_NTASKS_PER_NODE' \
+    'say="echo \$SLURM_ARRAY_TASK_ID \$SLURM_JOB_SCRATCH \${SLURM_NTASKS_PER_NODE-unset} \$SLURM_JOB_NAME"' \
+    'srun sh -c "$say"; SLURM_JOB_NAME=bash srun --export=NONE /bin/sh -c "$say"; srun -J inner sh -c "$say"'
+sbatch -Q -W -a 3 --ntasks-per-node 1 -o out -J outer job; cat out
+SLURM_ARRAY_TASK_ID=7 sbatch -Q -W -o out job; cat out
+SLURM_ARRAY_TASK_ID=7 SLURM_JOB_PARTITION=other srun printenv SLURM_ARRAY_TASK_ID SLURM_JOB_PARTITION
+
+# An exclusive job's tasks are where its steps put them.
+script 'echo $SLURM_TASKS_PER_NODE; srun ./show | sort'
+salloc -Q -n 6 --exclusive ./job
+
 # Options of an allocation mean nothing to a step. The step's options become variables.
 script 'srun -n1 -p none -A none -d afterok:999 -H echo ran' \
     'srun -n2 --ntasks-per-node 2 -c1 printenv SLURM_NTASKS_PER_NODE SLURM_CPUS_PER_TASK SLURM_STEP_ID | sort' \

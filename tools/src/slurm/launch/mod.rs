@@ -25,9 +25,9 @@ use clap::Args;
 
 pub use self::target::{Target, find_target, has_foreign_variables, refuse_foreign_id};
 use super::getopt::{self, Arguments, Order};
-use crate::console;
 use crate::failure::Outcome;
 use crate::job::FRONTEND;
+use crate::{console, subinstance};
 
 /// One of the three commands that start jobs.
 #[derive(Clone, Copy, PartialEq)]
@@ -89,6 +89,16 @@ impl Program {
 fn last_value<'a>(arguments: &'a Arguments, name: &str) -> Option<&'a OsString> {
     let option = arguments.options.iter().rfind(|option| option.0 == name);
     option?.1.as_ref()
+}
+
+/// Passes on the user's `SLURM_*` variables to a new job. Outside a job, even those that describe a job are the
+/// user's own, as in `SLURM_ARRAY_TASK_ID=7 sbatch`. The new job's own values replace them.
+fn export_slurm_variables(submission: &mut Submission) {
+    export_slurm_settings(submission);
+    if target::job_id_variable().is_none() {
+        let variables = &mut submission.spec.process.variables;
+        variables.splice(..0, subinstance::own_job_variables());
+    }
 }
 
 /// Passes on the user's `SLURM_*` settings, which no `--export` holds back.

@@ -142,7 +142,7 @@ async fn submit(
         environment.retain(|(name, _)| has_export || name.starts_with(b"BANYAN_"));
         environment.extend(read_export_file(file)?);
     }
-    super::export_slurm_settings(&mut submission);
+    super::export_slurm_variables(&mut submission);
     if mode == SubmitMode::TestOnly {
         return super::print_dry_run(client, submission).await;
     }

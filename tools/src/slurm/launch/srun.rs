@@ -243,13 +243,16 @@ fn start_at(position: &OsStr, command_line: &mut CommandLine<RunArgs>, target: &
 
 /// Adds the variables that only `srun` gives its tasks. `options` are the merged native options.
 fn add_variables(submission: &mut Submission, options: &Layer, own: &OwnOptions, is_step: bool) {
-    super::export_slurm_settings(submission);
     if !is_step {
+        super::export_slurm_variables(submission);
         subinstance::add_submit_variables(submission, options);
         // An offset makes the keepers set Slurm's variables. An instance inside a job adds its own.
         (submission.spec.process.variables).push((ID_OFFSET.into(), OFFSET_OF_SRUN.into()));
         (submission.inherited.environment).retain(|(name, _)| name != "HOSTNAME");
-    } else if own.has("preserve-env") {
+        return;
+    }
+    super::export_slurm_settings(submission);
+    if own.has("preserve-env") {
         let current = |name: &str| Some((name.into(), std::env::var(name).ok()?.into()));
         (submission.spec.process.variables)
             .extend(PRESERVED_VARIABLES.into_iter().filter_map(current));

@@ -31,7 +31,7 @@ const SYNTAX: Syntax = Syntax {
         ("clusters|cluster=LIST", 'M', "SLURM_CLUSTERS", Does("The cluster: banyan, or all")),
         ("cron", 'c', "", Accepted),
         ("ctld", ' ', "", Accepted),
-        ("full", 'f', "SCANCEL_FULL", Does("Signal the script and the steps")),
+        ("full", 'f', "SCANCEL_FULL", Does("Signal the script, its child processes and the steps")),
         ("hurry", 'H', "", Accepted),
         ("interactive", 'i', "SCANCEL_INTERACTIVE", Does("Ask before each job")),
         ("me", ' ', "", Does("Only your jobs")),
@@ -313,6 +313,7 @@ impl Cancellation<'_> {
             let signal = Signal {
                 number,
                 skips_children,
+                is_full: skips_children && reaches_steps,
             };
             self.cluster
                 .change_jobs(&jobs, |jobs| Ok(Change::Signal { jobs, signal }))

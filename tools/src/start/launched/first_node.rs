@@ -141,6 +141,11 @@ async fn run_command(
             SupervisorEvent::Instruction(ControlMessage::SignalCommand(signal)) => {
                 sys::kill(pid, signal)
             }
+            // An `srun` would pass the signal on to its tasks, which are sent their own.
+            SupervisorEvent::Instruction(ControlMessage::SignalCommandTree(signal)) => {
+                (banyan_node::descendants_of_other_programs().into_iter())
+                    .for_each(|process| sys::kill(process, signal))
+            }
             SupervisorEvent::Instruction(ControlMessage::SignalJobs(signal)) => {
                 if i32::from(signal) == libc::SIGKILL {
                     sys::kill(process_or_group, signal);

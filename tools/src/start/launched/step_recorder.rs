@@ -11,7 +11,7 @@ use banyan_api::Client;
 use banyan_api::client::Error;
 use banyan_api::message::{Change, JobFilter, Request};
 use banyan_api::view::{JobChanges, JobInfo};
-use banyan_sched::{JobId, JobState, StepFiles, StepLog, StepRecord, Timestamp};
+use banyan_sched::{JobId, JobState, Sharing, StepFiles, StepLog, StepRecord, Timestamp};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::subinstance::EnclosingJob;
@@ -244,7 +244,11 @@ async fn describe(
     if log.keeps(&record) {
         let detail = subinstance.job(job.id.into()).await?;
         let words = Vec::from_iter(detail.spec.process.command.iter().map(job::quote));
-        (record.command, record.cores) = (words.join(" "), detail.cores);
+        record.command = words.join(" ");
+        record.cores = match detail.spec.request.sharing {
+            Sharing::Overlap => detail.spec.request.cores_for(record.tasks),
+            _ => detail.cores,
+        };
         let (has_own_id, process) = (!job::files::is_step(&detail.spec), detail.spec.process);
         record.files = process.has_files().then(|| {
             Box::new(StepFiles {

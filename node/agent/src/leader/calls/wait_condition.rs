@@ -247,12 +247,15 @@ fn attached_progress(cx: &Context, view: &LeaderView, id: JobId) -> Vec<Progress
 fn step_in_the_way(state: &State, request: &ResourceRequest) -> Option<String> {
     let named = (request.hosts.as_ref()).and_then(|hosts| state.nodes().find_all(hosts).ok());
     let is_wanted = |node| named.as_ref().is_none_or(|named| named.contains(node));
+    let advice = match request.sharing {
+        Sharing::Exclusive => "--exact or --overlap",
+        _ => "--overlap, or a smaller -n, --mem or --gres,",
+    };
     state.jobs().running().find_map(|attempt| {
         let (id, (_, other)) = (attempt.id.job, state.jobs().get(attempt.id.job)?);
         let holds_resources = id.is_listed() && other.spec.request.sharing != Sharing::Overlap;
-        (holds_resources && attempt.remaining.keys().any(|&node| is_wanted(node))).then(|| {
-            format!(", as {id} is running; --exact or --overlap lets steps run side by side")
-        })
+        (holds_resources && attempt.remaining.keys().any(|&node| is_wanted(node)))
+            .then(|| format!(", as {id} is running; {advice} lets steps run side by side"))
     })
 }
 
