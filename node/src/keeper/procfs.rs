@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::sync::LazyLock;
 
 use bstr::ByteSlice;
@@ -88,8 +87,10 @@ pub fn trees(processes: Vec<Pid>) -> Vec<Pid> {
 /// This process's descendants, without those that run the same program as this process, and theirs.
 pub fn descendants_of_other_programs() -> Vec<Pid> {
     let program = |process: Pid| {
-        let file = fs::metadata(format!("/proc/{process}/exe")).ok()?;
-        Some((file.dev(), file.ino()))
+        let path = fs::read_link(format!("/proc/{process}/exe")).ok()?;
+        // After an upgrade, the old file and the new one count as the same program.
+        let path = path.as_os_str().as_encoded_bytes();
+        Some(path.strip_suffix(b" (deleted)").unwrap_or(path).to_vec())
     };
     let own = program(getpid());
     pruned_trees(vec![getpid()], |&process| program(process) != own).split_off(1)

@@ -5,7 +5,6 @@ use std::time::Duration;
 use banyan_api::view::JobInfo;
 use banyan_sched::{JobId, JobSpec};
 
-use super::faults::on_fastest_clock;
 use super::timeline::Timeline;
 use super::{Invariant, SimResult};
 use crate::machine::true_wall_time;
@@ -44,7 +43,9 @@ impl Timeline {
         job.deadline.is_some_and(|deadline| {
             // One clock may have cut the limit, another measured it, and a third dated the end. The cut rounds
             // down to whole seconds.
-            let earliest = on_fastest_clock(on_fastest_clock(deadline)).saturating_sub(MIN_LIMIT);
+            let earliest = deadline
+                .mul_f64(1.0 - 3.0 * self.max_drift)
+                .saturating_sub(MIN_LIMIT);
             self.has_wrong_clocks || info.end_time >= Some(true_wall_time(earliest))
         })
     }

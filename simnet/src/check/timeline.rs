@@ -32,6 +32,8 @@ pub(crate) struct Timeline {
     pub node_instances: Vec<InstanceIndex>,
     /// Whether any machine's wall clock has ever been set wrong.
     pub has_wrong_clocks: bool,
+    /// The largest fraction by which a machine's clock is fast or slow.
+    pub max_drift: f64,
     instances: Vec<InstanceTimeline>,
 }
 

@@ -173,6 +173,7 @@ impl Sim {
         let nodes = config.nodes;
         let checker = Checker::new(InstanceIndex(0), &config.settings);
         let mut timeline = Timeline::default();
+        timeline.max_drift = f64::from(config.max_drift_ppm) / 1e6;
         timeline.add_instance(config.settings.node_grace);
         let shared = Shared {
             instance: InstanceIndex(0),

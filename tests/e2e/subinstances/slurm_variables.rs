@@ -184,6 +184,14 @@ fn no_job_has_the_variables_of_its_submitter() {
 }
 
 #[test]
+fn a_job_that_unsets_its_id_passes_on_no_other_variable() {
+    let cluster = Cluster::up(1);
+    let line = "banyan slurm srun sh -c 'echo ${SLURM_ARRAY_TASK_ID-none}'";
+    let stale = "SLURM_JOB_NODELIST=n7 SLURM_ARRAY_TASK_ID=7";
+    assert_eq!(cluster.shell(&format!("{stale} {line}")).ok(), "none\n");
+}
+
+#[test]
 fn a_successor_has_none_of_the_job_that_queued_it() {
     let cluster = Cluster::up(1);
     cluster.script(

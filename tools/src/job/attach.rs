@@ -44,6 +44,8 @@ pub async fn observe(
     if let Some(step) = instances.take_recorded(&mut names).await?.pop() {
         return step.describe(|step| Err(has_ended(&step.info)));
     }
+    let (mut has_end, mut has_printed) = (false, true);
+    let mut on_output = |chunks: &[Chunk]| on_output(chunks).inspect_err(|_| has_printed = false);
     let follow = async |mut client: Client, jobs: Vec<JobSelector>| {
         for job in jobs {
             let info = client.job(job).await?.info;
@@ -54,12 +56,21 @@ pub async fn observe(
                 let (id, reason) = (full_id(&info), reason.unwrap_or_default());
                 console::warn(&format!("waiting for job {id} to start{reason}"));
             }
-            wait_outcome(client.observe(job, &mut on_output).await?)?;
+            let ended = client.observe(job, &mut on_output).await?;
+            has_end = true;
+            wait_outcome(ended)?;
         }
         Ok(())
     };
     let outcome = instances.for_each(names.clone(), follow).await;
-    recorded_outcome(instances.or_recorded(outcome, names).await?)
+    if has_end || !has_printed {
+        return outcome;
+    }
+    let recorded = instances.or_recorded(outcome, names).await?;
+    if !recorded.is_empty() {
+        console::warn("the step's job has ended, so the last output may be missing");
+    }
+    recorded_outcome(recorded)
 }
 
 fn has_ended(job: &JobInfo) -> Failure {

@@ -95,9 +95,15 @@ fn last_value<'a>(arguments: &'a Arguments, name: &str) -> Option<&'a OsString> 
 /// user's own, as in `SLURM_ARRAY_TASK_ID=7 sbatch`. The new job's own values replace them.
 fn export_slurm_variables(submission: &mut Submission) {
     export_slurm_settings(submission);
-    if target::job_id_variable().is_none() {
-        let variables = &mut submission.spec.process.variables;
-        variables.splice(..0, subinstance::own_job_variables());
+    // A script may have unset the job's id, but every job also has a list of nodes.
+    let signs_of_job = ["SLURM_JOB_ID", "SLURM_JOBID", "SLURM_JOB_NODELIST"];
+    if signs_of_job
+        .iter()
+        .all(|name| std::env::var_os(name).is_none())
+    {
+        // The keeper would take this one for the submitter's directory.
+        let own = subinstance::own_job_variables().filter(|(name, _)| name != "SLURM_SUBMIT_DIR");
+        submission.spec.process.variables.splice(..0, own);
     }
 }
 

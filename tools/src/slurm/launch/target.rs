@@ -41,7 +41,7 @@ pub fn find_target(typed: Option<&OsString>) -> Outcome<Target> {
 }
 
 /// The value of `SLURM_JOB_ID`.
-pub(super) fn job_id_variable() -> Option<OsString> {
+fn job_id_variable() -> Option<OsString> {
     let mut values = ["SLURM_JOB_ID", "SLURM_JOBID"].into_iter();
     values.find_map(|name| std::env::var_os(name).filter(|id| !id.is_empty()))
 }
