@@ -2,7 +2,7 @@
 
 use banyan_api::message::{Change, Request, Response};
 use banyan_sched::{JobState, Submission};
-use banyan_simnet::{Job, Program, Sim, SimResult, secs};
+use banyan_simnet::{Config, Job, Program, Sim, SimResult, secs};
 
 #[test]
 fn a_new_leader_ends_the_job_that_has_waited_too_long() -> SimResult {
@@ -46,5 +46,21 @@ fn a_deadline_ends_running_and_pending_jobs_across_a_failover() -> SimResult {
             (JobState::Timeout, attempts)
         );
     }
+    sim.audit()
+}
+
+#[test]
+fn a_missed_deadline_is_announced_although_the_job_is_archived_at_once() -> SimResult {
+    let mut config = Config::new(1, 2);
+    config.settings.recent_jobs = 0;
+    let mut sim = Sim::booted_with(config)?;
+    sim.submit(Job {
+        deadline: Some(sim.now() + secs(3)),
+        is_held: true,
+        ..Job::default()
+    })?;
+    sim.run_for(secs(5))?;
+    let states = sim.job_events(0)?.into_iter().map(|change| change.state);
+    assert!(states.eq([JobState::Pending, JobState::Timeout]));
     sim.audit()
 }

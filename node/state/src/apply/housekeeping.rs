@@ -34,7 +34,6 @@ impl State {
 
     pub(crate) fn run_housekeeping(&mut self) {
         let stamp = self.stamp;
-        self.jobs.end_overdue_jobs(stamp);
         self.jobs.enqueue_due_jobs(stamp.wall);
         for _ in 0..SEGMENTS_PER_ENTRY * PURGED_PER_NEW_SEGMENT {
             if self.has_expired(self.history.oldest_segment_time(), stamp) {
@@ -60,6 +59,8 @@ impl State {
                 self.make_room_in_history();
             }
         }
+        // This comes last, because a job's end is passed on only after the entry, and needs the job's record.
+        self.jobs.end_overdue_jobs(stamp);
     }
 
     /// Evicts the oldest segments while the history is too large for the disks. This happens only when a
