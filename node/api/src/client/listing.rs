@@ -18,9 +18,12 @@ impl<T> Page<T> {
     /// The listed jobs, sorted by id. A job is listed twice if it moves into the history between two pages,
     /// and then the later entry is kept.
     fn into_jobs(mut self, id: impl Fn(&T) -> JobId) -> Vec<T> {
-        self.items.reverse();
-        self.items.sort_by_key(&id);
-        self.items.dedup_by_key(|job| id(job));
+        // Jobs are large, so moving them takes much of a listing's time. They are usually in order already.
+        if !self.items.is_sorted_by(|one, next| id(one) < id(next)) {
+            self.items.reverse();
+            self.items.sort_by_cached_key(&id);
+            self.items.dedup_by_key(|job| id(job));
+        }
         self.items
     }
 }

@@ -224,6 +224,7 @@ impl Cluster {
                 let list = async |client: &mut Client| client.reports(&filter, parts).await;
                 let (reports, now) = (self.call_in(&instance, list).await?, time_spec::now());
                 let has_range = names.iter().any(|name| name.selector().is_none());
+                jobs.reserve(reports.len());
                 let found = (reports.into_iter()).map(|report| Job::new(report, &instance, now));
                 jobs.extend(
                     found.filter(|job| !has_range || names.iter().any(|name| job.has_name(name))),

@@ -34,32 +34,34 @@ pub fn named<'a>(jobs: &'a [Job], name: &JobName) -> Vec<&'a Job> {
 
 /// Joins the members of each array that have never started, and wait alike, into one job. `are_whole` says
 /// that the arrays were not selected member by member.
-pub fn fold(jobs: Vec<Job>, are_whole: bool) -> Vec<Job> {
-    let (mut rows, mut groups) = (Vec::<Job>::with_capacity(jobs.len()), BTreeMap::new());
-    for job in jobs {
+pub fn fold(mut jobs: Vec<Job>, are_whole: bool) -> Vec<Job> {
+    let (mut rows, mut groups) = (0, BTreeMap::new());
+    jobs.retain(|job| {
         let is_new = job.info.state == JobState::Pending && job.info.attempt == 1;
-        let Some((array, index)) = job.info.array.filter(|_| is_new) else {
-            rows.push(job);
-            continue;
-        };
-        // Only the first member can be at the head of the queue.
-        let wait = job.extras.wait.filter(|&wait| wait != WaitReason::Priority);
-        let wait = wait_code(wait.unwrap_or(WaitReason::Resources));
-        let key = (Rc::as_ptr(&job.instance), array, job.extras.update_id, wait);
-        let (_, indices) = groups.entry(key).or_insert_with(|| {
-            rows.push(job);
-            (rows.len() - 1, Vec::new())
-        });
-        indices.push(index);
-    }
+        let is_row = job
+            .info
+            .array
+            .filter(|_| is_new)
+            .is_none_or(|(array, index)| {
+                // Only the first member can be at the head of the queue.
+                let wait = job.extras.wait.filter(|&wait| wait != WaitReason::Priority);
+                let wait = wait_code(wait.unwrap_or(WaitReason::Resources));
+                let key = (Rc::as_ptr(&job.instance), array, job.extras.update_id, wait);
+                let (_, indices) = groups.entry(key).or_insert((rows, Vec::new()));
+                indices.push(index);
+                indices.len() == 1
+            });
+        rows += usize::from(is_row);
+        is_row
+    });
     for (position, indices) in groups.into_values() {
-        let job = &mut rows[position];
+        let job = &mut jobs[position];
         if indices.len() > 1 || (are_whole && job.extras.update_id == 0) {
             let throttle = job.extras.throttle.filter(|_| are_whole);
             job.folded = Some(values::indices(&indices, throttle));
         }
     }
-    rows
+    jobs
 }
 
 /// Splits `jobs` into this user's and the others. A change is refused as a whole, so the jobs of others must not
