@@ -42,7 +42,8 @@ sbatch -Q -W -o 4 --export-file=variables --wrap 'echo ${A-no} $C'
 wait; cat 1 2 3 4
 
 # A job that is cancelled, a dependency, and a successor that a job submits.
-try sbatch -Q -W -o /dev/null --wrap 'scancel $SLURM_JOB_ID; sleep 100'
+# Slurm may signal a shell's child first, and the shell then exits by itself. So this shell waits for none.
+try sbatch -Q -W -o /dev/null --wrap 'scancel $SLURM_JOB_ID & exec sleep 100'
 script '#SBATCH -o %x' 'echo $SLURM_JOB_NAME; touch $SLURM_JOB_NAME.done'
 sbatch -Q -o /dev/null --wrap 'sbatch -J next -d afterok:$SLURM_JOB_ID job'
 ./await next.done; cat next
