@@ -66,17 +66,18 @@ fn random_job(rng: &mut Rng) -> JobSpec {
 
 /// Admits and queues jobs as a log entry does, checking them all against one view of the nodes.
 fn enqueue(cluster: &mut Cluster, nodes: &[Node], specs: impl Iterator<Item = JobSpec>) {
-    let (stamp, mut admission) = (cluster.stamp(), Admission::new(&cluster.rules, nodes));
+    let (stamp, mut admission) = (
+        cluster.stamp(),
+        Admission::new(&cluster.rules, nodes, cluster.table.accounts()),
+    );
     for mut spec in specs {
         let submitter_info = SubmitterInfo {
             environment_bytes: 0,
             disk_bytes: None,
-            priority: admission.admit(&mut spec, |_| false).unwrap(),
-            user: User {
-                uid: 1,
-                name: "u".into(),
-                ..User::default()
-            },
+            priority: admission
+                .admit(&mut spec, &cluster.user(), |_| false)
+                .unwrap(),
+            user: cluster.user(),
             node: NodeId(0),
             environment: EnvironmentId::default(),
         };

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::queue::JobClass;
 use crate::quota::QuotaCharge;
-use crate::{Array, EnvironmentId, JobId, JobSpec, Stamp, SubmitterInfo, User};
+use crate::{Array, EnvironmentId, Job, JobId, JobSpec, Stamp, SubmitterInfo, User};
 
 /// A spec, and its job class. The class is computed on first use, and is not stored.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -29,7 +29,7 @@ impl ClassifiedSpec {
 /// The table's record of one submission, which is a job or an array.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct SubmissionRecord {
-    spec: ClassifiedSpec,
+    pub spec: ClassifiedSpec,
     pub user: User,
     #[serde(default, skip_serializing_if = "crate::is_default")]
     pub charge: QuotaCharge,
@@ -123,6 +123,11 @@ impl<'a> JobDefinition<'a> {
     /// How many members of the array may run at once.
     pub fn throttle(&self) -> Option<u32> {
         self.submission.array.as_ref()?.throttle
+    }
+
+    /// The instance's uptime from which the job's age counts.
+    pub(crate) fn waiting_since(&self, job: &Job) -> Duration {
+        self.submission.submitted + job.user_requeues().delay
     }
 
     pub(crate) fn class(&self) -> &'a JobClass {

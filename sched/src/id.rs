@@ -1,4 +1,4 @@
-//! The ids of jobs, attempts, keepers, links, delegations and environments.
+//! The ids of jobs, attempts, keepers, links, delegations, environments, associations and QOS.
 
 use std::fmt;
 
@@ -22,6 +22,29 @@ impl JobId {
     pub fn is_listed(self) -> bool {
         self < Self::FIRST_UNLISTED
     }
+}
+
+/// The id of an account, or of a user's membership of one. Never reused within an instance.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+pub struct AssociationId(pub u32);
+
+/// The id of a QOS. Never reused within an instance.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+pub struct QosId(pub u32);
+
+/// The member and the QOS that a job belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Membership {
+    /// The association of the job's user in the job's account.
+    #[serde(rename = "a")]
+    pub association: AssociationId,
+    /// The job's QOS.
+    #[serde(rename = "q")]
+    pub qos: QosId,
 }
 
 /// How a user names jobs: `7` is a job or a whole array, and `7_3` is one member of an array.

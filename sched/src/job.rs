@@ -8,9 +8,9 @@ use banyan_base::NodeId;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    AttemptId, AttemptRecord, ClusterVersion, DelegationId, EndCause, Exit, FailureCause, JobId,
-    JobReason, JobState, Launch, Layout, LinkId, NamedLayout, PriorityKey, Process, Resources,
-    Rules, Runner, StepLog, TimeLimit, Timestamp, Usage,
+    AttemptId, AttemptRecord, ClusterVersion, DelegationId, EndCause, Exit, FailureCause, Holding,
+    JobId, JobReason, JobState, Launch, Layout, LinkId, NamedLayout, PriorityKey, Process,
+    Resources, Rules, Runner, StepLog, TimeLimit, Timestamp, Usage,
 };
 
 /// The most attempts that a job gets, apart from those that a user requeues. If the last one loses a node,
@@ -47,7 +47,7 @@ pub struct Job {
     /// The id of the update whose spec has replaced the submitted one, or 0 if the job was never updated.
     #[serde(rename = "amendment")]
     pub update_id: u64,
-    /// Sorts the job in the queue.
+    /// The parts of the job's priority that do not change while it waits.
     #[serde(rename = "seniority")]
     pub priority_key: PriorityKey,
     /// What keeps the job out of the queue while it is pending, if anything. A job that is being requeued may
@@ -128,6 +128,9 @@ pub struct Allocation {
     /// The job's delegation, if a child instance runs the job.
     #[serde(rename = "loan")]
     pub delegation: Option<DelegationId>,
+    /// What limits count and what is charged, from cluster version 2 on, while the job is active. An exec has
+    /// none.
+    pub holding: Option<Box<Holding>>,
 }
 
 impl Allocation {
@@ -413,6 +416,9 @@ pub struct ShareEnd {
     /// For a [queued](DesiredState::is_queued) attempt: how long ago it started, if it has.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub started_ago: Option<Duration>,
+    /// For how long the attempt had its resources on the node, by the node's own clock.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub held_for: Option<Duration>,
 }
 
 impl ShareEnd {

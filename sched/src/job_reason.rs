@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Condition, EndCause, Reason};
+use crate::{Condition, EndCause, Limit, Reason};
 
 /// Why a job ended, or why one of its events happened.
 pub type JobReason = Reason<JobFact>;
@@ -27,6 +27,8 @@ pub enum JobFact {
     DeadlineMissed,
     #[error("its resources were not free in time for --immediate")]
     NotImmediate,
+    #[error("the budget {0} of {1:?} is spent")]
+    BudgetSpent(Limit, String),
     #[error("the instance was shut down")]
     Shutdown,
     #[error("the council was lost, and it may have started already")]

@@ -2,17 +2,22 @@
 //!
 //! - A [`Submission`] is what a user asks for, and [`Admission`] checks that it could ever run.
 //! - The [`JobTable`] is the replicated state of all jobs. Its methods take a job through its life.
+//! - [`Accounts`] hold the limits and the fair share of users, and what they have been charged.
 //! - The [`StartPolicy`] says whether a job may start, or gives the [`PendingReason`].
 //! - The [`Planner`] reads the table and proposes [`Placement`]s, which the table checks again.
 //! - [`plan_delegations`] decides which jobs go to child instances.
 //!
 //! Modules import only from earlier layers: the model types (ids, specs, jobs, rules), then the table's
-//! components (ledger, queue, quota, dependency index, federation), then the policy, the table, and the
+//! components (accounts, ledger, queue, quota, dependency index, federation), then the policy, the table, and the
 //! planners.
 
+mod accounting_rules;
+mod accounts;
 mod admission;
+mod amounts;
 mod array;
 mod attempt_record;
+mod charge;
 mod consistency;
 mod constraint;
 mod cron;
@@ -32,6 +37,7 @@ mod labels;
 mod launch;
 mod layout;
 mod ledger;
+mod limit;
 mod long_command;
 mod matcher;
 mod node;
@@ -42,6 +48,7 @@ mod priority;
 mod process;
 mod queue;
 mod quota;
+mod ranking;
 mod ranks;
 mod reason;
 mod refinements;
@@ -59,9 +66,17 @@ mod table;
 pub mod units;
 mod version;
 
+pub use accounting_rules::{AccessList, BillingWeights, Group, PartitionAccounting, PriorityRules};
+pub use accounts::{
+    AccountEdit, Accounts, AssociationInfo, DEFAULT_QOS, EditRefusal, Editor, FairShare, IfExists,
+    LimitUse, LoadInfo, MAX_ASSOCIATIONS, MemberName, QosChange, QosExemptions, QosInfo, QosUpdate,
+    ROOT_ACCOUNT, Restriction, Shares, TermsUpdate, UsageOwner, UserDefaults,
+};
 pub use admission::Admission;
+pub use amounts::{JobSize, PerResource, ResourceAmounts, ResourceKind, UsageFactor};
 pub use array::{Array, MAX_ARRAY_SIZE};
 pub use attempt_record::AttemptRecord;
+pub use charge::{Charge, ChargePlace, Holding};
 pub use constraint::{Constraint, is_feature_name};
 pub use cron::CronSchedule;
 pub use definition::JobDefinition;
@@ -70,7 +85,10 @@ pub use federation::delegations::{Delegation, DelegationAction, DelegationPlan, 
 pub use federation::messages::{DelegationRequest, JobBatch, JobCommand, JobMessage, JobReport};
 pub use hardware::{Hardware, MAX_CORES, MAX_CPUS, NodeDetails};
 pub use history::{ArraySummary, JobHistory, RetiredJob};
-pub use id::{AttemptId, DelegationId, EnvironmentId, JobId, JobSelector, KeeperId, LinkId};
+pub use id::{
+    AssociationId, AttemptId, DelegationId, EnvironmentId, JobId, JobSelector, KeeperId, LinkId,
+    Membership, QosId,
+};
 pub use job::{
     Allocation, Attempt, Client, Deferred, Delegated, DesiredState, Event, Job, LaunchFailures,
     MAX_ATTEMPTS, MAX_RECORDED_ATTEMPTS, MpiFailure, Outcome, Phase, ShareEnd, Signal, Stamp,
@@ -85,6 +103,7 @@ pub use launch::{
 };
 pub use layout::{Layout, NamedLayout, NodeShare, Runner};
 pub use ledger::PartitionLoad;
+pub use limit::{Limit, Limits, MAX_LIMIT_VALUE, Measure, Scope};
 pub use long_command::truncate_command;
 pub use node::{GPU, Node, NodeCatalog, Profile};
 pub use plan::{
@@ -98,6 +117,7 @@ pub use process::{
 };
 pub use queue::QueuePos;
 pub use quota::MAX_ACTIVE_JOBS;
+pub use ranking::PriorityFactors;
 pub use ranks::{Distribution, RankBlock, RankMap};
 pub use reason::Reason;
 pub use refinements::{
@@ -112,8 +132,8 @@ pub use rules::{
 };
 pub use sparse::{SharedDefault, Sparse};
 pub use spec::{
-    Deferral, JobKind, JobSpec, JobUpdate, MAX_JOB_NAME_BYTES, Submission, SubmitterInfo,
-    TimeLimit, User,
+    Deferral, JobAccounting, JobKind, JobSpec, JobUpdate, MAX_JOB_NAME_BYTES, Submission,
+    SubmitterInfo, TimeLimit, User,
 };
 pub use start_limits::StartLimits;
 pub use status::{EndCause, Exit, FailureCause, JobState, Timestamp, Usage, describe_signal};

@@ -1,17 +1,20 @@
 //! The policy: in which order jobs are considered, and whether one may start. The planners, the table and the
 //! listings all ask here, so a new limit needs to be added only here.
 //!
-//! A job's priority is the sum of its partition's priority, a bonus for its size, and the minutes since its
-//! submission, minus its `nice`. An initial priority is only a head start, so newer jobs cannot overtake a
-//! job for ever.
+//! A job's initial priority comes from its partition, its size and its `nice`. The ranking adds the parts that
+//! change while the job waits.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use banyan_base::NodeId;
+
+use crate::accounts::{Consumer, Demand, JobLoad, LimitChecker, Loads, Obstacle};
 use crate::ledger::Ledger;
+use crate::ranking::weigh;
 use crate::{
-    Gres, Job, JobDefinition, JobId, JobSpec, Partition, PriorityKey, QueueState, Resources, Rules,
-    Sharing,
+    Accounts, Gres, Job, JobDefinition, JobId, JobSize, JobSpec, Partition, PriorityKey,
+    QueueState, Resources, Restriction, Rules, Sharing,
 };
 
 /// An initial priority higher than any that a partition, a size or a `nice` can give.
@@ -24,13 +27,45 @@ pub(crate) fn initial_priority(
     partition: &Partition,
     cores: u64,
 ) -> i64 {
-    // A job that overlaps others and needs no licence takes nothing that another job could be waiting for.
-    if spec.request.sharing == Sharing::Overlap && spec.request.licenses.is_empty() {
+    if goes_first(spec) {
         return TOP_PRIORITY;
     }
     let job_cores = spec.request.min_cores().min(cores) as i64;
     let size_bonus = i64::from(rules.size_priority) * job_cores / cores.max(1) as i64;
-    i64::from(partition.priority) + size_bonus - i64::from(spec.nice)
+    partition_points(rules, partition) + size_bonus + nice_points(rules, spec)
+}
+
+/// A job that overlaps others and needs no licence takes nothing that another job could be waiting for.
+pub(crate) fn goes_first(spec: &JobSpec) -> bool {
+    spec.request.sharing == Sharing::Overlap && spec.request.licenses.is_empty()
+}
+
+pub(crate) fn partition_points(rules: &Rules, partition: &Partition) -> i64 {
+    let sizes = rules
+        .partitions
+        .iter()
+        .map(|other| other.priority.unsigned_abs());
+    let highest = sizes.max().unwrap_or(0);
+    weigh(
+        rules.priority.partition,
+        partition.priority.into(),
+        highest.into(),
+    ) as i64
+}
+
+pub(crate) fn nice_points(rules: &Rules, spec: &JobSpec) -> i64 {
+    -i64::from(spec.nice) * i64::from(rules.priority.nice)
+}
+
+/// Whether both rules give every job the same initial priority.
+pub(crate) fn weighs_alike(one: &Rules, other: &Rules) -> bool {
+    let weights = |rules: &Rules| {
+        let points =
+            |partition: &Partition| (partition.name.clone(), partition_points(rules, partition));
+        let partitions = Vec::from_iter(rules.partitions.iter().map(points));
+        (rules.size_priority, rules.priority.nice, partitions)
+    };
+    weights(one) == weights(other)
 }
 
 /// The place in the queue of a job that was submitted at this uptime, with this initial priority.
@@ -44,7 +79,8 @@ pub(crate) fn priority_key(spec: &JobSpec, submitted: Duration, initial: i64) ->
 }
 
 /// Why a pending job does not start. [`StartPolicy::may_start`] finds the variants from `AdminHold` to
-/// `License`. The others need a look at the nodes or a [`Forecast`](crate::Forecast).
+/// `License`, and [`StartPolicy::restriction`] finds `Restricted`. The others need a look at the nodes or a
+/// [`Forecast`](crate::Forecast).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum PendingReason {
     /// The job has a hold that only an operator may release.
@@ -61,8 +97,12 @@ pub enum PendingReason {
     ArrayLimit(u32),
     /// The job's user may run only this many jobs at a time.
     UserLimit(u32),
+    /// The job was submitted before there were accounts, and its user or its labels match none of them.
+    NoAccount,
     /// Too few of this licence are free.
     License(String),
+    /// A rule of the job's account or QOS stands in its way, as the clause says.
+    Restricted(Restriction, String),
     /// The job needs nodes that are down or drained.
     NodesDown,
     /// The job needs nodes that have been removed.
@@ -73,14 +113,31 @@ pub enum PendingReason {
     Resources,
 }
 
-/// How many jobs a pass has started or given slots, for each user and each array.
+/// How many jobs a pass has started or given slots, for each user, array, account and QOS.
 #[derive(Clone, Default)]
 pub(crate) struct StartCounts {
     users: BTreeMap<u32, u32>,
     arrays: BTreeMap<JobId, u32>,
+    loads: Loads,
+}
+
+/// Where a job would run, and what it would hold there.
+pub(crate) struct Proposal {
+    /// The partition's index.
+    pub partition: usize,
+    /// Without billing.
+    pub size: JobSize,
+    /// Empty for a job that is to be delegated.
+    pub nodes: Vec<NodeId>,
 }
 
 impl StartCounts {
+    /// Counts what [`StartPolicy::check_proposal`] has returned.
+    pub fn count_load(&mut self, policy: StartPolicy, load: Option<&JobLoad>) {
+        load.into_iter()
+            .for_each(|load| self.loads.add(policy.accounts, load));
+    }
+
     pub fn count(&mut self, definition: &JobDefinition) {
         *self.users.entry(definition.user.uid).or_default() += 1;
         if definition.throttle().is_some() {
@@ -95,9 +152,13 @@ impl StartCounts {
 pub struct StartPolicy<'a> {
     pub(crate) rules: &'a Rules,
     pub(crate) ledger: &'a Ledger,
+    pub(crate) accounts: &'a Accounts,
+    pub(crate) loads: &'a Loads,
+    /// The instance's uptime.
+    pub(crate) now: Duration,
 }
 
-impl StartPolicy<'_> {
+impl<'a> StartPolicy<'a> {
     /// Whether a pending job may start now, if nodes have room for it. The error is the first obstacle.
     pub fn may_start(self, job: &Job, definition: &JobDefinition) -> Result<(), PendingReason> {
         if let Some(deferred) = &job.deferred {
@@ -116,9 +177,9 @@ impl StartPolicy<'_> {
     }
 
     /// Whether the limits allow one more job of this submission to run, in addition to the active jobs and
-    /// the `planned` ones. A planner needs only this check and [`Self::starts_jobs`]. It never sees a job
-    /// that waits for a hold, a begin time or a dependency, and it books licences on a timeline itself, as it
-    /// does nodes.
+    /// the `planned` ones. A planner needs only this check, [`Self::starts_jobs`] and
+    /// [`Self::check_proposal`]. It never sees a job that waits for a hold, a begin time or a dependency, and
+    /// it books licences on a timeline itself, as it does nodes.
     pub(crate) fn check_limits(
         self,
         definition: &JobDefinition,
@@ -137,7 +198,137 @@ impl StartPolicy<'_> {
         {
             return Err(PendingReason::UserLimit(limit));
         }
-        Ok(())
+        let spec = definition.spec;
+        match self.accounts.is_enforced() && spec.accounting.is_none() && !spec.is_local_part() {
+            true => Err(PendingReason::NoAccount),
+            false => Ok(()),
+        }
+    }
+
+    /// What keeps the job out of all its partitions that are not stopped, whichever nodes it would get.
+    pub fn restriction(self, definition: &JobDefinition) -> Option<PendingReason> {
+        definition.spec.accounting.as_ref()?;
+        let (mut first, planned) = (None, StartCounts::default());
+        for name in self.started_partitions(definition.spec) {
+            let partition = self.rules.partition_index(name)?;
+            let obstacle = self.check_min_size(definition, &planned, partition).err()?;
+            first.get_or_insert((obstacle, partition));
+        }
+        first.and_then(|(obstacle, partition)| self.explain(definition, partition, obstacle))
+    }
+
+    pub(crate) fn explain(
+        self,
+        definition: &JobDefinition,
+        partition: usize,
+        obstacle: Obstacle,
+    ) -> Option<PendingReason> {
+        let partition = &self.rules.partitions[partition];
+        let consumer = self.consumer(definition, partition)?;
+        let (restriction, text) = self.accounts.explain(obstacle, consumer, partition);
+        Some(PendingReason::Restricted(restriction, text))
+    }
+
+    /// Whether [`Self::check_min_size`] passes in any of the job's partitions.
+    pub(crate) fn allows_min_size(self, definition: &JobDefinition, planned: &StartCounts) -> bool {
+        let names = definition.spec.partitions.iter();
+        let mut partitions = names.filter_map(|name| self.rules.partition_index(name));
+        definition.spec.accounting.is_none()
+            || partitions.any(|index| self.check_min_size(definition, planned, index).is_ok())
+    }
+
+    /// Checks the least that the job would hold against the rules of its account and QOS, in one partition.
+    pub(crate) fn check_min_size(
+        self,
+        definition: &JobDefinition,
+        planned: &StartCounts,
+        partition: usize,
+    ) -> Result<(), Obstacle> {
+        let Some(accounting) = &definition.spec.accounting else {
+            return Ok(());
+        };
+        let partition = &self.rules.partitions[partition];
+        self.check_size(definition, planned, partition, accounting.min_size, None)
+            .map(drop)
+    }
+
+    /// Checks what the job would hold against the rules of its account and QOS, and returns what the job
+    /// would then count for. `proposal` is called only for a job that has an account.
+    pub(crate) fn check_proposal(
+        self,
+        definition: &JobDefinition,
+        planned: &StartCounts,
+        proposal: impl FnOnce() -> Proposal,
+    ) -> Result<Option<JobLoad>, Obstacle> {
+        if definition.spec.accounting.is_none() {
+            return Ok(None);
+        }
+        let Proposal {
+            partition,
+            size,
+            mut nodes,
+        } = proposal();
+        let partition = &self.rules.partitions[partition];
+        let checked = self.check_size(definition, planned, partition, size, Some(&nodes))?;
+        let Some((consumer, demand)) = checked else {
+            return Ok(None);
+        };
+        let (held, time_limit) = (demand.size.total, demand.time_limit);
+        let node_holders = self.accounts.node_holders(consumer);
+        nodes.retain(|_| !node_holders.is_empty());
+        Ok(Some(JobLoad {
+            consumer,
+            held,
+            usage_factor: self.accounts.usage_factor(definition.spec),
+            began: None,
+            time_limit,
+            node_holders,
+            nodes,
+        }))
+    }
+
+    fn check_size<'n>(
+        self,
+        definition: &JobDefinition,
+        planned: &StartCounts,
+        partition: &Partition,
+        size: JobSize,
+        nodes: Option<&'n [NodeId]>,
+    ) -> Result<Option<(Consumer, Demand<'n>)>, Obstacle> {
+        let Some(consumer) = self.consumer(definition, partition) else {
+            return Ok(None);
+        };
+        let demand = Demand {
+            size: partition.accounting.billing.bill(size),
+            nodes,
+            time_limit: partition.time_limit(definition.spec.time_limit),
+        };
+        self.accounts.check_access(consumer, partition)?;
+        self.checker(planned).check(consumer, &demand, |_| true)?;
+        Ok(Some((consumer, demand)))
+    }
+
+    fn consumer(self, definition: &JobDefinition, partition: &Partition) -> Option<Consumer> {
+        let membership = definition
+            .spec
+            .membership()
+            .filter(|_| self.accounts.is_enforced())?;
+        Some(
+            self.accounts
+                .consumer(membership, definition.user.uid, &partition.name),
+        )
+    }
+
+    pub(crate) fn checker<'p>(self, planned: &'p StartCounts) -> LimitChecker<'p>
+    where
+        'a: 'p,
+    {
+        LimitChecker {
+            accounts: self.accounts,
+            loads: self.loads,
+            planned: Some(&planned.loads),
+            now: self.now,
+        }
     }
 
     fn check_licenses(self, licenses: &[Gres]) -> Result<(), PendingReason> {

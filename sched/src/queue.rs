@@ -6,11 +6,15 @@
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::ops::Bound;
+use std::time::Duration;
 
-use imbl::{OrdMap, OrdSet};
+use imbl::OrdMap;
 
 use crate::consistency::check_same;
-use crate::{JobId, JobSpec, PriorityKey, ResourceRequest, Sharing, TimeLimit};
+use crate::ranking::Ranking;
+use crate::{
+    JobId, JobSpec, Membership, PerResource, PriorityKey, ResourceRequest, Sharing, TimeLimit,
+};
 
 /// A job's position in the queue. Lower comes first.
 pub type QueuePos = (PriorityKey, JobId);
@@ -21,12 +25,15 @@ pub type QueuePos = (PriorityKey, JobId);
 pub(crate) struct JobClass {
     /// A hash that is equal for all jobs of the class.
     pub id: u64,
-    /// Equal for jobs that differ only in their time limits, users and arrays.
+    /// Equal for jobs that differ only in their time limits, priorities, users and arrays.
     pub request_hash: u64,
     /// Equal for jobs that name the same partitions.
     pub partitions_hash: u64,
     pub time_limit: TimeLimit,
     pub min_request: MinRequest,
+    pub membership: Option<Membership>,
+    /// A lower bound on what the job will hold, if it has a membership.
+    pub min_total: PerResource<u32>,
 }
 
 /// Lower bounds on what a job needs, whichever nodes it gets.
@@ -71,12 +78,27 @@ pub(crate) fn hash(value: impl Hash) -> u64 {
 
 impl JobClass {
     /// The user and the array are part of the id, because a user's limit or an array's throttle stops a whole
-    /// class.
+    /// class. So are the membership and `nice`, so that a new ranking keeps the order within the class.
     pub(crate) fn new(spec: &JobSpec, uid: u32, array: Option<JobId>) -> Self {
         let partitions_hash = hash(&spec.partitions);
         let request_hash = hash((&spec.request, partitions_hash));
+        let membership = spec.membership();
+        let min_size = spec
+            .accounting
+            .as_ref()
+            .map(|accounting| accounting.min_size);
+        let min_total = min_size.unwrap_or_default().total;
         Self {
-            id: hash((request_hash, spec.time_limit, uid, array)),
+            id: hash((
+                request_hash,
+                spec.time_limit,
+                uid,
+                array,
+                membership,
+                spec.nice,
+            )),
+            membership,
+            min_total: PerResource::from_fn(|kind| min_total[kind].try_into().unwrap_or(u32::MAX)),
             request_hash,
             partitions_hash,
             time_limit: spec.time_limit,
@@ -85,30 +107,75 @@ impl JobClass {
     }
 }
 
+/// What the queue knows of one job.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct QueueEntry {
+    /// The job's stored key, and its id. This gives the order within a class.
+    pub stored: (PriorityKey, JobId),
+    /// The instance's uptime from which the job's age counts.
+    pub since: Duration,
+}
+
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Queue {
-    /// Every queued job, as `(class id, position)`.
-    by_class: OrdSet<(u64, QueuePos)>,
+    ranking: Ranking,
+    /// Every queued job, as `(class id, stored) → since`.
+    by_class: OrdMap<(u64, (PriorityKey, JobId)), Duration>,
     /// The first job of each class.
-    class_heads: OrdMap<QueuePos, JobClass>,
+    class_heads: OrdMap<QueuePos, (JobClass, QueueEntry)>,
 }
 
 impl Queue {
+    pub fn new(ranking: Ranking) -> Self {
+        Self {
+            ranking,
+            ..Self::default()
+        }
+    }
+
+    pub fn ranking(&self) -> &Ranking {
+        &self.ranking
+    }
+
+    /// Sorts the queue by another ranking. Only the first job of each class has to move.
+    pub fn rank(&mut self, ranking: Ranking) {
+        if std::mem::replace(&mut self.ranking, ranking) != self.ranking {
+            let heads = self.class_heads.values();
+            let mut heads =
+                Vec::from_iter(heads.map(|head| (self.position(&head.0, head.1), head)));
+            heads.sort_unstable_by_key(|&(queue_pos, _)| queue_pos);
+            self.class_heads = heads
+                .into_iter()
+                .map(|(queue_pos, &head)| (queue_pos, head))
+                .collect();
+        }
+    }
+
+    /// Where a job is in the queue, or would be.
+    pub fn position(&self, class: &JobClass, entry: QueueEntry) -> QueuePos {
+        let (key, id) = entry.stored;
+        (self.ranking.key(key, entry.since, class.membership), id)
+    }
+
     /// The first job of each class, in queue order.
     pub fn class_heads(&self) -> impl Iterator<Item = (QueuePos, &JobClass)> {
-        (self.class_heads.iter()).map(|(&queue_pos, class)| (queue_pos, class))
+        (self.class_heads.iter()).map(|(&queue_pos, (class, _))| (queue_pos, class))
     }
 
-    /// The first job of the class that comes after the position `after`.
-    pub fn next_in_class(&self, class: &JobClass, after: QueuePos) -> Option<QueuePos> {
+    /// The first job of the class that comes after the one with this stored key and id.
+    pub fn next_in_class(
+        &self,
+        class: &JobClass,
+        after: (PriorityKey, JobId),
+    ) -> Option<QueueEntry> {
         let later = (Bound::Excluded((class.id, after)), Bound::Unbounded);
-        let &(id, queue_pos) = self.by_class.range(later).next()?;
-        (id == class.id).then_some(queue_pos)
+        let (&(id, stored), &since) = self.by_class.range(later).next()?;
+        (id == class.id).then_some(QueueEntry { stored, since })
     }
 
-    /// Whether the queue has a job at this position, in the class `class_id`.
-    pub fn contains(&self, queue_pos: QueuePos, class_id: u64) -> bool {
-        self.by_class.contains(&(class_id, queue_pos))
+    fn first_in_class(&self, class: &JobClass) -> Option<QueueEntry> {
+        // Job ids count from 1, so every job comes after this.
+        self.next_in_class(class, (PriorityKey::FIRST, JobId(0)))
     }
 
     /// Compares the queue with one that was built afresh.
@@ -118,22 +185,26 @@ impl Queue {
         check_same("the heads of the job classes", heads, expected)
     }
 
-    pub fn insert(&mut self, class: &JobClass, queue_pos: QueuePos) {
-        // Job ids count from 1, so every job comes after this position.
-        let first = self.next_in_class(class, (PriorityKey::FIRST, JobId(0)));
-        self.by_class.insert((class.id, queue_pos));
-        if first.is_none_or(|first| queue_pos < first) {
-            first.map(|first| self.class_heads.remove(&first));
-            self.class_heads.insert(queue_pos, *class);
+    pub fn insert(&mut self, class: &JobClass, entry: QueueEntry) {
+        let first = self.first_in_class(class);
+        self.by_class.insert((class.id, entry.stored), entry.since);
+        if first.is_none_or(|first| entry.stored < first.stored) {
+            first.map(|first| self.class_heads.remove(&self.position(class, first)));
+            self.class_heads
+                .insert(self.position(class, entry), (*class, entry));
         }
     }
 
-    pub fn remove(&mut self, class: &JobClass, queue_pos: QueuePos) {
-        if self.by_class.remove(&(class.id, queue_pos)).is_some()
-            && self.class_heads.remove(&queue_pos).is_some()
-            && let Some(next) = self.next_in_class(class, queue_pos)
+    pub fn remove(&mut self, class: &JobClass, entry: QueueEntry) {
+        if self.by_class.remove(&(class.id, entry.stored)).is_some()
+            && self
+                .class_heads
+                .remove(&self.position(class, entry))
+                .is_some()
+            && let Some(next) = self.next_in_class(class, entry.stored)
         {
-            self.class_heads.insert(next, *class);
+            self.class_heads
+                .insert(self.position(class, next), (*class, next));
         }
     }
 }

@@ -47,6 +47,10 @@ pub struct Refinements {
     /// Keeps a job that has no other refinement off the nodes without details. Admission sets this if an older
     /// keeper or child instance would ignore another part of the job's spec.
     pub needs_details: bool,
+    /// The most nodes that the limits of the job's account and QOS allow it. Admission sets this.
+    pub node_limit: Option<u32>,
+    /// Whether the job's QOS exempts it from its partition's `max_nodes`. Admission sets this.
+    pub exceeds_partition_nodes: bool,
     /// If set, the job shares nodes only with jobs that have the same owner. The job table replaces the
     /// value with the uid of the job's user.
     pub owner: Option<u32>,

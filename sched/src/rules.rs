@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Gres, hostlist};
+use crate::{ClusterVersion, Gres, PartitionAccounting, PriorityRules, hostlist, is_default};
 
 /// The most partitions of an instance.
 pub const MAX_PARTITIONS: usize = 64;
@@ -24,6 +24,9 @@ pub struct Rules {
     /// The priority bonus of a job that needs every core of the instance. Smaller jobs get a proportional
     /// part.
     pub size_priority: i32,
+    /// The other weights of a job's priority.
+    #[serde(skip_serializing_if = "is_default")]
+    pub priority: PriorityRules,
     /// How many jobs one user may have that have not ended.
     pub max_user_jobs: u32,
     /// How many jobs of one user may run at once.
@@ -55,6 +58,7 @@ impl Default for Rules {
             reservations: 16,
             selection: NodeSelection::default(),
             size_priority: 0,
+            priority: PriorityRules::default(),
             max_user_jobs: 200_000,
             max_user_running: None,
             kill_grace: Duration::from_secs(10),
@@ -65,6 +69,25 @@ impl Default for Rules {
             switches: Vec::new(),
             licenses: BTreeMap::new(),
         }
+    }
+}
+
+impl Rules {
+    /// The lowest cluster version that can follow these rules.
+    pub fn version(&self) -> ClusterVersion {
+        let mut partitions = self.partitions.iter();
+        match is_default(&self.priority)
+            && partitions.all(|partition| is_default(&partition.accounting))
+        {
+            true => ClusterVersion::V1,
+            false => ClusterVersion::V2,
+        }
+    }
+
+    /// Refuses weights that are out of range.
+    pub fn check_weights(&self) -> Result<(), String> {
+        (self.partitions.iter()).try_for_each(|partition| partition.accounting.billing.check())?;
+        self.priority.check()
     }
 }
 
@@ -117,6 +140,9 @@ pub struct Partition {
     pub max_nodes: Option<u32>,
     /// Added to the priority of the partition's jobs.
     pub priority: i32,
+    /// Who may use the partition, and what its jobs cost.
+    #[serde(skip_serializing_if = "is_default")]
+    pub accounting: PartitionAccounting,
 }
 
 /// Settings for some nodes, which override what their agents have detected.

@@ -7,8 +7,9 @@ use banyan_base::NodeId;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Array, ClusterVersion, Dependency, EnvironmentId, Inherited, Labels, LinkId, Process,
-    RemoteOrigin, Resilience, ResourceRequest, Sparse, StartLimits, Timestamp, pattern, units,
+    Array, ClusterVersion, Dependency, EnvironmentId, Group, Inherited, JobSize, Labels, LinkId,
+    Membership, Process, RemoteOrigin, Resilience, ResourceRequest, Sparse, StartLimits, Timestamp,
+    pattern, units,
 };
 
 /// The longest job name, and the longest [`Submission::key`].
@@ -113,9 +114,27 @@ pub struct JobSpec {
     /// Set if a parent has delegated the job to this instance. No client may set this.
     #[serde(rename = "guest")]
     pub remote_origin: Option<Box<RemoteOrigin>>,
+    /// Set by admission if the instance has accounts. Whatever a client sets here is dropped.
+    pub accounting: Option<Box<JobAccounting>>,
+}
+
+/// What admission has worked out for a job in an instance with accounts.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct JobAccounting {
+    /// The job's member and QOS, whose names are in its labels.
+    pub membership: Membership,
+    /// The least that the job will hold, without billing.
+    pub min_size: JobSize,
 }
 
 impl JobSpec {
+    /// The job's member and QOS, if it has them.
+    pub fn membership(&self) -> Option<Membership> {
+        self.accounting
+            .as_ref()
+            .map(|accounting| accounting.membership)
+    }
+
     /// The lowest cluster version that can run the job as it asks. Labels do not count, because the job runs
     /// correctly without them.
     pub fn version(&self) -> ClusterVersion {
@@ -139,7 +158,7 @@ impl JobSpec {
     /// Drops what the replicas of an older cluster version would not store.
     pub fn fit_to(&mut self, version: ClusterVersion) {
         if version < ClusterVersion::V2 {
-            self.labels = Labels::default();
+            (self.labels, self.accounting) = (Labels::default(), None);
             self.process.is_unbuffered = false;
             self.request.refinements = Sparse::default();
             self.start_limits = Sparse::default();
@@ -279,6 +298,13 @@ impl User {
     /// Whether `text` is the user's name or uid.
     pub fn matches_name_or_uid(&self, text: &str) -> bool {
         text == self.name || text.parse() == Ok(self.uid)
+    }
+
+    /// Whether the user was in the group when the user's client connected.
+    pub fn is_in(&self, group: &Group) -> bool {
+        group
+            .gid
+            .is_some_and(|gid| gid == self.gid || self.groups.contains(&gid))
     }
 
     /// Whether the user has uid 0, or is in group 0.

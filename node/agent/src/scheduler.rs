@@ -54,7 +54,11 @@ impl Scheduler {
             Command::Launch(steps)
                 if steps.iter().all(is_start) && !state.jobs().has_dependencies() => {}
             Command::Started(_) if !state.jobs().has_dependencies() => {}
-            Command::Housekeeping if state.jobs().next_due_time().is_none() => {}
+            Command::Housekeeping
+                if state.jobs().next_due_time().is_none()
+                    && !state
+                        .jobs()
+                        .has_changing_priorities(&state.settings().rules) => {}
             Command::Output { .. }
             | Command::Unpin(_)
             | Command::Attach(..)

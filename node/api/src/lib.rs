@@ -1,6 +1,7 @@
 //! The messages of an agent's local socket, and a client for it. Start with [`Client`],
 //! or for the key-value store with [`kvs::Kvs`].
 
+pub mod accounts;
 #[cfg(feature = "client")]
 pub mod client;
 pub mod cron;

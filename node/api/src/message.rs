@@ -7,14 +7,15 @@ use std::time::Duration;
 
 use banyan_base::NodeId;
 use banyan_sched::{
-    ClusterVersion, Inherited, JobId, JobSelector, JobState, JobUpdate, Labels, LinkId, QueueState,
-    Signal, StepLog, Submission, Timestamp,
+    AssociationInfo, ClusterVersion, EditRefusal, Inherited, JobId, JobSelector, JobState,
+    JobUpdate, Labels, LinkId, QosInfo, QueueState, Signal, StepLog, Submission, Timestamp,
 };
 use banyan_store::index::Listing;
 use banyan_store::{Applied, Events, Hash, PinId, Scope, Update, Value, Version};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::accounts::AccountChange;
 use crate::cron::{CronChange, CronInfo};
 use crate::federation::{FederationChange, FederationInfo};
 use crate::operations::{ClusterEventInfo, Finding};
@@ -144,10 +145,13 @@ impl Request {
         match self {
             Self::Change(change) => match change {
                 Change::Configure(settings) if !settings.quotas.is_default() => ClusterVersion::V2,
+                Change::Configure(settings) => settings.rules.version(),
                 Change::Update { update, .. } if update.labels != Labels::default() => {
                     ClusterVersion::V2
                 }
-                Change::RecordSteps { .. } | Change::Requeue { .. } => ClusterVersion::V2,
+                Change::RecordSteps { .. } | Change::Requeue { .. } | Change::EditAccounts(_) => {
+                    ClusterVersion::V2
+                }
                 Change::Submit(job) | Change::Cron(CronChange::Add(_, job)) => job.spec.version(),
                 Change::SubmitAll { jobs, .. } => {
                     (jobs.iter().map(|job| job.spec.version()).max()).unwrap_or_default()
@@ -163,7 +167,6 @@ impl Request {
                 | Change::NodeDown { .. }
                 | Change::NodeRemove { .. }
                 | Change::Reboot { .. }
-                | Change::Configure(_)
                 | Change::Cron(CronChange::Remove(_))
                 | Change::Store(
                     Update::Commit(_)
@@ -183,7 +186,11 @@ impl Request {
             },
             Self::Query(query) => match query {
                 Query::Trial(job) => job.spec.version(),
-                Query::Quotas | Query::Reports { .. } | Query::Script(_) => ClusterVersion::V2,
+                Query::Quotas
+                | Query::Reports { .. }
+                | Query::Script(_)
+                | Query::Associations { .. }
+                | Query::Qos { .. } => ClusterVersion::V2,
                 Query::Position
                 | Query::Nodes { .. }
                 | Query::Tree { .. }
@@ -311,6 +318,8 @@ pub enum Change {
     },
     /// Replaces the instance's settings.
     Configure(Box<Settings>),
+    /// Edits accounts, members and QOS: [`Response::AccountsEdited`].
+    EditAccounts(AccountChange),
     /// Adds or removes crontab entries.
     Cron(CronChange),
     /// Changes the key-value store: [`Response::Applied`].
@@ -356,6 +365,10 @@ pub enum Query {
     /// who store the most.
     #[serde(rename = "Accounts")]
     Quotas,
+    /// [`Response::Associations`], by id.
+    Associations { from: u64 },
+    /// [`Response::Qos`], by id.
+    Qos { from: u64 },
     /// [`Response::Queue`].
     Queue,
     /// [`Response::Trial`]: a dry run of a submission. It is refused if the real submission would be refused.
@@ -580,6 +593,12 @@ pub enum Response {
     Federation(Box<FederationInfo>),
     /// The instance's settings.
     Settings(Box<Settings>),
+    /// A page of accounts and members.
+    Associations(Page<AssociationInfo>),
+    /// A page of QOS.
+    Qos(Page<QosInfo>),
+    /// `None` if the edits have been applied, or else why none of them has.
+    AccountsEdited(Option<EditRefusal>),
     /// A page of the crontab.
     Crontab(Page<CronInfo>),
     /// The id of a new crontab entry.

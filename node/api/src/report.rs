@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use banyan_sched::{AttemptRecord, JobKind, ResourceRequest, Role, StepLog, Timestamp};
+use banyan_sched::{
+    AttemptRecord, JobKind, ResourceRequest, Restriction, Role, StepLog, Timestamp,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::view::JobInfo;
@@ -131,6 +133,8 @@ pub enum WaitReason {
     ArrayLimit,
     /// Its user runs as many jobs as a user may.
     UserLimit,
+    /// A rule of its account or QOS stands in its way.
+    Restricted(Restriction),
     /// Too few licences are free.
     License,
     /// Too many of the nodes that it could use are down or drained.

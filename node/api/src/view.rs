@@ -151,7 +151,7 @@ pub struct JobInfo {
     pub partition: String,
     /// Whether the job is pending and held.
     pub is_held: bool,
-    /// The job's priority, while it is pending. It rises by one each minute.
+    /// The job's priority, while it is pending.
     pub priority: Option<i64>,
     /// When the job will start if all jobs run to their time limits, if that is known.
     pub estimated_start: Option<Timestamp>,

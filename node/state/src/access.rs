@@ -10,6 +10,7 @@ use banyan_api::message::{Await, Change, Error, ErrorKind, Query, Read, Request,
 use banyan_protocol::{Caller, Privilege};
 use banyan_sched::{
     Inherited, JobId, JobKind, JobSelector, JobSpec, JobUpdate, Memory, Process, Role, Sharing,
+    User,
 };
 use banyan_store::{PinTarget, Update};
 
@@ -76,6 +77,8 @@ pub fn required_permission(request: &Request) -> Permission<'_> {
             | Query::Allocation { .. }
             | Query::Federation
             | Query::Settings
+            | Query::Associations { .. }
+            | Query::Qos { .. }
             | Query::Queue => Anyone,
         },
         Request::Await(wait) => match wait {
@@ -136,6 +139,11 @@ pub(crate) fn change_permission(change: &Change) -> Permission<'_> {
         }
         Change::Update { jobs, update } => UpdateJobs(jobs, update),
         Change::Cron(CronChange::Remove(ids)) => CronEntries(ids),
+        Change::EditAccounts(change) if change.part.is_some() => {
+            Operator("make this many changes at once")
+        }
+        // Who may make an edit depends on the edits before it, so the accounts check each as they apply it.
+        Change::EditAccounts(_) => Anyone,
         Change::Queue { .. } => Operator("stop, start or drain the queue"),
         Change::Drain { .. } | Change::Undrain { .. } => Operator("drain or undrain nodes"),
         Change::NodeDown { .. } => Operator("mark nodes down"),
@@ -207,6 +215,18 @@ pub fn authorize_locally(caller: &Caller, permission: Permission) -> Result<(), 
     }
 }
 
+impl State {
+    /// Whether the caller is an operator or the administrator.
+    pub(crate) fn is_operator(&self, caller: &Caller) -> bool {
+        caller.privilege >= Privilege::Operator || self.names_as_operator(&caller.user)
+    }
+
+    /// Whether the settings or the accounts make the user an operator.
+    pub(crate) fn names_as_operator(&self, user: &User) -> bool {
+        self.settings.has_operator(user) || self.jobs.accounts().has_operator(user)
+    }
+}
+
 /// Checks that `caller` has `permission`. Fails with [`ErrorKind::NotFound`] if the permission names a job
 /// that the state does not know. `fetch` is needed to find the owner of a job in the history.
 pub fn authorize(
@@ -215,8 +235,7 @@ pub fn authorize(
     state: &State,
     fetch: Fetch,
 ) -> BlobResult<()> {
-    let is_operator =
-        || caller.privilege >= Privilege::Operator || state.settings.has_operator(&caller.user);
+    let is_operator = || state.is_operator(caller);
     let operator =
         |action| deny_unless(is_operator(), format_args!("only an operator may {action}"));
     Ok(match permission {
@@ -310,6 +329,9 @@ pub fn redact(caller: &Caller, response: &mut Response) {
         | Response::Jobs(_)
         | Response::Reports(_)
         | Response::Script(_)
+        | Response::Associations(_)
+        | Response::Qos(_)
+        | Response::AccountsEdited(_)
         | Response::Job(_)
         | Response::Ended(_)
         | Response::Logs(_)

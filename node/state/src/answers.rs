@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use banyan_api::message::{CallId, Error, ErrorKind, LogPosition, Response};
-use banyan_sched::{JobId, LinkId};
+use banyan_sched::{EditRefusal, JobId, LinkId};
 use banyan_store::Applied;
 use imbl::{OrdMap, Vector};
 use serde::{Deserialize, Serialize};
@@ -34,6 +34,7 @@ pub enum ChangeResult {
         running: u64,
     },
     Applied(Applied),
+    AccountsEdited(Option<EditRefusal>),
 }
 
 impl From<ChangeResult> for Response {
@@ -47,6 +48,7 @@ impl From<ChangeResult> for Response {
             ChangeResult::CronEntry(id) => Self::CronEntry(id),
             ChangeResult::Addresses(voters) => Self::Addresses(voters),
             ChangeResult::Link { id, running } => Self::Link { id, running },
+            ChangeResult::AccountsEdited(refusal) => Self::AccountsEdited(refusal),
             ChangeResult::Applied(applied) => Self::Applied(applied),
         }
     }

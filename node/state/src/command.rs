@@ -161,10 +161,13 @@ pub enum Command {
 pub struct EndedShares {
     /// The attempt.
     pub attempt: AttemptId,
-    /// How the tasks ended. Its `usage` is ignored, as that differs by node.
+    /// How the tasks ended. Its `usage` and `held_for` are ignored, as those differ by node.
     pub end: ShareEnd,
     /// The nodes, each with the resources that the tasks used there.
     pub nodes: BTreeMap<NodeId, Usage>,
+    /// The [`ShareEnd::held_for`] of those nodes that have reported one, in milliseconds.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub held_ms: BTreeMap<NodeId, u64>,
 }
 
 /// One step of a launch, as the leader has decided it. Part of [`Command::Launch`].

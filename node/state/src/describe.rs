@@ -9,7 +9,8 @@ use banyan_api::view::JobInfo;
 use banyan_base::NodeSet;
 use banyan_sched::{
     Attempt, Forecast, Job, JobDefinition, JobId, JobSpec, Memory, Node, NodeCatalog, Part,
-    PendingReason, Phase, ResourceRequest, Stamp, StepLog, User, count, hostlist, would_fit,
+    PendingReason, Phase, ResourceRequest, Restriction, Stamp, StepLog, User, count, hostlist,
+    would_fit,
 };
 
 use crate::federation::{Liveness, PeerViews};
@@ -159,8 +160,8 @@ impl<'a> JobDescriber<'a> {
                     Some(deferred) => deferred.begin.filter(|_| is_timed),
                     None => forecast_start.map(|at| now.wall.after(at.saturating_sub(now.uptime))),
                 };
-                info.priority = Some(job.priority_key.priority(now.uptime));
                 if let Some(definition) = self.state.jobs.definition(job) {
+                    info.priority = Some(self.state.jobs.priority(job, &definition, now.uptime));
                     let reason = self.pending_reason(id, job, &definition);
                     wait = Some(wait_reason(&reason, &spec.request));
                     info.reason = Some(self.reason_text(reason, job, &spec.request));
@@ -173,7 +174,9 @@ impl<'a> JobDescriber<'a> {
                     true => format!("coming back from {children}"),
                     false => format!("queued in {children}"),
                 };
-                info.priority = Some(job.priority_key.priority(now.uptime));
+                let (table, definition) = (&self.state.jobs, self.state.jobs.definition(job));
+                info.priority =
+                    definition.map(|definition| table.priority(job, &definition, now.uptime));
                 info.reason = self.unreachable_reason(id).or(Some(location));
             }
             Phase::Starting(_) => info.reason = Some("waiting for its nodes to get ready".into()),
@@ -238,7 +241,10 @@ impl<'a> JobDescriber<'a> {
         job: &Job,
         definition: &JobDefinition,
     ) -> PendingReason {
-        let policy = self.state.jobs.policy(&self.state.settings.rules);
+        let policy = self
+            .state
+            .jobs
+            .policy(&self.state.settings.rules, self.context.now.uptime);
         let is_behind = |forecast: &Forecast| !forecast.partition_heads.contains(&id);
         let shortage = match policy.may_start(job, definition) {
             Err(reason @ PendingReason::License(_)) => reason,
@@ -246,7 +252,9 @@ impl<'a> JobDescriber<'a> {
             Ok(()) if self.context.forecast.is_some_and(is_behind) => PendingReason::Priority,
             Ok(()) => PendingReason::Resources,
         };
-        self.unavailable_reason(job, definition.spec)
+        let foreseen = || self.context.forecast?.restriction(definition).cloned();
+        (policy.restriction(definition).or_else(foreseen))
+            .or_else(|| self.unavailable_reason(job, definition.spec))
             .unwrap_or(shortage)
     }
 
@@ -280,6 +288,10 @@ impl<'a> JobDescriber<'a> {
                 let jobs = count(limit, "running job");
                 format!("waiting for its user's limit of {jobs}")
             }
+            PendingReason::NoAccount => {
+                "waiting until its user is a member of its account, and its QOS exists".into()
+            }
+            PendingReason::Restricted(_, clause) => format!("waiting because {clause}"),
             PendingReason::License(name) => {
                 with_exclusions(&format!("waiting for the licence {name}"))
             }
@@ -366,6 +378,8 @@ fn wait_reason(reason: &PendingReason, request: &ResourceRequest) -> WaitReason 
         PendingReason::PartitionStopped => WaitReason::PartitionStopped,
         PendingReason::ArrayLimit(_) => WaitReason::ArrayLimit,
         PendingReason::UserLimit(_) => WaitReason::UserLimit,
+        PendingReason::NoAccount => WaitReason::Restricted(Restriction::NoAccount),
+        &PendingReason::Restricted(restriction, _) => WaitReason::Restricted(restriction),
         PendingReason::License(_) => WaitReason::License,
         PendingReason::NodesDown if request.hosts.is_none() => WaitReason::NodesDown,
         PendingReason::NodesDown | PendingReason::NodesRemoved => WaitReason::NodesUnavailable,

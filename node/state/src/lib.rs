@@ -6,6 +6,7 @@
 //! The answers to clients' queries are built in `views`.
 
 pub mod access;
+mod account_edits;
 mod answers;
 mod apply;
 mod blobs;

@@ -6,8 +6,8 @@ use banyan_base::{NodeId, cbor};
 use banyan_overlay::{Generation, InstanceId};
 use banyan_protocol::FencingToken;
 use banyan_sched::{
-    AttemptId, ClusterVersion, Effect as JobEffect, JobId, JobKind, JobSpec, JobState, JobTable,
-    Stamp,
+    AttemptId, Charge, ClusterVersion, Effect as JobEffect, JobId, JobKind, JobSpec, JobState,
+    JobTable, Stamp,
 };
 use banyan_store::blob_store::StateImage;
 use banyan_store::{Blob, BlobWork, Hash, Store};
@@ -15,6 +15,7 @@ use bytes::Bytes;
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
+use crate::account_edits::PartialEdits;
 use crate::answers::AnswerCache;
 use crate::idempotency::IdempotencyKeys;
 use crate::invariant::ensure;
@@ -35,6 +36,8 @@ pub enum StateEffect {
     /// The node's tasks are given up for lost. The node must report that they are gone before it gets more
     /// work.
     NodeLost(NodeId),
+    /// An attempt has been charged for resources that it no longer holds.
+    Charged(Box<Charge>),
     /// The settings have changed.
     Configured,
 }
@@ -76,6 +79,8 @@ pub struct State {
     pub(crate) reboots: OrdMap<NodeId, Reboot>,
     #[serde(default, skip_serializing_if = "banyan_sched::is_default")]
     pub(crate) storage: StorageStatus,
+    #[serde(default, skip_serializing_if = "PartialEdits::is_empty")]
+    pub(crate) partial_edits: PartialEdits,
     pub(crate) answers: AnswerCache,
     /// The effects so far of the entry that is being applied.
     #[serde(skip)]

@@ -1,5 +1,6 @@
 //! The form in which the log stores a client's [`Change`].
 
+use banyan_api::accounts::AccountChange;
 use banyan_api::cron::CronChange;
 use banyan_api::federation::FederationChange;
 use banyan_api::message::Change;
@@ -72,6 +73,7 @@ pub enum StoredChange {
         max_parallel: u32,
     },
     Configure(Box<Settings>),
+    EditAccounts(AccountChange),
     Cron(CronChange),
     Store(Update),
     #[serde(rename = "Kin")]

@@ -11,7 +11,8 @@ use banyan_api::view::{
 use banyan_base::{NodeId, NodeSet};
 use banyan_protocol::health::HealthReport;
 use banyan_sched::{
-    JobId, Node, Partition, PlanInput, Profile, ResourceRequest, TimeLimit, Tolerate, hostlist,
+    AssociationId, AssociationInfo, JobId, Node, Partition, PlanInput, Profile, QosId,
+    ResourceRequest, TimeLimit, Tolerate, hostlist,
 };
 use banyan_store::check_key;
 
@@ -22,8 +23,29 @@ use crate::{BlobResult, Fetch, Service, State, ViewContext};
 /// An upper bound on the encoded size of one GRES entry of a node.
 const GRES_BYTES: usize = 200;
 
+/// An upper bound on the encoded size of one limit with its value.
+const LIMIT_BYTES: usize = 48;
+
 /// The tree parent of each attached node, or `None` for the root. This is the leader's soft state.
 pub type TreeParents = BTreeMap<NodeId, Option<NodeId>>;
+
+/// The encoded size of an association's texts and lists.
+fn association_bytes(info: &AssociationInfo) -> usize {
+    let names = [
+        &info.coordinators,
+        &info.granted_qos,
+        &info.revoked_qos,
+        &info.qos,
+    ];
+    let wckey = info.user.iter().flat_map(|(_, defaults)| &defaults.wckey);
+    let texts = names
+        .into_iter()
+        .flatten()
+        .chain([&info.description, &info.organization])
+        .chain(wckey);
+    let limits = info.limits.iter().len() + info.inherited_limits.iter().len();
+    texts.map(|text| text.len() + 2).sum::<usize>() + limits * LIMIT_BYTES
+}
 
 impl State {
     /// This instance's own nodes, for the scheduler. The `keeper` field is set only for nodes that are
@@ -126,6 +148,21 @@ impl State {
                     let texts = [&entry.name, &entry.schedule.pattern].into_iter();
                     let texts = texts.chain(&entry.command).chain(&entry.status.skip_reason);
                     texts.map(String::len).sum()
+                }))
+            }
+            &Query::Associations { from } => {
+                let first = AssociationId(from.try_into().unwrap_or(u32::MAX));
+                let listed = self.jobs.associations(first, view_context.now.uptime);
+                Response::Associations(fill_page(
+                    listed.map(|item| (item.id.0.into(), item)),
+                    association_bytes,
+                ))
+            }
+            &Query::Qos { from } => {
+                let first = QosId(from.try_into().unwrap_or(u32::MAX));
+                let listed = self.jobs.qos(first, view_context.now.uptime);
+                Response::Qos(fill_page(listed.map(|qos| (qos.id.0.into(), qos)), |qos| {
+                    qos.description.len() + qos.limits.iter().len() * LIMIT_BYTES
                 }))
             }
             Query::Queue => Response::Queue(Box::new(self.queue_info())),

@@ -9,7 +9,7 @@ use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
 use crate::consistency::check_same;
-use crate::{DelegationId, Job, JobId, LinkId, NamedLayout, ResourceRequest};
+use crate::{DelegationId, Job, JobId, JobSize, LinkId, NamedLayout, ResourceRequest};
 
 /// The delegations that this instance has made, and that still have jobs.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -187,6 +187,9 @@ pub struct DelegationPlan {
     pub update_id: u64,
     /// The index of the jobs' partition in the parent.
     pub partition: usize,
+    /// What each job is expected to hold, without billing.
+    #[serde(default)]
+    pub size: JobSize,
     /// What each target gets. A target is a child, or the parent's own nodes.
     pub parts: Vec<PartPlan>,
     /// For a job that spans several instances: the nodes of all its parts.

@@ -4,6 +4,7 @@
 //! In this module, a node's **position** is its index in a list of nodes that is sorted by name, and not its
 //! place in a job's layout. An **offer** says how many of the job's tasks and GPUs one node has room for.
 
+mod min_size;
 mod node_fit;
 mod shortfall;
 mod sockets;
@@ -13,10 +14,11 @@ use std::collections::BTreeSet;
 
 use banyan_base::NodeId;
 
+pub(crate) use self::min_size::distinct_profiles;
 use crate::node::find_node;
 use crate::{
-    Choice, Constraint, Job, Layout, Node, NodeShare, Per, ResourceRequest, Resources, Rules,
-    Runner, Sharing, hostlist,
+    Choice, Constraint, Job, JobSize, Layout, Node, NodeShare, Per, ResourceRequest, Resources,
+    Rules, Runner, Sharing, hostlist,
 };
 
 /// A number of tasks and GPUs on the node at `position`. From [`NodeMatcher::offer`] it is the most that the
@@ -39,7 +41,7 @@ pub(crate) struct NodeMatcher<'a> {
     min_nodes: usize,
     /// The most nodes that the job can use.
     max_nodes: usize,
-    /// The most nodes that the chosen partition allows a job.
+    /// The most nodes that the chosen partition and the job's limits allow.
     partition_max_nodes: usize,
     /// How many host names were looked up. Callers charge this to the work limit of a pass.
     pub names_resolved: usize,
@@ -53,6 +55,8 @@ pub(crate) struct NodeMatcher<'a> {
     /// The positions of [`ResourceRequest::excluded`], ascending.
     excluded: Vec<usize>,
     excluded_after_failure: Option<&'a BTreeSet<NodeId>>,
+    /// If set, the job may have only these nodes. They are sorted.
+    pub only_nodes: Option<Vec<NodeId>>,
     constraint: Option<Constraint>,
 }
 
@@ -99,6 +103,7 @@ impl<'a> NodeMatcher<'a> {
             unknown_host: unknown.pop_first(),
             excluded,
             excluded_after_failure: None,
+            only_nodes: None,
             constraint: constraint.and_then(|text| text.parse().ok()),
         }
     }
@@ -131,7 +136,7 @@ impl<'a> NodeMatcher<'a> {
     /// Selects the partition and the constraint alternative (the `a` or `b` of `[a|b]`) that later calls use.
     pub fn choose(&mut self, choice: Choice, rules: &Rules) {
         let partition = rules.partitions.get(choice.partition);
-        let max_nodes = partition.and_then(|partition| partition.max_nodes);
+        let max_nodes = partition.and_then(|partition| partition.max_nodes_for(self.request));
         self.choice = choice;
         self.partition_max_nodes = max_nodes.map_or(usize::MAX, |limit| limit as usize);
     }
@@ -201,6 +206,7 @@ impl<'a> NodeMatcher<'a> {
             && self
                 .excluded_after_failure
                 .is_none_or(|excluded| !excluded.contains(&node.id))
+            && (self.only_nodes.as_ref()).is_none_or(|only| only.binary_search(&node.id).is_ok())
     }
 
     fn has_features(&self, node: &Node) -> bool {
@@ -395,6 +401,11 @@ impl<'a> NodeMatcher<'a> {
         let mut replacements = Vec::from_iter(others.map(cut));
         replacements.sort_by_key(|offer| Reverse((offer.tasks, offer.gpus)));
         replacements
+    }
+
+    /// What the job would hold with these offers, without billing.
+    pub fn size_of(&self, nodes: &[Node], offers: &[Offer]) -> JobSize {
+        JobSize::of(offers.iter().map(|&offer| self.resources_for(nodes, offer)))
     }
 
     /// The resources that the job would be allocated for this offer.

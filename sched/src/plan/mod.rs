@@ -7,6 +7,7 @@
 mod bounds;
 mod budget;
 mod federation;
+mod limits;
 mod pass;
 mod prefill;
 mod resource_map;
@@ -23,7 +24,10 @@ pub use self::prefill::CompletionRates;
 use self::resource_map::FOREVER;
 use self::timeline::UptimeMs;
 use crate::matcher::NodeMatcher;
-use crate::{Job, JobId, JobSpec, JobTable, Node, Placement, Policy, Rules, StartPolicy};
+use crate::{
+    Job, JobDefinition, JobId, JobSpec, JobTable, Node, PendingReason, Placement, Policy, Rules,
+    StartPolicy,
+};
 
 /// Everything that the scheduler reads, apart from the nodes.
 pub struct PlanInput<'a> {
@@ -40,7 +44,7 @@ pub struct PlanInput<'a> {
 
 impl<'a> PlanInput<'a> {
     fn policy(&self) -> StartPolicy<'a> {
-        self.table.policy(self.rules)
+        self.table.policy(self.rules, self.now)
     }
 
     fn now_ms(&self) -> UptimeMs {
@@ -103,7 +107,8 @@ impl Planner {
         placements: &mut Vec<Placement>,
     ) {
         if let Some(pass) = &self.last_pass {
-            prefill::plan(input, &pass.resource_map.nodes, rates, placements);
+            let nodes = &pass.resource_map.nodes;
+            prefill::plan(input, nodes, rates, &pass.started_loads, placements);
         }
         if placements.iter().any(|placement| placement.is_prefilled) {
             self.invalidate();
@@ -165,6 +170,8 @@ pub struct Forecast {
     pub starts: BTreeMap<JobId, Duration>,
     /// The first waiting job of each partition, leaving aside jobs that need nodes which are down or drained.
     pub partition_heads: BTreeSet<JobId>,
+    /// By job class: a limit that the jobs would exceed on the nodes that they would get.
+    restrictions: BTreeMap<u64, PendingReason>,
     /// An estimate of how long the forecast took.
     pub cost: Duration,
 }
@@ -180,7 +187,13 @@ impl Forecast {
             starts: slot_starts(&pass).collect(),
             partition_heads: BTreeMap::from_iter(heads).into_values().collect(),
             cost: pass.resource_map.cost(),
+            restrictions: pass.restrictions,
         }
+    }
+
+    /// A limit that the job would exceed on the nodes that it would get, if the forecast has found one.
+    pub fn restriction(&self, definition: &JobDefinition) -> Option<&PendingReason> {
+        self.restrictions.get(&definition.class().id)
     }
 }
 

@@ -5,16 +5,18 @@ use std::ops::RangeBounds;
 use std::time::Duration;
 
 use super::budget::WorkBudget;
+use super::limits::KnownObstacles;
 use super::resource_map::{Booking, FOREVER, Interval, ResourceMap};
 use super::timeline::UptimeMs;
 use super::walk::QueueWalk;
 use super::{PlanInput, would_fit};
+use crate::accounts::JobLoad;
 use crate::matcher::{NodeMatcher, to_layout};
 use crate::policy::StartCounts;
 use crate::queue::{JobClass, QueuePos};
 use crate::{
-    Choice, Job, JobDefinition, JobId, MAX_PARTITIONS, Node, Placement, Policy, Resources,
-    TimeLimit,
+    Choice, Job, JobDefinition, JobId, MAX_PARTITIONS, Node, PendingReason, Placement, Policy,
+    Resources, TimeLimit,
 };
 
 /// After this much work, a pass gives up on its costliest partition, whose remaining jobs wait until they are
@@ -120,6 +122,11 @@ pub struct Pass {
     slot_counts: StartCounts,
     /// `slot_counts`, plus the jobs that the current call of [`Self::run`] has started.
     start_counts: StartCounts,
+    /// What the jobs that the current call of [`Self::run`] has started count for.
+    pub started_loads: Vec<JobLoad>,
+    obstacles: KnownObstacles,
+    /// For a forecast: see [`Forecast::restriction`](crate::Forecast::restriction).
+    pub restrictions: BTreeMap<u64, PendingReason>,
     placements: Vec<Placement>,
     /// The number of shares in `placements`.
     shares: usize,
@@ -148,6 +155,9 @@ impl Pass {
             fits_up_nodes: BTreeMap::new(),
             slot_counts: StartCounts::default(),
             start_counts: StartCounts::default(),
+            started_loads: Vec::new(),
+            obstacles: KnownObstacles::default(),
+            restrictions: BTreeMap::new(),
             placements: Vec::new(),
             shares: 0,
         }
@@ -157,10 +167,12 @@ impl Pass {
     /// longer valid, so that the job of that slot does not find the slots of later jobs in its way.
     pub fn inherit_slots(&mut self, input: &PlanInput, slots: BTreeMap<QueuePos, BackfillSlot>) {
         self.previous_slot_count = Some(slots.len());
-        for (queue_pos, slot) in slots {
-            if !input.table.queue().contains(queue_pos, slot.class_id) {
-                continue;
-            }
+        // The jobs may have been ranked again since.
+        let current = slots.into_iter().filter_map(|((_, id), slot)| {
+            let (queue_pos, class) = input.table.queued(id)?;
+            (class.id == slot.class_id).then_some((queue_pos, slot))
+        });
+        for (queue_pos, slot) in BTreeMap::from_iter(current) {
             self.resource_map.build_timelines(input.table);
             // A slot that waits for jobs without time limits promises no start time, and is not kept.
             let is_valid_start =
@@ -184,6 +196,7 @@ impl Pass {
         heads: impl Iterator<Item = (QueuePos, &'a JobClass)>,
     ) -> Vec<Placement> {
         (self.start_counts, self.shares) = (self.slot_counts.clone(), 0);
+        self.started_loads.clear();
         self.budget.renew();
         let (mut walk, mut is_cut_short) = (QueueWalk::new(input.table, heads), false);
         while let Some((queue_pos, class)) = walk.next() {
@@ -260,8 +273,9 @@ impl Pass {
             let failure = self.failed_requests.get(&class.request_hash);
             failure.is_some_and(|&failed_at| failed_at < horizon)
         };
-        started & self.slot_partitions != 0
-            || (self.resource_map.may_start(&class.min_request, horizon) && !has_failed())
+        (started & self.slot_partitions != 0
+            || (self.resource_map.may_start(&class.min_request, horizon) && !has_failed()))
+            && !self.obstacles.stop(input, class, started)
     }
 
     /// Starts the job at `queue_pos` or gives it a slot, if either is possible.
@@ -292,6 +306,17 @@ impl Pass {
         let started =
             self.partitions[&class.partitions_hash].started & self.budget.active_partitions;
         choices.retain(|choice| started >> choice.partition & 1 == 1);
+        choices.retain(|choice| {
+            let checked = policy.check_min_size(&definition, &self.start_counts, choice.partition);
+            (checked.map_err(|obstacle| {
+                self.obstacles
+                    .insert(class.membership, choice.partition, obstacle)
+            }))
+            .is_ok()
+        });
+        if choices.is_empty() {
+            return ClassOutlook::SkipClass;
+        }
         let mut queued = QueuedJob {
             id: queue_pos.1,
             class,
@@ -336,7 +361,22 @@ impl Pass {
         let Some(slot) = self.find_slot(input, &mut queued, inherited) else {
             return ClassOutlook::SkipClass;
         };
+        let proposal = || self.resource_map.proposal(slot.partition, &slot.booking);
+        let Ok(load) = policy.check_proposal(&definition, &self.start_counts, proposal) else {
+            // Users are told only of limits that the jobs which really run have filled.
+            if self.is_forecast
+                && let Err(obstacle) =
+                    policy.check_proposal(&definition, &StartCounts::default(), proposal)
+            {
+                let reason = policy.explain(&definition, slot.partition, obstacle);
+                self.restrictions
+                    .extend(reason.map(|reason| (class.id, reason)));
+            }
+            return ClassOutlook::SkipClass;
+        };
         self.book_slot(input, queue_pos, slot);
+        self.start_counts.count_load(policy, load.as_ref());
+        self.slot_counts.count_load(policy, load.as_ref());
         self.start_counts.count(&definition);
         self.slot_counts.count(&definition);
         ClassOutlook::TryNextJob
@@ -377,6 +417,7 @@ impl Pass {
     fn try_start(&mut self, input: &PlanInput, queued: &mut QueuedJob) -> Option<Placement> {
         let (map, class, matcher) = (&mut self.resource_map, queued.class, &mut queued.matcher);
         let (licenses, mut furthest) = (Resources::from_gres(&matcher.request.licenses), 0);
+        let mut over_limit = Vec::new();
         for &choice in &queued.choices {
             matcher.choose(choice, input.rules);
             let limit = input.rules.partitions[choice.partition].time_limit(class.time_limit);
@@ -391,6 +432,15 @@ impl Pass {
                 map.summarize_free(horizon);
                 continue;
             };
+            let (planned, definition) = (&self.start_counts, &queued.definition);
+            let Ok((offers, load)) =
+                map.keep_within_limits(input, planned, definition, matcher, interval, offers)
+            else {
+                over_limit.push(choice);
+                continue;
+            };
+            self.start_counts.count_load(input.policy(), load.as_ref());
+            self.started_loads.extend(load);
             let wanted_spares = queued.definition.spec.resilience.spare;
             let spares = map.choose_spares(matcher, interval, wanted_spares, &offers);
             let placement = Placement {
@@ -405,8 +455,9 @@ impl Pass {
             map.start(map.booking(matcher, interval, &[offers, spares].concat()));
             return Some(placement);
         }
-        let failure = queued
-            .cache_key
+        // A job that waits for a limit gets no slot, and says nothing about the jobs of other users.
+        queued.choices.retain(|choice| !over_limit.contains(choice));
+        let failure = (queued.cache_key.filter(|_| over_limit.is_empty()))
             .map(|key| (key, map.last_slot_before(furthest)));
         self.failed_requests.extend(failure);
         None

@@ -10,8 +10,9 @@ use banyan_base::NodeId;
 
 use super::PlanInput;
 use super::walk::QueueWalk;
+use crate::accounts::JobLoad;
 use crate::matcher::{NodeMatcher, to_layout};
-use crate::policy::StartCounts;
+use crate::policy::{Proposal, StartCounts};
 use crate::{JobId, Layout, Node, Placement, Resources};
 
 /// Completions are counted in windows of this length. The current window and the previous one count as
@@ -78,10 +79,12 @@ struct PrefillNode {
 }
 
 /// Marks the `placements` on fast nodes as prefilled where possible, and adds further jobs from the queue.
+/// `loads` is what the `placements` count for.
 pub(super) fn plan(
     input: &PlanInput,
     nodes: &[Node],
     rates: &CompletionRates,
+    loads: &[JobLoad],
     placements: &mut Vec<Placement>,
 ) {
     if rates.counts.is_empty() {
@@ -122,6 +125,9 @@ pub(super) fn plan(
 
     let mut fast_nodes =
         VecDeque::from_iter(by_id.into_values().filter(|node| node.jobs_wanted > 0));
+    for load in loads {
+        start_counts.count_load(policy, Some(load));
+    }
     let mut walk = QueueWalk::new(table, table.queue().class_heads());
     let mut skipped = 0;
     while !fast_nodes.is_empty()
@@ -132,9 +138,12 @@ pub(super) fn plan(
     {
         if placed.contains(&id) || input.blocked.contains(&id) {
             walk.continue_class(queue_pos, class);
-        } else if policy.check_limits(&definition, &start_counts).is_err() {
+        } else if policy.check_limits(&definition, &start_counts).is_err()
+            || !policy.allows_min_size(&definition, &start_counts)
+        {
             skipped += 1;
-        } else if let Some(placement) = place(input, id, nodes, &mut fast_nodes) {
+        } else if let Some(placement) = place(input, id, nodes, &mut fast_nodes, &mut start_counts)
+        {
             placements.push(placement);
             start_counts.count(&definition);
             walk.continue_class(queue_pos, class);
@@ -151,12 +160,14 @@ pub(super) fn plan(
     }
 }
 
-/// Places the job on the first suitable node of `fast_nodes`, and moves that node to the back.
+/// Places the job on the first suitable node of `fast_nodes`, and moves that node to the back. Adds the job's
+/// load to `planned`.
 fn place(
     input: &PlanInput,
     id: JobId,
     nodes: &[Node],
     fast_nodes: &mut VecDeque<PrefillNode>,
+    planned: &mut StartCounts,
 ) -> Option<Placement> {
     let (table, rules, policy) = (input.table, input.rules, input.policy());
     let (job, definition) = table.get(id).filter(|_| table.may_prefill(id))?;
@@ -170,8 +181,16 @@ fn place(
             matcher.offer(node.position, &nodes[node.position], &node.capacity)
         };
         let index = fast_nodes.iter().position(|node| offer(node).is_some())?;
+        let position = fast_nodes[index].position;
+        let offers = matcher.place([position].into_iter(), |_| offer(&fast_nodes[index]))?;
+        let proposal = || Proposal {
+            partition: choice.partition,
+            size: matcher.size_of(nodes, &offers),
+            nodes: vec![nodes[position].id],
+        };
+        let load = policy.check_proposal(&definition, planned, proposal).ok()?;
+        planned.count_load(policy, load.as_ref());
         let mut fast_node = fast_nodes.remove(index)?;
-        let offers = matcher.place([fast_node.position].into_iter(), |_| offer(&fast_node))?;
         if fast_node.jobs_wanted > 1 {
             fast_node.jobs_wanted -= 1;
             fast_nodes.push_back(fast_node);

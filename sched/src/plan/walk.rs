@@ -37,7 +37,7 @@ impl<'a, I: Iterator<Item = (QueuePos, &'a JobClass)>> QueueWalk<'a, I> {
 
     /// Adds the job that follows `queue_pos` in its class to the walk.
     pub fn continue_class(&mut self, queue_pos: QueuePos, class: &'a JobClass) {
-        if let Some(next) = self.table.queue().next_in_class(class, queue_pos) {
+        if let Some(next) = self.table.next_in_class(class, queue_pos.1) {
             self.successors.insert(next, class);
         }
     }

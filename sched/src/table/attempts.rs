@@ -202,6 +202,7 @@ impl JobTable {
         if self.remote_origin(id).is_some() {
             self.send_report(id, JobReport::Ended(attempt.summary()), Some(attempt.usage));
         }
+        self.charge(stamp.uptime, id, None, None);
         if awaits_close {
             return;
         }

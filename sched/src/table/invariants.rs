@@ -22,6 +22,7 @@ impl JobTable {
         self.check_indexes()?;
         self.check_submissions()?;
         self.queue.check(&self.build_queue())?;
+        self.check_loads()?;
         self.ledger.check(&self.build_ledger())?;
         self.quota_usage.check(&self.build_quota_usage())?;
         self.dependencies

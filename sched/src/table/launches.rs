@@ -7,10 +7,11 @@ use banyan_base::NodeId;
 
 use super::attempts::{NewAttempt, StartMode};
 use super::{Effect, JobTable};
+use crate::policy::{Proposal, StartCounts};
 use crate::{
-    Allocation, Candidate, ClusterVersion, EndCause, EpilogAllocation, Event, JobFact, JobId,
-    JobReport, Launch, LaunchFault, LaunchId, Layout, NodeCatalog, NodeShare, Phase, Placement,
-    Resources, Rules, Runner, Stamp, Tolerate,
+    Allocation, Candidate, ClusterVersion, EndCause, EpilogAllocation, Event, Holding, JobFact,
+    JobId, JobReport, JobSize, Launch, LaunchFault, LaunchId, Layout, NodeCatalog, NodeShare,
+    Phase, Placement, ResourceKind, Resources, Rules, Runner, Stamp, StartPolicy, Tolerate,
 };
 
 fn is_within_partition(layout: &Layout, partition: usize, catalog: &impl NodeCatalog) -> bool {
@@ -65,13 +66,15 @@ impl JobTable {
         if !self.fits_partition(rules, placement, catalog) {
             return;
         }
+        self.recount();
         if placement.is_prefilled {
             return self.prefill(stamp, rules, placement, catalog);
         }
         let (id, choice) = (placement.job, placement.choice);
         let (layout, spares) = (&placement.layout, &placement.spares);
         let has_room = |shares| self.has_free_resources(id, shares, catalog);
-        let allocation = self.allocation_for(rules, id, placement.update_id, choice.partition);
+        let proposal = self.proposal(id, choice.partition, layout, catalog);
+        let allocation = self.allocation_for(stamp, rules, id, placement.update_id, proposal);
         let Some(allocation) = allocation.filter(|_| has_room(layout) && has_room(spares)) else {
             return;
         };
@@ -108,37 +111,117 @@ impl JobTable {
         catalog: &impl NodeCatalog,
     ) -> bool {
         let (partition, node_count) = (placement.choice.partition, placement.layout.shares().len());
-        let max_nodes = (rules.partitions.get(partition)).and_then(|found| found.max_nodes);
+        let found = rules
+            .partitions
+            .get(partition)
+            .zip(self.spec(placement.job));
+        let max_nodes = found.and_then(|(found, spec)| found.max_nodes_for(&spec.request));
         self.version < ClusterVersion::V2
             || (max_nodes.is_none_or(|max| node_count <= max as usize)
                 && is_within_partition(&placement.layout, partition, catalog)
                 && is_within_partition(&placement.spares, partition, catalog))
     }
 
-    /// The allocation that the job would get in the partition with this index. `None` if the job may not
-    /// leave the queue now, or if its update id is no longer `update_id`.
+    /// What the job would hold with this layout, in the partition with this index.
+    pub(super) fn proposal(
+        &self,
+        id: JobId,
+        partition: usize,
+        layout: &Layout,
+        catalog: &impl NodeCatalog,
+    ) -> Proposal {
+        let resources = layout
+            .shares()
+            .filter_map(|share| self.resources_for(id, share, catalog));
+        Proposal {
+            partition,
+            size: JobSize::of(resources),
+            nodes: layout.nodes().collect(),
+        }
+    }
+
+    /// The allocation that the job would get. `None` if the job may not leave the queue now, or if its update
+    /// id is no longer `update_id`. The loads must be up to date.
     pub(super) fn allocation_for(
         &self,
+        stamp: Stamp,
         rules: &Rules,
         id: JobId,
         update_id: u64,
-        partition: usize,
+        proposal: Proposal,
     ) -> Option<Allocation> {
         let (job, definition) = self.get(id)?;
-        let partition = rules.partitions.get(partition)?;
-        let policy = self.policy(rules);
-        let queue_pos = (job.priority_key, id);
-        let may_start = self.queue.contains(queue_pos, definition.class().id)
+        let partition = rules.partitions.get(proposal.partition)?;
+        let (policy, holding) = (
+            self.policy(rules, stamp.uptime),
+            self.holding(rules, id, &proposal),
+        );
+        let may_start = self.pending.contains(&id)
             && job.update_id == update_id
             && definition.spec.partitions.contains(&partition.name)
             && policy.starts_jobs(&partition.name)
-            && policy.may_start(job, &definition).is_ok();
+            && policy.may_start(job, &definition).is_ok()
+            && (policy.check_proposal(&definition, &StartCounts::default(), || proposal)).is_ok();
         may_start.then(|| Allocation {
             partition: partition.name.clone(),
             time_limit: partition.time_limit(definition.spec.time_limit),
             licenses: Resources::from_gres(&definition.spec.request.licenses),
             delegation: None,
+            holding,
         })
+    }
+
+    fn holding(&self, rules: &Rules, id: JobId, proposal: &Proposal) -> Option<Box<Holding>> {
+        let partition = rules.partitions.get(proposal.partition);
+        let partition = partition.filter(|_| self.version >= ClusterVersion::V2)?;
+        let held = partition.accounting.billing.bill(proposal.size).total;
+        Some(Box::new(Holding::new(
+            held,
+            self.accounts.usage_factor(self.spec(id)?),
+        )))
+    }
+
+    /// Makes the job hold what it has with its final layout. If other nodes have stood in, the limits are
+    /// checked again. Returns whether the job may start.
+    fn settle_holding(
+        &mut self,
+        stamp: Stamp,
+        rules: &Rules,
+        id: LaunchId,
+        layout: &Layout,
+        catalog: &impl NodeCatalog,
+    ) -> bool {
+        self.recount();
+        let (Some(launch), Some((_, definition))) = (self.launch(id), self.get(id.job)) else {
+            return true;
+        };
+        let is_candidate = |node| launch.candidates.contains_key(&node);
+        if launch.prepared.is_some() || !layout.nodes().all(is_candidate) {
+            return true;
+        }
+        let proposal = self.proposal(id.job, launch.choice.partition, layout, catalog);
+        let holding = self.holding(rules, id.job, &proposal);
+        if let Some((old, new)) = self.loads.jobs.get(&id.job).zip(holding.as_ref())
+            && (!launch.dropped.is_empty()
+                || layout.nodes().any(|node| launch.candidates[&node].is_spare)
+                || ResourceKind::ALL
+                    .iter()
+                    .any(|&kind| new.held[kind] > old.held[kind]))
+        {
+            let mut others = self.loads.sums.clone();
+            others.remove(&self.accounts, old);
+            let policy = StartPolicy {
+                loads: &others,
+                ..self.policy(rules, stamp.uptime)
+            };
+            if (policy.check_proposal(&definition, &StartCounts::default(), || proposal)).is_err() {
+                return false;
+            }
+        }
+        if let Some(allocation) = self.job_mut(id.job).and_then(|job| job.allocation.as_mut()) {
+            allocation.holding = holding;
+        }
+        true
     }
 
     /// The resources that a job would be allocated for one of its shares.
@@ -270,15 +353,20 @@ impl JobTable {
 
     /// Starts the tasks on the candidates in `layout`, and drops the other candidates. A remote job that
     /// needs a start approval only reports the layout to its parent, and starts when the approval arrives.
+    /// The job goes back to the queue if the nodes that have stood in take it past a limit.
     pub fn complete_launch(
         &mut self,
         stamp: Stamp,
+        rules: &Rules,
         id: LaunchId,
         layout: Layout,
         catalog: &impl NodeCatalog,
     ) {
-        if !self.needs_approval(id.job) {
-            return self.start_tasks(stamp, id, layout, catalog);
+        if !self.settle_holding(stamp, rules, id, &layout, catalog) {
+            return self.put_back_in_queue(stamp, id);
+        } else if !self.needs_approval(id.job) {
+            self.start_tasks(stamp, id, layout, catalog);
+            return self.recount();
         }
         let is_new = |launch: &&mut Launch| {
             let is_candidate = |node| launch.candidates.contains_key(&node);
@@ -359,7 +447,7 @@ impl JobTable {
 
     /// Updates the partition index of each launch after the rules have changed, by looking the partition's
     /// name up again.
-    pub fn reindex_launch_partitions(&mut self, rules: &Rules) {
+    pub(super) fn reindex_launch_partitions(&mut self, rules: &Rules) {
         for id in Vec::from_iter(self.launches().map(|launch| launch.id)) {
             if let Some(allocation) = self.allocation(id.job)
                 && let Some(index) = rules.partition_index(&allocation.partition)

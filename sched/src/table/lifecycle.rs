@@ -52,6 +52,10 @@ impl JobTable {
             && attempt.layout.nodes().len() > attempt.desired_state.removed.len() + 1;
         let (was_removed, had_ended) = (attempt.has_removed(node), attempt.has_ended_on(node));
         let is_writer = attempt.desired_state.writer == Some(node);
+        if let Some((_, resources)) = attempt.remaining.get(&node).filter(|_| !had_ended) {
+            let resources = resources.clone();
+            self.charge(stamp.uptime, id.job, Some(&resources), end.held_for);
+        }
         self.free_share(id.job, node, is_writer && !end.stops_writing());
         if is_writer && end.stops_writing() {
             self.replace_writer(id.job, is_survived || (is_lost && was_removed));
@@ -303,6 +307,7 @@ impl JobTable {
         (job.client, job.launch_failures) = (None, None);
         let submission_id = job.submission;
         self.set_phase(id, Phase::Ended(outcome));
+        self.count_submitted(id, -1);
         self.unindex_name(id);
         self.unindex_start_limits(id);
         self.update_ledger(id, |ledger, _, definition| {

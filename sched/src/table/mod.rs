@@ -4,7 +4,9 @@
 //! The ledger, the queue, the quotas, the dependencies and the delegations keep their own counters, in modules
 //! that know nothing of the table.
 
+mod accounting;
 mod attempts;
+mod charging;
 mod deferral;
 mod dependencies;
 mod federation;
@@ -13,6 +15,7 @@ mod launches;
 mod lifecycle;
 mod overdue;
 mod prefill;
+mod priorities;
 mod queueing;
 mod requeueing;
 mod resources;
@@ -32,6 +35,7 @@ use banyan_base::NodeId;
 use imbl::{OrdMap, OrdSet, Vector};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use self::accounting::CountedLoads;
 pub use self::requeueing::RequeueRefusal;
 use crate::definition::{ClassifiedSpec, SubmissionRecord};
 use crate::dependency_index::DependencyIndex;
@@ -40,9 +44,10 @@ use crate::ledger::Ledger;
 use crate::queue::Queue;
 use crate::quota::QuotaUsage;
 use crate::{
-    Allocation, Attempt, AttemptId, ClusterVersion, DelegationId, EnvironmentId, EpilogAllocation,
-    Event, Job, JobDefinition, JobFact, JobHistory, JobId, JobMessage, JobReason, JobSelector,
-    JobSpec, JobState, LaunchId, Layout, LinkId, NodeCatalog, Phase, Stamp, Timestamp, Tolerate,
+    Accounts, Allocation, Attempt, AttemptId, Charge, ClusterVersion, DelegationId, EnvironmentId,
+    EpilogAllocation, Event, Job, JobDefinition, JobFact, JobHistory, JobId, JobMessage, JobReason,
+    JobSelector, JobSpec, JobState, LaunchId, Layout, LinkId, NodeCatalog, Phase, PriorityRules,
+    Stamp, Timestamp, Tolerate,
 };
 
 /// A consequence of a change to the table, which the caller must pass on to nodes or to waiting clients.
@@ -68,7 +73,7 @@ pub type Transition = (JobId, JobState, u32);
 ///
 /// Log entries are applied by calling methods such as [`Self::submit`], [`Self::begin_launch`] and
 /// [`Self::end_share`]. These are deterministic, and check again that the step is valid. After a batch of
-/// changes, call [`Self::flush_effects`] and [`Self::take_messages`] to get what must be passed on to nodes,
+/// changes, call [`Self::flush_effects`], [`Self::take_charges`] and [`Self::take_messages`] to get what must be passed on to nodes,
 /// clients and other instances. [`Self::retire`] removes ended jobs, which go into the history.
 ///
 /// A clone shares nearly all its memory with the original, and so is cheap.
@@ -114,6 +119,19 @@ pub struct JobTable {
     /// The job ids of each delegation that this instance has accepted, until all of its jobs have ended.
     #[serde(rename = "guests", default)]
     remote_jobs: OrdMap<(LinkId, DelegationId), Range<u64>>,
+    #[serde(default, skip_serializing_if = "Accounts::is_untouched")]
+    accounts: Accounts,
+    /// The rules by which the queue is ranked. This repeats the settings, because the queue is rebuilt from a
+    /// checkpoint without them.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    priority_rules: PriorityRules,
+    /// The instance's uptime when fair share was last brought up to date.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    priorities_updated: Duration,
+    #[serde(skip)]
+    loads: CountedLoads,
+    #[serde(skip)]
+    charges: Vec<Charge>,
     #[serde(skip)]
     outbox: Vec<(LinkId, JobMessage)>,
     /// The pending jobs that do not wait for a hold, a begin time or a dependency.
@@ -144,7 +162,10 @@ impl Serialize for JobTable {
 impl<'de> Deserialize<'de> for JobTable {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let mut table = Self::deserialize(deserializer)?;
+        table.accounts.rank_members();
+        table.rank_queue();
         table.queue = table.build_queue();
+        table.loads = table.build_loads();
         table.singleton_index = table.build_singleton_index();
         Ok(table)
     }
@@ -281,6 +302,7 @@ impl JobTable {
             self.announce_resize(stamp, id, catalog);
         }
         self.reevaluate_dependencies(stamp);
+        self.recount();
         let mut effects = std::mem::take(&mut self.effects);
         // Keep only one `DesiredStateChanged` per job, and one `LaunchChanged` per launch. Handling one takes
         // time in proportion to the job's node count, and reads only the latest state.
@@ -336,6 +358,9 @@ impl JobTable {
     }
 
     fn job_mut(&mut self, id: JobId) -> Option<&mut Job> {
+        if !self.accounts.is_untouched() && self.loads.stale.last() != Some(&id) {
+            self.loads.stale.push(id);
+        }
         self.jobs.get_mut(&id).map(Arc::make_mut)
     }
 

@@ -79,8 +79,8 @@ impl JobTable {
         let Some(resources) = self.prefill_resources(placement, catalog) else {
             return;
         };
-        let partition = placement.choice.partition;
-        let Some(allocation) = self.allocation_for(rules, id, placement.update_id, partition)
+        let proposal = self.proposal(id, placement.choice.partition, &placement.layout, catalog);
+        let Some(allocation) = self.allocation_for(stamp, rules, id, placement.update_id, proposal)
         else {
             return;
         };

@@ -4,8 +4,8 @@
 use std::collections::BTreeMap;
 
 use super::JobTable;
-use crate::queue::{JobClass, Queue};
-use crate::{JobId, Phase, QueuePos};
+use crate::queue::{JobClass, Queue, QueueEntry};
+use crate::{Job, JobDefinition, JobId, Phase, QueuePos};
 
 impl JobTable {
     pub(crate) fn queue(&self) -> &Queue {
@@ -27,7 +27,7 @@ impl JobTable {
     pub(crate) fn class_heads_after(&self, id: JobId) -> Vec<(QueuePos, &JobClass)> {
         let mut by_class = BTreeMap::new();
         let new_jobs = self.pending.range(JobId(id.0 + 1)..);
-        for (queue_pos, class) in new_jobs.filter_map(|&id| self.queue_entry(id)) {
+        for (queue_pos, class) in new_jobs.filter_map(|&id| self.queued(id)) {
             let (first, _) = by_class.entry(class.id).or_insert((queue_pos, class));
             *first = queue_pos.min(*first);
         }
@@ -36,17 +36,39 @@ impl JobTable {
         heads
     }
 
-    /// The position and the class of a pending job, or `None` if the job is deferred.
-    fn queue_entry(&self, id: JobId) -> Option<(QueuePos, &JobClass)> {
+    /// Where a job of this table is in the queue, or would be if it were queued.
+    pub fn queue_pos(&self, id: JobId, job: &Job, definition: &JobDefinition) -> QueuePos {
+        self.queue
+            .position(definition.class(), entry_of(id, job, definition))
+    }
+
+    /// The position and the class of a job, if it is in the queue.
+    pub(crate) fn queued(&self, id: JobId) -> Option<(QueuePos, &JobClass)> {
+        let (entry, class) = self
+            .queue_entry(id)
+            .filter(|_| self.pending.contains(&id))?;
+        Some((self.queue.position(class, entry), class))
+    }
+
+    /// The position of the job that follows the job `id` in its class.
+    pub(crate) fn next_in_class(&self, class: &JobClass, id: JobId) -> Option<QueuePos> {
+        let next = self
+            .queue
+            .next_in_class(class, (self.job(id)?.priority_key, id))?;
+        Some(self.queue.position(class, next))
+    }
+
+    /// The entry and the class of a pending job, or `None` if the job is deferred.
+    fn queue_entry(&self, id: JobId) -> Option<(QueueEntry, &JobClass)> {
         let (job, definition) = self.get(id).filter(|(job, _)| job.deferred.is_none())?;
-        Some(((job.priority_key, id), definition.class()))
+        Some((entry_of(id, job, &definition), definition.class()))
     }
 
     /// Builds the queue from the pending jobs.
     pub(super) fn build_queue(&self) -> Queue {
-        let mut queue = Queue::default();
-        for (queue_pos, class) in self.pending().filter_map(|id| self.queue_entry(id)) {
-            queue.insert(class, queue_pos);
+        let mut queue = Queue::new(self.queue.ranking().clone());
+        for (entry, class) in self.pending().filter_map(|id| self.queue_entry(id)) {
+            queue.insert(class, entry);
         }
         queue
     }
@@ -84,14 +106,21 @@ impl JobTable {
     }
 
     pub(super) fn enqueue(&mut self, id: JobId) {
-        if let Some((queue_pos, &class)) = self.queue_entry(id) {
-            self.queue.insert(&class, queue_pos);
+        if let Some((entry, &class)) = self.queue_entry(id) {
+            self.queue.insert(&class, entry);
         }
     }
 
     pub(super) fn dequeue(&mut self, id: JobId) {
-        if let Some((queue_pos, &class)) = self.queue_entry(id) {
-            self.queue.remove(&class, queue_pos);
+        if let Some((entry, &class)) = self.queue_entry(id) {
+            self.queue.remove(&class, entry);
         }
+    }
+}
+
+fn entry_of(id: JobId, job: &Job, definition: &JobDefinition) -> QueueEntry {
+    QueueEntry {
+        stored: (job.priority_key, id),
+        since: definition.waiting_since(job),
     }
 }

@@ -12,10 +12,15 @@ use crate::{
 };
 
 impl JobTable {
-    /// Says which jobs may start now under `rules`.
-    pub fn policy<'a>(&'a self, rules: &'a Rules) -> StartPolicy<'a> {
-        let ledger = &self.ledger;
-        StartPolicy { rules, ledger }
+    /// Says which jobs may start under `rules`, at the uptime `now`.
+    pub fn policy<'a>(&'a self, rules: &'a Rules, now: Duration) -> StartPolicy<'a> {
+        StartPolicy {
+            rules,
+            ledger: &self.ledger,
+            accounts: &self.accounts,
+            loads: &self.loads.sums,
+            now,
+        }
     }
 
     /// The part of a node's `capacity` that is not allocated.
@@ -122,5 +127,8 @@ impl JobTable {
                 ledger.deactivate(definition.user.uid, allocation);
             }
         });
+        if let Some(allocation) = self.job_mut(id).and_then(|job| job.allocation.as_mut()) {
+            allocation.holding = None;
+        }
     }
 }

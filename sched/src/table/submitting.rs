@@ -44,6 +44,9 @@ impl JobTable {
         let (size, kind) = (array.as_ref().map_or(1, |array| array.size()), spec.kind);
         let dependency = deferral.dependency.as_ref();
         let charge = self.check_quota(rules, &submitter, &spec, dependency, size)?;
+        if kind != JobKind::Exec {
+            self.check_submitted(&self.loads.sums, &spec, submitter.user.uid, size)?;
+        }
         let dependency = deferral.dependency.unwrap_or_default();
         self.check_dependency(history, &dependency, size, array.is_some())?;
         let own_key = policy::priority_key(&spec, stamp.uptime, submitter.priority);
@@ -83,6 +86,7 @@ impl JobTable {
         self.quota_usage.add_submission(uid, environment, charge);
         let record = SubmissionRecord::new(stamp, spec, members.clone(), array, submitter, charge);
         self.submissions.insert(id, Arc::new(record));
+        self.count_submitted(JobId(first), size as i64);
         let members = Vec::from_iter(members.map(JobId));
         for &member in &members {
             self.update_ledger(member, |ledger, _, _| ledger.add_job(uid));

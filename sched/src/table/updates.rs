@@ -91,7 +91,8 @@ impl JobTable {
         jobs: &[JobId],
         update: &JobUpdate,
     ) -> Result<(), String> {
-        let groups = self.check_update(admission, history, jobs, update)?;
+        self.recount();
+        let groups = self.check_update(stamp, admission, history, jobs, update)?;
         let charges = self.check_update_quota(&groups, update)?;
         let field_names = Vec::from_iter(update.changed_fields().map(|(name, _)| name)).join(", ");
         for (group, (uid, charge)) in groups.into_iter().zip(charges) {
@@ -108,7 +109,7 @@ impl JobTable {
             self.updated_specs.insert(update_id, (spec, job_count));
             for &id in &jobs {
                 self.record_user_event(stamp, id, Event::Update(field_names.clone()));
-                self.apply_update(admission.rules(), id, group.priority);
+                self.apply_update(stamp, admission.rules(), id, group.priority);
                 if let Some(begin) = update.begin {
                     self.update_deferred(id, |deferred| {
                         deferred.begin = (begin > stamp.wall).then_some(begin)
@@ -148,6 +149,7 @@ impl JobTable {
     /// Groups the jobs that can take the update, and builds and checks each group's new spec.
     fn check_update(
         &self,
+        stamp: Stamp,
         admission: &mut Admission,
         history: &impl JobHistory,
         jobs: &[JobId],
@@ -176,6 +178,8 @@ impl JobTable {
             dependency.check()?;
             self.check_cycle(history, jobs, dependency)?;
         }
+        // The limits must hold for all the jobs together.
+        let mut loads = self.loads.sums.clone();
         let check = |((.., partition), jobs): ((_, _, Option<&str>), Vec<JobId>)| {
             let (job, definition) = self.get(jobs[0]).ok_or("the job has gone")?;
             if update.throttle.is_some() && job.index.is_none() {
@@ -192,13 +196,38 @@ impl JobTable {
                 self.queue_state(name) == QueueState::Draining
                     && !definition.spec.partitions.iter().any(|named| named == name)
             };
-            let rules = admission.rules();
+            let (rules, old) = (admission.rules(), &**definition.spec);
             let priority = match partition {
-                Some(name) => rules.partitions[rules.require_partition(name)?]
-                    .check_time(spec.time_limit)
-                    .map(|()| None)?,
-                None => Some(admission.admit(&mut spec, is_closed)?),
+                Some(_) => {
+                    if old.accounting.is_some()
+                        && (update.labels.account.is_some() || update.labels.qos.is_some())
+                    {
+                        return Err(
+                            "the account and the QOS of a job can change only while it is pending"
+                                .into(),
+                        );
+                    }
+                    for &id in &jobs {
+                        self.change_time_limit(
+                            &mut loads,
+                            rules,
+                            stamp.uptime,
+                            id,
+                            spec.time_limit,
+                        )?;
+                    }
+                    None
+                }
+                None => Some(admission.admit(&mut spec, definition.user, is_closed)?),
             };
+            // A child may have started the job already, and it would then run under an account that was never
+            // checked.
+            if spec.membership() != old.membership()
+                && jobs.iter().any(|&id| self.waits_in_child(id))
+            {
+                return Err("the job waits in a child instance; hold it before you change its account or QOS".into());
+            }
+            self.move_submitted(&mut loads, [old, &spec], definition.user.uid, jobs.len())?;
             Ok(UpdateGroup {
                 jobs,
                 spec,
@@ -209,7 +238,7 @@ impl JobTable {
     }
 
     /// Switches a job to the spec of the newest update, `last_update_id`.
-    fn apply_update(&mut self, rules: &Rules, id: JobId, priority: Option<i64>) {
+    fn apply_update(&mut self, stamp: Stamp, rules: &Rules, id: JobId, priority: Option<i64>) {
         let Some((_, definition)) = self.get(id) else {
             return;
         };
@@ -219,6 +248,7 @@ impl JobTable {
             self.dequeue(id);
             self.count_pending(id, -1);
         }
+        self.count_submitted(id, -1);
         self.unindex_name(id);
         self.unindex_start_limits(id);
         // A part keeps its place ahead of other jobs, as the other parts keep their nodes idle while it waits.
@@ -230,6 +260,7 @@ impl JobTable {
         }
         let old = std::mem::replace(&mut job.update_id, update_id);
         self.unref_update(old);
+        self.count_submitted(id, 1);
         self.index_name(id);
         self.index_start_limits(id);
         if is_queued {
@@ -243,21 +274,34 @@ impl JobTable {
             // and it then leaves the queue again.
             let keeps_limit = self.waits_in_child(id) && allocation.is_extended_by(rules, asked);
             if self.version < ClusterVersion::V2 || !keeps_limit {
-                self.set_time_limit(rules, id, asked);
+                self.set_time_limit(stamp, rules, id, asked);
             }
         }
     }
 
-    /// Gives an active job another time limit, if its partition allows that. The job's deadline cuts the
-    /// limit, either here or when the attempt begins.
-    pub(super) fn set_time_limit(&mut self, rules: &Rules, id: JobId, asked: TimeLimit) {
+    /// Gives an active job another time limit, if its partition and its limits allow that. The job's
+    /// deadline cuts the limit, either here or when the attempt begins.
+    pub(super) fn set_time_limit(
+        &mut self,
+        stamp: Stamp,
+        rules: &Rules,
+        id: JobId,
+        asked: TimeLimit,
+    ) {
+        self.recount();
+        let mut loads = self.loads.sums.clone();
+        if self
+            .change_time_limit(&mut loads, rules, stamp.uptime, id, asked)
+            .is_err()
+        {
+            return;
+        }
         let time_left = self.get(id).and_then(|(job, definition)| {
             let record = job.attempt().and(job.records.last())?;
             definition.spec.start_limits.cut(None, record.began)
         });
         if let Some(allocation) = self.job_mut(id).and_then(|job| job.allocation.as_mut())
             && let Some(index) = rules.partition_index(&allocation.partition)
-            && rules.partitions[index].check_time(asked).is_ok()
         {
             let uncut = rules.partitions[index].time_limit(asked);
             let limit = uncut.into_iter().chain(time_left).min();

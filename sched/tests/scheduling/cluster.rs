@@ -115,6 +115,15 @@ impl Cluster {
         self.profiles.0.iter().enumerate().map(node).collect()
     }
 
+    /// The user who submits jobs. Accounts name that user by the uid.
+    pub fn user(&self) -> User {
+        User {
+            uid: self.uid,
+            name: "u".into(),
+            ..User::default()
+        }
+    }
+
     pub fn is_idle(&self) -> bool {
         self.nodes()
             .iter()
@@ -130,13 +139,13 @@ impl Cluster {
         submission.check()?;
         submission.spec.remote_origin = origin;
         let is_closed = |name: &str| self.table.queue_state(name) == QueueState::Draining;
+        let (user, mut admission) = (
+            self.user(),
+            Admission::new(&self.rules, &nodes, self.table.accounts()),
+        );
         let submitter_info = SubmitterInfo {
-            priority: Admission::new(&self.rules, &nodes).admit(&mut submission.spec, is_closed)?,
-            user: User {
-                uid: self.uid,
-                name: "u".into(),
-                ..User::default()
-            },
+            priority: admission.admit(&mut submission.spec, &user, is_closed)?,
+            user,
             node: NodeId(0),
             environment: self.environment.0,
             environment_bytes: self.environment.1,
@@ -205,7 +214,7 @@ impl Cluster {
             "a launch with no faults keeps its layout"
         );
         self.table
-            .complete_launch(stamp, launch.id, layout, &self.profiles);
+            .complete_launch(stamp, &self.rules, launch.id, layout, &self.profiles);
         self.check();
     }
 
@@ -245,6 +254,11 @@ impl Cluster {
 
     pub fn job(&self, job: JobId) -> &Job {
         self.table.get(job).unwrap().0
+    }
+
+    pub fn priority(&self, id: JobId) -> i64 {
+        let (job, definition) = self.table.get(id).unwrap();
+        self.table.priority(job, &definition, self.now)
     }
 
     pub fn shares(&self, job: JobId) -> Vec<NodeShare> {

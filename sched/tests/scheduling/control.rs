@@ -21,7 +21,7 @@ impl Cluster {
         self.change(|table, stamp, _| {
             table.update(
                 stamp,
-                &mut Admission::new(&rules, &nodes),
+                &mut Admission::new(&rules, &nodes, table.accounts()),
                 &NoHistory,
                 jobs,
                 &job_update,

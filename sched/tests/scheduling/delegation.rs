@@ -22,6 +22,7 @@ fn delegate_pending(cluster: &mut Cluster, id: JobId, link: LinkId) -> Delegatio
         is_ready: false,
     };
     let plan = DelegationPlan {
+        size: JobSize::default(),
         jobs: id.0..id.0 + 1,
         update_id: cluster.job(id).update_id,
         partition: 0,

@@ -116,7 +116,7 @@ proptest! {
             prop_assert_eq!(Some(layout.shares().map(|share| share.tasks).sum()), request.tasks);
             prop_assert!(request.nodes.is_none_or(|nodes| nodes as usize == layout.nodes().len()));
             prop_assert!(layout.nodes().all(|node| !failed.contains(&node)));
-            cluster.change(|table, stamp, catalog| table.complete_launch(stamp, id, layout, catalog));
+            cluster.change(|table, stamp, catalog| table.complete_launch(stamp, &Rules::default(), id, layout, catalog));
             cluster.finish(job, 0);
             prop_assert_eq!(cluster.job(job).state(), JobState::Completed);
         }

@@ -1,5 +1,6 @@
 //! The job table and the scheduler together, on a small cluster.
 
+mod accounts;
 mod attempts;
 mod cluster;
 mod control;

@@ -182,10 +182,7 @@ fn priority_is_a_head_start_that_age_makes_up_for() {
     cluster.now = minutes(5);
     let late = cluster.submit(timed(2, 0));
     let order = [urgent, wide, old, late, nice];
-    assert_eq!(
-        order.map(|id| cluster.job(id).priority_key.priority(cluster.now)),
-        [11, 10, 9, 8, -91]
-    );
+    assert_eq!(order.map(|id| cluster.priority(id)), [11, 10, 9, 8, -91]);
     for id in order {
         assert_eq!(cluster.pass(), [id]);
         cluster.finish(id, 0);

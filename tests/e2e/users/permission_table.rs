@@ -3,6 +3,7 @@
 use std::os::unix::process::CommandExt;
 
 use banyan_api::Client;
+use banyan_api::accounts::{AccountChange, EditPart};
 use banyan_api::cron::CronChange;
 use banyan_api::federation::FederationChange;
 use banyan_api::message::{
@@ -10,7 +11,8 @@ use banyan_api::message::{
 };
 use banyan_api::store::{Hash, Op, PinId, PinTarget, Scope, Txn, Update};
 use banyan_sched::{
-    CronSchedule, JobId, JobKind, JobSpec, JobUpdate, LinkId, QueueState, Role, Sharing, Submission,
+    AccountEdit, CronSchedule, IfExists, JobId, JobKind, JobSpec, JobUpdate, LinkId, QueueState,
+    Role, Sharing, Submission,
 };
 use banyan_tests::RunCaptured;
 use serde::de::DeserializeOwned;
@@ -44,6 +46,7 @@ fn job<I: Default>(edit: impl Fn(&mut JobSpec)) -> Submission<I> {
 fn changes() -> Vec<(&'static [&'static str], Change)> {
     let (jobs, hosts) = (|| vec![RUNNING.into()], || "n1".to_owned());
     let update_jobs = |job_update| Change::Update { jobs: jobs(), update: Box::new(job_update) };
+    let edit_accounts = |edit, part| Change::EditAccounts(AccountChange { edits: vec![edit], part });
     let submit = |edit: fn(&mut JobSpec)| Change::Submit(Box::new(job(edit)));
     let submit_all = |edit: fn(&mut JobSpec)| Change::SubmitAll { inherited: Default::default(), jobs: vec![job(|_| {}), job(edit)] };
     let cron = |edit: fn(&mut JobSpec)| Change::Cron(CronChange::Add(CronSchedule { pattern: "@yearly".into(), zone: "UTC0".into() }, Box::new(job(edit))));
@@ -71,6 +74,9 @@ fn changes() -> Vec<(&'static [&'static str], Change)> {
         (OPERATORS, Change::Drain { hosts: hosts(), reason: None }),
         (OPERATORS, Change::NodeDown { hosts: "n9".into(), reason: None }),
         (OPERATORS, Change::Undrain { hosts: hosts() }),
+        (OPERATORS, edit_accounts(AccountEdit::Qos("high".into(), IfExists::Change, Default::default()), None)),
+        (OPERATORS, edit_accounts(AccountEdit::RemoveQos("high".into()), Some(EditPart { list: 1, number: 0, is_last: false }))),
+        (NOBODY, edit_accounts(AccountEdit::User { name: "root".into(), default_account: None, default_wckey: None, is_operator: Some(true) }, None)),
         (NOBODY, Change::NodeRemove { hosts: hosts() }),
         (NOBODY, Change::Reboot { hosts: hosts(), max_parallel: 1 }),
         (NOBODY, Change::Configure(Box::default())),
@@ -124,7 +130,7 @@ fn table() -> Vec<Row> {
         Query::Position, Query::Nodes { from: 0 }, Query::Tree { from: 0 }, Query::Services, Query::Federation, Query::Settings, Query::Queue,
         Query::Jobs { filter: Box::default(), from: 0 }, Query::Job(RUNNING.into()), Query::Allocation { job: RUNNING, node: "n0".into() },
         Query::Crontab { from: 0 }, Query::Trial(Box::new(job(|_| {}))), Query::Get("key".into()), Query::Version(None), Query::Quotas,
-        Query::Reports { filter: Box::default(), parts: Default::default(), from: 0 },
+        Query::Reports { filter: Box::default(), parts: Default::default(), from: 0 }, Query::Associations { from: 0 }, Query::Qos { from: 0 },
     ];
     let root = Hash::of(b"nothing");
     let reads = [Read::Cached("key".into()), Read::List { root, revision: 0, prefix: String::new(), after: String::new() }, Read::Traffic];

@@ -86,6 +86,7 @@ fn full_rules() -> Rules {
         count,
     };
     let debug = Partition {
+        accounting: Default::default(),
         name: "debug".into(),
         nodes: Some(hosts("n[0-3],gpu1")),
         is_default: false,
@@ -101,6 +102,7 @@ fn full_rules() -> Rules {
         ..Partition::default()
     };
     Rules {
+        priority: Default::default(),
         policy: Policy::Hybrid,
         reservations: 4,
         selection: NodeSelection::BestFit,

@@ -56,6 +56,7 @@ pub fn contents_of(request: &mut Request) -> Contents<'_> {
             | Change::NodeRemove { .. }
             | Change::Reboot { .. }
             | Change::Configure(_)
+            | Change::EditAccounts(_)
             | Change::Cron(CronChange::Remove(_))
             | Change::Federation(_) => Contents::Nothing,
         },
@@ -74,6 +75,8 @@ pub fn contents_of(request: &mut Request) -> Contents<'_> {
             | Query::Settings
             | Query::Crontab { .. }
             | Query::Quotas
+            | Query::Associations { .. }
+            | Query::Qos { .. }
             | Query::Queue
             | Query::Job(_)
             | Query::Version(_) => Contents::Nothing,

@@ -332,6 +332,7 @@ impl Leader {
                     self.dispatcher.handle_attempt_over(cx, attempt, &layout);
                     self.output.handle_attempt_over(attempt);
                 }
+                StateEffect::Charged(_) => {}
                 StateEffect::Job(JobEffect::JobEnded(job)) => {
                     self.leases.close(job);
                     self.waiters.handle_ended(cx, job);

@@ -10,7 +10,7 @@ use crate::report::{JobReport, Parts};
 use crate::view::{JobInfo, NodeInfo, TreeEdge};
 
 impl<T> Page<T> {
-    fn append(&mut self, next_page: Self) {
+    pub(super) fn append(&mut self, next_page: Self) {
         self.items.extend(next_page.items);
         self.next = next_page.next;
     }

@@ -1,5 +1,6 @@
 //! A client that survives the loss of its agent: it moves to another socket and repeats its calls there.
 
+mod accounts;
 mod connection;
 mod dial;
 mod error;

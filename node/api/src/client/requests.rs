@@ -4,12 +4,16 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use banyan_sched::{CronSchedule, Inherited, JobId, JobSelector, LinkId, Submission};
+use banyan_sched::{
+    AssociationInfo, CronSchedule, EditRefusal, Inherited, JobId, JobSelector, LinkId, QosInfo,
+    Submission,
+};
 use banyan_store::index::Listing;
 use banyan_store::{Applied, Events, Hash, PinId, Scope, Update, Value, Version};
 use bytes::Bytes;
 
 use super::{Client, Error};
+use crate::accounts::AccountChange;
 use crate::cron::{CronChange, CronInfo};
 use crate::federation::{FederationChange, FederationInfo, JoinOptions, Secret};
 use crate::message::{
@@ -123,6 +127,19 @@ typed_requests! {
     pub(super) fn crontab_page(from: u64) -> Page<CronInfo> {
         Request::Query(Query::Crontab { from });
         Response::Crontab(page) => page
+    }
+
+    pub(super) fn associations_page(from: u64) -> Page<AssociationInfo> {
+        Request::Query(Query::Associations { from });
+        Response::Associations(page) => page
+    }
+    pub(super) fn qos_page(from: u64) -> Page<QosInfo> {
+        Request::Query(Query::Qos { from });
+        Response::Qos(page) => page
+    }
+    pub(super) fn change_accounts(change: AccountChange) -> Option<EditRefusal> {
+        Request::Change(Change::EditAccounts(change));
+        Response::AccountsEdited(refusal) => refusal
     }
 
     pub(super) fn nodes_page(from: u64) -> Page<NodeInfo> {

@@ -92,6 +92,8 @@ pub struct Run {
     /// Set when the tasks start, if they are offered a PMI interface.
     mpi: Option<Box<MpiBridge>>,
     phase: RunPhase,
+    /// When the run got its resources. `None` if it is still waiting for them, or only continues an attempt.
+    began_at: Option<Instant>,
     /// Set only for a prefilled run that has begun.
     prefill_start: Option<prefill::PrefillStart>,
     /// A suspending signal, such as SIGSTOP, that came before the tasks started. They get it as they start.
@@ -140,6 +142,7 @@ impl Run {
         Self {
             token,
             phase: RunPhase::OpeningFiles,
+            began_at: None,
             prefill_start: None,
             pending_stop_signal: None,
             end: ShareEnd::default(),
@@ -176,6 +179,7 @@ impl Run {
     /// tasks start only once the files are open.
     pub fn begin(&mut self, now: Instant, out: &mut Outputs) {
         let desired_state = self.request.desired_state.clone();
+        self.began_at = Some(now).filter(|_| !desired_state.resume_only);
         if desired_state.resume_only {
             let message = "its tasks were not found after the council's recovery";
             self.end = ShareEnd::with_cause(EndCause::NodeLost, message.into());
@@ -504,9 +508,12 @@ impl Run {
             && !self.has_allocation
             && self.failure.is_none()
             && self.mpi.as_ref().is_none_or(|mpi| !mpi.session.is_needed())
-            && !(self.request.prefill.is_some() && self.end.end_cause.is_none() && defer_end())
         {
-            self.phase = RunPhase::Ended(Resend::starting(now));
+            let held_for = self.began_at.map(|began_at| now - began_at);
+            self.end.held_for = self.end.held_for.or(held_for);
+            if !(self.request.prefill.is_some() && self.end.end_cause.is_none() && defer_end()) {
+                self.phase = RunPhase::Ended(Resend::starting(now));
+            }
         }
         self.report_start(now, out);
         self.end.started_ago = self.started_ago(now);

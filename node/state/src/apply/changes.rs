@@ -27,7 +27,7 @@ impl State {
         if self.version() >= ClusterVersion::V2 {
             self.authorize(&caller, &change)?;
         }
-        let (restricted_user, user) = (self.store_user(&caller), caller.user);
+        let (restricted_user, user) = (self.store_user(&caller), caller.user.clone());
         match change {
             Change::Submit(submission) => return self.submit(user, origin, *submission),
             Change::SubmitAll { inherited, jobs } => {
@@ -94,6 +94,7 @@ impl State {
                 max_parallel,
             } => self.request_reboot(&user, &self.nodes.find_all(&hosts)?, max_parallel)?,
             Change::Configure(settings) => self.configure(&user, *settings)?,
+            Change::EditAccounts(change) => return self.change_accounts(&caller, change),
             Change::Cron(change) => return self.change_crontab(user, change),
             Change::Federation(change) => return self.change_federation(user, change),
             Change::Store(update) => {
@@ -124,7 +125,7 @@ impl State {
         let mut jobs = self.find_jobs(names)?;
         // Only an instance that root runs has several users, so wherever this check matters, the
         // administrator is uid 0.
-        let is_operator = user.uid == 0 || self.settings.has_operator(user);
+        let is_operator = user.uid == 0 || self.names_as_operator(user);
         let has_admin_hold =
             |&&id: &&_| (self.jobs.get(id)).is_some_and(|found| found.0.has_admin_hold());
         if !is_held
@@ -177,7 +178,7 @@ impl State {
 
     fn update_jobs(&mut self, names: &[JobSelector], job_update: &JobUpdate) -> Result<(), Error> {
         let (jobs, nodes) = (self.find_jobs(names)?, self.all_nodes());
-        let mut admission = Admission::new(&self.settings.rules, &nodes);
+        let mut admission = Admission::new(&self.settings.rules, &nodes, self.jobs.accounts());
         let updated =
             (self.jobs).update(self.stamp, &mut admission, &self.history, &jobs, job_update);
         updated.map_err(Error::refused)

@@ -40,8 +40,11 @@ impl State {
             .check_limits(&user, is_administrator, &schedule, &job)
             .map_err(Error::refused)?;
         let nodes = self.all_nodes();
-        let admitted =
-            Admission::new(&self.settings.rules, &nodes).admit(&mut job.spec.clone(), |_| false);
+        let admitted = Admission::new(&self.settings.rules, &nodes, self.jobs.accounts()).admit(
+            &mut job.spec.clone(),
+            &user,
+            |_| false,
+        );
         admitted.map_err(Error::refused)?;
         if is_v2 {
             let submitter = context.submitter_info(0, self.storage);

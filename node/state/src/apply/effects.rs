@@ -29,6 +29,9 @@ impl State {
             }
             self.effects.push(StateEffect::Job(effect));
         }
+        for charge in self.jobs.take_charges() {
+            self.effects.push(StateEffect::Charged(Box::new(charge)));
+        }
         for transition in transitions {
             if let Some(change) = self.job_change(transition) {
                 (self.job_events).push(self.stamp.uptime, change, &mut self.new_blobs);

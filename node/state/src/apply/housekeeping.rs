@@ -28,6 +28,10 @@ impl State {
         ];
         let next_due = self.jobs.next_due_time();
         next_due.is_some_and(|due| due <= stamp.wall)
+            || self
+                .jobs
+                .needs_priority_update(&self.settings.rules, stamp.uptime)
+            || self.partial_edits.is_abandoned(stamp.uptime)
             || self.has_jobs_to_archive()
             || oldest.iter().any(|&since| self.has_expired(since, stamp))
     }
@@ -61,6 +65,10 @@ impl State {
         }
         // This comes last, because a job's end is passed on only after the entry, and needs the job's record.
         self.jobs.end_overdue_jobs(stamp);
+        self.jobs.update_priorities(stamp, &self.settings.rules);
+        if self.partial_edits.is_abandoned(stamp.uptime) {
+            self.partial_edits = Default::default();
+        }
     }
 
     /// Evicts the oldest segments while the history is too large for the disks. This happens only when a

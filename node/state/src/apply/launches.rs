@@ -42,7 +42,7 @@ impl State {
             }
             LaunchStep::Start(layout) => {
                 self.jobs
-                    .complete_launch(self.stamp, id, layout, &self.nodes)
+                    .complete_launch(self.stamp, &self.settings.rules, id, layout, &self.nodes)
             }
             LaunchStep::AddNodes(_) | LaunchStep::Fail(_) => {}
             LaunchStep::CleanedUp(nodes, drain_reason) => {

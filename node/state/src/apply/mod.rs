@@ -1,5 +1,6 @@
 //! Applies log entries to the state. [`State::apply`] passes each command to the module for its subject.
 
+mod accounts;
 mod changes;
 mod crontab;
 mod drains;

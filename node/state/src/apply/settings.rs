@@ -2,7 +2,7 @@
 
 use banyan_api::message::Error;
 use banyan_api::settings::Settings;
-use banyan_sched::{MAX_PARTITIONS, User, hostlist};
+use banyan_sched::{Admission, MAX_PARTITIONS, User, hostlist};
 
 use crate::{NodeFact, State, StateEffect};
 
@@ -11,14 +11,19 @@ impl State {
     pub(crate) fn configure(&mut self, user: &User, settings: Settings) -> Result<(), Error> {
         self.check_settings(&settings)
             .map_err(|fault| Error::refused(format!("{fault}; nothing was changed")))?;
-        self.settings = Settings {
+        let settings = Settings {
             recent_jobs: self.settings.recent_jobs,
             skipped_ids: self.settings.skipped_ids,
             ..settings
         };
+        let old = std::mem::replace(&mut self.settings, settings);
         self.nodes.apply_rules(&self.settings.rules);
-        self.jobs.reindex_launch_partitions(&self.settings.rules);
         self.federation.apply_rules(&self.settings.rules);
+        let nodes = self.all_nodes();
+        let admission = Admission::new(&self.settings.rules, &nodes, self.jobs.accounts());
+        self.jobs.apply_rules(&old.rules, &admission);
+        self.jobs
+            .update_priorities(self.stamp, &self.settings.rules);
         self.send_inventory();
         let (all, user) = (self.nodes.all().clone(), user.name.clone());
         self.record_fact("config", &all, NodeFact::Configured { user });
@@ -35,6 +40,7 @@ impl State {
                 "the fanout, the council or the number of partitions is out of range".into(),
             );
         }
+        new.rules.check_weights()?;
         if let Some(hosts) = &new.council_nodes {
             let names = hostlist::expand(hosts).map_err(|error| error.to_string())?;
             let mut nodes = names.iter().filter_map(|name| self.nodes.find(name).ok());

@@ -1,5 +1,7 @@
 //! Ends an attempt's tasks on a node: because the node has reported their end, or because they are lost.
 
+use std::time::Duration;
+
 use banyan_base::{NodeId, NodeSet};
 use banyan_sched::{Attempt, AttemptId, EndCause, Event, JobFact, JobReason, NodeLoss, ShareEnd};
 
@@ -15,6 +17,7 @@ impl State {
             }
             let mut end = ShareEnd {
                 usage,
+                held_for: ended.held_ms.get(&node).copied().map(Duration::from_millis),
                 ..end.clone()
             };
             if let Some((cause, reason)) = &mut end.end_cause

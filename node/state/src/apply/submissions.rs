@@ -137,7 +137,8 @@ impl State {
         jobs: Vec<Submission<()>>,
     ) -> Vec<Result<JobId, String>> {
         let (rules, nodes) = (&self.settings.rules, self.all_nodes());
-        let (mut admission, mut is_any_new) = (Admission::new(rules, &nodes), false);
+        let (mut admission, mut is_any_new) =
+            (Admission::new(rules, &nodes, self.jobs.accounts()), false);
         let answers = jobs.into_iter().map(|mut submission| {
             let key = submission.key.as_deref();
             let key = key.map(|key| IdempotencyKey::new(context.user.uid, key));
@@ -148,7 +149,7 @@ impl State {
             submission.spec.fit_to(self.jobs.version());
             submission.check()?;
             let is_closed = |name: &str| self.jobs.queue_state(name) == QueueState::Draining;
-            let priority = admission.admit(&mut submission.spec, is_closed)?;
+            let priority = admission.admit(&mut submission.spec, &context.user, is_closed)?;
             let submitter = context.submitter_info(priority, self.storage);
             let id = (self.jobs).submit(self.stamp, rules, &self.history, submission, submitter)?;
             if let Some(key) = key {

@@ -257,7 +257,11 @@ impl State {
         remote_origin.link = from;
         submission.spec.remote_origin = Some(remote_origin);
         let (rules, nodes) = (&self.settings.rules, self.all_nodes());
-        let admitted = Admission::new(rules, &nodes).admit(&mut submission.spec, |_| false);
+        let admitted = Admission::new(rules, &nodes, self.jobs.accounts()).admit(
+            &mut submission.spec,
+            &request.user,
+            |_| false,
+        );
         let priority = admitted.map_err(|reason| match is_outdated {
             true => NotAccepted::NotNow,
             false => NotAccepted::Refused(reason),

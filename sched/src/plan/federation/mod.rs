@@ -19,10 +19,10 @@ use std::time::Duration;
 use self::target_load::{Fit, TargetLoad};
 use super::walk::QueueWalk;
 use super::{PlanInput, would_fit};
-use crate::policy::StartCounts;
+use crate::policy::{Proposal, StartCounts};
 use crate::{
-    DelegationAction, DelegationPlan, Job, JobDefinition, JobId, LinkId, NamedLayout, Node,
-    PartPlan, Resources,
+    DelegationAction, DelegationPlan, Job, JobDefinition, JobId, JobSize, LinkId, NamedLayout,
+    Node, PartPlan, Resources,
 };
 
 /// A pass stops after this much work. One unit is the cost of examining one node.
@@ -63,6 +63,8 @@ struct Delegator<'a> {
     licenses: Resources,
     /// Whether a job that was delegated in parts is still waiting for some of its parts to be ready.
     has_waiting_parts: bool,
+    /// The jobs that this pass has delegated.
+    start_counts: StartCounts,
     actions: Vec<DelegationAction>,
     work: usize,
 }
@@ -83,6 +85,14 @@ enum Decision {
     Waiting,
 }
 
+fn proposal(partition: usize, size: JobSize) -> Proposal {
+    Proposal {
+        partition,
+        size,
+        nodes: Vec::new(),
+    }
+}
+
 /// Decides which jobs to delegate, recall or fail now. Also returns an estimate of how long that took.
 pub fn plan_delegations<'a>(
     input: &PlanInput,
@@ -95,6 +105,7 @@ pub fn plan_delegations<'a>(
         all_nodes: OnceCell::new(),
         licenses: input.table.free_licenses(input.rules),
         has_waiting_parts: false,
+        start_counts: StartCounts::default(),
         actions: Vec::new(),
         work: 0,
     };
@@ -114,14 +125,17 @@ impl<'a> Delegator<'a> {
         for (_, delegation) in self.input.table.waiting_delegations() {
             self.has_waiting_parts |= delegation.layout.is_some();
             self.work += LOOKUP_WORK;
-            let first = self.input.table.range(delegation.jobs.clone()).next();
+            let table = self.input.table;
+            let first = table.range(delegation.jobs.clone()).next();
+            let first =
+                first.and_then(|(id, job)| Some(table.queue_pos(id, job, &table.definition(job)?)));
             for part in delegation.parts.iter().filter(|part| !part.is_ready) {
                 let Some(index) = self.target_index(part.link) else {
                     continue;
                 };
                 self.loads[index].add_waiting(part.weight, delegation.unstarted);
-                if let Some((id, job)) = first {
-                    self.loads[index].update_first_waiting((job.priority_key, id));
+                if let Some(queue_pos) = first {
+                    self.loads[index].update_first_waiting(queue_pos);
                 }
             }
         }
@@ -141,7 +155,6 @@ impl<'a> Delegator<'a> {
         let PlanInput { table, blocked, .. } = *self.input;
         let policy = self.input.policy();
         let mut walk = QueueWalk::new(table, table.queue().class_heads());
-        let mut start_counts = StartCounts::default();
         let is_open_child = |load: &TargetLoad| load.is_child() && !load.is_closed;
         while self.work < MAX_WORK
             && self.actions.len() < MAX_DELEGATIONS
@@ -153,14 +166,15 @@ impl<'a> Delegator<'a> {
             let licenses = Resources::from_gres(&definition.spec.request.licenses);
             let is_eligible = !blocked.contains(&queue_pos.1)
                 && !definition.spec.is_local_part()
-                && policy.check_limits(&definition, &start_counts).is_ok();
+                && policy.check_limits(&definition, &self.start_counts).is_ok()
+                && policy.allows_min_size(&definition, &self.start_counts);
             let decision = match is_eligible && self.licenses.covers(&licenses) {
                 true => self.consider(queue_pos.1, job, &definition),
                 false if blocked.contains(&queue_pos.1) => Decision::Skipped,
                 false => Decision::Waiting,
             };
             if let Decision::Delegated = decision {
-                start_counts.count(&definition);
+                self.start_counts.count(&definition);
             }
             // Set this job's licences aside even if it has to wait, so that no later job is delegated with
             // them.
@@ -197,11 +211,18 @@ impl<'a> Delegator<'a> {
     fn consider(&mut self, id: JobId, job: &Job, definition: &JobDefinition) -> Decision {
         let fits = self.fits(definition);
         let fitting = (0..fits.len()).filter_map(|index| Some((index, fits[index]?)));
-        let candidates =
+        let mut candidates =
             Vec::from_iter(fitting.filter(|&(index, _)| !self.loads[index].has_refused(job)));
         if candidates.is_empty() {
             return self.consider_parts(id, job, definition);
         }
+        let policy = self.input.policy();
+        candidates.retain(|(_, fit)| {
+            (policy.check_proposal(definition, &self.start_counts, || {
+                proposal(fit.partition, fit.size)
+            }))
+            .is_ok()
+        });
         // Keep an array in one child for as long as possible, so that one delegation covers many of its
         // members.
         let last_plan = self.extendable_plan(id, job);
@@ -226,7 +247,10 @@ impl<'a> Delegator<'a> {
             return Decision::Waiting;
         };
         self.loads[index].add_waiting(fit.weight, 1);
-        self.loads[index].update_first_waiting((job.priority_key, id));
+        self.loads[index].update_first_waiting(self.input.table.queue_pos(id, job, definition));
+        if self.loads[index].is_child() {
+            self.count_load(definition, fit.partition, fit.size);
+        }
         let load = &self.loads[index];
         if !load.is_child() {
             return Decision::Skipped;
@@ -238,10 +262,20 @@ impl<'a> Delegator<'a> {
                 let request = &definition.spec.request;
                 let request = load.translate_request(request, fit.partition, self.input.rules);
                 let parts = vec![load.plan_part(fit.weight, Vec::new(), request)];
-                self.push_delegation(id, job, fit.partition, parts, None);
+                self.push_delegation(id, job, fit.partition, fit.size, parts, None);
             }
         }
         Decision::Delegated
+    }
+
+    /// Counts a job that is delegated against its limits. Returns false, and counts nothing, if they have no
+    /// room for it.
+    fn count_load(&mut self, definition: &JobDefinition, partition: usize, size: JobSize) -> bool {
+        let policy = self.input.policy();
+        let load =
+            policy.check_proposal(definition, &self.start_counts, || proposal(partition, size));
+        load.map(|load| self.start_counts.count_load(policy, load.as_ref()))
+            .is_ok()
     }
 
     /// The last planned delegation, if this job could become its next member.
@@ -259,6 +293,7 @@ impl<'a> Delegator<'a> {
         id: JobId,
         job: &Job,
         partition: usize,
+        size: JobSize,
         parts: Vec<PartPlan>,
         layout: Option<NamedLayout>,
     ) {
@@ -266,6 +301,7 @@ impl<'a> Delegator<'a> {
             jobs: id.0..id.0 + 1,
             update_id: job.update_id,
             partition,
+            size,
             parts,
             layout,
         };

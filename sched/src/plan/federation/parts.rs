@@ -53,9 +53,10 @@ impl Delegator<'_> {
         let idle = self.place(definition, |node, load| {
             (is_usable(load) && load.idle_cores > 0).then_some(&node.free)
         });
+        let queue_pos = self.input.table.queue_pos(id, job, definition);
         let on_busy_nodes = || {
             self.place(definition, |node, load| {
-                (is_usable(load) && !load.has_waiting_before((job.priority_key, id)))
+                (is_usable(load) && !load.has_waiting_before(queue_pos))
                     .then_some(&node.profile.capacity)
             })
         };
@@ -63,6 +64,10 @@ impl Delegator<'_> {
         let Some((matcher, offers)) = placement.filter(|_| self.has_heard_from_all()) else {
             return Decision::Waiting;
         };
+        let size = matcher.size_of(self.all_nodes(), &offers);
+        if !self.count_load(definition, matcher.choice.partition, size) {
+            return Decision::Waiting;
+        }
         let (parts, layout) = self.split_into_parts(&matcher, &offers);
         for PartPlan { part, .. } in &parts {
             if let Some(index) = self.target_index(part.link) {
@@ -70,7 +75,7 @@ impl Delegator<'_> {
             }
         }
         self.has_waiting_parts = true;
-        self.push_delegation(id, job, matcher.choice.partition, parts, Some(layout));
+        self.push_delegation(id, job, matcher.choice.partition, size, parts, Some(layout));
         Decision::Delegated
     }
 

@@ -6,7 +6,9 @@ use std::collections::BTreeSet;
 use super::Target;
 use crate::matcher::{NodeMatcher, Offer};
 use crate::queue::QueuePos;
-use crate::{Job, LinkId, Node, Part, PartPlan, ResourceRequest, Resources, Rules, hostlist};
+use crate::{
+    Job, JobSize, LinkId, Node, Part, PartPlan, ResourceRequest, Resources, Rules, hostlist,
+};
 
 /// A child gets waiting jobs for up to `its free cores + BACKLOG_FACTOR × its total cores`. The child then
 /// does not run out of work while the next message is on its way, and has jobs to backfill with.
@@ -42,6 +44,8 @@ pub struct Fit {
     pub fits_now: bool,
     /// How many cores the job makes unavailable to others, from [`weight_in_cores`].
     pub weight: u64,
+    /// What the job would hold if the target were idle.
+    pub size: JobSize,
 }
 
 /// How many cores a job makes unavailable to others, and at least 1. On each node this is
@@ -158,6 +162,7 @@ impl<'a> TargetLoad<'a> {
                 partition: matcher.choice.partition,
                 fits_now: place(|node| &node.free).is_some(),
                 weight: weight_in_cores(matcher, nodes, &offers),
+                size: matcher.size_of(nodes, &offers),
             })
         })
     }
@@ -212,7 +217,9 @@ impl<'a> TargetLoad<'a> {
         let outside = profiles
             .map(|profile| &profile.name)
             .filter(|name| !allowed.contains(name));
-        let partition_max = rules.partitions[partition].max_nodes.unwrap_or(u32::MAX);
+        let partition_max = rules.partitions[partition]
+            .max_nodes_for(request)
+            .unwrap_or(u32::MAX);
         let translated = ResourceRequest {
             hosts: to_child_list(&mut hosts.iter()),
             excluded: to_child_list(&mut excluded.iter().chain(outside)),

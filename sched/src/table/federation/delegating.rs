@@ -1,5 +1,6 @@
 //! The parent's side of a delegation: sending jobs to children, and taking them back.
 
+use crate::policy::Proposal;
 use crate::table::JobTable;
 use crate::{
     AttemptId, ClusterVersion, Delegated, Delegation, DelegationAction, DelegationId,
@@ -95,8 +96,15 @@ impl JobTable {
     /// Delegates consecutive jobs of the plan, beginning with the first that may still leave the queue. Stops
     /// at a job that may not, or that has had a different number of attempts or steps.
     fn delegate(&mut self, stamp: Stamp, rules: &Rules, plan: DelegationPlan) {
-        let try_allocate =
-            |table: &Self, id| table.allocation_for(rules, id, plan.update_id, plan.partition);
+        let try_allocate = |table: &mut Self, id| {
+            let proposal = Proposal {
+                partition: plan.partition,
+                size: plan.size,
+                nodes: Vec::new(),
+            };
+            table.recount();
+            table.allocation_for(stamp, rules, id, plan.update_id, proposal)
+        };
         let mut ids = plan.jobs.clone().map(JobId);
         let Some(first) = ids.find(|&id| try_allocate(self, id).is_some()) else {
             return;
@@ -206,6 +214,7 @@ impl JobTable {
         spec.remote_origin = Some(Box::new(origin));
         spec.request = request.as_deref().cloned().unwrap_or(spec.request);
         spec.request.licenses.clear();
+        spec.accounting = None;
         if spec.start_limits.is_set() {
             // This instance ends the job if it stays pending for too long.
             (spec.start_limits.latest_start, spec.start_limits.wait_ends) = (None, None);

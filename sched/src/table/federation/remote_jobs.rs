@@ -121,7 +121,7 @@ impl JobTable {
                 JobCommand::Start => self.handle_start_approval(stamp, id, catalog),
                 JobCommand::Signal(signal) => self.signal(stamp, id, signal),
                 JobCommand::SetTimeLimit(limit) if self.active.contains(&id) => {
-                    self.set_time_limit(rules, id, limit.into())
+                    self.set_time_limit(stamp, rules, id, limit.into())
                 }
                 JobCommand::SetTimeLimit(_) => {}
                 JobCommand::Stop(end_cause, reason) => {

@@ -249,6 +249,7 @@ impl JobTable {
             return;
         };
         self.clear_deferred(id);
+        self.scale_holding(id, new.resources.len() as u64);
         self.record_transition(id, JobState::Starting);
         self.allocate(stamp, id, new);
         if let Some((end_cause, reason)) = delegated.pending_end

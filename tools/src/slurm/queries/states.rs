@@ -72,6 +72,7 @@ pub fn wait_code(reason: WaitReason) -> &'static str {
         WaitReason::PartitionStopped => "PartitionDown",
         WaitReason::ArrayLimit => "JobArrayTaskLimit",
         WaitReason::UserLimit => "AssocMaxJobsLimit",
+        WaitReason::Restricted(_) => "AccountingPolicy",
         WaitReason::License => "Licenses",
         WaitReason::NodesDown => "NodeDown",
         WaitReason::NodesUnavailable => "ReqNodeNotAvail",

@@ -98,6 +98,7 @@ fn has_stored_command(change: &Change) -> bool {
         | Change::NodeRemove { .. }
         | Change::Reboot { .. }
         | Change::Configure(_)
+        | Change::EditAccounts(_)
         | Change::Cron(CronChange::Remove(_))
         | Change::Federation(_) => false,
     }

@@ -101,6 +101,7 @@ mod tests {
             jobs: job..job + 1,
             update_id: 0,
             partition: 0,
+            size: Default::default(),
             parts: Vec::new(),
             layout: Some(NamedLayout {
                 nodelist: "n".repeat(bytes),

@@ -170,18 +170,23 @@ impl Dispatcher {
         let mut exits = queued.map(|shares| shares.end.exit).chain([attempt.exit]);
         end.failed_task
             .take_if(|_| exits.any(|known| !Exit::is_worse(end.exit, known)));
-        let usage = std::mem::take(&mut end.usage);
+        let (usage, held_for) = (std::mem::take(&mut end.usage), end.held_for.take());
         for node in nodes.iter().filter(|&node| attempt.is_new_end(node, &end)) {
             let ends = self.ends.entry(id).or_default();
             let has_room = |shares: &&mut EndedShares| {
                 shares.end == end && shares.nodes.len() < MAX_NODES_PER_END
             };
+            let held_ms = held_for.map(|duration| (node, duration.as_millis() as u64));
             match ends.iter_mut().rev().find(has_room) {
-                Some(ended) => _ = ended.nodes.insert(node, usage),
+                Some(ended) => {
+                    ended.nodes.insert(node, usage);
+                    ended.held_ms.extend(held_ms);
+                }
                 None => ends.push(EndedShares {
                     attempt: id,
                     end: end.clone(),
                     nodes: [(node, usage)].into(),
+                    held_ms: held_ms.into_iter().collect(),
                 }),
             }
         }

@@ -86,7 +86,7 @@ fn request_without_environment(state: &State, id: JobId, nodes: &NodeSet) -> Opt
     let prefill = prefilled_share.and_then(|(&node, (_, resources))| {
         let capacity = &state.nodes().profile(node)?.capacity;
         Some(PrefillInfo {
-            queue_pos: (job.priority_key, id),
+            queue_pos: state.jobs().queue_pos(id, job, &submission),
             resources: resources.clone(),
             capacity: state.jobs().prefill_capacity(node, capacity),
         })

@@ -61,6 +61,7 @@ impl WriteKind {
             | Change::NodeRemove { .. }
             | Change::Reboot { .. }
             | Change::Configure(_)
+            | Change::EditAccounts(_)
             | Change::Cron(CronChange::Remove(_))
             | Change::Federation(_) => None,
         }

@@ -1,12 +1,17 @@
 //! Admission: decides whether a job is accepted, and in which partitions it may run.
 
+mod accounting;
+
+use std::cell::OnceCell;
 use std::cmp::Reverse;
 use std::time::Duration;
 
+use self::accounting::Candidate;
 use crate::matcher::NodeMatcher;
 use crate::units::format_duration;
 use crate::{
-    JobSpec, Node, Partition, ResourceRequest, Resources, Rules, TimeLimit, count, policy,
+    Accounts, JobSpec, Node, Partition, Profile, ResourceRequest, Resources, Rules, TimeLimit,
+    User, count, policy,
 };
 
 impl Rules {
@@ -43,6 +48,14 @@ impl Partition {
         asked.or(self.default_time.or(self.max_time))
     }
 
+    /// The most nodes that a job may have in this partition.
+    pub(crate) fn max_nodes_for(&self, request: &ResourceRequest) -> Option<u32> {
+        let own = self
+            .max_nodes
+            .filter(|_| !request.refinements.exceeds_partition_nodes);
+        own.into_iter().chain(request.refinements.node_limit).min()
+    }
+
     /// Refuses a time limit that is longer than the partition's `max_time`.
     pub fn check_time(&self, asked: TimeLimit) -> Result<(), String> {
         let asked = self.time_limit(asked);
@@ -64,7 +77,10 @@ impl Partition {
 pub struct Admission<'a> {
     rules: &'a Rules,
     nodes: &'a [Node],
+    accounts: Accounts,
     total_cores: u64,
+    /// One profile for each kind of node, gathered on first use.
+    profiles: OnceCell<Vec<&'a Profile>>,
     /// The last request that fitted, and the index of its partition. Consecutive jobs often have the same
     /// request, so this saves most searches.
     last_fit: Option<(ResourceRequest, usize)>,
@@ -72,11 +88,13 @@ pub struct Admission<'a> {
 
 impl<'a> Admission<'a> {
     /// Creates a checker. `nodes` must include the nodes that are down or drained.
-    pub fn new(rules: &'a Rules, nodes: &'a [Node]) -> Self {
+    pub fn new(rules: &'a Rules, nodes: &'a [Node], accounts: &Accounts) -> Self {
         let cores = |node: &Node| u64::from(node.profile.capacity.cores);
         Self {
             rules,
             nodes,
+            accounts: accounts.clone(),
+            profiles: OnceCell::new(),
             total_cores: nodes.iter().map(cores).sum(),
             last_fit: None,
         }
@@ -89,12 +107,14 @@ impl<'a> Admission<'a> {
     /// Admits a job, and returns its initial priority.
     ///
     /// Reduces `spec.partitions` to those in which the job could ever run, highest priority first, and fills
-    /// in the partition's default node count if the job gives no size. A partition for which `is_closed` is
+    /// in the partition's default node count if the job gives no size. Gives the job its account and QOS, if
+    /// the instance has accounts. A partition for which `is_closed` is
     /// true takes no new jobs. If every partition refuses the job, the error is the refusal of the partition
     /// with the highest priority.
     pub fn admit(
         &mut self,
         spec: &mut JobSpec,
+        user: &User,
         is_closed: impl Fn(&str) -> bool,
     ) -> Result<i64, String> {
         let rules = self.rules;
@@ -108,16 +128,62 @@ impl<'a> Admission<'a> {
         }
         indices.sort_by_key(|&index| (Reverse(rules.partitions[index].priority), index));
         indices.dedup();
+        spec.accounting = None;
+        if spec.request.refinements.is_set() && !spec.is_local_part() {
+            let refinements = &mut *spec.request.refinements;
+            refinements.exceeds_partition_nodes = false;
+            refinements
+                .node_limit
+                .take_if(|_| spec.remote_origin.is_none());
+        }
+        let mut candidates = self.candidates(spec, user, indices)?;
+        let last = candidates.pop().unwrap_or_default();
+        for candidate in candidates {
+            let mut trial = spec.clone();
+            if let Ok(priority) = self.admit_to(&mut trial, user, candidate, &is_closed) {
+                *spec = trial;
+                return Ok(priority);
+            }
+        }
+        self.admit_to(spec, user, last, &is_closed)
+    }
+
+    /// The initial priority of a job that has been admitted.
+    pub(crate) fn initial_priority(&self, spec: &JobSpec) -> Option<i64> {
+        let best = &self.rules.partitions[self.rules.partition_index(spec.partitions.first()?)?];
+        Some(policy::initial_priority(
+            self.rules,
+            spec,
+            best,
+            self.total_cores,
+        ))
+    }
+
+    fn admit_to(
+        &mut self,
+        spec: &mut JobSpec,
+        user: &User,
+        (membership, mut indices): Candidate,
+        is_closed: impl Fn(&str) -> bool,
+    ) -> Result<i64, String> {
+        let rules = self.rules;
         if !spec.request.has_size() {
             spec.request.nodes = rules.partitions[indices[0]].default_nodes;
         }
         // The parent has made these choices for a remote job, and has chosen nodes by them.
         if spec.remote_origin.is_none() {
             self.choose_threads_per_core(&mut spec.request, &indices);
-            self.lower_time_limit(spec, &indices);
             if spec.needs_details() {
                 spec.request.refinements.needs_details = true;
             }
+        }
+        if let Some(membership) = membership {
+            self.set_membership(spec, user, membership, &indices);
+            self.fit_to_limits(spec, user.uid, &indices);
+        }
+        let is_time_exempt = self.accounts.exempts_from_max_time(spec);
+        if spec.remote_origin.is_none() && !is_time_exempt {
+            self.lower_time_limit(spec, &indices);
         }
         let mut refusal = None;
         indices.retain(|&index| {
@@ -128,13 +194,21 @@ impl<'a> Admission<'a> {
                     partition.name
                 )),
                 false => (partition.check_time(spec.time_limit))
+                    .or_else(|refusal| is_time_exempt.then_some(()).ok_or(refusal))
+                    .and_then(|()| self.check_account_rules(spec, user, partition))
                     .and_then(|()| self.check_fit(&spec.request, index)),
             };
             result.map_err(|error| refusal.get_or_insert(error)).is_ok()
         });
-        let best = indices.first().ok_or_else(|| refusal.unwrap_or_default())?;
+        let best = indices
+            .first()
+            .ok_or_else(|| refusal.clone().unwrap_or_default())?;
         let partition = |&index: &usize| &rules.partitions[index];
         spec.partitions = Vec::from_iter(indices.iter().map(|index| partition(index).name.clone()));
+        // The nodes of the partitions that were dropped may have been smaller.
+        if let Some(membership) = membership.filter(|_| refusal.is_some()) {
+            self.set_membership(spec, user, membership, &indices);
+        }
         if spec.start_limits.is_set() && spec.remote_origin.is_none() {
             let limit_in = |index| partition(index).time_limit(spec.time_limit);
             let shortest = indices.iter().filter_map(limit_in).min();

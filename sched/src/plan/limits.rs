@@ -1,0 +1,90 @@
+//! Applies the limits of accounts and QOS during a pass.
+
+use std::collections::BTreeMap;
+
+use banyan_base::NodeId;
+
+use super::PlanInput;
+use super::resource_map::{Booking, Interval, ResourceMap};
+use crate::accounts::{Demand, JobLoad, Obstacle};
+use crate::matcher::{NodeMatcher, Offer};
+use crate::policy::{Proposal, StartCounts};
+use crate::queue::JobClass;
+use crate::{JobDefinition, JobSize, Membership, ResourceAmounts};
+
+/// Remembers why jobs of a membership could not start in a partition, so that a pass can skip the other jobs
+/// of a user who is at a limit without looking them up. The loads only grow while a pass goes on.
+#[derive(Default)]
+pub struct KnownObstacles(BTreeMap<(Membership, usize), Obstacle>);
+
+impl KnownObstacles {
+    pub fn insert(&mut self, membership: Option<Membership>, partition: usize, obstacle: Obstacle) {
+        self.0
+            .extend(membership.map(|membership| ((membership, partition), obstacle)));
+    }
+
+    /// Whether a known obstacle stops the class in each of the partitions of this bit mask.
+    pub fn stop(&self, input: &PlanInput, class: &JobClass, mut partitions: u64) -> bool {
+        let Some(membership) = class.membership.filter(|_| !self.0.is_empty()) else {
+            return false;
+        };
+        for (&(_, index), obstacle) in self.0.range((membership, 0)..=(membership, usize::MAX)) {
+            let partition = &input.rules.partitions[index];
+            let size = JobSize {
+                total: ResourceAmounts::from_fn(|kind| class.min_total[kind].into()),
+                ..JobSize::default()
+            };
+            let demand = Demand {
+                size: partition.accounting.billing.bill(size),
+                nodes: None,
+                time_limit: partition.time_limit(class.time_limit),
+            };
+            partitions &= !(u64::from(obstacle.also_stops(&demand)) << index);
+        }
+        partitions == 0
+    }
+}
+
+impl ResourceMap {
+    /// What a job would have under this booking.
+    pub fn proposal(&self, partition: usize, booking: &Booking) -> Proposal {
+        let shares = booking.resources.iter();
+        Proposal {
+            partition,
+            size: JobSize::of(shares.clone().map(|(_, resources)| resources)),
+            nodes: shares
+                .map(|&(position, _)| self.nodes[position].id)
+                .collect(),
+        }
+    }
+
+    /// Checks the nodes that [`Self::place_now`] has found against the job's limits, and returns the nodes to
+    /// start on. A job that would take more nodes than its user or account may have is tried again on the nodes
+    /// that those have already.
+    pub fn keep_within_limits(
+        &self,
+        input: &PlanInput,
+        planned: &StartCounts,
+        definition: &JobDefinition,
+        matcher: &mut NodeMatcher,
+        interval: Interval,
+        offers: Vec<Offer>,
+    ) -> Result<(Vec<Offer>, Option<JobLoad>), Obstacle> {
+        let policy = input.policy();
+        let check = |matcher: &NodeMatcher, offers: Vec<Offer>| {
+            let booking = || self.booking(matcher, interval, &offers);
+            let proposal = || self.proposal(matcher.choice.partition, &booking());
+            let load = policy.check_proposal(definition, planned, proposal)?;
+            Ok((offers, load))
+        };
+        check(matcher, offers).or_else(|obstacle: Obstacle| {
+            let holder = obstacle.holder_short_of_nodes().ok_or(obstacle)?;
+            let mut in_use: Vec<NodeId> = policy.checker(planned).nodes_of(holder).collect();
+            in_use.sort_unstable();
+            matcher.only_nodes = Some(in_use);
+            let offers = self.place_now(matcher, interval);
+            matcher.only_nodes = None;
+            check(matcher, offers.ok_or(obstacle)?)
+        })
+    }
+}
