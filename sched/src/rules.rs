@@ -62,7 +62,7 @@ impl Default for Rules {
             max_user_jobs: 200_000,
             max_user_running: None,
             kill_grace: Duration::from_secs(10),
-            retention: Duration::from_secs(30 * 86_400),
+            retention: Duration::from_secs(400 * 86_400),
             reserved_memory: 0,
             partitions: vec![all],
             nodes: Vec::new(),

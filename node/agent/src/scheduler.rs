@@ -60,6 +60,7 @@ impl Scheduler {
                         .jobs()
                         .has_changing_priorities(&state.settings().rules) => {}
             Command::Output { .. }
+            | Command::Evict(_)
             | Command::Unpin(_)
             | Command::Attach(..)
             | Command::ClusterEvents(_) => {}

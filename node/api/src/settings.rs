@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::quota::Quotas;
 
+const DEFAULT_OUTPUT_RETENTION: Duration = Duration::from_secs(30 * 86_400);
+
 /// An instance's settings. They are part of the replicated state, and
 /// [`Change::Configure`](crate::message::Change::Configure) replaces them as a whole.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -26,6 +28,9 @@ pub struct Settings {
     pub node_grace: Duration,
     /// How many bytes of one job's output are stored.
     pub output_limit: u64,
+    /// How long stored output is kept after its job has ended, unless [`Rules::retention`] is shorter.
+    #[serde(skip_serializing_if = "Settings::is_default_output_retention")]
+    pub output_retention: Duration,
     /// What each user may store.
     #[serde(skip_serializing_if = "Quotas::is_default")]
     pub quotas: Quotas,
@@ -45,6 +50,11 @@ impl Settings {
     /// The allowed values of `council`.
     pub const COUNCIL_SIZES: [u32; 3] = [1, 3, 5];
 
+    /// Whether `retention` is the default of `output_retention`.
+    pub(crate) fn is_default_output_retention(retention: &Duration) -> bool {
+        *retention == DEFAULT_OUTPUT_RETENTION
+    }
+
     /// Whether `operators` names the user.
     pub fn has_operator(&self, user: &User) -> bool {
         self.operators
@@ -63,6 +73,7 @@ impl Default for Settings {
             reboot_timeout: Duration::from_secs(900),
             node_grace: Duration::from_secs(300),
             output_limit: 10 << 20,
+            output_retention: DEFAULT_OUTPUT_RETENTION,
             quotas: Quotas::default(),
             recent_jobs: 1024,
             skipped_ids: 0,

@@ -20,7 +20,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::federation::{LinkRequest, LinkStep};
 use crate::stored_change::StoredChange;
-use crate::{ClusterEvent, JobIdSet, NodeUp, RebootStep, SegmentEdit, Service, StorageStatus};
+use crate::{
+    ClusterEvent, JobIdSet, NodeUp, RebootStep, SegmentEdit, SegmentEviction, Service,
+    StorageStatus,
+};
 
 /// One entry of the log, as [`State::apply`](crate::State::apply) takes it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -119,6 +122,8 @@ pub enum Command {
         jobs: JobIdSet,
         edit: Option<Box<SegmentEdit>>,
     },
+    /// Evicts records from a full history, as [`HistoryEviction`](crate::HistoryEviction) has planned.
+    Evict(Vec<SegmentEviction>),
     /// Records a change in the size or fullness of the voters' disks.
     Storage(StorageStatus),
     /// A foreground job's client has moved to a new connection.

@@ -129,7 +129,7 @@ impl OutputDeletion {
     ) -> BlobResult<Option<Command>> {
         let may_have_selected = match &self.selection {
             Selection::Named { ids, .. } => segment.ids.count_common(ids) > 0,
-            Selection::User(uid) => segment.submitters.iter().any(|(other, _)| other == uid),
+            Selection::User(uid) => segment.has_jobs_of(*uid),
         };
         // Long output is not moved into the job's record, but stays in `State::output`.
         let is_long = |job| state.output.get(job).map_or(0, JobOutput::quota_bytes) > 0;

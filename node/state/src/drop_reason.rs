@@ -21,14 +21,17 @@ pub(crate) enum DropReason {
     /// The output was stored, and a user deleted it.
     #[error("they were deleted")]
     Deleted,
+    /// The output was stored, and has passed the setting `output_retention` or made room for newer output.
+    #[error("they were too old to keep")]
+    Expired,
 }
 
 impl DropReason {
-    /// When the dropping began, or `None` for output that was stored and later deleted.
+    /// When the dropping began, or `None` for output that was stored and later dropped.
     pub fn time(&self) -> Option<Timestamp> {
         match *self {
             Self::Quota { time, .. } | Self::Disk { time } => Some(time),
-            Self::Deleted => None,
+            Self::Deleted | Self::Expired => None,
         }
     }
 }

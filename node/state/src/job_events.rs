@@ -14,7 +14,7 @@ use crate::blobs::{BlobResult, Fetch, load_blob};
 use crate::vectors::{iter_from, partition_point};
 
 const CHANGES_PER_PAGE: usize = 1024;
-/// With more pages than this, the oldest are dropped whatever the setting `retention` says.
+/// With more pages than this, the oldest are dropped whatever the setting `output_retention` says.
 const MAX_PAGES: usize = 4096;
 
 /// A full page of changes, which is stored in a blob.

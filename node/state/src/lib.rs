@@ -5,6 +5,10 @@
 //! not depend on [`State`]. The rules that span several parts are in `apply`, or for links in [`federation`].
 //! The answers to clients' queries are built in `views`.
 
+// The tests of the history share a file with its benchmark, which names this crate.
+#[cfg(test)]
+extern crate self as banyan_state;
+
 pub mod access;
 mod account_edits;
 mod answers;
@@ -48,7 +52,10 @@ pub use describe::{JobDescriber, ViewContext};
 pub use drains::{Drain, DrainUntil};
 pub use event_log::{ClusterEvent, ClusterEventLog};
 pub use event_text::job_notices;
-pub use history::{History, HistorySegment, JobIdSet, JobRecord, SegmentEdit};
+pub use history::{
+    History, HistoryEviction, HistorySegment, JobIdSet, JobRecord, PackedIds, SegmentEdit,
+    SegmentEviction,
+};
 pub use node_reason::{NodeFact, NodeReason};
 pub use nodes::{HealthReports, JoinCheck, NodeRecord, NodeTable, NodeUp};
 pub use reboots::{Reboot, RebootStep};

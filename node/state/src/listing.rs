@@ -23,7 +23,7 @@ use crate::{
 
 /// A listing goes through the job table by id, and then through the history, so that it misses no job that
 /// is archived meanwhile. In the table, the cursor is a job id. In the history, it is
-/// `HISTORY_CURSOR_BASE + segment number × CURSORS_PER_SEGMENT + index of the record`.
+/// `HISTORY_CURSOR_BASE + segment number × CURSORS_PER_SEGMENT + position of the record`.
 const HISTORY_CURSOR_BASE: u64 = 1 << 63;
 const CURSORS_PER_SEGMENT: u64 = 1 << 16;
 /// The most history segments that are read for one page.
@@ -176,10 +176,16 @@ impl State {
         mut describe: impl FnMut(JobId, &Job, &Arc<JobSpec>, &User) -> T,
     ) -> BlobResult<Page<T>> {
         let mut page = PageBuilder::default();
+        let uids = (wants_ended(filter) && !filter.users.is_empty())
+            .then(|| self.history.uids_of(&filter.users));
         let may_have = |segment: &HistorySegment| {
             wants_ended(filter)
-                && named.is_none_or(|named| segment.ids.count_common(named) > 0)
                 && filter.since.is_none_or(|since| segment.last_end.0 >= since)
+                && filter
+                    .until
+                    .is_none_or(|until| segment.first_submit <= until)
+                && (uids.as_ref()).is_none_or(|uids| segment.may_have_jobs_of(uids))
+                && named.is_none_or(|named| segment.ids.count_common(named) > 0)
         };
         let first = from.saturating_sub(HISTORY_CURSOR_BASE) / CURSORS_PER_SEGMENT;
         let segments = self.history.segments_from(first);
@@ -211,7 +217,8 @@ impl State {
             return Err(BlobReadError::Pending);
         }
         for (start, segment) in to_read {
-            for (cursor, record) in (start..).zip(segment.read(fetch)?) {
+            for record in segment.read(fetch)? {
+                let cursor = start + record.position as u64;
                 let (job, spec, user) = (&record.job, &record.spec, &record.user);
                 if cursor >= from
                     && named.is_none_or(|named| named.contains(record.id))
@@ -245,6 +252,7 @@ impl State {
             spec: definition.spec.clone(),
             user: definition.user.clone(),
             output: None,
+            position: 0,
         })
     }
 
@@ -267,7 +275,7 @@ impl State {
             }
         });
         let mut events = Vec::from_iter(events);
-        let output = record.output.as_ref().or(self.output.get(id));
+        let output = self.output.get(id).or(record.output.as_ref());
         if let Some(drop_reason) = output.and_then(JobOutput::drop_reason)
             && let Some(time) = drop_reason.time()
         {
@@ -328,8 +336,8 @@ impl State {
                 .map(|record| (record.spec, true, record.output))?,
         };
         let page = BlobReadError::check_lookup(match output {
-            Some(output) => output.read(from, fetch),
-            None => self.output.read(id, from, fetch),
+            Some(output) if self.output.get(id).is_none() => output.read(from, fetch),
+            _ => self.output.read(id, from, fetch),
         })?;
         let files = spec.process.output.iter().chain(&spec.process.error);
         Ok(OutputPage {

@@ -241,6 +241,7 @@ impl State {
         self.nodes.check_invariants()?;
         self.council.check_invariants()?;
         self.idempotency_keys.check_invariants()?;
+        self.history.check_invariants()?;
         self.output.check_invariants()?;
         self.federation.check_invariants()?;
         self.event_log.check_invariants()?;

@@ -1,8 +1,10 @@
 //! What the log records about the voters' disks.
 
+use banyan_api::quota::Quotas;
 use serde::{Deserialize, Serialize};
 
-/// The history takes at most 1 / `HISTORY_DISK_DIVISOR` of the smallest disk among the voters.
+/// The history takes at most 1 / `HISTORY_DISK_DIVISOR` of the smallest disk among the voters, and no more
+/// than that of an ample disk.
 const HISTORY_DISK_DIVISOR: u64 = 8;
 
 /// Facts about storage that only the leader can find out. They go through the log, because every replica
@@ -13,7 +15,7 @@ pub struct StorageStatus {
     /// The uid that runs the agents.
     pub administrator: u32,
     /// The size of the smallest disk among the voters, or `None` if that size is
-    /// [ample](banyan_api::quota::Quotas::AMPLE_DISK_BYTES).
+    /// [ample](Quotas::AMPLE_DISK_BYTES).
     pub disk_bytes: Option<u64>,
     /// Whether the disks have no room for more output.
     pub is_full: bool,
@@ -24,6 +26,6 @@ pub struct StorageStatus {
 
 impl StorageStatus {
     pub(crate) fn max_history_bytes(&self) -> u64 {
-        self.disk_bytes.unwrap_or(u64::MAX) / HISTORY_DISK_DIVISOR
+        self.disk_bytes.unwrap_or(Quotas::AMPLE_DISK_BYTES) / HISTORY_DISK_DIVISOR
     }
 }

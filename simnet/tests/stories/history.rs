@@ -3,7 +3,7 @@
 use banyan_api::message::{Await, Change, ErrorKind, MaintenanceKind, Query, Request, Response};
 use banyan_base::cbor;
 use banyan_sched::{JobId, JobSelector, JobState};
-use banyan_simnet::{Config, Job, Program, Sim, SimResult, millis, secs};
+use banyan_simnet::{Config, Job, Program, Sim, SimResult, Uid, millis, secs};
 use banyan_state::State;
 
 use crate::{error_of, lose_power};
@@ -93,6 +93,50 @@ fn past_the_retention_jobs_are_forgotten_and_their_blobs_collected() -> SimResul
     let follow = sim.begin(&[0], Request::Await(Await::Changes { after: Some(1) }));
     assert_eq!(error_of(&mut sim, follow)?.kind, ErrorKind::Behind);
     Ok(())
+}
+
+#[test]
+fn a_flood_across_a_power_loss_evicts_only_the_flooders_oldest_records() -> SimResult {
+    const LIGHT: Uid = 1001;
+    const HEAVY: Uid = 1002;
+    const DISK: u64 = 400_000;
+    let mut config = Config::new(3, 2);
+    config.settings.recent_jobs = 8;
+    let mut sim = Sim::booted_with(config)?;
+    (0..3).for_each(|node| sim.set_disk_size(node, DISK));
+    sim.run_for(secs(3))?;
+    let (mut light, mut floods) = (Vec::new(), Vec::new());
+    for round in 0..6 {
+        light.push(sim.as_user(LIGHT, |sim| {
+            sim.submit(Job::of(Program::lasting(millis(1), 2)))
+        })?);
+        floods.push(sim.as_user(HEAVY, |sim| {
+            sim.submit(Job {
+                array_size: Some(45),
+                ..Job::of(Program::lasting(millis(1), 0))
+            })
+        })?);
+        sim.wait(floods[round])?;
+        if round == 4 {
+            lose_power(&mut sim);
+            sim.await_convergence()?;
+        }
+    }
+    sim.run_for(secs(3))?;
+    sim.run_maintenance(MaintenanceKind::Collect)?;
+    // Besides the records, the disks have one page of job state changes, of under 30 KB.
+    assert!(
+        sim.all_nodes()
+            .all(|node| sim.disk_usage(node) < DISK / 8 + 30_000)
+    );
+    for job in light {
+        assert_eq!(sim.show(job)?.info.state, JobState::Completed);
+        assert_eq!(sim.logs(job)?.len(), 80);
+    }
+    let oldest = sim.begin(&[0], Request::Query(Query::Job(floods[0].into())));
+    assert_eq!(error_of(&mut sim, oldest)?.kind, ErrorKind::NotFound);
+    sim.show(JobId(floods[5].0 + 1))?;
+    sim.await_convergence().map(drop)
 }
 
 #[test]

@@ -103,10 +103,11 @@ fn the_history_keeps_to_its_share_of_a_small_disk() -> SimResult {
     sim.run_for(secs(3))?;
     let first = run_printing_job(&mut sim, OWNER, 0)?;
     for _ in 0..4 {
-        let array = sim.submit(Job {
+        let job = Job {
             array_size: Some(40),
             ..Job::of(Program::lasting(millis(10), 0))
-        })?;
+        };
+        let array = sim.as_user(OWNER, |sim| sim.submit(job))?;
         sim.wait(array)?;
     }
     let forgotten = sim.begin(&[0], Request::Query(Query::Job(first.into())));

@@ -29,7 +29,7 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_OPERATORS: usize = 1024;
 const MAX_USER_BYTES: usize = 128;
 /// The keys that come before any table.
-const TOP_LEVEL_KEYS: [&str; 25] = [
+const TOP_LEVEL_KEYS: [&str; 26] = [
     "key",
     "join",
     "listen",
@@ -40,6 +40,7 @@ const TOP_LEVEL_KEYS: [&str; 25] = [
     "council_nodes",
     "node_grace",
     "output_limit",
+    "output_retention",
     "max_user_key_bytes",
     "max_user_value_bytes",
     "max_user_pins",
@@ -163,6 +164,9 @@ impl Config {
             "council_nodes" => settings.council_nodes = Some(entry.list(cli::parse_hostlist)?),
             "node_grace" => settings.node_grace = entry.scalar(units::parse_duration)?,
             "output_limit" => settings.output_limit = entry.scalar(units::parse_size)?,
+            "output_retention" => {
+                settings.output_retention = entry.scalar(units::parse_duration)?
+            }
             "max_user_key_bytes" => settings.quotas.key_bytes = byte_quota()?,
             "max_user_value_bytes" => settings.quotas.value_bytes = byte_quota()?,
             "max_user_output_bytes" => settings.quotas.output_bytes = byte_quota()?,

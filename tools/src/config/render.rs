@@ -21,6 +21,7 @@ pub fn document(settings: &Settings) -> Value {
         "node_grace": format_time(settings.node_grace),
         "reboot_timeout": format_time(settings.reboot_timeout),
         "output_limit": format_size(settings.output_limit),
+        "output_retention": format_time(settings.output_retention),
         "max_user_key_bytes": format_quota(settings.quotas.key_bytes, format_size),
         "max_user_value_bytes": format_quota(settings.quotas.value_bytes, format_size),
         "max_user_pins": format_quota(settings.quotas.pins, |count| count.to_string()),
@@ -161,6 +162,7 @@ mod tests {
             operators = ["ada", 1001]
             node_grace = "90500ms"
             output_limit = "1500K"
+            output_retention = "90d"
             max_user_key_bytes = 1000
             max_user_value_bytes = "Unlimited"
             max_user_pins = 0

@@ -19,7 +19,7 @@ use banyan_base::NodeSet;
 use banyan_overlay::{Contact, InstanceId, net};
 use banyan_protocol::{Direct, JoinRequest, JoinResponse, SchedScope, ToAgent, ToLeader};
 use banyan_sched::{Effect as JobEffect, JobId};
-use banyan_state::{Command, Service, State, StateEffect};
+use banyan_state::{Command, HistoryEviction, Service, State, StateEffect};
 
 use self::calls::pending::{Calls, IncomingCall};
 use self::calls::queries::{ForecastCache, LeaderView};
@@ -83,6 +83,8 @@ pub struct Leader {
     resume_at: Option<Instant>,
     forecasts: ForecastCache,
     housekeeping: InFlight,
+    history_eviction: HistoryEviction,
+    evictions: InFlight,
     shutdown: Shutdown,
     /// What the scheduler was last told. It has no nodes during a shutdown.
     scope: SchedScope,
@@ -386,6 +388,13 @@ impl Leader {
         self.disk_space.record_log_offset(cx);
         if self.housekeeping.is_idle(cx) && cx.state.needs_housekeeping(cx.stamp) {
             self.housekeeping.propose(cx, Command::Housekeeping);
+        }
+        let history = cx.state.history();
+        if self.evictions.is_idle(cx)
+            && let Some(command) =
+                (self.history_eviction).next_command(history, &mut |hash| cx.blob(hash))
+        {
+            self.evictions.propose(cx, command);
         }
         self.publish_member_list(cx);
         self.shutdown.advance(cx, &mut self.waiters);

@@ -140,6 +140,7 @@ impl State {
                 }
             }
             Command::DeleteOutput { jobs, edit } => self.delete_output(&jobs, edit),
+            Command::Evict(evictions) => self.evict_records(evictions),
             Command::Storage(storage) => self.storage = storage,
             Command::Fail(attempt, node, failure) => {
                 let reason = self.reason_at(node, failure.message.into());

@@ -2,13 +2,12 @@
 //! the segment, computes the change, and puts it in the entry as a [`SegmentEdit`].
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use banyan_store::{Blob, Hash};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{History, JobIdSet, JobRecord};
+use super::{History, HistorySegment, JobIdSet, JobRecord};
 use crate::output::StoredOutputs;
 
 /// The change to a history segment that deletes the output of some of its jobs.
@@ -25,6 +24,13 @@ pub struct SegmentEdit {
     weight: u64,
     /// The bytes to refund to each user's quota, by uid.
     charges: BTreeMap<u32, u64>,
+}
+
+impl SegmentEdit {
+    /// Whether `segment` still has the output that the edit was computed from.
+    pub(super) fn is_valid_for(&self, segment: &HistorySegment) -> bool {
+        segment.output.is_some_and(|(list, _)| list == self.list)
+    }
 }
 
 impl History {
@@ -63,21 +69,22 @@ impl History {
         stored_outputs: &mut StoredOutputs,
         blobs: &mut Vec<Blob>,
     ) {
-        let index = edit.number.checked_sub(self.first);
-        let Some(segment) = index.and_then(|index| self.segments.get_mut(index as usize)) else {
+        let segment = self.segment(edit.number);
+        let valid = segment.filter(|segment| edit.is_valid_for(segment));
+        let Some((_, weight)) = valid.and_then(|segment| segment.output) else {
             return;
         };
-        let Some((_, weight)) = segment.output.filter(|&(list, _)| list == edit.list) else {
-            return;
-        };
-        let (segment, left) = (Arc::make_mut(segment), weight.saturating_sub(edit.weight));
         let list = (!edit.kept.is_empty()).then(|| Blob::new(edit.kept));
-        segment.output = list.as_ref().map(|list| (list.hash(), left));
-        segment.deleted = segment.deleted.ranges().chain(jobs.ranges()).collect();
-        for (uid, bytes) in &edit.charges {
-            let charge = segment.charges.entry(*uid).or_default();
-            *charge = charge.saturating_sub(*bytes);
-        }
+        let left = (list.as_ref()).map_or(0, |_| weight.saturating_sub(edit.weight));
+        self.change_segment(edit.number, |segment| {
+            segment.output = list.as_ref().map(|list| (list.hash(), left));
+            let deleted = segment.deleted.ranges().chain(jobs.ranges());
+            segment.deleted = JobIdSet::from_iter(deleted).into();
+            for (uid, charge) in &mut segment.charges {
+                let refund = edit.charges.get(uid).copied().unwrap_or(0);
+                *charge = u64::from(*charge).saturating_sub(refund) as u32;
+            }
+        });
         self.output_bytes -= weight - left;
         stored_outputs.refund(edit.charges);
         blobs.extend(list);

@@ -12,6 +12,8 @@ use crate::output::JobOutput;
 /// A longer record is truncated, so that its segment fits in a frame.
 const MAX_RECORD_BYTES: usize = 384 << 10;
 const TRUNCATED_COMMAND_BYTES: usize = 4 << 10;
+/// The most bytes that come before a record in its blob.
+const HEADER_BYTES: usize = 5;
 
 /// An ended job that has left the job table.
 pub struct JobRecord {
@@ -23,8 +25,11 @@ pub struct JobRecord {
     pub spec: Arc<JobSpec>,
     /// The user who submitted the job.
     pub user: User,
-    /// The job's stored output. Long output is not here, but stays in `State::output`.
+    /// The job's stored output. Long output stays in `State::output`, which takes precedence.
     pub(crate) output: Option<JobOutput>,
+    /// The record's place in its segment. An evicted record leaves an empty one behind, so that a listing
+    /// can continue from a place.
+    pub(crate) position: usize,
 }
 
 /// A [`JobRecord`] as it is encoded.
@@ -49,7 +54,8 @@ pub(super) struct RecordWriter {
 }
 
 impl RecordWriter {
-    pub fn push(&mut self, retired: RetiredJob, output: Option<JobOutput>) {
+    /// Appends a record, and returns the bytes that it adds to the blob.
+    pub fn push(&mut self, retired: RetiredJob, output: Option<JobOutput>) -> usize {
         let spec_and_user = Some((retired.spec, retired.user));
         let mut stored = StoredRecord {
             id: retired.id,
@@ -63,8 +69,10 @@ impl RecordWriter {
             record = cbor::encode(&stored);
         }
         self.last = stored.spec_and_user.or(self.last.take());
-        self.bytes += record.len();
+        let bytes = record.len();
+        self.bytes += bytes;
         self.records.push(record);
+        bytes + HEADER_BYTES
     }
 }
 
@@ -114,7 +122,8 @@ impl StoredRecord {
 
 pub(super) fn decode_records(records: &[Bytes]) -> Option<Vec<JobRecord>> {
     let mut last = None;
-    let records = records.iter().map(|bytes| {
+    let present = (records.iter().enumerate()).filter(|(_, bytes)| !bytes.is_empty());
+    let records = present.map(|(position, bytes)| {
         let stored: StoredRecord = cbor::decode(bytes).ok()?;
         last = stored.spec_and_user.or(last.take());
         let (spec, user) = last.clone()?;
@@ -124,6 +133,7 @@ pub(super) fn decode_records(records: &[Bytes]) -> Option<Vec<JobRecord>> {
             spec,
             user,
             output: stored.output,
+            position,
         })
     });
     records.collect()

@@ -153,7 +153,7 @@ impl JobOutput {
     }
 
     /// Drops all stored bytes, but keeps the offsets.
-    pub fn drop_all(&mut self) {
+    fn drop_all(&mut self) {
         *self = Self {
             open_start: self.end,
             tail_start: self.end,
@@ -162,6 +162,11 @@ impl JobOutput {
             owner: self.owner,
             ..Self::default()
         };
+    }
+
+    pub fn expire(&mut self) {
+        self.drop_all();
+        self.drop_reason = Some(DropReason::Expired);
     }
 
     pub fn delete(&mut self) {

@@ -57,11 +57,7 @@ impl AwaitedJobs {
                 segment.ids.count_common(ids),
                 segment.failed.count_common(ids) > 0,
             ),
-            Self::OfUser(uid) => {
-                let own = segment.submitters.iter().find(|(owner, _)| owner == uid);
-                let count = own.map_or(0, |&(_, count)| count.into());
-                (count, segment.failed.ranges().next().is_some())
-            }
+            Self::OfUser(uid) => (segment.awaited_jobs_of(*uid), !segment.failed.is_empty()),
         }
     }
 }
@@ -89,7 +85,7 @@ impl JobWait {
         let mut job_wait = Self {
             awaited,
             active: BTreeSet::new(),
-            segments: state.history().segment_numbers(),
+            segments: 0..state.history().next_number(),
             ended: Box::default(),
             waits_for_any,
             restricted_uid: caller.restricted_uid(),
@@ -124,20 +120,19 @@ impl JobWait {
     pub fn advance(&mut self, cx: &mut Context) -> BlobResult<Response> {
         let (state, mut read) = (cx.state, 0);
         self.has_yielded = false;
-        while let Some(number) = self.segments.clone().next() {
-            let segment = state.history().segment(number);
-            match segment.map(|segment| (segment, self.awaited.count_in_segment(segment))) {
-                None | Some((_, (0, _))) => {}
+        let end = self.segments.end;
+        let segments = state.history().segments_from(self.segments.start);
+        for (number, segment) in segments.take_while(|&(number, _)| number < end) {
+            match self.awaited.count_in_segment(segment) {
+                (0, _) => {}
                 // These jobs all succeeded, so none has a higher exit status than `ended.worst`. Count them
                 // without reading the segment.
-                Some((_, (count, false))) if self.ended.worst.is_some() => {
-                    self.ended.count += count
-                }
-                Some(_) if read == SEGMENTS_PER_STEP => {
+                (count, false) if self.ended.worst.is_some() => self.ended.count += count,
+                _ if read == SEGMENTS_PER_STEP => {
                     self.has_yielded = true;
                     return Err(BlobReadError::Pending);
                 }
-                Some((segment, _)) => {
+                _ => {
                     for record in segment.read(&mut |hash| cx.blob(hash))? {
                         if self.awaited.contains(record.id, &record.spec, &record.user) {
                             self.record_end(cx, record.id, &record.job, &record.spec, &record.user);
@@ -146,7 +141,7 @@ impl JobWait {
                     read += 1;
                 }
             }
-            self.segments.start += 1;
+            self.segments.start = number + 1;
         }
         let is_over = self.active.is_empty() || (self.waits_for_any && self.ended.count > 0);
         is_over
