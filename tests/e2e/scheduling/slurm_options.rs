@@ -113,6 +113,15 @@ fn accounts_are_recorded_and_mail_is_warned_of() {
         cluster.banyan("submit -H -A lab --wckey k --mail-type BEGIN --mail-type END true");
     let submitted = submit.env("SBATCH_QOS", "long").run();
     assert_eq!(submitted.stderr.matches("ignoring --mail-type").count(), 1);
+    cluster.submit("-H -A dev -q short true");
+    for (options, jobs) in [
+        ("-A LAB", 1),
+        ("-A lab,dev", 2),
+        ("--qos long", 1),
+        ("-A lab -q short", 0),
+    ] {
+        assert_eq!(cluster.list(&format!("jobs {options}")).len(), jobs);
+    }
     cluster.run("update 1 -A other --wckey ''").ok();
     let job = cluster.job(1);
     let labels = ["account", "qos", "wckey"].map(|key| job[key].as_str());
