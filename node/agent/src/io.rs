@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Instant;
 
+use banyan_api::hook_review::UpdatePreview;
 use banyan_api::message::CallId;
 pub use banyan_api::settings::Settings;
 use banyan_overlay::net::{self, Address};
@@ -10,7 +11,7 @@ use banyan_overlay::{Contact, Generation, InstanceId, PageCache, PeerId, Recover
 use banyan_protocol::health::{Capabilities, Diagnosis, LoadSample};
 use banyan_protocol::hooks::Hooks;
 use banyan_protocol::topology::Topology;
-use banyan_sched::{ClusterVersion, Environment, Hardware, Submission, Timestamp, User};
+use banyan_sched::{ClusterVersion, Environment, Hardware, JobUpdate, Submission, Timestamp, User};
 use banyan_store::blob_store::{self, StorageHealth};
 use bstr::BString;
 use bytes::Bytes;
@@ -103,6 +104,17 @@ pub struct FilterTask {
     pub(crate) job_index: usize,
 }
 
+/// An update of the jobs that share one spec, for the site's submit hook.
+#[derive(Debug)]
+pub struct UpdateToFilter {
+    /// Who asks for the update.
+    pub user: User,
+    /// The update, as that user has given it.
+    pub update: JobUpdate,
+    /// What it would do.
+    pub preview: UpdatePreview,
+}
+
 /// What the driver reports.
 #[derive(Debug)]
 pub enum Input {
@@ -128,6 +140,8 @@ pub enum Input {
     BlobReply(blob_store::BlobReport),
     /// The job of an [`Output::FilterSubmission`], after the site's submit hook has run on it.
     SubmissionFiltered(FilterTask, Box<Submission<()>>),
+    /// The update of an [`Output::FilterUpdate`] as the submit hook wants it, or why the hook refuses it.
+    UpdateFiltered(FilterTask, Result<Box<JobUpdate>, String>),
     /// The result of an [`Output::Probe`].
     ProbeResult(ProbeResult),
     /// Asks the agent to stop. It hands over the lead, leaves the tree, and answers with [`Output::Exit`].
@@ -156,6 +170,8 @@ pub enum Output {
     /// Runs the site's submit hook, which may alter or veto the job. Exactly one
     /// [`Input::SubmissionFiltered`] follows.
     FilterSubmission(FilterTask, User, Box<Submission<()>>),
+    /// Runs the site's submit hook on an update. Exactly one [`Input::UpdateFiltered`] follows.
+    FilterUpdate(FilterTask, Box<UpdateToFilter>),
     /// Inspects or reboots the node.
     Probe(Probe),
     /// Exits once the queued output has been sent: normally, or with this one-sentence error.

@@ -7,6 +7,7 @@ pub mod client;
 pub mod cron;
 pub mod delta;
 pub mod federation;
+pub mod hook_review;
 #[cfg(feature = "client")]
 pub mod kvs;
 pub mod message;

@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use crate::accounts::AccountChange;
 use crate::cron::{CronChange, CronInfo};
 use crate::federation::{FederationChange, FederationInfo};
+use crate::hook_review::{HookReview, UpdatePreviews};
 use crate::operations::{ClusterEventInfo, Finding};
 use crate::quota::UserQuota;
 use crate::report::{JobReport, Parts};
@@ -265,12 +266,15 @@ pub enum Change {
         jobs: Vec<JobSelector>,
         is_held: bool,
     },
-    /// Updates jobs. In an array, only the members that allow the update are changed.
+    /// Updates jobs. In an array, only the members that allow the update are changed. The client's agent
+    /// sets `review`, if the site has a submit hook.
     #[serde(rename = "Amend")]
     Update {
         jobs: Vec<JobSelector>,
         #[serde(rename = "amendment")]
         update: Box<JobUpdate>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        review: Option<HookReview>,
     },
     /// Stops, starts or drains the named partitions, or all partitions if none is named.
     Queue {
@@ -585,6 +589,8 @@ pub enum Response {
     SubmittedAll(Vec<Result<JobId, String>>),
     /// The job as a dry run would have queued it, with the id that it would have had.
     Trial(Box<JobInfo>),
+    /// The answer to [`HookReview::Wanted`]. The agent does not pass it on to the client.
+    UpdatePreviews(UpdatePreviews),
     /// What a job has on a node.
     #[serde(rename = "Allotment")]
     Allocation(Box<AllocationInfo>),

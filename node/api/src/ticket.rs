@@ -51,6 +51,7 @@ pub fn named_blobs(request: &Request, response: &Response, is_list: bool) -> Vec
         | Response::Submitted { .. }
         | Response::SubmittedAll(_)
         | Response::Trial(_)
+        | Response::UpdatePreviews(_)
         | Response::Allocation(_)
         | Response::Queue(_)
         | Response::Quotas(_)

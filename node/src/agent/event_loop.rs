@@ -140,6 +140,10 @@ impl Drivers {
                     let results = self.result_sender.clone();
                     submit_hook::start(self.submit_hook.clone(), task, user, job, results)
                 }
+                Output::FilterUpdate(task, update) => {
+                    let results = self.result_sender.clone();
+                    submit_hook::start_update(self.submit_hook.clone(), task, update, results)
+                }
                 Output::Probe(probe) => self.prober.start(probe, self.result_sender.clone()),
                 Output::Exit(outcome) => return ControlFlow::Break(outcome),
             }

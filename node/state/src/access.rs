@@ -137,7 +137,7 @@ pub(crate) fn change_permission(change: &Change) -> Permission<'_> {
         Change::Update { update, .. } if update.memory.is_some_and(Memory::is_zero) => {
             Operator(LIFT_MEMORY_LIMIT)
         }
-        Change::Update { jobs, update } => UpdateJobs(jobs, update),
+        Change::Update { jobs, update, .. } => UpdateJobs(jobs, update),
         Change::Cron(CronChange::Remove(ids)) => CronEntries(ids),
         Change::EditAccounts(change) if change.part.is_some() => {
             Operator("make this many changes at once")
@@ -312,6 +312,7 @@ pub fn redact(caller: &Caller, response: &mut Response) {
         | Response::Submitted { .. }
         | Response::SubmittedAll(_)
         | Response::Trial(_)
+        | Response::UpdatePreviews(_)
         | Response::Allocation(_)
         | Response::Queue(_)
         | Response::Quotas(_)

@@ -25,6 +25,7 @@ mod event_log;
 mod event_text;
 pub mod federation;
 mod history;
+mod hook_review;
 mod idempotency;
 mod invariant;
 mod job_events;

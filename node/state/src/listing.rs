@@ -305,7 +305,12 @@ impl State {
 
     /// Puts a long command, which is stored in the environment's blob, back into `spec`. That blob is kept
     /// only until the job ends, so an ended job shows just the start of its command.
-    fn with_command(&self, id: JobId, mut spec: JobSpec, fetch: Fetch) -> BlobResult<JobSpec> {
+    pub(crate) fn with_command(
+        &self,
+        id: JobId,
+        mut spec: JobSpec,
+        fetch: Fetch,
+    ) -> BlobResult<JobSpec> {
         let process = &mut spec.process;
         match self.jobs.get(id) {
             Some((job, definition)) if process.stored.is_some() && !job.state().has_ended() => {

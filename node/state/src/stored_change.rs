@@ -3,6 +3,7 @@
 use banyan_api::accounts::AccountChange;
 use banyan_api::cron::CronChange;
 use banyan_api::federation::FederationChange;
+use banyan_api::hook_review::HookReview;
 use banyan_api::message::Change;
 use banyan_api::settings::Settings;
 use banyan_sched::{
@@ -30,6 +31,8 @@ pub enum StoredChange {
         jobs: Vec<JobSelector>,
         #[serde(rename = "amendment")]
         update: Box<JobUpdate>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        review: Option<HookReview>,
     },
     Queue {
         partitions: Vec<String>,
@@ -96,6 +99,7 @@ mod tests {
             Change::Update {
                 jobs: vec![JobId(1).into()],
                 update: Box::default(),
+                review: None,
             },
             Change::Reboot {
                 hosts: "n1".into(),

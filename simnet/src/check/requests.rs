@@ -69,7 +69,7 @@ impl RequestHistory {
                 Change::ReleaseNodes { job, .. } => each(RequestKind::ReleaseNodes, &[*job]),
                 Change::Hold { jobs, is_held } if *is_held => each(RequestKind::Hold, jobs),
                 Change::Hold { jobs, .. } => each(RequestKind::Release, jobs),
-                Change::Update { jobs, update } => match update.time_limit {
+                Change::Update { jobs, update, .. } => match update.time_limit {
                     Some(limit) => each(RequestKind::SetTimeLimit(limit.or(None)), jobs),
                     None => return,
                 },

@@ -225,7 +225,9 @@ impl Machine {
             }
             Output::SaveMeta(meta) => self.disk.push(events, start, DiskWrite::NodeMeta(meta)),
             Output::Probe(probe) => self.probe(events, start, probe),
-            Output::FilterSubmission(..) => unreachable!("no simulated agent has a submit hook"),
+            Output::FilterSubmission(..) | Output::FilterUpdate(..) => {
+                unreachable!("no simulated agent has a submit hook")
+            }
             Output::Exit(outcome) => {
                 tracing::debug!("the agent exits: {outcome:?}");
                 network.close_all(events, start, self.node);

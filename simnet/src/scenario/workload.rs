@@ -343,7 +343,11 @@ fn may_block_jobs(change: &Change) -> bool {
 fn update_job(job: JobSelector, fill: impl FnOnce(&mut JobUpdate)) -> Request {
     let (jobs, mut update) = (vec![job], Box::<JobUpdate>::default());
     fill(&mut update);
-    Request::Change(Change::Update { jobs, update })
+    Request::Change(Change::Update {
+        jobs,
+        update,
+        review: None,
+    })
 }
 
 fn extend_time_limit(job: JobSelector) -> Request {

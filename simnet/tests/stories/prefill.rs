@@ -101,6 +101,7 @@ fn a_prefilled_job_is_not_running_takes_no_signal_and_meets_no_dependency() -> S
     })?;
     sim.change(Change::Update {
         jobs: vec![follower.into()],
+        review: None,
         update: Box::new(JobUpdate {
             dependency: Some(format!("after:{queued}").parse().unwrap()),
             ..JobUpdate::default()

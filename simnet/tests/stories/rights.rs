@@ -47,6 +47,7 @@ fn limit_after_late_update(mut sim: Sim) -> SimResult<(u64, Option<ErrorKind>)> 
         origin: NodeId(0),
         change: Change::Update {
             jobs: vec![job.into()],
+            review: None,
             update: job_update,
         },
     };
@@ -92,6 +93,7 @@ fn only_an_operator_may_run_a_job_without_memory() -> SimResult {
         });
         let update = Request::Change(Change::Update {
             jobs: vec![held.into()],
+            review: None,
             update,
         });
         for command in sim.as_user(USER, |sim| {

@@ -45,7 +45,7 @@ fn job<I: Default>(edit: impl Fn(&mut JobSpec)) -> Submission<I> {
 #[rustfmt::skip]
 fn changes() -> Vec<(&'static [&'static str], Change)> {
     let (jobs, hosts) = (|| vec![RUNNING.into()], || "n1".to_owned());
-    let update_jobs = |job_update| Change::Update { jobs: jobs(), update: Box::new(job_update) };
+    let update_jobs = |job_update| Change::Update { jobs: jobs(), update: Box::new(job_update), review: None };
     let edit_accounts = |edit, part| Change::EditAccounts(AccountChange { edits: vec![edit], part });
     let submit = |edit: fn(&mut JobSpec)| Change::Submit(Box::new(job(edit)));
     let submit_all = |edit: fn(&mut JobSpec)| Change::SubmitAll { inherited: Default::default(), jobs: vec![job(|_| {}), job(edit)] };

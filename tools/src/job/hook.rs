@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use banyan_jobspec::hook::{apply_output, describe};
+use banyan_jobspec::hook::{apply_output, describe, filter_update};
 use banyan_node::SubmitHook;
 
 use super::frontend::FRONTEND;
@@ -19,5 +19,9 @@ pub fn submit_hook(program: PathBuf, timeout: Duration) -> SubmitHook {
         timeout: timeout.min(MAX_TIMEOUT),
         encode_input: |user, job| format!("{}\n", describe(user, job)).into_bytes(),
         apply_output: |user, job, output| apply_output(user, job, output, FRONTEND),
+        filter_update: |asked, run| {
+            let run = |input, job: &mut _| run(format!("{input}\n").as_bytes(), job);
+            filter_update(&asked.user, &asked.update, &asked.preview, run)
+        },
     }
 }

@@ -104,6 +104,7 @@ async fn update_selected(
     };
     let make_change = |jobs: &[JobSelector], time_limit| Change::Update {
         jobs: jobs.to_vec(),
+        review: None,
         update: Box::new(JobUpdate {
             time_limit,
             ..job_update.clone()

@@ -207,6 +207,9 @@ impl Agent {
                 self.clients
                     .handle_filtered(now.instant, task, *job, &mut self.overlay)
             }
+            Input::UpdateFiltered(task, result) => {
+                (self.clients).handle_update_filtered(now.instant, task, result, &mut self.overlay)
+            }
             Input::KeeperConnected => self.attach_keeper(),
             Input::Keeper(bytes) => self.handle_keeper_message(now.instant, &bytes),
             Input::KeeperGone => {}

@@ -84,7 +84,8 @@ impl Agent {
                 ToAgent::Reply(reply) => {
                     self.reads
                         .handle_reply(now.instant, &mut self.blobs, &reply);
-                    self.clients.handle_reply(*reply, &mut self.overlay);
+                    self.clients
+                        .handle_reply(now.instant, *reply, &mut self.overlay);
                 }
                 ToAgent::Attached(call, job) => self.clients.handle_attached(call, job),
                 ToAgent::Fanout(fanout) => self.overlay.set_fanout(fanout),

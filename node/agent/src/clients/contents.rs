@@ -42,8 +42,9 @@ pub fn contents_of(request: &mut Request) -> Contents<'_> {
                 | Update::CommitDraft(_)
                 | Update::Close(_) => Contents::Nothing,
             },
+            // The hook gets the jobs of an update from the leader: see `update_filter`.
+            Change::Update { .. } => Contents::Nothing,
             Change::Hold { .. }
-            | Change::Update { .. }
             | Change::Queue { .. }
             | Change::Cancel(_)
             | Change::Requeue { .. }

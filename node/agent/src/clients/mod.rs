@@ -6,6 +6,7 @@ mod decoding;
 mod namespace;
 mod submit_filter;
 mod throttle;
+mod update_filter;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
@@ -28,6 +29,7 @@ use self::decoding::DecodeError;
 use self::namespace::KeyNamespace;
 use self::submit_filter::SubmitFilter;
 use self::throttle::UserThrottle;
+use self::update_filter::UpdateProgress;
 use crate::io::{ClientId, FilterTask, Output, Setup};
 use crate::recovery::RecoveryRequest;
 use crate::sending::{Answer, Overlay, SendRouted};
@@ -80,6 +82,8 @@ struct PendingCall {
     /// What the client was last told.
     progress: Vec<Progress>,
     stage: CallStage,
+    /// For an update: what the submit hook has made of it so far.
+    update_progress: Option<Box<UpdateProgress>>,
 }
 
 impl PendingCall {
@@ -130,7 +134,11 @@ impl Clients {
     pub fn poll_output(&mut self) -> Option<Output> {
         self.outputs.pop_front().or_else(|| {
             let task = self.submit_filter.as_mut()?.next_task()?;
-            let PendingCall { call, caller, .. } = self.calls.get_mut(&task.call)?;
+            let pending = self.calls.get_mut(&task.call)?;
+            if let Some(update) = pending.update_to_filter(task) {
+                return Some(Output::FilterUpdate(task, Box::new(update)));
+            }
+            let PendingCall { call, caller, .. } = pending;
             let job = Box::new(submit_filter::job_of(task, &mut call.request)?);
             Some(Output::FilterSubmission(task, caller.user.clone(), job))
         })
@@ -252,6 +260,7 @@ impl Clients {
             last_heard: now,
             progress: Vec::new(),
             stage: CallStage::Sent,
+            update_progress: None,
         };
         self.calls.insert(pending.call.id, pending);
         Ok(())
@@ -309,6 +318,7 @@ impl Clients {
             return;
         };
         pending.stage = CallStage::Sent;
+        pending.begin_review(self.submit_filter.is_some());
         if let Some(filter) = &mut self.submit_filter
             && filter.enqueue(&mut pending.call)
         {
@@ -353,6 +363,14 @@ impl Clients {
         if matches!(pending.stage, CallStage::Filtering { was_privileged } if !was_privileged) {
             pending.caller.privilege = pending.caller.privilege.max(Privilege::Operator);
         }
+        self.forward_filtered(now, task.call, overlay);
+    }
+
+    /// Sends a call that the submit hook has finished with to the leader.
+    fn forward_filtered(&mut self, now: Instant, call: CallId, overlay: &mut Overlay) {
+        let Some(pending) = self.calls.get_mut(&call) else {
+            return;
+        };
         (pending.stage, pending.last_heard) = (CallStage::Sent, now);
         match cbor::encode(&pending.call).len() {
             ..=MAX_CALL_BYTES => forward_call(now, pending, overlay),
@@ -360,7 +378,7 @@ impl Clients {
                 let error = Error::refused(format!(
                     "a request has at most {MAX_CALL_BYTES} bytes, and the submit hook has made this one {size}"
                 ));
-                self.answer(task.call, Err(error));
+                self.answer(call, Err(error));
             }
         }
     }
@@ -405,7 +423,10 @@ impl Clients {
         }
     }
 
-    pub fn handle_reply(&mut self, reply: Reply, overlay: &mut Overlay) {
+    pub fn handle_reply(&mut self, now: Instant, reply: Reply, overlay: &mut Overlay) {
+        if let Ok(Response::UpdatePreviews(previews)) = reply.result {
+            return self.handle_previews(now, reply.id, previews, overlay);
+        }
         self.throttle.free_slots(|call| call == reply.id);
         let Some(pending) = self.remove_call(reply.id) else {
             return;

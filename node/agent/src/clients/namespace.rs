@@ -87,6 +87,7 @@ impl KeyNamespace {
                 | Submitted { .. }
                 | SubmittedAll(_)
                 | Trial(_)
+                | UpdatePreviews(_)
                 | Allocation(_)
                 | Queue(_)
                 | Quotas(_)

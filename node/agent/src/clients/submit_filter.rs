@@ -41,6 +41,11 @@ impl SubmitFilter {
             | Contents::Listing { .. }
             | Contents::Nothing => 0,
         };
+        self.enqueue_jobs(call.id, jobs)
+    }
+
+    /// Queues this many runs of the hook for a call, and returns whether there are any.
+    pub fn enqueue_jobs(&mut self, call: CallId, jobs: usize) -> bool {
         if jobs == 0 {
             return false;
         }
@@ -51,8 +56,8 @@ impl SubmitFilter {
             started: 0,
             finished: 0,
         };
-        self.calls.insert(call.id, filtered);
-        self.queue.push_back(call.id);
+        self.calls.insert(call, filtered);
+        self.queue.push_back(call);
         true
     }
 

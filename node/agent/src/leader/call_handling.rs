@@ -1,10 +1,12 @@
 //! Clients' calls at the leader: changes go through the log, and reads wait for a read index.
 
+use banyan_api::hook_review::HookReview;
 use banyan_api::message::{
-    Await, CallId, Change, Error, ErrorKind, Progress, Query, Request, Response,
+    Await, Call, CallId, Change, Error, ErrorKind, Progress, Query, Request, Response,
 };
 use banyan_protocol::{BULK_BYTES, ToAgent, slurm};
-use banyan_state::{BlobReadError, Command};
+use banyan_sched::ClusterVersion;
+use banyan_state::{BlobReadError, BlobResult, Command};
 
 use super::Leader;
 use super::calls::pending::{IncomingCall, authorize_call};
@@ -33,7 +35,16 @@ impl Leader {
             Request::Query(Query::Position) => cx.reply(origin, id, Ok(Response::Done)),
             // An allowed change needs no read index. A change that seems denied waits for a read index below
             // and is checked again, because a deposed leader might deny it on the basis of stale state.
-            Request::Change(_) if authorize_call(cx, &incoming).is_ok() => {
+            // The preview of an update is a read.
+            Request::Change(change)
+                if !matches!(
+                    change,
+                    Change::Update {
+                        review: Some(HookReview::Wanted(_)),
+                        ..
+                    }
+                ) && authorize_call(cx, &incoming).is_ok() =>
+            {
                 self.execute_call(cx, incoming)
             }
             Request::Ping(name) => match cx.state.nodes().find(name) {
@@ -92,6 +103,12 @@ impl Leader {
 
     /// Carries out a call that has been authorized.
     fn execute_call(&mut self, cx: &mut Context, incoming: IncomingCall) {
+        if let Some(preview) = preview_update(cx, &incoming.call) {
+            return match BlobReadError::if_ready(preview) {
+                Some(answer) => cx.reply(incoming.origin, incoming.call.id, answer),
+                None => self.calls.stalled.push(incoming),
+            };
+        }
         let (origin, call, caller) = (incoming.origin, incoming.call, incoming.caller);
         let (id, restricted_uid) = (call.id, caller.restricted_uid());
         let condition = match call.request {
@@ -168,4 +185,21 @@ impl Leader {
             cx.reply(origin, id, Err(error));
         }
     }
+}
+
+/// The jobs for the submit hook, if the call is an update that wants them and has not been applied already.
+fn preview_update(cx: &mut Context, call: &Call) -> Option<BlobResult<Response>> {
+    let Request::Change(Change::Update {
+        jobs,
+        update,
+        review: Some(HookReview::Wanted(from)),
+    }) = &call.request
+    else {
+        return None;
+    };
+    let state = cx.state;
+    (state.version() >= ClusterVersion::V2 && state.answer(call.id).is_none()).then(|| {
+        let previews = state.preview_update(jobs, update, *from, &mut |hash| cx.blob(hash));
+        previews.map(Response::UpdatePreviews)
+    })
 }

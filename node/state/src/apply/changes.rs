@@ -34,7 +34,14 @@ impl State {
                 return self.submit_all(user, origin, inherited, jobs);
             }
             Change::Hold { jobs, is_held } => self.hold_jobs(&user, &jobs, is_held)?,
-            Change::Update { jobs, update } => self.update_jobs(&jobs, &update)?,
+            Change::Update {
+                jobs,
+                update,
+                review,
+            } => {
+                self.check_review(&jobs, &update, review)?;
+                self.update_jobs(&jobs, &update)?
+            }
             Change::Queue { partitions, state } => {
                 for name in self.find_partitions(&partitions)? {
                     self.jobs.set_queue_state(&name, state);
@@ -176,7 +183,11 @@ impl State {
         }
     }
 
-    fn update_jobs(&mut self, names: &[JobSelector], job_update: &JobUpdate) -> Result<(), Error> {
+    pub(crate) fn update_jobs(
+        &mut self,
+        names: &[JobSelector],
+        job_update: &JobUpdate,
+    ) -> Result<(), Error> {
         let (jobs, nodes) = (self.find_jobs(names)?, self.all_nodes());
         let mut admission = Admission::new(&self.settings.rules, &nodes, self.jobs.accounts());
         let updated =

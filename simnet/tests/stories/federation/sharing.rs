@@ -167,6 +167,7 @@ fn a_job_in_parts_does_not_wait_behind_one_that_wants_its_licence() -> SimResult
     });
     sim.change(Change::Update {
         jobs: vec![urgent.into()],
+        review: None,
         update,
     })?;
     await_completion(&mut sim, wide)?;

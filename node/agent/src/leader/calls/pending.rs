@@ -37,8 +37,8 @@ pub struct Calls {
     /// Calls that wait for Raft's read index, by the id of the read.
     pub pending_reads: BTreeMap<u64, IncomingCall>,
     pub last_read_id: u64,
-    /// Calls that cannot be authorized until a blob has been fetched. Each tick drops them, and their agents
-    /// repeat those that are still wanted.
+    /// Calls that cannot be authorized or previewed until a blob has been fetched. Each tick drops them, and
+    /// their agents repeat those that are still wanted.
     pub stalled: Vec<IncomingCall>,
 }
 

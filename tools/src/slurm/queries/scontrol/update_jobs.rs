@@ -177,7 +177,11 @@ impl<'a> Changes<'a> {
                     dependency,
                     ..update.clone()
                 });
-                Ok(Change::Update { jobs, update })
+                Ok(Change::Update {
+                    jobs,
+                    update,
+                    review: None,
+                })
             };
             if update != JobUpdate::default() || self.dependency.is_some() {
                 cluster.change_jobs(&jobs, change).await?;

@@ -1,10 +1,13 @@
 //! The input and output of the site's submit hook: a job as one JSON object, with the keys of `--from`.
 
+mod update;
+
 use banyan_sched::{Inherited, User};
 use bstr::BString;
 use clap::Args;
 use serde_json::{Map, Value, json};
 
+pub use self::update::filter_update;
 use crate::layers::command_words;
 use crate::options::{BackgroundOptions, Job, OPTIONS, SchedulingOptions};
 use crate::{Frontend, Layer, OptionParser};
@@ -44,6 +47,7 @@ pub fn apply_output(
     }
     let mut changed: Map<String, Value> = serde_json::from_slice(output)
         .map_err(|error| format!("it is not one JSON object: {error}"))?;
+    changed.remove(update::KEY);
     let before = describe(user, job);
     changed.retain(|key, value| !before.get(key).is_some_and(|old| is_same(old, value)));
     if let Some(command) = changed.remove("command") {
