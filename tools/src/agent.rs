@@ -6,6 +6,7 @@ use std::io::stdin;
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use banyan_api::client::DEFAULT_SOCKET;
 use banyan_node::{self, Address, AgentOptions, ConfigReader, LauncherShare, Listen, Settings};
@@ -26,6 +27,8 @@ pub const SOCKET_NAME: &str = "agent.sock";
 pub const DEFAULT_KEY: &str = "/etc/banyan/key";
 const DEFAULT_STATE_DIR: &str = "/var/lib/banyan";
 const LOG_VARIABLE: &str = "BANYAN_LOG";
+/// How long a starting agent waits for the ids of the groups in its configuration.
+const GROUP_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// This type alias makes clap parse a list as one value. Clap would treat a plain `Vec` as a repeated option.
 type Seeds = Vec<Address>;
@@ -87,7 +90,7 @@ pub struct LauncherSettings {
     pub licenses: Vec<Gres>,
     /// The `kill_grace` of the enclosing instance. It applies if the configuration leaves `kill_grace` at its
     /// default.
-    pub kill_grace: Option<std::time::Duration>,
+    pub kill_grace: Option<Duration>,
     /// The number of the instance's first job, as a step of the enclosing job.
     pub first_step: u64,
 }
@@ -153,8 +156,14 @@ pub fn agent(mut args: AgentArgs, socket: Option<OsString>) -> Outcome {
     if let Some(launched) = &args.launched {
         name_jobs_inside(subinstance::id_prefix(&launched.given.allocation));
     }
-    let options = options(args, socket.map(PathBuf::from), config)?;
+    let mut options = options(args, socket.map(PathBuf::from), config)?;
     log_to_stderr()?;
+    // The ids matter only if this agent founds the instance, so their lack must not keep a node away.
+    if let Err(fault) = config::groups::resolve(&mut options.settings, GROUP_TIMEOUT) {
+        tracing::warn!(
+            "{fault}; if this agent founds the instance, the group has no members until `banyan config apply`"
+        );
+    }
     Ok(banyan_node::run_agent(options)?)
 }
 

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use banyan_base::cbor;
 use banyan_sched::{
-    AttemptRecord, Exit, FailureCause, JobId, JobKind, JobState, Labels, ResourceRequest, Role,
-    StepLog, Timestamp, Usage,
+    AttemptRecord, Exit, FailureCause, JobId, JobKind, JobState, Labels, PriorityFactors,
+    ResourceRequest, Role, StepLog, Timestamp, Usage,
 };
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -90,6 +90,12 @@ impl Text for Option<Amounts> {
     }
 }
 
+impl Text for Option<PriorityFactors> {
+    fn text_bytes(&self) -> usize {
+        cbor::encoded_size(self)
+    }
+}
+
 /// Implements [`Differing`] for a struct, given all its fields. `texts` names the fields that hold strings.
 macro_rules! differing {
     ($item:ident as $delta:ident { $($field:ident: $type:ty),* } texts { $($text:ident),* }) => {
@@ -143,8 +149,8 @@ differing!(JobExtras as ExtrasDelta {
     throttle: Option<u32>, update_id: u64,
     request: Arc<ResourceRequest>, held: Option<Amounts>, dependency: Option<String>,
     paths: Option<Arc<JobPaths>>, steps: Option<Arc<StepLog>>, earlier_attempts: Vec<AttemptRecord>,
-    shares: Vec<(u32, Amounts)>
-} texts { request, held, dependency, paths, steps, earlier_attempts, shares });
+    shares: Vec<(u32, Amounts)>, priority: Option<PriorityFactors>
+} texts { request, held, dependency, paths, steps, earlier_attempts, shares, priority });
 
 impl Differing for JobReport {
     type Delta = (JobDelta, ExtrasDelta);
@@ -260,6 +266,10 @@ mod tests {
                     count
                 ],
                 shares: vec![(1, amounts); count],
+                priority: Some(PriorityFactors {
+                    age: cores as f64 / 7.0,
+                    ..PriorityFactors::default()
+                }),
                 ..JobExtras::default()
             };
             JobReport { info, extras }

@@ -145,13 +145,7 @@ impl Request {
     pub fn version(&self) -> ClusterVersion {
         match self {
             Self::Change(change) => match change {
-                Change::Configure(settings) if !settings.quotas.is_default() => ClusterVersion::V2,
-                Change::Configure(settings)
-                    if !Settings::is_default_output_retention(&settings.output_retention) =>
-                {
-                    ClusterVersion::V2
-                }
-                Change::Configure(settings) => settings.rules.version(),
+                Change::Configure(settings) => settings.version(),
                 Change::Update { update, .. } if update.labels != Labels::default() => {
                     ClusterVersion::V2
                 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use banyan_sched::{
-    AttemptRecord, JobKind, ResourceRequest, Restriction, Role, StepLog, Timestamp,
+    AttemptRecord, JobKind, PriorityFactors, ResourceRequest, Restriction, Role, StepLog, Timestamp,
 };
 use serde::{Deserialize, Serialize};
 
@@ -38,6 +38,8 @@ pub struct Parts {
     pub attempts: bool,
     /// `shares`.
     pub shares: bool,
+    /// `priority`.
+    pub priority: bool,
 }
 
 /// What a long listing adds to a [`JobInfo`].
@@ -82,6 +84,8 @@ pub struct JobExtras {
     pub earlier_attempts: Vec<AttemptRecord>,
     /// For a running job: runs of consecutive nodes on which it has the same, each with its length.
     pub shares: Vec<(u32, Amounts)>,
+    /// For a job that waits: the terms of [`JobInfo::priority`].
+    pub priority: Option<PriorityFactors>,
 }
 
 /// Amounts of the resources that every node has.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use banyan_sched::{Rules, User};
+use banyan_sched::{ClusterVersion, Group, Rules, User};
 use serde::{Deserialize, Serialize};
 
 use crate::quota::Quotas;
@@ -22,6 +22,9 @@ pub struct Settings {
     pub council_nodes: Option<String>,
     /// The names or uids of the users who may control any job, and drain nodes.
     pub operators: Vec<String>,
+    /// The groups whose members are operators too.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub operator_groups: Vec<Group>,
     /// How long a node may take to return from a reboot.
     pub reboot_timeout: Duration,
     /// The longest time for which a running job waits for a node that is down.
@@ -51,15 +54,39 @@ impl Settings {
     pub const COUNCIL_SIZES: [u32; 3] = [1, 3, 5];
 
     /// Whether `retention` is the default of `output_retention`.
-    pub(crate) fn is_default_output_retention(retention: &Duration) -> bool {
+    fn is_default_output_retention(retention: &Duration) -> bool {
         *retention == DEFAULT_OUTPUT_RETENTION
     }
 
-    /// Whether `operators` names the user.
+    /// Whether `operators` names the user, or `operator_groups` one of the user's groups.
     pub fn has_operator(&self, user: &User) -> bool {
-        self.operators
-            .iter()
-            .any(|operator| user.matches_name_or_uid(operator))
+        (self.operators.iter()).any(|operator| user.matches_name_or_uid(operator))
+            || self.operator_groups.iter().any(|group| user.is_in(group))
+    }
+
+    /// The lowest cluster version that can follow these settings.
+    pub fn version(&self) -> ClusterVersion {
+        match self.quotas.is_default()
+            && self.operator_groups.is_empty()
+            && Self::is_default_output_retention(&self.output_retention)
+        {
+            true => self.rules.version(),
+            false => ClusterVersion::V2,
+        }
+    }
+
+    /// Every mention of a group: those of the operators, and then those of each partition.
+    pub fn groups(&self) -> impl Iterator<Item = &Group> {
+        let partitions = self.rules.partitions.iter();
+        let allowed = partitions.flat_map(|partition| &partition.accounting.groups);
+        self.operator_groups.iter().chain(allowed)
+    }
+
+    /// Like [`Self::groups`], to change them.
+    pub fn groups_mut(&mut self) -> impl Iterator<Item = &mut Group> {
+        let partitions = self.rules.partitions.iter_mut();
+        let allowed = partitions.flat_map(|partition| &mut partition.accounting.groups);
+        self.operator_groups.iter_mut().chain(allowed)
     }
 }
 
@@ -70,6 +97,7 @@ impl Default for Settings {
             council: 3,
             council_nodes: None,
             operators: Vec::new(),
+            operator_groups: Vec::new(),
             reboot_timeout: Duration::from_secs(900),
             node_grace: Duration::from_secs(300),
             output_limit: 10 << 20,

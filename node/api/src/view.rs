@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use banyan_sched::{
-    Exit, FailureCause, Gres, JobId, JobSpec, JobState, Labels, Policy, QueueState,
-    ResourceRequest, StepLog, StepRecord, Timestamp, Usage,
+    Exit, FailureCause, Gres, JobId, JobSpec, JobState, Labels, Policy, PriorityFactors,
+    QueueState, ResourceRequest, StepLog, StepRecord, Timestamp, Usage,
 };
 use banyan_store::Hash;
 pub use banyan_store::blob_store::Tally;
@@ -357,6 +357,9 @@ pub struct JobDetail {
     /// The cores that the job's latest attempt held on all its nodes.
     #[serde(default)]
     pub cores: u64,
+    /// For a job that waits: the terms of [`JobInfo::priority`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub priority: Option<PriorityFactors>,
 }
 
 /// Something that happened to a job.

@@ -83,12 +83,15 @@ pub struct Diagnosis {
 }
 
 /// A hash of the settings, for comparing a configuration file with the instance. It leaves out `fanout`,
-/// `recent_jobs` and `skipped_ids`, because the instance's values of those need not come from the file.
+/// `recent_jobs`, `skipped_ids` and the ids of groups, because the instance's values of those need not come from
+/// the file.
 pub fn settings_digest(settings: &Settings) -> Hash {
-    Hash::of(&cbor::encode(&Settings {
+    let mut settings = Settings {
         fanout: 0,
         recent_jobs: 0,
         skipped_ids: 0,
         ..settings.clone()
-    }))
+    };
+    settings.groups_mut().for_each(|group| group.gid = None);
+    Hash::of(&cbor::encode(&settings))
 }

@@ -9,8 +9,8 @@ use banyan_api::view::JobInfo;
 use banyan_base::NodeSet;
 use banyan_sched::{
     Attempt, Forecast, Job, JobDefinition, JobId, JobSpec, Memory, Node, NodeCatalog, Part,
-    PendingReason, Phase, ResourceRequest, Restriction, Stamp, StepLog, User, count, hostlist,
-    would_fit,
+    PendingReason, Phase, PriorityFactors, ResourceRequest, Restriction, Stamp, StepLog, User,
+    count, hostlist, would_fit,
 };
 
 use crate::federation::{Liveness, PeerViews};
@@ -104,6 +104,12 @@ impl<'a> JobDescriber<'a> {
         user: &User,
     ) -> JobInfo {
         self.describe_with_wait(id, job, spec, user).0
+    }
+
+    /// The terms of the priority in `info`, if it has one.
+    pub(crate) fn priority_factors(&self, info: &JobInfo) -> Option<PriorityFactors> {
+        let (rules, now) = (&self.state.settings.rules, self.context.now.uptime);
+        (info.priority).and_then(|_| self.state.jobs.priority_factors(info.id, rules, now))
     }
 
     /// Like [`Self::describe_job`], and also gives what the job waits for as data.

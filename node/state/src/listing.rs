@@ -290,8 +290,11 @@ impl State {
         }
         let dependency = self.jobs.dependency(&job, MAX_CONDITIONS);
         let in_table = self.jobs.get(id);
+        let mut describer = JobDescriber::new(self, view_context);
+        let info = describer.describe_job(id, &job, &record.spec, &user);
         Ok(JobDetail {
-            info: JobDescriber::new(self, view_context).describe_job(id, &job, &record.spec, &user),
+            priority: describer.priority_factors(&info),
+            info,
             uid: user.uid,
             spec: self.with_command(id, Arc::unwrap_or_clone(record.spec), fetch)?,
             dependency: dependency.map(|dependency| dependency.to_string()),

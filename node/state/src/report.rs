@@ -95,6 +95,10 @@ impl<'a> JobReporter<'a> {
             } else {
                 Vec::new()
             },
+            priority: (parts
+                .priority
+                .then(|| self.describer.priority_factors(&info)))
+            .flatten(),
         };
         JobReport { info, extras }
     }

@@ -11,12 +11,14 @@ use banyan_node::Settings;
 use clap::{Args, Subcommand};
 use nix::unistd::{AccessFlags, access};
 
-use super::{Config, DEFAULT_PATH, render};
-use crate::failure::Outcome;
+use super::{Config, DEFAULT_PATH, groups, render};
+use crate::failure::{Failure, Outcome};
 use crate::{calls, console};
 
 /// How long `check` waits for the running instance's settings, to compare them with the file.
 const COMPARISON_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long the directory service may take to give the ids of the file's groups.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Args)]
 pub struct ConfigArgs {
@@ -57,7 +59,7 @@ pub async fn config(mut client: Client, args: ConfigArgs) -> Outcome {
         }
         ConfigCommand::Check { file } => check(client, &file).await?,
         ConfigCommand::Apply { file } => {
-            let config = Config::load(&file)?;
+            let config = load_with_groups(&file)?;
             let old = client.settings().await?;
             let new = config.into_settings(&old);
             let changes = render::differences(&old, &new);
@@ -73,9 +75,17 @@ pub async fn config(mut client: Client, args: ConfigArgs) -> Outcome {
     }
 }
 
+/// Reads `file`, and fails unless this node knows all of its groups.
+fn load_with_groups(file: &Path) -> Outcome<Config> {
+    let mut config = Config::load(file)?;
+    groups::resolve(&mut config.settings, LOOKUP_TIMEOUT)
+        .map_err(|fault| Failure::new(format!("{}: {fault}", file.display())))?;
+    Ok(config)
+}
+
 /// Validates `file`, and returns how it differs from the instance's settings, if an instance answers.
 async fn check(client: Client, file: &Path) -> Outcome<Vec<String>> {
-    let config = Config::load(file)?;
+    let config = load_with_groups(file)?;
     for program in config.programs() {
         if let Err(errno) = access(program, AccessFlags::X_OK) {
             let (program, cause) = (program.display(), errno.desc());

@@ -90,6 +90,18 @@ impl<'a> Entry<'a> {
         })
     }
 
+    /// Parses a number that may have a fraction, and must lie in `range`.
+    pub fn decimal(&self, range: RangeInclusive<f64>) -> Result<f64, ConfigError> {
+        let text = match self.value {
+            DeValue::Float(number) => number.as_str().to_owned(),
+            other => self.text(other)?,
+        };
+        let (min, max) = (range.start(), range.end());
+        let number = text.parse().ok().filter(|number| range.contains(number));
+        number
+            .ok_or_else(|| self.bad_value(format!("{text:?} is not a number from {min} to {max}")))
+    }
+
     /// Reads a path. A relative path is joined to `directory`.
     pub fn path(&self, directory: &Path) -> Result<PathBuf, ConfigError> {
         match self.value.as_str() {

@@ -1,7 +1,9 @@
 //! Reading the TOML configuration file. `docs/configuration.md` describes its keys.
 
+mod accounting;
 pub mod command;
 mod entry;
+pub mod groups;
 mod render;
 mod rules;
 #[cfg(test)]
@@ -16,7 +18,7 @@ use std::path::{Path, PathBuf};
 use banyan_api::quota::Quotas;
 use banyan_jobspec::gres;
 use banyan_node::{Address, Hooks, NodeScripts, Settings};
-use banyan_sched::units;
+use banyan_sched::{Group, units};
 use toml::de::DeTable;
 
 use self::entry::{ConfigError, Entry};
@@ -158,7 +160,9 @@ impl Config {
             "reboot" => self.scripts.reboot = Some(program()?),
             "metrics" => self.metrics = Some(entry.scalar(parse_metrics)?),
             "reboot_timeout" => settings.reboot_timeout = entry.scalar(cli::parse_timeout)?,
-            "operators" => settings.operators = entry.list(parse_operators)?,
+            "operators" => {
+                (settings.operators, settings.operator_groups) = entry.list(parse_operators)?
+            }
             "fanout" => self.fanout = Some(entry.scalar(parse_fanout)?),
             "council" => settings.council = entry.scalar(parse_council)?,
             "council_nodes" => settings.council_nodes = Some(entry.list(cli::parse_hostlist)?),
@@ -171,7 +175,7 @@ impl Config {
             "max_user_value_bytes" => settings.quotas.value_bytes = byte_quota()?,
             "max_user_output_bytes" => settings.quotas.output_bytes = byte_quota()?,
             "max_user_pins" => settings.quotas.pins = entry.scalar(parse_pin_quota)?,
-            key if rules::SCHED_KEYS.contains(&key) => {
+            key if rules::SCHED_KEYS.contains(&key) || accounting::PRIORITY_KEYS.contains(&key) => {
                 return Err(entry.error(format!("{key} belongs under a line [sched]")));
             }
             _ => return Err(entry.unknown_key(&[&TOP_LEVEL_KEYS[..], &rules::TABLES].concat())),
@@ -217,16 +221,22 @@ fn parse_metrics(text: &str) -> Result<SocketAddr, String> {
         .map_err(|_| format!("{text:?} is not an IP address and port such as 0.0.0.0:9475"))
 }
 
-fn parse_operators(list: &str) -> Result<Vec<String>, String> {
-    let names = Vec::from_iter(gres::split_list(list).map(str::to_owned));
-    if names.len() > MAX_OPERATORS {
+/// Parses a list of users and `@groups`.
+fn parse_operators(list: &str) -> Result<(Vec<String>, Vec<Group>), String> {
+    if gres::split_list(list).count() > MAX_OPERATORS {
         return Err(format!("there are at most {MAX_OPERATORS} operators"));
     }
-    let is_bad = |name: &&String| name.len() > MAX_USER_BYTES || name.contains(char::is_whitespace);
-    match names.iter().find(is_bad) {
-        Some(name) => Err(format!(
-            "{name:.64} is not a user's name or uid; separate them with commas"
-        )),
-        None => Ok(names),
+    let (mut users, mut operator_groups) = (Vec::new(), Vec::new());
+    for name in gres::split_list(list) {
+        if let Some(group) = name.strip_prefix('@') {
+            operator_groups.push(groups::parse(group.trim_start())?);
+        } else if name.len() > MAX_USER_BYTES || name.contains(char::is_whitespace) {
+            return Err(format!(
+                "{name:.64} is not a user's name or uid; separate them with commas"
+            ));
+        } else {
+            users.push(name.to_owned());
+        }
     }
+    Ok((users, operator_groups))
 }

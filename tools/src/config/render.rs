@@ -7,17 +7,19 @@ use std::time::Duration;
 use banyan_api::quota::Quotas;
 use banyan_jobspec::gres;
 use banyan_node::Settings;
-use banyan_sched::{NodeRule, Partition, units};
+use banyan_sched::{NodeRule, Partition, is_default, units};
 use serde_json::{Value, json};
 
 /// The settings as a document. Written as TOML, it is a configuration file that gives the same settings.
 pub fn document(settings: &Settings) -> Value {
-    let rules = &settings.rules;
+    let (rules, priority) = (&settings.rules, &settings.rules.priority);
+    let groups = settings.operator_groups.iter();
+    let groups = groups.map(|group| format!("@{}", group.name));
     let mut document = json!({
         "fanout": settings.fanout,
         "council": settings.council,
         "council_nodes": settings.council_nodes,
-        "operators": settings.operators,
+        "operators": Vec::from_iter(settings.operators.iter().cloned().chain(groups)),
         "node_grace": format_time(settings.node_grace),
         "reboot_timeout": format_time(settings.reboot_timeout),
         "output_limit": format_size(settings.output_limit),
@@ -31,6 +33,14 @@ pub fn document(settings: &Settings) -> Value {
             "reservations": rules.reservations,
             "selection": rules.selection,
             "size_priority": rules.size_priority,
+            "age_priority": priority.age,
+            "max_age": priority.max_age.map(format_time),
+            "fair_share_priority": priority.fair_share,
+            "qos_priority": priority.qos,
+            "partition_priority": priority.partition,
+            "nice_priority": priority.nice,
+            "half_life": priority.half_life.map_or("unlimited".into(), format_time),
+            "fair_share_interval": format_time(priority.interval),
             "max_user_jobs": rules.max_user_jobs,
             "max_user_running": rules.max_user_running,
             "kill_grace": format_time(rules.kill_grace),
@@ -47,6 +57,8 @@ pub fn document(settings: &Settings) -> Value {
 }
 
 fn partition(partition: &Partition) -> Value {
+    let accounting = &partition.accounting;
+    let billing = Some(accounting.billing).filter(|weights| !is_default(weights));
     json!({
         "name": partition.name,
         "nodes": partition.nodes,
@@ -56,6 +68,16 @@ fn partition(partition: &Partition) -> Value {
         "default_nodes": partition.default_nodes,
         "max_nodes": partition.max_nodes,
         "priority": (partition.priority != 0).then_some(partition.priority),
+        "qos": accounting.qos,
+        "allow_accounts": accounting.accounts.allowed,
+        "deny_accounts": accounting.accounts.denied,
+        "allow_qos": accounting.job_qos.allowed,
+        "deny_qos": accounting.job_qos.denied,
+        "allow_groups": Vec::from_iter(accounting.groups.iter().map(|group| &group.name)),
+        "cpu_billing": billing.map(|weights| weights.cpu),
+        "memory_billing": billing.map(|weights| weights.memory),
+        "gpu_billing": billing.map(|weights| weights.gpu),
+        "billing": billing.map(|weights| if weights.takes_largest { "max" } else { "sum" }),
     })
 }
 
@@ -116,6 +138,11 @@ pub fn differences(old: &Settings, new: &Settings) -> Vec<String> {
     let [old, new] = [old, new].map(|settings| {
         let mut values = BTreeMap::new();
         flatten("", &document(settings), &mut values);
+        // The file has only a group's name, whose id may have changed since it was applied.
+        for group in settings.groups() {
+            let gid = group.gid.map_or("unknown".into(), |gid| gid.to_string());
+            values.insert(format!(".the gid of {}", group.name), gid);
+        }
         values
     });
     let keys = BTreeSet::from_iter(old.keys().chain(new.keys()));
@@ -159,7 +186,7 @@ mod tests {
         let full = r#"
             fanout = 3
             council_nodes = "m[1-3]"
-            operators = ["ada", 1001]
+            operators = ["ada", "@wheel", 1001, "@20"]
             node_grace = "90500ms"
             output_limit = "1500K"
             output_retention = "90d"
@@ -173,7 +200,30 @@ mod tests {
             switch = [{ name = "s", nodes = "n[1-2]" }]
             licenses = { "a.b" = 2 }
         "#;
-        for settings in ["", full].map(read) {
+        let weighted = r#"
+            [sched]
+            age_priority = 500
+            max_age = "3d"
+            fair_share_priority = 0
+            qos_priority = 7
+            partition_priority = 8
+            nice_priority = 2
+            half_life = "unlimited"
+            fair_share_interval = "1500ms"
+            [[partition]]
+            name = "a"
+            qos = "Short"
+            allow_accounts = "x,y"
+            deny_accounts = "z"
+            allow_qos = "all"
+            deny_qos = "low"
+            allow_groups = ["domain users", 7]
+            memory_billing = 0.1
+            [[partition]]
+            name = "b"
+            billing = "max"
+        "#;
+        for settings in ["", full, weighted].map(read) {
             assert_eq!(
                 read(&toml::to_string(&document(&settings)).unwrap()),
                 settings

@@ -7,12 +7,13 @@ use banyan_sched::{
     NodeSelection, Partition, Policy, Rules, Switch, hostlist, is_feature_name, units,
 };
 
+use super::accounting::{self, PRIORITY_KEYS};
 use super::entry::{ConfigError, Entry, Section};
 use crate::cli;
 
 /// The names of the file's tables.
 pub const TABLES: [&str; 5] = ["sched", "partition", "node", "switch", "licenses"];
-/// The keys under `[sched]`.
+/// The keys under `[sched]`, besides [`PRIORITY_KEYS`].
 pub const SCHED_KEYS: [&str; 9] = [
     "policy",
     "reservations",
@@ -133,9 +134,11 @@ impl RulesBuilder {
                 "reserved_memory" => {
                     rules.reserved_memory = entry.scalar(units::parse_mebibytes)?
                 }
-                _ => return Err(entry.unknown_key(&SCHED_KEYS)),
+                key if PRIORITY_KEYS.contains(&key) => {}
+                _ => return Err(entry.unknown_key(&[&SCHED_KEYS[..], &PRIORITY_KEYS].concat())),
             }
         }
+        rules.priority = accounting::read_priority(section)?;
         if rules.max_user_running > Some(rules.max_user_jobs) {
             let limit = rules.max_user_jobs;
             let message = format!("max_user_running is more than max_user_jobs, which is {limit}");
@@ -168,9 +171,14 @@ impl RulesBuilder {
                 "default_nodes" => new.default_nodes = Some(nodes()?),
                 "max_nodes" => new.max_nodes = Some(nodes()?),
                 "priority" => new.priority = entry.number(i32::MIN..=i32::MAX)?,
-                _ => return Err(entry.unknown_key(&PARTITION_KEYS)),
+                key if accounting::PARTITION_KEYS.contains(&key) => {}
+                _ => {
+                    let known = [&PARTITION_KEYS[..], &accounting::PARTITION_KEYS].concat();
+                    return Err(entry.unknown_key(&known));
+                }
             }
         }
+        new.accounting = accounting::read_partition(section)?;
         section.require("name")?;
         self.check_partition(&new, section)?;
         self.rules.partitions.push(new);

@@ -1,7 +1,10 @@
 //! Tests of reading the configuration file.
 use std::time::Duration;
 
-use banyan_sched::{Gres, NodeRule, NodeSelection, Partition, Policy, Rules, Switch};
+use banyan_sched::{
+    AccessList, BillingWeights, Gres, NodeRule, NodeSelection, Partition, PartitionAccounting,
+    Policy, PriorityRules, Rules, Switch,
+};
 use proptest::prelude::*;
 
 use super::*;
@@ -21,7 +24,7 @@ health = "check"
 health_interval = 5
 reboot = "/sbin/reboot"
 reboot_timeout = "2m"
-operators = ["ada", 1001]
+operators = ["ada", "@wheel", 1001, "@20"]
 metrics = "[::]:9475"
 fanout = 4
 council = 5
@@ -34,6 +37,14 @@ policy = "Hybrid"
 reservations = 4
 selection = "best_fit"
 size_priority = -60
+age_priority = 1000
+max_age = "2d"
+fair_share_priority = 5000
+qos_priority = 300
+partition_priority = 200
+nice_priority = 2
+half_life = "Unlimited"
+fair_share_interval = 10
 max_user_jobs = 1_000
 max_user_running = 10
 kill_grace = 3
@@ -48,6 +59,15 @@ max_time = "1h"
 default_nodes = 2
 max_nodes = 4
 priority = 100
+qos = "Short"
+allow_accounts = ["physics", "biology"]
+deny_accounts = "guests"
+allow_qos = "ALL"
+deny_qos = "low"
+allow_groups = "domain users"
+memory_billing = 0.25
+gpu_billing = 8
+billing = "max"
 
 [[partition]]
 name = "batch"
@@ -78,6 +98,11 @@ fn parse(text: &str) -> Result<Config, String> {
     Config::parse(text, Path::new("/etc/b.toml")).map_err(|failure| failure.message.unwrap())
 }
 
+fn group(name: &str, gid: Option<u32>) -> Group {
+    let name = name.into();
+    Group { name, gid }
+}
+
 fn full_rules() -> Rules {
     let hosts = |list: &str| list.to_owned().try_into().unwrap();
     let gres = |name: &str, model: Option<&str>, count| Gres {
@@ -86,7 +111,24 @@ fn full_rules() -> Rules {
         count,
     };
     let debug = Partition {
-        accounting: Default::default(),
+        accounting: PartitionAccounting {
+            qos: Some("short".into()),
+            accounts: AccessList {
+                allowed: vec!["physics".into(), "biology".into()],
+                denied: vec!["guests".into()],
+            },
+            job_qos: AccessList {
+                allowed: Vec::new(),
+                denied: vec!["low".into()],
+            },
+            groups: vec![group("domain users", None)],
+            billing: BillingWeights {
+                cpu: 0.0,
+                memory: 0.25,
+                gpu: 8.0,
+                takes_largest: true,
+            },
+        },
         name: "debug".into(),
         nodes: Some(hosts("n[0-3],gpu1")),
         is_default: false,
@@ -102,7 +144,16 @@ fn full_rules() -> Rules {
         ..Partition::default()
     };
     Rules {
-        priority: Default::default(),
+        priority: PriorityRules {
+            age: Some(1000),
+            max_age: Some(Duration::from_secs(2 * 86_400)),
+            fair_share: 5000,
+            qos: Some(300),
+            partition: Some(200),
+            nice: 2,
+            half_life: None,
+            interval: Duration::from_secs(10),
+        },
         policy: Policy::Hybrid,
         reservations: 4,
         selection: NodeSelection::BestFit,
@@ -159,6 +210,7 @@ fn every_key_is_read() {
         fanout: Some(4),
         settings: Settings {
             operators: vec!["ada".into(), "1001".into()],
+            operator_groups: vec![group("wheel", None), group("20", Some(20))],
             reboot_timeout: Duration::from_secs(120),
             fanout: 4,
             council: 5,
@@ -277,6 +329,29 @@ fn errors_name_the_line_and_the_cause() {
             "the nearest known key is \"policy\"",
         ),
         ("[sched]\nfanout = 4", "move it above"),
+        ("operators = ['@']", "is not a group's name"),
+        ("half_life = '1d'", "belongs under a line [sched]"),
+        ("[sched]\nhalflife = 1", "known key is \"half_life\""),
+        (
+            "[sched]\nmax_age = 1\nnice_priority = 101",
+            "line 3: nice_priority is at most 100",
+        ),
+        (
+            "[sched]\nfair_share_interval = '2m'",
+            "line 2: fair_share_interval is from 1s to 1m",
+        ),
+        (
+            "[sched]\nage_priority = 100000\nmax_age = 1",
+            "line 2: age_priority gives a job at most",
+        ),
+        ("[[partition]]\ngpu_billing = nan", "not a number from 0"),
+        ("[[partition]]\ncpu_billing = -0.5", "not a number from 0"),
+        ("[[partition]]\nallow_accounts = []", "the list is empty"),
+        ("[[partition]]\ndeny_qos = 'a b'", "is not a name"),
+        (
+            &format!("[[partition]]\ndeny_accounts = '{}'", "a,".repeat(1025)),
+            "at most 1024 names",
+        ),
     ] {
         let error = parse(text).unwrap_err();
         assert!(

@@ -115,7 +115,7 @@ pub fn sacct(words: Vec<OsString>) -> Outcome {
             texts: needed.texts || options.has("constraints"),
             steps: needed.steps || has_steps,
             attempts: has_steps || options.has("duplicates"),
-            shares: false,
+            ..Parts::default()
         };
         let filter = selection.narrowing(JobFilter {
             all: true,

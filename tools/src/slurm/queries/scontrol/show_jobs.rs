@@ -27,7 +27,7 @@ impl Session {
             texts: true,
             steps: self.has_details,
             shares: self.has_details,
-            attempts: false,
+            ..Parts::default()
         };
         let jobs = self.cluster.jobs(&targets, recent_jobs(), parts).await;
         let jobs = jobs
