@@ -7,6 +7,7 @@ mod cli;
 mod config;
 mod console;
 mod cron;
+mod csv;
 mod doctor;
 mod events;
 mod failure;

@@ -13,10 +13,15 @@ use clap::builder::styling::AnsiColor;
 
 use super::filter::FilterOptions;
 use super::{JobName, follow, summary};
-use crate::console;
 use crate::failure::{Failure, Outcome};
 use crate::instances::{Instances, RecordedStep};
 use crate::table::{Cell, Table};
+use crate::{console, csv};
+
+/// The columns of `jobs --csv`, which are keys of `jobs --json`. Scripts rely on their order.
+const CSV_COLUMNS: &str = "id name user account qos wckey partition state reason cause nodes ntasks \
+    nodelist exit_code signal attempt array_id array_index submit_time start_time end_time time_limit \
+    estimated_start priority held cpu_time peak_memory comment";
 
 #[derive(Args)]
 pub struct JobsArgs {
@@ -53,6 +58,9 @@ pub struct JobsArgs {
     /// Print one JSON document; with --follow, one object a line
     #[arg(long)]
     json: bool,
+    /// Print comma-separated values, for a spreadsheet
+    #[arg(long, conflicts_with_all = ["json", "follow"])]
+    csv: bool,
 }
 
 /// Runs `banyan jobs`.
@@ -96,7 +104,7 @@ pub async fn jobs(instances: &Instances, mut args: JobsArgs) -> Outcome {
         if args.start {
             jobs.sort_by_key(|job| (job.estimated_start.is_none(), job.estimated_start));
         }
-        match (args.summary, args.json) {
+        match (args.summary, args.json || args.csv) {
             (true, _) => {}
             (false, true) => {
                 for job in jobs.drain(..) {
@@ -127,6 +135,8 @@ pub async fn jobs(instances: &Instances, mut args: JobsArgs) -> Outcome {
         )?;
     }
     match (args.summary, args.json) {
+        (true, _) if args.csv => csv::print(summary::CSV_COLUMNS, summary::summary_rows(&all)),
+        (false, _) if args.csv => csv::print(CSV_COLUMNS, documents),
         (true, true) => console::print_json(&summary::summary_rows(&all)),
         (true, false) => summary::table(&all).print(),
         (false, true) => console::print_json(&documents),

@@ -9,6 +9,9 @@ use serde::Serialize;
 use super::list;
 use crate::table::{Cell, Table};
 
+/// The columns of `jobs --summary --csv`.
+pub const CSV_COLUMNS: &str = "partition state jobs users tasks";
+
 /// The jobs of one partition in one state. Scripts rely on these keys: none may be renamed or removed.
 #[derive(Serialize)]
 pub struct SummaryRow<'a> {
