@@ -244,10 +244,18 @@ impl Accounts {
         (self.record_of(user)).is_some_and(|record| record.defaults.is_operator)
     }
 
+    /// If a user has been added both by name and by uid, the record with the oldest membership counts. So a
+    /// coordinator cannot hide a user's accounts by adding the other spelling.
     pub(super) fn record_of(&self, user: &User) -> Option<&UserRecord> {
-        let record = match user.uid {
-            0 => self.users.get(ROOT_USER),
-            uid => (self.users.get(&user.name)).or_else(|| self.users.get(&uid.to_string())),
+        let record = match (
+            self.users.get(&user.name),
+            self.users.get(&user.uid.to_string()),
+        ) {
+            _ if user.uid == 0 => self.users.get(ROOT_USER),
+            (Some(by_name), Some(by_uid)) if !Arc::ptr_eq(by_name, by_uid) => [by_name, by_uid]
+                .into_iter()
+                .min_by_key(|record| record.memberships.iter().map(|&(_, member)| member).min()),
+            (by_name, by_uid) => by_name.or(by_uid),
         };
         record.map(Arc::as_ref)
     }

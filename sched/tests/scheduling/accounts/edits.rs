@@ -120,6 +120,18 @@ fn a_coordinator_manages_only_what_is_below_and_grants_no_more_than_it_has() {
 }
 
 #[test]
+fn adding_a_user_under_another_spelling_hides_none_of_the_users_accounts() {
+    let mut cluster = lab(&[1], "");
+    let by_name = MemberName {
+        user: cluster.user().name,
+        ..member_name(1, "root")
+    };
+    cluster.edit(&[AccountEdit::Member(by_name, IfExists::Refuse, terms(""))]);
+    cluster.submit(tasks(1));
+    assert_eq!(cluster.association("lab", Some(1)).load.submitted, 1);
+}
+
+#[test]
 fn a_coordinator_cannot_fill_the_tree() {
     let mut cluster = lab(&[1], "");
     cluster.edit(&[
