@@ -8,8 +8,8 @@ use crate::dependency_index::{
     ConditionStatus, LONG_AGO, Progress, Verdict, evaluate_condition, progress_in_history,
 };
 use crate::{
-    Condition, Dependency, EndCause, Job, JobFact, JobHistory, JobId, JobSelector, JobState,
-    MAX_ACTIVE_JOBS, Milestone, Stamp,
+    ClusterVersion, Condition, Dependency, EndCause, Job, JobFact, JobHistory, JobId, JobSelector,
+    JobState, MAX_ACTIVE_JOBS, Milestone, Stamp,
 };
 
 impl JobTable {
@@ -164,10 +164,16 @@ impl JobTable {
                 ..named
             },
         };
-        match selector.index {
-            None => Some(selector.id),
-            Some(_) => self.resolve(history, selector).map(|ids| JobId(ids.start)),
-        }
+        let Some(index) = selector.index else {
+            return Some(selector.id);
+        };
+        let member = self.resolve(history, selector).map(|ids| JobId(ids.start));
+        // A member that has been forgotten may have failed, so its whole array stands in for it.
+        let is_forgotten = || {
+            self.version >= ClusterVersion::V2
+                && self.member_id(history, selector.id, index).is_some()
+        };
+        member.or_else(|| is_forgotten().then_some(selector.id))
     }
 
     /// Like [`Self::progress`], but also for jobs that have left the table. The history has no start times,

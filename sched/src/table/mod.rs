@@ -200,23 +200,28 @@ impl JobTable {
     /// The range of job ids that `selector` stands for, or `None` if it is unknown. Some members of an array
     /// may have been forgotten.
     pub fn resolve(&self, history: &impl JobHistory, selector: JobSelector) -> Option<Range<u64>> {
-        let id = match (self.submissions.get(&selector.id), selector.index) {
-            (Some(record), None) => return Some(record.members.clone()),
-            (Some(record), Some(index)) => {
-                record.members.start + record.array.as_ref()?.position(index)?
-            }
-            (None, index) => match (history.array(selector.id), index) {
-                (Some(summary), None) => return Some(summary.members()),
-                (Some(summary), Some(index)) => {
-                    summary.members().start + summary.array.position(index)?
-                }
-                (None, None) => selector.id.0,
-                (None, Some(_)) => return None,
+        let id = match (selector.index, self.submissions.get(&selector.id)) {
+            (Some(index), _) => self.member_id(history, selector.id, index)?,
+            (None, Some(record)) => return Some(record.members.clone()),
+            (None, None) => match history.array(selector.id) {
+                Some(summary) => return Some(summary.members()),
+                None => selector.id.0,
             },
         };
         let is_known =
             self.jobs.contains_key(&JobId(id)) || history.has_completed(JobId(id)).is_some();
         is_known.then(|| id..id + 1)
+    }
+
+    /// The id of an array's member, even if that member has been forgotten.
+    fn member_id(&self, history: &impl JobHistory, array: JobId, index: u32) -> Option<u64> {
+        match self.submissions.get(&array) {
+            Some(record) => Some(record.members.start + record.array.as_ref()?.position(index)?),
+            None => {
+                let summary = history.array(array)?;
+                Some(summary.members().start + summary.array.position(index)?)
+            }
+        }
     }
 
     /// A job, and its definition.

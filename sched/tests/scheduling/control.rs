@@ -148,6 +148,18 @@ fn singletons_run_one_at_a_time_and_aftercorr_pairs_members() {
 }
 
 #[test]
+fn aftercorr_is_not_met_by_a_failed_member_that_has_been_forgotten() {
+    let mut cluster = Cluster::new(&[8]);
+    cluster.submit_with_dependency("", 2).unwrap();
+    let members = cluster.pass();
+    cluster.finish(members[0], 1);
+    cluster.retire_all();
+    let array = cluster.submit_with_dependency("aftercorr:1", 2).unwrap();
+    let states = [1, 2].map(|offset| cluster.job(JobId(array.0 + offset)).state());
+    assert_eq!(states, [JobState::Failed, JobState::Pending]);
+}
+
+#[test]
 fn a_singleton_uses_current_names_and_cannot_form_a_cycle() {
     let mut cluster = Cluster::new(&[8]);
     let named = |name: &str| JobUpdate {
