@@ -50,7 +50,7 @@ impl ResourceKind {
 }
 
 /// One value for each [`ResourceKind`], which is also the index.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct PerResource<T>([T; 6]);
 
 /// Amounts of resources, each multiplied by its [`ResourceKind::scale`].

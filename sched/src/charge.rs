@@ -18,14 +18,23 @@ pub struct Holding {
     /// The usage factor that the job's QOS had when the job left the queue.
     #[serde(default, skip_serializing_if = "crate::is_default")]
     pub usage_factor: UsageFactor,
+    /// Whether the job left the queue without a time limit, so that no budget has kept time for it. A limit
+    /// that it gets later, from an update or from its deadline, does not change that.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub is_open_ended: bool,
 }
 
 impl Holding {
-    pub(crate) fn new(held: ResourceAmounts, usage_factor: UsageFactor) -> Self {
+    pub(crate) fn new(
+        held: ResourceAmounts,
+        usage_factor: UsageFactor,
+        is_open_ended: bool,
+    ) -> Self {
         Self {
             held,
             job_cpus: held[ResourceKind::Cpus],
             usage_factor,
+            is_open_ended,
         }
     }
 

@@ -299,9 +299,9 @@ impl<'a> StartPolicy<'a> {
             return Ok(None);
         };
         let demand = Demand {
-            size: partition.accounting.billing.bill(size),
             nodes,
-            time_limit: partition.time_limit(definition.spec.time_limit),
+            is_remote: definition.spec.remote_origin.is_some(),
+            ..Demand::new(partition, definition.spec.time_limit, size)
         };
         self.accounts.check_access(consumer, partition)?;
         self.checker(planned).check(consumer, &demand, |_| true)?;

@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 
+use crate::ResourceAmounts;
 use crate::sparse::SharedDefault;
 
 /// The most entries in a list of node counts, or in a list that binds tasks to GPUs or NUMA nodes.
@@ -49,6 +50,8 @@ pub struct Refinements {
     pub needs_details: bool,
     /// The most nodes that the limits of the job's account and QOS allow it. Admission sets this.
     pub node_limit: Option<u32>,
+    /// The most CPUs, memory and GPUs that those limits allow it on one node. Admission sets this.
+    pub per_node_limits: Option<ResourceAmounts>,
     /// Whether the job's QOS exempts it from its partition's `max_nodes`. Admission sets this.
     pub exceeds_partition_nodes: bool,
     /// If set, the job shares nodes only with jobs that have the same owner. The job table replaces the

@@ -46,7 +46,12 @@ impl Scheduler {
     /// Notes whether `command` calls for more planning, or invalidates the last plan. `state` is the state
     /// before the command is applied.
     pub fn handle_applied(&mut self, command: &Command, state: &State) {
-        let is_start = |(_, step): &(_, LaunchStep)| matches!(step, LaunchStep::Start(_));
+        // A launch with replacements may exceed a limit, and then goes back to the queue.
+        let is_start = |(id, step): &(_, LaunchStep)| {
+            let launch = state.jobs().launch(*id);
+            matches!(step, LaunchStep::Start(_))
+                && launch.is_none_or(|launch| launch.dropped.is_empty())
+        };
         match command {
             Command::Start { .. } if self.proposed_at.take().is_some() => {
                 self.is_dirty |= self.planner.needs_full_pass()

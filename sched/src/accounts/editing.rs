@@ -580,12 +580,12 @@ impl Draft<'_> {
 
 /// Refuses a name that could not stand in a list, a `KEY=VALUE` pair or a line of Slurm's dump.
 fn check_name(name: &str) -> Result<&str, String> {
-    let is_allowed = |letter: char| letter.is_alphanumeric() || "_-.@$+".contains(letter);
+    let is_allowed = |letter: char| letter.is_ascii_alphanumeric() || "_-.@$+".contains(letter);
     let is_valid = (1..=MAX_NAME_BYTES).contains(&name.len())
         && name.chars().all(is_allowed)
         && !name.starts_with(['-', '+']);
     is_valid.then_some(name).ok_or_else(|| {
-        format!("{name:?} is not a name of 1 to {MAX_NAME_BYTES} letters, digits and any of _-.@$+ that begins with no sign")
+        format!("{name:?} is not a name of 1 to {MAX_NAME_BYTES} ASCII letters, digits and any of _-.@$+ that begins with no sign")
     })
 }
 

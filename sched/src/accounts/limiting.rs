@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::loads::{Load, Loads};
 use super::model::{Accounts, Consumer, Holder};
-use crate::{JobSize, Limit, Measure, Partition, ResourceKind, Scope, UsageFactor};
+use crate::{JobSize, Limit, Measure, Partition, ResourceKind, Scope, TimeLimit, UsageFactor};
 
 /// What a job without a time limit needs of a limit that counts time.
 const UNLIMITED: i128 = i128::MAX / 4;
@@ -31,6 +31,9 @@ pub(crate) struct Demand<'a> {
     /// Those of the job's nodes that are this instance's own. `None` until the nodes are chosen.
     pub nodes: Option<&'a [NodeId]>,
     pub time_limit: Option<Duration>,
+    /// Whether the job comes from a parent, whose queue it was submitted to. A limit on submitted jobs then
+    /// does not refuse it, but limits how many jobs run.
+    pub is_remote: bool,
 }
 
 /// A limit that a job would exceed. The amounts are in the units of [`Measure::scale`].
@@ -71,6 +74,16 @@ pub enum Restriction {
 }
 
 impl Demand<'_> {
+    /// The demand in a partition of a job that asks for this time limit, before its nodes are chosen.
+    pub fn new(partition: &Partition, asked: TimeLimit, size: JobSize) -> Self {
+        Self {
+            size: partition.accounting.billing.bill(size),
+            nodes: None,
+            time_limit: partition.time_limit(asked),
+            is_remote: false,
+        }
+    }
+
     /// How much of a limit the job takes, if it shares no node with other jobs.
     fn needs(&self, Limit(scope, measure): Limit, usage_factor: UsageFactor) -> i128 {
         let time = |kind, factor: UsageFactor, without_limit| match self.time_limit {
@@ -79,7 +92,7 @@ impl Demand<'_> {
             None => without_limit,
         };
         match measure {
-            Measure::Submitted => 0,
+            Measure::Submitted => self.is_remote.into(),
             Measure::Wall => (self.time_limit).map_or(UNLIMITED, |limit| limit.as_millis() as i128),
             Measure::Held(kind) if scope == Scope::Node => self.size.per_node[kind].into(),
             Measure::Held(kind) => self.size.total[kind].into(),
@@ -116,11 +129,32 @@ impl AppliedLimit {
             size: *size,
             nodes: None,
             time_limit: Some(Duration::from_secs(1)),
+            is_remote: false,
         };
         let counts_time = !matches!(self.limit.1, Measure::Held(_)) && !self.limit.is_budget();
         let each_second = Some(demand.needs(self.limit, usage_factor)).filter(|_| counts_time)?;
         let seconds = (i128::from(self.value) * self.limit.1.scale()).checked_div(each_second)?;
         Some(Duration::from_secs(seconds.try_into().ok()?))
+    }
+
+    /// The resource of which this limit allows a job with this time limit only so much, and that amount.
+    pub fn largest_amount(
+        &self,
+        time_limit: Option<Duration>,
+        usage_factor: UsageFactor,
+    ) -> Option<(ResourceKind, u64)> {
+        let (kind, each) = match self.limit {
+            Limit(Scope::Min, _) | Limit(_, Measure::Submitted | Measure::Wall) => return None,
+            Limit(_, Measure::Held(kind)) => (kind, 1),
+            Limit(Scope::Job, Measure::Time(kind)) => {
+                (kind, UsageFactor::default().time(1, time_limit?))
+            }
+            Limit(_, Measure::Time(kind) | Measure::RunningTime(kind)) => {
+                (kind, usage_factor.time(1, time_limit?))
+            }
+        };
+        let amount = (i128::from(self.value) * self.limit.1.scale()).checked_div(each)?;
+        Some((kind, amount.try_into().ok()?))
     }
 }
 
@@ -301,10 +335,12 @@ impl Accounts {
             Holder::Association(_) => Restriction::AssociationLimit(limit),
             _ => Restriction::QosLimit(limit),
         };
-        let (verb, name) = match scope {
-            Scope::Min => ("fall short of", self.describe_limit(breach.applied)),
-            _ => ("exceed", self.describe_limit(breach.applied)),
+        let verb = if scope == Scope::Min {
+            "fall short of"
+        } else {
+            "exceed"
         };
+        let name = self.describe_limit(breach.applied);
         (
             restriction,
             format!("the job would {verb} {name}: {detail}"),
@@ -394,6 +430,9 @@ impl<'a> LimitChecker<'a> {
             }
             let mut needed = demand.needs(limit, factor);
             let used = match limit.0.is_shared() && needed > 0 {
+                true if limit.1 == Measure::Submitted => {
+                    self.used(holder, Measure::Held(ResourceKind::Jobs))
+                }
                 true => self.used(holder, limit.1),
                 false => 0,
             };

@@ -20,7 +20,7 @@ pub use self::edits::{
     UsageOwner,
 };
 pub use self::limiting::Restriction;
-pub(crate) use self::limiting::{Demand, LimitChecker, Obstacle};
+pub(crate) use self::limiting::{AppliedLimit, Demand, LimitChecker, Obstacle};
 pub(crate) use self::loads::{JobLoad, Loads};
 pub use self::model::{
     Accounts, DEFAULT_QOS, FairShare, MAX_ASSOCIATIONS, QosExemptions, ROOT_ACCOUNT, Shares,

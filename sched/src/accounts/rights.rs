@@ -2,7 +2,7 @@
 //! is below the coordinator's account, and can grant nothing that this account lacks.
 
 use super::edits::{AccountEdit, Editor, QosChange, TermsUpdate};
-use super::model::{Accounts, ROOT_ACCOUNT};
+use super::model::{Accounts, ROOT_ACCOUNT, Shares};
 use crate::{AssociationId, Scope, User};
 
 impl Accounts {
@@ -35,6 +35,10 @@ impl Accounts {
                 {
                     return Err("only an operator may move an account to another tree".into());
                 }
+                let is_placed = old_parent != Some(new_parent);
+                if is_placed || terms.shares.is_some() {
+                    self.check_competes_within(top, new_parent)?;
+                }
                 self.check_grants(top, terms)
             }
             AccountEdit::RemoveAccount(account) | AccountEdit::Coordinator { account, .. } => {
@@ -42,7 +46,11 @@ impl Accounts {
                 self.coordinated(user, parent).map(drop)
             }
             AccountEdit::Member(member, _, terms) => {
-                self.check_grants(self.coordinated(user, &member.account)?, terms)
+                let top = self.coordinated(user, &member.account)?;
+                if terms.shares.is_some() {
+                    self.check_competes_within(top, &member.account)?;
+                }
+                self.check_grants(top, terms)
             }
             AccountEdit::RemoveMember(member) => self.coordinated(user, &member.account).map(drop),
             AccountEdit::User { name, .. } if user.matches_name_or_uid(name) => Ok(()),
@@ -79,6 +87,22 @@ impl Accounts {
         let refusal =
             "only an operator, or the coordinator of an account above it, may change that";
         (own.last().or(first).map(|(id, _)| id)).ok_or_else(|| refusal.into())
+    }
+
+    /// Checks that the children of the account `parent` compete only with others below `top`. Under accounts
+    /// with [`Shares::Parent`], their shares would also count against the siblings of `top`.
+    fn check_competes_within(&self, top: AssociationId, parent: &str) -> Result<(), String> {
+        let mut levels = self.ancestry(self.account_id(parent)?);
+        let decisive = levels.find(|&(id, level)| id == top || level.shares != Shares::Parent);
+        match decisive
+            .is_some_and(|(_, level)| level.shares == Shares::Parent && level.parent.is_some())
+        {
+            true => Err(format!(
+                "only an operator may set shares or add accounts here, because {} has the shares of its parent",
+                self.describe(top)
+            )),
+            false => Ok(()),
+        }
     }
 
     /// Checks that a coordinator of the account `top` grants no more than that account has.

@@ -1,6 +1,7 @@
 //! Admission: decides whether a job is accepted, and in which partitions it may run.
 
 mod accounting;
+mod fitting;
 
 use std::cell::OnceCell;
 use std::cmp::Reverse;
@@ -132,9 +133,9 @@ impl<'a> Admission<'a> {
         if spec.request.refinements.is_set() && !spec.is_local_part() {
             let refinements = &mut *spec.request.refinements;
             refinements.exceeds_partition_nodes = false;
-            refinements
-                .node_limit
-                .take_if(|_| spec.remote_origin.is_none());
+            if spec.remote_origin.is_none() {
+                (refinements.node_limit, refinements.per_node_limits) = (None, None);
+            }
         }
         let mut candidates = self.candidates(spec, user, indices)?;
         let last = candidates.pop().unwrap_or_default();
@@ -178,8 +179,8 @@ impl<'a> Admission<'a> {
             }
         }
         if let Some(membership) = membership {
-            self.set_membership(spec, user, membership, &indices);
-            self.fit_to_limits(spec, user.uid, &indices);
+            let profiles = self.set_membership(spec, user, membership, &indices);
+            self.fit_to_limits(spec, user.uid, &indices, &profiles);
         }
         let is_time_exempt = self.accounts.exempts_from_max_time(spec);
         if spec.remote_origin.is_none() && !is_time_exempt {
@@ -287,7 +288,14 @@ impl<'a> Admission<'a> {
             let result = matcher.check_fit(self.nodes, &owner);
             result.map_err(|error| refusal.get_or_insert(error)).ok()
         });
-        found.ok_or_else(|| refusal.unwrap_or_default())?;
+        let is_limited = request.refinements.node_limit.is_some()
+            || request.refinements.per_node_limits.is_some();
+        let note = if is_limited {
+            " (within the limits of the job's account and QOS)"
+        } else {
+            ""
+        };
+        found.ok_or_else(|| refusal.unwrap_or_default() + note)?;
         self.last_fit = Some((request.clone(), index));
         Ok(())
     }

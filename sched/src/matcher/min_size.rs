@@ -1,10 +1,13 @@
-//! A lower bound on what a job will hold, for checking it against limits before it has nodes.
+//! Bounds on what a job will hold, for checking it against limits before it has nodes.
 
 use std::collections::BTreeMap;
 
 use super::NodeMatcher;
 use crate::amounts::MAX_AMOUNT;
-use crate::{JobSize, Memory, Node, Profile, ResourceAmounts, ResourceKind, Sharing};
+use crate::{
+    JobSize, Memory, Node, Per, Profile, ResourceAmounts, ResourceKind, ResourceRequest, Resources,
+    Rules, Sharing,
+};
 
 /// One profile for each kind of node. Nodes of one kind differ only in name, features, weight and switch.
 pub(crate) fn distinct_profiles(nodes: &[Node]) -> Vec<&Profile> {
@@ -38,15 +41,63 @@ pub(crate) fn distinct_profiles(nodes: &[Node]) -> Vec<&Profile> {
     distinct.into_values().collect()
 }
 
+impl ResourceRequest {
+    /// The most that the job could get on a node of this profile.
+    pub(crate) fn largest_share(&self, profile: &Profile) -> Resources {
+        let room = self.room_within(profile, &profile.capacity);
+        let wanted = self.tasks.unwrap_or(self.min_tasks_per_node());
+        let tasks = room
+            .tasks
+            .min(wanted)
+            .min(self.tasks_per_node.unwrap_or(u32::MAX));
+        let gpus = match self.gpus.as_deref() {
+            Some(gpus) if gpus.per == Per::Job => gpus.count.min(room.gpus),
+            _ => self.gpus_for(tasks),
+        };
+        match tasks {
+            0 => Resources::default(),
+            _ => self.resources_for(profile, tasks, gpus),
+        }
+    }
+}
+
 impl NodeMatcher<'_> {
+    /// The profiles of the nodes that the job could get in any of these partitions.
+    pub fn usable_profiles<'n>(
+        &mut self,
+        nodes: &'n [Node],
+        partitions: &[usize],
+        rules: &Rules,
+    ) -> Vec<&'n Profile> {
+        let names = Vec::from_iter(
+            partitions
+                .iter()
+                .map(|&index| rules.partitions[index].name.clone()),
+        );
+        let takes_others = self.required().len() < self.max_nodes;
+        let mut profiles = Vec::new();
+        for choice in self.choices(&names, rules) {
+            self.choose(choice, rules);
+            let usable = nodes.iter().enumerate().filter(|&(position, node)| {
+                (takes_others || self.requires(position))
+                    && self.idle_offer(position, node).is_some()
+            });
+            profiles.extend(usable.map(|(_, node)| &*node.profile));
+        }
+        profiles
+    }
+
     /// The least that the job holds on any nodes that are like some of `profiles`. Its billing is not set.
-    pub fn min_size<'p>(&self, profiles: impl Iterator<Item = &'p Profile>) -> JobSize {
+    pub fn min_size(&self, profiles: &[&Profile]) -> JobSize {
         use ResourceKind::{Cpus, Gpus, Jobs, Memory as Mib, Nodes};
         let request = self.request;
         let (mut smallest, mut most_tasks, mut most_gpus) = (None::<ResourceAmounts>, 1, 1);
         let mut memory_per_core = u64::MAX;
         let tasks = request.min_tasks_per_node();
-        for profile in profiles.filter(|profile| request.matches_hardware(profile)) {
+        for profile in profiles
+            .iter()
+            .filter(|profile| request.matches_hardware(profile))
+        {
             let (capacity, room) = (
                 &profile.capacity,
                 request.room_within(profile, &profile.capacity),

@@ -1,8 +1,8 @@
 //! How many of a job's tasks fit on one node, and which resources they take there.
 
 use crate::{
-    GPU, Gres, MAX_OVERCOMMITTED_TASKS, MAX_PER_NODE, Memory, Per, Profile, ResourceRequest,
-    Resources, Sharing,
+    GPU, Gres, MAX_OVERCOMMITTED_TASKS, MAX_PER_NODE, Memory, Per, Profile, ResourceKind,
+    ResourceRequest, Resources, Sharing,
 };
 
 /// The most tasks and GPUs of one job that fit on a node.
@@ -159,6 +159,18 @@ impl ResourceRequest {
         if (self.sharing == Sharing::Exclusive && !is_node_idle())
             || !free.admits(refinements.owner, capacity)
             || self.gres.iter().any(is_short)
+        {
+            return Room::default();
+        }
+        let limited = refinements.per_node_limits.map(|most| Resources {
+            cores: most[ResourceKind::Cpus].min(free.cores.into()) as u32,
+            gpus: most[ResourceKind::Gpus].min(free.gpus.into()) as u32,
+            memory: most[ResourceKind::Memory].min(free.memory),
+            ..Resources::default()
+        });
+        let free = limited.as_ref().unwrap_or(free);
+        if self.sharing == Sharing::Exclusive
+            && (free.cores < capacity.cores || free.gpus < capacity.gpus)
         {
             return Room::default();
         }

@@ -34,11 +34,7 @@ impl KnownObstacles {
                 total: ResourceAmounts::from_fn(|kind| class.min_total[kind].into()),
                 ..JobSize::default()
             };
-            let demand = Demand {
-                size: partition.accounting.billing.bill(size),
-                nodes: None,
-                time_limit: partition.time_limit(class.time_limit),
-            };
+            let demand = Demand::new(partition, class.time_limit, size);
             partitions &= !(u64::from(obstacle.also_stops(&demand)) << index);
         }
         partitions == 0
@@ -86,5 +82,32 @@ impl ResourceMap {
             matcher.only_nodes = None;
             check(matcher, offers.ok_or(obstacle)?)
         })
+    }
+
+    /// Drops the spares that the job's limits have no room for, in addition to its `chosen` nodes.
+    pub fn limit_spares(
+        &self,
+        input: &PlanInput,
+        planned: &StartCounts,
+        definition: &JobDefinition,
+        matcher: &NodeMatcher,
+        chosen: &[Offer],
+        spares: &mut Vec<Offer>,
+    ) {
+        let is_allowed = |&count: &usize| {
+            let proposal = || {
+                let booking = self.booking(
+                    matcher,
+                    self.starting_now(None),
+                    &[chosen, &spares[..count]].concat(),
+                );
+                self.proposal(matcher.choice.partition, &booking)
+            };
+            input
+                .policy()
+                .check_proposal(definition, planned, proposal)
+                .is_ok()
+        };
+        spares.truncate(Vec::from_iter(1..=spares.len()).partition_point(is_allowed));
     }
 }

@@ -439,10 +439,11 @@ impl Pass {
                 over_limit.push(choice);
                 continue;
             };
+            let wanted_spares = queued.definition.spec.resilience.spare;
+            let mut spares = map.choose_spares(matcher, interval, wanted_spares, &offers);
+            map.limit_spares(input, planned, definition, matcher, &offers, &mut spares);
             self.start_counts.count_load(input.policy(), load.as_ref());
             self.started_loads.extend(load);
-            let wanted_spares = queued.definition.spec.resilience.spare;
-            let spares = map.choose_spares(matcher, interval, wanted_spares, &offers);
             let placement = Placement {
                 job: queued.id,
                 update_id: queued.job.update_id,

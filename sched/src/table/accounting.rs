@@ -71,6 +71,14 @@ impl JobTable {
         if self.accounts.edit(context, edits)? {
             self.loads = self.build_loads();
         }
+        // Any user may change their own defaults, so that must cost little.
+        if edits
+            .iter()
+            .all(|edit| matches!(edit, AccountEdit::User { .. }))
+            && !editor.is_operator
+        {
+            return Ok(());
+        }
         if self.accounts.is_enforced()
             && self.loads.sums.submitted(Holder::Nobody) > 0
             && self.adopt_jobs(&Admission::new(rules, nodes, &self.accounts))
@@ -201,11 +209,7 @@ impl JobTable {
                 time_limit: partition.time_limit(asked),
                 ..JobLoad::clone(old)
             };
-            let mut demand = Demand {
-                size: Default::default(),
-                nodes: None,
-                time_limit: new.time_limit,
-            };
+            let mut demand = Demand::new(partition, asked, Default::default());
             demand.size.total = new.held;
             loads.remove(&self.accounts, old);
             let counts_time = |measure| !matches!(measure, Measure::Held(_));
@@ -283,7 +287,7 @@ impl JobTable {
             held,
             usage_factor: holding.usage_factor,
             began: started.map(|attempt| attempt.began),
-            time_limit: allocation.time_limit,
+            time_limit: allocation.time_limit.filter(|_| !holding.is_open_ended),
             node_holders,
             nodes,
         })

@@ -7,6 +7,7 @@ use banyan_base::NodeId;
 
 use super::attempts::{NewAttempt, StartMode};
 use super::{Effect, JobTable};
+use crate::accounts::Obstacle;
 use crate::policy::{Proposal, StartCounts};
 use crate::{
     Allocation, Candidate, ClusterVersion, EndCause, EpilogAllocation, Event, Holding, JobFact,
@@ -175,14 +176,21 @@ impl JobTable {
         let partition = rules.partitions.get(proposal.partition);
         let partition = partition.filter(|_| self.version >= ClusterVersion::V2)?;
         let held = partition.accounting.billing.bill(proposal.size).total;
+        let spec = self.spec(id)?;
+        let was_open_ended = self
+            .allocation(id)
+            .and_then(|own| Some(own.holding.as_ref()?.is_open_ended));
+        let is_open_ended =
+            was_open_ended.unwrap_or(partition.time_limit(spec.time_limit).is_none());
         Some(Box::new(Holding::new(
             held,
-            self.accounts.usage_factor(self.spec(id)?),
+            self.accounts.usage_factor(spec),
+            is_open_ended,
         )))
     }
 
     /// Makes the job hold what it has with its final layout. If other nodes have stood in, the limits are
-    /// checked again. Returns whether the job may start.
+    /// checked again.
     fn settle_holding(
         &mut self,
         stamp: Stamp,
@@ -190,14 +198,14 @@ impl JobTable {
         id: LaunchId,
         layout: &Layout,
         catalog: &impl NodeCatalog,
-    ) -> bool {
+    ) -> Result<(), Obstacle> {
         self.recount();
         let (Some(launch), Some((_, definition))) = (self.launch(id), self.get(id.job)) else {
-            return true;
+            return Ok(());
         };
         let is_candidate = |node| launch.candidates.contains_key(&node);
         if launch.prepared.is_some() || !layout.nodes().all(is_candidate) {
-            return true;
+            return Ok(());
         }
         let proposal = self.proposal(id.job, launch.choice.partition, layout, catalog);
         let holding = self.holding(rules, id.job, &proposal);
@@ -214,14 +222,12 @@ impl JobTable {
                 loads: &others,
                 ..self.policy(rules, stamp.uptime)
             };
-            if (policy.check_proposal(&definition, &StartCounts::default(), || proposal)).is_err() {
-                return false;
-            }
+            policy.check_proposal(&definition, &StartCounts::default(), || proposal)?;
         }
         if let Some(allocation) = self.job_mut(id.job).and_then(|job| job.allocation.as_mut()) {
             allocation.holding = holding;
         }
-        true
+        Ok(())
     }
 
     /// The resources that a job would be allocated for one of its shares.
@@ -362,7 +368,10 @@ impl JobTable {
         layout: Layout,
         catalog: &impl NodeCatalog,
     ) {
-        if !self.settle_holding(stamp, rules, id, &layout, catalog) {
+        if self
+            .settle_holding(stamp, rules, id, &layout, catalog)
+            .is_err()
+        {
             return self.put_back_in_queue(stamp, id);
         } else if !self.needs_approval(id.job) {
             self.start_tasks(stamp, id, layout, catalog);

@@ -44,7 +44,7 @@ impl JobTable {
         let (size, kind) = (array.as_ref().map_or(1, |array| array.size()), spec.kind);
         let dependency = deferral.dependency.as_ref();
         let charge = self.check_quota(rules, &submitter, &spec, dependency, size)?;
-        if kind != JobKind::Exec {
+        if kind != JobKind::Exec && spec.remote_origin.is_none() {
             self.check_submitted(&self.loads.sums, &spec, submitter.user.uid, size)?;
         }
         let dependency = deferral.dependency.unwrap_or_default();

@@ -248,13 +248,11 @@ impl<'a> Delegator<'a> {
         };
         self.loads[index].add_waiting(fit.weight, 1);
         self.loads[index].update_first_waiting(self.input.table.queue_pos(id, job, definition));
-        if self.loads[index].is_child() {
-            self.count_load(definition, fit.partition, fit.size);
-        }
-        let load = &self.loads[index];
-        if !load.is_child() {
+        if !self.loads[index].is_child() {
             return Decision::Skipped;
         }
+        self.count_load(definition, fit.partition, fit.size);
+        let load = &self.loads[index];
         let extends_last = last_link == Some(load.target.link);
         match self.actions.last_mut() {
             Some(DelegationAction::Delegate(plan)) if extends_last => plan.jobs.end += 1,

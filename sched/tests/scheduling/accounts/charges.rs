@@ -118,6 +118,25 @@ fn a_job_without_a_time_limit_is_stopped_when_the_budget_is_spent() {
 }
 
 #[test]
+fn a_time_limit_that_comes_after_the_start_does_not_escape_the_budget() {
+    let mut cluster = lab(&[4], "group_cpu_minutes=100");
+    let mut with_deadline = tasks(1);
+    with_deadline.start_limits.deadline = Some(Timestamp(0).after(minutes(9999)));
+    let jobs = [tasks(1), with_deadline].map(|spec| cluster.submit(spec));
+    assert_eq!(cluster.pass(), jobs);
+    let update = JobUpdate {
+        time_limit: Some(TimeLimit::Of(minutes(9999))),
+        ..JobUpdate::default()
+    };
+    cluster.update_job(jobs[0], update).unwrap();
+    cluster.wait(minutes(50));
+    assert_eq!(
+        jobs.map(|id| cluster.job(id).attempt().unwrap().desired_state.stop),
+        [true; 2]
+    );
+}
+
+#[test]
 fn running_minutes_come_free_as_time_passes() {
     let mut cluster = lab(&[4], "group_running_cpu_minutes=100");
     let jobs = [(); 2].map(|()| cluster.submit(timed(1, 60)));

@@ -132,6 +132,36 @@ fn adding_a_user_under_another_spelling_hides_none_of_the_users_accounts() {
 }
 
 #[test]
+fn a_coordinator_cannot_take_shares_from_other_accounts() {
+    let mut cluster = lab(&[1], "");
+    let shares = |shares| TermsUpdate {
+        shares: Some(shares),
+        ..TermsUpdate::default()
+    };
+    cluster.edit(&[
+        account("lab", shares(Shares::Parent)),
+        account("lab/team", terms("")),
+        coordinator("lab", 1),
+    ]);
+    for edit in [
+        member(1, "lab", shares(Shares::Own(99))),
+        account("team", shares(Shares::Parent)),
+        account("lab/new", terms("")),
+    ] {
+        assert!(cluster.try_edit(1, &[edit]).unwrap_err().is_denied);
+    }
+    cluster
+        .try_edit(
+            1,
+            &[
+                member(3, "lab", terms("")),
+                member(1, "team", shares(Shares::Own(99))),
+            ],
+        )
+        .unwrap();
+}
+
+#[test]
 fn a_coordinator_cannot_fill_the_tree() {
     let mut cluster = lab(&[1], "");
     cluster.edit(&[

@@ -107,21 +107,64 @@ fn what_a_job_leaves_open_is_lowered_to_its_limits() {
 
 #[test]
 fn the_nodes_that_a_job_really_gets_are_checked() {
-    let mut cluster = lab(&[8, 2], "group_cpus=4");
-    let id = cluster.submit(JobSpec {
-        request: ResourceRequest {
-            hosts: Some("n0".into()),
-            ..exclusive().request
-        },
-        ..exclusive()
-    });
-    let of_root = cluster.submit_as(0, tasks(10));
+    let mut cluster = lab(&[2, 8], "group_cpus=9");
+    assert_eq!(cluster.start(tasks(2)), [0]);
+    let id = cluster.submit(exclusive());
+    let of_root = cluster.submit_as(0, tasks(8));
     assert!(
         cluster
             .restriction(id)
-            .ends_with("0 in use, and the job needs 8")
+            .ends_with("2 in use, and the job needs 8")
     );
     assert_eq!(cluster.pass(), [of_root]);
+}
+
+#[test]
+fn a_job_is_placed_within_its_limits_if_it_can_be() {
+    let range = || {
+        job(ResourceRequest {
+            max_nodes: Some(3),
+            ..request(Some(1), None, None)
+        })
+    };
+    let with_spares = JobSpec {
+        resilience: Resilience {
+            spare: Spare::Count(2),
+            ..Resilience::default()
+        },
+        ..tasks(1)
+    };
+    for (limit, spec, layout, spares) in [
+        ("node_cpus=3", tasks(6), vec![(0, 3), (1, 3)], 0),
+        ("job_cpus=4", exclusive(), vec![(1, 1)], 0),
+        ("job_cpu_minutes=60", range(), vec![(0, 1)], 0),
+        ("group_cpus=2", with_spares, vec![(0, 1)], 1),
+    ] {
+        let mut cluster = lab(&[8, 4, 4], limit);
+        cluster.submit(spec);
+        let placement = cluster.plan().remove(0);
+        let shares = placement
+            .layout
+            .shares()
+            .map(|share| (share.node.0, share.tasks));
+        assert_eq!(
+            (Vec::from_iter(shares), placement.spares.nodes().len()),
+            (layout, spares),
+            "{limit}"
+        );
+    }
+    let mut on_large_node = exclusive();
+    on_large_node.request.hosts = Some("n0".into());
+    assert!(
+        lab(&[8, 4], "job_cpus=4")
+            .refusal(on_large_node)
+            .ends_with("the job needs 8")
+    );
+    assert!(
+        lab(&[8, 4], "node_cpus=2")
+            .refusal(tasks(5))
+            .ends_with("(within the limits of the job's account and QOS)")
+    );
 }
 
 #[test]
