@@ -67,8 +67,9 @@ pub struct AgentOptions {
     pub config_reader: Option<ConfigReader>,
     /// Called once clients can connect.
     pub on_ready: Box<dyn FnOnce() + Send>,
-    /// The settings that the instance gets if this agent creates it.
-    pub settings: Settings,
+    /// Gives the settings that the instance gets if this agent creates it. It may start a thread, as it is
+    /// called only once the agent no longer changes its environment.
+    pub settings: Box<dyn FnOnce() -> Settings + Send>,
     /// Whether writes to the state directory are synced.
     pub durable: bool,
     /// The file to which the agent's standard error goes, if the agent is to limit its length.

@@ -1,5 +1,6 @@
 //! End-to-end tests of the real binary, one module for each topic.
 
+mod accounts;
 mod administration;
 mod bad_input;
 mod copied_state;

@@ -156,14 +156,8 @@ pub fn agent(mut args: AgentArgs, socket: Option<OsString>) -> Outcome {
     if let Some(launched) = &args.launched {
         name_jobs_inside(subinstance::id_prefix(&launched.given.allocation));
     }
-    let mut options = options(args, socket.map(PathBuf::from), config)?;
+    let options = options(args, socket.map(PathBuf::from), config)?;
     log_to_stderr()?;
-    // The ids matter only if this agent founds the instance, so their lack must not keep a node away.
-    if let Err(fault) = config::groups::resolve(&mut options.settings, GROUP_TIMEOUT) {
-        tracing::warn!(
-            "{fault}; if this agent founds the instance, the group has no members until `banyan config apply`"
-        );
-    }
     Ok(banyan_node::run_agent(options)?)
 }
 
@@ -196,6 +190,10 @@ fn options(args: AgentArgs, socket: Option<PathBuf>, mut config: Config) -> Outc
             tracing::warn!("cannot tell the service manager that the agent is ready: {error}");
         }
     });
+    let settings = Settings {
+        fanout: args.node.fanout.unwrap_or(config.settings.fanout),
+        ..config.settings
+    };
     Ok(AgentOptions {
         on_ready,
         config_reader: reader,
@@ -211,15 +209,22 @@ fn options(args: AgentArgs, socket: Option<PathBuf>, mut config: Config) -> Outc
         launcher_share,
         submit_hook: (config.submit_hook).map(|path| hook::submit_hook(path, config.hooks.timeout)),
         hooks: config.hooks,
-        settings: Settings {
-            fanout: args.node.fanout.unwrap_or(config.settings.fanout),
-            ..config.settings
-        },
+        settings: Box::new(|| with_group_ids(settings)),
         durable: !args.scratch,
         log_file: args.log_file,
         fresh: args.fresh,
         keeper_command: vec![own_binary()?.into(), "keeper".into()],
     })
+}
+
+/// The ids matter only if this agent founds the instance, so their lack must not keep a node away.
+fn with_group_ids(mut settings: Settings) -> Settings {
+    if let Err(fault) = config::groups::resolve(&mut settings, GROUP_TIMEOUT) {
+        tracing::warn!(
+            "{fault}; if this agent founds the instance, the group has no members until `banyan config apply`"
+        );
+    }
+    settings
 }
 
 /// Returns a function with which the running agent can read its configuration file again.

@@ -13,8 +13,8 @@ use clap::{Args, Parser, Subcommand};
 
 use crate::failure::{Failure, Outcome};
 use crate::{
-    admin, agent, config, cron, doctor, events, instance, job, kvs, nodes, queue, run, start, top,
-    topology,
+    accounts, admin, agent, config, cron, doctor, events, instance, job, kvs, nodes, queue, run,
+    start, top, topology,
 };
 
 /// A resource manager and parallel launcher in which no node is special
@@ -110,6 +110,12 @@ pub enum ClientCommand {
     Alloc(CommandLine<AllocArgs>),
     /// List the partitions and licences, or stop, start or drain the queue
     Queue(queue::QueueArgs),
+    /// List and change the accounts, with their members and limits
+    Account(accounts::AccountArgs),
+    /// List and change the qualities of service
+    Qos(accounts::QosArgs),
+    /// Show where accounts and users stand in fair share
+    Share(accounts::ShareArgs),
     /// Show your storage use and quotas; the administrator sees every user's
     Quota(JsonArgs),
     /// Submit jobs on a schedule

@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use crate::config::{self, Config};
 use crate::failure::{Failure, Outcome};
 use crate::table::{Cell, Table};
-use crate::{agent, console};
+use crate::{accounts, agent, console};
 
 /// How long this node's agent, and then the leader, may take to answer.
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -33,7 +33,14 @@ pub async fn doctor(client: Client, args: DoctorArgs) -> Outcome {
     let mut client = client.on_notice(|_| {});
     let findings = match timeout(RESPONSE_TIMEOUT, client.diagnose()).await {
         Ok(Ok(local)) if local.iter().any(|finding| finding.check == "quorum") => local,
-        Ok(Ok(local)) => add_instance_findings(&mut client, local).await,
+        Ok(Ok(local)) => {
+            let mut findings = add_instance_findings(&mut client, local).await;
+            // A finding without nodes says that the leader has not answered.
+            if !findings.iter().any(|finding| finding.nodes.is_empty()) {
+                findings.extend(account_findings(&mut client).await);
+            }
+            findings
+        }
         Ok(Err(error)) => diagnose_without_agent(error.to_string(), args.config),
         Err(_) => diagnose_without_agent(no_answer(), args.config),
     };
@@ -81,6 +88,16 @@ async fn add_instance_findings(client: &mut Client, mut local: Vec<Finding>) -> 
         Err(_) => local.push(unexamined(no_answer())),
     }
     local
+}
+
+async fn account_findings(client: &mut Client) -> Vec<Finding> {
+    let problem = match timeout(RESPONSE_TIMEOUT, accounts::findings(client)).await {
+        Ok(Ok(findings)) => return findings,
+        Ok(Err(failure)) => failure.message.unwrap_or_default(),
+        Err(_) => no_answer(),
+    };
+    let problem = format!("the accounts could not be examined: {problem}");
+    vec![Finding::new("accounts", "", problem)]
 }
 
 /// Checks the configuration and the key, either of which could keep an agent from starting.

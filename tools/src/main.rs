@@ -1,5 +1,6 @@
 //! The `banyan` command. It parses arguments and presents results; the agents do the work.
 
+mod accounts;
 mod admin;
 mod agent;
 mod calls;
@@ -139,6 +140,9 @@ async fn run_client_command(client: Client, command: ClientCommand) -> Outcome {
         ClientCommand::Alloc(args) => subinstance::alloc(client, args).await,
         ClientCommand::Submit(args) => job::submit(client, args).await,
         ClientCommand::Quota(args) => quota::quota(client, args).await,
+        ClientCommand::Account(args) => accounts::account(client, args).await,
+        ClientCommand::Qos(args) => accounts::qos(client, args).await,
+        ClientCommand::Share(args) => accounts::share(client, args).await,
         ClientCommand::Queue(args) => queue::queue(client, args).await,
         ClientCommand::Exec(args) => run::exec(client, args).await,
         ClientCommand::Nodes(args) => nodes::nodes(client, args).await,

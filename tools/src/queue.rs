@@ -1,18 +1,19 @@
 //! `queue`: lists the partitions and licences, and stops, starts or drains the queue.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use banyan_api::Client;
 use banyan_api::message::{Await, Change};
 use banyan_api::view::{LicenseInfo, PartitionInfo, QueueInfo};
-use banyan_sched::{Policy, QueueState, units};
+use banyan_sched::{PartitionAccounting, Policy, QueueState, units};
 use clap::builder::styling::AnsiColor;
 use clap::{Args, Subcommand};
 use serde::Serialize;
 
 use crate::cli::JsonArgs;
 use crate::failure::Outcome;
-use crate::table::{Cell, Table};
+use crate::table::{Cell, Table, abbreviate};
 use crate::{calls, console};
 
 /// How often `stop --wait` checks whether jobs are still running.
@@ -69,6 +70,33 @@ struct PartitionJson<'a> {
     priority: i32,
     pending: u64,
     running: u64,
+    qos: Option<&'a str>,
+    #[serde(flatten)]
+    access: BTreeMap<&'static str, Vec<&'a str>>,
+}
+
+/// The lists of who may use a partition, under their keys in the configuration.
+fn access_lists(rules: &PartitionAccounting) -> BTreeMap<&'static str, Vec<&str>> {
+    let lists = [
+        ("allow_accounts", &rules.accounts.allowed),
+        ("deny_accounts", &rules.accounts.denied),
+        ("allow_qos", &rules.job_qos.allowed),
+        ("deny_qos", &rules.job_qos.denied),
+    ];
+    let lists = lists.map(|(key, names)| (key, names.iter().map(String::as_str).collect()));
+    let groups = rules.groups.iter().map(|group| group.name.as_str());
+    BTreeMap::from_iter(
+        lists
+            .into_iter()
+            .chain([("allow_groups", groups.collect())]),
+    )
+}
+
+fn access_cell(rules: &PartitionAccounting) -> Cell {
+    let lists = access_lists(rules).into_iter();
+    let texts = lists.filter_map(|(key, names)| Some(format!("{key}={}", abbreviate(&names)?)));
+    let texts = Vec::from_iter(texts);
+    Cell::or_dash((!texts.is_empty()).then(|| texts.join("; ")))
 }
 
 /// Runs `banyan queue`.
@@ -119,6 +147,8 @@ fn print_json(queue: &QueueInfo) -> Outcome {
             priority: partition.priority,
             pending: partition.pending,
             running: partition.running,
+            qos: partition.accounting.qos.as_deref(),
+            access: access_lists(&partition.accounting),
         })
     });
     console::print_json(&QueueJson {
@@ -131,7 +161,7 @@ fn print_json(queue: &QueueInfo) -> Outcome {
 /// A table with one row for each partition.
 pub fn partitions(queue: &QueueInfo) -> Table {
     let mut table = Table::with_header(
-        "PARTITION STATE PENDING RUNNING DEFAULT_TIME MAX_TIME MAX_NODES PRIORITY NODES NODELIST",
+        "PARTITION STATE PENDING RUNNING DEFAULT_TIME MAX_TIME MAX_NODES PRIORITY QOS ACCESS NODES NODELIST",
     );
     for partition in &queue.partitions {
         let colour = match partition.state {
@@ -148,6 +178,8 @@ pub fn partitions(queue: &QueueInfo) -> Table {
             Cell::or_dash(partition.max_time.map(units::format_duration)),
             Cell::or_dash(partition.max_nodes),
             Cell::or_dash(Some(partition.priority).filter(|&priority| priority != 0)),
+            Cell::or_dash(partition.accounting.qos.as_ref()),
+            access_cell(&partition.accounting),
             Cell::new(partition.nodes),
             Cell::hosts(&partition.nodelist),
         ]);

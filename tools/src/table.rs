@@ -62,6 +62,17 @@ impl Cell {
     }
 }
 
+/// A list for a table's cell: its first few items, and how many more there are. `None` if it is empty.
+pub fn abbreviate(items: &[impl AsRef<str>]) -> Option<String> {
+    const SHOWN: usize = 4;
+    let first = Vec::from_iter(items.iter().take(SHOWN).map(AsRef::as_ref)).join(",");
+    match items.len() {
+        0 => None,
+        1..=SHOWN => Some(first),
+        count => Some(format!("{first} and {} more", count - SHOWN)),
+    }
+}
+
 /// Rows of cells, printed in aligned columns. The default table has no header.
 #[derive(Default)]
 pub struct Table {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use banyan_sched::{
-    Exit, FailureCause, Gres, JobId, JobSpec, JobState, Labels, Policy, PriorityFactors,
-    QueueState, ResourceRequest, StepLog, StepRecord, Timestamp, Usage,
+    Exit, FailureCause, Gres, JobId, JobSpec, JobState, Labels, PartitionAccounting, Policy,
+    PriorityFactors, QueueState, ResourceRequest, StepLog, StepRecord, Timestamp, Usage,
 };
 use banyan_store::Hash;
 pub use banyan_store::blob_store::Tally;
@@ -231,6 +231,9 @@ pub struct PartitionInfo {
     pub pending: u64,
     /// How many jobs are starting or running in this partition.
     pub running: u64,
+    /// Who may use the partition, and what its jobs cost.
+    #[serde(default, skip_serializing_if = "banyan_sched::is_default")]
+    pub accounting: PartitionAccounting,
 }
 
 /// One kind of licence.

@@ -79,6 +79,7 @@ async fn start(
     hardware: Hardware,
     topology: Topology,
 ) -> Result<(Setup, Drivers), Error> {
+    let settings = (options.settings)();
     let sigterm = signal(SignalKind::terminate()).map_err(Error::system("handle signals"))?;
     let sigint = signal(SignalKind::interrupt()).map_err(Error::system("handle signals"))?;
     check_state_dir(&options.state_dir)?;
@@ -143,7 +144,7 @@ async fn start(
         socket: socket.into_os_string().into_vec().into(),
         hooks: options.hooks,
         has_submit_hook: options.submit_hook.is_some(),
-        settings: options.settings,
+        settings,
         meta,
         log,
         rng_seed: getrandom::u64().map_err(Error::system("draw random numbers"))?,

@@ -241,6 +241,7 @@ impl State {
                 priority: partition.priority,
                 pending: load.pending.into(),
                 running: load.active.into(),
+                accounting: partition.accounting.clone(),
             }
         };
         let partitions = rules.partitions.iter().enumerate().map(partition_info);

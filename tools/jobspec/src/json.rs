@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use banyan_api::view::{JobChange, JobDetail, JobInfo};
-use banyan_sched::{Exit, FailureCause, JobId, JobKind, JobState, StepRecord, hostlist};
+use banyan_sched::{
+    Exit, FailureCause, JobId, JobKind, JobState, PriorityFactors, StepRecord, hostlist,
+};
 use bstr::BString;
 use serde::{Serialize, Serializer};
 use serde_json::Value;
@@ -109,6 +111,7 @@ pub struct DetailJson {
     begin: Option<f64>,
     throttle: Option<u32>,
     time_left: Option<f64>,
+    priority_factors: Option<PriorityFactors>,
     requeue: bool,
     output: Option<String>,
     error: Option<String>,
@@ -189,6 +192,7 @@ impl DetailJson {
             dependency: detail.dependency,
             begin: detail.begin.map(unix_seconds),
             throttle: detail.throttle,
+            priority_factors: detail.priority,
             requeue: spec.kind == JobKind::Background { requeue: true },
             output: spec.process.output.as_ref().map(BString::to_string),
             error: spec.process.error.as_ref().map(BString::to_string),

@@ -121,7 +121,7 @@ pub fn error_message(error: &clap::Error) -> String {
 }
 
 /// Returns the word in `known` with the smallest edit distance to `word`.
-pub(crate) fn closest_match<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> &'a str {
+pub fn closest_match<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> &'a str {
     // Computing the distance takes time in proportion to both lengths, so cut `word`. No known word is long.
     let word = format!("{word:.64}").to_lowercase();
     let distance = |known: &&str| strsim::damerau_levenshtein(&word, known);

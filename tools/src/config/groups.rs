@@ -24,7 +24,8 @@ pub fn parse(name: &str) -> Result<Group, String> {
 /// Fills in the missing gids, and waits at most `timeout` for all of them. The error is about the first group
 /// that is left without one.
 pub fn resolve(settings: &mut Settings, timeout: Duration) -> Result<(), String> {
-    let look_up = |name: &str| Ok(nix::unistd::Group::from_name(name)?.map(|it| it.gid.as_raw()));
+    let look_up =
+        |name: &str| Ok(nix::unistd::Group::from_name(name)?.map(|group| group.gid.as_raw()));
     resolve_with(settings, timeout, look_up)
 }
 

@@ -8,12 +8,14 @@ use banyan_api::message::{ErrorKind, JobFilter};
 use banyan_api::view::JobDetail;
 use banyan_jobspec::json::DetailJson;
 use banyan_jobspec::options::{Job, JobOption, OPTIONS, Show};
-use banyan_sched::{JobPath, JobSelector, Timestamp, units};
+use banyan_sched::{JobPath, JobSelector, PriorityFactors, Timestamp, units};
 use bstr::BString;
 use clap::Args;
+use serde::Serialize;
 use serde_json::Value;
 
 use super::{JobName, files, list, steps};
+use crate::accounts::{Tree, Verdict};
 use crate::console;
 use crate::failure::{Failure, Outcome};
 use crate::instances::Instances;
@@ -40,6 +42,14 @@ pub struct TimeleftArgs {
     pub job: Option<JobName>,
 }
 
+/// A job in `show --json`. Scripts rely on these keys: none may be renamed or removed.
+#[derive(Serialize)]
+struct ShownJob {
+    #[serde(flatten)]
+    job: DetailJson,
+    fair_share: Option<Verdict>,
+}
+
 /// Runs `banyan show`.
 pub async fn show(instances: &Instances, args: ShowArgs) -> Outcome {
     if args.script {
@@ -48,28 +58,36 @@ pub async fn show(instances: &Instances, args: ShowArgs) -> Outcome {
     let (mut documents, count) = (Vec::new(), std::cell::Cell::new(0));
     let mut is_list = args.job.selector().is_none();
     let enclosing = files::enclosing_identity(instances, &args.job.instance).await;
-    let mut add = |mut job: JobDetail| -> Outcome {
+    let mut add = |mut job: JobDetail, fair_share: Option<Verdict>| -> Outcome {
         files::expand_file_names(&mut job, enclosing.as_ref());
         count.set(count.get() + 1);
         if args.json {
-            documents.push(DetailJson::new(job)?);
+            let job = DetailJson::new(job)?;
+            documents.push(ShownJob { job, fair_share });
             return Ok(());
         }
         console::print(if count.get() > 1 { "\n" } else { "" })?;
-        print(&job)
+        print(&job, fair_share)
     };
     let mut names = vec![args.job.clone()];
     let mut recorded = instances.take_recorded(&mut names).await?;
     let show_each = async |mut client: Client, jobs: Vec<JobSelector>| {
+        let mut tree = None;
         for job in jobs {
             match client.job(job).await {
                 Err(error) if error.kind() == Some(ErrorKind::IsArray) => {
                     is_list = true;
                     for member in client.jobs(&JobFilter::named([job])).await? {
-                        add(client.job(member.id.into()).await?)?;
+                        let detail = client.job(member.id.into()).await?;
+                        let verdict = verdict_on(&detail, &mut client, &mut tree).await?;
+                        add(detail, verdict)?;
                     }
                 }
-                detail => add(detail?)?,
+                detail => {
+                    let detail = detail?;
+                    let verdict = verdict_on(&detail, &mut client, &mut tree).await?;
+                    add(detail, verdict)?;
+                }
             }
         }
         Ok(())
@@ -81,13 +99,30 @@ pub async fn show(instances: &Instances, args: ShowArgs) -> Outcome {
     // The members that were shown before their instance went away come first.
     for step in recorded.into_iter().skip(count.get()) {
         is_list |= args.job.includes(None) && args.job.id != step.detail.info.id;
-        step.describe(&mut add)?;
+        step.describe(&mut |job| add(job, None))?;
     }
     match &documents[..] {
         [] => Ok(()),
         [only] if !is_list => console::print_json(only),
         all => console::print_json(&all),
     }
+}
+
+/// For a waiting job that has an account: which level of the tree decides against it. The `tree` is listed
+/// when it is first needed.
+async fn verdict_on(
+    job: &JobDetail,
+    client: &mut Client,
+    tree: &mut Option<Tree>,
+) -> Outcome<Option<Verdict>> {
+    let Some(membership) = job.priority.and(job.spec.membership()) else {
+        return Ok(None);
+    };
+    let tree = match tree {
+        Some(tree) => tree,
+        None => tree.insert(Tree::fetch(client).await?),
+    };
+    Ok(Verdict::on(tree, membership.association))
 }
 
 async fn show_script(mut client: Client, jobs: Vec<JobSelector>) -> Outcome {
@@ -166,8 +201,23 @@ fn describe_origin(job: &JobDetail) -> Option<String> {
     Some(format!("job {} of a parent", JobPath::from(id)))
 }
 
+/// The terms of a priority in whole points, as in `age 3, fair share 5000, size 0`.
+fn describe_factors(factors: PriorityFactors) -> String {
+    let terms = [
+        ("age", factors.age),
+        ("fair share", factors.fair_share),
+        ("size", factors.size),
+        ("QOS", factors.qos),
+        ("partition", factors.partition),
+        ("nice", factors.nice),
+    ];
+    let boost = (factors.boost != 0.0).then_some(("boost", factors.boost));
+    let terms = terms.into_iter().chain(boost);
+    Vec::from_iter(terms.map(|(name, points)| format!("{name} {}", points as i64))).join(", ")
+}
+
 /// The rows that describe the job's identity, state, times and size.
-fn status_rows(job: &JobDetail) -> Vec<(&'static str, Option<Cell>)> {
+fn status_rows(job: &JobDetail, fair_share: Option<Verdict>) -> Vec<(&'static str, Option<Cell>)> {
     let info = &job.info;
     let time = |time: Option<_>| time.map(console::local_time_seconds).map(Cell::new);
     let duration = |duration: Option<_>| duration.map(units::format_duration).map(Cell::new);
@@ -188,6 +238,8 @@ fn status_rows(job: &JobDetail) -> Vec<(&'static str, Option<Cell>)> {
         ("Cause", info.cause.map(console::json_name).map(Cell::new)),
         ("Exit", info.exit.map(list::describe_exit).map(Cell::new)),
         ("Priority", info.priority.map(Cell::new)),
+        ("Factors", job.priority.map(describe_factors).map(Cell::new)),
+        ("Fair share", fair_share.map(Cell::new)),
         ("Dependency", job.dependency.as_ref().map(Cell::new)),
         ("Begin", time(job.begin)),
         ("Estimated start", time(info.estimated_start)),
@@ -220,12 +272,12 @@ fn option_row(option: &JobOption, job: &Job) -> Option<(&'static str, Option<Cel
     Some((title, Some(Cell::new(text))))
 }
 
-fn print(job: &JobDetail) -> Outcome {
+fn print(job: &JobDetail, fair_share: Option<Verdict>) -> Outcome {
     let (spec, process) = (&job.spec, &job.spec.process);
     let command: Vec<_> = process.command.iter().map(quote).collect();
     // The agent leaves out the command of another user's job.
     let is_shown = !command.is_empty();
-    let mut fields = status_rows(job);
+    let mut fields = status_rows(job, fair_share);
     let submitted = Job {
         spec: spec.clone(),
         ..Job::default()

@@ -11,6 +11,8 @@ use crate::message::MAX_CALL_BYTES;
 
 /// A call takes no further edit once it has this many bytes.
 const PART_BYTES: usize = MAX_CALL_BYTES * 7 / 8;
+/// The root account and its member root have the ids below this.
+const FIRST_ADDED_ID: u64 = 2;
 
 impl Client {
     /// All accounts and members, in the order of the tree: each account, then its members, and then the
@@ -39,6 +41,15 @@ impl Client {
             ordered.push(item);
         }
         Ok(ordered)
+    }
+
+    /// Whether an account or a member has been added, so that jobs need an account and limits hold.
+    pub async fn has_accounts(&mut self) -> Result<bool, Error> {
+        Ok(!self
+            .associations_page(FIRST_ADDED_ID)
+            .await?
+            .items
+            .is_empty())
     }
 
     /// All QOS, in the order in which they were added.
