@@ -17,6 +17,7 @@ pub mod report;
 pub mod settings;
 pub mod stream;
 pub mod ticket;
+pub mod usage;
 pub mod view;
 
 pub use banyan_store as store;

@@ -25,6 +25,7 @@ use crate::report::{JobReport, Parts};
 use crate::settings::Settings;
 use crate::stream::StreamMessage;
 use crate::ticket::Ticket;
+use crate::usage::{UsageCursor, UsagePage, UsageRequest};
 use crate::view::{
     AllocationInfo, EndedJobs, JobChanges, JobDetail, JobInfo, MaintenanceReport, NodeInfo,
     OutputPage, QueueInfo, RecoveryInfo, ServiceInfo, Traffic, TreeEdge,
@@ -190,6 +191,7 @@ impl Request {
                 | Query::Reports { .. }
                 | Query::Script(_)
                 | Query::Associations { .. }
+                | Query::Usage { .. }
                 | Query::Qos { .. } => ClusterVersion::V2,
                 Query::Position
                 | Query::Nodes { .. }
@@ -370,6 +372,11 @@ pub enum Query {
     Quotas,
     /// [`Response::Associations`], by id.
     Associations { from: u64 },
+    /// [`Response::Usage`]. For the next page, set `from` to [`UsagePage::next`].
+    Usage {
+        request: UsageRequest,
+        from: UsageCursor,
+    },
     /// [`Response::Qos`], by id.
     Qos { from: u64 },
     /// [`Response::Queue`].
@@ -600,6 +607,8 @@ pub enum Response {
     Settings(Box<Settings>),
     /// A page of accounts and members.
     Associations(Page<AssociationInfo>),
+    /// A page of a report of usage.
+    Usage(UsagePage),
     /// A page of QOS.
     Qos(Page<QosInfo>),
     /// `None` if the edits have been applied, or else why none of them has.

@@ -72,6 +72,7 @@ pub fn named_blobs(request: &Request, response: &Response, is_list: bool) -> Vec
         | Response::Script(_)
         | Response::Associations(_)
         | Response::Qos(_)
+        | Response::Usage(_)
         | Response::AccountsEdited(_)
         | Response::Job(_)
         | Response::Ended(_)

@@ -1,7 +1,7 @@
 //! Times the listing of one user's day in a history of 2 million jobs, and measures the history's memory.
 //!
 //! ```text
-//! cargo bench -p banyan-state [-- JOBS]
+//! cargo bench -p banyan-state --bench history [-- JOBS]
 //! ```
 //!
 //! The jobs of 10,000 users are interleaved at random over 399 days, and end in another order than that of

@@ -79,6 +79,7 @@ pub fn required_permission(request: &Request) -> Permission<'_> {
             | Query::Settings
             | Query::Associations { .. }
             | Query::Qos { .. }
+            | Query::Usage { .. }
             | Query::Queue => Anyone,
         },
         Request::Await(wait) => match wait {
@@ -332,6 +333,7 @@ pub fn redact(caller: &Caller, response: &mut Response) {
         | Response::Script(_)
         | Response::Associations(_)
         | Response::Qos(_)
+        | Response::Usage(_)
         | Response::AccountsEdited(_)
         | Response::Job(_)
         | Response::Ended(_)

@@ -12,6 +12,10 @@ pub struct Drain {
     /// What ends the drain, besides an operator.
     #[serde(default)]
     pub until: DrainUntil,
+    /// Whether a fault caused the drain, so that the node's time counts as down and not as maintenance. It is
+    /// set from cluster version 2 on.
+    #[serde(default, skip_serializing_if = "banyan_sched::is_default")]
+    pub is_fault: bool,
 }
 
 /// What ends a [`Drain`]. An operator's `undrain` always does.
@@ -31,6 +35,7 @@ impl Drain {
         Self {
             reason: Some(reason),
             until,
+            is_fault: false,
         }
     }
 }

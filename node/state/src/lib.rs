@@ -41,6 +41,7 @@ mod report;
 mod state;
 mod storage;
 mod stored_change;
+mod usage;
 mod vectors;
 mod views;
 
@@ -62,4 +63,5 @@ pub use nodes::{HealthReports, JoinCheck, NodeRecord, NodeTable, NodeUp};
 pub use reboots::{Reboot, RebootStep};
 pub use state::{State, StateEffect};
 pub use storage::StorageStatus;
+pub use usage::{MachineLevels, UsageArchive};
 pub use views::TreeParents;

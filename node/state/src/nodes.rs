@@ -140,6 +140,11 @@ impl NodeTable {
         Some((self.member_list.get(node)?, self.records.get(&node)?))
     }
 
+    /// Every node with its record.
+    pub(crate) fn records(&self) -> impl Iterator<Item = (NodeId, &NodeRecord)> {
+        self.records.iter().map(|(&node, record)| (node, record))
+    }
+
     /// The keeper that the node had when it was last marked up.
     pub(crate) fn keeper(&self, node: NodeId) -> Option<KeeperId> {
         self.get(node)?.1.keeper

@@ -22,6 +22,7 @@ use crate::invariant::ensure;
 use crate::job_events::JobEventStream;
 use crate::links::Federation;
 use crate::output::StoredOutputs;
+use crate::usage::UsageArchive;
 use crate::{ClusterEventLog, Council, Crontab, History, NodeTable, Reboot, StorageStatus};
 
 /// A consequence of an applied entry, which the leader uses to update its soft state and to send messages.
@@ -81,6 +82,8 @@ pub struct State {
     pub(crate) storage: StorageStatus,
     #[serde(default, skip_serializing_if = "PartialEdits::is_empty")]
     pub(crate) partial_edits: PartialEdits,
+    #[serde(default, skip_serializing_if = "UsageArchive::is_empty")]
+    pub(crate) usage: UsageArchive,
     pub(crate) answers: AnswerCache,
     /// The effects so far of the entry that is being applied.
     #[serde(skip)]
@@ -189,6 +192,7 @@ impl StateImage for State {
             .chain(self.federation.blobs())
             .chain(self.crontab.blobs())
             .chain(self.output.blobs())
+            .chain(self.usage.blobs())
             .chain(records)
             .collect()
     }
@@ -246,6 +250,7 @@ impl State {
         self.federation.check_invariants()?;
         self.event_log.check_invariants()?;
         self.crontab.check_invariants()?;
+        self.usage.check_invariants()?;
         self.answers.check_invariants()?;
         ensure(
             self.nodes.nodes_of_peers(self.council.voters()) == *self.nodes.voters(),

@@ -165,6 +165,9 @@ impl State {
                     qos.description.len() + qos.limits.iter().len() * LIMIT_BYTES
                 }))
             }
+            Query::Usage { request, from } => {
+                Response::Usage(self.usage_page(request, from, view_context.now, fetch)?)
+            }
             Query::Queue => Response::Queue(Box::new(self.queue_info())),
             Query::Jobs { filter, from } => {
                 Response::Jobs(self.list_jobs(filter, *from, view_context, fetch)?)

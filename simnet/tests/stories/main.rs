@@ -21,6 +21,7 @@ mod storage;
 mod store;
 mod tree;
 mod upgrades;
+mod usage;
 mod users;
 mod writers;
 

@@ -10,6 +10,7 @@ use banyan_api::message::{
     Await, Change, ErrorKind, MaintenanceKind, Query, Read, Request, ShutdownMode,
 };
 use banyan_api::store::{Hash, Op, PinId, PinTarget, Scope, Txn, Update};
+use banyan_api::usage::{Hours, UsageRequest, UsageSubject};
 use banyan_sched::{
     AccountEdit, CronSchedule, IfExists, JobId, JobKind, JobSpec, JobUpdate, LinkId, QueueState,
     Role, Sharing, Submission,
@@ -131,6 +132,7 @@ fn table() -> Vec<Row> {
         Query::Jobs { filter: Box::default(), from: 0 }, Query::Job(RUNNING.into()), Query::Allocation { job: RUNNING, node: "n0".into() },
         Query::Crontab { from: 0 }, Query::Trial(Box::new(job(|_| {}))), Query::Get("key".into()), Query::Version(None), Query::Quotas,
         Query::Reports { filter: Box::default(), parts: Default::default(), from: 0 }, Query::Associations { from: 0 }, Query::Qos { from: 0 },
+        Query::Usage { request: UsageRequest { period: Hours::ALL, subject: UsageSubject::Machine }, from: Default::default() },
     ];
     let root = Hash::of(b"nothing");
     let reads = [Read::Cached("key".into()), Read::List { root, revision: 0, prefix: String::new(), after: String::new() }, Read::Traffic];

@@ -78,6 +78,7 @@ pub fn contents_of(request: &mut Request) -> Contents<'_> {
             | Query::Quotas
             | Query::Associations { .. }
             | Query::Qos { .. }
+            | Query::Usage { .. }
             | Query::Queue
             | Query::Job(_)
             | Query::Version(_) => Contents::Nothing,

@@ -108,6 +108,7 @@ impl KeyNamespace {
                 | Script(_)
                 | Associations(_)
                 | Qos(_)
+                | Usage(_)
                 | AccountsEdited(_)
                 | Job(_)
                 | Ended(_)

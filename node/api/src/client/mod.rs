@@ -9,6 +9,7 @@ mod listing;
 mod observe;
 mod reconnector;
 mod requests;
+mod usage;
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;

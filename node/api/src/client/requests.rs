@@ -23,6 +23,7 @@ use crate::operations::{ClusterEventInfo, Finding};
 use crate::quota::UserQuota;
 use crate::report::{JobReport, Parts};
 use crate::settings::Settings;
+use crate::usage::{UsageCursor, UsagePage, UsageRequest};
 use crate::view::{
     AllocationInfo, EndedJobs, JobChanges, JobDetail, JobInfo, MaintenanceReport, NodeInfo,
     OutputPage, QueueInfo, RecoveryInfo, ServiceInfo, Traffic, TreeEdge,
@@ -136,6 +137,10 @@ typed_requests! {
     pub(super) fn qos_page(from: u64) -> Page<QosInfo> {
         Request::Query(Query::Qos { from });
         Response::Qos(page) => page
+    }
+    pub(super) fn usage_page(request: UsageRequest, from: UsageCursor) -> UsagePage {
+        Request::Query(Query::Usage { request, from });
+        Response::Usage(page) => page
     }
     pub(super) fn change_accounts(change: AccountChange) -> Option<EditRefusal> {
         Request::Change(Change::EditAccounts(change));

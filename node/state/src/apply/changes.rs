@@ -71,6 +71,7 @@ impl State {
                 let drain = Drain {
                     reason: reason.map(NodeReason::Text),
                     until: DrainUntil::Undrained,
+                    is_fault: false,
                 };
                 self.set_drain(&self.nodes.find_all(&hosts)?, Some(drain), cause);
             }

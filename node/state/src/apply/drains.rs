@@ -2,6 +2,7 @@
 //! by itself.
 
 use banyan_base::{NodeId, NodeSet};
+use banyan_sched::ClusterVersion;
 
 use crate::{Drain, DrainUntil, NodeFact, NodeReason, State};
 
@@ -23,9 +24,13 @@ impl State {
         }
     }
 
-    /// Drains the nodes, with the same reason in the drain and in the event log.
+    /// Drains the nodes because of a fault, with the same reason in the drain and in the event log.
     pub(super) fn drain(&mut self, nodes: &NodeSet, reason: NodeReason, until: DrainUntil) {
-        self.set_drain(nodes, Some(Drain::new(reason.clone(), until)), reason);
+        let drain = Drain {
+            is_fault: self.version() >= ClusterVersion::V2,
+            ..Drain::new(reason.clone(), until)
+        };
+        self.set_drain(nodes, Some(drain), reason);
     }
 
     /// Drains a node until an operator undrains it. If it is drained like that already, the old reason stays.

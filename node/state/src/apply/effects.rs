@@ -1,7 +1,7 @@
 //! The last step of applying any entry: passing on the messages and effects that the job table has queued.
 
 use banyan_api::view::JobChange;
-use banyan_sched::{AttemptId, Effect as JobEffect, JobSpec, Phase, Transition};
+use banyan_sched::{AttemptId, ClusterVersion, Effect as JobEffect, JobSpec, Phase, Transition};
 
 use crate::{State, StateEffect};
 
@@ -30,6 +30,9 @@ impl State {
             self.effects.push(StateEffect::Job(effect));
         }
         for charge in self.jobs.take_charges() {
+            if self.version() >= ClusterVersion::V2 {
+                (self.usage).charge(&charge, self.stamp.uptime, &mut self.new_blobs);
+            }
             self.effects.push(StateEffect::Charged(Box::new(charge)));
         }
         for transition in transitions {

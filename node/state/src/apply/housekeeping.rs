@@ -37,6 +37,7 @@ impl State {
                 .jobs
                 .needs_priority_update(&self.settings.rules, stamp.uptime)
             || self.partial_edits.is_abandoned(stamp.uptime)
+            || self.is_sample_overdue(stamp)
             || self.archive_request(stamp).is_some()
             || (oldest.iter()).any(|&(since, age)| has_expired(since, age, stamp))
     }

@@ -38,6 +38,7 @@ impl State {
     /// again, as other entries may have been applied in between.
     pub fn apply(&mut self, index: u64, entry: Entry) -> Vec<StateEffect> {
         (self.index, self.stamp) = (index, entry.stamp);
+        self.sample_machine();
         match entry.command {
             Command::Found {
                 instance,
@@ -220,6 +221,7 @@ impl State {
     fn upgrade(&mut self, version: ClusterVersion) {
         if version > self.version() {
             self.jobs.upgrade(version);
+            self.sample_machine();
             let voters = self.nodes.voters().clone();
             self.record_fact("upgrade", &voters, NodeFact::Upgraded(version));
             self.send_ancestors();

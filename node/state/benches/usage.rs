@@ -1,0 +1,196 @@
+//! Times one month's reports among 2 million ended jobs, and measures the memory that their usage takes.
+//!
+//! ```text
+//! cargo bench -p banyan-state --bench usage [-- JOBS [DAYS]]
+//! ```
+//!
+//! The jobs of 10,000 users in 1,000 accounts end evenly over DAYS days, and last from 10 s to a day. A report's
+//! time includes the leader's pages, their encoding and the client's sum, but no disk and no network.
+//!
+//! The exit status is 1 if a report exceeds `REPORT_TARGET`, or the memory of ten years exceeds `MEMORY_TARGET`.
+
+use std::collections::BTreeMap;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use banyan_api::usage::{
+    Grouping, Hours, UsageCursor, UsagePage, UsageRequest, UsageSubject, UsageTable,
+};
+use banyan_base::cbor;
+use banyan_sched::ResourceKind::{self, Cpus};
+use banyan_sched::{Charge, ChargePlace, JobId, JobSpec, ResourceAmounts, Stamp, Timestamp};
+use banyan_state::{MachineLevels, UsageArchive};
+use banyan_store::{Blob, Hash, Lookup};
+use fastrand::Rng;
+
+const JOBS: u32 = 2_000_000;
+const DAYS: u32 = 400;
+const USERS: u32 = 10_000;
+const ACCOUNTS: u32 = 1000;
+const DAY: Duration = Duration::from_secs(86_400);
+/// The start of an hour.
+const FOUNDED: Timestamp = Timestamp(1_767_225_600_000_000);
+const REPORT_TARGET: Duration = Duration::from_secs(1);
+const MEMORY_TARGET: u64 = 25 << 20;
+
+fn levels() -> MachineLevels {
+    MachineLevels {
+        capacity: ResourceAmounts::from_fn(|_| 1 << 32),
+        reserved: ResourceAmounts::from_fn(|_| 1 << 10),
+        ..MachineLevels::default()
+    }
+}
+
+/// The charge for a random job that ends `now`.
+fn random_charge(rng: &mut Rng, now: Stamp) -> Charge {
+    let (uid, size) = (rng.u32(..USERS), [1, 1, 4, 16, 48, 128][rng.usize(..6)]);
+    let duration = Duration::from_secs_f64(10.0 * 8640_f64.powf(rng.f64())).min(now.uptime);
+    let mut spec = JobSpec::default();
+    spec.labels.account = Some(format!("account{}", uid % ACCOUNTS));
+    spec.labels.qos = Some("normal".into());
+    spec.labels.wckey = Some(format!("project{}", rng.u8(..3)));
+    Charge {
+        job: JobId(1),
+        spec: Arc::new(spec),
+        uid,
+        user: format!("user{uid}"),
+        partition: "compute".into(),
+        began: now.wall.before(duration),
+        duration,
+        held: ResourceAmounts::from_fn(|kind| match kind {
+            ResourceKind::Jobs | ResourceKind::Nodes => 1,
+            ResourceKind::Memory => 4096 * size,
+            ResourceKind::Gpus => size / 16,
+            Cpus | ResourceKind::Billing => size * kind.scale(),
+        }),
+        job_cpus: size,
+        place: ChargePlace::Own,
+    }
+}
+
+#[derive(Default)]
+struct Instance {
+    archive: UsageArchive,
+    blobs: BTreeMap<Hash, Blob>,
+    now: Stamp,
+}
+
+impl Instance {
+    /// Ends `jobs` jobs in `days` days. Returns the CPU-milliseconds that they have in `month`.
+    fn fill(&mut self, jobs: u32, days: u32, month: Hours) -> u128 {
+        let (mut rng, mut blobs, mut expected) = (Rng::with_seed(1), Vec::new(), 0);
+        let [since, until] = [month.first, month.end].map(|hour| Hours::start_of(hour).0 / 1000);
+        for count in 0..jobs {
+            let uptime = days * DAY / jobs * count;
+            let wall = FOUNDED.after(uptime);
+            self.now = Stamp { wall, uptime };
+            self.archive.sample(self.now, levels(), &mut blobs);
+            let charge = random_charge(&mut rng, self.now);
+            self.archive.charge(&charge, uptime, &mut blobs);
+            let start = charge.began.0 / 1000;
+            let inside = (start + charge.duration.as_millis() as i64).min(until) - start.max(since);
+            expected += inside.max(0) as u128 * u128::from(charge.job_cpus);
+        }
+        self.blobs = BTreeMap::from_iter(blobs.into_iter().map(|blob| (blob.hash(), blob)));
+        expected
+    }
+
+    /// Asks for all pages as a client does, and returns the report's CPU-milliseconds.
+    fn report(&self, request: UsageRequest) -> u128 {
+        let (mut table, mut next) = (UsageTable::default(), Some(UsageCursor::default()));
+        while let Some(from) = next {
+            let fetch = &mut |hash| Lookup::Ready(self.blobs[&hash].bytes().clone());
+            let running = std::iter::empty();
+            let page = (self.archive).page(&request, &from, self.now, running, levels, fetch);
+            let page: UsagePage = cbor::decode(&cbor::encode(&page.unwrap())).unwrap();
+            table.add_encoded(&page.table).unwrap();
+            next = page.next;
+        }
+        match request.subject {
+            UsageSubject::Machine => table.machine_time().allocated[Cpus],
+            UsageSubject::Jobs(_) => (table.job_usage().iter()).map(|row| row.1.time[Cpus]).sum(),
+        }
+    }
+}
+
+fn resident_bytes() -> u64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let mut values = status
+        .lines()
+        .filter_map(|line| line.strip_prefix("RssAnon:"));
+    let kib = values.next().unwrap().trim().trim_end_matches(" kB");
+    kib.parse::<u64>().unwrap() << 10
+}
+
+/// The memory of a copy of the archive. The first copies use up what the allocator holds free.
+fn archive_memory(archive: &UsageArchive) -> u64 {
+    const MEASURED_COPIES: u64 = 4;
+    let (encoded, before) = (cbor::encode(archive), resident_bytes());
+    let mut copies = Vec::<UsageArchive>::new();
+    while resident_bytes() <= before {
+        copies.push(cbor::decode(&encoded).unwrap());
+    }
+    let start = resident_bytes();
+    copies.extend((0..MEASURED_COPIES).map(|_| cbor::decode::<UsageArchive>(&encoded).unwrap()));
+    (resident_bytes() - start) / MEASURED_COPIES
+}
+
+fn main() -> ExitCode {
+    let mut numbers = std::env::args().filter_map(|word| word.parse().ok());
+    let (jobs, days) = (
+        numbers.next().unwrap_or(JOBS),
+        numbers.next().unwrap_or(DAYS),
+    );
+    let first = Hours::containing(FOUNDED) + 24 * (days.saturating_sub(31) / 2);
+    let end = first + 24 * 31;
+    let (mut instance, period, began) = (Instance::default(), Hours { first, end }, Instant::now());
+    let expected = instance.fill(jobs, days, period);
+    let mebibytes = |bytes: u64| bytes as f64 / f64::from(1 << 20);
+    let blob_count = instance.blobs.len() as u64;
+    let disk = instance
+        .blobs
+        .values()
+        .map(|blob| blob.bytes().len() as u64);
+    println!(
+        "{jobs} jobs have ended in {days} days, at {:.1?} each: {blob_count} blobs of {:.1} MiB",
+        began.elapsed() / jobs,
+        mebibytes(disk.sum())
+    );
+
+    // Only the list of blobs grows with time. Its entries count twice, for the list's own overhead.
+    let memory = archive_memory(&instance.archive);
+    let later_blobs = blob_count * 3650_u64.saturating_sub(days.into()) / u64::from(days);
+    let ten_years = memory + later_blobs * 2 * size_of::<(Hash, Hours)>() as u64;
+    println!(
+        "usage takes {:.1} MiB of memory, and at this rate {:.1} MiB after ten years",
+        mebibytes(memory),
+        mebibytes(ten_years)
+    );
+
+    let by = |user, size| {
+        UsageSubject::Jobs(Grouping {
+            account: true,
+            user,
+            size,
+            ..Grouping::default()
+        })
+    };
+    let mut slowest = Duration::ZERO;
+    for (name, subject) in [
+        ("by user and account", by(true, false)),
+        ("by account and size", by(false, true)),
+        ("of the machine", UsageSubject::Machine),
+    ] {
+        let began = Instant::now();
+        assert_eq!(instance.report(UsageRequest { period, subject }), expected);
+        println!("a month {name}: {:.1?}", began.elapsed());
+        slowest = slowest.max(began.elapsed());
+    }
+    if slowest > REPORT_TARGET || ten_years > MEMORY_TARGET {
+        let target = MEMORY_TARGET >> 20;
+        println!("missed: a month within {REPORT_TARGET:?}, or ten years within {target} MiB");
+        return ExitCode::FAILURE;
+    }
+    ExitCode::SUCCESS
+}
