@@ -14,7 +14,7 @@ use clap::{Args, Parser, Subcommand};
 use crate::failure::{Failure, Outcome};
 use crate::{
     accounts, admin, agent, config, cron, doctor, events, instance, job, kvs, nodes, queue, run,
-    start, top, topology,
+    start, top, topology, usage,
 };
 
 /// A resource manager and parallel launcher in which no node is special
@@ -118,6 +118,8 @@ pub enum ClientCommand {
     Share(accounts::ShareArgs),
     /// Show your storage use and quotas; the administrator sees every user's
     Quota(JsonArgs),
+    /// Report what jobs have used in a period, or how the nodes' time was spent
+    Usage(usage::UsageArgs),
     /// Submit jobs on a schedule
     Cron(cron::CronArgs),
     /// Run a command once on each node, outside the queue

@@ -31,6 +31,7 @@ mod sys;
 mod table;
 mod top;
 mod topology;
+mod usage;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -143,6 +144,7 @@ async fn run_client_command(client: Client, command: ClientCommand) -> Outcome {
         ClientCommand::Account(args) => accounts::account(client, args).await,
         ClientCommand::Qos(args) => accounts::qos(client, args).await,
         ClientCommand::Share(args) => accounts::share(client, args).await,
+        ClientCommand::Usage(args) => usage::usage(client, args).await,
         ClientCommand::Queue(args) => queue::queue(client, args).await,
         ClientCommand::Exec(args) => run::exec(client, args).await,
         ClientCommand::Nodes(args) => nodes::nodes(client, args).await,

@@ -16,7 +16,7 @@ fn link_writes_every_command_and_replaces_no_other_program() {
     (0..2).for_each(|_| _ = sandbox.run("slurm link new/links").ok());
     assert_eq!(
         sandbox.shell("ls new/links | xargs").ok(),
-        "sacct salloc sattach sbatch sbcast scancel scontrol seff sinfo squeue srun sstat\n"
+        "sacct salloc sattach sbatch sbcast scancel scontrol seff sinfo squeue sreport srun sstat\n"
     );
     assert!(
         sandbox

@@ -5,6 +5,7 @@ mod differential;
 mod ids;
 mod inside_jobs;
 mod tools;
+mod usage;
 
 use std::sync::LazyLock;
 use std::time::UNIX_EPOCH;

@@ -39,6 +39,7 @@ const COMMANDS: &[(&str, Main)] = &[
     ("seff", queries::seff),
     ("sinfo", queries::sinfo),
     ("squeue", queries::squeue),
+    ("sreport", queries::sreport),
     ("sstat", queries::sstat),
 ];
 
