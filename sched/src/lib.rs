@@ -70,7 +70,7 @@ pub use accounting_rules::{AccessList, BillingWeights, Group, PartitionAccountin
 pub use accounts::{
     AccountEdit, Accounts, AssociationInfo, DEFAULT_QOS, EditRefusal, Editor, FairShare, IfExists,
     LimitUse, LoadInfo, MAX_ASSOCIATIONS, MemberName, QosChange, QosExemptions, QosInfo, QosUpdate,
-    ROOT_ACCOUNT, Restriction, Shares, TermsUpdate, UsageOwner, UserDefaults,
+    ROOT_ACCOUNT, Restriction, Rivalry, ShareTree, Shares, TermsUpdate, UsageOwner, UserDefaults,
 };
 pub use admission::Admission;
 pub use amounts::{JobSize, PerResource, ResourceAmounts, ResourceKind, UsageFactor};

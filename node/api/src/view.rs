@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use banyan_sched::{
     Exit, FailureCause, Gres, JobId, JobSpec, JobState, Labels, PartitionAccounting, Policy,
-    PriorityFactors, QueueState, ResourceRequest, StepLog, StepRecord, Timestamp, Usage,
+    PriorityFactors, QueueState, ResourceRequest, Rivalry, StepLog, StepRecord, Timestamp, Usage,
 };
 use banyan_store::Hash;
 pub use banyan_store::blob_store::Tally;
@@ -363,6 +363,9 @@ pub struct JobDetail {
     /// For a job that waits: the terms of [`JobInfo::priority`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub priority: Option<PriorityFactors>,
+    /// For a job that waits and has an account: which level of the tree decides against it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rivalry: Option<Box<Rivalry>>,
 }
 
 /// Something that happened to a job.

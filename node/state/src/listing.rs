@@ -292,7 +292,11 @@ impl State {
         let in_table = self.jobs.get(id);
         let mut describer = JobDescriber::new(self, view_context);
         let info = describer.describe_job(id, &job, &record.spec, &user);
+        let membership = info.priority.and(record.spec.membership());
+        let now = view_context.now.uptime;
+        let rivalry = membership.and_then(|own| self.jobs.rivalry(own.association, now));
         Ok(JobDetail {
+            rivalry: rivalry.map(Box::new),
             priority: describer.priority_factors(&info),
             info,
             uid: user.uid,

@@ -12,6 +12,7 @@ mod loads;
 mod model;
 mod report;
 mod rights;
+mod rivalry;
 mod spending;
 
 pub(crate) use self::editing::EditContext;
@@ -28,3 +29,4 @@ pub use self::model::{
 };
 pub(crate) use self::model::{Consumer, Holder};
 pub use self::report::{AssociationInfo, LimitUse, LoadInfo, QosInfo};
+pub use self::rivalry::{Rivalry, ShareTree};

@@ -15,7 +15,8 @@ use crate::consistency::check_same;
 use crate::definition::ClassifiedSpec;
 use crate::{
     AccountEdit, Accounts, Admission, AssociationId, AssociationInfo, EditRefusal, Editor, JobId,
-    JobSpec, Measure, Node, Phase, QosId, QosInfo, ResourceKind, Rules, TimeLimit,
+    JobSpec, Measure, Node, Phase, QosId, QosInfo, ResourceKind, Rivalry, Rules, ShareTree,
+    TimeLimit,
 };
 
 /// The loads, and what each active job counts for in them.
@@ -40,6 +41,11 @@ impl JobTable {
         now: Duration,
     ) -> impl Iterator<Item = AssociationInfo> {
         self.limit_checker(&self.loads.sums, now).associations(from)
+    }
+
+    /// Which level of the tree decides against a member in fair share, if there is such a member.
+    pub fn rivalry(&self, member: AssociationId, now: Duration) -> Option<Rivalry> {
+        self.limit_checker(&self.loads.sums, now).rivalry(member)
     }
 
     /// The QOS from the id `from` on, with their use at the uptime `now`.

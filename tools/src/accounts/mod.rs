@@ -19,7 +19,6 @@ pub use self::command::{AccountArgs, account};
 pub use self::findings::findings;
 pub use self::qos::{QosArgs, qos};
 pub use self::share::{ShareArgs, share};
-pub use self::tree::Tree;
 pub use self::verdict::Verdict;
 use crate::failure::{Failure, Outcome};
 use crate::table::Table;

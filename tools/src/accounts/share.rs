@@ -1,7 +1,7 @@
 //! `share`: where accounts and members stand in fair share.
 
 use banyan_api::Client;
-use banyan_sched::AssociationInfo;
+use banyan_sched::{AssociationInfo, ShareTree};
 use clap::Args;
 use serde::Serialize;
 use serde_json::Value;
@@ -58,19 +58,16 @@ pub async fn share(mut client: Client, ShareArgs { selection, format }: ShareArg
     if format.is_table() && !selection.shows_members() {
         rows.retain(|row| row.user.is_none() || explained.iter().any(|own| own.id == row.id));
     }
+    let verdict_on = |member: &AssociationInfo| tree.rivalry(member.id).as_ref().map(Verdict::new);
     let documents = rows.iter().map(|row| {
         let is_explained = selection.user.is_some() && row.user.is_some();
-        json(
-            &tree,
-            row,
-            is_explained.then(|| Verdict::on(&tree, row.id)).flatten(),
-        )
+        json(&tree, row, is_explained.then(|| verdict_on(row)).flatten())
     });
     format.print(COLUMNS, documents, || table(&tree, &rows))?;
     if !format.is_table() || explained.is_empty() {
         return Ok(());
     }
-    let verdicts = (explained.iter()).filter_map(|member| Verdict::on(&tree, member.id));
+    let verdicts = (explained.iter()).filter_map(|member| verdict_on(member));
     let lines = verdicts.map(|verdict| console::escape(&verdict.to_string()) + "\n");
     let mut lines = Vec::from_iter(lines);
     lines.dedup();

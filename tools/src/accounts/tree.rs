@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use banyan_api::Client;
-use banyan_sched::{AssociationId, AssociationInfo, LoadInfo, ResourceKind, Shares};
+use banyan_sched::{AssociationId, AssociationInfo, LoadInfo, ResourceKind, ShareTree, Shares};
 use clap::Args;
 use nix::unistd::{User, geteuid};
 use serde_json::Value;
@@ -14,7 +14,7 @@ use crate::table::Cell;
 
 // Chooses a part of the tree. Clap would take a doc comment for help text.
 #[derive(Args, Default, PartialEq)]
-pub(super) struct Selection {
+pub struct Selection {
     /// Only this account and what is below it, with the members
     #[arg(short = 'A', long, value_name = "ACCOUNT")]
     pub account: Option<String>,
@@ -48,7 +48,7 @@ impl Tree {
         Ok(Self::new(client.associations().await?))
     }
 
-    pub(super) fn new(rows: Vec<AssociationInfo>) -> Self {
+    fn new(rows: Vec<AssociationInfo>) -> Self {
         let (mut positions, mut children) = (BTreeMap::new(), BTreeMap::<_, Vec<_>>::new());
         for (position, row) in rows.iter().enumerate() {
             positions.insert(row.id, position);
@@ -64,16 +64,16 @@ impl Tree {
     }
 
     /// Whether there is more than the root account and its member root.
-    pub(super) fn has_accounts(&self) -> bool {
+    pub fn has_accounts(&self) -> bool {
         self.rows.len() > 2
     }
 
-    pub(super) fn get(&self, id: AssociationId) -> Option<&AssociationInfo> {
+    fn get(&self, id: AssociationId) -> Option<&AssociationInfo> {
         Some(&self.rows[*self.positions.get(&id)?])
     }
 
     /// The association, and then each account above it.
-    pub(super) fn ancestry<'a>(
+    pub fn ancestry<'a>(
         &'a self,
         row: &'a AssociationInfo,
     ) -> impl Iterator<Item = &'a AssociationInfo> {
@@ -81,12 +81,13 @@ impl Tree {
     }
 
     /// An account's members, and then the accounts directly below it.
-    pub(super) fn children(&self, id: AssociationId) -> impl Iterator<Item = &AssociationInfo> {
+    pub fn children(&self, id: AssociationId) -> impl Iterator<Item = &AssociationInfo> {
         let positions = self.children.get(&id).into_iter().flatten();
         positions.map(|&position| &self.rows[position])
     }
 
-    pub(super) fn account(&self, name: &str) -> Outcome<&AssociationInfo> {
+    /// The account of this name.
+    pub fn account(&self, name: &str) -> Outcome<&AssociationInfo> {
         let is_named =
             |row: &&AssociationInfo| row.user.is_none() && row.account.eq_ignore_ascii_case(name);
         self.rows.iter().find(is_named).ok_or_else(|| {
@@ -97,7 +98,7 @@ impl Tree {
     }
 
     /// A user's memberships, which are stored under either the login name or the uid. Fails if there is none.
-    pub(super) fn memberships(&self, user: &str) -> Outcome<Vec<&AssociationInfo>> {
+    pub fn memberships(&self, user: &str) -> Outcome<Vec<&AssociationInfo>> {
         let under = |name: &str| {
             let rows = self.rows.iter().filter(|row| user_of(row) == Some(name));
             Some(Vec::from_iter(rows)).filter(|rows| !rows.is_empty())
@@ -111,7 +112,7 @@ impl Tree {
     }
 
     /// The selected accounts and members, in the order of the tree.
-    pub(super) fn select(&self, selection: &Selection) -> Outcome<Vec<&AssociationInfo>> {
+    pub fn select(&self, selection: &Selection) -> Outcome<Vec<&AssociationInfo>> {
         let mut rows = Vec::from_iter(&self.rows);
         if let Some(name) = &selection.account {
             let top = self.account(name)?.id;
@@ -133,13 +134,13 @@ impl Tree {
     }
 
     /// The name of the account above an account, or `None` for a member and for the root account.
-    pub(super) fn parent_name(&self, row: &AssociationInfo) -> Option<&str> {
+    pub fn parent_name(&self, row: &AssociationInfo) -> Option<&str> {
         let parent = row.parent.filter(|_| row.user.is_none())?;
         Some(&self.get(parent)?.account)
     }
 
     /// The cells under the titles `ACCOUNT USER PARTITION SHARES`. The account is indented by the row's depth.
-    pub(super) fn name_cells(&self, row: &AssociationInfo) -> [Cell; 4] {
+    pub fn name_cells(&self, row: &AssociationInfo) -> [Cell; 4] {
         let indent = "  ".repeat(self.ancestry(row).count() - 1);
         [
             Cell::new(indent + &row.account),
@@ -150,8 +151,30 @@ impl Tree {
     }
 }
 
+impl ShareTree for Tree {
+    fn parent_of(&self, id: AssociationId) -> Option<AssociationId> {
+        self.get(id)?.parent
+    }
+
+    fn child_ids(&self, id: AssociationId) -> impl Iterator<Item = AssociationId> {
+        self.children(id).map(|child| child.id)
+    }
+
+    fn level(&self, id: AssociationId) -> Option<f64> {
+        self.get(id)?.fair_share.level
+    }
+
+    fn has_waiting_jobs(&self, id: AssociationId) -> bool {
+        self.get(id).is_some_and(|row| pending(&row.load) > 0)
+    }
+
+    fn info(&self, id: AssociationId) -> Option<AssociationInfo> {
+        self.get(id).cloned()
+    }
+}
+
 /// The login name of the user who runs this command, or else the uid.
-pub(super) fn own_name() -> String {
+pub fn own_name() -> String {
     match geteuid().as_raw() {
         0 => "root".into(),
         uid => console::user_name(uid).unwrap_or(uid.to_string()),
@@ -159,12 +182,12 @@ pub(super) fn own_name() -> String {
 }
 
 /// The name of a member's user, or `None` for an account.
-pub(super) fn user_of(row: &AssociationInfo) -> Option<&str> {
+pub fn user_of(row: &AssociationInfo) -> Option<&str> {
     row.user.as_ref().map(|(name, _)| name.as_str())
 }
 
 /// Names an association for a message, as in `user "ada" in account "physics"`.
-pub(super) fn describe(row: &AssociationInfo) -> String {
+pub fn describe(row: &AssociationInfo) -> String {
     let account = format!("account {:?}", row.account);
     match (user_of(row), &row.partition) {
         (Some(user), Some(name)) => format!("user {user:?} in {account} and partition {name:?}"),
@@ -174,14 +197,15 @@ pub(super) fn describe(row: &AssociationInfo) -> String {
 }
 
 /// A number, or `"parent"`.
-pub(super) fn shares_json(shares: Shares) -> Value {
+pub fn shares_json(shares: Shares) -> Value {
     match shares {
         Shares::Own(count) => count.into(),
         Shares::Parent => "parent".into(),
     }
 }
 
-pub(super) fn shares_text(shares: Shares) -> String {
+/// A number, or `parent`.
+pub fn shares_text(shares: Shares) -> String {
     match shares {
         Shares::Own(count) => count.to_string(),
         Shares::Parent => "parent".into(),
@@ -189,11 +213,63 @@ pub(super) fn shares_text(shares: Shares) -> String {
 }
 
 /// How many of the jobs are starting or running.
-pub(super) fn running(load: &LoadInfo) -> u64 {
+pub fn running(load: &LoadInfo) -> u64 {
     load.held[ResourceKind::Jobs] as u64
 }
 
 /// How many of the jobs wait, for whatever reason.
-pub(super) fn pending(load: &LoadInfo) -> u64 {
+pub fn pending(load: &LoadInfo) -> u64 {
     load.submitted.saturating_sub(running(load))
+}
+
+#[cfg(test)]
+mod tests {
+    use banyan_sched::Rivalry;
+
+    use super::*;
+
+    /// Each row is an id, its parent's id, its level, and how many of its jobs wait.
+    fn deciding_ids(rows: &[(u32, u32, Option<f64>, u64)], member: u32) -> Option<[u32; 2]> {
+        let rows = rows.iter().map(|&(id, parent, level, waiting)| {
+            let mut row = AssociationInfo {
+                id: AssociationId(id),
+                parent: Some(AssociationId(parent)),
+                ..AssociationInfo::default()
+            };
+            (row.fair_share.level, row.load.submitted) = (level, waiting);
+            row
+        });
+        let tree = Tree::new(rows.chain([AssociationInfo::default()]).collect());
+        let Rivalry { own, rival } = tree.rivalry(AssociationId(member)).unwrap();
+        rival.map(|rival| [own.id.0, rival.id.0])
+    }
+
+    #[test]
+    fn the_highest_level_with_a_waiting_rival_decides() {
+        let with_waiting = |jobs| {
+            [
+                (1, 0, Some(1.0), 2),
+                (2, 0, Some(f64::INFINITY), jobs),
+                (11, 1, Some(0.5), 1),
+                (12, 1, Some(2.0), 1),
+            ]
+        };
+        assert_eq!(deciding_ids(&with_waiting(1), 11), Some([1, 2]));
+        assert_eq!(deciding_ids(&with_waiting(0), 11), Some([11, 12]));
+        assert_eq!(deciding_ids(&with_waiting(0), 12), None);
+    }
+
+    #[test]
+    fn cousins_compete_below_accounts_that_are_tied_or_have_no_shares() {
+        for level in [Some(1.0), None] {
+            let rows = [
+                (1, 0, level, 1),
+                (2, 0, level, 1),
+                (11, 1, Some(0.5), 1),
+                (21, 2, Some(2.0), 1),
+            ];
+            assert_eq!(deciding_ids(&rows, 11), Some([11, 21]));
+            assert_eq!(deciding_ids(&rows, 21), None);
+        }
+    }
 }

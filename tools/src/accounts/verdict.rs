@@ -1,11 +1,11 @@
-//! Finds the level of the tree at which fair share decides against a member.
+//! Words the level of the tree at which fair share decides against a member.
 
 use std::fmt;
 
-use banyan_sched::{AssociationId, AssociationInfo};
+use banyan_sched::{AssociationInfo, Rivalry};
 use serde::Serialize;
 
-use super::tree::{Tree, describe, pending, user_of};
+use super::tree::{describe, user_of};
 
 /// Why some waiting jobs rank above a member's, or that none do. `Display` gives one sentence.
 ///
@@ -40,15 +40,14 @@ impl Standing {
 }
 
 impl Verdict {
-    /// The verdict on a member, or `None` if the tree has no such member.
-    pub fn on(tree: &Tree, member: AssociationId) -> Option<Self> {
-        let member = tree.get(member)?;
-        let Some([own, rival]) = deciding_pair(tree, member) else {
-            return Some(Self {
+    /// Words `rivalry`.
+    pub fn new(Rivalry { own, rival }: &Rivalry) -> Self {
+        let Some(rival) = rival else {
+            return Self {
                 own: None,
                 rival: None,
-                reason: format!("nobody with waiting jobs ranks above {}", describe(member)),
-            });
+                reason: format!("nobody with waiting jobs ranks above {}", describe(own)),
+            };
         };
         let reason = format!(
             "{} has waiting jobs and goes before {}, because it has {} of the shares and {} of the usage at that level, against {} and {}",
@@ -59,11 +58,11 @@ impl Verdict {
             percent(own.fair_share.share_fraction),
             percent(own.fair_share.usage_fraction),
         );
-        Some(Self {
+        Self {
             own: Some(Standing::of(own)),
             rival: Some(Standing::of(rival)),
             reason,
-        })
+        }
     }
 }
 
@@ -71,47 +70,6 @@ impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.reason)
     }
-}
-
-/// The highest association on the member's path that ranks below a sibling with waiting jobs, and the best
-/// such sibling. As in the ranking, the children of accounts of equal level count as siblings.
-fn deciding_pair<'a>(
-    tree: &'a Tree,
-    member: &'a AssociationInfo,
-) -> Option<[&'a AssociationInfo; 2]> {
-    let level = |row: &AssociationInfo| row.fair_share.level.unwrap_or(0.0);
-    let mut path = Vec::from_iter(tree.ancestry(member));
-    let mut parents = vec![path.pop()?];
-    for own in path.into_iter().rev() {
-        if own.fair_share.level.is_none() {
-            continue;
-        }
-        let siblings = competitors(tree, parents);
-        let rivals =
-            (siblings.iter()).filter(|row| level(row) > level(own) && pending(&row.load) > 0);
-        if let Some(rival) = rivals.min_by(|a, b| level(b).total_cmp(&level(a))) {
-            return Some([own, rival]);
-        }
-        parents = Vec::from_iter(siblings.into_iter().filter(|row| level(row) == level(own)));
-    }
-    None
-}
-
-/// The children of these accounts. A child without a level of its own is replaced by its children.
-fn competitors<'a>(
-    tree: &'a Tree,
-    mut accounts: Vec<&'a AssociationInfo>,
-) -> Vec<&'a AssociationInfo> {
-    let mut found = Vec::new();
-    while let Some(account) = accounts.pop() {
-        for child in tree.children(account.id) {
-            match child.fair_share.level {
-                Some(_) => found.push(child),
-                None => accounts.push(child),
-            }
-        }
-    }
-    found
 }
 
 /// A fraction as a percentage, with three significant digits.
@@ -132,51 +90,6 @@ pub(super) fn significant(number: f64) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    /// Each row is an id, its parent's id, its level, and how many of its jobs wait.
-    fn deciding_ids(rows: &[(u32, u32, Option<f64>, u64)], member: u32) -> Option<[u32; 2]> {
-        let rows = rows.iter().map(|&(id, parent, level, waiting)| {
-            let mut row = AssociationInfo {
-                id: AssociationId(id),
-                parent: Some(AssociationId(parent)),
-                ..AssociationInfo::default()
-            };
-            (row.fair_share.level, row.load.submitted) = (level, waiting);
-            row
-        });
-        let tree = Tree::new(rows.chain([AssociationInfo::default()]).collect());
-        let pair = deciding_pair(&tree, tree.get(AssociationId(member)).unwrap());
-        pair.map(|pair| pair.map(|row| row.id.0))
-    }
-
-    #[test]
-    fn the_highest_level_with_a_waiting_rival_decides() {
-        let with_waiting = |jobs| {
-            [
-                (1, 0, Some(1.0), 2),
-                (2, 0, Some(f64::INFINITY), jobs),
-                (11, 1, Some(0.5), 1),
-                (12, 1, Some(2.0), 1),
-            ]
-        };
-        assert_eq!(deciding_ids(&with_waiting(1), 11), Some([1, 2]));
-        assert_eq!(deciding_ids(&with_waiting(0), 11), Some([11, 12]));
-        assert_eq!(deciding_ids(&with_waiting(0), 12), None);
-    }
-
-    #[test]
-    fn cousins_compete_below_accounts_that_are_tied_or_have_no_shares() {
-        for level in [Some(1.0), None] {
-            let rows = [
-                (1, 0, level, 1),
-                (2, 0, level, 1),
-                (11, 1, Some(0.5), 1),
-                (21, 2, Some(2.0), 1),
-            ];
-            assert_eq!(deciding_ids(&rows, 11), Some([11, 21]));
-            assert_eq!(deciding_ids(&rows, 21), None);
-        }
-    }
 
     #[test]
     fn small_fractions_keep_their_digits() {

@@ -15,7 +15,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::{JobName, files, list, steps};
-use crate::accounts::{Tree, Verdict};
+use crate::accounts::Verdict;
 use crate::console;
 use crate::failure::{Failure, Outcome};
 use crate::instances::Instances;
@@ -58,7 +58,8 @@ pub async fn show(instances: &Instances, args: ShowArgs) -> Outcome {
     let (mut documents, count) = (Vec::new(), std::cell::Cell::new(0));
     let mut is_list = args.job.selector().is_none();
     let enclosing = files::enclosing_identity(instances, &args.job.instance).await;
-    let mut add = |mut job: JobDetail, fair_share: Option<Verdict>| -> Outcome {
+    let mut add = |mut job: JobDetail| -> Outcome {
+        let fair_share = job.rivalry.as_deref().map(Verdict::new);
         files::expand_file_names(&mut job, enclosing.as_ref());
         count.set(count.get() + 1);
         if args.json {
@@ -72,22 +73,15 @@ pub async fn show(instances: &Instances, args: ShowArgs) -> Outcome {
     let mut names = vec![args.job.clone()];
     let mut recorded = instances.take_recorded(&mut names).await?;
     let show_each = async |mut client: Client, jobs: Vec<JobSelector>| {
-        let mut tree = None;
         for job in jobs {
             match client.job(job).await {
                 Err(error) if error.kind() == Some(ErrorKind::IsArray) => {
                     is_list = true;
                     for member in client.jobs(&JobFilter::named([job])).await? {
-                        let detail = client.job(member.id.into()).await?;
-                        let verdict = verdict_on(&detail, &mut client, &mut tree).await?;
-                        add(detail, verdict)?;
+                        add(client.job(member.id.into()).await?)?;
                     }
                 }
-                detail => {
-                    let detail = detail?;
-                    let verdict = verdict_on(&detail, &mut client, &mut tree).await?;
-                    add(detail, verdict)?;
-                }
+                detail => add(detail?)?,
             }
         }
         Ok(())
@@ -99,30 +93,13 @@ pub async fn show(instances: &Instances, args: ShowArgs) -> Outcome {
     // The members that were shown before their instance went away come first.
     for step in recorded.into_iter().skip(count.get()) {
         is_list |= args.job.includes(None) && args.job.id != step.detail.info.id;
-        step.describe(&mut |job| add(job, None))?;
+        step.describe(&mut add)?;
     }
     match &documents[..] {
         [] => Ok(()),
         [only] if !is_list => console::print_json(only),
         all => console::print_json(&all),
     }
-}
-
-/// For a waiting job that has an account: which level of the tree decides against it. The `tree` is listed
-/// when it is first needed.
-async fn verdict_on(
-    job: &JobDetail,
-    client: &mut Client,
-    tree: &mut Option<Tree>,
-) -> Outcome<Option<Verdict>> {
-    let Some(membership) = job.priority.and(job.spec.membership()) else {
-        return Ok(None);
-    };
-    let tree = match tree {
-        Some(tree) => tree,
-        None => tree.insert(Tree::fetch(client).await?),
-    };
-    Ok(Verdict::on(tree, membership.association))
 }
 
 async fn show_script(mut client: Client, jobs: Vec<JobSelector>) -> Outcome {
