@@ -113,5 +113,5 @@ fn the_package_has_a_link_for_each_command_and_needs_the_binarys_package() {
     assert_eq!(fields, "Depends: banyan\nConflicts: slurm-client\n");
     let installed =
         "cp -P bin/banyan root/usr/bin && ls root/usr/bin | wc -l && root/usr/bin/srun echo ran";
-    assert_eq!(site.sh(installed).ok(), "13\nran\n");
+    assert_eq!(site.sh(installed).ok(), "14\nran\n");
 }

@@ -48,8 +48,8 @@ fn reports_agree_with_each_other_and_follow_the_tree() {
     let csv = cluster.run("usage --since now-1h --by wckey --csv").ok();
     assert!(csv.starts_with("wckey,attempts,job_seconds,") && csv.contains("\n'=1+1,1,"));
     assert!(cluster.run("jobs -a --csv").ok().contains("\n1,'=name,"));
-    let table = cluster.run("usage --since 0 --until 7200 --machine").ok();
-    assert!(table.starts_with("From 19") && table.contains("\nmaintenance"));
+    let table = cluster.run("usage --until 2020-02-01 --machine").ok();
+    assert!(table.starts_with("From 2020-01-01T00:00:00 until 2020-02-01T00:00:00\nSTATE"));
     (cluster.run("usage --since now --until now-1h")).fails(2, &["--until is earlier"]);
     (cluster.run("usage --machine -A art")).fails(2, &["cannot be used with"]);
 
