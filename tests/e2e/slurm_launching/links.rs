@@ -16,7 +16,7 @@ fn link_writes_every_command_and_replaces_no_other_program() {
     (0..2).for_each(|_| _ = sandbox.run("slurm link new/links").ok());
     assert_eq!(
         sandbox.shell("ls new/links | xargs").ok(),
-        "sacct salloc sattach sbatch sbcast scancel scontrol seff sinfo squeue sreport srun sstat\n"
+        "sacct sacctmgr salloc sattach sbatch sbcast scancel scontrol seff sinfo sprio squeue sreport srun sshare sstat\n"
     );
     assert!(
         sandbox
@@ -113,5 +113,5 @@ fn the_package_has_a_link_for_each_command_and_needs_the_binarys_package() {
     assert_eq!(fields, "Depends: banyan\nConflicts: slurm-client\n");
     let installed =
         "cp -P bin/banyan root/usr/bin && ls root/usr/bin | wc -l && root/usr/bin/srun echo ran";
-    assert_eq!(site.sh(installed).ok(), "14\nran\n");
+    assert_eq!(site.sh(installed).ok(), "17\nran\n");
 }

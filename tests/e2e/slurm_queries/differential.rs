@@ -4,10 +4,6 @@ use std::process::Command;
 
 use banyan_tests::{Cluster, RunCaptured, Slurm, wait_until};
 
-/// Each line is a script for `sh`. One that begins with `until ` is repeated until it succeeds, and is not
-/// compared. The nodes are `$A` and `$B`.
-const LINES: &str = include_str!("lines.txt");
-
 /// Runs the line `$1`, and replaces what must differ: times, and the names of nodes, users and directories.
 const RUNNER: &str = r#"
 export SBATCH_ACCOUNT=root SBATCH_QOS=normal
@@ -47,8 +43,42 @@ memory = 1000
 matlab = 5
 "#;
 
-/// The normalised output and status of each line that is compared.
-fn transcript(shell: impl Fn() -> Command, [a, b]: [&str; 2]) -> Vec<(&'static str, String)> {
+const SLURM_ACCOUNT_SETTINGS: &str = "PartitionName=other Nodes=ALL
+AccountingStorageEnforce=limits,qos,safe
+EnforcePartLimits=ANY
+PriorityType=priority/multifactor
+PriorityCalcPeriod=1
+PriorityDecayHalfLife=0
+PriorityUsageResetPeriod=NONE
+PriorityWeightFairshare=12000
+PriorityWeightQOS=5200
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
+";
+
+const BANYAN_ACCOUNT_SETTINGS: &str = r#"
+[sched]
+age_priority = 0
+fair_share_priority = 12000
+qos_priority = 5200
+half_life = "unlimited"
+fair_share_interval = "1s"
+[[partition]]
+name = "all"
+default = true
+[[partition]]
+name = "other"
+[[node]]
+names = "n[0-1]"
+memory = 1000
+"#;
+
+/// The normalised output and status of each of `lines` that is compared. Each line is a script for `sh`. One that
+/// begins with `until ` is repeated until it succeeds, and is not compared. The nodes are `$A` and `$B`.
+fn transcript(
+    lines: &'static str,
+    shell: impl Fn() -> Command,
+    [a, b]: [&str; 2],
+) -> Vec<(&'static str, String)> {
     let run = |line| {
         let mut shell = shell();
         shell
@@ -59,7 +89,7 @@ fn transcript(shell: impl Fn() -> Command, [a, b]: [&str; 2]) -> Vec<(&'static s
         shell.run().ok()
     };
     let mut results = Vec::new();
-    for line in LINES
+    for line in lines
         .lines()
         .filter(|line| !line.is_empty() && !line.starts_with('#'))
     {
@@ -71,18 +101,17 @@ fn transcript(shell: impl Fn() -> Command, [a, b]: [&str; 2]) -> Vec<(&'static s
     results
 }
 
-#[test]
-fn listings_and_errors_are_those_of_slurm() {
+/// Runs `lines` on two nodes of each system, and asserts that they give the same. Returns how many it compared.
+fn compare(lines: &'static str, cpus: u32, slurm_settings: &str, banyan_settings: &str) -> usize {
     let (theirs, ours) = std::thread::scope(|scope| {
         let theirs = scope.spawn(|| {
-            let slurm = Slurm::with_accounting(2, 4, SLURM_SETTINGS);
-            transcript(|| slurm.command("sh"), ["s1", "s2"])
+            let slurm = Slurm::with_accounting(2, cpus, slurm_settings);
+            transcript(lines, || slurm.command("sh"), ["s1", "s2"])
         });
-        let cluster = super::start(Cluster::plan(2).cores(4).config(BANYAN_SETTINGS));
-        let ours = transcript(|| cluster.command("sh"), ["n0", "n1"]);
+        let cluster = super::start(Cluster::plan(2).cores(cpus).config(banyan_settings));
+        let ours = transcript(lines, || cluster.command("sh"), ["n0", "n1"]);
         (theirs.join().unwrap(), ours)
     });
-    assert!(ours.len() > 100);
     let differences = theirs
         .iter()
         .zip(&ours)
@@ -91,4 +120,31 @@ fn listings_and_errors_are_those_of_slurm() {
         format!("$ {line}\n--- Slurm\n{theirs}--- Banyan\n{ours}\n")
     }));
     assert!(report.is_empty(), "\n{report}");
+    ours.len()
+}
+
+#[test]
+fn listings_and_errors_are_those_of_slurm() {
+    assert!(
+        compare(
+            include_str!("lines.txt"),
+            4,
+            SLURM_SETTINGS,
+            BANYAN_SETTINGS
+        ) > 100
+    );
+}
+
+#[test]
+fn accounts_and_limits_are_those_of_slurm() {
+    let lines = include_str!("account_lines.txt");
+    assert!(compare(lines, 16, SLURM_ACCOUNT_SETTINGS, BANYAN_ACCOUNT_SETTINGS) > 50);
+}
+
+/// Slurm brings fair share up to date only once a minute.
+#[test]
+#[ignore = "long"]
+fn fair_share_and_the_order_of_jobs_are_those_of_slurm() {
+    let lines = include_str!("fair_share_lines.txt");
+    assert!(compare(lines, 4, SLURM_ACCOUNT_SETTINGS, BANYAN_ACCOUNT_SETTINGS) > 10);
 }

@@ -1,5 +1,6 @@
-//! Slurm's commands that list and control jobs, nodes and partitions.
+//! Slurm's commands that list and control jobs, nodes, partitions and accounts.
 
+mod accounts;
 mod control;
 mod differential;
 mod ids;

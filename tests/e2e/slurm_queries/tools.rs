@@ -112,6 +112,51 @@ fn open_ondemand_reads_jobs_partitions_and_nodes() {
 }
 
 #[test]
+fn open_ondemand_lists_accounts_and_coldfront_manages_them() {
+    let cluster = start(Cluster::plan(1));
+    let manage = |words: &str| super::shell(&cluster, &format!("sacctmgr -Q -i {words}"));
+    for words in [
+        "add qos high",
+        "create account name=lab cluster=banyan Fairshare=100 QOS+=high",
+        "create account name=course cluster=banyan",
+        "create user name=ada cluster=banyan account=lab Fairshare=parent",
+        "create user name=ada cluster=banyan account=course partition=all",
+    ] {
+        assert_eq!(manage(words).ok(), "", "{words}");
+    }
+    let accounts =
+        "sacctmgr -nP show users withassoc format=account,cluster,partition,qos where user=ada";
+    assert_eq!(
+        output(&cluster, accounts),
+        "course|banyan|all|normal\nlab|banyan||high,normal\n"
+    );
+    let accounts =
+        "sacctmgr -nP show users withassoc format=account,qos where user=ada cluster=banyan";
+    assert_eq!(
+        output(&cluster, accounts),
+        "course|normal\nlab|high,normal\n"
+    );
+
+    let again = manage("create user name=ada cluster=banyan account=lab").exits(1);
+    assert_eq!(again.text(), " Nothing new added.\n");
+    let default = "sacctmgr show user User=ada Cluster=banyan Format=DefaultAccount -Pn";
+    assert_eq!(output(&cluster, default), "lab\n");
+    manage("modify user User=ada where Cluster=banyan set DefaultAccount=course").ok();
+    assert_eq!(output(&cluster, default), "course\n");
+    manage("modify user where name=ada cluster=banyan account=lab set QOS-=high").ok();
+    manage("modify account lab where Cluster=banyan set GrpSubmitJobs=0").ok();
+    let check = "sacctmgr list associations User=ada Cluster=banyan Account=lab Format=Cluster,Account,User,QOS -P";
+    assert_eq!(
+        output(&cluster, check),
+        "Cluster|Account|User|QOS\nbanyan|lab|ada|normal\n"
+    );
+    manage("delete user where name=ada cluster=banyan account=lab").ok();
+    manage("delete account where name=lab cluster=banyan").ok();
+    let again = manage("delete account where name=lab cluster=banyan").exits(1);
+    assert_eq!(again.text(), " Nothing deleted\n");
+}
+
+#[test]
 fn snakemake_finds_the_state_of_each_member_and_psij_a_reason_that_it_knows() {
     let cluster = start(Cluster::plan(1));
     output(

@@ -2,6 +2,7 @@
 
 mod getopt;
 mod launch;
+mod limit_codes;
 mod link;
 mod queries;
 mod sattach;
@@ -39,8 +40,12 @@ const COMMANDS: &[(&str, Main)] = &[
     ("seff", queries::seff),
     ("sinfo", queries::sinfo),
     ("squeue", queries::squeue),
-    ("sreport", queries::sreport),
     ("sstat", queries::sstat),
+    // These concern accounts, priorities and usage.
+    ("sacctmgr", queries::sacctmgr),
+    ("sprio", queries::sprio),
+    ("sreport", queries::sreport),
+    ("sshare", queries::sshare),
 ];
 
 /// The words of this process, starting with the command's name, if it was started as one of Slurm's

@@ -11,7 +11,8 @@ use nix::unistd::gethostname;
 
 use crate::sys;
 
-/// Each variable with the option whose value it holds. It is set only if the option was given.
+/// Each variable with the option whose value it holds. It is set only if the option was given. The keeper
+/// replaces the account and the QOS by those that the job has when it starts.
 const OPTION_VARIABLES: [(&str, &str); 12] = [
     ("SLURM_CPUS_PER_TASK", "cpus_per_task"),
     ("SLURM_DISTRIBUTION", "distribution"),

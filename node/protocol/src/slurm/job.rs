@@ -31,6 +31,10 @@ pub(super) fn job_variables(run_request: &RunRequest) -> Variables {
     variables.set("CLUSTER_NAME", CLUSTER_NAME);
     variables.set("JOB_NAME", run_request.spec.name.replace('\0', ""));
     variables.set("JOB_PARTITION", &run_request.partition);
+    let labels = &run_request.spec.labels;
+    for (name, label) in [("JOB_ACCOUNT", &labels.account), ("JOB_QOS", &labels.qos)] {
+        variables.set_some(name, label.as_ref().map(|text| text.replace('\0', "")));
+    }
     variables.set("JOB_USER", &run_request.user.name);
     variables.set("JOB_UID", run_request.user.uid);
     variables.set("JOB_GID", run_request.user.gid);

@@ -42,6 +42,9 @@ pub fn refusal(action: &str, failure: Failure) -> Failure {
         (NATIVE_STATUS_USAGE, _) => invalid(message),
         (_, Some(phrase)) => {
             console::warn(&format!("error: {message}"));
+            if let Some(code) = failure.call_error.as_deref().and_then(phrases::limit_code) {
+                console::warn(&format!("error: {code}"));
+            }
             Failure::new(format!("{action}: {phrase}")).with_status(status_of_errors())
         }
         (_, None) => Failure::new(format!("{action}: {message}")).with_status(status_of_errors()),

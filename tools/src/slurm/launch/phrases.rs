@@ -6,16 +6,33 @@
 
 use banyan_api::client::Error;
 use banyan_api::message::ErrorKind;
+use banyan_sched::Restriction;
+
+use crate::slurm::limit_codes::restriction_code;
+
+const INVALID_ACCOUNT: &str = "Invalid account or account/partition combination specified";
+const INVALID_QOS: &str = "Invalid qos specification";
 
 /// Each phrase, after the form of the refusals that it stands for. A form must match the whole message. In it,
 /// `*` is any text, and `""` is any quoted name. The first match counts.
 #[rustfmt::skip]
-const FORMS: [(&str, &str); 9] = [
+const FORMS: [(&str, &str); 20] = [
     (r#"there is no partition ""; *"#, "Invalid partition name specified"),
     (r#"there is no node ""; *"#, "Invalid node name specified"),
     (r#"there is no licence ""; *"#, "Invalid license specification"),
     (r#"there is no job * to depend on; *"#, "Job dependency problem"),
     (r#"partition "" is draining, *"#, "Required partition not available (inactive or drain)"),
+    (r#"there is no account ""; *"#, INVALID_ACCOUNT),
+    (r#"user "" has no *account; *"#, INVALID_ACCOUNT),
+    (r#"user "" is no member of account *"#, INVALID_ACCOUNT),
+    (r#"user "" in account * cannot use partition *"#, INVALID_ACCOUNT),
+    (r#"partition "" does not allow account *"#, INVALID_ACCOUNT),
+    (r#"partition "" is only for some accounts or QOS*"#, INVALID_ACCOUNT),
+    (r#"there is no QOS ""; *"#, INVALID_QOS),
+    (r#"user "" in account * may not use QOS *"#, INVALID_QOS),
+    (r#"partition "" * QOS ""*"#, INVALID_QOS),
+    (r#"partition "" is only for the groups *"#, "User's group not permitted to use this partition"),
+    (r#"the job would * the limit *=* of *"#, "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)"),
     (r#"the job asks for *, but partition "" allows *"#, "Requested time limit is invalid (missing or exceeds some limit)"),
     (r#"the job needs *the features ""*"#, "Invalid feature specification"),
     (r#"the job needs * has room for * such task*"#, "More processors requested than permitted"),
@@ -38,6 +55,23 @@ pub fn for_error(error: &Error) -> Option<&'static str> {
         }
         _ => None,
     }
+}
+
+/// Slurm's code for the limit that has refused a job, such as `QOSMaxWallDurationPerJobLimit`.
+pub fn limit_code(error: &Error) -> Option<&'static str> {
+    let Error::Instance(error) = error else {
+        return None;
+    };
+    let message = without_names(&error.message);
+    let (_, rest) = message
+        .strip_prefix("the job would ")?
+        .split_once(" the limit ")?;
+    let (name, rest) = rest.split_once('=')?;
+    let limit = name.parse().ok()?;
+    Some(restriction_code(match rest.contains(" of QOS ") {
+        true => Restriction::QosLimit(limit),
+        false => Restriction::AssociationLimit(limit),
+    }))
 }
 
 /// Empties the quotes in `message`. They hold the user's own text, with Rust's escapes.

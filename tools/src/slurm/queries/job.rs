@@ -12,11 +12,8 @@ use banyan_sched::{
 };
 
 use super::states::{State, failure_code, wait_code};
-use super::values;
+use super::values::{self, Value};
 use crate::job::{JobName, files};
-
-/// Slurm's priorities are unsigned, and 0 means held. This is the one that stands for Banyan's priority 0.
-const MIDDLE_PRIORITY: i64 = 1 << 31;
 
 /// One job, or the pending members of an array that share a row.
 #[derive(Clone)]
@@ -155,13 +152,29 @@ impl Job {
         self.extras.kind == JobKind::Background { requeue: true }
     }
 
-    /// The priority, on Slurm's scale.
+    /// The priority, within Slurm's range. There 0 means held, and any other job has at least 1.
     pub fn priority(&self) -> u32 {
-        let priority = MIDDLE_PRIORITY.saturating_add(self.info.priority.unwrap_or(0));
-        match self.info.is_held {
-            true => 0,
-            false => priority.clamp(1, u32::MAX.into()) as u32,
-        }
+        self.exact_priority()
+            .map_or(0, |priority| priority.clamp(1, u32::MAX.into()) as u32)
+    }
+
+    /// The priority for a listing, which sorts as the queue does even beyond Slurm's range.
+    pub fn priority_value(&self) -> Value<'static> {
+        Value::ranked(
+            self.exact_priority().unwrap_or(i64::MIN),
+            self.priority().to_string(),
+        )
+    }
+
+    /// Like [`Self::priority_value`], as a fraction of Slurm's highest priority.
+    pub fn priority_fraction(&self) -> Value<'static> {
+        let mut value = self.priority_value();
+        value.text = format!("{:.14}", f64::from(self.priority()) / f64::from(u32::MAX)).into();
+        value
+    }
+
+    fn exact_priority(&self) -> Option<i64> {
+        (!self.info.is_held).then_some(self.info.priority.unwrap_or(0))
     }
 
     /// When the job started, or is expected to. For a job that ended unstarted, this is its end.

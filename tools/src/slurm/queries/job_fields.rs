@@ -109,8 +109,8 @@ pub const JOB_FIELDS: &[Field<Job, Needs>] = &[
     field(' ', "PendingTime", "PENDING_TIME", Nothing, |job| job.waited_since(job.info.submit_time).as_secs().into()),
     field(' ', "PreemptTime", "PREEMPT_TIME", Nothing, |_| NOT_APPLICABLE),
     field(' ', "Prefer", "PREFER", Nothing, |_| NULL),
-    field('p', "Priority", "PRIORITY", Nothing, |job| Value::ranked(job.priority(), priority_fraction(job))),
-    field('Q', "PriorityLong", "PRIORITY", Nothing, |job| job.priority().into()),
+    field('p', "Priority", "PRIORITY", Nothing, |job| job.priority_fraction()),
+    field('Q', "PriorityLong", "PRIORITY", Nothing, |job| job.priority_value()),
     field(' ', "Profile", "PROFILE", Nothing, |_| "NotSet".into()),
     field('q', "QOS", "QOS", Nothing, |job| Value::or_null(job.info.labels.qos.as_ref())),
     field('r', "Reason", "REASON", Nothing, |job| job.reason().into()),
@@ -194,10 +194,6 @@ fn reason_or_nodes(job: &Job) -> Value<'_> {
         state if state == State::PENDING || has_failed => format!("({})", job.reason()).into(),
         _ => job.info.nodelist.as_str().into(),
     }
-}
-
-fn priority_fraction(job: &Job) -> String {
-    format!("{:.14}", f64::from(job.priority()) / f64::from(u32::MAX))
 }
 
 fn file(job: &Job, stream: Stream) -> Value<'_> {

@@ -64,6 +64,15 @@ pub fn fold(mut jobs: Vec<Job>, are_whole: bool) -> Vec<Job> {
     jobs
 }
 
+/// A copy of the job for each partition that it waits for.
+pub fn in_each_partition(job: &Job) -> impl Iterator<Item = Job> {
+    job.info.partition.split(',').map(|partition| {
+        let mut job = job.clone();
+        job.info.partition = partition.into();
+        job
+    })
+}
+
 /// Splits `jobs` into this user's and the others. A change is refused as a whole, so the jobs of others must not
 /// be in the same one as the user's.
 pub fn by_owner(jobs: Vec<&Job>) -> [Vec<&Job>; 2] {

@@ -1,10 +1,11 @@
-//! The commands that list and control jobs, nodes and partitions.
+//! The commands that list and control jobs, nodes, partitions and accounts.
 //!
 //! A command reads its options with [`syntax`], gets its [jobs](job) or [nodes](node) from the [`cluster`], and
 //! prints them through a table of fields: `squeue` and `sinfo` with a [`format`](mod@format), `sacct` and `sstat` in
 //! [`columns`].
 
 mod accounting_fields;
+mod accounts;
 mod cluster;
 mod columns;
 mod format;
@@ -16,14 +17,17 @@ mod node;
 mod node_fields;
 mod sacct;
 mod sacct_conditions;
+mod sacctmgr;
 mod scancel;
 mod scontrol;
 mod seff;
 mod selection;
 mod sinfo;
 mod sizes;
+mod sprio;
 mod squeue;
 mod sreport;
+mod sshare;
 mod sstat;
 mod states;
 mod step;
@@ -32,10 +36,13 @@ mod target;
 mod values;
 
 pub use sacct::sacct;
+pub use sacctmgr::sacctmgr;
 pub use scancel::scancel;
 pub use scontrol::scontrol;
 pub use seff::seff;
 pub use sinfo::sinfo;
+pub use sprio::sprio;
 pub use squeue::squeue;
 pub use sreport::sreport;
+pub use sshare::sshare;
 pub use sstat::sstat;

@@ -53,7 +53,7 @@ pub const NODE_FIELDS: &[Field<Group, Grouping>] = &[
     field('e', "FreeMem", "FREE_MEM", Merged, |group| group.range(|node| Value::number_or(node.info.available_memory_mib, "N/A"))),
     field('G', "Gres", "GRES", Splits, |group| group.first(|node| Value::or_null(node.gres()))),
     field(' ', "GresUsed", "GRES_USED", Splits, |group| group.first(|node| Value::or_null(node.gres_used()))),
-    field('g', "Groups", "GROUPS", Summed, |_| "all".into()),
+    field('g', "Groups", "GROUPS", OfPartition, allowed_groups),
     field('B', "MaxCPUsPerNode", "MAX_CPUS_PER_NODE", Summed, |_| "UNLIMITED".into()),
     field('m', "Memory", "MEMORY", Merged, |group| group.least(|node| node.info.memory_mib)),
     field('o', "NodeAddr", "NODE_ADDR", Splits, |group| group.first(|node| node.address().0.into())),
@@ -155,6 +155,14 @@ fn cpu_counts(group: &Group) -> Value<'_> {
         counts[3] += u64::from(node.info.cores);
     }
     joined(&counts)
+}
+
+fn allowed_groups(group: &Group) -> Value<'_> {
+    let groups = group.partition.accounting.groups.iter();
+    match Vec::from_iter(groups.map(|allowed| &*allowed.name)) {
+        names if names.is_empty() => "all".into(),
+        names => names.join(",").into(),
+    }
 }
 
 fn job_size(group: &Group) -> Value<'_> {

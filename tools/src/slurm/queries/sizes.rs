@@ -2,6 +2,8 @@
 
 use std::sync::OnceLock;
 
+use banyan_sched::{BillingWeights, JobSize, ResourceKind};
+
 use crate::failure::{Failure, Outcome};
 
 /// The units of sizes, from KiB on.
@@ -81,6 +83,17 @@ pub struct Tres {
 }
 
 impl Tres {
+    /// The same amounts, with the billing that a partition's `weights` give them.
+    pub fn billed(self, weights: &BillingWeights) -> Self {
+        let mut size = JobSize::default();
+        size.total[ResourceKind::Cpus] = self.cpus;
+        size.total[ResourceKind::Memory] = self.memory_mib;
+        size.total[ResourceKind::Gpus] = self.gpus;
+        let billing =
+            weights.bill(size).total[ResourceKind::Billing] / ResourceKind::Billing.scale();
+        Self { billing, ..self }
+    }
+
     fn items(self) -> Vec<String> {
         let memory = (self.memory_mib > 0).then(|| format!("mem={}", mebibytes(self.memory_mib)));
         let item = |name, count| (count > 0).then(|| format!("{name}={count}"));

@@ -111,7 +111,7 @@ async fn list_jobs(options: &Options, listing: &Listing<'_>) -> Outcome {
             jobs = job_list::fold(jobs, target::are_whole(&listing.targets));
         }
         if options.has("priority") {
-            jobs = jobs.iter().flat_map(in_each_partition).collect();
+            jobs = jobs.iter().flat_map(job_list::in_each_partition).collect();
             jobs.retain(|job| listing.selection.includes(job));
         }
         format.print(preface, order.sorted(&jobs), !options.has("noheader"))
@@ -159,14 +159,6 @@ fn chosen_format<R>(
         (None, None, Some(text)) => Format::from_names(fields, &text),
         (None, None, None) => Format::from_letters(fields, default),
     }
-}
-
-fn in_each_partition(job: &Job) -> impl Iterator<Item = Job> {
-    job.info.partition.split(',').map(|partition| {
-        let mut job = job.clone();
-        job.info.partition = partition.into();
-        job
-    })
 }
 
 impl<'a> Listing<'a> {

@@ -3,6 +3,8 @@
 use banyan_api::report::WaitReason;
 use banyan_sched::{FailureCause, JobState};
 
+use crate::slurm::limit_codes::restriction_code;
+
 /// One of Slurm's job states.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct State {
@@ -72,7 +74,7 @@ pub fn wait_code(reason: WaitReason) -> &'static str {
         WaitReason::PartitionStopped => "PartitionDown",
         WaitReason::ArrayLimit => "JobArrayTaskLimit",
         WaitReason::UserLimit => "AssocMaxJobsLimit",
-        WaitReason::Restricted(_) => "AccountingPolicy",
+        WaitReason::Restricted(restriction) => restriction_code(restriction),
         WaitReason::License => "Licenses",
         WaitReason::NodesDown => "NodeDown",
         WaitReason::NodesUnavailable => "ReqNodeNotAvail",

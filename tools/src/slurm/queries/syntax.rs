@@ -1,13 +1,15 @@
 //! A command's table of options, from which come its parser, its input variables and its help.
 
 use std::ffi::OsString;
+use std::io::IsTerminal;
+use std::ops::ControlFlow;
 use std::time::Duration;
 
 use super::cluster::Cluster;
 use super::sizes;
 use super::values;
 use crate::console;
-use crate::failure::{Failure, Outcome};
+use crate::failure::{Context, Failure, Outcome};
 use crate::runtime::block_on;
 use crate::slurm::CLUSTER_NAME;
 use crate::slurm::getopt::{self, OptionSpec, Order, Takes};
@@ -235,6 +237,54 @@ impl Options {
             };
             console::print("\n")?;
             tokio::time::sleep(Duration::from_secs(seconds.get().into())).await;
+        }
+    }
+}
+
+/// Whether `name` begins with `word`, in either case.
+pub fn begins(name: &str, word: &str) -> bool {
+    (name.get(..word.len())).is_some_and(|start| start.eq_ignore_ascii_case(word))
+}
+
+/// The first of `keywords` that `word` abbreviates. Each comes with the length of its shortest abbreviation.
+pub fn keyword(word: &str, keywords: &[(&'static str, usize)]) -> Option<&'static str> {
+    let matches =
+        |&&(name, shortest): &&(&str, usize)| word.len() >= shortest && begins(name, word);
+    keywords.iter().find(matches).map(|&(name, _)| name)
+}
+
+/// The failure for something of Slurm's that Banyan lacks.
+pub fn unsupported(what: &str) -> Failure {
+    Failure::new(format!("{what} is not supported by Banyan"))
+}
+
+/// Runs each line of standard input as a command, until `execute` breaks. The status is that of the last
+/// failure.
+pub async fn read_commands(
+    program: &str,
+    mut execute: impl AsyncFnMut(&[String]) -> Outcome<ControlFlow<()>>,
+) -> Outcome {
+    let (mut outcome, mut words) = (Ok(()), Vec::new());
+    loop {
+        if std::io::stdin().is_terminal() {
+            console::print(format!("{program}: "))?;
+        }
+        let mut line = String::new();
+        if (std::io::stdin().read_line(&mut line)).cannot("read a command")? == 0 {
+            return outcome;
+        } else if line.trim() != "!!" {
+            words = shlex::split(&line).unwrap_or(vec![line]);
+        }
+        if words.is_empty() {
+            continue;
+        }
+        match execute(&words).await {
+            Ok(ControlFlow::Continue(())) => {}
+            Ok(ControlFlow::Break(())) => return outcome,
+            Err(failure) => {
+                (failure.message.iter()).for_each(|message| report_error(message));
+                outcome = Err(Failure::silent(failure.status));
+            }
         }
     }
 }

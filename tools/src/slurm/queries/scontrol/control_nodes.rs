@@ -7,7 +7,7 @@ use banyan_jobspec::gres::parse_name;
 use banyan_jobspec::values::{parse_bool, parse_hostlist};
 use banyan_sched::{HostSet, NodeRule, Partition, QueueState, hostlist, units};
 
-use super::{Assignment, keyword, unsupported};
+use super::{Assignment, keyword, partition_accounting, unsupported};
 use crate::failure::{Failure, Outcome};
 use crate::slurm::queries::cluster::{Cluster, failure_of};
 use crate::slurm::queries::syntax::complain;
@@ -189,7 +189,10 @@ fn edit_partition(partitions: &mut [Partition], index: usize, assignment: &Assig
             .any(|word| word.eq_ignore_ascii_case(assignment.value))
     };
     let partition = &mut partitions[index];
-    match keyword(assignment.key, KEYS).ok_or_else(|| assignment.unsupported())? {
+    let Some(key) = keyword(assignment.key, KEYS) else {
+        return partition_accounting::edit(&mut partition.accounting, assignment);
+    };
+    match key {
         "DefaultTime" if is_any(&["none"]) => partition.default_time = None,
         "DefaultTime" => partition.default_time = assignment.parse(units::parse_time_limit)?,
         "MaxTime" => partition.max_time = assignment.parse(units::parse_time_limit)?,

@@ -2,18 +2,20 @@
 
 mod control_jobs;
 mod control_nodes;
+mod partition_accounting;
 mod show;
+mod show_config;
 mod show_jobs;
 mod update_jobs;
 
 use std::ffi::OsString;
-use std::io::IsTerminal;
+use std::ops::ControlFlow;
 
 use super::cluster::Cluster;
 use super::syntax::Support::{Accepted, Does, Refused};
-use super::syntax::{NO_JSON, Syntax, complain};
+use super::syntax::{NO_JSON, Syntax, complain, keyword, read_commands, unsupported};
 use crate::console;
-use crate::failure::{Context, Failure, Outcome};
+use crate::failure::{Failure, Outcome};
 use crate::slurm::CLUSTER_NAME;
 
 #[rustfmt::skip]
@@ -93,56 +95,14 @@ pub fn scontrol(words: Vec<OsString>) -> Outcome {
     })
 }
 
-/// The first of `keywords` that `word` is, or is a long enough start of, in either case.
-fn keyword(word: &str, keywords: &[(&'static str, usize)]) -> Option<&'static str> {
-    let matches = |&&(name, shortest): &&(&str, usize)| {
-        word.len() >= shortest
-            && name
-                .get(..word.len())
-                .is_some_and(|start| start.eq_ignore_ascii_case(word))
-    };
-    keywords.iter().find(matches).map(|&(name, _)| name)
-}
-
-/// The failure for something of Slurm's that Banyan lacks.
-fn unsupported(what: &str) -> Failure {
-    Failure::new(format!("{what} is not supported by Banyan"))
-}
-
 impl Session {
     /// Runs each line of standard input as a command. The status is that of the last failure.
     async fn read_commands(&mut self) -> Outcome {
-        let (mut outcome, mut previous) = (Ok(()), Vec::new());
-        loop {
-            console::print(if std::io::stdin().is_terminal() {
-                "scontrol: "
-            } else {
-                ""
-            })?;
-            let mut line = String::new();
-            if std::io::stdin()
-                .read_line(&mut line)
-                .cannot("read a command")?
-                == 0
-            {
-                return outcome;
-            } else if line.trim() != "!!" {
-                previous = shlex::split(&line).unwrap_or(vec![line]);
-            }
-            match previous.first().map(|word| keyword(word, COMMANDS)) {
-                None => {}
-                Some(Some("exit" | "quit")) => return outcome,
-                Some(_) => {
-                    if let Err(failure) = self.execute(&previous).await {
-                        failure
-                            .message
-                            .iter()
-                            .for_each(|message| super::syntax::report_error(message));
-                        outcome = Err(Failure::silent(failure.status));
-                    }
-                }
-            }
-        }
+        let execute = async |words: &[String]| match keyword(&words[0], COMMANDS) {
+            Some("exit" | "quit") => Ok(ControlFlow::Break(())),
+            _ => self.execute(words).await.map(ControlFlow::Continue),
+        };
+        read_commands(SYNTAX.name, execute).await
     }
 
     async fn execute(&mut self, words: &[String]) -> Outcome {
@@ -163,7 +123,7 @@ impl Session {
             }
             ("help", []) => console::print(SYNTAX.help()),
             ("version", []) => crate::slurm::print_version(),
-            ("ping", []) => show::ping(cluster).await,
+            ("ping", []) => show_config::ping(cluster).await,
             ("completing", []) => show_jobs::completing(cluster).await,
             ("getaddrs", [nodes]) => show::addresses(cluster, nodes).await,
             ("show", [entity, names @ ..]) => self.show(entity, names).await,

@@ -3,18 +3,16 @@
 use std::collections::BTreeMap;
 
 use banyan_api::Client;
-use banyan_api::settings::Settings;
-use banyan_api::view::{PartitionInfo, ServiceInfo};
+use banyan_api::view::PartitionInfo;
 use banyan_jobspec::hosts;
-use banyan_jobspec::time_spec;
-use banyan_sched::{MAX_ARRAY_SIZE, MAX_PER_NODE, Policy, hostlist};
+use banyan_sched::hostlist;
 
-use super::{Session, keyword, unsupported};
+use super::show_config::show_config;
+use super::{Session, keyword, partition_accounting, unsupported};
 use crate::console;
 use crate::failure::{Context, Failure, Outcome};
-use crate::slurm::CLUSTER_NAME;
 use crate::slurm::VERSION;
-use crate::slurm::queries::cluster::{Cluster, MIN_JOB_AGE_SECONDS, failure_of};
+use crate::slurm::queries::cluster::{Cluster, failure_of};
 use crate::slurm::queries::node::{Node, partition_state};
 use crate::slurm::queries::node_fields::load;
 use crate::slurm::queries::sizes::Tres;
@@ -218,8 +216,10 @@ fn partition_record(partition: &PartitionInfo, nodes: &[Node]) -> Vec<String> {
         tres.cpus += u64::from(info.cores);
         tres.memory_mib += info.memory_mib;
         tres.gpus += u64::from(info.gpus);
-        (tres.nodes, tres.billing) = (tres.nodes + 1, tres.cpus);
+        tres.nodes += 1;
     }
+    let accounting = &partition.accounting;
+    let tres = tres.billed(&accounting.billing);
     let or_null = |text: String| Value::or_null(Some(text).filter(|text| !text.is_empty()));
     let default_time = partition
         .default_time
@@ -227,12 +227,13 @@ fn partition_record(partition: &PartitionInfo, nodes: &[Node]) -> Vec<String> {
     let default_time = default_time.map_or("NONE".into(), values::duration);
     let max_nodes = Value::number_or(partition.max_nodes, "UNLIMITED");
     let state = partition_state(partition.state).to_uppercase();
-    vec![
+    let mut lines = vec![
         format!("PartitionName={}", partition.name),
-        "AllowGroups=ALL AllowAccounts=ALL AllowQos=ALL".into(),
+        partition_accounting::access_line(accounting),
         format!(
-            "AllocNodes=ALL Default={} QoS=N/A",
-            if partition.is_default { "YES" } else { "NO" }
+            "AllocNodes=ALL Default={} QoS={}",
+            if partition.is_default { "YES" } else { "NO" },
+            accounting.qos.as_deref().unwrap_or("N/A")
         ),
         format!(
             "DefaultTime={default_time} DisableRootJobs=NO ExclusiveUser=NO GraceTime=0 Hidden=NO"
@@ -254,96 +255,9 @@ fn partition_record(partition: &PartitionInfo, nodes: &[Node]) -> Vec<String> {
         "JobDefaults=(null)".into(),
         "DefMemPerNode=UNLIMITED MaxMemPerNode=UNLIMITED".into(),
         format!("TRES={}", or_null(tres.list())),
-    ]
-}
-
-/// The node that schedules jobs, as Slurm's controller does.
-fn controller(services: &[ServiceInfo]) -> &str {
-    let scheduler = services.iter().find(|service| service.name == "sched");
-    scheduler.map_or("(null)", |service| &service.owner)
-}
-
-/// Slurm's settings, as far as Banyan has them or behaves as one of their values says.
-fn configuration(settings: &Settings, controller: &str) -> Vec<(&'static str, String)> {
-    let rules = &settings.rules;
-    let scheduler = if rules.policy == Policy::Fcfs {
-        "sched/builtin"
-    } else {
-        "sched/backfill"
-    };
-    let licenses = Vec::from_iter(
-        rules
-            .licenses
-            .iter()
-            .map(|(name, count)| format!("{name}:{count}")),
-    );
-    vec![
-        ("AccountingStorageEnforce", "none".into()),
-        ("AccountingStoreFlags", "job_comment".into()),
-        ("ClusterName", CLUSTER_NAME.into()),
-        ("DefMemPerNode", "UNLIMITED".into()),
-        ("DependencyParameters", "kill_invalid_depend".into()),
-        ("EnforcePartLimits", "ANY".into()),
-        ("FirstJobId", "1".into()),
-        ("JobRequeue", "1".into()),
-        ("KillWait", format!("{} sec", rules.kill_grace.as_secs())),
-        (
-            "Licenses",
-            Value::or_null((!licenses.is_empty()).then(|| licenses.join(","))).to_string(),
-        ),
-        ("MaxArraySize", MAX_ARRAY_SIZE.to_string()),
-        ("MaxJobCount", rules.max_user_jobs.to_string()),
-        ("MaxMemPerNode", "UNLIMITED".into()),
-        ("MaxTasksPerNode", MAX_PER_NODE.to_string()),
-        ("MinJobAge", format!("{MIN_JOB_AGE_SECONDS} sec")),
-        ("PreemptMode", "OFF".into()),
-        ("PriorityWeightJobSize", rules.size_priority.to_string()),
-        (
-            "ResumeTimeout",
-            format!("{} sec", settings.reboot_timeout.as_secs()),
-        ),
-        ("SchedulerType", scheduler.into()),
-        ("SelectType", "select/cons_tres".into()),
-        ("SelectTypeParameters", "CR_CORE_MEMORY".into()),
-        ("SlurmctldHost[0]", controller.into()),
-        (
-            "SlurmdTimeout",
-            format!("{} sec", settings.node_grace.as_secs()),
-        ),
-        ("SLURM_VERSION", VERSION.into()),
-        ("TreeWidth", settings.fanout.to_string()),
-    ]
-}
-
-async fn show_config(cluster: &Cluster, name: Option<&str>) -> Outcome {
-    let read = async |client: &mut Client| Ok((client.settings().await?, client.services().await?));
-    let (settings, services) = cluster
-        .call(read)
-        .await
-        .map_err(failure_of("slurm_load_ctl_conf"))?;
-    let mut text = format!(
-        "Configuration data as of {}\n",
-        values::time(time_spec::now())
-    );
-    for (key, value) in configuration(&settings, controller(&services)) {
-        if name.is_none_or(|name| name.eq_ignore_ascii_case(key)) {
-            text += &format!("{key:23} = {value}\n");
-        }
-    }
-    console::print(format!(
-        "{text}\nSlurmctld(primary) at {} is UP\n",
-        controller(&services)
-    ))
-}
-
-/// Runs `scontrol ping`.
-pub async fn ping(cluster: &Cluster) -> Outcome {
-    let services = cluster.call(Client::services).await;
-    console::print(match &services {
-        Ok(services) => format!("Slurmctld(primary) at {} is UP\n", controller(services)),
-        Err(_) => format!("Slurmctld(primary) at {CLUSTER_NAME} is DOWN\n"),
-    })?;
-    services.map(drop)
+    ];
+    lines.extend(partition_accounting::billing_line(&accounting.billing));
+    lines
 }
 
 /// Runs `scontrol getaddrs`.
