@@ -22,6 +22,31 @@ pub struct Holding {
     /// that it gets later, from an update or from its deadline, does not change that.
     #[serde(default, skip_serializing_if = "crate::is_default")]
     pub is_open_ended: bool,
+    /// For a remote or a delegated job: for how long it has held the nodes or parts that have ended.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub(crate) ended: MeanTime,
+}
+
+/// The mean of several times, each weighted by the cores that were held for it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct MeanTime {
+    cores: u64,
+    core_millis: u64,
+}
+
+impl MeanTime {
+    /// A job that holds no core counts as holding one.
+    pub fn add(&mut self, cores: u64, time: Duration) {
+        let (cores, millis) = (cores.max(1), time.as_millis().try_into());
+        let core_millis = cores.saturating_mul(millis.unwrap_or(u64::MAX));
+        self.cores = self.cores.saturating_add(cores);
+        self.core_millis = self.core_millis.saturating_add(core_millis);
+    }
+
+    /// `None` until a time has been added.
+    pub fn get(self) -> Option<Duration> {
+        (self.core_millis.checked_div(self.cores)).map(Duration::from_millis)
+    }
 }
 
 impl Holding {
@@ -35,6 +60,7 @@ impl Holding {
             job_cpus: held[ResourceKind::Cpus],
             usage_factor,
             is_open_ended,
+            ended: MeanTime::default(),
         }
     }
 
@@ -57,7 +83,8 @@ impl Holding {
 }
 
 /// Resources that one attempt has held for a span of time. An attempt is charged once for each node, when its
-/// tasks there have ended or are lost. A delegated attempt is charged once for all its nodes.
+/// tasks there have ended or are lost. A delegated attempt is charged once for all its nodes, for the mean
+/// of the times that the children have measured.
 #[derive(Clone, Debug)]
 pub struct Charge {
     /// The job.

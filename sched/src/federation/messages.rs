@@ -81,6 +81,10 @@ pub struct JobBatch<W> {
     /// For [`JobReport::Ended`]: each member's CPU time in microseconds and peak memory in KiB.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub usage: Vec<(u64, u64)>,
+    /// For [`JobReport::Ended`]: for how many milliseconds each member has held its nodes, in the mean. A child
+    /// of cluster version 1 sends none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub held_ms: Vec<u64>,
     /// For [`JobReport::Ended`] about a single member: the steps of the attempt.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub steps: Option<Arc<StepLog>>,
@@ -95,19 +99,14 @@ impl<W: PartialEq> JobBatch<W> {
             members,
             payload,
             usage,
+            held_ms: Vec::new(),
             steps: None,
         }
     }
 
-    pub(crate) fn one(
-        delegation: DelegationId,
-        member: u32,
-        payload: W,
-        usage: Option<Usage>,
-    ) -> Self {
+    pub(crate) fn one(delegation: DelegationId, member: u32, payload: W) -> Self {
         let mut batch = Self::all(delegation, 1, payload);
         batch.members[0] = (member, member + 1);
-        batch.usage = Vec::from_iter(usage.map(|used| (used.cpu_us, used.peak_kib)));
         batch
     }
 
@@ -121,6 +120,7 @@ impl<W: PartialEq> JobBatch<W> {
         let can_merge = (self.delegation, &self.payload) == (next.delegation, &next.payload)
             && self.steps.is_none()
             && next.steps.is_none()
+            && self.held_ms.is_empty() == next.held_ms.is_empty()
             && self.members.len() < MAX_RUNS
             && self.usage.len() < MAX_USAGES
             && !self.members.iter().any(contains_next);
@@ -130,6 +130,7 @@ impl<W: PartialEq> JobBatch<W> {
                 (_, run) => self.members.push(run),
             }
             self.usage.extend(&next.usage);
+            self.held_ms.extend(&next.held_ms);
         }
         can_merge
     }
@@ -139,6 +140,20 @@ impl<W: PartialEq> JobBatch<W> {
     pub(crate) fn offsets(&self, size: u64) -> impl Iterator<Item = u64> + '_ {
         let run = move |&(start, end): &(u32, u32)| u64::from(start)..size.min(end.into());
         self.members.iter().flat_map(run).take(size as usize)
+    }
+}
+
+impl JobBatch<JobReport> {
+    /// A report about one member. An end's usage and time go beside the payload, so that ends which differ
+    /// only in those can be merged.
+    pub(crate) fn report(delegation: DelegationId, member: u32, report: JobReport) -> Self {
+        let mut batch = Self::one(delegation, member, report);
+        if let JobReport::Ended(end) = &mut batch.payload {
+            let Usage { cpu_us, peak_kib } = std::mem::take(&mut end.usage);
+            batch.usage.push((cpu_us, peak_kib));
+            (batch.held_ms).extend(end.held_for.take().map(|time| time.as_millis() as u64));
+        }
+        batch
     }
 }
 
@@ -200,11 +215,25 @@ mod tests {
     /// `offsets` yields no more members than the delegation has, so a repeated member would hide the last.
     #[test]
     fn a_merged_batch_names_each_member_once() {
-        let close = |member| JobBatch::one(DelegationId(1), member, JobCommand::Close, None);
+        let close = |member| JobBatch::one(DelegationId(1), member, JobCommand::Close);
         let mut batch = close(0);
         assert!(
             batch.try_merge(&close(1)) && !batch.try_merge(&close(0)) && batch.try_merge(&close(2))
         );
         assert_eq!(Vec::from_iter(batch.offsets(3)), [0, 1, 2]);
+    }
+
+    #[test]
+    fn ends_are_merged_only_while_each_member_keeps_its_own_time() {
+        let ended = |member, millis: Option<u64>| {
+            let end = ShareEnd {
+                held_for: millis.map(Duration::from_millis),
+                ..ShareEnd::default()
+            };
+            JobBatch::report(DelegationId(1), member, JobReport::Ended(end))
+        };
+        let mut batch = ended(0, Some(5));
+        assert!(!batch.try_merge(&ended(1, None)) && batch.try_merge(&ended(2, Some(7))));
+        assert_eq!(batch.held_ms, [5, 7]);
     }
 }

@@ -6,8 +6,8 @@ use banyan_base::NodeId;
 use super::{Effect, JobTable};
 use crate::{
     Allocation, Attempt, AttemptId, AttemptRecord, ClusterVersion, DesiredState, EndCause, Event,
-    JobCommand, JobFact, JobId, JobReport, Layout, NodeCatalog, Outcome, Phase, Resources, Stamp,
-    StepLog, Usage,
+    JobCommand, JobFact, JobId, JobReport, Layout, NodeCatalog, Outcome, Phase, Resources,
+    ShareEnd, Stamp, StepLog, Usage,
 };
 
 /// The longest `BANYAN_NODELIST`. Linux accepts no variable of more than 128 KiB.
@@ -129,7 +129,7 @@ impl JobTable {
         }
         if reports_start {
             let named_layout = attempt.layout.with_names(attempt.nodelist.clone());
-            self.send_report(id, JobReport::Placed(named_layout), None);
+            self.send_report(id, JobReport::Placed(named_layout));
         }
         if let Some(job) = self.job_mut(id) {
             if let Some(allocation) = &mut job.allocation {
@@ -199,10 +199,16 @@ impl JobTable {
             return;
         };
         let awaits_close = attempt.awaits_close;
+        let held_for = self.measured_time(id);
         if self.remote_origin(id).is_some() {
-            self.send_report(id, JobReport::Ended(attempt.summary()), Some(attempt.usage));
+            let end = ShareEnd {
+                usage: attempt.usage,
+                held_for,
+                ..attempt.summary()
+            };
+            self.send_report(id, JobReport::Ended(end));
         }
-        self.charge(stamp.uptime, id, None, None);
+        self.charge(stamp.uptime, id, None, held_for);
         if awaits_close {
             return;
         }

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use super::JobTable;
 use crate::{
-    Charge, ChargePlace, EndCause, JobFact, JobId, ResourceAmounts, ResourceKind, Resources, Stamp,
+    Charge, ChargePlace, EndCause, Event, Holding, JobFact, JobId, ResourceAmounts, ResourceKind,
+    Resources, Stamp,
 };
 
 impl JobTable {
@@ -36,19 +37,30 @@ impl JobTable {
         resources: Option<&Resources>,
         held_for: Option<Duration>,
     ) {
-        let duration = held_for.or_else(|| self.running_time(id, now));
-        let allocation = self.job_mut(id).and_then(|job| job.allocation.as_mut());
-        let Some(holding) = allocation.and_then(|allocation| allocation.holding.as_mut()) else {
+        let running_time = self.running_time(id, now);
+        let (duration, is_remote) = (held_for.or(running_time), self.remote_origin(id).is_some());
+        let Some(holding) = self.holding_mut(id) else {
             return;
         };
+        if let Some((resources, duration)) = resources.zip(duration).filter(|_| is_remote) {
+            holding.ended.add(resources.cores.into(), duration);
+        }
         let usage_factor = holding.usage_factor;
         let held = match resources {
             Some(resources) => holding.take_node(resources),
             None => std::mem::take(&mut holding.held),
         };
-        let Some(charge) = duration.and_then(|duration| self.charge_for(id, held, duration)) else {
+        let Some(mut charge) = duration.and_then(|duration| self.charge_for(id, held, duration))
+        else {
             return;
         };
+        if charge.place == ChargePlace::Delegated {
+            // The news of the start may have come late, and no charge may reach into the future.
+            let unseen = charge
+                .duration
+                .saturating_sub(running_time.unwrap_or_default());
+            charge.began.0 = charge.began.0.saturating_sub(unseen.as_micros() as i64);
+        }
         if let Some(membership) = charge.spec.membership().filter(|_| id.is_listed()) {
             let consumer = self
                 .accounts
@@ -57,6 +69,51 @@ impl JobTable {
                 .charge(consumer, held, usage_factor, charge.duration);
         }
         self.charges.push(charge);
+    }
+
+    fn holding_mut(&mut self, id: JobId) -> Option<&mut Holding> {
+        self.job_mut(id)?
+            .allocation
+            .as_mut()?
+            .holding
+            .as_deref_mut()
+    }
+
+    /// For how long a remote or a delegated job has held the nodes or parts that have ended, in the mean.
+    pub(super) fn measured_time(&self, id: JobId) -> Option<Duration> {
+        self.allocation(id)?.holding.as_ref()?.ended.get()
+    }
+
+    /// Records for how long a part of a delegated job has held its `cores`. `held_for` is the child's
+    /// measurement. Without one, the part counts from the news of its start until now.
+    pub(super) fn measure_part(
+        &mut self,
+        stamp: Stamp,
+        id: JobId,
+        cores: u64,
+        held_for: Option<Duration>,
+    ) {
+        let believed = held_for.map(|time| time.min(self.time_since_delegation(stamp, id)));
+        if let Some(time) = believed.or_else(|| self.running_time(id, stamp.uptime))
+            && let Some(holding) = self.holding_mut(id)
+        {
+            holding.ended.add(cores, time);
+        }
+    }
+
+    /// The longest that a child can have run the job. The uptime stands still while this instance is down,
+    /// and the wall clock may be set back, so the larger of the two counts.
+    fn time_since_delegation(&self, stamp: Stamp, id: JobId) -> Duration {
+        let created_at = self
+            .delegation_of(id)
+            .map(|delegation| delegation.created_at);
+        let by_uptime = stamp
+            .uptime
+            .saturating_sub(created_at.unwrap_or(stamp.uptime));
+        let mut events = self.job(id).into_iter().flat_map(|job| &job.events);
+        let delegated = events.rfind(|(_, event)| matches!(event, Event::Delegate(_)));
+        let micros = delegated.map_or(0, |(time, _)| stamp.wall.0.saturating_sub(time.0));
+        by_uptime.max(Duration::from_micros(micros.try_into().unwrap_or(0)))
     }
 
     fn charge_for(&self, id: JobId, held: ResourceAmounts, duration: Duration) -> Option<Charge> {
@@ -85,8 +142,7 @@ impl JobTable {
         let has_fixed_tasks = self
             .spec(id)
             .is_some_and(|spec| spec.request.tasks.is_some());
-        let allocation = self.job_mut(id).and_then(|job| job.allocation.as_mut());
-        if let Some(holding) = allocation.and_then(|allocation| allocation.holding.as_mut())
+        if let Some(holding) = self.holding_mut(id)
             && let expected = holding.held[ResourceKind::Nodes]
             && nodes < expected
         {

@@ -384,7 +384,7 @@ impl JobTable {
         if let Some(launch) = self.launch_mut(id).filter(is_new) {
             let named_layout = layout.with_names(catalog.nodelist(layout.nodes()));
             launch.prepared = Some(layout);
-            self.send_report(id.job, JobReport::Placed(named_layout), None);
+            self.send_report(id.job, JobReport::Placed(named_layout));
         }
     }
 

@@ -1,13 +1,15 @@
 //! The steps that take a job from running to ended. A step that no longer applies does nothing, so any report
 //! may come late or twice.
 
+use std::time::Duration;
+
 use banyan_base::NodeId;
 
 use super::{Effect, JobTable};
 use crate::{
     Attempt, AttemptId, Client, ClusterVersion, DesiredState, EndCause, Event, Exit, JobCommand,
     JobFact, JobId, JobKind, JobReason, JobReport, JobState, NodeCatalog, Outcome, Phase, Role,
-    ShareEnd, Signal, Stamp, Tolerate, Usage,
+    ShareEnd, Signal, Stamp, Tolerate,
 };
 
 impl JobTable {
@@ -160,7 +162,7 @@ impl JobTable {
             };
             self.send_command(id, JobCommand::Stop(for_child, reason));
             if let Some(end) = summary {
-                self.send_report(id, JobReport::Stopping(end), None);
+                self.send_report(id, JobReport::Stopping(end));
             }
         }
     }
@@ -289,10 +291,12 @@ impl JobTable {
     ) {
         let report = match end_cause {
             EndCause::Returned => JobReport::Returned(None),
-            _ => JobReport::Ended(ShareEnd::with_cause(end_cause, reason.clone())),
+            _ => JobReport::Ended(ShareEnd {
+                held_for: (self.version >= ClusterVersion::V2).then_some(Duration::ZERO),
+                ..ShareEnd::with_cause(end_cause, reason.clone())
+            }),
         };
-        let usage = (end_cause != EndCause::Returned).then(Usage::default);
-        self.send_report(id, report, usage);
+        self.send_report(id, report);
         self.count_first_start(id);
         self.push_event(stamp, id, Event::EndCause(end_cause, reason.clone()));
         self.finish(stamp, id, Outcome::new(None, Some((end_cause, reason))));

@@ -54,7 +54,7 @@ impl JobTable {
                 && attempt.requeue_request < Some(is_held)
             {
                 attempt.requeue_request = Some(is_held);
-                self.send_report(id, JobReport::Requeue { reason, is_held }, None);
+                self.send_report(id, JobReport::Requeue { reason, is_held });
             }
             return Ok(());
         }

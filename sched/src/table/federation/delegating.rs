@@ -332,7 +332,7 @@ impl JobTable {
             && let Some(delegation) = self.delegation(delegation_id)
         {
             let offset = (id.0 - delegation.jobs.start) as u32;
-            let batch = JobBatch::one(delegation_id, offset, command, None);
+            let batch = JobBatch::one(delegation_id, offset, command);
             self.send_message(link, JobMessage::Command(batch));
         }
     }

@@ -9,7 +9,7 @@ use crate::table::JobTable;
 use crate::{
     Attempt, ClusterVersion, DelegationId, EndCause, Event, Job, JobBatch, JobCommand, JobFact,
     JobId, JobMessage, JobReport, JobSpan, JobSpec, JobState, Layout, LinkId, NodeCatalog,
-    NodeShare, PriorityKey, RemoteOrigin, Rules, Stamp, Usage, hostlist,
+    NodeShare, PriorityKey, RemoteOrigin, Rules, Stamp, hostlist,
 };
 
 impl RemoteOrigin {
@@ -187,20 +187,15 @@ impl JobTable {
         if let NodeDown(_) | NodeBack(_) | Replace(_) | Survive(_) | Drain(_) | Resize { .. } =
             event
         {
-            self.send_report(id, JobReport::Event(event.clone()), None);
+            self.send_report(id, JobReport::Event(event.clone()));
         }
     }
 
     /// Sends a report to the parent, if the job is a remote job.
-    pub(in crate::table) fn send_report(
-        &mut self,
-        id: JobId,
-        report: JobReport,
-        usage: Option<Usage>,
-    ) {
+    pub(in crate::table) fn send_report(&mut self, id: JobId, report: JobReport) {
         if let Some((origin, (job, definition))) = self.remote_origin(id).zip(self.get(id)) {
             let offset = definition.offset(id) as u32;
-            let mut batch = JobBatch::one(origin.delegation, offset, report, usage);
+            let mut batch = JobBatch::report(origin.delegation, offset, report);
             batch.steps =
                 (job.steps.clone()).filter(|_| matches!(batch.payload, JobReport::Ended(_)));
             self.send_message(origin.link, JobMessage::Report(batch));

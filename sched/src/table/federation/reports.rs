@@ -1,6 +1,8 @@
 //! The parent's handling of its children's reports, and of children that are lost. A child is trusted only
 //! with the jobs that were delegated to it.
 
+use std::time::Duration;
+
 use crate::table::JobTable;
 use crate::table::attempts::{MAX_NODELIST_BYTES, NewAttempt, StartMode};
 use crate::{
@@ -12,6 +14,13 @@ use crate::{
 /// The text of a child's reasons is cut to this length, which is more than any reason of this release needs.
 const MAX_MESSAGE_BYTES: usize = 2048;
 const MAX_FAILED_TASK_BYTES: usize = 512;
+
+/// What a child has measured of one job's end.
+#[derive(Clone, Copy, Default)]
+struct Measured {
+    usage: Usage,
+    held_for: Option<Duration>,
+}
 
 impl Part {
     /// Cuts a child's text to the maximum length, and puts the child's name before the reason.
@@ -114,14 +123,18 @@ impl JobTable {
                 JobReport::Returned(refusal.as_ref().map(attribute))
             }
         };
-        let mut usages = batch.usage.iter().copied();
+        let (mut usages, mut times) = (batch.usage.iter().copied(), batch.held_ms.iter().copied());
         for offset in batch.offsets(size) {
             let (cpu_us, peak_kib) = usages.next().unwrap_or_default();
+            let measured = Measured {
+                usage: Usage { cpu_us, peak_kib },
+                held_for: times.next().map(Duration::from_millis),
+            };
             if let Some(id) = self.delegated_job(link, batch.delegation, offset) {
                 if let Some(log) = &batch.steps {
                     self.append_steps(id, log);
                 }
-                self.apply_report(stamp, id, &part, &report, Usage { cpu_us, peak_kib });
+                self.apply_report(stamp, id, &part, &report, measured);
             }
         }
     }
@@ -143,7 +156,7 @@ impl JobTable {
         id: JobId,
         part: &Part,
         report: &JobReport,
-        usage: Usage,
+        measured: Measured,
     ) {
         match (report, self.waits_in_child(id)) {
             (JobReport::Placed(layout), true) => self.handle_placed(stamp, id, part.link, layout),
@@ -160,7 +173,7 @@ impl JobTable {
             (JobReport::Stopping(end), false) => self.propagate_end_cause(stamp, id, end),
             (JobReport::Ended(end), false) => {
                 let loss = self.as_node_loss(part, end);
-                self.end_part(stamp, id, part.link, loss.as_ref().unwrap_or(end), usage);
+                self.end_part(stamp, id, part, loss.as_ref().unwrap_or(end), measured);
             }
             (JobReport::Ended(end), true) => {
                 let (end_cause, reason) = end.end_cause.clone().unwrap_or_else(|| {
@@ -178,7 +191,17 @@ impl JobTable {
             (JobReport::Returned(_), false) => {
                 let reason = self.reason_in(part, JobFact::ReturnedAfterApproval);
                 let end = ShareEnd::with_cause(EndCause::NodeLost, reason);
-                self.end_part(stamp, id, part.link, &end, usage);
+                let held_for = Some(Duration::ZERO);
+                self.end_part(
+                    stamp,
+                    id,
+                    part,
+                    &end,
+                    Measured {
+                        held_for,
+                        ..measured
+                    },
+                );
             }
             // The job may have been cancelled meanwhile, and is then not requeued.
             (JobReport::Requeue { reason, is_held }, false) => {
@@ -214,7 +237,7 @@ impl JobTable {
             self.begin_delegated_attempt(stamp, id, placed);
         } else if let Some(delegated) = self.delegated_mut(id) {
             delegated.prepared = Some(placed.clone());
-            self.send_report(id, JobReport::Placed(placed), None);
+            self.send_report(id, JobReport::Placed(placed));
         }
     }
 
@@ -274,14 +297,21 @@ impl JobTable {
 
     /// Handles the end of one child's tasks of a running job. A part may report two ends, if it fails to
     /// write the output files after its own tasks have ended.
-    fn end_part(&mut self, stamp: Stamp, id: JobId, link: LinkId, end: &ShareEnd, usage: Usage) {
+    fn end_part(
+        &mut self,
+        stamp: Stamp,
+        id: JobId,
+        part: &Part,
+        end: &ShareEnd,
+        measured: Measured,
+    ) {
         self.propagate_end_cause(stamp, id, end);
         let (is_subinstance, has_first_node) = (self.is_subinstance(id), self.has_first_node(id));
         let version = self.version;
         let Some(attempt) = self.attempt_mut(id) else {
             return;
         };
-        let is_in_part = |share: &NodeShare| share.runner == Runner::Instance(link);
+        let is_in_part = |share: &NodeShare| share.runner == Runner::Instance(part.link);
         let has_command =
             has_first_node && attempt.layout.share(0).as_ref().is_some_and(is_in_part);
         let before = attempt.remaining.len();
@@ -291,11 +321,13 @@ impl JobTable {
         if attempt.remaining.len() == before {
             return;
         }
-        attempt.usage.add(usage);
+        attempt.usage.add(measured.usage);
         if has_command || !is_subinstance {
             attempt.merge_exit(end, version);
         }
-        if attempt.all_tasks_ended() {
+        let is_last = attempt.all_tasks_ended();
+        self.measure_part(stamp, id, part.weight, measured.held_for);
+        if is_last {
             self.release(stamp, id);
         } else if is_subinstance && has_command {
             self.end_subinstance(id);
@@ -358,7 +390,7 @@ impl JobTable {
                 if self.attempt_mut(job).is_some() {
                     self.send_command_to(link, job, JobCommand::Close);
                 }
-                self.apply_report(stamp, job, &part, &report, Usage::default());
+                self.apply_report(stamp, job, &part, &report, Measured::default());
             }
         }
     }
