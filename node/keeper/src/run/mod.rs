@@ -500,6 +500,10 @@ impl Run {
             out.push_back(send_to_leader(ToLeader::Failed(attempt, failure.clone())));
         }
         self.flush_streams(now, out);
+        // The report may yet wait for a leader to store the output. The user does not pay for that.
+        if !self.has_processes() && !self.has_allocation && self.end.held_for.is_none() {
+            self.end.held_for = self.began_at.map(|began_at| now - began_at);
+        }
         // A failure must reach the leader before the end, as a job that has ended can no longer fail.
         if matches!(self.phase, RunPhase::FlushingOutput)
             && self.streams.is_written()
@@ -508,12 +512,9 @@ impl Run {
             && !self.has_allocation
             && self.failure.is_none()
             && self.mpi.as_ref().is_none_or(|mpi| !mpi.session.is_needed())
+            && !(self.request.prefill.is_some() && self.end.end_cause.is_none() && defer_end())
         {
-            let held_for = self.began_at.map(|began_at| now - began_at);
-            self.end.held_for = self.end.held_for.or(held_for);
-            if !(self.request.prefill.is_some() && self.end.end_cause.is_none() && defer_end()) {
-                self.phase = RunPhase::Ended(Resend::starting(now));
-            }
+            self.phase = RunPhase::Ended(Resend::starting(now));
         }
         self.report_start(now, out);
         self.end.started_ago = self.started_ago(now);
