@@ -38,6 +38,10 @@ pub struct Job {
     pub time_limit: Option<Duration>,
     /// When the job must have ended. Such a job accepts any time limit down to a second.
     pub deadline: Option<Time>,
+    /// The account, if it is not the user's default.
+    pub account: Option<&'static str>,
+    /// The QOS, if it is not the default.
+    pub qos: Option<&'static str>,
     /// How much to lower the job's priority.
     pub nice: i32,
     /// How the job handles node failures.
@@ -134,6 +138,11 @@ impl Job {
             start_limits.deadline = Some(true_wall_time(deadline));
             start_limits.min_time = Some(secs(1));
         }
+        let mut spec = JobSpec::default();
+        if self.account.or(self.qos).is_some() {
+            spec.labels.account = self.account.map(Into::into);
+            spec.labels.qos = self.qos.map(Into::into);
+        }
         Submission {
             spec: JobSpec {
                 start_limits,
@@ -144,7 +153,7 @@ impl Job {
                 nice: self.nice,
                 resilience: self.resilience.clone(),
                 process,
-                ..JobSpec::default()
+                ..spec
             },
             inherited: Inherited {
                 environment,

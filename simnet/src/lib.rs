@@ -13,6 +13,7 @@
 //! # Ok::<(), banyan_simnet::Violation>(())
 //! ```
 
+mod accounts;
 mod check;
 mod client;
 mod event_queue;
@@ -27,6 +28,7 @@ mod sim;
 mod trace;
 mod user;
 
+pub use accounts::{LimitOwner, account_change};
 pub use check::{Invariant, SimResult, Violation};
 pub use client::{Command, CommandFailure, CommandId, KvsOp, KvsResults, random_bytes};
 pub use event_queue::{Node, Time, millis, node_name, secs};

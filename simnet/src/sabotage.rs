@@ -5,7 +5,7 @@ use banyan_api::message::{Reply, Response, ToClient};
 use banyan_base::cbor::MAX_FRAME_BYTES;
 use banyan_keeper::io;
 use banyan_overlay::net::{Address, Channel, Command};
-use banyan_sched::{Deferral, Exit, Submission, TimeLimit};
+use banyan_sched::{AccountEdit, Deferral, Exit, Submission, TimeLimit};
 use bstr::ByteSlice;
 
 use crate::{ADMINISTRATOR, Uid, secs};
@@ -46,6 +46,16 @@ pub enum Sabotage {
     NoDeadline,
     /// Submissions get half their time limit.
     HalfTimeLimit,
+    /// Edits of accounts lose their limits.
+    NoLimits,
+    /// Edits of accounts get half their limits.
+    HalfLimits,
+    /// Edits of QOS lose their usage factors.
+    NoUsageFactors,
+    /// Keepers' reports lose the time for which a job has held the node.
+    UnmeasuredRuns,
+    /// Children's reports lose the time for which a job has held their nodes.
+    UnmeasuredDelegations,
     /// A client that repeats a call gives it a new id.
     NewCallIds,
     /// A client that wants the latest value reads its agent's cache instead.
@@ -87,6 +97,11 @@ impl Sabotage {
             (Self::AlteredFrames, Output::Net(Command::Send(_, _, frame))) => {
                 *frame = frame.replace("sound", "wrong").into();
             }
+            (Self::UnmeasuredDelegations, Output::Net(Command::Send(id, _, frame)))
+                if id.is_link() =>
+            {
+                *frame = frame.replace("held_ms", "unknown").into();
+            }
             (Self::PaddedFrames, Output::Net(Command::Send(_, Channel::Bulk, frame))) => {
                 *frame = [&frame[..], &vec![0; MAX_FRAME_BYTES]].concat().into();
             }
@@ -101,6 +116,31 @@ impl Sabotage {
             (Self::NoDeadline, _) => submission.spec.start_limits = Default::default(),
             (Self::HalfTimeLimit, TimeLimit::Of(limit)) => *limit /= 2,
             _ => {}
+        }
+    }
+
+    pub(crate) fn apply_to_edits(self, edits: &mut [AccountEdit]) {
+        for edit in edits {
+            let limits = match edit {
+                AccountEdit::Account { terms, .. } | AccountEdit::Member(_, _, terms) => {
+                    &mut terms.limits
+                }
+                AccountEdit::Qos(_, _, update) => {
+                    update
+                        .usage_factor
+                        .take_if(|_| self == Self::NoUsageFactors);
+                    &mut update.limits
+                }
+                _ => continue,
+            };
+            match self {
+                Self::NoLimits => limits.clear(),
+                Self::HalfLimits => limits
+                    .iter_mut()
+                    .flat_map(|(_, value)| value)
+                    .for_each(|value| *value /= 2),
+                _ => {}
+            }
         }
     }
 
@@ -129,8 +169,14 @@ impl Sabotage {
     }
 
     pub(crate) fn apply_to_keeper_output(self, output: &mut io::Output) {
-        if let (Self::AlteredFenceValues, io::Output::Pmi(_, _, reply)) = (self, output) {
-            *reply = reply.replace("value=", "value=x").into();
+        match (self, output) {
+            (Self::AlteredFenceValues, io::Output::Pmi(_, _, reply)) => {
+                *reply = reply.replace("value=", "value=x").into();
+            }
+            (Self::UnmeasuredRuns, io::Output::Agent(frame)) => {
+                *frame = frame.replace("held_for", "not_read").into();
+            }
+            _ => {}
         }
     }
 }

@@ -26,6 +26,6 @@ mod sending;
 mod stale_log_check;
 mod store;
 
-pub use agent::{Agent, Inspection};
+pub use agent::{Agent, AppliedEntry, Inspection};
 pub use boot::next_boot;
 pub use io::{ClientId, Input, NodeMeta, Now, Output, Probe, ProbeResult, Settings, Setup};

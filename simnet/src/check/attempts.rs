@@ -125,6 +125,14 @@ impl AttemptTrace {
         names.filter_map(Sim::parse_instance_name)
     }
 
+    /// The reason of the last child that has refused the job.
+    pub fn last_refusal(&self) -> Option<String> {
+        self.events.iter().rev().find_map(|event| match event {
+            Event::Return(Some(reason)) => Some(reason.to_string()),
+            _ => None,
+        })
+    }
+
     fn has_event(&self, is_wanted: impl Fn(&Event) -> bool) -> bool {
         self.events.iter().any(is_wanted)
     }

@@ -41,6 +41,7 @@ impl Sim {
         }
         self.audit_output_quota(&listing)?;
         self.audit_steps()?;
+        self.audit_ledgers()?;
         self.check_store_quotas()?;
         self.audit_kvs_history()?;
         self.await_convergence()?;

@@ -27,6 +27,7 @@ impl Checker {
         let (id, array) = (info.id, info.array);
         let identity = JobIdentity { id, array };
         let parts = self.last_attempt(now, timeline, tag, &job, info);
+        let (key, accounting) = ((tag, array.map(|(_, index)| index)), &timeline.accounting);
         let is_stopped = matches!(info.state, JobState::Cancelled | JobState::Timeout);
         if is_stopped && !timeline.explains_abandoned_tasks(&parts) {
             self.tasks.expect_clean_stop(info.id);
@@ -46,13 +47,20 @@ impl Checker {
             (JobState::Timeout, None) => {
                 let out_of_queue = parts.first().map(|part| part.span.end - part.span.start);
                 let longest = self.tasks.longest_run(now, info).or(out_of_queue);
-                let limit = self.requests.min_time_limit(identity, &job);
+                // Limits choose the time limit only of a job that has none, or that accepts a shorter one.
+                let imposed = (accounting.imposed_time_limit(key))
+                    .filter(|_| job.time_limit.is_none() || job.deadline.is_some());
+                let asked = self.requests.min_time_limit(identity, &job);
+                let limit = asked.into_iter().chain(imposed).min();
                 limit.is_some_and(|limit| longest >= Some(on_fastest_clock(limit)))
                     || timeline.explains_missed_deadline(&job, info)
+                    || accounting.was_over_budget(key)
             }
             (JobState::Failed, Some(FailureCause::Launch)) => {
                 (job.program.is_missing && info.start_time.is_some())
                     || timeline.explains_failed_launch(&job, &parts)
+                    || (parts.iter().filter(|part| part.started.is_none()))
+                        .any(|part| accounting.explains_refusal(self.jobs.submitter(tag), part))
             }
             (JobState::Failed, Some(FailureCause::NodeLost)) => {
                 // A forced recovery may lose the entry that started a job, so even a queued job may then fail

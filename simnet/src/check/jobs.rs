@@ -44,6 +44,10 @@ impl Submissions {
         self.submitters[&tag].1
     }
 
+    pub fn submitter(&self, tag: SubmissionTag) -> Uid {
+        self.submitters[&tag].0
+    }
+
     pub fn owner_of(&self, id: JobId) -> Option<Uid> {
         Some(self.submitters.get(self.acknowledged.get(&id)?)?.0)
     }

@@ -1,5 +1,6 @@
 //! The invariants that must hold in every run, and the records against which they are checked.
 
+mod accounting;
 mod agents;
 mod attempts;
 mod audit;
@@ -34,6 +35,8 @@ use banyan_api::message::{Await, Change, Error, ErrorKind, Request, Response};
 use banyan_api::settings::Settings;
 use banyan_sched::hostlist;
 
+use self::accounting::AccountingChecker;
+pub(crate) use self::accounting::Observed;
 pub(crate) use self::agents::{AgentChecker, parent_of};
 use self::drains::DrainHistory;
 pub(crate) use self::faults::Fault;
@@ -70,6 +73,11 @@ pub enum Invariant {
     InTurn,
     /// No attempt has a time limit that ends after its job's deadline.
     InTime,
+    /// No job is submitted, starts or gets more time beyond a limit of its account or QOS.
+    WithinLimits,
+    /// Each attempt is charged once for each node, for the time that it held the node, and each ledger is the
+    /// sum of its charges.
+    TrueCharge,
     /// No node runs tasks for more cores or memory than it has, and the log allocates no resource twice.
     NoCoreTwice,
     /// A job with `--exclusive=user` shares its nodes only with other such jobs of its user.
@@ -140,12 +148,13 @@ impl fmt::Debug for Violation {
 pub type SimResult<T = ()> = Result<T, Violation>;
 
 /// Records what the clients of one instance asked and were told, and what its tasks really did, and checks
-/// these against each other. The checker never looks inside an agent.
+/// these against each other. Only `accounting` looks inside an agent.
 #[derive(Default)]
 pub(crate) struct Checker {
     pub jobs: Submissions,
     pub tasks: TaskHistory,
     pub hooks: HookChecker,
+    pub accounting: AccountingChecker,
     /// Shared with the running `KvsOp`s, which record their reads and writes in it.
     pub kvs_history: Rc<RefCell<KvsHistory>>,
     pub has_damaged_blobs: bool,

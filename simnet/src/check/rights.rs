@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 
 use banyan_api::message::{Await, Change, Request};
 use banyan_api::settings::Settings;
-use banyan_sched::{JobId, JobKind, JobSelector};
+use banyan_sched::{AccountEdit, JobId, JobKind, JobSelector, ROOT_ACCOUNT, Scope, TermsUpdate};
 use bstr::ByteSlice;
 
+use super::accounting::{AccountModel, uid_of};
 use super::{Invariant, SimResult};
 use crate::user::{PRIVATE_MARK, user_of};
 use crate::{ADMINISTRATOR, Uid, private_text};
@@ -74,6 +75,50 @@ impl Caller {
             },
             Request::Recover { .. } => true,
             _ => false,
+        }
+    }
+
+    /// Whether the user may make this edit of these accounts. That depends on the edits before it, and so is
+    /// judged when the edit is applied.
+    pub fn may_edit(self, accounts: &AccountModel, edit: &AccountEdit) -> bool {
+        let coordinates = |account: &str| accounts.coordinated(self.uid, account).is_some();
+        let may_give = |account: &str, terms: &TermsUpdate| {
+            accounts.coordinated(self.uid, account).is_some_and(|top| {
+                terms.limits.iter().all(|&(limit, value)| {
+                    match value.zip(accounts.passed_down(top, limit)) {
+                        Some((value, own)) if limit.0 == Scope::Min => value >= own,
+                        Some((value, own)) => value <= own,
+                        None => true,
+                    }
+                })
+            })
+        };
+        match edit {
+            AccountEdit::User {
+                is_operator: Some(_),
+                ..
+            } => self.uid == ADMINISTRATOR,
+            _ if self.is_operator => true,
+            AccountEdit::Account {
+                name,
+                parent,
+                terms,
+                ..
+            } => {
+                let old = accounts.parent_of(name);
+                name != ROOT_ACCOUNT
+                    && old.is_none_or(coordinates)
+                    && may_give(parent.as_deref().or(old).unwrap_or(ROOT_ACCOUNT), terms)
+            }
+            AccountEdit::RemoveAccount(account) | AccountEdit::Coordinator { account, .. } => {
+                accounts.parent_of(account).is_some_and(coordinates)
+            }
+            AccountEdit::Member(member, _, terms) => may_give(&member.account, terms),
+            AccountEdit::RemoveMember(member) => coordinates(&member.account),
+            AccountEdit::User { name, .. } => {
+                uid_of(name) == self.uid || accounts.accounts_of(uid_of(name)).any(coordinates)
+            }
+            AccountEdit::Qos(..) | AccountEdit::RemoveQos(_) | AccountEdit::ResetUsage(_) => false,
         }
     }
 }

@@ -12,6 +12,7 @@ use banyan_sched::{ClusterVersion, JobId, JobKind, JobState};
 use banyan_state::State;
 use banyan_store::Lookup;
 
+use super::accounting::AccountingHistory;
 use super::attempts::AttemptTraces;
 use super::deadlines;
 use super::faults::{Fault, FaultHistory};
@@ -26,6 +27,7 @@ use crate::{InstanceIndex, Node, Sim, Time, node_name};
 #[derive(Default)]
 pub(crate) struct Timeline {
     pub faults: FaultHistory,
+    pub accounting: AccountingHistory,
     pub(super) links: LinkHistory,
     pub(super) attempts: AttemptTraces,
     /// The instance of each machine.

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 
 use banyan_agent::ClientId;
 use banyan_api::message::{
-    self, Await, Call, CallId, FromClient, LogPosition, Progress, Query, Reply, Request, Response,
-    ToClient,
+    self, Await, Call, CallId, Change, FromClient, LogPosition, Progress, Query, Reply, Request,
+    Response, ToClient,
 };
 use banyan_api::stream::StreamMessage;
 use banyan_api::ticket::TicketCache;
@@ -378,7 +378,15 @@ impl Command {
         if let Request::Await(Await::Attach { serial, .. }) = &mut self.call.request {
             *serial = self.connection.serial();
         }
-        let message = FromClient::Call(Box::new(self.call.clone()));
+        let mut call = Box::new(self.call.clone());
+        if let Request::Change(Change::EditAccounts(change)) = &mut call.request {
+            let shared = &mut *context.shared;
+            shared
+                .checker
+                .record_edits(call.id, self.user, &change.edits);
+            shared.config.sabotage.apply_to_edits(&mut change.edits);
+        }
+        let message = FromClient::Call(call);
         self.connection.send(context, &message);
     }
 }

@@ -101,6 +101,9 @@ impl Machine {
         if let Some(bytes) = shared.config.compaction_bytes {
             agent.set_compaction_bytes(bytes);
         }
+        if shared.config.checks_accounting {
+            agent.keep_applied();
+        }
         let mut process = Process::new(self.node, ProcessKind::Agent, self.load, self.rng.fork());
         process.wake(&mut shared.events);
         self.agent = Some(Box::new(AgentProcess {
@@ -146,9 +149,10 @@ impl Machine {
         }
         let before = driver.job_event_count();
         let mut done = driver.handle_inputs(shared, self.node, now);
-        while let Some(driver) = &mut self.agent
-            && let Some(output) = driver.agent.poll_output(now)
-        {
+        while let Some(driver) = &mut self.agent {
+            let output = driver.agent.poll_output(now);
+            shared.observe_entries(driver.agent.take_applied());
+            let Some(output) = output else { break };
             done = self.apply_agent_output(shared, done, output);
         }
         if let Some(driver) = self.agent.as_deref_mut() {

@@ -91,9 +91,9 @@ impl Machine {
         // attempt that names the dead keeper is lost.
         shared.record_fault(self.node, Fault::KeeperGone, true);
         shared.checker.hooks.forget_node(self.node);
-        for tasks in keeper.attempts.values() {
-            let cores = tasks.running().count() as u32 * tasks.origin.cores_per_task;
-            shared.busy_cores.free(self.node, cores);
+        for (&id, tasks) in &keeper.attempts {
+            shared.checker.accounting.runs.set_busy(self.node, id, 0);
+            shared.busy_cores.free(self.node, tasks.busy_cores());
         }
         if let (Some(agent), Some(_)) = (&mut self.agent, self.keeper_connection.take()) {
             let (now, events) = (shared.now(), &mut shared.events);
@@ -132,6 +132,12 @@ impl Machine {
                     tasks.is_unkillable = self.node_fault == Some(NodeFault::UnkillableTasks);
                     if tasks.is_unkillable {
                         shared.checker.expect_drain(time, self.node, true);
+                        (shared.checker.accounting.runs).abandon(self.node, spawn.attempt);
+                    }
+                    if shared.config.checks_accounting {
+                        let runs = &mut shared.checker.accounting.runs;
+                        let result = runs.spawn(time, self.node, spawn.attempt, tasks.busy_cores());
+                        shared.record_result(result);
                     }
                     driver.attempts.insert(spawn.attempt, tasks);
                     shared.record_result(driver.check_memory(shared.config.cores));
@@ -255,8 +261,17 @@ impl KeeperProcess {
             self.keeper.handle(now, input);
         }
         let (time, mut progress) = (shared.now(), TaskProgress::default());
-        for tasks in self.attempts.values_mut() {
+        let runs = &mut shared.checker.accounting.runs;
+        for (&id, tasks) in &mut self.attempts {
             tasks.advance(time, &mut progress);
+            if shared.config.checks_accounting {
+                runs.set_busy(self.node, id, tasks.busy_cores());
+            }
+        }
+        for input in &progress.inputs {
+            if let Input::CleanedUp(id, _) = input {
+                runs.clean_up(time, self.node, *id);
+            }
         }
         for (origin, task, exit, bytes) in progress.ended {
             shared.busy_cores.free(self.node, origin.cores_per_task);
@@ -267,6 +282,9 @@ impl KeeperProcess {
             if let Input::HookEnded(id, kind, result) = &input {
                 let hooks = &mut shared.checker.hooks;
                 hooks.end(self.node, *id, *kind, result.is_ok());
+                if *kind == HookKind::Epilog {
+                    (shared.checker.accounting.runs).end_epilog(time, self.node, id.job);
+                }
             }
             self.keeper.handle(now, input);
         }
@@ -371,6 +389,10 @@ impl KeeperProcess {
     }
 
     fn write_files(&mut self, shared: &mut Shared, id: AttemptId, writes: FileWrites) {
+        if shared.config.checks_accounting {
+            let now = shared.now();
+            shared.checker.accounting.runs.begin(now, self.node, id);
+        }
         let writer = self.writers.entry(id).or_default();
         let input = Input::FilesWritten(id, writer.write(&mut shared.files, &writes));
         self.process.inbox.push_back(KeeperWork::Input(input));

@@ -118,6 +118,11 @@ impl AttemptTasks {
             .map(|task| task.id)
     }
 
+    /// The cores of the tasks that still run.
+    pub fn busy_cores(&self) -> u32 {
+        self.running().count() as u32 * self.origin.cores_per_task
+    }
+
     pub fn signal(&mut self, signal: u8) {
         let is_fatal = signal == SIGKILL || (signal != SIGCONT && !self.program.ignores_signals);
         if is_fatal && !self.is_unkillable {

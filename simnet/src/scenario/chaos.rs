@@ -7,6 +7,7 @@ use banyan_api::quota::Quotas;
 use banyan_sched::{NodeSelection, Policy, QueueState};
 use fastrand::Rng;
 
+use super::account_workload::AccountWorkload;
 use super::fault_schedule::FaultSchedule;
 use super::link_faults::LinkFaults;
 use super::users::OPERATOR;
@@ -23,10 +24,16 @@ const UNBLOCK_DEADLINE: Duration = secs(120);
 const SHORT_GRACE: Duration = secs(2);
 
 /// Runs the scenario `chaos`. If `nodes` is `None`, the seed picks from 5 to 64 nodes, mostly under 10. In a
-/// third of the runs, up to three small instances are linked below the first.
+/// third of the runs, up to three small instances are linked below the first. Half of the instances have
+/// accounts.
 pub fn chaos(nodes: Option<usize>, seed: u64) -> ScenarioReport {
     let mut rng = Rng::with_seed(seed);
-    let config = draw_config(nodes, &mut rng);
+    let mut config = draw_config(nodes, &mut rng);
+    let mut accounts_rng = rng.clone().fork();
+    let mut draw_accounts = |config: &mut Config| {
+        (accounts_rng.bool()).then(|| AccountWorkload::new(config, accounts_rng.fork()))
+    };
+    let mut accounts = vec![draw_accounts(&mut config)];
     let (nodes, seed_nodes, settings) = (config.nodes, config.seed_nodes, &config.settings);
     let (fanout, council, grace) = (settings.fanout, settings.council, settings.node_grace);
     let mut lines = vec![format!(
@@ -41,10 +48,13 @@ pub fn chaos(nodes: Option<usize>, seed: u64) -> ScenarioReport {
     for _ in 0..others {
         let mut config = draw_config(Some(rng.usize(1..=6)), &mut rng);
         config.cores = cores;
+        accounts.push(draw_accounts(&mut config));
         lines.push(format!("and an instance of {} nodes", config.nodes));
         sim.add_instance(config);
     }
-    let result = run(&mut sim, others, rng, &mut lines);
+    let with_accounts = (0..=others).filter(|&index| accounts[index].is_some());
+    lines.extend(with_accounts.map(|index| format!("with accounts in instance {index}")));
+    let result = run(&mut sim, accounts, rng, &mut lines);
     if result.is_err() {
         (0..=others).for_each(|index| sim.switch_to(InstanceIndex(index)).log_jobs());
     }
@@ -85,11 +95,19 @@ fn draw_config(nodes: Option<usize>, rng: &mut Rng) -> Config {
             output_bytes: Some(rng.u64(..20_000)),
         };
     }
+    config.checks_accounting = true;
     config.seed = rng.u64(..);
     config
 }
 
-fn run(sim: &mut Sim, others: usize, mut rng: Rng, lines: &mut Vec<String>) -> SimResult {
+/// `accounts` has an entry for each instance.
+fn run(
+    sim: &mut Sim,
+    accounts: Vec<Option<AccountWorkload>>,
+    mut rng: Rng,
+    lines: &mut Vec<String>,
+) -> SimResult {
+    let others = accounts.len() - 1;
     let instances = Vec::from_iter((0..=others).map(InstanceIndex));
     let mut link_faults = LinkFaults::new(others, rng.fork());
     let mut schedules = Vec::new();
@@ -109,11 +127,15 @@ fn run(sim: &mut Sim, others: usize, mut rng: Rng, lines: &mut Vec<String>) -> S
         let survivors = schedules[instance.0].survivors();
         Workload::new(survivors, hosts, has_payloads, rng.fork())
     }));
-    for &instance in &instances {
+    for (&instance, mut accounts) in instances.iter().zip(accounts) {
         // Quotas apply only once the new instance has raised its cluster version.
         sim.switch_to(instance);
         let has_quotas = !sim.config().settings.quotas.is_default();
         start(sim, others > 0 || has_quotas, &mut rng)?;
+        if let Some(accounts) = accounts.as_mut().filter(|_| sim.leader().is_some()) {
+            accounts.start(sim)?;
+        }
+        workloads[instance.0].accounts = accounts;
     }
     link_faults.join_all(sim)?;
     let end = sim.now() + MIN_FAULT_PERIOD + random_duration(&mut rng, FAULT_PERIOD_SPREAD);
@@ -179,6 +201,7 @@ fn run(sim: &mut Sim, others: usize, mut rng: Rng, lines: &mut Vec<String>) -> S
     }
     let seconds = sim.now().as_secs_f64();
     lines.push(format!("{tasks} tasks had run by {seconds:.3} s"));
+    lines.push(sim.shared.timeline.accounting.summary());
     Ok(())
 }
 

@@ -1,5 +1,6 @@
 //! The scenarios that `banyan-sim` runs.
 
+mod account_workload;
 mod backups;
 mod boot;
 mod chaos;

@@ -10,6 +10,7 @@ use banyan_sched::{
 };
 use fastrand::Rng;
 
+use super::account_workload::AccountWorkload;
 use super::kvs_workload::KvsWorkload;
 use super::pick;
 use super::step_reports::StepReports;
@@ -42,6 +43,8 @@ pub(super) struct Workload {
     blocking_commands: Vec<CommandId>,
     requeues: BTreeMap<JobId, usize>,
     kvs: KvsWorkload,
+    /// Set if the instance is to have accounts.
+    pub accounts: Option<AccountWorkload>,
     users: Users,
     step_reports: StepReports,
     /// Whether some jobs have large arguments or environments.
@@ -52,6 +55,7 @@ impl Workload {
     pub fn new(survivors: Vec<Node>, hosts: Vec<String>, has_payloads: bool, mut rng: Rng) -> Self {
         Self {
             kvs: KvsWorkload::new(rng.fork()),
+            accounts: None,
             users: Users(rng.fork()),
             step_reports: StepReports {
                 rng: rng.clone(),
@@ -72,6 +76,9 @@ impl Workload {
         self.step_reports.step(sim);
         let count = self.rng.u8(1..=3);
         let sockets = Vec::from_iter((0..count).map(|_| self.rng.usize(sim.all_nodes())));
+        if let Some(accounts) = &mut self.accounts {
+            accounts.step(sim, &sockets);
+        }
         match self.rng.u8(..30) {
             0..10 => {
                 let mut job = match self.one_in(24) {
@@ -83,6 +90,9 @@ impl Workload {
                 }
                 let is_extended = job.time_limit.is_some() && self.one_in(3);
                 let user = self.users.draw_submitter(&job);
+                if let Some(accounts) = &mut self.accounts {
+                    accounts.label(user, &mut job);
+                }
                 // A subinstance has one process on each node, which is like the one task of such a job.
                 let is_one_task = job.request.tasks == Some(1) && job.array_size.is_none();
                 let is_batch = is_one_task && !job.has_client() && self.step_reports.rng.bool();
@@ -125,9 +135,10 @@ impl Workload {
             let mut submissions = self.submissions.iter().map(|&id| sim.command(id));
             submissions.all(|command| command.job_id.is_some() || command.outcome.is_some())
         })?;
-        self.blocking_commands
-            .iter()
-            .try_for_each(|&id| sim.outcome(id).map(drop))
+        for &id in &self.blocking_commands {
+            _ = sim.outcome(id)?;
+        }
+        (self.accounts.as_mut()).map_or(Ok(()), |accounts| accounts.finish(sim))
     }
 
     fn draw_request(&mut self, job: Option<JobId>) -> Request {

@@ -250,7 +250,7 @@ impl Sim {
         Ok(unpack!(self.query(Query::Services)?, Services))
     }
 
-    fn list_all_pages<T>(
+    pub(crate) fn list_all_pages<T>(
         &mut self,
         query: impl Fn(u64) -> Query,
         page_of: impl Fn(Response) -> Page<T>,

@@ -92,6 +92,7 @@ impl Sim {
         let config = Config {
             nodes: 1,
             cores: 0,
+            checks_accounting: false,
             ..self.shared.config.clone()
         };
         self.add_instance(config);

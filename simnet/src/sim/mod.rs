@@ -11,14 +11,14 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use banyan_agent::Settings;
+use banyan_agent::{AppliedEntry, Settings};
 use banyan_overlay::PageCache;
 use banyan_overlay::net::Address;
 
 pub(crate) use self::commands::{await_jobs, jobs_query};
 use self::disk_images::Clones;
 pub use self::disk_images::DiskImage;
-use crate::check::{AgentChecker, BusyCores, Checker, Fault, Timeline};
+use crate::check::{AgentChecker, BusyCores, Checker, Fault, Observed, Timeline};
 use crate::client::{ClientContext, Command, CommandId};
 use crate::event_queue::{Event, EventQueue, millis};
 use crate::machine::{self, Machine, REBOOT_TIME};
@@ -52,6 +52,8 @@ pub struct Config {
     pub compaction_bytes: Option<u64>,
     /// The CPU time that a replica spends on each change of a job's state, on top of the cost of its frames.
     pub job_change_cost: Duration,
+    /// Whether limits and charges are checked, which costs a pass over the active jobs at each entry.
+    pub checks_accounting: bool,
     /// What is broken on purpose, to show that a check can fail.
     pub sabotage: Sabotage,
     /// The seed of all random choices.
@@ -74,6 +76,7 @@ impl Config {
             max_drift_ppm: 100,
             compaction_bytes: None,
             job_change_cost: Duration::ZERO,
+            checks_accounting: false,
             sabotage: Sabotage::None,
             seed: 0,
         }
@@ -119,6 +122,20 @@ impl Shared {
     pub fn record_fault(&mut self, node: Node, fault: Fault, is_active: bool) {
         let now = self.now();
         self.timeline.faults.set(now, node, fault, is_active);
+    }
+
+    /// Has the checker judge entries that an agent of the current instance has applied.
+    pub fn observe_entries(&mut self, entries: Vec<AppliedEntry>) {
+        for applied in entries {
+            let observed = Observed {
+                now: self.now(),
+                instance: self.instance,
+                has_hooks: self.config.hook_time.is_some(),
+                history: &mut self.timeline.accounting,
+            };
+            let result = self.checker.accounting.observe(observed, applied);
+            self.record_result(result);
+        }
     }
 
     /// Makes an instance the current one, and returns the previous one.

@@ -1,5 +1,6 @@
 //! Stories: tests with a fixed script, which show what an instance does under each kind of fault.
 
+mod accounts;
 mod agents;
 mod council;
 mod disk_images;

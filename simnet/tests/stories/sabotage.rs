@@ -2,12 +2,14 @@
 
 use banyan_api::message::{Change, Freshness, Query, Request};
 use banyan_keeper::writer::FileSystem;
-use banyan_sched::{JobId, JobKind, Memory};
+use banyan_sched::{AccountEdit, IfExists, JobId, JobKind, Memory, QosUpdate, UsageFactor};
 use banyan_simnet::{
-    Config, Fences, Invariant, Job, KvsOp, Program, Sabotage, Sim, SimResult, Uid, millis, secs,
+    Config, Fences, Invariant, Job, KvsOp, Program, Sabotage, Sim, SimResult, Uid, account_change,
+    millis, secs,
 };
 use bstr::ByteSlice;
 
+use crate::accounts::{self, MEMBER, checked, lab};
 use crate::disk_images::a_minority_meets_a_recovered_copy;
 use crate::{deepest_branch, lose_power, workers};
 
@@ -36,6 +38,8 @@ stories! {
     Bracketed: a_task_without_its_prolog;
     InTurn: a_job_that_passes_its_dependency, a_held_job_that_starts;
     InTime: a_job_that_outlasts_its_deadline;
+    WithinLimits: a_start_past_a_limit, a_start_past_a_budget, a_submission_past_a_limit;
+    TrueCharge: a_charge_for_a_late_report, a_charge_for_a_broken_link, a_ledger_with_the_wrong_factor;
     NoCoreTwice: a_core_that_is_given_twice, memory_that_is_prefilled_twice;
     OneUser: a_stranger_on_a_users_node;
     WholeOutput: output_that_is_cut_within_its_quota, lost_output, lost_output_of_a_cancelled_job,
@@ -44,9 +48,9 @@ stories! {
     WholeFence: a_wrong_value_after_a_fence;
     WholeBlobs: blob_storage_that_does_not_sync;
     TrueStatus: a_failure_that_counts_as_success, an_early_timeout, a_job_that_fails_within_its_grace,
-        a_job_that_is_requeued_within_its_grace, a_cancel_by_a_stranger;
+        a_job_that_is_requeued_within_its_grace, a_cancel_by_a_stranger, a_timeout_within_the_budget;
     TrueRequeue: a_requeue_by_a_stranger;
-    Rights: a_hold_by_a_stranger;
+    Rights: a_hold_by_a_stranger, an_edit_by_a_stranger;
     Privacy: a_command_that_a_stranger_sees;
     WithinQuota: keys_past_their_quota, output_past_its_quota;
     Deliverable: a_frame_that_is_too_long;
@@ -439,4 +443,91 @@ fn output_that_is_cut_within_its_quota(saboteur: Saboteur) -> SimResult {
     let mut sim = with_quotas(saboteur, Sabotage::ZeroOutputQuota, 100_000)?;
     sim.as_user(OWNER, |sim| sim.submit(lasting(1)))?;
     sim.audit()
+}
+
+/// A member submits two jobs of 2 s with a time limit of 3 s, to an account with this limit.
+fn two_jobs_under(saboteur: Saboteur, limit: &str, value: u64) -> SimResult {
+    let mut sim = saboteur.boot(Sabotage::NoLimits, checked(1))?;
+    sim.edit_accounts(lab(&[(limit, value)]))?;
+    let job = Job {
+        time_limit: Some(secs(3)),
+        ..lasting(2)
+    };
+    for _ in 0..2 {
+        let submission = sim.as_user(MEMBER, |sim| sim.begin_job(&[0], job.clone()));
+        _ = sim.outcome(submission)?;
+    }
+    sim.audit()
+}
+
+fn a_start_past_a_limit(saboteur: Saboteur) -> SimResult {
+    two_jobs_under(saboteur, "group_cpus", 1)
+}
+
+/// The second job fits only once the first has left most of its time unused.
+fn a_start_past_a_budget(saboteur: Saboteur) -> SimResult {
+    let mut sim = saboteur.boot(Sabotage::NoLimits, checked(1))?;
+    sim.edit_accounts(lab(&[("group_cpu_minutes", 15)]))?;
+    let pair = Job {
+        time_limit: Some(secs(10)),
+        array_size: Some(2),
+        ..lasting(2)
+    };
+    sim.as_user(MEMBER, |sim| sim.submit(pair))?;
+    sim.audit()
+}
+
+fn a_submission_past_a_limit(saboteur: Saboteur) -> SimResult {
+    two_jobs_under(saboteur, "user_submitted", 1)
+}
+
+fn a_timeout_within_the_budget(saboteur: Saboteur) -> SimResult {
+    let mut sim = saboteur.boot(Sabotage::HalfLimits, checked(1))?;
+    sim.edit_accounts(lab(&[("group_cpu_minutes", 8)]))?;
+    accounts::start(&mut sim, lasting(20), 1)?;
+    sim.audit()
+}
+
+fn a_charge_for_a_late_report(saboteur: Saboteur) -> SimResult {
+    let mut sim = saboteur.boot(Sabotage::UnmeasuredRuns, checked(4))?;
+    let node = workers(&sim)[0];
+    accounts::start(&mut sim, lasting(2).on(&[node]), 1)?;
+    sim.run_for(secs(1))?;
+    sim.partition(&[node]);
+    sim.run_for(secs(5))?;
+    sim.heal();
+    sim.audit()
+}
+
+fn a_charge_for_a_broken_link(saboteur: Saboteur) -> SimResult {
+    let mut child = checked(1);
+    if saboteur.is_active {
+        child.sabotage = Sabotage::UnmeasuredDelegations;
+    }
+    let (mut sim, child) = accounts::with_child(checked(1), child)?;
+    accounts::end_while_the_link_is_down(&mut sim, child)?;
+    sim.audit()
+}
+
+fn a_ledger_with_the_wrong_factor(saboteur: Saboteur) -> SimResult {
+    let mut sim = saboteur.boot(Sabotage::NoUsageFactors, checked(1))?;
+    let half = QosUpdate {
+        usage_factor: Some(UsageFactor { thousandths: 500 }),
+        ..QosUpdate::default()
+    };
+    sim.edit_accounts(lab(&[]))?;
+    sim.edit_accounts(vec![AccountEdit::Qos(
+        "normal".into(),
+        IfExists::Required,
+        half,
+    )])?;
+    accounts::start(&mut sim, lasting(1), 1)?;
+    sim.audit()
+}
+
+fn an_edit_by_a_stranger(saboteur: Saboteur) -> SimResult {
+    let mut sim = saboteur.boot(Sabotage::TrustedUsers, checked(1))?;
+    let request = Request::Change(account_change(lab(&[])));
+    let command = sim.as_user(STRANGER, |sim| sim.begin(&[0], request));
+    sim.outcome(command).map(drop)
 }

@@ -3,7 +3,7 @@
 use banyan_overlay::Overlay;
 use banyan_protocol::Direct;
 use banyan_raft::Replica;
-use banyan_state::State;
+use banyan_state::{Entry, State, StateEffect};
 
 use super::Agent;
 use crate::io::NodeMeta;
@@ -22,7 +22,31 @@ pub struct Inspection<'a> {
     pub state: Option<&'a State>,
 }
 
+/// An entry that an agent has applied, and what came of it.
+pub struct AppliedEntry {
+    /// The entry.
+    pub entry: Entry,
+    /// Its effects.
+    pub effects: Vec<StateEffect>,
+    /// The state after it.
+    pub state: State,
+}
+
 impl Agent {
+    /// From now on, keeps each applied entry for [`Self::take_applied`]. One call of [`Self::poll_output`] may
+    /// apply several, so [`Self::inspect`] does not show the state after each.
+    pub fn keep_applied(&mut self) {
+        self.applied = Some(Vec::new());
+    }
+
+    /// Takes the entries that were applied since the last call. Empty without [`Self::keep_applied`].
+    pub fn take_applied(&mut self) -> Vec<AppliedEntry> {
+        self.applied
+            .as_mut()
+            .map(std::mem::take)
+            .unwrap_or_default()
+    }
+
     /// Exposes the agent's internals, so that invariants can be checked.
     pub fn inspect(&self) -> Inspection<'_> {
         Inspection {

@@ -23,7 +23,7 @@ use banyan_sched::{ClusterVersion, Environment, Hardware};
 use bstr::BString;
 use tracing::info;
 
-pub use self::inspect::Inspection;
+pub use self::inspect::{AppliedEntry, Inspection};
 use crate::address_book::AddressBook;
 use crate::clients::{Clients, LocalRequest};
 use crate::diagnostics::Diagnostics;
@@ -92,6 +92,8 @@ pub struct Agent {
     /// other instances are dropped.
     federation_term: Option<u64>,
     compaction_bytes: Option<u64>,
+    /// Set only for the simulator's checker.
+    applied: Option<Vec<AppliedEntry>>,
     clients: Clients,
     monitor: HealthMonitor,
     diagnostics: Diagnostics,
@@ -148,6 +150,7 @@ impl Agent {
                 .map(|log| LocalReplica::reopen(now, log, rng.u64(..))),
             federation_term: None,
             compaction_bytes: None,
+            applied: None,
             diagnostics: Diagnostics::default(),
             blobs: Blobs::default(),
             reads: LocalReads::new(setup.user, rng.fork()),

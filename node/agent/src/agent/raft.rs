@@ -105,9 +105,21 @@ impl Agent {
                 RaftOutput::Apply { index, command } => match cbor::decode::<Entry>(&command) {
                     Ok(entry) => {
                         log.scheduler.handle_applied(&entry.command, &log.state);
+                        let kept = self
+                            .applied
+                            .as_mut()
+                            .map(|applied| (applied, entry.clone()));
                         let effects = log.state.apply(index, entry);
                         for work in log.state.take_blob_work() {
                             blobs.handle_work(now.instant, work);
+                        }
+                        if let Some((applied, entry)) = kept {
+                            let (effects, state) = (effects.clone(), log.state.clone());
+                            applied.push(super::AppliedEntry {
+                                entry,
+                                effects,
+                                state,
+                            });
                         }
                         log.catch_up_clock(now);
                         self.with_leader(now, |leader, cx| leader.handle_effects(cx, effects));
