@@ -1,103 +1,27 @@
 //! Times the scheduler on 10,000 nodes with a long queue of mixed jobs.
 //!
 //! ```text
-//! cargo bench -p banyan-sched
+//! cargo bench -p banyan-sched --bench pass
 //! ```
 //!
 //! The exit status is 1 if the slowest `Easy` pass exceeds `PASS_TARGET`, or the cost of a new job grows by
 //! more than `GROWTH_TARGET`.
 
-#[allow(dead_code, reason = "the tests use the rest")]
-#[path = "../tests/scheduling/cluster.rs"]
-mod cluster;
+mod common;
 
-use std::collections::BTreeSet;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use banyan_base::NodeId;
 use banyan_sched::*;
 use fastrand::Rng;
 
-use self::cluster::{Cluster, NoHistory, job, minutes, request};
+use self::common::cluster::{Cluster, job, minutes, request};
+use self::common::*;
 
-const NODES: usize = 10_000;
-const CORES: u32 = 36;
-const QUEUE: usize = 100_000;
-const PASS_TARGET: Duration = Duration::from_millis(100);
+/// The user who submits every job.
+const UID: u32 = 1;
 /// The largest allowed ratio between the cost of one new job behind `QUEUE` jobs and behind `QUEUE / 100`.
 const GROWTH_TARGET: f64 = 1.5;
-/// How many passes are timed.
-const PASSES: usize = 40;
-/// How many jobs end before each timed pass.
-const ENDS_PER_PASS: usize = 5;
-
-/// A job of between one core and 4,096 nodes, with a limit of between a minute and a day. Few of these jobs
-/// share a job class.
-fn random_job(rng: &mut Rng) -> JobSpec {
-    let mut up_to = |bits: u32| {
-        let max = 1 << rng.u32(..=bits);
-        rng.u32(1..=max)
-    };
-    let (nodes, tasks, cpus_per_task) = (up_to(12), up_to(9), up_to(3));
-    let mut request = match rng.u8(..10) {
-        0..3 => ResourceRequest::default(),
-        3..7 => ResourceRequest {
-            cpus_per_task,
-            ..request(None, Some(tasks), None)
-        },
-        7 => ResourceRequest {
-            cpus_per_task,
-            ..request(Some(nodes), None, None)
-        },
-        _ => ResourceRequest {
-            tasks_per_node: Some(CORES),
-            ..request(Some(nodes), None, None)
-        },
-    };
-    if rng.u8(..4) == 0 {
-        request.memory = Memory::PerCpu(rng.u64(100..=1024));
-    }
-    JobSpec {
-        time_limit: TimeLimit::Of(minutes(rng.u64(1..=1440))),
-        ..job(request)
-    }
-}
-
-/// Admits and queues jobs as a log entry does, checking them all against one view of the nodes.
-fn enqueue(cluster: &mut Cluster, nodes: &[Node], specs: impl Iterator<Item = JobSpec>) {
-    let (stamp, mut admission) = (
-        cluster.stamp(),
-        Admission::new(&cluster.rules, nodes, cluster.table.accounts()),
-    );
-    for mut spec in specs {
-        let submitter_info = SubmitterInfo {
-            environment_bytes: 0,
-            disk_bytes: None,
-            priority: admission
-                .admit(&mut spec, &cluster.user(), |_| false)
-                .unwrap(),
-            user: cluster.user(),
-            node: NodeId(0),
-            environment: EnvironmentId::default(),
-        };
-        let submission = Submission {
-            spec,
-            ..Submission::default()
-        };
-        cluster
-            .table
-            .submit(
-                stamp,
-                &cluster.rules,
-                &NoHistory,
-                submission,
-                submitter_info,
-            )
-            .unwrap();
-    }
-    cluster.table.flush_effects(stamp, &cluster.profiles);
-}
 
 /// A cluster that runs every job that fits, and has `waiting` more jobs in its queue.
 fn busy_cluster(policy: Policy, waiting: usize) -> Cluster {
@@ -114,43 +38,11 @@ fn busy_cluster(policy: Policy, waiting: usize) -> Cluster {
         enqueue(
             &mut cluster,
             &nodes,
-            (0..missing).map(|_| random_job(&mut rng)),
+            (0..missing).map(|_| (UID, random_job(&mut rng))),
         );
         cluster.pass();
     }
     cluster
-}
-
-/// Times one call of the planner, including the building of the node list if the planner asks for it. Starts
-/// the jobs that were placed, and returns the time and the number of jobs.
-fn timed_plan(cluster: &mut Cluster) -> (Duration, usize) {
-    let (mut planner, blocked) = (std::mem::take(&mut cluster.planner), BTreeSet::new());
-    let input = PlanInput {
-        now: cluster.now,
-        rules: &cluster.rules,
-        table: &cluster.table,
-        blocked: &blocked,
-    };
-    let began = Instant::now();
-    let placements = planner.plan(&input, || cluster.nodes());
-    let took = began.elapsed();
-    cluster.planner = planner;
-    placements
-        .iter()
-        .for_each(|placement| cluster.launch_at_once(placement));
-    (took, placements.len())
-}
-
-fn end_earliest(cluster: &mut Cluster) {
-    let end = |attempt: &Attempt| attempt.began + attempt.desired_state.time_limit.unwrap();
-    let (time, id) = cluster
-        .table
-        .running()
-        .map(|attempt| (end(attempt), attempt.id.job))
-        .min()
-        .unwrap();
-    cluster.now = cluster.now.max(time);
-    cluster.finish(id, 0);
 }
 
 /// Times passes on a busy cluster, and returns the time of the slowest.
@@ -163,14 +55,13 @@ fn time_passes(policy: Policy) -> Duration {
         started += jobs + cluster.pass().len();
     }
     times.sort();
-    let free: u32 = cluster.nodes().iter().map(|node| node.free.cores).sum();
     println!(
         "{policy:?}: a pass takes {:.1?} in the median and {:.1?} at worst; \
          {started} jobs started, {} run, and {:.1}% of the cores are busy",
         times[PASSES / 2],
         times[PASSES - 1],
         cluster.table.active().len(),
-        100.0 - 100.0 * f64::from(free) / f64::from(CORES * NODES as u32)
+        busy_percent(&cluster)
     );
     times[PASSES - 1]
 }
@@ -196,7 +87,8 @@ fn blocked_cluster(waiting: usize) -> Cluster {
         &nodes,
         first
             .into_iter()
-            .chain((0..waiting).map(|_| random_job(&mut rng))),
+            .chain((0..waiting).map(|_| random_job(&mut rng)))
+            .map(|spec| (UID, spec)),
     );
     cluster.pass();
     cluster
@@ -237,7 +129,7 @@ fn time_one_more_job(waiting: usize) -> Duration {
     let nodes = cluster.nodes();
     let mut times = Vec::from_iter((0..1000).map(|_| {
         let (spec, began) = (short_job(), Instant::now());
-        enqueue(&mut cluster, &nodes, [spec].into_iter());
+        enqueue(&mut cluster, &nodes, [(UID, spec)].into_iter());
         let (queued, (planned, started)) = (began.elapsed(), timed_plan(&mut cluster));
         assert_eq!(started, 1);
         queued + planned

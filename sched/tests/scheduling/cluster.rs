@@ -246,6 +246,27 @@ impl Cluster {
         result
     }
 
+    /// Edits as the user `uid`. Only root is an operator.
+    pub fn try_edit(&mut self, uid: u32, edits: &[AccountEdit]) -> Result<(), EditRefusal> {
+        let (rules, nodes, user) = (
+            self.rules.clone(),
+            self.nodes(),
+            User { uid, ..self.user() },
+        );
+        let editor = Editor {
+            user: &user,
+            is_operator: uid == 0,
+            is_administrator: uid == 0,
+        };
+        self.change(|table, stamp, _| {
+            table.edit_accounts(stamp.uptime, &rules, editor, edits, &nodes)
+        })
+    }
+
+    pub fn edit(&mut self, edits: &[AccountEdit]) {
+        self.try_edit(0, edits).unwrap();
+    }
+
     pub fn launch(&self, job: JobId) -> &Launch {
         self.job(job)
             .launch()

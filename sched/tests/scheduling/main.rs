@@ -1,5 +1,6 @@
 //! The job table and the scheduler together, on a small cluster.
 
+mod account_edits;
 mod accounts;
 mod attempts;
 mod cluster;
@@ -13,3 +14,4 @@ mod policies;
 mod quota;
 mod reasons;
 mod refinements;
+mod replay;

@@ -5,13 +5,6 @@ use proptest::prelude::*;
 use super::*;
 use crate::cluster::{minutes, partition, timed};
 
-fn shares(count: u32) -> TermsUpdate {
-    TermsUpdate {
-        shares: Some(Shares::Own(count)),
-        ..TermsUpdate::default()
-    }
-}
-
 impl Cluster {
     /// Lets each user use that many CPUs for a minute, all at once.
     fn use_cpus(&mut self, uses: impl IntoIterator<Item = (u32, u32)>) {

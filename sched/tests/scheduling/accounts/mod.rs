@@ -4,67 +4,12 @@ mod charges;
 mod edits;
 mod fair_share;
 mod limits;
+mod month;
 
 use banyan_sched::*;
 
+use crate::account_edits::*;
 use crate::cluster::{Cluster, NoHistory, job, request};
-
-/// Limits as `NAME=VALUE`, separated by spaces.
-fn limits(text: &str) -> Vec<(Limit, Option<u64>)> {
-    let parse = |pair: &str| {
-        let (name, value) = pair.split_once('=').unwrap();
-        let limit: Limit = name.parse().unwrap();
-        (limit, Some(limit.1.parse_value(value).unwrap()))
-    };
-    text.split_whitespace().map(parse).collect()
-}
-
-fn terms(text: &str) -> TermsUpdate {
-    TermsUpdate {
-        limits: limits(text),
-        ..TermsUpdate::default()
-    }
-}
-
-fn granting(qos: &str) -> TermsUpdate {
-    TermsUpdate {
-        qos: vec![QosChange::Grant(qos.into())],
-        ..TermsUpdate::default()
-    }
-}
-
-/// Adds or changes the account at the end of a path such as `science/physics`.
-fn account(path: &str, terms: TermsUpdate) -> AccountEdit {
-    let mut names = path.rsplit('/').map(String::from);
-    AccountEdit::Account {
-        name: names.next().unwrap(),
-        if_exists: IfExists::Change,
-        parent: names.next(),
-        description: None,
-        organization: None,
-        terms,
-    }
-}
-
-fn member_name(uid: u32, account: &str) -> MemberName {
-    MemberName {
-        user: uid.to_string(),
-        account: account.into(),
-        partition: None,
-    }
-}
-
-fn member(uid: u32, account: &str, terms: TermsUpdate) -> AccountEdit {
-    AccountEdit::Member(member_name(uid, account), IfExists::Change, terms)
-}
-
-fn qos(name: &str, text: &str) -> AccountEdit {
-    let update = QosUpdate {
-        limits: limits(text),
-        ..QosUpdate::default()
-    };
-    AccountEdit::Qos(name.into(), IfExists::Change, update)
-}
 
 /// A job of `count` tasks that has no time limit.
 fn tasks(count: u32) -> JobSpec {
@@ -88,27 +33,6 @@ fn lab(cores: &[u32], limits: &str) -> Cluster {
 }
 
 impl Cluster {
-    /// Edits as the user `uid`. Only root is an operator.
-    fn try_edit(&mut self, uid: u32, edits: &[AccountEdit]) -> Result<(), EditRefusal> {
-        let (rules, nodes, user) = (
-            self.rules.clone(),
-            self.nodes(),
-            User { uid, ..self.user() },
-        );
-        let editor = Editor {
-            user: &user,
-            is_operator: uid == 0,
-            is_administrator: uid == 0,
-        };
-        self.change(|table, stamp, _| {
-            table.edit_accounts(stamp.uptime, &rules, editor, edits, &nodes)
-        })
-    }
-
-    fn edit(&mut self, edits: &[AccountEdit]) {
-        self.try_edit(0, edits).unwrap();
-    }
-
     fn submit_as(&mut self, uid: u32, spec: JobSpec) -> JobId {
         self.uid = uid;
         self.submit(spec)
