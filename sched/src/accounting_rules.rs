@@ -39,7 +39,7 @@ impl Default for PriorityRules {
         Self {
             age: None,
             max_age: None,
-            fair_share: 10_000,
+            fair_share: 100_000,
             qos: None,
             partition: None,
             nice: 1,

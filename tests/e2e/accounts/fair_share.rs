@@ -41,7 +41,7 @@ fn the_account_that_has_used_less_goes_first_and_the_other_is_told_why() {
         cluster
             .run(&show)
             .ok()
-            .contains("fair share 3333, size 0, QOS 0, partition 0, nice -7")
+            .contains("fair share 33333, size 0, QOS 0, partition 0, nice -7")
     );
     let shown = cluster.run(&format!("{show} --json")).json();
     assert_eq!(shown["fair_share"]["rival"]["account"], "biology");
