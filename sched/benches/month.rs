@@ -27,7 +27,7 @@ const TOP: f64 = 34.0;
 const DAY_WIDTH: f64 = 22.0;
 const PANEL_HEIGHT: f64 = 120.0;
 /// The height of one percentage point.
-const POINT_HEIGHT: f64 = 1.3;
+const POINT_HEIGHT: f64 = 1.05;
 const RIGHT: f64 = LEFT + DAY_WIDTH * DAYS as f64;
 
 const BAR_STYLE: &str = r##"fill="#a6c8e6""##;
@@ -70,7 +70,7 @@ fn panel(index: usize, days: &[PerAccount]) -> Vec<String> {
         );
     }
     let mut elements = vec![text(LEFT, bottom - PANEL_HEIGHT + 24.0, "start", &title)];
-    for percent in [0.0, 30.0, 60.0] {
+    for percent in [0.0, 40.0, 80.0] {
         elements.push(level(LEFT, RIGHT, y_of(percent), r##"stroke="#d4d4d4""##));
         elements.push(text(
             LEFT - 6.0,

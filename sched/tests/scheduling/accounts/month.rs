@@ -13,9 +13,9 @@ fn largest_miss(priority: PriorityRules) -> f64 {
 }
 
 #[test]
-fn each_account_gets_its_share_of_a_month_to_within_3_points() {
+fn each_account_gets_its_share_of_a_month_to_within_2_points() {
     let miss = largest_miss(PriorityRules::default());
-    assert!(miss <= 3.0, "{miss}");
+    assert!(miss <= 2.0, "{miss}");
 }
 
 #[test]
