@@ -155,7 +155,7 @@ impl<'a> Loader<'a> {
         // Made up here, such a QOS would lack the limits that it has in Slurm.
         let is_missing = |name: &str| {
             let stays = !self.cleans_qos || name == DEFAULT_QOS;
-            !self.qos.contains(name) && !(stays && self.accounts.find_qos(name).is_some())
+            !(self.qos.contains(name) || (stays && self.accounts.find_qos(name).is_some()))
         };
         let missing = Vec::from_iter(self.used_qos.iter().filter(|(name, _)| is_missing(name)));
         if let Some(&number) = missing.iter().map(|&(_, number)| number).min() {
