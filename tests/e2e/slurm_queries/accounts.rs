@@ -241,11 +241,9 @@ fn nothing_is_dropped_silently_and_a_command_is_atomic() {
 
 #[test]
 fn a_job_has_its_account_priority_and_usage_in_every_command() {
-    let cluster = start(
-        Cluster::plan(1)
-            .cores(1)
-            .config("[sched]\nage_priority = 0\nfair_share_interval = \"1s\""),
-    );
+    let cluster = start(Cluster::plan(1).cores(1).config(
+        "[sched]\nage_priority = 0\nfair_share_priority = 10000\nfair_share_interval = \"1s\"",
+    ));
     output(
         &cluster,
         "sacctmgr -i add qos high priority=300; sacctmgr -i add account lab,other qos+=high
