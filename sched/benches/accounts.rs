@@ -40,12 +40,13 @@ fn job_of_a_user(rng: &mut Rng) -> (u32, JobSpec) {
     (rng.u32(uids), spec)
 }
 
-/// A full cluster with a full queue, on which every user has run a job.
+/// A full cluster with a full queue, on which every user has run a job. The first jobs of the users with
+/// low limits still run.
 fn busy_cluster(edits: &[AccountEdit]) -> Cluster {
     let mut cluster = Cluster::new(&[CORES; NODES]);
     cluster.edit(edits);
     let (mut rng, nodes) = (Rng::with_seed(1), cluster.nodes());
-    enqueue(&mut cluster, &nodes, UIDS.map(|uid| (uid, timed(1, 60))));
+    enqueue(&mut cluster, &nodes, UIDS.map(|uid| (uid, timed(1, 1440))));
     let first_jobs = Vec::from_iter(cluster.table.pending());
     let mut fill = |cluster: &mut Cluster| {
         while cluster.table.pending().len() < QUEUE {
@@ -59,7 +60,7 @@ fn busy_cluster(edits: &[AccountEdit]) -> Cluster {
         }
     };
     fill(&mut cluster);
-    for id in first_jobs {
+    for id in first_jobs.into_iter().skip(LIMITED_UIDS.len()) {
         cluster.now += Duration::from_millis(1);
         cluster.finish(id, 0);
     }
@@ -149,15 +150,12 @@ fn time_edits_and_decoding(cluster: &mut Cluster) {
     );
 }
 
-fn resident_mib() -> f64 {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:"));
-    line.unwrap()
-        .trim_end_matches("kB")
-        .trim()
-        .parse::<f64>()
-        .unwrap()
-        / 1024.0
+/// The heap that is in use. The resident size would also count what has been freed.
+#[allow(unsafe_code, reason = "only the C library knows its heap")]
+fn heap_mib() -> f64 {
+    // SAFETY: the call takes no argument, and only reads the allocator's counters.
+    let heap = unsafe { libc::mallinfo2() };
+    (heap.uordblks + heap.hblkhd) as f64 / f64::from(1 << 20)
 }
 
 fn main() -> ExitCode {
@@ -165,12 +163,11 @@ fn main() -> ExitCode {
         "{NODES} nodes of {CORES} cores, {QUEUE} jobs waiting, {} users",
         UIDS.len()
     );
-    // The second cluster reuses what building the first has freed, so the difference errs on the high side.
-    let empty = resident_mib();
+    let empty = heap_mib();
     let mut cluster = busy_cluster(&site());
-    let with_accounts = resident_mib() - empty;
+    let with_accounts = heap_mib() - empty;
     let plain = busy_cluster(&[]);
-    let without = resident_mib() - empty - with_accounts;
+    let without = heap_mib() - empty - with_accounts;
     drop(plain);
     let added = with_accounts - without;
     println!(

@@ -18,7 +18,7 @@ const LABS: u32 = 800;
 
 /// The users, who are all members of labs.
 pub const UIDS: Range<u32> = 100_000..110_000;
-/// The users who may run only two jobs at once.
+/// The users who may run only one job at a time. They are the first of [`UIDS`].
 pub const LIMITED_UIDS: Range<u32> = 100_000..100_200;
 /// The QOS, which everybody may use.
 pub const QOS: [&str; 3] = ["normal", "high", "bulk"];
@@ -68,7 +68,7 @@ pub fn site() -> Vec<AccountEdit> {
     }
     for uid in UIDS {
         let limits = match LIMITED_UIDS.contains(&uid) {
-            true => "user_jobs=2",
+            true => "user_jobs=1",
             false => "user_jobs=2000",
         };
         edits.push(member(
