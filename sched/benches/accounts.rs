@@ -111,11 +111,13 @@ fn time_passes(cluster: &mut Cluster) -> Duration {
         .table
         .pending()
         .filter_map(|id| cluster.table.get(id));
-    let limited = definitions.filter(|(_, definition)| policy.restriction(definition).is_some());
+    let limited = definitions
+        .filter(|(_, definition)| policy.restriction(definition).is_some())
+        .count();
+    assert!(limited > 0, "some users are at their limits");
     println!(
-        "{started} jobs started, {} run, {} wait for a limit, and {:.1}% of the cores are busy",
+        "{started} jobs started, {} run, {limited} wait for a limit, and {:.1}% of the cores are busy",
         cluster.table.active().len(),
-        limited.count(),
         busy_percent(cluster)
     );
     report("a pass", passes).max(report("an update of fair share", updates))

@@ -33,7 +33,7 @@ fn with_shares(index: u32, limits: &str) -> TermsUpdate {
 /// The edits that define the site. The labs are named `lab0`, `lab1` and so on.
 pub fn site() -> Vec<AccountEdit> {
     let mut edits =
-        Vec::from_iter(QOS.map(|name| qos(name, "job_wall=2d user_cpus=20000 account_jobs=5000")));
+        Vec::from_iter(QOS.map(|name| qos(name, "job_wall=2d user_cpus=20000 account_cpus=30000")));
     let root = TermsUpdate {
         qos: QOS.map(|name| QosChange::Grant(name.into())).into(),
         ..terms("user_submitted=100000 job_nodes=2000")
