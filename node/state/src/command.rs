@@ -42,7 +42,7 @@ pub enum Command {
     /// Creates the instance. Only the first such entry counts, and any later one is ignored.
     Found {
         instance: InstanceId,
-        settings: Settings,
+        settings: Box<Settings>,
         founders: Vec<MemberId>,
     },
     /// Raises the cluster version. The leader proposes this once every replica supports the version.

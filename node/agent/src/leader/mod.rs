@@ -146,7 +146,7 @@ impl Leader {
         if self.founding.is_idle(cx) {
             let command = Command::Found {
                 instance,
-                settings,
+                settings: Box::new(settings),
                 founders: cx.replica.membership().voters.iter().copied().collect(),
             };
             self.founding.propose(cx, command);

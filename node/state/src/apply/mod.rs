@@ -46,7 +46,7 @@ impl State {
                 founders,
             } if self.instance.is_none() => {
                 (self.instance, self.settings, self.council) =
-                    (Some(instance), settings, Council::with_founders(&founders));
+                    (Some(instance), *settings, Council::with_founders(&founders));
                 self.jobs.skip_ids(self.settings.skipped_ids);
             }
             Command::Found { .. } => {}

@@ -111,7 +111,7 @@ impl Instance {
         let commands = [
             Command::Found {
                 instance: InstanceId(1),
-                settings,
+                settings: Box::new(settings),
                 founders: Vec::new(),
             },
             Command::Upgrade(version),
