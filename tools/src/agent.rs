@@ -219,7 +219,7 @@ fn options(args: AgentArgs, socket: Option<PathBuf>, mut config: Config) -> Outc
 
 /// The ids matter only if this agent founds the instance, so their lack must not keep a node away.
 fn with_group_ids(mut settings: Settings) -> Settings {
-    if let Err(fault) = config::groups::resolve(&mut settings, GROUP_TIMEOUT) {
+    if let Err(fault) = config::groups::resolve(settings.groups_mut(), GROUP_TIMEOUT) {
         tracing::warn!(
             "{fault}; if this agent founds the instance, the group has no members until `banyan config apply`"
         );

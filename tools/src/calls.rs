@@ -21,3 +21,11 @@ pub fn is_refusal(error: &Error) -> bool {
     use ErrorKind::{Denied, NotFound, Refused};
     matches!(error.kind(), Some(Refused | NotFound | Denied))
 }
+
+/// Takes the answer to a query about accounts or QOS. An instance at cluster version 1 refuses these, and has none.
+pub fn default_at_version_1<T: Default>(answer: Result<T, Error>) -> Result<T, Error> {
+    match answer {
+        Err(error) if is_refusal(&error) => Ok(T::default()),
+        answer => answer,
+    }
+}

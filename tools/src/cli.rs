@@ -227,6 +227,11 @@ impl ClientCommand {
     pub fn targets_enclosing_instance(&self) -> bool {
         matches!(self, Self::Batch(command_line) if !command_line.layer().has("here"))
     }
+
+    /// Whether the command goes to the outermost instance, which has the accounts, unless `--in` names another.
+    pub fn targets_outermost_instance(&self) -> bool {
+        matches!(self, Self::Account(_) | Self::Qos(_) | Self::Share(_))
+    }
 }
 
 impl Cli {

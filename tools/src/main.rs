@@ -82,8 +82,15 @@ fn execute(cli: Cli) -> Outcome {
         }
         Command::Client(command) => {
             let prefers_parent = command.targets_enclosing_instance();
+            let is_outermost = command.targets_outermost_instance() && cli.inside.is_none();
             let instances = choose_instances(cli.socket, cli.parent, cli.inside, prefers_parent)?;
-            block_on(instances.in_default(async |client| run_client_command(client, command).await))
+            let job = match is_outermost {
+                true => JobPath::ROOT,
+                false => instances.default_job().clone(),
+            };
+            block_on(instances.in_instance(&job, async |client| {
+                run_client_command(client, command).await
+            }))
         }
         Command::Job(command) => {
             let instances = choose_instances(cli.socket, cli.parent, cli.inside, false)?;

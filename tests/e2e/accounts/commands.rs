@@ -64,6 +64,7 @@ fn an_administrator_sets_up_accounts_and_is_told_what_does_not_hold_yet() {
         ("account set physics", 2, "what to change"),
         ("account set physics account_jobs=1", 1, "only a QOS"),
         ("account add physics -u 7,61001", 1, "nothing was changed"),
+        ("account add lonely -u 7", 1, "add it first"),
         ("account remove physics", 1, "not empty"),
         ("account remove physics -u ''", 2, "no name"),
         ("account -u 61001 reset physics", 2, "after the subcommand"),

@@ -22,10 +22,24 @@ fn dump(cluster: &Cluster) -> String {
     output(cluster, "sacctmgr dump tux file=out.cfg && cat out.cfg")
 }
 
+/// Runs a script that loads [`DUMP`] once, and so is told once about its budgets.
+#[track_caller]
+fn load(cluster: &Cluster, script: &str) {
+    let stderr = shell(cluster, script).exits(0).stderr;
+    assert!(
+        stderr.contains("never decay") && stderr.lines().count() == 1,
+        "{stderr}"
+    );
+}
+
 #[test]
 fn a_dump_is_loaded_as_a_whole_or_not_at_all() {
     let cluster = start(Cluster::plan(1));
     let empty = dump(&cluster);
+    // The notice about budgets would come before the error.
+    let without_budgets = DUMP
+        .replace("GrpTRESMins", "MaxTRESMins")
+        .replace("GrpWall", "MaxWall");
     for (line, message) in [
         (
             "Uses - 'bob'",
@@ -56,15 +70,15 @@ fn a_dump_is_loaded_as_a_whole_or_not_at_all() {
             "line 12: the dump uses QOS that it does not define",
         ),
         (
-            "User - 'bob':Partition='none'",
-            "line 12: there is no partition \"none\"",
+            "User - 'bob':Partition='none'\nUser - 'bob':Partition='gone'",
+            "line 12: there is no partition \"gone\", \"none\";",
         ),
         (
             "User - 'bob':DefaultAccount='lab'",
             "line 12: user \"bob\" is no member of account \"lab\"",
         ),
     ] {
-        cluster.write("bad.cfg", format!("{DUMP}{line}\n"));
+        cluster.write("bad.cfg", format!("{without_budgets}{line}\n"));
         assert_error(
             &cluster,
             "sacctmgr -i load bad.cfg",
@@ -93,18 +107,18 @@ fn a_dump_is_loaded_as_a_whole_or_not_at_all() {
     );
     cluster.write("tux.cfg", DUMP);
     for file in ["windows.cfg", "file=tux.cfg"] {
-        output(&cluster, &format!("sacctmgr -i load {file}"));
+        load(&cluster, &format!("sacctmgr -i load {file}"));
         assert_eq!(dump(&cluster), DUMP);
     }
 
-    output(
+    load(
         &cluster,
         "printf '%s\\n' 'add qos low' 'add account x parent=sub' 'add user ada,bob account=x' \
          'add coordinator account=lab names=bob' 'modify account sub set parent=root MaxJobs=1 Fairshare=3' \
          'modify qos normal set MaxWall=5' | sacctmgr -i; sacctmgr -i load tux.cfg",
     );
     assert!(dump(&cluster).contains("User - 'bob'"));
-    output(&cluster, "sacctmgr -i load tux.cfg clean=account,qos,user");
+    load(&cluster, "sacctmgr -i load tux.cfg clean=account,qos,user");
     assert_eq!(dump(&cluster), DUMP);
 
     // The way to bring QOS along from a release whose dump lacks them.
@@ -121,11 +135,12 @@ fn a_dump_is_loaded_as_a_whole_or_not_at_all() {
         ),
     );
     let listing = output(&cluster, "sacctmgr -P show qos");
-    output(
+    load(
         &cluster,
         "sacctmgr -i delete account lab; sacctmgr -i delete qos high; sacctmgr -i load site.cfg",
     );
     assert_eq!(output(&cluster, "sacctmgr -P show qos"), listing);
+    assert_eq!(dump(&cluster), DUMP);
 
     cluster.write(
         "notes.cfg",
@@ -136,6 +151,48 @@ fn a_dump_is_loaded_as_a_whole_or_not_at_all() {
         loaded.stderr,
         "sacctmgr: Comment and Classification are not stored\n"
     );
+    cluster.run("account set lab job_wall=90s").ok();
+    let warning = shell(&cluster, "sacctmgr dump tux file=out.cfg")
+        .exits(0)
+        .stderr;
+    assert!(
+        warning.contains("seconds in the limit job_wall of account \"lab\"")
+            && warning.lines().count() == 1,
+        "{warning}"
+    );
+}
+
+#[test]
+fn a_login_name_and_its_uid_are_one_user_also_inside_a_job() {
+    let cluster = start(Cluster::plan(1));
+    let uid = output(&cluster, "id -u daemon");
+    let script = r#"set -e
+        banyan account add a,b,c 2>/dev/null
+        banyan account add a -u UID,$(id -u)
+        banyan account set a -u UID user_jobs=3
+        banyan account set a --add-coordinator UID
+        sacctmgr -iQ add user UID,daemon account=b
+        sacctmgr -iQ modify user UID where account=b set MaxJobs=4
+        printf 'Parent - c\nUser - UID:MaxJobs=5:Coordinator=b\n' >c.cfg
+        sacctmgr -iQ load c.cfg
+        sacctmgr -nP show user UID withassoc format=user,account,maxjobs,coord
+        banyan account remove c -u UID
+        sshare -nPU -u UID -o account,user"#;
+    assert_eq!(
+        output(&cluster, &script.replace("UID", uid.trim())),
+        "daemon|a|3|a,b\ndaemon|b|4|a,b\ndaemon|c|5|a,b\na|daemon\nb|daemon\n"
+    );
+    let listings = "banyan account --csv | cut -d, -f1-4; banyan qos --csv | cut -d, -f1; banyan share --csv | cut -d, -f1-4";
+    cluster.run("qos add high").ok();
+    let inside = shell(&cluster, &format!("salloc -Q -A a sh -c '{listings}'")).ok();
+    assert_eq!(inside, output(&cluster, listings));
+
+    output(&cluster, "banyan account add b -u $(id -u) --grant-qos high
+         sbatch -QH -A a --wrap true; sbatch -QH -A b --wrap true; sbatch -QH -A b -q high --wrap true");
+    for (filter, left) in [("-q high", "a normal\nb normal\n"), ("-A A", "b normal\n")] {
+        let script = format!("banyan cancel {filter}; squeue -ht PD -S i -o '%a %q'");
+        assert_eq!(output(&cluster, &script), left);
+    }
 }
 
 #[test]
@@ -303,6 +360,15 @@ fn users_and_coordinators_change_only_what_is_theirs() {
     ] {
         assert_refused(manage(words), "error: Access/permission denied");
     }
+    cluster.run("account user 5001 --operator yes").ok();
+    cluster.write(
+        "levels.cfg",
+        "Parent - lab\nUser - 5003:AdminLevel=Operator\n",
+    );
+    assert_refused(
+        manage("load levels.cfg"),
+        "line 2 is the first that changes an AdminLevel",
+    );
     let own = user.run(&cluster, "slurm sshare -nPU -o account,user").ok();
     assert_eq!(own, "lab|5001\nother|5001\n");
     let refused = stranger.run(&cluster, "slurm sbatch --wrap true");

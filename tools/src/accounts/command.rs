@@ -5,8 +5,8 @@ use banyan_sched::{AccountEdit, IfExists, Limit};
 use clap::{Args, Subcommand};
 
 use super::editing::{self, AccountSettings, Target};
-use super::tree::{self, Selection, Tree, user_of};
-use super::{Format, apply, limits, listing, subcommand_or};
+use super::tree::{Selection, Tree, user_of};
+use super::{Format, apply, limits, listing, subcommand_or, warn_of_no_accounts};
 use crate::cli;
 use crate::failure::{Failure, Outcome};
 
@@ -89,7 +89,11 @@ pub async fn account(mut client: Client, args: AccountArgs) -> Outcome {
     let client = &mut client;
     match subcommand_or(args.command, AccountCommand::List, args.list)? {
         AccountCommand::List(args) => {
-            listing::list(&Tree::fetch(client).await?, &args.selection, args.format)
+            listing::list(&Tree::fetch(client).await?, &args.selection, args.format)?;
+            if args.format.is_table() && !client.has_accounts().await? {
+                warn_of_no_accounts();
+            }
+            Ok(())
         }
         AccountCommand::Show(args) => show(&Tree::fetch(client).await?, args),
         AccountCommand::Add(settings) => editing::change(client, settings, IfExists::Refuse).await,
@@ -104,11 +108,11 @@ pub async fn account(mut client: Client, args: AccountArgs) -> Outcome {
 }
 
 fn show(tree: &Tree, args: ShowArgs) -> Outcome {
-    let account = tree.account(&args.account)?;
+    let account = tree.require_account(&args.account)?;
     let Some(user) = &args.user else {
         return listing::show(tree, account, args.json);
     };
-    let mut members = tree.memberships(user)?.into_iter();
+    let mut members = tree.require_memberships(user)?.into_iter();
     let member =
         members.find(|row| row.parent == Some(account.id) && row.partition == args.partition);
     let member = member.ok_or_else(|| {
@@ -121,7 +125,7 @@ fn show(tree: &Tree, args: ShowArgs) -> Outcome {
 
 async fn user(client: &mut Client, args: UserArgs) -> Outcome {
     let tree = Tree::fetch(client).await?;
-    let memberships = tree.memberships(&args.user.unwrap_or_else(tree::own_name))?;
+    let memberships = tree.require_memberships(&args.user.unwrap_or_else(|| tree.own_name()))?;
     if args.default_account.is_none() && args.default_wckey.is_none() && args.operator.is_none() {
         return listing::show_user(&memberships, args.json);
     }

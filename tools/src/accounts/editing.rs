@@ -12,7 +12,8 @@ use clap::Args;
 use nix::unistd::User;
 
 use super::limits::{self, LimitChange};
-use super::tree::{self, Tree};
+use super::names::parse_uid;
+use super::tree::Tree;
 use super::{apply, warn_of_no_accounts};
 use crate::console;
 use crate::failure::{Failure, Outcome};
@@ -40,6 +41,24 @@ impl FromStr for Names {
 /// The names from all repetitions of an option.
 fn each_name(lists: &[Names]) -> impl Iterator<Item = String> + Clone {
     lists.iter().flat_map(|names| names.0.iter().cloned())
+}
+
+/// Replaces each user in the lists by the name that the tree has, or is to have. Returns the tree, which
+/// is fetched only if there is a user.
+async fn use_stored_names(
+    client: &mut Client,
+    lists: &mut [&mut Vec<Names>],
+) -> Outcome<Option<Tree>> {
+    if lists.iter().all(|lists| lists.is_empty()) {
+        return Ok(None);
+    }
+    let tree = Tree::fetch(client).await?;
+    for names in lists.iter_mut().flat_map(|lists| lists.iter_mut()) {
+        for name in &mut names.0 {
+            *name = tree.stored_name(name);
+        }
+    }
+    Ok(Some(tree))
 }
 
 #[derive(Args)]
@@ -187,9 +206,15 @@ impl AccountSettings {
 /// Runs `account add` or `account set`.
 pub async fn change(
     client: &mut Client,
-    settings: AccountSettings,
+    mut settings: AccountSettings,
     if_exists: IfExists,
 ) -> Outcome {
+    let users = &mut [
+        &mut settings.target.user,
+        &mut settings.add_coordinator,
+        &mut settings.remove_coordinator,
+    ];
+    let tree = use_stored_names(client, users).await?;
     let (terms, is_new) = (settings.terms(), if_exists == IfExists::Refuse);
     let coordinator_edits = settings.coordinator_edits();
     let texts = [
@@ -203,6 +228,14 @@ pub async fn change(
         && coordinator_edits.is_empty()
     {
         return Err(Failure::usage("say what to change; see --help"));
+    }
+    if let Some(tree) = tree.filter(|_| is_new && !settings.target.user.is_empty())
+        && let Some(name) =
+            (settings.target.accounts.0.iter()).find(|name| tree.account(name).is_none())
+    {
+        return Err(Failure::new(format!(
+            "there is no account {name:?}; add it first, without -u, and then its members"
+        )));
     }
     let for_account = |name| AccountEdit::Account {
         name,
@@ -230,7 +263,7 @@ pub async fn change(
 /// A misspelt name is accepted, because a user may be known only on other nodes, or not yet.
 fn warn_of_unknown_users(names: impl Iterator<Item = String>) {
     let is_unknown =
-        |name: &String| name.parse::<u32>().is_err() && matches!(User::from_name(name), Ok(None));
+        |name: &String| parse_uid(name).is_none() && matches!(User::from_name(name), Ok(None));
     let unknown = Vec::from_iter(names.take(MAX_LOOKUPS).filter(is_unknown));
     if let Some(names) = abbreviate(&unknown) {
         console::warn(&format!("done, but this node knows no user named {names}"));
@@ -241,8 +274,9 @@ async fn announce_first_account(client: &mut Client, account: &str) -> Outcome {
     let mut message =
         "from now on every job needs an account, so users who are no member of one are refused"
             .to_owned();
-    let own_name = tree::own_name();
-    if Tree::fetch(client).await?.memberships(&own_name).is_err() {
+    let tree = Tree::fetch(client).await?;
+    let own_name = tree.own_name();
+    if tree.memberships(&own_name).next().is_none() {
         message += &format!("; add yourself with `banyan account add {account} -u {own_name}`");
     }
     console::warn(&message);
@@ -250,7 +284,8 @@ async fn announce_first_account(client: &mut Client, account: &str) -> Outcome {
 }
 
 /// Runs `account remove`.
-pub async fn remove(client: &mut Client, target: Target) -> Outcome {
+pub async fn remove(client: &mut Client, mut target: Target) -> Outcome {
+    use_stored_names(client, &mut [&mut target.user]).await?;
     let edits = target.edits(AccountEdit::RemoveAccount, AccountEdit::RemoveMember)?;
     apply(client, edits).await?;
     if !target.has_members_below_root() && !client.has_accounts().await? {
@@ -260,7 +295,8 @@ pub async fn remove(client: &mut Client, target: Target) -> Outcome {
 }
 
 /// Runs `account reset`.
-pub async fn reset(client: &mut Client, target: Target) -> Outcome {
+pub async fn reset(client: &mut Client, mut target: Target) -> Outcome {
+    use_stored_names(client, &mut [&mut target.user]).await?;
     let edits = target.edits(
         |name| AccountEdit::ResetUsage(UsageOwner::Account(name)),
         |name| AccountEdit::ResetUsage(UsageOwner::Member(name)),

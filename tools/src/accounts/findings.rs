@@ -15,14 +15,12 @@ use crate::table::abbreviate;
 pub async fn findings(client: &mut Client) -> Outcome<Vec<Finding>> {
     let settings = client.settings().await?;
     let mut findings = Vec::from_iter(unresolved_groups(&settings));
-    let qos = match client.qos().await {
-        // An instance at cluster version 1 has no accounts.
-        Err(error) if calls::is_refusal(&error) => return Ok(findings),
-        listed => listed?,
+    let Some(qos) = calls::default_at_version_1(client.qos().await.map(Some))? else {
+        return Ok(findings);
     };
     let associations = client.associations().await?;
     let mut problems = undefined_names(&settings, &associations, &qos);
-    if associations.len() <= 2 {
+    if !client.has_accounts().await? {
         problems.extend(rules_without_accounts(&settings, &associations, &qos));
     }
     findings.extend((problems.iter()).map(|problem| Finding::new("accounts", "", problem)));

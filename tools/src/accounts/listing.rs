@@ -89,11 +89,7 @@ pub fn list(tree: &Tree, selection: &Selection, format: Format) -> Outcome {
     let documents = rows.iter().map(|row| json(tree, row));
     format.print(COLUMNS, documents, || {
         table(tree, &rows, !selection.shows_members())
-    })?;
-    if format.is_table() && !tree.has_accounts() {
-        super::warn_of_no_accounts();
-    }
-    Ok(())
+    })
 }
 
 /// With `names_members`, each account's row names some of its members.

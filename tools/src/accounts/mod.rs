@@ -5,6 +5,7 @@ mod editing;
 mod findings;
 mod limits;
 mod listing;
+mod names;
 mod qos;
 mod share;
 mod tree;
@@ -17,8 +18,10 @@ use serde::Serialize;
 
 pub use self::command::{AccountArgs, account};
 pub use self::findings::findings;
+pub use self::names::check_name;
 pub use self::qos::{QosArgs, qos};
 pub use self::share::{ShareArgs, share};
+pub use self::tree::{Tree, shares_text, user_of};
 pub use self::verdict::Verdict;
 use crate::failure::{Failure, Outcome};
 use crate::table::Table;

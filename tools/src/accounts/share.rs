@@ -44,14 +44,15 @@ struct ShareJson<'a> {
 pub async fn share(mut client: Client, ShareArgs { selection, format }: ShareArgs) -> Outcome {
     let tree = Tree::fetch(&mut client).await?;
     let mut rows = tree.select(&selection)?;
-    if !tree.has_accounts() {
+    let has_accounts = client.has_accounts().await?;
+    if !has_accounts {
         console::warn("there is no account yet, so fair share does not order the queue");
     }
     // Without `-u`, the table explains the caller's own standing.
     let explained = match &selection.user {
         Some(_) => Vec::from_iter(rows.iter().copied().filter(|row| row.user.is_some())),
-        None if format.is_table() && !selection.shows_members() && tree.has_accounts() => {
-            tree.memberships(&tree::own_name()).unwrap_or_default()
+        None if format.is_table() && !selection.shows_members() && has_accounts => {
+            tree.memberships(&tree.own_name()).collect()
         }
         None => Vec::new(),
     };

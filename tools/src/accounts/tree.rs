@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use banyan_api::Client;
+use banyan_api::client::Error;
 use banyan_sched::{AssociationId, AssociationInfo, LoadInfo, ResourceKind, ShareTree, Shares};
 use clap::Args;
-use nix::unistd::{User, geteuid};
+use nix::unistd::User;
 use serde_json::Value;
 
-use crate::console;
+use super::names::{check_name, login_name, parse_uid};
 use crate::failure::{Failure, Outcome};
 use crate::table::Cell;
 
@@ -34,42 +35,79 @@ impl Selection {
 }
 
 /// All accounts and members of an instance.
+#[derive(Default)]
 pub struct Tree {
-    /// In the order of [`Client::associations`].
-    rows: Vec<AssociationInfo>,
+    /// In the order of [`Client::associations`], and so with the root account first.
+    pub associations: Vec<AssociationInfo>,
     positions: BTreeMap<AssociationId, usize>,
     /// The positions of each account's children.
     children: BTreeMap<AssociationId, Vec<usize>>,
+    /// The position of each account.
+    accounts: BTreeMap<String, usize>,
+    /// The positions of each user's memberships. A coordinator may have none.
+    users: BTreeMap<String, Vec<usize>>,
+    /// Whether any user is stored under a uid.
+    has_uids: bool,
 }
 
 impl Tree {
     /// Lists the instance's accounts and members.
-    pub async fn fetch(client: &mut Client) -> Outcome<Self> {
+    pub async fn fetch(client: &mut Client) -> Result<Self, Error> {
         Ok(Self::new(client.associations().await?))
     }
 
-    fn new(rows: Vec<AssociationInfo>) -> Self {
-        let (mut positions, mut children) = (BTreeMap::new(), BTreeMap::<_, Vec<_>>::new());
-        for (position, row) in rows.iter().enumerate() {
-            positions.insert(row.id, position);
+    fn new(associations: Vec<AssociationInfo>) -> Self {
+        let mut tree = Self::default();
+        for (position, row) in associations.iter().enumerate() {
+            tree.positions.insert(row.id, position);
             if let Some(parent) = row.parent {
-                children.entry(parent).or_default().push(position);
+                tree.children.entry(parent).or_default().push(position);
+            }
+            match user_of(row) {
+                Some(user) => tree.users.entry(user.into()).or_default().push(position),
+                None => _ = tree.accounts.insert(row.account.clone(), position),
+            }
+            for user in &row.coordinators {
+                tree.users.entry(user.clone()).or_default();
             }
         }
-        Self {
-            rows,
-            positions,
-            children,
-        }
+        tree.has_uids = tree.users.keys().any(|user| parse_uid(user).is_some());
+        tree.associations = associations;
+        tree
     }
 
-    /// Whether there is more than the root account and its member root.
-    pub fn has_accounts(&self) -> bool {
-        self.rows.len() > 2
+    /// The name under which to store the user whose login name or uid was `typed`: the one that the tree has
+    /// already, or else the login name if this node knows it. The instance would take two names for two users.
+    ///
+    /// The directory service is asked about a login name only if the tree has uids.
+    pub fn stored_name(&self, typed: &str) -> String {
+        let is_stored = |name: &str| self.users.contains_key(name);
+        let other = match parse_uid(typed) {
+            _ if is_stored(typed) => None,
+            Some(uid) if is_stored(&uid.to_string()) => Some(uid.to_string()),
+            Some(uid) => {
+                (login_name(uid).filter(|name| check_name(name).is_ok())).or(Some(uid.to_string()))
+            }
+            None if self.has_uids => (User::from_name(typed).ok().flatten())
+                .map(|user| user.uid.to_string())
+                .filter(|uid| is_stored(uid)),
+            None => None,
+        };
+        other.unwrap_or_else(|| typed.into())
+    }
+
+    /// The [stored name](Self::stored_name) of the user who runs this command.
+    pub fn own_name(&self) -> String {
+        self.stored_name(&nix::unistd::geteuid().to_string())
     }
 
     fn get(&self, id: AssociationId) -> Option<&AssociationInfo> {
-        Some(&self.rows[*self.positions.get(&id)?])
+        Some(&self.associations[*self.positions.get(&id)?])
+    }
+
+    /// The account above an association.
+    pub fn parent(&self, row: &AssociationInfo) -> Option<&AssociationInfo> {
+        self.get(row.parent?)
     }
 
     /// The association, and then each account above it.
@@ -77,49 +115,53 @@ impl Tree {
         &'a self,
         row: &'a AssociationInfo,
     ) -> impl Iterator<Item = &'a AssociationInfo> {
-        std::iter::successors(Some(row), |below| self.get(below.parent?))
+        std::iter::successors(Some(row), |below| self.parent(below))
     }
 
     /// An account's members, and then the accounts directly below it.
     pub fn children(&self, id: AssociationId) -> impl Iterator<Item = &AssociationInfo> {
         let positions = self.children.get(&id).into_iter().flatten();
-        positions.map(|&position| &self.rows[position])
+        positions.map(|&position| &self.associations[position])
     }
 
-    /// The account of this name.
-    pub fn account(&self, name: &str) -> Outcome<&AssociationInfo> {
-        let is_named =
-            |row: &&AssociationInfo| row.user.is_none() && row.account.eq_ignore_ascii_case(name);
-        self.rows.iter().find(is_named).ok_or_else(|| {
+    /// The account of this name, in either case.
+    pub fn account(&self, name: &str) -> Option<&AssociationInfo> {
+        Some(&self.associations[*self.accounts.get(&name.to_ascii_lowercase())?])
+    }
+
+    /// Like [`Self::account`], but fails if there is none.
+    pub fn require_account(&self, name: &str) -> Outcome<&AssociationInfo> {
+        self.account(name).ok_or_else(|| {
             Failure::new(format!(
                 "there is no account {name:?}; `banyan account` lists them"
             ))
         })
     }
 
-    /// A user's memberships, which are stored under either the login name or the uid. Fails if there is none.
-    pub fn memberships(&self, user: &str) -> Outcome<Vec<&AssociationInfo>> {
-        let under = |name: &str| {
-            let rows = self.rows.iter().filter(|row| user_of(row) == Some(name));
-            Some(Vec::from_iter(rows)).filter(|rows| !rows.is_empty())
-        };
-        let other_name = || match user.parse() {
-            Ok(uid) => console::user_name(uid),
-            Err(_) => Some(User::from_name(user).ok()??.uid.to_string()),
-        };
-        (under(user).or_else(|| under(&other_name()?)))
-            .ok_or_else(|| Failure::new(format!("user {user:?} has no account")))
+    /// The memberships of the user with this [stored name](Self::stored_name).
+    pub fn memberships(&self, user: &str) -> impl Iterator<Item = &AssociationInfo> + use<'_> {
+        let positions = self.users.get(user).into_iter().flatten();
+        positions.map(|&position| &self.associations[position])
+    }
+
+    /// The memberships of the user whose login name or uid was `typed`. Fails if there is none.
+    pub fn require_memberships(&self, typed: &str) -> Outcome<Vec<&AssociationInfo>> {
+        let rows = Vec::from_iter(self.memberships(&self.stored_name(typed)));
+        match rows.is_empty() {
+            true => Err(Failure::new(format!("user {typed:?} has no account"))),
+            false => Ok(rows),
+        }
     }
 
     /// The selected accounts and members, in the order of the tree.
     pub fn select(&self, selection: &Selection) -> Outcome<Vec<&AssociationInfo>> {
-        let mut rows = Vec::from_iter(&self.rows);
+        let mut rows = Vec::from_iter(&self.associations);
         if let Some(name) = &selection.account {
-            let top = self.account(name)?.id;
+            let top = self.require_account(name)?.id;
             rows.retain(|row| self.ancestry(row).any(|above| above.id == top));
         }
         if let Some(user) = &selection.user {
-            let mut members = self.memberships(user)?;
+            let mut members = self.require_memberships(user)?;
             let selected = BTreeSet::from_iter(rows.iter().map(|row| row.id));
             members.retain(|member| selected.contains(&member.id));
             if members.is_empty() {
@@ -128,7 +170,11 @@ impl Tree {
             }
             let paths = members.into_iter().flat_map(|member| self.ancestry(member));
             let on_paths = BTreeSet::from_iter(paths.map(|row| row.id));
-            rows = Vec::from_iter(self.rows.iter().filter(|row| on_paths.contains(&row.id)));
+            rows = Vec::from_iter(
+                self.associations
+                    .iter()
+                    .filter(|row| on_paths.contains(&row.id)),
+            );
         }
         Ok(rows)
     }
@@ -170,14 +216,6 @@ impl ShareTree for Tree {
 
     fn info(&self, id: AssociationId) -> Option<AssociationInfo> {
         self.get(id).cloned()
-    }
-}
-
-/// The login name of the user who runs this command, or else the uid.
-pub fn own_name() -> String {
-    match geteuid().as_raw() {
-        0 => "root".into(),
-        uid => console::user_name(uid).unwrap_or(uid.to_string()),
     }
 }
 
@@ -242,6 +280,24 @@ mod tests {
         let tree = Tree::new(rows.chain([AssociationInfo::default()]).collect());
         let Rivalry { own, rival } = tree.rivalry(AssociationId(member)).unwrap();
         rival.map(|rival| [own.id.0, rival.id.0])
+    }
+
+    #[test]
+    fn a_user_keeps_the_name_that_the_tree_has() {
+        let with_coordinator = |name: &str| {
+            Tree::new(vec![AssociationInfo {
+                coordinators: vec![name.into()],
+                ..AssociationInfo::default()
+            }])
+        };
+        for (stored, expected) in [("0", "0"), ("root", "root"), ("ada", "root")] {
+            for typed in ["root", "0", "00"] {
+                assert_eq!(with_coordinator(stored).stored_name(typed), expected);
+            }
+        }
+        for unknown in ["61001", "no-such-user"] {
+            assert_eq!(with_coordinator("0").stored_name(unknown), unknown);
+        }
     }
 
     #[test]

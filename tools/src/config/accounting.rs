@@ -7,6 +7,7 @@ use banyan_sched::{BillingWeights, PartitionAccounting, PriorityRules};
 
 use super::entry::{ConfigError, Entry, Section};
 use super::groups;
+use crate::accounts::check_name;
 use crate::cli;
 
 /// The keys under `[sched]` that [`read_priority`] reads.
@@ -35,10 +36,9 @@ pub const PARTITION_KEYS: [&str; 10] = [
 ];
 /// The longest list of accounts, QOS or groups. Each job's admission searches these lists.
 const MAX_LISTED: usize = 1024;
-const MAX_NAME_BYTES: usize = 64;
 
 /// Reads the [`PRIORITY_KEYS`] of `[sched]`.
-pub fn read_priority(section: &Section) -> Result<PriorityRules, ConfigError> {
+pub(super) fn read_priority(section: &Section) -> Result<PriorityRules, ConfigError> {
     let mut rules = PriorityRules::default();
     for entry in &section.entries {
         let points = || entry.number(0..=u32::MAX);
@@ -72,7 +72,7 @@ fn parse_period(text: &str) -> Result<Option<Duration>, String> {
 }
 
 /// Reads the [`PARTITION_KEYS`] of one `[[partition]]`.
-pub fn read_partition(section: &Section) -> Result<PartitionAccounting, ConfigError> {
+pub(super) fn read_partition(section: &Section) -> Result<PartitionAccounting, ConfigError> {
     let mut new = PartitionAccounting::default();
     // As in Slurm, once any weight is given, those that are not given are 0.
     if (section.entries.iter()).any(|entry| entry.key.ends_with("_billing")) {
@@ -107,14 +107,8 @@ fn weight(entry: &Entry) -> Result<f64, ConfigError> {
 }
 
 /// Parses the name of an account or a QOS, which need not exist yet.
-fn parse_name(name: &str) -> Result<String, String> {
-    let is_allowed = |letter: char| letter.is_alphanumeric() || "_-.@$+".contains(letter);
-    match (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(is_allowed) {
-        true => Ok(name.to_ascii_lowercase()),
-        false => Err(format!(
-            "\"{name:.64}\" is not a name of up to {MAX_NAME_BYTES} letters, digits and any of _-.@$+"
-        )),
-    }
+pub fn parse_name(name: &str) -> Result<String, String> {
+    check_name(name).map(|()| name.to_ascii_lowercase())
 }
 
 type ParseItem<T> = fn(&str) -> Result<T, String>;
@@ -130,7 +124,8 @@ fn parse_allowed<T>(list: &str, parse: ParseItem<T>) -> Result<Vec<T>, String> {
     }
 }
 
-fn parse_list<T>(list: &str, parse: ParseItem<T>) -> Result<Vec<T>, String> {
+/// Parses a list of accounts, QOS or groups, which are separated by commas.
+pub fn parse_list<T>(list: &str, parse: ParseItem<T>) -> Result<Vec<T>, String> {
     if gres::split_list(list).count() > MAX_LISTED {
         return Err(format!("a list has at most {MAX_LISTED} names"));
     }

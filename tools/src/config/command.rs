@@ -17,8 +17,6 @@ use crate::{calls, console};
 
 /// How long `check` waits for the running instance's settings, to compare them with the file.
 const COMPARISON_TIMEOUT: Duration = Duration::from_secs(3);
-/// How long the directory service may take to give the ids of the file's groups.
-const LOOKUP_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Args)]
 pub struct ConfigArgs {
@@ -78,7 +76,7 @@ pub async fn config(mut client: Client, args: ConfigArgs) -> Outcome {
 /// Reads `file`, and fails unless this node knows all of its groups.
 fn load_with_groups(file: &Path) -> Outcome<Config> {
     let mut config = Config::load(file)?;
-    groups::resolve(&mut config.settings, LOOKUP_TIMEOUT)
+    groups::resolve(config.settings.groups_mut(), groups::LOOKUP_TIMEOUT)
         .map_err(|fault| Failure::new(format!("{}: {fault}", file.display())))?;
     Ok(config)
 }

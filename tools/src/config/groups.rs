@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use banyan_node::Settings;
 use banyan_sched::Group;
 
+/// How long a command waits for the directory service to give the ids of groups.
+pub const LOOKUP_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_NAME_BYTES: usize = 128;
 
 /// Parses a group's name or gid. A name may contain spaces, as those from Active Directory do.
@@ -23,19 +24,22 @@ pub fn parse(name: &str) -> Result<Group, String> {
 
 /// Fills in the missing gids, and waits at most `timeout` for all of them. The error is about the first group
 /// that is left without one.
-pub fn resolve(settings: &mut Settings, timeout: Duration) -> Result<(), String> {
+pub fn resolve<'a>(
+    groups: impl IntoIterator<Item = &'a mut Group>,
+    timeout: Duration,
+) -> Result<(), String> {
     let look_up =
         |name: &str| Ok(nix::unistd::Group::from_name(name)?.map(|group| group.gid.as_raw()));
-    resolve_with(settings, timeout, look_up)
+    resolve_with(groups, timeout, look_up)
 }
 
-fn resolve_with(
-    settings: &mut Settings,
+fn resolve_with<'a>(
+    groups: impl IntoIterator<Item = &'a mut Group>,
     timeout: Duration,
     look_up: fn(&str) -> nix::Result<Option<u32>>,
 ) -> Result<(), String> {
-    let unresolved = settings.groups().filter(|group| group.gid.is_none());
-    let names = BTreeSet::from_iter(unresolved.map(|group| group.name.clone()));
+    let unresolved = Vec::from_iter(groups.into_iter().filter(|group| group.gid.is_none()));
+    let names = BTreeSet::from_iter(unresolved.iter().map(|group| group.name.clone()));
     if names.is_empty() {
         return Ok(());
     }
@@ -52,7 +56,7 @@ fn resolve_with(
         answers.insert(name, answer);
     }
     let mut outcome = Ok(());
-    for group in settings.groups_mut().filter(|group| group.gid.is_none()) {
+    for group in unresolved {
         let name = &group.name;
         let fault = match answers.get(name) {
             Some(&Ok(Some(gid))) => {
@@ -82,12 +86,9 @@ mod tests {
             _ => Ok(None),
         };
         let resolve = |names: [&str; 3], timeout| {
-            let mut settings = Settings {
-                operator_groups: names.map(|name| parse(name).unwrap()).into(),
-                ..Settings::default()
-            };
-            let fault = resolve_with(&mut settings, timeout, look_up).unwrap_err();
-            let gids = Vec::from_iter(settings.groups().map(|group| group.gid));
+            let mut groups = names.map(|name| parse(name).unwrap());
+            let fault = resolve_with(&mut groups, timeout, look_up).unwrap_err();
+            let gids = groups.map(|group| group.gid);
             (fault, gids)
         };
         let (fault, gids) = resolve(["absent", "admins", "7"], Duration::from_secs(60));

@@ -1,6 +1,6 @@
 //! Reading the TOML configuration file. `docs/configuration.md` describes its keys.
 
-mod accounting;
+pub mod accounting;
 pub mod command;
 mod entry;
 pub mod groups;

@@ -348,6 +348,8 @@ fn errors_name_the_line_and_the_cause() {
         ("[[partition]]\ncpu_billing = -0.5", "not a number from 0"),
         ("[[partition]]\nallow_accounts = []", "the list is empty"),
         ("[[partition]]\ndeny_qos = 'a b'", "is not a name"),
+        ("[[partition]]\nqos = '+a'", "is not a name"),
+        ("[[partition]]\nallow_accounts = 'köln'", "is not a name"),
         (
             &format!("[[partition]]\ndeny_accounts = '{}'", "a,".repeat(1025)),
             "at most 1024 names",

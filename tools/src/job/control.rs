@@ -235,7 +235,7 @@ async fn cancel_selected(
 ) -> Outcome {
     if !filter.is_empty() {
         let mut found = client.jobs(&filter.clone().into_filter(jobs)).await?;
-        found.retain(|job| !job.state.has_ended());
+        found.retain(|job| !job.state.has_ended() && filter.matches_labels(job));
         // Cancel pending jobs first, and newer jobs before older ones. Otherwise a job that is yet to be
         // cancelled could start, because a cancelled job has freed its cores or met its dependency.
         found.sort_by_key(|job| (job.state != JobState::Pending, Reverse(job.id)));

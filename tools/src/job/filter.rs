@@ -1,6 +1,7 @@
 //! The options that choose jobs, for `jobs` and `cancel`.
 
 use banyan_api::message::JobFilter;
+use banyan_api::view::JobInfo;
 use banyan_sched::{JobSelector, JobState};
 use clap::Args;
 
@@ -38,6 +39,12 @@ pub struct FilterOptions {
     /// Only jobs of these partitions
     #[arg(short, long, value_name = "NAME,...", value_delimiter = ',')]
     partition: Vec<String>,
+    /// Only jobs of these accounts
+    #[arg(short = 'A', long, value_name = "NAME,...", value_delimiter = ',')]
+    account: Vec<String>,
+    /// Only jobs with these qualities of service
+    #[arg(short, long, value_name = "NAME,...", value_delimiter = ',')]
+    qos: Vec<String>,
 }
 
 fn states(word: &str) -> Result<States, String> {
@@ -56,8 +63,24 @@ fn states(word: &str) -> Result<States, String> {
 impl FilterOptions {
     /// Whether no filter option was given.
     pub fn is_empty(&self) -> bool {
-        let lists = [&self.user, &self.name, &self.partition];
+        let lists = [
+            &self.user,
+            &self.name,
+            &self.partition,
+            &self.account,
+            &self.qos,
+        ];
         !self.me && self.state.is_empty() && lists.iter().all(|list| list.is_empty())
+    }
+
+    /// Whether the job passes `-A` and `-q`, in any letter case. The agent's filter lacks these.
+    pub fn matches_labels(&self, JobInfo { labels, .. }: &JobInfo) -> bool {
+        let matches = |wanted: &[String], label: &Option<String>| {
+            let is_label =
+                |text: &String| label.iter().any(|label| label.eq_ignore_ascii_case(text));
+            wanted.is_empty() || wanted.iter().any(is_label)
+        };
+        matches(&self.account, &labels.account) && matches(&self.qos, &labels.qos)
     }
 
     /// Builds the filter for the agent. `named` are the job ids on the command line.

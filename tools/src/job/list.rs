@@ -33,12 +33,6 @@ pub struct JobsArgs {
     all: bool,
     #[command(flatten)]
     filter: FilterOptions,
-    /// Only jobs of these accounts
-    #[arg(short = 'A', long, value_name = "NAME,...", value_delimiter = ',')]
-    account: Vec<String>,
-    /// Only jobs with these qualities of service
-    #[arg(short, long, value_name = "NAME,...", value_delimiter = ',')]
-    qos: Vec<String>,
     /// Only jobs that had not ended by this time, such as now-2hours or 2027-01-20; with --follow,
     /// the cursor of the last line seen, or 0 for all changes that are still stored
     #[arg(long, value_name = "TIME|CURSOR")]
@@ -69,7 +63,7 @@ pub async fn jobs(instances: &Instances, mut args: JobsArgs) -> Outcome {
         let text = args.since.as_deref().unwrap_or_default();
         Failure::usage(format!("invalid value '{text}' for '--since': {error}"))
     };
-    let mut filter = args.filter.into_filter(Vec::new());
+    let mut filter = args.filter.clone().into_filter(Vec::new());
     if args.follow {
         let cursor = args.since.as_deref().map(str::parse).transpose();
         let cursor = cursor.map_err(|_| bad_since("with --follow it is a line's cursor, or 0"))?;
@@ -98,9 +92,7 @@ pub async fn jobs(instances: &Instances, mut args: JobsArgs) -> Outcome {
     let (mut all, mut documents, mut rows) = (Vec::new(), Vec::new(), empty_table(args.start));
     // An id can be formatted only while its instance is the one addressed.
     let mut add = |mut jobs: Vec<JobInfo>| -> Outcome {
-        jobs.retain(|JobInfo { labels, .. }| {
-            matches_label(&args.account, &labels.account) && matches_label(&args.qos, &labels.qos)
-        });
+        jobs.retain(|job| args.filter.matches_labels(job));
         if args.start {
             jobs.sort_by_key(|job| (job.estimated_start.is_none(), job.estimated_start));
         }
@@ -142,12 +134,6 @@ pub async fn jobs(instances: &Instances, mut args: JobsArgs) -> Outcome {
         (false, true) => console::print_json(&documents),
         (false, false) => rows.print_with_summary(|| summary::table(&all)),
     }
-}
-
-/// Whether `label` is among `wanted`, in any case. An empty list matches everything.
-fn matches_label(wanted: &[String], label: &Option<String>) -> bool {
-    let is_label = |text: &String| label.iter().any(|label| label.eq_ignore_ascii_case(text));
-    wanted.is_empty() || wanted.iter().any(is_label)
 }
 
 /// Calls `add` for each of the `steps` that passes `filter`.

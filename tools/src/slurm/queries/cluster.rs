@@ -76,6 +76,14 @@ impl Cluster {
         self.call_in(&self.home, command).await
     }
 
+    /// Runs `command` with a client of the outermost instance, which has the accounts.
+    pub async fn call_outermost<T>(
+        &self,
+        command: impl AsyncFnOnce(&mut Client) -> Result<T, Error>,
+    ) -> Outcome<T> {
+        self.call_in(&JobPath::ROOT, command).await
+    }
+
     /// Runs `command` with a client of the instance inside `job`. The client says nothing while it waits for
     /// a leader, because tools take any line on standard error for a failure.
     pub async fn call_in<T>(

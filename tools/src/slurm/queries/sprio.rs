@@ -15,6 +15,7 @@ use super::selection::Selection;
 use super::syntax::Support::{Accepted, Does};
 use super::syntax::{Options, Syntax, report_error, split_list};
 use super::values::Value;
+use crate::calls::default_at_version_1;
 use crate::console;
 use crate::failure::{Failure, Outcome};
 use crate::slurm::CLUSTER_NAME;
@@ -135,7 +136,12 @@ pub fn sprio(words: Vec<OsString>) -> Outcome {
 }
 
 async fn read_weights(cluster: &Cluster) -> Outcome<PriorityFactors> {
-    let read = async |client: &mut Client| Ok((client.settings().await?, client.qos().await?));
+    let read = async |client: &mut Client| {
+        Ok((
+            client.settings().await?,
+            default_at_version_1(client.qos().await)?,
+        ))
+    };
     let (settings, qos) = cluster.call(read).await?;
     Ok(weights(&settings.rules, &qos))
 }

@@ -2,13 +2,15 @@
 
 use std::ffi::OsString;
 
+use banyan_api::Client;
 use banyan_sched::{AssociationInfo, Limit, Measure, ResourceKind, Scope, Shares};
-use nix::unistd::geteuid;
 
-use super::accounts::{Accounts, TRES, user_of, with_depths};
+use super::accounts::{TRES, with_depths};
 use super::columns::{Column, Columns};
 use super::syntax::Support::{Does, Refused};
 use super::syntax::{Options, Support, Syntax, begins};
+use crate::accounts::{Tree, shares_text, user_of};
+use crate::calls::default_at_version_1;
 use crate::console;
 use crate::failure::{Failure, Outcome};
 use crate::slurm::CLUSTER_NAME;
@@ -79,7 +81,7 @@ const FIELDS: &[Field] = &[
     Field("NormShares", 11, |row| fraction(row.competitor.fair_share.share_fraction)),
     Field("NormUsage", 11, |row| row.own.parent.and(fraction(row.own.fair_share.usage / row.total_usage))),
     Field("Partition", 12, |row| row.own.partition.clone()),
-    Field("RawShares", 10, |row| row.own.parent.map(|_| raw_shares(row.own.shares))),
+    Field("RawShares", 10, |row| row.own.parent.map(|_| shares_text(row.own.shares))),
     Field("RawUsage", 11, |row| Some((row.own.fair_share.usage as u64).to_string())),
     Field("TRESRunMins", 30, |row| minutes(|kind| Some(row.own.load.remaining[kind]))),
     Field("User", 10, |row| user_of(row.own).map(String::from)),
@@ -105,13 +107,6 @@ fn level(own: &AssociationInfo) -> Option<String> {
     }
 }
 
-fn raw_shares(shares: Shares) -> String {
-    match shares {
-        Shares::Own(count) => count.to_string(),
-        Shares::Parent => "parent".into(),
-    }
-}
-
 /// A list such as `cpu=8,mem=2048`, from each resource's `amount × seconds`.
 fn minutes(seconds: impl Fn(ResourceKind) -> Option<f64>) -> Option<String> {
     let item = |&(kind, name, _): &(_, &str, _)| {
@@ -132,21 +127,19 @@ pub fn sshare(words: Vec<OsString>) -> Outcome {
         }
         let find = |name: &str| Vec::from_iter(FIELDS.iter().find(|field| begins(field.0, name)));
         let columns = Columns::parse(&chosen_format(&options), &options, find)?;
-        let accounts = Accounts::read(&cluster).await?;
-        let root_usage = accounts
-            .associations
-            .first()
-            .map(|root| root.fair_share.usage);
+        let fetch = async |client: &mut Client| default_at_version_1(Tree::fetch(client).await);
+        let tree = cluster.call_outermost(fetch).await?;
+        let root_usage = tree.associations.first().map(|root| root.fair_share.usage);
         let total_usage = root_usage.unwrap_or(0.0).max(f64::MIN_POSITIVE);
         let mut text = String::new();
         if options.has("clusters") && !options.has("noheader") {
             text += &format!("CLUSTER: {CLUSTER_NAME}\n");
         }
         columns.push_header(&mut text)?;
-        for (own, depth) in with_depths(selected(&options, &accounts)) {
+        for (own, depth) in with_depths(selected(&options, &tree)) {
             let row = Row {
                 own,
-                competitor: (accounts
+                competitor: (tree
                     .ancestry(own)
                     .find(|level| level.shares != Shares::Parent))
                 .unwrap_or(own),
@@ -175,20 +168,17 @@ fn chosen_format(options: &Options) -> String {
     }
 }
 
-fn selected<'a>(options: &Options, accounts: &'a Accounts) -> Vec<&'a AssociationInfo> {
-    let (names, mut users) = (options.list("accounts"), options.list("users"));
-    let uid = geteuid().as_raw();
-    let caller = [console::user_name(uid).unwrap_or_default(), uid.to_string()];
-    if !options.has("users") {
-        users.extend(caller.iter().map(String::as_str));
-    }
-    // A user may be given by uid.
-    let logins = Vec::from_iter(
-        users
-            .iter()
-            .filter_map(|user| console::user_name(user.parse().ok()?)),
-    );
-    users.extend(logins.iter().map(String::as_str));
+fn selected<'a>(options: &Options, tree: &'a Tree) -> Vec<&'a AssociationInfo> {
+    let names = options.list("accounts");
+    let users = match options.has("users") {
+        true => Vec::from_iter(
+            options
+                .list("users")
+                .iter()
+                .map(|user| tree.stored_name(user)),
+        ),
+        false => vec![tree.own_name()],
+    };
     let has_everyone = options.has("all") || users == ["-1"];
     let is_selected = |own: &&AssociationInfo| {
         (names.is_empty()
@@ -196,8 +186,8 @@ fn selected<'a>(options: &Options, accounts: &'a Accounts) -> Vec<&'a Associatio
                 .iter()
                 .any(|name| name.eq_ignore_ascii_case(&own.account)))
             && user_of(own).map_or(!options.has("Users"), |user| {
-                has_everyone || users.contains(&user)
+                has_everyone || users.iter().any(|name| name == user)
             })
     };
-    accounts.associations.iter().filter(is_selected).collect()
+    tree.associations.iter().filter(is_selected).collect()
 }

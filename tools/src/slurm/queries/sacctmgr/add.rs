@@ -49,7 +49,7 @@ pub fn add(entity: Entity, words: &[Word], accounts: &Accounts) -> Outcome<Plan>
     if entity == Entity::User {
         addition.add_members(accounts, &mut plan)?;
     } else if entity == Entity::Account {
-        let new = Vec::from_iter(names.filter(|name| accounts.account(name).is_none()));
+        let new = Vec::from_iter(names.filter(|name| accounts.tree.account(name).is_none()));
         plan.edits.extend(
             (new.iter()).map(|name| settings.account_edit(name, IfExists::Refuse, accounts)),
         );
@@ -115,9 +115,19 @@ impl<'a> Addition<'a> {
             )));
         }
         let (mut new_users, mut new_members) = (Vec::new(), Vec::new());
+        let users = Vec::from_iter(
+            self.names
+                .iter()
+                .map(|user| accounts.tree.stored_name(user)),
+        );
         let mut seen = BTreeSet::new();
-        for &user in self.names.iter().filter(|&user| seen.insert(user)) {
+        for user in users
+            .iter()
+            .map(String::as_str)
+            .filter(|&user| seen.insert(user))
+        {
             let old = accounts
+                .tree
                 .memberships(user)
                 .map(|member| (member.account.clone(), &member.partition));
             let mut known = BTreeSet::from_iter(old);
@@ -164,7 +174,7 @@ fn add_cluster(words: &[Word]) -> Outcome<Plan> {
 }
 
 fn add_coordinators(words: &[Word], accounts: &Accounts, mut plan: Plan) -> Outcome<Plan> {
-    let conditions = Conditions::parse(Entity::Coordinator, words)?;
+    let conditions = Conditions::parse(Entity::Coordinator, words, &accounts.tree)?;
     let (Some(users), Some(names)) = (
         conditions.values(Meaning::User),
         conditions.values(Meaning::Account),
@@ -175,12 +185,15 @@ fn add_coordinators(words: &[Word], accounts: &Accounts, mut plan: Plan) -> Outc
     };
     if let Some(user) = users
         .iter()
-        .find(|user| accounts.memberships(user).next().is_none())
+        .find(|user| accounts.tree.memberships(user).next().is_none())
     {
         return Err(complain(&format!(
             " You specified a non-existent user '{user}'."
         )));
-    } else if let Some(name) = names.iter().find(|name| accounts.account(name).is_none()) {
+    } else if let Some(name) = names
+        .iter()
+        .find(|name| accounts.tree.account(name).is_none())
+    {
         return Err(complain(&format!(
             " You specified a non-existent account '{name}'."
         )));

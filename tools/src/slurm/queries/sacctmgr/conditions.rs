@@ -9,8 +9,9 @@ use super::Entity;
 use super::keys::{Key, Meaning};
 use super::rows::Row;
 use super::words::{Operator, Word};
+use crate::accounts::{Tree, user_of};
 use crate::failure::Outcome;
-use crate::slurm::queries::accounts::{Accounts, user_of};
+use crate::slurm::queries::accounts::Accounts;
 use crate::slurm::queries::syntax::{complain, keyword};
 
 /// Conditions, all of which must hold.
@@ -28,6 +29,7 @@ impl Conditions {
     pub fn parse<'a>(
         entity: Entity,
         words: impl IntoIterator<Item = &'a Word<'a>>,
+        tree: &Tree,
     ) -> Outcome<Self> {
         let mut conditions = Self {
             entity,
@@ -44,12 +46,12 @@ impl Conditions {
                 None if word.key.is_empty() => Meaning::Name,
                 None => return Err(complain(&format!(" Unknown condition: {}", word.text))),
             };
-            conditions.add(meaning, word);
+            conditions.add(meaning, word, tree);
         }
         Ok(conditions)
     }
 
-    fn add(&mut self, meaning: Meaning, word: &Word) {
+    fn add(&mut self, meaning: Meaning, word: &Word, tree: &Tree) {
         let meaning = match (meaning, self.entity) {
             // Every name stands for this cluster.
             (Meaning::Cluster, _) | (Meaning::Name, Entity::Cluster) => return,
@@ -63,7 +65,10 @@ impl Conditions {
         let values = word
             .items()
             .chain(word.items().next().is_none().then_some(""));
-        let values = values.map(|value| comparable(meaning, value));
+        let values = values.map(|value| match meaning {
+            Meaning::User => tree.stored_name(value),
+            _ => comparable(meaning, value),
+        });
         let is_same = |other: Meaning| discriminant(&other) == discriminant(&meaning);
         match self.wanted.iter_mut().find(|(other, _)| is_same(*other)) {
             Some((_, earlier)) => earlier.extend(values),
@@ -93,7 +98,7 @@ impl Conditions {
             match (meaning, row.association) {
                 (Meaning::Qos, Some(own)) => own.qos.iter().any(|name| is_wanted(name)),
                 (Meaning::Account, Some(own)) if self.includes_subaccounts => {
-                    (row.accounts.ancestry(own)).any(|level| is_wanted(&level.account))
+                    (row.accounts.tree.ancestry(own)).any(|level| is_wanted(&level.account))
                 }
                 _ => is_wanted(&row.value(meaning).unwrap_or_default()),
             }
@@ -105,7 +110,12 @@ impl Conditions {
         let is_admitted = |association: &&AssociationInfo| {
             self.admit(&Row::of_association(accounts, association))
         };
-        accounts.associations.iter().filter(is_admitted).collect()
+        accounts
+            .tree
+            .associations
+            .iter()
+            .filter(is_admitted)
+            .collect()
     }
 
     /// Those of the [associations](Self::associations) that are members.

@@ -8,8 +8,9 @@ use super::conditions::Conditions;
 use super::keys::Meaning;
 use super::plan::{describe_member, member_name};
 use super::{Entity, Plan, Word};
+use crate::accounts::user_of;
 use crate::failure::Outcome;
-use crate::slurm::queries::accounts::{Accounts, user_of};
+use crate::slurm::queries::accounts::Accounts;
 use crate::slurm::queries::syntax::complain;
 
 /// Plans to remove whatever meets the conditions in `words`. An account goes with everything below it.
@@ -20,7 +21,7 @@ pub fn delete(entity: Entity, words: &[Word], accounts: &Accounts) -> Outcome<Pl
     ) {
         return Err(entity.refused_by("delete"));
     }
-    let conditions = Conditions::parse(entity, words)?;
+    let conditions = Conditions::parse(entity, words, &accounts.tree)?;
     if conditions.is_empty() {
         return Err(complain(" No conditions given to remove, not executing."));
     }
@@ -34,10 +35,13 @@ pub fn delete(entity: Entity, words: &[Word], accounts: &Accounts) -> Outcome<Pl
                     .map(|account| account.id),
             );
             let is_below = |own: &&AssociationInfo| {
-                accounts.ancestry(own).any(|level| tops.contains(&level.id))
+                accounts
+                    .tree
+                    .ancestry(own)
+                    .any(|level| tops.contains(&level.id))
             };
             remove_associations(
-                accounts.associations.iter().filter(is_below).collect(),
+                accounts.tree.associations.iter().filter(is_below).collect(),
                 &mut plan,
             );
         }
@@ -59,6 +63,7 @@ pub fn delete(entity: Entity, words: &[Word], accounts: &Accounts) -> Outcome<Pl
                 BTreeSet::from_iter(members.iter().filter_map(|member| user_of(member)));
             users.retain(|user| {
                 accounts
+                    .tree
                     .memberships(user)
                     .all(|member| ids.contains(&member.id))
             });
@@ -114,7 +119,7 @@ pub fn remove_coordinators(
         account,
         coordinators,
         ..
-    } in &accounts.associations
+    } in &accounts.tree.associations
     {
         for user in coordinators.iter().filter(|user| is_removed(account, user)) {
             removed.push(format!("U = {user:9} A = {account}"));

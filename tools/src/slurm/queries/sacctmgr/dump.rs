@@ -7,11 +7,13 @@ use banyan_sched::{AssociationInfo, Limits, QosInfo, Shares};
 use super::Word;
 use super::dump_lines::quoted;
 use super::keys::{Key, Meaning};
+use super::limits::is_exact;
 use super::rows::Row;
 use super::settings::SHARES_OF_PARENT;
+use crate::accounts::user_of;
 use crate::console;
 use crate::failure::{Context, Outcome};
-use crate::slurm::queries::accounts::{Accounts, user_of};
+use crate::slurm::queries::accounts::Accounts;
 use crate::slurm::queries::syntax::{complain, keyword};
 
 /// The keys of an association's limits, in Slurm's order.
@@ -30,7 +32,7 @@ struct Dump<'a> {
     coordinated: BTreeMap<&'a str, Vec<&'a str>>,
     association_limits: Vec<(&'static str, Meaning)>,
     qos_limits: Vec<(&'static str, Meaning)>,
-    /// What Slurm's keys cannot express.
+    /// What Slurm's keys cannot express, and what the dump has instead.
     omissions: Vec<String>,
 }
 
@@ -56,9 +58,7 @@ pub fn dump(words: &[Word], accounts: &Accounts) -> Outcome {
         ))?;
     }
     for omission in &dump.omissions {
-        console::warn(&format!(
-            "Slurm's syntax cannot express {omission}, so the dump lacks it"
-        ));
+        console::warn(&format!("Slurm's syntax cannot express {omission}"));
     }
     let path = path.unwrap_or(default);
     std::fs::write(&path, dump.text).cannot(format!("write {path}"))
@@ -75,13 +75,13 @@ impl<'a> Dump<'a> {
             account,
             coordinators,
             ..
-        } in &accounts.associations
+        } in &accounts.tree.associations
         {
             for user in coordinators {
                 coordinated.entry(&**user).or_default().push(&**account);
-                if accounts.memberships(user).next().is_none() {
+                if accounts.tree.memberships(user).next().is_none() {
                     omissions.push(format!(
-                        "that {user:?} coordinates {account:?} without being in any account"
+                        "that {user:?} coordinates {account:?} without being in any account, so the dump lacks it"
                     ));
                 }
             }
@@ -103,7 +103,7 @@ impl<'a> Dump<'a> {
         let accounts = self.accounts;
         accounts.qos.iter().for_each(|qos| self.push_qos(qos));
         let mut children = BTreeMap::<_, Vec<_>>::new();
-        for association in &accounts.associations {
+        for association in &accounts.tree.associations {
             children
                 .entry(association.parent)
                 .or_default()
@@ -113,7 +113,7 @@ impl<'a> Dump<'a> {
             self.text += &format!("Cluster - {}", quoted(cluster));
             self.push_terms(root);
         }
-        for parent in &accounts.associations {
+        for parent in &accounts.tree.associations {
             if let Some(children) = children.get(&Some(parent.id)) {
                 self.text += &format!("Parent - {}\n", quoted(&parent.account));
                 children
@@ -217,9 +217,14 @@ impl<'a> Dump<'a> {
                     .for_each(|(limit, _)| left.set(limit, None));
             }
         }
-        (self.omissions).extend(
-            left.iter()
-                .map(|(limit, _)| format!("the limit {limit} of {owner}")),
-        );
+        for (limit, value) in limits.iter() {
+            if left.get(limit).is_some() {
+                (self.omissions).push(format!(
+                    "the limit {limit} of {owner}, so the dump lacks it"
+                ));
+            } else if !is_exact(limit, value) {
+                (self.omissions).push(format!("the seconds in the limit {limit} of {owner}, so the dump rounds it up to whole minutes"));
+            }
+        }
     }
 }

@@ -94,6 +94,11 @@ impl LimitForm {
     }
 }
 
+/// Whether Slurm's unit can express a limit's value. If not, the value is rounded up.
+pub fn is_exact(limit: Limit, value: u64) -> bool {
+    value.is_multiple_of(unit(limit.1))
+}
+
 fn is_duration(measure: Measure) -> bool {
     matches!(measure, Measure::Wall | Measure::Time(ResourceKind::Jobs))
 }

@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 
 use banyan_sched::{
-    AccountEdit, AssociationInfo, DEFAULT_QOS, IfExists, Limits, MAX_ASSOCIATIONS, MemberName,
-    QosChange, QosUpdate, ROOT_ACCOUNT, TermsUpdate, count,
+    AccountEdit, AssociationInfo, DEFAULT_QOS, IfExists, Limit, Limits, MAX_ASSOCIATIONS,
+    MAX_PARTITIONS, Measure, MemberName, QosChange, QosUpdate, ROOT_ACCOUNT, Rules, Scope,
+    TermsUpdate, count,
 };
 
 use super::dump_lines::{self, Line};
@@ -25,6 +26,9 @@ const MAX_LINES: usize = 3 * MAX_ASSOCIATIONS;
 /// The most bad lines that are reported, and the most bad keys of one line.
 const MAX_REPORTED_FAULTS: usize = 50;
 
+const NO_DECAY: &str = "GrpTRESMins and GrpWall are budgets that never decay here, though by default they do in \
+    Slurm; renew one with `modify ... set RawUsage=0`";
+
 /// A member's user, account and partition.
 type MemberKey = (String, String, Option<String>);
 
@@ -38,12 +42,16 @@ struct Loader<'a> {
     /// The account of the last line `Parent`.
     parent: Option<String>,
     has_cluster: bool,
+    /// See [`Plan::admin_level_line`].
+    admin_level_line: Option<usize>,
     /// Each edit with the number of its line.
     edits: Vec<(usize, AccountEdit)>,
     notices: BTreeSet<&'static str>,
     qos: BTreeSet<String>,
     /// Each QOS that an association has, with the first line that names it.
     used_qos: BTreeMap<String, usize>,
+    /// Each partition that a new member is for, with the first line that names it.
+    used_partitions: BTreeMap<String, usize>,
     account_names: BTreeSet<String>,
     members: BTreeSet<MemberKey>,
     /// What the lines of each user say about all of the user's accounts, and the first line that does.
@@ -53,7 +61,7 @@ struct Loader<'a> {
 }
 
 /// Plans to load the dump that `words` name.
-pub fn load(words: &[Word], accounts: &Accounts) -> Outcome<Plan> {
+pub fn load(words: &[Word], accounts: &Accounts, rules: &Rules) -> Outcome<Plan> {
     let (mut path, mut cleaned) = (None, None);
     for word in words {
         match keyword(
@@ -73,7 +81,8 @@ pub fn load(words: &[Word], accounts: &Accounts) -> Outcome<Plan> {
         .contains(&Entity::Qos);
     let path = path.ok_or_else(|| complain(" No filename given, specify one with file=''"))?;
     let mut loader = Loader::new(accounts, cleaned.is_some(), cleans_qos);
-    let faults = loader.read(&read_text(path)?);
+    let mut faults = loader.read(&read_text(path)?);
+    faults.splice(..0, loader.unknown_partitions(rules));
     for (number, fault) in faults.iter().take(MAX_REPORTED_FAULTS) {
         report_error(&format!("line {number}: {fault}"));
     }
@@ -114,13 +123,14 @@ fn member_key(name: MemberName) -> MemberKey {
 }
 
 /// The changes that remove all of these limits.
-fn removals(limits: &Limits) -> Vec<(banyan_sched::Limit, Option<u64>)> {
+fn removals(limits: &Limits) -> Vec<(Limit, Option<u64>)> {
     limits.iter().map(|(limit, _)| (limit, None)).collect()
 }
 
 impl<'a> Loader<'a> {
     fn new(accounts: &'a Accounts, is_clean: bool, cleans_qos: bool) -> Self {
-        let members = (accounts.associations.iter()).filter(|own| is_clean && own.user.is_some());
+        let members =
+            (accounts.tree.associations.iter()).filter(|own| is_clean && own.user.is_some());
         Self {
             accounts,
             is_clean,
@@ -130,10 +140,12 @@ impl<'a> Loader<'a> {
                 .collect(),
             parent: None,
             has_cluster: false,
+            admin_level_line: None,
             edits: Vec::new(),
             notices: BTreeSet::new(),
             qos: BTreeSet::new(),
             used_qos: BTreeMap::new(),
+            used_partitions: BTreeMap::new(),
             account_names: BTreeSet::new(),
             members: BTreeSet::new(),
             users: BTreeMap::new(),
@@ -169,6 +181,21 @@ impl<'a> Loader<'a> {
         faults
     }
 
+    /// One fault that names all partitions that the instance lacks, at the first line that has one.
+    fn unknown_partitions(&self, rules: &Rules) -> Option<(usize, String)> {
+        let unknown = (self.used_partitions.iter())
+            .filter(|(name, _)| rules.require_partition(name).is_err());
+        let number = unknown.clone().map(|(_, &number)| number).min()?;
+        let names = unknown
+            .take(MAX_PARTITIONS)
+            .map(|(name, _)| format!("{name:?}"));
+        let names = Vec::from_iter(names).join(", ");
+        Some((
+            number,
+            format!("there is no partition {names}; configure the partitions first"),
+        ))
+    }
+
     fn add_line(&mut self, number: usize, line: &Line) -> Result<(), String> {
         let mut words = line.words.iter().map(|text| Word::parse(text));
         let name = words.next().filter(|word| word.key.is_empty());
@@ -185,11 +212,11 @@ impl<'a> Loader<'a> {
             }
             "Cluster" => self.add_account(number, ROOT_ACCOUNT.into(), Entity::Cluster, &words),
             "Account" => self.add_account(number, lower_name, Entity::Account, &words),
-            "User" => self.add_member(number, name, &words),
+            "User" => self.add_member(number, &self.accounts.tree.stored_name(name), &words),
             _ => {
                 let stays = !self.is_clean || lower_name == ROOT_ACCOUNT;
                 let is_known = self.account_names.contains(&lower_name)
-                    || (stays && self.accounts.account(name).is_some());
+                    || (stays && self.accounts.tree.account(name).is_some());
                 self.parent = Some(lower_name);
                 match words.first() {
                     Some(word) => Err(format!("{}: a line Parent has only a name", word.text)),
@@ -242,6 +269,17 @@ impl<'a> Loader<'a> {
                 .entry(name.to_ascii_lowercase())
                 .or_insert(number);
         }
+        let is_budget = |change: &(Limit, Option<u64>)| {
+            matches!(change, (Limit(Scope::Group, Measure::Time(_)), Some(_)))
+        };
+        self.notices.extend(
+            settings
+                .terms
+                .limits
+                .iter()
+                .any(is_budget)
+                .then_some(NO_DECAY),
+        );
         self.notices.extend(settings.notices());
         Ok(settings)
     }
@@ -279,7 +317,7 @@ impl<'a> Loader<'a> {
         words: &[Word],
     ) -> Result<(), String> {
         let is_first = self.account_names.insert(name.clone());
-        let old = self.accounts.account(&name).filter(|_| is_first);
+        let old = self.accounts.tree.account(&name).filter(|_| is_first);
         let mut settings = self.settings(number, entity, words, old)?;
         if name != ROOT_ACCOUNT && settings.parent.is_none() {
             settings.parent = Some(self.parent()?);
@@ -314,6 +352,14 @@ impl<'a> Loader<'a> {
                 None => others.push(*word),
             }
         }
+        if let Some(partition) = &name.partition
+            && !(self.accounts.tree.memberships(user))
+                .any(|old| old.account == name.account && old.partition == name.partition)
+        {
+            self.used_partitions
+                .entry(partition.clone())
+                .or_insert(number);
+        }
         let key = member_key(name.clone());
         let old = self
             .old_members
@@ -322,6 +368,13 @@ impl<'a> Loader<'a> {
             .filter(|_| !self.members.contains(&key));
         self.members.insert(key);
         let settings = self.settings(number, Entity::User, &others, old)?;
+        if let Some(AccountEdit::User {
+            is_operator: Some(_),
+            ..
+        }) = settings.user_edit(user, self.accounts)
+        {
+            self.admin_level_line.get_or_insert(number);
+        }
         let (line, of_user) = self
             .users
             .entry(user.into())
@@ -345,7 +398,7 @@ impl<'a> Loader<'a> {
         self.edits
             .sort_by_key(|(_, edit)| !matches!(edit, AccountEdit::Qos(..)));
         for (name, (number, settings)) in &mut self.users {
-            if self.is_clean && self.accounts.memberships(name).next().is_some() {
+            if self.is_clean && self.accounts.tree.memberships(name).next().is_some() {
                 settings.default_wckey.get_or_insert_default();
                 settings.is_operator.get_or_insert(false);
             }
@@ -380,7 +433,7 @@ impl<'a> Loader<'a> {
         if self.is_clean {
             self.remove_others(&mut plan);
         }
-        plan.notices = self.notices;
+        (plan.notices, plan.admin_level_line) = (self.notices, self.admin_level_line);
         plan
     }
 
@@ -398,7 +451,12 @@ impl<'a> Loader<'a> {
             key => !self.members.contains(&key),
         };
         delete::remove_associations(
-            self.accounts.associations.iter().filter(is_gone).collect(),
+            self.accounts
+                .tree
+                .associations
+                .iter()
+                .filter(is_gone)
+                .collect(),
             plan,
         );
         let names = self.accounts.qos.iter().map(|qos| qos.name.as_str());

@@ -21,12 +21,15 @@ mod words;
 use std::ffi::OsString;
 use std::ops::ControlFlow;
 
+use banyan_api::Client;
+
 use self::plan::Plan;
 use self::words::Word;
 use super::accounts::Accounts;
 use super::cluster::Cluster;
 use super::syntax::Support::{Accepted, Does, Refused};
 use super::syntax::{Options, Support, Syntax, complain, keyword, read_commands, unsupported};
+use crate::calls::default_at_version_1;
 use crate::console;
 use crate::failure::{Failure, Outcome};
 
@@ -138,15 +141,21 @@ async fn execute(
         // There is no database to configure, and the totals of usage are always up to date.
         "reconfigure" | "rollup" => Ok(()),
         "archive" | "clear" | "ping" | "shutdown" => Err(unsupported(command)),
-        "dump" => dump::dump(&arguments, &Accounts::read(cluster).await?),
+        "dump" => dump::dump(&arguments, &cluster.call_outermost(Accounts::fetch).await?),
         "load" => {
-            let plan = load::load(&arguments, &Accounts::read(cluster).await?)?;
+            let accounts = cluster.call_outermost(Accounts::fetch).await?;
+            let settings = cluster.call_outermost(Client::settings).await?;
+            let plan = load::load(&arguments, &accounts, &settings.rules)?;
             plan.commit(options, cluster).await
         }
         _ => {
             let too_few = || complain(&format!("too few arguments for keyword:{}", words[0]));
             let entity = Entity::parse(words.get(1).ok_or_else(too_few)?)?;
-            let (accounts, words) = (Accounts::read(cluster).await?, &arguments[1..]);
+            let fetch = async |client: &mut Client| match Accounts::fetch(client).await {
+                answer if ["list", "show"].contains(&command) => default_at_version_1(answer),
+                answer => answer,
+            };
+            let (accounts, words) = (cluster.call_outermost(fetch).await?, &arguments[1..]);
             let plan = match command {
                 "add" | "create" => add::add(entity, words, &accounts)?,
                 "modify" | "update" => modify::modify(entity, words, &accounts)?,

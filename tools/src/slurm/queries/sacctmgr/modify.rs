@@ -8,9 +8,10 @@ use super::conditions::Conditions;
 use super::plan::{describe_member, member_name};
 use super::settings::Settings;
 use super::{Entity, Plan, Word};
+use crate::accounts::user_of;
 use crate::failure::{Failure, Outcome};
 use crate::slurm::CLUSTER_NAME;
-use crate::slurm::queries::accounts::{Accounts, user_of};
+use crate::slurm::queries::accounts::Accounts;
 use crate::slurm::queries::syntax::complain;
 
 /// Plans to apply the words after `set` to whatever meets the other words.
@@ -33,7 +34,7 @@ pub fn modify(entity: Entity, words: &[Word], accounts: &Accounts) -> Outcome<Pl
             None => conditions.push(word),
         }
     }
-    let conditions = Conditions::parse(entity, conditions)?;
+    let conditions = Conditions::parse(entity, conditions, &accounts.tree)?;
     if !sets_anything {
         return Err(complain(" You didn't give me anything to set"));
     }

@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use banyan_api::Client;
 use banyan_sched::{AccountEdit, AssociationInfo, MemberName};
 
+use crate::accounts::user_of;
 use crate::console;
 use crate::failure::{Context, Failure, Outcome};
 use crate::slurm::CLUSTER_NAME;
-use crate::slurm::queries::accounts::user_of;
-use crate::slurm::queries::cluster::Cluster;
+use crate::slurm::queries::cluster::{Cluster, is_denial};
 use crate::slurm::queries::syntax::Options;
 
 /// What one command is about to change.
@@ -19,6 +19,8 @@ pub struct Plan {
     pub edits: Vec<AccountEdit>,
     /// The number of the line that each of the first edits comes from, if they come from a dump.
     pub lines: Vec<usize>,
+    /// The first line of a dump that changes an `AdminLevel`. A denial does not say which edit it is for.
+    pub admin_level_line: Option<usize>,
     /// What the user is told even with `--quiet`.
     pub notices: BTreeSet<&'static str>,
     /// If there are no edits, the command prints this and fails. Tools look for Slurm's words.
@@ -62,7 +64,15 @@ impl Plan {
         }
         if !self.edits.is_empty() {
             let edit = async |client: &mut Client| client.edit_accounts(self.edits).await;
-            cluster.call(edit).await?.map_err(|refusal| {
+            let answer = cluster.call_outermost(edit).await.map_err(|mut failure| {
+                if let Some(line) = self.admin_level_line.filter(|_| is_denial(&failure))
+                    && let Some(message) = &mut failure.message
+                {
+                    *message += &format!("; line {line} is the first that changes an AdminLevel");
+                }
+                failure
+            });
+            answer?.map_err(|refusal| {
                 Failure::new(match self.lines.get(refusal.index) {
                     Some(line) => format!("line {line}: {refusal}; nothing was changed"),
                     None => format!("{refusal}; nothing was changed"),

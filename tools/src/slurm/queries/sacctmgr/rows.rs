@@ -1,11 +1,12 @@
 //! The value of each key in a line of a listing.
 
-use banyan_sched::{AssociationInfo, QosInfo, Shares, UserDefaults};
+use banyan_sched::{AssociationInfo, QosInfo, UserDefaults};
 
 use super::keys::Meaning;
 use super::settings::EXEMPTION_FLAGS;
+use crate::accounts::{shares_text, user_of};
 use crate::slurm::CLUSTER_NAME;
-use crate::slurm::queries::accounts::{Accounts, user_of};
+use crate::slurm::queries::accounts::Accounts;
 
 /// What one line describes. A key of something that the line lacks has no value.
 #[derive(Clone, Copy)]
@@ -44,7 +45,7 @@ impl<'a> Row<'a> {
     pub fn of_association(accounts: &'a Accounts, association: &'a AssociationInfo) -> Self {
         Self {
             association: Some(association),
-            account: accounts.account(&association.account),
+            account: accounts.tree.account(&association.account),
             user: association.user.as_ref(),
             ..Self::empty(accounts)
         }
@@ -88,15 +89,14 @@ impl<'a> Row<'a> {
                 let inherited = own.inherited_limits.get(limit).filter(|_| self.inherits);
                 own.limits.get(limit).or(inherited)
             }),
-            Meaning::Parent if user_of(own).is_none() => self.accounts.parent(own)?.account.clone(),
+            Meaning::Parent if user_of(own).is_none() => {
+                self.accounts.tree.parent(own)?.account.clone()
+            }
             Meaning::ParentId => own.parent?.0.to_string(),
             Meaning::Partition => own.partition.clone()?,
             Meaning::Qos if self.inherits => own.qos.join(","),
             Meaning::Qos => own_qos(self.accounts, own),
-            Meaning::Shares => match own.shares {
-                Shares::Own(count) => count.to_string(),
-                Shares::Parent => "parent".into(),
-            },
+            Meaning::Shares => shares_text(own.shares),
             _ => return None,
         })
     }
@@ -138,7 +138,7 @@ fn admin_level((name, defaults): &(String, UserDefaults)) -> &'static str {
 
 /// The association's own list of QOS, or else its changes to its parent's list, as in `+high,-low`.
 fn own_qos(accounts: &Accounts, own: &AssociationInfo) -> String {
-    let revoked = match (own.replaces_qos, accounts.parent(own)) {
+    let revoked = match (own.replaces_qos, accounts.tree.parent(own)) {
         // Slurm reads an empty list as the parent's.
         (true, Some(parent)) if own.granted_qos.is_empty() => &parent.qos,
         (true, _) => return own.granted_qos.join(","),

@@ -195,6 +195,7 @@ impl Settings {
     ) -> AccountEdit {
         let default = |text: &str| {
             accounts
+                .tree
                 .account(name)
                 .is_none()
                 .then(|| text.to_lowercase())
@@ -227,7 +228,7 @@ impl Settings {
 
     /// The edit of what holds for a user in all accounts, if any of that is set.
     pub fn user_edit(&self, name: &str, accounts: &Accounts) -> Option<AccountEdit> {
-        let old = (accounts.memberships(name).next()).and_then(|member| member.user.as_ref());
+        let old = (accounts.tree.memberships(name).next()).and_then(|member| member.user.as_ref());
         let was_operator = old.is_some_and(|(_, defaults)| defaults.is_operator);
         let is_set = self.default_account.is_some()
             || self.default_wckey.is_some()

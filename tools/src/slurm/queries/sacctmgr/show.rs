@@ -9,9 +9,10 @@ use super::conditions::Conditions;
 use super::keys::{INDENTED_ACCOUNT, Key, Meaning};
 use super::rows::Row;
 use super::words::Word;
+use crate::accounts::user_of;
 use crate::console;
 use crate::failure::Outcome;
-use crate::slurm::queries::accounts::{Accounts, TRES, user_of, with_depths};
+use crate::slurm::queries::accounts::{Accounts, TRES, with_depths};
 use crate::slurm::queries::columns::Columns;
 use crate::slurm::queries::syntax::Options;
 
@@ -42,7 +43,7 @@ pub fn show(entity: Entity, words: &[Word], accounts: &Accounts, options: &Optio
             None => others.push(word),
         }
     }
-    let mut conditions = Conditions::parse(entity, others)?;
+    let mut conditions = Conditions::parse(entity, others, &accounts.tree)?;
     conditions.includes_subaccounts = switches.contains("WithSubAccounts");
     let listing = Listing {
         entity,
@@ -191,9 +192,10 @@ impl<'a> Listing<'a> {
     /// For each user, the accounts that the user coordinates or, if accounts are listed, the reverse.
     fn coordinators(&self) -> BTreeMap<&'a str, BTreeSet<&'a str>> {
         let mut lists = BTreeMap::<_, BTreeSet<_>>::new();
-        for account in (self.accounts.associations.iter()).filter(|own| own.user.is_none()) {
+        for account in (self.accounts.tree.associations.iter()).filter(|own| own.user.is_none()) {
             for user in self
                 .accounts
+                .tree
                 .ancestry(account)
                 .flat_map(|level| &level.coordinators)
             {

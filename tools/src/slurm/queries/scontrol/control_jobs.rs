@@ -84,11 +84,23 @@ pub async fn for_each_id(
         };
         if let Err(failure) = result {
             outcome = Err(failure.message.map_or(Failure::silent(1), |message| {
-                complain(&format!("{message} for job {id}"))
+                complain(&with_job(&message, id))
             }));
         }
     }
     outcome
+}
+
+/// Makes a message name its job once. Slurm's own phrases, which begin with a capital, end in `for job ID`.
+fn with_job(message: &str, id: &str) -> String {
+    let words = Vec::from_iter(message.split([' ', ':', ',', ';']));
+    let is_slurms = message.starts_with(|first: char| first.is_ascii_uppercase());
+    match message.split_once(": ") {
+        _ if words.windows(2).any(|pair| pair == ["job", id]) => message.into(),
+        Some((phrase, cause)) if is_slurms => format!("{phrase} for job {id}: {cause}"),
+        None if is_slurms => format!("{message} for job {id}"),
+        _ => format!("job {id}: {message}"),
+    }
 }
 
 /// Runs `hold`, `uhold` or `release`.
@@ -209,4 +221,22 @@ pub async fn write_script(cluster: &Cluster, id: &str, file: Option<&str>) -> Ou
         "batch script for job {id} written to {}\n",
         console::escape(&path)
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_names_its_job_once() {
+        for (message, expected) in [
+            (ALREADY_ENDED, "Job has already finished for job 8"),
+            ("Denied: it is held", "Denied for job 8: it is held"),
+            ("the job needs 8", "job 8: the job needs 8"),
+            ("bad update of job 8: no", "bad update of job 8: no"),
+            ("job 80 has ended", "job 8: job 80 has ended"),
+        ] {
+            assert_eq!(with_job(message, "8"), expected);
+        }
+    }
 }

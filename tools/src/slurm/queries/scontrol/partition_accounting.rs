@@ -1,8 +1,10 @@
 //! The keys of a partition that say who may use it, and what its jobs cost.
 
-use banyan_sched::{AccessList, BillingWeights, Group, PartitionAccounting};
+use banyan_sched::{AccessList, BillingWeights, PartitionAccounting};
 
 use super::{Assignment, keyword};
+use crate::config::accounting::{parse_list, parse_name};
+use crate::config::groups;
 use crate::failure::{Failure, Outcome};
 use crate::slurm::queries::syntax::split_list;
 
@@ -59,27 +61,22 @@ pub fn edit(accounting: &mut PartitionAccounting, assignment: &Assignment) -> Ou
         ("TRESBillingWeights", 4),
     ];
     let key = keyword(assignment.key, KEYS).ok_or_else(|| assignment.unsupported())?;
-    let names = assignment
-        .parse(|list| Ok::<_, String>(Vec::from_iter(split_list(list).map(String::from))))?;
-    let allowed = match assignment.value.eq_ignore_ascii_case("all") {
-        true => Vec::new(),
-        false => names.clone(),
-    };
+    let names = || assignment.parse(|list| parse_list(list, parse_name));
+    let is_all = assignment.value.eq_ignore_ascii_case("all");
     match key {
-        "AllowAccounts" => accounting.accounts.allowed = allowed,
+        "AllowAccounts" if is_all => accounting.accounts.allowed.clear(),
+        "AllowAccounts" => accounting.accounts.allowed = names()?,
+        "AllowGroups" if is_all => accounting.groups.clear(),
         "AllowGroups" => {
-            accounting.groups = allowed
-                .into_iter()
-                .map(find_group)
-                .collect::<Outcome<_>>()?
+            accounting.groups = assignment.parse(|list| parse_list(list, groups::parse))?;
+            groups::resolve(&mut accounting.groups, groups::LOOKUP_TIMEOUT).map_err(Failure::new)?
         }
-        "AllowQos" => accounting.job_qos.allowed = allowed,
-        "DenyAccounts" => accounting.accounts.denied = names,
-        "DenyQos" => accounting.job_qos.denied = names,
-        "QoS" => {
-            accounting.qos =
-                Some(assignment.value.to_owned()).filter(|name| !["", "N/A"].contains(&&**name))
-        }
+        "AllowQos" if is_all => accounting.job_qos.allowed.clear(),
+        "AllowQos" => accounting.job_qos.allowed = names()?,
+        "DenyAccounts" => accounting.accounts.denied = names()?,
+        "DenyQos" => accounting.job_qos.denied = names()?,
+        "QoS" if ["", "N/A"].contains(&assignment.value) => accounting.qos = None,
+        "QoS" => accounting.qos = Some(assignment.parse(parse_name)?),
         _ => {
             let takes_largest = accounting.billing.takes_largest;
             accounting.billing = assignment.parse(parse_weights)?;
@@ -87,14 +84,6 @@ pub fn edit(accounting: &mut PartitionAccounting, assignment: &Assignment) -> Ou
         }
     }
     Ok(())
-}
-
-fn find_group(name: String) -> Outcome<Group> {
-    let found = nix::unistd::Group::from_name(&name).ok().flatten();
-    match found.map(|group| group.gid.as_raw()).or(name.parse().ok()) {
-        None => Err(Failure::new(format!("there is no group {name:?}"))),
-        gid => Ok(Group { name, gid }),
-    }
 }
 
 /// Reads a list such as `CPU=1,Mem=0.25G`. The weight of memory is for one of its unit, by default a MiB.

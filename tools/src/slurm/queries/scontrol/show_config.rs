@@ -8,6 +8,7 @@ use banyan_api::view::ServiceInfo;
 use banyan_jobspec::time_spec;
 use banyan_sched::{MAX_ARRAY_SIZE, MAX_PER_NODE, Policy, QosInfo, Rules};
 
+use crate::calls::default_at_version_1;
 use crate::console;
 use crate::failure::Outcome;
 use crate::slurm::queries::accounts::TRES;
@@ -126,8 +127,11 @@ fn accounting_configuration(
 /// Prints the settings, or the one of this name.
 pub async fn show_config(cluster: &Cluster, name: Option<&str>) -> Outcome {
     let read = async |client: &mut Client| {
-        let has_accounts = client.has_accounts().await?;
-        let (settings, qos) = (client.settings().await?, client.qos().await?);
+        let has_accounts = default_at_version_1(client.has_accounts().await)?;
+        let (settings, qos) = (
+            client.settings().await?,
+            default_at_version_1(client.qos().await)?,
+        );
         Ok((
             accounting_configuration(&settings.rules, &qos, has_accounts),
             settings,
