@@ -2,6 +2,7 @@
 
 use banyan_agent::{Output, Setup};
 use banyan_api::message::{Reply, Response, ToClient};
+use banyan_api::usage::UsageTable;
 use banyan_base::cbor::MAX_FRAME_BYTES;
 use banyan_keeper::io;
 use banyan_overlay::net::{Address, Channel, Command};
@@ -62,6 +63,8 @@ pub enum Sabotage {
     CachedReads,
     /// A watch loses the first event of each reply.
     LostWatchEvents,
+    /// The pages of a report of usage lose their rows.
+    LostUsageRows,
     /// Keepers receive none of their tasks' output.
     LostOutput,
     /// Keepers are told that every task exited with 0.
@@ -145,12 +148,17 @@ impl Sabotage {
     }
 
     pub(crate) fn apply_to_reply(self, message: &mut ToClient) {
-        if self == Self::LostWatchEvents
-            && let ToClient::Reply(Reply { result, .. }) = message
-            && let Ok(Response::Events(page)) = result
-            && !page.events.is_empty()
-        {
-            page.events.remove(0);
+        let ToClient::Reply(Reply { result, .. }) = message else {
+            return;
+        };
+        match (self, result) {
+            (Self::LostWatchEvents, Ok(Response::Events(page))) if !page.events.is_empty() => {
+                page.events.remove(0);
+            }
+            (Self::LostUsageRows, Ok(Response::Usage(page))) => {
+                page.table = UsageTable::default().encode()
+            }
+            _ => {}
         }
     }
 

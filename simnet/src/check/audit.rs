@@ -42,6 +42,7 @@ impl Sim {
         self.audit_output_quota(&listing)?;
         self.audit_steps()?;
         self.audit_ledgers()?;
+        self.audit_usage()?;
         self.check_store_quotas()?;
         self.audit_kvs_history()?;
         self.await_convergence()?;

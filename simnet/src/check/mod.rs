@@ -75,8 +75,8 @@ pub enum Invariant {
     InTime,
     /// No job is submitted, starts or gets more time beyond a limit of its account or QOS.
     WithinLimits,
-    /// Each attempt is charged once for each node, for the time that it held the node, and each ledger is the
-    /// sum of its charges.
+    /// Each attempt is charged once for each node, for the time that it held the node, and each ledger and each
+    /// report of usage is the sum of its charges.
     TrueCharge,
     /// No node runs tasks for more cores or memory than it has, and the log allocates no resource twice.
     NoCoreTwice,

@@ -39,7 +39,8 @@ stories! {
     InTurn: a_job_that_passes_its_dependency, a_held_job_that_starts;
     InTime: a_job_that_outlasts_its_deadline;
     WithinLimits: a_start_past_a_limit, a_start_past_a_budget, a_submission_past_a_limit;
-    TrueCharge: a_charge_for_a_late_report, a_charge_for_a_broken_link, a_ledger_with_the_wrong_factor;
+    TrueCharge: a_charge_for_a_late_report, a_charge_for_a_broken_link, a_ledger_with_the_wrong_factor,
+        a_report_that_lacks_a_charge;
     NoCoreTwice: a_core_that_is_given_twice, memory_that_is_prefilled_twice;
     OneUser: a_stranger_on_a_users_node;
     WholeOutput: output_that_is_cut_within_its_quota, lost_output, lost_output_of_a_cancelled_job,
@@ -506,6 +507,12 @@ fn a_charge_for_a_broken_link(saboteur: Saboteur) -> SimResult {
     }
     let (mut sim, child) = accounts::with_child(checked(1), child)?;
     accounts::end_while_the_link_is_down(&mut sim, child)?;
+    sim.audit()
+}
+
+fn a_report_that_lacks_a_charge(saboteur: Saboteur) -> SimResult {
+    let mut sim = saboteur.boot(Sabotage::LostUsageRows, checked(1))?;
+    accounts::start(&mut sim, lasting(1), 1)?;
     sim.audit()
 }
 

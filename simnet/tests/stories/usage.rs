@@ -1,7 +1,7 @@
 //! Reports of usage, and the machine's time.
 
-use banyan_api::message::{Change, MaintenanceKind, Query, Request, Response};
-use banyan_api::usage::{Grouping, Hours, UsageCursor, UsageRequest, UsageSubject, UsageTable};
+use banyan_api::message::{Change, MaintenanceKind};
+use banyan_api::usage::{Grouping, UsageSubject};
 use banyan_sched::ResourceKind::Cpus;
 use banyan_simnet::{Config, Job, Program, Sim, SimResult, Uid, secs};
 
@@ -10,28 +10,13 @@ use crate::{lose_power, workers};
 /// The cores of each machine.
 const CORES: u128 = 4;
 
-fn report(sim: &mut Sim, subject: UsageSubject) -> SimResult<UsageTable> {
-    let period = Hours::ALL;
-    let request = UsageRequest { period, subject };
-    let (mut table, mut next) = (UsageTable::default(), Some(UsageCursor::default()));
-    while let Some(from) = next {
-        let Response::Usage(page) = sim.call(Request::Query(Query::Usage { request, from }))?
-        else {
-            panic!()
-        };
-        table.add_encoded(&page.table).unwrap();
-        next = page.next;
-    }
-    Ok(table)
-}
-
 /// Each user's uid, attempts and CPU-milliseconds.
 fn by_user(sim: &mut Sim) -> SimResult<Vec<(Uid, u64, u128)>> {
     let grouping = Grouping {
         user: true,
         ..Grouping::default()
     };
-    let rows = report(sim, UsageSubject::Jobs(grouping))?.job_usage();
+    let rows = sim.usage_report(UsageSubject::Jobs(grouping))?.job_usage();
     let rows = (rows.iter()).map(|(key, totals)| (key.uid, totals.attempts, totals.time[Cpus]));
     let mut rows = Vec::from_iter(rows);
     rows.sort_unstable();
@@ -40,7 +25,7 @@ fn by_user(sim: &mut Sim) -> SimResult<Vec<(Uid, u64, u128)>> {
 
 /// The CPU-milliseconds that are allocated, idle, reserved, in maintenance and down.
 fn parts(sim: &mut Sim) -> SimResult<[u128; 5]> {
-    let time = report(sim, UsageSubject::Machine)?.machine_time();
+    let time = sim.usage_report(UsageSubject::Machine)?.machine_time();
     let parts = [
         time.allocated,
         time.idle,

@@ -8,7 +8,8 @@ use banyan_agent::AppliedEntry;
 use banyan_api::message::{Query, Response};
 use banyan_sched::ResourceKind::{Cpus, Jobs};
 use banyan_sched::{
-    Attempt, Charge, ChargePlace, DelegationId, Effect, JobId, LinkId, Part, ResourceKind, Runner,
+    Attempt, Charge, ChargePlace, ClusterVersion, DelegationId, Effect, JobId, LinkId, Part,
+    ResourceKind, Runner,
 };
 use banyan_state::federation::LinkStep;
 use banyan_state::{Command, State, StateEffect};
@@ -106,6 +107,9 @@ impl AccountingChecker {
             }
             for charge in charges {
                 self.record_charge(observed, before, job, charge);
+                if applied.state.version() >= ClusterVersion::V2 {
+                    self.usage.add(charge);
+                }
             }
             self.active.insert(id, job.clone());
         }

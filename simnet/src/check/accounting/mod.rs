@@ -6,6 +6,7 @@ mod charges;
 mod limits;
 mod model;
 mod runs;
+mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -20,6 +21,7 @@ use self::charges::{EndedPart, RemoteCharges, RemoteKey};
 pub(super) use self::model::{AccountModel, uid_of};
 use self::model::{AppliedLimit, Group};
 use self::runs::MachineRuns;
+use self::usage::UsageSums;
 use super::attempts::{AttemptTrace, JobKey};
 use super::replicas::log_position;
 use super::rights::Caller;
@@ -47,6 +49,7 @@ pub(crate) struct AccountingChecker {
     ledger: BTreeMap<Group, Amounts>,
     /// By how much the rounding at a group's last reset may have changed its ledger.
     reset_slack: BTreeMap<Group, Amounts>,
+    usage: UsageSums,
     newest_job: JobId,
 }
 
