@@ -1,11 +1,12 @@
-//! Times one month's reports among 2 million ended jobs, and measures the memory that their usage takes.
+//! Times one month's reports among 2 million ended and 50,000 running jobs, and measures the memory of usage.
 //!
 //! ```text
 //! cargo bench -p banyan-state --bench usage [-- JOBS [DAYS]]
 //! ```
 //!
-//! The jobs of 10,000 users in 1,000 accounts end evenly over DAYS days, and last from 10 s to a day. A report's
-//! time includes the leader's pages, their encoding and the client's sum, but no disk and no network.
+//! The jobs of 10,000 users in 1,000 accounts end evenly over DAYS days, and last from 10 s to a day. By
+//! default there are two cases: 400 days, and 30 days, in which the month has all the jobs. A report's time
+//! includes the leader's pages, their encoding and the client's sum, but no disk and no network.
 //!
 //! The exit status is 1 if a report exceeds `REPORT_TARGET`, or the memory of ten years exceeds `MEMORY_TARGET`.
 
@@ -25,7 +26,8 @@ use banyan_store::{Blob, Hash, Lookup};
 use fastrand::Rng;
 
 const JOBS: u32 = 2_000_000;
-const DAYS: u32 = 400;
+const RUNNING_JOBS: u32 = 50_000;
+const DAYS: [u32; 2] = [400, 30];
 const USERS: u32 = 10_000;
 const ACCOUNTS: u32 = 1000;
 const DAY: Duration = Duration::from_secs(86_400);
@@ -73,14 +75,20 @@ fn random_charge(rng: &mut Rng, now: Stamp) -> Charge {
 struct Instance {
     archive: UsageArchive,
     blobs: BTreeMap<Hash, Blob>,
+    running: Vec<Charge>,
     now: Stamp,
 }
 
 impl Instance {
-    /// Ends `jobs` jobs in `days` days. Returns the CPU-milliseconds that they have in `month`.
+    /// Ends `jobs` jobs in `days` days, and leaves others running. Returns the CPU-milliseconds of all in `month`.
     fn fill(&mut self, jobs: u32, days: u32, month: Hours) -> u128 {
         let (mut rng, mut blobs, mut expected) = (Rng::with_seed(1), Vec::new(), 0);
         let [since, until] = [month.first, month.end].map(|hour| Hours::start_of(hour).0 / 1000);
+        let mut expect = |charge: &Charge| {
+            let start = charge.began.0 / 1000;
+            let inside = (start + charge.duration.as_millis() as i64).min(until) - start.max(since);
+            expected += inside.max(0) as u128 * u128::from(charge.job_cpus);
+        };
         for count in 0..jobs {
             let uptime = days * DAY / jobs * count;
             let wall = FOUNDED.after(uptime);
@@ -88,10 +96,10 @@ impl Instance {
             self.archive.sample(self.now, levels(), &mut blobs);
             let charge = random_charge(&mut rng, self.now);
             self.archive.charge(&charge, uptime, &mut blobs);
-            let start = charge.began.0 / 1000;
-            let inside = (start + charge.duration.as_millis() as i64).min(until) - start.max(since);
-            expected += inside.max(0) as u128 * u128::from(charge.job_cpus);
+            expect(&charge);
         }
+        self.running = Vec::from_iter((0..RUNNING_JOBS).map(|_| random_charge(&mut rng, self.now)));
+        self.running.iter().for_each(expect);
         self.blobs = BTreeMap::from_iter(blobs.into_iter().map(|blob| (blob.hash(), blob)));
         expected
     }
@@ -101,7 +109,7 @@ impl Instance {
         let (mut table, mut next) = (UsageTable::default(), Some(UsageCursor::default()));
         while let Some(from) = next {
             let fetch = &mut |hash| Lookup::Ready(self.blobs[&hash].bytes().clone());
-            let running = std::iter::empty();
+            let running = self.running.iter().cloned();
             let page = (self.archive).page(&request, &from, self.now, running, levels, fetch);
             let page: UsagePage = cbor::decode(&cbor::encode(&page.unwrap())).unwrap();
             table.add_encoded(&page.table).unwrap();
@@ -138,13 +146,24 @@ fn archive_memory(archive: &UsageArchive) -> u64 {
 
 fn main() -> ExitCode {
     let mut numbers = std::env::args().filter_map(|word| word.parse().ok());
-    let (jobs, days) = (
-        numbers.next().unwrap_or(JOBS),
-        numbers.next().unwrap_or(DAYS),
-    );
+    let jobs = numbers.next().unwrap_or(JOBS);
+    let cases = numbers.next().map_or(DAYS.to_vec(), |days| vec![days]);
+    // No instance is dropped before the end, as its freed memory would disturb the next measurement.
+    let mut instances = Vec::from_iter(cases.iter().map(|_| Instance::default()));
+    let mut status = ExitCode::SUCCESS;
+    for (instance, days) in instances.iter_mut().zip(cases) {
+        if !meets_targets(instance, jobs, days) {
+            status = ExitCode::FAILURE;
+        }
+    }
+    status
+}
+
+/// Runs one case, and prints its figures.
+fn meets_targets(instance: &mut Instance, jobs: u32, days: u32) -> bool {
     let first = Hours::containing(FOUNDED) + 24 * (days.saturating_sub(31) / 2);
     let end = first + 24 * 31;
-    let (mut instance, period, began) = (Instance::default(), Hours { first, end }, Instant::now());
+    let (period, began) = (Hours { first, end }, Instant::now());
     let expected = instance.fill(jobs, days, period);
     let mebibytes = |bytes: u64| bytes as f64 / f64::from(1 << 20);
     let blob_count = instance.blobs.len() as u64;
@@ -190,7 +209,7 @@ fn main() -> ExitCode {
     if slowest > REPORT_TARGET || ten_years > MEMORY_TARGET {
         let target = MEMORY_TARGET >> 20;
         println!("missed: a month within {REPORT_TARGET:?}, or ten years within {target} MiB");
-        return ExitCode::FAILURE;
+        return false;
     }
-    ExitCode::SUCCESS
+    true
 }

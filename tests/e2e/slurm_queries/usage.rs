@@ -1,6 +1,6 @@
 //! `banyan usage` and `sreport`, which report the same totals.
 
-use banyan_tests::Cluster;
+use banyan_tests::{Cluster, wait_until};
 use serde_json::Value;
 
 use super::{assert_error, output, start};
@@ -11,6 +11,13 @@ const PERIOD: &str = "start=now-2hours end=now+2hours";
 #[test]
 fn reports_agree_with_each_other_and_follow_the_tree() {
     let cluster = start(Cluster::plan(1).cores(4));
+    let usage = |options: &str| cluster.list(&format!("usage --since now-1h {options}"));
+    let cpu_seconds = |row: &Value| row["cpu_seconds"].as_f64().unwrap();
+    // Usage is recorded from the first entry of the log after the instance has reached cluster version 2.
+    wait_until("usage to be recorded", || {
+        cluster.run("queue start").ok();
+        usage("--machine").iter().any(|row| cpu_seconds(row) > 0.0)
+    });
     cluster.run("run -J =name --wckey =1+1 sleep 0.1").ok();
     for edit in ["add science", "add physics --under science", "add art"] {
         cluster.run(&format!("account {edit}")).ok();
@@ -19,10 +26,15 @@ fn reports_agree_with_each_other_and_follow_the_tree() {
     for account in ["physics", "art"] {
         cluster.run(&format!("account add {account} -u {me}")).ok();
     }
-    cluster.run("run -A physics -n 3 sleep 0.5").ok();
     cluster.run("run -A art true").ok();
+    // However long the other jobs have taken, physics gets more CPU time than all of them.
+    let others = cpu_seconds(&usage("")[0]);
+    (cluster.run(&format!(
+        "run -A physics -n 3 sleep {:.3}",
+        others / 3.0 + 0.1
+    )))
+    .ok();
 
-    let usage = |options: &str| cluster.list(&format!("usage --since now-1h {options}"));
     let column = |options: &str, key: &str| -> Value {
         Value::from_iter(usage(options).iter().map(|row| row[key].clone()))
     };
@@ -30,16 +42,39 @@ fn reports_agree_with_each_other_and_follow_the_tree() {
     assert_eq!(text("--me", "user"), format!("[{me}]"));
     assert_eq!(
         text("--by account", "account"),
-        "[null,art,physics,root,science]"
+        "[root,null,art,science,physics]"
     );
-    assert_eq!(text("--by account", "attempts"), "[1,1,1,3,1]");
-    assert_eq!(text("--by account --flat", "attempts"), "[1,1,1]");
+    assert_eq!(
+        text("--by account", "parent"),
+        "[null,root,root,root,science]"
+    );
+    assert_eq!(text("--by account", "attempts"), "[0,1,1,0,1]");
+    assert_eq!(text("--by account --cumulative", "attempts"), "[3,1,1,1,1]");
+    let tree = cluster.run("usage --since now-1h --by account").ok();
+    let names = Vec::from_iter(tree.lines().skip(2).map(|line| line[..11].trim_end()));
+    assert_eq!(names, ["root", "  -", "  art", "  science", "    physics"]);
+    let csv = cluster.run("usage --since now-1h --by account --csv").ok();
+    assert!(csv.starts_with("account,parent,attempts,") && csv.contains("\nphysics,science,1,"));
+    for (option, noun) in [
+        ("-A", "account"),
+        ("-u", "user"),
+        ("-q", "QOS"),
+        ("-p", "partition"),
+    ] {
+        let message = format!("there is no {noun} \"nosuch\"");
+        (cluster.run(&format!("usage {option} nosuch"))).fails(1, &[&message]);
+    }
+    assert!(
+        cluster
+            .list("usage --until 2020-02-01 -A Art -q normal -p all --me")
+            .is_empty()
+    );
     assert_eq!(text("--by size,qos -A Science", "size"), "[3]");
     assert_eq!(text("--by size -u nobody", "size"), "[]");
     assert_eq!(text("--by size --wckey =1+1", "size"), "[1]");
     let top = &usage("--by account --top 1")[..];
     assert!(matches!(top, [row] if row["account"] == "physics"));
-    assert!(top[0]["cpu_seconds"].as_f64().unwrap() >= 1.5);
+    assert!(cpu_seconds(&top[0]) > others);
     let machine = column("--machine", "cpu_seconds");
     assert_eq!(machine[0], usage("")[0]["cpu_seconds"]);
     let seconds = |part: usize| machine[part].as_f64().unwrap();
@@ -95,8 +130,28 @@ fn reports_agree_with_each_other_and_follow_the_tree() {
         ("cluster util bad=1", " Unknown condition: bad=1"),
         ("user top format=bad", " Unknown field 'bad'"),
         ("job sizes nodes=n0", "sreport: error: nodes= is not"),
+        (
+            "user top -t percent -T node",
+            "sreport: error: there is no percentage of the TRES node",
+        ),
+        (
+            "cluster account -t minper -T cpu,billing",
+            "sreport: error: there is no percentage of the TRES billing",
+        ),
         ("reservation util", "sreport: error: there are no"),
     ] {
         assert_error(&cluster, &format!("sreport {words}"), message);
     }
+
+    // Where local hours begin at half past, both ends move back.
+    let shifted = "TZ=IST-5:30 banyan usage --since 2020-01-01T11:00 --until 2020-01-01T12:00";
+    assert!(
+        output(&cluster, shifted)
+            .starts_with("From 2020-01-01T10:30:00 until 2020-01-01T11:30:00\n")
+    );
+    // A removed account can be named for the periods in which it had jobs.
+    cluster.run(&format!("account remove physics -u {me}")).ok();
+    cluster.run("account remove physics").ok();
+    assert_eq!(text("--by size -A physics", "size"), "[3]");
+    (cluster.run("usage --until 2020-02-01 -A physics")).fails(1, &["there is no account"]);
 }

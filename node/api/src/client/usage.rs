@@ -2,8 +2,8 @@
 
 use super::{Client, Error};
 use crate::usage::{
-    Grouping, Hours, MachineTime, UsageCursor, UsageKey, UsageRequest, UsageSubject, UsageTable,
-    UsageTotals,
+    Grouping, Hours, MachineTime, UsageCursor, UsageKey, UsageReport, UsageRequest, UsageSubject,
+    UsageTable, UsageTotals,
 };
 
 impl Client {
@@ -13,26 +13,35 @@ impl Client {
         &mut self,
         period: Hours,
         grouping: Grouping,
-    ) -> Result<Vec<(UsageKey, UsageTotals)>, Error> {
+    ) -> Result<UsageReport<Vec<(UsageKey, UsageTotals)>>, Error> {
         let subject = UsageSubject::Jobs(grouping);
-        let table = self.usage_table(UsageRequest { period, subject }).await?;
-        Ok(table.job_usage())
+        self.usage_report(UsageRequest { period, subject }, UsageTable::job_usage)
+            .await
     }
 
     /// How the time of the instance's own nodes was spent in `period`, up to now.
-    pub async fn machine_time(&mut self, period: Hours) -> Result<MachineTime, Error> {
+    pub async fn machine_time(&mut self, period: Hours) -> Result<UsageReport<MachineTime>, Error> {
         let subject = UsageSubject::Machine;
-        let table = self.usage_table(UsageRequest { period, subject }).await?;
-        Ok(table.machine_time())
+        self.usage_report(UsageRequest { period, subject }, UsageTable::machine_time)
+            .await
     }
 
-    async fn usage_table(&mut self, request: UsageRequest) -> Result<UsageTable, Error> {
+    async fn usage_report<T>(
+        &mut self,
+        request: UsageRequest,
+        read: fn(&UsageTable) -> T,
+    ) -> Result<UsageReport<T>, Error> {
+        let mut lost = None;
         let (mut table, mut next) = (UsageTable::default(), Some(UsageCursor::default()));
         while let Some(from) = next {
             let page = self.usage_page(request, from).await?;
             (table.add_encoded(&page.table)).map_err(|_| Error::Unexpected)?;
-            next = page.next;
+            (next, lost) = (
+                page.next,
+                Hours::covering(page.lost.into_iter().chain(lost)),
+            );
         }
-        Ok(table)
+        let usage = read(&table);
+        Ok(UsageReport { usage, lost })
     }
 }

@@ -27,7 +27,9 @@ pub const OTHER_LABEL: &str = "(other)";
 pub type ResourceMillis = PerResource<u128>;
 
 /// A period of whole hours, which are numbered from 1970 in UTC.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct Hours {
     /// The first hour.
     pub first: u32,
@@ -62,6 +64,14 @@ impl Hours {
         let (first, end) = (self.first.max(other.first), self.end.min(other.end));
         (first < end).then_some(Self { first, end })
     }
+
+    /// The shortest period that contains all of `periods`, if there are any.
+    pub fn covering(periods: impl IntoIterator<Item = Self>) -> Option<Self> {
+        periods.into_iter().reduce(|one, other| Self {
+            first: one.first.min(other.first),
+            end: one.end.max(other.end),
+        })
+    }
 }
 
 /// The part of a label that reports have.
@@ -89,7 +99,9 @@ pub struct Grouping {
 
 /// What some jobs have in common. A field is empty or 0 if the jobs lack it, or are not grouped by it. Inside a
 /// [`UsageTable`], `T` is the number of a text.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct UsageKey<T = String> {
     /// The owner's uid.
     pub uid: u32,
@@ -119,7 +131,8 @@ impl<T> UsageKey<T> {
         ]
     }
 
-    fn map<'a, U>(&'a self, convert: impl FnMut(&'a T) -> U) -> UsageKey<U> {
+    /// The key with each text converted.
+    pub fn map<'a, U>(&'a self, convert: impl FnMut(&'a T) -> U) -> UsageKey<U> {
         let [user, account, qos, wckey, partition] = self.texts().map(convert);
         UsageKey {
             uid: self.uid,
@@ -170,7 +183,9 @@ impl AddAssign for UsageTotals {
 }
 
 /// What a row counts. The numbers are stored.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub enum RowKind {
     /// Jobs on the instance's own nodes.
     #[default]
@@ -203,7 +218,9 @@ impl RowKind {
 
 /// Identifies a row. The row's [`UsageTotals`] are those of *each* of its hours, so that one row covers all the
 /// whole hours of a long job.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct RowKey<T = String> {
     /// The row's hours. A report on jobs sums over its period, and leaves this empty.
     pub hours: Hours,
@@ -285,4 +302,17 @@ pub struct UsagePage {
     pub table: Bytes,
     /// The next page, unless this is the last.
     pub next: Option<UsageCursor>,
+    /// See [`UsageReport::lost`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lost: Option<Hours>,
+}
+
+/// A whole report.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[must_use]
+pub struct UsageReport<T> {
+    /// The usage, without any that is lost.
+    pub usage: T,
+    /// Set if a blob that the report needs is lost. Some usage in these hours may then be missing.
+    pub lost: Option<Hours>,
 }

@@ -5,11 +5,11 @@
 //! the numbers of [`key_numbers`] and of [`totals_numbers`]. The texts are numbered from 1, and 0 is the empty
 //! text.
 
-use std::collections::HashMap;
-use std::hash::{Hash, Hasher};
-
 use banyan_sched::{PerResource, ResourceKind};
 use bytes::Bytes;
+use indexmap::map::Entry;
+use indexmap::{IndexMap, IndexSet};
+use rustc_hash::FxBuildHasher;
 
 use super::{Hours, RowKey, RowKind, UsageKey, UsageTotals};
 
@@ -22,22 +22,11 @@ pub struct MalformedTable;
 #[derive(Debug, Default)]
 pub struct UsageTable {
     /// The texts from number 1 on.
-    texts: Vec<String>,
-    text_numbers: HashMap<String, u32>,
-    rows: Vec<(RowKey<u32>, UsageTotals)>,
-    positions: HashMap<HashedKey, usize>,
+    texts: IndexSet<String>,
+    /// Users choose texts, but not their numbers, so these keys can have a fast hash without a secret.
+    rows: IndexMap<RowKey<u32>, UsageTotals, FxBuildHasher>,
     /// The encoded size of the texts and the rows.
     bytes: usize,
-}
-
-/// A key that is hashed in one piece, which is several times faster than field by field.
-#[derive(Debug, PartialEq, Eq)]
-struct HashedKey(RowKey<u32>);
-
-impl Hash for HashedKey {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        u32::hash_slice(&key_numbers(&self.0).map(|number| number as u32), state);
-    }
 }
 
 impl UsageTable {
@@ -120,30 +109,32 @@ impl UsageTable {
     fn number_of(&mut self, text: &str) -> u32 {
         if text.is_empty() {
             return 0;
-        } else if let Some(&number) = self.text_numbers.get(text) {
-            return number;
         }
-        self.texts.push(text.into());
-        self.bytes += size_of_number(text.len() as u128) + text.len();
-        let number = self.texts.len() as u32;
-        self.text_numbers.insert(text.into(), number);
-        number
+        let index = self.texts.get_index_of(text).unwrap_or_else(|| {
+            self.bytes += size_of_number(text.len() as u128) + text.len();
+            self.texts.insert_full(text.into()).0
+        });
+        index as u32 + 1
     }
 
     fn add_numbered(&mut self, key: RowKey<u32>, totals: UsageTotals) {
-        let size_of_totals = |totals: &UsageTotals| -> usize {
-            totals_numbers(totals).map(size_of_number).iter().sum()
-        };
-        let new_position = self.rows.len();
-        let position = *self.positions.entry(HashedKey(key)).or_insert(new_position);
-        if let Some((_, sum)) = self.rows.get_mut(position) {
-            self.bytes -= size_of_totals(sum);
-            *sum += totals;
-            self.bytes += size_of_totals(sum);
-        } else {
-            let sizes = key_numbers(&key).map(|number| size_of_number(number.into()));
-            self.bytes += sizes.iter().sum::<usize>() + size_of_totals(&totals);
-            self.rows.push((key, totals));
+        match self.rows.entry(key) {
+            Entry::Occupied(mut row) => {
+                let before = totals_numbers(row.get());
+                *row.get_mut() += totals;
+                for (old, new) in before.into_iter().zip(totals_numbers(row.get())) {
+                    // A sum seldom gets a new highest bit, and only then can it take more bytes.
+                    if old ^ new > old {
+                        self.bytes += size_of_number(new) - size_of_number(old);
+                    }
+                }
+            }
+            Entry::Vacant(row) => {
+                let numbers = key_numbers(&key).map(u128::from).into_iter();
+                let sizes = numbers.chain(totals_numbers(&totals)).map(size_of_number);
+                self.bytes += sizes.sum::<usize>();
+                row.insert(totals);
+            }
         }
     }
 }
@@ -186,13 +177,40 @@ fn write_number(bytes: &mut Vec<u8>, mut number: u128) {
 struct Reader<'a>(&'a [u8]);
 
 impl<'a> Reader<'a> {
+    #[inline(always)]
     fn number<T: TryFrom<u128>>(&mut self) -> Result<T, MalformedTable> {
+        let number = match self.short_number() {
+            Some(number) => number.into(),
+            None => self.any_number()?,
+        };
+        T::try_from(number).map_err(|_| MalformedTable)
+    }
+
+    /// Reads a number of up to 8 bytes, if 8 are left. The lengths vary from row to row, so a loop over the
+    /// bytes would spend most of its time on mispredicted branches.
+    #[inline(always)]
+    fn short_number(&mut self) -> Option<u64> {
+        let word = u64::from_le_bytes(*self.0.first_chunk()?);
+        let last_bytes = !word & 0x8080_8080_8080_8080;
+        if last_bytes == 0 {
+            return None;
+        }
+        self.0 = &self.0[last_bytes.trailing_zeros() as usize / 8 + 1..];
+        // Drops the later bytes, and joins the groups of 7 bits into groups of 14, 28 and 56.
+        let word = word & (last_bytes ^ (last_bytes - 1));
+        let word = (word & 0x007f_007f_007f_007f) | ((word & 0x7f00_7f00_7f00_7f00) >> 1);
+        let word = (word & 0x0000_3fff_0000_3fff) | ((word & 0x3fff_0000_3fff_0000) >> 2);
+        Some((word & 0x0fff_ffff) | ((word >> 32) << 28))
+    }
+
+    #[cold]
+    fn any_number(&mut self) -> Result<u128, MalformedTable> {
         let mut number = 0;
         for (count, &byte) in self.0.iter().take(size_of_number(u128::MAX)).enumerate() {
             number |= u128::from(byte & 0x7f) << (7 * count);
             if byte < 0x80 {
                 self.0 = &self.0[count + 1..];
-                return T::try_from(number).map_err(|_| MalformedTable);
+                return Ok(number);
             }
         }
         Err(MalformedTable)
@@ -204,6 +222,7 @@ impl<'a> Reader<'a> {
         str::from_utf8(text).map_err(|_| MalformedTable)
     }
 
+    #[inline]
     fn key(&mut self) -> Result<RowKey<u32>, MalformedTable> {
         let first: u32 = self.number()?;
         let end = first.checked_add(self.number()?).ok_or(MalformedTable)?;
@@ -223,6 +242,7 @@ impl<'a> Reader<'a> {
         })
     }
 
+    #[inline]
     fn totals(&mut self) -> Result<UsageTotals, MalformedTable> {
         let (attempts, mut time) = (self.number()?, PerResource::default());
         for kind in ResourceKind::ALL {

@@ -79,7 +79,7 @@ impl UsageArchive {
 
     /// Records a charge at the instance's uptime `now`. Any new blob is added to `blobs`.
     pub fn charge(&mut self, charge: &Charge, now: Duration, blobs: &mut Vec<Blob>) {
-        let jobs = self.keys.key_of(charge, now);
+        let jobs = self.keys.key_of(charge, now).map(|&text| text.to_owned());
         span::charge_rows(charge, jobs, &mut |key, totals| self.open.add(key, totals));
         self.seal_if_full(blobs);
     }

@@ -7,7 +7,7 @@ use banyan_sched::{Charge, ChargePlace, PerResource, ResourceAmounts, ResourceKi
 const END_OF_TIME_MS: u64 = u32::MAX as u64 * HOUR_MS;
 
 /// Takes the rows that a function makes.
-pub(super) type RowSink<'a> = &'a mut dyn FnMut(&RowKey, UsageTotals);
+pub(super) type RowSink<'a, T = String> = &'a mut dyn FnMut(&RowKey<T>, UsageTotals);
 
 /// A span of wall time, in milliseconds since 1970.
 #[derive(Clone, Copy)]
@@ -22,19 +22,28 @@ pub(super) fn wall_ms(time: Timestamp) -> u64 {
 }
 
 /// The rows of a charge.
-pub(super) fn charge_rows(charge: &Charge, jobs: UsageKey, sink: RowSink) {
+pub(super) fn charge_rows<T>(charge: &Charge, jobs: UsageKey<T>, sink: RowSink<T>) {
     let kind = match charge.place {
         ChargePlace::Own => RowKind::OwnJobs,
         ChargePlace::Delegated => RowKind::DelegatedJobs,
         ChargePlace::LocalPart => RowKind::LocalParts,
     };
-    let start = wall_ms(charge.began);
-    let length = charge.duration.as_millis().min(END_OF_TIME_MS.into()) as u64;
-    let end = (start + length).min(END_OF_TIME_MS);
-    Span { start, end }.rows(kind, jobs, charge.held, sink);
+    Span::of(charge).rows(kind, jobs, charge.held, sink);
 }
 
 impl Span {
+    pub fn of(charge: &Charge) -> Self {
+        let start = wall_ms(charge.began);
+        let length = charge.duration.as_millis().min(END_OF_TIME_MS.into()) as u64;
+        let end = (start + length).min(END_OF_TIME_MS);
+        Self { start, end }
+    }
+
+    /// Whether any of the span's rows may be in `period`.
+    pub fn touches(self, period: Hours) -> bool {
+        self.start / HOUR_MS < period.end.into() && self.end / HOUR_MS >= period.first.into()
+    }
+
     /// The rows of the machine's time. There are none if the span is empty or the amounts are all 0.
     pub fn machine_rows(self, kind: RowKind, amounts: ResourceAmounts, sink: RowSink) {
         if self.start < self.end && amounts != ResourceAmounts::default() {
@@ -44,7 +53,7 @@ impl Span {
 
     /// At most three rows, however long the span is: its first hour, the whole hours after that, and the rest.
     /// The first counts the attempt.
-    fn rows(self, kind: RowKind, jobs: UsageKey, amounts: ResourceAmounts, sink: RowSink) {
+    fn rows<T>(self, kind: RowKind, jobs: UsageKey<T>, amounts: ResourceAmounts, sink: RowSink<T>) {
         let hours = Hours::default();
         let mut key = RowKey { hours, kind, jobs };
         let mut emit = |first: u64, end: u64, millis: u64, attempts| {

@@ -37,6 +37,7 @@ struct Recorder {
     running: Vec<Charge>,
     levels: MachineLevels,
     now: Stamp,
+    lost: Vec<Hash>,
 }
 
 impl Recorder {
@@ -63,6 +64,9 @@ impl Recorder {
         arrived: usize,
     ) -> BlobResult<UsagePage> {
         let fetch = &mut |hash| {
+            if self.lost.contains(&hash) {
+                return Lookup::Lost(hash);
+            }
             let mut blobs = self.blobs.iter().take(arrived);
             let blob = blobs.find(|blob| blob.hash() == hash);
             blob.map_or(Lookup::Pending, |blob| Lookup::Ready(blob.bytes().clone()))
@@ -314,6 +318,57 @@ fn a_page_needs_only_its_first_blob_and_none_outside_its_period() {
         next_blob(Hours::ALL, &from, 40),
         Err(BlobReadError::Failed(_))
     ));
+}
+
+#[test]
+fn a_report_goes_on_without_a_lost_blob_and_names_its_hours() {
+    let mut recorder = Recorder::default();
+    for hour in 0..6 {
+        recorder.charge(&charge(1, 1, "", hour * HOUR_MS, 1));
+        recorder.seal();
+    }
+    recorder.lost = vec![recorder.blobs[1].hash(), recorder.blobs[3].hash()];
+    let totals = Vec::from_iter(recorder.jobs(Hours::ALL).into_values());
+    assert_eq!(totals[0].attempts, 4);
+    for after in [None, Some(Box::default())] {
+        let (from, subject) = (UsageCursor { blob: 0, after }, UsageSubject::Machine);
+        let lost = [Hours::ALL, hours(2, 6), hours(4, 6)].map(|period| {
+            let page = recorder.page(UsageRequest { period, subject }, &from, usize::MAX);
+            page.unwrap().lost
+        });
+        assert_eq!(lost, [Some(hours(1, 4)), Some(hours(3, 4)), None]);
+    }
+}
+
+#[test]
+fn running_jobs_are_reported_under_the_keys_that_they_will_get() {
+    let mut recorder = Recorder::default();
+    for number in 0..2 * MAX_DAILY_KEYS {
+        let mut charge = charge(1, 3, &number.to_string(), 0, 1);
+        let labels = &mut Arc::make_mut(&mut charge.spec).labels;
+        (labels.account, labels.qos) = (labels.wckey.clone(), labels.wckey.clone());
+        recorder.running.push(charge);
+    }
+    let reports = |recorder: &mut Recorder| {
+        Vec::from_iter((0..6).map(|field| {
+            let [user, account, qos, wckey, partition, size] =
+                std::array::from_fn(|index| index == field);
+            let subject = UsageSubject::Jobs(Grouping {
+                user,
+                account,
+                qos,
+                wckey,
+                partition,
+                size,
+            });
+            BTreeMap::from_iter(recorder.report(Hours::ALL, subject, |_, _| {}).job_usage())
+        }))
+    };
+    let while_running = reports(&mut recorder);
+    for charge in std::mem::take(&mut recorder.running) {
+        recorder.charge(&charge);
+    }
+    assert_eq!(reports(&mut recorder), while_running);
 }
 
 #[test]

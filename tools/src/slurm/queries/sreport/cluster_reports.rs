@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use banyan_api::usage::{Grouping, MachineTime, UsageKey, UsageTotals};
-use banyan_sched::ResourceKind;
+use banyan_api::usage::{Grouping, MachineTime, UsageKey, UsageReport, UsageTotals};
+use banyan_sched::{ROOT_ACCOUNT, ResourceKind};
 use nix::unistd::User;
 
 use super::super::cluster::Cluster;
@@ -14,7 +14,7 @@ use super::layout::{Column, Layout, choose_columns};
 use super::units::{Units, seconds};
 use crate::failure::{Failure, Outcome};
 use crate::slurm::CLUSTER_NAME;
-use crate::usage::{AccountTree, Groups, ROOT};
+use crate::usage::{AccountTree, Groups, Selection};
 
 /// How many users `user topusage` lists by default.
 const TOP_COUNT: usize = 10;
@@ -45,7 +45,7 @@ pub async fn utilization(cluster: &Cluster, conditions: &Conditions<'_>) -> Outc
     };
     let default = format!("cluster,{tres}allocated,down,planneddown,idle,planned,reported");
     let columns = choose_columns(&known, &default, conditions)?;
-    let time = machine_time(cluster, conditions).await?;
+    let UsageReport { usage: time, lost } = machine_time(cluster, conditions).await?;
     let present = (units.resources.iter()).filter(|&&(_, kind)| time.capacity[kind] > 0);
     let rows = present.map(|&(tres, kind)| {
         let capacity = seconds(&time.capacity, kind);
@@ -66,10 +66,14 @@ pub async fn utilization(cluster: &Cluster, conditions: &Conditions<'_>) -> Outc
         heading: vec![conditions.title("Cluster Utilization"), units.usage_line()],
         rows: rows.collect(),
         columns,
+        lost,
     })
 }
 
-async fn machine_time(cluster: &Cluster, conditions: &Conditions<'_>) -> Outcome<MachineTime> {
+async fn machine_time(
+    cluster: &Cluster,
+    conditions: &Conditions<'_>,
+) -> Outcome<UsageReport<MachineTime>> {
     let period = conditions.period;
     (cluster.call(async |client| client.machine_time(period).await)).await
 }
@@ -86,6 +90,16 @@ struct Line {
 /// The reports that list users, each with an account or a workload key.
 pub async fn users(cluster: &Cluster, conditions: &Conditions<'_>) -> Outcome<Layout> {
     let (report, units) = (conditions.report, &conditions.units);
+    let lacks_capacity = |(_, kind): &&(&str, ResourceKind)| {
+        matches!(kind, ResourceKind::Nodes | ResourceKind::Billing)
+    };
+    if let Some((tres, _)) = units.resources.iter().find(lacks_capacity)
+        && units.has_percentage
+    {
+        return Err(Failure::new(format!(
+            "there is no percentage of the TRES {tres}, as the cluster's total is not recorded; use cpu, mem or gres/gpu"
+        )));
+    }
     let top_count = (conditions.value("topcount").map(str::parse).transpose())
         .map_err(|_| Failure::new("topcount= takes a number"))?
         .unwrap_or(TOP_COUNT);
@@ -107,7 +121,9 @@ pub async fn users(cluster: &Cluster, conditions: &Conditions<'_>) -> Outcome<La
     };
     let (filter, period) = (&conditions.filter, conditions.period);
     let usage = cluster.call(async |client| filter.usage(client, period, grouping).await);
-    let (groups, tree) = usage.await?;
+    let Selection {
+        groups, tree, lost, ..
+    } = usage.await?;
     let mut lines = match report {
         Report::AccountsByUser | Report::WckeysByUser => with_sums(&groups, &tree, conditions),
         _ => by_usage(&groups, conditions),
@@ -115,13 +131,10 @@ pub async fn users(cluster: &Cluster, conditions: &Conditions<'_>) -> Outcome<La
     if report == Report::TopUsers {
         lines.truncate(top_count);
     }
-    let mut capacity = match units.has_percentage {
-        true => machine_time(cluster, conditions).await?.capacity,
+    let capacity = match units.has_percentage {
+        true => machine_time(cluster, conditions).await?.usage.capacity,
         false => Default::default(),
     };
-    // By default, billing counts the CPUs.
-    let scale = u128::from(ResourceKind::Billing.scale());
-    capacity[ResourceKind::Billing] = capacity[ResourceKind::Cpus].saturating_mul(scale);
     let mut rows = Vec::new();
     for line in &lines {
         for &(tres, kind) in &units.resources {
@@ -143,6 +156,7 @@ pub async fn users(cluster: &Cluster, conditions: &Conditions<'_>) -> Outcome<La
         heading: vec![conditions.title(title), units.usage_line()],
         columns,
         rows,
+        lost,
     })
 }
 
@@ -181,7 +195,7 @@ fn label_of(key: &UsageKey, report: Report) -> &str {
 /// Jobs without an account are shown in the root account.
 pub fn shown_account(key: &UsageKey) -> &str {
     if key.account.is_empty() {
-        ROOT
+        ROOT_ACCOUNT
     } else {
         &key.account
     }

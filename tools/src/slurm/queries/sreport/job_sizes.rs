@@ -12,7 +12,7 @@ use super::units::{percentage, seconds};
 use super::{Report, abbreviates};
 use crate::failure::{Failure, Outcome};
 use crate::slurm::CLUSTER_NAME;
-use crate::usage::{AccountTree, Groups};
+use crate::usage::{AccountTree, Groups, Selection};
 
 /// The sizes at which the second and later columns begin by default.
 const DEFAULT_GROUPING: [u64; 4] = [50, 250, 500, 1000];
@@ -39,7 +39,9 @@ pub async fn job_sizes(cluster: &Cluster, conditions: &Conditions<'_>) -> Outcom
     };
     let (filter, period) = (&conditions.filter, conditions.period);
     let usage = cluster.call(async |client| filter.usage(client, period, grouping).await);
-    let (groups, tree) = usage.await?;
+    let Selection {
+        groups, tree, lost, ..
+    } = usage.await?;
     let (ranges, counts_jobs) = (
         ranges(&groups, conditions)?,
         conditions.has("printjobcount"),
@@ -90,6 +92,7 @@ pub async fn job_sizes(cluster: &Cluster, conditions: &Conditions<'_>) -> Outcom
         heading,
         columns,
         rows,
+        lost,
     })
 }
 

@@ -1,11 +1,14 @@
 //! The heading and the columns of a report, and how they are printed.
 
+use banyan_api::usage::Hours;
+
 use super::super::format::{MAX_WIDTH, print_if_full, push_cell};
 use super::super::syntax::{Options, complain};
 use super::abbreviates;
 use super::conditions::Conditions;
 use crate::console;
 use crate::failure::Outcome;
+use crate::usage::fail_if_lost;
 
 /// One column of a report.
 #[derive(Clone)]
@@ -74,10 +77,12 @@ pub struct Layout {
     pub columns: Vec<Column>,
     /// Each row has one value for each column.
     pub rows: Vec<Vec<String>>,
+    /// The hours in which some usage is lost.
+    pub lost: Option<Hours>,
 }
 
 impl Layout {
-    /// Prints the report as `-n`, `-p` and `-P` say.
+    /// Prints the report as `-n`, `-p` and `-P` say. It then fails if some usage is lost.
     pub fn print(mut self, options: &Options) -> Outcome {
         for row in &self.rows {
             for (column, value) in self.columns.iter_mut().zip(row) {
@@ -115,6 +120,7 @@ impl Layout {
             text.push('\n');
             print_if_full(&mut text)?;
         }
-        console::print(text)
+        console::print(text)?;
+        fail_if_lost(self.lost)
     }
 }

@@ -10,7 +10,7 @@ use std::ffi::OsString;
 
 use self::conditions::Conditions;
 use super::syntax::Support::{Accepted, Does};
-use super::syntax::{Syntax, complain};
+use super::syntax::{Syntax, begins, complain};
 use crate::failure::{Failure, Outcome};
 
 #[rustfmt::skip]
@@ -119,8 +119,7 @@ fn find_report(words: &[String]) -> Outcome<(Report, &[String])> {
     }
 }
 
-/// Whether `given` is the start of `name`, in any letter case.
+/// Like [`begins`], but an empty word means nothing.
 fn abbreviates(given: &str, name: &str) -> bool {
-    let start = name.get(..given.len());
-    !given.is_empty() && start.is_some_and(|start| start.eq_ignore_ascii_case(given))
+    !given.is_empty() && begins(name, given)
 }

@@ -3,20 +3,10 @@
 use banyan_api::usage::ResourceMillis;
 use banyan_sched::ResourceKind;
 
+use super::super::accounts::TRES;
 use super::super::syntax::Options;
 use super::abbreviates;
 use crate::failure::{Failure, Outcome};
-
-/// A resource, with its name in Slurm.
-pub type Tres = (&'static str, ResourceKind);
-
-const ALL_TRES: [Tres; 5] = [
-    ("cpu", ResourceKind::Cpus),
-    ("mem", ResourceKind::Memory),
-    ("node", ResourceKind::Nodes),
-    ("billing", ResourceKind::Billing),
-    ("gres/gpu", ResourceKind::Gpus),
-];
 
 /// A unit of time, with its number of seconds.
 type TimeUnit = (&'static str, f64);
@@ -37,8 +27,8 @@ const TIME_FORMATS: [(&str, Option<TimeUnit>, bool); 7] = [
 
 /// What `-T` and `-t` ask for.
 pub struct Units {
-    /// At least one resource.
-    pub resources: Vec<Tres>,
+    /// At least one resource, each with its name in Slurm.
+    pub resources: Vec<(&'static str, ResourceKind)>,
     /// Whether `-T` was given.
     pub names_resources: bool,
     time: Option<TimeUnit>,
@@ -56,19 +46,20 @@ impl Units {
             Failure::new(format!("unknown time format {given}; use {names}"))
         })?;
         let names = options.list("tres");
-        let is_name_of = |name: &str, (own, _): &Tres| {
+        let all = TRES.map(|(kind, name, _)| (name, kind));
+        let is_name_of = |name: &str, (own, _): &(&str, ResourceKind)| {
             name.eq_ignore_ascii_case(own) || name.eq_ignore_ascii_case("all")
         };
         let mut resources = Vec::new();
         for name in &names {
-            if !ALL_TRES.iter().any(|tres| is_name_of(name, tres)) {
-                let known = ALL_TRES.map(|(own, _)| own).join(", ");
+            if !all.iter().any(|tres| is_name_of(name, tres)) {
+                let known = all.map(|(own, _)| own).join(", ");
                 let message = format!("the TRES {name} is not recorded; use {known}");
                 return Err(Failure::new(message));
             }
-            resources.extend(ALL_TRES.into_iter().filter(|tres| is_name_of(name, tres)));
+            resources.extend(all.into_iter().filter(|tres| is_name_of(name, tres)));
         }
-        resources.extend(names.is_empty().then_some(ALL_TRES[0]));
+        resources.extend(names.is_empty().then_some(all[0]));
         Ok(Self {
             resources,
             names_resources: !names.is_empty(),
