@@ -230,7 +230,10 @@ impl ClientCommand {
 
     /// Whether the command goes to the outermost instance, which has the accounts, unless `--in` names another.
     pub fn targets_outermost_instance(&self) -> bool {
-        matches!(self, Self::Account(_) | Self::Qos(_) | Self::Share(_))
+        matches!(
+            self,
+            Self::Account(_) | Self::Qos(_) | Self::Share(_) | Self::Usage(_)
+        )
     }
 }
 

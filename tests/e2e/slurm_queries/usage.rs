@@ -149,6 +149,9 @@ fn reports_agree_with_each_other_and_follow_the_tree() {
         output(&cluster, shifted)
             .starts_with("From 2020-01-01T10:30:00 until 2020-01-01T11:30:00\n")
     );
+    // An allocation's own instance has had none of these jobs.
+    let inside = cluster.run("alloc -A art banyan usage --since now-1h --by wckey --csv");
+    assert!(inside.ok().contains("\n'=1+1,1,"));
     // A removed account can be named for the periods in which it had jobs.
     cluster.run(&format!("account remove physics -u {me}")).ok();
     cluster.run("account remove physics").ok();
