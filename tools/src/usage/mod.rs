@@ -149,8 +149,11 @@ pub async fn usage(mut client: Client, mut args: UsageArgs) -> Outcome {
 /// Ends a command that has printed a report, from which the usage of the `lost` hours may be missing.
 pub fn fail_if_lost(lost: Option<Hours>) -> Outcome {
     lost.map_or(Ok(()), |hours| {
-        let [since, until] = [hours.first, hours.end].map(|hour| console::local_time_seconds(Hours::start_of(hour)));
-        Err(Failure::new(format!("this report is incomplete: some usage between {since} and {until} is lost, because no voter has it any more")))
+        let [since, until] =
+            [hours.first, hours.end].map(|hour| console::local_time_seconds(Hours::start_of(hour)));
+        Err(Failure::new(format!(
+            "this report is incomplete: some usage between {since} and {until} is lost"
+        )))
     })
 }
 

@@ -97,7 +97,7 @@ pub async fn users(cluster: &Cluster, conditions: &Conditions<'_>) -> Outcome<La
         && units.has_percentage
     {
         return Err(Failure::new(format!(
-            "there is no percentage of the TRES {tres}, as the cluster's total is not recorded; use cpu, mem or gres/gpu"
+            "there is no percentage of the TRES {tres}, whose total is not kept; use cpu, mem or gres/gpu"
         )));
     }
     let top_count = (conditions.value("topcount").map(str::parse).transpose())
