@@ -295,7 +295,17 @@ impl<'a> JobDescriber<'a> {
                 format!("waiting for its user's limit of {jobs}")
             }
             PendingReason::NoAccount => {
-                "waiting until its user is a member of its account, and its QOS exists".into()
+                let (table, advice) = (
+                    &self.state.jobs,
+                    "`banyan update` can change its account and QOS",
+                );
+                let definition = table.definition(job);
+                match definition
+                    .and_then(|own| table.accounts().missing_membership(own.spec, own.user))
+                {
+                    Some(cause) => format!("waiting because {cause}; {advice}"),
+                    None => format!("waiting for an account; {advice}"),
+                }
             }
             PendingReason::Restricted(_, clause) => format!("waiting because {clause}"),
             PendingReason::License(name) => {

@@ -1,7 +1,7 @@
 //! Chooses the association and the QOS of a new job.
 
 use super::model::{Accounts, NORMAL, UserRecord};
-use crate::{AssociationId, Labels, Membership, User};
+use crate::{AssociationId, JobSpec, Labels, Membership, User};
 
 /// A message lists at most this many of a user's accounts.
 const MAX_LISTED_ACCOUNTS: usize = 8;
@@ -51,6 +51,13 @@ impl Accounts {
             }),
         };
         Ok(Membership { association, qos })
+    }
+
+    /// Why a job from before the first account has no membership, if its user or its labels are the cause.
+    pub fn missing_membership(&self, spec: &JobSpec, user: &User) -> Option<String> {
+        let (account, qos) = (spec.labels.account.as_deref(), spec.labels.qos.as_deref());
+        self.membership(user, account, qos, spec.partitions.first()?)
+            .err()
     }
 
     /// Writes the names of a membership into a job's labels, and the user's workload key if the job has none.

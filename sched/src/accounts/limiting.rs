@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::loads::{Load, Loads};
 use super::model::{Accounts, Consumer, Holder};
+use crate::units::format_duration;
 use crate::{JobSize, Limit, Measure, Partition, ResourceKind, Scope, TimeLimit, UsageFactor};
 
 /// What a job without a time limit needs of a limit that counts time.
@@ -41,8 +42,10 @@ pub(crate) struct Demand<'a> {
 pub(crate) struct Breach {
     applied: AppliedLimit,
     usage_factor: UsageFactor,
-    used: i128,
+    /// `None` if the job exceeds the limit by itself, whatever other jobs use.
+    used: Option<i128>,
     needed: i128,
+    time_limit: Option<Duration>,
 }
 
 /// Why the accounts keep a job from starting in a partition. [`Accounts::explain`] words it.
@@ -108,17 +111,24 @@ impl Demand<'_> {
 }
 
 impl AppliedLimit {
-    fn check(self, usage_factor: UsageFactor, used: i128, needed: i128) -> Result<(), Obstacle> {
+    fn check(
+        self,
+        usage_factor: UsageFactor,
+        time_limit: Option<Duration>,
+        used: Option<i128>,
+        needed: i128,
+    ) -> Result<(), Obstacle> {
         let value = i128::from(self.value) * self.limit.1.scale();
         let holds = match self.limit.0 {
             Scope::Min => needed >= value,
-            _ => needed == 0 || used + needed <= value,
+            _ => needed == 0 || used.unwrap_or(0) + needed <= value,
         };
         let breach = Breach {
             applied: self,
             usage_factor,
             used,
             needed,
+            time_limit,
         };
         holds.then_some(()).ok_or(Obstacle::Limit(breach))
     }
@@ -169,7 +179,9 @@ impl Obstacle {
         let needed = demand.needs(applied.limit, usage_factor);
         applied.limit.0 != Scope::Min
             && !applied.limit.counts_distinct_nodes()
-            && applied.check(usage_factor, breach.used, needed).is_err()
+            && applied
+                .check(usage_factor, demand.time_limit, breach.used, needed)
+                .is_err()
     }
 
     /// The holder that has too many distinct nodes, if that is the obstacle.
@@ -269,7 +281,14 @@ impl Accounts {
         let factor = self.qos(consumer.membership.qos).usage_factor;
         let limits = self.limits(consumer).into_iter();
         (limits.filter(|applied| applied.limit.1 != Measure::Held(ResourceKind::Jobs)))
-            .try_for_each(|applied| applied.check(factor, 0, demand.needs(applied.limit, factor)))
+            .try_for_each(|applied| {
+                applied.check(
+                    factor,
+                    demand.time_limit,
+                    None,
+                    demand.needs(applied.limit, factor),
+                )
+            })
     }
 
     /// The kind of an obstacle, and a clause that describes it.
@@ -318,15 +337,25 @@ impl Accounts {
     fn explain_breach(&self, breach: Breach) -> (Restriction, String) {
         let limit @ Limit(scope, measure) = breach.applied.limit;
         let show = |amount: i128| measure.format_value(amount as f64 / measure.scale() as f64);
-        let (used, needed) = (show(breach.used), show(breach.needed));
+        let (used, needed) = (show(breach.used.unwrap_or(0)), show(breach.needed));
         let needs = match measure {
             Measure::Submitted => format!("this adds {needed}"),
             _ if breach.needed == UNLIMITED => "the job has no time limit".to_owned(),
             _ if limit.is_budget() && breach.needed == 1 => "nothing is left".to_owned(),
+            Measure::Time(_) | Measure::RunningTime(_) => {
+                let time = format_duration(breach.time_limit.unwrap_or_default());
+                let factor = f64::from(breach.usage_factor.thousandths) / 1000.0;
+                match scope.is_shared() && factor != 1.0 {
+                    true => format!(
+                        "the job needs {needed} for its time limit of {time}, at a usage factor of {factor}"
+                    ),
+                    false => format!("the job needs {needed} for its time limit of {time}"),
+                }
+            }
             _ => format!("the job needs {needed}"),
         };
         let detail = match measure {
-            _ if !scope.is_shared() => needs,
+            _ if !scope.is_shared() || breach.used.is_none() => needs,
             Measure::Submitted => format!("{used} submitted, and {needs}"),
             Measure::Time(_) => format!("{used} spent or kept for running jobs, and {needs}"),
             _ => format!("{used} in use, and {needs}"),
@@ -348,7 +377,7 @@ impl Accounts {
     }
 
     /// Names a limit for a message, as in `the limit group_cpus=64 of account "physics"`.
-    fn describe_limit(&self, applied: AppliedLimit) -> String {
+    pub(crate) fn describe_limit(&self, applied: AppliedLimit) -> String {
         let value = applied.limit.1.format_value(applied.value as f64);
         let owner = self.describe_owner(applied.owner);
         format!("the limit {}={value} of {owner}", applied.limit)
@@ -444,7 +473,7 @@ impl<'a> LimitChecker<'a> {
                 let shared = (demand.nodes).map(|nodes| nodes.iter().filter(is_used).count());
                 needed -= shared.map_or(used, |nodes| nodes as i128).min(needed);
             }
-            applied.check(factor, used, needed)?;
+            applied.check(factor, demand.time_limit, Some(used), needed)?;
         }
         Ok(())
     }
@@ -455,7 +484,7 @@ impl<'a> LimitChecker<'a> {
         for applied in limits.filter(|applied| applied.limit.1 == Measure::Submitted) {
             let used = self.used(applied.holder, Measure::Submitted);
             if let Err(Obstacle::Limit(breach)) =
-                applied.check(UsageFactor::default(), used, jobs.into())
+                applied.check(UsageFactor::default(), None, Some(used), jobs.into())
             {
                 return Err(self.accounts.explain_breach(breach).1);
             }

@@ -84,9 +84,10 @@ impl Accounts {
             (level.coordinators.iter()).any(|name| user.matches_name_or_uid(name))
         });
         let first = own.next();
-        let refusal =
-            "only an operator, or the coordinator of an account above it, may change that";
-        (own.last().or(first).map(|(id, _)| id)).ok_or_else(|| refusal.into())
+        (own.last().or(first).map(|(id, _)| id)).ok_or_else(|| match account {
+            "" => "only an operator may change that".into(),
+            _ => format!("only an operator, or a coordinator of account {account:?} or of an account above it, may change that"),
+        })
     }
 
     /// Checks that the children of the account `parent` compete only with others below `top`. Under accounts
@@ -125,17 +126,18 @@ impl Accounts {
         {
             let inherited = self
                 .ancestry(top)
-                .find_map(|(_, level)| level.limits.get(limit));
-            if let Some((value, inherited)) = value.zip(inherited)
+                .find_map(|(id, level)| Some((id, level.limits.get(limit)?)));
+            if let Some((value, (owner, inherited))) = value.zip(inherited)
                 && (if limit.0 == Scope::Min {
                     value < inherited
                 } else {
                     value > inherited
                 })
             {
-                let inherited = limit.1.format_value(inherited as f64);
+                let (inherited, owner) =
+                    (limit.1.format_value(inherited as f64), self.describe(owner));
                 return Err(format!(
-                    "only an operator may go beyond {limit}={inherited} of {account}"
+                    "only an operator may go beyond {limit}={inherited} of {owner}"
                 ));
             }
         }

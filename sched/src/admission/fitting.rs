@@ -7,8 +7,8 @@ use super::Admission;
 use crate::accounts::AppliedLimit;
 use crate::units::MAX_DURATION;
 use crate::{
-    JobSize, JobSpec, Partition, Per, Profile, ResourceAmounts, ResourceKind, ResourceRequest,
-    Scope, Sharing, TimeLimit, UsageFactor,
+    JobSize, JobSpec, Limit, Measure, Partition, Per, Profile, ResourceAmounts, ResourceKind,
+    ResourceRequest, Scope, Sharing, TimeLimit, UsageFactor,
 };
 
 /// The limits of a job in one partition.
@@ -97,6 +97,59 @@ impl ResourceRequest {
 }
 
 impl Admission<'_> {
+    /// Refuses a job that does not fit in the partition at `index`. If it would fit but for what
+    /// [`Self::fit_to_limits`] has done, the refusal names the limits.
+    pub(super) fn check_fit_within_limits(
+        &mut self,
+        spec: &JobSpec,
+        uid: u32,
+        index: usize,
+    ) -> Result<(), String> {
+        let (shortfall, membership) =
+            match (self.check_fit(&spec.request, index), spec.membership()) {
+                (Err(shortfall), Some(membership)) => (shortfall, membership),
+                (result, _) => return result,
+            };
+        let mut unlimited = spec.request.clone();
+        (
+            unlimited.refinements.node_limit,
+            unlimited.refinements.per_node_limits,
+        ) = (None, None);
+        self.check_fit(&unlimited, index)?;
+        let consumer = self
+            .accounts
+            .consumer(membership, uid, &self.rules.partitions[index].name);
+        let mut limits = self.accounts.limits(consumer);
+        let is_about_nodes = |applied: &AppliedLimit| match applied.limit {
+            Limit(Scope::Min, _) => false,
+            Limit(scope, measure) => {
+                scope == Scope::Node || measure == Measure::Held(ResourceKind::Nodes)
+            }
+        };
+        if limits.iter().any(is_about_nodes) {
+            limits.retain(is_about_nodes);
+        }
+        limits.retain(|applied| {
+            applied.limit.0 != Scope::Min
+                && !matches!(
+                    applied.limit.1,
+                    Measure::Submitted | Measure::Wall | Measure::Held(ResourceKind::Jobs)
+                )
+        });
+        let names = Vec::from_iter(
+            limits
+                .into_iter()
+                .map(|applied| self.accounts.describe_limit(applied)),
+        );
+        match names.is_empty() {
+            true => Err(shortfall),
+            false => Err(format!(
+                "the job would not fit within {}: {shortfall}",
+                names.join(" and ")
+            )),
+        }
+    }
+
     /// Fits a job that has a membership to its limits. Of several partitions, the most lenient counts.
     /// `profiles` are those of the nodes that the job could get.
     pub(super) fn fit_to_limits(

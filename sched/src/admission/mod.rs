@@ -197,7 +197,7 @@ impl<'a> Admission<'a> {
                 false => (partition.check_time(spec.time_limit))
                     .or_else(|refusal| is_time_exempt.then_some(()).ok_or(refusal))
                     .and_then(|()| self.check_account_rules(spec, user, partition))
-                    .and_then(|()| self.check_fit(&spec.request, index)),
+                    .and_then(|()| self.check_fit_within_limits(spec, user.uid, index)),
             };
             result.map_err(|error| refusal.get_or_insert(error)).is_ok()
         });
@@ -288,14 +288,7 @@ impl<'a> Admission<'a> {
             let result = matcher.check_fit(self.nodes, &owner);
             result.map_err(|error| refusal.get_or_insert(error)).ok()
         });
-        let is_limited = request.refinements.node_limit.is_some()
-            || request.refinements.per_node_limits.is_some();
-        let note = if is_limited {
-            " (within the limits of the job's account and QOS)"
-        } else {
-            ""
-        };
-        found.ok_or_else(|| refusal.unwrap_or_default() + note)?;
+        found.ok_or_else(|| refusal.unwrap_or_default())?;
         self.last_fit = Some((request.clone(), index));
         Ok(())
     }

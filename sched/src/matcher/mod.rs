@@ -34,6 +34,7 @@ pub(crate) struct Offer {
 ///
 /// Create it with [`Self::new`], which looks up the request's host names. Then, for each of
 /// [`Self::choices`], call [`Self::choose`] and [`Self::place`]. Every call must get the same list of nodes.
+#[derive(Clone)]
 pub(crate) struct NodeMatcher<'a> {
     pub request: &'a ResourceRequest,
     pub choice: Choice,

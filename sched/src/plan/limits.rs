@@ -55,14 +55,14 @@ impl ResourceMap {
     }
 
     /// Checks the nodes that [`Self::place_now`] has found against the job's limits, and returns the nodes to
-    /// start on. A job that would take more nodes than its user or account may have is tried again on the nodes
-    /// that those have already.
+    /// start on. If they exceed a limit, a job with a range of nodes is tried on fewer. A job that would take more
+    /// nodes than its user or account may have is also tried on the nodes that those have already.
     pub fn keep_within_limits(
         &self,
         input: &PlanInput,
         planned: &StartCounts,
         definition: &JobDefinition,
-        matcher: &mut NodeMatcher,
+        matcher: &NodeMatcher,
         interval: Interval,
         offers: Vec<Offer>,
     ) -> Result<(Vec<Offer>, Option<JobLoad>), Obstacle> {
@@ -71,17 +71,40 @@ impl ResourceMap {
             let booking = || self.booking(matcher, interval, &offers);
             let proposal = || self.proposal(matcher.choice.partition, &booking());
             let load = policy.check_proposal(definition, planned, proposal)?;
-            Ok((offers, load))
+            Ok::<_, Obstacle>((offers, load))
         };
-        check(matcher, offers).or_else(|obstacle: Obstacle| {
-            let holder = obstacle.holder_short_of_nodes().ok_or(obstacle)?;
-            let mut in_use: Vec<NodeId> = policy.checker(planned).nodes_of(holder).collect();
-            in_use.sort_unstable();
-            matcher.only_nodes = Some(in_use);
-            let offers = self.place_now(matcher, interval);
-            matcher.only_nodes = None;
-            check(matcher, offers.ok_or(obstacle)?)
-        })
+        let node_counts = Vec::from_iter(matcher.node_count_range().0..offers.len());
+        let obstacle = match check(matcher, offers) {
+            Ok(checked) => return Ok(checked),
+            Err(obstacle) => obstacle,
+        };
+        if matcher.request.max_nodes.is_some() {
+            let place = |count: &usize| {
+                let mut narrowed = matcher.clone();
+                narrowed.fix_node_count(*count as u32);
+                self.place_now(&narrowed, interval)
+                    .map(|offers| check(&narrowed, offers))
+            };
+            // A count that has no placement may be too small for the job's tasks.
+            let allowed = node_counts
+                .partition_point(|count| place(count).is_none_or(|checked| checked.is_ok()));
+            let mut candidates = node_counts[..allowed]
+                .last()
+                .into_iter()
+                .chain(node_counts.first());
+            if let Some(checked) = candidates.find_map(|count| place(count)?.ok()) {
+                return Ok(checked);
+            }
+        }
+        let holder = obstacle.holder_short_of_nodes().ok_or(obstacle)?;
+        let mut in_use: Vec<NodeId> = policy.checker(planned).nodes_of(holder).collect();
+        in_use.sort_unstable();
+        let mut narrowed = matcher.clone();
+        narrowed.only_nodes = Some(in_use);
+        check(
+            &narrowed,
+            self.place_now(&narrowed, interval).ok_or(obstacle)?,
+        )
     }
 
     /// Drops the spares that the job's limits have no room for, in addition to its `chosen` nodes.

@@ -2,10 +2,12 @@
 //! jobs that are not *deferred* by a hold, a begin time or a dependency.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use super::JobTable;
+use crate::policy::StartCounts;
 use crate::queue::{JobClass, Queue, QueueEntry};
-use crate::{Job, JobDefinition, JobId, Phase, QueuePos};
+use crate::{Job, JobDefinition, JobId, Phase, QueuePos, Rules};
 
 impl JobTable {
     pub(crate) fn queue(&self) -> &Queue {
@@ -15,6 +17,29 @@ impl JobTable {
     /// Whether any job competes for resources.
     pub fn has_queued_jobs(&self) -> bool {
         self.first_queue_pos().is_some()
+    }
+
+    /// Whether a queued job waits only for resources, and not for a limit or a stopped partition. This looks at
+    /// a bounded number of job classes, and at only one of any run of classes with the same membership.
+    pub fn has_jobs_waiting_for_resources(&self, rules: &Rules, now: Duration) -> bool {
+        const MAX_CLASSES: usize = 4096;
+        const MAX_CHECKS: usize = 64;
+        let (policy, mut previous) = (self.policy(rules, now), None);
+        let heads = self
+            .queue
+            .class_heads()
+            .take(MAX_CLASSES)
+            .filter(|(_, class)| {
+                class.membership.is_none()
+                    || std::mem::replace(&mut previous, class.membership) != class.membership
+            });
+        let mut jobs = heads
+            .take(MAX_CHECKS)
+            .filter_map(|((_, id), _)| self.get(id));
+        jobs.any(|(job, definition)| {
+            policy.may_start(job, &definition).is_ok()
+                && policy.allows_min_size(&definition, &StartCounts::default())
+        })
     }
 
     /// The position of the first job in the queue.

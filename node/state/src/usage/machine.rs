@@ -178,7 +178,9 @@ impl State {
     }
 
     pub(super) fn machine_levels(&self) -> MachineLevels {
-        let (mut levels, has_queued_jobs) = (MachineLevels::default(), self.jobs.has_queued_jobs());
+        let mut levels = MachineLevels::default();
+        let is_wanted =
+            (self.jobs).has_jobs_waiting_for_resources(&self.settings.rules, self.stamp.uptime);
         for (node, record) in self.nodes.records() {
             let capacity = &record.profile.capacity;
             add_to(&mut levels.capacity, capacity);
@@ -190,7 +192,7 @@ impl State {
                     &mut levels.down
                 }
                 Some(_) => &mut levels.maintenance,
-                None if has_queued_jobs => &mut levels.reserved,
+                None if is_wanted => &mut levels.reserved,
                 None => continue,
             };
             add_to(level, &self.jobs.free_resources(node, capacity));

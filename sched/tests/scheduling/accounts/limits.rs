@@ -76,8 +76,12 @@ fn a_job_that_could_never_start_is_refused() {
         ("min_gpus=1", tasks(1), "the job needs 0"),
         ("job_wall=1h", timed(1, 61), "the job needs 1h1m"),
         ("job_wall=1h", timed(1, 0), "the job has no time limit"),
-        ("job_cpu_minutes=100", timed(2, 51), "the job needs 102"),
-        ("user_cpus=3", tasks(4), "0 in use, and the job needs 4"),
+        (
+            "job_cpu_minutes=100",
+            timed(2, 51),
+            "the job needs 102 for its time limit of 51m",
+        ),
+        ("user_cpus=3", tasks(4), "the job needs 4"),
     ] {
         let refusal = lab(&[4, 4], limit).refusal(spec);
         assert!(
@@ -163,7 +167,35 @@ fn a_job_is_placed_within_its_limits_if_it_can_be() {
     assert!(
         lab(&[8, 4], "node_cpus=2")
             .refusal(tasks(5))
-            .ends_with("(within the limits of the job's account and QOS)")
+            .starts_with("the job would not fit within the limit node_cpus=2 of account \"lab\": ")
+    );
+}
+
+#[test]
+fn a_job_with_a_range_of_nodes_takes_what_is_left_of_a_limit() {
+    let mut cluster = lab(&[1; 8], "group_cpu_minutes=1000");
+    let first = cluster.submit(timed(1, 950));
+    let mut range = timed(1, 15);
+    range.request.max_nodes = Some(8);
+    let second = cluster.submit(range);
+    assert_eq!(cluster.pass(), [first, second]);
+    assert_eq!(cluster.layout(second).len(), 3);
+}
+
+#[test]
+fn a_job_that_waits_for_a_limit_does_not_wait_for_resources() {
+    let mut cluster = lab(&[1], "group_jobs=0");
+    cluster.submit(tasks(1));
+    assert!(
+        !cluster
+            .table
+            .has_jobs_waiting_for_resources(&cluster.rules, cluster.now)
+    );
+    cluster.submit_as(0, tasks(1));
+    assert!(
+        cluster
+            .table
+            .has_jobs_waiting_for_resources(&cluster.rules, cluster.now)
     );
 }
 

@@ -1,14 +1,15 @@
 //! The calls that the leader has taken and not yet carried out, and the authorization that each must pass.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
 
 use banyan_api::cron::CronChange;
 use banyan_api::message::{Call, CallId, Change, Error, Request};
 use banyan_base::NodeId;
 use banyan_protocol::Caller;
-use banyan_sched::JobSpec;
+use banyan_sched::{ClusterVersion, JobSpec};
 use banyan_state::access::{authorize, required_permission};
-use banyan_state::{BlobResult, Command};
+use banyan_state::{BlobReadError, BlobResult, Command};
 use banyan_store::MAX_TXN_BYTES;
 
 use crate::leader::context::Context;
@@ -18,6 +19,9 @@ use crate::leader::context::Context;
 const MAX_BULK_IN_FLIGHT: usize = 3;
 /// With this many large changes waiting, further ones are dropped. Their agents repeat them.
 const MAX_BULK_WAITING: usize = 64;
+
+/// For this long, a new leader expects the cluster version to rise to what the settings need.
+const FOUNDING_PATIENCE: Duration = Duration::from_secs(30);
 
 /// A call, with the node and the user that it comes from.
 pub struct IncomingCall {
@@ -104,6 +108,28 @@ fn has_stored_command(change: &Change) -> bool {
     }
 }
 
+/// Keeps a change of jobs out of the log while the founders' settings have rules on jobs that the cluster
+/// version lacks, as a replica of an older release would apply the change differently. A new instance raises
+/// its version within moments, so the change waits at first.
+fn check_settings_are_in_force(cx: &Context, request: &Request) -> BlobResult<()> {
+    use Change::{Cron, Hold, Submit, SubmitAll, Update};
+    let (settings, version) = (cx.state.settings(), cx.state.version());
+    let is_about_jobs = matches!(
+        request,
+        Request::Change(Submit(_) | SubmitAll { .. } | Cron(_) | Hold { .. } | Update { .. })
+    );
+    if version >= ClusterVersion::V2
+        || !is_about_jobs
+        || (settings.rules.version() <= version && settings.operator_groups.is_empty())
+    {
+        Ok(())
+    } else if cx.now < cx.leading_since + FOUNDING_PATIENCE {
+        Err(BlobReadError::Pending)
+    } else {
+        Err(Error::refused("the settings of accounts, priorities or groups need cluster version 2; upgrade every voter").into())
+    }
+}
+
 /// Checks that the caller may make the call. The repeat of a change that has already been applied is always
 /// allowed, so that it gets its original answer.
 pub fn authorize_call(cx: &mut Context, incoming: &IncomingCall) -> BlobResult<()> {
@@ -112,6 +138,7 @@ pub fn authorize_call(cx: &mut Context, incoming: &IncomingCall) -> BlobResult<(
         return Ok(());
     }
     call.request.check_version(cx.state.version())?;
+    check_settings_are_in_force(cx, &call.request)?;
     if matches!(&call.request, Request::Change(change) if has_stored_command(change)) {
         return Err(Error::refused("only the instance stores a job's command").into());
     }
