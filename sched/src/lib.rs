@@ -71,6 +71,7 @@ pub use accounts::{
     AccountEdit, Accounts, AssociationInfo, DEFAULT_QOS, EditRefusal, Editor, FairShare, IfExists,
     LimitUse, LoadInfo, MAX_ASSOCIATIONS, MemberName, QosChange, QosExemptions, QosInfo, QosUpdate,
     ROOT_ACCOUNT, Restriction, Rivalry, ShareTree, Shares, TermsUpdate, UsageOwner, UserDefaults,
+    check_account_name,
 };
 pub use admission::Admission;
 pub use amounts::{JobSize, PerResource, ResourceAmounts, ResourceKind, UsageFactor};

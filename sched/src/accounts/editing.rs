@@ -211,7 +211,7 @@ impl Draft<'_> {
                 }
             }
             (Err(_), _) => {
-                let name = check_name(name)?.to_ascii_lowercase();
+                let name = check_account_name(name)?.to_ascii_lowercase();
                 let id = self.add_association(name.clone(), parent.unwrap_or(ROOT))?;
                 self.accounts.account_ids.insert(name, id);
                 id
@@ -304,7 +304,7 @@ impl Draft<'_> {
         if let Some(partition) = &name.partition {
             self.context.rules.require_partition(partition)?;
         }
-        let id = self.add_association(check_name(&name.user)?.into(), account)?;
+        let id = self.add_association(check_account_name(&name.user)?.into(), account)?;
         let member = self.accounts.association_mut(id);
         (member.is_member, member.partition) = (true, name.partition.clone());
         let user = self.accounts.user_mut(&name.user);
@@ -371,7 +371,7 @@ impl Draft<'_> {
         let id = self.accounts.account_id(account)?;
         let coordinators = &mut self.accounts.association_mut(id).coordinators;
         if is_coordinator {
-            coordinators.insert(check_name(user)?.into());
+            coordinators.insert(check_account_name(user)?.into());
             self.grown.insert(id);
         } else if !coordinators.remove(user) {
             return Err(format!(
@@ -456,7 +456,7 @@ impl Draft<'_> {
                 return Err(format!("there are at most {MAX_QOS} QOS"));
             }
             (Err(_), _) => {
-                let name = check_name(name)?.to_ascii_lowercase();
+                let name = check_account_name(name)?.to_ascii_lowercase();
                 (
                     QosId(self.accounts.next_id()?),
                     Qos {
@@ -578,13 +578,15 @@ impl Draft<'_> {
     }
 }
 
-/// Refuses a name that could not stand in a list, a `KEY=VALUE` pair or a line of Slurm's dump.
-fn check_name(name: &str) -> Result<&str, String> {
+/// Refuses a name for an account, a QOS or a user that could not stand in a list, a `KEY=VALUE` pair or a line
+/// of Slurm's dump.
+pub fn check_account_name(name: &str) -> Result<&str, String> {
     let is_allowed = |letter: char| letter.is_ascii_alphanumeric() || "_-.@$+".contains(letter);
     let is_valid = (1..=MAX_NAME_BYTES).contains(&name.len())
         && name.chars().all(is_allowed)
         && !name.starts_with(['-', '+']);
     is_valid.then_some(name).ok_or_else(|| {
+        let name = &name[..name.floor_char_boundary(2 * MAX_NAME_BYTES)];
         format!("{name:?} is not a name of 1 to {MAX_NAME_BYTES} ASCII letters, digits and any of _-.@$+ that begins with no sign")
     })
 }

@@ -16,6 +16,7 @@ mod rivalry;
 mod spending;
 
 pub(crate) use self::editing::EditContext;
+pub use self::editing::check_account_name;
 pub use self::edits::{
     AccountEdit, EditRefusal, Editor, IfExists, MemberName, QosChange, QosUpdate, TermsUpdate,
     UsageOwner,

@@ -18,7 +18,6 @@ use serde::Serialize;
 
 pub use self::command::{AccountArgs, account};
 pub use self::findings::findings;
-pub use self::names::check_name;
 pub use self::qos::{QosArgs, qos};
 pub use self::share::{ShareArgs, share};
 pub use self::tree::{Tree, shares_text, user_of};

@@ -4,12 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use banyan_api::Client;
 use banyan_api::client::Error;
-use banyan_sched::{AssociationId, AssociationInfo, LoadInfo, ResourceKind, ShareTree, Shares};
+use banyan_sched::{
+    AssociationId, AssociationInfo, LoadInfo, ResourceKind, ShareTree, Shares, check_account_name,
+};
 use clap::Args;
 use nix::unistd::User;
 use serde_json::Value;
 
-use super::names::{check_name, login_name, parse_uid};
+use super::names::{login_name, parse_uid};
 use crate::failure::{Failure, Outcome};
 use crate::table::Cell;
 
@@ -85,9 +87,8 @@ impl Tree {
         let other = match parse_uid(typed) {
             _ if is_stored(typed) => None,
             Some(uid) if is_stored(&uid.to_string()) => Some(uid.to_string()),
-            Some(uid) => {
-                (login_name(uid).filter(|name| check_name(name).is_ok())).or(Some(uid.to_string()))
-            }
+            Some(uid) => (login_name(uid).filter(|name| check_account_name(name).is_ok()))
+                .or(Some(uid.to_string())),
             None if self.has_uids => (User::from_name(typed).ok().flatten())
                 .map(|user| user.uid.to_string())
                 .filter(|uid| is_stored(uid)),

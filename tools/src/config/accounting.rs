@@ -3,11 +3,10 @@
 use std::time::Duration;
 
 use banyan_jobspec::gres;
-use banyan_sched::{BillingWeights, PartitionAccounting, PriorityRules};
+use banyan_sched::{BillingWeights, PartitionAccounting, PriorityRules, check_account_name};
 
 use super::entry::{ConfigError, Entry, Section};
 use super::groups;
-use crate::accounts::check_name;
 use crate::cli;
 
 /// The keys under `[sched]` that [`read_priority`] reads.
@@ -108,7 +107,7 @@ fn weight(entry: &Entry) -> Result<f64, ConfigError> {
 
 /// Parses the name of an account or a QOS, which need not exist yet.
 pub fn parse_name(name: &str) -> Result<String, String> {
-    check_name(name).map(|()| name.to_ascii_lowercase())
+    check_account_name(name).map(str::to_ascii_lowercase)
 }
 
 type ParseItem<T> = fn(&str) -> Result<T, String>;
