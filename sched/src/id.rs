@@ -38,7 +38,7 @@ pub struct QosId(pub u32);
 
 /// The member and the QOS that a job belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Membership {
+pub struct JobMembership {
     /// The association of the job's user in the job's account.
     #[serde(rename = "a")]
     pub association: AssociationId,

@@ -87,8 +87,8 @@ pub use federation::messages::{DelegationRequest, JobBatch, JobCommand, JobMessa
 pub use hardware::{Hardware, MAX_CORES, MAX_CPUS, NodeDetails};
 pub use history::{ArraySummary, JobHistory, RetiredJob};
 pub use id::{
-    AssociationId, AttemptId, DelegationId, EnvironmentId, JobId, JobSelector, KeeperId, LinkId,
-    Membership, QosId,
+    AssociationId, AttemptId, DelegationId, EnvironmentId, JobId, JobMembership, JobSelector,
+    KeeperId, LinkId, QosId,
 };
 pub use job::{
     Allocation, Attempt, Client, Deferred, Delegated, DesiredState, Event, Job, LaunchFailures,

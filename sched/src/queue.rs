@@ -13,7 +13,7 @@ use imbl::OrdMap;
 use crate::consistency::check_same;
 use crate::ranking::Ranking;
 use crate::{
-    JobId, JobSpec, Membership, PerResource, PriorityKey, ResourceRequest, Sharing, TimeLimit,
+    JobId, JobMembership, JobSpec, PerResource, PriorityKey, ResourceRequest, Sharing, TimeLimit,
 };
 
 /// A job's position in the queue. Lower comes first.
@@ -31,7 +31,7 @@ pub(crate) struct JobClass {
     pub partitions_hash: u64,
     pub time_limit: TimeLimit,
     pub min_request: MinRequest,
-    pub membership: Option<Membership>,
+    pub membership: Option<JobMembership>,
     /// A lower bound on what the job will hold, if it has a membership.
     pub min_total: PerResource<u32>,
 }

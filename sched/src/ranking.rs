@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Accounts, AssociationId, Membership, PriorityKey, PriorityRules, QosId};
+use crate::{Accounts, AssociationId, JobMembership, PriorityKey, PriorityRules, QosId};
 
 /// The terms of a pending job's priority, in points.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -88,7 +88,7 @@ impl Ranking {
         &self,
         stored: PriorityKey,
         since: Duration,
-        membership: Option<Membership>,
+        membership: Option<JobMembership>,
     ) -> PriorityKey {
         let minutes = |time: Duration| time.as_millis() as f64 / 60_000.0;
         // The stored key counts one point for each minute of `since`.
@@ -98,7 +98,7 @@ impl Ranking {
     }
 
     /// The factors of a job of this age. Those that never change are left at 0.
-    pub fn factors(&self, age: Duration, membership: Option<Membership>) -> PriorityFactors {
+    pub fn factors(&self, age: Duration, membership: Option<JobMembership>) -> PriorityFactors {
         let minutes = age.min(self.max_age.unwrap_or(age)).as_millis() as f64 / 60_000.0;
         let member = membership.and_then(|own| self.member_points.get(&own.association));
         let qos = membership.and_then(|own| self.qos_points.get(&own.qos));

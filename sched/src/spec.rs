@@ -7,9 +7,9 @@ use banyan_base::NodeId;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Array, ClusterVersion, Dependency, EnvironmentId, Group, Inherited, JobSize, Labels, LinkId,
-    Membership, Process, RemoteOrigin, Resilience, ResourceRequest, Sparse, StartLimits, Timestamp,
-    pattern, units,
+    Array, ClusterVersion, Dependency, EnvironmentId, Group, Inherited, JobMembership, JobSize,
+    Labels, LinkId, Process, RemoteOrigin, Resilience, ResourceRequest, Sparse, StartLimits,
+    Timestamp, pattern, units,
 };
 
 /// The longest job name, and the longest [`Submission::key`].
@@ -122,14 +122,14 @@ pub struct JobSpec {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct JobAccounting {
     /// The job's member and QOS, whose names are in its labels.
-    pub membership: Membership,
+    pub membership: JobMembership,
     /// The least that the job will hold, without billing.
     pub min_size: JobSize,
 }
 
 impl JobSpec {
     /// The job's member and QOS, if it has them.
-    pub fn membership(&self) -> Option<Membership> {
+    pub fn membership(&self) -> Option<JobMembership> {
         self.accounting
             .as_ref()
             .map(|accounting| accounting.membership)

@@ -1,7 +1,7 @@
 //! Chooses the association and the QOS of a new job.
 
 use super::model::{Accounts, NORMAL, UserRecord};
-use crate::{AssociationId, JobSpec, Labels, Membership, User};
+use crate::{AssociationId, JobMembership, JobSpec, Labels, User};
 
 /// A message lists at most this many of a user's accounts.
 const MAX_LISTED_ACCOUNTS: usize = 8;
@@ -15,7 +15,7 @@ impl Accounts {
         account: Option<&str>,
         qos: Option<&str>,
         partition: &str,
-    ) -> Result<Membership, String> {
+    ) -> Result<JobMembership, String> {
         let name = &user.name;
         let record = (self.record_of(user))
             .ok_or_else(|| format!("user {name:?} has no account; ask an operator for one"))?;
@@ -50,7 +50,7 @@ impl Accounts {
                 (granted.first().copied().filter(|_| granted.len() == 1)).unwrap_or(NORMAL)
             }),
         };
-        Ok(Membership { association, qos })
+        Ok(JobMembership { association, qos })
     }
 
     /// Why a job from before the first account has no membership, if its user or its labels are the cause.
@@ -61,7 +61,7 @@ impl Accounts {
     }
 
     /// Writes the names of a membership into a job's labels, and the user's workload key if the job has none.
-    pub(crate) fn fill_labels(&self, labels: &mut Labels, user: &User, membership: Membership) {
+    pub(crate) fn fill_labels(&self, labels: &mut Labels, user: &User, membership: JobMembership) {
         labels.account = Some(self.account_of(membership.association).1.into());
         labels.qos = Some(self.qos(membership.qos).name.clone());
         if labels.wckey.is_none() {

@@ -1,7 +1,7 @@
 //! Accounts, their members and QOS, with their limits and what they have used.
 //!
 //! An **association** is a node of the tree of accounts: an account, or one user's membership of an account.
-//! Every job belongs to one member's association and one QOS, which together are its [`Membership`].
+//! Every job belongs to one member's association and one QOS, which together are its [`JobMembership`].
 
 mod admitting;
 mod editing;

@@ -7,7 +7,7 @@ use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
 use crate::amounts::ResourceTime;
-use crate::{AssociationId, JobSpec, Limits, Membership, QosId, UsageFactor, User};
+use crate::{AssociationId, JobMembership, JobSpec, Limits, QosId, UsageFactor, User};
 
 /// The name of the account at the top of the tree.
 pub const ROOT_ACCOUNT: &str = "root";
@@ -131,7 +131,7 @@ pub(crate) enum Holder {
 /// All about a job that decides which limits apply to it, in one partition.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Consumer {
-    pub membership: Membership,
+    pub membership: JobMembership,
     pub uid: u32,
     pub partition_qos: Option<QosId>,
 }
@@ -371,7 +371,12 @@ impl Accounts {
         }
     }
 
-    pub(crate) fn consumer(&self, membership: Membership, uid: u32, partition: &str) -> Consumer {
+    pub(crate) fn consumer(
+        &self,
+        membership: JobMembership,
+        uid: u32,
+        partition: &str,
+    ) -> Consumer {
         let name = self.partition_qos.get(partition);
         Consumer {
             membership,

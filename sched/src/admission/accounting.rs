@@ -3,10 +3,10 @@
 use super::Admission;
 use crate::accounts::Demand;
 use crate::matcher::{NodeMatcher, distinct_profiles};
-use crate::{Accounts, JobAccounting, JobSpec, Membership, Partition, Profile, User};
+use crate::{Accounts, JobAccounting, JobMembership, JobSpec, Partition, Profile, User};
 
 /// Some of a job's partitions, by index, and the membership that the job has in all of them.
-pub(super) type Candidate = (Option<Membership>, Vec<usize>);
+pub(super) type Candidate = (Option<JobMembership>, Vec<usize>);
 
 impl<'a> Admission<'a> {
     /// Groups a job's partitions by the membership that the job would have there, and keeps their order. A
@@ -58,7 +58,7 @@ impl<'a> Admission<'a> {
         &self,
         spec: &mut JobSpec,
         user: &User,
-        membership: Membership,
+        membership: JobMembership,
         partitions: &[usize],
     ) -> Vec<&'a Profile> {
         let mut matcher = NodeMatcher::new(&spec.request, self.nodes);
@@ -137,14 +137,14 @@ fn membership(
     spec: &JobSpec,
     user: &User,
     partition: &str,
-) -> Result<Membership, String> {
+) -> Result<JobMembership, String> {
     let (account, qos) = (spec.labels.account.as_deref(), spec.labels.qos.as_deref());
     let find = |account, qos| accounts.membership(user, account, qos, partition);
     if spec.remote_origin.is_none() {
         return find(account, qos);
     }
     let account = account.filter(|_| find(account, None).is_ok());
-    let is_granted = |found: &Membership| accounts.grants_qos(found.association, found.qos);
+    let is_granted = |found: &JobMembership| accounts.grants_qos(found.association, found.qos);
     find(account, qos)
         .ok()
         .filter(is_granted)

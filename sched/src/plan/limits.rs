@@ -10,15 +10,20 @@ use crate::accounts::{Demand, JobLoad, Obstacle};
 use crate::matcher::{NodeMatcher, Offer};
 use crate::policy::{Proposal, StartCounts};
 use crate::queue::JobClass;
-use crate::{JobDefinition, JobSize, Membership, ResourceAmounts};
+use crate::{JobDefinition, JobMembership, JobSize, ResourceAmounts};
 
 /// Remembers why jobs of a membership could not start in a partition, so that a pass can skip the other jobs
 /// of a user who is at a limit without looking them up. The loads only grow while a pass goes on.
 #[derive(Default)]
-pub struct KnownObstacles(BTreeMap<(Membership, usize), Obstacle>);
+pub struct KnownObstacles(BTreeMap<(JobMembership, usize), Obstacle>);
 
 impl KnownObstacles {
-    pub fn insert(&mut self, membership: Option<Membership>, partition: usize, obstacle: Obstacle) {
+    pub fn insert(
+        &mut self,
+        membership: Option<JobMembership>,
+        partition: usize,
+        obstacle: Obstacle,
+    ) {
         self.0
             .extend(membership.map(|membership| ((membership, partition), obstacle)));
     }
