@@ -22,6 +22,9 @@ pub struct Holding {
     /// that it gets later, from an update or from its deadline, does not change that.
     #[serde(default, skip_serializing_if = "crate::is_default")]
     pub is_open_ended: bool,
+    /// Whether the job left the queue under cluster version 1. It counts for limits, but is not charged.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub is_uncharged: bool,
     /// For a remote or a delegated job: for how long it has held the nodes or parts that have ended.
     #[serde(default, skip_serializing_if = "crate::is_default")]
     pub(crate) ended: MeanTime,
@@ -60,7 +63,16 @@ impl Holding {
             job_cpus: held[ResourceKind::Cpus],
             usage_factor,
             is_open_ended,
+            is_uncharged: false,
             ended: MeanTime::default(),
+        }
+    }
+
+    /// See [`Self::is_uncharged`].
+    pub(crate) fn uncharged(held: ResourceAmounts) -> Self {
+        Self {
+            is_uncharged: true,
+            ..Self::new(held, UsageFactor { thousandths: 0 }, false)
         }
     }
 

@@ -312,7 +312,11 @@ impl<'a> JobDescriber<'a> {
                 with_exclusions(&format!("waiting for the licence {name}"))
             }
             PendingReason::NodesDown => {
-                with_exclusions("waiting for nodes that are down or drained")
+                let text = with_exclusions("waiting for nodes that are down or drained");
+                match &*Vec::from_iter(self.refusing_children(job)).join(", ") {
+                    "" => text,
+                    children => format!("{text}; it was refused by {children}"),
+                }
             }
             PendingReason::NodesRemoved => {
                 with_exclusions("waiting for nodes to join, as those that it needs were removed")
@@ -330,6 +334,16 @@ impl<'a> JobDescriber<'a> {
         }
     }
 
+    /// The names of the child instances that have refused the job. It is not sent to them again.
+    fn refusing_children(&self, job: &Job) -> impl Iterator<Item = &'a str> {
+        let links = job
+            .launch_failures
+            .iter()
+            .flat_map(|failures| &failures.refused_by);
+        let state = self.state;
+        links.filter_map(move |id| Some(&*state.federation.links.get(id)?.name))
+    }
+
     /// Why the job would not fit even if all usable nodes were idle, or `None` if it would fit.
     fn unavailable_reason(&mut self, job: &Job, spec: &Arc<JobSpec>) -> Option<PendingReason> {
         self.request_summary(spec);
@@ -338,10 +352,15 @@ impl<'a> JobDescriber<'a> {
             let nodes = self.nodes.get_or_init(|| {
                 state.with_child_nodes(state.sched_nodes(context.usable_nodes), context.peer_views)
             });
+            let refusing = Vec::from_iter(self.refusing_children(job));
+            let is_refused = |node: &Node| {
+                (node.profile.name.split_once('/'))
+                    .is_some_and(|(child, _)| refusing.contains(&child))
+            };
             let fits = |needs_keeper: bool| {
                 would_fit(job, spec, &state.settings.rules, nodes, |node| {
                     self.node_checks.set(self.node_checks.get() + 1);
-                    node.keeper.is_some() || !needs_keeper
+                    (node.keeper.is_some() || !needs_keeper) && !is_refused(node)
                 })
             };
             if self.node_checks.get() > MAX_NODE_CHECKS || fits(true) {

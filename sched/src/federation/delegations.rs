@@ -188,7 +188,7 @@ pub struct DelegationPlan {
     /// The index of the jobs' partition in the parent.
     pub partition: usize,
     /// What each job is expected to hold, without billing.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "crate::is_default")]
     pub size: JobSize,
     /// What each target gets. A target is a child, or the parent's own nodes.
     pub parts: Vec<PartPlan>,

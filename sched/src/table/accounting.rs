@@ -12,7 +12,6 @@ use imbl::OrdMap;
 use super::JobTable;
 use crate::accounts::{Consumer, Demand, EditContext, Holder, JobLoad, LimitChecker, Loads};
 use crate::consistency::check_same;
-use crate::definition::ClassifiedSpec;
 use crate::{
     AccountEdit, Accounts, Admission, AssociationId, AssociationInfo, EditRefusal, Editor, JobId,
     JobSpec, Measure, Node, Phase, QosId, QosInfo, ResourceKind, Rivalry, Rules, ShareTree,
@@ -93,44 +92,6 @@ impl JobTable {
         }
         self.rank_queue();
         Ok(())
-    }
-
-    /// Gives memberships to the unended jobs that have none. Returns whether any job has got one.
-    fn adopt_jobs(&mut self, admission: &Admission) -> bool {
-        let mut adopted = BTreeMap::new();
-        for id in self
-            .pending()
-            .chain(self.active())
-            .filter(|id| id.is_listed())
-        {
-            if let Some((job, definition)) = self.get(id)
-                && definition.spec.accounting.is_none()
-            {
-                let running_in = job
-                    .allocation
-                    .as_ref()
-                    .map(|allocation| &allocation.partition);
-                let partition = running_in.or(definition.spec.partitions.first());
-                adopted
-                    .entry((job.submission, job.update_id))
-                    .or_insert_with(|| {
-                        admission.adopt(definition.spec, definition.user, partition?)
-                    });
-            }
-        }
-        adopted.retain(|_, spec| spec.is_some());
-        let has_adopted = !adopted.is_empty();
-        for ((submission, update_id), spec) in adopted {
-            let old = match self.updated_specs.get_mut(&update_id) {
-                Some((updated, _)) => Some(updated),
-                None => (self.submissions.get_mut(&submission))
-                    .map(|record| &mut Arc::make_mut(record).spec),
-            };
-            if let Some((old, new)) = old.zip(spec) {
-                *old = ClassifiedSpec::new(new);
-            }
-        }
-        has_adopted
     }
 
     pub(super) fn limit_checker<'a>(&'a self, loads: &'a Loads, now: Duration) -> LimitChecker<'a> {

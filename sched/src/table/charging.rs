@@ -119,6 +119,10 @@ impl JobTable {
     fn charge_for(&self, id: JobId, held: ResourceAmounts, duration: Duration) -> Option<Charge> {
         let (job, definition) = self.get(id).filter(|_| held[ResourceKind::Nodes] > 0)?;
         let allocation = job.allocation.as_ref()?;
+        let holding = allocation
+            .holding
+            .as_ref()
+            .filter(|holding| !holding.is_uncharged)?;
         Some(Charge {
             job: id,
             spec: definition.spec.clone(),
@@ -128,7 +132,7 @@ impl JobTable {
             began: job.records.last()?.began,
             duration,
             held,
-            job_cpus: allocation.holding.as_ref()?.job_cpus,
+            job_cpus: holding.job_cpus,
             place: match allocation.delegation {
                 Some(_) => ChargePlace::Delegated,
                 None if definition.spec.is_local_part() => ChargePlace::LocalPart,

@@ -177,9 +177,9 @@ impl JobTable {
         let partition = partition.filter(|_| self.version >= ClusterVersion::V2)?;
         let held = partition.accounting.billing.bill(proposal.size).total;
         let spec = self.spec(id)?;
-        let was_open_ended = self
-            .allocation(id)
-            .and_then(|own| Some(own.holding.as_ref()?.is_open_ended));
+        let was_open_ended = self.allocation(id).map(|own| {
+            own.time_limit.is_none() || own.holding.as_ref().is_some_and(|held| held.is_open_ended)
+        });
         let is_open_ended =
             was_open_ended.unwrap_or(partition.time_limit(spec.time_limit).is_none());
         Some(Box::new(Holding::new(

@@ -5,6 +5,7 @@
 //! that know nothing of the table.
 
 mod accounting;
+mod adoption;
 mod attempts;
 mod charging;
 mod deferral;

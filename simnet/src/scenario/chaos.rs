@@ -213,7 +213,17 @@ fn unblock_jobs(sim: &mut Sim, fault_schedule: &FaultSchedule) -> SimResult<bool
         partitions: Vec::new(),
         state: QueueState::Started,
     })?;
-    let jobs = Vec::from_iter(sim.jobs(false)?.iter().map(|job| job.id.into()));
+    let unended = sim.jobs(false)?;
+    // The workload's jobs fit on the nodes that survive, but perhaps not without a child that has refused them.
+    let lacks_nodes =
+        |reason: &String| reason.contains("down or drained") && reason.contains("refused by");
+    let stranded = unended
+        .iter()
+        .filter(|job| job.reason.as_ref().is_some_and(lacks_nodes));
+    for id in Vec::from_iter(stranded.map(|job| job.id)) {
+        sim.change(Change::Cancel(vec![id.into()]))?;
+    }
+    let jobs = Vec::from_iter(unended.iter().map(|job| job.id.into()));
     if jobs.is_empty() {
         return Ok(true);
     }

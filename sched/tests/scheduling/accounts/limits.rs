@@ -42,6 +42,43 @@ fn once_there_is_an_account_everyone_but_root_needs_one() {
 }
 
 #[test]
+fn jobs_from_before_the_upgrade_count_for_limits_and_ended_ones_get_no_account() {
+    let mut cluster = Cluster::new(&[2]);
+    cluster.table = JobTable::default();
+    let array = Submission {
+        array: Some(units::parse_array("1-3").unwrap()),
+        ..Submission::default()
+    };
+    cluster.try_submit(array).unwrap();
+    let started = cluster.pass();
+    cluster.finish(started[0], 0);
+    cluster.table.upgrade(ClusterVersion::V2);
+    cluster.edit(&[
+        account("lab", terms("group_cpus=1")),
+        member(1, "lab", terms("")),
+    ]);
+    assert_eq!(cluster.pass(), []);
+    let account_of = |&id: &JobId| {
+        cluster
+            .table
+            .get(id)
+            .unwrap()
+            .1
+            .spec
+            .labels
+            .account
+            .as_deref()
+    };
+    assert_eq!(
+        Vec::from_iter(started.iter().map(account_of)),
+        [None, Some("lab")]
+    );
+    cluster.finish(started[1], 0);
+    assert!(cluster.table.take_charges().is_empty());
+    assert_eq!(cluster.pass().len(), 1);
+}
+
+#[test]
 fn a_group_limit_holds_at_every_level_and_blocks_nobody_else() {
     let mut cluster = Cluster::new(&[8]);
     cluster.edit(&[

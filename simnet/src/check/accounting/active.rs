@@ -247,7 +247,11 @@ impl ActiveJob {
 
     /// What the job spends in each second.
     pub fn rate(&self, kind: ResourceKind) -> f64 {
-        self.total()[kind] * self.usage_factor
+        if self.is_charged {
+            self.total()[kind] * self.usage_factor
+        } else {
+            0.0
+        }
     }
 
     /// For how many seconds the job has run by the uptime `now`.
