@@ -5,8 +5,6 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Resources;
-
 /// No amount of one job is larger, so that the sums over all jobs cannot overflow.
 pub(crate) const MAX_AMOUNT: u64 = 1 << 44;
 
@@ -81,19 +79,6 @@ impl<T> IndexMut<ResourceKind> for PerResource<T> {
     }
 }
 
-impl ResourceAmounts {
-    /// What a job has on one node. It counts no job and no billing.
-    pub(crate) fn on_node(resources: &Resources) -> Self {
-        Self::from_fn(|kind| match kind {
-            ResourceKind::Nodes => 1,
-            ResourceKind::Cpus => resources.cores.into(),
-            ResourceKind::Memory => resources.memory.min(MAX_AMOUNT),
-            ResourceKind::Gpus => resources.gpus.into(),
-            ResourceKind::Jobs | ResourceKind::Billing => 0,
-        })
-    }
-}
-
 /// How many times its resources a job's time counts for, in budgets and in fair share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct UsageFactor {
@@ -122,32 +107,5 @@ impl UsageFactor {
 impl Default for UsageFactor {
     fn default() -> Self {
         Self { thousandths: 1000 }
-    }
-}
-
-/// What a job holds, or would hold.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct JobSize {
-    /// The sum over all its nodes.
-    pub total: ResourceAmounts,
-    /// For each resource, the most that it has on any one node.
-    pub per_node: ResourceAmounts,
-}
-
-impl JobSize {
-    /// The size of a job that has these resources, one for each node. Its billing is not set yet.
-    pub(crate) fn of<R: std::borrow::Borrow<Resources>>(
-        nodes: impl IntoIterator<Item = R>,
-    ) -> Self {
-        let mut size = Self::default();
-        size.total[ResourceKind::Jobs] = 1;
-        for resources in nodes {
-            let amounts = ResourceAmounts::on_node(resources.borrow());
-            for kind in ResourceKind::ALL {
-                size.total[kind] = (size.total[kind] + amounts[kind]).min(MAX_AMOUNT);
-                size.per_node[kind] = size.per_node[kind].max(amounts[kind]);
-            }
-        }
-        size
     }
 }

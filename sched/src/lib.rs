@@ -33,6 +33,7 @@ mod id;
 mod job;
 mod job_path;
 mod job_reason;
+mod job_size;
 mod labels;
 mod launch;
 mod layout;
@@ -74,7 +75,7 @@ pub use accounts::{
     check_account_name,
 };
 pub use admission::Admission;
-pub use amounts::{JobSize, PerResource, ResourceAmounts, ResourceKind, UsageFactor};
+pub use amounts::{PerResource, ResourceAmounts, ResourceKind, UsageFactor};
 pub use array::{Array, MAX_ARRAY_SIZE};
 pub use attempt_record::AttemptRecord;
 pub use charge::{Charge, ChargePlace, Holding};
@@ -97,6 +98,7 @@ pub use job::{
 };
 pub use job_path::{JobPath, name_jobs_inside};
 pub use job_reason::{JobFact, JobReason, NodeLoss, worse_end};
+pub use job_size::JobSize;
 pub use labels::{Labels, MAX_LABEL_BYTES};
 pub use launch::{
     Candidate, Choice, EpilogAllocation, Launch, LaunchFault, LaunchId, Placement, Resilience,

@@ -42,6 +42,7 @@ mod state;
 mod storage;
 mod stored_change;
 mod usage;
+mod usage_sampling;
 mod vectors;
 mod views;
 

@@ -391,10 +391,10 @@ impl Leader {
         }
         let history = cx.state.history();
         if self.evictions.is_idle(cx)
-            && let Some(command) =
-                (self.history_eviction).next_command(history, &mut |hash| cx.blob(hash))
+            && let Some(evictions) =
+                (self.history_eviction).next_evictions(history, &mut |hash| cx.blob(hash))
         {
-            self.evictions.propose(cx, command);
+            self.evictions.propose(cx, Command::Evict(evictions));
         }
         self.publish_member_list(cx);
         self.shutdown.advance(cx, &mut self.waiters);

@@ -9,7 +9,7 @@ use banyan_sched::{ArraySummary, ClusterVersion, JobState, JobTable, Timestamp};
 use banyan_store::Blob;
 
 use super::record::RecordWriter;
-use super::usage::HistorySize;
+use super::size::HistorySize;
 use super::{History, HistorySegment, JobIdSet, PackedIds};
 use crate::output::StoredOutputs;
 

@@ -11,11 +11,11 @@ use banyan_store::{Blob, Hash};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::usage::HistorySize;
+use super::size::HistorySize;
 use super::{History, HistorySegment, JobIdSet, SegmentEdit};
 use crate::blobs::load_blob;
 use crate::output::StoredOutputs;
-use crate::{BlobReadError, BlobResult, Command, Fetch};
+use crate::{BlobReadError, BlobResult, Fetch};
 
 /// The most segments that one log entry evicts records from.
 const SEGMENTS_PER_ENTRY: usize = 16;
@@ -23,7 +23,7 @@ const SEGMENTS_PER_ENTRY: usize = 16;
 /// largest segment.
 const BYTES_PER_ENTRY: usize = 64 << 10;
 
-/// Evicts all records of some users from one segment. Part of [`Command::Evict`].
+/// Evicts all records of some users from one segment. Part of [`Command::Evict`](crate::Command::Evict).
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SegmentEviction {
     /// The segment's number.
@@ -60,9 +60,13 @@ pub struct HistoryEviction {
 }
 
 impl HistoryEviction {
-    /// The next command to propose. Returns `None` if there is nothing to evict, or a blob is being fetched.
+    /// The evictions for the next command. Returns `None` if there is nothing to evict, or a blob is being fetched.
     /// The command must have been applied, or have been given up, before the next call.
-    pub fn next_command(&mut self, history: &History, fetch: Fetch) -> Option<Command> {
+    pub fn next_evictions(
+        &mut self,
+        history: &History,
+        fetch: Fetch,
+    ) -> Option<Vec<SegmentEviction>> {
         if self.uids.is_empty() {
             if !history.is_full() {
                 return None;
@@ -109,7 +113,7 @@ impl HistoryEviction {
             self.uids.clear();
             return None;
         }
-        Some(Command::Evict(evictions))
+        Some(evictions)
     }
 
     /// The users of `segment` who are above the allowance even without what the command has `freed` so far.

@@ -7,6 +7,7 @@ mod eviction;
 mod ids;
 mod record;
 mod segment;
+mod size;
 #[cfg(test)]
 mod tests;
 mod usage;

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::record::decode_records;
-use super::usage::HistorySize;
+use super::size::HistorySize;
 use super::{JobIdSet, JobRecord, PackedIds};
 use crate::blobs::{BlobResult, Fetch, load_blob};
 

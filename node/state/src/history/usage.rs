@@ -1,13 +1,13 @@
 //! How much of the history each user takes, and how much each may keep once the history is full.
 
 use std::collections::BTreeSet;
-use std::ops::{Add, Sub};
 
 use banyan_sched::User;
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
 use super::HistorySegment;
+use super::size::HistorySize;
 
 /// What a user with any record takes for the entry in [`HistoryUsage::by_user`].
 const USER_OVERHEAD: HistorySize = HistorySize {
@@ -20,44 +20,6 @@ const SLACK_DIVISOR: u64 = 16;
 /// A history that is far above its limit shrinks by about this many times the size of each new segment. So a
 /// disk that briefly seems small does not cost the whole history.
 const SHRINK_FACTOR: u64 = 16;
-
-/// The bytes that records take on a voter's disk, and an estimate of those that their summaries take in its
-/// memory.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct HistorySize {
-    pub disk: u64,
-    pub memory: u64,
-}
-
-impl HistorySize {
-    /// Whether either amount is above that of `other`.
-    pub fn exceeds(self, other: Self) -> bool {
-        self.disk > other.disk || self.memory > other.memory
-    }
-
-    fn combine(self, other: Self, operation: impl Fn(u64, u64) -> u64) -> Self {
-        Self {
-            disk: operation(self.disk, other.disk),
-            memory: operation(self.memory, other.memory),
-        }
-    }
-}
-
-impl Add for HistorySize {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        self.combine(other, u64::saturating_add)
-    }
-}
-
-impl Sub for HistorySize {
-    type Output = Self;
-
-    fn sub(self, other: Self) -> Self {
-        self.combine(other, u64::saturating_sub)
-    }
-}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct UserRecords {

@@ -17,27 +17,12 @@ use super::span::{self, Span};
 use super::{MachineLevels, SealedRows, UsageArchive};
 use crate::pages::PAGE_BYTES;
 use crate::vectors::iter_from;
-use crate::{BlobReadError, BlobResult, Fetch, State};
+use crate::{BlobReadError, BlobResult, Fetch};
 
 /// The most blobs that one page adds up.
 const BLOBS_PER_PAGE: usize = 12;
 /// This many blobs are fetched at once, so that those of the next page arrive meanwhile.
 const BLOBS_FETCHED_AHEAD: usize = 2 * BLOBS_PER_PAGE;
-
-impl State {
-    /// Answers [`Query::Usage`](banyan_api::message::Query::Usage).
-    pub(crate) fn usage_page(
-        &self,
-        request: &UsageRequest,
-        from: &UsageCursor,
-        now: Stamp,
-        fetch: Fetch,
-    ) -> BlobResult<UsagePage> {
-        let running = self.jobs.running_charges(now.uptime);
-        let levels = || self.machine_levels();
-        self.usage.page(request, from, now, running, levels, fetch)
-    }
-}
 
 impl UsageArchive {
     /// One page of a report. `running` and `levels` give what has not been recorded yet.

@@ -16,7 +16,7 @@ use proptest::prelude::*;
 use super::keys::MAX_DAILY_KEYS;
 use super::machine::MAX_RUNS;
 use super::*;
-use crate::{BlobReadError, BlobResult, State};
+use crate::{BlobReadError, BlobResult};
 
 const HOUR: u128 = HOUR_MS as u128;
 const YEAR_MS: i64 = 365 * 24 * HOUR_MS as i64;
@@ -376,11 +376,11 @@ fn a_checkpoint_has_the_open_rows_and_keeps_the_blobs_alive() {
     let mut recorder = Recorder::default();
     (0..7000).for_each(|uid| recorder.charge(&charge(uid, 3, "", 0, 1)));
     let before = recorder.jobs(Hours::ALL);
-    let state = State {
+    let state = crate::State {
         usage: std::mem::take(&mut recorder.archive),
-        ..State::default()
+        ..Default::default()
     };
-    let restored: State = cbor::decode(&state.encode()).unwrap();
+    let restored: crate::State = cbor::decode(&state.encode()).unwrap();
     assert_eq!(restored.blobs(), [recorder.blobs[0].hash()]);
     recorder.archive = restored.usage;
     assert_eq!(recorder.jobs(Hours::ALL), before);

@@ -236,7 +236,9 @@ impl Instance {
     }
 
     pub fn next_eviction(&mut self) -> Option<Command> {
-        (self.eviction).next_command(self.state.history(), &mut |hash| self.blobs.fetch(hash))
+        (self.eviction)
+            .next_evictions(self.state.history(), &mut |hash| self.blobs.fetch(hash))
+            .map(Command::Evict)
     }
 
     /// Applies the housekeeping and the evictions that the leader would propose now.

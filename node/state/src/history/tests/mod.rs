@@ -14,8 +14,8 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 
 use self::instance::{Instance, job, user};
-use super::usage::HistorySize;
-use crate::{Command, OutputDeletion, StorageStatus};
+use super::size::HistorySize;
+use banyan_state::{Command, OutputDeletion, StorageStatus};
 
 const LIGHT: u32 = 1001;
 const HEAVY: u32 = 1002;
