@@ -103,7 +103,7 @@ impl JobTable {
             Some(partition.accounting.billing.bill(size).total)
         });
         if let Some(held) = held
-            && let Some(allocation) = self.job_mut(id).and_then(|job| job.allocation.as_mut())
+            && let Some(allocation) = self.allocation_mut(id)
         {
             allocation.holding = Some(Box::new(Holding::uncharged(held)));
         }

@@ -72,11 +72,7 @@ impl JobTable {
     }
 
     fn holding_mut(&mut self, id: JobId) -> Option<&mut Holding> {
-        self.job_mut(id)?
-            .allocation
-            .as_mut()?
-            .holding
-            .as_deref_mut()
+        self.allocation_mut(id)?.holding.as_deref_mut()
     }
 
     /// For how long a remote or a delegated job has held the nodes or parts that have ended, in the mean.

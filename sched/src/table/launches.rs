@@ -224,7 +224,7 @@ impl JobTable {
             };
             policy.check_proposal(&definition, &StartCounts::default(), || proposal)?;
         }
-        if let Some(allocation) = self.job_mut(id.job).and_then(|job| job.allocation.as_mut()) {
+        if let Some(allocation) = self.allocation_mut(id.job) {
             allocation.holding = holding;
         }
         Ok(())

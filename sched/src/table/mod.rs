@@ -74,8 +74,9 @@ pub type Transition = (JobId, JobState, u32);
 ///
 /// Log entries are applied by calling methods such as [`Self::submit`], [`Self::begin_launch`] and
 /// [`Self::end_share`]. These are deterministic, and check again that the step is valid. After a batch of
-/// changes, call [`Self::flush_effects`], [`Self::take_charges`] and [`Self::take_messages`] to get what must be passed on to nodes,
-/// clients and other instances. [`Self::retire`] removes ended jobs, which go into the history.
+/// changes, call [`Self::flush_effects`], [`Self::take_charges`] and [`Self::take_messages`] to get what
+/// must be passed on to nodes, clients and other instances. [`Self::retire`] removes ended jobs, which go into
+/// the history.
 ///
 /// A clone shares nearly all its memory with the original, and so is cheap.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -368,6 +369,10 @@ impl JobTable {
             self.loads.stale.push(id);
         }
         self.jobs.get_mut(&id).map(Arc::make_mut)
+    }
+
+    fn allocation_mut(&mut self, id: JobId) -> Option<&mut Allocation> {
+        self.job_mut(id)?.allocation.as_deref_mut()
     }
 
     fn submission_mut(&mut self, id: JobId) -> Option<&mut SubmissionRecord> {

@@ -127,7 +127,7 @@ impl JobTable {
                 ledger.deactivate(definition.user.uid, allocation);
             }
         });
-        if let Some(allocation) = self.job_mut(id).and_then(|job| job.allocation.as_mut()) {
+        if let Some(allocation) = self.allocation_mut(id) {
             allocation.holding = None;
         }
     }

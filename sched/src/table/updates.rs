@@ -300,7 +300,7 @@ impl JobTable {
             let record = job.attempt().and(job.records.last())?;
             definition.spec.start_limits.cut(None, record.began)
         });
-        if let Some(allocation) = self.job_mut(id).and_then(|job| job.allocation.as_mut())
+        if let Some(allocation) = self.allocation_mut(id)
             && let Some(index) = rules.partition_index(&allocation.partition)
         {
             let uncut = rules.partitions[index].time_limit(asked);

@@ -222,7 +222,6 @@ impl State {
         if version > self.version() {
             self.jobs.upgrade(version);
             self.sample_machine();
-            self.sample_machine();
             let voters = self.nodes.voters().clone();
             self.record_fact("upgrade", &voters, NodeFact::Upgraded(version));
             self.send_ancestors();

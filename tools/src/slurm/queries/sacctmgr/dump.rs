@@ -102,23 +102,15 @@ impl<'a> Dump<'a> {
     fn push_all(&mut self, cluster: &str) {
         let accounts = self.accounts;
         accounts.qos.iter().for_each(|qos| self.push_qos(qos));
-        let mut children = BTreeMap::<_, Vec<_>>::new();
-        for association in &accounts.tree.associations {
-            children
-                .entry(association.parent)
-                .or_default()
-                .push(association);
-        }
-        for root in children.remove(&None).into_iter().flatten() {
+        if let Some(root) = accounts.tree.associations.first() {
             self.text += &format!("Cluster - {}", quoted(cluster));
             self.push_terms(root);
         }
         for parent in &accounts.tree.associations {
-            if let Some(children) = children.get(&Some(parent.id)) {
+            let mut children = accounts.tree.children(parent.id).peekable();
+            if children.peek().is_some() {
                 self.text += &format!("Parent - {}\n", quoted(&parent.account));
-                children
-                    .iter()
-                    .for_each(|child| self.push_association(child));
+                children.for_each(|child| self.push_association(child));
             }
         }
     }

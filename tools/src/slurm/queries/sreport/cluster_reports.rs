@@ -119,11 +119,9 @@ pub async fn users(cluster: &Cluster, conditions: &Conditions<'_>) -> Outcome<La
         wckey: by_wckey,
         ..Grouping::default()
     };
-    let (filter, period) = (&conditions.filter, conditions.period);
-    let usage = cluster.call(async |client| filter.usage(client, period, grouping).await);
     let Selection {
         groups, tree, lost, ..
-    } = usage.await?;
+    } = conditions.usage(cluster, grouping).await?;
     let mut lines = match report {
         Report::AccountsByUser | Report::WckeysByUser => with_sums(&groups, &tree, conditions),
         _ => by_usage(&groups, conditions),

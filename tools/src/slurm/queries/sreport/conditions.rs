@@ -2,17 +2,18 @@
 
 use std::time::Duration;
 
-use banyan_api::usage::Hours;
+use banyan_api::usage::{Grouping, Hours};
 use banyan_jobspec::time_spec;
 use banyan_sched::Timestamp;
 
+use super::super::cluster::Cluster;
 use super::super::syntax::{Options, complain, split_list};
 use super::super::values;
 use super::units::Units;
 use super::{Report, abbreviates};
 use crate::failure::{Failure, Outcome};
 use crate::slurm::CLUSTER_NAME;
-use crate::usage::{Filter, past_local_hour};
+use crate::usage::{Filter, Selection, past_local_hour};
 
 /// The conditions of all reports. A shortened name means the first that it begins.
 const COMMON: [&str; 5] = ["start", "end", "format", "clusters", "all_clusters"];
@@ -64,6 +65,11 @@ impl<'a> Conditions<'a> {
         let end = conditions.nearest_hour("end", "today")?.max(first + 1);
         conditions.period = Hours { first, end };
         Ok(conditions)
+    }
+
+    /// The usage of the chosen jobs in the period.
+    pub async fn usage(&self, cluster: &Cluster, grouping: Grouping) -> Outcome<Selection> {
+        (cluster.call(async |client| self.filter.usage(client, self.period, grouping).await)).await
     }
 
     /// The last value of a condition, which is empty for one such as `tree`.

@@ -37,11 +37,9 @@ pub async fn job_sizes(cluster: &Cluster, conditions: &Conditions<'_>) -> Outcom
         size: true,
         ..Grouping::default()
     };
-    let (filter, period) = (&conditions.filter, conditions.period);
-    let usage = cluster.call(async |client| filter.usage(client, period, grouping).await);
     let Selection {
         groups, tree, lost, ..
-    } = usage.await?;
+    } = conditions.usage(cluster, grouping).await?;
     let (ranges, counts_jobs) = (
         ranges(&groups, conditions)?,
         conditions.has("printjobcount"),
