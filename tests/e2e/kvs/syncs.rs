@@ -73,10 +73,16 @@ fn a_majority_syncs_before_the_answer_and_blobs_are_synced_before_the_log_is_tri
     assert_eq!(unsynced_at_trim(&cluster), [""; 0]);
 }
 
-/// Each segment's header has its place in sled's log, and how far that log was durable. Once it is
-/// written, sled overwrites the segments whose pages had moved by then.
+/// sled writes its segments in threads of its own. On a busy machine they can lag behind the whole batch, and
+/// then no header claims anything, so the batch is repeated until there is a claim to check.
 #[test]
 fn sled_is_synced_within_a_large_batch_before_it_can_reuse_a_segment() {
+    assert!((0..10).any(|_| check_claims_of_a_large_batch() > 0));
+}
+
+/// Each segment's header has its place in sled's log, and claims how far that log was durable. Once it is
+/// written, sled overwrites the segments whose pages had moved by then. Returns how many claims were checked.
+fn check_claims_of_a_large_batch() -> usize {
     const SEGMENT_BYTES: usize = 512 << 10;
     let plan = Cluster::plan(1).wrapper(trace::wrapper(""));
     let cluster = start_cluster(plan.fresh().prepare());
@@ -111,7 +117,7 @@ fn sled_is_synced_within_a_large_batch_before_it_can_reuse_a_segment() {
             }
         }
     }
-    assert!(claims > 0, "{segments:?}");
+    claims
 }
 
 #[test]

@@ -51,6 +51,15 @@ fn rename_nodes(text: &str) -> String {
     String::from_iter(words.map(rename)).replace("s[1-2]", "n[0-1]")
 }
 
+/// Whether a job of Slurm has to wait depends on whether Slurm has finished cleaning up after the last one.
+fn without_waits(text: &str) -> String {
+    let is_about_waiting = |line: &str| {
+        line.ends_with(" queued and waiting for resources\n")
+            || line.ends_with(" has been allocated resources\n")
+    };
+    String::from_iter((text.split_inclusive('\n')).filter(|line| !is_about_waiting(line)))
+}
+
 fn compare(cases: &str) {
     let cases = Vec::from_iter(cases.split("\n\n"));
     let run_all = |shell: &dyn Fn() -> Command, base: &Path, nodes| {
@@ -69,7 +78,7 @@ fn compare(cases: &str) {
     });
     let mut differences = String::new();
     for ((case, expected), found) in cases.iter().zip(expected).zip(found) {
-        let wanted = rename_nodes(&expected.text);
+        let wanted = rename_nodes(&without_waits(&expected.text));
         if wanted != found.text {
             differences += &format!(
                 "\n{case}\n--- Slurm\n{wanted}\n{}--- Banyan\n{}\n{}",
