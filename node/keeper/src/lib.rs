@@ -129,6 +129,7 @@ impl Keeper {
             Input::AgentGone => {
                 self.agent = AgentStatus::Disconnected(Some(now + IDLE_TIMEOUT));
                 self.environments.drop_all_requests();
+                self.dirty.extend(self.runs.keys());
             }
             Input::Agent(bytes) => match cbor::decode(&bytes) {
                 Ok(message) => self.handle_agent(now, message),
@@ -266,6 +267,7 @@ impl Keeper {
         while self.advance_allocations(now) {}
         let due_ends = self.prefill_queue.take_due_ends(now);
         self.dirty.extend(&due_ends);
+        let has_agent = matches!(self.agent, AgentStatus::Connected);
         for id in std::mem::take(&mut self.dirty) {
             let Some(run) = self.runs.get_mut(&id) else {
                 continue;
@@ -277,7 +279,7 @@ impl Keeper {
                 self.runs.remove(&id);
                 self.outputs.push_back(Output::FreeAttempt(id));
             } else {
-                run.flush(now, &mut self.outputs, || {
+                run.flush(now, has_agent, &mut self.outputs, || {
                     !due_ends.contains(&id) && self.prefill_queue.defer_end_report(now, id)
                 });
             }

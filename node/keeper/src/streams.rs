@@ -60,6 +60,12 @@ impl OutputStreams {
         self.send_buffers.values().all(SendBuffer::is_empty) && self.observers.have_all_output()
     }
 
+    /// Whether the job's client or its files have yet to take some output.
+    pub fn awaits_reader(&self) -> bool {
+        let mut buffers = self.send_buffers.iter();
+        buffers.any(|(&sink, buffer)| sink != Sink::Store && !buffer.is_empty())
+    }
+
     /// Whether standard error goes to the job's client.
     pub fn is_stderr_for_client(&self) -> bool {
         self.sinks[OutputChannel::Stderr as usize] == Sink::Client

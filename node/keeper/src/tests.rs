@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use banyan_api::stream::StreamBody;
+use banyan_api::stream::{OutputChannel, StreamBody};
 use banyan_sched::{
     DesiredState, EndCause, Exit, JobId, JobSpec, LaunchId, NodeShare, Runner, ShareEnd, Signal,
     Usage, User, WarningSignal,
@@ -203,6 +203,49 @@ fn a_file_that_fails_after_the_time_limit_does_not_hide_the_timeout() {
     harness.finish(&request, Exit::Signal(SIGTERM), Usage::default());
     let end = harness.reported_end().unwrap();
     assert!(matches!(end.end_cause, Some((EndCause::Timeout, _))));
+}
+
+/// The tasks end after 10 s, and the write of their last line does not return.
+fn end_with_unwritten_output(limit: Option<u64>) -> (Harness, RunRequest) {
+    let (mut harness, mut request) = (Harness::new(), request_with_file());
+    harness.send_revision(&mut request, limit);
+    harness.handle(Input::FilesWritten(request.attempt, Ok(Default::default())));
+    harness.run_until(10);
+    let (channel, line) = (OutputChannel::Stdout, "last\n".into());
+    harness.handle(Input::TaskOutput(request.attempt, 0, channel, line));
+    harness.finish(&request, Exit::Code(0), Usage::default());
+    (harness, request)
+}
+
+#[test]
+fn a_slow_reader_holds_the_node_only_until_the_time_limit() {
+    let (mut harness, _) = end_with_unwritten_output(Some(100));
+    harness.run_until(132);
+    assert_eq!(harness.reported_end(), None);
+    harness.run_until(133);
+    let end = harness.reported_end().unwrap();
+    assert!(matches!(end.end_cause, Some((EndCause::Timeout, _))));
+    assert_eq!(end.held_for, Some(Duration::from_secs(133)));
+}
+
+#[test]
+fn a_slow_reader_is_charged_but_a_short_wait_or_a_missing_agent_is_not() {
+    for (limit, has_agent, written_at, charged) in [
+        (None, true, 1000, 1000),
+        (Some(20), true, 39, 10),
+        (Some(20), false, 1000, 10),
+    ] {
+        let (mut harness, request) = end_with_unwritten_output(limit);
+        if !has_agent {
+            harness.handle(Input::AgentGone);
+        }
+        harness.run_until(written_at);
+        harness.handle(Input::AgentConnected);
+        harness.handle(Input::FilesWritten(request.attempt, Ok(Default::default())));
+        let end = harness.reported_end().unwrap();
+        assert_eq!(end.end_cause, None);
+        assert_eq!(end.held_for, Some(Duration::from_secs(charged)));
+    }
 }
 
 #[test]

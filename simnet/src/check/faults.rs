@@ -7,6 +7,9 @@ use std::time::Duration;
 use crate::client::CommandId;
 use crate::{Node, NodeFault, Time, secs};
 
+/// A job whose client or file has not taken its output this long after its tasks ended counts as running.
+pub(super) const FREE_READER_WAIT: Duration = Duration::from_secs(30);
+
 /// A span of time that includes both its ends, although its type is `Range`.
 pub(crate) type TimeSpan = Range<Time>;
 

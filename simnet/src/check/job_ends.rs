@@ -5,7 +5,7 @@ use banyan_api::view::JobInfo;
 use banyan_sched::{FailureCause, JobKind, JobState};
 
 use super::attempts::AttemptTrace;
-use super::faults::{Fault, on_fastest_clock};
+use super::faults::{FREE_READER_WAIT, Fault, on_fastest_clock};
 use super::requests::{JobIdentity, RequestKind};
 use super::timeline::Timeline;
 use super::{Checker, Invariant, SimResult};
@@ -46,7 +46,10 @@ impl Checker {
             }
             (JobState::Timeout, None) => {
                 let out_of_queue = parts.first().map(|part| part.span.end - part.span.start);
-                let longest = self.tasks.longest_run(now, info).or(out_of_queue);
+                let ran = self.tasks.longest_run(now, info);
+                let has_slow_reader = (job.has_client() || job.has_output_file)
+                    && out_of_queue >= ran.map(|ran| ran + on_fastest_clock(FREE_READER_WAIT));
+                let longest = ran.filter(|_| !has_slow_reader).or(out_of_queue);
                 // Limits choose the time limit only of a job that has none, or that accepts a shorter one.
                 let imposed = (accounting.imposed_time_limit(key))
                     .filter(|_| job.time_limit.is_none() || job.deadline.is_some());

@@ -2,6 +2,7 @@
 
 mod notices;
 mod prefill;
+mod reader_wait;
 mod signals;
 mod stdio;
 mod time_limit;
@@ -20,6 +21,7 @@ use banyan_sched::{
     Usage, worse_end,
 };
 
+use self::reader_wait::ReaderWait;
 use self::time_limit::TimeLimit;
 use crate::binding::{self, NodeBinding};
 use crate::core_slots::{Assignment, ResourcesInUse};
@@ -108,6 +110,7 @@ pub struct Run {
     /// Why the job must be stopped, and when next to tell the leader. Cleared once the job is stopped.
     failure: Option<(MpiFailure, Instant)>,
     time_limit: TimeLimit,
+    reader_wait: ReaderWait,
     /// When SIGKILL is sent, which is `kill_grace` after the stop.
     kill_at: Option<Instant>,
     /// When tasks that have survived SIGKILL are counted as ended.
@@ -154,6 +157,7 @@ impl Run {
             // The clock runs from now, so that a run whose output files never open cannot keep its cores past
             // the time limit. The clock restarts when the tasks start.
             time_limit: TimeLimit::new(now, None),
+            reader_wait: ReaderWait::None,
             kill_at: None,
             give_up_output_at: None,
             give_up_tasks_at: None,
@@ -473,6 +477,7 @@ impl Run {
         [
             self.time_limit.poll_timeout(self.active_time_limit()),
             self.failure.as_ref().map(|(_, at)| *at),
+            self.reader_wait.poll_timeout(),
             self.kill_at,
             self.give_up_tasks_at,
             self.give_up_output_at,
@@ -488,7 +493,13 @@ impl Run {
 
     /// Sends all reports and output that are ready. When a prefilled run is about to report a normal end,
     /// this calls `defer_end`, which may delay the report by returning true.
-    pub fn flush(&mut self, now: Instant, out: &mut Outputs, defer_end: impl FnOnce() -> bool) {
+    pub fn flush(
+        &mut self,
+        now: Instant,
+        has_agent: bool,
+        out: &mut Outputs,
+        defer_end: impl FnOnce() -> bool,
+    ) {
         let attempt = self.request.attempt;
         if let Some(mpi) = &mut self.mpi
             && let Some(failure) = mpi.flush(now, &self.request, out)
@@ -500,10 +511,7 @@ impl Run {
             out.push_back(send_to_leader(ToLeader::Failed(attempt, failure.clone())));
         }
         self.flush_streams(now, out);
-        // The report may yet wait for a leader to store the output. The user does not pay for that.
-        if !self.has_processes() && !self.has_allocation && self.end.held_for.is_none() {
-            self.end.held_for = self.began_at.map(|began_at| now - began_at);
-        }
+        self.measure_held_time(now, has_agent);
         // A failure must reach the leader before the end, as a job that has ended can no longer fail.
         if matches!(self.phase, RunPhase::FlushingOutput)
             && self.streams.is_written()
@@ -525,6 +533,17 @@ impl Run {
             resend.interval = (resend.interval * 2).min(MAX_RESEND_INTERVAL);
             out.push_back(send_to_leader(ToLeader::Ended(attempt, self.end.clone())));
         }
+    }
+
+    /// The user pays for a slow reader, but not for a wait for this node's agent or for a leader to store the
+    /// output.
+    fn measure_held_time(&mut self, now: Instant, has_agent: bool) {
+        let is_over = !self.has_processes() && !self.has_allocation;
+        if is_over && (self.end.held_for.is_none() || self.reader_wait == ReaderWait::Slow) {
+            self.end.held_for = self.began_at.map(|began_at| now - began_at);
+        }
+        let is_waiting = is_over && has_agent && self.streams.awaits_reader();
+        self.reader_wait.update(now, is_waiting);
     }
 
     fn spawn(&mut self, now: Instant, out: &mut Outputs) {
@@ -551,10 +570,11 @@ impl Run {
         }
     }
 
-    /// The time limit, while there are tasks for it to end.
+    /// The time limit, while there are tasks or a slow reader for it to end.
     fn active_time_limit(&self) -> Option<Duration> {
         let has_tasks = matches!(self.phase, RunPhase::OpeningFiles | RunPhase::Running(_));
-        self.request.desired_state.time_limit.filter(|_| has_tasks)
+        let has_slow_reader = self.reader_wait == ReaderWait::Slow && !self.is_stopping();
+        (self.request.desired_state.time_limit).filter(|_| has_tasks || has_slow_reader)
     }
 
     fn is_stopping(&self) -> bool {

@@ -8,8 +8,8 @@ use banyan_agent::AppliedEntry;
 use banyan_api::message::{Query, Response};
 use banyan_sched::ResourceKind::{Cpus, Jobs};
 use banyan_sched::{
-    Attempt, Charge, ChargePlace, ClusterVersion, DelegationId, Effect, JobId, LinkId, Part,
-    ResourceKind, Runner,
+    Attempt, Charge, ChargePlace, ClusterVersion, DelegationId, Effect, JobId, JobKind, LinkId,
+    Part, ResourceKind, Runner,
 };
 use banyan_state::federation::LinkStep;
 use banyan_state::{Command, State, StateEffect};
@@ -162,7 +162,7 @@ impl AccountingChecker {
         job: &ActiveJob,
     ) -> Vec<Expected> {
         let (after, now) = (applied.state.jobs(), applied.state.stamp().uptime);
-        let Some(((old, _), (sent_at, sent))) = before.jobs().get(id).zip(job.sent) else {
+        let Some(((old, definition), (sent_at, sent))) = before.jobs().get(id).zip(job.sent) else {
             return Vec::new();
         };
         let Some(attempt) = old.attempt().map(|attempt| attempt.id) else {
@@ -171,6 +171,8 @@ impl AccountingChecker {
         let is_retracted = after
             .get(id)
             .is_some_and(|(new, _)| new.retractions > old.retractions);
+        let has_reader = definition.spec.process.output.is_some()
+            || !matches!(definition.spec.kind, JobKind::Background { .. });
         let mut expected = Vec::new();
         for (&node, &held) in &job.shares {
             let has_ended = after
@@ -186,26 +188,27 @@ impl AccountingChecker {
             let on_its_clock = |time: RangeInclusive<Duration>| {
                 time.start().mul_f64(1.0 - MAX_DRIFT)..=time.end().mul_f64(1.0 + MAX_DRIFT)
             };
-            let (duration, is_optional) =
-                match run.and_then(|run| run.held_for(observed.now, observed.has_hooks)) {
-                    Some(time) if is_reported => (on_its_clock(time), false),
-                    None if is_retracted => continue,
-                    None if is_reported => (
-                        on_its_clock(Duration::ZERO..=observed.now - sent_at),
-                        job.confirmed.is_none(),
-                    ),
-                    _ => {
-                        self.runs.abandon(machine, attempt);
-                        // A prefilled attempt that is not known to have started is not charged.
-                        let Some(confirmed) = job.confirmed else {
-                            continue;
-                        };
-                        (
-                            now.saturating_sub(confirmed)..=now.saturating_sub(sent),
-                            false,
-                        )
-                    }
-                };
+            let (duration, is_optional) = match run
+                .and_then(|run| run.held_for(observed.now, observed.has_hooks, has_reader))
+            {
+                Some(time) if is_reported => (on_its_clock(time), false),
+                None if is_retracted => continue,
+                None if is_reported => (
+                    on_its_clock(Duration::ZERO..=observed.now - sent_at),
+                    job.confirmed.is_none(),
+                ),
+                _ => {
+                    self.runs.abandon(machine, attempt);
+                    // A prefilled attempt that is not known to have started is not charged.
+                    let Some(confirmed) = job.confirmed else {
+                        continue;
+                    };
+                    (
+                        now.saturating_sub(confirmed)..=now.saturating_sub(sent),
+                        false,
+                    )
+                }
+            };
             expected.push(Expected {
                 held,
                 duration,

@@ -8,6 +8,7 @@ use banyan_sched::ResourceKind::{Cpus, Jobs};
 use banyan_sched::{AttemptId, JobId, Limit, Measure, Scope};
 
 use super::model::AppliedLimit;
+use crate::check::faults::{FREE_READER_WAIT, on_fastest_clock};
 use crate::check::{Invariant, SimResult};
 use crate::{Node, Time};
 
@@ -35,8 +36,13 @@ pub(crate) struct MachineRuns {
 
 impl Run {
     /// The true time for which the run has held its machine. If the keeper has given up on a task or on the
-    /// epilog, the end is known only to be no later than `now`.
-    pub fn held_for(&self, now: Time, has_hooks: bool) -> Option<RangeInclusive<Duration>> {
+    /// epilog, or may have waited for a slow reader, the end is known only to be no later than `now`.
+    pub fn held_for(
+        &self,
+        now: Time,
+        has_hooks: bool,
+        has_reader: bool,
+    ) -> Option<RangeInclusive<Duration>> {
         let began = self.began.filter(|_| self.has_spawned)?;
         let end = if has_hooks {
             self.epilog_ended
@@ -44,6 +50,7 @@ impl Run {
             self.cleaned_up
         };
         let earliest = end.or(self.cleaned_up).unwrap_or(began);
+        let end = end.filter(|&end| !has_reader || now - end < on_fastest_clock(FREE_READER_WAIT));
         Some(earliest - began..=end.unwrap_or(now) - began)
     }
 }
