@@ -75,7 +75,7 @@ async fn machine_time(
     conditions: &Conditions<'_>,
 ) -> Outcome<UsageReport<MachineTime>> {
     let period = conditions.period;
-    (cluster.call(async |client| client.machine_time(period).await)).await
+    (cluster.call_outermost(async |client| client.machine_time(period).await)).await
 }
 
 /// The usage of a user, or the sum of an account or a workload key.

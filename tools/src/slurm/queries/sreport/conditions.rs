@@ -69,7 +69,9 @@ impl<'a> Conditions<'a> {
 
     /// The usage of the chosen jobs in the period.
     pub async fn usage(&self, cluster: &Cluster, grouping: Grouping) -> Outcome<Selection> {
-        (cluster.call(async |client| self.filter.usage(client, self.period, grouping).await)).await
+        (cluster
+            .call_outermost(async |client| self.filter.usage(client, self.period, grouping).await))
+        .await
     }
 
     /// The last value of a condition, which is empty for one such as `tree`.
