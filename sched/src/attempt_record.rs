@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{EndCause, Exit, Timestamp, Usage};
+use crate::{BillingWeights, EndCause, Exit, Timestamp, Usage};
 
 /// What one attempt held, and for how long. Only attempts that begin under cluster version 2 or later have a
 /// record.
@@ -35,6 +35,9 @@ pub struct AttemptRecord {
     /// The MiB of memory on all those nodes.
     #[serde(rename = "m")]
     pub memory: u64,
+    /// The weights by which the attempt is charged, unless they are the default.
+    #[serde(rename = "i")]
+    pub billing_weights: Option<Box<BillingWeights>>,
     /// When the tasks started. For a prefilled attempt whose node never reported a start, this is when the
     /// attempt was sent to the node.
     #[serde(rename = "b")]

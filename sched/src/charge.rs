@@ -5,7 +5,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{JobId, JobSpec, ResourceAmounts, ResourceKind, Resources, Timestamp, UsageFactor};
+use crate::{
+    BillingWeights, JobId, JobSpec, ResourceAmounts, ResourceKind, Resources, Timestamp,
+    UsageFactor,
+};
 
 /// What a job that has left the queue holds, and has not been charged for yet.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -15,6 +18,9 @@ pub struct Holding {
     pub held: ResourceAmounts,
     /// The job's CPUs at its start.
     pub job_cpus: u64,
+    /// The weights that gave the billing in `held`, unless they are the default.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub billing_weights: Option<Box<BillingWeights>>,
     /// The usage factor that the job's QOS had when the job left the queue.
     #[serde(default, skip_serializing_if = "crate::is_default")]
     pub usage_factor: UsageFactor,
@@ -61,6 +67,7 @@ impl Holding {
         Self {
             held,
             job_cpus: held[ResourceKind::Cpus],
+            billing_weights: None,
             usage_factor,
             is_open_ended,
             is_uncharged: false,

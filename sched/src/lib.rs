@@ -69,10 +69,10 @@ mod version;
 
 pub use accounting_rules::{AccessList, BillingWeights, Group, PartitionAccounting, PriorityRules};
 pub use accounts::{
-    AccountEdit, Accounts, AssociationInfo, DEFAULT_QOS, EditRefusal, Editor, FairShare, IfExists,
-    LimitUse, LoadInfo, MAX_ASSOCIATIONS, MemberName, QosChange, QosExemptions, QosInfo, QosUpdate,
-    ROOT_ACCOUNT, Restriction, Rivalry, ShareTree, Shares, TermsUpdate, UsageOwner, UserDefaults,
-    check_account_name,
+    AccountEdit, Accounts, AssociationInfo, DEFAULT_QOS, DecidingLevel, EditRefusal, Editor,
+    FairShare, IfExists, LimitUse, LoadInfo, MAX_ASSOCIATIONS, MemberName, QosChange,
+    QosExemptions, QosInfo, QosUpdate, ROOT_ACCOUNT, Restriction, ShareTree, Shares, TermsUpdate,
+    UsageOwner, UserDefaults, check_account_name,
 };
 pub use admission::Admission;
 pub use amounts::{PerResource, ResourceAmounts, ResourceKind, UsageFactor};

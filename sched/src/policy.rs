@@ -282,6 +282,7 @@ impl<'a> StartPolicy<'a> {
             usage_factor: self.accounts.usage_factor(definition.spec),
             began: None,
             time_limit,
+            is_overdue: false,
             node_holders,
             nodes,
         }))

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use banyan_base::cbor;
 use banyan_sched::{
-    AttemptRecord, Exit, FailureCause, JobId, JobKind, JobState, Labels, PriorityFactors,
-    ResourceRequest, Role, StepLog, Timestamp, Usage,
+    AttemptRecord, BillingWeights, Exit, FailureCause, JobId, JobKind, JobState, Labels,
+    PriorityFactors, ResourceRequest, Role, StepLog, Timestamp, Usage,
 };
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -90,6 +90,12 @@ impl Text for Option<Amounts> {
     }
 }
 
+impl Text for BillingWeights {
+    fn text_bytes(&self) -> usize {
+        cbor::encoded_size(self)
+    }
+}
+
 impl Text for Option<PriorityFactors> {
     fn text_bytes(&self) -> usize {
         cbor::encoded_size(self)
@@ -147,10 +153,11 @@ differing!(JobExtras as ExtrasDelta {
     uid: u32, gid: u32, kind: JobKind, role: Role, wait: Option<WaitReason>, is_stopping: bool,
     eligible_time: Option<Timestamp>, nice: i32, deadline: Option<Timestamp>, min_time: Option<Duration>,
     throttle: Option<u32>, update_id: u64,
-    request: Arc<ResourceRequest>, held: Option<Amounts>, dependency: Option<String>,
+    request: Arc<ResourceRequest>, held: Option<Amounts>, billing_weights: BillingWeights,
+    dependency: Option<String>,
     paths: Option<Arc<JobPaths>>, steps: Option<Arc<StepLog>>, earlier_attempts: Vec<AttemptRecord>,
     shares: Vec<(u32, Amounts)>, priority: Option<PriorityFactors>
-} texts { request, held, dependency, paths, steps, earlier_attempts, shares, priority });
+} texts { request, held, billing_weights, dependency, paths, steps, earlier_attempts, shares, priority });
 
 impl Differing for JobReport {
     type Delta = (JobDelta, ExtrasDelta);

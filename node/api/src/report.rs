@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use banyan_sched::{
-    AttemptRecord, JobKind, PriorityFactors, ResourceRequest, Restriction, Role, StepLog, Timestamp,
+    AttemptRecord, BillingWeights, JobKind, PriorityFactors, ResourceRequest, Restriction, Role,
+    StepLog, Timestamp,
 };
 use serde::{Deserialize, Serialize};
 
@@ -74,6 +75,8 @@ pub struct JobExtras {
     /// What the latest attempt has on all its nodes or, once it has ended, what it began with. `None` if the
     /// job has not started, or runs in a child instance.
     pub held: Option<Amounts>,
+    /// The weights by which the latest attempt is charged or, before the start, those of the first partition.
+    pub billing_weights: BillingWeights,
     /// The conditions on other jobs that are not met yet.
     pub dependency: Option<String>,
     /// The job's program and files. `None` for another user's job.

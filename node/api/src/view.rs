@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use banyan_sched::{
-    Exit, FailureCause, Gres, JobId, JobSpec, JobState, Labels, PartitionAccounting, Policy,
-    PriorityFactors, QueueState, ResourceRequest, Rivalry, StepLog, StepRecord, Timestamp, Usage,
+    DecidingLevel, Exit, FailureCause, Gres, JobId, JobSpec, JobState, Labels, PartitionAccounting,
+    Policy, PriorityFactors, QueueState, ResourceRequest, StepLog, StepRecord, Timestamp, Usage,
 };
 use banyan_store::Hash;
 pub use banyan_store::blob_store::Tally;
@@ -365,7 +365,7 @@ pub struct JobDetail {
     pub priority: Option<PriorityFactors>,
     /// For a job that waits and has an account: which level of the tree decides against it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub rivalry: Option<Box<Rivalry>>,
+    pub deciding_level: Option<Box<DecidingLevel>>,
 }
 
 /// Something that happened to a job.

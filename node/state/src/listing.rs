@@ -294,9 +294,10 @@ impl State {
         let info = describer.describe_job(id, &job, &record.spec, &user);
         let membership = info.priority.and(record.spec.membership());
         let now = view_context.now.uptime;
-        let rivalry = membership.and_then(|own| self.jobs.rivalry(own.association, now));
+        let deciding_level =
+            membership.and_then(|own| self.jobs.deciding_level(own.association, now));
         Ok(JobDetail {
-            rivalry: rivalry.map(Box::new),
+            deciding_level: deciding_level.map(Box::new),
             priority: describer.priority_factors(&info),
             info,
             uid: user.uid,

@@ -63,6 +63,13 @@ impl<'a> JobReporter<'a> {
         let has_shrunk =
             (job.attempt()).is_some_and(|attempt| !attempt.desired_state.removed.is_empty());
         let held = held.map(|held| if has_shrunk { total_of(job) } else { held });
+        let rules = &self.state.settings.rules;
+        let billing_weights = match latest {
+            Some(record) => record.billing_weights.as_deref().copied(),
+            None => (spec.partitions.first())
+                .and_then(|name| rules.partition_index(name))
+                .map(|index| rules.partitions[index].accounting.billing),
+        };
         let dependency = table.dependency(job, if parts.texts { MAX_CONDITIONS + 1 } else { 0 });
         let is_blocked = job.is_held() || dependency.is_some();
         let dependency = dependency.filter(|_| parts.texts).map(|mut dependency| {
@@ -86,6 +93,7 @@ impl<'a> JobReporter<'a> {
             update_id: job.update_id,
             request: summary.request.clone(),
             held: held.filter(|held| held.cores > 0),
+            billing_weights: billing_weights.unwrap_or_default(),
             dependency,
             paths: (summary.paths.clone()).filter(|_| !self.context.hides_jobs_of(user)),
             steps: (parts.steps.then(|| self.context.steps_of(job, user))).flatten(),

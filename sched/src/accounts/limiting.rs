@@ -1,17 +1,15 @@
-//! Finds the limits that apply to a job, checks the job against them, and words what stands in its way.
+//! Finds the limits that apply to a job, and checks the job against them.
 
 use std::time::Duration;
 
 use banyan_base::NodeId;
-use serde::{Deserialize, Serialize};
 
 use super::loads::{Load, Loads};
 use super::model::{Accounts, Consumer, Holder};
-use crate::units::format_duration;
 use crate::{JobSize, Limit, Measure, Partition, ResourceKind, Scope, TimeLimit, UsageFactor};
 
 /// What a job without a time limit needs of a limit that counts time.
-const UNLIMITED: i128 = i128::MAX / 4;
+pub(super) const UNLIMITED: i128 = i128::MAX / 4;
 
 /// A limit that applies to a job.
 #[derive(Clone, Copy, Debug)]
@@ -40,12 +38,12 @@ pub(crate) struct Demand<'a> {
 /// A limit that a job would exceed. The amounts are in the units of [`Measure::scale`].
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Breach {
-    applied: AppliedLimit,
-    usage_factor: UsageFactor,
+    pub applied: AppliedLimit,
+    pub usage_factor: UsageFactor,
     /// `None` if the job exceeds the limit by itself, whatever other jobs use.
-    used: Option<i128>,
-    needed: i128,
-    time_limit: Option<Duration>,
+    pub used: Option<i128>,
+    pub needed: i128,
+    pub time_limit: Option<Duration>,
 }
 
 /// Why the accounts keep a job from starting in a partition. [`Accounts::explain`] words it.
@@ -58,22 +56,6 @@ pub(crate) enum Obstacle {
     QosNotAllowed,
     UnknownPartitionQos,
     Limit(Breach),
-}
-
-/// The kind of rule of the accounts that keeps a job waiting.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Restriction {
-    /// The job's user is no member of its account, at least not in its partition.
-    NoAccount,
-    /// The partition does not take the job's account.
-    AccountNotAllowed,
-    /// The job's account or partition does not allow its QOS, or the partition's own QOS is not defined.
-    QosNotAllowed,
-    /// A limit of an account or a member.
-    AssociationLimit(Limit),
-    /// A limit of the job's or the partition's QOS.
-    QosLimit(Limit),
 }
 
 impl Demand<'_> {
@@ -289,109 +271,6 @@ impl Accounts {
                     demand.needs(applied.limit, factor),
                 )
             })
-    }
-
-    /// The kind of an obstacle, and a clause that describes it.
-    pub(crate) fn explain(
-        &self,
-        obstacle: Obstacle,
-        consumer: Consumer,
-        partition: &Partition,
-    ) -> (Restriction, String) {
-        let (member, name) = (consumer.membership.association, &partition.name);
-        let qos = &self.qos(consumer.membership.qos).name;
-        match obstacle {
-            Obstacle::OtherPartition => (
-                Restriction::NoAccount,
-                format!("{} cannot use partition {name:?}", self.describe(member)),
-            ),
-            Obstacle::QosNotGranted => {
-                let granted = self.granted_qos(member).into_iter();
-                let names = Vec::from_iter(granted.map(|id| format!("{:?}", self.qos(id).name)));
-                let choice = match names.is_empty() {
-                    true => "nor any other".to_owned(),
-                    false => format!("only {}", names.join(", ")),
-                };
-                let member = self.describe(member);
-                let text = format!("{member} may not use QOS {qos:?}, {choice}");
-                (Restriction::QosNotAllowed, text)
-            }
-            Obstacle::AccountNotAllowed => {
-                let (_, account) = self.account_of(member);
-                let text = format!("partition {name:?} does not allow account {account:?}");
-                (Restriction::AccountNotAllowed, text)
-            }
-            Obstacle::QosNotAllowed => (
-                Restriction::QosNotAllowed,
-                format!("partition {name:?} does not allow QOS {qos:?}"),
-            ),
-            Obstacle::UnknownPartitionQos => {
-                let qos = partition.accounting.qos.as_deref().unwrap_or_default();
-                let text = format!("partition {name:?} carries QOS {qos:?}, which is not defined");
-                (Restriction::QosNotAllowed, text)
-            }
-            Obstacle::Limit(breach) => self.explain_breach(breach),
-        }
-    }
-
-    fn explain_breach(&self, breach: Breach) -> (Restriction, String) {
-        let limit @ Limit(scope, measure) = breach.applied.limit;
-        let show = |amount: i128| measure.format_value(amount as f64 / measure.scale() as f64);
-        let (used, needed) = (show(breach.used.unwrap_or(0)), show(breach.needed));
-        let needs = match measure {
-            Measure::Submitted => format!("this adds {needed}"),
-            _ if breach.needed == UNLIMITED => "the job has no time limit".to_owned(),
-            _ if limit.is_budget() && breach.needed == 1 => "nothing is left".to_owned(),
-            Measure::Time(_) | Measure::RunningTime(_) => {
-                let time = format_duration(breach.time_limit.unwrap_or_default());
-                let factor = f64::from(breach.usage_factor.thousandths) / 1000.0;
-                match scope.is_shared() && factor != 1.0 {
-                    true => format!(
-                        "the job needs {needed} for its time limit of {time}, at a usage factor of {factor}"
-                    ),
-                    false => format!("the job needs {needed} for its time limit of {time}"),
-                }
-            }
-            _ => format!("the job needs {needed}"),
-        };
-        let detail = match measure {
-            _ if !scope.is_shared() || breach.used.is_none() => needs,
-            Measure::Submitted => format!("{used} submitted, and {needs}"),
-            Measure::Time(_) => format!("{used} spent or kept for running jobs, and {needs}"),
-            _ => format!("{used} in use, and {needs}"),
-        };
-        let restriction = match breach.applied.owner {
-            Holder::Association(_) => Restriction::AssociationLimit(limit),
-            _ => Restriction::QosLimit(limit),
-        };
-        let verb = if scope == Scope::Min {
-            "fall short of"
-        } else {
-            "exceed"
-        };
-        let name = self.describe_limit(breach.applied);
-        (
-            restriction,
-            format!("the job would {verb} {name}: {detail}"),
-        )
-    }
-
-    /// Names a limit for a message, as in `the limit group_cpus=64 of account "physics"`.
-    pub(crate) fn describe_limit(&self, applied: AppliedLimit) -> String {
-        let value = applied.limit.1.format_value(applied.value as f64);
-        let owner = self.describe_owner(applied.owner);
-        format!("the limit {}={value} of {owner}", applied.limit)
-    }
-
-    /// Names the association or the QOS of a holder.
-    pub(crate) fn describe_owner(&self, holder: Holder) -> String {
-        match holder {
-            Holder::Association(id) => self.describe(id),
-            Holder::Qos(id) | Holder::QosUser(id, _) | Holder::QosAccount(id, _) => {
-                format!("QOS {:?}", self.qos(id).name)
-            }
-            Holder::Nobody => "nobody".into(),
-        }
     }
 }
 

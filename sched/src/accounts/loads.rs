@@ -19,10 +19,25 @@ pub(crate) struct JobLoad {
     /// The instance's uptime when the job's tasks started, if they have.
     pub began: Option<Duration>,
     pub time_limit: Option<Duration>,
+    /// Whether the job has outrun its time limit, and so has no time left rather than a negative time.
+    pub is_overdue: bool,
     /// The holders that have a limit on their distinct nodes, if the job is on this instance's own nodes.
     pub node_holders: Vec<Holder>,
     /// The job's nodes. Empty if there are no `node_holders`.
     pub nodes: Vec<NodeId>,
+}
+
+impl JobLoad {
+    /// The uptime at which the job reaches its time limit.
+    pub fn due_at(&self) -> Option<Duration> {
+        self.began?.checked_add(self.time_limit?)
+    }
+
+    /// The load with `is_overdue` as it is at the uptime `now`.
+    pub fn at(self, now: Duration) -> Self {
+        let is_overdue = self.due_at().is_some_and(|at| at <= now);
+        Self { is_overdue, ..self }
+    }
 }
 
 /// A [`ResourceTime`] that changes at a steady rate: `at_zero + rate × the uptime in milliseconds`. A sum of
@@ -137,7 +152,7 @@ impl Loads {
             if let Some(began) = job.began {
                 (uncharged.at_zero[kind], uncharged.rate[kind]) = (-rate * millis(began), rate);
             }
-            if let Some(limit) = job.time_limit {
+            if let Some(limit) = job.time_limit.filter(|_| !job.is_overdue) {
                 remaining.at_zero[kind] = rate * millis(limit) - uncharged.at_zero[kind];
                 remaining.rate[kind] = -uncharged.rate[kind];
             }

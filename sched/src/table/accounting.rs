@@ -1,20 +1,21 @@
 //! Keeps the loads of accounts and QOS up to date as jobs come and go, and applies edits of the accounts.
 //!
 //! A change to a job only marks its load as stale. [`JobTable::recount`] then replaces the load, once for all
-//! changes of an entry, and before each check of a limit.
+//! changes of an entry, and before each check of a limit. It also replaces the loads of jobs that have outrun
+//! their time limits since.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use imbl::OrdMap;
+use imbl::{OrdMap, OrdSet};
 
 use super::JobTable;
 use crate::accounts::{Consumer, Demand, EditContext, Holder, JobLoad, LimitChecker, Loads};
 use crate::consistency::check_same;
 use crate::{
-    AccountEdit, Accounts, Admission, AssociationId, AssociationInfo, EditRefusal, Editor, JobId,
-    JobSpec, Measure, Node, Phase, QosId, QosInfo, ResourceKind, Rivalry, Rules, ShareTree,
+    AccountEdit, Accounts, Admission, AssociationId, AssociationInfo, DecidingLevel, EditRefusal,
+    Editor, JobId, JobSpec, Measure, Node, Phase, QosId, QosInfo, ResourceKind, Rules, ShareTree,
     TimeLimit,
 };
 
@@ -25,6 +26,10 @@ pub(super) struct CountedLoads {
     pub jobs: OrdMap<JobId, Arc<JobLoad>>,
     /// The jobs that have changed since they were counted.
     pub stale: Vec<JobId>,
+    /// The uptime of the last recount.
+    counted_at: Duration,
+    /// The jobs that are not overdue yet, by when they will be.
+    due: OrdSet<(Duration, JobId)>,
 }
 
 impl JobTable {
@@ -43,8 +48,9 @@ impl JobTable {
     }
 
     /// Which level of the tree decides against a member in fair share, if there is such a member.
-    pub fn rivalry(&self, member: AssociationId, now: Duration) -> Option<Rivalry> {
-        self.limit_checker(&self.loads.sums, now).rivalry(member)
+    pub fn deciding_level(&self, member: AssociationId, now: Duration) -> Option<DecidingLevel> {
+        self.limit_checker(&self.loads.sums, now)
+            .deciding_level(member)
     }
 
     /// The QOS from the id `from` on, with their use at the uptime `now`.
@@ -65,7 +71,7 @@ impl JobTable {
         if edits.is_empty() {
             return Ok(());
         }
-        self.recount();
+        self.recount(now);
         let loads = &self.loads.sums;
         let context = EditContext {
             editor,
@@ -175,7 +181,8 @@ impl JobTable {
             let new = JobLoad {
                 time_limit: partition.time_limit(asked),
                 ..JobLoad::clone(old)
-            };
+            }
+            .at(now);
             let mut demand = Demand::new(partition, asked, Default::default());
             demand.size.total = new.held;
             loads.remove(&self.accounts, old);
@@ -189,8 +196,11 @@ impl JobTable {
         Ok(())
     }
 
-    /// Brings the loads of the changed jobs up to date.
-    pub(super) fn recount(&mut self) {
+    /// Brings the loads up to date at the uptime `now`.
+    pub(super) fn recount(&mut self, now: Duration) {
+        self.loads.counted_at = now;
+        let overdue = self.loads.due.iter().take_while(|&&(at, _)| at <= now);
+        self.loads.stale.extend(overdue.map(|&(_, id)| id));
         if !self.loads.stale.is_empty() {
             let mut loads = std::mem::take(&mut self.loads);
             self.recount_in(&mut loads);
@@ -202,13 +212,19 @@ impl JobTable {
         loads.stale.sort_unstable();
         loads.stale.dedup();
         for id in loads.stale.drain(..) {
-            let new = self.job_load(id);
+            let new = self.job_load(id).map(|new| new.at(loads.counted_at));
             if loads.jobs.get(&id).map(Arc::as_ref) == new.as_ref() {
                 continue;
             }
             // Adding first keeps the entries of holders that have only this job.
             new.iter()
                 .for_each(|new| loads.sums.add(&self.accounts, new));
+            let entry_in_due =
+                |job: &JobLoad| Some((job.due_at().filter(|_| !job.is_overdue)?, id));
+            if let Some(entry) = loads.jobs.get(&id).and_then(|old| entry_in_due(old)) {
+                loads.due.remove(&entry);
+            }
+            loads.due.extend(new.as_ref().and_then(entry_in_due));
             let old = match new {
                 Some(new) => loads.jobs.insert(id, Arc::new(new)),
                 None => loads.jobs.remove(&id),
@@ -255,6 +271,7 @@ impl JobTable {
             usage_factor: holding.usage_factor,
             began: started.map(|attempt| attempt.began),
             time_limit: allocation.time_limit.filter(|_| !holding.is_open_ended),
+            is_overdue: false,
             node_holders,
             nodes,
         })
@@ -262,7 +279,10 @@ impl JobTable {
 
     /// Counts the loads from the jobs.
     pub(super) fn build_loads(&self) -> CountedLoads {
-        let mut loads = CountedLoads::default();
+        let mut loads = CountedLoads {
+            counted_at: self.loads.counted_at,
+            ..CountedLoads::default()
+        };
         if self.accounts.is_untouched() {
             return loads;
         }
@@ -291,6 +311,7 @@ impl JobTable {
         let (mut kept, expected) = (self.loads.clone(), self.build_loads());
         self.recount_in(&mut kept);
         check_same("the loads of the jobs", &kept.jobs, &expected.jobs)?;
+        check_same("the jobs that will be overdue", &kept.due, &expected.due)?;
         check_same("the loads of the accounts", [kept.sums], [expected.sums])
     }
 }

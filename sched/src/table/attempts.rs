@@ -274,6 +274,8 @@ fn open_record(
         number,
         partition: allocation.partition.clone(),
         nodes: attempt.layout.shares().len() as u32,
+        billing_weights: (allocation.holding.as_ref())
+            .and_then(|held| held.billing_weights.clone()),
         began: stamp.wall,
         ..AttemptRecord::default()
     };

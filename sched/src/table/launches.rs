@@ -67,7 +67,7 @@ impl JobTable {
         if !self.fits_partition(rules, placement, catalog) {
             return;
         }
-        self.recount();
+        self.recount(stamp.uptime);
         if placement.is_prefilled {
             return self.prefill(stamp, rules, placement, catalog);
         }
@@ -175,18 +175,18 @@ impl JobTable {
     fn holding(&self, rules: &Rules, id: JobId, proposal: &Proposal) -> Option<Box<Holding>> {
         let partition = rules.partitions.get(proposal.partition);
         let partition = partition.filter(|_| self.version >= ClusterVersion::V2)?;
-        let held = partition.accounting.billing.bill(proposal.size).total;
+        let weights = partition.accounting.billing;
+        let held = weights.bill(proposal.size).total;
         let spec = self.spec(id)?;
         let was_open_ended = self.allocation(id).map(|own| {
             own.time_limit.is_none() || own.holding.as_ref().is_some_and(|held| held.is_open_ended)
         });
         let is_open_ended =
             was_open_ended.unwrap_or(partition.time_limit(spec.time_limit).is_none());
-        Some(Box::new(Holding::new(
-            held,
-            self.accounts.usage_factor(spec),
-            is_open_ended,
-        )))
+        Some(Box::new(Holding {
+            billing_weights: (!crate::is_default(&weights)).then(|| weights.into()),
+            ..Holding::new(held, self.accounts.usage_factor(spec), is_open_ended)
+        }))
     }
 
     /// Makes the job hold what it has with its final layout. If other nodes have stood in, the limits are
@@ -199,7 +199,7 @@ impl JobTable {
         layout: &Layout,
         catalog: &impl NodeCatalog,
     ) -> Result<(), Obstacle> {
-        self.recount();
+        self.recount(stamp.uptime);
         let (Some(launch), Some((_, definition))) = (self.launch(id), self.get(id.job)) else {
             return Ok(());
         };
@@ -375,7 +375,7 @@ impl JobTable {
             return self.put_back_in_queue(stamp, id);
         } else if !self.needs_approval(id.job) {
             self.start_tasks(stamp, id, layout, catalog);
-            return self.recount();
+            return self.recount(stamp.uptime);
         }
         let is_new = |launch: &&mut Launch| {
             let is_candidate = |node| launch.candidates.contains_key(&node);

@@ -309,7 +309,7 @@ impl JobTable {
             self.announce_resize(stamp, id, catalog);
         }
         self.reevaluate_dependencies(stamp);
-        self.recount();
+        self.recount(stamp.uptime);
         let mut effects = std::mem::take(&mut self.effects);
         // Keep only one `DesiredStateChanged` per job, and one `LaunchChanged` per launch. Handling one takes
         // time in proportion to the job's node count, and reads only the latest state.

@@ -36,7 +36,7 @@ impl JobTable {
         let elapsed = now.saturating_sub(std::mem::replace(&mut self.priorities_updated, now));
         self.priority_rules = rules.priority.clone();
         if self.accounts.is_enforced() {
-            self.recount();
+            self.recount(now);
             let half_life = rules.priority.half_life;
             self.accounts
                 .update_usage(&self.loads.sums, now, elapsed, half_life);

@@ -91,7 +91,7 @@ impl JobTable {
         jobs: &[JobId],
         update: &JobUpdate,
     ) -> Result<(), String> {
-        self.recount();
+        self.recount(stamp.uptime);
         let groups = self.check_update(stamp, admission, history, jobs, update)?;
         let charges = self.check_update_quota(&groups, update)?;
         let field_names = Vec::from_iter(update.changed_fields().map(|(name, _)| name)).join(", ");
@@ -288,7 +288,7 @@ impl JobTable {
         id: JobId,
         asked: TimeLimit,
     ) {
-        self.recount();
+        self.recount(stamp.uptime);
         let mut loads = self.loads.sums.clone();
         if self
             .change_time_limit(&mut loads, rules, stamp.uptime, id, asked)

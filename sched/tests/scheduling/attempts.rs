@@ -68,6 +68,7 @@ fn a_requeued_job_keeps_what_each_attempt_held_and_used() {
         cores: 6,
         gpus: 0,
         memory: 6 * 1024,
+        billing_weights: None,
         began: at_minute(1),
         ended: Some(at_minute(2)),
         usage: usage(7),

@@ -2,6 +2,7 @@
 
 mod command;
 mod editing;
+mod explanation;
 mod findings;
 mod limits;
 mod listing;
@@ -9,7 +10,6 @@ mod names;
 mod qos;
 mod share;
 mod tree;
-mod verdict;
 
 use banyan_api::Client;
 use banyan_sched::AccountEdit;
@@ -17,11 +17,11 @@ use clap::Args;
 use serde::Serialize;
 
 pub use self::command::{AccountArgs, account};
+pub use self::explanation::ShareExplanation;
 pub use self::findings::findings;
 pub use self::qos::{QosArgs, qos};
 pub use self::share::{ShareArgs, share};
 pub use self::tree::{Tree, shares_text, user_of};
-pub use self::verdict::Verdict;
 use crate::failure::{Failure, Outcome};
 use crate::table::Table;
 use crate::{console, csv};

@@ -7,8 +7,8 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::Format;
+use super::explanation::{ShareExplanation, percent, significant};
 use super::tree::{self, Selection, Tree, pending, user_of};
-use super::verdict::{Verdict, percent, significant};
 use crate::console;
 use crate::failure::Outcome;
 use crate::table::{Cell, Table};
@@ -37,7 +37,7 @@ struct ShareJson<'a> {
     level: Option<f64>,
     factor: Option<f64>,
     pending: u64,
-    fair_share: Option<Verdict>,
+    fair_share: Option<ShareExplanation>,
 }
 
 /// Runs `banyan share`.
@@ -59,23 +59,31 @@ pub async fn share(mut client: Client, ShareArgs { selection, format }: ShareArg
     if format.is_table() && !selection.shows_members() {
         rows.retain(|row| row.user.is_none() || explained.iter().any(|own| own.id == row.id));
     }
-    let verdict_on = |member: &AssociationInfo| tree.rivalry(member.id).as_ref().map(Verdict::new);
+    let explain = |member: &AssociationInfo| {
+        tree.deciding_level(member.id)
+            .as_ref()
+            .map(ShareExplanation::new)
+    };
     let documents = rows.iter().map(|row| {
         let is_explained = selection.user.is_some() && row.user.is_some();
-        json(&tree, row, is_explained.then(|| verdict_on(row)).flatten())
+        json(&tree, row, is_explained.then(|| explain(row)).flatten())
     });
     format.print(COLUMNS, documents, || table(&tree, &rows))?;
     if !format.is_table() || explained.is_empty() {
         return Ok(());
     }
-    let verdicts = (explained.iter()).filter_map(|member| verdict_on(member));
-    let lines = verdicts.map(|verdict| console::escape(&verdict.to_string()) + "\n");
+    let explanations = (explained.iter()).filter_map(|member| explain(member));
+    let lines = explanations.map(|explanation| console::escape(&explanation.to_string()) + "\n");
     let mut lines = Vec::from_iter(lines);
     lines.dedup();
     console::print(format!("\n{}", lines.concat()))
 }
 
-fn json<'a>(tree: &'a Tree, row: &'a AssociationInfo, verdict: Option<Verdict>) -> ShareJson<'a> {
+fn json<'a>(
+    tree: &'a Tree,
+    row: &'a AssociationInfo,
+    explanation: Option<ShareExplanation>,
+) -> ShareJson<'a> {
     let standing = row.fair_share;
     ShareJson {
         account: &row.account,
@@ -89,7 +97,7 @@ fn json<'a>(tree: &'a Tree, row: &'a AssociationInfo, verdict: Option<Verdict>) 
         level: standing.level.filter(|level| level.is_finite()),
         factor: standing.factor,
         pending: pending(&row.load),
-        fair_share: verdict,
+        fair_share: explanation,
     }
 }
 

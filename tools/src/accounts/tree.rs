@@ -263,7 +263,7 @@ pub fn pending(load: &LoadInfo) -> u64 {
 
 #[cfg(test)]
 mod tests {
-    use banyan_sched::Rivalry;
+    use banyan_sched::DecidingLevel;
 
     use super::*;
 
@@ -279,7 +279,7 @@ mod tests {
             row
         });
         let tree = Tree::new(rows.chain([AssociationInfo::default()]).collect());
-        let Rivalry { own, rival } = tree.rivalry(AssociationId(member)).unwrap();
+        let DecidingLevel { own, rival } = tree.deciding_level(AssociationId(member)).unwrap();
         rival.map(|rival| [own.id.0, rival.id.0])
     }
 

@@ -15,7 +15,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::{JobName, files, list, steps};
-use crate::accounts::Verdict;
+use crate::accounts::ShareExplanation;
 use crate::console;
 use crate::failure::{Failure, Outcome};
 use crate::instances::Instances;
@@ -47,7 +47,7 @@ pub struct TimeleftArgs {
 struct ShownJob {
     #[serde(flatten)]
     job: DetailJson,
-    fair_share: Option<Verdict>,
+    fair_share: Option<ShareExplanation>,
 }
 
 /// Runs `banyan show`.
@@ -59,7 +59,7 @@ pub async fn show(instances: &Instances, args: ShowArgs) -> Outcome {
     let mut is_list = args.job.selector().is_none();
     let enclosing = files::enclosing_identity(instances, &args.job.instance).await;
     let mut add = |mut job: JobDetail| -> Outcome {
-        let fair_share = job.rivalry.as_deref().map(Verdict::new);
+        let fair_share = job.deciding_level.as_deref().map(ShareExplanation::new);
         files::expand_file_names(&mut job, enclosing.as_ref());
         count.set(count.get() + 1);
         if args.json {
@@ -194,7 +194,10 @@ fn describe_factors(factors: PriorityFactors) -> String {
 }
 
 /// The rows that describe the job's identity, state, times and size.
-fn status_rows(job: &JobDetail, fair_share: Option<Verdict>) -> Vec<(&'static str, Option<Cell>)> {
+fn status_rows(
+    job: &JobDetail,
+    fair_share: Option<ShareExplanation>,
+) -> Vec<(&'static str, Option<Cell>)> {
     let info = &job.info;
     let time = |time: Option<_>| time.map(console::local_time_seconds).map(Cell::new);
     let duration = |duration: Option<_>| duration.map(units::format_duration).map(Cell::new);
@@ -249,7 +252,7 @@ fn option_row(option: &JobOption, job: &Job) -> Option<(&'static str, Option<Cel
     Some((title, Some(Cell::new(text))))
 }
 
-fn print(job: &JobDetail, fair_share: Option<Verdict>) -> Outcome {
+fn print(job: &JobDetail, fair_share: Option<ShareExplanation>) -> Outcome {
     let (spec, process) = (&job.spec, &job.spec.process);
     let command: Vec<_> = process.command.iter().map(quote).collect();
     // The agent leaves out the command of another user's job.

@@ -102,7 +102,7 @@ impl JobTable {
                 size: plan.size,
                 nodes: Vec::new(),
             };
-            table.recount();
+            table.recount(stamp.uptime);
             table.allocation_for(stamp, rules, id, plan.update_id, proposal)
         };
         let mut ids = plan.jobs.clone().map(JobId);

@@ -146,6 +146,20 @@ fn running_minutes_come_free_as_time_passes() {
 }
 
 #[test]
+fn a_job_past_its_time_limit_makes_no_room_for_others() {
+    for limit in ["group_running_cpu_minutes=100", "group_cpu_minutes=150"] {
+        let mut cluster = lab(&[4], limit);
+        let overdue = cluster.submit(timed(1, 10));
+        assert_eq!(cluster.pass(), [overdue]);
+        cluster.wait(minutes(40));
+        let jobs = [(); 2].map(|()| cluster.submit(timed(1, 60)));
+        assert_eq!(cluster.pass(), [jobs[0]], "{limit}");
+        let remaining = cluster.association("lab", None).load.remaining;
+        assert_eq!(remaining[ResourceKind::Cpus], 3600.0);
+    }
+}
+
+#[test]
 fn a_table_that_is_read_back_has_the_same_loads_and_order() {
     let mut cluster = lab(&[2], "user_nodes=1 group_cpu_minutes=1000");
     let jobs = [1, 1, 1, 2].map(|uid| cluster.submit_as(uid, timed(1, 60)));

@@ -123,15 +123,17 @@ impl AccountingChecker {
                 0.0
             }
             Limit(_, Measure::Time(kind)) => {
-                let seconds =
-                    |other: &ActiveJob| other.kept_seconds().unwrap_or(other.seconds_run(now));
+                let seconds = |other: &ActiveJob| {
+                    (other.seconds_run(now)).max(other.kept_seconds().unwrap_or(0.0))
+                };
                 let kept = jobs.map(|other| other.rate(kind) * seconds(other));
                 self.charged(&applied.group)[kind] + kept.sum::<f64>()
             }
             Limit(_, Measure::RunningTime(_)) if job.time_limit.is_none() => f64::INFINITY,
             Limit(_, Measure::RunningTime(kind)) => jobs
                 .filter_map(|other| {
-                    Some(other.rate(kind) * (other.kept_seconds()? - other.seconds_run(now)))
+                    let left = other.kept_seconds()? - other.seconds_run(now);
+                    Some(other.rate(kind) * left.max(0.0))
                 })
                 .sum(),
         };

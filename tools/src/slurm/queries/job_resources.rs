@@ -50,13 +50,24 @@ impl Job {
                 self.extras.held.map_or(0, |held| held.memory_mib)
             }
         };
-        Tres {
+        self.billed(Tres {
             cpus,
             memory_mib,
             nodes,
-            billing: cpus,
+            billing: 0,
             gpus,
-        }
+        })
+    }
+
+    /// Sets the billing, which counts whole cores.
+    fn billed(&self, tres: Tres) -> Tres {
+        let cores = tres.cpus.div_ceil(self.cpus_in(1).max(1));
+        let in_cores = Tres {
+            cpus: cores,
+            ..tres
+        };
+        let billing = in_cores.billed(&self.extras.billing_weights).billing;
+        Tres { billing, ..tres }
     }
 
     /// What the job was given, if it has started.
@@ -64,12 +75,14 @@ impl Job {
         self.info.start_time?;
         Some(self.extras.held.map_or_else(
             || self.requested(),
-            |held| Tres {
-                cpus: self.cpus_in(held.cores),
-                memory_mib: held.memory_mib,
-                nodes: self.info.nodes.into(),
-                billing: self.cpus_in(held.cores),
-                gpus: held.gpus,
+            |held| {
+                self.billed(Tres {
+                    cpus: self.cpus_in(held.cores),
+                    memory_mib: held.memory_mib,
+                    nodes: self.info.nodes.into(),
+                    billing: 0,
+                    gpus: held.gpus,
+                })
             },
         ))
     }

@@ -254,6 +254,7 @@ fn earlier_attempt(job: &Job, position: usize, record: &AttemptRecord) -> (Job, 
         memory_mib: record.memory,
     };
     extras.held = (held.cores > 0).then_some(held);
+    extras.billing_weights = *record.billing_weights.clone().unwrap_or_default();
     extras.earlier_attempts.truncate(position);
     let requeued = extras
         .earlier_attempts

@@ -9,7 +9,7 @@ use crate::{AssociationId, Measure, ResourceKind};
 
 /// The two siblings whose order puts some waiting jobs above a member's.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Rivalry {
+pub struct DecidingLevel {
     /// The member, or the account above it that ranks below `rival`.
     pub own: AssociationInfo,
     /// `None` if nobody with waiting jobs ranks above the member.
@@ -36,7 +36,7 @@ pub trait ShareTree {
     /// The highest association on the member's path that ranks below a sibling with waiting jobs, and the best
     /// such sibling. As in the ranking, the children of accounts of equal level count as siblings. `None` if
     /// there is no such member.
-    fn rivalry(&self, member: AssociationId) -> Option<Rivalry> {
+    fn deciding_level(&self, member: AssociationId) -> Option<DecidingLevel> {
         let mut path = Vec::from_iter(std::iter::successors(Some(member), |&id| {
             self.parent_of(id)
         }));
@@ -51,14 +51,15 @@ pub trait ShareTree {
             if let Some(&(rival, _)) = rivals.min_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)))
             {
                 let (own, rival) = (self.info(own)?, self.info(rival));
-                return Some(Rivalry { own, rival });
+                return Some(DecidingLevel { own, rival });
             }
             let tied = siblings
                 .into_iter()
                 .filter(|&(_, level)| level == own_level);
             parents = tied.map(|(id, _)| id).collect();
         }
-        self.info(member).map(|own| Rivalry { own, rival: None })
+        self.info(member)
+            .map(|own| DecidingLevel { own, rival: None })
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use banyan_sched::{AssociationInfo, Rivalry};
+use banyan_sched::{AssociationInfo, DecidingLevel};
 use serde::Serialize;
 
 use super::tree::{describe, user_of};
@@ -11,7 +11,7 @@ use super::tree::{describe, user_of};
 ///
 /// Scripts rely on the keys of its JSON: none may be renamed or removed.
 #[derive(Serialize)]
-pub struct Verdict {
+pub struct ShareExplanation {
     /// The member, or the account above it, that ranks below `rival`.
     own: Option<Standing>,
     rival: Option<Standing>,
@@ -39,9 +39,9 @@ impl Standing {
     }
 }
 
-impl Verdict {
-    /// Words `rivalry`.
-    pub fn new(Rivalry { own, rival }: &Rivalry) -> Self {
+impl ShareExplanation {
+    /// Words `deciding_level`.
+    pub fn new(DecidingLevel { own, rival }: &DecidingLevel) -> Self {
         let Some(rival) = rival else {
             return Self {
                 own: None,
@@ -66,7 +66,7 @@ impl Verdict {
     }
 }
 
-impl fmt::Display for Verdict {
+impl fmt::Display for ShareExplanation {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.reason)
     }
