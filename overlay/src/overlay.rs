@@ -185,9 +185,9 @@ impl<D: WireMessage> Overlay<D> {
         self.tree()?.parent()
     }
 
-    /// This node's latest change of parent, unless an earlier call has returned it.
-    pub fn take_reparent(&mut self) -> Option<Reparent> {
-        self.admitted.as_mut()?.tree.take_reparent()
+    /// This node's latest change of parent, while the leader may not have heard of it.
+    pub fn recent_reparent(&self, now: Instant) -> Option<Reparent> {
+        self.tree()?.recent_reparent(now)
     }
 
     /// The fanout from which this node computes its ideal parent.

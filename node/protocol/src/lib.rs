@@ -255,7 +255,7 @@ pub enum ToLeader {
     /// The sender's health report.
     #[serde(rename = "Vitals")]
     Health(Box<HealthReport>),
-    /// The sender has changed its parent in the tree.
+    /// The sender has changed its parent in the tree. It may say so several times.
     Moved(Reparent),
     /// The answer to [`ToAgent::Diagnose`].
     #[serde(rename = "Examined")]

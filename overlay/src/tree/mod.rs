@@ -84,6 +84,10 @@ pub struct Edge {
     pub contact: Contact,
 }
 
+/// How long a change of parent is reported on each new path. The new parent's own path may be dead already, and it
+/// takes the parent a few ticks to notice. A new leader cannot know a repeated report, so the time is short.
+const REPORT_REPARENT_FOR: Duration = Duration::from_secs(10);
+
 /// A node's change of parent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Reparent {
@@ -129,7 +133,8 @@ pub struct Tree {
     search: Option<ParentSearch>,
     /// The current or most recent parent. It becomes the `from` of the next [`Reparent`].
     last_parent: Option<NodeId>,
-    unreported_reparent: Option<Reparent>,
+    /// The latest change of parent, and when it happened.
+    last_reparent: Option<(Reparent, Instant)>,
     /// How long the parent may take to answer. It grows when the parent answers late, and shrinks each tick.
     parent_timeout: Duration,
     timeout_margin: Duration,
@@ -156,7 +161,7 @@ impl Tree {
             role: TreeRole::Orphan,
             search: Some(ParentSearch::new(now, SearchReason::Newcomer)),
             last_parent: None,
-            unreported_reparent: None,
+            last_reparent: None,
             parent_timeout: parent::MIN_PARENT_TIMEOUT,
             timeout_margin: Duration::ZERO,
             children: BTreeMap::new(),
@@ -224,8 +229,9 @@ impl Tree {
         &self.subtree
     }
 
-    pub fn take_reparent(&mut self) -> Option<Reparent> {
-        self.unreported_reparent.take()
+    pub fn recent_reparent(&self, now: Instant) -> Option<Reparent> {
+        let (reparent, time) = self.last_reparent?;
+        (now < time + REPORT_REPARENT_FOR).then_some(reparent)
     }
 
     pub fn fanout(&self) -> u32 {
@@ -255,7 +261,7 @@ impl Tree {
 
     pub fn become_root(&mut self, leader: LeaderHint) {
         self.leave_parent();
-        (self.last_parent, self.unreported_reparent) = (None, None);
+        (self.last_parent, self.last_reparent) = (None, None);
         let id = self.rng.u64(..);
         self.role = TreeRole::Root(RootPath { id, leader });
     }

@@ -144,11 +144,8 @@ impl Tree {
         if let Some(from) = self.last_parent.replace(node)
             && from != node
         {
-            self.unreported_reparent = Some(Reparent {
-                from,
-                to: node,
-                reason,
-            });
+            let to = node;
+            self.last_reparent = Some((Reparent { from, to, reason }, now));
         }
         if request.leaf {
             self.drop_children(|_| true);

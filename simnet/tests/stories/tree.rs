@@ -1,7 +1,10 @@
 //! Losing nodes of the tree.
 
-use banyan_api::message::Request;
-use banyan_simnet::{Config, KvsOp, Sim, SimResult, millis, node_name, secs};
+use std::time::Duration;
+
+use banyan_api::message::{Await, Request, Response};
+use banyan_api::operations::ClusterEventInfo;
+use banyan_simnet::{Config, KvsOp, Node, Sim, SimResult, millis, node_name, secs};
 
 use crate::{deepest_branch, workers};
 
@@ -39,6 +42,48 @@ fn an_orphan_outlives_its_new_parent() -> SimResult {
         })?;
     }
     sim.audit()
+}
+
+/// An orphan may attach to a sibling that has yet to notice the loss, and then its first report goes nowhere.
+#[test]
+fn a_change_of_parent_is_recorded_once_though_the_new_path_fails() -> SimResult {
+    let mut sim = Sim::booted(16, 4)?;
+    let &[orphan, parent, ..] = &deepest_branch(&sim)[..] else {
+        panic!("the tree is flat");
+    };
+    let is_sibling = |&node: &Node| sim.parent(node) == Some(parent) && node != orphan;
+    let sibling = sim.running_nodes().find(is_sibling).unwrap();
+    let boot = read_events(&mut sim, 0)?.last().unwrap().cursor;
+    let others = Vec::from_iter(sim.all_nodes().filter(|&node| node != sibling));
+    sim.cut(&[orphan], &others);
+    // In steps shorter than the network's latency, so that the report has not been sent yet.
+    let deadline = sim.now() + secs(30);
+    while sim.parent(orphan) != Some(sibling) {
+        assert!(sim.now() < deadline, "its sibling does not adopt it");
+        sim.run_for(Duration::from_micros(20))?;
+    }
+    sim.crash(parent);
+    sim.heal();
+    // Each new path of the sibling makes the orphan repeat itself.
+    for _ in 0..3 {
+        sim.run_for(secs(3))?;
+        sim.break_connections(sibling);
+    }
+    sim.run_for(secs(5))?;
+
+    let mut events = read_events(&mut sim, boot)?;
+    let cause = format!("now under {},", node_name(sibling));
+    events.retain(|event| event.nodes == node_name(orphan) && event.cause.starts_with(&cause));
+    assert_eq!(events.len(), 1, "{events:?}");
+    Ok(())
+}
+
+fn read_events(sim: &mut Sim, after: u64) -> SimResult<Vec<ClusterEventInfo>> {
+    let follow = false;
+    match sim.call(Request::Await(Await::EventLog { after, follow }))? {
+        Response::EventLog(events) => Ok(events),
+        other => panic!("{other:?}"),
+    }
 }
 
 #[test]

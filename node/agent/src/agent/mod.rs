@@ -335,7 +335,7 @@ impl Agent {
                 Event::Packet(from, payload) => self.handle_packet(now, &from, &payload),
                 Event::Rerouted => {
                     self.attach_keeper();
-                    if let Some(moved) = self.overlay.take_reparent() {
+                    if let Some(moved) = self.overlay.recent_reparent(now.instant) {
                         self.overlay.send_to_leader(ToLeader::Moved(moved));
                     }
                     self.relay_join_requests();

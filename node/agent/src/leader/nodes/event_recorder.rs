@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use banyan_base::NodeSet;
+use banyan_base::{NodeId, NodeSet};
 use banyan_overlay::{Reparent, ReparentReason};
 use banyan_state::{ClusterEvent, Command, Service};
 
@@ -19,6 +19,8 @@ pub struct EventRecorder {
     unrecorded_election: Option<bool>,
     suspects: NodeSet,
     reparents: BTreeMap<Reparent, NodeSet>,
+    /// What each node has reported last, so that a repeated report makes no second event.
+    last_reparents: BTreeMap<NodeId, Reparent>,
     events: Vec<ClusterEvent>,
     in_flight: InFlight,
 }
@@ -47,7 +49,11 @@ impl EventRecorder {
     }
 
     pub fn handle_reparented(&mut self, nodes: &NodeSet, moved: Reparent) {
-        *self.reparents.entry(moved).or_default() |= nodes;
+        for node in nodes.iter() {
+            if self.last_reparents.insert(node, moved) != Some(moved) {
+                self.reparents.entry(moved).or_default().insert(node);
+            }
+        }
     }
 
     pub fn handle_tick(&mut self, cx: &Context) {
