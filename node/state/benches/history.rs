@@ -12,6 +12,7 @@
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../src/history/tests/instance.rs"]
 mod instance;
+mod memory;
 
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -115,29 +116,6 @@ fn time_day(instance: &mut Instance, who: &str, ended: &Ended) -> Duration {
     jobs_took.max(sacct_took)
 }
 
-fn resident_bytes() -> u64 {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let line = status
-        .lines()
-        .find_map(|line| line.strip_prefix("RssAnon:"));
-    let kib = line.and_then(|line| line.split_whitespace().next());
-    kib.unwrap().parse::<u64>().unwrap() << 10
-}
-
-/// The memory of a copy of the history. Copies are made until they have used up all that the allocator
-/// holds free, and the next is measured.
-fn history_memory(instance: &Instance) -> u64 {
-    let (encoded, before) = (cbor::encode(instance.state.history()), resident_bytes());
-    let mut copies = Vec::<banyan_state::History>::new();
-    loop {
-        let start = resident_bytes();
-        copies.push(cbor::decode(&encoded).unwrap());
-        if start > before {
-            return resident_bytes() - start;
-        }
-    }
-}
-
 fn main() -> ExitCode {
     let jobs = std::env::args().find_map(|word| word.parse().ok());
     let jobs = jobs.unwrap_or(JOBS);
@@ -157,9 +135,9 @@ fn main() -> ExitCode {
     println!(
         "{jobs} jobs of {USERS} users have ended, in {:.1?}; the whole process takes {:.1} MiB",
         began.elapsed(),
-        mebibytes(resident_bytes())
+        mebibytes(memory::resident_bytes())
     );
-    let memory = history_memory(&instance);
+    let memory = memory::bytes_of_a_copy(instance.state.history());
     println!("the history takes {:.1} MiB of memory", mebibytes(memory));
     let slowest = time_day(&mut instance, "a usual user", &usual).max(time_day(
         &mut instance,

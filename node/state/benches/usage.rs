@@ -10,6 +10,8 @@
 //!
 //! The exit status is 1 if a report exceeds `REPORT_TARGET`, or the memory of ten years exceeds `MEMORY_TARGET`.
 
+mod memory;
+
 use std::collections::BTreeMap;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -122,28 +124,6 @@ impl Instance {
     }
 }
 
-fn resident_bytes() -> u64 {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let mut values = status
-        .lines()
-        .filter_map(|line| line.strip_prefix("RssAnon:"));
-    let kib = values.next().unwrap().trim().trim_end_matches(" kB");
-    kib.parse::<u64>().unwrap() << 10
-}
-
-/// The memory of a copy of the archive. The first copies use up what the allocator holds free.
-fn archive_memory(archive: &UsageArchive) -> u64 {
-    const MEASURED_COPIES: u64 = 4;
-    let (encoded, before) = (cbor::encode(archive), resident_bytes());
-    let mut copies = Vec::<UsageArchive>::new();
-    while resident_bytes() <= before {
-        copies.push(cbor::decode(&encoded).unwrap());
-    }
-    let start = resident_bytes();
-    copies.extend((0..MEASURED_COPIES).map(|_| cbor::decode::<UsageArchive>(&encoded).unwrap()));
-    (resident_bytes() - start) / MEASURED_COPIES
-}
-
 fn main() -> ExitCode {
     let mut numbers = std::env::args().filter_map(|word| word.parse().ok());
     let jobs = numbers.next().unwrap_or(JOBS);
@@ -178,7 +158,7 @@ fn meets_targets(instance: &mut Instance, jobs: u32, days: u32) -> bool {
     );
 
     // Only the list of blobs grows with time. Its entries count twice, for the list's own overhead.
-    let memory = archive_memory(&instance.archive);
+    let memory = memory::bytes_of_a_copy(&instance.archive);
     let later_blobs = blob_count * 3650_u64.saturating_sub(days.into()) / u64::from(days);
     let ten_years = memory + later_blobs * 2 * size_of::<(Hash, Hours)>() as u64;
     println!(
