@@ -5,6 +5,7 @@ use std::io::{Read, Write};
 use std::process::Stdio;
 
 use banyan_tests::{Cluster, RunCaptured, Terminal, wait_until};
+use nix::sys::signal::Signal;
 
 /// Writes half a line, and the rest only once the file `go` exists.
 const PRINT_HALF_LINE: &str = "printf half; until [ -e go ]; do sleep 0.02; done; echo ' and half'";
@@ -198,6 +199,31 @@ fn a_reader_that_stalls_holds_up_its_job_and_nothing_else() {
         100_000_000 - 1
     );
     assert!(run.wait().unwrap().success());
+}
+
+#[test]
+#[ignore = "long"]
+fn a_stopped_client_holds_its_cores_only_until_the_time_limit_and_pays_for_them() {
+    let plan = Cluster::plan(1).fresh();
+    let cluster = plan.config("[sched]\nkill_grace = '1s'").start();
+    let task = "echo ready; until [ -e go ]; do sleep 0.02; done; seq 50000";
+    let run = cluster.spawn(&format!("run -t 20s sh -c '{task}'"));
+    run.await_stdout("ready", 1);
+    run.signal(Signal::SIGSTOP);
+    cluster.write("go", "");
+    let job = cluster.await_job_state(1, "timeout");
+    assert!(
+        job["reason"].as_str().unwrap().contains("still unread"),
+        "{job}"
+    );
+    assert!(
+        cluster.list("usage --since now-1h")[0]["job_seconds"]
+            .as_f64()
+            .unwrap()
+            > 60.0
+    );
+    run.signal(Signal::SIGCONT);
+    run.finish().fails(124, &["the rest is lost"]);
 }
 
 #[test]

@@ -224,7 +224,12 @@ fn a_slow_reader_holds_the_node_only_until_the_time_limit() {
     assert_eq!(harness.reported_end(), None);
     harness.run_until(133);
     let end = harness.reported_end().unwrap();
-    assert!(matches!(end.end_cause, Some((EndCause::Timeout, _))));
+    let reason =
+        "it reached its time limit of 1m40s, with its tasks ended and their output still unread";
+    assert_eq!(
+        end.end_cause,
+        Some((EndCause::Timeout, reason.to_owned().into()))
+    );
     assert_eq!(end.held_for, Some(Duration::from_secs(133)));
 }
 

@@ -220,7 +220,12 @@ impl Foreground {
                 self.call = self.client.begin(Request::Await(attach))?;
                 Ok(Some(ForegroundEvent::Submitted { id, nodes, skipped }))
             }
-            (Some(_), Response::Ended(ended)) => {
+            (Some(_), Response::Ended(mut ended)) => {
+                if self.collector.missing_bytes() > 0 {
+                    let notice =
+                        "the job ended before all of its output was read, and the rest is lost";
+                    ended.notices.push(notice.into());
+                }
                 self.ended = Some(ended);
                 Ok(None)
             }

@@ -118,6 +118,15 @@ impl OutputCollector {
         self.grant_credit(now);
     }
 
+    /// How many bytes the nodes have announced that have not arrived.
+    pub fn missing_bytes(&self) -> u64 {
+        let missing = |source: &Source| source.wanted.saturating_sub(source.receipt.received);
+        self.sources
+            .values()
+            .map(missing)
+            .fold(0, u64::saturating_add)
+    }
+
     /// The next receipt to send. Call it after every other method until it gives `None`.
     pub fn poll_receipt(&mut self) -> Option<(NodeId, Receipt)> {
         let node = self.owed_receipts.pop_first()?;
@@ -209,6 +218,16 @@ mod tests {
         );
         collector.written(now, A, delivery.end);
         assert_eq!(receipts(&mut collector)[&A].written, 3);
+    }
+
+    #[test]
+    fn announced_output_is_missing_until_it_arrives() {
+        let (mut collector, now) = (OutputCollector::default(), Instant::now());
+        collector.receive(now, A, request(5));
+        collector.receive(now, A, segment(0..3));
+        assert_eq!(collector.missing_bytes(), 2);
+        collector.receive(now, A, segment(3..5));
+        assert_eq!(collector.missing_bytes(), 0);
     }
 
     #[test]

@@ -447,7 +447,10 @@ impl Run {
             self.forward_signal(now, signal, out);
         }
         if let Some(limit) = self.time_limit.poll_end(now, self.active_time_limit()) {
-            let message = format!("it reached its time limit of {}", format_duration(limit));
+            let mut message = format!("it reached its time limit of {}", format_duration(limit));
+            if self.reader_wait == ReaderWait::Slow {
+                message += ", with its tasks ended and their output still unread";
+            }
             self.announce_stop(EndCause::Timeout, &message, out);
             self.record_end_cause(EndCause::Timeout, message);
             self.stop(now, out);
