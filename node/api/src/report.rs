@@ -56,7 +56,7 @@ pub struct JobExtras {
     pub role: Role,
     /// What the job waits for, until its nodes prepare or its tasks start.
     pub wait: Option<WaitReason>,
-    /// Whether the job's tasks have been told to stop, and some have not ended yet.
+    /// Whether the job's tasks have been told to stop or are out of time, and some have not ended yet.
     pub is_stopping: bool,
     /// When the job became free to start, or will. `None` while it is held or has a dependency.
     pub eligible_time: Option<Timestamp>,

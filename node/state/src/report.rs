@@ -1,6 +1,7 @@
 //! Builds the [`JobReport`]s of a long listing.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use banyan_api::report::{
     Amounts, JobExtras, JobPaths, JobReport, MAX_CONDITIONS, MAX_SHARE_RUNS, MAX_TEXT_BYTES, Parts,
@@ -84,7 +85,9 @@ impl<'a> JobReporter<'a> {
             kind: spec.kind,
             role: spec.process.role,
             wait,
-            is_stopping: (job.attempt()).is_some_and(|attempt| attempt.desired_state.stop),
+            is_stopping: (job.attempt()).is_some_and(|attempt| {
+                attempt.desired_state.stop || info.time_left == Some(Duration::ZERO)
+            }),
             eligible_time: eligible_time(job).filter(|_| !is_blocked),
             nice: spec.nice,
             deadline: spec.start_limits.deadline,

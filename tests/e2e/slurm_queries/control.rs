@@ -342,6 +342,19 @@ fn a_limit_a_deadline_and_a_lost_node_have_their_own_states() {
 }
 
 #[test]
+fn a_job_that_outlives_its_time_limit_is_completing() {
+    let cluster = start(Cluster::plan(1).config("[sched]\nkill_grace = '10m'"));
+    output(
+        &cluster,
+        "sbatch --wrap 'trap \"\" TERM; touch ready; sleep 600'",
+    );
+    wait_until("the trap", || cluster.path("ready").exists());
+    output(&cluster, "banyan update 1 -t 1s");
+    await_output(&cluster, "squeue -ho %T", "COMPLETING\n");
+    output(&cluster, "banyan signal KILL 1");
+}
+
+#[test]
 fn a_job_whose_file_cannot_be_opened_has_no_exit_code_of_success() {
     let cluster = start(Cluster::plan(1));
     output(&cluster, "sbatch -o missing/out --wrap true");
