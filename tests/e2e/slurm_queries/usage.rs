@@ -86,6 +86,8 @@ fn reports_agree_with_each_other_and_follow_the_tree() {
     let table = cluster.run("usage --until 2020-02-01 --machine").ok();
     assert!(table.starts_with("From 2020-01-01T00:00:00 until 2020-02-01T00:00:00\nSTATE"));
     (cluster.run("usage --since now --until now-1h")).fails(2, &["--until is earlier"]);
+    (cluster.run("usage --since 2999-01-01")).fails(2, &["--since is in the future"]);
+    (cluster.run("usage --by user,size,user")).fails(2, &["names a field twice"]);
     (cluster.run("usage --machine -A art")).fails(2, &["cannot be used with"]);
 
     let sreport = |words: &str| output(&cluster, &format!("sreport {words} {PERIOD}"));

@@ -97,6 +97,8 @@ pub async fn usage(mut client: Client, mut args: UsageArgs) -> Outcome {
         return fail_if_lost(report.lost);
     } else if args.cumulative && !args.by.contains(&Field::Account) {
         return Err(Failure::usage("--cumulative needs --by account"));
+    } else if (1..args.by.len()).any(|index| args.by[..index].contains(&args.by[index])) {
+        return Err(Failure::usage("--by names a field twice"));
     }
     let me = nix::unistd::geteuid().to_string();
     args.filter.users.extend(args.me.then(|| me.clone()));
@@ -178,6 +180,9 @@ impl UsageArgs {
                 return Err(Failure::usage("--until is earlier than --since"));
             }
             Some(until) => Hours::containing(until) + u32::from(past_local_hour(until) > 0),
+            None if since > time_spec::now() => {
+                return Err(Failure::usage("--since is in the future"));
+            }
             None => Hours::ALL.end,
         };
         let first = Hours::containing(since);
