@@ -90,7 +90,7 @@ impl Accounts {
         let detail = match measure {
             _ if !scope.is_shared() || breach.used.is_none() => needs,
             Measure::Submitted => format!("{used} submitted, and {needs}"),
-            Measure::Time(_) => format!("{used} spent or kept for running jobs, and {needs}"),
+            Measure::Time(_) => format!("{used} spent by or kept for other jobs, and {needs}"),
             _ => format!("{used} in use, and {needs}"),
         };
         let restriction = match breach.applied.owner {

@@ -75,7 +75,7 @@ fn a_job_starts_only_if_its_whole_time_fits_in_the_budget() {
     assert_eq!(cluster.pass(), [jobs[0]]);
     cluster.wait(minutes(30));
     assert!(cluster.restriction(jobs[1]).ends_with(
-        "60 spent or kept for running jobs, and the job needs 60 for its time limit of 1h"
+        "60 spent by or kept for other jobs, and the job needs 60 for its time limit of 1h"
     ));
     cluster.finish(jobs[0], 0);
     assert_eq!(cluster.pass(), [jobs[1]]);
