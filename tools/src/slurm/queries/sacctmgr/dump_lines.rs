@@ -23,7 +23,10 @@ pub fn parse(text: &str) -> impl Iterator<Item = (usize, Result<Line, String>)> 
         loop {
             let (number, first) = lines.next()?;
             let (mut line, mut last) = (Cow::Borrowed(first), first);
-            if first.trim_start().starts_with('#') || first.trim().is_empty() {
+            // After a carriage return, a comment could hide what was meant as further lines.
+            let is_comment =
+                first.trim_start().starts_with('#') && !first.trim_end().contains('\r');
+            if is_comment || first.trim().is_empty() {
                 continue;
             }
             while (last.len() - last.trim_end_matches('\\').len()) % 2 == 1 {
@@ -143,6 +146,12 @@ mod tests {
         let text = "\u{feff}# a \\\r\n\r\nuser - a:\\\r\n QOS=b\r\nUser - 'b\nUsers - c\nUser - ''";
         let lines = Vec::from_iter(parse(text).map(|(number, line)| (number, line.is_ok())));
         assert_eq!(lines, [(3, true), (5, false), (6, false), (7, false)]);
+    }
+
+    #[test]
+    fn a_comment_hides_no_lines_that_end_in_a_carriage_return() {
+        let (number, line) = parse("# a dump\rCluster - tux\r").next().unwrap();
+        assert!(number == 1 && line.unwrap_err().contains("carriage return"));
     }
 
     proptest! {
