@@ -216,14 +216,14 @@ fn a_stopped_client_holds_its_cores_only_until_the_time_limit_and_pays_for_them(
         job["reason"].as_str().unwrap().contains("still unread"),
         "{job}"
     );
-    assert!(
-        cluster.list("usage --since now-1h")[0]["job_seconds"]
-            .as_f64()
-            .unwrap()
-            > 60.0
-    );
+    let usage = cluster.list("usage --since now-1h");
+    assert!(usage[0]["job_seconds"].as_f64().unwrap() > 60.0);
     run.signal(Signal::SIGCONT);
-    run.finish().fails(124, &["the rest is lost"]);
+    assert_eq!(
+        run.finish().exits(124).stderr,
+        "banyan: the job ended before all of its output was read, and the rest is lost\n\
+         banyan: job 1 reached its time limit\n"
+    );
 }
 
 #[test]
