@@ -68,7 +68,10 @@ impl Capture {
         let sink = bytes.clone();
         let reader = thread::spawn(move || {
             let mut buffer = vec![0; 64 << 10];
-            while let Ok(count @ 1..) = source.read(&mut buffer) {
+            // A closed terminal can fail one read while its last bytes are still on their way.
+            while let Ok(count @ 1..) =
+                (source.read(&mut buffer)).or_else(|_| source.read(&mut buffer))
+            {
                 sink.lock().unwrap().extend_from_slice(&buffer[..count]);
             }
         });

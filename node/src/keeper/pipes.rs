@@ -28,6 +28,22 @@ pub struct ReadMode {
     pub ends_when_empty: bool,
 }
 
+impl ReadMode {
+    fn is_end(self, error: &io::Error) -> bool {
+        self.ends_when_empty || error.kind() != ErrorKind::WouldBlock
+    }
+
+    /// Reads, and reads again if the stream seems to have ended. Linux moves a terminal's output to its reader
+    /// in the background. A read can miss the last part, and find the terminal empty or closed. The next read
+    /// waits for that part.
+    fn confirm_end(self, mut read: impl FnMut() -> io::Result<Bytes>) -> io::Result<Bytes> {
+        match read() {
+            Err(error) if self.is_end(&error) => read(),
+            outcome => outcome,
+        }
+    }
+}
+
 /// One output stream of one task.
 pub struct PipeReader {
     pub attempt: AttemptId,
@@ -89,10 +105,11 @@ impl PipeReader {
             if self.read_mode.borrow().paused {
                 continue;
             }
+            let read_more = || read_mode.confirm_end(|| read(&pipe));
             let outcome = match read_mode.ends_when_empty {
                 // The runtime may not yet have noticed the last bytes.
-                true => read(&pipe),
-                false => pipe.try_io(|| read(&pipe)),
+                true => read_more(),
+                false => pipe.try_io(read_more),
             };
             match outcome {
                 Ok(bytes) if bytes.is_empty() => break,
@@ -103,9 +120,8 @@ impl PipeReader {
                     let read = Input::TaskOutput(self.attempt, self.rank, self.channel, bytes);
                     permit.send(IoEvent::Input(self.attempt, read));
                 }
-                Err(error)
-                    if error.kind() == ErrorKind::WouldBlock && !read_mode.ends_when_empty => {}
-                Err(_) => break,
+                Err(error) if read_mode.is_end(&error) => break,
+                Err(_) => {}
             }
         }
     }
@@ -124,4 +140,27 @@ pub fn read(pipe: &pipe::Receiver) -> io::Result<Bytes> {
     let mut buffer = [0; MAX_READ_BYTES];
     let length = nix::unistd::read(pipe, &mut buffer)?;
     Ok(Bytes::copy_from_slice(&buffer[..length]))
+}
+
+#[cfg(test)]
+mod tests {
+    use nix::errno::Errno;
+
+    use super::*;
+
+    /// A real terminal does this about once in 5,000 runs, and only on a busy machine.
+    #[test]
+    fn bytes_that_follow_the_seeming_end_of_a_terminal_are_read() {
+        let after = |error: Errno, ends_when_empty| {
+            let mut reads = [Err(error.into()), Ok(Bytes::from("last"))].into_iter();
+            let mode = ReadMode {
+                ends_when_empty,
+                ..ReadMode::default()
+            };
+            mode.confirm_end(|| reads.next().unwrap()).ok()
+        };
+        assert_eq!(after(Errno::EIO, false).unwrap(), "last");
+        assert_eq!(after(Errno::EAGAIN, true).unwrap(), "last");
+        assert_eq!(after(Errno::EAGAIN, false), None);
+    }
 }
