@@ -2,7 +2,7 @@
 
 use banyan_tests::{Cluster, Program, RunCaptured};
 
-use super::{await_output, batch, ended, output, sorted};
+use super::{await_output, batch, ended, output, sorted, without_setpgid_warning};
 
 #[test]
 fn a_bare_run_has_the_size_of_the_allocation() {
@@ -210,7 +210,8 @@ fn check_mpirun(program: Program, mpirun: &str) {
         program,
         "alloc -N 2 --ntasks-per-node 2 sh -e job.sh PROGRAM",
     );
-    for output in [ended(&cluster, 1, 0), alloc.run().ok()] {
+    let batch_output = without_setpgid_warning(&ended(&cluster, 1, 0));
+    for output in [batch_output, alloc.run().ok()] {
         assert!(
             sorted(&output).starts_with("n0,n0,n1,n1,size=4 sum=6 "),
             "{output}"
