@@ -25,7 +25,7 @@ pub fn parse(text: &str) -> impl Iterator<Item = (usize, Result<Line, String>)> 
             let (mut line, mut last) = (Cow::Borrowed(first), first);
             // After a carriage return, a comment could hide what was meant as further lines.
             let is_comment =
-                first.trim_start().starts_with('#') && !first.trim_end().contains('\r');
+                first.trim_start().starts_with('#') && !has_inner_carriage_return(first);
             if is_comment || first.trim().is_empty() {
                 continue;
             }
@@ -39,6 +39,10 @@ pub fn parse(text: &str) -> impl Iterator<Item = (usize, Result<Line, String>)> 
     })
 }
 
+fn has_inner_carriage_return(line: &str) -> bool {
+    line.trim_end().contains('\r')
+}
+
 fn parse_line(line: &str) -> Result<Line, String> {
     const TITLES: &[(&str, usize)] = &[
         ("QOS", 3),
@@ -49,7 +53,7 @@ fn parse_line(line: &str) -> Result<Line, String> {
     ];
     const FORM: &str =
         "a line must begin with QOS, Cluster, Parent, Account or User, and then \" - \" and a name";
-    if line.trim_end().contains('\r') {
+    if has_inner_carriage_return(line) {
         return Err("the line has a carriage return inside; lines must end in LF or CRLF".into());
     }
     let (title, rest) = line.split_once('-').ok_or(FORM)?;
