@@ -1,5 +1,7 @@
 //! The record of what one attempt held and used, which stays with the job and goes into the history.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{BillingWeights, EndCause, Exit, Timestamp, Usage};
@@ -42,6 +44,12 @@ pub struct AttemptRecord {
     /// attempt was sent to the node.
     #[serde(rename = "b")]
     pub began: Timestamp,
+    /// The reservation in which the attempt runs.
+    #[serde(rename = "r")]
+    pub reservation: Option<Box<str>>,
+    /// For how many seconds the attempt has been suspended, without a suspension that is under way.
+    #[serde(rename = "s")]
+    pub suspended_seconds: u32,
     /// When the attempt ended. Until then, this and the fields below are empty.
     #[serde(rename = "e")]
     pub ended: Option<Timestamp>,
@@ -54,4 +62,11 @@ pub struct AttemptRecord {
     /// What went wrong. `None` if the tasks simply exited.
     #[serde(rename = "w")]
     pub end_cause: Option<EndCause>,
+}
+
+impl AttemptRecord {
+    pub(crate) fn add_suspension(&mut self, time: Duration) {
+        let seconds = time.as_secs_f64().round() as u32;
+        self.suspended_seconds = self.suspended_seconds.saturating_add(seconds);
+    }
 }

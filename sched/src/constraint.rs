@@ -1,12 +1,15 @@
 //! Expressions over the features of nodes, in the syntax of Slurm's `--constraint`.
 //!
 //! `&` or `,` is "and", `|` is "or", and `!` is "not". As in Slurm they bind from left to right, and
-//! parentheses group. In `[a|b]` all nodes of the job have `a`, or all have `b`.
+//! parentheses group. In `[a|b]` all nodes of the job have `a`, or all have `b`. `a*2` asks that at least two
+//! of the job's nodes have `a`, and says nothing of the others.
 
 use std::str::FromStr;
 
 /// The longest constraint. This bounds the parser's recursion depth and the number of alternatives.
 const MAX_BYTES: usize = 1024;
+/// The matcher keeps one bit for each count.
+const MAX_COUNTS: usize = u16::BITS as usize;
 
 /// A parsed `--constraint` expression, which says what features a job's nodes must have.
 ///
@@ -16,6 +19,8 @@ const MAX_BYTES: usize = 1024;
 pub struct Constraint {
     expression: Expression,
     alternatives: usize,
+    /// Each expression that has a count, with the count.
+    counts: Vec<(Expression, u32)>,
 }
 
 #[derive(Clone, Debug)]
@@ -26,6 +31,8 @@ enum Expression {
     Or(Box<[Self; 2]>),
     /// `[a|b]`: all nodes of the job must match the same one of these alternatives.
     OneOf(Vec<Self>),
+    /// Stands for an expression with a count, which no single node has to match.
+    Counted,
 }
 
 /// Whether a feature may have this name.
@@ -48,6 +55,21 @@ impl Constraint {
     pub fn admits(&self, alternative: usize, features: &[String]) -> bool {
         self.expression.matches(alternative, features)
     }
+
+    /// For each count: how many nodes it asks for, and the test of a node's features.
+    pub(crate) fn counts(&self) -> impl Iterator<Item = (usize, impl Fn(&[String]) -> bool)> {
+        let counts = self.counts.iter();
+        counts.map(|(wanted, count)| {
+            (*count as usize, |features: &[String]| {
+                wanted.matches(0, features)
+            })
+        })
+    }
+
+    /// The sum of the counts. The job has at least this many nodes.
+    pub fn counted_nodes(&self) -> u64 {
+        self.counts.iter().map(|&(_, count)| u64::from(count)).sum()
+    }
 }
 
 impl Expression {
@@ -59,6 +81,19 @@ impl Expression {
             Self::And(both) => both.iter().all(is_met),
             Self::Or(either) => either.iter().any(is_met),
             Self::OneOf(alternatives) => alternatives.get(alternative).is_some_and(is_met),
+            Self::Counted => true,
+        }
+    }
+
+    /// How many counts are reached through "and" alone. Under "or" or "not", a count has no meaning.
+    fn required_counts(&self) -> usize {
+        match self {
+            Self::Counted => 1,
+            Self::And(both) => both.iter().map(Self::required_counts).sum(),
+            Self::OneOf(alternatives) if alternatives.len() == 1 => {
+                alternatives[0].required_counts()
+            }
+            Self::Has(_) | Self::Not(_) | Self::Or(_) | Self::OneOf(_) => 0,
         }
     }
 }
@@ -73,14 +108,13 @@ impl FromStr for Constraint {
         let mut parser = Parser {
             rest: text,
             alternatives: None,
+            counts: Vec::new(),
         };
         let expression = parser
             .chain(true)
             .and_then(|parsed| match parser.rest.trim() {
-                "" => Ok(parsed),
-                rest if rest.starts_with('*') => {
-                    Err("Banyan cannot count nodes by feature with '*'")
-                }
+                "" if parsed.required_counts() == parser.counts.len() => Ok(parsed),
+                "" => Err("counts can be joined only with '&'"),
                 _ => Err("expected '&', '|' or the end"),
             });
         let expression = expression.map_err(|message| {
@@ -91,6 +125,7 @@ impl FromStr for Constraint {
         Ok(Self {
             expression,
             alternatives,
+            counts: parser.counts,
         })
     }
 }
@@ -100,6 +135,7 @@ struct Parser<'a> {
     rest: &'a str,
     /// The number of alternatives in the brackets, once a `[` has been read.
     alternatives: Option<usize>,
+    counts: Vec<(Expression, u32)>,
 }
 
 type Parsed = Result<Expression, &'static str>;
@@ -128,9 +164,31 @@ impl Parser<'_> {
         }
     }
 
+    /// Parses an operand, and its count if it has one.
     fn term(&mut self) -> Parsed {
+        let had_brackets = self.alternatives.is_some();
+        let operand = self.operand()?;
+        if !self.eat(&['*']) {
+            return Ok(operand);
+        } else if self.alternatives.is_some() != had_brackets {
+            return Err("a count goes inside the brackets");
+        }
+        let digits = self.rest.trim_start();
+        self.rest = digits.trim_start_matches(|c: char| c.is_ascii_digit());
+        let count = digits[..digits.len() - self.rest.len()].parse().ok();
+        let count = count
+            .filter(|&count| count > 0)
+            .ok_or("expected a number of nodes")?;
+        if self.counts.len() == MAX_COUNTS {
+            return Err("a constraint has at most 16 counts");
+        }
+        self.counts.push((operand, count));
+        Ok(Expression::Counted)
+    }
+
+    fn operand(&mut self) -> Parsed {
         if self.eat(&['!']) {
-            return Ok(Expression::Not(Box::new(self.term()?)));
+            return Ok(Expression::Not(Box::new(self.operand()?)));
         }
         if self.eat(&['(']) {
             let inner = self.chain(true)?;
@@ -159,8 +217,6 @@ impl Parser<'_> {
         self.alternatives = Some(alternatives.len());
         if self.eat(&[']']) {
             Ok(Expression::OneOf(alternatives))
-        } else if self.rest.starts_with('*') {
-            Err("Banyan cannot count nodes by feature with '*'")
         } else {
             Err("expected ']'")
         }

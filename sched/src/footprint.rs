@@ -70,7 +70,11 @@ fn refinements_bytes(refinements: &Refinements) -> u64 {
         DeviceChoice::Masks(masks) => 2 * NUMBER_BYTES * masks.len() as u64,
         _ => 0,
     });
-    REFINEMENTS_BYTES + numbers_bytes(&refinements.node_counts) + masks.sum::<u64>()
+    let texts = refinements.reservation.iter().chain(&refinements.preferred);
+    REFINEMENTS_BYTES
+        + strings_bytes(texts)
+        + numbers_bytes(&refinements.node_counts)
+        + masks.sum::<u64>()
 }
 
 impl Inherited {
@@ -89,5 +93,7 @@ impl JobSpec {
             + request_bytes(&self.request)
             + u64::from(self.start_limits.is_set()) * START_LIMITS_BYTES
             + process_bytes(&self.process)
+            + strings_bytes(self.mail.iter().map(|mail| &mail.recipients))
+            + strings_bytes(self.burst_buffer.iter().map(|buffer| &buffer.directives))
     }
 }

@@ -1,5 +1,6 @@
 //! The record of one job in the table: its phase, its current attempt, its outcome and its events.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,8 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     AttemptId, AttemptRecord, ClusterVersion, DelegationId, EndCause, Exit, FailureCause, Holding,
-    JobId, JobReason, JobState, Launch, Layout, LinkId, NamedLayout, PriorityKey, Process,
-    Resources, Rules, Runner, StepLog, TimeLimit, Timestamp, Usage,
+    JobId, JobReason, JobState, Launch, Layout, LinkId, NamedLayout, Preemption, PriorityKey,
+    Process, Resources, Rules, Runner, StepLog, Suspension, TimeLimit, Timestamp, Usage,
 };
 
 /// The most attempts that a job gets, apart from those that a user requeues. If the last one loses a node,
@@ -69,6 +70,8 @@ pub struct Job {
     pub lost_in_queue: u32,
     /// Set once a user has requeued the job.
     pub user_requeues: Option<Box<UserRequeues>>,
+    /// How many of the `attempts` were preempted. They do not count toward [`MAX_ATTEMPTS`].
+    pub preemptions: u32,
     /// How many [prefilled](Attempt::is_prefilled) attempts were retracted. Each used up an attempt number,
     /// but is not counted in `attempts`.
     #[serde(rename = "returns")]
@@ -112,6 +115,8 @@ pub struct Deferred {
     /// The key of the job's unmet dependency in the table's `DependencyIndex`.
     #[serde(rename = "wait")]
     pub(crate) dependency_id: Option<u64>,
+    /// Whether the job's burst buffer has yet to be staged in.
+    pub needs_buffer: bool,
 }
 
 /// The job-wide part of what a job was given when it left the queue. The resources on each node are in its
@@ -131,6 +136,8 @@ pub struct Allocation {
     /// What limits count and what is charged, from cluster version 2 on, while the job is active. An exec has
     /// none.
     pub holding: Option<Box<Holding>>,
+    /// The reservation in which the job runs.
+    pub reservation: Option<String>,
 }
 
 impl Allocation {
@@ -189,6 +196,8 @@ pub enum Phase {
     Running(Box<Attempt>),
     /// The job has ended, and will not run again.
     Ended(Outcome),
+    /// The job has freed its nodes, and ends with this outcome once its burst buffer has been staged out.
+    StagingOut(Outcome),
 }
 
 /// What a parent keeps about a delegated job that is not known to have started.
@@ -215,7 +224,7 @@ pub struct Attempt {
     pub layout: Layout,
     /// The names of the layout's nodes, as a hostlist.
     pub nodelist: String,
-    /// The instance's uptime when the attempt began.
+    /// The instance's uptime when the attempt began, plus the time of its past suspensions.
     pub began: Duration,
     /// The nodes whose tasks have neither ended nor been lost, each with its runner and its allocated
     /// resources.
@@ -248,9 +257,44 @@ pub struct Attempt {
     /// Set once the parent has been asked to requeue this remote job. It says whether the job is to be held.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub requeue_request: Option<bool>,
+    /// Set once the attempt has been preempted, in any mode but suspension.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub preemption: Option<Box<Preemption>>,
+    /// Whether the keepers of all its nodes know how to suspend it, and it lets any job onto its nodes.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub can_be_suspended: bool,
+    /// Set while the attempt is suspended.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub suspension: Option<Box<Suspension>>,
 }
 
 impl Attempt {
+    /// How long the attempt has run by the uptime `now`, without the time that it has been suspended.
+    pub fn elapsed(&self, now: Duration) -> Duration {
+        let until = self
+            .suspension
+            .as_ref()
+            .map_or(now, |suspension| suspension.since);
+        until.saturating_sub(self.began)
+    }
+
+    /// Whether the attempt will soon free its resources, whatever else happens.
+    pub(crate) fn is_leaving(&self) -> bool {
+        self.desired_state.stop || self.preemption.is_some()
+    }
+
+    /// The part of one of the attempt's shares that no other job may take.
+    pub fn held<'a>(&self, share: &'a Resources) -> Cow<'a, Resources> {
+        match self
+            .suspension
+            .as_ref()
+            .is_some_and(|suspension| suspension.has_freed_cores)
+        {
+            true => Cow::Owned(share.saturating_sub(&share.only_cores())),
+            false => Cow::Borrowed(share),
+        }
+    }
+
     /// Whether child instances run the attempt. In that case each node id in the layout is only a position in
     /// the job, each share is run by [another instance](Runner::Instance), and no resources are allocated here.
     pub fn is_delegated(&self) -> bool {
@@ -358,6 +402,9 @@ pub struct DesiredState {
     /// report when it starts. Before cluster version 2, a prefilled attempt counted as started at once.
     #[serde(default, skip_serializing_if = "crate::is_default")]
     pub is_queued: bool,
+    /// Whether the tasks must be kept from running, and their time limit with them. `stop` overrides this.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub is_suspended: bool,
     /// The latest signals, each with the revision that added it.
     pub signals: Vec<(u32, Signal)>,
 }
@@ -483,6 +530,9 @@ impl Outcome {
                 (JobState::Cancelled, None)
             }
             (Some(EndCause::Timeout), _) => (JobState::Timeout, None),
+            (Some(EndCause::Preempted | EndCause::PreemptedForRequeue), _) => {
+                (JobState::Preempted, None)
+            }
             (Some(EndCause::Dependency), _) => (JobState::Failed, Some(FailureCause::Dependency)),
             (Some(EndCause::Memory), _) => (JobState::Failed, Some(FailureCause::Oom)),
             (Some(EndCause::NodeLost), _) => (JobState::Failed, Some(FailureCause::NodeLost)),
@@ -562,6 +612,18 @@ pub enum Event {
     EndCause(EndCause, JobReason),
     /// The job went back to the queue for a new attempt.
     Requeue,
+    /// The job was suspended. The reason says by whom, or for which job.
+    Suspend(JobReason),
+    /// The job runs again.
+    Resume,
+    /// This extension has added the nodes of this hostlist.
+    Grow(JobId, String),
+    /// No extension could be queued for the nodes that the job has lost, for this reason.
+    NoReplacement(JobReason),
+    /// The job's burst buffer is being staged in.
+    StageIn,
+    /// The job's burst buffer is being staged out.
+    StageOut,
     /// The job ended.
     End,
 }
@@ -570,7 +632,12 @@ impl Event {
     pub(crate) fn reason_mut(&mut self) -> Option<&mut JobReason> {
         use Event::*;
         match self {
-            Replace(reason) | Survive(reason) | Drain(reason) | EndCause(_, reason) => Some(reason),
+            Replace(reason)
+            | Survive(reason)
+            | Drain(reason)
+            | EndCause(_, reason)
+            | Suspend(reason)
+            | NoReplacement(reason) => Some(reason),
             Return(refusal) => refusal.as_mut(),
             Submit
             | Hold
@@ -588,6 +655,10 @@ impl Event {
             | NodeDown(_)
             | NodeBack(_)
             | Requeue
+            | Resume
+            | Grow(..)
+            | StageIn
+            | StageOut
             | End => None,
         }
     }
@@ -601,7 +672,8 @@ impl Job {
             Phase::Pending | Phase::Delegated(_) => JobState::Pending,
             Phase::Starting(_) => JobState::Starting,
             Phase::Running(attempt) if attempt.desired_state.is_queued => JobState::Starting,
-            Phase::Running(_) => JobState::Running,
+            Phase::Running(attempt) if attempt.suspension.is_some() => JobState::Suspended,
+            Phase::Running(_) | Phase::StagingOut(_) => JobState::Running,
             Phase::Ended(outcome) => outcome.state,
         }
     }
@@ -610,6 +682,27 @@ impl Job {
     /// requeued, this is the number of its next attempt.
     pub fn attempt_number(&self) -> u32 {
         self.attempts + u32::from(self.last_start().is_none())
+    }
+
+    /// How much longer an active job may run, from the uptime `now`. `None` is without end. A launch has all of
+    /// its time limit left, a job that is being stopped has none, and a preempted job has its grace period.
+    pub fn time_left(&self, now: Duration) -> Option<Duration> {
+        let limit = self.allocation.as_ref()?.time_limit;
+        match self.attempt() {
+            Some(attempt) if attempt.desired_state.stop => Some(Duration::ZERO),
+            Some(attempt) => {
+                let grace = attempt
+                    .preemption
+                    .as_ref()
+                    .map(|preemption| preemption.grace_left(now));
+                limit
+                    .map(|limit| limit.saturating_sub(attempt.elapsed(now)))
+                    .into_iter()
+                    .chain(grace)
+                    .min()
+            }
+            None => limit,
+        }
     }
 
     /// Whether any of the job's attempts is known to have started.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Condition, EndCause, Limit, Reason};
+use crate::{Condition, EndCause, JobId, Limit, Reason};
 
 /// Why a job ended, or why one of its events happened.
 pub type JobReason = Reason<JobFact>;
@@ -19,6 +19,8 @@ pub enum JobFact {
     Cancelled { user: String },
     #[error("requeued by {user}")]
     Requeued { user: String },
+    #[error("suspended by {user}")]
+    Suspended { user: String },
     #[error("its client went away")]
     ClientGone,
     #[error("its dependency {0} can no longer be met")]
@@ -29,6 +31,18 @@ pub enum JobFact {
     NotImmediate,
     #[error("the budget {0} of {1:?} is spent")]
     BudgetSpent(Limit, String),
+    #[error("preempted by job {0}")]
+    Preempted(JobId),
+    #[error("its reservation {0:?} has ended")]
+    ReservationEnded(String),
+    #[error("job {0}, to which it belongs, has stopped")]
+    LeaderStopped(JobId),
+    #[error("its component {0} has stopped")]
+    ComponentStopped(JobId),
+    #[error("its burst buffer could not be staged in: {0}")]
+    StageInFailed(String),
+    #[error("its burst buffer could not be staged out: {0}")]
+    StageOutFailed(String),
     #[error("the instance was shut down")]
     Shutdown,
     #[error("the council was lost, and it may have started already")]

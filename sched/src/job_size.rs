@@ -12,7 +12,7 @@ impl ResourceAmounts {
             ResourceKind::Nodes => 1,
             ResourceKind::Cpus => resources.cores.into(),
             ResourceKind::Memory => resources.memory.min(MAX_AMOUNT),
-            ResourceKind::Gpus => resources.gpus.into(),
+            ResourceKind::Gpus => resources.counted_gpus().into(),
             ResourceKind::Jobs | ResourceKind::Billing => 0,
         })
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use banyan_base::NodeId;
 use serde::{Deserialize, Serialize};
 
-use crate::{ClusterVersion, JobFact, JobId, JobReason, KeeperId, Layout, Resources};
+use crate::{AttemptId, ClusterVersion, JobFact, JobId, JobReason, KeeperId, Layout, Resources};
 
 /// Identifies one launch of a job. A job that goes back to the queue gets a new launch, without using up an
 /// attempt.
@@ -54,7 +54,11 @@ pub struct Launch {
     pub dropped: BTreeSet<NodeId>,
     /// Whether any node was dropped because it missed the launch timeout or did not answer.
     pub has_stalled: bool,
-    /// For a remote job that waits for its start approval: the layout with which its tasks will start.
+    /// Whether the launch waits for other jobs to make room, and so has not asked its nodes to prepare.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub awaits_room: bool,
+    /// For a remote job that waits for its start approval, or a component that waits for the other components:
+    /// the layout with which its tasks will start.
     #[serde(rename = "poised", default)]
     pub prepared: Option<Layout>,
 }
@@ -110,6 +114,9 @@ pub struct Resilience {
     pub spare: Spare,
     /// How long a node may take to get ready. If unset, only the node's own timeouts apply.
     pub launch_timeout: Option<Duration>,
+    /// Whether an extension is queued for the nodes that the job loses while it runs. Needs cluster version 2.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub replaces_nodes: bool,
 }
 
 /// Which node failures a job survives.
@@ -174,7 +181,7 @@ pub struct Choice {
 
 /// A proposal to launch a job. Applying it checks again that the job may start, and that the resources are
 /// free.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Placement {
     /// The job.
     pub job: JobId,
@@ -193,6 +200,18 @@ pub struct Placement {
     /// yet.
     #[serde(rename = "is_ahead", default)]
     pub is_prefilled: bool,
+    /// The reservation in which the job runs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reservation: Option<String>,
+    /// For a job with `--time-min`: a shorter time limit, with which it can start now.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub time_limit: Option<Duration>,
+    /// The attempts whose resources the job needs. They are preempted, unless they are leaving anyway.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub victims: Vec<AttemptId>,
+    /// For the leader of a heterogeneous job: the placements of the other components, in order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub components: Vec<Placement>,
 }
 
 /// The resources of a node that was dropped from a launch. They stay allocated until the node's epilog has

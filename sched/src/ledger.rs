@@ -5,7 +5,7 @@ use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
 use crate::consistency::check_same;
-use crate::{Allocation, JobSpec, QueueState, Resources, Rules};
+use crate::{Allocation, JobSpec, QueueState, Reservation, Resources, Rules};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Ledger {
@@ -18,6 +18,16 @@ pub(crate) struct Ledger {
     licenses: Resources,
     users: OrdMap<u32, UserLoad>,
     partitions: OrdMap<String, PartitionLoad>,
+    /// By reservation: the cores and the memory of its jobs on each node.
+    #[serde(default, skip_serializing_if = "OrdMap::is_empty")]
+    reserved: OrdMap<String, OrdMap<NodeId, Resources>>,
+    /// By reservation: the licences of its jobs.
+    #[serde(default, skip_serializing_if = "OrdMap::is_empty")]
+    reserved_licenses: OrdMap<String, Resources>,
+    /// The cores of each [owner](Resources::owner) on each node. A node has several kinds of jobs only while a
+    /// launch waits for its victims.
+    #[serde(default, skip_serializing_if = "OrdMap::is_empty")]
+    owned_cores: OrdMap<(NodeId, u32), u32>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -37,6 +47,19 @@ pub struct PartitionLoad {
     pub pending: u32,
     /// How many jobs are starting, running or delegated in the partition.
     pub active: u32,
+}
+
+/// Changes an entry, and removes it if it has its default value afterwards.
+fn update<K: Ord + Clone, V: Clone + Default + PartialEq>(
+    map: &mut OrdMap<K, V>,
+    key: K,
+    change: impl FnOnce(&mut V),
+) {
+    let mut value = map.remove(&key).unwrap_or_default();
+    change(&mut value);
+    if !crate::is_default(&value) {
+        map.insert(key, value);
+    }
 }
 
 impl Ledger {
@@ -77,12 +100,22 @@ impl Ledger {
         self.users.entry(uid).or_default().active += 1;
         self.partition_mut(&allocation.partition).active += 1;
         self.licenses += &allocation.licenses;
+        if let Some(name) = &allocation.reservation {
+            update(&mut self.reserved_licenses, name.clone(), |used| {
+                *used += &allocation.licenses
+            });
+        }
     }
 
     pub fn deactivate(&mut self, uid: u32, allocation: &Allocation) {
         self.users.entry(uid).or_default().active -= 1;
         self.partition_mut(&allocation.partition).active -= 1;
         self.licenses -= &allocation.licenses;
+        if let Some(name) = &allocation.reservation {
+            update(&mut self.reserved_licenses, name.clone(), |used| {
+                *used -= &allocation.licenses
+            });
+        }
     }
 
     pub fn free_licenses(&self, rules: &Rules) -> Resources {
@@ -91,10 +124,86 @@ impl Ledger {
 
     pub fn take(&mut self, node: NodeId, resources: &Resources) {
         *self.nodes.entry(node).or_default() += resources;
+        self.count_owned(node, resources, 1);
     }
 
     pub fn free(&mut self, node: NodeId, resources: &Resources) {
         *self.nodes.entry(node).or_default() -= resources;
+        self.count_owned(node, resources, -1);
+    }
+
+    fn count_owned(&mut self, node: NodeId, resources: &Resources, sign: i32) {
+        if let Some(owner) = resources.owner {
+            let change = sign * resources.cores as i32;
+            update(&mut self.owned_cores, (node, owner), |cores| {
+                *cores = cores.saturating_add_signed(change)
+            });
+            let first = self.owned_cores.range((node, 0)..=(node, u32::MAX)).next();
+            self.nodes.entry(node).or_default().owner = first.map(|(&(_, owner), _)| owner);
+        }
+    }
+
+    /// Adds resources that are taken to the use of a reservation or, if `is_taken` is false, removes them.
+    pub fn count_reserved(
+        &mut self,
+        name: &str,
+        node: NodeId,
+        resources: &Resources,
+        is_taken: bool,
+    ) {
+        let counted = Resources {
+            cores: resources.cores,
+            memory: resources.memory,
+            ..Resources::default()
+        };
+        let change = |used: &mut Resources| {
+            if is_taken {
+                *used += &counted
+            } else {
+                *used -= &counted
+            }
+        };
+        let nodes = self.reserved.entry(name.into()).or_default();
+        update(nodes, node, change);
+        if nodes.is_empty() {
+            self.reserved.remove(name);
+        }
+    }
+
+    /// What the reservation's jobs have not taken of its share of a node.
+    pub fn unused_share(
+        &self,
+        reservation: &Reservation,
+        node: NodeId,
+        capacity: &Resources,
+    ) -> Resources {
+        let mut share = reservation.share_of(capacity);
+        let used = self
+            .reserved
+            .get(&reservation.spec.name)
+            .and_then(|nodes| nodes.get(&node));
+        used.into_iter().for_each(|used| share -= used);
+        share
+    }
+
+    /// What the reservation's jobs have not taken of its licences.
+    pub fn unused_licenses(&self, reservation: &Reservation) -> Resources {
+        let mut licenses = reservation.spec.reserved_licenses();
+        let used = self.reserved_licenses.get(&reservation.spec.name);
+        used.into_iter().for_each(|used| licenses -= used);
+        licenses
+    }
+
+    /// Whether any job of the reservation has resources on the node.
+    pub fn is_used_by(&self, reservation: &str, node: NodeId) -> bool {
+        self.reserved
+            .get(reservation)
+            .is_some_and(|nodes| nodes.contains_key(&node))
+    }
+
+    /// What is allocated on the node. It exceeds the node's capacity while jobs wait for each other's resources.
+    pub fn used(&self, node: NodeId) -> Resources {
+        self.nodes.get(&node).cloned().unwrap_or_default()
     }
 
     pub fn free_resources(&self, node: NodeId, capacity: &Resources) -> Resources {
@@ -130,7 +239,7 @@ impl Ledger {
 
     /// What is allocated on the node, except to prefilled attempts.
     pub fn not_prefilled(&self, node: NodeId) -> Resources {
-        let mut others = self.nodes.get(&node).cloned().unwrap_or_default();
+        let mut others = self.used(node);
         if let Some((_, prefilled)) = self.prefilled.get(&node) {
             others -= prefilled;
         }
@@ -155,6 +264,16 @@ impl Ledger {
         let prefilled = &self.prefilled;
         check_same("the prefilled attempts", prefilled, &expected.prefilled)?;
         check_same("the licences", [&self.licenses], [&expected.licenses])?;
+        check_same(
+            "the use of the reservations",
+            &self.reserved,
+            &expected.reserved,
+        )?;
+        check_same(
+            "the reserved licences",
+            &self.reserved_licenses,
+            &expected.reserved_licenses,
+        )?;
         let users = in_use(&self.users);
         check_same("the users' jobs", users, in_use(&expected.users))?;
         let partitions = job_counts(self);

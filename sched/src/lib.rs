@@ -17,6 +17,7 @@ mod admission;
 mod amounts;
 mod array;
 mod attempt_record;
+mod burst_buffer;
 mod charge;
 mod consistency;
 mod constraint;
@@ -26,6 +27,8 @@ mod dependency;
 mod dependency_index;
 mod federation;
 mod footprint;
+mod fractions;
+mod handovers;
 mod hardware;
 mod history;
 pub mod hostlist;
@@ -40,11 +43,13 @@ mod layout;
 mod ledger;
 mod limit;
 mod long_command;
+mod mail;
 mod matcher;
 mod node;
 pub mod pattern;
 mod plan;
 mod policy;
+mod preemption;
 mod priority;
 mod process;
 mod queue;
@@ -56,6 +61,7 @@ mod refinements;
 mod remote_origin;
 mod replacements;
 mod request;
+mod reservation;
 mod resources;
 mod rules;
 mod sparse;
@@ -78,6 +84,9 @@ pub use admission::Admission;
 pub use amounts::{PerResource, ResourceAmounts, ResourceKind, UsageFactor};
 pub use array::{Array, MAX_ARRAY_SIZE};
 pub use attempt_record::AttemptRecord;
+pub use burst_buffer::{
+    BufferStage, BurstBuffer, BurstBufferRules, HeldBuffer, MAX_DIRECTIVE_BYTES,
+};
 pub use charge::{Charge, ChargePlace, Holding};
 pub use constraint::{Constraint, is_feature_name};
 pub use cron::CronSchedule;
@@ -85,6 +94,7 @@ pub use definition::JobDefinition;
 pub use dependency::{Condition, Dependency, MAX_CONDITIONS, Milestone};
 pub use federation::delegations::{Delegation, DelegationAction, DelegationPlan, Part, PartPlan};
 pub use federation::messages::{DelegationRequest, JobBatch, JobCommand, JobMessage, JobReport};
+pub use fractions::{Fractions, MAX_JOBS_PER_CORE, SHARD};
 pub use hardware::{Hardware, MAX_CORES, MAX_CPUS, NodeDetails};
 pub use history::{ArraySummary, JobHistory, RetiredJob};
 pub use id::{
@@ -108,11 +118,14 @@ pub use layout::{Layout, NamedLayout, NodeShare, Runner};
 pub use ledger::PartitionLoad;
 pub use limit::{Limit, Limits, MAX_LIMIT_VALUE, Measure, Scope};
 pub use long_command::truncate_command;
+pub use mail::{MailRequest, MailType, MailTypes, is_mail_address};
 pub use node::{GPU, Node, NodeCatalog, Profile};
 pub use plan::{
-    CompletionRates, Forecast, PlanInput, Planner, Target, plan_delegations, would_fit,
+    CompletionRates, Forecast, PlanInput, Planner, ReservationAdvisor, Target, plan_delegations,
+    would_fit,
 };
 pub use policy::{PendingReason, StartPolicy};
+pub use preemption::{Preemption, PreemptionMode, PreemptionTerms, Suspension};
 pub use priority::PriorityKey;
 pub use process::{
     Binding, Environment, Inherited, LongCommand, Mpi, Process, Rlimit, Role, Stdin, StoredCommand,
@@ -129,19 +142,23 @@ pub use refinements::{
 pub use remote_origin::{JobSpan, RemoteOrigin};
 pub use replacements::{ReplacementPlan, distribute_tasks, plan_replacements};
 pub use request::{Gpus, Gres, MAX_PER_NODE, MAX_TASKS, Memory, Per, ResourceRequest, Sharing};
+pub use reservation::{
+    Recurrence, Reservation, ReservationObstacle, ReservationSpec, ReservationTimes, ReservedNodes,
+};
 pub use resources::Resources;
 pub use rules::{
-    HostSet, MAX_PARTITIONS, NodeRule, NodeSelection, Partition, Policy, QueueState, Rules, Switch,
+    HostSet, MAX_PARTITIONS, NodeRule, NodeSelection, Partition, Policy, QueueState, Rules,
+    SharingLevel, Switch,
 };
 pub use sparse::{SharedDefault, Sparse};
 pub use spec::{
-    Deferral, JobAccounting, JobKind, JobSpec, JobUpdate, MAX_JOB_NAME_BYTES, Submission,
-    SubmitterInfo, TimeLimit, User,
+    Deferral, GroupRole, JobAccounting, JobKind, JobSpec, JobUpdate, MAX_COMPONENTS,
+    MAX_JOB_NAME_BYTES, Submission, SubmitterInfo, TimeLimit, User,
 };
 pub use start_limits::StartLimits;
 pub use status::{EndCause, Exit, FailureCause, JobState, Timestamp, Usage, describe_signal};
 pub use steps::{MAX_STEP_LOG_BYTES, StepFiles, StepLog, StepRecord};
-pub use table::{Effect, JobTable, RequeueRefusal, Transition};
+pub use table::{Effect, JobTable, RequeueRefusal, SuspendRefusal, Transition};
 pub use version::ClusterVersion;
 
 /// A number and its noun, such as `1 node` or `2 nodes`.

@@ -86,7 +86,7 @@ impl Profile {
                 gpus: gpus.min(MAX_PER_NODE.into()) as u32,
                 memory: hardware.memory.saturating_sub(reserved),
                 others,
-                owner: None,
+                ..Resources::default()
             },
             threads_per_core: hardware.threads_per_core.max(1),
             details: hardware.details,
@@ -103,7 +103,7 @@ impl Profile {
     pub fn for_parent(mut self, name: String, rules: &Rules) -> Self {
         self.capacity.cores = self.capacity.cores.min(MAX_CORES);
         self.capacity.gpus = self.capacity.gpus.min(MAX_PER_NODE);
-        self.capacity.owner = None;
+        (self.capacity.owner, self.capacity.fractions) = Default::default();
         self.features.sort();
         Self {
             threads_per_core: self.threads_per_core.clamp(1, MAX_CPUS),
@@ -200,6 +200,12 @@ pub(crate) fn find_node(nodes: &[Node], name: &str) -> Option<usize> {
 pub trait NodeCatalog {
     /// The node's profile, unless the node has been removed.
     fn profile(&self, node: NodeId) -> Option<&Arc<Profile>>;
+
+    /// Whether the node's agent and keeper both support cluster version 2.
+    fn is_current(&self, node: NodeId) -> bool {
+        self.profile(node)
+            .is_some_and(|profile| profile.details.is_some())
+    }
 
     /// The node's name, or `?` if the node has been removed.
     fn name(&self, node: NodeId) -> &str {

@@ -13,8 +13,10 @@ use crate::accounts::{Consumer, Demand, JobLoad, LimitChecker, Loads, Obstacle};
 use crate::ledger::Ledger;
 use crate::ranking::weigh;
 use crate::{
-    Accounts, Gres, Job, JobDefinition, JobId, JobSize, JobSpec, Partition, PriorityKey,
-    QueueState, Resources, Restriction, Rules, Sharing,
+    Accounts, Gres, Job, JobDefinition, JobId, JobSize, JobSpec, Measure, Partition,
+    PreemptionMode, PreemptionTerms, PriorityKey, QosId, QueueState, Reservation,
+    ReservationObstacle, ReservationSpec, ResourceKind, Resources, Restriction, Rules, Sharing,
+    User,
 };
 
 /// An initial priority higher than any that a partition, a size or a `nice` can give.
@@ -91,6 +93,14 @@ pub enum PendingReason {
     Dependency,
     /// The job's begin time has not come.
     BeginTime,
+    /// The job waits for space for its burst buffer.
+    BufferSpace,
+    /// The job's burst buffer is being staged in.
+    StageIn,
+    /// A reservation stands in the job's way.
+    Reservation(ReservationObstacle),
+    /// The job can start only together with this job of its group.
+    Group(JobId),
     /// All of the job's partitions are stopped.
     PartitionStopped,
     /// The job's array runs only this many members at a time.
@@ -111,6 +121,21 @@ pub enum PendingReason {
     Priority,
     /// The job is next, but the resources that it needs are not free.
     Resources,
+}
+
+/// All about a job that decides whom it may preempt, and who may preempt it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Standing {
+    /// The index of the partition in which it runs, or would run.
+    pub partition: usize,
+    pub qos: Option<QosId>,
+}
+
+impl Standing {
+    pub fn new(partition: usize, spec: &JobSpec) -> Self {
+        let qos = spec.membership().map(|membership| membership.qos);
+        Self { partition, qos }
+    }
 }
 
 /// How many jobs a pass has started or given slots, for each user, array, account and QOS.
@@ -166,7 +191,8 @@ impl<'a> StartPolicy<'a> {
                 _ if deferred.is_admin_hold => PendingReason::AdminHold,
                 _ if deferred.is_held => PendingReason::Hold,
                 _ if deferred.dependency_id.is_some() => PendingReason::Dependency,
-                _ => PendingReason::BeginTime,
+                _ if deferred.begin.is_some() => PendingReason::BeginTime,
+                _ => PendingReason::BufferSpace,
             });
         }
         if self.started_partitions(definition.spec).next().is_none() {
@@ -194,6 +220,7 @@ impl<'a> StartPolicy<'a> {
         }
         if let Some(limit) = self.rules.max_user_running
             && !definition.spec.is_local_part()
+            && !definition.spec.is_follower()
             && self.ledger.user(uid).active + planned.users.get(&uid).unwrap_or(&0) >= limit
         {
             return Err(PendingReason::UserLimit(limit));
@@ -305,7 +332,11 @@ impl<'a> StartPolicy<'a> {
             ..Demand::new(partition, definition.spec.time_limit, size)
         };
         self.accounts.check_access(consumer, partition)?;
-        self.checker(planned).check(consumer, &demand, |_| true)?;
+        // A group could never be whole if it had to wait for its own leader to end.
+        let is_checked = |measure| {
+            !definition.spec.is_follower() || measure != Measure::Held(ResourceKind::Jobs)
+        };
+        self.checker(planned).check(consumer, &demand, is_checked)?;
         Ok(Some((consumer, demand)))
     }
 
@@ -343,6 +374,73 @@ impl<'a> StartPolicy<'a> {
             Some(name) => Err(PendingReason::License(name.clone())),
             None => Ok(()),
         }
+    }
+
+    /// Whether the job's user and account may use the reservation. Root may use any.
+    pub(crate) fn may_use(self, reservation: &Reservation, spec: &JobSpec, user: &User) -> bool {
+        user.uid == 0 || self.is_listed(reservation, spec, user)
+    }
+
+    /// Whether the reservation is meant for the job's user and account.
+    pub(crate) fn is_listed(self, reservation: &Reservation, spec: &JobSpec, user: &User) -> bool {
+        let ReservationSpec {
+            users, accounts, ..
+        } = &reservation.spec;
+        let is_in = |name: &String| {
+            (spec.membership()).is_some_and(|own| self.accounts.is_within(own.association, name))
+        };
+        let is_listed = (users.is_empty()
+            || users.iter().any(|name| user.matches_name_or_uid(name)))
+            && (accounts.is_empty() || accounts.iter().any(is_in));
+        is_listed && users.len() + accounts.len() > 0
+    }
+
+    /// Whether the site lets any job preempt another.
+    pub(crate) fn has_preemption(self) -> bool {
+        self.accounts.has_preempting_qos()
+            || (0..self.rules.partitions.len()).any(|index| self.is_above_victims(index))
+    }
+
+    /// Whether the jobs of some lower tier may be preempted by those of this partition.
+    pub(crate) fn is_above_victims(self, partition: usize) -> bool {
+        let partitions = &self.rules.partitions;
+        let is_victim = |other: &Partition| {
+            other
+                .preemption
+                .mode
+                .is_some_and(|mode| mode != PreemptionMode::Off)
+        };
+        partitions
+            .iter()
+            .any(|other| other.tier < partitions[partition].tier && is_victim(other))
+    }
+
+    /// The terms on which a job may preempt another, with the mode set. `None` if it may not.
+    ///
+    /// No job preempts one of a higher tier, and the lists of the QOS form no cycle. So no two jobs can preempt
+    /// each other.
+    pub(crate) fn preemption_terms(
+        self,
+        preemptor: Standing,
+        victim: Standing,
+    ) -> Option<PreemptionTerms> {
+        let [own, other] = [preemptor, victim].map(|job| &self.rules.partitions[job.partition]);
+        let of_qos = victim.qos.map(|qos| self.accounts.qos(qos).preemption);
+        let mut terms = of_qos.unwrap_or_default().or(other.preemption);
+        let qos_pair = preemptor.qos.zip(victim.qos);
+        if own.tier >= other.tier
+            && qos_pair.is_some_and(|(own, other)| self.accounts.qos(own).preempts.contains(&other))
+        {
+            terms.mode.get_or_insert(PreemptionMode::Requeue);
+        } else if own.tier <= other.tier
+            || other
+                .preemption
+                .mode
+                .is_none_or(|mode| mode == PreemptionMode::Off)
+        {
+            return None;
+        }
+        (terms.mode != Some(PreemptionMode::Off)).then_some(terms)
     }
 
     /// Whether jobs may start in the partition.

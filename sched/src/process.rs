@@ -246,6 +246,23 @@ impl Process {
         files.try_for_each(|file| pattern::check(file.as_ref()).map_err(|error| error.to_string()))
     }
 
+    /// The process of a job that follows this one in a group. It runs no command, and writes to no file.
+    pub(crate) fn for_follower(&self) -> Self {
+        let words = self
+            .command
+            .iter()
+            .chain(self.stored.iter().flat_map(|stored| &stored.preview));
+        Self {
+            role: self.role,
+            command: words.take(1).cloned().collect(),
+            directory: self.directory.clone(),
+            umask: self.umask,
+            variables: self.variables.clone(),
+            mpi: self.mpi,
+            ..Self::default()
+        }
+    }
+
     /// The patterns of the output, error and input files.
     pub fn file_patterns(&self) -> impl Iterator<Item = &BString> {
         (self.output.iter().chain(&self.error)).chain(self.input.file())

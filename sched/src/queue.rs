@@ -29,7 +29,14 @@ pub(crate) struct JobClass {
     pub request_hash: u64,
     /// Equal for jobs that name the same partitions.
     pub partitions_hash: u64,
+    /// A hash of the name of the first partition, which has the highest tier.
+    pub first_partition: u64,
+    pub uid: u32,
     pub time_limit: TimeLimit,
+    /// In seconds: a shorter time limit with which the job may start.
+    pub min_time: Option<u32>,
+    /// Whether the job names a reservation.
+    pub is_reserved: bool,
     pub min_request: MinRequest,
     pub membership: Option<JobMembership>,
     /// A lower bound on what the job will hold, if it has a membership.
@@ -48,6 +55,8 @@ pub(crate) struct MinRequest {
     pub gpus: u32,
     /// The MiB of memory on each node.
     pub memory: u32,
+    /// How many jobs may be on each of the cores, if more than one.
+    pub jobs_per_core: Option<u32>,
 }
 
 impl MinRequest {
@@ -63,6 +72,7 @@ impl MinRequest {
             cores_per_node: request.cores_for(tasks).try_into().unwrap_or(u32::MAX),
             gpus: request.gpus_for(tasks),
             memory: memory.try_into().unwrap_or(u32::MAX),
+            jobs_per_core: request.refinements.jobs_per_core,
         }
     }
 
@@ -87,6 +97,11 @@ impl JobClass {
             .accounting
             .as_ref()
             .map(|accounting| accounting.min_size);
+        // An extension gets whatever time its leader has left.
+        let min_time = spec
+            .is_follower()
+            .then_some(Duration::ZERO)
+            .or(spec.start_limits.min_time);
         let min_total = min_size.unwrap_or_default().total;
         Self {
             id: hash((
@@ -96,7 +111,12 @@ impl JobClass {
                 array,
                 membership,
                 spec.nice,
+                (min_time, spec.group),
             )),
+            first_partition: spec.partitions.first().map_or(0, hash),
+            uid,
+            min_time: min_time.map(|time| time.as_secs().try_into().unwrap_or(u32::MAX)),
+            is_reserved: spec.request.refinements.reservation.is_some(),
             membership,
             min_total: PerResource::from_fn(|kind| min_total[kind].try_into().unwrap_or(u32::MAX)),
             request_hash,
@@ -154,7 +174,11 @@ impl Queue {
     /// Where a job is in the queue, or would be.
     pub fn position(&self, class: &JobClass, entry: QueueEntry) -> QueuePos {
         let (key, id) = entry.stored;
-        (self.ranking.key(key, entry.since, class.membership), id)
+        (
+            self.ranking
+                .key(key, entry.since, class.membership, class.first_partition),
+            id,
+        )
     }
 
     /// The first job of each class, in queue order.

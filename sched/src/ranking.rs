@@ -1,12 +1,16 @@
 //! The parts of a job's priority that change while it waits: its age, its user's fair share, and its QOS.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::{Accounts, AssociationId, JobMembership, PriorityKey, PriorityRules, QosId};
+
+/// What each step between the tiers in use is worth in the queue: more than any priority, and in all less than
+/// the boost of a job that goes first.
+const POINTS_PER_TIER: f64 = (1_u64 << 33) as f64;
 
 /// The terms of a pending job's priority, in points.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -37,6 +41,8 @@ pub(crate) struct Ranking {
     oldest: Duration,
     member_points: Arc<BTreeMap<AssociationId, f64>>,
     qos_points: Arc<BTreeMap<QosId, f64>>,
+    /// For the partitions above the lowest tier, by a hash of the name.
+    tier_points: BTreeMap<u64, f64>,
 }
 
 impl Default for Ranking {
@@ -47,6 +53,7 @@ impl Default for Ranking {
             oldest: Duration::ZERO,
             member_points: Arc::default(),
             qos_points: Arc::default(),
+            tier_points: BTreeMap::new(),
         }
     }
 }
@@ -57,9 +64,19 @@ pub(crate) fn weigh(weight: Option<u32>, own: f64, highest: f64) -> f64 {
 }
 
 impl Ranking {
-    /// The ranking at the uptime `now`.
-    pub fn new(rules: &PriorityRules, accounts: &Accounts, now: Duration) -> Self {
+    /// The ranking at the uptime `now`. `tiers` has each partition above tier 0, by a hash of its name.
+    pub fn new(
+        rules: &PriorityRules,
+        tiers: &[(u64, u16)],
+        accounts: &Accounts,
+        now: Duration,
+    ) -> Self {
+        let in_use = BTreeSet::from_iter(tiers.iter().map(|&(_, tier)| tier));
+        let points = |&(name, tier): &(u64, u16)| {
+            (name, POINTS_PER_TIER * in_use.range(..=tier).count() as f64)
+        };
         let mut ranking = Self {
+            tier_points: tiers.iter().map(points).collect(),
             points_per_minute: rules.points_per_minute(),
             max_age: rules.max_age,
             oldest: rules
@@ -84,17 +101,22 @@ impl Ranking {
     }
 
     /// The key by which the queue sorts a job that has the key `stored`, and has waited since the uptime `since`.
+    /// `partition` is a hash of the name of its first partition.
     pub fn key(
         &self,
         stored: PriorityKey,
         since: Duration,
         membership: Option<JobMembership>,
+        partition: u64,
     ) -> PriorityKey {
         let minutes = |time: Duration| time.as_millis() as f64 / 60_000.0;
         // The stored key counts one point for each minute of `since`.
         let for_age = minutes(since) - self.points_per_minute * minutes(since.max(self.oldest));
         let factors = self.factors(Duration::ZERO, membership);
-        stored.raised(for_age + factors.fair_share + factors.qos)
+        let for_tier = self.tier_points.get(&partition).copied().unwrap_or(0.0);
+        stored
+            .raised(for_age + factors.fair_share + factors.qos)
+            .raised(for_tier)
     }
 
     /// The factors of a job of this age. Those that never change are left at 0.

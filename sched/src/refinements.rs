@@ -1,6 +1,7 @@
 //! The parts of a resource request that few jobs use, and the arrangement of a job's tasks within a node.
 
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -57,6 +58,24 @@ pub struct Refinements {
     /// If set, the job shares nodes only with jobs that have the same owner. The job table replaces the
     /// value with the uid of the job's user.
     pub owner: Option<u32>,
+    /// The name of the reservation in which the job must run.
+    pub reservation: Option<String>,
+    /// A [`Constraint`](crate::Constraint) that replaces the job's own, if that lets the job start as soon.
+    pub preferred: Option<String>,
+    /// Whether the job's nodes must be consecutive in the order of their names.
+    pub is_contiguous: bool,
+    /// The most leaf switches that the job's nodes should be under.
+    pub max_switches: Option<u32>,
+    /// How long the job waits for `max_switches`. [`Rules::max_switch_wait`](crate::Rules) caps this.
+    pub switch_wait: Option<Duration>,
+    /// Whether the job offers to share its cores, in a partition that allows that.
+    pub oversubscribes: bool,
+    /// How many jobs may be on each of the job's cores, if more than one. Admission sets this.
+    pub jobs_per_core: Option<u32>,
+    /// Whether the job is exclusive only because its partition is. Admission sets this.
+    pub is_exclusive_by_partition: bool,
+    /// Whether the job's generic resource [`SHARD`](crate::SHARD) is a part of one GPU.
+    pub shares_gpu: bool,
     /// Whether each node is filled with tasks before the next, or all get equally many. By default they are
     /// filled only if the job neither counts nor names its nodes.
     pub packs_tasks: Option<bool>,

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use banyan_base::NodeId;
 
 use crate::matcher::{NodeMatcher, Offer, to_layout};
+use crate::table::Claim;
 use crate::{
-    Candidate, Event, Job, JobReason, JobSpec, Launch, LaunchFailures, Layout, Node, NodeCatalog,
-    ResourceRequest, Resources, Rules, count, would_fit,
+    Candidate, Event, Job, JobDefinition, JobId, JobReason, JobTable, Launch, LaunchFailures,
+    Layout, Node, NodeCatalog, ResourceRequest, Resources, Rules, Stamp, count, would_fit,
 };
 
 /// A job fails once this many of its launches have run short of nodes after a node missed the launch timeout
@@ -49,20 +50,27 @@ pub enum ReplacementPlan {
 /// Decides what to do about a launch that has too few nodes left. If the plan adds nodes, the resources that
 /// the job takes on them are subtracted from the free resources in `nodes`.
 pub fn plan_replacements(
-    job: &Job,
-    spec: &JobSpec,
+    table: &JobTable,
+    now: Stamp,
+    id: JobId,
     rules: &Rules,
     nodes: &mut [Node],
 ) -> ReplacementPlan {
-    let (Some(launch), Some(failures)) = (job.launch(), &job.launch_failures) else {
+    let Some((job, JobDefinition { spec, .. })) = table.get(id) else {
         return ReplacementPlan::ReturnToQueue;
     };
+    let (Some(launch), Some(failures), Some(allocation)) =
+        (job.launch(), &job.launch_failures, &job.allocation)
+    else {
+        return ReplacementPlan::ReturnToQueue;
+    };
+    let claim = table.claim(now, id, allocation);
     let reason = if failures.are_too_many(launch.node_count) {
         format!(
             "nodes have refused it {}",
             count(failures.node_failures, "time")
         )
-    } else if let Some(layout) = find_replacements(job, &spec.request, rules, nodes) {
+    } else if let Some(layout) = find_replacements(job, &claim, &spec.request, rules, nodes) {
         return ReplacementPlan::Add(layout);
     } else if !failures.excluded.is_empty() && !would_fit(job, spec, rules, nodes, |_| true) {
         "too few nodes have its directory".to_owned()
@@ -75,12 +83,18 @@ pub fn plan_replacements(
     ReplacementPlan::Fail(reason + &last_fault.unwrap_or_default())
 }
 
-fn candidate_offer(position: usize, candidate: &Candidate) -> Offer {
+fn candidate_offer(
+    matcher: &NodeMatcher,
+    nodes: &[Node],
+    position: usize,
+    candidate: &Candidate,
+) -> Offer {
     let Candidate { tasks, gpus, .. } = *candidate;
     Offer {
         position,
         tasks,
         gpus,
+        counts_toward: matcher.counts_toward(&nodes[position]),
     }
 }
 
@@ -110,7 +124,8 @@ pub fn distribute_tasks(
     let place = |takes_spares: bool| {
         matcher.place(0..nodes.len(), |position| {
             let candidate = &launch.candidates[&nodes[position].id];
-            (takes_spares || !candidate.is_spare).then(|| candidate_offer(position, candidate))
+            (takes_spares || !candidate.is_spare)
+                .then(|| candidate_offer(&matcher, &nodes, position, candidate))
         })
     };
     Some(to_layout(&nodes, &place(false).or_else(|| place(true))?))
@@ -120,6 +135,7 @@ pub fn distribute_tasks(
 /// job takes on them from the free resources in `nodes`. Returns `None` if the free nodes are not enough.
 fn find_replacements(
     job: &Job,
+    claim: &Claim,
     request: &ResourceRequest,
     rules: &Rules,
     nodes: &mut [Node],
@@ -127,20 +143,28 @@ fn find_replacements(
     let (launch, mut matcher) = (job.launch()?, NodeMatcher::for_job(job, request, nodes));
     matcher.choose(launch.choice, rules);
     matcher.fix_node_count(launch.node_count);
+    // Any other node would leave a gap among consecutive ones.
     let is_fresh = |(_, node): &(usize, &Node)| {
         node.takes_jobs()
+            && !request.refinements.is_contiguous
             && !launch.candidates.contains_key(&node.id)
             && !launch.dropped.contains(&node.id)
     };
     let fresh = nodes.iter().enumerate().filter(is_fresh);
-    let offers = fresh.filter_map(|(position, node)| matcher.offer(position, node, &node.free));
+    let offers = fresh.filter_map(|(position, node)| {
+        matcher.offer(
+            position,
+            node,
+            &claim.room(node.id, &node.profile.capacity, node.free.clone())?,
+        )
+    });
     let mut added =
         matcher.replacements(offers, launch.max_tasks_per_node, launch.max_gpus_per_node);
     let suffices = |count: usize| {
         let added =
             BTreeMap::from_iter(added[..count].iter().map(|extra| (extra.position, *extra)));
         let offer = |position: usize| match launch.candidates.get(&nodes[position].id) {
-            Some(candidate) => Some(candidate_offer(position, candidate)),
+            Some(candidate) => Some(candidate_offer(&matcher, nodes, position, candidate)),
             None => added.get(&position).copied(),
         };
         matcher.place(0..nodes.len(), offer).is_some()

@@ -197,11 +197,38 @@ impl ResourceRequest {
         } else if let Some(name) = duplicate_name(&self.gres).or(duplicate_name(&self.licenses)) {
             format!("the job asks for {name:?} twice")
         } else {
-            (self.constraint.iter()).try_for_each(|text| text.parse::<Constraint>().map(drop))?;
+            self.check_constraints()?;
             self.refinements.check(self)?;
             return self.check_hosts();
         };
         Err(message)
+    }
+
+    fn check_constraints(&self) -> Result<(), String> {
+        let most_nodes = self
+            .max_nodes
+            .or(self.nodes)
+            .into_iter()
+            .chain(self.tasks)
+            .min();
+        for text in self.constraint.iter().chain(&self.refinements.preferred) {
+            let counted = text.parse::<Constraint>()?.counted_nodes();
+            if let Some(most) = most_nodes.filter(|&most| u64::from(most) < counted) {
+                return Err(format!(
+                    "{text:?} counts {counted} nodes, but the job has at most {most}"
+                ));
+            } else if counted > 0 && self.refinements.is_contiguous {
+                return Err("--contiguous cannot be combined with counts of features".into());
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the job counts nodes by feature, which cluster version 1 cannot do.
+    pub(crate) fn counts_features(&self) -> bool {
+        self.constraint
+            .as_ref()
+            .is_some_and(|text| text.contains('*'))
     }
 
     fn check_hosts(&self) -> Result<(), String> {
@@ -245,6 +272,7 @@ impl Refinements {
             self.tasks_per_socket,
             self.tasks_per_gpu,
             self.max_threads_per_core,
+            self.max_switches,
         ];
         if self.memory_per_gpu == Some(0) {
             return Err("the memory for each GPU must be at least 1 MiB".into());
@@ -252,6 +280,15 @@ impl Refinements {
         let mut counts = counts.iter().flatten().chain(&self.node_counts);
         if counts.any(|count| !(1..=MAX_TASKS).contains(count)) {
             return Err(format!("a job's counts are from 1 to {MAX_TASKS}"));
+        }
+        self.reservation
+            .iter()
+            .try_for_each(|name| check_reservation_name(name))?;
+        if request
+            .shards()
+            .is_some_and(|count| count == 0 || request.gpus.is_some())
+        {
+            return Err("a job asks either for whole GPUs, or for at least one shard".into());
         }
         if self.node_counts.len() > MAX_LIST_ENTRIES || !self.node_counts.is_sorted() {
             return Err(format!(
@@ -276,6 +313,19 @@ impl Refinements {
             }
             _ => Ok(()),
         }
+    }
+}
+
+/// Refuses a name that could not stand in a list or in a `KEY=VALUE` pair.
+pub(crate) fn check_reservation_name(name: &str) -> Result<(), String> {
+    let is_allowed =
+        |character: char| character.is_ascii_alphanumeric() || "_-.+".contains(character);
+    match (1..=64).contains(&name.len()) && name.chars().all(is_allowed) && !name.starts_with('-') {
+        true => Ok(()),
+        false => Err(
+            "a reservation's name has 1 to 64 letters, digits and _ - . +, and no - at its start"
+                .into(),
+        ),
     }
 }
 

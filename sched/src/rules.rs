@@ -6,10 +6,20 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ClusterVersion, Gres, PartitionAccounting, PriorityRules, hostlist, is_default};
+use crate::{
+    BurstBufferRules, ClusterVersion, Gres, MAX_JOBS_PER_CORE, PartitionAccounting,
+    PreemptionTerms, PriorityRules, hostlist, is_default,
+};
 
 /// The most partitions of an instance.
 pub const MAX_PARTITIONS: usize = 64;
+/// The most levels of the tree of switches.
+const MAX_SWITCH_LEVELS: usize = 8;
+const DEFAULT_SWITCH_WAIT: Duration = Duration::from_secs(300);
+
+fn is_default_switch_wait(wait: &Duration) -> bool {
+    *wait == DEFAULT_SWITCH_WAIT
+}
 
 /// The settings that decide how an instance admits and schedules jobs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -18,7 +28,8 @@ pub struct Rules {
     /// Which jobs may overtake others that wait.
     pub policy: Policy,
     /// How many waiting jobs of each partition get a backfill slot under [`Policy::Hybrid`].
-    pub reservations: u32,
+    #[serde(rename = "reservations")]
+    pub backfill_slots: u32,
     /// Which nodes a job gets, of those that have room.
     pub selection: NodeSelection,
     /// The priority bonus of a job that needs every core of the instance. Smaller jobs get a proportional
@@ -43,6 +54,12 @@ pub struct Rules {
     pub nodes: Vec<NodeRule>,
     /// The network topology. A node is under the first switch that lists it.
     pub switches: Vec<Switch>,
+    /// The longest that a job waits for its `--switches`.
+    #[serde(skip_serializing_if = "is_default_switch_wait")]
+    pub max_switch_wait: Duration,
+    /// The scratch space for burst buffers, and the programs that fill and empty it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub burst_buffer: Option<BurstBufferRules>,
     /// How many there are of each licence.
     pub licenses: BTreeMap<String, u64>,
 }
@@ -55,7 +72,7 @@ impl Default for Rules {
         };
         Self {
             policy: Policy::default(),
-            reservations: 16,
+            backfill_slots: 16,
             selection: NodeSelection::default(),
             size_priority: 0,
             priority: PriorityRules::default(),
@@ -67,6 +84,8 @@ impl Default for Rules {
             partitions: vec![all],
             nodes: Vec::new(),
             switches: Vec::new(),
+            max_switch_wait: DEFAULT_SWITCH_WAIT,
+            burst_buffer: None,
             licenses: BTreeMap::new(),
         }
     }
@@ -75,19 +94,56 @@ impl Default for Rules {
 impl Rules {
     /// The lowest cluster version that can follow these rules.
     pub fn version(&self) -> ClusterVersion {
-        let mut partitions = self.partitions.iter();
+        let is_plain = |partition: &Partition| {
+            is_default(&partition.accounting)
+                && is_default(&(partition.tier, partition.preemption, partition.sharing))
+        };
         match is_default(&self.priority)
-            && partitions.all(|partition| is_default(&partition.accounting))
+            && self.partitions.iter().all(is_plain)
+            && self.switches.iter().all(|switch| switch.parent.is_none())
+            && is_default_switch_wait(&self.max_switch_wait)
+            && self.burst_buffer.is_none()
         {
             true => ClusterVersion::V1,
             false => ClusterVersion::V2,
         }
     }
 
-    /// Refuses weights that are out of range.
-    pub fn check_weights(&self) -> Result<(), String> {
-        (self.partitions.iter()).try_for_each(|partition| partition.accounting.billing.check())?;
+    /// Refuses values that are out of range, and a switch that is its own ancestor.
+    pub fn check(&self) -> Result<(), String> {
+        for partition in &self.partitions {
+            partition.accounting.billing.check()?;
+            partition.preemption.check()?;
+            if partition
+                .sharing
+                .jobs_per_core(true)
+                .is_some_and(|jobs| !(2..=MAX_JOBS_PER_CORE).contains(&jobs))
+            {
+                return Err(format!(
+                    "from 2 to {MAX_JOBS_PER_CORE} jobs can share a core"
+                ));
+            }
+        }
+        let parents = self.switch_parents();
+        for (index, switch) in self.switches.iter().enumerate() {
+            let mut ancestors =
+                std::iter::successors(Some(index as u32), |&own| parents[own as usize]);
+            if ancestors.nth(MAX_SWITCH_LEVELS).is_some() {
+                return Err(format!(
+                    "switch {:?} is below itself, or below more than {} others",
+                    switch.name,
+                    MAX_SWITCH_LEVELS - 1
+                ));
+            }
+        }
         self.priority.check()
+    }
+
+    /// The index of each switch's parent.
+    pub fn switch_parents(&self) -> Vec<Option<u32>> {
+        let indices = BTreeMap::from_iter(self.switches.iter().map(|switch| &switch.name).zip(0..));
+        let parent = |switch: &Switch| indices.get(switch.parent.as_ref()?).copied();
+        self.switches.iter().map(parent).collect()
     }
 }
 
@@ -103,7 +159,7 @@ pub enum Policy {
     Easy,
     /// Every waiting job has a slot.
     Conservative,
-    /// The first [`Rules::reservations`] waiting jobs of each partition have a slot.
+    /// The first [`Rules::backfill_slots`] waiting jobs of each partition have a slot.
     Hybrid,
 }
 
@@ -143,6 +199,40 @@ pub struct Partition {
     /// Who may use the partition, and what its jobs cost.
     #[serde(skip_serializing_if = "is_default")]
     pub accounting: PartitionAccounting,
+    /// The jobs of a higher tier come first in the queue, whatever their priority, and may preempt.
+    #[serde(skip_serializing_if = "is_default")]
+    pub tier: u16,
+    /// How the jobs of higher tiers preempt this partition's jobs. Without a mode, they do not.
+    #[serde(skip_serializing_if = "is_default")]
+    pub preemption: PreemptionTerms,
+    /// Whether the partition's jobs share nodes and cores.
+    #[serde(skip_serializing_if = "is_default")]
+    pub sharing: SharingLevel,
+}
+
+/// How much of their nodes the jobs of a partition share.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum SharingLevel {
+    /// Every job gets whole nodes.
+    Exclusive,
+    /// Jobs share nodes, but no core.
+    #[default]
+    Nodes,
+    /// Up to this many jobs share a core, if each of them offers to.
+    OnRequest(u32),
+    /// Up to this many jobs share a core, and no job is exclusive.
+    Always(u32),
+}
+
+impl SharingLevel {
+    /// How many jobs may be on each core of a job that offers to share or not. `None` stands for one.
+    pub(crate) fn jobs_per_core(self, oversubscribes: bool) -> Option<u32> {
+        match self {
+            Self::OnRequest(jobs) if oversubscribes => Some(jobs),
+            Self::Always(jobs) => Some(jobs),
+            Self::Exclusive | Self::Nodes | Self::OnRequest(_) => None,
+        }
+    }
 }
 
 /// Settings for some nodes, which override what their agents have detected.
@@ -172,8 +262,11 @@ pub struct NodeRule {
 pub struct Switch {
     /// The switch's name.
     pub name: String,
-    /// The nodes under the switch.
+    /// The nodes that are directly under the switch.
     pub nodes: HostSet,
+    /// The name of the switch above this one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parent: Option<String>,
 }
 
 /// A hostlist with a fast membership test. It is serialised as its text.

@@ -7,13 +7,15 @@ use banyan_base::NodeId;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Array, ClusterVersion, Dependency, EnvironmentId, Group, Inherited, JobMembership, JobSize,
-    Labels, LinkId, Process, RemoteOrigin, Resilience, ResourceRequest, Sparse, StartLimits,
-    Timestamp, pattern, units,
+    Array, BurstBuffer, ClusterVersion, Dependency, EnvironmentId, Group, Inherited, JobId,
+    JobMembership, JobSize, Labels, LinkId, MailRequest, MailTypes, Per, Process, RemoteOrigin,
+    Resilience, ResourceRequest, Role, Sparse, StartLimits, Timestamp, Tolerate, pattern, units,
 };
 
 /// The longest job name, and the longest [`Submission::key`].
 pub const MAX_JOB_NAME_BYTES: usize = 256;
+/// The most components of a heterogeneous job.
+pub const MAX_COMPONENTS: usize = 16;
 
 /// A job or an array, as a client submits it. A request with several submissions carries one [`Inherited`]
 /// for all of them, and each submission is then a `Submission<()>`.
@@ -29,6 +31,9 @@ pub struct Submission<I = Inherited> {
     /// What the job waits for before it competes for resources.
     #[serde(default, skip_serializing_if = "crate::is_default")]
     pub deferral: Deferral,
+    /// For a heterogeneous job: its components after the first, which is `spec`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub components: Vec<JobSpec>,
     /// An idempotency key. If the same user has recently submitted something under this key, the answer is
     /// that earlier submission, and nothing new is queued.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -48,6 +53,7 @@ impl<I> Submission<I> {
             inherited,
             array: self.array,
             deferral: self.deferral,
+            components: self.components,
             key: self.key,
             hook_refusal: self.hook_refusal,
         };
@@ -59,8 +65,23 @@ impl<I> Submission<I> {
         if let Some(refusal) = &self.hook_refusal {
             return Err(refusal.clone());
         }
-        if self.spec.remote_origin.is_some() {
+        if self.specs().any(|spec| spec.remote_origin.is_some()) {
             return Err("only a parent instance can submit a remote job".into());
+        }
+        let is_group = self.spec.group.is_some() || !self.components.is_empty();
+        if self
+            .specs()
+            .any(|spec| matches!(spec.group, Some(GroupRole::Component { .. })))
+        {
+            return Err("the components of a heterogeneous job are submitted together".into());
+        } else if self.components.len() >= MAX_COMPONENTS {
+            return Err(format!(
+                "a heterogeneous job has at most {MAX_COMPONENTS} components"
+            ));
+        } else if is_group && (self.array.is_some() || self.spec.kind == JobKind::Exec) {
+            return Err("a heterogeneous job or an extension cannot be an array".into());
+        } else if self.spec.group.is_some() && !self.components.is_empty() {
+            return Err("an extension has no components".into());
         }
         if (self.key.as_ref()).is_some_and(|key| key.len() > MAX_JOB_NAME_BYTES) {
             return Err(format!("a key has at most {MAX_JOB_NAME_BYTES} bytes"));
@@ -70,7 +91,20 @@ impl<I> Submission<I> {
         }
         self.array.iter().try_for_each(Array::check)?;
         (self.deferral.dependency.iter()).try_for_each(Dependency::check)?;
-        self.spec.check()
+        self.specs().try_for_each(JobSpec::check)
+    }
+
+    /// The job's spec, and those of its further components.
+    pub fn specs(&self) -> impl Iterator<Item = &JobSpec> + Clone {
+        std::iter::once(&self.spec).chain(&self.components)
+    }
+
+    /// The lowest cluster version that can run the job as it asks.
+    pub fn version(&self) -> ClusterVersion {
+        match self.components.is_empty() {
+            true => self.spec.version(),
+            false => ClusterVersion::V2,
+        }
     }
 }
 
@@ -116,6 +150,34 @@ pub struct JobSpec {
     pub remote_origin: Option<Box<RemoteOrigin>>,
     /// Set by admission if the instance has accounts. Whatever a client sets here is dropped.
     pub accounting: Option<Box<JobAccounting>>,
+    /// The job's place in a group, if it is in one.
+    pub group: Option<GroupRole>,
+    /// The scratch space that the job needs.
+    pub burst_buffer: Option<Box<BurstBuffer>>,
+    /// The mail that the job sends.
+    pub mail: Option<Box<MailRequest>>,
+}
+
+/// A job's place in a **group**: jobs on distinct nodes that form one subinstance, and end together. The
+/// command runs in the group's **leader**.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum GroupRole {
+    /// One of the `count` components of a heterogeneous job, which have consecutive ids and start together.
+    /// The one at `offset` 0 is the leader. Only the job table sets this.
+    #[allow(missing_docs, reason = "the variant describes its fields")]
+    Component { offset: u16, count: u16 },
+    /// Adds nodes to this running job.
+    Extension(JobId),
+}
+
+impl GroupRole {
+    /// The leader of the group in which the job `id` has this role.
+    pub fn leader(self, id: JobId) -> JobId {
+        match self {
+            Self::Component { offset, .. } => JobId(id.0.saturating_sub(offset.into())),
+            Self::Extension(leader) => leader,
+        }
+    }
 }
 
 /// What admission has worked out for a job in an instance with accounts.
@@ -141,6 +203,8 @@ impl JobSpec {
         match self.request.refinements.is_set()
             || self.start_limits.is_set()
             || self.needs_details()
+            || self.burst_buffer.is_some()
+            || self.mail.is_some()
         {
             true => ClusterVersion::V2,
             false => ClusterVersion::V1,
@@ -151,6 +215,9 @@ impl JobSpec {
     /// The other start limits do not count, as only the job's origin watches them.
     pub(crate) fn needs_details(&self) -> bool {
         self.start_limits.deadline.is_some()
+            || self.group.is_some()
+            || self.resilience.replaces_nodes
+            || self.request.counts_features()
             || self.process.separates_error
             || (self.process.file_patterns()).any(|name| pattern::has_symbol(name.as_ref(), "r"))
     }
@@ -163,10 +230,67 @@ impl JobSpec {
             self.request.refinements = Sparse::default();
             self.start_limits = Sparse::default();
             self.process.separates_error = false;
+            (self.group, self.burst_buffer, self.mail) = (None, None, None);
+            self.resilience.replaces_nodes = false;
             if let Some(origin) = &mut self.remote_origin {
                 (origin.submitted, origin.first_step, origin.takes_requeue) = (None, 0, false);
             }
         }
+    }
+
+    /// Whether the job is in a group, and is not its leader. It then runs no command, and has no time limit of
+    /// its own.
+    pub fn is_follower(&self) -> bool {
+        !matches!(
+            self.group,
+            None | Some(GroupRole::Component { offset: 0, .. })
+        )
+    }
+
+    /// Whether the job needs something that only this instance has, and so is never delegated.
+    pub fn is_local(&self) -> bool {
+        self.group.is_some()
+            || self.burst_buffer.is_some()
+            || self.resilience.replaces_nodes
+            || self.request.refinements.reservation.is_some()
+    }
+
+    /// A job that follows this one in a group, with the resources that `self` asks for.
+    pub fn as_follower(&self, role: GroupRole) -> Self {
+        Self {
+            kind: JobKind::Background { requeue: false },
+            start_limits: Sparse::default(),
+            process: self.process.for_follower(),
+            group: Some(role),
+            burst_buffer: None,
+            mail: None,
+            accounting: None,
+            ..self.clone()
+        }
+    }
+
+    /// A job that adds `nodes` nodes to the running job `leader`, whose spec this is. Each gets `tasks_per_node`
+    /// tasks, and as many GPUs as `gpus_per_node` if the job asks for a total number.
+    pub fn extension(
+        &self,
+        leader: JobId,
+        nodes: u32,
+        [tasks_per_node, gpus_per_node]: [u32; 2],
+    ) -> Self {
+        let mut spec = self.as_follower(GroupRole::Extension(leader));
+        let request = &mut spec.request;
+        (request.nodes, request.max_nodes) = (Some(nodes), None);
+        (request.tasks, request.tasks_per_node) = (None, Some(tasks_per_node));
+        (request.hosts, request.host_tasks) = (None, Vec::new());
+        request.licenses.clear();
+        if let Some(gpus) = request.gpus.as_mut().filter(|gpus| gpus.per == Per::Job) {
+            (gpus.per, gpus.count) = (Per::Node, gpus_per_node.max(1));
+        }
+        request.constraint.take_if(|text| text.contains('*'));
+        let refinements = &mut *request.refinements;
+        (refinements.node_counts, refinements.is_contiguous) = (Vec::new(), false);
+        refinements.preferred.take_if(|text| text.contains('*'));
+        spec
     }
 
     /// Whether a client that waits for all of a user's jobs to end also waits for this job.
@@ -192,6 +316,19 @@ impl JobSpec {
             let longest = units::format_duration(units::MAX_DURATION);
             return Err(format!("a time limit is at most {longest}"));
         }
+        let is_subinstance = self.process.role == Role::Subinstance;
+        if self.resilience.replaces_nodes
+            && !(is_subinstance && self.resilience.tolerate == Tolerate::All)
+        {
+            return Err(
+                "--replace-nodes is for `batch` and `alloc`, and needs --tolerate all".into(),
+            );
+        } else if self.group.is_some() && !is_subinstance {
+            return Err(
+                "only a job of `batch` or `alloc` can have components or be extended".into(),
+            );
+        }
+        self.mail.iter().try_for_each(|mail| mail.check())?;
         self.labels.check()?;
         self.request.check()?;
         self.process.check()
@@ -249,7 +386,7 @@ impl Default for JobKind {
 }
 
 /// Changes to jobs that were submitted earlier. A field that is `None` changes nothing. Once a job has left
-/// the queue, only `name`, `labels`, `time_limit` and `throttle` can change.
+/// the queue, only `name`, `labels`, `time_limit`, `throttle` and its mail can change.
 #[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[allow(
@@ -268,15 +405,37 @@ pub struct JobUpdate {
     pub tasks: Option<u32>,
     pub cpus_per_task: Option<u32>,
     pub memory: Option<crate::Memory>,
-    /// An empty string removes the setting. The same goes for `excluded` and `constraint`.
+    /// An empty string removes the setting. The same goes for `excluded`, `constraint` and `reservation`.
     pub hosts: Option<String>,
     pub excluded: Option<String>,
     pub constraint: Option<String>,
+    pub reservation: Option<String>,
+    pub mail_types: Option<MailTypes>,
+    pub mail_recipients: Option<String>,
     pub begin: Option<Timestamp>,
     /// A dependency without conditions removes the job's dependency.
     pub dependency: Option<Dependency>,
     /// Replaces [`Array::throttle`]. 0 removes the throttle.
     pub throttle: Option<u32>,
+}
+
+impl JobUpdate {
+    /// The lowest cluster version that can make the update.
+    pub fn version(&self) -> ClusterVersion {
+        let is_new = self.labels != Labels::default()
+            || self.reservation.is_some()
+            || self.mail_types.is_some()
+            || self.mail_recipients.is_some()
+            || self
+                .constraint
+                .as_ref()
+                .is_some_and(|text| text.contains('*'));
+        if is_new {
+            ClusterVersion::V2
+        } else {
+            ClusterVersion::V1
+        }
+    }
 }
 
 /// Who submitted a job.
@@ -314,6 +473,7 @@ impl User {
 }
 
 /// What the job table needs to know, besides the [`Submission`] itself, to queue a job.
+#[derive(Clone)]
 pub struct SubmitterInfo {
     /// The user.
     pub user: User,

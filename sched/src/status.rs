@@ -21,6 +21,11 @@ impl Timestamp {
         Self(self.0.saturating_add(micros))
     }
 
+    /// The time from `earlier` until this one, or zero if that is later.
+    pub fn since(self, earlier: Self) -> Duration {
+        Duration::from_micros(self.0.saturating_sub(earlier.0).max(0) as u64)
+    }
+
     /// The time `span` earlier. The subtraction saturates.
     pub fn before(self, span: Duration) -> Self {
         Self(self.0.saturating_sub(Self(0).after(span).0))
@@ -46,12 +51,19 @@ pub enum JobState {
     Cancelled,
     /// The job reached its time limit.
     Timeout,
+    /// The job's processes are stopped, by an operator or for a more urgent job. It will run on.
+    Suspended,
+    /// The job was ended to make room for a more urgent job.
+    Preempted,
 }
 
 impl JobState {
     /// Whether the state is final.
     pub fn has_ended(self) -> bool {
-        !matches!(self, Self::Pending | Self::Starting | Self::Running)
+        !matches!(
+            self,
+            Self::Pending | Self::Starting | Self::Running | Self::Suspended
+        )
     }
 }
 
@@ -163,6 +175,10 @@ pub enum EndCause {
     Output,
     /// The job reached its time limit.
     Timeout,
+    /// A more urgent job needs the resources, and this job ends. Needs cluster version 2.
+    Preempted,
+    /// The same, but the job goes back to the queue if it can.
+    PreemptedForRequeue,
     /// A user has sent the job back to the queue. Needs cluster version 2, and is never sent to another
     /// instance.
     Requeued,
@@ -171,6 +187,11 @@ pub enum EndCause {
 }
 
 impl EndCause {
+    /// Whether the cause is either kind of preemption.
+    pub fn is_preemption(self) -> bool {
+        matches!(self, Self::Preempted | Self::PreemptedForRequeue)
+    }
+
     /// Whether the message for this cause may quote the job's program, paths or output, which other users
     /// must not see.
     pub fn is_private(self) -> bool {
@@ -181,6 +202,8 @@ impl EndCause {
             | Self::Memory
             | Self::NodeLost
             | Self::Timeout
+            | Self::Preempted
+            | Self::PreemptedForRequeue
             | Self::Requeued
             | Self::Cancelled => false,
         }

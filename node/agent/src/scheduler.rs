@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use banyan_api::message::Change;
 use banyan_base::NodeId;
 use banyan_protocol::{Direct, SchedScope};
-use banyan_sched::{ClusterVersion, CompletionRates, EndCause, Planner};
+use banyan_sched::{ClusterVersion, CompletionRates, EndCause, Planner, Stamp};
 use banyan_state::{Command, EndedShares, LaunchStep, Service, State};
 
 /// A proposal that has not come back through the log in this time may have been lost.
@@ -52,13 +52,13 @@ impl Scheduler {
             matches!(step, LaunchStep::Start(_))
                 && launch.is_none_or(|launch| launch.dropped.is_empty())
         };
+        let depends_on_starts = || state.jobs().plans_depend_on_starts(&state.settings().rules);
         match command {
             Command::Start { .. } if self.proposed_at.take().is_some() => {
                 self.is_dirty |= self.planner.needs_full_pass()
             }
-            Command::Launch(steps)
-                if steps.iter().all(is_start) && !state.jobs().has_dependencies() => {}
-            Command::Started(_) if !state.jobs().has_dependencies() => {}
+            Command::Launch(steps) if steps.iter().all(is_start) && !depends_on_starts() => {}
+            Command::Started(_) if !depends_on_starts() => {}
             Command::Housekeeping
                 if state.jobs().next_due_time().is_none()
                     && !state
@@ -133,13 +133,16 @@ impl Scheduler {
     pub fn plan(
         &mut self,
         now: Instant,
-        uptime: Duration,
+        stamp: Stamp,
         state: &State,
         node: NodeId,
     ) -> Option<Direct> {
-        self.completion_rates.advance(uptime);
+        self.completion_rates.advance(stamp.uptime);
         let epoch = state.council().epoch_if_owner(Service::Sched, node)?;
         self.handle_timeout(now);
+        if self.planner.retry_at().is_some_and(|at| at <= stamp.uptime) {
+            self.invalidate_plan();
+        }
         if self.proposed_at.is_some()
             || (self.throttled_until.is_some() && self.planner.needs_full_pass())
             || !std::mem::take(&mut self.is_dirty)
@@ -147,7 +150,7 @@ impl Scheduler {
         {
             return None;
         }
-        let plan_input = state.plan_input(uptime, &self.scope.blocked);
+        let plan_input = state.plan_input(stamp, &self.scope.blocked);
         let planner = &mut self.planner;
         let is_full_pass = planner.needs_full_pass();
         let mut placements = planner.plan(&plan_input, || state.sched_nodes(&self.scope.nodes));

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use banyan_base::cbor;
 use banyan_sched::{
-    AttemptRecord, BillingWeights, Exit, FailureCause, JobId, JobKind, JobState, Labels,
-    PriorityFactors, ResourceRequest, Role, StepLog, Timestamp, Usage,
+    AttemptRecord, BillingWeights, Exit, FailureCause, GroupRole, JobId, JobKind, JobState, Labels,
+    Preemption, PriorityFactors, ResourceRequest, Role, StepLog, Timestamp, Usage,
 };
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -141,8 +141,9 @@ differing!(JobInfo as JobDelta {
     array: Option<(JobId, u32)>, submit_time: Timestamp, start_time: Option<Timestamp>,
     end_time: Option<Timestamp>, time_limit: Option<Duration>, time_left: Option<Duration>,
     partition: String, is_held: bool, priority: Option<i64>, estimated_start: Option<Timestamp>,
-    usage: Option<Usage>
-} texts { name, labels, user, reason, nodelist, partition });
+    usage: Option<Usage>, reservation: Option<String>, group: Option<GroupRole>, preemption: Option<Preemption>,
+    suspended_time: Duration
+} texts { name, labels, user, reason, nodelist, partition, reservation });
 
 differing!(JobChange as ChangeDelta {
     cursor: u64, time: Timestamp, id: JobId, array: Option<(JobId, u32)>, name: String, user: String,

@@ -14,6 +14,7 @@ pub mod message;
 pub mod operations;
 pub mod quota;
 pub mod report;
+pub mod reservation;
 pub mod settings;
 pub mod stream;
 pub mod ticket;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use banyan_base::NodeId;
 use banyan_sched::{
     AssociationInfo, ClusterVersion, EditRefusal, Inherited, JobId, JobSelector, JobState,
-    JobUpdate, Labels, LinkId, QosInfo, QueueState, Signal, StepLog, Submission, Timestamp,
+    JobUpdate, LinkId, QosInfo, QueueState, Signal, StepLog, Submission, Timestamp,
 };
 use banyan_store::index::Listing;
 use banyan_store::{Applied, Events, Hash, PinId, Scope, Update, Value, Version};
@@ -22,6 +22,7 @@ use crate::hook_review::{HookReview, UpdatePreviews};
 use crate::operations::{ClusterEventInfo, Finding};
 use crate::quota::UserQuota;
 use crate::report::{JobReport, Parts};
+use crate::reservation::{ReservationChange, ReservationInfo};
 use crate::settings::Settings;
 use crate::stream::StreamMessage;
 use crate::ticket::Ticket;
@@ -147,18 +148,17 @@ impl Request {
         match self {
             Self::Change(change) => match change {
                 Change::Configure(settings) => settings.version(),
-                Change::Update { update, .. } if update.labels != Labels::default() => {
-                    ClusterVersion::V2
-                }
-                Change::RecordSteps { .. } | Change::Requeue { .. } | Change::EditAccounts(_) => {
-                    ClusterVersion::V2
-                }
-                Change::Submit(job) | Change::Cron(CronChange::Add(_, job)) => job.spec.version(),
+                Change::Update { update, .. } => update.version(),
+                Change::RecordSteps { .. }
+                | Change::Requeue { .. }
+                | Change::Suspend { .. }
+                | Change::Reservation(_)
+                | Change::EditAccounts(_) => ClusterVersion::V2,
+                Change::Submit(job) | Change::Cron(CronChange::Add(_, job)) => job.version(),
                 Change::SubmitAll { jobs, .. } => {
-                    (jobs.iter().map(|job| job.spec.version()).max()).unwrap_or_default()
+                    (jobs.iter().map(|job| job.version()).max()).unwrap_or_default()
                 }
                 Change::Hold { .. }
-                | Change::Update { .. }
                 | Change::Queue { .. }
                 | Change::Cancel(_)
                 | Change::Signal { .. }
@@ -186,8 +186,9 @@ impl Request {
                 ) => ClusterVersion::V1,
             },
             Self::Query(query) => match query {
-                Query::Trial(job) => job.spec.version(),
+                Query::Trial(job) => job.version(),
                 Query::Quotas
+                | Query::Reservations { .. }
                 | Query::Reports { .. }
                 | Query::Script(_)
                 | Query::Associations { .. }
@@ -287,6 +288,14 @@ pub enum Change {
         jobs: Vec<JobSelector>,
         is_held: bool,
     },
+    /// Suspends running jobs, or resumes those that an operator has suspended. Jobs for which that is not possible
+    /// are skipped, and the change is refused if all are.
+    Suspend {
+        jobs: Vec<JobSelector>,
+        is_suspended: bool,
+    },
+    /// Makes, changes or removes a reservation.
+    Reservation(ReservationChange),
     /// Signals running jobs.
     Signal {
         jobs: Vec<JobSelector>,
@@ -379,6 +388,8 @@ pub enum Query {
     },
     /// [`Response::Qos`], by id.
     Qos { from: u64 },
+    /// [`Response::Reservations`], by name.
+    Reservations { from: u64 },
     /// [`Response::Queue`].
     Queue,
     /// [`Response::Trial`]: a dry run of a submission. It is refused if the real submission would be refused.
@@ -609,6 +620,8 @@ pub enum Response {
     Associations(Page<AssociationInfo>),
     /// A page of a report of usage.
     Usage(UsagePage),
+    /// A page of reservations.
+    Reservations(Page<ReservationInfo>),
     /// A page of QOS.
     Qos(Page<QosInfo>),
     /// `None` if the edits have been applied, or else why none of them has.

@@ -144,6 +144,18 @@ pub enum WaitReason {
     Restricted(Restriction),
     /// Too few licences are free.
     License,
+    /// The job's own reservation has not begun, or it may not use that.
+    Reservation,
+    /// The job's own reservation has ended, or was deleted.
+    ReservationGone,
+    /// The job would run into a reservation.
+    Reserved,
+    /// The job would run into a reservation for maintenance.
+    Maintenance,
+    /// The job waits for space for its burst buffer.
+    BufferSpace,
+    /// The job's burst buffer is being staged in.
+    StageIn,
     /// Too many of the nodes that it could use are down or drained.
     NodesDown,
     /// It names a node that is down or drained, or needs nodes that have been removed.

@@ -71,6 +71,7 @@ pub fn named_blobs(request: &Request, response: &Response, is_list: bool) -> Vec
         | Response::Reports(_)
         | Response::Script(_)
         | Response::Associations(_)
+        | Response::Reservations(_)
         | Response::Qos(_)
         | Response::Usage(_)
         | Response::AccountsEdited(_)

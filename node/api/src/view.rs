@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use banyan_sched::{
-    DecidingLevel, Exit, FailureCause, Gres, JobId, JobSpec, JobState, Labels, PartitionAccounting,
-    Policy, PriorityFactors, QueueState, ResourceRequest, StepLog, StepRecord, Timestamp, Usage,
+    DecidingLevel, Exit, FailureCause, Gres, GroupRole, JobId, JobSpec, JobState, Labels,
+    PartitionAccounting, Policy, Preemption, PriorityFactors, QueueState, ResourceRequest, StepLog,
+    StepRecord, Timestamp, Usage,
 };
 use banyan_store::Hash;
 pub use banyan_store::blob_store::Tally;
@@ -158,6 +159,18 @@ pub struct JobInfo {
     /// What the latest attempt has used. While the job runs, a listing counts only the nodes whose tasks have
     /// ended, and [`Query::Job`](crate::message::Query::Job) all nodes that answer.
     pub usage: Option<Usage>,
+    /// The reservation in which the job runs, or for which it asks.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reservation: Option<String>,
+    /// The job's place in a group, if it is a component of a heterogeneous job or an extension.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub group: Option<GroupRole>,
+    /// Set while the job runs on after it has been preempted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub preemption: Option<Preemption>,
+    /// For how long the current or last attempt has been suspended in all.
+    #[serde(default, skip_serializing_if = "Duration::is_zero")]
+    pub suspended_time: Duration,
 }
 
 /// What a running job has on one of its nodes.

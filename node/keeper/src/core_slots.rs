@@ -23,27 +23,43 @@ impl CoreSlot {
     }
 }
 
-/// The cores and GPUs that one attempt has to itself, for as long as it has processes.
+/// The cores and GPUs of one attempt, for as long as it has processes.
 #[derive(Debug, Default)]
 pub struct Assignment {
     pub slots: Vec<CoreSlot>,
     /// Indices into [`Topology::gpus`]. An index past the end is a GPU that is configured but not detected.
     pub gpus: Vec<u32>,
+    /// If the attempt has only shards of its one GPU: the scheduler's key for that GPU.
+    pub shared_gpu: Option<u32>,
+    /// Whether the attempt is suspended, so that another may have its slots.
+    pub is_suspended: bool,
 }
 
 /// The slots and GPUs that are assigned to other attempts.
 #[derive(Default)]
 pub struct ResourcesInUse {
-    slots: BTreeSet<(Option<u32>, usize)>,
+    /// For each slot: how many attempts run on it, and how many are suspended there.
+    slots: BTreeMap<(Option<u32>, usize), (u32, u32)>,
     gpus: BTreeSet<u32>,
+    /// The GPU for each of the scheduler's keys.
+    shared_gpus: BTreeMap<u32, u32>,
 }
 
 impl<'a> FromIterator<&'a Assignment> for ResourcesInUse {
     fn from_iter<I: IntoIterator<Item = &'a Assignment>>(assignments: I) -> Self {
         let mut used = Self::default();
-        for Assignment { slots, gpus } in assignments {
-            used.slots.extend(slots.iter().map(CoreSlot::id));
-            used.gpus.extend(gpus);
+        for assignment in assignments {
+            for slot in &assignment.slots {
+                let (running, suspended) = used.slots.entry(slot.id()).or_default();
+                *(if assignment.is_suspended {
+                    suspended
+                } else {
+                    running
+                }) += 1;
+            }
+            used.gpus.extend(&assignment.gpus);
+            used.shared_gpus
+                .extend(assignment.shared_gpu.zip(assignment.gpus.first().copied()));
         }
         used
     }
@@ -89,9 +105,31 @@ pub fn are_dedicated(topology: &Topology, slots: &[CoreSlot]) -> bool {
 }
 
 impl ResourcesInUse {
-    pub fn free_slots(&self, mut slots: Vec<CoreSlot>) -> Vec<CoreSlot> {
-        slots.retain(|slot| !self.slots.contains(&slot.id()));
+    fn users_of(&self, slot: &CoreSlot) -> (u32, u32) {
+        self.slots.get(&slot.id()).copied().unwrap_or_default()
+    }
+
+    /// The slots from which an attempt that needs `count` chooses: all that nobody has, and only as many others as
+    /// it lacks. Those are the slots of suspended attempts or, if it `shares_cores`, the least busy ones.
+    pub fn free_slots(
+        &self,
+        mut slots: Vec<CoreSlot>,
+        count: usize,
+        shares_cores: bool,
+    ) -> Vec<CoreSlot> {
+        let mut others = Vec::from_iter(slots.extract_if(.., |slot| self.users_of(slot) != (0, 0)));
+        others.retain(|slot| shares_cores || self.users_of(slot).0 == 0);
+        others.sort_by_key(|slot| self.users_of(slot));
+        slots.extend(others.into_iter().take(count.saturating_sub(slots.len())));
         slots
+    }
+
+    /// The GPU that the scheduler's `key` stands for, which is a free one if no attempt has shards of it yet.
+    pub fn shared_gpu(&self, key: u32) -> Option<u32> {
+        self.shared_gpus
+            .get(&key)
+            .copied()
+            .or_else(|| self.free_gpus().next())
     }
 
     /// The free GPU indices in order. The iterator never ends, as the configuration may declare undetected
@@ -248,9 +286,9 @@ pub mod tests {
                 }
                 let room = slots.len() - live.iter().map(|assignment| assignment.slots.len()).sum::<usize>();
                 let resources_in_use = ResourcesInUse::from_iter(&live);
-                let chosen = choose(resources_in_use.free_slots(slots.clone()), cores, &BTreeSet::new());
+                let chosen = choose(resources_in_use.free_slots(slots.clone(), cores, false), cores, &BTreeSet::new());
                 prop_assert_eq!(chosen.len(), if cores <= room { cores } else { 0 });
-                live.push(Assignment { slots: chosen, gpus: resources_in_use.free_gpus().take(gpus).collect() });
+                live.push(Assignment { slots: chosen, gpus: resources_in_use.free_gpus().take(gpus).collect(), ..Assignment::default() });
 
                 let held = live.iter().flat_map(|assignment| &assignment.slots);
                 let threads = held.flat_map(|slot| slot.core.threads.iter().map(|thread| (thread, slot.round)));

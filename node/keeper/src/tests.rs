@@ -54,6 +54,7 @@ fn run_request(job: u64, edit: impl FnOnce(&mut JobSpec)) -> RunRequest {
         partition: "all".into(),
         kill_grace: Duration::from_secs(3),
         layout: [share].into_iter().collect(),
+        shared_gpus: Vec::new(),
         memory: Vec::new(),
         nodelist: "n0".into(),
         desired_state: DesiredState::default(),

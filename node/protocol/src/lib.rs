@@ -508,6 +508,9 @@ pub struct RunRequest {
     pub layout: Layout,
     /// The job's memory in MiB on each node that receives this request. Nodes with equal amounts are grouped.
     pub memory: Vec<(u64, NodeSet)>,
+    /// For a job with shards: the [key](banyan_sched::Fractions::shards) of its GPU on each of those nodes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub shared_gpus: Vec<(u32, NodeSet)>,
     /// The names of the nodes in `layout`, as a hostlist.
     pub nodelist: String,
     /// The part of the request that can change while the attempt runs.
@@ -537,8 +540,11 @@ pub struct Notices {
     pub node: Option<NodeId>,
     /// Why the attempt is being stopped.
     pub stop: Option<(EndCause, String)>,
-    /// How the previous attempt lost a node. That node may have been the only one that could say so.
+    /// How the previous attempt lost a node, or was preempted. A lost node may have been the only one that could
+    /// say so.
     pub restart: Option<String>,
+    /// During the grace period of a preemption: the job that preempts, and the length of the period.
+    pub preemption: Option<(JobId, Duration)>,
 }
 
 /// What a keeper needs to queue a prefilled attempt, and to decide when to start it.

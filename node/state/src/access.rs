@@ -3,6 +3,7 @@
 //!
 //! An agent gets a client's uid and groups from the kernel, and the leader trusts what the agent reports.
 
+use std::cmp::Reverse;
 use std::fmt;
 
 use banyan_api::cron::CronChange;
@@ -10,7 +11,7 @@ use banyan_api::message::{Await, Change, Error, ErrorKind, Query, Read, Request,
 use banyan_protocol::{Caller, Privilege};
 use banyan_sched::{
     Inherited, JobId, JobKind, JobSelector, JobSpec, JobUpdate, Memory, Process, Role, Sharing,
-    User,
+    Submission, User,
 };
 use banyan_store::{PinTarget, Update};
 
@@ -64,7 +65,7 @@ pub fn required_permission(request: &Request) -> Permission<'_> {
     match request {
         Request::Change(change) => change_permission(change),
         Request::Query(query) => match query {
-            Query::Trial(job) => submit_permission(&job.spec, None),
+            Query::Trial(job) => strictest(job.specs(), None),
             Query::Get(_) | Query::Version(_) => OwnKeys,
             // The leader redacts the responses to these queries.
             Query::Job(_) | Query::Reports { .. } | Query::Crontab { .. } | Query::Quotas => Anyone,
@@ -80,6 +81,7 @@ pub fn required_permission(request: &Request) -> Permission<'_> {
             | Query::Associations { .. }
             | Query::Qos { .. }
             | Query::Usage { .. }
+            | Query::Reservations { .. }
             | Query::Queue => Anyone,
         },
         Request::Await(wait) => match wait {
@@ -115,17 +117,9 @@ pub(crate) fn change_permission(change: &Change) -> Permission<'_> {
     use Permission::*;
     match change {
         Change::Submit(job) | Change::Cron(CronChange::Add(_, job)) => {
-            submit_permission(&job.spec, Some(&job.inherited))
+            strictest(job.specs(), Some(&job.inherited))
         }
-        Change::SubmitAll { jobs, .. } => {
-            let permissions = jobs.iter().map(|job| submit_permission(&job.spec, None));
-            // Among equally strict permissions, `max_by_key` takes the last. Reversing makes a denial
-            // describe the first such job.
-            permissions
-                .rev()
-                .max_by_key(Permission::strictness)
-                .unwrap_or(Anyone)
-        }
+        Change::SubmitAll { jobs, .. } => strictest(jobs.iter().flat_map(Submission::specs), None),
         Change::Cancel(jobs)
         | Change::Requeue { jobs, .. }
         | Change::Hold { jobs, .. }
@@ -145,6 +139,8 @@ pub(crate) fn change_permission(change: &Change) -> Permission<'_> {
         }
         // Who may make an edit depends on the edits before it, so the accounts check each as they apply it.
         Change::EditAccounts(_) => Anyone,
+        Change::Suspend { .. } => Operator("suspend or resume jobs"),
+        Change::Reservation(_) => Operator("make, change or delete reservations"),
         Change::Queue { .. } => Operator("stop, start or drain the queue"),
         Change::Drain { .. } | Change::Undrain { .. } => Operator("drain or undrain nodes"),
         Change::NodeDown { .. } => Operator("mark nodes down"),
@@ -169,6 +165,17 @@ pub(crate) fn change_permission(change: &Change) -> Permission<'_> {
 
 const RAISE_PRIORITY: &str = "give a job a negative --nice";
 const LIFT_MEMORY_LIMIT: &str = "run a job that holds no memory and has no limit on it";
+
+/// The permission for submitting all of these jobs. A denial describes the first job that needs it.
+fn strictest<'a>(
+    specs: impl Iterator<Item = &'a JobSpec>,
+    inherited: Option<&Inherited>,
+) -> Permission<'static> {
+    let permissions = specs.map(|spec| submit_permission(spec, inherited));
+    permissions
+        .min_by_key(|permission| Reverse(permission.strictness()))
+        .unwrap_or(Permission::Anyone)
+}
 
 fn submit_permission(spec: &JobSpec, inherited: Option<&Inherited>) -> Permission<'static> {
     // Users may run a relay into their own job only if it is *bare*: it sets nothing but its role and
@@ -332,6 +339,7 @@ pub fn redact(caller: &Caller, response: &mut Response) {
         | Response::Reports(_)
         | Response::Script(_)
         | Response::Associations(_)
+        | Response::Reservations(_)
         | Response::Qos(_)
         | Response::Usage(_)
         | Response::AccountsEdited(_)

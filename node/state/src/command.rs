@@ -99,6 +99,8 @@ pub enum Command {
     },
     /// These prefilled attempts have started. Each comes with the time since its start.
     Started(Vec<(AttemptId, Duration)>),
+    /// All nodes of each of these suspended attempts have this revision of its desired state.
+    Suspended(Vec<(AttemptId, u32)>),
     /// The tasks of these attempts have ended on these nodes.
     Ended(Vec<EndedShares>),
     /// The keeper on this node reports an MPI failure, and wants the attempt stopped.

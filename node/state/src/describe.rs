@@ -3,14 +3,16 @@
 use std::cell::{Cell, OnceCell};
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use banyan_api::report::WaitReason;
 use banyan_api::view::JobInfo;
 use banyan_base::NodeSet;
 use banyan_sched::{
-    Attempt, Forecast, Job, JobDefinition, JobId, JobSpec, Memory, Node, NodeCatalog, Part,
-    PendingReason, Phase, PriorityFactors, ResourceRequest, Restriction, Stamp, StepLog, User,
-    count, hostlist, would_fit,
+    Attempt, Event, Forecast, Job, JobDefinition, JobId, JobSpec, Memory, Node, NodeCatalog, Part,
+    PendingReason, Phase, PriorityFactors, ReservationAdvisor, ReservationObstacle,
+    ResourceRequest, Restriction, Stamp, StepLog, Suspension, TimeLimit, User, count, hostlist,
+    would_fit,
 };
 
 use crate::federation::{Liveness, PeerViews};
@@ -21,6 +23,8 @@ const MAX_SHOWN_CONDITIONS: usize = 4;
 /// Bounds the cost of a listing. After checking jobs against this many nodes in all, a `JobDescriber` assumes
 /// that the remaining jobs fit on nodes that are up.
 const MAX_NODE_CHECKS: usize = 200_000;
+/// The same bound for finding out whether jobs wait for a reservation.
+const MAX_RESERVATION_CHECKS: usize = 2_000_000;
 
 /// What a query needs besides the replicated state: the leader's soft state, and who is asking.
 #[derive(Clone, Copy)]
@@ -67,6 +71,9 @@ pub struct JobDescriber<'a> {
     nodes: OnceCell<Vec<Node>>,
     /// Counts toward [`MAX_NODE_CHECKS`].
     node_checks: Cell<usize>,
+    advisor: Option<ReservationAdvisor<'a>>,
+    /// Counts toward [`MAX_RESERVATION_CHECKS`].
+    reservation_checks: Cell<usize>,
     cached: Option<RequestSummary>,
 }
 
@@ -75,6 +82,8 @@ struct RequestSummary {
     spec: Arc<JobSpec>,
     node_count: u32,
     unavailable_reason: OnceCell<Option<PendingReason>>,
+    /// For the time limit of the last job that was looked at.
+    obstacle: Option<(TimeLimit, Option<ReservationObstacle>)>,
 }
 
 impl<'a> JobDescriber<'a> {
@@ -85,6 +94,8 @@ impl<'a> JobDescriber<'a> {
             context,
             nodes: OnceCell::new(),
             node_checks: Cell::new(0),
+            advisor: None,
+            reservation_checks: Cell::new(0),
             cached: None,
         }
     }
@@ -155,6 +166,15 @@ impl<'a> JobDescriber<'a> {
             time_limit,
             partition,
             is_held: job.is_held(),
+            reservation: match &job.allocation {
+                Some(allocation) => allocation.reservation.clone(),
+                None => spec.request.refinements.reservation.clone(),
+            },
+            group: spec.group,
+            suspended_time: (job.records.last().filter(|_| start.is_some()))
+                .map_or(Duration::ZERO, |record| {
+                    Duration::from_secs(record.suspended_seconds.into())
+                }),
             ..JobInfo::default()
         };
         match &job.phase {
@@ -185,17 +205,36 @@ impl<'a> JobDescriber<'a> {
                     definition.map(|definition| table.priority(job, &definition, now.uptime));
                 info.reason = self.unreachable_reason(id).or(Some(location));
             }
-            Phase::Starting(_) => info.reason = Some("waiting for its nodes to get ready".into()),
+            Phase::Starting(_) => {
+                info.reason = Some(match self.awaited_jobs(id) {
+                    Some(jobs) => format!("waiting for {jobs} to make room"),
+                    None => "waiting for its nodes to get ready".into(),
+                })
+            }
+            Phase::StagingOut(outcome) => {
+                info.reason = Some("waiting for its burst buffer to be staged out".into());
+                info.usage = outcome.usage;
+            }
             Phase::Running(attempt) if attempt.desired_state.is_queued => {
                 wait = Some(WaitReason::Resources);
                 let queued = || Some(format!("waiting for its turn on {}", attempt.nodelist));
                 info.reason = self.running_reason(attempt, user).or_else(queued);
             }
             Phase::Running(attempt) => {
-                let elapsed = now.uptime.saturating_sub(attempt.began);
-                info.time_left = time_limit.map(|limit| limit.saturating_sub(elapsed));
+                let by_limit =
+                    time_limit.map(|limit| limit.saturating_sub(attempt.elapsed(now.uptime)));
+                info.preemption = attempt.preemption.as_deref().copied();
+                info.time_left = info
+                    .preemption
+                    .map_or(by_limit, |_| job.time_left(now.uptime));
                 info.usage = Some(attempt.usage).filter(|usage| *usage != Default::default());
                 info.reason = self.running_reason(attempt, user);
+                if let Some(suspension) = &attempt.suspension {
+                    info.suspended_time += now.uptime.saturating_sub(suspension.since);
+                    info.reason = info
+                        .reason
+                        .or_else(|| self.suspension_reason(id, job, suspension));
+                }
             }
             Phase::Ended(outcome) => {
                 let is_hidden = self.context.hides_jobs_of(user) && outcome.is_private();
@@ -207,6 +246,47 @@ impl<'a> JobDescriber<'a> {
             }
         }
         (info, wait)
+    }
+
+    /// The first few jobs that this one waits for on its nodes, such as `job 7` or `jobs 7, 9`.
+    fn awaited_jobs(&self, id: JobId) -> Option<String> {
+        let jobs = BTreeSet::from_iter(
+            self.state
+                .jobs
+                .awaited_jobs(id)
+                .take(4 * MAX_SHOWN_CONDITIONS),
+        );
+        let shown =
+            Vec::from_iter(jobs.iter().take(MAX_SHOWN_CONDITIONS).map(JobId::to_string)).join(", ");
+        match jobs.len() {
+            0 => None,
+            1 => Some(format!("job {shown}")),
+            2..=MAX_SHOWN_CONDITIONS => Some(format!("jobs {shown}")),
+            _ => Some(format!("jobs {shown} and more")),
+        }
+    }
+
+    fn suspension_reason(&self, id: JobId, job: &Job, suspension: &Suspension) -> Option<String> {
+        let cause = job.events.iter().rev().find_map(|(_, event)| match event {
+            Event::Suspend(reason) => Some(reason.to_string()),
+            _ => None,
+        });
+        if suspension.is_by_operator {
+            Some("suspended until an operator resumes it".into())
+        } else if let Some(other) = self
+            .state
+            .jobs
+            .reservation_before_resume(self.context.now, id)
+        {
+            Some(format!(
+                "waiting for the reservation {:?} to end",
+                other.spec.name
+            ))
+        } else {
+            self.awaited_jobs(id)
+                .map(|jobs| format!("waiting for {jobs} to free its cores"))
+                .or(cause)
+        }
     }
 
     /// Selects parts of a delegated job with `is_included`, and returns the names of the child instances that
@@ -254,14 +334,68 @@ impl<'a> JobDescriber<'a> {
         let is_behind = |forecast: &Forecast| !forecast.partition_heads.contains(&id);
         let shortage = match policy.may_start(job, definition) {
             Err(reason @ PendingReason::License(_)) => reason,
+            Err(PendingReason::BufferSpace) if self.state.jobs.buffer(id).is_some() => {
+                return PendingReason::StageIn;
+            }
             Err(reason) => return reason,
             Ok(()) if self.context.forecast.is_some_and(is_behind) => PendingReason::Priority,
             Ok(()) => PendingReason::Resources,
         };
         let foreseen = || self.context.forecast?.restriction(definition).cloned();
+        let leader = self
+            .state
+            .jobs
+            .leader_of(id)
+            .filter(|&leader| !self.state.is_running(leader));
         (policy.restriction(definition).or_else(foreseen))
+            .or(leader.map(PendingReason::Group))
             .or_else(|| self.unavailable_reason(job, definition.spec))
+            .or_else(|| {
+                self.reservation_obstacle(job, definition)
+                    .map(PendingReason::Reservation)
+            })
             .unwrap_or(shortage)
+    }
+
+    fn reservation_obstacle(
+        &mut self,
+        job: &Job,
+        definition: &JobDefinition,
+    ) -> Option<ReservationObstacle> {
+        let (state, context) = (self.state, self.context);
+        let (table, rules) = (&state.jobs, &state.settings.rules);
+        let own = ReservationAdvisor::own_obstacle(table, rules, context.now, definition);
+        if own.is_some() || table.reservations().next().is_none() {
+            return own;
+        }
+        let summary = self.cached.as_mut()?;
+        let time_limit = definition.spec.time_limit;
+        if summary
+            .obstacle
+            .as_ref()
+            .is_none_or(|(known, _)| *known != time_limit)
+        {
+            (self.reservation_checks.get() <= MAX_RESERVATION_CHECKS).then_some(())?;
+            let new = || {
+                ReservationAdvisor::new(
+                    table,
+                    rules,
+                    state.sched_nodes(context.usable_nodes),
+                    context.now,
+                )
+            };
+            let examine = || {
+                self.reservation_checks
+                    .set(self.reservation_checks.get() + 1)
+            };
+            summary.obstacle = Some((
+                time_limit,
+                self.advisor
+                    .get_or_insert_with(new)
+                    .obstacle(job, definition, examine),
+            ));
+        }
+        summary.obstacle.as_ref()?.1.clone()
     }
 
     /// The text that a listing shows for a pending job's reason.
@@ -285,6 +419,12 @@ impl<'a> JobDescriber<'a> {
                 format!("waiting for its dependency {dependency}{more}")
             }
             PendingReason::BeginTime => "waiting for its begin time".into(),
+            PendingReason::BufferSpace => "waiting for space in the burst buffer".into(),
+            PendingReason::StageIn => "waiting for its burst buffer to be staged in".into(),
+            PendingReason::Reservation(obstacle) => format!("waiting {obstacle}"),
+            PendingReason::Group(leader) => {
+                format!("waiting for job {leader}, to which it belongs")
+            }
             PendingReason::PartitionStopped => "waiting for the queue, which is stopped".into(),
             PendingReason::ArrayLimit(limit) => {
                 let members = count(limit, "member");
@@ -399,6 +539,7 @@ impl<'a> JobDescriber<'a> {
                 spec: spec.clone(),
                 node_count: nodes.min(request.tasks.unwrap_or(u32::MAX)),
                 unavailable_reason: OnceCell::new(),
+                obstacle: None,
             }
         })
     }
@@ -410,6 +551,19 @@ fn wait_reason(reason: &PendingReason, request: &ResourceRequest) -> WaitReason 
         PendingReason::Hold => WaitReason::Hold,
         PendingReason::Dependency => WaitReason::Dependency,
         PendingReason::BeginTime => WaitReason::BeginTime,
+        PendingReason::BufferSpace => WaitReason::BufferSpace,
+        PendingReason::StageIn => WaitReason::StageIn,
+        PendingReason::Reservation(obstacle) => match obstacle {
+            ReservationObstacle::NotBegun(_) | ReservationObstacle::Denied(_) => {
+                WaitReason::Reservation
+            }
+            ReservationObstacle::Gone(_) => WaitReason::ReservationGone,
+            ReservationObstacle::InTheWay {
+                is_maintenance: true,
+                ..
+            } => WaitReason::Maintenance,
+            ReservationObstacle::InTheWay { .. } => WaitReason::Reserved,
+        },
         PendingReason::PartitionStopped => WaitReason::PartitionStopped,
         PendingReason::ArrayLimit(_) => WaitReason::ArrayLimit,
         PendingReason::UserLimit(_) => WaitReason::UserLimit,
@@ -419,6 +573,6 @@ fn wait_reason(reason: &PendingReason, request: &ResourceRequest) -> WaitReason 
         PendingReason::NodesDown if request.hosts.is_none() => WaitReason::NodesDown,
         PendingReason::NodesDown | PendingReason::NodesRemoved => WaitReason::NodesUnavailable,
         PendingReason::Priority => WaitReason::Priority,
-        PendingReason::Resources => WaitReason::Resources,
+        PendingReason::Resources | PendingReason::Group(_) => WaitReason::Resources,
     }
 }

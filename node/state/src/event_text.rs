@@ -43,6 +43,12 @@ pub(crate) fn is_private(event: &Event) -> bool {
         | Event::NodeDown(_)
         | Event::NodeBack(_)
         | Event::Requeue
+        | Event::Suspend(_)
+        | Event::Resume
+        | Event::Grow(..)
+        | Event::NoReplacement(_)
+        | Event::StageIn
+        | Event::StageOut
         | Event::End => false,
     }
 }
@@ -79,12 +85,19 @@ pub(crate) fn describe_event(event: &Event, state: JobState) -> (&'static str, S
                 EndCause::NodeLost => "node_lost",
                 EndCause::Output => "output_failed",
                 EndCause::Timeout => "timeout",
+                EndCause::Preempted | EndCause::PreemptedForRequeue => "preempt",
                 EndCause::Requeued => "stop",
                 EndCause::Cancelled => "cancel",
             };
             (word, reason.to_string())
         }
         Event::Requeue => ("requeue", String::new()),
+        Event::Suspend(reason) => ("suspend", reason.to_string()),
+        Event::Resume => ("resume", String::new()),
+        Event::Grow(extension, nodelist) => ("grow", format!("{nodelist}, as job {extension}")),
+        Event::NoReplacement(reason) => ("no_replacement", reason.to_string()),
+        Event::StageIn => ("stage_in", String::new()),
+        Event::StageOut => ("stage_out", String::new()),
         Event::End => ("end", format!("{state:?}").to_lowercase()),
     }
 }

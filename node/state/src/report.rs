@@ -128,7 +128,7 @@ fn amounts_by_node(job: &Job) -> impl Iterator<Item = Amounts> {
         attempt.nodes().map(|node| {
             let held = attempt.remaining.get(&node).map(|(_, held)| Amounts {
                 cores: held.cores.into(),
-                gpus: held.gpus.into(),
+                gpus: held.counted_gpus().into(),
                 memory_mib: held.memory,
             });
             held.unwrap_or_default()

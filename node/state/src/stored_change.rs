@@ -5,6 +5,7 @@ use banyan_api::cron::CronChange;
 use banyan_api::federation::FederationChange;
 use banyan_api::hook_review::HookReview;
 use banyan_api::message::Change;
+use banyan_api::reservation::ReservationChange;
 use banyan_api::settings::Settings;
 use banyan_sched::{
     Inherited, JobId, JobSelector, JobUpdate, QueueState, Signal, StepLog, Submission,
@@ -43,6 +44,11 @@ pub enum StoredChange {
         jobs: Vec<JobSelector>,
         is_held: bool,
     },
+    Suspend {
+        jobs: Vec<JobSelector>,
+        is_suspended: bool,
+    },
+    Reservation(ReservationChange),
     Signal {
         jobs: Vec<JobSelector>,
         signal: Signal,

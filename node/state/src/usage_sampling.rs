@@ -6,7 +6,8 @@
 use std::time::Duration;
 
 use banyan_api::usage::{UsageCursor, UsagePage, UsageRequest};
-use banyan_sched::{ClusterVersion, ResourceAmounts, ResourceKind, Resources, Stamp};
+use banyan_base::NodeSet;
+use banyan_sched::{ClusterVersion, Reservation, ResourceAmounts, ResourceKind, Resources, Stamp};
 
 use crate::{BlobResult, DrainUntil, Fetch, MachineLevels, Reboot, State};
 
@@ -50,6 +51,16 @@ impl State {
         let mut levels = MachineLevels::default();
         let is_wanted =
             (self.jobs).has_jobs_waiting_for_resources(&self.settings.rules, self.stamp.uptime);
+        let [mut in_reservations, mut in_maintenance] = <[NodeSet; 2]>::default();
+        for Reservation { spec, nodes, .. } in self.jobs.reservations() {
+            if spec.cores_per_node.is_none() && spec.times.span_at(self.stamp.wall).is_some() {
+                *(if spec.is_maintenance {
+                    &mut in_maintenance
+                } else {
+                    &mut in_reservations
+                }) |= nodes;
+            }
+        }
         for (node, record) in self.nodes.records() {
             let capacity = &record.profile.capacity;
             add_to(&mut levels.capacity, capacity);
@@ -61,7 +72,8 @@ impl State {
                     &mut levels.down
                 }
                 Some(_) => &mut levels.maintenance,
-                None if is_wanted => &mut levels.reserved,
+                None if in_maintenance.contains(node) => &mut levels.maintenance,
+                None if is_wanted || in_reservations.contains(node) => &mut levels.reserved,
                 None => continue,
             };
             add_to(level, &self.jobs.free_resources(node, capacity));

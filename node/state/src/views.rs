@@ -1,18 +1,19 @@
 //! Read-only views of the state, for clients' queries and for the scheduler.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
 use banyan_api::message::{Error, ErrorKind, Query, Response};
 use banyan_api::operations::NodeHealth;
+use banyan_api::reservation::ReservationInfo;
 use banyan_api::view::{
     AllocationInfo, LicenseInfo, NodeInfo, PartitionInfo, QueueInfo, ServiceInfo, TreeEdge,
 };
-use banyan_base::{NodeId, NodeSet};
+use banyan_base::{NodeId, NodeSet, cbor};
 use banyan_protocol::health::HealthReport;
 use banyan_sched::{
-    AssociationId, AssociationInfo, JobId, Node, Partition, PlanInput, Profile, QosId,
-    ResourceRequest, TimeLimit, Tolerate, hostlist,
+    AssociationId, AssociationInfo, JobId, Node, NodeCatalog, Partition, PlanInput, Profile, QosId,
+    Reservation, ReservationTimes, ResourceRequest, Resources, Stamp, TimeLimit, Tolerate,
+    hostlist,
 };
 use banyan_store::check_key;
 
@@ -60,9 +61,9 @@ impl State {
         nodes
     }
 
-    /// What the planners read when the instance's uptime is `now`, apart from the nodes. The `blocked` jobs
+    /// What the planners read at the time `now`, apart from the nodes. The `blocked` jobs
     /// must not start yet.
-    pub fn plan_input<'a>(&'a self, now: Duration, blocked: &'a BTreeSet<JobId>) -> PlanInput<'a> {
+    pub fn plan_input<'a>(&'a self, now: Stamp, blocked: &'a BTreeSet<JobId>) -> PlanInput<'a> {
         PlanInput {
             now,
             rules: &self.settings.rules,
@@ -168,6 +169,15 @@ impl State {
             Query::Usage { request, from } => {
                 Response::Usage(self.usage_page(request, from, view_context.now, fetch)?)
             }
+            &Query::Reservations { from } => {
+                let listed = (0..).zip(self.jobs.reservations()).skip(from as usize);
+                let listed = listed.filter_map(|(key, own)| {
+                    Some((key, self.reservation_info(own, view_context.now)?))
+                });
+                Response::Reservations(fill_page(listed, |info| {
+                    info.nodelist.len() + cbor::encode(&info.spec).len()
+                }))
+            }
             Query::Queue => Response::Queue(Box::new(self.queue_info())),
             Query::Jobs { filter, from } => {
                 Response::Jobs(self.list_jobs(filter, *from, view_context, fetch)?)
@@ -213,7 +223,11 @@ impl State {
                 cores: request.usable_cores(share, held.cores),
                 threads_per_core: profile.threads_per_core,
                 memory_mib: held.memory,
-                gres: profile.gres(held),
+                // The jobs inside share the one GPU that the shards are on.
+                gres: profile.gres(&Resources {
+                    gpus: held.counted_gpus(),
+                    ..held.clone()
+                }),
                 features: profile.features.clone(),
                 address: member.contact.address.ip(),
                 request,
@@ -224,6 +238,28 @@ impl State {
             })
         };
         build_info().ok_or_else(|| Error::refused(format!("job {id} is not running on {name}")))
+    }
+
+    /// `None` if the reservation has just ended for good.
+    fn reservation_info(&self, reservation: &Reservation, now: Stamp) -> Option<ReservationInfo> {
+        let span = reservation.spec.times.spans_after(now.wall).next()?;
+        let profiles = reservation
+            .nodes
+            .iter()
+            .filter_map(|node| self.nodes.profile(node));
+        Some(ReservationInfo {
+            spec: reservation.spec.clone(),
+            nodelist: self
+                .nodes
+                .hostlist(&(&reservation.nodes & self.nodes.all())),
+            nodes: (&reservation.nodes & self.nodes.all()).len() as u32,
+            cores: profiles
+                .map(|profile| u64::from(reservation.share_of(&profile.capacity).cores))
+                .sum(),
+            start: span.start,
+            end: Some(span.end).filter(|&end| end < ReservationTimes::NEVER),
+            is_active: span.start <= now.wall,
+        })
     }
 
     fn queue_info(&self) -> QueueInfo {

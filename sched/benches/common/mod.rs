@@ -97,7 +97,7 @@ pub fn enqueue(cluster: &mut Cluster, nodes: &[Node], jobs: impl Iterator<Item =
 pub fn timed_plan(cluster: &mut Cluster) -> (Duration, usize) {
     let (mut planner, blocked) = (std::mem::take(&mut cluster.planner), BTreeSet::new());
     let input = PlanInput {
-        now: cluster.now,
+        now: cluster.stamp(),
         rules: &cluster.rules,
         table: &cluster.table,
         blocked: &blocked,

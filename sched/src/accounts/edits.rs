@@ -1,9 +1,11 @@
 //! The changes that operators and coordinators make to accounts, members and QOS.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use super::model::Shares;
-use crate::{Limit, UsageFactor, User};
+use crate::{Limit, PreemptionMode, UsageFactor, User};
 
 /// One change. Names of accounts and QOS are read without regard to letter case. A field that is `None`
 /// changes nothing, and an empty text removes a setting.
@@ -119,6 +121,17 @@ pub struct QosUpdate {
     pub exempts_nodes: Option<bool>,
     /// Replaces [`QosExemptions::partition_qos`](crate::QosExemptions::partition_qos).
     pub exempts_partition_qos: Option<bool>,
+    /// Changes, in order, to the list of the QOS that this one may preempt. `Inherit` acts as `Clear`.
+    pub preempts: Vec<QosChange>,
+    /// How the QOS's jobs are preempted. For these three, `Some(None)` leaves it to the job's partition.
+    #[serde(with = "serde_with::rust::double_option")]
+    pub preempt_mode: Option<Option<PreemptionMode>>,
+    /// See [`PreemptionTerms::grace`](crate::PreemptionTerms::grace).
+    #[serde(with = "serde_with::rust::double_option")]
+    pub preempt_grace: Option<Option<Duration>>,
+    /// See [`PreemptionTerms::exempt_time`](crate::PreemptionTerms::exempt_time).
+    #[serde(with = "serde_with::rust::double_option")]
+    pub preempt_exempt_time: Option<Option<Duration>>,
     /// Limits to set, or with `None` to remove.
     pub limits: Vec<(Limit, Option<u64>)>,
 }

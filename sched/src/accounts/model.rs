@@ -7,7 +7,9 @@ use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
 use crate::amounts::ResourceTime;
-use crate::{AssociationId, JobMembership, JobSpec, Limits, QosId, UsageFactor, User};
+use crate::{
+    AssociationId, JobMembership, JobSpec, Limits, PreemptionTerms, QosId, UsageFactor, User,
+};
 
 /// The name of the account at the top of the tree.
 pub const ROOT_ACCOUNT: &str = "root";
@@ -111,6 +113,9 @@ pub(crate) struct Qos {
     pub usage_factor: UsageFactor,
     pub exemptions: QosExemptions,
     pub limits: Limits,
+    /// The QOS whose jobs the jobs of this one may preempt. These lists form no cycle.
+    pub preempts: BTreeSet<QosId>,
+    pub preemption: PreemptionTerms,
 }
 
 /// A set of jobs whose use is added up for limits.
@@ -284,7 +289,7 @@ impl Accounts {
         ids
     }
 
-    pub(super) fn account_id(&self, name: &str) -> Result<AssociationId, String> {
+    pub(crate) fn account_id(&self, name: &str) -> Result<AssociationId, String> {
         (self.account_ids.get(&name.to_ascii_lowercase()).copied())
             .ok_or_else(|| format!("there is no account {name:?}; `banyan account` lists them"))
     }
@@ -325,6 +330,17 @@ impl Accounts {
             }
             Holder::Nobody => "",
         }
+    }
+
+    /// Whether any QOS may preempt another.
+    pub(crate) fn has_preempting_qos(&self) -> bool {
+        self.qos.values().any(|qos| !qos.preempts.is_empty())
+    }
+
+    /// Whether the member belongs to the account `name`, or to an account below it.
+    pub(crate) fn is_within(&self, member: AssociationId, name: &str) -> bool {
+        let mut accounts = self.ancestry(member).filter(|(_, above)| !above.is_member);
+        accounts.any(|(_, above)| above.name.eq_ignore_ascii_case(name))
     }
 
     /// Each QOS with its priority.

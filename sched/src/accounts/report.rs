@@ -4,7 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use super::limiting::LimitChecker;
 use super::model::{Association, FairShare, Holder, QosExemptions, Shares, UserDefaults};
-use crate::{AssociationId, Limit, Limits, Measure, PerResource, QosId, Scope, UsageFactor};
+use crate::{
+    AssociationId, Limit, Limits, Measure, PerResource, PreemptionTerms, QosId, Scope, UsageFactor,
+};
 
 /// What some jobs hold and have used. Memory is in MiB, and billing is not scaled.
 #[serde_with::apply(_ => #[serde(default, skip_serializing_if = "crate::is_default")])]
@@ -115,6 +117,10 @@ pub struct QosInfo {
     pub exemptions: QosExemptions,
     /// The limits.
     pub limits: Limits,
+    /// The names of the QOS whose jobs its jobs may preempt.
+    pub preempts: Vec<String>,
+    /// How its own jobs are preempted.
+    pub preemption: PreemptionTerms,
     /// The jobs of the QOS, and of the partitions that carry it.
     pub load: LoadInfo,
 }
@@ -138,6 +144,10 @@ impl<'a> LimitChecker<'a> {
                 priority: qos.priority,
                 usage_factor: qos.usage_factor,
                 exemptions: qos.exemptions,
+                preempts: (qos.preempts.iter())
+                    .map(|&other| self.accounts.qos(other).name.clone())
+                    .collect(),
+                preemption: qos.preemption,
                 limits: qos.limits.clone(),
                 load: self.load_info(Holder::Qos(id)),
             })

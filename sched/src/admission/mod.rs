@@ -2,17 +2,19 @@
 
 mod accounting;
 mod fitting;
+mod sharing;
 
 use std::cell::OnceCell;
 use std::cmp::Reverse;
 use std::time::Duration;
 
 use self::accounting::Candidate;
+use self::sharing::split_by_sharing;
 use crate::matcher::NodeMatcher;
 use crate::units::format_duration;
 use crate::{
-    Accounts, JobSpec, Node, Partition, Profile, ResourceRequest, Resources, Rules, TimeLimit,
-    User, count, policy,
+    Accounts, JobSpec, Node, Partition, Profile, ResourceRequest, Resources, Rules, Sharing,
+    TimeLimit, User, count, policy,
 };
 
 impl Rules {
@@ -105,6 +107,10 @@ impl<'a> Admission<'a> {
         self.rules
     }
 
+    pub(crate) fn nodes(&self) -> &'a [Node] {
+        self.nodes
+    }
+
     /// Admits a job, and returns its initial priority.
     ///
     /// Reduces `spec.partitions` to those in which the job could ever run, highest priority first, and fills
@@ -127,7 +133,8 @@ impl<'a> Admission<'a> {
         if indices.is_empty() {
             indices.push(rules.default_partition());
         }
-        indices.sort_by_key(|&index| (Reverse(rules.partitions[index].priority), index));
+        let precedence = |partition: &Partition| Reverse((partition.tier, partition.priority));
+        indices.sort_by_key(|&index| (precedence(&rules.partitions[index]), index));
         indices.dedup();
         spec.accounting = None;
         if spec.request.refinements.is_set() && !spec.is_local_part() {
@@ -135,9 +142,14 @@ impl<'a> Admission<'a> {
             refinements.exceeds_partition_nodes = false;
             if spec.remote_origin.is_none() {
                 (refinements.node_limit, refinements.per_node_limits) = (None, None);
+                if std::mem::take(&mut refinements.is_exclusive_by_partition) {
+                    spec.request.sharing = Sharing::Shared;
+                }
             }
         }
-        let mut candidates = self.candidates(spec, user, indices)?;
+        let candidates = self.candidates(spec, user, indices)?.into_iter();
+        let mut candidates =
+            Vec::from_iter(candidates.flat_map(|both| split_by_sharing(rules, spec, both)));
         let last = candidates.pop().unwrap_or_default();
         for candidate in candidates {
             let mut trial = spec.clone();
@@ -171,6 +183,9 @@ impl<'a> Admission<'a> {
         if !spec.request.has_size() {
             spec.request.nodes = rules.partitions[indices[0]].default_nodes;
         }
+        rules.partitions[indices[0]]
+            .sharing
+            .apply_to(&mut spec.request);
         // The parent has made these choices for a remote job, and has chosen nodes by them.
         if spec.remote_origin.is_none() {
             self.choose_threads_per_core(&mut spec.request, &indices);
@@ -286,7 +301,10 @@ impl<'a> Admission<'a> {
         let names = std::slice::from_ref(&partition.name);
         let found = matcher.find_choice(names, self.rules, |matcher| {
             let result = matcher.check_fit(self.nodes, &owner);
-            result.map_err(|error| refusal.get_or_insert(error)).ok()
+            let is_required = !matcher.is_preference(matcher.choice);
+            result
+                .map_err(|error| is_required.then(|| refusal.get_or_insert(error)))
+                .ok()
         });
         found.ok_or_else(|| refusal.unwrap_or_default())?;
         self.last_fit = Some((request.clone(), index));

@@ -4,6 +4,7 @@
 //! In this module, a node's **position** is its index in a list of nodes that is sorted by name, and not its
 //! place in a job's layout. An **offer** says how many of the job's tasks and GPUs one node has room for.
 
+mod arrangement;
 mod min_size;
 mod node_fit;
 mod shortfall;
@@ -14,6 +15,7 @@ use std::collections::BTreeSet;
 
 use banyan_base::NodeId;
 
+pub(crate) use self::arrangement::{fit_together, scarcest_first};
 pub(crate) use self::min_size::distinct_profiles;
 use crate::node::find_node;
 use crate::{
@@ -28,6 +30,8 @@ pub(crate) struct Offer {
     pub position: usize,
     pub tasks: u32,
     pub gpus: u32,
+    /// A bit mask: bit `i` is set if the node counts toward count `i` of the job's constraint.
+    pub counts_toward: u16,
 }
 
 /// Finds nodes for one [`ResourceRequest`] in one list of nodes.
@@ -58,7 +62,13 @@ pub(crate) struct NodeMatcher<'a> {
     excluded_after_failure: Option<&'a BTreeSet<NodeId>>,
     /// If set, the job may have only these nodes. They are sorted.
     pub only_nodes: Option<Vec<NodeId>>,
+    /// The nodes of the other jobs of the job's group, which it must not get.
+    pub nodes_of_group: BTreeSet<NodeId>,
+    /// The most leaf switches that the job accepts now.
+    pub max_switches: Option<u32>,
     constraint: Option<Constraint>,
+    /// Its alternatives are numbered before those of `constraint`.
+    preferred: Option<Constraint>,
 }
 
 impl<'a> NodeMatcher<'a> {
@@ -89,9 +99,15 @@ impl<'a> NodeMatcher<'a> {
             request.tasks,
             job_gpus.map(|gpus| gpus.count),
         ];
+        let [constraint, preferred] = [&request.constraint, &request.refinements.preferred]
+            .map(|text| text.as_ref()?.parse::<Constraint>().ok());
+        let counted = constraint
+            .iter()
+            .chain(&preferred)
+            .map(Constraint::counted_nodes);
+        let by_default = hosts.max(counted.max().unwrap_or(0) as usize).max(1);
         let max_nodes =
-            (bounds.into_iter().flatten().min()).map_or(hosts.max(1), |limit| limit as usize);
-        let constraint = request.constraint.as_deref();
+            (bounds.into_iter().flatten().min()).map_or(by_default, |limit| limit as usize);
         Self {
             request,
             choice: Choice::default(),
@@ -105,7 +121,10 @@ impl<'a> NodeMatcher<'a> {
             excluded,
             excluded_after_failure: None,
             only_nodes: None,
-            constraint: constraint.and_then(|text| text.parse().ok()),
+            nodes_of_group: BTreeSet::new(),
+            max_switches: None,
+            constraint,
+            preferred,
         }
     }
 
@@ -119,9 +138,10 @@ impl<'a> NodeMatcher<'a> {
     }
 
     /// Every combination of one of the named partitions and a constraint alternative, in the order of
-    /// `partitions`.
+    /// `partitions`. In each partition, the preferred features come first.
     pub fn choices(&self, partitions: &[String], rules: &Rules) -> Vec<Choice> {
-        let alternatives = self.constraint.as_ref().map_or(1, Constraint::alternatives);
+        let alternatives =
+            self.preferred_count() + self.constraint.as_ref().map_or(1, Constraint::alternatives);
         let partitions = partitions
             .iter()
             .filter_map(|name| rules.partition_index(name));
@@ -132,6 +152,23 @@ impl<'a> NodeMatcher<'a> {
             })
         };
         partitions.flat_map(for_partition).collect()
+    }
+
+    fn preferred_count(&self) -> usize {
+        self.preferred.as_ref().map_or(0, Constraint::alternatives)
+    }
+
+    /// Whether the choice is for features that the job only prefers.
+    pub fn is_preference(&self, choice: Choice) -> bool {
+        choice.alternative < self.preferred_count()
+    }
+
+    /// The chosen constraint, and the chosen one of its alternatives.
+    fn chosen_constraint(&self) -> Option<(&Constraint, usize)> {
+        match self.choice.alternative.checked_sub(self.preferred_count()) {
+            Some(alternative) => Some((self.constraint.as_ref()?, alternative)),
+            None => Some((self.preferred.as_ref()?, self.choice.alternative)),
+        }
     }
 
     /// Selects the partition and the constraint alternative (the `a` or `b` of `[a|b]`) that later calls use.
@@ -165,8 +202,13 @@ impl<'a> NodeMatcher<'a> {
 
     /// The fewest and the most nodes that the job can have.
     pub fn node_count_range(&self) -> (usize, usize) {
+        let counted = self
+            .chosen_constraint()
+            .map_or(0, |(constraint, _)| constraint.counted_nodes());
         (
-            self.min_nodes.max(self.required().len()),
+            self.min_nodes
+                .max(self.required().len())
+                .max(counted as usize),
             self.max_nodes.min(self.partition_max_nodes),
         )
     }
@@ -204,6 +246,7 @@ impl<'a> NodeMatcher<'a> {
         node.profile.is_in_partition(self.choice.partition)
             && (!self.among_named || self.index_in_hosts(position).is_some())
             && self.excluded.binary_search(&position).is_err()
+            && !self.nodes_of_group.contains(&node.id)
             && self
                 .excluded_after_failure
                 .is_none_or(|excluded| !excluded.contains(&node.id))
@@ -211,8 +254,9 @@ impl<'a> NodeMatcher<'a> {
     }
 
     fn has_features(&self, node: &Node) -> bool {
-        (self.constraint.iter())
-            .all(|constraint| constraint.admits(self.choice.alternative, &node.profile.features))
+        (self.chosen_constraint()).is_none_or(|(constraint, alternative)| {
+            constraint.admits(alternative, &node.profile.features)
+        })
     }
 
     /// How many tasks and GPUs of the job fit in `free` on this node. `None` if the node is unsuitable, or
@@ -237,10 +281,11 @@ impl<'a> NodeMatcher<'a> {
             && self.allows_node(position, node)
             && request.matches_hardware(profile)
             && self.has_features(node);
-        is_suitable.then_some(Offer {
+        is_suitable.then(|| Offer {
             position,
             tasks,
             gpus: room.gpus,
+            counts_toward: self.counts_toward(node),
         })
     }
 
@@ -251,10 +296,15 @@ impl<'a> NodeMatcher<'a> {
 
     /// Whether the job would fit on the nodes that `is_usable` accepts, if they were idle.
     pub fn fits(&self, nodes: &[Node], is_usable: impl Fn(&Node) -> bool) -> bool {
-        let offer = |position: usize| {
-            let node = Some(&nodes[position]).filter(|node| is_usable(node))?;
-            self.idle_offer(position, node)
-        };
+        let usable = |position: usize| Some(&nodes[position]).filter(|node| is_usable(node));
+        self.fits_within(nodes, |position| {
+            Some(usable(position)?.profile.capacity.clone())
+        })
+    }
+
+    /// Whether the job would fit in what `room` gives for the node at each position.
+    pub fn fits_within(&self, nodes: &[Node], room: impl Fn(usize) -> Option<Resources>) -> bool {
+        let offer = |position: usize| self.offer(position, &nodes[position], &room(position)?);
         // For a job with totals of both tasks and GPUs, the result would depend on the order of the nodes. So
         // try the largest first.
         if self.job_gpus() > 0 {
@@ -277,11 +327,31 @@ impl<'a> NodeMatcher<'a> {
         if self.unknown_host.is_some() && !self.among_named {
             return None;
         }
-        let mut chosen: Vec<_> = self.required().map(&mut offer).collect::<Option<_>>()?;
-        let required = chosen.len();
-        let mut others = order
+        let required: Vec<_> = self.required().map(&mut offer).collect::<Option<_>>()?;
+        let others = order
             .filter(|&position| !self.requires(position))
             .filter_map(offer);
+        let mut chosen = if self.request.refinements.is_contiguous {
+            self.choose_consecutive(required, others)
+        } else if self
+            .chosen_constraint()
+            .is_some_and(|(constraint, _)| constraint.counted_nodes() > 0)
+        {
+            self.choose_by_counts(required, others.collect())
+        } else {
+            self.choose_any(required, others)
+        }?;
+        self.distribute(&mut chosen);
+        Some(chosen)
+    }
+
+    /// Adds nodes from `others` to `chosen` until they are enough for the job.
+    fn choose_any(
+        &self,
+        mut chosen: Vec<Offer>,
+        mut others: impl Iterator<Item = Offer>,
+    ) -> Option<Vec<Offer>> {
+        let required = chosen.len();
         if !self.add_nodes(&mut chosen, others.by_ref()) {
             // The first nodes in `order` have too little room together, but the nodes with the most room may
             // be enough.
@@ -292,7 +362,6 @@ impl<'a> NodeMatcher<'a> {
                 return None;
             }
         }
-        self.distribute(&mut chosen);
         Some(chosen)
     }
 

@@ -1,8 +1,9 @@
 //! How many of a job's tasks fit on one node, and which resources they take there.
 
+use crate::fractions::PARTS_PER_CORE;
 use crate::{
     GPU, Gres, MAX_OVERCOMMITTED_TASKS, MAX_PER_NODE, Memory, Per, Profile, ResourceKind,
-    ResourceRequest, Resources, Sharing,
+    ResourceRequest, Resources, SHARD, Sharing,
 };
 
 /// The most tasks and GPUs of one job that fit on a node.
@@ -27,8 +28,7 @@ impl ResourceRequest {
         let capacity = &profile.capacity;
         resources.memory = match self.memory {
             Memory::Proportional if self.memory_per_gpu().is_none() => {
-                capacity.memory.saturating_mul(resources.cores.into())
-                    / u64::from(capacity.cores.max(1))
+                capacity.memory.saturating_mul(resources.cores.into()) / self.core_places(capacity)
             }
             Memory::All => capacity.memory,
             _ => self.memory_with_gpus(tasks, gpus),
@@ -38,7 +38,25 @@ impl ResourceRequest {
             resources.cores = resources.cores.max(for_sockets.unwrap_or(u32::MAX));
         }
         resources.owner = self.refinements.owner;
+        if let Some(jobs) = self.refinements.jobs_per_core {
+            resources.fractions.core_parts =
+                u64::from(resources.cores) * (PARTS_PER_CORE / u64::from(jobs));
+        }
+        if let Some(count) = self.shards().filter(|_| self.sharing == Sharing::Shared) {
+            resources.fractions.shards.insert(0, count);
+        }
         resources
+    }
+
+    /// Among how many cores of such jobs a node's memory is divided by default.
+    fn core_places(&self, capacity: &Resources) -> u64 {
+        u64::from(capacity.cores.max(1)) * u64::from(self.refinements.jobs_per_core.unwrap_or(1))
+    }
+
+    /// How many shards of one GPU the job needs on each node.
+    pub fn shards(&self) -> Option<u64> {
+        let mut kinds = self.gres.iter().filter(|_| self.refinements.shares_gpu);
+        kinds.find(|gres| gres.name == SHARD).map(|gres| gres.count)
     }
 
     /// How many CPUs each core counts as.
@@ -157,11 +175,23 @@ impl ResourceRequest {
         };
         let is_short = |gres: &Gres| free.count_of(&gres.name) < gres.count;
         if (self.sharing == Sharing::Exclusive && !is_node_idle())
-            || !free.admits(refinements.owner, capacity)
+            || !free.admits(
+                refinements.owner,
+                refinements.jobs_per_core.is_some(),
+                capacity,
+            )
             || self.gres.iter().any(is_short)
+            || self
+                .shards()
+                .is_some_and(|count| free.gpu_for_shards(count, capacity).is_none())
         {
             return Room::default();
         }
+        let to_share = refinements.jobs_per_core.map(|jobs| Resources {
+            cores: free.cores_to_share(jobs, capacity),
+            ..free.clone()
+        });
+        let free = to_share.as_ref().unwrap_or(free);
         let limited = refinements.per_node_limits.map(|most| Resources {
             cores: most[ResourceKind::Cpus].min(free.cores.into()) as u32,
             gpus: most[ResourceKind::Gpus].min(free.gpus.into()) as u32,
@@ -210,7 +240,7 @@ impl ResourceRequest {
             Memory::Proportional if self.sharing != Sharing::Exclusive => {
                 // Find the largest `cores` with `capacity.memory * cores / capacity.cores <= free.memory`,
                 // where the division rounds down.
-                let parts = (free.memory + 1).saturating_mul(capacity.cores.into());
+                let parts = (free.memory + 1).saturating_mul(self.core_places(capacity));
                 parts.saturating_sub(1) / capacity.memory * threads
             }
             Memory::PerNode(memory) if memory <= free.memory => u64::MAX,

@@ -98,6 +98,10 @@ fn node_requirements(request: &ResourceRequest) -> Vec<NodeRequirement<'_>> {
             })
         }
     }));
+    needs.extend(request.shards().map(|shards| NodeRequirement {
+        description: format!("{} of one GPU", count(shards, "shard")),
+        ..need(shards, "", |profile| profile.capacity.shards_per_gpu())
+    }));
     needs.extend(per_socket.map(|each| NodeRequirement {
         description: format!("room for {} at {each} to a socket", count(tasks, "task")),
         format: |tasks| format!("room for {tasks}"),
@@ -126,6 +130,7 @@ impl NodeMatcher<'_> {
             (false, true) => owner.to_owned(),
         };
         let (needs, has) = (self.named_node_shortfall(nodes, &owner))
+            .or_else(|| self.arrangement_shortfall(nodes, &owner))
             .or_else(|| self.per_node_shortfall(nodes, &owner))
             .unwrap_or_else(|| self.total_shortfall(nodes, &owner));
         Err(format!("the job needs {needs}, but {has}; ask for less"))

@@ -10,7 +10,7 @@ use crate::queue::MinRequest;
 
 /// A summary of the free resources of many nodes, against which a [`MinRequest`] is tested.
 #[derive(Debug)]
-pub(super) struct FreeSummary {
+pub struct FreeSummary {
     /// One entry for each distinct number `n` of free cores, in descending order:
     /// `(n, the nodes that have at least n free cores, the total free cores of those nodes)`.
     by_free_cores: Vec<(u32, u32, u64)>,

@@ -15,6 +15,10 @@ pub struct WorkBudget {
     /// A bit mask of the partitions that have not been dropped.
     pub active_partitions: u64,
     partition_count: u64,
+    /// The work that has been spent on backfill slots, and on searches for victims. Each has an allowance of its
+    /// own, so that neither can keep a job from free resources.
+    for_slots: u64,
+    for_preemption: u64,
 }
 
 impl WorkBudget {
@@ -26,18 +30,37 @@ impl WorkBudget {
             active_partitions: u64::MAX
                 >> (u64::BITS as usize - partitions.clamp(1, MAX_PARTITIONS)),
             partition_count: partitions as u64,
+            for_slots: 0,
+            for_preemption: 0,
         }
     }
 
     /// Resets the budget so that the pass can continue with new jobs. Dropped partitions stay dropped.
     pub fn renew(&mut self) {
-        (self.limit, self.spent) = (self.base, [0; MAX_PARTITIONS]);
+        (self.limit, self.spent, self.for_preemption) = (self.base, [0; MAX_PARTITIONS], 0);
     }
 
     /// Whether a pass that has done `work` can afford to keep or improve backfill slots, and still reach
     /// other jobs.
     pub fn has_headroom(&self, work: u64) -> bool {
         work < self.base / 3
+    }
+
+    pub fn allows_slots(&self) -> bool {
+        self.for_slots < self.base / 2
+    }
+
+    pub fn charge_slots(&mut self, work: u64) {
+        self.limit += work.min((self.base / 2).saturating_sub(self.for_slots));
+        self.for_slots += work;
+    }
+
+    pub fn allows_preemption(&self) -> bool {
+        self.for_preemption < self.base / 2
+    }
+
+    pub fn charge_preemption(&mut self, work: u64) {
+        (self.limit, self.for_preemption) = (self.limit + work, self.for_preemption + work);
     }
 
     /// Adds `work` to each partition in the bit mask `partitions`.
@@ -47,7 +70,7 @@ impl WorkBudget {
 
     /// Drops the partition that has cost most, and returns its bit. Returns `None`, and drops nothing, if
     /// only one partition is left. The other partitions get `2 × base / max(partition count, 8)` more units
-    /// of work, so a whole pass costs at most `3 × base`.
+    /// of work, so a whole pass costs at most `4 × base`.
     pub fn drop_costliest(&mut self, work: u64) -> Option<u64> {
         let costliest = set_bits(self.active_partitions).max_by_key(|&index| self.spent[index]);
         let bit = Some(1 << costliest?).filter(|&bit| bit != self.active_partitions)?;
@@ -58,7 +81,7 @@ impl WorkBudget {
 }
 
 /// The indices of the bits that are set, ascending.
-fn set_bits(bits: u64) -> impl Iterator<Item = usize> {
+pub fn set_bits(bits: u64) -> impl Iterator<Item = usize> {
     let rests = std::iter::successors(Some(bits), |rest| Some(rest & rest.checked_sub(1)?));
     (rests.take_while(|&rest| rest != 0)).map(|rest| rest.trailing_zeros() as usize)
 }

@@ -9,9 +9,12 @@ mod budget;
 mod federation;
 mod limits;
 mod pass;
+mod preemption;
 mod prefill;
+mod reserved;
 mod resource_map;
 mod search;
+mod switches;
 mod timeline;
 mod walk;
 
@@ -21,18 +24,19 @@ use std::time::Duration;
 pub use self::federation::{Target, plan_delegations};
 use self::pass::Pass;
 pub use self::prefill::CompletionRates;
+pub use self::reserved::ReservationAdvisor;
 use self::resource_map::FOREVER;
 use self::timeline::UptimeMs;
 use crate::matcher::NodeMatcher;
 use crate::{
     Job, JobDefinition, JobId, JobSpec, JobTable, Node, PendingReason, Placement, Policy, Rules,
-    StartPolicy,
+    Stamp, StartPolicy,
 };
 
 /// Everything that the scheduler reads, apart from the nodes.
 pub struct PlanInput<'a> {
-    /// The instance's uptime.
-    pub now: Duration,
+    /// The current time.
+    pub now: Stamp,
     /// The site's rules.
     pub rules: &'a Rules,
     /// The jobs.
@@ -44,11 +48,11 @@ pub struct PlanInput<'a> {
 
 impl<'a> PlanInput<'a> {
     fn policy(&self) -> StartPolicy<'a> {
-        self.table.policy(self.rules, self.now)
+        self.table.policy(self.rules, self.now.uptime)
     }
 
     fn now_ms(&self) -> UptimeMs {
-        self.now.as_millis() as UptimeMs
+        self.now.uptime.as_millis() as UptimeMs
     }
 }
 
@@ -76,6 +80,12 @@ impl Planner {
     /// Whether the next call to [`Self::plan`] is certain to go through the whole queue.
     pub fn needs_full_pass(&self) -> bool {
         self.valid_through.is_none()
+    }
+
+    /// The uptime at which a job may be able to start although nothing has changed, such as when a victim stops
+    /// being exempt. Call [`Self::invalidate`] then, and plan again.
+    pub fn retry_at(&self) -> Option<Duration> {
+        self.valid_through.and(self.last_pass.as_ref()?.retry_at)
     }
 
     /// An estimate of how long the last call to [`Self::plan`] took.
@@ -168,7 +178,7 @@ fn slot_starts(pass: &Pass) -> impl Iterator<Item = (JobId, Duration)> {
 pub struct Forecast {
     /// When jobs would start, as the instance's uptime.
     pub starts: BTreeMap<JobId, Duration>,
-    /// The first waiting job of each partition, leaving aside jobs that need nodes which are down or drained.
+    /// The first waiting job of each partition and of each reservation, leaving aside jobs that need nodes which are down or drained.
     pub partition_heads: BTreeSet<JobId>,
     /// By job class: a limit that the jobs would exceed on the nodes that they would get.
     restrictions: BTreeMap<u64, PendingReason>,
@@ -182,7 +192,12 @@ impl Forecast {
         let mut pass = Pass::new(input, nodes, true);
         pass.run(input, input.table.queue().class_heads());
         let slots = pass.backfill_slots.iter().rev();
-        let heads = slots.map(|(queue_pos, slot)| (slot.partition, queue_pos.1));
+        let heads = slots.map(|(queue_pos, slot)| {
+            (
+                (slot.standing.partition, slot.booking.interval.reservation),
+                queue_pos.1,
+            )
+        });
         Self {
             starts: slot_starts(&pass).collect(),
             partition_heads: BTreeMap::from_iter(heads).into_values().collect(),

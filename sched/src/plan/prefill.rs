@@ -9,11 +9,13 @@ use std::time::Duration;
 use banyan_base::NodeId;
 
 use super::PlanInput;
+use super::reserved::MARGIN;
 use super::walk::QueueWalk;
 use crate::accounts::JobLoad;
 use crate::matcher::{NodeMatcher, to_layout};
 use crate::policy::{Proposal, StartCounts};
-use crate::{JobId, Layout, Node, Placement, Resources};
+use crate::table::ReservedView;
+use crate::{Choice, JobId, Node, Placement, Resources};
 
 /// Completions are counted in windows of this length. The current window and the previous one count as
 /// recent.
@@ -92,7 +94,9 @@ pub(super) fn plan(
     }
     let (table, policy) = (input.table, input.policy());
     let as_fast_node = |(position, node): (usize, &Node)| {
-        let depth = rates.prefill_depth(node)?;
+        let depth = rates
+            .prefill_depth(node)
+            .filter(|_| !table.has_suspended_jobs(node.id))?;
         let fast_node = PrefillNode {
             position,
             capacity: table.prefill_capacity(node.id, &node.profile.capacity),
@@ -109,11 +113,24 @@ pub(super) fn plan(
         let first_node = placement.layout.nodes().next();
         if let Some(fast_node) = first_node.and_then(|node| by_id.get_mut(&node))
             && table.may_prefill(placement.job)
+            && placement.victims.is_empty()
+            && placement.reservation.is_none()
+            && !reserved_for(input, placement.job, placement.choice)
+                .touches(nodes[fast_node.position].id)
         {
             placement.is_prefilled = true;
             fast_node.jobs_wanted = fast_node.jobs_wanted.saturating_sub(1);
         } else {
-            for node in placement.layout.nodes().chain(placement.spares.nodes()) {
+            let components = placement
+                .components
+                .iter()
+                .flat_map(|component| component.layout.nodes());
+            for node in placement
+                .layout
+                .nodes()
+                .chain(placement.spares.nodes())
+                .chain(components)
+            {
                 by_id.remove(&node);
             }
         }
@@ -140,6 +157,7 @@ pub(super) fn plan(
             walk.continue_class(queue_pos, class);
         } else if policy.check_limits(&definition, &start_counts).is_err()
             || !policy.allows_min_size(&definition, &start_counts)
+            || class.is_reserved
         {
             skipped += 1;
         } else if let Some(placement) = place(input, id, nodes, &mut fast_nodes, &mut start_counts)
@@ -160,6 +178,17 @@ pub(super) fn plan(
     }
 }
 
+/// The reservations that the job could run into if it were prefilled with this choice.
+fn reserved_for<'a>(input: &PlanInput<'a>, id: JobId, choice: Choice) -> ReservedView<'a> {
+    let limit = input
+        .table
+        .spec(id)
+        .and_then(|spec| input.rules.partitions[choice.partition].time_limit(spec.time_limit));
+    input
+        .table
+        .reserved_for_prefill(input.now.wall, limit, MARGIN)
+}
+
 /// Places the job on the first suitable node of `fast_nodes`, and moves that node to the back. Adds the job's
 /// load to `planned`.
 fn place(
@@ -177,8 +206,10 @@ fn place(
         if !policy.starts_jobs(&rules.partitions[choice.partition].name) {
             return None;
         }
+        let reserved = reserved_for(input, id, choice);
         let offer = |node: &PrefillNode| {
-            matcher.offer(node.position, &nodes[node.position], &node.capacity)
+            let offer = matcher.offer(node.position, &nodes[node.position], &node.capacity);
+            offer.filter(|_| !reserved.touches(nodes[node.position].id))
         };
         let index = fast_nodes.iter().position(|node| offer(node).is_some())?;
         let position = fast_nodes[index].position;
@@ -200,8 +231,8 @@ fn place(
             update_id: job.update_id,
             choice,
             layout: to_layout(nodes, &offers),
-            spares: Layout::default(),
             is_prefilled: true,
+            ..Placement::default()
         })
     })
 }

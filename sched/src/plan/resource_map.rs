@@ -6,9 +6,10 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::bounds::FreeSummary;
+use super::reserved::{Reservations, positions_by_id};
 use super::timeline::{Timeline, UptimeMs};
 use crate::queue::MinRequest;
-use crate::{JobTable, Node, NodeSelection, Resources, Rules};
+use crate::{JobTable, Node, NodeSelection, Resources, Rules, Stamp};
 
 /// The run time that is assumed for a job without a time limit: a century. With a finite time, such jobs are
 /// assumed to end in the order in which they began. So the slot of a job that waits for them does not move
@@ -23,6 +24,8 @@ const WORK_NS: u64 = 14;
 pub struct Interval {
     pub from: UptimeMs,
     pub limit: Option<Duration>,
+    /// The index of the reservation in which the job would run.
+    pub reservation: Option<usize>,
 }
 
 impl Interval {
@@ -30,6 +33,16 @@ impl Interval {
     pub fn end(self) -> UptimeMs {
         let to_ms = |limit: Duration| (limit.as_millis() as UptimeMs).max(1);
         self.from + self.limit.map_or(FOREVER, to_ms)
+    }
+
+    /// The same interval, for a job that needs its resources until `horizon`.
+    pub fn until(self, horizon: UptimeMs) -> Self {
+        let limit = Some(Duration::from_millis(horizon.saturating_sub(self.from)));
+        Self { limit, ..self }
+    }
+
+    pub fn period(self) -> Range<UptimeMs> {
+        self.from..self.horizon()
     }
 
     /// The time until which the resources must be free for the job to start. A job without a time limit needs
@@ -52,6 +65,10 @@ pub struct Booking {
 /// score depends on the site's `NodeSelection`.
 type Preference = (u32, u32, usize);
 
+/// The jobs to which a [`FreeSummary`] applies: those of one reservation or of none, that allow this many jobs on
+/// each of their cores.
+pub type SummaryScope = (Option<usize>, Option<u32>);
+
 /// Tracks free and booked resources during a pass. `search.rs` has the methods that find nodes for a job.
 ///
 /// Here a node's position is its index in `nodes`, and not its place in a job's layout. For timelines, the
@@ -61,8 +78,19 @@ pub struct ResourceMap {
     pub now: UptimeMs,
     pub nodes: Vec<Node>,
     selection: NodeSelection,
-    /// The nodes that take jobs and have a free core.
+    pub reservations: Reservations,
+    /// The index of each switch's parent.
+    pub switch_parents: Vec<Option<u32>>,
+    /// The nodes that take jobs and have a free core, unless a reservation has them now.
     open_nodes: BTreeSet<Preference>,
+    /// The other nodes on which jobs share their cores.
+    shared_nodes: BTreeSet<usize>,
+    /// A bit mask of the partitions on whose nodes only the jobs of reservations may start.
+    closed_partitions: u64,
+    /// The licences that only such jobs may take.
+    closed_licenses: Resources,
+    /// What the jobs that the table does not have yet have taken, by position.
+    taken: BTreeMap<usize, Resources>,
     /// All licences of the instance.
     licenses: Resources,
     free_licenses: Resources,
@@ -73,14 +101,14 @@ pub struct ResourceMap {
     started: Vec<Booking>,
     /// For each node, whether a backfill slot has been booked on it.
     has_slot: Vec<bool>,
-    /// The times at which backfill slots begin.
+    /// The times at which backfill slots begin, and the next start of each reservation.
     slot_starts: BTreeSet<UptimeMs>,
     /// Upper bounds on the free resources. The summary at time `t` applies to a job that starts now and runs
     /// past `t`. Each `t` is the start of a slot, or 0.
-    free_summaries: BTreeMap<UptimeMs, FreeSummary>,
+    free_summaries: BTreeMap<(SummaryScope, UptimeMs), FreeSummary>,
     /// The keys of the `free_summaries` that were made since this pass last started a job, and so need no
     /// refresh.
-    fresh_summaries: BTreeSet<UptimeMs>,
+    fresh_summaries: BTreeSet<(SummaryScope, UptimeMs)>,
     /// The units of work done so far, mostly in examining nodes and the steps of their timelines.
     work: Cell<u64>,
     /// The work of setting the map up. It counts toward [`Self::cost`], but not toward the pass's limit, so
@@ -89,26 +117,58 @@ pub struct ResourceMap {
 }
 
 impl ResourceMap {
-    pub fn new(now: UptimeMs, nodes: Vec<Node>, rules: &Rules, table: &JobTable) -> Self {
+    pub fn new(stamp: Stamp, nodes: Vec<Node>, rules: &Rules, table: &JobTable) -> Self {
+        let (now, reservations) = (
+            stamp.uptime.as_millis() as UptimeMs,
+            Reservations::new(table, &nodes, stamp),
+        );
         let mut map = Self {
             now,
             selection: rules.selection,
+            switch_parents: rules.switch_parents(),
             free_licenses: table.free_licenses(rules),
             licenses: rules.all_licenses(),
             has_slot: vec![false; nodes.len()],
             overhead: 8 * nodes.len() as u64,
+            slot_starts: reservations.starts().filter(|&start| start > now).collect(),
+            reservations,
             nodes,
             ..Self::default()
         };
-        let is_open = |node: &Node| node.takes_jobs() && node.free.cores > 0;
-        let open = (0..map.nodes.len()).filter(|&position| is_open(&map.nodes[position]));
-        map.open_nodes = open.map(|position| map.preference(position)).collect();
+        let is_usable = |&position: &usize| {
+            map.nodes[position].takes_jobs()
+                && map
+                    .reservations
+                    .room(position, None, now..now + 1, Resources::default())
+                    .is_some()
+        };
+        let usable = || {
+            (0..map.nodes.len())
+                .filter(is_usable)
+                .map(|position| (position, &map.nodes[position].free))
+        };
+        let open = usable()
+            .filter(|(_, free)| free.cores > 0)
+            .map(|(position, _)| map.preference(position));
+        let shared = usable().filter(|(_, free)| free.cores == 0 && free.shares_cores());
+        (map.open_nodes, map.shared_nodes) = (
+            open.collect(),
+            shared.map(|(position, _)| position).collect(),
+        );
         map
     }
 
     pub fn starting_now(&self, limit: Option<Duration>) -> Interval {
-        let from = self.now;
-        Interval { from, limit }
+        Interval {
+            from: self.now,
+            limit,
+            reservation: None,
+        }
+    }
+
+    /// Counts work that is not subject to the pass's limit.
+    pub fn add_overhead(&mut self, work: usize) {
+        self.overhead += work as u64;
     }
 
     pub fn add_work(&self, work: usize) {
@@ -130,6 +190,7 @@ impl ResourceMap {
         (self.now, self.work, self.overhead) = (now.max(self.now), Cell::new(0), 0);
         // These jobs are in the table by now, where `build_timelines` finds them.
         self.started.clear();
+        self.taken.clear();
         self.slot_starts.range(..=self.now).next().is_none()
     }
 
@@ -144,38 +205,103 @@ impl ResourceMap {
         (profile.weight, score, position)
     }
 
-    /// The positions of the nodes that have a free core, best first.
-    pub fn open_nodes(&self) -> impl ExactSizeIterator<Item = usize> {
-        self.open_nodes.iter().map(|&(.., position)| position)
+    /// Whether no job from outside the reservations can have a core.
+    pub fn is_full(&self) -> bool {
+        self.open_nodes.is_empty() && self.shared_nodes.is_empty()
     }
 
-    /// Keeps later jobs from starting on the nodes of these partitions (a bit mask), or with these licences.
+    /// The positions of the nodes that may have a core for these jobs, best first.
+    pub fn open_nodes(
+        &self,
+        (reservation, jobs_per_core): SummaryScope,
+    ) -> Box<dyn Iterator<Item = usize> + '_> {
+        let open = self.open_nodes.iter().map(|&(.., position)| position);
+        match (self.reservations.positions(reservation), jobs_per_core) {
+            (Some(own), _) => Box::new(own.iter().copied()),
+            (None, Some(_)) => Box::new(open.chain(self.shared_nodes.iter().copied())),
+            (None, None) => Box::new(open),
+        }
+    }
+
+    /// Keeps later jobs from starting on the nodes of these partitions (a bit mask), or with these licences. The
+    /// jobs of reservations still may.
     pub fn block_partitions(&mut self, partitions: u64, licenses: &Resources) {
         self.add_work(self.open_nodes.len());
-        for node in (self.nodes.iter_mut()).filter(|node| node.profile.partitions & partitions != 0)
-        {
-            node.free = Resources::default();
-        }
-        self.open_nodes
-            .retain(|&(.., position)| self.nodes[position].free.cores > 0);
-        (self.free_licenses.others).retain(|name, _| licenses.count_of(name) == 0);
+        self.closed_partitions |= partitions;
+        self.closed_licenses += licenses;
+        let is_open = |position: usize| self.nodes[position].profile.partitions & partitions == 0;
+        self.open_nodes.retain(|&(.., position)| is_open(position));
+        self.shared_nodes.retain(|&position| is_open(position));
     }
 
-    /// The resources of a node that are free from now until `horizon`.
-    pub fn free_until(&self, position: usize, horizon: UptimeMs) -> Resources {
+    /// What a job that starts now can have of a node. `None` if it may not have the node at all.
+    pub fn room_now(&self, position: usize, interval: Interval) -> Option<Resources> {
         self.add_work(2);
         let mut free = self.nodes[position].free.clone();
         if self.has_slot[position] {
-            let later = self.free_between(position, self.now, horizon);
-            free.limit_to(&later);
-            free.owner = later.owner;
+            free.narrow_to(&self.free_between(position, self.now, interval.horizon()));
         }
-        free
+        self.within_reservations(position, interval, free)
+    }
+
+    /// Like [`Self::room_now`], for a job that starts later. The timelines must have been built.
+    pub fn room_later(&self, position: usize, interval: Interval) -> Option<Resources> {
+        self.within_reservations(
+            position,
+            interval,
+            self.free_between(position, interval.from, interval.horizon()),
+        )
+    }
+
+    /// Like [`Self::room_now`], if these resources were freed now, and not at the times that come with them.
+    pub fn room_without<'a>(
+        &self,
+        table: &JobTable,
+        position: usize,
+        interval: Interval,
+        freed: impl Iterator<Item = (&'a Resources, UptimeMs)> + Clone,
+    ) -> Option<Resources> {
+        let Node { id, profile, .. } = &self.nodes[position];
+        if profile.partitions & self.closed_partitions != 0 {
+            return None;
+        }
+        let mut used = table.ledger().used(*id);
+        self.taken
+            .get(&position)
+            .into_iter()
+            .for_each(|taken| used += taken);
+        freed.clone().for_each(|(resources, _)| used -= resources);
+        let mut free = profile.capacity.left_by(&used);
+        self.add_work(12);
+        if self.has_slot[position] {
+            let mut timeline = self.timelines[position].clone();
+            freed.for_each(|(resources, end)| {
+                timeline.cancel(self.now..end.max(self.now), resources)
+            });
+            let (later, steps) = timeline.free(&profile.capacity, interval.period());
+            self.add_work(20 + 8 * steps);
+            free.narrow_to(&later);
+        }
+        self.within_reservations(position, interval, free)
+    }
+
+    fn within_reservations(
+        &self,
+        position: usize,
+        interval: Interval,
+        free: Resources,
+    ) -> Option<Resources> {
+        if self.reservations.is_empty() {
+            return Some(free);
+        }
+        self.add_work(self.reservations.of_node(position).len());
+        self.reservations
+            .room(position, interval.reservation, interval.period(), free)
     }
 
     /// The resources of a node, or the licences, that are free from `from` until `horizon`. The timelines
     /// must have been built.
-    pub fn free_between(&self, position: usize, from: UptimeMs, horizon: UptimeMs) -> Resources {
+    fn free_between(&self, position: usize, from: UptimeMs, horizon: UptimeMs) -> Resources {
         let node = self.nodes.get(position);
         let capacity = node.map_or(&self.licenses, |node| &node.profile.capacity);
         let (free, steps) = self.timelines[position].free(capacity, from..horizon);
@@ -185,38 +311,86 @@ impl ResourceMap {
 
     /// The times after `from` at which resources of a node, or licences, may come free.
     pub fn change_times(&self, position: usize, from: UptimeMs) -> impl Iterator<Item = UptimeMs> {
-        self.timelines[position].change_times(from)
+        let reservation_ends = self
+            .reservations
+            .ends((position < self.nodes.len()).then_some(position), from);
+        self.timelines[position]
+            .change_times(from)
+            .chain(reservation_ends)
     }
 
     pub fn has_licenses(&self, wanted: &Resources, interval: Interval) -> bool {
+        let is_enough = |free| {
+            self.reservations
+                .licenses(interval.reservation, interval.period(), free)
+                .covers(wanted)
+        };
+        let is_closed = || {
+            interval.reservation.is_none()
+                && wanted
+                    .others
+                    .keys()
+                    .any(|name| self.closed_licenses.count_of(name) > 0)
+        };
         let later = || self.free_between(self.nodes.len(), interval.from, interval.horizon());
         wanted.others.is_empty()
-            || ((interval.from > self.now || self.free_licenses.covers(wanted))
-                && (self.timelines.is_empty() || later().covers(wanted)))
+            || ((interval.from > self.now
+                || (!is_closed() && is_enough(self.free_licenses.clone())))
+                && (self.timelines.is_empty() || is_enough(later())))
     }
 
-    /// Whether a job might fit from now until `horizon`, judging by the summaries that failed searches have
-    /// left.
-    pub fn may_start(&self, min_request: &MinRequest, horizon: UptimeMs) -> bool {
-        let summary = self.free_summaries.range(..horizon).next_back();
+    /// Whether a job might fit from now on, judging by the summaries that failed searches have left.
+    pub fn may_start(&self, min_request: &MinRequest, interval: Interval) -> bool {
+        let scope = (interval.reservation, min_request.jobs_per_core);
+        let summary = self
+            .free_summaries
+            .range((scope, 0)..(scope, interval.horizon()))
+            .next_back();
         summary.is_none_or(|(_, summary)| summary.may_fit(min_request))
     }
 
-    /// The start of the last backfill slot before `horizon`, or 0 if there is none.
+    /// The start of the last backfill slot or reservation before `horizon`, or 0 if there is none.
     pub fn last_slot_before(&self, horizon: UptimeMs) -> UptimeMs {
         *self.slot_starts.range(..horizon).next_back().unwrap_or(&0)
     }
 
-    /// Records a summary of what is free until `horizon`. Called after a search has failed, so that
+    /// The starts of the backfill slots and reservations within `times`.
+    pub fn slot_starts_in(&self, times: Range<UptimeMs>) -> Vec<UptimeMs> {
+        self.slot_starts
+            .range(times.start.min(times.end)..times.end)
+            .copied()
+            .collect()
+    }
+
+    /// Records a summary of what is free during `interval`. Called after a search has failed, so that
     /// [`Self::may_start`] can rule out later jobs cheaply.
-    pub fn summarize_free(&mut self, horizon: UptimeMs) {
-        let start = self.last_slot_before(horizon);
-        if self.fresh_summaries.insert(start) {
-            let until = start.max(self.now) + 1;
-            let free = |position| self.free_until(position, until);
-            let summary = FreeSummary::new(self.open_nodes().map(free));
-            self.free_summaries.insert(start, summary);
+    pub fn summarize_free(&mut self, jobs_per_core: Option<u32>, interval: Interval) {
+        let (scope, start) = (
+            (interval.reservation, jobs_per_core),
+            self.last_slot_before(interval.horizon()),
+        );
+        if self.fresh_summaries.insert((scope, start)) {
+            let interval = interval.until(start.max(self.now) + 1);
+            let rooms = self
+                .open_nodes(scope)
+                .filter_map(|position| Some((position, self.room_now(position, interval)?)));
+            let summary = self.summarize(jobs_per_core, rooms);
+            self.free_summaries.insert((scope, start), summary);
         }
+    }
+
+    /// A summary of the room on some nodes, for jobs that allow this many jobs on each of their cores.
+    pub fn summarize(
+        &self,
+        jobs_per_core: Option<u32>,
+        rooms: impl Iterator<Item = (usize, Resources)>,
+    ) -> FreeSummary {
+        FreeSummary::new(rooms.map(|(position, mut room)| {
+            if let Some(jobs) = jobs_per_core {
+                room.cores = room.cores_to_share(jobs, &self.nodes[position].profile.capacity);
+            }
+            room
+        }))
     }
 
     /// Takes the resources of a job that starts now.
@@ -227,7 +401,14 @@ impl ResourceMap {
             self.nodes[*position].free.take(resources);
             if was_open && self.nodes[*position].free.cores > 0 {
                 self.open_nodes.insert(self.preference(*position));
+            } else if was_open && resources.shares_cores() {
+                self.shared_nodes.insert(*position);
             }
+            *self.taken.entry(*position).or_default() += resources;
+        }
+        if let Some(own) = booking.interval.reservation {
+            self.reservations
+                .take(own, &booking.resources, &booking.licenses);
         }
         self.free_licenses -= &booking.licenses;
         self.fresh_summaries.clear();
@@ -253,14 +434,33 @@ impl ResourceMap {
 
     /// Whether the booking's nodes still take jobs, and all its resources are free during its interval.
     pub fn can_book_slot(&self, booking: &Booking) -> bool {
-        let (from, end) = (booking.interval.from, booking.interval.end());
+        let interval = booking.interval.until(booking.interval.end());
         let is_free = |(position, resources): &(usize, Resources)| {
             let node = &self.nodes[*position];
-            let free = || self.free_between(*position, from, end);
-            node.takes_jobs() && free().has_room_for(resources, &node.profile.capacity)
+            let has_room = |room: Resources| room.has_room_for(resources, &node.profile.capacity);
+            node.takes_jobs() && self.room_later(*position, interval).is_some_and(has_room)
         };
-        let licenses = self.free_between(self.nodes.len(), from, end);
+        let licenses = self.free_between(self.nodes.len(), interval.from, interval.end());
+        let licenses =
+            self.reservations
+                .licenses(interval.reservation, interval.period(), licenses);
         booking.resources.iter().all(is_free) && licenses.covers(&booking.licenses)
+    }
+
+    /// When resources are assumed to come free that a job may keep for this long. A job that is past its time
+    /// limit may free them at any moment, but has not freed them now.
+    pub fn end_after(
+        &self,
+        now: Duration,
+        time_left: Option<Duration>,
+        elapsed: Duration,
+    ) -> UptimeMs {
+        let to_ms = |time: Duration| time.as_millis() as UptimeMs;
+        time_left
+            .map_or(to_ms(now.saturating_sub(elapsed)) + FOREVER, |left| {
+                to_ms(now + left)
+            })
+            .max(self.now + 1)
     }
 
     fn update_timelines(
@@ -281,28 +481,25 @@ impl ResourceMap {
 
     /// Builds the timelines from the allocations in the table and the jobs that this pass has started, unless
     /// they exist already.
-    pub fn build_timelines(&mut self, table: &JobTable) {
+    pub fn build_timelines(&mut self, table: &JobTable, now: Duration) {
         if !self.timelines.is_empty() {
             return;
         }
-        let last_id = self.nodes.iter().map(|node| node.id.0 as usize).max();
-        let mut positions = vec![None; last_id.map_or(0, |id| id + 1)];
-        (self.nodes.iter().enumerate())
-            .for_each(|(position, node)| positions[node.id.0 as usize] = Some(position));
+        let (positions, mut count) = (positions_by_id(&self.nodes), 0);
         let mut ends = vec![Vec::new(); self.nodes.len() + 1];
-        table.for_each_allocated(|node, resources, began, limit| {
-            let from = began.map_or(self.now, |time| time.as_millis() as UptimeMs);
-            // The resources of a job that is past its time limit may come free at any moment, but are not
-            // free now.
-            let end = Interval { from, limit }.end().max(self.now + 1);
-            let position = node.map_or(Some(self.nodes.len()), |id| {
+        table.for_each_allocated(now, |held| {
+            let position = held.node.map_or(Some(self.nodes.len()), |id| {
                 *positions.get(id.0 as usize)?
             });
             if let Some(position) = position {
-                ends[position].push((end, resources));
+                ends[position].push((
+                    self.end_after(now, held.time_left, held.elapsed),
+                    held.resources,
+                ));
             }
-            self.overhead += 16;
+            count += 1;
         });
+        self.overhead += 16 * count;
         let timelines = ends.into_iter().map(|ends| Timeline::new(self.now, ends));
         self.timelines = timelines.collect();
         for booking in std::mem::take(&mut self.started) {

@@ -1,12 +1,11 @@
 //! Finds nodes for one job: now, or at the earliest possible time.
 
-use std::collections::BTreeMap;
-
 use super::bounds::OfferTotals;
 use super::resource_map::{Booking, Interval, ResourceMap};
+use super::switches::SwitchTree;
 use super::timeline::UptimeMs;
 use crate::matcher::{NodeMatcher, Offer};
-use crate::{Resources, Sharing, Spare};
+use crate::{Node, Resources, Sharing, Spare};
 
 impl ResourceMap {
     fn offer_now(
@@ -16,50 +15,67 @@ impl ResourceMap {
         interval: Interval,
     ) -> Option<Offer> {
         let node = Some(&self.nodes[position]).filter(|node| node.takes_jobs())?;
-        let free = self.free_until(position, interval.horizon());
-        matcher.offer(position, node, &free)
+        matcher.offer(position, node, &self.room_now(position, interval)?)
     }
 
     /// The nodes that may have room for the job, best first.
-    fn node_order(&self, matcher: &NodeMatcher) -> Box<dyn Iterator<Item = usize> + '_> {
+    fn node_order(
+        &self,
+        matcher: &NodeMatcher,
+        interval: Interval,
+    ) -> Box<dyn Iterator<Item = usize> + '_> {
         match matcher.request.sharing {
             Sharing::Overlap => Box::new(0..self.nodes.len()),
-            Sharing::Shared | Sharing::Exclusive => Box::new(self.open_nodes()),
+            Sharing::Shared | Sharing::Exclusive => self.open_nodes((
+                interval.reservation,
+                matcher.request.refinements.jobs_per_core,
+            )),
         }
     }
 
     /// Finds nodes on which the job can start now without delaying any backfill slot. The search prefers
-    /// nodes under one switch, and otherwise uses as few switches as it can.
+    /// nodes that are close in the tree of switches.
     pub fn place_now(&self, matcher: &NodeMatcher, interval: Interval) -> Option<Vec<Offer>> {
         let offer = |position| self.offer_now(matcher, position, interval);
-        let first_choice = matcher.place(self.node_order(matcher), offer)?;
-        let switch = |offer: &Offer| self.nodes[offer.position].profile.switch;
-        let is_under_first = |offer: &Offer| switch(offer) == switch(&first_choice[0]);
-        if first_choice.iter().all(is_under_first) {
-            return Some(first_choice);
-        }
-        let mut switches = BTreeMap::<_, Vec<Offer>>::new();
-        for offer in self.node_order(matcher).filter_map(offer) {
-            switches.entry(switch(&offer)).or_default().push(offer);
-        }
-        let without_switch = switches.remove(&None).unwrap_or_default();
-        let mut switches = Vec::from_iter(switches.into_values());
-        let tasks = |offer: &Offer| u64::from(offer.tasks);
-        switches.sort_by_cached_key(|offers| offers.iter().map(tasks).sum::<u64>());
-        // Of the switches that have enough room, take the one with the least, which leaves the larger ones
-        // for wider jobs. A job with a range of nodes does not accept fewer nodes just to stay under one
-        // switch.
-        let under_one = switches.iter().find_map(|offers| {
-            let is_under = |offer: &Offer| switch(offer) == switch(&offers[0]);
-            let order = offers.iter().map(|offer| offer.position);
-            let placed = matcher.place(order, |position| offer(position).filter(is_under))?;
-            let is_enough =
-                matcher.request.max_nodes.is_none() || placed.len() >= first_choice.len();
-            is_enough.then_some(placed)
-        });
-        let roomiest_first = switches.iter().rev().flatten().chain(&without_switch);
-        let under_few = || matcher.place(roomiest_first.map(|offer| offer.position), offer);
-        under_one.or_else(under_few).or(Some(first_choice))
+        let first_choice = matcher.place(self.node_order(matcher, interval), offer)?;
+        let tree = SwitchTree {
+            nodes: &self.nodes,
+            parents: &self.switch_parents,
+        };
+        tree.improve(matcher, first_choice, || {
+            self.node_order(matcher, interval)
+                .filter_map(offer)
+                .collect()
+        })
+    }
+
+    /// For a job that fits during `shortest`: the longest interval within `full` during which it fits too, with its
+    /// nodes. `None` if there is no longer one. Each interval ends in whole seconds, shortly before a slot or a
+    /// reservation begins.
+    pub fn lengthen(
+        &self,
+        matcher: &NodeMatcher,
+        licenses: &Resources,
+        shortest: Interval,
+        full: Interval,
+    ) -> Option<(Interval, Vec<Offer>)> {
+        let before = |start: UptimeMs| full.until(start - (start - full.from) % 1000);
+        let starts = self
+            .slot_starts_in(shortest.horizon()..full.horizon())
+            .into_iter();
+        let intervals = Vec::from_iter(
+            starts
+                .map(before)
+                .filter(|cut| cut.limit > shortest.limit)
+                .chain([full]),
+        );
+        let place = |&interval: &Interval| {
+            self.place_now(matcher, interval)
+                .filter(|_| self.has_licenses(licenses, interval))
+        };
+        let longest =
+            intervals[..intervals.partition_point(|interval| place(interval).is_some())].last()?;
+        Some((*longest, place(longest)?))
     }
 
     /// Chooses spares from the nodes that are free now, for a job that was placed on `chosen`. A job never
@@ -73,7 +89,10 @@ impl ResourceMap {
         chosen: &[Offer],
     ) -> Vec<Offer> {
         let wanted = wanted.count_for(chosen.len());
-        if wanted == 0 || matcher.required().len() == chosen.len() {
+        if wanted == 0
+            || matcher.required().len() == chosen.len()
+            || matcher.request.refinements.is_contiguous
+        {
             return Vec::new();
         }
         let max_of = |field: fn(&Offer) -> u32| chosen.iter().map(field).max().unwrap_or(0);
@@ -82,7 +101,7 @@ impl ResourceMap {
                 .binary_search_by_key(position, |offer| offer.position)
                 .is_err()
         };
-        let offers = self.node_order(matcher).filter(is_other);
+        let offers = self.node_order(matcher, interval).filter(is_other);
         let offers = offers.filter_map(|position| self.offer_now(matcher, position, interval));
         let (tasks, gpus) = (max_of(|offer| offer.tasks), max_of(|offer| offer.gpus));
         let mut spares = matcher.replacements(offers, tasks, gpus);
@@ -92,7 +111,18 @@ impl ResourceMap {
     }
 
     pub fn booking(&self, matcher: &NodeMatcher, interval: Interval, offers: &[Offer]) -> Booking {
-        let share = |&offer: &Offer| (offer.position, matcher.resources_for(&self.nodes, offer));
+        let share = |&offer: &Offer| {
+            let mut resources = matcher.resources_for(&self.nodes, offer);
+            let Node { profile, free, .. } = &self.nodes[offer.position];
+            if resources.fractions.is_set() {
+                let later = (interval.from > self.now)
+                    .then(|| self.room_later(offer.position, interval))
+                    .flatten();
+                resources =
+                    resources.on_gpu_with_room(later.as_ref().unwrap_or(free), &profile.capacity);
+            }
+            (offer.position, resources)
+        };
         Booking {
             interval,
             resources: offers.iter().map(share).collect(),
@@ -120,7 +150,10 @@ impl ResourceMap {
             let node = &self.nodes[position];
             node.takes_jobs() && matcher.idle_offer(position, node).is_some()
         };
-        let mut suitable = Vec::from_iter((0..node_count).filter(suits));
+        let mut suitable = match self.reservations.positions(interval.reservation) {
+            Some(own) => Vec::from_iter(own.iter().copied().filter(suits)),
+            None => Vec::from_iter((0..node_count).filter(suits)),
+        };
         // Prefer the nodes that are busiest now, so that free nodes stay available to other jobs.
         suitable.sort_by_key(|&position| {
             let node = &self.nodes[position];
@@ -142,8 +175,9 @@ impl ResourceMap {
         for changed in changes.chunk_by(|a, b| a.0 == b.0) {
             interval.from = changed[0].0;
             let refresh = |totals: &mut OfferTotals, position: usize| {
-                let free = self.free_between(position, interval.from, interval.horizon());
-                let offer = matcher.offer(position, &self.nodes[position], &free);
+                let room = self.room_later(position, interval);
+                let offer =
+                    room.and_then(|room| matcher.offer(position, &self.nodes[position], &room));
                 totals.set(matcher, position, offer);
             };
             (changed.iter().filter(|change| change.1 < node_count))

@@ -1,5 +1,6 @@
 //! The future use of one node's resources, assuming that every job runs to its time limit.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use crate::Resources;
@@ -15,7 +16,7 @@ pub struct Timeline(Vec<(UptimeMs, Resources)>);
 impl Timeline {
     /// Builds a timeline from what is in use now. Each entry of `ends` gives resources, and the future time
     /// at which they come free.
-    pub fn new(now: UptimeMs, mut ends: Vec<(UptimeMs, &Resources)>) -> Self {
+    pub fn new(now: UptimeMs, mut ends: Vec<(UptimeMs, Cow<Resources>)>) -> Self {
         ends.sort_unstable_by_key(|&(end, _)| end);
         let (mut steps, mut used) = (Vec::with_capacity(ends.len() + 1), Resources::default());
         for together in ends.chunk_by(|a, b| a.0 == b.0).rev() {
@@ -41,14 +42,15 @@ impl Timeline {
         let (mut peak, mut steps) = (Resources::default(), 0);
         for (_, used) in from_start.take_while(|step| step.0 < period.end) {
             steps += 1;
-            // No job may share the node with jobs of two owners.
-            if peak.owner != used.owner && peak.cores > 0 && used.cores > 0 {
+            // No job may join both of two kinds of jobs.
+            let kind = |jobs: &Resources| (jobs.owner, jobs.shares_cores());
+            if peak.cores > 0 && used.cores > 0 && kind(&peak) != kind(used) {
                 return (Resources::default(), steps);
             }
             let owner = peak.owner.or(used.owner);
             peak.raise_to(used);
             peak.owner = owner;
-            if peak.cores >= capacity.cores && capacity.cores > 0 {
+            if peak.cores >= capacity.cores && capacity.cores > 0 && !peak.shares_cores() {
                 break;
             }
         }

@@ -258,13 +258,15 @@ impl JobTable {
             Phase::Running(attempt) => (attempt.remaining.keys().copied())
                 .filter(|&node| !attempt.has_ended_on(node))
                 .collect(),
-            Phase::Pending | Phase::Delegated(_) | Phase::Ended(_) => Vec::new(),
+            Phase::Pending | Phase::Delegated(_) | Phase::StagingOut(_) | Phase::Ended(_) => {
+                Vec::new()
+            }
         };
         let mut held = holding.held;
         held[ResourceKind::Jobs] = 1;
         let started = job
             .attempt()
-            .filter(|attempt| !attempt.desired_state.is_queued);
+            .filter(|attempt| !attempt.desired_state.is_queued && attempt.suspension.is_none());
         Some(JobLoad {
             consumer,
             held,

@@ -6,7 +6,7 @@ use banyan_base::NodeId;
 use super::{Effect, JobTable};
 use crate::{
     Allocation, Attempt, AttemptId, AttemptRecord, ClusterVersion, DesiredState, EndCause, Event,
-    JobCommand, JobFact, JobId, JobReport, Layout, NodeCatalog, Outcome, Phase, Resources,
+    JobCommand, JobFact, JobId, JobKind, JobReport, Layout, NodeCatalog, Outcome, Phase, Resources,
     ShareEnd, Stamp, StepLog, Usage,
 };
 
@@ -34,6 +34,8 @@ pub(super) struct NewAttempt {
     pub nodelist: String,
     /// What to allocate for each share of `layout`.
     pub resources: Vec<Resources>,
+    /// Whether the keepers of all its nodes know how to suspend an attempt.
+    pub has_current_keepers: bool,
 }
 
 impl JobTable {
@@ -53,6 +55,7 @@ impl JobTable {
                 nodelist: catalog.nodelist(layout.nodes()),
                 resources,
                 layout,
+                has_current_keepers: false,
             };
             self.allocate(stamp, id, new);
         }
@@ -85,6 +88,8 @@ impl JobTable {
         };
         let is_queued = mode == StartMode::Prefilled && self.version >= ClusterVersion::V2;
         let reports_start = origin.is_some_and(|origin| !origin.needs_approval);
+        let can_be_suspended =
+            new.has_current_keepers && !new.resources.iter().any(Resources::restricts_neighbours);
         let shares = new.layout.shares().zip(new.resources);
         let attempt = Attempt {
             id: AttemptId {
@@ -98,7 +103,7 @@ impl JobTable {
             nodelist: new.nodelist,
             began: stamp.uptime,
             desired_state: DesiredState {
-                time_limit,
+                time_limit: time_limit.filter(|_| !definition.spec.is_follower()),
                 client: job.client.map(|client| client.node),
                 writer,
                 is_queued,
@@ -112,12 +117,15 @@ impl JobTable {
             awaits_close: origin.is_some_and(|origin| origin.span.is_some()),
             is_prefilled: mode == StartMode::Prefilled,
             requeue_request: None,
+            preemption: None,
+            can_be_suspended,
+            suspension: None,
         };
         let record = (self.version >= ClusterVersion::V2)
             .then(|| open_record(stamp, job.attempts + 1, allocation, &attempt));
         for (&node, (_, resources)) in &attempt.remaining {
             match mode {
-                StartMode::Now => self.ledger.take(node, resources),
+                StartMode::Now => self.take_on_node(id, node, resources),
                 StartMode::Prefilled => self.ledger.take_prefilled(node, resources),
                 StartMode::Delegated => {}
             }
@@ -126,6 +134,7 @@ impl JobTable {
         if !is_queued {
             let nodes = attempt.layout.shares().len() as u32;
             self.record_start(stamp, id, nodes, attempt.nodelist.clone());
+            self.record_growth(stamp, id, &attempt.nodelist);
         }
         if reports_start {
             let named_layout = attempt.layout.with_names(attempt.nodelist.clone());
@@ -178,7 +187,8 @@ impl JobTable {
             return;
         };
         if let Some((runner, resources)) = attempt.remaining.remove(&node) {
-            let is_prefilled = attempt.is_prefilled;
+            let (is_prefilled, resources) =
+                (attempt.is_prefilled, attempt.held(&resources).into_owned());
             if keeps_writing {
                 let nothing = Resources::default();
                 attempt.remaining.insert(node, (runner, nothing));
@@ -186,8 +196,9 @@ impl JobTable {
             }
             match is_prefilled {
                 true => self.ledger.free_prefilled(node, &resources),
-                false => self.ledger.free(node, &resources),
+                false => self.free_on_node(id, node, &resources),
             }
+            self.leave_node(id, node);
         }
     }
 
@@ -217,6 +228,7 @@ impl JobTable {
             self.send_command(id, JobCommand::Close);
         }
         self.deactivate(id);
+        self.forget_handovers(id);
         let Some(job) = self.job_mut(id) else { return };
         let Phase::Running(mut attempt) = std::mem::replace(&mut job.phase, Phase::Pending) else {
             return;
@@ -233,6 +245,8 @@ impl JobTable {
         if let Some(requeues) = &mut job.user_requeues {
             requeues.attempts += u32::from(is_requeued);
         }
+        let is_preempted = end_cause == Some(EndCause::PreemptedForRequeue);
+        job.preemptions += u32::from(is_preempted);
         if is_queued && (is_lost || is_requeued) {
             (job.attempts, job.lost_in_queue) = (job.attempts + 1, job.lost_in_queue + 1);
         }
@@ -241,14 +255,23 @@ impl JobTable {
         } else if let Some(record) = job.open_record() {
             (record.ended, record.usage) = (Some(stamp.wall), attempt.usage);
             (record.exit, record.end_cause) = (attempt.exit, end_cause);
+            (attempt.suspension.iter())
+                .for_each(|last| record.add_suspension(stamp.uptime.saturating_sub(last.since)));
         }
         self.end_steps(stamp, id);
+        self.dismiss_followers(stamp, id);
+        let is_requeueable = self
+            .spec(id)
+            .is_some_and(|spec| spec.kind == JobKind::Background { requeue: true });
         if is_retracted {
             if !is_queued {
                 self.undo_start(id);
             }
             self.enter_pending(id);
-        } else if is_requeued || (is_lost && self.may_requeue(id)) {
+        } else if is_requeued
+            || (is_preempted && is_requeueable)
+            || (is_lost && self.may_requeue(id))
+        {
             self.enter_queue_again(stamp, id);
         } else {
             // The job may have been held for a requeue, and then cancelled.
@@ -257,7 +280,13 @@ impl JobTable {
             let mut outcome = Outcome::new(attempt.exit, attempt.end_cause);
             outcome.usage = Some(attempt.usage);
             outcome.reason = outcome.reason.or(attempt.failed_task.map(Into::into));
-            self.finish(stamp, id, outcome);
+            match self
+                .leader_of(id)
+                .filter(|_| !self.components(id).is_empty())
+            {
+                Some(leader) => self.release_component(stamp, id, leader, outcome),
+                None => self.finish(stamp, id, outcome),
+            }
         }
         self.effects
             .push(Effect::AttemptEnded(attempt.id, attempt.layout));
@@ -277,6 +306,7 @@ fn open_record(
         billing_weights: (allocation.holding.as_ref())
             .and_then(|held| held.billing_weights.clone()),
         began: stamp.wall,
+        reservation: allocation.reservation.as_deref().map(Into::into),
         ..AttemptRecord::default()
     };
     if attempt.nodelist.len() <= MAX_RECORDED_NODELIST_BYTES {
@@ -284,7 +314,7 @@ fn open_record(
     }
     for (_, resources) in attempt.remaining.values() {
         record.cores += u64::from(resources.cores);
-        record.gpus += u64::from(resources.gpus);
+        record.gpus += u64::from(resources.counted_gpus());
         record.memory = record.memory.saturating_add(resources.memory);
     }
     record

@@ -25,7 +25,7 @@ impl JobTable {
     /// How long ago the job's tasks started, if they are known to have.
     fn running_time(&self, id: JobId, now: Duration) -> Option<Duration> {
         let attempt = self.job(id)?.attempt()?;
-        (!attempt.desired_state.is_queued).then(|| now.saturating_sub(attempt.began))
+        (!attempt.desired_state.is_queued).then(|| attempt.elapsed(now))
     }
 
     /// Charges for the job's `resources` on a node where its tasks have ended, or for all that it still holds.

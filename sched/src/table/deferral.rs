@@ -54,6 +54,7 @@ impl JobTable {
         if new == old {
             return;
         }
+        let concerns_buffer = old.needs_buffer || new.needs_buffer;
         self.dequeue(id);
         old.begin.map(|time| self.begin_times.remove(&(time, id)));
         self.begin_times.extend(new.begin.map(|time| (time, id)));
@@ -64,6 +65,9 @@ impl JobTable {
         }
         if let Some(job) = self.job_mut(id) {
             job.deferred = (new != Deferred::default()).then(|| Box::new(new));
+        }
+        if concerns_buffer {
+            self.index_buffer_wait(id);
         }
         if self.pending.contains(&id) {
             self.enqueue(id);

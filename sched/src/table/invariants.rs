@@ -6,7 +6,7 @@ use super::JobTable;
 use crate::consistency::check_same;
 use crate::ledger::Ledger;
 use crate::quota::QuotaUsage;
-use crate::{Job, JobState, MAX_RECORDED_ATTEMPTS, Phase};
+use crate::{BufferStage, Job, JobState, MAX_RECORDED_ATTEMPTS, Phase, Resources};
 
 impl JobTable {
     /// Recomputes every counter and index from the jobs, and says where the table differs. The check must
@@ -21,6 +21,8 @@ impl JobTable {
         }
         self.check_indexes()?;
         self.check_submissions()?;
+        self.check_handovers()?;
+        self.check_groups_and_buffers()?;
         self.queue.check(&self.build_queue())?;
         self.check_loads()?;
         self.ledger.check(&self.build_ledger())?;
@@ -63,7 +65,10 @@ impl JobTable {
         for (&id, job) in &self.jobs {
             match job.phase {
                 Phase::Pending => pending.push(id),
-                Phase::Delegated(_) | Phase::Starting(_) | Phase::Running(_) => active.push(id),
+                Phase::Delegated(_)
+                | Phase::Starting(_)
+                | Phase::Running(_)
+                | Phase::StagingOut(_) => active.push(id),
                 Phase::Ended(_) => ended.push(id),
             }
             let begin = job.deferred.as_ref().and_then(|deferred| deferred.begin);
@@ -88,6 +93,81 @@ impl JobTable {
         let kept = (self.updated_specs.iter()).map(|(&update_id, &(_, jobs))| (update_id, jobs));
         let expected = self.count_jobs_by(|job| Some(job.update_id).filter(|&id| id != 0));
         check_same("the jobs of each update", kept, expected)
+    }
+
+    fn check_handovers(&self) -> Result<(), String> {
+        let is_on = |id, node| self.is_on_node(id, node);
+        let is_waiter = |id| {
+            self.job(id)
+                .is_some_and(|job| job.launch().is_some() || job.state() == JobState::Suspended)
+        };
+        let waits = self.handovers.all();
+        let stale = waits.filter(|&(waiter, node, holder)| {
+            !(is_waiter(waiter) && is_on(waiter, node) && is_on(holder, node))
+        });
+        check_same("the waits of or for jobs that have left", stale, [])?;
+        let (mut suspended, mut unconfirmed, mut deadlines) =
+            (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
+        for attempt in self.running() {
+            let id = attempt.id.job;
+            if let Some(suspension) = &attempt.suspension {
+                let nodes = attempt
+                    .remaining
+                    .keys()
+                    .filter(|&&node| !attempt.has_ended_on(node));
+                suspended.extend(nodes.map(|&node| (node, id)));
+                unconfirmed.extend((!suspension.is_confirmed).then_some(id));
+            }
+            deadlines.extend(
+                attempt
+                    .preemption
+                    .as_ref()
+                    .map(|preemption| (preemption.deadline, id)),
+            );
+        }
+        check_same("the suspended jobs", &self.handovers.suspended, &suspended)?;
+        check_same(
+            "the unconfirmed suspensions",
+            &self.handovers.unconfirmed,
+            &unconfirmed,
+        )?;
+        let stale = self
+            .handovers
+            .deadlines
+            .iter()
+            .filter(|entry| !deadlines.contains(entry));
+        check_same("the grace periods of ended attempts", stale, [])
+    }
+
+    fn check_groups_and_buffers(&self) -> Result<(), String> {
+        let unended = || self.pending().chain(self.active());
+        let pair = |id| {
+            let spec = self.spec(id).filter(|spec| spec.is_follower())?;
+            Some((spec.group?.leader(id), id))
+        };
+        check_same(
+            "the followers",
+            &self.followers,
+            &BTreeSet::from_iter(unended().filter_map(pair)),
+        )?;
+        let waits = self.pending().filter_map(|id| self.buffer_wait(id));
+        let waiting = BTreeSet::from_iter(
+            waits.filter_map(|(entry, is_waiting)| is_waiting.then_some(entry)),
+        );
+        check_same(
+            "the jobs that wait for a buffer",
+            &self.buffers.waiting,
+            &waiting,
+        )?;
+        let has_ended = |id| self.job(id).is_none_or(|job| job.state().has_ended());
+        let leaked = self
+            .buffers()
+            .filter(|&(id, buffer)| has_ended(id) && buffer.stage != BufferStage::StagingOut);
+        check_same(
+            "the buffers that nothing will free",
+            leaked.map(|(id, _)| id),
+            [],
+        )
     }
 
     fn check_submissions(&self) -> Result<(), String> {
@@ -143,15 +223,27 @@ impl JobTable {
                 }
             }
         }
-        for (&node, candidate) in self.launches().flat_map(|launch| &launch.candidates) {
-            ledger.take(node, &candidate.resources);
+        let mut take = |id, node, resources: &Resources, is_prefilled| {
+            match is_prefilled {
+                true => ledger.take_prefilled(node, resources),
+                false => ledger.take(node, resources),
+            }
+            if let Some(name) = self.allocation(id).and_then(|own| own.reservation.as_ref()) {
+                ledger.count_reserved(name, node, resources, true);
+            }
+        };
+        for launch in self.launches() {
+            (launch.candidates.iter())
+                .for_each(|(&node, own)| take(launch.id.job, node, &own.resources, false));
         }
         for attempt in self.running() {
-            for (&node, (_, resources)) in &attempt.remaining {
-                match attempt.is_prefilled {
-                    true => ledger.take_prefilled(node, resources),
-                    false => ledger.take(node, resources),
-                }
+            for (&node, (_, share)) in &attempt.remaining {
+                take(
+                    attempt.id.job,
+                    node,
+                    &attempt.held(share),
+                    attempt.is_prefilled,
+                );
             }
         }
         for (_, node, allocation) in self.epilog_allocations() {

@@ -1,7 +1,7 @@
 //! The steps that take a job from pending to running. As in the rest of a job's life, a step that no longer
 //! applies does nothing.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use banyan_base::NodeId;
 
@@ -10,12 +10,16 @@ use super::{Effect, JobTable};
 use crate::accounts::Obstacle;
 use crate::policy::{Proposal, StartCounts};
 use crate::{
-    Allocation, Candidate, ClusterVersion, EndCause, EpilogAllocation, Event, Holding, JobFact,
-    JobId, JobReport, JobSize, Launch, LaunchFault, LaunchId, Layout, NodeCatalog, NodeShare,
-    Phase, Placement, ResourceKind, Resources, Rules, Runner, Stamp, StartPolicy, Tolerate,
+    Candidate, ClusterVersion, EndCause, EpilogAllocation, Event, Holding, JobFact, JobId,
+    JobReport, Launch, LaunchFault, LaunchId, Layout, NodeCatalog, NodeShare, Phase, ResourceKind,
+    Resources, Rules, Runner, Stamp, StartPolicy, Tolerate,
 };
 
-fn is_within_partition(layout: &Layout, partition: usize, catalog: &impl NodeCatalog) -> bool {
+pub(super) fn is_within_partition(
+    layout: &Layout,
+    partition: usize,
+    catalog: &impl NodeCatalog,
+) -> bool {
     let mut profiles = layout.nodes().map(|node| catalog.profile(node));
     profiles.all(|profile| profile.is_some_and(|profile| profile.is_in_partition(partition)))
 }
@@ -54,125 +58,12 @@ impl JobTable {
         }
     }
 
-    /// Applies a placement: begins a launch or, for a prefilled job, an attempt. Does nothing unless the job
-    /// may still start as it was placed, and its resources are available. The caller must have checked that
-    /// the nodes take jobs.
-    pub fn begin_launch(
-        &mut self,
-        stamp: Stamp,
-        rules: &Rules,
-        placement: &Placement,
-        catalog: &impl NodeCatalog,
-    ) {
-        if !self.fits_partition(rules, placement, catalog) {
-            return;
-        }
-        self.recount(stamp.uptime);
-        if placement.is_prefilled {
-            return self.prefill(stamp, rules, placement, catalog);
-        }
-        let (id, choice) = (placement.job, placement.choice);
-        let (layout, spares) = (&placement.layout, &placement.spares);
-        let has_room = |shares| self.has_free_resources(id, shares, catalog);
-        let proposal = self.proposal(id, choice.partition, layout, catalog);
-        let allocation = self.allocation_for(stamp, rules, id, placement.update_id, proposal);
-        let Some(allocation) = allocation.filter(|_| has_room(layout) && has_room(spares)) else {
-            return;
-        };
-        self.activate(id, allocation);
-        let Some(job) = self.job_mut(id) else { return };
-        job.launches += 1;
-        let id = LaunchId {
-            job: id,
-            number: job.launches,
-        };
-        let max_of = |field: fn(NodeShare) -> u32| layout.shares().map(field).max().unwrap_or(0);
-        let launch = Launch {
-            id,
-            node_count: layout.shares().len() as u32,
-            max_tasks_per_node: max_of(|share| share.tasks),
-            max_gpus_per_node: max_of(|share| share.gpus),
-            choice,
-            candidates: Default::default(),
-            dropped: BTreeSet::new(),
-            has_stalled: false,
-            prepared: None,
-        };
-        self.set_phase(id.job, Phase::Starting(Box::new(launch)));
-        self.add_candidates(stamp, id, layout, false, catalog);
-        self.add_candidates(stamp, id, spares, true, catalog);
-    }
-
-    /// Whether the placement's nodes, and their number, are still allowed in its partition. The partitions
-    /// may have changed since the scheduler made the placement.
-    fn fits_partition(
+    pub(super) fn holding(
         &self,
-        rules: &Rules,
-        placement: &Placement,
-        catalog: &impl NodeCatalog,
-    ) -> bool {
-        let (partition, node_count) = (placement.choice.partition, placement.layout.shares().len());
-        let found = rules
-            .partitions
-            .get(partition)
-            .zip(self.spec(placement.job));
-        let max_nodes = found.and_then(|(found, spec)| found.max_nodes_for(&spec.request));
-        self.version < ClusterVersion::V2
-            || (max_nodes.is_none_or(|max| node_count <= max as usize)
-                && is_within_partition(&placement.layout, partition, catalog)
-                && is_within_partition(&placement.spares, partition, catalog))
-    }
-
-    /// What the job would hold with this layout, in the partition with this index.
-    pub(super) fn proposal(
-        &self,
-        id: JobId,
-        partition: usize,
-        layout: &Layout,
-        catalog: &impl NodeCatalog,
-    ) -> Proposal {
-        let resources = layout
-            .shares()
-            .filter_map(|share| self.resources_for(id, share, catalog));
-        Proposal {
-            partition,
-            size: JobSize::of(resources),
-            nodes: layout.nodes().collect(),
-        }
-    }
-
-    /// The allocation that the job would get. `None` if the job may not leave the queue now, or if its update
-    /// id is no longer `update_id`. The loads must be up to date.
-    pub(super) fn allocation_for(
-        &self,
-        stamp: Stamp,
         rules: &Rules,
         id: JobId,
-        update_id: u64,
-        proposal: Proposal,
-    ) -> Option<Allocation> {
-        let (job, definition) = self.get(id)?;
-        let partition = rules.partitions.get(proposal.partition)?;
-        let (policy, holding) = (
-            self.policy(rules, stamp.uptime),
-            self.holding(rules, id, &proposal),
-        );
-        let may_start = self.pending.contains(&id)
-            && job.update_id == update_id
-            && definition.spec.partitions.contains(&partition.name)
-            && policy.starts_jobs(&partition.name)
-            && policy.may_start(job, &definition).is_ok()
-            && (policy.check_proposal(&definition, &StartCounts::default(), || proposal)).is_ok();
-        may_start.then(|| Allocation {
-            partition: partition.name.clone(),
-            time_limit: partition.time_limit(definition.spec.time_limit),
-            licenses: Resources::from_gres(&definition.spec.request.licenses),
-            delegation: None,
-            holding,
-        })
-    }
-
-    fn holding(&self, rules: &Rules, id: JobId, proposal: &Proposal) -> Option<Box<Holding>> {
+        proposal: &Proposal,
+    ) -> Option<Box<Holding>> {
         let partition = rules.partitions.get(proposal.partition);
         let partition = partition.filter(|_| self.version >= ClusterVersion::V2)?;
         let weights = partition.accounting.billing;
@@ -241,16 +132,6 @@ impl JobTable {
         Some(request.resources_for(catalog.profile(share.node)?, share.tasks, share.gpus))
     }
 
-    fn has_free_resources(&self, id: JobId, layout: &Layout, catalog: &impl NodeCatalog) -> bool {
-        layout.shares().all(|share| {
-            let capacity = catalog.profile(share.node).map(|profile| &profile.capacity);
-            let needed = self.resources_for(id, share, catalog);
-            capacity.zip(needed).is_some_and(|(capacity, needed)| {
-                (self.free_resources(share.node, capacity)).has_room_for(&needed, capacity)
-            })
-        })
-    }
-
     /// Adds nodes to a launch and allocates their resources, if none of them has been in this launch before
     /// and all have room. The caller must have checked that they take jobs.
     pub fn add_candidates(
@@ -258,7 +139,24 @@ impl JobTable {
         stamp: Stamp,
         id: LaunchId,
         layout: &Layout,
+        catalog: &impl NodeCatalog,
+    ) {
+        let claim = self
+            .allocation(id.job)
+            .map(|allocation| self.claim(stamp, id.job, allocation));
+        if claim.is_some_and(|claim| claim.has_room(layout, catalog)) {
+            self.take_candidates(stamp, id, layout, false, &BTreeMap::new(), catalog);
+        }
+    }
+
+    /// Like [`Self::add_candidates`], once the nodes are known to have room. `freed` is what victims will free.
+    pub(super) fn take_candidates(
+        &mut self,
+        stamp: Stamp,
+        id: LaunchId,
+        layout: &Layout,
         is_spare: bool,
+        freed: &BTreeMap<NodeId, Resources>,
         catalog: &impl NodeCatalog,
     ) {
         let is_new = |launch: &Launch| {
@@ -269,23 +167,32 @@ impl JobTable {
                 && (self.version < ClusterVersion::V2
                     || is_within_partition(layout, launch.choice.partition, catalog))
         };
-        if !self.launch(id).is_some_and(is_new) || !self.has_free_resources(id.job, layout, catalog)
-        {
+        if !self.launch(id).is_some_and(is_new) {
             return;
         }
         for share in layout.shares() {
             let Runner::Keeper(keeper) = share.runner else {
                 continue;
             };
-            let resources = self.resources_for(id.job, share, catalog);
+            let mut resources = self
+                .resources_for(id.job, share, catalog)
+                .unwrap_or_default();
+            let capacity = catalog.profile(share.node).map(|profile| &profile.capacity);
+            if let Some(capacity) = capacity {
+                if resources.fractions.is_set() {
+                    resources = resources
+                        .on_gpu_with_room(&self.free_after(share.node, capacity, freed), capacity);
+                }
+                self.borrow_cores(id.job, share.node, &resources, capacity);
+            }
             let candidate = Candidate {
                 keeper,
                 tasks: share.tasks,
                 gpus: share.gpus,
-                resources: resources.unwrap_or_default(),
+                resources,
                 is_spare,
             };
-            self.ledger.take(share.node, &candidate.resources);
+            self.take_on_node(id.job, share.node, &candidate.resources);
             if let Some(launch) = self.launch_mut(id) {
                 launch.candidates.insert(share.node, candidate);
             }
@@ -307,6 +214,7 @@ impl JobTable {
         fault: &LaunchFault,
         catalog: &impl NodeCatalog,
     ) {
+        let is_component = !self.components(id.job).is_empty();
         let Some(launch) = self.launch_mut(id) else {
             return;
         };
@@ -317,6 +225,9 @@ impl JobTable {
         }
         launch.has_stalled |= matches!(fault, LaunchFault::Late | LaunchFault::Silent);
         let was_prepared = launch.prepared.is_some();
+        if is_component {
+            launch.prepared = None;
+        }
         for &node in &nodes {
             self.drop_candidate(id, node, matches!(fault, LaunchFault::Prolog(_)));
         }
@@ -341,7 +252,7 @@ impl JobTable {
             self.record_event(stamp, id.job, Event::Replace(reason));
         }
         // The parent has been told of prepared nodes that the job no longer has.
-        if was_prepared {
+        if was_prepared && !is_component {
             self.return_to_parent(stamp, id.job);
         }
     }
@@ -359,7 +270,8 @@ impl JobTable {
 
     /// Starts the tasks on the candidates in `layout`, and drops the other candidates. A remote job that
     /// needs a start approval only reports the layout to its parent, and starts when the approval arrives.
-    /// The job goes back to the queue if the nodes that have stood in take it past a limit.
+    /// The components of a heterogeneous job start once all are ready. The job goes back to the queue if the
+    /// nodes that have stood in take it past a limit, or if it would now run into a reservation.
     pub fn complete_launch(
         &mut self,
         stamp: Stamp,
@@ -368,12 +280,18 @@ impl JobTable {
         layout: Layout,
         catalog: &impl NodeCatalog,
     ) {
-        if self
+        let components = self.components(id.job);
+        if self.awaited_jobs(id.job).next().is_some() {
+            return;
+        } else if self
             .settle_holding(stamp, rules, id, &layout, catalog)
             .is_err()
         {
             return self.put_back_in_queue(stamp, id);
-        } else if !self.needs_approval(id.job) {
+        } else if !self.needs_approval(id.job) && components.is_empty() {
+            if !self.fit_before_reservations(stamp, id, &layout) {
+                return self.put_back_in_queue(stamp, id);
+            }
             self.start_tasks(stamp, id, layout, catalog);
             return self.recount(stamp.uptime);
         }
@@ -385,6 +303,7 @@ impl JobTable {
             let named_layout = layout.with_names(catalog.nodelist(layout.nodes()));
             launch.prepared = Some(layout);
             self.send_report(id.job, JobReport::Placed(named_layout));
+            self.start_components(stamp, components, catalog);
         }
     }
 
@@ -437,14 +356,19 @@ impl JobTable {
             let room = &chosen[&share.node].resources;
             let needed = self.resources_for(id.job, share, catalog);
             let mut needed = needed.unwrap_or_default();
+            if !room.fractions.shards.is_empty() {
+                needed.fractions.shards.clone_from(&room.fractions.shards);
+            }
             needed.limit_to(room);
-            self.ledger.free(share.node, room);
+            self.free_on_node(id.job, share.node, room);
             allocated.push(needed);
         }
         self.effects.push(Effect::LaunchChanged(id));
+        let has_current_keepers = layout.nodes().all(|node| catalog.is_current(node));
         let new = NewAttempt {
             mode: StartMode::Now,
             nodelist: catalog.nodelist(layout.nodes()),
+            has_current_keepers,
             layout,
             resources: allocated,
         };
@@ -491,6 +415,9 @@ impl JobTable {
     ) -> Option<EpilogAllocation> {
         let allocation = self.epilog_allocations.remove(&(id, node))?;
         self.ledger.free(node, &allocation.resources);
+        if !self.is_on_node(id.job, node) {
+            self.leave_node(id.job, node);
+        }
         Some(allocation)
     }
 
@@ -506,6 +433,11 @@ impl JobTable {
         }
         self.effects.push(Effect::LaunchChanged(launch));
         self.deactivate(id);
+        for other in self.components(id).map(JobId) {
+            if self.active.contains(&other) {
+                self.return_to_queue(other);
+            }
+        }
         true
     }
 
@@ -516,12 +448,20 @@ impl JobTable {
         }
     }
 
-    /// Removes a node from a launch. Its resources stay allocated, as an [`EpilogAllocation`].
+    /// Removes a node from a launch. If it has been asked to prepare, its resources stay allocated, as an
+    /// [`EpilogAllocation`].
     fn drop_candidate(&mut self, id: LaunchId, node: NodeId, prolog_failed: bool) {
         if let Some(launch) = self.launch_mut(id)
             && let Some(candidate) = launch.candidates.remove(&node)
         {
             launch.dropped.insert(node);
+            let was_asked = !launch.awaits_room;
+            self.stop_waiting_on(id.job, node);
+            if !was_asked {
+                self.leave_node(id.job, node);
+                return self.free_on_node(id.job, node, &candidate.resources);
+            }
+            self.count_reserved(id.job, node, &candidate.resources, false);
             let allocation = EpilogAllocation {
                 keeper: candidate.keeper,
                 resources: candidate.resources,
@@ -532,7 +472,7 @@ impl JobTable {
         }
     }
 
-    fn launch_mut(&mut self, id: LaunchId) -> Option<&mut Launch> {
+    pub(super) fn launch_mut(&mut self, id: LaunchId) -> Option<&mut Launch> {
         match &mut self.job_mut(id.job)?.phase {
             Phase::Starting(launch) if launch.id == id => Some(launch),
             _ => None,

@@ -45,7 +45,7 @@ impl JobTable {
             return;
         };
         let is_lost = matches!(end.end_cause, Some((EndCause::NodeLost, _)));
-        let is_subinstance = self.is_subinstance(id.job);
+        let is_subinstance = self.is_subinstance(id.job) && self.leader_of(id.job).is_none();
         let has_command =
             attempt.layout.nodes().next() == Some(node) && self.has_first_node(id.job);
         let is_survived = is_lost
@@ -57,6 +57,9 @@ impl JobTable {
         if let Some((_, resources)) = attempt.remaining.get(&node).filter(|_| !had_ended) {
             let resources = resources.clone();
             self.charge(stamp.uptime, id.job, Some(&resources), end.held_for);
+        }
+        if is_lost && !was_removed && !had_ended {
+            self.count_lost_node(id.job);
         }
         self.free_share(id.job, node, is_writer && !end.stops_writing());
         if is_writer && end.stops_writing() {
@@ -134,7 +137,9 @@ impl JobTable {
         reason: JobReason,
     ) {
         let is_exec = self.spec(id).is_some_and(|spec| spec.kind == JobKind::Exec);
-        if self.recall(stamp, id, Some((end_cause, reason.clone()))) {
+        if self.end_leader_too(stamp, id, end_cause, &reason)
+            || self.recall(stamp, id, Some((end_cause, reason.clone())))
+        {
             return;
         } else if self.cancel_launch(id) || self.leave_pending(id) {
             return self.end_without_attempt(stamp, id, end_cause, reason);
@@ -145,25 +150,44 @@ impl JobTable {
             return;
         };
         if matches!(attempt.end_cause, Some((known, _)) if known >= end_cause) {
+            // A job that has lost a node or has failed does not wait for the end of its grace period.
+            if attempt.preemption.is_some()
+                && end_cause != EndCause::Spawn
+                && end_cause != EndCause::Mpi
+            {
+                self.stop_attempt(id);
+            }
             return;
         }
-        attempt.end_cause = Some((end_cause, reason.clone()));
-        let summary = attempt.awaits_close.then(|| attempt.summary());
+        attempt.end_cause = Some((end_cause, reason));
+        job.record_event(stamp, event);
         let others_run_on =
             end_cause == EndCause::Spawn || (end_cause == EndCause::NodeLost && is_exec);
-        let must_stop = !others_run_on && !attempt.desired_state.stop;
-        job.record_event(stamp, event);
-        if must_stop {
-            self.update_desired_state(id, |desired| desired.stop = true);
-            // A child only has to stop its tasks, and may be of a release that knows no requeue.
+        if !others_run_on {
+            self.stop_attempt(id);
+        }
+    }
+
+    /// Tells the nodes of an attempt that has an end cause to stop, unless they have been told.
+    pub(super) fn stop_attempt(&mut self, id: JobId) {
+        let attempt = self.job(id).and_then(|job| job.attempt());
+        let Some(attempt) = attempt.filter(|attempt| !attempt.desired_state.stop) else {
+            return;
+        };
+        let (summary, awaits_close) = (attempt.summary(), attempt.awaits_close);
+        self.update_desired_state(id, |desired| desired.stop = true);
+        if let Some((end_cause, reason)) = summary.end_cause.clone() {
+            // A child only has to stop its tasks, and may be of a release that knows no requeue or preemption.
             let for_child = match end_cause {
-                EndCause::Requeued => EndCause::Cancelled,
+                EndCause::Requeued | EndCause::Preempted | EndCause::PreemptedForRequeue => {
+                    EndCause::Cancelled
+                }
                 other => other,
             };
             self.send_command(id, JobCommand::Stop(for_child, reason));
-            if let Some(end) = summary {
-                self.send_report(id, JobReport::Stopping(end));
-            }
+        }
+        if awaits_close {
+            self.send_report(id, JobReport::Stopping(summary));
         }
     }
 
@@ -302,8 +326,12 @@ impl JobTable {
         self.finish(stamp, id, Outcome::new(None, Some((end_cause, reason))));
     }
 
-    /// Makes a job final, and updates the counts, the quotas and the indexes.
+    /// Makes a job final, and updates the counts, the quotas and the indexes. A job with a burst buffer may have
+    /// to stage that out first.
     pub(super) fn finish(&mut self, stamp: Stamp, id: JobId, outcome: Outcome) {
+        let Some(outcome) = self.stage_out(stamp, id, outcome) else {
+            return;
+        };
         let has_failed = outcome.state != JobState::Completed;
         let Some(job) = self.job_mut(id) else { return };
         job.record_event(stamp, Event::End);
@@ -337,6 +365,10 @@ impl JobTable {
         self.dirty.push(id);
         if affects_dependants && submission_id != id {
             self.dirty.push(submission_id);
+        }
+        match self.leader_of(id) {
+            Some(leader) => _ = self.followers.remove(&(leader, id)),
+            None => self.end_pending_followers(stamp, id),
         }
     }
 }

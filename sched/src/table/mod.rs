@@ -5,29 +5,38 @@
 //! that know nothing of the table.
 
 mod accounting;
+mod admitting;
 mod adoption;
 mod attempts;
+mod burst_buffers;
 mod charging;
 mod deferral;
 mod dependencies;
 mod federation;
+mod groups;
 mod invariants;
 mod launches;
 mod lifecycle;
 mod overdue;
+mod placing;
+mod preempting;
 mod prefill;
 mod priorities;
 mod queueing;
 mod requeueing;
+mod reservations;
+mod reserved;
 mod resources;
 mod retiring;
 mod shrinking;
 mod singleton;
 mod steps;
 mod submitting;
+mod suspending;
+mod time_limits;
 mod updates;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -37,10 +46,16 @@ use imbl::{OrdMap, OrdSet, Vector};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use self::accounting::CountedLoads;
+pub(crate) use self::placing::Claim;
+pub(crate) use self::preempting::{Eviction, VictimFacts};
 pub use self::requeueing::RequeueRefusal;
+pub(crate) use self::reserved::ReservedView;
+pub use self::suspending::SuspendRefusal;
+use crate::burst_buffer::Buffers;
 use crate::definition::{ClassifiedSpec, SubmissionRecord};
 use crate::dependency_index::DependencyIndex;
 use crate::federation::delegations::Delegations;
+use crate::handovers::Handovers;
 use crate::ledger::Ledger;
 use crate::queue::Queue;
 use crate::quota::QuotaUsage;
@@ -48,7 +63,7 @@ use crate::{
     Accounts, Allocation, Attempt, AttemptId, Charge, ClusterVersion, DelegationId, EnvironmentId,
     EpilogAllocation, Event, Job, JobDefinition, JobFact, JobHistory, JobId, JobMessage, JobReason,
     JobSelector, JobSpec, JobState, LaunchId, Layout, LinkId, NodeCatalog, Phase, PriorityRules,
-    Stamp, Timestamp, Tolerate,
+    Reservation, Stamp, Timestamp, Tolerate,
 };
 
 /// A consequence of a change to the table, which the caller must pass on to nodes or to waiting clients.
@@ -130,6 +145,31 @@ pub struct JobTable {
     /// The instance's uptime when fair share was last brought up to date.
     #[serde(default, skip_serializing_if = "crate::is_default")]
     priorities_updated: Duration,
+    /// The tier of each partition above tier 0. Like `priority_rules`, this repeats the settings.
+    #[serde(default, skip_serializing_if = "OrdMap::is_empty")]
+    tiers: OrdMap<String, u16>,
+    /// By name.
+    #[serde(default, skip_serializing_if = "OrdMap::is_empty")]
+    reservations: OrdMap<String, Arc<Reservation>>,
+    /// The starts and ends of reservations have been acted on up to this time.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    reservations_reviewed: Timestamp,
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    handovers: Handovers,
+    /// `(leader, follower)` for each follower in a [group](crate::GroupRole) that has not ended.
+    #[serde(default, skip_serializing_if = "OrdSet::is_empty")]
+    followers: OrdSet<(JobId, JobId)>,
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    buffers: Buffers,
+    /// Whether a job has begun to wait for a burst buffer, or space has come free, since space was last granted.
+    #[serde(skip)]
+    has_buffer_news: bool,
+    /// The launches and suspended jobs that may be able to go on, until [`Self::flush_effects`] looks at them.
+    #[serde(skip)]
+    unblocked: BTreeSet<JobId>,
+    /// For each job that wants lost nodes replaced: how many it has lost since [`Self::take_replacements`].
+    #[serde(skip)]
+    to_replace: BTreeMap<JobId, u32>,
     #[serde(skip)]
     loads: CountedLoads,
     #[serde(skip)]
@@ -307,6 +347,10 @@ impl JobTable {
         // A job may lose thousands of nodes in one batch, so its resize is announced only now.
         for id in self.shrunk.clone() {
             self.announce_resize(stamp, id, catalog);
+        }
+        while let Some(id) = self.unblocked.pop_first() {
+            self.review_launch(id);
+            self.review_suspension(stamp, id);
         }
         self.reevaluate_dependencies(stamp);
         self.recount(stamp.uptime);

@@ -4,14 +4,25 @@ use super::JobTable;
 use crate::{EndCause, JobFact, JobId, JobState, Stamp, Timestamp};
 
 impl JobTable {
-    /// The earliest time at which a job may enter the queue, or may have been pending for too long.
+    /// The earliest time at which a job may enter the queue, may have been pending for too long or is to be
+    /// stopped, or at which a reservation begins or ends.
     pub fn next_due_time(&self) -> Option<Timestamp> {
-        let limit = self.start_limits.get_min().map(|&(time, _)| time);
-        limit.into_iter().chain(self.next_begin_time()).min()
+        let firsts = [
+            self.start_limits.get_min(),
+            self.handovers.deadlines.get_min(),
+        ];
+        let times = firsts.into_iter().flatten().map(|&(time, _)| time);
+        times
+            .chain(self.next_begin_time())
+            .chain(self.next_reservation_change())
+            .min()
     }
 
-    /// Ends the pending jobs that can no longer meet their deadlines, or have waited as long as they may.
+    /// Ends the jobs whose time has run out: pending jobs that can no longer meet their deadlines or have waited
+    /// as long as they may, preempted jobs after their grace period, and jobs whose reservation has ended.
     pub fn end_overdue_jobs(&mut self, stamp: Stamp) {
+        self.stop_preempted_jobs(stamp);
+        self.review_reservations(stamp);
         let is_due = |time: Timestamp| time <= stamp.wall;
         while let Some(&(time, id)) = self.start_limits.get_min().filter(|entry| is_due(entry.0)) {
             self.start_limits.remove(&(time, id));

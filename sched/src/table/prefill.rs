@@ -7,10 +7,11 @@
 
 use std::time::Duration;
 
-use banyan_base::NodeId;
+use banyan_base::{NodeId, NodeSet};
 
 use super::JobTable;
 use super::attempts::{NewAttempt, StartMode};
+use super::reserved::ReservedView;
 use crate::{
     Attempt, AttemptId, ClusterVersion, EndCause, Exit, JobId, JobReason, JobState, NodeCatalog,
     Placement, Resources, Role, Rules, Sharing, Spare, Stamp, Timestamp,
@@ -18,6 +19,8 @@ use crate::{
 
 /// A job that has been retracted this often gets a normal launch, which can report what is wrong.
 const MAX_RETRACTIONS: u32 = 3;
+/// A keeper retracts a prefilled job before it has waited this long.
+const MAX_WAIT_ON_NODE: Duration = Duration::from_secs(2);
 
 impl JobTable {
     /// Whether the job may be prefilled. The job must be a single task that needs only cores and memory. It
@@ -40,12 +43,54 @@ impl JobTable {
                 && !request.refinements.is_set()
                 && !spec.start_limits.is_set()
                 && spec.remote_origin.is_none()
+                && spec.burst_buffer.is_none()
                 && spec.process.role == Role::Tasks
                 && spec.resilience.spare == Spare::default()
                 && spec.resilience.launch_timeout.is_none()
                 && job.launch_failures.is_none()
                 && job.retractions < MAX_RETRACTIONS
         }) && self.may_requeue(id)
+    }
+
+    /// The reservations that a job with this time limit could meet if it were prefilled now, and `margin` later.
+    pub(crate) fn reserved_for_prefill(
+        &self,
+        now: Timestamp,
+        limit: Option<Duration>,
+        margin: Duration,
+    ) -> ReservedView<'_> {
+        self.reserved_view(
+            now,
+            limit.map(|limit| limit + MAX_WAIT_ON_NODE + margin),
+            None,
+        )
+    }
+
+    /// Whether the node has a suspended job. A prefilled job could take its cores unnoticed.
+    pub(crate) fn has_suspended_jobs(&self, node: NodeId) -> bool {
+        self.handovers.suspended_on(node).next().is_some()
+    }
+
+    /// The nodes on which a prefilled job may still be waiting for a core.
+    pub(crate) fn nodes_with_queued_jobs(&self) -> NodeSet {
+        let attempts = self
+            .prefilled_nodes()
+            .next()
+            .into_iter()
+            .flat_map(|_| self.running());
+        let queued = attempts.filter(|attempt| attempt.desired_state.is_queued);
+        queued.flat_map(|attempt| attempt.layout.nodes()).collect()
+    }
+
+    /// Makes a prefilled attempt that has started an ordinary one.
+    pub(super) fn end_prefill(&mut self, id: JobId) {
+        if let Some(attempt) = self.attempt_mut(id).filter(|attempt| attempt.is_prefilled) {
+            attempt.is_prefilled = false;
+            for (node, (_, resources)) in attempt.remaining.clone() {
+                self.ledger.free_prefilled(node, &resources);
+                self.ledger.take(node, &resources);
+            }
+        }
     }
 
     /// The nodes that have prefilled jobs.
@@ -84,6 +129,14 @@ impl JobTable {
         else {
             return;
         };
+        let reserved = self.reserved_for_prefill(stamp.wall, allocation.time_limit, Duration::ZERO);
+        if placement
+            .layout
+            .nodes()
+            .any(|node| reserved.touches(node) || self.has_suspended_jobs(node))
+        {
+            return;
+        }
         self.activate(id, allocation);
         let Some(job) = self.job_mut(id) else { return };
         job.launches += 1;
@@ -95,6 +148,10 @@ impl JobTable {
             layout: placement.layout.clone(),
             nodelist: catalog.nodelist(placement.layout.nodes()),
             resources: vec![resources],
+            has_current_keepers: placement
+                .layout
+                .nodes()
+                .all(|node| catalog.is_current(node)),
         };
         self.allocate(stamp, id, new);
     }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::JobTable;
+use crate::queue::hash;
 use crate::ranking::Ranking;
 use crate::{
     Admission, ClusterVersion, Job, JobDefinition, JobId, PriorityFactors, PriorityKey, Rules,
@@ -46,9 +47,25 @@ impl JobTable {
         self.rank_queue();
     }
 
+    /// Sorts the queue by the tiers of these rules from now on.
+    pub fn follow_tiers(&mut self, rules: &Rules) {
+        let raised = rules
+            .partitions
+            .iter()
+            .filter(|partition| partition.tier > 0);
+        let tiers = raised
+            .map(|partition| (partition.name.clone(), partition.tier))
+            .collect();
+        if std::mem::replace(&mut self.tiers, tiers) != self.tiers {
+            self.rank_queue();
+        }
+    }
+
     pub(super) fn rank_queue(&mut self) {
+        let tiers = Vec::from_iter(self.tiers.iter().map(|(name, &tier)| (hash(name), tier)));
         let ranking = Ranking::new(
             &self.priority_rules,
+            &tiers,
             &self.accounts,
             self.priorities_updated,
         );
@@ -60,6 +77,8 @@ impl JobTable {
     pub fn apply_rules(&mut self, old: &Rules, admission: &Admission) {
         let rules = admission.rules();
         self.reindex_launch_partitions(rules);
+        self.follow_tiers(rules);
+        self.has_buffer_news = true;
         if self.accounts.follow_partitions(rules) {
             self.loads = self.build_loads();
         }

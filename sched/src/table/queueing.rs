@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::JobTable;
 use crate::policy::StartCounts;
 use crate::queue::{JobClass, Queue, QueueEntry};
-use crate::{Job, JobDefinition, JobId, Phase, QueuePos, Rules};
+use crate::{GroupRole, Job, JobDefinition, JobId, Phase, QueuePos, Rules};
 
 impl JobTable {
     pub(crate) fn queue(&self) -> &Queue {
@@ -83,9 +83,13 @@ impl JobTable {
         Some(self.queue.position(class, next))
     }
 
-    /// The entry and the class of a pending job, or `None` if the job is deferred.
+    /// The entry and the class of a pending job, or `None` if the job is deferred. The leader of a
+    /// heterogeneous job stands for all its components.
     fn queue_entry(&self, id: JobId) -> Option<(QueueEntry, &JobClass)> {
         let (job, definition) = self.get(id).filter(|(job, _)| job.deferred.is_none())?;
+        if let Some(GroupRole::Component { offset: 1.., .. }) = definition.spec.group {
+            return None;
+        }
         Some((entry_of(id, job, &definition), definition.class()))
     }
 

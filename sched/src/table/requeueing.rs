@@ -37,7 +37,7 @@ impl JobTable {
         let end_cause = job.attempt().and_then(|attempt| attempt.end_cause.as_ref());
         let origin = definition.spec.remote_origin.as_ref();
         match (&job.phase, definition.spec.kind) {
-            (Phase::Ended(_), _) => Err(RequeueRefusal::Ended),
+            (Phase::Ended(_) | Phase::StagingOut(_), _) => Err(RequeueRefusal::Ended),
             (Phase::Pending | Phase::Delegated(_), _) => Err(RequeueRefusal::Pending),
             (_, JobKind::Foreground | JobKind::Exec) => Err(RequeueRefusal::Foreground),
             _ if matches!(end_cause, Some((EndCause::Cancelled, _))) => {
@@ -81,7 +81,10 @@ impl JobTable {
         self.get(id).is_some_and(|(job, definition)| {
             definition.spec.kind == JobKind::Background { requeue: true }
                 && definition.spec.resilience.tolerate != Tolerate::None
-                && job.attempts - job.user_requeues().attempts < MAX_ATTEMPTS
+                && job
+                    .attempts
+                    .saturating_sub(job.user_requeues().attempts + job.preemptions)
+                    < MAX_ATTEMPTS
         })
     }
 

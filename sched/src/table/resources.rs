@@ -1,6 +1,7 @@
 //! Reads what is allocated and what is free, and keeps the ledger's counts of active jobs: those that are
 //! starting, running or delegated.
 
+use std::borrow::Cow;
 use std::time::Duration;
 
 use banyan_base::NodeId;
@@ -10,6 +11,18 @@ use crate::ledger::Ledger;
 use crate::{
     Allocation, Job, JobDefinition, JobId, PartitionLoad, QueueState, Resources, Rules, StartPolicy,
 };
+
+/// What a job holds on one node, or its licences.
+pub(crate) struct Allocated<'a> {
+    pub job: JobId,
+    /// `None` for licences.
+    pub node: Option<NodeId>,
+    pub resources: Cow<'a, Resources>,
+    /// See [`Job::time_left`]. It is zero for an epilog.
+    pub time_left: Option<Duration>,
+    pub elapsed: Duration,
+    pub reservation: Option<&'a str>,
+}
 
 impl JobTable {
     /// Says which jobs may start under `rules`, at the uptime `now`.
@@ -26,6 +39,15 @@ impl JobTable {
     /// The part of a node's `capacity` that is not allocated.
     pub fn free_resources(&self, node: NodeId, capacity: &Resources) -> Resources {
         self.ledger.free_resources(node, capacity)
+    }
+
+    /// Whether the start of a job's tasks can be news for the planner: the job may now be preempted, may have had
+    /// to give way to a reservation, or may let a dependant or an extension start.
+    pub fn plans_depend_on_starts(&self, rules: &Rules) -> bool {
+        self.has_dependencies()
+            || !self.reservations.is_empty()
+            || !self.followers.is_empty()
+            || self.policy(rules, Duration::ZERO).has_preemption()
     }
 
     /// The licences that are not in use.
@@ -48,36 +70,82 @@ impl JobTable {
         self.ledger.set_queue_state(name, state);
     }
 
-    /// Calls `visit(node, resources, began, limit)` for everything that is allocated.
-    /// - `node` is `None` for licences.
-    /// - `began` is the uptime at which the attempt began. `None` means that the limit counts from now.
-    /// - `limit` is the time limit, or `None` for no limit. It is zero for stopping jobs and for epilogs.
-    pub fn for_each_allocated<'a>(
+    /// Calls `visit` for everything that is allocated at the uptime `now`.
+    pub(crate) fn for_each_allocated<'a>(
         &'a self,
-        mut visit: impl FnMut(Option<NodeId>, &'a Resources, Option<Duration>, Option<Duration>),
+        now: Duration,
+        mut visit: impl FnMut(Allocated<'a>),
     ) {
-        for job in self.active.iter().filter_map(|id| self.jobs.get(id)) {
+        for (id, job) in self
+            .active
+            .iter()
+            .filter_map(|&id| Some((id, self.jobs.get(&id)?)))
+        {
             let Some(allocation) = &job.allocation else {
                 continue;
             };
-            let attempt = job.attempt();
-            let began = attempt.map(|attempt| attempt.began);
-            let limit = match attempt {
-                Some(attempt) if attempt.desired_state.stop => Some(Duration::ZERO),
-                _ => allocation.time_limit,
+            let time_left = job.time_left(now);
+            let elapsed = job
+                .attempt()
+                .map_or(Duration::ZERO, |attempt| attempt.elapsed(now));
+            let mut visit = |node, resources| {
+                visit(Allocated {
+                    job: id,
+                    node,
+                    resources,
+                    time_left,
+                    elapsed,
+                    reservation: allocation.reservation.as_deref(),
+                })
             };
-            for (&node, (_, resources)) in attempt.iter().flat_map(|attempt| &attempt.remaining) {
-                visit(Some(node), resources, began, limit);
+            if let Some(attempt) = job.attempt() {
+                (attempt.remaining.iter())
+                    .for_each(|(&node, (_, share))| visit(Some(node), attempt.held(share)));
             }
             for (&node, candidate) in job.launch().iter().flat_map(|launch| &launch.candidates) {
-                visit(Some(node), &candidate.resources, began, limit);
+                visit(Some(node), Cow::Borrowed(&candidate.resources));
             }
             if !allocation.licenses.others.is_empty() {
-                visit(None, &allocation.licenses, began, limit);
+                visit(None, Cow::Borrowed(&allocation.licenses));
             }
         }
-        for (_, node, epilog) in self.epilog_allocations() {
-            visit(Some(node), &epilog.resources, None, Some(Duration::ZERO));
+        for (launch, node, epilog) in self.epilog_allocations() {
+            visit(Allocated {
+                job: launch.job,
+                node: Some(node),
+                resources: Cow::Borrowed(&epilog.resources),
+                time_left: Some(Duration::ZERO),
+                elapsed: Duration::ZERO,
+                reservation: None,
+            });
+        }
+    }
+
+    pub(crate) fn ledger(&self) -> &Ledger {
+        &self.ledger
+    }
+
+    /// Allocates resources on a node to an active job.
+    pub(super) fn take_on_node(&mut self, id: JobId, node: NodeId, resources: &Resources) {
+        self.ledger.take(node, resources);
+        self.count_reserved(id, node, resources, true);
+    }
+
+    pub(super) fn free_on_node(&mut self, id: JobId, node: NodeId, resources: &Resources) {
+        self.ledger.free(node, resources);
+        self.count_reserved(id, node, resources, false);
+    }
+
+    pub(super) fn count_reserved(
+        &mut self,
+        id: JobId,
+        node: NodeId,
+        resources: &Resources,
+        is_taken: bool,
+    ) {
+        let allocation = self.jobs.get(&id).and_then(|job| job.allocation.as_ref());
+        if let Some(name) = allocation.and_then(|own| own.reservation.as_ref()) {
+            self.ledger.count_reserved(name, node, resources, is_taken);
         }
     }
 

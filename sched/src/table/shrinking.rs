@@ -16,7 +16,14 @@ impl JobTable {
     ) {
         let nodelist = catalog.nodelist(nodes.iter().copied());
         self.record_event(stamp, id, Event::ReleaseNodes(nodelist));
-        self.remove_nodes(id, nodes);
+        // Only an extension may give up all its nodes.
+        match self
+            .attempt_mut(id)
+            .is_some_and(|attempt| attempt.nodes().count() == nodes.len())
+        {
+            true => self.end_subinstance(id),
+            false => self.remove_nodes(id, nodes),
+        }
     }
 
     /// If the job has shrunk, records its remaining nodes and tells its keepers.

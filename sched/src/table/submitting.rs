@@ -17,6 +17,35 @@ impl JobTable {
         stamp: Stamp,
         rules: &Rules,
         history: &impl JobHistory,
+        mut submission: Submission<()>,
+        submitter: SubmitterInfo,
+    ) -> Result<JobId, String> {
+        let components = std::mem::take(&mut submission.components);
+        if components.is_empty() {
+            return self.submit_one(stamp, rules, history, submission, submitter);
+        }
+        let mut table = self.clone();
+        let id = table.submit_one(stamp, rules, history, submission, submitter.clone())?;
+        for spec in components {
+            let component = Submission {
+                spec,
+                ..Submission::default()
+            };
+            table.submit_one(stamp, rules, history, component, submitter.clone())?;
+        }
+        *self = table;
+        // The leader may have failed at once, for its dependency.
+        if self.job(id).is_some_and(|job| job.state().has_ended()) {
+            self.end_pending_followers(stamp, id);
+        }
+        Ok(id)
+    }
+
+    fn submit_one(
+        &mut self,
+        stamp: Stamp,
+        rules: &Rules,
+        history: &impl JobHistory,
         submission: Submission<()>,
         submitter: SubmitterInfo,
     ) -> Result<JobId, String> {
@@ -82,6 +111,10 @@ impl JobTable {
             let key = (origin.link, origin.delegation);
             self.remote_jobs.insert(key, members.clone());
         }
+        if let Some(role) = spec.group.filter(|_| spec.is_follower()) {
+            self.followers.insert((role.leader(id), id));
+        }
+        let needs_buffer = spec.burst_buffer.is_some();
         let (uid, environment) = (submitter.user.uid, submitter.environment);
         self.quota_usage.add_submission(uid, environment, charge);
         let record = SubmissionRecord::new(stamp, spec, members.clone(), array, submitter, charge);
@@ -92,10 +125,11 @@ impl JobTable {
             self.update_ledger(member, |ledger, _, _| ledger.add_job(uid));
             self.index_name(member);
             self.enter_pending(member);
-            if deferral.is_held || deferral.begin.is_some() {
+            if deferral.is_held || deferral.begin.is_some() || needs_buffer {
                 let begin = deferral.begin.filter(|&begin| begin > stamp.wall);
                 self.update_deferred(member, |deferred| {
-                    (deferred.is_held, deferred.begin) = (deferral.is_held, begin)
+                    (deferred.is_held, deferred.begin) = (deferral.is_held, begin);
+                    deferred.needs_buffer = needs_buffer;
                 });
             }
         }

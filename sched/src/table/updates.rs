@@ -6,8 +6,8 @@ use super::JobTable;
 use crate::definition::ClassifiedSpec;
 use crate::quota::{QuotaCharge, check_spec_size};
 use crate::{
-    Admission, ClusterVersion, Event, JobCommand, JobHistory, JobId, JobSpec, JobState, JobUpdate,
-    PriorityKey, QueueState, Rules, Stamp, TimeLimit,
+    Admission, ClusterVersion, Event, GroupRole, JobHistory, JobId, JobSpec, JobState, JobUpdate,
+    PriorityKey, QueueState, Rules, Stamp,
 };
 
 impl JobUpdate {
@@ -34,6 +34,9 @@ impl JobUpdate {
             ("node list", self.hosts.is_some(), false),
             ("excluded nodes", self.excluded.is_some(), false),
             ("constraint", self.constraint.is_some(), false),
+            ("reservation", self.reservation.is_some(), false),
+            ("mail type", self.mail_types.is_some(), true),
+            ("mail user", self.mail_recipients.is_some(), true),
             ("begin", self.begin.is_some(), false),
             ("dependency", self.dependency.is_some(), false),
         ];
@@ -66,6 +69,17 @@ impl JobUpdate {
         set(&mut request.hosts, &optional(&self.hosts));
         set(&mut request.excluded, &optional(&self.excluded));
         set(&mut request.constraint, &optional(&self.constraint));
+        if self.reservation.is_some() {
+            set(
+                &mut request.refinements.reservation,
+                &optional(&self.reservation),
+            );
+        }
+        if self.mail_types.is_some() || self.mail_recipients.is_some() {
+            let mail = spec.mail.get_or_insert_default();
+            set(&mut mail.types, &self.mail_types);
+            set(&mut mail.recipients, &self.mail_recipients);
+        }
         spec
     }
 }
@@ -109,7 +123,8 @@ impl JobTable {
             self.updated_specs.insert(update_id, (spec, job_count));
             for &id in &jobs {
                 self.record_user_event(stamp, id, Event::Update(field_names.clone()));
-                self.apply_update(stamp, admission.rules(), id, group.priority);
+                let changes_limit = update.time_limit.is_some() || !self.has_cut_limit(id);
+                self.apply_update(stamp, admission.rules(), id, group.priority, changes_limit);
                 if let Some(begin) = update.begin {
                     self.update_deferred(id, |deferred| {
                         deferred.begin = (begin > stamp.wall).then_some(begin)
@@ -189,6 +204,7 @@ impl JobTable {
             if let Some(dependency) = &update.dependency {
                 self.check_dependency(history, dependency, jobs.len() as u64, job.index.is_some())?;
             }
+            self.check_group_update(jobs[0], definition.spec, update)?;
             let mut spec = update.applied_to(definition.spec);
             spec.check()?;
             // A draining partition keeps the jobs that it has.
@@ -207,18 +223,24 @@ impl JobTable {
                                 .into(),
                         );
                     }
-                    for &id in &jobs {
-                        self.change_time_limit(
-                            &mut loads,
-                            rules,
-                            stamp.uptime,
-                            id,
-                            spec.time_limit,
-                        )?;
+                    for &id in jobs
+                        .iter()
+                        .filter(|&&id| update.time_limit.is_some() || !self.has_cut_limit(id))
+                    {
+                        self.check_time_limit(&mut loads, rules, stamp, id, spec.time_limit)?;
                     }
                     None
                 }
-                None => Some(admission.admit(&mut spec, definition.user, is_closed)?),
+                None => {
+                    let priority = admission.admit(&mut spec, definition.user, is_closed)?;
+                    let name = spec.request.refinements.reservation.as_ref();
+                    if update.reservation.is_some()
+                        || name.is_none_or(|name| self.reservation(name).is_some())
+                    {
+                        self.check_reservation(admission, &spec, definition.user)?;
+                    }
+                    Some(priority)
+                }
             };
             // A child may have started the job already, and it would then run under an account that was never
             // checked.
@@ -237,8 +259,41 @@ impl JobTable {
         groups.into_iter().map(check).collect()
     }
 
+    /// Refuses what would take a job of a group away from the others.
+    fn check_group_update(
+        &self,
+        id: JobId,
+        spec: &JobSpec,
+        update: &JobUpdate,
+    ) -> Result<(), String> {
+        let is_shared = update.time_limit.is_some()
+            || update.reservation.is_some()
+            || update.begin.is_some()
+            || update.dependency.is_some();
+        let is_extension = matches!(spec.group, Some(GroupRole::Extension(_)));
+        let changes_terms = update.pending_only_field().is_some()
+            || update.labels.account.is_some()
+            || update.labels.qos.is_some();
+        match self.leader_of(id) {
+            Some(leader) if is_shared || (is_extension && changes_terms) => {
+                Err(format!("job {id} belongs to job {leader}, and cannot change this on its own"))
+            }
+            None if spec.group.is_some() && self.pending.contains(&id) && (update.time_limit.is_some() || update.reservation.is_some()) => {
+                Err("a heterogeneous job cannot change its time limit or reservation while it is pending".into())
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Switches a job to the spec of the newest update, `last_update_id`.
-    fn apply_update(&mut self, stamp: Stamp, rules: &Rules, id: JobId, priority: Option<i64>) {
+    fn apply_update(
+        &mut self,
+        stamp: Stamp,
+        rules: &Rules,
+        id: JobId,
+        priority: Option<i64>,
+        changes_limit: bool,
+    ) {
         let Some((_, definition)) = self.get(id) else {
             return;
         };
@@ -266,7 +321,10 @@ impl JobTable {
         if is_queued {
             self.count_pending(id, 1);
             self.enqueue(id);
-        } else if let Some(asked) = self.spec(id).map(|spec| spec.time_limit)
+        } else if let Some(asked) = self
+            .spec(id)
+            .filter(|_| changes_limit)
+            .map(|spec| spec.time_limit)
             && let Some(allocation) = self.allocation(id)
         {
             // A job that waits in a child counts as pending, so its owner may raise its limit. But the child
@@ -275,40 +333,6 @@ impl JobTable {
             let keeps_limit = self.waits_in_child(id) && allocation.is_extended_by(rules, asked);
             if self.version < ClusterVersion::V2 || !keeps_limit {
                 self.set_time_limit(stamp, rules, id, asked);
-            }
-        }
-    }
-
-    /// Gives an active job another time limit, if its partition and its limits allow that. The job's
-    /// deadline cuts the limit, either here or when the attempt begins.
-    pub(super) fn set_time_limit(
-        &mut self,
-        stamp: Stamp,
-        rules: &Rules,
-        id: JobId,
-        asked: TimeLimit,
-    ) {
-        self.recount(stamp.uptime);
-        let mut loads = self.loads.sums.clone();
-        if self
-            .change_time_limit(&mut loads, rules, stamp.uptime, id, asked)
-            .is_err()
-        {
-            return;
-        }
-        let time_left = self.get(id).and_then(|(job, definition)| {
-            let record = job.attempt().and(job.records.last())?;
-            definition.spec.start_limits.cut(None, record.began)
-        });
-        if let Some(allocation) = self.allocation_mut(id)
-            && let Some(index) = rules.partition_index(&allocation.partition)
-        {
-            let uncut = rules.partitions[index].time_limit(asked);
-            let limit = uncut.into_iter().chain(time_left).min();
-            if std::mem::replace(&mut allocation.time_limit, limit) != limit {
-                self.update_desired_state(id, |desired| desired.time_limit = limit);
-                // A child makes its own cut, as it knows better when the tasks have started.
-                self.send_command(id, JobCommand::SetTimeLimit(uncut));
             }
         }
     }

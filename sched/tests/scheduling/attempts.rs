@@ -61,6 +61,8 @@ fn a_requeued_job_keeps_what_each_attempt_held_and_used() {
         );
     }
     let first = AttemptRecord {
+        reservation: None,
+        suspended_seconds: 0,
         number: 1,
         partition: "all".into(),
         nodes: 2,

@@ -138,13 +138,14 @@ impl Cluster {
         let origin = submission.spec.remote_origin.take();
         submission.check()?;
         submission.spec.remote_origin = origin;
-        let is_closed = |name: &str| self.table.queue_state(name) == QueueState::Draining;
         let (user, mut admission) = (
             self.user(),
             Admission::new(&self.rules, &nodes, self.table.accounts()),
         );
         let submitter_info = SubmitterInfo {
-            priority: admission.admit(&mut submission.spec, &user, is_closed)?,
+            priority: self
+                .table
+                .admit(self.now, &mut admission, &mut submission, &user)?,
             user,
             node: NodeId(0),
             environment: self.environment.0,
@@ -178,7 +179,7 @@ impl Cluster {
     pub fn plan(&mut self) -> Vec<Placement> {
         let (nodes, blocked) = (self.nodes(), BTreeSet::new());
         let input = PlanInput {
-            now: self.now,
+            now: self.stamp(),
             rules: &self.rules,
             table: &self.table,
             blocked: &blocked,
@@ -189,7 +190,7 @@ impl Cluster {
     pub fn forecast(&self) -> Forecast {
         let blocked = BTreeSet::new();
         let input = PlanInput {
-            now: self.now,
+            now: self.stamp(),
             rules: &self.rules,
             table: &self.table,
             blocked: &blocked,

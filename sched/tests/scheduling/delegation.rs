@@ -260,7 +260,7 @@ fn each_part_of_an_exclusive_job_asks_for_the_gpus_that_its_tasks_imply() {
     };
     let targets = Vec::from_iter([EAST, WEST].into_iter().zip(cluster.nodes()).map(as_child));
     let input = PlanInput {
-        now: cluster.now,
+        now: cluster.stamp(),
         rules: &cluster.rules,
         table: &cluster.table,
         blocked: &Default::default(),

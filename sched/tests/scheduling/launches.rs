@@ -102,9 +102,8 @@ proptest! {
         for victim in victims {
             failed.push(*victim.get(&Vec::from_iter(cluster.launch(job).candidates.keys().copied())));
             cluster.change(|table, stamp, catalog| table.drop_faulty_nodes(stamp, id, &failed, &LaunchFault::Silent, catalog));
-            let (record, definition) = cluster.table.get(job).unwrap();
-            match plan_replacements(record, definition.spec, &cluster.rules, &mut cluster.nodes()) {
-                ReplacementPlan::Add(added) => cluster.change(|table, stamp, catalog| table.add_candidates(stamp, id, &added, false, catalog)),
+            match plan_replacements(&cluster.table, cluster.stamp(), job, &cluster.rules, &mut cluster.nodes()) {
+                ReplacementPlan::Add(added) => cluster.change(|table, stamp, catalog| table.add_candidates(stamp, id, &added, catalog)),
                 ReplacementPlan::ReturnToQueue | ReplacementPlan::Fail(_) => {
                     cluster.change(|table, stamp, _| table.put_back_in_queue(stamp, id));
                     break;

@@ -154,7 +154,7 @@ impl Trial {
         let rules = Rules {
             policy,
             selection,
-            reservations: 2,
+            backfill_slots: 2,
             licenses,
             ..Rules::default()
         };

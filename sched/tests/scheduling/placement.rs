@@ -363,6 +363,7 @@ fn a_job_goes_under_the_tightest_switch_that_fits_it_or_else_under_few() {
         let switches = ["n0", "n[1,3-4]", "n[2,5]"].map(|list| Switch {
             name: list.into(),
             nodes: hosts(list),
+            parent: None,
         });
         let mut cluster = Cluster::with_rules(
             Rules {

@@ -20,10 +20,10 @@ fn each_policy_protects_its_number_of_waiting_jobs() {
         (Policy::Hybrid, 2, &[3]),
         (Policy::Conservative, 1, &[3]),
     ];
-    for (policy, reservations, expected) in cases {
+    for (policy, backfill_slots, expected) in cases {
         let mut cluster = half_busy(Rules {
             policy,
-            reservations,
+            backfill_slots,
             ..Rules::default()
         });
         // The third job would not delay the first, which needs three nodes, but would delay the second, which
@@ -115,7 +115,7 @@ fn a_pass_that_spends_its_work_on_starts_is_followed_by_another() {
 }
 
 #[test]
-fn a_reservation_follows_an_update_of_its_job() {
+fn a_backfill_slot_follows_an_update_of_its_job() {
     let mut cluster = half_busy(Rules {
         policy: Policy::Conservative,
         ..Rules::default()

@@ -6,10 +6,10 @@ use std::collections::BTreeMap;
 use banyan_agent::Inspection;
 use banyan_base::NodeId;
 use banyan_overlay::{Generation, InstanceId};
-use banyan_sched::{NodeCatalog, Resources};
 use banyan_state::{Service, State};
 
 use super::replicas::{LogPosition, log_position};
+use super::resources::check_resources;
 use super::{Invariant, SimResult};
 use crate::machine::{Machine, node_at};
 use crate::{Config, Node};
@@ -103,32 +103,4 @@ pub(crate) fn parent_of(machines: &[Machine], node: Node) -> Option<Node> {
     child_edges
         .any(|child_edge| (child_edge.id, child_edge.contact) == (edge.id, child.contact()))
         .then_some(parent)
-}
-
-/// Fails if jobs hold more than a node's capacity, or more licences than exist. It sums the allocations
-/// itself, and does not trust the job table's ledger.
-fn check_resources(state: &State) -> SimResult {
-    let mut allocated = BTreeMap::<Option<NodeId>, Resources>::new();
-    (state.jobs())
-        .for_each_allocated(|node, held, _, _| *allocated.entry(node).or_default() += held);
-    // Prefilled jobs may exceed the capacity, as their keepers limit how many run. For those jobs, the
-    // simulated keeper driver checks the cores and memory whenever it starts tasks.
-    for attempt in state
-        .jobs()
-        .running()
-        .filter(|running| running.is_prefilled)
-    {
-        for (&node, (_, held)) in &attempt.remaining {
-            *allocated.entry(Some(node)).or_default() -= held;
-        }
-    }
-    let licenses = state.settings().rules.licenses.iter();
-    let licenses = Resources::from_counts(licenses.map(|(name, &count)| (name, count)));
-    allocated.into_iter().try_for_each(|(node, allocated)| {
-        let profile = node.and_then(|node| state.nodes().profile(node));
-        let capacity = profile.map_or(&licenses, |profile| &profile.capacity);
-        Invariant::NoCoreTwice.require(capacity.covers(&allocated), || {
-            format!("the log gives out {allocated:?} of {node:?}, which has {capacity:?}")
-        })
-    })
 }

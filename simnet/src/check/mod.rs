@@ -20,6 +20,7 @@ mod links;
 mod quotas;
 mod replicas;
 mod requests;
+mod resources;
 mod rights;
 mod steps;
 mod store;

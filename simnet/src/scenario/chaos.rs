@@ -78,7 +78,7 @@ fn draw_config(nodes: Option<usize>, rng: &mut Rng) -> Config {
     config.settings.operators = vec![OPERATOR.to_string()];
     config.settings.recent_jobs = pick(rng, &[0, 2, 1024]);
     let rules = &mut config.settings.rules;
-    rules.reservations = 2;
+    rules.backfill_slots = 2;
     rules.licenses.insert(LICENSE.into(), 2);
     rules.policy = pick(rng, &[Fcfs, Easy, Hybrid, Conservative]);
     rules.selection = pick(rng, &[FirstFit, BestFit, LeastLoaded]);

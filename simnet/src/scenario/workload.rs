@@ -325,6 +325,7 @@ impl Workload {
             launch_timeout: self
                 .one_in(6)
                 .then(|| random_duration(&mut self.rng, secs(2))),
+            replaces_nodes: false,
         }
     }
 

@@ -119,8 +119,7 @@ fn place(state: &mut State, job: JobId, node: &str) {
         update_id: 0,
         choice: Choice::default(),
         layout: [share].into_iter().collect(),
-        spares: Layout::default(),
-        is_prefilled: false,
+        ..Placement::default()
     };
     let start = Command::Start {
         epoch: state.council().owner(Service::Sched).unwrap().epoch,

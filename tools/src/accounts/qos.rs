@@ -128,6 +128,7 @@ async fn change(mut client: Client, settings: QosSettings, if_exists: IfExists) 
         exempts_nodes,
         exempts_partition_qos,
         limits: settings.limits,
+        ..QosUpdate::default()
     };
     if if_exists == IfExists::Required && update == QosUpdate::default() {
         return Err(Failure::usage("say what to change; see --help"));

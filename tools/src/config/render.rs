@@ -30,7 +30,7 @@ pub fn document(settings: &Settings) -> Value {
         "max_user_output_bytes": format_quota(settings.quotas.output_bytes, format_size),
         "sched": {
             "policy": rules.policy,
-            "reservations": rules.reservations,
+            "reservations": rules.backfill_slots,
             "selection": rules.selection,
             "size_priority": rules.size_priority,
             "age_priority": priority.age,

@@ -122,7 +122,7 @@ impl RulesBuilder {
                 "policy" => {
                     rules.policy = entry.scalar(|text| cli::parse_choice(text, &POLICIES))?
                 }
-                "reservations" => rules.reservations = jobs()?,
+                "reservations" => rules.backfill_slots = jobs()?,
                 "selection" => {
                     rules.selection = entry.scalar(|text| cli::parse_choice(text, &SELECTIONS))?
                 }

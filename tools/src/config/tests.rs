@@ -111,6 +111,9 @@ fn full_rules() -> Rules {
         count,
     };
     let debug = Partition {
+        tier: 0,
+        preemption: Default::default(),
+        sharing: Default::default(),
         accounting: PartitionAccounting {
             qos: Some("short".into()),
             accounts: AccessList {
@@ -155,7 +158,9 @@ fn full_rules() -> Rules {
             interval: Duration::from_secs(10),
         },
         policy: Policy::Hybrid,
-        reservations: 4,
+        backfill_slots: 4,
+        burst_buffer: None,
+        max_switch_wait: Rules::default().max_switch_wait,
         selection: NodeSelection::BestFit,
         size_priority: -60,
         max_user_jobs: 1000,
@@ -180,6 +185,7 @@ fn full_rules() -> Rules {
         }],
         switches: vec![Switch {
             name: "s0".into(),
+            parent: None,
             nodes: hosts("n[0-3]"),
         }],
         licenses: [("matlab".into(), 5)].into(),

@@ -8,7 +8,7 @@ use clap::Args;
 use crate::console;
 
 /// Each state with Slurm's abbreviation for it.
-const STATES: [(JobState, &str); 7] = [
+const STATES: [(JobState, &str); 9] = [
     (JobState::Pending, "pd"),
     (JobState::Starting, "cf"),
     (JobState::Running, "r"),
@@ -16,6 +16,8 @@ const STATES: [(JobState, &str); 7] = [
     (JobState::Failed, "f"),
     (JobState::Cancelled, "ca"),
     (JobState::Timeout, "to"),
+    (JobState::Suspended, "s"),
+    (JobState::Preempted, "pr"),
 ];
 
 /// This type alias makes clap parse one word into a list, because `all` stands for several states.

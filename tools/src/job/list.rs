@@ -232,8 +232,10 @@ pub fn state_cell(state: JobState) -> Cell {
     match state {
         JobState::Completed => Cell::new(word),
         JobState::Running => Cell::coloured(word, AnsiColor::Green),
-        JobState::Pending | JobState::Starting => Cell::coloured(word, AnsiColor::Yellow),
-        JobState::Failed | JobState::Cancelled | JobState::Timeout => {
+        JobState::Pending | JobState::Starting | JobState::Suspended => {
+            Cell::coloured(word, AnsiColor::Yellow)
+        }
+        JobState::Failed | JobState::Cancelled | JobState::Timeout | JobState::Preempted => {
             Cell::coloured(word, AnsiColor::Red)
         }
     }

@@ -252,8 +252,8 @@ impl Agent {
         if let Some(leader) = &log.leader {
             log.scheduler.set_scope(leader.scope());
         }
-        let uptime = log.stamp(now).uptime;
-        if let Some(start) = log.scheduler.plan(now.instant, uptime, &log.state, node) {
+        let stamp = log.stamp(now);
+        if let Some(start) = log.scheduler.plan(now.instant, stamp, &log.state, node) {
             self.send_direct_to_leader(now, start);
         }
     }

@@ -48,6 +48,8 @@ pub fn contents_of(request: &mut Request) -> Contents<'_> {
             | Change::Queue { .. }
             | Change::Cancel(_)
             | Change::Requeue { .. }
+            | Change::Suspend { .. }
+            | Change::Reservation(_)
             | Change::Signal { .. }
             | Change::ReleaseNodes { .. }
             | Change::RecordSteps { .. }
@@ -80,6 +82,7 @@ pub fn contents_of(request: &mut Request) -> Contents<'_> {
             | Query::Qos { .. }
             | Query::Usage { .. }
             | Query::Queue
+            | Query::Reservations { .. }
             | Query::Job(_)
             | Query::Version(_) => Contents::Nothing,
         },

@@ -108,6 +108,7 @@ impl KeyNamespace {
                 | Script(_)
                 | Associations(_)
                 | Qos(_)
+                | Reservations(_)
                 | Usage(_)
                 | AccountsEdited(_)
                 | Job(_)

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use banyan_api::message::{Call, CallId, Change, Request};
-use banyan_sched::{JobKind, Submission};
+use banyan_sched::{JobKind, MAX_COMPONENTS, Submission};
 
 use super::contents::{Contents, contents_of};
 use crate::io::FilterTask;
@@ -33,7 +33,7 @@ impl SubmitFilter {
     pub fn enqueue(&mut self, call: &mut Call) -> bool {
         let is_exec = matches!(&call.request, Request::Change(Change::Submit(job)) if job.spec.kind == JobKind::Exec);
         let jobs = match contents_of(&mut call.request) {
-            Contents::Job(_) => usize::from(!is_exec),
+            Contents::Job(job) => usize::from(!is_exec) + job.components.len().min(MAX_COMPONENTS),
             Contents::BareJobs(jobs) => jobs.len(),
             Contents::Key(_)
             | Contents::Prefix(_)
@@ -98,10 +98,14 @@ impl SubmitFilter {
     }
 }
 
-/// A copy of the job that `task` stands for.
+/// A copy of the job that `task` stands for. Each component of a heterogeneous job is a job of its own.
 pub fn job_of(task: FilterTask, request: &mut Request) -> Option<Submission<()>> {
     match contents_of(request) {
-        Contents::Job(job) => Some(job.clone().replace_inherited(()).0),
+        Contents::Job(job) => Some(Submission {
+            spec: job.specs().nth(task.job_index)?.clone(),
+            components: Vec::new(),
+            ..job.clone().replace_inherited(()).0
+        }),
         Contents::BareJobs(jobs) => jobs.get(task.job_index).cloned(),
         _ => None,
     }
@@ -109,7 +113,16 @@ pub fn job_of(task: FilterTask, request: &mut Request) -> Option<Submission<()>>
 
 pub fn replace_job(task: FilterTask, request: &mut Request, filtered: Submission<()>) {
     match contents_of(request) {
+        Contents::Job(job) if task.job_index > 0 => {
+            job.components[task.job_index - 1] = filtered.spec;
+            job.hook_refusal = job.hook_refusal.take().or(filtered.hook_refusal);
+        }
         Contents::Job(job) => {
+            let filtered = Submission {
+                components: std::mem::take(&mut job.components),
+                hook_refusal: filtered.hook_refusal.or(job.hook_refusal.take()),
+                ..filtered
+            };
             (*job, _) = filtered.replace_inherited(std::mem::take(&mut job.inherited))
         }
         Contents::BareJobs(jobs) => jobs[task.job_index] = filtered,

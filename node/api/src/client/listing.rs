@@ -7,6 +7,7 @@ use super::{Client, Error};
 use crate::cron::CronInfo;
 use crate::message::{JobFilter, Page};
 use crate::report::{JobReport, Parts};
+use crate::reservation::ReservationInfo;
 use crate::view::{JobInfo, NodeInfo, TreeEdge};
 
 impl<T> Page<T> {
@@ -29,6 +30,15 @@ impl<T> Page<T> {
 }
 
 impl Client {
+    /// All reservations, by name.
+    pub async fn reservations(&mut self) -> Result<Vec<ReservationInfo>, Error> {
+        let mut listed = self.reservation_page(0).await?;
+        while let Some(from) = listed.next {
+            listed.append(self.reservation_page(from).await?);
+        }
+        Ok(listed.items)
+    }
+
     /// All nodes, sorted by name.
     pub async fn nodes(&mut self) -> Result<Vec<NodeInfo>, Error> {
         let mut nodes = self.nodes_page(0).await?;

@@ -22,6 +22,7 @@ use crate::message::{
 use crate::operations::{ClusterEventInfo, Finding};
 use crate::quota::UserQuota;
 use crate::report::{JobReport, Parts};
+use crate::reservation::ReservationInfo;
 use crate::settings::Settings;
 use crate::usage::{UsageCursor, UsagePage, UsageRequest};
 use crate::view::{
@@ -137,6 +138,10 @@ typed_requests! {
     pub(super) fn qos_page(from: u64) -> Page<QosInfo> {
         Request::Query(Query::Qos { from });
         Response::Qos(page) => page
+    }
+    pub(super) fn reservation_page(from: u64) -> Page<ReservationInfo> {
+        Request::Query(Query::Reservations { from });
+        Response::Reservations(page) => page
     }
     pub(super) fn usage_page(request: UsageRequest, from: UsageCursor) -> UsagePage {
         Request::Query(Query::Usage { request, from });

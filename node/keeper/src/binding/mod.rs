@@ -38,10 +38,12 @@ pub struct NodeBinding {
 }
 
 /// Assigns free cores and GPUs to an attempt's share of this node, and divides them among its tasks. An exec
-/// or a job with `--overlap` is assigned nothing, as it uses the cores of other jobs.
+/// or a job with `--overlap` is assigned nothing, as it uses the cores of other jobs. `shared_gpu` is the
+/// scheduler's key for the GPU of a job with shards.
 pub fn bind_tasks(
     spec: &JobSpec,
     share: NodeShare,
+    shared_gpu: Option<u32>,
     topology: &Topology,
     resources_in_use: &ResourcesInUse,
 ) -> NodeBinding {
@@ -57,8 +59,17 @@ pub fn bind_tasks(
     };
     let mut assignment = Assignment::default();
     if !overlaps_other_jobs {
-        let free = resources_in_use.free_slots(all_slots);
         let needed = spec.request.cores_of(share) as usize;
+        let wanted = if spec.request.sharing == Sharing::Exclusive {
+            usize::MAX
+        } else {
+            needed
+        };
+        let free = resources_in_use.free_slots(
+            all_slots,
+            wanted,
+            spec.request.refinements.jobs_per_core.is_some(),
+        );
         assignment.slots = match spec.request.sharing {
             Sharing::Exclusive if free.len() >= needed => free,
             _ => match cpus::cores_per_turn(&spec.request).filter(|_| listed_cpus.is_empty()) {
@@ -70,6 +81,10 @@ pub fn bind_tasks(
             },
         };
         assignment.gpus = Vec::from_iter(resources_in_use.free_gpus().take(share.gpus as usize));
+        assignment
+            .gpus
+            .extend(shared_gpu.and_then(|key| resources_in_use.shared_gpu(key)));
+        assignment.shared_gpu = shared_gpu;
     }
     let threads = assignment.slots.iter().flat_map(|slot| &slot.core.threads);
     let assigned_threads = BTreeSet::from_iter(threads.copied());

@@ -26,6 +26,7 @@ fn bind_on(topology: &Topology, tasks: u32, gpus: u32, edit: impl Fn(&mut JobSpe
     bind_tasks(
         &spec,
         share(tasks, gpus),
+        None,
         topology,
         &ResourcesInUse::default(),
     )
@@ -223,8 +224,8 @@ proptest! {
 
         let mut slots = core_slots::of_node(&topology, NodeId(0));
         slots.sort_by_key(|slot| slot.core.socket + spread * ranks[slot.core.threads[0] as usize % 18]);
-        let busy = Assignment { slots: slots.split_off(held as usize), gpus: Vec::new() };
-        let bound = bind_tasks(&spec, share(tasks, 0), &topology, &ResourcesInUse::from_iter([&busy]));
+        let busy = Assignment { slots: slots.split_off(held as usize), ..Assignment::default() };
+        let bound = bind_tasks(&spec, share(tasks, 0), None, &topology, &ResourcesInUse::from_iter([&busy]));
         prop_assert!(bound.warnings.is_empty());
         let per_task = bound.task_cpus[0].len();
         let cpus = BTreeSet::from_iter(bound.task_cpus.concat());

@@ -5,6 +5,7 @@ mod prefill;
 mod reader_wait;
 mod signals;
 mod stdio;
+mod suspension;
 mod time_limit;
 
 use std::collections::BTreeSet;
@@ -100,6 +101,8 @@ pub struct Run {
     prefill_start: Option<prefill::PrefillStart>,
     /// A suspending signal, such as SIGSTOP, that came before the tasks started. They get it as they start.
     pending_stop_signal: Option<u8>,
+    /// Since when the run has been suspended, while it is.
+    suspended_at: Option<Instant>,
     /// The report of the end, which is filled in as the run goes on.
     end: ShareEnd,
     pub streams: OutputStreams,
@@ -148,6 +151,7 @@ impl Run {
             began_at: None,
             prefill_start: None,
             pending_stop_signal: None,
+            suspended_at: None,
             end: ShareEnd::default(),
             streams: OutputStreams::new(&request.spec),
             stdin: StdinReceiver::default(),
@@ -175,7 +179,18 @@ impl Run {
     /// Assigns cores and GPUs to this node's `share`, which is at `position` in the layout.
     pub fn bind(&mut self, position: u32, share: NodeShare, in_use: &ResourcesInUse) {
         let topology = &self.context.topology;
-        self.binding = binding::bind_tasks(&self.request.spec, share, topology, in_use);
+        let shared_gpu = self
+            .request
+            .shared_gpus
+            .iter()
+            .find(|(_, nodes)| nodes.contains(share.node));
+        self.binding = binding::bind_tasks(
+            &self.request.spec,
+            share,
+            shared_gpu.map(|&(key, _)| key),
+            topology,
+            in_use,
+        );
         self.position = position;
     }
 
@@ -297,6 +312,8 @@ impl Run {
             client if client != before.client => self.streams.resend(),
             Some(_) => {}
         }
+        self.follow_suspension(now, out);
+        self.announce_preemption();
         if let Some((cause, reason)) = self.request.notices.stop.take_if(|_| desired_state.stop) {
             self.announce_stop(cause, &reason, out);
         }
@@ -543,7 +560,9 @@ impl Run {
     fn measure_held_time(&mut self, now: Instant, has_agent: bool) {
         let is_over = !self.has_processes() && !self.has_allocation;
         if is_over && (self.end.held_for.is_none() || self.reader_wait == ReaderWait::Slow) {
-            self.end.held_for = self.began_at.map(|began_at| now - began_at);
+            self.end.held_for = self
+                .began_at
+                .map(|began_at| self.suspended_at.unwrap_or(now) - began_at);
         }
         let is_waiting = is_over && has_agent && self.streams.awaits_reader();
         self.reader_wait.update(now, is_waiting);
@@ -552,7 +571,10 @@ impl Run {
     fn spawn(&mut self, now: Instant, out: &mut Outputs) {
         self.request.restore_command();
         let spawn = spawn_plan::build(&self.request, &self.context, self.position, &self.binding);
-        self.time_limit = TimeLimit::new(now, self.request.spec.process.warning);
+        self.time_limit = TimeLimit::new(
+            self.suspended_at.unwrap_or(now),
+            self.request.spec.process.warning,
+        );
         self.open_notices(&spawn);
         for (local_rank, task) in spawn.tasks.iter().enumerate() {
             let mut lines = std::mem::take(&mut self.binding.warnings);
@@ -577,7 +599,8 @@ impl Run {
     fn active_time_limit(&self) -> Option<Duration> {
         let has_tasks = matches!(self.phase, RunPhase::OpeningFiles | RunPhase::Running(_));
         let has_slow_reader = self.reader_wait == ReaderWait::Slow && !self.is_stopping();
-        (self.request.desired_state.time_limit).filter(|_| has_tasks || has_slow_reader)
+        (self.request.desired_state.time_limit)
+            .filter(|_| (has_tasks || has_slow_reader) && self.suspended_at.is_none())
     }
 
     fn is_stopping(&self) -> bool {

@@ -5,6 +5,7 @@
 
 use banyan_protocol::Notices;
 use banyan_protocol::slurm::tasks::SlurmKind;
+use banyan_sched::units::format_duration;
 use banyan_sched::{EndCause, value_of};
 
 use super::{Outputs, Run, RunPhase};
@@ -18,6 +19,7 @@ pub struct NoticeWriter {
     slurm_id: Option<String>,
     /// The stop whose line waits for the time of day.
     pending: Option<(EndCause, String)>,
+    has_announced_preemption: bool,
 }
 
 impl Run {
@@ -26,6 +28,7 @@ impl Run {
             task: task.rank,
             slurm_id: value_of(&spawn.environment, "SLURM_JOB_ID").map(ToString::to_string),
             pending: None,
+            has_announced_preemption: false,
         });
         if self.position == 0
             && let Some(loss) = &self.request.notices.restart
@@ -44,24 +47,51 @@ impl Run {
         self.request.notices = notices;
     }
 
-    /// Begins to write the line for a stop, if that is this node's task. Call it before the tasks are stopped.
-    pub(super) fn announce_stop(&mut self, cause: EndCause, reason: &str, out: &mut Outputs) {
+    /// Whether this node writes the lines for the whole job.
+    fn is_in_charge(&self) -> bool {
         // A part of a job that spans instances may have stand-ins, but only one part has the first node.
         let has_first_node =
             (self.request.layout.nodes().next()).is_some_and(|node| !node.is_remote());
-        let is_in_charge = match self.request.notices.node {
+        match self.request.notices.node {
             Some(node) => node == self.context.node && has_first_node,
             None => self.position == 0,
-        };
+        }
+    }
+
+    /// Writes the line for the start of a grace period, once.
+    pub(super) fn announce_preemption(&mut self) {
+        if let Some((by, grace)) = self
+            .request
+            .notices
+            .preemption
+            .filter(|_| self.is_in_charge())
+            && let Some(writer) = &mut self.notices
+            && !std::mem::replace(&mut writer.has_announced_preemption, true)
+        {
+            let grace = format_duration(grace);
+            self.write_notice(
+                &format!("is preempted by job {by}, and will be stopped in {grace}"),
+                None,
+            );
+        }
+    }
+
+    /// Begins to write the line for a stop, if that is this node's task. Call it before the tasks are stopped.
+    pub(super) fn announce_stop(&mut self, cause: EndCause, reason: &str, out: &mut Outputs) {
         let what = match cause {
-            EndCause::Cancelled | EndCause::Requeued | EndCause::Timeout | EndCause::NodeLost => {
+            EndCause::Cancelled
+            | EndCause::Requeued
+            | EndCause::Timeout
+            | EndCause::NodeLost
+            | EndCause::Preempted
+            | EndCause::PreemptedForRequeue => {
                 format!("is being stopped: {reason}")
             }
             // The node that ran out of memory has said so, and output that failed cannot take a line.
             EndCause::Memory | EndCause::Output => return,
             EndCause::Returned | EndCause::Dependency | EndCause::Spawn | EndCause::Mpi => return,
         };
-        if is_in_charge
+        if self.is_in_charge()
             && !self.is_stopping()
             && let (RunPhase::Running(_), Some(writer)) = (&self.phase, &mut self.notices)
         {
@@ -93,6 +123,7 @@ impl Run {
         let due_to = match cause {
             EndCause::Timeout => " DUE TO TIME LIMIT",
             EndCause::Requeued => " DUE TO JOB REQUEUE",
+            EndCause::Preempted | EndCause::PreemptedForRequeue => " DUE TO PREEMPTION",
             EndCause::NodeLost => " DUE TO NODE FAILURE",
             _ => "",
         };

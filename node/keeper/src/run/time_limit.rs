@@ -24,6 +24,11 @@ impl TimeLimit {
         }
     }
 
+    /// Leaves a time out of the count, during which the tasks were suspended.
+    pub fn postpone(&mut self, pause: Duration) {
+        self.started_at += pause;
+    }
+
     /// Returns the warning once, when it is due.
     pub fn poll_warning(&mut self, now: Instant, limit: Option<Duration>) -> Option<WarningSignal> {
         let is_due = self.warn_at(limit).is_some_and(|at| at <= now);

@@ -5,7 +5,7 @@ use banyan_base::{NodeId, NodeSet};
 use banyan_protocol::Caller;
 use banyan_sched::{
     Admission, ClusterVersion, Job, JobFact, JobId, JobSelector, JobUpdate, NodeLoss,
-    RequeueRefusal, Signal, StepLog, User,
+    RequeueRefusal, Signal, StepLog, SuspendRefusal, User,
 };
 use banyan_store::Lookup;
 
@@ -54,6 +54,12 @@ impl State {
                 }
             }
             Change::Requeue { jobs, is_held } => self.requeue_jobs(&user, &jobs, is_held)?,
+            Change::Suspend { jobs, is_suspended } => {
+                self.suspend_jobs(&user, &jobs, is_suspended)?
+            }
+            Change::Reservation(change) => {
+                self.change_reservation(change).map_err(Error::refused)?
+            }
             Change::Signal { jobs, signal } => self.signal_jobs(&jobs, signal)?,
             Change::ReleaseNodes { job, hosts } => self.release_nodes(job, &hosts)?,
             Change::RecordSteps {
@@ -184,6 +190,27 @@ impl State {
         }
     }
 
+    /// Fails if none of the jobs can be suspended or resumed, with the reason of the last.
+    fn suspend_jobs(
+        &mut self,
+        user: &User,
+        names: &[JobSelector],
+        is_suspended: bool,
+    ) -> Result<(), Error> {
+        let reason = self.jobs.reason(JobFact::Suspended {
+            user: user.name.clone(),
+        });
+        let results = self
+            .find_jobs(names)?
+            .into_iter()
+            .map(|id| match is_suspended {
+                true => self.jobs.suspend(self.stamp, id, reason.clone()),
+                false => self.jobs.resume(id),
+            });
+        let result = results.fold(Err(SuspendRefusal::NotRunning), Result::or);
+        result.map_err(|refusal| Error::refused(format!("job {} {refusal}", list(names))))
+    }
+
     pub(crate) fn update_jobs(
         &mut self,
         names: &[JobSelector],
@@ -208,48 +235,6 @@ impl State {
         }
         jobs.into_iter()
             .for_each(|job| self.jobs.signal(self.stamp, job, signal));
-        Ok(())
-    }
-
-    fn release_nodes(&mut self, name: JobSelector, hosts: &str) -> Result<(), Error> {
-        let id = self.find_job(name)?;
-        if self.jobs.delegation_of(id).is_some() {
-            return Err(Error::refused(format!(
-                "job {name} is lent to a child, and only that can release its nodes"
-            )));
-        }
-        let node_ids = self.nodes.find_all(hosts)?;
-        let Some(attempt) = self.jobs.get(id).and_then(|(job, _)| job.attempt()) else {
-            return Err(Error::refused(format!("job {name} is not running")));
-        };
-        if attempt.desired_state.stop {
-            return Err(Error::refused(format!("job {name} is ending already")));
-        }
-        let job_nodes = NodeSet::from_iter(attempt.nodes());
-        let (unallocated, kept) = (&node_ids - &job_nodes, &job_nodes - &node_ids);
-        if !unallocated.is_empty() {
-            let [unallocated, job_nodes] =
-                [unallocated, job_nodes].map(|nodes| self.nodes.hostlist(&nodes));
-            return Err(Error::refused(format!(
-                "job {name} does not have {unallocated}; its nodes are {job_nodes}"
-            )));
-        }
-        if kept.is_empty() {
-            return Err(Error::refused(format!(
-                "job {name} would have no node left; cancel it instead"
-            )));
-        }
-        if self.jobs.is_subinstance(id)
-            && let Some(first) = attempt.nodes().next()
-            && node_ids.contains(first)
-        {
-            return Err(Error::refused(format!(
-                "the command of job {name} runs on {}, so that node must stay",
-                self.nodes.name(first)
-            )));
-        }
-        let nodes = Vec::from_iter(self.nodes.sorted_by_name(&node_ids));
-        self.jobs.release_nodes(self.stamp, id, &nodes, &self.nodes);
         Ok(())
     }
 

@@ -13,6 +13,7 @@ impl State {
         // Handling messages can cause effects, and flushing effects can cause messages.
         loop {
             self.flush_job_messages();
+            self.replace_lost_nodes();
             let (more_effects, more_transitions) = self.jobs.flush_effects(self.stamp, &self.nodes);
             effects.extend(more_effects);
             transitions.extend(more_transitions);
@@ -20,6 +21,7 @@ impl State {
                 break;
             }
         }
+        self.jobs.grant_buffers(self.stamp, &self.settings.rules);
         for effect in effects {
             if let JobEffect::AttemptEnded(AttemptId { job, .. }, _) = effect {
                 match self.spec_of(job).is_some_and(JobSpec::is_local_part) {

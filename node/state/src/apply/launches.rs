@@ -22,9 +22,10 @@ impl State {
     }
 
     pub(crate) fn begin_launch(&mut self, placement: &Placement) {
-        if self.is_layout_available(&placement.layout)
-            && self.is_layout_available(&placement.spares)
-        {
+        let is_available = |own: &Placement| {
+            self.is_layout_available(&own.layout) && self.is_layout_available(&own.spares)
+        };
+        if is_available(placement) && placement.components.iter().all(is_available) {
             self.jobs
                 .begin_launch(self.stamp, &self.settings.rules, placement, &self.nodes);
         }
@@ -34,7 +35,7 @@ impl State {
         match step {
             LaunchStep::DropNodes(nodes, fault) => self.drop_nodes(id, &nodes, &fault),
             LaunchStep::AddNodes(layout) if self.is_layout_available(&layout) => {
-                (self.jobs).add_candidates(self.stamp, id, &layout, false, &self.nodes)
+                (self.jobs).add_candidates(self.stamp, id, &layout, &self.nodes)
             }
             LaunchStep::PutBack => self.jobs.put_back_in_queue(self.stamp, id),
             LaunchStep::Fail(reason) if self.jobs.launch(id).is_some() => {

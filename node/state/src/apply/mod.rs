@@ -9,6 +9,8 @@ mod housekeeping;
 mod launches;
 mod membership;
 mod reboots;
+mod reservations;
+mod resizing;
 mod settings;
 mod shares;
 mod submissions;
@@ -39,6 +41,24 @@ impl State {
     pub fn apply(&mut self, index: u64, entry: Entry) -> Vec<StateEffect> {
         (self.index, self.stamp) = (index, entry.stamp);
         self.sample_machine();
+        let moves_nodes = matches!(
+            entry.command,
+            Command::NodesUp(_)
+                | Command::NodesDown(_)
+                | Command::AutoDrain(..)
+                | Command::Health(_)
+                | Command::Reboots(_)
+                | Command::Housekeeping
+                | Command::Change {
+                    change: Change::Drain { .. }
+                        | Change::Undrain { .. }
+                        | Change::NodeDown { .. }
+                        | Change::NodeRemove { .. }
+                        | Change::Reboot { .. }
+                        | Change::Reservation(_),
+                    ..
+                }
+        );
         match entry.command {
             Command::Found {
                 instance,
@@ -48,6 +68,7 @@ impl State {
                 (self.instance, self.settings, self.council) =
                     (Some(instance), *settings, Council::with_founders(&founders));
                 self.jobs.skip_ids(self.settings.skipped_ids);
+                self.jobs.follow_tiers(&self.settings.rules);
             }
             Command::Found { .. } => {}
             Command::Upgrade(version) => self.upgrade(version),
@@ -94,6 +115,11 @@ impl State {
             Command::Started(starts) => {
                 for (attempt, ago) in starts {
                     self.jobs.confirm_start(self.stamp, attempt, ago);
+                }
+            }
+            Command::Suspended(attempts) => {
+                for (attempt, revision) in attempts {
+                    self.jobs.confirm_suspension(attempt, revision);
                 }
             }
             Command::Ended(ends) => ends.into_iter().for_each(|ended| self.end_shares(ended)),
@@ -170,6 +196,9 @@ impl State {
                 let answer = answer.map(Response::from);
                 self.effects.push(StateEffect::Answer(id, answer));
             }
+        }
+        if moves_nodes {
+            self.replace_reserved_nodes();
         }
         self.take_effects()
     }

@@ -40,7 +40,16 @@ impl State {
                 "the fanout, the council or the number of partitions is out of range".into(),
             );
         }
-        new.rules.check_weights()?;
+        new.rules.check()?;
+        if new.rules.burst_buffer.is_none()
+            && self.settings.rules.burst_buffer.is_some()
+            && self.jobs.uses_buffers()
+        {
+            return Err(
+                "the burst buffer would be gone, but jobs need it; keep it until they have ended"
+                    .into(),
+            );
+        }
         if let Some(hosts) = &new.council_nodes {
             let names = hostlist::expand(hosts).map_err(|error| error.to_string())?;
             let mut nodes = names.iter().filter_map(|name| self.nodes.find(name).ok());
@@ -55,6 +64,14 @@ impl State {
             if load.pending + load.active > 0 {
                 return Err(format!(
                     "the partition {name:?} would be gone, but has jobs; keep it until they have ended"
+                ));
+            } else if self
+                .jobs
+                .reservations()
+                .any(|own| own.spec.partition.as_ref() == Some(name))
+            {
+                return Err(format!(
+                    "the partition {name:?} would be gone, but a reservation names it"
                 ));
             } else if self.federation.offers_partition(name) {
                 return Err(format!(

@@ -3,8 +3,8 @@
 use banyan_api::message::{Error, MAX_SUBMISSIONS};
 use banyan_base::{NodeId, cbor};
 use banyan_sched::{
-    Admission, ClusterVersion, EnvironmentId, Inherited, JobId, JobKind, NodeShare, QueueState,
-    Runner, Stamp, Submission, SubmitterInfo, User,
+    Admission, ClusterVersion, EnvironmentId, Inherited, JobId, JobKind, NodeShare, Runner, Stamp,
+    Submission, SubmitterInfo, User,
 };
 use banyan_store::{Blob, Hash};
 
@@ -90,11 +90,12 @@ impl State {
         mut jobs: Vec<Submission<()>>,
     ) -> Answer {
         let context = self.submit_context(user, origin, inherited, &mut jobs)?;
-        let is_background =
-            |job: &Submission<()>| matches!(job.spec.kind, JobKind::Background { .. });
+        let is_background = |job: &Submission<()>| {
+            matches!(job.spec.kind, JobKind::Background { .. }) && job.components.is_empty()
+        };
         if jobs.len() > MAX_SUBMISSIONS || !jobs.iter().all(is_background) {
             return Err(Error::refused(format!(
-                "at most {MAX_SUBMISSIONS} jobs are submitted together, and all in the background"
+                "at most {MAX_SUBMISSIONS} jobs are submitted together, all in the background, and none heterogeneous"
             )));
         }
         let mut answers = self.enqueue_all(context, jobs);
@@ -148,8 +149,15 @@ impl State {
             // A replica of an older release checks only the fields that it knows.
             submission.spec.fit_to(self.jobs.version());
             submission.check()?;
-            let is_closed = |name: &str| self.jobs.queue_state(name) == QueueState::Draining;
-            let priority = admission.admit(&mut submission.spec, &context.user, is_closed)?;
+            if self.jobs.version() < ClusterVersion::V2 {
+                submission.components.clear();
+            }
+            let priority = self.jobs.admit(
+                self.stamp.uptime,
+                &mut admission,
+                &mut submission,
+                &context.user,
+            )?;
             let submitter = context.submitter_info(priority, self.storage);
             let id = (self.jobs).submit(self.stamp, rules, &self.history, submission, submitter)?;
             if let Some(key) = key {

@@ -212,7 +212,10 @@ impl State {
                 .or(record.down_reason.as_ref())
                 .map(ToString::to_string),
             accepts_jobs: usable.contains(node) && self.available_keeper(node).is_some(),
-            free: self.jobs.free_resources(node, &record.profile.capacity),
+            free: match self.jobs.is_reserved(node, self.stamp.wall) {
+                true => Resources::default(),
+                false => self.jobs.free_resources(node, &record.profile.capacity),
+            },
         })
     }
 

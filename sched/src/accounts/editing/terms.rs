@@ -120,9 +120,60 @@ impl Draft<'_> {
             Limit::is_for_qos,
             "only an account or a member",
         )?;
+        let terms = &mut qos.preemption;
+        terms.mode = update.preempt_mode.unwrap_or(terms.mode);
+        terms.grace = update.preempt_grace.unwrap_or(terms.grace);
+        terms.exempt_time = update.preempt_exempt_time.unwrap_or(terms.exempt_time);
+        terms.check()?;
+        self.update_preempts(id, &mut qos, &update.preempts)?;
         self.accounts.qos_ids.insert(qos.name.clone(), id);
         self.accounts.qos.insert(id, Arc::new(qos));
         self.needs_recount = true;
+        Ok(())
+    }
+
+    /// Changes which QOS the QOS `id` may preempt. Refuses a cycle, in which jobs would preempt each other for
+    /// ever.
+    fn update_preempts(
+        &self,
+        id: QosId,
+        qos: &mut Qos,
+        changes: &[QosChange],
+    ) -> Result<(), String> {
+        for change in changes {
+            match change {
+                QosChange::Inherit | QosChange::Clear => qos.preempts.clear(),
+                QosChange::Grant(name) if name.eq_ignore_ascii_case(&qos.name) => {
+                    _ = qos.preempts.insert(id)
+                }
+                QosChange::Grant(name) => _ = qos.preempts.insert(self.accounts.qos_id(name)?),
+                QosChange::Revoke(name) => _ = qos.preempts.remove(&self.accounts.qos_id(name)?),
+            }
+        }
+        if qos.preempts.len() > MAX_QOS_CHANGES {
+            return Err(format!("a QOS preempts at most {MAX_QOS_CHANGES} others"));
+        }
+        let mut paths = Vec::from_iter(
+            qos.preempts
+                .iter()
+                .map(|&victim| (victim, qos.name.clone())),
+        );
+        let mut seen = BTreeSet::new();
+        while let Some((victim, path)) = paths.pop().filter(|_| !changes.is_empty()) {
+            if victim == id {
+                return Err(format!(
+                    "preemption would go round in a cycle: {path} preempts {}",
+                    qos.name
+                ));
+            } else if seen.insert(victim) {
+                let Qos { name, preempts, .. } = self.accounts.qos(victim);
+                paths.extend(
+                    preempts
+                        .iter()
+                        .map(|&next| (next, format!("{path} preempts {name}"))),
+                );
+            }
+        }
         Ok(())
     }
 
@@ -153,6 +204,12 @@ impl Draft<'_> {
                 let association = self.accounts.association_mut(other);
                 association.granted_qos.remove(&id);
                 association.revoked_qos.remove(&id);
+            }
+        }
+        for (other, mut qos) in self.accounts.qos.clone() {
+            if qos.preempts.contains(&id) {
+                Arc::make_mut(&mut qos).preempts.remove(&id);
+                self.accounts.qos.insert(other, qos);
             }
         }
         self.accounts.spent.remove(&Holder::Qos(id));

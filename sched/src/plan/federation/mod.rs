@@ -103,7 +103,11 @@ pub fn plan_delegations<'a>(
         loads: targets.map(TargetLoad::new).collect(),
         fits: BTreeMap::new(),
         all_nodes: OnceCell::new(),
-        licenses: input.table.free_licenses(input.rules),
+        // A child may start a job at any later time, so the job gets no licence that is ever reserved.
+        licenses: input
+            .table
+            .reserved_view(input.now.wall, None, None)
+            .free_licenses(input.rules),
         has_waiting_parts: false,
         start_counts: StartCounts::default(),
         actions: Vec::new(),
@@ -166,6 +170,7 @@ impl<'a> Delegator<'a> {
             let licenses = Resources::from_gres(&definition.spec.request.licenses);
             let is_eligible = !blocked.contains(&queue_pos.1)
                 && !definition.spec.is_local_part()
+                && !definition.spec.is_local()
                 && policy.check_limits(&definition, &self.start_counts).is_ok()
                 && policy.allows_min_size(&definition, &self.start_counts);
             let decision = match is_eligible && self.licenses.covers(&licenses) {

@@ -49,7 +49,7 @@ impl Delegator<'_> {
         let failures = job.launch_failures.as_ref();
         let returned_at = failures.and_then(|failures| failures.parts_returned_at);
         let may_wait = !self.has_waiting_parts
-            && returned_at.is_none_or(|time| self.input.now >= time + RETRY_DELAY);
+            && returned_at.is_none_or(|time| self.input.now.uptime >= time + RETRY_DELAY);
         let idle = self.place(definition, |node, load| {
             (is_usable(load) && load.idle_cores > 0).then_some(&node.free)
         });
@@ -168,7 +168,7 @@ impl Delegator<'_> {
             return false;
         }
         let nodes = self.all_nodes();
-        let age = self.input.now.saturating_sub(delegation.created_at);
+        let age = self.input.now.uptime.saturating_sub(delegation.created_at);
         let names = hostlist::expand(&named_layout.nodelist).unwrap_or_default();
         let find =
             |name: &String| find_node(nodes, name).filter(|&position| nodes[position].takes_jobs());

@@ -105,7 +105,7 @@ impl Delegator<'_> {
             return false;
         }
         let fits = self.fits(definition);
-        let is_overdue = self.input.now >= delegation.created_at + RECALL_DELAY;
+        let is_overdue = self.input.now.uptime >= delegation.created_at + RECALL_DELAY;
         let found = fits.iter().enumerate().find_map(|(index, fit)| {
             let (load, fit) = (&self.loads[index], (*fit)?);
             (index != current && load.is_idle_for(&fit) && !load.has_refused(job))

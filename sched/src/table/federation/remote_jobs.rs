@@ -144,7 +144,11 @@ impl JobTable {
         } else if let Some(launch) = job.launch()
             && let Some(layout) = launch.prepared.clone()
         {
-            self.start_tasks(stamp, launch.id, layout, catalog);
+            let launch = launch.id;
+            match self.fit_before_reservations(stamp, launch, &layout) {
+                true => self.start_tasks(stamp, launch, layout, catalog),
+                false => self.return_to_parent(stamp, id),
+            }
         }
     }
 
@@ -192,8 +196,22 @@ impl JobTable {
     }
 
     /// Sends a report to the parent, if the job is a remote job.
-    pub(in crate::table) fn send_report(&mut self, id: JobId, report: JobReport) {
+    pub(in crate::table) fn send_report(&mut self, id: JobId, mut report: JobReport) {
         if let Some((origin, (job, definition))) = self.remote_origin(id).zip(self.get(id)) {
+            // Only instances of cluster version 2 pass the time of submission on. The others know no
+            // preemption, but requeue a job that has lost a node.
+            if let JobReport::Ended(end) | JobReport::Stopping(end) = &mut report
+                && let Some((cause, _)) = end
+                    .end_cause
+                    .as_mut()
+                    .filter(|_| origin.submitted.is_none())
+            {
+                *cause = match *cause {
+                    EndCause::Preempted => EndCause::Cancelled,
+                    EndCause::PreemptedForRequeue => EndCause::NodeLost,
+                    other => other,
+                };
+            }
             let offset = definition.offset(id) as u32;
             let mut batch = JobBatch::report(origin.delegation, offset, report);
             batch.steps =

@@ -264,6 +264,7 @@ impl JobTable {
             layout: shares.collect(),
             nodelist: placed.nodelist,
             resources: vec![Resources::default(); placed.tasks.len()],
+            has_current_keepers: false,
         };
         if delegation.needs_approval {
             self.send_command(id, JobCommand::Start);

@@ -32,8 +32,8 @@ macro_rules! states {
 
 states!(
     PENDING PD, RUNNING R, COMPLETED CD, CANCELLED CA, FAILED F, TIMEOUT TO, NODE_FAIL NF, OUT_OF_MEMORY OOM,
-    COMPLETING CG, CONFIGURING CF, REQUEUED RQ, DEADLINE DL;
-    SUSPENDED S, PREEMPTED PR, BOOT_FAIL BF, RESIZING RS, RESV_DEL_HOLD RD, REQUEUE_FED RF,
+    COMPLETING CG, CONFIGURING CF, REQUEUED RQ, DEADLINE DL, SUSPENDED S, PREEMPTED PR;
+    BOOT_FAIL BF, RESIZING RS, RESV_DEL_HOLD RD, REQUEUE_FED RF,
     REQUEUE_HOLD RH, REVOKED RV, SIGNALING SI, SPECIAL_EXIT SE, STAGE_OUT SO, STOPPED ST, EXPEDITING EX
 );
 
@@ -54,6 +54,8 @@ impl State {
         match (state, cause) {
             (JobState::Pending | JobState::Starting, _) => Self::PENDING,
             (JobState::Running, _) => Self::RUNNING,
+            (JobState::Suspended, _) => Self::SUSPENDED,
+            (JobState::Preempted, _) => Self::PREEMPTED,
             (JobState::Completed, _) => Self::COMPLETED,
             (JobState::Timeout, _) => Self::TIMEOUT,
             (JobState::Cancelled, _) | (_, Some(FailureCause::Dependency)) => Self::CANCELLED,
@@ -76,6 +78,11 @@ pub fn wait_code(reason: WaitReason) -> &'static str {
         WaitReason::UserLimit => "AssocMaxJobsLimit",
         WaitReason::Restricted(restriction) => restriction_code(restriction),
         WaitReason::License => "Licenses",
+        WaitReason::Reservation => "Reservation",
+        WaitReason::ReservationGone => "ReservationDeleted",
+        WaitReason::Reserved | WaitReason::Maintenance => "ReqNodeNotAvail",
+        WaitReason::BufferSpace => "BurstBufferResources",
+        WaitReason::StageIn => "BurstBufferStageIn",
         WaitReason::NodesDown => "NodeDown",
         WaitReason::NodesUnavailable => "ReqNodeNotAvail",
         WaitReason::Priority => "Priority",

@@ -93,6 +93,8 @@ fn has_stored_command(change: &Change) -> bool {
         | Change::Queue { .. }
         | Change::Cancel(_)
         | Change::Requeue { .. }
+        | Change::Suspend { .. }
+        | Change::Reservation(_)
         | Change::Signal { .. }
         | Change::ReleaseNodes { .. }
         | Change::RecordSteps { .. }

@@ -54,7 +54,7 @@ impl LeaderView<'_> {
     }
 
     fn forecast(&self, cx: &Context, state: &State) -> Forecast {
-        let plan_input = state.plan_input(cx.stamp.uptime, &self.scope.blocked);
+        let plan_input = state.plan_input(cx.stamp, &self.scope.blocked);
         match state.jobs().has_queued_jobs() {
             true => Forecast::new(&plan_input, state.sched_nodes(self.presence.usable())),
             false => Forecast::default(),

@@ -60,7 +60,7 @@ impl Delegator {
             true => Vec::new(),
             false => cx.state.targets(&scope.nodes, peer_views),
         };
-        let plan_input = cx.state.plan_input(cx.stamp.uptime, &scope.blocked);
+        let plan_input = cx.state.plan_input(cx.stamp, &scope.blocked);
         let (steps, cost) = plan_delegations(&plan_input, targets.iter());
         self.throttled_until = throttle_deadline(cx.now, cost);
         if !steps.is_empty() {

@@ -307,6 +307,14 @@ impl Dispatcher {
                 self.in_flight
                     .propose(cx, Command::Started(starts.to_vec()));
             }
+            let suspended = cx.state.jobs().unconfirmed_suspensions();
+            let confirmed =
+                suspended.filter(|attempt| !self.unconfirmed.contains_key(&attempt.id.job));
+            let confirmed = confirmed.map(|attempt| (attempt.id, attempt.desired_state.revision));
+            let confirmed = Vec::from_iter(confirmed.take(MAX_STARTS_PER_ENTRY));
+            if !confirmed.is_empty() {
+                self.in_flight.propose(cx, Command::Suspended(confirmed));
+            }
             for (id, (node, failure)) in std::mem::take(&mut self.failures) {
                 self.in_flight.propose(cx, Command::Fail(id, node, failure));
             }

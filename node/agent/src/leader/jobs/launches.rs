@@ -55,7 +55,7 @@ impl Launches {
     }
 
     pub fn handle_preparing(&mut self, now: Instant, state: &State, id: LaunchId) {
-        if let Some(launch) = state.jobs().launch(id) {
+        if let Some(launch) = state.jobs().launch(id).filter(|launch| !launch.awaits_room) {
             let tracker = self.trackers.entry(id).or_default();
             tracker.sync_candidates(now, launch);
         } else {
@@ -210,7 +210,13 @@ impl Launches {
             }
             if steps.len() == before && lacks_nodes(state, job, &submission.spec.request) {
                 let free = free.get_or_insert_with(|| state.sched_nodes(presence.usable()));
-                let plan = plan_replacements(job, submission.spec, &state.settings().rules, free);
+                let plan = plan_replacements(
+                    state.jobs(),
+                    cx.stamp,
+                    id.job,
+                    &state.settings().rules,
+                    free,
+                );
                 let step = match plan {
                     ReplacementPlan::Add(layout) => LaunchStep::AddNodes(layout),
                     ReplacementPlan::ReturnToQueue => LaunchStep::PutBack,
@@ -218,7 +224,10 @@ impl Launches {
                 };
                 steps.push((id, step));
                 nodes += free.len() / SEARCH_COST_DIVISOR;
-            } else if !blocked.contains(&id.job) && launch.prepared.is_none() {
+            } else if !blocked.contains(&id.job)
+                && launch.prepared.is_none()
+                && state.jobs().awaited_jobs(id.job).next().is_none()
+            {
                 let layout = tracker.try_start(cx.now, submission.spec, launch, state);
                 steps.extend(layout.map(|layout| (id, LaunchStep::Start(layout))));
             }

@@ -76,10 +76,16 @@ fn request_without_environment(state: &State, id: JobId, nodes: &NodeSet) -> Opt
     let remote_origin = submission.spec.remote_origin.as_deref();
     let own = || (attempt.layout.clone(), attempt.nodelist.clone());
     let (layout, nodelist) = remote_origin.map_or_else(own, |origin| origin.whole_layout(attempt));
-    let mut memory = BTreeMap::<u64, NodeSet>::new();
+    let (mut memory, mut shared_gpus) = (
+        BTreeMap::<u64, NodeSet>::new(),
+        BTreeMap::<u32, NodeSet>::new(),
+    );
     for node in nodes.iter() {
         let (_, resources) = &attempt.remaining[&node];
         memory.entry(resources.memory).or_default().insert(node);
+        for &gpu in resources.fractions.shards.keys() {
+            shared_gpus.entry(gpu).or_default().insert(node);
+        }
     }
     let first_share = attempt.remaining.first_key_value();
     let prefilled_share = first_share.filter(|_| attempt.is_prefilled);
@@ -113,6 +119,7 @@ fn request_without_environment(state: &State, id: JobId, nodes: &NodeSet) -> Opt
         kill_grace: state.settings().rules.kill_grace,
         layout,
         memory: memory.into_iter().collect(),
+        shared_gpus: shared_gpus.into_iter().collect(),
         nodelist,
         desired_state: attempt.desired_state.clone(),
         prefill,
@@ -132,16 +139,22 @@ pub fn stand_in_for_notices(attempt: &Attempt) -> Option<NodeId> {
 
 fn notices(job: &Job, attempt: &Attempt) -> Notices {
     let stop = (attempt.end_cause.as_ref()).filter(|_| attempt.desired_state.stop);
+    let preemption = attempt
+        .preemption
+        .as_ref()
+        .filter(|_| attempt.end_cause.is_some() && stop.is_none());
     let mut attempts = job.events.rsplit(|(_, event)| *event == Event::Requeue);
     let mut previous = attempts.nth(1).unwrap_or_default().iter().rev();
     let previous_end = previous.find_map(|(_, event)| match event {
         Event::EndCause(cause, reason) => Some((*cause, reason)),
         _ => None,
     });
-    let loss = previous_end.filter(|&(cause, _)| cause == EndCause::NodeLost);
+    let loss =
+        previous_end.filter(|&(cause, _)| cause == EndCause::NodeLost || cause.is_preemption());
     Notices {
         node: stand_in_for_notices(attempt),
         stop: stop.map(|(cause, reason)| (*cause, reason.to_string())),
         restart: loss.map(|(_, reason)| reason.to_string()),
+        preemption: preemption.map(|own| (own.by, own.deadline.since(own.time.wall))),
     }
 }

@@ -53,6 +53,8 @@ impl WriteKind {
             | Change::Queue { .. }
             | Change::Cancel(_)
             | Change::Requeue { .. }
+            | Change::Suspend { .. }
+            | Change::Reservation(_)
             | Change::Signal { .. }
             | Change::ReleaseNodes { .. }
             | Change::Drain { .. }

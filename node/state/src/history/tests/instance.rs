@@ -194,8 +194,7 @@ impl Instance {
                 alternative: 0,
             },
             layout: layout.clone(),
-            spares: Layout::default(),
-            is_prefilled: false,
+            ..Placement::default()
         };
         self.apply(Command::Start {
             epoch: self.state.council().owner(Service::Sched).unwrap().epoch,

@@ -295,6 +295,7 @@ impl<'a> Loader<'a> {
                 exempts_nodes: Some(false),
                 exempts_partition_qos: Some(false),
                 limits: removals(&old.limits),
+                ..QosUpdate::default()
             };
             self.edits.push((
                 number,

@@ -1,0 +1,31 @@
+//! Stops a suspended attempt's processes and its clocks, and lets them run again.
+
+use std::time::Instant;
+
+use super::{Outputs, Run, SIGCONT};
+
+const SIGSTOP: u8 = libc::SIGSTOP as u8;
+
+impl Run {
+    /// Suspends or resumes the run, as its desired state says. A run that must stop is resumed, so that its tasks
+    /// can end.
+    pub(super) fn follow_suspension(&mut self, now: Instant, out: &mut Outputs) {
+        let desired_state = &self.request.desired_state;
+        self.binding.assignment.is_suspended = desired_state.is_suspended;
+        let is_wanted =
+            desired_state.is_suspended && !self.is_stopped_by(desired_state) && !self.is_stopping();
+        match self.suspended_at {
+            None if is_wanted => {
+                self.suspended_at = Some(now);
+                self.signal(now, SIGSTOP, out);
+            }
+            Some(since) if !is_wanted => {
+                self.suspended_at = None;
+                self.time_limit.postpone(now - since);
+                self.began_at = self.began_at.map(|began_at| began_at + (now - since));
+                self.signal(now, SIGCONT, out);
+            }
+            None | Some(_) => {}
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! Changes the time limits of jobs that have left the queue.
+
+use std::time::Duration;
+
+use super::JobTable;
+use crate::accounts::Loads;
+use crate::{JobCommand, JobId, ReservationTimes, Rules, Stamp, TimeLimit};
+
+impl JobTable {
+    /// Whether the active job's time limit may be shorter than its spec says, so that it could start.
+    pub(super) fn has_cut_limit(&self, id: JobId) -> bool {
+        self.spec(id)
+            .is_some_and(|spec| spec.start_limits.min_time.is_some() || spec.is_follower())
+    }
+
+    fn elapsed(&self, id: JobId, now: Duration) -> Duration {
+        let attempt = self.job(id).and_then(|job| job.attempt());
+        attempt.map_or(Duration::ZERO, |attempt| attempt.elapsed(now))
+    }
+
+    /// The time limit `asked` in the active job's partition, cut so that the job ends with its reservation.
+    fn limit_within_reservation(
+        &self,
+        stamp: Stamp,
+        rules: &Rules,
+        id: JobId,
+        asked: TimeLimit,
+    ) -> Option<Duration> {
+        let partition = rules.partition_index(&self.allocation(id)?.partition)?;
+        let end = self.end_of_reservation(id, stamp.wall);
+        let most = end.map(|end| {
+            Duration::from_secs((self.elapsed(id, stamp.uptime) + end.since(stamp.wall)).as_secs())
+        });
+        rules.partitions[partition]
+            .time_limit(asked)
+            .into_iter()
+            .chain(most)
+            .min()
+    }
+
+    /// Checks that an active job and its followers may have the time limit `asked`, and counts the new limit in
+    /// `loads`.
+    pub(super) fn check_time_limit(
+        &self,
+        loads: &mut Loads,
+        rules: &Rules,
+        stamp: Stamp,
+        id: JobId,
+        asked: TimeLimit,
+    ) -> Result<(), String> {
+        let elapsed = self.elapsed(id, stamp.uptime);
+        let time_left = |limit: Option<Duration>| limit.map(|limit| limit.saturating_sub(elapsed));
+        let end = |limit| ReservationTimes::span(stamp.wall, time_left(limit)).end;
+        let old = self
+            .allocation(id)
+            .and_then(|allocation| allocation.time_limit);
+        let new = self.limit_within_reservation(stamp, rules, id, asked);
+        for member in self.group_of(id) {
+            if let Some(other) = self.reservation_in_the_way(member, end(old), end(new)) {
+                return Err(format!(
+                    "job {member} would run into the reservation {:?}",
+                    other.spec.name
+                ));
+            }
+            let for_follower = time_left(new).map(|left| left + self.elapsed(member, stamp.uptime));
+            let asked = if member == id {
+                asked
+            } else {
+                for_follower.into()
+            };
+            self.change_time_limit(loads, rules, stamp.uptime, member, asked)?;
+        }
+        Ok(())
+    }
+
+    /// Gives an active job another time limit, if its partition, its limits and the reservations allow that. The
+    /// job's deadline cuts the limit, either here or when the attempt begins.
+    pub(super) fn set_time_limit(
+        &mut self,
+        stamp: Stamp,
+        rules: &Rules,
+        id: JobId,
+        asked: TimeLimit,
+    ) {
+        self.recount(stamp.uptime);
+        let mut loads = self.loads.sums.clone();
+        if self
+            .check_time_limit(&mut loads, rules, stamp, id, asked)
+            .is_err()
+        {
+            return;
+        }
+        let time_left = self.get(id).and_then(|(job, definition)| {
+            let record = job.attempt().and(job.records.last())?;
+            definition.spec.start_limits.cut(None, record.began)
+        });
+        let uncut = self.limit_within_reservation(stamp, rules, id, asked);
+        let limit = uncut.into_iter().chain(time_left).min();
+        if let Some(allocation) = self.allocation_mut(id)
+            && rules.partition_index(&allocation.partition).is_some()
+            && std::mem::replace(&mut allocation.time_limit, limit) != limit
+        {
+            self.update_desired_state(id, |desired| desired.time_limit = limit);
+            // A child makes its own cut, as it knows better when the tasks have started.
+            self.send_command(id, JobCommand::SetTimeLimit(uncut));
+            self.follow_time_limit(stamp, id);
+        }
+    }
+}
