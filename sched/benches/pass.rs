@@ -4,8 +4,8 @@
 //! cargo bench -p banyan-sched --bench pass
 //! ```
 //!
-//! The exit status is 1 if the slowest `Easy` pass exceeds `PASS_TARGET`, or the cost of a new job grows by
-//! more than `GROWTH_TARGET`.
+//! The exit status is 1 if the slowest `Easy` pass exceeds `PASS_TARGET`, the cost of a new job grows by
+//! more than `GROWTH_TARGET`, or `Conservative` keeps less than `BUSY_TARGET` of the cores busy.
 
 mod common;
 
@@ -22,6 +22,8 @@ use self::common::*;
 const UID: u32 = 1;
 /// The largest allowed ratio between the cost of one new job behind `QUEUE` jobs and behind `QUEUE / 100`.
 const GROWTH_TARGET: f64 = 1.5;
+/// In percent.
+const BUSY_TARGET: f64 = 95.0;
 
 /// A cluster that runs every job that fits, and has `waiting` more jobs in its queue.
 fn busy_cluster(policy: Policy, waiting: usize) -> Cluster {
@@ -45,8 +47,8 @@ fn busy_cluster(policy: Policy, waiting: usize) -> Cluster {
     cluster
 }
 
-/// Times passes on a busy cluster, and returns the time of the slowest.
-fn time_passes(policy: Policy) -> Duration {
+/// Times passes on a busy cluster, and returns the time of the slowest and the percentage of busy cores.
+fn time_passes(policy: Policy) -> (Duration, f64) {
     let (mut cluster, mut times, mut started) = (busy_cluster(policy, QUEUE), Vec::new(), 0);
     for _ in 0..PASSES {
         (0..ENDS_PER_PASS).for_each(|_| end_earliest(&mut cluster));
@@ -63,7 +65,7 @@ fn time_passes(policy: Policy) -> Duration {
         cluster.table.active().len(),
         busy_percent(&cluster)
     );
-    times[PASSES - 1]
+    (times[PASSES - 1], busy_percent(&cluster))
 }
 
 /// A cluster whose first queued job needs all nodes, and has a backfill slot. Half of the nodes are free, but
@@ -111,7 +113,7 @@ fn time_full_passes() -> Duration {
     );
     let (median, worst) = (times[PASSES / 2], times[PASSES - 1]);
     println!(
-        "Easy, with half the nodes reserved: {median:.1?} in the median and {worst:.1?} at worst"
+        "Easy, with half the nodes kept for a slot: {median:.1?} in the median and {worst:.1?} at worst"
     );
     worst
 }
@@ -141,14 +143,12 @@ fn time_one_more_job(waiting: usize) -> Duration {
 
 fn main() -> ExitCode {
     println!("{NODES} nodes of {CORES} cores, {QUEUE} jobs waiting");
-    let easy = time_passes(Policy::Easy).max(time_full_passes());
-    for policy in [Policy::Fcfs, Policy::Hybrid, Policy::Conservative] {
-        time_passes(policy);
-    }
+    let easy = time_passes(Policy::Easy).0.max(time_full_passes());
+    let [.., (_, busy)] = [Policy::Fcfs, Policy::Hybrid, Policy::Conservative].map(time_passes);
     let growth = time_one_more_job(QUEUE).div_duration_f64(time_one_more_job(QUEUE / 100));
-    if easy > PASS_TARGET || growth > GROWTH_TARGET {
+    if easy > PASS_TARGET || growth > GROWTH_TARGET || busy < BUSY_TARGET {
         println!(
-            "missed: an easy pass within {PASS_TARGET:?}, or a growth of at most {GROWTH_TARGET}"
+            "missed: an easy pass within {PASS_TARGET:?}, a growth of at most {GROWTH_TARGET}, or {BUSY_TARGET}% busy under conservative"
         );
         return ExitCode::FAILURE;
     }

@@ -258,7 +258,7 @@ mod tests {
             ("a&", "character 3: expected the name"),
             ("(a|b", "expected ')'"),
             ("a b", "expected '&'"),
-            ("[a*2&b*1]", "cannot count"),
+            ("a*2|b", "joined only with"),
             ("[a]&[b]", "only one pair"),
             (&"(".repeat(5000), "at most 1024 bytes"),
         ] {

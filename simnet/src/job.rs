@@ -18,6 +18,12 @@ pub(crate) const PROGRAM_VARIABLE: &str = "SIM_PROGRAM";
 pub(crate) const TAG_VARIABLE: &str = "SIM_TAG";
 pub(crate) const CORES_VARIABLE: &str = "SIM_CORES";
 
+/// The partitions that [`Config::add_partitions`](crate::Config::add_partitions) adds. The jobs of this one preempt.
+pub const URGENT_PARTITION: &str = "urgent";
+/// The jobs of this partition share their cores.
+pub const SHARED_PARTITION: &str = "shared";
+pub(crate) const JOBS_PER_SHARED_CORE: u32 = 2;
+
 /// Identifies a submission independently of the job id that the instance assigns. It is the index of the
 /// submitting command, and is also used as the job's name.
 pub(crate) type SubmissionTag = usize;
@@ -38,6 +44,8 @@ pub struct Job {
     pub time_limit: Option<Duration>,
     /// When the job must have ended. Such a job accepts any time limit down to a second.
     pub deadline: Option<Time>,
+    /// The partition, if it is not the default.
+    pub partition: Option<&'static str>,
     /// The account, if it is not the user's default.
     pub account: Option<&'static str>,
     /// The QOS, if it is not the default.
@@ -147,6 +155,7 @@ impl Job {
             spec: JobSpec {
                 start_limits,
                 name: tag.to_string(),
+                partitions: self.partition.map(Into::into).into_iter().collect(),
                 kind: self.kind,
                 request: self.request.clone(),
                 time_limit: self.time_limit.into(),

@@ -145,6 +145,8 @@ pub(crate) struct ReceivedOutput {
     pub stop_notices: usize,
     /// How many have said that it starts again.
     pub restart_notices: usize,
+    /// How many have said that its grace period has begun.
+    pub preemption_notices: usize,
 }
 
 impl ReceivedOutput {
@@ -174,6 +176,8 @@ impl ReceivedOutput {
         for line in lines.lines_with_terminator() {
             if line.starts_with_str(&stop) {
                 self.stop_notices += 1;
+            } else if line.starts_with_str(format!("banyan: job {job} is preempted by job ")) {
+                self.preemption_notices += 1;
             } else if line.starts_with_str(&restart) {
                 self.restart_notices += 1;
             } else {

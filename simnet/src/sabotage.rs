@@ -1,7 +1,8 @@
 //! Ways to break an instance from outside, so that the production code needs no switch for them.
 
 use banyan_agent::{Output, Setup};
-use banyan_api::message::{Reply, Response, ToClient};
+use banyan_api::message::{Change, Reply, Request, Response, ToClient};
+use banyan_api::reservation::ReservationChange;
 use banyan_api::usage::UsageTable;
 use banyan_base::cbor::MAX_FRAME_BYTES;
 use banyan_keeper::io;
@@ -47,6 +48,8 @@ pub enum Sabotage {
     NoDeadline,
     /// Submissions get half their time limit.
     HalfTimeLimit,
+    /// New reservations begin an hour late.
+    LateReservations,
     /// Edits of accounts lose their limits.
     NoLimits,
     /// Edits of accounts get half their limits.
@@ -119,6 +122,16 @@ impl Sabotage {
             (Self::NoDeadline, _) => submission.spec.start_limits = Default::default(),
             (Self::HalfTimeLimit, TimeLimit::Of(limit)) => *limit /= 2,
             _ => {}
+        }
+    }
+
+    pub(crate) fn apply_to_request(self, request: &mut Request) {
+        if let (
+            Self::LateReservations,
+            Request::Change(Change::Reservation(ReservationChange::Create(spec))),
+        ) = (self, request)
+        {
+            spec.times.start = spec.times.start.after(secs(3600));
         }
     }
 

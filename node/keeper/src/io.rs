@@ -97,6 +97,8 @@ pub enum Output {
     Signal(AttemptId, u8),
     /// Signals the tasks themselves, but not the processes that they have started.
     SignalTasks(AttemptId, u8),
+    /// Freezes or thaws the attempt's cgroup, if it has one. No signal from its user undoes that.
+    Freeze(AttemptId, bool),
     /// Sends a control message to the single task that runs a subinstance's agent on this node.
     InstructSubinstance(AttemptId, ControlMessage),
     /// Sent once every task has ended, or the keeper has stopped waiting for tasks that survive SIGKILL. The

@@ -18,6 +18,7 @@ const SIGKILL: u8 = 9;
 const SIGUSR1: u8 = 10;
 const SIGTERM: u8 = 15;
 const SIGCONT: u8 = 18;
+const SIGSTOP: u8 = 19;
 
 struct Harness {
     keeper: Keeper,
@@ -26,6 +27,7 @@ struct Harness {
     spawns: Vec<Spawn>,
     /// The signals sent, as pairs of seconds since the start and signal number.
     signals: Vec<(u64, u8)>,
+    is_frozen: bool,
     reports: Vec<ToLeader>,
 }
 
@@ -84,6 +86,7 @@ impl Harness {
             now,
             spawns: Vec::new(),
             signals: Vec::new(),
+            is_frozen: false,
             reports: Vec::new(),
         };
         let node_context = NodeContext {
@@ -113,6 +116,7 @@ impl Harness {
                 Output::Signal(_, signal) => self
                     .signals
                     .push(((self.now - self.start).as_secs(), signal)),
+                Output::Freeze(_, is_frozen) => self.is_frozen = is_frozen,
                 Output::Agent(bytes) => {
                     if let Ok(FromKeeper::Send { payload, .. }) = cbor::decode(&bytes)
                         && let Ok(Routed::Root(report)) = cbor::decode(&payload)
@@ -267,6 +271,43 @@ fn a_signal_for_only_the_tasks_ends_a_job_that_has_not_started_them() {
     let end = harness.reported_end().unwrap();
     assert_eq!(end.exit, Some(Exit::Signal(SIGTERM)));
     assert!(harness.spawns.is_empty());
+}
+
+#[test]
+fn a_suspended_job_ignores_sigcont_and_its_clock_stands_still() {
+    let (mut harness, mut request) = (Harness::new(), request_with_warning(20));
+    harness.send_revision(&mut request, Some(100));
+    harness.run_until(30);
+    request.desired_state.is_suspended = true;
+    harness.send_revision(&mut request, Some(100));
+    request.desired_state.signals.push((3, SIGCONT.into()));
+    harness.send_revision(&mut request, Some(100));
+    harness.run_until(530);
+    assert!(harness.is_frozen);
+    request.desired_state.is_suspended = false;
+    harness.send_revision(&mut request, Some(100));
+    assert!(!harness.is_frozen);
+    harness.run_until(600);
+    let expected = [
+        (30, SIGSTOP),
+        (530, SIGCONT),
+        (580, SIGUSR1),
+        (600, SIGCONT),
+        (600, SIGTERM),
+    ];
+    assert_eq!(harness.signals, expected);
+}
+
+#[test]
+fn a_suspended_job_that_is_cancelled_is_thawed_so_that_it_can_end() {
+    let (mut harness, mut request) = (Harness::new(), run_request(1, |_| {}));
+    request.desired_state.is_suspended = true;
+    harness.send_revision(&mut request, None);
+    assert!(harness.is_frozen);
+    request.desired_state.stop = true;
+    harness.send_revision(&mut request, None);
+    assert!(!harness.is_frozen);
+    assert_eq!(harness.signals.last(), Some(&(0, SIGTERM)));
 }
 
 #[test]

@@ -88,6 +88,13 @@ impl Cgroup {
         let _ = write_setting(&self.path, "cgroup.kill", 1);
     }
 
+    /// Keeps all processes from running, or lets them run again. Frozen processes still die of SIGKILL.
+    pub fn freeze(&self, is_frozen: bool) {
+        if let Err(error) = write_setting(&self.path, "cgroup.freeze", u8::from(is_frozen)) {
+            tracing::warn!("cannot freeze or thaw a job: {error}");
+        }
+    }
+
     /// The most memory that the processes have had together. Before Linux 5.19 this is not known.
     pub fn peak_kib(&self) -> Option<u64> {
         let bytes = fs::read_to_string(self.path.join("memory.peak")).ok()?;

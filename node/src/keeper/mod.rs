@@ -145,6 +145,7 @@ fn apply_outputs(
             Output::Pmix(attempt, message) => attempts.send_to_pmix_host(attempt, message),
             Output::Signal(attempt, signal) => attempts.signal(attempt, signal),
             Output::SignalTasks(attempt, signal) => attempts.signal_tasks(attempt, signal),
+            Output::Freeze(attempt, is_frozen) => attempts.freeze(attempt, is_frozen),
             Output::InstructSubinstance(attempt, message) => {
                 attempts.instruct_subinstance(attempt, message)
             }

@@ -85,7 +85,7 @@ pub struct Edge {
 }
 
 /// How long a change of parent is reported on each new path. The new parent's own path may be dead already, and it
-/// takes the parent a few ticks to notice. A new leader cannot know a repeated report, so the time is short.
+/// takes the parent a few ticks to notice. A new leader cannot recognise a repeated report, so the time is short.
 const REPORT_REPARENT_FOR: Duration = Duration::from_secs(10);
 
 /// A node's change of parent.

@@ -228,14 +228,10 @@ impl Victims {
         }
         // First the jobs that lose nothing more, then the lowest tier, the lowest QOS, and the least work lost.
         evictions.sort_by_cached_key(|&(index, eviction)| {
-            let VictimFacts {
-                standing,
-                elapsed,
-                is_suspended,
-                ..
+            let facts @ VictimFacts {
+                standing, elapsed, ..
             } = self.all[index].facts;
-            let is_free =
-                eviction == Eviction::Await || (eviction == Eviction::Suspend && is_suspended);
+            let is_free = facts.loses_nothing(eviction);
             let qos_priority = standing.qos.map(|qos| policy.accounts.qos(qos).priority);
             (
                 !is_free,
@@ -319,7 +315,14 @@ impl Victims {
         for (place, &eviction) in evictions.iter().enumerate() {
             search.take(eviction);
             if let Some(offers) = search.place() {
-                let (offers, victims) = search.spare(offers, &evictions[..=place]);
+                // What costs nothing is given back last, as it may stand in for a victim.
+                let is_free = |&&(victim, eviction): &&(usize, Eviction)| {
+                    self.all[victim].facts.loses_nothing(eviction) || self.taken.contains(&victim)
+                };
+                let (free, dear): (Vec<_>, Vec<_>) = evictions[..=place].iter().partition(is_free);
+                let (offers, mut victims) = search.spare(offers, &dear);
+                let (offers, awaited) = search.spare(offers, &free);
+                victims.extend(awaited);
                 return Ok(PreemptionPlan {
                     offers,
                     interval,

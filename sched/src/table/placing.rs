@@ -38,10 +38,8 @@ impl Claim<'_> {
                 capacity,
                 self.table.free_after(share.node, capacity, &self.freed),
             )?;
-            Some(room.has_room_for(
-                &self.table.resources_for(self.job, share, catalog)?,
-                capacity,
-            ))
+            let needed = self.table.resources_for(self.job, share, catalog)?;
+            Some(room.has_room_for(&needed.on_gpu_with_room(&room, capacity), capacity))
         };
         layout.shares().all(|share| fits(share) == Some(true))
     }

@@ -43,6 +43,11 @@ pub(crate) enum Eviction {
 }
 
 impl VictimFacts {
+    /// Whether the job is leaving, or is suspended, already.
+    pub fn loses_nothing(self, eviction: Eviction) -> bool {
+        eviction == Eviction::Await || (eviction == Eviction::Suspend && self.is_suspended)
+    }
+
     /// How a job of this standing can get the resources. The error is the time until it can, if it ever can.
     pub fn eviction(
         self,

@@ -69,6 +69,7 @@ impl Cluster {
             |(index, hardware)| Arc::new(Profile::new(&format!("n{index}"), &hardware, &rules));
         let mut table = JobTable::default();
         table.upgrade(ClusterVersion::LATEST);
+        table.follow_tiers(&rules);
         Self {
             profiles: Profiles(nodes.into_iter().enumerate().map(profile).collect()),
             rules,
@@ -204,19 +205,67 @@ impl Cluster {
         self.check();
     }
 
+    /// Starts the job and its components, unless it has to wait for its victims.
     pub fn launch_at_once(&mut self, placement: &Placement) {
         self.prepare(placement);
-        let (stamp, launch) = (self.stamp(), self.launch(placement.job));
-        let request = &self.table.get(placement.job).unwrap().1.spec.request;
+        for own in [placement].into_iter().chain(&placement.components) {
+            if !self.launch(own.job).awaits_room {
+                assert_eq!(
+                    self.complete_launch(own.job),
+                    own.layout,
+                    "a launch with no faults keeps its layout"
+                );
+            }
+        }
+    }
+
+    pub fn complete_launch(&mut self, job: JobId) -> Layout {
+        let (stamp, launch) = (self.stamp(), self.launch(job));
+        let request = &self.table.get(job).unwrap().1.spec.request;
         let layout =
             distribute_tasks(request, launch, &self.rules, &self.profiles, |_| true).unwrap();
-        assert_eq!(
-            layout, placement.layout,
-            "a launch with no faults keeps its layout"
+        self.table.complete_launch(
+            stamp,
+            &self.rules,
+            launch.id,
+            layout.clone(),
+            &self.profiles,
         );
-        self.table
-            .complete_launch(stamp, &self.rules, launch.id, layout, &self.profiles);
         self.check();
+        layout
+    }
+
+    /// Does what nodes and the leader would do at once: confirms suspensions, and starts the launches that have
+    /// room.
+    pub fn follow_up(&mut self) {
+        let unconfirmed = self.table.unconfirmed_suspensions();
+        let unconfirmed =
+            Vec::from_iter(unconfirmed.map(|attempt| (attempt.id, attempt.desired_state.revision)));
+        self.change(|table, _, _| {
+            unconfirmed
+                .iter()
+                .for_each(|&(id, revision)| table.confirm_suspension(id, revision))
+        });
+        let ready = self.table.launches().filter(|launch| !launch.awaits_room);
+        for job in Vec::from_iter(ready.map(|launch| launch.id.job)) {
+            self.complete_launch(job);
+        }
+        self.change(|_, _, _| ());
+    }
+
+    /// Moves the clock on, and does what falls due.
+    pub fn advance(&mut self, time: Duration) {
+        self.now += time;
+        self.change(|table, stamp, _| table.end_overdue_jobs(stamp));
+    }
+
+    pub fn reserve(&mut self, spec: ReservationSpec) -> Result<(), String> {
+        let (rules, nodes) = (self.rules.clone(), self.nodes());
+        self.change(|table, stamp, _| table.reserve(stamp, &rules, spec, &nodes))
+    }
+
+    pub fn state(&self, job: JobId) -> JobState {
+        self.job(job).state()
     }
 
     /// Plans until no more jobs can start, and returns the jobs that started.
@@ -382,4 +431,47 @@ pub fn gpus(count: u32, per: Per) -> Option<Box<Gpus>> {
         per,
         model: None,
     }))
+}
+
+/// A reservation for the user with uid 2, from the minute `start` for `length` minutes.
+pub fn reservation(name: &str, nodes: ReservedNodes, start: u64, length: u64) -> ReservationSpec {
+    ReservationSpec {
+        name: name.into(),
+        times: ReservationTimes {
+            start: Timestamp(0).after(minutes(start)),
+            duration: Some(minutes(length)),
+            recurrence: None,
+        },
+        nodes,
+        users: vec!["2".into()],
+        ..ReservationSpec::default()
+    }
+}
+
+/// A partition of all nodes, whose jobs are preempted in this mode after a minute's grace.
+pub fn tier(name: &str, tier: u16, mode: PreemptionMode) -> Partition {
+    Partition {
+        name: name.into(),
+        tier,
+        preemption: PreemptionTerms {
+            mode: Some(mode),
+            grace: Some(minutes(1)),
+            exempt_time: None,
+        },
+        ..Partition::default()
+    }
+}
+
+pub fn in_partition(name: &str, spec: JobSpec) -> JobSpec {
+    JobSpec {
+        partitions: vec![name.into()],
+        ..spec
+    }
+}
+
+/// The job as `batch` would submit it.
+pub fn scripted(mut spec: JobSpec) -> JobSpec {
+    spec.process.role = Role::Subinstance;
+    (spec.process.command, spec.process.directory) = (vec!["true".into()], "/".into());
+    spec
 }

@@ -230,3 +230,19 @@ fn a_new_job_costs_the_same_however_long_the_queue_is() {
     };
     assert_eq!(cost(1000), cost(1));
 }
+
+#[test]
+fn a_long_queue_under_conservative_leaves_idle_cores_to_a_short_job() {
+    let rules = Rules {
+        policy: Policy::Conservative,
+        ..Rules::default()
+    };
+    let mut cluster = Cluster::with_rules(rules, &[1; 8]);
+    cluster.start(timed(1, 600));
+    for limit in 1..=10_000 {
+        cluster.submit(timed(8, limit));
+    }
+    let short = cluster.submit(timed(1, 1));
+    assert_eq!(cluster.pass(), [short]);
+    assert!(cluster.planner.slot_starts().len() > 100);
+}

@@ -75,12 +75,20 @@ impl AttemptTrace {
         }
     }
 
-    /// Whether the attempt was cancelled, requeued or timed out before any loss of a node ended it.
+    /// Whether the attempt was cancelled, requeued, preempted or timed out before any loss of a node ended it.
     pub fn was_stopped(&self) -> bool {
-        use EndCause::{Cancelled, NodeLost, Requeued, Timeout};
+        use EndCause::{Cancelled, NodeLost, Preempted, PreemptedForRequeue, Requeued, Timeout};
         let is_loss = |event: &Event| matches!(event, Event::EndCause(NodeLost, _));
         let mut before_loss = self.events.iter().take_while(|event| !is_loss(event));
-        before_loss.any(|event| matches!(event, Event::EndCause(Cancelled | Requeued | Timeout, _)))
+        before_loss.any(|event| {
+            matches!(
+                event,
+                Event::EndCause(
+                    Cancelled | Requeued | Timeout | Preempted | PreemptedForRequeue,
+                    _
+                )
+            )
+        })
     }
 
     fn new(instance: InstanceIndex, job: JobId, requeues: usize, span: TimeSpan) -> Self {
@@ -203,11 +211,15 @@ impl AttemptTraces {
             }
             changes.is_back_without_requeue =
                 is_last && attempt.started.is_some() && matches!(job.phase, Phase::Pending);
-            // A requeue that no user caused is taken as the loss of a node, which the checker must then
-            // explain. Of the losses that an attempt survives, only the first is reported.
-            let is_by_user =
-                attempt.has_event(|event| matches!(event, Event::EndCause(EndCause::Requeued, _)));
-            if (!is_last && !is_by_user) || (attempt.has_event(survives) && !had_survived) {
+            // A requeue that no user or preemption caused is taken as the loss of a node, which the checker must
+            // then explain. Of the losses that an attempt survives, only the first is reported.
+            let is_intended = attempt.has_event(|event| {
+                matches!(
+                    event,
+                    Event::EndCause(EndCause::Requeued | EndCause::PreemptedForRequeue, _)
+                )
+            });
+            if (!is_last && !is_intended) || (attempt.has_event(survives) && !had_survived) {
                 changes.node_losses.push(attempt.clone());
             }
             if is_last && is_active {

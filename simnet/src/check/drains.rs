@@ -69,6 +69,14 @@ impl DrainHistory {
         }
     }
 
+    /// Whether the node may have been drained during `span`.
+    pub fn may_have_drained(&self, node: &str, span: &Range<Time>) -> bool {
+        let mut writes = self.0.get(node).into_iter().flatten();
+        writes.any(|write| {
+            write.is_drained && write.done_at.is_none_or(|done_at| done_at >= span.start)
+        })
+    }
+
     pub fn acknowledge(&mut self, now: Time, command: CommandId) {
         let writes = self.0.values_mut().flatten();
         for write in writes.filter(|write| write.command == Some(command)) {

@@ -28,7 +28,10 @@ impl Checker {
         let identity = JobIdentity { id, array };
         let parts = self.last_attempt(now, timeline, tag, &job, info);
         let (key, accounting) = ((tag, array.map(|(_, index)| index)), &timeline.accounting);
-        let is_stopped = matches!(info.state, JobState::Cancelled | JobState::Timeout);
+        let is_stopped = matches!(
+            info.state,
+            JobState::Cancelled | JobState::Timeout | JobState::Preempted
+        );
         if is_stopped && !timeline.explains_abandoned_tasks(&parts) {
             self.tasks.expect_clean_stop(info.id);
         }
@@ -44,6 +47,7 @@ impl Checker {
                 self.requests.has(identity, RequestKind::Cancel)
                     || (job.has_client() && self.jobs.has_disconnected(tag))
             }
+            (JobState::Preempted, None) => timeline.victims.contains(&key),
             (JobState::Timeout, None) => {
                 let out_of_queue = parts.first().map(|part| part.span.end - part.span.start);
                 let ran = self.tasks.longest_run(now, info);
@@ -54,7 +58,11 @@ impl Checker {
                 let imposed = (accounting.imposed_time_limit(key))
                     .filter(|_| job.time_limit.is_none() || job.deadline.is_some());
                 let asked = self.requests.min_time_limit(identity, &job);
-                let limit = asked.into_iter().chain(imposed).min();
+                let limit = asked
+                    .into_iter()
+                    .chain(imposed)
+                    .chain(timeline.cut_limits.get(&key).copied())
+                    .min();
                 limit.is_some_and(|limit| longest >= Some(on_fastest_clock(limit)))
                     || timeline.explains_missed_deadline(&job, info)
                     || accounting.was_over_budget(key)

@@ -10,14 +10,20 @@ use super::jobs::{Submissions, submission_id_of};
 use super::{Invariant, SimResult};
 
 fn is_legal_transition(before: Option<JobState>, state: JobState, has_deadline: bool) -> bool {
-    use JobState::{Cancelled, Completed, Failed, Pending, Running, Starting, Timeout};
+    use JobState::{
+        Cancelled, Completed, Failed, Pending, Preempted, Running, Starting, Suspended, Timeout,
+    };
     matches!(
         (before, state),
-        (None | Some(Starting | Running), Pending)
+        (None | Some(Starting | Running | Suspended), Pending)
             | (Some(Pending), Starting)
-            | (Some(Starting), Running)
-            | (Some(Running), Completed | Timeout)
-            | (Some(Pending | Starting | Running), Failed | Cancelled)
+            | (Some(Starting | Suspended), Running)
+            | (Some(Running), Suspended)
+            | (Some(Running | Suspended), Completed | Timeout | Preempted)
+            | (
+                Some(Pending | Starting | Running | Suspended),
+                Failed | Cancelled
+            )
     ) || (has_deadline && (before, state) == (Some(Pending), Timeout))
 }
 

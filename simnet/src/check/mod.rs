@@ -17,9 +17,11 @@ mod jobs;
 mod kvs_history;
 mod kvs_model;
 mod links;
+mod preemptions;
 mod quotas;
 mod replicas;
 mod requests;
+mod reservations;
 mod resources;
 mod rights;
 mod steps;
@@ -33,8 +35,10 @@ use std::fmt;
 use std::rc::Rc;
 
 use banyan_api::message::{Await, Change, Error, ErrorKind, Request, Response};
+use banyan_api::reservation::ReservationChange;
 use banyan_api::settings::Settings;
 use banyan_sched::hostlist;
+use banyan_state::State;
 
 use self::accounting::AccountingChecker;
 pub(crate) use self::accounting::Observed;
@@ -45,11 +49,14 @@ use self::hooks::HookChecker;
 use self::jobs::Submissions;
 pub(crate) use self::kvs_history::KvsHistory;
 pub(crate) use self::kvs_model::{KvsWrite, Observation};
+use self::preemptions::Preemptors;
+use self::replicas::log_position;
 use self::requests::RequestHistory;
+use self::reservations::AskedReservations;
 use self::rights::Operators;
 pub(crate) use self::rights::check_privacy;
+pub(crate) use self::tasks::StartedTasks;
 use self::tasks::TaskHistory;
-pub(crate) use self::tasks::{BusyCores, StartedTasks};
 pub(crate) use self::timeline::Timeline;
 use crate::client::{Command, CommandFailure, CommandId};
 use crate::{InstanceIndex, Node, Time, node_name};
@@ -83,6 +90,11 @@ pub enum Invariant {
     NoCoreTwice,
     /// A job with `--exclusive=user` shares its nodes only with other such jobs of its user.
     OneUser,
+    /// A job is preempted only by one of a higher tier, after its exempt time. That job then starts, unless a
+    /// fault, a user or an operator intervenes.
+    NotInVain,
+    /// A job runs in a reservation only if it is for the job's user, and no other job is let run into one.
+    KeptReservation,
     /// Input and output have no gap and no repeat.
     WholeOutput,
     /// A watch, or a reader of job events, sees every change once and in order.
@@ -149,7 +161,7 @@ impl fmt::Debug for Violation {
 pub type SimResult<T = ()> = Result<T, Violation>;
 
 /// Records what the clients of one instance asked and were told, and what its tasks really did, and checks
-/// these against each other. Only `accounting` looks inside an agent.
+/// these against each other. Only the checks of single entries look inside an agent.
 #[derive(Default)]
 pub(crate) struct Checker {
     pub jobs: Submissions,
@@ -163,6 +175,10 @@ pub(crate) struct Checker {
     drains: DrainHistory,
     requests: RequestHistory,
     operators: Operators,
+    /// The state after the latest entry that `preemptors` and `reservations` have seen.
+    last_state: Option<State>,
+    preemptors: Preemptors,
+    reservations: AskedReservations,
     /// The commands that must fail, as their users lack the right.
     forbidden_commands: BTreeSet<CommandId>,
 }
@@ -198,6 +214,30 @@ impl Checker {
     /// Allows the node's drain state to become `is_drained` from now on. Any other change needs a command.
     pub fn expect_drain(&mut self, now: Time, node: Node, is_drained: bool) {
         self.drains.write(now, None, node_name(node), is_drained);
+    }
+
+    /// Checks the state after an entry, unless another agent has applied the entry before.
+    pub fn check_preemptions_and_reservations(
+        &mut self,
+        now: Time,
+        timeline: &mut Timeline,
+        state: &State,
+    ) -> SimResult {
+        if self
+            .last_state
+            .as_ref()
+            .is_some_and(|known| log_position(state) <= log_position(known))
+        {
+            return Ok(());
+        }
+        let before = self.last_state.replace(state.clone());
+        // A forced recovery may undo entries.
+        let Some(before) = before.filter(|before| before.generation() == state.generation()) else {
+            self.preemptors = Preemptors::default();
+            return Ok(());
+        };
+        self.check_preemptions(now, timeline, &before, state)?;
+        self.reservations.check(timeline, &before, state)
     }
 
     pub fn begin_command(&mut self, timeline: &mut Timeline, id: CommandId, command: &Command) {
@@ -239,6 +279,7 @@ impl Checker {
                 }
             }
             Change::Configure(settings) => self.operators.add(settings),
+            Change::Reservation(ReservationChange::Create(spec)) => self.reservations.add(spec),
             _ => {}
         }
     }

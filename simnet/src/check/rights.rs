@@ -59,6 +59,8 @@ impl Caller {
                 Change::Queue { .. }
                 | Change::Drain { .. }
                 | Change::Undrain { .. }
+                | Change::Suspend { .. }
+                | Change::Reservation(_)
                 | Change::NodeDown { .. } => !self.is_operator,
                 Change::NodeRemove { .. }
                 | Change::Reboot { .. }

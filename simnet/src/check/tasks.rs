@@ -31,24 +31,6 @@ pub(crate) struct StartedTasks<'a> {
     pub node_count: u32,
 }
 
-/// How many cores of each machine are running tasks, whichever instance the tasks come from.
-#[derive(Default)]
-pub(crate) struct BusyCores(BTreeMap<Node, u32>);
-
-impl BusyCores {
-    pub fn allocate(&mut self, node: Node, count: u32, capacity: u32) -> SimResult {
-        let busy = self.0.entry(node).or_default();
-        *busy += count;
-        Invariant::NoCoreTwice.require(*busy <= capacity, || {
-            format!("n{node} runs tasks for {busy} of {capacity} cores")
-        })
-    }
-
-    pub fn free(&mut self, node: Node, count: u32) {
-        self.0.entry(node).and_modify(|busy| *busy -= count);
-    }
-}
-
 #[derive(Default)]
 pub(crate) struct TaskHistory {
     started: BTreeMap<TaskId, TaskRecord>,
@@ -186,7 +168,8 @@ impl TaskHistory {
         let writers = tasks().map(|(id, task)| (id.attempt, had_faults.then_some(task.node)));
         let restarts = tasks().filter(|(id, _)| id.attempt.number > 1 && id.rank == 0);
         let (stop_notices, restart_notices) = (output.stop_notices, output.restart_notices);
-        let is_explained = stop_notices <= BTreeSet::from_iter(writers).len()
+        let is_explained = stop_notices.max(output.preemption_notices)
+            <= BTreeSet::from_iter(writers).len()
             && restart_notices <= restarts.count();
         Invariant::WholeOutput.require(is_explained, || {
             format!("job {job} has {stop_notices} notices of a stop and {restart_notices} of a restart, which are too many")

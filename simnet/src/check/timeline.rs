@@ -13,7 +13,7 @@ use banyan_state::State;
 use banyan_store::Lookup;
 
 use super::accounting::AccountingHistory;
-use super::attempts::AttemptTraces;
+use super::attempts::{AttemptTraces, JobKey};
 use super::deadlines;
 use super::faults::{Fault, FaultHistory};
 use super::links::LinkHistory;
@@ -30,6 +30,12 @@ pub(crate) struct Timeline {
     pub accounting: AccountingHistory,
     pub(super) links: LinkHistory,
     pub(super) attempts: AttemptTraces,
+    /// The jobs that have been preempted in any instance.
+    pub(super) victims: BTreeSet<JobKey>,
+    /// The shortest time limit that the start or end of a reservation has left each job.
+    pub(super) cut_limits: BTreeMap<JobKey, Duration>,
+    /// How many attempts have been preempted, and how many were started beside a reservation.
+    pub counts: (usize, usize),
     /// The instance of each machine.
     pub node_instances: Vec<InstanceIndex>,
     /// Whether any machine's wall clock has ever been set wrong.

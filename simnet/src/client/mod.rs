@@ -386,6 +386,7 @@ impl Command {
                 .record_edits(call.id, self.user, &change.edits);
             shared.config.sabotage.apply_to_edits(&mut change.edits);
         }
+        (context.shared.config.sabotage).apply_to_request(&mut call.request);
         let message = FromClient::Call(call);
         self.connection.send(context, &message);
     }

@@ -21,7 +21,7 @@ pub(crate) struct Clock {
 }
 
 /// What a wall clock without drift or offset shows at `time`.
-pub(crate) fn true_wall_time(time: Time) -> Timestamp {
+pub fn true_wall_time(time: Time) -> Timestamp {
     Timestamp(START_MICROS).after(time)
 }
 

@@ -17,11 +17,13 @@ use super::files::SharedFiles;
 use super::hooks::RunningHooks;
 use super::limits::{self, QueuedBytes};
 use super::process::Process;
-use super::tasks::{AttemptTasks, JobOrigin, TaskProgress};
+use super::tasks::{AttemptTasks, JobOrigin, SIGCONT, SIGSTOP, TaskProgress};
 use super::{Event, KeeperConnectionId, MIB_PER_CORE, Machine, NodeFault, ProcessKind, Shared};
 use crate::check::{Fault, StartedTasks};
 use crate::event_queue::{EventQueue, micros, millis};
-use crate::job::{CORES_VARIABLE, PROGRAM_VARIABLE, TAG_VARIABLE};
+use crate::job::{
+    CORES_VARIABLE, JOBS_PER_SHARED_CORE, PROGRAM_VARIABLE, SHARED_PARTITION, TAG_VARIABLE,
+};
 use crate::trace::Destination;
 use crate::{Invariant, Node, Program, SimResult};
 
@@ -50,6 +52,8 @@ pub(crate) struct KeeperProcess {
     /// The agent connection that the keeper was last told of. The machine may already have a newer one.
     agent_connection: Option<KeeperConnectionId>,
     pub attempts: BTreeMap<AttemptId, AttemptTasks>,
+    /// The cores of the tasks that the keeper has given up on.
+    unkillable_cores: f64,
     writers: BTreeMap<AttemptId, Writer<SharedFiles>>,
 }
 
@@ -71,6 +75,7 @@ impl Machine {
                 process: Process::new(self.node, ProcessKind::Keeper, self.load, self.rng.fork()),
                 agent_connection: None,
                 attempts: BTreeMap::new(),
+                unkillable_cores: 0.0,
                 writers: BTreeMap::new(),
             })
         });
@@ -91,9 +96,8 @@ impl Machine {
         // attempt that names the dead keeper is lost.
         shared.record_fault(self.node, Fault::KeeperGone, true);
         shared.checker.hooks.forget_node(self.node);
-        for (&id, tasks) in &keeper.attempts {
+        for &id in keeper.attempts.keys() {
             shared.checker.accounting.runs.set_busy(self.node, id, 0);
-            shared.busy_cores.free(self.node, tasks.busy_cores());
         }
         if let (Some(agent), Some(_)) = (&mut self.agent, self.keeper_connection.take()) {
             let (now, events) = (shared.now(), &mut shared.events);
@@ -147,6 +151,7 @@ impl Machine {
                 output => driver.apply_output(shared, output, self.node_fault),
             }
         }
+        shared.record_result(driver.check_cores(shared.config.cores));
         let timeout = driver.keeper.poll_timeout();
         let timeout = timeout.map(|deadline| self.clock.fire_time(deadline));
         let attempts = driver.attempts.values();
@@ -193,7 +198,9 @@ fn spawn_tasks(
         _ => MIB_PER_CORE * busy_cores,
     };
     let is_for_user = submitted.is_some_and(|job| job.request.refinements.owner.is_some());
+    let is_shared = submitted.is_some_and(|job| job.partition == Some(SHARED_PARTITION));
     let origin = JobOrigin {
+        jobs_per_core: if is_shared { JOBS_PER_SHARED_CORE } else { 1 },
         instance,
         owner: is_for_user.then_some(spawn.user.uid),
         memory,
@@ -211,9 +218,7 @@ fn spawn_tasks(
             node_count: spawn.pmi_job.rank_map.nodes(),
         };
         let result = shared.checker_of(instance).tasks.start(&started);
-        let (count, capacity) = (cores_per_task * ranks.len() as u32, shared.config.cores);
-        let allocated = shared.busy_cores.allocate(node, count, capacity);
-        shared.record_result(result.and(allocated));
+        shared.record_result(result);
     }
     AttemptTasks::new(shared.now(), spawn, origin, program, rng)
 }
@@ -221,6 +226,19 @@ fn spawn_tasks(
 impl KeeperProcess {
     pub fn send(&mut self, events: &mut EventQueue, input: Input) {
         self.process.push(events, KeeperWork::Input(input));
+    }
+
+    /// Fails if tasks compute on more cores than the machine has.
+    fn check_cores(&self, capacity: u32) -> SimResult {
+        let used = self
+            .attempts
+            .values()
+            .map(AttemptTasks::used_cores)
+            .sum::<f64>()
+            + self.unkillable_cores;
+        Invariant::NoCoreTwice.require(used <= f64::from(capacity), || {
+            format!("n{} runs tasks for {used} of {capacity} cores", self.node)
+        })
     }
 
     /// Fails if the running tasks have together asked for more memory than the machine has.
@@ -274,7 +292,6 @@ impl KeeperProcess {
             }
         }
         for (origin, task, exit, bytes) in progress.ended {
-            shared.busy_cores.free(self.node, origin.cores_per_task);
             let checker = shared.checker_of(origin.instance);
             checker.tasks.end(time, task, exit, bytes);
         }
@@ -300,6 +317,7 @@ impl KeeperProcess {
     }
 
     fn apply_output(&mut self, shared: &mut Shared, output: Output, fault: Option<NodeFault>) {
+        let now = shared.now();
         let mut with_tasks =
             |id, act: &mut dyn FnMut(&mut AttemptTasks)| self.attempts.get_mut(&id).map_or((), act);
         match output {
@@ -321,12 +339,25 @@ impl KeeperProcess {
                     | ControlMessage::SignalCommandTree(signal) => signal,
                     ControlMessage::Stop | ControlMessage::Quit => SIGTERM,
                 };
-                with_tasks(id, &mut |tasks| tasks.signal(signal))
+                with_tasks(id, &mut |tasks| tasks.signal(now, signal))
             }
             Output::Signal(id, signal) | Output::SignalTasks(id, signal) => {
-                with_tasks(id, &mut |tasks| tasks.signal(signal))
+                if matches!(signal, SIGSTOP | SIGCONT) {
+                    (shared.checker.accounting.runs).set_stopped(
+                        now,
+                        self.node,
+                        id,
+                        signal == SIGSTOP,
+                    );
+                }
+                with_tasks(id, &mut |tasks| tasks.signal(now, signal))
             }
-            Output::Cleanup(id) => with_tasks(id, &mut |tasks| tasks.is_cleaning_up = true),
+            // Simulated machines have no cgroups.
+            Output::Freeze(..) => {}
+            Output::Cleanup(id) => {
+                shared.checker.accounting.runs.end_tasks(now, self.node, id);
+                with_tasks(id, &mut |tasks| tasks.is_cleaning_up = true)
+            }
             Output::Measure(id) => {
                 let input = Input::Measured(id, Default::default());
                 self.process.inbox.push_back(KeeperWork::Input(input));
@@ -346,10 +377,9 @@ impl KeeperProcess {
             Output::StopAwaitingReaders(_) => {}
             Output::FreeAttempt(id) => {
                 self.writers.remove(&id);
-                let killable = self
-                    .attempts
-                    .remove(&id)
-                    .filter(|tasks| !tasks.is_unkillable);
+                let freed = self.attempts.remove(&id);
+                self.unkillable_cores += freed.as_ref().map_or(0.0, AttemptTasks::used_cores);
+                let killable = freed.filter(|tasks| !tasks.is_unkillable);
                 if let Some(task) = killable.and_then(|tasks| tasks.running().next()) {
                     panic!("the keeper has freed {task:?}, which still runs");
                 }

@@ -21,7 +21,7 @@ use bytes::Bytes;
 
 use self::agent::{AgentProcess, AgentWork};
 use self::clock::Clock;
-pub(crate) use self::clock::true_wall_time;
+pub use self::clock::true_wall_time;
 use self::disk::Disk;
 pub use self::disk::DiskMode;
 pub(crate) use self::disk::StateFiles;

@@ -17,7 +17,9 @@ const PIPE_BYTES: u64 = 1600 * LINE_BYTES;
 const BURSTS: u32 = 4;
 const MAX_START_TIME: Time = millis(5);
 const SIGKILL: u8 = 9;
-const SIGCONT: u8 = 18;
+const SIGTERM: u8 = 15;
+pub(super) const SIGCONT: u8 = 18;
+pub(super) const SIGSTOP: u8 = 19;
 
 /// The job that a set of tasks belongs to, as the instance where it was submitted knows it.
 #[derive(Clone, Copy)]
@@ -28,6 +30,8 @@ pub(crate) struct JobOrigin {
     pub attempt: AttemptId,
     /// The cores that each task holds.
     pub cores_per_task: u32,
+    /// How many jobs may be on each of those cores.
+    pub jobs_per_core: u32,
     /// The memory that the job has asked for on this machine, in MiB.
     pub memory: u64,
     /// The job's user, if the job shares its nodes only with that user's other such jobs.
@@ -45,6 +49,11 @@ pub(crate) struct AttemptTasks {
     /// Whether the tasks survive every signal.
     pub is_unkillable: bool,
     pub is_cleaning_up: bool,
+    /// Since when SIGSTOP has stopped the tasks.
+    stopped_at: Option<Time>,
+    continued_at: Option<Time>,
+    /// Whether the tasks were continued only so that they can end.
+    is_continued_to_end: bool,
     /// The end offset of each piece of stdin that rank 0 has not yet read.
     input: VecDeque<u64>,
     input_bytes: u64,
@@ -105,6 +114,9 @@ impl AttemptTasks {
             is_paused: false,
             is_unkillable: false,
             is_cleaning_up: false,
+            stopped_at: None,
+            continued_at: None,
+            is_continued_to_end: false,
             input: VecDeque::new(),
             input_bytes: 0,
             input_has_ended: false,
@@ -123,15 +135,43 @@ impl AttemptTasks {
         self.running().count() as u32 * self.origin.cores_per_task
     }
 
-    pub fn signal(&mut self, signal: u8) {
-        let is_fatal = signal == SIGKILL || (signal != SIGCONT && !self.program.ignores_signals);
-        if is_fatal && !self.is_unkillable {
-            for task in &mut self.tasks {
-                if task.state == TaskState::Running {
-                    task.state = TaskState::Signalled(signal);
+    /// The cores on which the tasks compute, with a shared core counted for the job's part of it.
+    pub fn used_cores(&self) -> f64 {
+        match self.stopped_at.is_some() || self.is_continued_to_end {
+            true => 0.0,
+            false => f64::from(self.busy_cores()) / f64::from(self.origin.jobs_per_core),
+        }
+    }
+
+    pub fn signal(&mut self, now: Time, signal: u8) {
+        self.is_continued_to_end |= signal == SIGTERM && self.continued_at == Some(now);
+        match signal {
+            SIGSTOP => _ = self.stopped_at.get_or_insert(now),
+            SIGCONT => {
+                if let Some(since) = self.stopped_at.take() {
+                    self.tasks
+                        .iter_mut()
+                        .for_each(|task| task.start += now - since);
+                    self.continued_at = Some(now);
+                }
+            }
+            _ if self.is_unkillable || (signal != SIGKILL && self.program.ignores_signals) => {}
+            _ => {
+                let overrides = signal == SIGKILL && self.stopped_at.is_some();
+                for task in &mut self.tasks {
+                    if task.state == TaskState::Running
+                        || (overrides && task.state != TaskState::Ended)
+                    {
+                        task.state = TaskState::Signalled(signal);
+                    }
                 }
             }
         }
+    }
+
+    /// Whether the task does nothing until it is continued.
+    fn is_stopped(&self, task: &Task) -> bool {
+        self.stopped_at.is_some() && task.state != TaskState::Signalled(SIGKILL)
     }
 
     /// Writes to rank 0's stdin. Fails unless `bytes` continue the client's input without a gap or repeat.
@@ -156,6 +196,7 @@ impl AttemptTasks {
         let is_readable = |task: &Task| task.read < task.written && !self.is_paused;
         let next = |task: &Task| match task.state {
             _ if is_readable(task) => Some(now),
+            _ if self.is_stopped(task) => None,
             TaskState::Ended => None,
             TaskState::Signalled(_) => Some(now),
             TaskState::Running if task.written < self.writable_bytes(task) => Some(now),
@@ -193,6 +234,9 @@ impl AttemptTasks {
     }
 
     fn run_task(&mut self, now: Time, index: usize, progress: &mut TaskProgress) {
+        if self.is_stopped(&self.tasks[index]) {
+            return;
+        }
         while self.tasks[index].bursts < BURSTS && self.next_burst(&self.tasks[index]) <= now {
             self.tasks[index].bursts += 1;
         }

@@ -10,6 +10,7 @@ use fastrand::Rng;
 use super::account_workload::AccountWorkload;
 use super::fault_schedule::FaultSchedule;
 use super::link_faults::LinkFaults;
+use super::policy_workload::PolicyWorkload;
 use super::users::OPERATOR;
 use super::workload::{LICENSE, Workload};
 use super::{ScenarioReport, pick};
@@ -25,15 +26,20 @@ const SHORT_GRACE: Duration = secs(2);
 
 /// Runs the scenario `chaos`. If `nodes` is `None`, the seed picks from 5 to 64 nodes, mostly under 10. In a
 /// third of the runs, up to three small instances are linked below the first. Half of the instances have
-/// accounts.
+/// accounts, and a third have preemption and reservations.
 pub fn chaos(nodes: Option<usize>, seed: u64) -> ScenarioReport {
     let mut rng = Rng::with_seed(seed);
     let mut config = draw_config(nodes, &mut rng);
-    let mut accounts_rng = rng.clone().fork();
-    let mut draw_accounts = |config: &mut Config| {
-        (accounts_rng.bool()).then(|| AccountWorkload::new(config, accounts_rng.fork()))
+    let mut features_rng = rng.clone().fork();
+    let mut draw_features = |config: &mut Config| {
+        let accounts =
+            (features_rng.bool()).then(|| AccountWorkload::new(config, features_rng.fork()));
+        (
+            accounts,
+            (features_rng.u8(..3) == 0).then(|| PolicyWorkload::new(config, features_rng.fork())),
+        )
     };
-    let mut accounts = vec![draw_accounts(&mut config)];
+    let mut features = vec![draw_features(&mut config)];
     let (nodes, seed_nodes, settings) = (config.nodes, config.seed_nodes, &config.settings);
     let (fanout, council, grace) = (settings.fanout, settings.council, settings.node_grace);
     let mut lines = vec![format!(
@@ -48,13 +54,23 @@ pub fn chaos(nodes: Option<usize>, seed: u64) -> ScenarioReport {
     for _ in 0..others {
         let mut config = draw_config(Some(rng.usize(1..=6)), &mut rng);
         config.cores = cores;
-        accounts.push(draw_accounts(&mut config));
+        features.push(draw_features(&mut config));
         lines.push(format!("and an instance of {} nodes", config.nodes));
         sim.add_instance(config);
     }
-    let with_accounts = (0..=others).filter(|&index| accounts[index].is_some());
-    lines.extend(with_accounts.map(|index| format!("with accounts in instance {index}")));
-    let result = run(&mut sim, accounts, rng, &mut lines);
+    for (index, (accounts, policies)) in features.iter().enumerate() {
+        lines.extend(
+            accounts
+                .as_ref()
+                .map(|_| format!("with accounts in instance {index}")),
+        );
+        lines.extend(
+            policies
+                .as_ref()
+                .map(|_| format!("with preemption and reservations in instance {index}")),
+        );
+    }
+    let result = run(&mut sim, features, rng, &mut lines);
     if result.is_err() {
         (0..=others).for_each(|index| sim.switch_to(InstanceIndex(index)).log_jobs());
     }
@@ -100,14 +116,14 @@ fn draw_config(nodes: Option<usize>, rng: &mut Rng) -> Config {
     config
 }
 
-/// `accounts` has an entry for each instance.
+/// `features` has an entry for each instance.
 fn run(
     sim: &mut Sim,
-    accounts: Vec<Option<AccountWorkload>>,
+    features: Vec<(Option<AccountWorkload>, Option<PolicyWorkload>)>,
     mut rng: Rng,
     lines: &mut Vec<String>,
 ) -> SimResult {
-    let others = accounts.len() - 1;
+    let others = features.len() - 1;
     let instances = Vec::from_iter((0..=others).map(InstanceIndex));
     let mut link_faults = LinkFaults::new(others, rng.fork());
     let mut schedules = Vec::new();
@@ -127,15 +143,20 @@ fn run(
         let survivors = schedules[instance.0].survivors();
         Workload::new(survivors, hosts, has_payloads, rng.fork())
     }));
-    for (&instance, mut accounts) in instances.iter().zip(accounts) {
-        // Quotas apply only once the new instance has raised its cluster version.
+    for (&instance, (mut accounts, policies)) in instances.iter().zip(features) {
+        // Quotas and tiers apply only once the new instance has raised its cluster version.
         sim.switch_to(instance);
         let has_quotas = !sim.config().settings.quotas.is_default();
-        start(sim, others > 0 || has_quotas, &mut rng)?;
+        start(
+            sim,
+            others > 0 || has_quotas || policies.is_some(),
+            &mut rng,
+        )?;
         if let Some(accounts) = accounts.as_mut().filter(|_| sim.leader().is_some()) {
             accounts.start(sim)?;
         }
         workloads[instance.0].accounts = accounts;
+        workloads[instance.0].policies = policies;
     }
     link_faults.join_all(sim)?;
     let end = sim.now() + MIN_FAULT_PERIOD + random_duration(&mut rng, FAULT_PERIOD_SPREAD);
@@ -183,6 +204,9 @@ fn run(
         let mut is_done = true;
         for &instance in &instances {
             is_done &= unblock_jobs(sim.switch_to(instance), &schedules[instance.0])?;
+            if let Some(policies) = &workloads[instance.0].policies {
+                policies.unblock_jobs(sim)?;
+            }
         }
         // A link may turn out to be lost only now. Jobs could not use that link until this repair, so they
         // get a new deadline.
@@ -202,6 +226,10 @@ fn run(
     let seconds = sim.now().as_secs_f64();
     lines.push(format!("{tasks} tasks had run by {seconds:.3} s"));
     lines.push(sim.shared.timeline.accounting.summary());
+    let (preemptions, starts) = sim.shared.timeline.counts;
+    lines.push(format!(
+        "{preemptions} preemptions, {starts} starts beside a reservation"
+    ));
     Ok(())
 }
 

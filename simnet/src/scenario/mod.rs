@@ -10,6 +10,7 @@ mod kvs_workload;
 mod launch;
 mod link_faults;
 mod phases;
+mod policy_workload;
 mod rate;
 mod step_reports;
 mod streams;

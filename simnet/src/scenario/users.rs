@@ -11,10 +11,15 @@ pub(super) const OPERATOR: Uid = 1003;
 const USERS: [Uid; 4] = [ADMINISTRATOR, 1001, 1002, OPERATOR];
 
 fn needs_operator(change: &Change) -> bool {
-    use Change::{Drain, NodeDown, Queue, Undrain};
+    use Change::{Drain, NodeDown, Queue, Reservation, Suspend, Undrain};
     matches!(
         change,
-        Queue { .. } | Drain { .. } | Undrain { .. } | NodeDown { .. }
+        Queue { .. }
+            | Drain { .. }
+            | Undrain { .. }
+            | NodeDown { .. }
+            | Suspend { .. }
+            | Reservation(_)
     )
 }
 

@@ -13,6 +13,7 @@ use fastrand::Rng;
 use super::account_workload::AccountWorkload;
 use super::kvs_workload::KvsWorkload;
 use super::pick;
+use super::policy_workload::PolicyWorkload;
 use super::step_reports::StepReports;
 use super::users::Users;
 use crate::event_queue::{micros, random_duration};
@@ -45,6 +46,8 @@ pub(super) struct Workload {
     kvs: KvsWorkload,
     /// Set if the instance is to have accounts.
     pub accounts: Option<AccountWorkload>,
+    /// Set if the instance has preemption and reservations.
+    pub policies: Option<PolicyWorkload>,
     users: Users,
     step_reports: StepReports,
     /// Whether some jobs have large arguments or environments.
@@ -56,6 +59,7 @@ impl Workload {
         Self {
             kvs: KvsWorkload::new(rng.fork()),
             accounts: None,
+            policies: None,
             users: Users(rng.fork()),
             step_reports: StepReports {
                 rng: rng.clone(),
@@ -79,6 +83,10 @@ impl Workload {
         if let Some(accounts) = &mut self.accounts {
             accounts.step(sim, &sockets);
         }
+        if let Some(policies) = &mut self.policies {
+            let recent = self.submissions.iter().rev().nth(self.rng.usize(..4));
+            policies.step(sim, &sockets, recent.and_then(|&id| sim.command(id).job_id));
+        }
         match self.rng.u8(..30) {
             0..10 => {
                 let mut job = match self.one_in(24) {
@@ -92,6 +100,9 @@ impl Workload {
                 let user = self.users.draw_submitter(&job);
                 if let Some(accounts) = &mut self.accounts {
                     accounts.label(user, &mut job);
+                }
+                if let Some(policies) = &mut self.policies {
+                    policies.label(sim, user, &mut job);
                 }
                 // A subinstance has one process on each node, which is like the one task of such a job.
                 let is_one_task = job.request.tasks == Some(1) && job.array_size.is_none();
@@ -138,6 +149,7 @@ impl Workload {
         for &id in &self.blocking_commands {
             _ = sim.outcome(id)?;
         }
+        (self.policies.as_mut()).map_or(Ok(()), |policies| policies.finish(sim))?;
         (self.accounts.as_mut()).map_or(Ok(()), |accounts| accounts.finish(sim))
     }
 

@@ -18,13 +18,15 @@ use banyan_overlay::net::Address;
 pub(crate) use self::commands::{await_jobs, jobs_query};
 use self::disk_images::Clones;
 pub use self::disk_images::DiskImage;
-use crate::check::{AgentChecker, BusyCores, Checker, Fault, Observed, Timeline};
+use crate::check::{AgentChecker, Checker, Fault, Observed, Timeline};
 use crate::client::{ClientContext, Command, CommandId};
 use crate::event_queue::{Event, EventQueue, millis};
+use crate::job::{JOBS_PER_SHARED_CORE, SHARED_PARTITION, URGENT_PARTITION};
 use crate::machine::{self, Machine, REBOOT_TIME};
 use crate::network::Network;
 use crate::trace::Trace;
 use crate::{ADMINISTRATOR, Invariant, Node, Sabotage, SimResult, Time, Uid, Violation, node_name};
+use banyan_sched::{Partition, PreemptionTerms, SharingLevel};
 
 /// The bounds of the interval at which an awaited condition is polled. Within these bounds, the interval is
 /// 1/16 of the time waited so far.
@@ -81,6 +83,20 @@ impl Config {
             seed: 0,
         }
     }
+
+    /// Adds [`URGENT_PARTITION`] and [`SHARED_PARTITION`]. The jobs of the first preempt all others on these terms.
+    pub fn add_partitions(&mut self, terms: PreemptionTerms) {
+        let partitions = &mut self.settings.rules.partitions;
+        let [mut urgent, mut shared] = [URGENT_PARTITION, SHARED_PARTITION].map(|name| Partition {
+            name: name.into(),
+            is_default: false,
+            ..partitions[0].clone()
+        });
+        urgent.tier = 1;
+        (shared.sharing, shared.preemption) = (SharingLevel::Always(JOBS_PER_SHARED_CORE), terms);
+        partitions[0].preemption = terms;
+        partitions.extend([urgent, shared]);
+    }
 }
 
 /// The part of the simulator that every machine and client can use while it handles an event.
@@ -93,7 +109,6 @@ pub(crate) struct Shared {
     pub command_instances: Vec<InstanceIndex>,
     /// The user who gives the next command.
     pub user: Uid,
-    pub busy_cores: BusyCores,
     pub config: Config,
     pub events: EventQueue,
     pub network: Network,
@@ -127,6 +142,12 @@ impl Shared {
     /// Has the checker judge entries that an agent of the current instance has applied.
     pub fn observe_entries(&mut self, entries: Vec<AppliedEntry>) {
         for applied in entries {
+            let result = (self.checker).check_preemptions_and_reservations(
+                self.events.now(),
+                &mut self.timeline,
+                &applied.state,
+            );
+            self.record_result(result);
             let observed = Observed {
                 now: self.now(),
                 instance: self.instance,
@@ -197,7 +218,6 @@ impl Sim {
             other_instances: BTreeMap::new(),
             command_instances: Vec::new(),
             user: ADMINISTRATOR,
-            busy_cores: BusyCores::default(),
             config,
             events: EventQueue::default(),
             network: Network::new(rng.fork()),

@@ -13,6 +13,7 @@ mod launches;
 mod membership;
 mod operations;
 mod payloads;
+mod preemption;
 mod prefill;
 mod rights;
 mod sabotage;

@@ -4,8 +4,7 @@ use banyan_api::message::{CallId, Change, ErrorKind, LogPosition, Request};
 use banyan_base::NodeId;
 use banyan_protocol::Privilege;
 use banyan_sched::{
-    Choice, JobId, JobState, JobUpdate, Layout, Memory, NodeShare, Partition, Placement, Runner,
-    TimeLimit,
+    Choice, JobId, JobState, JobUpdate, Memory, NodeShare, Partition, Placement, Runner, TimeLimit,
 };
 use banyan_simnet::{Config, Job, Program, Sim, SimResult, secs};
 use banyan_state::{Command, Entry, Service, State};

@@ -2,7 +2,9 @@
 
 use banyan_api::message::{Change, Freshness, Query, Request};
 use banyan_keeper::writer::FileSystem;
-use banyan_sched::{AccountEdit, IfExists, JobId, JobKind, Memory, QosUpdate, UsageFactor};
+use banyan_sched::{
+    AccountEdit, IfExists, JobId, JobKind, Memory, PreemptionMode, QosUpdate, UsageFactor,
+};
 use banyan_simnet::{
     Config, Fences, Invariant, Job, KvsOp, Program, Sabotage, Sim, SimResult, Uid, account_change,
     millis, secs,
@@ -11,7 +13,7 @@ use bstr::ByteSlice;
 
 use crate::accounts::{self, MEMBER, checked, lab};
 use crate::disk_images::a_minority_meets_a_recovered_copy;
-use crate::{deepest_branch, lose_power, workers};
+use crate::{deepest_branch, lose_power, preemption, workers};
 
 /// Makes a test of each story. The file does not compile while any invariant has no story.
 macro_rules! stories {
@@ -43,6 +45,8 @@ stories! {
         a_report_that_lacks_a_charge;
     NoCoreTwice: a_core_that_is_given_twice, memory_that_is_prefilled_twice;
     OneUser: a_stranger_on_a_users_node;
+    NotInVain: an_urgent_job_that_vanishes;
+    KeptReservation: a_job_that_runs_into_a_reservation;
     WholeOutput: output_that_is_cut_within_its_quota, lost_output, lost_output_of_a_cancelled_job,
         a_repeated_notice;
     WholeWatch: a_watch_that_misses_a_change;
@@ -245,6 +249,33 @@ fn a_stranger_on_a_users_node(saboteur: Saboteur) -> SimResult {
         sim.as_user(user, |sim| sim.submit(job.clone()))?;
     }
     sim.audit()
+}
+
+fn an_urgent_job_that_vanishes(saboteur: Saboteur) -> SimResult {
+    let mut sim = saboteur.boot(
+        Sabotage::TrustedUsers,
+        preemption::config(1, PreemptionMode::Requeue),
+    )?;
+    sim.submit(preemption::stubborn(1))?;
+    sim.run_for(secs(1))?;
+    let urgent = sim.as_user(OWNER, |sim| sim.submit(preemption::urgent(1)))?;
+    sim.run_for(secs(1))?;
+    let cancel = Request::Change(Change::Cancel(vec![urgent.into()]));
+    sim.as_user(STRANGER, |sim| sim.begin(&[0], cancel));
+    sim.audit()
+}
+
+fn a_job_that_runs_into_a_reservation(saboteur: Saboteur) -> SimResult {
+    let mut sim = saboteur.boot(
+        Sabotage::LateReservations,
+        preemption::config(1, PreemptionMode::Off),
+    )?;
+    preemption::reserve(&mut sim, 1, secs(2)..secs(4))?;
+    let job = Job {
+        time_limit: Some(secs(10)),
+        ..lasting(5)
+    };
+    run_and_audit(sim, job)
 }
 
 fn memory_that_is_prefilled_twice(saboteur: Saboteur) -> SimResult {

@@ -593,6 +593,9 @@ impl Run {
         if let Some(signal) = self.pending_stop_signal.take() {
             self.signal(now, signal, out);
         }
+        if self.suspended_at.is_some() {
+            self.update_freeze(out);
+        }
     }
 
     /// The time limit, while there are tasks or a slow reader for it to end.

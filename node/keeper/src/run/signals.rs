@@ -20,6 +20,7 @@ impl Run {
     pub(super) fn forward_signal(&mut self, now: Instant, signal: Signal, out: &mut Outputs) {
         let number = signal.number;
         match (self.is_subinstance(), signal.skips_children) {
+            _ if self.suspended_at.is_some() && i32::from(number) == SIGCONT => {}
             (true, _) if self.position > 0 => {}
             (_, true) if !matches!(self.phase, RunPhase::Running(_)) => {
                 self.signal(now, number, out)

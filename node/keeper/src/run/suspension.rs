@@ -2,7 +2,8 @@
 
 use std::time::Instant;
 
-use super::{Outputs, Run, SIGCONT};
+use super::{Outputs, Run, RunPhase, SIGCONT};
+use crate::io::Output;
 
 const SIGSTOP: u8 = libc::SIGSTOP as u8;
 
@@ -18,14 +19,24 @@ impl Run {
             None if is_wanted => {
                 self.suspended_at = Some(now);
                 self.signal(now, SIGSTOP, out);
+                self.update_freeze(out);
             }
             Some(since) if !is_wanted => {
                 self.suspended_at = None;
                 self.time_limit.postpone(now - since);
                 self.began_at = self.began_at.map(|began_at| began_at + (now - since));
+                self.update_freeze(out);
                 self.signal(now, SIGCONT, out);
             }
             None | Some(_) => {}
+        }
+    }
+
+    /// SIGSTOP alone would let the user continue the tasks, on cores that another job now has.
+    pub(super) fn update_freeze(&self, out: &mut Outputs) {
+        if let RunPhase::Running(_) = self.phase {
+            let is_frozen = self.suspended_at.is_some();
+            out.push_back(Output::Freeze(self.request.attempt, is_frozen));
         }
     }
 }

@@ -233,6 +233,16 @@ impl Attempts {
         self.signal_at_start(id, signal);
     }
 
+    pub fn freeze(&self, id: AttemptId, is_frozen: bool) {
+        if let Some(cgroup) = self
+            .attempts
+            .get(&id)
+            .and_then(|io| io.confinement.cgroup.as_ref())
+        {
+            cgroup.freeze(is_frozen);
+        }
+    }
+
     /// Remembers the signal for the tasks that have yet to start, so that each gets it as it starts.
     fn signal_at_start(&mut self, id: AttemptId, signal: u8) {
         // Tasks that wait for a PMIx host now start without it, as only a process can receive the signal.

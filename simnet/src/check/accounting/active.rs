@@ -53,18 +53,25 @@ pub(super) struct ActiveJob {
     pub confirmed: Option<Duration>,
     /// The uptime at which the log says that the tasks started.
     pub began: Option<Duration>,
+    /// The uptime of the entry that suspended the job, while it is suspended.
+    suspended_at: Option<Duration>,
+    /// How long its earlier suspensions have lasted.
+    suspended_before: Option<Duration>,
 }
 
 pub(super) fn unscaled(amounts: &ResourceAmounts) -> Amounts {
     Amounts::from_fn(|kind| amounts[kind] as f64 / kind.scale() as f64)
 }
 
-pub(super) fn key_of(job: &banyan_sched::Job, definition: &JobDefinition) -> Option<JobKey> {
+pub(in crate::check) fn key_of(
+    job: &banyan_sched::Job,
+    definition: &JobDefinition,
+) -> Option<JobKey> {
     Some((definition.spec.name.parse().ok()?, job.index))
 }
 
 /// The partition that the job is in, or else the first that it names.
-pub(super) fn partition_of(state: &State, id: JobId) -> Option<&Partition> {
+pub(in crate::check) fn partition_of(state: &State, id: JobId) -> Option<&Partition> {
     let ((job, definition), rules) = (state.jobs().get(id)?, &state.settings().rules);
     let running_in = job
         .allocation
@@ -195,7 +202,14 @@ impl ActiveJob {
             .filter(|_| allocation.delegation.is_some());
         let owner = owner_of(state, id);
         let started = attempt.filter(|attempt| !attempt.desired_state.is_queued);
+        let is_suspended = attempt.is_some_and(|attempt| attempt.suspension.is_some());
         Some(Self {
+            suspended_at: is_suspended
+                .then(|| old.and_then(|old| old.suspended_at).unwrap_or(uptime)),
+            suspended_before: old.and_then(|old| match is_suspended {
+                true => old.suspended_before,
+                false => old.suspended_for(uptime),
+            }),
             key: key_of(job, &definition)?,
             dequeue_id,
             left_queue: old.map_or(uptime, |old| old.left_queue),
@@ -254,8 +268,22 @@ impl ActiveJob {
         }
     }
 
+    /// For how long the job has been suspended by the uptime `now`, if it ever was.
+    pub fn suspended_for(&self, now: Duration) -> Option<Duration> {
+        let current = self.suspended_at.map(|since| now.saturating_sub(since));
+        current
+            .into_iter()
+            .chain(self.suspended_before)
+            .reduce(|one, other| one + other)
+    }
+
     /// For how many seconds the job has run by the uptime `now`.
     pub fn seconds_run(&self, now: Duration) -> f64 {
-        (self.began).map_or(0.0, |began| now.saturating_sub(began).as_secs_f64())
+        (self.began).map_or(0.0, |began| {
+            self.suspended_at
+                .unwrap_or(now)
+                .saturating_sub(began)
+                .as_secs_f64()
+        })
     }
 }

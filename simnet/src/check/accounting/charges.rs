@@ -173,7 +173,7 @@ impl AccountingChecker {
             .is_some_and(|(new, _)| new.retractions > old.retractions);
         let has_reader = definition.spec.process.output.is_some()
             || !matches!(definition.spec.kind, JobKind::Background { .. });
-        let mut expected = Vec::new();
+        let (mut expected, suspended_for) = (Vec::new(), job.suspended_for(now));
         for (&node, &held) in &job.shares {
             let has_ended = after
                 .attempt(attempt)
@@ -188,9 +188,14 @@ impl AccountingChecker {
             let on_its_clock = |time: RangeInclusive<Duration>| {
                 time.start().mul_f64(1.0 - MAX_DRIFT)..=time.end().mul_f64(1.0 + MAX_DRIFT)
             };
-            let (duration, is_optional) = match run
-                .and_then(|run| run.held_for(observed.now, observed.has_hooks, has_reader))
-            {
+            let (duration, is_optional) = match run.and_then(|run| {
+                run.held_for(
+                    observed.now,
+                    observed.has_hooks,
+                    has_reader,
+                    suspended_for.is_some(),
+                )
+            }) {
                 Some(time) if is_reported => (on_its_clock(time), false),
                 None if is_retracted => continue,
                 None if is_reported => (
@@ -203,8 +208,9 @@ impl AccountingChecker {
                     let Some(confirmed) = job.confirmed else {
                         continue;
                     };
+                    let end = now.saturating_sub(suspended_for.unwrap_or_default());
                     (
-                        now.saturating_sub(confirmed)..=now.saturating_sub(sent),
+                        end.saturating_sub(confirmed)..=end.saturating_sub(sent),
                         false,
                     )
                 }

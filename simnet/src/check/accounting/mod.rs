@@ -17,6 +17,7 @@ use banyan_sched::{AccountEdit, EndCause, JobId, ResourceKind, UsageOwner};
 use banyan_state::{State, StateEffect};
 
 use self::active::{ActiveJob, ActiveJobs, Amounts};
+pub(super) use self::active::{key_of, partition_of};
 use self::charges::{EndedPart, RemoteCharges, RemoteKey};
 pub(super) use self::model::{AccountModel, uid_of};
 use self::model::{AppliedLimit, Group};

@@ -17,7 +17,11 @@ use crate::{Node, Time};
 pub(super) struct Run {
     /// When the keeper first did anything for it: opening its files, or starting its tasks.
     began: Option<Time>,
-    has_spawned: bool,
+    spawned: Option<Time>,
+    tasks_ended: Option<Time>,
+    /// Since when its tasks have been stopped, and for how long they were stopped before.
+    stopped_at: Option<Time>,
+    stopped_for: Duration,
     /// When its last process was gone and its pipes were empty.
     cleaned_up: Option<Time>,
     epilog_ended: Option<Time>,
@@ -42,8 +46,9 @@ impl Run {
         now: Time,
         has_hooks: bool,
         has_reader: bool,
+        was_suspended: bool,
     ) -> Option<RangeInclusive<Duration>> {
-        let began = self.began.filter(|_| self.has_spawned)?;
+        let (began, spawned) = self.began.zip(self.spawned)?;
         let end = if has_hooks {
             self.epilog_ended
         } else {
@@ -51,7 +56,15 @@ impl Run {
         };
         let earliest = end.or(self.cleaned_up).unwrap_or(began);
         let end = end.filter(|&end| !has_reader || now - end < on_fastest_clock(FREE_READER_WAIT));
-        Some(earliest - began..=end.unwrap_or(now) - began)
+        // A suspension before or after the tasks leaves no trace on the machine.
+        let shortest = match was_suspended {
+            true => self.stopped_at.or(self.tasks_ended).unwrap_or(spawned) - spawned,
+            false => earliest - began,
+        };
+        Some(
+            shortest.saturating_sub(self.stopped_for)
+                ..=end.unwrap_or(now) - began - self.stopped_for,
+        )
     }
 }
 
@@ -73,7 +86,7 @@ impl MachineRuns {
     /// together.
     pub fn spawn(&mut self, now: Time, node: Node, attempt: AttemptId, cores: u32) -> SimResult {
         self.begin(now, node, attempt);
-        self.runs.entry((node, attempt)).or_default().has_spawned = true;
+        self.runs.entry((node, attempt)).or_default().spawned = Some(now);
         self.set_busy(node, attempt, cores);
         let shared = |applied: &&AppliedLimit| {
             matches!(applied.limit.0, Scope::Group | Scope::Account | Scope::User)
@@ -113,6 +126,20 @@ impl MachineRuns {
             true => self.busy.insert((node, attempt), cores),
             false => self.busy.remove(&(node, attempt)),
         };
+    }
+
+    pub fn set_stopped(&mut self, now: Time, node: Node, attempt: AttemptId, is_stopped: bool) {
+        match self.runs.get_mut(&(node, attempt)) {
+            Some(run) if is_stopped => _ = run.stopped_at.get_or_insert(now),
+            Some(run) => run.stopped_for += now - run.stopped_at.take().unwrap_or(now),
+            None => {}
+        }
+    }
+
+    pub fn end_tasks(&mut self, now: Time, node: Node, attempt: AttemptId) {
+        if let Some(run) = self.runs.get_mut(&(node, attempt)) {
+            run.tasks_ended.get_or_insert(now);
+        }
     }
 
     pub fn clean_up(&mut self, now: Time, node: Node, attempt: AttemptId) {

@@ -1,6 +1,8 @@
 //! Random workloads under each policy, checked against a model that tries every choice of nodes. The model
 //! does its own accounting, and shares no arithmetic with the scheduler.
 
+mod site;
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 

@@ -1,0 +1,145 @@
+//! Heterogeneous jobs and extensions.
+
+use banyan_sched::*;
+
+use crate::cluster::*;
+
+fn heterogeneous(cluster: &mut Cluster, specs: [JobSpec; 2]) -> Result<[JobId; 2], String> {
+    let [spec, other] = specs.map(scripted);
+    let leader = cluster.try_submit(Submission {
+        spec,
+        components: vec![other],
+        ..Submission::default()
+    })?;
+    Ok([leader, JobId(leader.0 + 1)])
+}
+
+fn wide(cpus_per_task: u32) -> JobSpec {
+    job(ResourceRequest {
+        cpus_per_task,
+        ..ResourceRequest::default()
+    })
+}
+
+fn extend(cluster: &mut Cluster, leader: JobId, nodes: u32) -> Result<JobId, String> {
+    let spec = cluster
+        .table
+        .get(leader)
+        .unwrap()
+        .1
+        .spec
+        .extension(leader, nodes, [1, 1]);
+    cluster.try_submit(Submission {
+        spec,
+        ..Submission::default()
+    })
+}
+
+fn is_dismissed(cluster: &Cluster, job: JobId) -> bool {
+    cluster
+        .job(job)
+        .attempt()
+        .unwrap()
+        .desired_state
+        .is_subinstance_over
+}
+
+#[test]
+fn components_wait_for_one_slot_start_together_and_end_as_their_leader() {
+    let mut cluster = Cluster::new(&[4, 1]);
+    let refusal = heterogeneous(&mut cluster, [wide(2), wide(2)]).unwrap_err();
+    assert!(refusal.contains("nodes of its own") && cluster.table.pending().len() == 0);
+    let blocker = cluster.submit(JobSpec {
+        time_limit: TimeLimit::Of(minutes(10)),
+        ..wide(4)
+    });
+    let [leader, component] = heterogeneous(&mut cluster, [timed(1, 30), wide(3)]).unwrap();
+    let [_, short] = [11, 10].map(|limit| cluster.submit(timed(1, limit)));
+    assert_eq!(cluster.pass(), [blocker, short]);
+    [blocker, short]
+        .into_iter()
+        .for_each(|job| cluster.finish(job, 0));
+    let placement = cluster.plan().remove(0);
+    cluster.prepare(&placement);
+    cluster.complete_launch(leader);
+    assert_eq!(cluster.state(leader), JobState::Starting);
+    cluster.complete_launch(component);
+    assert_eq!(
+        [leader, component].map(|job| cluster.layout(job)),
+        [[(1, 1)], [(0, 1)]]
+    );
+    cluster.finish(leader, 3);
+    assert!(is_dismissed(&cluster, component));
+    cluster.finish(component, 0);
+    assert_eq!(cluster.state(component), JobState::Failed);
+}
+
+#[test]
+fn a_component_that_loses_a_node_requeues_the_whole_job_and_a_cancel_ends_it() {
+    let mut cluster = Cluster::new(&[1, 1]);
+    let jobs @ [leader, component] =
+        heterogeneous(&mut cluster, [timed(1, 30), timed(1, 0)]).unwrap();
+    cluster.pass();
+    cluster.end(component, 1, lost());
+    assert!(cluster.job(leader).attempt().unwrap().desired_state.stop);
+    cluster.finish(leader, 0);
+    assert_eq!(jobs.map(|job| cluster.state(job)), [JobState::Pending; 2]);
+    let placement = cluster.plan().remove(0);
+    cluster.prepare(&placement);
+    cluster.change(|table, stamp, _| {
+        table.end_with_cause(stamp, component, EndCause::Cancelled, "asked".into())
+    });
+    assert_eq!(jobs.map(|job| cluster.state(job)), [JobState::Cancelled; 2]);
+}
+
+#[test]
+fn an_extension_waits_its_turn_gets_other_nodes_and_ends_with_its_leader() {
+    let mut cluster = Cluster::new(&[2, 1, 1, 1]);
+    cluster.rules.partitions[0].max_nodes = Some(3);
+    let leader = cluster.submit(scripted(timed(1, 30)));
+    assert!(
+        extend(&mut cluster, leader, 1)
+            .unwrap_err()
+            .contains("is not running")
+    );
+    let other = cluster.submit(job(request(None, None, Some("n[1-3]"))));
+    cluster.pass();
+    assert!(
+        extend(&mut cluster, leader, 3)
+            .unwrap_err()
+            .contains("cannot grow to 4 nodes")
+    );
+    let [first, second] = [(); 2].map(|()| extend(&mut cluster, leader, 1).unwrap());
+    assert!(extend(&mut cluster, leader, 1).is_err() && cluster.pass().is_empty());
+    cluster.advance(minutes(10));
+    cluster.finish(other, 0);
+    assert_eq!(cluster.pass(), [first, second]);
+    assert_eq!(
+        [first, second].map(|job| cluster.layout(job)),
+        [[(1, 1)], [(2, 1)]]
+    );
+    assert_eq!(cluster.job(first).time_left(cluster.now), Some(minutes(20)));
+    cluster.finish(second, 0);
+    let unstarted = extend(&mut cluster, leader, 1).unwrap();
+    cluster.finish(leader, 0);
+    assert!(is_dismissed(&cluster, first) && cluster.state(unstarted) == JobState::Cancelled);
+}
+
+#[test]
+fn a_lost_node_is_counted_for_replacement_only_on_request() {
+    let mut cluster = Cluster::new(&[2, 2]);
+    let jobs = [false, true].map(|replaces_nodes| {
+        let resilience = Resilience {
+            tolerate: Tolerate::All,
+            replaces_nodes,
+            ..Resilience::default()
+        };
+        cluster.submit(scripted(JobSpec {
+            resilience,
+            ..timed(2, 30)
+        }))
+    });
+    cluster.pass();
+    jobs.into_iter().for_each(|job| cluster.end(job, 1, lost()));
+    assert_eq!(cluster.table.take_replacements(), [(jobs[1], 1)]);
+}
