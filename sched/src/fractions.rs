@@ -55,6 +55,20 @@ impl Fractions {
         self.add(&excess);
     }
 
+    /// Makes these the fractions that are held now or `later`. `free_gpus` has the whole GPUs that are free at
+    /// those times. A GPU that is shared at only one of them has no room unless it is free at the other.
+    pub(crate) fn narrow_to(&mut self, later: &Self, free_gpus: [u32; 2]) {
+        let mut taken = Vec::new();
+        for ((one, other), free) in [(later, &*self), (&*self, later)].into_iter().zip(free_gpus) {
+            let only_in_one = one.shards.keys().filter(|gpu| !other.shards.contains_key(gpu));
+            if only_in_one.clone().count() > free as usize {
+                taken.extend(only_in_one.map(|&gpu| (gpu, u32::MAX.into())));
+            }
+        }
+        self.raise_to(later);
+        self.shards.extend(taken);
+    }
+
     pub(crate) fn shards_on(&self, gpu: u32) -> u64 {
         self.shards.get(&gpu).copied().unwrap_or(0)
     }

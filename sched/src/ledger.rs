@@ -24,10 +24,10 @@ pub(crate) struct Ledger {
     /// By reservation: the licences of its jobs.
     #[serde(default, skip_serializing_if = "OrdMap::is_empty")]
     reserved_licenses: OrdMap<String, Resources>,
-    /// The cores of each [owner](Resources::owner) on each node. A node has several kinds of jobs only while a
-    /// launch waits for its victims.
+    /// The cores of the jobs that allow only their own kind beside them, by node, by [owner](Resources::owner), and
+    /// by whether they share cores.
     #[serde(default, skip_serializing_if = "OrdMap::is_empty")]
-    owned_cores: OrdMap<(NodeId, u32), u32>,
+    cores_by_kind: OrdMap<(NodeId, Option<u32>, bool), u32>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -124,23 +124,35 @@ impl Ledger {
 
     pub fn take(&mut self, node: NodeId, resources: &Resources) {
         *self.nodes.entry(node).or_default() += resources;
-        self.count_owned(node, resources, 1);
+        self.count_kind(node, resources, 1);
     }
 
     pub fn free(&mut self, node: NodeId, resources: &Resources) {
         *self.nodes.entry(node).or_default() -= resources;
-        self.count_owned(node, resources, -1);
+        self.count_kind(node, resources, -1);
     }
 
-    fn count_owned(&mut self, node: NodeId, resources: &Resources, sign: i32) {
-        if let Some(owner) = resources.owner {
-            let change = sign * resources.cores as i32;
-            update(&mut self.owned_cores, (node, owner), |cores| {
-                *cores = cores.saturating_add_signed(change)
+    fn count_kind(&mut self, node: NodeId, resources: &Resources, sign: i32) {
+        if resources.restricts_neighbours() {
+            let key = (node, resources.owner, resources.shares_cores());
+            update(&mut self.cores_by_kind, key, |cores| {
+                *cores = cores.saturating_add_signed(sign * resources.cores as i32)
             });
-            let first = self.owned_cores.range((node, 0)..=(node, u32::MAX)).next();
-            self.nodes.entry(node).or_default().owner = first.map(|(&(_, owner), _)| owner);
+            let owner = self.last_kind(node).and_then(|(owner, _)| owner);
+            self.nodes.entry(node).or_default().owner = owner;
         }
+    }
+
+    /// The owner and the cores of one kind of jobs on the node, of those that `cores_by_kind` counts.
+    fn last_kind(&self, node: NodeId) -> Option<(Option<u32>, u32)> {
+        let mut kinds = self.cores_by_kind.range((node, None, false)..=(node, Some(u32::MAX), true));
+        kinds.next_back().map(|(&(_, owner, _), &cores)| (owner, cores))
+    }
+
+    /// Whether the node has jobs that may not run side by side, because one kind waits for the other to leave.
+    /// No further job could run beside both.
+    pub fn has_mixed_kinds(&self, node: NodeId) -> bool {
+        !self.cores_by_kind.is_empty() && self.last_kind(node).is_some_and(|(_, cores)| cores < self.used(node).cores)
     }
 
     /// Adds resources that are taken to the use of a reservation or, if `is_taken` is false, removes them.
@@ -207,7 +219,11 @@ impl Ledger {
     }
 
     pub fn free_resources(&self, node: NodeId, capacity: &Resources) -> Resources {
-        (self.nodes.get(&node)).map_or_else(|| capacity.clone(), |used| capacity.left_by(used))
+        match self.nodes.get(&node) {
+            None => capacity.clone(),
+            Some(_) if self.has_mixed_kinds(node) => Resources::default(),
+            Some(used) => capacity.left_by(used),
+        }
     }
 
     /// Like [`Self::take`], for a prefilled attempt.

@@ -183,10 +183,10 @@ impl Resources {
     /// For what is free on a node now: keeps only what is free `later` too.
     pub(crate) fn narrow_to(&mut self, later: &Self) {
         let mut held = std::mem::take(&mut self.fractions);
-        self.limit_to(later);
-        if later.fractions.is_set() {
-            held.raise_to(&later.fractions);
+        if held.is_set() || later.fractions.is_set() {
+            held.narrow_to(&later.fractions, [self.gpus, later.gpus]);
         }
+        self.limit_to(later);
         (self.owner, self.fractions) = (later.owner, held);
     }
 

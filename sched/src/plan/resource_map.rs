@@ -109,6 +109,8 @@ pub struct ResourceMap {
     /// The keys of the `free_summaries` that were made since this pass last started a job, and so need no
     /// refresh.
     fresh_summaries: BTreeSet<(SummaryScope, UptimeMs)>,
+    /// The nodes on which this pass has made a job wait for victims that may not run beside it.
+    mixed_nodes: BTreeSet<usize>,
     /// The units of work done so far, mostly in examining nodes and the steps of their timelines.
     work: Cell<u64>,
     /// The work of setting the map up. It counts toward [`Self::cost`], but not toward the pass's limit, so
@@ -262,7 +264,8 @@ impl ResourceMap {
         freed: impl Iterator<Item = (&'a Resources, UptimeMs)> + Clone,
     ) -> Option<Resources> {
         let Node { id, profile, .. } = &self.nodes[position];
-        if profile.partitions & self.closed_partitions != 0 {
+        let is_mixed = self.mixed_nodes.contains(&position) || table.ledger().has_mixed_kinds(*id);
+        if profile.partitions & self.closed_partitions != 0 || is_mixed {
             return None;
         }
         let mut used = table.ledger().used(*id);
@@ -398,8 +401,13 @@ impl ResourceMap {
         self.add_work(8 * booking.resources.len());
         for (position, resources) in &booking.resources {
             let was_open = self.open_nodes.remove(&self.preference(*position));
-            self.nodes[*position].free.take(resources);
-            if was_open && self.nodes[*position].free.cores > 0 {
+            let Node { free, profile, .. } = &mut self.nodes[*position];
+            let is_alike = free.admits(resources.owner, resources.shares_cores(), &profile.capacity);
+            free.take(resources);
+            if resources.cores > 0 && !is_alike {
+                *free = Resources::default();
+                self.mixed_nodes.insert(*position);
+            } else if was_open && free.cores > 0 {
                 self.open_nodes.insert(self.preference(*position));
             } else if was_open && resources.shares_cores() {
                 self.shared_nodes.insert(*position);

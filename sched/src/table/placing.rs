@@ -191,7 +191,7 @@ impl JobTable {
         capacity: &Resources,
         freed: &BTreeMap<NodeId, Resources>,
     ) -> Resources {
-        match freed.get(&node) {
+        match freed.get(&node).filter(|_| !self.ledger.has_mixed_kinds(node)) {
             Some(freed) => capacity.left_by(&self.ledger.used(node).saturating_sub(freed)),
             None => self.free_resources(node, capacity),
         }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::JobTable;
 use crate::accounts::Loads;
-use crate::{JobCommand, JobId, ReservationTimes, Rules, Stamp, TimeLimit};
+use crate::{JobCommand, JobId, JobState, ReservationTimes, Rules, Stamp, TimeLimit};
 
 impl JobTable {
     /// Whether the active job's time limit may be shorter than its spec says, so that it could start.
@@ -55,8 +55,11 @@ impl JobTable {
             .allocation(id)
             .and_then(|allocation| allocation.time_limit);
         let new = self.limit_within_reservation(stamp, rules, id, asked);
+        // A suspended job has no right to the time by which its end has slipped.
+        let record = self.job(id).filter(|job| job.state() == JobState::Suspended).and_then(|job| job.records.last());
+        let old_end = record.map_or(end(old), |record| ReservationTimes::span(record.began, old).end);
         for member in self.group_of(id) {
-            if let Some(other) = self.reservation_in_the_way(member, end(old), end(new)) {
+            if let Some(other) = self.reservation_in_the_way(member, old_end, end(new)).filter(|_| end(new) > end(old)) {
                 return Err(format!(
                     "job {member} would run into the reservation {:?}",
                     other.spec.name
