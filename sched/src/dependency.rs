@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{JobSelector, units};
+use crate::{ChildName, ClusterVersion, JobPath, JobSelector, units};
 
 /// The most jobs that one dependency names.
 pub const MAX_CONDITIONS: usize = 10_000;
@@ -29,6 +29,8 @@ pub enum Condition {
     Corresponding(JobSelector),
     /// Every earlier job of the same name and user has ended.
     Singleton,
+    /// Like `Job`, or without a milestone like `Corresponding`, for a job of a child instance.
+    InChild(ChildName, Option<Milestone>, JobSelector),
 }
 
 /// How far another job must have come to meet a [`Condition::Job`].
@@ -46,15 +48,41 @@ pub enum Milestone {
 }
 
 impl Dependency {
+    /// The lowest cluster version that knows all the conditions.
+    pub fn version(&self) -> ClusterVersion {
+        match self.children().next() {
+            Some(_) => ClusterVersion::V2,
+            None => ClusterVersion::V1,
+        }
+    }
+
+    /// The child of each condition that is about a child's job.
+    pub(crate) fn children(&self) -> impl Iterator<Item = ChildName> {
+        self.conditions
+            .iter()
+            .filter_map(|condition| match condition {
+                Condition::InChild(child, ..) => Some(*child),
+                _ => None,
+            })
+    }
+
     /// Whether each member of an array needs conditions of its own, as it does with `aftercorr`.
     pub(crate) fn is_per_member(&self) -> bool {
-        let is_corresponding = |condition| matches!(condition, &Condition::Corresponding(_));
+        let is_corresponding = |condition| {
+            matches!(
+                condition,
+                &(Condition::Corresponding(_) | Condition::InChild(_, None, _))
+            )
+        };
         self.conditions.iter().any(is_corresponding)
     }
 
     pub(crate) fn check(&self) -> Result<(), String> {
         let has_long_delay = |condition: &Condition| match *condition {
-            Condition::Job(Milestone::Begun(delay), _) => delay > units::MAX_DURATION,
+            Condition::Job(Milestone::Begun(delay), _)
+            | Condition::InChild(_, Some(Milestone::Begun(delay)), _) => {
+                delay > units::MAX_DURATION
+            }
             _ => false,
         };
         if self.conditions.len() > MAX_CONDITIONS {
@@ -82,6 +110,7 @@ impl FromStr for Dependency {
             let (kind, jobs) = match part.split_once(':') {
                 _ if part.starts_with(|c: char| c.is_ascii_digit()) => ("afterany", part),
                 Some(halves) => halves,
+                None if part.contains('/') => ("afterany", part),
                 None => (part, ""),
             };
             let kind = kind.to_ascii_lowercase();
@@ -95,6 +124,9 @@ impl FromStr for Dependency {
 }
 
 fn parse_condition(kind: &str, job: &str) -> Result<Condition, String> {
+    if let Some((child, job)) = job.split_once('/') {
+        return parse_child_condition(kind, child, job);
+    }
     let parse_job = |job: &str| match job {
         "" => Err(format!("{kind} needs the id of a job, as in {kind}:7")),
         _ => job.parse::<JobSelector>(),
@@ -120,18 +152,38 @@ fn parse_condition(kind: &str, job: &str) -> Result<Condition, String> {
     Ok(Condition::Job(milestone, parse_job(job)?))
 }
 
+fn parse_child_condition(kind: &str, child: &str, job: &str) -> Result<Condition, String> {
+    let child = ChildName::try_from(child.to_owned())?;
+    if job.contains('/') {
+        return Err("a dependency can name a job of a child, but not of a child's child".into());
+    }
+    // The child's ids are plain numbers, even if this instance runs inside a job.
+    match JobPath::ROOT.naming_jobs(|| parse_condition(kind, job))? {
+        Condition::Job(milestone, job) => Ok(Condition::InChild(child, Some(milestone), job)),
+        Condition::Corresponding(job) => Ok(Condition::InChild(child, None, job)),
+        Condition::Singleton | Condition::InChild(..) => Err(format!("{kind} names no job")),
+    }
+}
+
 impl fmt::Display for Condition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
-            Self::Job(Milestone::Begun(Duration::ZERO), job) => write!(f, "after:{job}"),
-            Self::Job(Milestone::Begun(delay), job) => {
+        let (milestone, job) = match *self {
+            Self::Job(milestone, job) => (Some(milestone), job.to_string()),
+            Self::Corresponding(job) => (None, job.to_string()),
+            Self::InChild(child, milestone, job) => {
+                (milestone, format!("{child}/{}", JobPath::from(job)))
+            }
+            Self::Singleton => return f.write_str("singleton"),
+        };
+        match milestone {
+            Some(Milestone::Begun(Duration::ZERO)) => write!(f, "after:{job}"),
+            Some(Milestone::Begun(delay)) => {
                 write!(f, "after:{job}+{}", units::format_duration(delay))
             }
-            Self::Job(Milestone::Ended, job) => write!(f, "afterany:{job}"),
-            Self::Job(Milestone::Completed, job) => write!(f, "afterok:{job}"),
-            Self::Job(Milestone::Unsuccessful, job) => write!(f, "afternotok:{job}"),
-            Self::Corresponding(job) => write!(f, "aftercorr:{job}"),
-            Self::Singleton => f.write_str("singleton"),
+            Some(Milestone::Ended) => write!(f, "afterany:{job}"),
+            Some(Milestone::Completed) => write!(f, "afterok:{job}"),
+            Some(Milestone::Unsuccessful) => write!(f, "afternotok:{job}"),
+            None => write!(f, "aftercorr:{job}"),
         }
     }
 }
@@ -159,6 +211,11 @@ mod tests {
             ("afternotok:1?singleton", "afternotok:1?singleton"),
             ("after:1+90:2", "after:1+1h30m,after:2"),
             ("7, aftercorr:8,", "afterany:7,aftercorr:8"),
+            (
+                "after:east/1+5:2, west/3_4",
+                "after:east/1+5m,after:2,afterany:west/3_4",
+            ),
+            ("aftercorr:east/8", "aftercorr:east/8"),
             ("", ""),
         ] {
             assert_eq!(text.parse::<Dependency>().unwrap().to_string(), canonical);
@@ -170,6 +227,11 @@ mod tests {
             "afterok:1+2",
             "1,2?3",
             "before:1",
+            "afterok:/1",
+            "afterok:east/",
+            "afterok:east/1.0",
+            "afterok:eu/east/1",
+            "singleton:east/",
             &many,
         ] {
             assert!(text.parse::<Dependency>().is_err(), "{text}");

@@ -2,7 +2,7 @@
 //!
 //! The members of an array share one [`PendingDependency`], except under `aftercorr`, where each has its own.
 //! A condition is *open* while it is not met but may yet be. Its *target* is the job or array that it is
-//! about.
+//! about. For a child's job, the [target of a probe](ProbeId::target) stands in.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -11,7 +11,7 @@ use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
 use crate::consistency::check_same;
-use crate::{Condition, Dependency, JobHistory, JobId, Milestone, Timestamp};
+use crate::{Condition, Dependency, JobHistory, JobId, Milestone, ProbeId, Timestamp};
 
 /// All unmet dependencies, with indexes to find those that an event or a time may affect.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -23,6 +23,9 @@ pub(crate) struct DependencyIndex {
     by_target: OrdSet<(JobId, u64)>,
     /// Pairs of the time at which a delay ends, and the id of its dependency.
     by_delay: OrdSet<(Timestamp, u64)>,
+    /// The probes whose dependencies have been dropped during the current log entry.
+    #[serde(skip)]
+    abandoned_probes: Vec<ProbeId>,
 }
 
 /// A dependency that is not met yet, and the jobs that wait for it.
@@ -179,8 +182,13 @@ impl DependencyIndex {
             let removed = self.by_id.remove(&id);
             for &target in removed.iter().flat_map(|removed| removed.open.keys()) {
                 self.by_target.remove(&(target, id));
+                self.abandoned_probes.extend(ProbeId::of_target(target));
             }
         }
+    }
+
+    pub fn take_abandoned_probes(&mut self) -> Vec<ProbeId> {
+        std::mem::take(&mut self.abandoned_probes)
     }
 
     pub fn add_open_condition(&mut self, id: u64, target: JobId, condition: Condition) {
@@ -231,8 +239,8 @@ pub(crate) const LONG_AGO: Timestamp = Timestamp(0);
 
 pub(crate) fn evaluate_condition(condition: Condition, progress: Progress) -> ConditionStatus {
     let milestone = match condition {
-        Condition::Job(milestone, _) => milestone,
-        Condition::Corresponding(_) => Milestone::Completed,
+        Condition::Job(milestone, _) | Condition::InChild(_, Some(milestone), _) => milestone,
+        Condition::Corresponding(_) | Condition::InChild(_, None, _) => Milestone::Completed,
         Condition::Singleton => Milestone::Ended,
     };
     match milestone {

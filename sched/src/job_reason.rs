@@ -62,6 +62,12 @@ pub enum JobFact {
     #[error("instance {0} has left")]
     ChildLeft(String),
 
+    // About a dependency on a child's job.
+    #[error("its dependency {0} names a job or an array that the child does not know")]
+    DependencyUnknown(Condition),
+    #[error("its dependency {0} can no longer be met, as the child has left")]
+    DependencyUnlinked(Condition),
+
     // About a remote job.
     #[error("it went back to the parent")]
     ReturnedToParent,

@@ -10,7 +10,7 @@ use bstr::BString;
 
 use crate::event_queue::hostlist_of;
 use crate::machine::true_wall_time;
-use crate::{Node, Program, Time, Uid, private_text, secs};
+use crate::{InstanceIndex, Node, Program, Sim, Time, Uid, private_text, secs};
 
 /// The environment variables that give a simulated task's program, its `SubmissionTag` and the number of
 /// cores that it holds.
@@ -54,6 +54,8 @@ pub struct Job {
     pub throttle: Option<u32>,
     /// The job that must have ended first.
     pub dependency: Option<JobId>,
+    /// The job of a child instance that must have ended first.
+    pub child_dependency: Option<(InstanceIndex, JobId)>,
     /// Whether the job is submitted with a hold.
     pub is_held: bool,
     /// Bytes of filler arguments to add to the command.
@@ -143,6 +145,12 @@ impl Job {
             spec.labels.account = self.account.map(Into::into);
             spec.labels.qos = self.qos.map(Into::into);
         }
+        let in_child = self.child_dependency.map(|(child, job)| {
+            let name = Sim::instance_name(child).try_into().expect("a valid name");
+            Condition::InChild(name, Some(Milestone::Ended), job.into())
+        });
+        let local = (self.dependency).map(|job| Condition::Job(Milestone::Ended, job.into()));
+        let conditions = Vec::from_iter(local.into_iter().chain(in_child));
         Submission {
             spec: JobSpec {
                 start_limits,
@@ -165,9 +173,9 @@ impl Job {
                 array
             }),
             deferral: Deferral {
-                dependency: self.dependency.map(|job| Dependency {
+                dependency: (!conditions.is_empty()).then_some(Dependency {
                     is_any: false,
-                    conditions: vec![Condition::Job(Milestone::Ended, job.into())],
+                    conditions,
                 }),
                 is_held: self.is_held,
                 ..Deferral::default()

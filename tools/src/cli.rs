@@ -35,6 +35,16 @@ pub struct Cli {
     /// Send the command to the instance inside this job of `batch` or `alloc`; its jobs are ID.0, ID.1 and so on
     #[arg(long = "in", global = true, value_name = "ID", display_order = 100)]
     pub inside: Option<JobPath>,
+    /// Send the command to this child instance, which has joined with --allow-calls
+    #[arg(
+        short = 'M',
+        long,
+        global = true,
+        value_name = "NAME",
+        conflicts_with = "inside",
+        display_order = 100
+    )]
+    pub child: Option<String>,
     #[command(subcommand)]
     pub command: Command,
 }

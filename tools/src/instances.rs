@@ -35,6 +35,8 @@ pub struct Instances {
     is_confined: bool,
     /// How to read the 19-digit `SLURM_JOB_ID` of this process's job, and those of the jobs beside it.
     id_offset: Option<IdOffset>,
+    /// The child that `-M` has chosen. It is then the only instance, and `sockets` are those of its parent.
+    child: Option<String>,
 }
 
 /// In an instance that runs inside a job, `SLURM_JOB_ID` is the job's id plus an offset.
@@ -95,6 +97,7 @@ impl Instances {
             outermost_id,
             first_step,
             is_confined: false,
+            child: None,
         }
     }
 
@@ -116,6 +119,24 @@ impl Instances {
             default: job,
             is_confined: true,
             ..self
+        }
+    }
+
+    /// Applies `-M`: if `child` is given, all commands and ids are for that child of the default instance.
+    pub fn or_child(mut self, child: Option<String>) -> Self {
+        if child.is_none() {
+            return self;
+        }
+        let depth = self.default.jobs().len().min(self.sockets.len() - 1);
+        Self {
+            sockets: vec![self.sockets.swap_remove(depth)],
+            enclosing: JobPath::ROOT,
+            outermost_id: JobId::default(),
+            first_step: 0,
+            default: JobPath::ROOT,
+            is_confined: false,
+            id_offset: None,
+            child,
         }
     }
 
@@ -144,12 +165,17 @@ impl Instances {
         job: &JobPath,
         command: impl AsyncFnOnce(Client) -> Outcome<T>,
     ) -> Outcome<T> {
+        if let Some(child) = self.child.as_ref().filter(|_| !job.is_root()) {
+            return Err(Failure::new(format!(
+                "-M does not reach inside job {job} of {child}; run this command in the child itself"
+            )));
+        }
         let pairs = job.jobs().iter().zip(self.enclosing.jobs());
         let depth = pairs.take_while(|(one, other)| one == other).count();
         let sockets = &self.sockets[depth.min(self.sockets.len() - 1)];
         let earlier = name_jobs_inside(job.clone());
         let outcome = match depth == job.jobs().len() {
-            true => command(client(sockets)).await,
+            true => command(self.child.iter().fold(client(sockets), Client::in_child)).await,
             false => {
                 let run = async |socket: &OsStr| command(client(socket).patient()).await;
                 subinstance::run_inside(sockets, job, depth, run).await

@@ -40,7 +40,7 @@ use banyan_api::Client;
 use banyan_sched::JobPath;
 
 use crate::cli::{Cli, ClientCommand, Command, JobCommand};
-use crate::failure::{Context, Outcome};
+use crate::failure::{Context, Failure, Outcome};
 use crate::instances::Instances;
 use crate::runtime::block_on;
 use crate::subinstance::{EnclosingJob, mpirun};
@@ -78,12 +78,21 @@ fn execute(cli: Cli) -> Outcome {
                 .text("jobid")
                 .and_then(|id| id.parse().ok());
             let instances = choose_instances(cli.socket, cli.parent, job.or(cli.inside), false)?;
+            if cli.child.is_some() {
+                return Err(Failure::usage(
+                    "`run` does not take -M; use `submit`, or run this command in the child itself",
+                ));
+            }
             block_on(run::run(&instances, command_line))
         }
         Command::Client(command) => {
             let prefers_parent = command.targets_enclosing_instance();
             let is_outermost = command.targets_outermost_instance() && cli.inside.is_none();
             let instances = choose_instances(cli.socket, cli.parent, cli.inside, prefers_parent)?;
+            if cli.child.is_some() {
+                subinstance::clear_environment();
+            }
+            let instances = instances.or_child(cli.child);
             let job = match is_outermost {
                 true => JobPath::ROOT,
                 false => instances.default_job().clone(),
@@ -94,7 +103,7 @@ fn execute(cli: Cli) -> Outcome {
         }
         Command::Job(command) => {
             let instances = choose_instances(cli.socket, cli.parent, cli.inside, false)?;
-            block_on(run_job_command(&instances, command))
+            block_on(run_job_command(&instances.or_child(cli.child), command))
         }
     }
 }

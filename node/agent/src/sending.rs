@@ -1,15 +1,43 @@
 //! Sending the agent's messages through the tree.
 
-use banyan_api::message::{Error, Response};
+use banyan_api::message::{Call, CallId, Error, LogPosition, Reply, Response};
 use banyan_base::{NodeId, NodeSet, cbor};
 use banyan_overlay::Destination;
 use banyan_protocol::{BULK_BYTES, Direct, Routed, RoutedToKeeper, ToAgent, ToLeader};
+use banyan_sched::{LinkId, User};
 use bytes::Bytes;
 
 /// The overlay, with the messages that agents send straight to each other.
 pub type Overlay = banyan_overlay::Overlay<Direct>;
 /// What is sent back for a call.
 pub type Answer = Result<Response, Error>;
+
+/// The reply to a call that no log has had a part in.
+pub fn local_reply(id: CallId, result: Answer) -> Reply {
+    Reply {
+        id,
+        position: LogPosition(0),
+        version: Default::default(),
+        result,
+        tickets: Vec::new(),
+    }
+}
+
+/// A call of one of the parent's users, which the leader passes to its own agent.
+pub struct ParentsCall {
+    pub path: ReturnPath,
+    pub user: User,
+    pub call: Call,
+}
+
+/// Where the answers to a [`ParentsCall`] go.
+#[derive(Clone, Copy)]
+pub struct ReturnPath {
+    pub link: LinkId,
+    /// The node of the client's agent, in the parent.
+    pub origin: NodeId,
+    pub uid: u32,
+}
 
 /// Encodes messages and sends them through the tree. `bulk` selects the channel for large payloads, which
 /// waits behind control traffic.
@@ -25,7 +53,7 @@ pub trait SendRouted {
 
 impl SendRouted for Overlay {
     fn send_to_leader(&mut self, message: ToLeader) {
-        let is_call = matches!(message, ToLeader::Call(..));
+        let is_call = matches!(message, ToLeader::Call(..) | ToLeader::ChildCall(_));
         let payload = cbor::encode(&Routed::Root(message));
         let bulk = is_call && payload.len() > BULK_BYTES;
         self.send(Destination::Root, payload, bulk);

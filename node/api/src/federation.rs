@@ -4,10 +4,14 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use banyan_sched::{ClusterVersion, Dependency};
 use serde::{Deserialize, Serialize};
 
+use crate::cron::CronChange;
+use crate::message::{Change, Query, Request};
+
 /// The longest name of a child.
-pub const MAX_NAME_BYTES: usize = 32;
+pub const MAX_NAME_BYTES: usize = banyan_sched::ChildName::MAX_BYTES;
 /// The most addresses that are kept for reaching another instance.
 pub const MAX_ADDRESSES: usize = 8;
 /// The longest time for which an invitation can be valid.
@@ -65,6 +69,30 @@ pub struct JoinOptions {
     pub allows_root: bool,
     /// The partitions that the parent's jobs may use. Empty means all.
     pub partitions: Vec<String>,
+    /// Whether the parent's users may [call](crate::Client::in_child) this instance, and depend on its jobs.
+    #[serde(default, skip_serializing_if = "banyan_sched::is_default")]
+    pub allows_calls: bool,
+}
+
+impl Request {
+    /// Whether the request joins with `allows_calls`, or has a dependency on a child's job.
+    pub(crate) fn has_new_link_terms(&self) -> bool {
+        let is_new = |dependency: &Option<Dependency>| {
+            (dependency.as_ref()).is_some_and(|list| list.version() > ClusterVersion::V1)
+        };
+        match self {
+            Self::Change(Change::Federation(FederationChange::Join(join))) => join.allows_calls,
+            Self::Change(Change::Submit(job) | Change::Cron(CronChange::Add(_, job))) => {
+                is_new(&job.deferral.dependency)
+            }
+            Self::Change(Change::SubmitAll { jobs, .. }) => {
+                jobs.iter().any(|job| is_new(&job.deferral.dependency))
+            }
+            Self::Change(Change::Update { update, .. }) => is_new(&update.dependency),
+            Self::Query(Query::Trial(job)) => is_new(&job.deferral.dependency),
+            _ => false,
+        }
+    }
 }
 
 /// An instance's parent and children.

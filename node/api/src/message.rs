@@ -111,6 +111,10 @@ pub struct Call {
     /// The ticket that a [`Read::Blob`] needs, unless the caller is the administrator.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ticket: Option<Ticket>,
+    /// The child instance that the call is for, such as `east` or `eu/east`. `since` is then a position in
+    /// that instance's log.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub child: Option<String>,
 }
 
 /// What a client may ask.
@@ -145,6 +149,7 @@ impl Request {
     /// field, so a request that sets one needs the version that introduced the field.
     pub fn version(&self) -> ClusterVersion {
         match self {
+            _ if self.has_new_link_terms() => ClusterVersion::V2,
             Self::Change(change) => match change {
                 Change::Configure(settings) => settings.version(),
                 Change::Update { update, .. } if update.labels != Labels::default() => {

@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 /// A user's level of privilege in an instance, from lowest to highest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Privilege {
+    /// A user of the parent instance, who is no operator even if this instance names the user as one.
+    Guest,
     /// Any other user. Only an agent that runs as root serves such users.
     #[default]
     User,

@@ -5,6 +5,7 @@
 //! agent and its own keeper exchange [`ToKeeper`] and [`FromKeeper`].
 
 mod caller;
+mod child_call;
 pub mod health;
 pub mod hooks;
 mod identity;
@@ -42,6 +43,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 pub use crate::caller::{Caller, Privilege};
+pub use crate::child_call::{ChildAnswer, ChildCall};
 use crate::health::{Diagnosis, HealthReport};
 use crate::hooks::Hooks;
 use crate::topology::Topology;
@@ -238,6 +240,8 @@ pub enum Routed {
 pub enum ToLeader {
     /// A client's call, repeated on each tick until it is answered.
     Call(Box<Call>, Caller),
+    /// A call for a child. It is no `Call`, because an older leader would carry that out in its own instance.
+    ChildCall(Box<ChildCall>),
     /// Nobody waits for this call any more.
     Withdraw(CallId),
     /// The client of this foreground job has closed its connection. The number is the serial of the client's
@@ -314,6 +318,8 @@ pub enum ToAgent {
     Attached(CallId, JobId),
     /// The final answer to a call.
     Reply(Box<Reply>),
+    /// What the child of this name says about a [`ToLeader::ChildCall`].
+    ChildAnswer(String, ChildAnswer),
     /// The leader's answer to a join request, which the receiver passes on to the joining agent at this
     /// contact.
     #[serde(rename = "Verdict")]

@@ -219,7 +219,8 @@ pub fn authorize_locally(caller: &Caller, permission: Permission) -> Result<(), 
 impl State {
     /// Whether the caller is an operator or the administrator.
     pub(crate) fn is_operator(&self, caller: &Caller) -> bool {
-        caller.privilege >= Privilege::Operator || self.names_as_operator(&caller.user)
+        caller.privilege >= Privilege::Operator
+            || (caller.privilege != Privilege::Guest && self.names_as_operator(&caller.user))
     }
 
     /// Whether the settings or the accounts make the user an operator.

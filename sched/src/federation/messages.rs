@@ -6,8 +6,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Array, DelegationId, EndCause, EnvironmentId, Event, JobReason, JobSpec, NamedLayout, ShareEnd,
-    Signal, StepLog, Usage, User,
+    Array, DelegationId, EndCause, EnvironmentId, Event, JobReason, JobSpec, NamedLayout,
+    ProbeAnswer, ProbeId, ProbeRequest, ShareEnd, Signal, StepLog, Usage, User,
 };
 
 /// A message about jobs between a parent and a child. Messages arrive exactly once, and in order.
@@ -22,6 +22,12 @@ pub enum JobMessage {
     /// From the child: what has happened to delegated jobs.
     #[serde(rename = "Up")]
     Report(JobBatch<JobReport>),
+    /// From the parent: answer once this condition on one of your jobs is decided.
+    Probe(ProbeId, ProbeRequest),
+    /// From the parent: answer the probe now, as no job waits for it any more.
+    WithdrawProbe(ProbeId),
+    /// From the child: the one answer to a probe.
+    ProbeAnswer(ProbeId, ProbeAnswer),
 }
 
 impl JobMessage {
@@ -34,6 +40,7 @@ impl JobMessage {
                 ..
             }) => Some(reason),
             Self::Delegate(_) | Self::Command(_) => None,
+            Self::Probe(..) | Self::WithdrawProbe(_) | Self::ProbeAnswer(..) => None,
             Self::Report(batch) => match &mut batch.payload {
                 JobReport::Placed(_) => None,
                 JobReport::Event(event) => event.reason_mut(),

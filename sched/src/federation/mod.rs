@@ -8,3 +8,4 @@
 
 pub(crate) mod delegations;
 pub(crate) mod messages;
+pub(crate) mod probes;

@@ -12,6 +12,10 @@ use crate::{
     JobState, MAX_ACTIVE_JOBS, Milestone, Stamp,
 };
 
+fn misused_aftercorr(condition: Condition) -> String {
+    format!("{condition} is for an array that follows another array")
+}
+
 impl JobTable {
     /// Whether any job waits for another.
     pub fn has_dependencies(&self) -> bool {
@@ -34,6 +38,11 @@ impl JobTable {
         are_members: bool,
     ) -> Result<(), String> {
         for &condition in &dependency.conditions {
+            if let Condition::InChild(_, None, selector) = condition
+                && (!are_members || selector.index.is_some())
+            {
+                return Err(misused_aftercorr(condition));
+            }
             let (Condition::Job(_, selector) | Condition::Corresponding(selector)) = condition
             else {
                 continue;
@@ -43,9 +52,7 @@ impl JobTable {
             })?;
             if let Condition::Corresponding(_) = condition {
                 if !are_members || selector.index.is_some() || ids.start == selector.id.0 {
-                    return Err(format!(
-                        "{condition} is for an array that follows another array"
-                    ));
+                    return Err(misused_aftercorr(condition));
                 }
                 if job_count * dependency.conditions.len() as u64 > MAX_ACTIVE_JOBS as u64 {
                     return Err(format!(
@@ -83,6 +90,7 @@ impl JobTable {
                     let ids = ids.filter(|range| seen.insert((range.start, range.end)));
                     Vec::from_iter(self.range(ids.unwrap_or_default()).map(|(id, _)| id))
                 }
+                Condition::InChild(..) => Vec::new(),
                 Condition::Singleton => {
                     let key = self.singleton_key(waiter);
                     let seen_to = singleton_seen.entry(key).or_insert(JobId(0));
@@ -131,6 +139,10 @@ impl JobTable {
             let (id, first) = (self.dependencies.add(jobs, dependency.is_any), jobs[0]);
             self.set_dependency_id(jobs, Some(id));
             let statuses = dependency.conditions.iter().map(|&condition| {
+                if let Some(target) = self.open_probe(first, condition) {
+                    self.dependencies.add_open_condition(id, target, condition);
+                    return ConditionStatus::Open;
+                }
                 // If `aftercorr` finds no matching member, or `singleton` no earlier job, the condition is
                 // met.
                 let target = self.condition_target(history, first, condition);
@@ -145,12 +157,12 @@ impl JobTable {
                 status
             });
             let statuses = Vec::from_iter(statuses);
-            self.apply_condition_statuses(stamp, id, statuses);
+            self.apply_condition_statuses(stamp, id, statuses, JobFact::DependencyFailed);
         }
     }
 
     /// The job or array that a condition of `job` is about.
-    fn condition_target(
+    pub(super) fn condition_target(
         &self,
         history: &impl JobHistory,
         job: JobId,
@@ -158,6 +170,7 @@ impl JobTable {
     ) -> Option<JobId> {
         let selector = match condition {
             Condition::Singleton => return self.singleton_predecessors(job).next(),
+            Condition::InChild(..) => return None,
             Condition::Job(_, named) => named,
             Condition::Corresponding(named) => JobSelector {
                 index: self.job(job)?.index,
@@ -178,7 +191,11 @@ impl JobTable {
 
     /// Like [`Self::progress`], but also for jobs that have left the table. The history has no start times,
     /// only a time by which a job had ended. A delay that counts from that time never ends too early.
-    fn progress_with_history(&self, history: &impl JobHistory, target: JobId) -> Option<Progress> {
+    pub(super) fn progress_with_history(
+        &self,
+        history: &impl JobHistory,
+        target: JobId,
+    ) -> Option<Progress> {
         let in_history = || progress_in_history(history, target);
         let mut progress = self.progress(target).or_else(in_history)?;
         if progress.begun == Some(LONG_AGO) {
@@ -189,7 +206,7 @@ impl JobTable {
     }
 
     /// The progress of a job or an array that is still in the table.
-    fn progress(&self, target: JobId) -> Option<Progress> {
+    pub(super) fn progress(&self, target: JobId) -> Option<Progress> {
         let begun = |job: &Job| {
             let has_begun = job.has_started() || job.state().has_ended();
             let started = job.last_start().map(|(time, ..)| time);
@@ -221,7 +238,9 @@ impl JobTable {
             for id in self.dependencies.waiting_on(target) {
                 self.reevaluate_dependency(stamp, id, target);
             }
+            self.answer_probes(stamp, target);
         }
+        self.withdraw_probes();
     }
 
     /// Re-evaluates the conditions that the dependency `id` has on `target`. A `singleton` that is met is
@@ -247,19 +266,24 @@ impl JobTable {
             status
         });
         let statuses = Vec::from_iter(statuses);
-        self.apply_condition_statuses(stamp, id, statuses);
+        self.apply_condition_statuses(stamp, id, statuses, JobFact::DependencyFailed);
     }
 
     /// Applies new statuses of some conditions of the dependency `id`. If they decide the dependency, its
-    /// jobs stop waiting or fail.
-    fn apply_condition_statuses(&mut self, stamp: Stamp, id: u64, statuses: Vec<ConditionStatus>) {
+    /// jobs stop waiting or fail for the reason `fact(condition)`.
+    pub(super) fn apply_condition_statuses(
+        &mut self,
+        stamp: Stamp,
+        id: u64,
+        statuses: Vec<ConditionStatus>,
+        fact: fn(Condition) -> JobFact,
+    ) {
         match self.dependencies.decide(id, stamp.wall, statuses) {
             Verdict::Waiting => {}
             Verdict::Met => self.satisfy_dependency(id),
             Verdict::Failed(condition) => {
                 for job in self.waiters(id) {
-                    let fact = JobFact::DependencyFailed(condition);
-                    self.end_with_fact(stamp, job, EndCause::Dependency, fact);
+                    self.end_with_fact(stamp, job, EndCause::Dependency, fact(condition));
                 }
             }
         }

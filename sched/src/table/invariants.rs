@@ -27,6 +27,8 @@ impl JobTable {
         self.quota_usage.check(&self.build_quota_usage())?;
         self.dependencies
             .check(self.count_jobs_by(Job::dependency_id))?;
+        self.sent_probes.check()?;
+        self.held_probes.check()?;
         self.delegations.check(self.jobs.values().map(|job| &**job))
     }
 

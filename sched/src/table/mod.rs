@@ -41,6 +41,7 @@ pub use self::requeueing::RequeueRefusal;
 use crate::definition::{ClassifiedSpec, SubmissionRecord};
 use crate::dependency_index::DependencyIndex;
 use crate::federation::delegations::Delegations;
+use crate::federation::probes::{HeldProbes, SentProbes};
 use crate::ledger::Ledger;
 use crate::queue::Queue;
 use crate::quota::QuotaUsage;
@@ -121,6 +122,10 @@ pub struct JobTable {
     /// The job ids of each delegation that this instance has accepted, until all of its jobs have ended.
     #[serde(rename = "guests", default)]
     remote_jobs: OrdMap<(LinkId, DelegationId), Range<u64>>,
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    sent_probes: SentProbes,
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    held_probes: HeldProbes,
     #[serde(default, skip_serializing_if = "Accounts::is_untouched")]
     accounts: Accounts,
     /// The rules by which the queue is ranked. This repeats the settings, because the queue is rebuilt from a

@@ -49,6 +49,7 @@ impl JobTable {
         }
         let dependency = deferral.dependency.unwrap_or_default();
         self.check_dependency(history, &dependency, size, array.is_some())?;
+        self.check_probes(&dependency, [(submitter.user.uid, size)])?;
         let own_key = policy::priority_key(&spec, stamp.uptime, submitter.priority);
         let priority_key = self.key_in_queue(&spec, own_key);
         let (base, used) = match kind == JobKind::Exec || spec.is_local_part() {

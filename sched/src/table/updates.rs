@@ -177,6 +177,9 @@ impl JobTable {
         if let Some(dependency) = &update.dependency {
             dependency.check()?;
             self.check_cycle(history, jobs, dependency)?;
+            let sizes =
+                |jobs: &Vec<JobId>| Some((self.get(jobs[0])?.1.user.uid, jobs.len() as u64));
+            self.check_probes(dependency, groups.values().filter_map(sizes))?;
         }
         // The limits must hold for all the jobs together.
         let mut loads = self.loads.sums.clone();

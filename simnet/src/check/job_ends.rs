@@ -72,8 +72,10 @@ impl Checker {
                 timeline.explains_node_loss(&job, self.may_be_stopping(&job, identity), &parts)
                     || timeline.faults.occurred(Fault::ForcedRecovery, &lifetime)
             }
-            // No other end is expected: simulated tasks never run out of memory, and their dependencies
-            // cannot fail.
+            (JobState::Failed, Some(FailureCause::Dependency)) => {
+                timeline.explains_failed_dependency(&job, now)
+            }
+            // No other end is expected: simulated tasks never run out of memory.
             _ => false,
         };
         Invariant::TrueStatus.require(has_cause, || {

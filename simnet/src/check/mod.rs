@@ -5,6 +5,7 @@ mod agents;
 mod attempts;
 mod audit;
 mod causes;
+mod child_dependencies;
 mod clones;
 mod convergence;
 mod deadlines;
@@ -71,6 +72,8 @@ pub enum Invariant {
     Bracketed,
     /// A job starts only when its holds, the queue, its dependency and its array's throttle allow.
     InTurn,
+    /// A job that depends on a child's job leaves the queue only after that job has ended in the child.
+    AfterChild,
     /// No attempt has a time limit that ends after its job's deadline.
     InTime,
     /// No job is submitted, starts or gets more time beyond a limit of its account or QOS.
@@ -203,8 +206,10 @@ impl Checker {
         let (now, request) = (command.began, &command.request);
         if let Some(job) = &command.job {
             self.jobs.submit(now, id.0, command.user, job.clone());
+            timeline.awaited_jobs.submit(id.0, job);
         }
-        let caller = self.operators.caller(command.user);
+        let mut caller = self.operators.caller(command.user);
+        caller.is_operator &= command.child.is_none();
         if caller.must_be_denied(request, |job| self.jobs.owner_of(job)) {
             self.forbidden_commands.insert(id);
             return;

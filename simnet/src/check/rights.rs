@@ -47,7 +47,8 @@ impl Caller {
             |job: &JobSelector| owner_of(job.id).is_some_and(|owner| owner != self.uid);
         let lacks_control = |jobs: &[JobSelector]| !self.is_operator && jobs.iter().any(is_foreign);
         match request {
-            _ if self.uid == ADMINISTRATOR => false,
+            // The administrator is no operator only in a call through the parent.
+            _ if self.uid == ADMINISTRATOR && self.is_operator => false,
             Request::Change(change) => match change {
                 Change::Cancel(jobs)
                 | Change::Requeue { jobs, .. }

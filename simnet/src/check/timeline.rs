@@ -14,6 +14,7 @@ use banyan_store::Lookup;
 
 use super::accounting::AccountingHistory;
 use super::attempts::AttemptTraces;
+use super::child_dependencies::AwaitedJobs;
 use super::deadlines;
 use super::faults::{Fault, FaultHistory};
 use super::links::LinkHistory;
@@ -30,6 +31,7 @@ pub(crate) struct Timeline {
     pub accounting: AccountingHistory,
     pub(super) links: LinkHistory,
     pub(super) attempts: AttemptTraces,
+    pub(super) awaited_jobs: AwaitedJobs,
     /// The instance of each machine.
     pub node_instances: Vec<InstanceIndex>,
     /// Whether any machine's wall clock has ever been set wrong.
@@ -154,6 +156,7 @@ impl Timeline {
             }
         }
         self.observe_nodes(now, index, state, machines);
+        self.awaited_jobs.observe(index, state);
         let changed = self.instances[index.0].changed_jobs(state);
         changed
             .into_iter()
@@ -221,6 +224,7 @@ impl Timeline {
         let (identity, requests) = (JobIdentity { id, array }, &checker.requests);
         let submitted = checker.jobs.submission(tag).filter(|_| !is_remote);
         if changes.has_left_queue {
+            self.awaited_jobs.check_dequeue(tag, id)?;
             let held_by = submitted.and_then(|job| job.is_held.then_some(definition.user.uid));
             requests.check_dequeue(identity, held_by, changes.was_active_until)?;
         }

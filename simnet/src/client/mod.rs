@@ -107,6 +107,8 @@ pub struct Command {
     pub(crate) request: Request,
     pub(crate) job: Option<Job>,
     pub(crate) user: Uid,
+    /// The value of `-M`.
+    pub(crate) child: Option<String>,
     pub(crate) began: Time,
     pub(crate) received_output: ReceivedOutput,
     id: CommandId,
@@ -140,6 +142,7 @@ fn new_call(shared: &mut Shared, since: LogPosition, request: Request) -> Call {
         since,
         request,
         ticket: None,
+        child: None,
     }
 }
 
@@ -162,6 +165,7 @@ impl Command {
             request,
             job,
             user: shared.user,
+            child: shared.name_in_parent.clone(),
             began: now,
             received_output: ReceivedOutput::default(),
             id,
@@ -379,6 +383,7 @@ impl Command {
             *serial = self.connection.serial();
         }
         let mut call = Box::new(self.call.clone());
+        call.child.clone_from(&self.child);
         if let Request::Change(Change::EditAccounts(change)) = &mut call.request {
             let shared = &mut *context.shared;
             shared

@@ -138,6 +138,10 @@ fn run(
         workloads[instance.0].accounts = accounts;
     }
     link_faults.join_all(sim)?;
+    for (child, parent) in link_faults.links() {
+        workloads[child.0].child_calls.parent = Some(parent);
+        workloads[parent.0].child_calls.children.push(child);
+    }
     let end = sim.now() + MIN_FAULT_PERIOD + random_duration(&mut rng, FAULT_PERIOD_SPREAD);
     let fault_share = pick(&mut rng, &[0.1, 0.25, 0.5]);
     while sim.now() < end {

@@ -37,7 +37,7 @@ impl LinkFaults {
     }
 
     /// Every link, as `(child, parent)`.
-    fn links(&self) -> Vec<(InstanceIndex, InstanceIndex)> {
+    pub fn links(&self) -> Vec<(InstanceIndex, InstanceIndex)> {
         let children = (1..).map(InstanceIndex);
         children.zip(self.parents.iter().copied()).collect()
     }

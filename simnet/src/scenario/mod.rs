@@ -4,6 +4,7 @@ mod account_workload;
 mod backups;
 mod boot;
 mod chaos;
+mod child_calls;
 mod fault_schedule;
 mod fence;
 mod kvs_workload;

@@ -11,6 +11,7 @@ use banyan_sched::{
 use fastrand::Rng;
 
 use super::account_workload::AccountWorkload;
+use super::child_calls::ChildCalls;
 use super::kvs_workload::KvsWorkload;
 use super::pick;
 use super::step_reports::StepReports;
@@ -45,6 +46,7 @@ pub(super) struct Workload {
     kvs: KvsWorkload,
     /// Set if the instance is to have accounts.
     pub accounts: Option<AccountWorkload>,
+    pub child_calls: ChildCalls,
     users: Users,
     step_reports: StepReports,
     /// Whether some jobs have large arguments or environments.
@@ -56,6 +58,11 @@ impl Workload {
         Self {
             kvs: KvsWorkload::new(rng.fork()),
             accounts: None,
+            child_calls: ChildCalls {
+                rng: rng.clone().fork().fork(),
+                parent: None,
+                children: Vec::new(),
+            },
             users: Users(rng.fork()),
             step_reports: StepReports {
                 rng: rng.clone(),
@@ -97,7 +104,8 @@ impl Workload {
                 let is_one_task = job.request.tasks == Some(1) && job.array_size.is_none();
                 let is_batch = is_one_task && !job.has_client() && self.step_reports.rng.bool();
                 job.is_batch = is_batch;
-                let submission = sim.as_user(user, |sim| sim.begin_job(&sockets, job));
+                let submission =
+                    sim.as_user(user, |sim| self.child_calls.begin_job(sim, &sockets, job));
                 self.submissions.push(submission);
                 if is_batch {
                     self.step_reports.submission = Some(submission);
@@ -120,7 +128,7 @@ impl Workload {
                 let user = self.users.draw_caller(&request, owner);
                 let is_blocking =
                     matches!(&request, Request::Change(change) if may_block_jobs(change));
-                let id = sim.as_user(user, |sim| sim.begin(&sockets, request));
+                let id = sim.as_user(user, |sim| self.child_calls.begin(sim, &sockets, request));
                 self.blocking_commands.extend(is_blocking.then_some(id));
             }
         }

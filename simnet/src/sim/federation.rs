@@ -1,7 +1,10 @@
 //! Links instances into a federation, with the commands that operators would give.
 
+use std::ops::Range;
+
 use banyan_api::federation::{FederationChange, FederationInfo, JoinOptions, Secret};
 use banyan_api::message::{Await, Change, Query, Request, Response};
+use banyan_sched::ClusterVersion;
 
 use super::{Config, InstanceIndex, Sim};
 use crate::client::unpack;
@@ -32,7 +35,22 @@ impl Sim {
         Vec::from_iter(names.chain([node_name(node)])).join("/")
     }
 
+    /// The machines of an instance.
+    pub fn nodes_of(&self, instance: InstanceIndex) -> Range<Node> {
+        self.instances[instance.0].0.clone()
+    }
+
+    /// Calls `act`, and gives the commands that it begins `-M` with the name of the current instance. Their
+    /// sockets must be those of the parent. The checker counts them as commands of the current instance.
+    pub fn through_parent<T>(&mut self, act: impl FnOnce(&mut Self) -> T) -> T {
+        self.shared.name_in_parent = Some(Self::instance_name(self.current_instance()));
+        let result = act(self);
+        self.shared.name_in_parent = None;
+        result
+    }
+
     /// Has the current instance make an invitation, and returns the options with which `child` can join it.
+    /// They allow all that the child's cluster version can.
     /// The inner error is the failure of the invite command.
     pub fn invite(
         &mut self,
@@ -45,6 +63,10 @@ impl Sim {
             lifetime: secs(3600),
         };
         let outcome = self.try_call(Request::Change(Change::Federation(change)))?;
+        let mut states = self
+            .nodes_of(child)
+            .filter_map(|node| self.inspect(node)?.state);
+        let allows_calls = states.any(|state| state.version() >= ClusterVersion::V2);
         Ok(outcome.map(|response| JoinOptions {
             invitation,
             addresses: unpack!(response, Addresses),
@@ -52,6 +74,7 @@ impl Sim {
             secret,
             allows_root: true,
             partitions: Vec::new(),
+            allows_calls,
         }))
     }
 

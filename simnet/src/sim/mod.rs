@@ -93,6 +93,8 @@ pub(crate) struct Shared {
     pub command_instances: Vec<InstanceIndex>,
     /// The user who gives the next command.
     pub user: Uid,
+    /// If the next command goes through the parent: the parent's name for the current instance.
+    pub name_in_parent: Option<String>,
     pub busy_cores: BusyCores,
     pub config: Config,
     pub events: EventQueue,
@@ -197,6 +199,7 @@ impl Sim {
             other_instances: BTreeMap::new(),
             command_instances: Vec::new(),
             user: ADMINISTRATOR,
+            name_in_parent: None,
             busy_cores: BusyCores::default(),
             config,
             events: EventQueue::default(),

@@ -37,6 +37,7 @@ stories! {
     OnlyOnce: a_broken_check_for_duplicates;
     Bracketed: a_task_without_its_prolog;
     InTurn: a_job_that_passes_its_dependency, a_held_job_that_starts;
+    AfterChild: a_job_that_passes_a_childs_job;
     InTime: a_job_that_outlasts_its_deadline;
     WithinLimits: a_start_past_a_limit, a_start_past_a_budget, a_submission_past_a_limit;
     TrueCharge: a_charge_for_a_late_report, a_charge_for_a_broken_link, a_ledger_with_the_wrong_factor,
@@ -174,6 +175,24 @@ fn a_job_that_passes_its_dependency(saboteur: Saboteur) -> SimResult {
         sim,
         Job {
             dependency,
+            ..lasting(1)
+        },
+    )
+}
+
+fn a_job_that_passes_a_childs_job(saboteur: Saboteur) -> SimResult {
+    let mut sim = saboteur.boot_small(Sabotage::NoDeferral)?;
+    let (parent, child) = (
+        sim.current_instance(),
+        sim.boot_instance(Config::new(1, 2))?,
+    );
+    sim.accept_child(child)?;
+    let child_dependency = Some((child, sim.switch_to(child).submit(lasting(3))?));
+    sim.switch_to(parent);
+    run_and_audit(
+        sim,
+        Job {
+            child_dependency,
             ..lasting(1)
         },
     )

@@ -1,5 +1,6 @@
 //! Instances that are joined under a parent, each with its own key.
 
+mod calls;
 mod faults;
 mod jobs;
 mod links;

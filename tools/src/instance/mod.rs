@@ -70,6 +70,9 @@ pub struct JoinArgs {
     /// Let the parent run jobs here as root
     #[arg(long)]
     allow_root: bool,
+    /// Let the parent's users give commands here with -M, and make their jobs depend on jobs here
+    #[arg(long)]
+    allow_calls: bool,
     /// Offer only these partitions [default: all]
     #[arg(short, long, value_name = "NAME,...", value_delimiter = ',')]
     partition: Vec<String>,
@@ -144,6 +147,7 @@ async fn join(mut client: Client, mut args: JoinArgs) -> Outcome {
         secret: Secret::generate()?,
         allows_root: args.allow_root,
         partitions: args.partition,
+        allows_calls: args.allow_calls,
     };
     let link = client.join_parent(join_options).await?;
     calls::wait(&mut client, Await::Link(link.id)).await?;

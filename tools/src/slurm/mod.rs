@@ -1,5 +1,6 @@
 //! Slurm's commands. They are this binary under other names, and a thin layer over the same client.
 
+mod clusters;
 mod getopt;
 mod launch;
 mod limit_codes;
@@ -13,6 +14,7 @@ use std::path::Path;
 
 use banyan_protocol::slurm::CLUSTER_NAME;
 
+use self::clusters::cluster_name;
 pub use self::launch::has_foreign_variables;
 pub use self::link::{copy_link, find_real_command};
 use crate::console;

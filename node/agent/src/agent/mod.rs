@@ -304,6 +304,7 @@ impl Agent {
         while self.lifecycle != Lifecycle::Ended {
             self.found_if_due(now);
             self.retry_join(now);
+            self.exchange_parents_calls(now);
             self.clients
                 .start_queued_calls(now.instant, &mut self.overlay);
             self.run_leader_and_scheduler(now);

@@ -87,6 +87,9 @@ impl Agent {
                     self.clients
                         .handle_reply(now.instant, *reply, &mut self.overlay);
                 }
+                ToAgent::ChildAnswer(name, answer) => {
+                    self.clients.handle_child_answer(now.instant, &name, answer)
+                }
                 ToAgent::Attached(call, job) => self.clients.handle_attached(call, job),
                 ToAgent::Fanout(fanout) => self.overlay.set_fanout(fanout),
                 ToAgent::Diagnose(call) => self.diagnostics.handle_leader_call(call),
@@ -107,6 +110,19 @@ impl Agent {
                 ToAgent::RollCall => self.overlay.send_to_leader(ToLeader::RollCallAck),
                 ToAgent::Ping(call) => self.overlay.send_to_agents(from, ToAgent::Pong(call)),
             },
+        }
+    }
+
+    /// Passes the calls of the parent's users from the leader to the clients' part, and the answers back. If this
+    /// agent no longer leads, the answers are dropped, and the parent repeats its calls to the new leader.
+    pub(super) fn exchange_parents_calls(&mut self, now: Now) {
+        let mut calls = Vec::new();
+        self.with_leader(now, |leader, _| calls = leader.take_parents_calls());
+        for call in calls {
+            (self.clients).handle_parents_call(now.instant, call, &mut self.overlay);
+        }
+        for (path, answer) in self.clients.take_answers_for_parent() {
+            self.with_leader(now, |leader, cx| leader.answer_parent(cx, path, answer));
         }
     }
 

@@ -3,6 +3,7 @@
 
 mod contents;
 mod decoding;
+mod linked;
 mod namespace;
 mod submit_filter;
 mod throttle;
@@ -12,27 +13,29 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use banyan_api::message::{
-    Await, Call, CallId, Change, Error, ErrorKind, FromClient, LEADER_TIMEOUT, LogPosition,
-    MAX_CALL_BYTES, MAX_OPEN_PINS, PROTOCOL, Progress, Read, Reply, Request, Response, ToClient,
+    Await, Call, CallId, Change, Error, ErrorKind, FromClient, LEADER_TIMEOUT, MAX_CALL_BYTES,
+    MAX_OPEN_PINS, PROTOCOL, Progress, Read, Reply, Request, Response, ToClient,
 };
 use banyan_api::stream::{Sink, StreamBody, StreamMessage};
 use banyan_base::{NodeId, cbor};
-use banyan_protocol::{Caller, Privilege, RoutedToKeeper, ToAgent, ToLeader};
+use banyan_protocol::{Caller, ChildCall, Privilege, RoutedToKeeper, ToAgent, ToLeader};
 use banyan_sched::units::format_duration;
 use banyan_sched::{JobId, JobKind, Submission, User};
 use banyan_state::access::{Permission, required_permission};
+use banyan_state::federation::check_call_to_child;
 use banyan_store::PinId;
 use banyan_store::blob_store::StorageHealth;
 use tracing::warn;
 
 use self::decoding::DecodeError;
+use self::linked::{PARENT, ParentsCalls};
 use self::namespace::KeyNamespace;
 use self::submit_filter::SubmitFilter;
 use self::throttle::UserThrottle;
 use self::update_filter::UpdateProgress;
 use crate::io::{ClientId, FilterTask, Output, Setup};
 use crate::recovery::RecoveryRequest;
-use crate::sending::{Answer, Overlay, SendRouted};
+use crate::sending::{Answer, Overlay, SendRouted, local_reply};
 
 /// The most calls that one connection may have outstanding.
 const MAX_CALLS_PER_CLIENT: usize = 16_384;
@@ -111,6 +114,7 @@ pub struct Clients {
     throttle: UserThrottle,
     namespace: KeyNamespace,
     submit_filter: Option<SubmitFilter>,
+    parents_calls: ParentsCalls,
     outputs: VecDeque<Output>,
 }
 
@@ -127,6 +131,7 @@ impl Clients {
             throttle: UserThrottle::default(),
             namespace: KeyNamespace(setup.secret),
             submit_filter: setup.has_submit_hook.then(SubmitFilter::default),
+            parents_calls: ParentsCalls::default(),
             outputs: VecDeque::new(),
         }
     }
@@ -229,6 +234,9 @@ impl Clients {
         let Some(ClientConnection { caller, calls }) = self.connected.get_mut(&client) else {
             return Ok(());
         };
+        if call.child.is_some() {
+            check_call_to_child(&call.request)?;
+        }
         let permission = required_permission(&call.request);
         banyan_state::access::authorize_locally(caller, permission)?;
         if let (Some(uid), Permission::OwnKeys) = (caller.restricted_uid(), permission) {
@@ -319,7 +327,9 @@ impl Clients {
         };
         pending.stage = CallStage::Sent;
         pending.begin_review(self.submit_filter.is_some());
+        // A call for a child goes through the child's hook instead.
         if let Some(filter) = &mut self.submit_filter
+            && pending.call.child.is_none()
             && filter.enqueue(&mut pending.call)
         {
             let permission = required_permission(&pending.call.request);
@@ -482,6 +492,10 @@ impl Clients {
         if let Some(pending) = self.calls.get_mut(&call)
             && let Some(client) = pending.client
         {
+            // The parent's agent takes each report as a sign of life, and passes on only what is new.
+            if client == PARENT {
+                return self.parents_calls.report_progress(call, progress);
+            }
             let told = std::mem::replace(&mut pending.progress, progress.clone());
             for update in progress.into_iter().filter(|item| !told.contains(item)) {
                 self.send(client, &ToClient::Progress(call, update));
@@ -520,10 +534,11 @@ impl Clients {
     }
 
     pub fn handle_tick(&mut self, now: Instant, overlay: &mut Overlay, disk: &StorageHealth) {
+        self.expire_parents_calls(now, overlay);
         self.throttle
             .free_slots(|call| !self.calls.contains_key(&call));
         for (&client, connection) in &self.connected {
-            if !connection.calls.is_empty() {
+            if !connection.calls.is_empty() && client != PARENT {
                 self.outputs
                     .push_back(if_room(client, &ToClient::Heartbeat));
             }
@@ -548,9 +563,10 @@ impl Clients {
                 }
                 _ => self.node_name.clone(),
             };
-            let problem = match overlay.is_attached() {
-                true => format!("the leader has not answered {node}"),
-                false => format!("{node} can reach no leader"),
+            let problem = match (overlay.is_attached(), &pending.call.child) {
+                (true, None) => format!("the leader has not answered {node}"),
+                (true, Some(child)) => format!("the child {child:.200} has not answered {node}"),
+                (false, _) => format!("{node} can reach no leader"),
             };
             match &pending.call.request {
                 Request::Diagnose => {}
@@ -627,24 +643,16 @@ impl Clients {
     }
 
     fn send(&mut self, client: ClientId, message: &ToClient) {
-        self.outputs
-            .push_back(Output::Client(client, cbor::encode(message)));
+        match message {
+            ToClient::Reply(reply) if client == PARENT => self.parents_calls.reply(reply.clone()),
+            _ => (self.outputs).push_back(Output::Client(client, cbor::encode(message))),
+        }
     }
 }
 
 /// A frame that the driver may drop if the client's send queue is long.
 fn if_room(client: ClientId, message: &ToClient) -> Output {
     Output::ClientIfRoom(client, cbor::encode(message))
-}
-
-fn local_reply(id: CallId, result: Answer) -> Reply {
-    Reply {
-        id,
-        position: LogPosition(0),
-        version: Default::default(),
-        result,
-        tickets: Vec::new(),
-    }
 }
 
 /// Sends a call to the leader, unless it still waits for the throttle or the submit hook, or is answered
@@ -662,6 +670,13 @@ fn forward_call(now: Instant, pending: &mut PendingCall, overlay: &mut Overlay) 
         Request::Change(_) | Request::Query(_) | Request::Await(_) => None,
     };
     match target {
+        _ if pending.call.child.is_some() => {
+            if let Some(origin) = overlay.node_id() {
+                let (user, call) = (pending.caller.user.clone(), Call::clone(&pending.call));
+                let call = Box::new(ChildCall { origin, user, call });
+                overlay.send_to_leader(ToLeader::ChildCall(call));
+            }
+        }
         Some(node) => overlay.send_to_agents(node, ToAgent::Ping(pending.call.id)),
         None => {
             overlay.send_to_leader(ToLeader::Call(pending.call.clone(), pending.caller.clone()))

@@ -128,6 +128,7 @@ mod tests {
             id: CallId(0, id),
             since: LogPosition(0),
             ticket: None,
+            child: None,
             request: Request::Change(Change::SubmitAll {
                 inherited: Default::default(),
                 jobs: vec![Submission::default(); jobs],

@@ -17,7 +17,9 @@ use std::time::{Duration, Instant};
 
 use banyan_base::NodeSet;
 use banyan_overlay::{Contact, InstanceId, net};
-use banyan_protocol::{Direct, JoinRequest, JoinResponse, SchedScope, ToAgent, ToLeader};
+use banyan_protocol::{
+    ChildAnswer, Direct, JoinRequest, JoinResponse, SchedScope, ToAgent, ToLeader,
+};
 use banyan_sched::{Effect as JobEffect, JobId};
 use banyan_state::{Command, HistoryEviction, Service, State, StateEffect};
 
@@ -46,6 +48,7 @@ use self::storage::output::OutputStore;
 use self::storage::pins::PinLeases;
 use self::storage::version_queries::VersionQueries;
 use crate::io::Settings;
+use crate::sending::{ParentsCall, ReturnPath};
 
 /// The member list goes down the tree at most once in `PUBLISH_EVERY × (1 + nodes / 1000)`. Otherwise, while
 /// a cluster boots, every admission would send an update of the list to every node.
@@ -171,6 +174,7 @@ impl Leader {
                     self.handle_call(cx, incoming);
                 }
             }
+            ToLeader::ChildCall(call) => self.federation.forward_call(cx, call),
             ToLeader::Withdraw(call) => self.is_dirty |= self.waiters.withdraw(call),
             ToLeader::Hangup(job, serial) => self.leases.handle_hangup(cx.now, job, serial),
             ToLeader::Pins(pins) => self.pins.renew(cx.now, &pins),
@@ -279,6 +283,15 @@ impl Leader {
     pub fn handle_federation_event(&mut self, cx: &mut Context, event: net::Event) {
         self.is_dirty |= self.waiters.any_awaits_link();
         self.federation.handle_net(cx, event);
+    }
+
+    /// The calls of the parent's users that have arrived, for this agent to serve.
+    pub fn take_parents_calls(&mut self) -> Vec<ParentsCall> {
+        self.federation.calls.take_received()
+    }
+
+    pub fn answer_parent(&mut self, cx: &mut Context, path: ReturnPath, answer: ChildAnswer) {
+        self.federation.answer_parent(cx, path, answer);
     }
 
     /// Delegates to children the jobs that the scheduler has left in the queue.

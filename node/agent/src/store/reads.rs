@@ -139,6 +139,7 @@ impl LocalReads {
                 since: LogPosition::default(),
                 request: Request::Query(Query::Version(None)),
                 ticket: None,
+                child: None,
             };
             self.version_query = Some((call.id, now));
             overlay.send_to_leader(ToLeader::Call(Box::new(call), self.caller.clone()));

@@ -72,6 +72,8 @@ pub struct Client {
     /// The pins that the agent must keep open for this client.
     pins: Vec<PinId>,
     tickets: TicketCache,
+    /// The child instance that all calls are for.
+    child: Option<String>,
     /// The latest log position from a reply, and when that reply arrived.
     position: Option<(LogPosition, Instant)>,
     on_notice: Box<dyn FnMut(&str) + Send>,
@@ -103,6 +105,7 @@ impl Client {
             last_id: None,
             pins: Vec::new(),
             tickets: TicketCache::default(),
+            child: None,
             position: None,
             on_notice: Box::new(|_| {}),
             on_waiting: |_, _| {},
@@ -117,6 +120,14 @@ impl Client {
     /// Makes even the first call wait for an agent to appear, instead of failing at once.
     pub fn patient(mut self) -> Self {
         self.reconnector.if_no_agent = IfNoAgent::Wait;
+        self
+    }
+
+    /// Sends all calls to the child `name` of the agents' instance, which must have joined with
+    /// [`allows_calls`](crate::federation::JoinOptions::allows_calls). A child's child is named like `eu/east`.
+    /// Only listings and requests about background jobs can go there, and without an operator's rights.
+    pub fn in_child(mut self, name: impl Into<String>) -> Self {
+        (self.child, self.position) = (Some(name.into()), None);
         self
     }
 
@@ -207,6 +218,7 @@ impl Client {
             id: self.next_id()?,
             since,
             ticket: self.tickets.for_request(&request),
+            child: self.child.clone(),
             request,
         };
         // Check the call's size with the position whose encoding is longest, as the real one may not be known
@@ -350,6 +362,7 @@ fn transmit(reconnector: &mut Reconnector, id: CallId, call: &Call) {
             since: LogPosition::default(),
             request: Request::Query(Query::Position),
             ticket: None,
+            child: call.child.clone(),
         },
     };
     // Even the first `Attach` gets the connection's serial number, and not 0. An earlier connection may have

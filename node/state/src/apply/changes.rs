@@ -2,7 +2,7 @@
 
 use banyan_api::message::{Change, Error};
 use banyan_base::{NodeId, NodeSet};
-use banyan_protocol::Caller;
+use banyan_protocol::{Caller, Privilege};
 use banyan_sched::{
     Admission, ClusterVersion, Job, JobFact, JobId, JobSelector, JobUpdate, NodeLoss,
     RequeueRefusal, Signal, StepLog, User,
@@ -33,7 +33,7 @@ impl State {
             Change::SubmitAll { inherited, jobs } => {
                 return self.submit_all(user, origin, inherited, jobs);
             }
-            Change::Hold { jobs, is_held } => self.hold_jobs(&user, &jobs, is_held)?,
+            Change::Hold { jobs, is_held } => self.hold_jobs(&caller, &jobs, is_held)?,
             Change::Update {
                 jobs,
                 update,
@@ -126,14 +126,15 @@ impl State {
     /// because the leader may have allowed the release before the hold was applied.
     fn hold_jobs(
         &mut self,
-        user: &User,
+        caller: &Caller,
         names: &[JobSelector],
         is_held: bool,
     ) -> Result<(), Error> {
-        let mut jobs = self.find_jobs(names)?;
+        let (user, mut jobs) = (&caller.user, self.find_jobs(names)?);
         // Only an instance that root runs has several users, so wherever this check matters, the
         // administrator is uid 0.
-        let is_operator = user.uid == 0 || self.names_as_operator(user);
+        let is_operator =
+            caller.privilege != Privilege::Guest && (user.uid == 0 || self.names_as_operator(user));
         let has_admin_hold =
             |&&id: &&_| (self.jobs.get(id)).is_some_and(|found| found.0.has_admin_hold());
         if !is_held

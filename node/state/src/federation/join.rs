@@ -4,13 +4,11 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use banyan_api::federation::{
-    JoinOptions, MAX_ADDRESSES, MAX_INVITATION_LIFETIME, MAX_NAME_BYTES, Secret,
-};
+use banyan_api::federation::{JoinOptions, MAX_ADDRESSES, MAX_INVITATION_LIFETIME, Secret};
 use banyan_api::message::Error;
 use banyan_overlay::InstanceId;
 use banyan_sched::units::format_duration;
-use banyan_sched::{ClusterVersion, JobId, LinkId, Stamp, User, hostlist};
+use banyan_sched::{ChildName, ClusterVersion, JobId, LinkId, Stamp, User};
 use serde::{Deserialize, Serialize};
 
 use super::messages::PeerMessage;
@@ -54,12 +52,7 @@ pub enum LinkCheck {
 }
 
 fn check_name(name: &str) -> Result<(), String> {
-    if name.len() > MAX_NAME_BYTES {
-        return Err(format!(
-            "an instance's name has at most {MAX_NAME_BYTES} bytes"
-        ));
-    }
-    hostlist::check_name(name).map_err(|error| error.to_string().replacen("node name", "name", 1))
+    ChildName::try_from(name.to_owned()).map(drop)
 }
 
 impl State {
@@ -99,6 +92,7 @@ impl State {
             secret,
             allows_root,
             partitions,
+            allows_calls,
         } = options;
         check_name(&name).map_err(Error::refused)?;
         self.find_partitions(&partitions)?;
@@ -127,7 +121,10 @@ impl State {
             partitions,
         };
         let stage = LinkStage::Requesting(invitation);
-        let link = Link::new(name, secret, Some(child_policy), stage, &addresses);
+        let link = Link {
+            allows_calls: allows_calls && self.version() >= ClusterVersion::V2,
+            ..Link::new(name, secret, Some(child_policy), stage, &addresses)
+        };
         let id = self.federation.add_link(link);
         Ok(ChangeResult::Link { id, running: 0 })
     }

@@ -116,6 +116,7 @@ impl State {
             self.jobs.abandon(self.stamp, job, JobFact::ParentLeft);
         }
         self.lose_delegations(id, self.delegations_to(id).collect(), JobFact::ChildLeft);
+        self.jobs.end_probes(self.stamp, id);
         if was_parent {
             self.handle_ancestors(id, Vec::new());
         }

@@ -8,7 +8,7 @@ use banyan_overlay::InstanceId;
 use banyan_sched::{
     Admission, ClusterVersion, DelegationId, DelegationRequest, Inherited, JobBatch, JobId,
     JobKind, JobMessage, JobReason, JobReport, LinkId, MAX_TASKS, Profile, QueueState, Role,
-    Submission, SubmitterInfo, pattern,
+    Submission, SubmitterInfo, User, pattern,
 };
 use banyan_store::{Blob, Hash};
 use serde::{Deserialize, Serialize};
@@ -50,7 +50,7 @@ impl ChildPolicy {
     /// Why the child cannot run the delegated jobs, or `None` if it can.
     fn refusal_reason(&self, request: &DelegationRequest) -> Option<String> {
         let (spec, user, array) = (&request.spec, &request.user, &request.array);
-        let (owner, remote_origin) = (&self.owner, spec.remote_origin.as_ref()?);
+        let remote_origin = spec.remote_origin.as_ref()?;
         let has_valid_span = remote_origin.span.as_ref().is_none_or(|span| {
             let (positions, tasks) = (&span.positions, &span.whole.tasks);
             let part_tasks = positions.iter().map(|&position| &tasks[position as usize]);
@@ -66,6 +66,13 @@ impl ChildPolicy {
             spec.kind,
             JobKind::Background { requeue: false } | JobKind::Foreground
         ) && !matches!(spec.process.role, Role::Relay(_));
+        let is_malformed = !has_valid_span || !has_valid_kind;
+        (self.user_refusal(user)).or_else(|| is_malformed.then(|| "the job is malformed".into()))
+    }
+
+    /// Why the parent may not act as `user` here, or `None` if it may.
+    pub(super) fn user_refusal(&self, user: &User) -> Option<String> {
+        let owner = &self.owner;
         if owner.uid != 0 && user.uid != owner.uid {
             Some(format!("it runs only jobs of its owner, {}", owner.name))
         } else if owner.uid == 0 && user.has_root() && !self.allows_root {
@@ -74,7 +81,7 @@ impl ChildPolicy {
                     .into(),
             )
         } else {
-            (!has_valid_span || !has_valid_kind).then(|| "the job is malformed".into())
+            None
         }
     }
 }
@@ -135,10 +142,16 @@ impl State {
             if !link.is_live() {
                 continue;
             }
-            use JobMessage::{Command, Delegate, Report};
+            use JobMessage::{Command, Delegate, Probe, ProbeAnswer, Report, WithdrawProbe};
             match (cbor::decode(&encoded), link.is_parent()) {
                 (Ok(PeerMessage::Jobs(message @ (Delegate(_) | Command(_)))), true)
                 | (Ok(PeerMessage::Jobs(message @ Report(_))), false) => {
+                    self.handle_job_message(from, message, &environments)
+                }
+                (Ok(PeerMessage::Jobs(message @ (Probe(..) | WithdrawProbe(_)))), true)
+                | (Ok(PeerMessage::Jobs(message @ ProbeAnswer(..))), false)
+                    if link.allows_calls =>
+                {
                     self.handle_job_message(from, message, &environments)
                 }
                 (Ok(PeerMessage::Ancestors(ancestors)), true) => {
@@ -177,6 +190,13 @@ impl State {
                 let (rules, nodes) = (&self.settings.rules, &self.nodes);
                 self.jobs
                     .handle_command(self.stamp, rules, nodes, from, &batch)
+            }
+            JobMessage::Probe(id, request) => {
+                (self.jobs).handle_probe(self.stamp, &self.history, from, id, request)
+            }
+            JobMessage::WithdrawProbe(id) => self.jobs.handle_probe_withdrawal(from, id),
+            JobMessage::ProbeAnswer(id, answer) => {
+                self.jobs.handle_probe_answer(self.stamp, from, id, answer)
             }
             JobMessage::Delegate(request) => {
                 let refusal = returned_report(&request, None);

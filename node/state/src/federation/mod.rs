@@ -4,6 +4,7 @@
 //! where it stays until the receiver has committed it to its own log. So each message is applied once and in
 //! order, whichever node leads on either side.
 
+mod calls;
 mod inventory;
 mod join;
 mod leave;
@@ -16,6 +17,7 @@ use banyan_api::federation::FederationChange;
 use banyan_sched::{DelegationAction, DelegationId, JobFact, LinkId, User};
 use serde::{Deserialize, Serialize};
 
+pub use self::calls::check_call_to_child;
 pub use self::inventory::{Liveness, NodeStatus, PeerView, PeerViews};
 pub use self::join::{LinkCheck, LinkRequest};
 use crate::State;
@@ -43,6 +45,8 @@ pub enum LinkStep {
     /// are ended.
     #[serde(rename = "Forsake")]
     Abandon,
+    /// The child has said that it allows calls.
+    AllowCalls,
     /// Ends the link. The flag says whether the other instance has ended it too.
     #[serde(rename = "Sever")]
     Disconnect(bool),
@@ -78,6 +82,7 @@ impl State {
             LinkStep::LoseDelegations(lost) => self.lose_delegations(id, lost, JobFact::ChildLost),
             LinkStep::ReturnToParent => self.return_remote_jobs(id),
             LinkStep::Abandon => self.abandon_remote_jobs(id),
+            LinkStep::AllowCalls => self.record_allowed_calls(id),
             LinkStep::Disconnect(is_mutual) => self.disconnect(id, is_mutual),
         }
     }

@@ -46,6 +46,8 @@ pub struct Link {
     /// The job that the child runs in, if it is a subinstance. That may be a job of this instance.
     #[serde(rename = "host")]
     pub(crate) enclosing_job: Option<JobId>,
+    #[serde(default, skip_serializing_if = "banyan_sched::is_default")]
+    pub(crate) allows_calls: bool,
 }
 
 impl Link {
@@ -62,6 +64,12 @@ impl Link {
     /// What the parent may do here. Present exactly if the other end is the parent.
     pub fn child_policy(&self) -> Option<&ChildPolicy> {
         self.child_policy.as_ref()
+    }
+
+    /// Whether the parent's users may call the child, and depend on its jobs. The parent records this only
+    /// once both ends have cluster version 2, so neither end gets a message that it cannot read.
+    pub fn allows_calls(&self) -> bool {
+        self.allows_calls
     }
 
     /// Where the link is in its life.
@@ -147,6 +155,7 @@ impl Link {
             nodes: Arc::default(),
             inventory_version: 0,
             enclosing_job: None,
+            allows_calls: false,
         }
     }
 

@@ -1,6 +1,7 @@
 //! The table's methods for both ends of a link, and the list of outgoing messages that they share.
 
 mod delegating;
+mod probing;
 mod remote_jobs;
 mod reports;
 

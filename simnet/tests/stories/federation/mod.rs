@@ -1,5 +1,7 @@
 //! Instances that are joined under a parent.
 
+mod calls;
+mod dependencies;
 mod disk_images;
 mod faults;
 mod links;

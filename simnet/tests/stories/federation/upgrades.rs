@@ -17,7 +17,7 @@ use crate::rights::{apply, copy_of_state};
 use crate::upgrades::{old_instance, upgrade};
 
 /// A parent of one node without cores, and a child of one node. The parent is the current instance.
-fn with_old_parent() -> SimResult<Sim> {
+pub(super) fn with_old_parent() -> SimResult<Sim> {
     let mut sim = old_instance(Config {
         cores: 0,
         ..Config::new(1, 2)
@@ -29,7 +29,7 @@ fn with_old_parent() -> SimResult<Sim> {
 }
 
 /// Like [`with_old_parent`], but it is the child that has release 0.1.
-fn with_old_child() -> SimResult<Sim> {
+pub(super) fn with_old_child() -> SimResult<Sim> {
     let mut sim = Sim::booted_with(Config {
         cores: 0,
         ..Config::new(1, 2)

@@ -17,7 +17,7 @@ use super::{Program, errors};
 use crate::failure::{Context, Failure, Outcome};
 use crate::job::FRONTEND;
 use crate::runtime::block_on;
-use crate::slurm::CLUSTER_NAME;
+use crate::slurm::{cluster_name, clusters};
 use crate::subinstance::{self, script};
 use crate::{choose_instances, console};
 
@@ -53,7 +53,16 @@ pub fn main(words: Vec<OsString>) -> Outcome {
         console::warn("warning: #PBS and #BSUB lines are not read; write them as #SBATCH lines");
     }
     let instances = choose_instances(None, false, None, true)?;
-    block_on(instances.in_default(async |client| submit(client, command_line, &own, text).await))
+    block_on(async {
+        let child = own.child();
+        if let Some(name) = &child {
+            let message = |known| format!("'{name}' is an invalid entry for --cluster; {known}");
+            clusters::require_child(&instances, name, message).await?;
+        }
+        clusters::set_addressed_child(child.as_deref());
+        let submit = async |client| submit(client, command_line, &own, text).await;
+        instances.or_child(child).in_default(submit).await
+    })
 }
 
 fn read_script(wrap: Option<&OsStr>, operands: Vec<OsString>) -> Outcome<Script> {
@@ -142,6 +151,11 @@ async fn submit(
         environment.retain(|(name, _)| has_export || name.starts_with(b"BANYAN_"));
         environment.extend(read_export_file(file)?);
     }
+    if own.child().is_some() {
+        // To the commands inside the job, the child is the instance itself, and its name means nothing.
+        let environment = &mut submission.inherited.environment;
+        environment.retain(|(name, _)| clusters::VARIABLES.iter().all(|variable| name != variable));
+    }
     super::export_slurm_variables(&mut submission);
     if mode == SubmitMode::TestOnly {
         return super::print_dry_run(client, submission).await;
@@ -149,9 +163,9 @@ async fn submit(
     let id = client.submit(submission).await;
     let id = id.map_err(|error| refusal(error.into()))?;
     let line = match (own.has("parsable"), own.has("clusters")) {
-        (true, true) => format!("{id};{CLUSTER_NAME}\n"),
+        (true, true) => format!("{id};{}\n", cluster_name()),
         (true, false) => format!("{id}\n"),
-        (false, true) => format!("Submitted batch job {id} on cluster {CLUSTER_NAME}\n"),
+        (false, true) => format!("Submitted batch job {id} on cluster {}\n", cluster_name()),
         (false, false) => format!("Submitted batch job {id}\n"),
     };
     if !own.has("quiet") {

@@ -67,7 +67,7 @@ pub const ROWS: &[Row] = &[
     Row("chdir", Some('D'), Value, ALL, Native),
     Row("cluster", None, Value, ALL, Alias("clusters")),
     Row("cluster-constraint", None, Value, ALL, Refused("clusters have no features; use -C")),
-    Row("clusters", Some('M'), Value, ALL, Own("The cluster, whose name is banyan")),
+    Row("clusters", Some('M'), Value, ALL, Own("The cluster: banyan, or for sbatch a child")),
     Row("comment", None, Value, ALL, Native),
     Row("compress", None, OptionalValue, SRUN, NoEffect),
     Row("consolidate-segments", None, Nothing, ALL, NoEffect),

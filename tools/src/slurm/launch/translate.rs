@@ -9,7 +9,7 @@ use clap::Args;
 use super::table::{Row, Treatment};
 use super::{Program, errors, variables};
 use crate::failure::{Failure, Outcome};
-use crate::slurm::CLUSTER_NAME;
+use crate::slurm::{CLUSTER_NAME, clusters};
 
 /// An option's long name and its value, as `getopt` returns them.
 pub type Given = (&'static str, Option<OsString>);
@@ -27,6 +27,12 @@ impl OwnOptions {
     /// The option's value, which is empty for a flag.
     pub fn get(&self, name: &str) -> Option<&OsStr> {
         self.0.get(name).map(OsString::as_os_str)
+    }
+
+    /// The value of `-M`, unless it lets the instance itself take the job.
+    pub fn child(&self) -> Option<String> {
+        let list = self.get("clusters")?.to_string_lossy();
+        (list.split(',').all(clusters::is_child)).then(|| list.into_owned())
     }
 }
 
@@ -80,12 +86,22 @@ impl<T: Args> Translator<T> {
         mut defaults: Layer,
         command: &[OsString],
     ) -> Outcome<(CommandLine<T>, OwnOptions)> {
-        let Self { parser, own, .. } = self;
-        let clusters = own.get("clusters").unwrap_or_default().to_string_lossy();
-        let is_this_one = |name| ["", "all", CLUSTER_NAME].contains(&name);
-        if !clusters.split(',').any(is_this_one) {
+        let Self {
+            parser,
+            own,
+            program,
+            ..
+        } = self;
+        let problem = match own.child() {
+            Some(list) if list.contains(',') => Some((list, "only one child")),
+            Some(name) if !matches!(program, Program::Sbatch) => {
+                Some((name, "use sbatch for a child"))
+            }
+            _ => None,
+        };
+        if let Some((list, advice)) = problem {
             return Err(Failure::new(format!(
-                "'{clusters}' is an invalid entry for --cluster; the only cluster is {CLUSTER_NAME}"
+                "'{list}' is an invalid entry for --cluster; name {CLUSTER_NAME}, or {advice}"
             )));
         }
         for layer in [&mut typed, &mut defaults] {

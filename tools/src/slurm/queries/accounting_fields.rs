@@ -12,7 +12,7 @@ use super::sizes::{self, Tres};
 use super::states::{State, wait_code};
 use super::step::Step;
 use super::values;
-use crate::slurm::CLUSTER_NAME;
+use crate::slurm::cluster_name;
 
 /// One line: a job, or one of its steps.
 #[derive(Clone, Copy)]
@@ -70,7 +70,7 @@ pub const FIELDS: &[Field] = &[
     empty("AveCPUFreq", 10), empty("AveDiskRead", 14), empty("AveDiskWrite", 14), empty("AvePages", 10),
     field("AveRSS", 10, Nothing, |record| Some(sizes::kibibytes(record.memory_per_task()?))),
     empty("AveVMSize", 10), empty("BlockID", 16),
-    field("Cluster", 10, Nothing, |_| text(CLUSTER_NAME)),
+    field("Cluster", 10, Nothing, |_| Some(cluster_name())),
     field("Comment", 14, Nothing, |record| record.only_job()?.info.labels.comment.clone()),
     field("Constraints", 19, Texts, |record| record.only_job()?.extras.request.constraint.clone()),
     empty("ConsumedEnergy", 14), empty("ConsumedEnergyRaw", 17), empty("Container", 19),

@@ -68,6 +68,15 @@ impl Cluster {
         }
     }
 
+    /// The child of this name as the cluster, if there is a name.
+    pub fn or_child(self, child: Option<&str>) -> Self {
+        Self {
+            instances: self.instances.or_child(child.map(String::from)),
+            home: child.map_or(self.home, |_| JobPath::ROOT),
+            own_job: self.own_job,
+        }
+    }
+
     /// Runs `command` with a client of the cluster.
     pub async fn call<T>(
         &self,

@@ -12,7 +12,7 @@ use super::sizes;
 use super::states::State;
 use super::step::Step;
 use super::values::{self, NOT_APPLICABLE, NULL, Value};
-use crate::slurm::CLUSTER_NAME;
+use crate::slurm::cluster_name;
 
 /// Whether `--expand-patterns` was given.
 pub static EXPANDS_PATTERNS: AtomicBool = AtomicBool::new(false);
@@ -52,7 +52,7 @@ pub const JOB_FIELDS: &[Field<Job, Needs>] = &[
     field(' ', "BoardsPerNode", "BOARDS_PER_NODE", Nothing, |_| 0.into()),
     field(' ', "BurstBuffer", "BURST_BUFFER", Nothing, |_| NULL),
     field(' ', "BurstBufferState", "BURST_BUFFER_STATE", Nothing, |_| NULL),
-    field(' ', "Cluster", "CLUSTER", Nothing, |_| CLUSTER_NAME.into()),
+    field(' ', "Cluster", "CLUSTER", Nothing, |_| cluster_name().into()),
     field(' ', "ClusterFeature", "CLUSTER_FEATURES", Nothing, |_| NULL),
     field('o', "Command", "COMMAND", Texts, |job| Value::or_null(job.command())),
     field('k', "Comment", "COMMENT", Nothing, |job| Value::or_null(job.info.labels.comment.as_ref())),
@@ -165,7 +165,7 @@ pub const JOB_FIELDS: &[Field<Job, Needs>] = &[
 pub const STEP_FIELDS: &[Field<Step, Needs>] = &[
     field(' ', "ArrayJobID", "ARRAY_JOB_ID", Nothing, |step| step.job.array_id().into()),
     field(' ', "ArrayTaskID", "ARRAY_TASK_ID", Nothing, |step| Value::number_or(step.job.indices(), "N/A")),
-    field(' ', "Cluster", "CLUSTER", Nothing, |_| CLUSTER_NAME.into()),
+    field(' ', "Cluster", "CLUSTER", Nothing, |_| cluster_name().into()),
     field(' ', "Container", "CONTAINER", Nothing, |_| NULL),
     field(' ', "ContainerID", "CONTAINERID", Nothing, |_| NULL),
     field(' ', "CPUFreq", "CPU_FREQ", Nothing, |_| "Unknown".into()),

@@ -40,7 +40,7 @@ const SYNTAX: Syntax = Syntax {
         ("associations=LIST", 'x', "", Refused("jobs have no associations")),
         ("batch-script", 'B', "", Does("Print the scripts of the jobs of -j, which are stored until they end")),
         ("brief", 'b', "", Does("Show the id, the state and the exit code")),
-        ("clusters|cluster=LIST", 'M', "", Does("The cluster: banyan, or all")),
+        ("clusters|cluster=LIST", 'M', "", Does("The clusters: banyan, or its children")),
         ("completion", 'c', "", Refused("there is no separate log of completed jobs")),
         ("constraints=LIST", 'C', "", Does("Only jobs whose constraint has all these features")),
         ("delimiter=TEXT", ' ', "", Does("What separates the values of -p and -P")),

@@ -28,7 +28,7 @@ const SYNTAX: Syntax = Syntax {
         ("account=NAME", 'A', "SCANCEL_ACCOUNT", Does("Only jobs of this account")),
         ("admin-comment=TEXT", ' ', "", Refused("jobs have no administrator's comment")),
         ("batch", 'b', "SCANCEL_BATCH", Does("Signal only the script")),
-        ("clusters|cluster=LIST", 'M', "SLURM_CLUSTERS", Does("The cluster: banyan, or all")),
+        ("clusters|cluster=LIST", 'M', "SLURM_CLUSTERS", Does("The clusters: banyan, or its children")),
         ("cron", 'c', "", Accepted),
         ("ctld", ' ', "", Accepted),
         ("full", 'f', "SCANCEL_FULL", Does("Signal the script, its child processes and the steps")),

@@ -23,7 +23,7 @@ const SYNTAX: Syntax = Syntax {
     operands: "",
     options: &[
         ("all", 'a', "", Accepted),
-        ("clusters|cluster=LIST", 'M', "SLURM_CLUSTERS", Does("The cluster: banyan, or all")),
+        ("clusters|cluster=LIST", 'M', "SLURM_CLUSTERS", Does("The clusters: banyan, or its children")),
         ("dead", 'd', "", Does("Only nodes that do not respond")),
         ("exact", 'e', "", Does("Let nodes share a line only if all their values are equal")),
         ("federation", ' ', "", Accepted),

@@ -18,14 +18,14 @@ use super::values::Value;
 use crate::calls::default_at_version_1;
 use crate::console;
 use crate::failure::{Failure, Outcome};
-use crate::slurm::CLUSTER_NAME;
+use crate::slurm::cluster_name;
 
 #[rustfmt::skip]
 const SYNTAX: Syntax = Syntax {
     name: "sprio",
     operands: "",
     options: &[
-        ("clusters|cluster=LIST", 'M', "SLURM_CLUSTERS", Does("The cluster: banyan, or all")),
+        ("clusters|cluster=LIST", 'M', "SLURM_CLUSTERS", Does("The clusters: banyan, or its children")),
         ("federation", ' ', "", Accepted),
         ("format=FORMAT", 'o', "SPRIO_FORMAT", Does("The fields by letter, each as %[[.]WIDTH]LETTER")),
         ("jobs|job[=LIST]", 'j', "", Does("Only these jobs")),
@@ -77,7 +77,7 @@ const FIELDS: &[Field<Row, ()>] = &[
     field('A', "%A", "AGE", (), |row| row.points(|factors| factors.age)),
     field('b', "%b", "ASSOC", (), |row| row.normalized(|_| 0.0)),
     field('B', "%B", "ASSOC", (), |row| row.points(|_| 0.0)),
-    field('c', "%c", "CLUSTER", (), |_| CLUSTER_NAME.into()),
+    field('c', "%c", "CLUSTER", (), |_| cluster_name().into()),
     field('f', "%f", "FAIRSHARE", (), |row| row.normalized(|factors| factors.fair_share)),
     field('F', "%F", "FAIRSHARE", (), |row| row.points(|factors| factors.fair_share)),
     field('i', "%i", "JOBID", (), |row| row.job.as_ref().map_or("Weights".into(), |job| Value::ranked(job.info.id.0, job.raw_id()))),

@@ -30,7 +30,7 @@ const SYNTAX: Syntax = Syntax {
         ("account|accounts=LIST", 'A', "SQUEUE_ACCOUNT", Does("Only jobs of these accounts")),
         ("all", 'a', "", Accepted),
         ("array", 'r', "SQUEUE_ARRAY", Does("Give each pending member of an array its own line")),
-        ("clusters|cluster=LIST", 'M', "SLURM_CLUSTERS", Does("The cluster: banyan, or all")),
+        ("clusters|cluster=LIST", 'M', "SLURM_CLUSTERS", Does("The clusters: banyan, or its children")),
         ("expand-patterns", ' ', "", Does("Replace the % symbols in the names of files")),
         ("federation", ' ', "", Accepted),
         ("format=FORMAT", 'o', "", Does("The fields by letter, each as %[[.]WIDTH]LETTER")),

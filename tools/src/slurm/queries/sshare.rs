@@ -13,7 +13,7 @@ use crate::accounts::{Tree, shares_text, user_of};
 use crate::calls::default_at_version_1;
 use crate::console;
 use crate::failure::{Failure, Outcome};
-use crate::slurm::CLUSTER_NAME;
+use crate::slurm::cluster_name;
 
 const NO_JSON: Support = Refused("`banyan share --json` prints Banyan's own JSON");
 
@@ -24,7 +24,7 @@ const SYNTAX: Syntax = Syntax {
     options: &[
         ("accounts=LIST", 'A', "", Does("Only these accounts")),
         ("all", 'a', "", Does("List all users, and not only you")),
-        ("clusters|cluster=LIST", 'M', "", Does("The cluster: banyan, or all")),
+        ("clusters|cluster=LIST", 'M', "", Does("The clusters: banyan, or its children")),
         ("format=FIELDS", 'o', "", Does("The fields, each as NAME[%WIDTH]")),
         ("helpformat", 'e', "", Does("Print the names of the fields")),
         ("json[=PARSER]", ' ', "", NO_JSON),
@@ -71,7 +71,7 @@ impl Column for Field {
 #[rustfmt::skip]
 const FIELDS: &[Field] = &[
     Field("Account", -20, |row| Some(" ".repeat(row.depth) + &row.own.account)),
-    Field("Cluster", 10, |_| Some(CLUSTER_NAME.into())),
+    Field("Cluster", 10, |_| Some(cluster_name())),
     Field("EffectvUsage", 13, |row| fraction(row.own.parent.map_or(1.0, |_| row.own.fair_share.usage_fraction))),
     Field("FairShare", 10, |row| fraction(row.own.fair_share.factor?)),
     Field("GrpTRESMins", 30, |row| minutes(|kind| Some(row.own.limits.get(Limit(Scope::Group, Measure::Time(kind)))? as f64))),
@@ -133,7 +133,7 @@ pub fn sshare(words: Vec<OsString>) -> Outcome {
         let total_usage = root_usage.unwrap_or(0.0).max(f64::MIN_POSITIVE);
         let mut text = String::new();
         if options.has("clusters") && !options.has("noheader") {
-            text += &format!("CLUSTER: {CLUSTER_NAME}\n");
+            text += &format!("CLUSTER: {}\n", cluster_name());
         }
         columns.push_header(&mut text)?;
         for (own, depth) in with_depths(selected(&options, &tree)) {

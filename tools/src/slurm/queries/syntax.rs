@@ -11,8 +11,8 @@ use super::values;
 use crate::console;
 use crate::failure::{Context, Failure, Outcome};
 use crate::runtime::block_on;
-use crate::slurm::CLUSTER_NAME;
 use crate::slurm::getopt::{self, OptionSpec, Order, Takes};
+use crate::slurm::{cluster_name, clusters};
 
 /// What a command does with one of Slurm's options.
 #[derive(Clone, Copy)]
@@ -53,6 +53,7 @@ pub struct Syntax {
 }
 
 /// The options and operands that a command was given.
+#[derive(Clone)]
 pub struct Options {
     /// Those from input variables come first, and are left out if the command line has them too.
     given: Vec<(&'static str, String)>,
@@ -61,11 +62,11 @@ pub struct Options {
 }
 
 impl Syntax {
-    /// Parses `words` and runs `command`, unless they ask only for the help or the version.
+    /// Parses `words` and runs `command` for each cluster of `-M`, unless they ask only for the help or the version.
     pub fn run(
         &self,
         words: Vec<OsString>,
-        command: impl AsyncFnOnce(Options, Cluster) -> Outcome,
+        command: impl AsyncFn(Options, Cluster) -> Outcome,
     ) -> Outcome {
         let options = self.parse(words)?;
         if options.has("help") || options.has("usage") {
@@ -73,14 +74,33 @@ impl Syntax {
         } else if options.has("version") {
             return crate::slurm::print_version();
         }
-        let is_ours = |name: &&str| [CLUSTER_NAME, "all", "-1"].contains(name);
-        if let Some(name) = options.list("clusters").iter().find(|name| !is_ours(name)) {
-            return Err(Failure::new(format!(
-                "No cluster '{name}' known by database. The only cluster is '{CLUSTER_NAME}'."
-            )));
+        // `None` stands for the instance itself.
+        let mut children = Vec::new();
+        for name in options.list("clusters") {
+            let child = clusters::is_child(name).then_some(name);
+            children.extend((!children.contains(&child)).then_some(child));
+        }
+        children.extend(children.is_empty().then_some(None));
+        if children.len() > 1 && (self.name == "scontrol" || options.has("iterate")) {
+            return Err(Failure::new("only one cluster can be used at a time"));
         }
         sizes::set_units(options.value("units"), options.has("noconvert"))?;
-        block_on(command(options, Cluster::current()))
+        block_on(async {
+            for name in children.iter().flatten() {
+                let message = |known| format!("No cluster '{name}' known by database; {known}");
+                clusters::require_child(&Cluster::current().instances, name, message).await?;
+            }
+            let mut worst = Ok(());
+            for (index, child) in children.into_iter().enumerate() {
+                if index > 0 && ["sinfo", "squeue", "sshare"].contains(&self.name) {
+                    console::print("\n")?;
+                }
+                clusters::set_addressed_child(child);
+                let outcome = command(options.clone(), Cluster::current().or_child(child)).await;
+                worst = Failure::worse(worst, outcome);
+            }
+            worst
+        })
     }
 
     fn rows(&self) -> impl Iterator<Item = &Row> {
@@ -229,7 +249,7 @@ impl Options {
                 text += &format!("{}\n", values::date_line());
             }
             if !self.has("noheader") && self.has("clusters") {
-                text += &format!("CLUSTER: {CLUSTER_NAME}\n");
+                text += &format!("CLUSTER: {}\n", cluster_name());
             }
             print(text).await?;
             let Some(seconds) = interval else {

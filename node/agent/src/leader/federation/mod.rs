@@ -2,6 +2,7 @@
 //! their messages, and delegates jobs.
 
 mod applications;
+mod calls;
 mod connections;
 mod delegator;
 mod liveness;
@@ -23,6 +24,7 @@ use banyan_state::links::{Link, LinkStage};
 use tracing::{info, warn};
 
 use self::applications::Applications;
+use self::calls::CallRelay;
 use self::connections::{PeerConnections, Purpose, send};
 use self::delegator::Delegator;
 use self::resource_updates::ResourceReporter;
@@ -50,6 +52,7 @@ pub struct FederationManager {
     applications: Applications,
     resource_reporter: ResourceReporter,
     delegator: Delegator,
+    pub calls: CallRelay,
     /// The job that this instance runs in.
     enclosing_job: Option<JobId>,
     is_dirty: bool,
@@ -174,6 +177,12 @@ impl FederationManager {
                 true => self.handle_from_parent(cx, id, delegation, offset, packet),
                 false => self.handle_from_child(cx, id, delegation, offset, packet),
             },
+            (WireMessage::Call(call), _) if link.is_parent() => {
+                self.handle_parents_call(cx, id, *call)
+            }
+            (WireMessage::CallAnswer(origin, answer), _) if !link.is_parent() && link.is_live() => {
+                calls::deliver_answer(cx, link.name(), origin, answer)
+            }
             _ => {}
         }
     }
@@ -203,6 +212,7 @@ impl FederationManager {
     pub fn handle_tick(&mut self, cx: &mut Context) {
         self.mark_dirty();
         self.resource_reporter.handle_tick();
+        self.calls.handle_tick();
         self.dialled.clear();
         for purpose in self.connections.close_idle(cx) {
             if let Purpose::Link(id) = purpose {
@@ -318,6 +328,7 @@ impl FederationManager {
             read: link.received(),
             ends_after: link.is_disconnected().then(|| link.outbox().queued_count()),
             stalled: stalled.map(|depth| depth.saturating_add(1)),
+            allows_calls: link.is_parent() && link.allows_calls(),
         }
     }
 

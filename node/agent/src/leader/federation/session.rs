@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use banyan_api::federation::MAX_ADDRESSES;
 use banyan_overlay::Generation;
 use banyan_overlay::net::ConnectionId;
-use banyan_sched::LinkId;
+use banyan_sched::{ClusterVersion, LinkId};
 use banyan_state::Command;
 use banyan_state::federation::LinkStep;
 use banyan_state::links::{Link, LinkStage, MAX_BATCH_BYTES, MessageBatch};
@@ -194,6 +194,15 @@ impl PeerSession {
 
     /// Proposes what the other end has sent. If the log refuses it, the other end sends it again.
     fn propose_received(&mut self, cx: &mut Context, link: &Link) {
+        // This comes first, so that calls work by the time that the child's `instance join` returns.
+        if self.peer_status.allows_calls
+            && !link.allows_calls()
+            && link.is_live()
+            && !link.is_parent()
+            && cx.state.version() >= ClusterVersion::V2
+        {
+            return self.propose(cx, LinkStep::AllowCalls);
+        }
         let is_next = |batch: &MessageBatch| (batch.first..batch.end()).contains(&link.received());
         let batch = self.inbox.take().filter(is_next);
         let unconfirmed = self.acked_count(link) - link.outbox().acked();

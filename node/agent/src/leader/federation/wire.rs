@@ -8,6 +8,7 @@ use banyan_base::{NodeId, NodeSet};
 use banyan_overlay::Generation;
 use banyan_overlay::net::LinkKey;
 use banyan_pmi::fence;
+use banyan_protocol::{ChildAnswer, ChildCall};
 use banyan_sched::DelegationId;
 use banyan_state::federation::{LinkRequest, NodeStatus};
 use banyan_state::links::MessageBatch;
@@ -45,6 +46,10 @@ pub enum WireMessage {
     /// A packet for the job at this offset in the delegation.
     #[serde(rename = "Parcel")]
     Relay(DelegationId, u64, RelayPacket),
+    /// Sent by the parent, only to a child that allows calls.
+    Call(Box<ChildCall>),
+    /// Sent by the child, for the agent on this node of the parent.
+    CallAnswer(NodeId, ChildAnswer),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -72,6 +77,10 @@ pub struct SyncStatus {
     /// From the parent: output is stalled for the jobs whose origin is at least this many levels above the
     /// receiver.
     pub stalled: Option<usize>,
+    /// From the child: it allows calls. This is no message of the outbox, because a parent of release 0.1 ends
+    /// the link at a message that it cannot read.
+    #[serde(default, skip_serializing_if = "banyan_sched::is_default")]
+    pub allows_calls: bool,
 }
 
 /// One page of the statuses of the child's nodes.

@@ -36,7 +36,7 @@ Without a command, commands are read from standard input.
   completing|ping|shutdown|version",
     options: &[
         ("all", 'a', "", Accepted),
-        ("clusters|cluster=NAME", 'M', "SLURM_CLUSTERS", Does("The cluster: banyan")),
+        ("clusters|cluster=NAME", 'M', "SLURM_CLUSTERS", Does("The cluster: banyan, or a child")),
         ("details", 'd', "", Does("Show more, such as what a job has on each node")),
         ("federation", ' ', "", Accepted),
         ("future", 'F', "", Accepted),

@@ -15,7 +15,7 @@ use crate::slurm::queries::accounts::TRES;
 use crate::slurm::queries::cluster::{Cluster, MIN_JOB_AGE_SECONDS, failure_of};
 use crate::slurm::queries::sprio;
 use crate::slurm::queries::values::{self, Value};
-use crate::slurm::{CLUSTER_NAME, VERSION};
+use crate::slurm::{VERSION, cluster_name};
 
 /// The node that schedules jobs, as Slurm's controller does.
 fn controller(services: &[ServiceInfo]) -> &str {
@@ -39,7 +39,7 @@ fn configuration(settings: &Settings, controller: &str) -> Vec<(&'static str, St
     );
     vec![
         ("AccountingStoreFlags", "job_comment".into()),
-        ("ClusterName", CLUSTER_NAME.into()),
+        ("ClusterName", cluster_name()),
         ("DefMemPerNode", "UNLIMITED".into()),
         ("DependencyParameters", "kill_invalid_depend".into()),
         ("EnforcePartLimits", "ANY".into()),
@@ -164,7 +164,7 @@ pub async fn ping(cluster: &Cluster) -> Outcome {
     let services = cluster.call(Client::services).await;
     console::print(match &services {
         Ok(services) => format!("Slurmctld(primary) at {} is UP\n", controller(services)),
-        Err(_) => format!("Slurmctld(primary) at {CLUSTER_NAME} is DOWN\n"),
+        Err(_) => format!("Slurmctld(primary) at {} is DOWN\n", cluster_name()),
     })?;
     services.map(drop)
 }

@@ -13,7 +13,7 @@ use super::conditions::Conditions;
 use super::layout::{Column, Layout, choose_columns};
 use super::units::{Units, seconds};
 use crate::failure::{Failure, Outcome};
-use crate::slurm::CLUSTER_NAME;
+use crate::slurm::cluster_name;
 use crate::usage::{AccountTree, Groups, Selection};
 
 /// How many users `user topusage` lists by default.
@@ -51,7 +51,7 @@ pub async fn utilization(cluster: &Cluster, conditions: &Conditions<'_>) -> Outc
         let capacity = seconds(&time.capacity, kind);
         let amount = |part| units.format(seconds(part, kind), capacity);
         Vec::from_iter(columns.iter().map(|column| match column.name {
-            "cluster" => CLUSTER_NAME.into(),
+            "cluster" => cluster_name(),
             "trescount" => format!("{:.0}", capacity / 3600.0 / f64::from(period.count())),
             "tresname" => tres.into(),
             "allocated" => amount(&time.allocated),
@@ -139,7 +139,7 @@ pub async fn users(cluster: &Cluster, conditions: &Conditions<'_>) -> Outcome<La
             let used = seconds(&line.totals.time, kind);
             rows.push(Vec::from_iter(columns.iter().map(
                 |column| match column.name {
-                    "cluster" => CLUSTER_NAME.into(),
+                    "cluster" => cluster_name(),
                     "login" => line.user.clone(),
                     "proper" => full_name(&line.user).unwrap_or_default(),
                     "tresname" => tres.into(),

@@ -12,7 +12,7 @@ use super::super::values;
 use super::units::Units;
 use super::{Report, abbreviates};
 use crate::failure::{Failure, Outcome};
-use crate::slurm::CLUSTER_NAME;
+use crate::slurm::cluster_name;
 use crate::usage::{Filter, Selection, past_local_hour};
 
 /// The conditions of all reports. A shortened name means the first that it begins.
@@ -47,10 +47,12 @@ impl<'a> Conditions<'a> {
             units: Units::new(options)?,
             given: given.collect::<Outcome<_>>()?,
         };
-        if let Some(name) = (conditions.list("clusters").iter()).find(|name| *name != CLUSTER_NAME)
+        if let Some(name) =
+            (conditions.list("clusters").iter()).find(|name| **name != cluster_name())
         {
             return Err(Failure::new(format!(
-                "there is no cluster '{name}'; the only one is '{CLUSTER_NAME}'"
+                "there is no cluster '{name}'; the only one is '{}'",
+                cluster_name()
             )));
         }
         let [accounts, users, wckeys, partitions] = FILTERS.map(|name| conditions.list(name));

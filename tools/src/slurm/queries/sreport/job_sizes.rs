@@ -11,7 +11,7 @@ use super::layout::{Column, Layout, choose_columns};
 use super::units::{percentage, seconds};
 use super::{Report, abbreviates};
 use crate::failure::{Failure, Outcome};
-use crate::slurm::CLUSTER_NAME;
+use crate::slurm::cluster_name;
 use crate::usage::{AccountTree, Groups, Selection};
 
 /// The sizes at which the second and later columns begin by default.
@@ -57,7 +57,7 @@ pub async fn job_sizes(cluster: &Cluster, conditions: &Conditions<'_>) -> Outcom
     let rows = Vec::from_iter(lines.iter().map(|(label, amounts)| {
         let sum: f64 = amounts.iter().sum();
         let names = columns.iter().map(|column| match column.name {
-            "cluster" => CLUSTER_NAME.to_owned(),
+            "cluster" => cluster_name(),
             _ => label.clone(),
         });
         let cells = amounts.iter().map(|&amount| match counts_jobs {

@@ -27,7 +27,7 @@ Conditions: Start= End= Format= Accounts= Users= Wckeys= Partitions= Tree Group
             TopCount= Grouping= FlatView AcctAsParent PrintJobCount",
     options: &[
         ("all_clusters", 'a', "", Accepted),
-        ("clusters|cluster=LIST", 'M', "SREPORT_CLUSTER", Does("The cluster: banyan, or all")),
+        ("clusters|cluster=LIST", 'M', "SREPORT_CLUSTER", Does("The clusters: banyan, or its children")),
         ("federation", ' ', "", Accepted),
         ("help", 'h', "", Does("Print this help")),
         ("local", ' ', "", Accepted),
