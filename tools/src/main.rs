@@ -89,10 +89,7 @@ fn execute(cli: Cli) -> Outcome {
             let prefers_parent = command.targets_enclosing_instance();
             let is_outermost = command.targets_outermost_instance() && cli.inside.is_none();
             let instances = choose_instances(cli.socket, cli.parent, cli.inside, prefers_parent)?;
-            if cli.child.is_some() {
-                subinstance::clear_environment();
-            }
-            let instances = instances.or_child(cli.child);
+            let instances = choose_child(instances, cli.child);
             let job = match is_outermost {
                 true => JobPath::ROOT,
                 false => instances.default_job().clone(),
@@ -103,7 +100,10 @@ fn execute(cli: Cli) -> Outcome {
         }
         Command::Job(command) => {
             let instances = choose_instances(cli.socket, cli.parent, cli.inside, false)?;
-            block_on(run_job_command(&instances.or_child(cli.child), command))
+            block_on(run_job_command(
+                &choose_child(instances, cli.child),
+                command,
+            ))
         }
     }
 }
@@ -131,6 +131,15 @@ fn choose_instances(
         Some(job) => instances.confined_to(job),
         None => instances,
     })
+}
+
+/// Applies `-M`. The variables of this process's job mean nothing in the child.
+fn choose_child(instances: Instances, child: Option<String>) -> Instances {
+    if child.is_some() {
+        subinstance::clear_environment();
+        sys::unset_variables(|name| name == banyan_protocol::subinstance::LOCAL_JOB_ID);
+    }
+    instances.or_child(child)
 }
 
 async fn run_job_command(instances: &Instances, mut command: JobCommand) -> Outcome {

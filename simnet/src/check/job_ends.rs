@@ -6,11 +6,12 @@ use banyan_sched::{FailureCause, JobKind, JobState};
 
 use super::attempts::AttemptTrace;
 use super::faults::{FREE_READER_WAIT, Fault, on_fastest_clock};
+use super::jobs::Viewer;
 use super::requests::{JobIdentity, RequestKind};
 use super::timeline::Timeline;
 use super::{Checker, Invariant, SimResult};
 use crate::job::SubmissionTag;
-use crate::{Job, Time, Uid};
+use crate::{Job, Time};
 
 impl Checker {
     /// Checks what a client is told about a job. A remote job is checked only in its origin.
@@ -18,7 +19,7 @@ impl Checker {
         &mut self,
         now: Time,
         timeline: &Timeline,
-        viewer: Uid,
+        viewer: Viewer,
         info: &JobInfo,
     ) -> SimResult {
         let Some((tag, job)) = self.jobs.observe(viewer, info)? else {

@@ -9,6 +9,13 @@ use super::{Invariant, SimResult};
 use crate::job::SubmissionTag;
 use crate::{Job, Time, Uid};
 
+/// Who is told about a job. Through the parent, even the administrator is shown only what any user is.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Viewer {
+    pub uid: Uid,
+    pub is_guest: bool,
+}
+
 #[derive(Default)]
 pub(crate) struct Submissions {
     /// The submissions that were not refused.
@@ -18,8 +25,8 @@ pub(crate) struct Submissions {
     /// The nodes on which each acknowledged exec started. Some of the nodes may have been removed from the
     /// exec since.
     exec_nodes: BTreeMap<JobId, String>,
-    /// The first report of each job's end to each user.
-    end_reports: BTreeMap<JobId, BTreeMap<Uid, JobInfo>>,
+    /// The first report of each job's end to each viewer.
+    end_reports: BTreeMap<JobId, BTreeMap<Viewer, JobInfo>>,
     /// Who made each submission, and when.
     submitters: BTreeMap<SubmissionTag, (Uid, Time)>,
     /// The submissions whose client has died, given up, or closed a connection that was still open.
@@ -89,7 +96,7 @@ impl Submissions {
     /// first report of the job's end.
     pub fn observe(
         &mut self,
-        viewer: Uid,
+        viewer: Viewer,
         info: &JobInfo,
     ) -> SimResult<Option<(SubmissionTag, Job)>> {
         let (id, Ok(tag)) = (info.id, info.name.parse()) else {

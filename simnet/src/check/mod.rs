@@ -42,7 +42,7 @@ pub(crate) use self::agents::{AgentChecker, parent_of};
 use self::drains::DrainHistory;
 pub(crate) use self::faults::Fault;
 use self::hooks::HookChecker;
-use self::jobs::Submissions;
+use self::jobs::{Submissions, Viewer};
 pub(crate) use self::kvs_history::KvsHistory;
 pub(crate) use self::kvs_model::{KvsWrite, Observation};
 use self::requests::RequestHistory;
@@ -290,7 +290,11 @@ impl Checker {
                 self.drains.end_reboots(command.began..now, &name);
             }
         }
-        let (user, during) = (command.user, command.began..now);
+        let user = Viewer {
+            uid: command.user,
+            is_guest: command.child.is_some(),
+        };
+        let during = command.began..now;
         match response {
             Response::Recovery(_)
                 if matches!(command.request, Request::Recover { force: true }) =>

@@ -40,7 +40,7 @@ fn commands_reach_a_child_under_its_own_rules() {
         squeue -M banyan,east -S i -o '%i %j'
         scancel 3
         scontrol update JobId=2 JobName=first
-        sacct -nXP -j 2,3 -o cluster,jobname";
+        sacct -M east -nXP -j 2,3 -o cluster,jobname";
     assert_eq!(
         parent.shell(script).ok(),
         "Submitted batch job 2 on cluster east\n3;east\n\

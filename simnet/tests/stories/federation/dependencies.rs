@@ -79,12 +79,14 @@ fn a_dependant_fails_when_its_child_leaves() -> SimResult {
         let mut sim = linked_instances(1)?;
         let first = sim.switch_to(EAST).submit(held())?;
         let second = sim.switch_to(PARENT).submit(after(first))?;
+        let third = sim.submit(held())?;
         sim.switch_to(instance).change_link(change)?.unwrap();
         let ended = sim.switch_to(PARENT).wait(second)?;
         assert_eq!(ended.cause, Some(FailureCause::Dependency));
         assert!(ended.reason.unwrap().contains("the child has left"));
-        let refused = sim.begin_job(&[0], after(first));
+        let refused = sim.begin(&[0], Request::Change(set_dependency(third, "s1/1")));
         assert!(error_of(&mut sim, refused)?.message.contains("no child s1"));
+        sim.change(Change::Cancel(vec![third.into()]))?;
         release(sim.switch_to(EAST), first)?;
         audit(&mut sim, 1)?;
     }

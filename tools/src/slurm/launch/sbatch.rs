@@ -151,12 +151,12 @@ async fn submit(
         environment.retain(|(name, _)| has_export || name.starts_with(b"BANYAN_"));
         environment.extend(read_export_file(file)?);
     }
+    super::export_slurm_variables(&mut submission);
     if own.child().is_some() {
         // To the commands inside the job, the child is the instance itself, and its name means nothing.
         let environment = &mut submission.inherited.environment;
         environment.retain(|(name, _)| clusters::VARIABLES.iter().all(|variable| name != variable));
     }
-    super::export_slurm_variables(&mut submission);
     if mode == SubmitMode::TestOnly {
         return super::print_dry_run(client, submission).await;
     }
