@@ -145,14 +145,21 @@ impl Ledger {
 
     /// The owner and the cores of one kind of jobs on the node, of those that `cores_by_kind` counts.
     fn last_kind(&self, node: NodeId) -> Option<(Option<u32>, u32)> {
-        let mut kinds = self.cores_by_kind.range((node, None, false)..=(node, Some(u32::MAX), true));
-        kinds.next_back().map(|(&(_, owner, _), &cores)| (owner, cores))
+        let mut kinds = self
+            .cores_by_kind
+            .range((node, None, false)..=(node, Some(u32::MAX), true));
+        kinds
+            .next_back()
+            .map(|(&(_, owner, _), &cores)| (owner, cores))
     }
 
     /// Whether the node has jobs that may not run side by side, because one kind waits for the other to leave.
     /// No further job could run beside both.
     pub fn has_mixed_kinds(&self, node: NodeId) -> bool {
-        !self.cores_by_kind.is_empty() && self.last_kind(node).is_some_and(|(_, cores)| cores < self.used(node).cores)
+        !self.cores_by_kind.is_empty()
+            && self
+                .last_kind(node)
+                .is_some_and(|(_, cores)| cores < self.used(node).cores)
     }
 
     /// Adds resources that are taken to the use of a reservation or, if `is_taken` is false, removes them.

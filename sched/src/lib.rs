@@ -19,6 +19,7 @@ mod array;
 mod attempt_record;
 mod burst_buffer;
 mod charge;
+mod child_name;
 mod consistency;
 mod constraint;
 mod cron;
@@ -88,12 +89,14 @@ pub use burst_buffer::{
     BufferStage, BurstBuffer, BurstBufferRules, HeldBuffer, MAX_DIRECTIVE_BYTES,
 };
 pub use charge::{Charge, ChargePlace, Holding};
+pub use child_name::ChildName;
 pub use constraint::{Constraint, is_feature_name};
 pub use cron::CronSchedule;
 pub use definition::JobDefinition;
 pub use dependency::{Condition, Dependency, MAX_CONDITIONS, Milestone};
 pub use federation::delegations::{Delegation, DelegationAction, DelegationPlan, Part, PartPlan};
 pub use federation::messages::{DelegationRequest, JobBatch, JobCommand, JobMessage, JobReport};
+pub use federation::probes::{ProbeAnswer, ProbeId, ProbeRequest};
 pub use fractions::{Fractions, MAX_JOBS_PER_CORE, SHARD};
 pub use hardware::{Hardware, MAX_CORES, MAX_CPUS, NodeDetails};
 pub use history::{ArraySummary, JobHistory, RetiredJob};

@@ -402,7 +402,8 @@ impl ResourceMap {
         for (position, resources) in &booking.resources {
             let was_open = self.open_nodes.remove(&self.preference(*position));
             let Node { free, profile, .. } = &mut self.nodes[*position];
-            let is_alike = free.admits(resources.owner, resources.shares_cores(), &profile.capacity);
+            let is_alike =
+                free.admits(resources.owner, resources.shares_cores(), &profile.capacity);
             free.take(resources);
             if resources.cores > 0 && !is_alike {
                 *free = Resources::default();

@@ -56,10 +56,18 @@ impl JobTable {
             .and_then(|allocation| allocation.time_limit);
         let new = self.limit_within_reservation(stamp, rules, id, asked);
         // A suspended job has no right to the time by which its end has slipped.
-        let record = self.job(id).filter(|job| job.state() == JobState::Suspended).and_then(|job| job.records.last());
-        let old_end = record.map_or(end(old), |record| ReservationTimes::span(record.began, old).end);
+        let record = self
+            .job(id)
+            .filter(|job| job.state() == JobState::Suspended)
+            .and_then(|job| job.records.last());
+        let old_end = record.map_or(end(old), |record| {
+            ReservationTimes::span(record.began, old).end
+        });
         for member in self.group_of(id) {
-            if let Some(other) = self.reservation_in_the_way(member, old_end, end(new)).filter(|_| end(new) > end(old)) {
+            if let Some(other) = self
+                .reservation_in_the_way(member, old_end, end(new))
+                .filter(|_| end(new) > end(old))
+            {
                 return Err(format!(
                     "job {member} would run into the reservation {:?}",
                     other.spec.name

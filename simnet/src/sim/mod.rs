@@ -109,6 +109,8 @@ pub(crate) struct Shared {
     pub command_instances: Vec<InstanceIndex>,
     /// The user who gives the next command.
     pub user: Uid,
+    /// If the next command goes through the parent: the parent's name for the current instance.
+    pub name_in_parent: Option<String>,
     pub config: Config,
     pub events: EventQueue,
     pub network: Network,
@@ -218,6 +220,7 @@ impl Sim {
             other_instances: BTreeMap::new(),
             command_instances: Vec::new(),
             user: ADMINISTRATOR,
+            name_in_parent: None,
             config,
             events: EventQueue::default(),
             network: Network::new(rng.fork()),
