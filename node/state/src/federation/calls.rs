@@ -37,6 +37,7 @@ pub fn check_call_to_child(request: &Request) -> Result<(), Error> {
                 | Query::Associations { .. }
                 | Query::Usage { .. }
                 | Query::Qos { .. }
+                | Query::Reservations { .. }
                 | Query::Queue
                 | Query::Trial(_)
                 | Query::Job(_)

@@ -130,7 +130,7 @@ pub struct Pass {
     /// Whether any reservation holds now, and whether any of those is automatic.
     has_reservations: bool,
     has_automatic_reservations: bool,
-    /// The leaders for which the current call of [`Self::run`] has started an extension.
+    /// The jobs that the current call of [`Self::run`] has extended or preempted, and so may not extend.
     extended: BTreeSet<JobId>,
     /// A cache, by [`JobClass::partitions_hash`].
     partitions: BTreeMap<u64, PartitionSummary>,

@@ -10,7 +10,7 @@ use crate::plan::reserved::MARGIN;
 use crate::plan::resource_map::Interval;
 use crate::policy::Standing;
 use crate::queue::{JobClass, QueuePos};
-use crate::{GroupRole, Placement, Resources, Spare};
+use crate::{AttemptId, GroupRole, Placement, Resources, Spare};
 
 /// Nodes on which a job can start, with the matcher's current choice.
 pub(super) struct Start {
@@ -331,6 +331,8 @@ impl Pass {
             .ok()?;
         let victims = victims.commit(&plan);
         self.shares += victims.len();
+        let primary = |victim: &AttemptId| input.table.leader_of(victim.job).unwrap_or(victim.job);
+        self.extended.extend(victims.iter().map(primary));
         let start = Start {
             interval: plan.interval,
             offers: plan.offers,

@@ -324,7 +324,7 @@ impl Site {
         for (index, hardware) in self.nodes.iter().enumerate() {
             let here = Vec::from_iter(self.shares().filter(|share| share.2.0 as usize == index));
             let (mut whole, mut shared, mut memory, mut gpus) = (0, 0.0, 0, 0);
-            let mut shards = BTreeMap::new();
+            let (mut shards, mut owners) = (BTreeMap::new(), BTreeSet::new());
             for (_, attempt, _, held) in here {
                 let refinements = &self
                     .cluster
@@ -345,6 +345,7 @@ impl Site {
                     .as_ref()
                     .is_none_or(|suspension| !suspension.is_confirmed)
                 {
+                    owners.extend((held.cores > 0).then_some(refinements.owner));
                     match refinements.jobs_per_core {
                         Some(jobs) => shared += f64::from(held.cores) / f64::from(jobs),
                         None => whole += held.cores,
@@ -359,6 +360,7 @@ impl Site {
                 whole == 0 || shared == 0.0,
                 "a job that has not offered to shares its cores"
             );
+            assert!(owners.len() <= 1, "a user's node has a stranger");
             assert!(memory <= hardware.memory, "memory is given twice");
             assert!(
                 gpus + shards.len() as u32 <= hardware.gpus,
