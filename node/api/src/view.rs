@@ -337,7 +337,7 @@ impl JobInfo {
         match (self.state, self.cause) {
             (JobState::Completed, _) => 0,
             (JobState::Timeout, _) => STATUS_TIMEOUT,
-            (JobState::Cancelled, _) => task_status.unwrap_or(TERMINATED),
+            (JobState::Cancelled | JobState::Preempted, _) => task_status.unwrap_or(TERMINATED),
             (_, Some(FailureCause::NodeLost)) => STATUS_FAULT,
             (_, Some(FailureCause::Oom)) => KILLED,
             // Banyan stops the tasks if it cannot write their output, and how they then end is not the cause.

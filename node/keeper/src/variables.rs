@@ -4,7 +4,7 @@ use banyan_pmi::MpiJob;
 use banyan_protocol::slurm::tasks::{NodeResources, SlurmKind};
 use banyan_protocol::task_exit::REPORTED_EXITS;
 use banyan_protocol::{NodeContext, PrepareRequest, RunRequest, slurm, subinstance};
-use banyan_sched::{Environment, JobPath, Mpi, value_of};
+use banyan_sched::{Environment, GroupRole, JobPath, Mpi, value_of};
 use bstr::BString;
 
 use crate::binding::NodeBinding;
@@ -100,6 +100,10 @@ pub fn for_node(
         ("BANYAN_SOCKET".into(), context.socket.clone()),
         ("PWD".into(), spec.process.directory.clone()),
     ]);
+    environment.extend(spec.group.map(|role| match role {
+        GroupRole::Component { offset: 0, count } => variable(subinstance::COMPONENT_COUNT, count),
+        _ => variable(subinstance::LEADER_ID, role.leader(request.attempt.job).0),
+    }));
     let is_step = request.is_step(context);
     let of_enclosing_job = context.allocation.iter().filter(|(name, _)| {
         let is_for_steps = subinstance::SHARED_WITH_STEPS

@@ -107,12 +107,15 @@ fn a_job_gives_up_at_its_deadline_or_if_it_cannot_start_at_once() {
 }
 
 #[test]
-fn accounts_are_recorded_and_mail_is_warned_of() {
+fn accounts_and_mail_are_recorded() {
     let cluster = Cluster::up(1);
     let mut submit =
         cluster.banyan("submit -H -A lab --wckey k --mail-type BEGIN --mail-type END true");
-    let submitted = submit.env("SBATCH_QOS", "long").run();
-    assert_eq!(submitted.stderr.matches("ignoring --mail-type").count(), 1);
+    submit.env("SBATCH_QOS", "long").run().ok();
+    assert_eq!(
+        cluster.run("show --json 1").json()["mail_type"],
+        "BEGIN,END"
+    );
     cluster.submit("-H -A dev -q short true");
     for (options, jobs) in [
         ("-A LAB", 1),

@@ -37,18 +37,18 @@ fn each_command_knows_every_option_of_the_installed_slurm() {
 #[test]
 fn what_cannot_be_honoured_is_refused_by_name_and_queues_nothing() {
     let site = Site::start(Cluster::plan(1));
-    site.write("job", "#!/bin/sh\n\n#SBATCH --switches=1\n");
+    site.write("job", "#!/bin/sh\n\n#SBATCH --spread-job\n");
     site.write("parts", "#!/bin/sh\n#SBATCH hetjob\n");
     for (line, status, message) in [
         (
-            "sbatch --reservation r --wrap true",
+            "sbatch --network r --wrap true",
             255,
-            "sbatch: error: --reservation is not supported",
+            "sbatch: error: --network is not supported",
         ),
         (
             "sbatch job",
             255,
-            "job, line 3: --switches is not supported",
+            "job, line 3: --spread-job is not supported",
         ),
         ("sbatch parts", 255, "line 2: heterogeneous jobs"),
         ("sbatch -n 1 : -n 2 job", 255, "heterogeneous jobs"),
@@ -145,9 +145,8 @@ fn options_that_slurm_22_lacks_or_needs_a_database_for_work() {
         submitted.text(),
         "Submitted batch job 1 on cluster banyan\n"
     );
-    for warning in ["#PBS", "--mail-type"] {
-        assert!(submitted.stderr.contains(warning), "{}", submitted.stderr);
-    }
+    assert!(submitted.stderr.contains("#PBS"), "{}", submitted.stderr);
+    assert_eq!(site.run("show --json 1").json()["mail_type"], "END");
     assert_eq!(site.read("out"), "lab long 2\n");
     assert_eq!(site.run("show --json 1").json()["tolerate"], "all");
     assert_eq!(

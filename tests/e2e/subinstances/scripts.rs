@@ -48,7 +48,7 @@ fn a_directive_that_is_lacking_is_named_with_its_line() {
         cluster.run("batch job.sh")
     };
     for (directive, name) in [
-        ("--switches=1", "--switches"),
+        ("--spread-job", "--spread-job"),
         ("-N x", "--nodes"),
         ("--mpi=pmix", "--mpi"),
         ("-J a b", "\"-J a b\""),
@@ -59,9 +59,7 @@ fn a_directive_that_is_lacking_is_named_with_its_line() {
     let warnings = submit("#SBATCH -A lab\n#SBATCH --mail-type=END --qos long\ntrue\n#SBATCH -N 9")
         .exits(0)
         .stderr;
-    for warning in ["ignoring --mail-type", "6: ignoring a directive"] {
-        assert!(warnings.contains(warning), "{warnings}");
-    }
+    assert!(warnings.contains("6: ignoring a directive"), "{warnings}");
     cluster.run("batch missing.sh").fails(1, &["missing.sh"]);
 }
 

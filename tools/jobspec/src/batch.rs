@@ -94,7 +94,7 @@ pub fn read_directives(
     for directive in directives::read_and_warn(text, name, frontend)? {
         let location = directives::location(name, directive.line);
         let layer = native_directive(parser, &directive, &location)?;
-        merged = parser.merge(merged, layer);
+        merged = parser.merge_lines(merged, layer);
     }
     Ok(merged)
 }

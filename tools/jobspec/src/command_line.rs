@@ -15,6 +15,12 @@ use crate::{Frontend, Layer, OptionParser, SubmitArgs, values};
 const PREFIX: &str = "BANYAN_DEFAULT_";
 /// The options that have no default variable, as they identify one job or say how jobs are submitted.
 const NO_DEFAULTS: [&str; 4] = ["from", "json", "key", "wrap"];
+/// The options whose default variables do not apply inside a subinstance.
+#[rustfmt::skip]
+const OUTER_DEFAULTS: [&str; 11] = [
+    "bb", "bbf", "contiguous", "mail_type", "mail_user", "oversubscribe", "partition", "prefer", "replace_nodes",
+    "reservation", "switches",
+];
 /// The variables of sbatch whose options only some commands have, and so are not in [`OPTIONS`].
 const OTHER_SBATCH_VARIABLES: [(&str, &str); 2] = [
     ("SBATCH_GET_USER_ENV", "get_user_env"),
@@ -152,10 +158,10 @@ impl<T: Args> CommandLine<T> {
     ) -> Result<Resolved<T>, String> {
         let mut parser = self.parser;
         let mut defaults = banyan_defaults(&parser, variables, warn)?;
-        // Inside a subinstance, the default partition and sbatch's variables were meant for the enclosing
+        // Inside a subinstance, some defaults and all of sbatch's variables were meant for the enclosing
         // instance.
         if variables.contains_key(ALLOC_ID) {
-            defaults.remove("partition");
+            OUTER_DEFAULTS.iter().for_each(|id| defaults.remove(id));
         } else {
             defaults = parser.merge(sbatch_defaults(&parser, variables)?, defaults);
         }

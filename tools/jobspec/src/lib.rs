@@ -8,6 +8,7 @@
 //! options name.
 
 pub mod batch;
+pub mod burst_buffer;
 mod command_line;
 pub mod directives;
 mod frontend;

@@ -1,7 +1,6 @@
 //! The options of `run` and `submit`, and how they become a submission.
 
 use std::path::PathBuf;
-use std::sync::Once;
 
 use banyan_sched::{JobKind, JobPath, Submission};
 use clap::Args;
@@ -23,12 +22,6 @@ pub struct JobOptions {
     /// Changes nothing, as submit prints only the id anyway
     #[arg(long)]
     parsable: bool,
-    /// Only warns, as Banyan sends no mail
-    #[arg(long, value_name = "TYPE,...")]
-    mail_type: Option<String>,
-    /// Only warns, as Banyan sends no mail
-    #[arg(long, value_name = "ADDRESS")]
-    mail_user: Option<String>,
     /// For run and alloc: let the job open windows on your X display
     #[arg(long, value_name = "all", num_args = 0..=1, require_equals = true, default_missing_value = "all")]
     #[arg(value_parser = ["all", "batch", "first", "last"], hide_possible_values = true)]
@@ -43,7 +36,6 @@ impl JobOptions {
     /// Builds and checks the submission, with what it inherits from this process.
     pub fn into_submission(self, kind: JobKind, frontend: Frontend) -> Result<Submission, Error> {
         let may_be_bare_nice = self.scheduling.may_be_bare_nice();
-        self.warn_of_mail(frontend.warn);
         let mut submission = inheritance::new_job(kind, frontend);
         self.scheduling
             .apply(&mut submission, |_| true, frontend.warn)?;
@@ -65,19 +57,6 @@ impl JobOptions {
         }
         submission.spec.request.check()?;
         Ok(submission)
-    }
-
-    /// Warns only once, because one process may submit any number of jobs.
-    fn warn_of_mail(&self, warn: fn(&str)) {
-        static WARNED: Once = Once::new();
-        let option = match (&self.mail_type, &self.mail_user) {
-            (Some(types), _) if types.eq_ignore_ascii_case("none") => return,
-            (None, None) => return,
-            (Some(_), None) => "--mail-type",
-            (None, Some(_)) => "--mail-user",
-            (Some(_), Some(_)) => "--mail-type and --mail-user",
-        };
-        WARNED.call_once(|| warn(&format!("ignoring {option}, as Banyan sends no mail")));
     }
 }
 

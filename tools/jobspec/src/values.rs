@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use banyan_sched::{
-    Array, Constraint, MAX_JOB_NAME_BYTES, MAX_LABEL_BYTES, MAX_PARTITIONS, MAX_TASKS, TimeLimit,
-    Tolerate, hostlist, units,
+    Array, Constraint, MAX_JOB_NAME_BYTES, MAX_LABEL_BYTES, MAX_PARTITIONS, MAX_TASKS, MailRequest,
+    MailTypes, TimeLimit, Tolerate, hostlist, units,
 };
 use clap::builder::RangedI64ValueParser;
 use clap::value_parser;
@@ -89,6 +89,58 @@ pub fn constraint(text: &str) -> Result<String, String> {
         "" => Ok(String::new()),
         text => text.parse::<Constraint>().map(|_| text.to_owned()),
     }
+}
+
+/// Checks the name of a reservation, which may be empty. The instance knows which names exist.
+pub fn reservation(name: &str) -> Result<String, String> {
+    label(name.trim())
+}
+
+/// The value of `--switches`.
+#[derive(Clone, Copy)]
+pub(crate) struct Switches {
+    /// The most leaf switches. 0 is no limit.
+    pub count: u32,
+    pub wait: Option<Duration>,
+}
+
+impl Switches {
+    /// Parses `COUNT[@WAIT]`. As in a time limit, a bare WAIT is minutes.
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let (count, wait) = text
+            .split_once('@')
+            .map_or((text, None), |(count, wait)| (count, Some(wait)));
+        let count = count
+            .trim()
+            .parse()
+            .map_err(|_| "give a number of switches, as in 2 or 2@10:00")?;
+        let wait = match wait
+            .map(units::parse_time_limit)
+            .transpose()
+            .map_err(|error| error.to_string())?
+        {
+            // A time limit of 0 is no limit, but a wait of 0 is no wait.
+            Some(None) if wait.is_some_and(|wait| wait.starts_with('0')) => Some(Duration::ZERO),
+            wait => wait.flatten(),
+        };
+        Ok(Self { count, wait })
+    }
+}
+
+/// Parses the value of `--mail-type`, which may be empty.
+pub fn mail_types(list: &str) -> Result<MailTypes, String> {
+    let words = gres::split_list(list).chain(["NONE"]);
+    Vec::from_iter(words).join(",").parse()
+}
+
+/// Checks the value of `--mail-user`, which may be empty.
+pub fn mail_recipients(list: &str) -> Result<String, String> {
+    let recipients = Vec::from_iter(gres::split_list(list)).join(",");
+    let mail = MailRequest {
+        recipients,
+        ..MailRequest::default()
+    };
+    mail.check().map(|()| mail.recipients)
 }
 
 /// Writes `array` as `--array` takes it.

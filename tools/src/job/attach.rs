@@ -51,7 +51,7 @@ pub async fn observe(
             let info = client.job(job).await?.info;
             if info.state.has_ended() {
                 return Err(has_ended(&info));
-            } else if info.state != JobState::Running {
+            } else if !matches!(info.state, JobState::Running | JobState::Suspended) {
                 let reason = (info.reason.as_ref()).map(|reason| format!(": {reason}"));
                 let (id, reason) = (full_id(&info), reason.unwrap_or_default());
                 console::warn(&format!("waiting for job {id} to start{reason}"));

@@ -144,6 +144,10 @@ pub fn describe_end(job: &JobInfo) -> String {
         }
         (JobState::Cancelled, Some(reason)) => format!("was cancelled: {reason}"),
         (JobState::Cancelled, None) => "was cancelled".into(),
+        (JobState::Preempted, Some(reason)) if reason.starts_with("preempted") => {
+            format!("was {reason}")
+        }
+        (JobState::Preempted, _) => "was preempted".into(),
         (JobState::Timeout, _) => "reached its time limit".into(),
         (JobState::Failed, Some(reason)) => format!("failed: {reason}"),
         (JobState::Failed, None) => format!("failed with status {}", job.exit_status()),

@@ -21,8 +21,8 @@ use crate::{calls, cli};
 // The options that are changed most often have a lower display order, and come first in the help.
 #[command(args_override_self = true, next_display_order = 10)]
 #[command(
-    after_help = "A running job takes only -J, --comment, -t and --release-nodes. \
-                        An empty -w, -x, -C or -d removes what the job had."
+    after_help = "A running job takes only -J, --comment, -t, --mail-type, --mail-user and --release-nodes. \
+                        An empty -w, -x, -C, -d or --reservation removes what the job had."
 )]
 pub struct UpdateArgs {
     #[command(flatten)]

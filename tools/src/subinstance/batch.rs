@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use banyan_api::Client;
 use banyan_jobspec::batch::{AllocArgs, BatchArgs, check_options, read_directives};
-use banyan_jobspec::{CommandLine, Layer, Resolved, SubmitMode};
+use banyan_jobspec::{CommandLine, Layer, Resolved, SubmitMode, burst_buffer};
 use banyan_sched::{JobKind, Role, Submission};
 use bstr::BString;
 
@@ -54,6 +54,9 @@ pub fn batch_submission(
         None => format!("{prefix}-%j.out"),
     };
     submission.spec.process.output.get_or_insert(pattern.into());
+    if let Some(script) = &script {
+        burst_buffer::add_script_lines(&mut submission.spec, script).map_err(Failure::usage)?;
+    }
     make_subinstance(&mut submission, &layer, script, options.config.as_deref())?;
     Ok((submission, mode))
 }

@@ -96,6 +96,8 @@ pub fn annotate_run_request(run_request: &mut RunRequest, job: &Job, has_old_kee
     if let Some((start, ..)) = job.last_start() {
         let allocation = job.allocation.as_ref();
         let limit = allocation.and_then(|allocation| allocation.time_limit);
+        let reservation = allocation.and_then(|allocation| allocation.reservation.as_ref());
+        variables.set_some("JOB_RESERVATION", reservation);
         let end = start.after(limit.unwrap_or(UNLIMITED_DURATION));
         for (name, time) in [("JOB_START_TIME", start), ("JOB_END_TIME", end)] {
             variables.set(name, time.0 / 1_000_000);

@@ -77,17 +77,20 @@ fn starts_with_any(name: &[u8], prefixes: &[&str]) -> bool {
 /// Returns the variables that describe the enclosing job: those in `allocation`, and more that come from the
 /// agent's own environment. The result becomes [`NodeContext::allocation`](crate::NodeContext::allocation),
 /// and is empty only if the agent does not run inside a job.
+///
+/// The values in `allocation` win. For the agent of a follower they are those of the group's leader.
 pub fn with_enclosing_job(
     agent_environment: Environment,
     mut allocation: Environment,
 ) -> Environment {
-    let id = value_of(&agent_environment, JOB_ID)
+    let id = value_of(&allocation, JOB_ID)
+        .or_else(|| value_of(&agent_environment, JOB_ID))
         .or_else(|| value_of(&agent_environment, "BANYAN_JOB_ID"));
     let id = id.map(|id| (ENCLOSING_JOB_ID.into(), id.clone()));
     // `allocation` is non-empty only in `batch` and `alloc`, where a `run` is a step of the enclosing job.
     if !allocation.is_empty() {
         let variables = agent_environment.into_iter();
-        allocation.extend(variables.filter(|(name, _)| is_job_variable(name)));
+        allocation.splice(..0, variables.filter(|(name, _)| is_job_variable(name)));
     }
     allocation.extend(id);
     allocation

@@ -122,7 +122,12 @@ mod tests {
             "time_min": "5m", "deadline": 1767225600.5, "immediate": "2s", "account": "lab",
             "qos": "long", "wckey": "key",
         });
-        for wanted in [some, others, refined, json!({"gpus_per_task": 1})] {
+        let flexible = json!({
+            "reservation": "r", "prefer": "ib", "contiguous": true, "switches": "2@1m30s", "oversubscribe": true,
+            "gres": "shard:2", "replace_nodes": true, "mail_type": "BEGIN,END", "mail_user": "a@b", "bb": "1G in=/a",
+        });
+        let rest = json!({"gpus_per_task": 1, "switches": "1@0"});
+        for wanted in [some, others, refined, flexible, rest] {
             let job = altered(plain.clone(), &wanted).unwrap();
             let shown = describe(&user(), &job);
             for (key, value) in wanted.as_object().unwrap() {

@@ -86,6 +86,11 @@ fn copy_option(key: &str, after: &Job, wanted: &Job, update: &mut JobUpdate) -> 
         "nodelist" => update.hosts = or_empty(&request.hosts),
         "exclude" => update.excluded = or_empty(&request.excluded),
         "constraint" => update.constraint = or_empty(&request.constraint),
+        "reservation" => update.reservation = or_empty(&request.refinements.reservation),
+        "mail_type" => update.mail_types = Some(spec.mail.clone().unwrap_or_default().types),
+        "mail_user" => {
+            update.mail_recipients = Some(spec.mail.clone().unwrap_or_default().recipients)
+        }
         "begin" => update.begin = Some(wanted.deferral.begin.unwrap_or_default()),
         "dependency" => {
             update.dependency = Some(wanted.deferral.dependency.clone().unwrap_or_default())

@@ -10,7 +10,7 @@ use std::marker::PhantomData;
 use bstr::ByteSlice;
 use clap::error::ContextKind;
 use clap::parser::ValueSource;
-use clap::{Arg, ArgMatches, Args, Command, Id};
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, Id};
 
 pub use self::json::{command_words, scalar_text};
 use crate::values;
@@ -35,9 +35,26 @@ pub struct OptionParser<T> {
     parsed: PhantomData<fn() -> T>,
 }
 
+/// Whether the option's values add up to one list if a source repeats it, as those of `--mail-type` do.
+fn is_cumulative(arg: &Arg) -> bool {
+    matches!(arg.get_action(), ArgAction::Append) && !arg.is_positional()
+}
+
 impl Layer {
-    /// Sets the values of an option, or the words of a positional argument.
+    /// Sets the values of an option, or the words of a positional argument. The values of a cumulative option
+    /// are added to its list.
     pub fn set<V: AsRef<OsStr>>(&mut self, arg: &Arg, values: impl IntoIterator<Item = V>) {
+        if !is_cumulative(arg) {
+            return self.set_words(arg, values);
+        }
+        let id = arg.get_id().as_str();
+        let mut items = Vec::from_iter(self.text(id).map(OsString::from));
+        items.extend(values.into_iter().map(|value| value.as_ref().to_owned()));
+        self.remove(id);
+        self.set_words(arg, [items.join(OsStr::new(","))]);
+    }
+
+    fn set_words<V: AsRef<OsStr>>(&mut self, arg: &Arg, values: impl IntoIterator<Item = V>) {
         let prefix = arg.get_long().map(|long| format!("--{long}="));
         let word = |value: V| {
             OsString::from_iter([prefix.as_deref().unwrap_or("").as_ref(), value.as_ref()])
@@ -167,6 +184,16 @@ impl<T: Args> OptionParser<T> {
         lower.0.retain(remains);
         lower.0.extend(upper.0);
         lower
+    }
+
+    /// Like [`Self::merge`], for two lines of one source, in which cumulative options add up.
+    pub fn merge_lines(&self, earlier: Layer, mut later: Layer) -> Layer {
+        for arg in self.options().filter(|arg| is_cumulative(arg)) {
+            if let Some(list) = earlier.text(arg.get_id().as_str()) {
+                later.set(arg, [list]);
+            }
+        }
+        self.merge(earlier, later)
     }
 
     /// Parses the options of `upper`, together with those of `lower` that `upper` does not override.

@@ -14,7 +14,8 @@ pub use self::facets::{Job, JobOption, Show, Step};
 pub(crate) use self::node_counts::NodeCounts;
 pub use self::table::OPTIONS;
 use self::table::{
-    BARE_NICE, FaultOptions, NamingOptions, PlacementOptions, SizeOptions, TimingOptions,
+    BARE_NICE, FaultOptions, NamingOptions, PlacementOptions, ServiceOptions, SizeOptions,
+    TimingOptions,
 };
 pub(crate) use self::table::{BackgroundOptions, ProcessOptions};
 use crate::Error;
@@ -32,6 +33,8 @@ pub(crate) struct SchedulingOptions {
     timing: TimingOptions,
     #[command(flatten, next_help_heading = "Faults")]
     faults: FaultOptions,
+    #[command(flatten, next_help_heading = "Mail and staging")]
+    services: ServiceOptions,
 }
 
 impl SchedulingOptions {
@@ -53,6 +56,7 @@ impl SchedulingOptions {
         self.placement.apply(job, &is_selected)?;
         self.timing.apply(job, &is_selected)?;
         self.faults.apply(job, &is_selected)?;
+        self.services.apply(job, &is_selected)?;
         let resilience = &job.spec.resilience;
         if resilience.tolerate == Tolerate::None && resilience.spare.count_for(1) > 0 {
             return Err(Error::Usage(

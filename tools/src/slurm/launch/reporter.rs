@@ -112,7 +112,9 @@ impl Reporter for SlurmReporter {
             (_, Some(FailureCause::Launch), Some(Exit::Code(127))) => libc::ENOENT as u8,
             (_, Some(FailureCause::Launch), Some(Exit::Code(126))) => libc::EACCES as u8,
             (_, Some(FailureCause::Exit | FailureCause::Signal), _) => failure.status,
-            (JobState::Timeout | JobState::Cancelled, _, Some(exit)) => exit.status().max(1),
+            (JobState::Timeout | JobState::Cancelled | JobState::Preempted, _, Some(exit)) => {
+                exit.status().max(1)
+            }
             _ => errors::status_of_errors(),
         };
         match job.reason.as_deref() {

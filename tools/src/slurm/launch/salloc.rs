@@ -97,7 +97,7 @@ async fn hold_nodes(
         let job = client.job(id.into()).await?.info;
         if job.state.has_ended() {
             return Err(reporter.failed(&job, Failure::new(job::describe_end(&job))));
-        } else if job.state == JobState::Running {
+        } else if matches!(job.state, JobState::Running | JobState::Suspended) {
             let lines = reporter.started(id, &job.nodelist);
             lines.iter().for_each(|line| console::warn(line));
             return Ok(());

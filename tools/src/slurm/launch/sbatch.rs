@@ -120,7 +120,7 @@ fn read_directives(
             native_directive(&mut translator.parser, &directive, &location)
                 .map_err(errors::invalid)?
         };
-        merged = translator.parser.merge(merged, layer);
+        merged = translator.parser.merge_lines(merged, layer);
     }
     Ok(merged)
 }

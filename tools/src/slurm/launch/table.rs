@@ -41,13 +41,10 @@ const SBATCH_SRUN: &[Program] = &[Sbatch, Srun];
 const SBATCH_SALLOC: &[Program] = &[Sbatch, Salloc];
 const SRUN_SALLOC: &[Program] = &[Srun, Salloc];
 
-const NO_BURST_BUFFERS: Treatment = Refused("there are no burst buffers");
 const NO_CONTAINERS: Treatment = Refused("start the container's runtime as the job's command");
 const NO_FREQUENCIES: Treatment = Refused("Banyan does not set clock frequencies");
 const NO_SPECIAL_CORES: Treatment =
     Refused("no cores are set aside for the system; use --exclusive");
-const SITE_CHOOSES_NODES: Treatment =
-    Refused("the instance's settings choose among the nodes; use -w, -N or -C");
 const OWN_USER: Treatment = Refused("a job runs as the user who submits it");
 
 /// The options, in alphabetical order.
@@ -58,8 +55,8 @@ pub const ROWS: &[Row] = &[
     Row("array", Some('a'), Value, SBATCH, Native),
     Row("async", None, Nothing, SRUN, Refused("use `banyan submit` inside the job")),
     Row("batch", None, Value, SBATCH, Refused("the script runs on the job's first node")),
-    Row("bb", None, Value, ALL, NO_BURST_BUFFERS),
-    Row("bbf", None, Value, ALL, NO_BURST_BUFFERS),
+    Row("bb", None, Value, ALL, JobOnly),
+    Row("bbf", None, Value, ALL, JobOnly),
     Row("bcast", None, OptionalValue, SRUN, Refused("copy the program with sbcast first")),
     Row("bcast-exclude", None, Value, SRUN, NoEffect),
     Row("begin", Some('b'), Value, ALL, JobOnly),
@@ -74,7 +71,7 @@ pub const ROWS: &[Row] = &[
     Row("constraint", Some('C'), Value, ALL, Native),
     Row("container", None, Value, ALL, NO_CONTAINERS),
     Row("container-id", None, Value, ALL, NO_CONTAINERS),
-    Row("contiguous", None, Nothing, ALL, SITE_CHOOSES_NODES),
+    Row("contiguous", None, Nothing, ALL, JobOnly),
     Row("core-spec", Some('S'), Value, ALL, NO_SPECIAL_CORES),
     Row("cores-per-socket", None, Value, ALL, JobOnly),
     Row("cpu-bind", None, Value, SRUN, Native),
@@ -158,7 +155,7 @@ pub const ROWS: &[Row] = &[
     Row("oversubscribe", Some('s'), Nothing, ALL, JobOnly),
     Row("parsable", None, Nothing, SBATCH, Own("Print only the job's id")),
     Row("partition", Some('p'), Value, ALL, JobOnly),
-    Row("prefer", None, Value, ALL, SITE_CHOOSES_NODES),
+    Row("prefer", None, Value, ALL, JobOnly),
     Row("preserve-env", Some('E'), Nothing, SRUN, Own("Pass SLURM_NTASKS and SLURM_NNODES on to a step unchanged")),
     Row("priority", None, Value, ALL, Refused("use --nice")),
     Row("profile", None, Value, ALL, Only(&["none"])),
@@ -170,8 +167,9 @@ pub const ROWS: &[Row] = &[
     Row("quit-on-interrupt", None, Nothing, SRUN, NoEffect),
     Row("reboot", None, Nothing, ALL, Refused("use `banyan node reboot`")),
     Row("relative", Some('r'), Value, SRUN, Own("Start the step on the job's nodes from this position on")),
+    Row("replace-nodes", None, Nothing, SBATCH_SALLOC, Native),
     Row("requeue", None, OptionalValue, SBATCH, Native),
-    Row("reservation", None, Value, ALL, Refused("there are no reservations")),
+    Row("reservation", None, Value, ALL, JobOnly),
     Row("resources", None, Value, ALL, Refused("use --licenses")),
     Row("resv-ports", None, OptionalValue, ALL, Only(&["0"])),
     Row("runtime", None, Value, ALL, NO_CONTAINERS),
@@ -180,10 +178,10 @@ pub const ROWS: &[Row] = &[
     Row("signal", None, Value, ALL, JobOnly),
     Row("slurmd-debug", None, Value, SRUN, NoEffect),
     Row("sockets-per-node", None, Value, ALL, JobOnly),
-    Row("spread-job", None, Nothing, ALL, SITE_CHOOSES_NODES),
+    Row("spread-job", None, Nothing, ALL, Refused("the instance's settings choose among the nodes; use -w, -N or -C")),
     Row("spread-segments", None, Nothing, ALL, NoEffect),
     Row("stepmgr", None, Nothing, ALL, NoEffect),
-    Row("switches", None, Value, ALL, SITE_CHOOSES_NODES),
+    Row("switches", None, Value, ALL, JobOnly),
     Row("task-epilog", None, Value, SRUN, Native),
     Row("task-prolog", None, Value, SRUN, Native),
     Row("tasks-per-node", None, Value, ALL, Alias("ntasks-per-node")),

@@ -28,6 +28,13 @@ job_options! {
             set: |job, options| job.spec.resilience.tolerate = options.tolerate(),
             get: None, show: NoRow, sbatch: Some("SBATCH_NO_KILL"), step: Ignores, update: [],
         }
+        /// For batch and alloc with --tolerate all: ask for a new node in place of each that is lost
+        #[arg(long)]
+        replace_nodes: bool {
+            set: |job, options| job.spec.resilience.replaces_nodes = options.replace_nodes,
+            get: Some(|job| json!(job.spec.resilience.replaces_nodes)),
+            show: Row("Replace nodes"), sbatch: None, step: Ignores, update: [],
+        }
         /// Prepare more nodes than the job needs, and start on the first that are ready [default: 0]
         #[arg(long, value_name = "COUNT|PERCENT%")]
         spare: Option<Spare> {

@@ -9,6 +9,7 @@ mod faults;
 mod naming;
 mod placement;
 mod process;
+mod services;
 mod size;
 mod timing;
 
@@ -22,18 +23,20 @@ pub use self::faults::FaultOptions;
 pub use self::naming::NamingOptions;
 pub use self::placement::PlacementOptions;
 pub use self::process::ProcessOptions;
+pub use self::services::ServiceOptions;
 pub use self::size::SizeOptions;
 pub(super) use self::size::count_of;
 pub use self::timing::{BARE_NICE, TimingOptions};
 use super::facets::{Group, JobOption};
 
-const GROUPS: [Group; 7] = [
+const GROUPS: [Group; 8] = [
     BackgroundOptions::GROUP,
     NamingOptions::GROUP,
     SizeOptions::GROUP,
     PlacementOptions::GROUP,
     TimingOptions::GROUP,
     FaultOptions::GROUP,
+    ServiceOptions::GROUP,
     ProcessOptions::GROUP,
 ];
 

@@ -3,7 +3,7 @@
 use std::convert::identity;
 use std::path::PathBuf;
 
-use banyan_sched::Sharing;
+use banyan_sched::{Sharing, units};
 use serde_json::json;
 
 use super::{List, non_empty};
@@ -11,7 +11,7 @@ use crate::hosts::HostSource;
 use crate::options::facets::Show::{NoRow, Row};
 use crate::options::facets::Step::{Ignores, RunOnly};
 use crate::options::facets::job_options;
-use crate::values::Exclusive;
+use crate::values::{Exclusive, Switches};
 use crate::{hosts, values};
 
 job_options! {
@@ -48,13 +48,53 @@ job_options! {
             show: Row("Excluded"), sbatch: None, step: Ignores,
             update: [identity, excluded: |given| hostlist(&given.exclude)?],
         }
-        /// Use nodes with these features, such as 'ib&(intel|amd)'
+        /// Use nodes with these features, such as 'ib&(intel|amd)'; 'big*2' asks for at least two such nodes
         #[arg(short = 'C', long, value_name = "FEATURES", value_parser = values::constraint)]
         constraint: Option<String> {
             set: |job, options| job.spec.request.constraint = non_empty(options.constraint.clone()),
             get: Some(|job| json!(job.spec.request.constraint)),
             show: Row("Constraint"), sbatch: Some("SBATCH_CONSTRAINT"), step: Ignores,
             update: [identity, constraint: |given| given.constraint.clone()],
+        }
+        /// Use nodes with these features in place of those of -C, if that lets the job start as soon
+        #[arg(long, value_name = "FEATURES", value_parser = values::constraint)]
+        prefer: Option<String> {
+            set: |job, options| job.spec.request.refinements.preferred = non_empty(options.prefer.clone()),
+            get: Some(|job| json!(job.spec.request.refinements.preferred)),
+            show: Row("Preferred"), sbatch: None, step: Ignores, update: [],
+        }
+        /// Use nodes that are consecutive in the order of their names
+        #[arg(long)]
+        contiguous: bool {
+            set: |job, options| job.spec.request.refinements.is_contiguous = options.contiguous,
+            get: Some(|job| json!(job.spec.request.refinements.is_contiguous)),
+            show: Row("Contiguous"), sbatch: None, step: Ignores, update: [],
+        }
+        /// Wait up to WAIT for nodes under at most COUNT leaf switches, and then take any
+        #[arg(long, value_name = "COUNT[@WAIT]", value_parser = Switches::parse)]
+        switches: Option<Switches> {
+            set: |job, options| {
+                let switches = options.switches.filter(|switches| switches.count > 0);
+                job.spec.request.refinements.max_switches = switches.map(|switches| switches.count);
+                job.spec.request.refinements.switch_wait = switches.and_then(|switches| switches.wait);
+            },
+            get: Some(|job| {
+                let refinements = &job.spec.request.refinements;
+                json!(refinements.max_switches.map(|count| match refinements.switch_wait {
+                    Some(wait) if wait.is_zero() => json!(format!("{count}@0")),
+                    Some(wait) => json!(format!("{count}@{}", units::format_duration(wait))),
+                    None => json!(count),
+                }))
+            }),
+            show: Row("Switches"), sbatch: Some("SBATCH_REQ_SWITCH"), step: Ignores, update: [],
+        }
+        /// Run in this reservation
+        #[arg(long, value_name = "NAME", value_parser = values::reservation)]
+        reservation: Option<String> {
+            set: |job, options| job.spec.request.refinements.reservation = non_empty(options.reservation.clone()),
+            get: Some(|job| json!(job.spec.request.refinements.reservation)),
+            show: Row("Reservation"), sbatch: Some("SBATCH_RESERVATION"), step: Ignores,
+            update: [identity, reservation: |given| given.reservation.clone()],
         }
         /// Share the nodes with no other job, or with =user only with your other such jobs
         #[arg(long, value_name = "user", num_args = 0..=1, require_equals = true, default_missing_value = "yes")]
@@ -71,11 +111,12 @@ job_options! {
             }),
             show: Row("Exclusive"), sbatch: Some("SBATCH_EXCLUSIVE"), step: Ignores, update: [],
         }
-        /// Changes nothing, as no partition gives one core to several jobs
+        /// Share cores with other such jobs, in a partition that allows it
         #[arg(short = 's', long, conflicts_with = "exclusive")]
         oversubscribe: bool {
-            set: |_job, options| _ = options.oversubscribe,
-            get: None, show: NoRow, sbatch: None, step: Ignores, update: [],
+            set: |job, options| job.spec.request.refinements.oversubscribes = options.oversubscribe,
+            get: Some(|job| json!(job.spec.request.refinements.oversubscribes)),
+            show: Row("Oversubscribe"), sbatch: None, step: Ignores, update: [],
         }
         /// Allocate no resources, and run alongside other jobs on the nodes
         #[arg(long, conflicts_with = "exclusive")]

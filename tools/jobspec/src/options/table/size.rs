@@ -2,7 +2,7 @@
 
 use std::convert::identity;
 
-use banyan_sched::{DeviceBinding, Gpus, Gres, Memory, Per, units};
+use banyan_sched::{DeviceBinding, Gpus, Gres, Memory, Per, SHARD, units};
 use serde_json::{Value, json};
 
 use super::{List, non_empty};
@@ -221,10 +221,14 @@ job_options! {
             get: Some(|job| json!(MEMORY.format(&job.spec.request.refinements.memory_binding))),
             show: Row("Memory binding"), sbatch: Some("SBATCH_MEM_BIND"), step: Inherits, update: [],
         }
-        /// Generic resources on each node, such as gpu:a100:2,fpga
+        /// Generic resources on each node, such as gpu:a100:2,fpga; shard:COUNT is a part of one GPU
         #[arg(long, value_name = "LIST", value_parser = gres::parse)]
         gres: Option<List<Gres>> {
-            set: |job, options| job.spec.request.gres = options.gres.clone().unwrap_or_default(),
+            set: |job, options| {
+                let request = &mut job.spec.request;
+                request.gres = options.gres.clone().unwrap_or_default();
+                request.refinements.shares_gpu = request.gres.iter().any(|resource| resource.name == SHARD);
+            },
             get: Some(|job| json!(non_empty(Some(gres::format(&job.spec.request.gres))))),
             show: Row("Gres"), sbatch: Some("SBATCH_GRES"), step: Inherits, update: [],
         }

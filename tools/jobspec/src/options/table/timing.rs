@@ -32,7 +32,7 @@ job_options! {
             // `update` has its own -t, which may be relative to each job's current limit.
             show: NoRow, sbatch: Some("SBATCH_TIMELIMIT"), step: Ignores, update: [],
         }
-        /// Accept a time limit as short as this, if --deadline or the partition allows no more
+        /// Accept a time limit as short as this, to start sooner, or if --deadline or a limit allows no more
         #[arg(long, value_name = "DURATION", value_parser = values::time_limit)]
         time_min: Option<TimeLimit> {
             set: |job, options| job.spec.start_limits.min_time = options.time_min.and_then(|limit| limit.or(None)),
