@@ -14,7 +14,7 @@ use clap::{Args, Parser, Subcommand};
 use crate::failure::{Failure, Outcome};
 use crate::{
     accounts, admin, agent, config, cron, doctor, events, instance, job, kvs, nodes, queue, run,
-    start, top, topology, usage,
+    start, subinstance, top, topology, usage,
 };
 
 /// A resource manager and parallel launcher in which no node is special
@@ -188,6 +188,8 @@ pub enum JobCommand {
     Release(job::JobIdsArgs),
     /// Change jobs
     Update(job::UpdateArgs),
+    /// Ask for more nodes for a running job of `batch` or `alloc`
+    Grow(subinstance::GrowArgs),
     /// Print how many seconds a job has left
     Timeleft(job::TimeleftArgs),
 }
@@ -216,6 +218,7 @@ impl JobCommand {
             Self::Show(job::ShowArgs { job, .. }) | Self::Attach(job::AttachArgs { job, .. }) => {
                 std::slice::from_mut(job)
             }
+            Self::Grow(args) => args.job.as_mut_slice(),
             Self::Timeleft(args) => args.job.as_mut_slice(),
         }
     }

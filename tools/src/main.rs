@@ -63,6 +63,9 @@ fn execute(cli: Cli) -> Outcome {
     match cli.command {
         Command::Start(args) => start::start(args),
         Command::Subinstance(args) => start::run_subinstance(args),
+        Command::Relay { directory, job } if job == start::DETAILS_REQUEST => {
+            start::print_leader_details(directory)
+        }
         Command::Relay { directory, .. } => subinstance::relay(directory),
         Command::Keygen { file } => Ok(banyan_node::write_key(&file)?),
         Command::Agent(args) => agent::agent(args, cli.socket),
@@ -136,6 +139,7 @@ async fn run_job_command(instances: &Instances, mut command: JobCommand) -> Outc
         JobCommand::Requeue(args) => job::requeue(instances, args).await,
         JobCommand::Signal(args) => job::signal(instances, args).await,
         JobCommand::Update(args) => job::update(instances, args).await,
+        JobCommand::Grow(args) => subinstance::grow(instances, args).await,
         JobCommand::Hold(ids) => job::hold(instances, ids, true).await,
         JobCommand::Release(ids) => job::hold(instances, ids, false).await,
         JobCommand::Timeleft(args) => job::timeleft(instances, args).await,

@@ -38,7 +38,7 @@ fn each_command_knows_every_option_of_the_installed_slurm() {
 fn what_cannot_be_honoured_is_refused_by_name_and_queues_nothing() {
     let site = Site::start(Cluster::plan(1));
     site.write("job", "#!/bin/sh\n\n#SBATCH --spread-job\n");
-    site.write("parts", "#!/bin/sh\n#SBATCH hetjob\n");
+    site.write("parts", "#!/bin/sh\n#SBATCH hetjob now\n");
     for (line, status, message) in [
         (
             "sbatch --network r --wrap true",
@@ -50,9 +50,17 @@ fn what_cannot_be_honoured_is_refused_by_name_and_queues_nothing() {
             255,
             "job, line 3: --spread-job is not supported",
         ),
-        ("sbatch parts", 255, "line 2: heterogeneous jobs"),
-        ("sbatch -n 1 : -n 2 job", 255, "heterogeneous jobs"),
-        ("srun a : b", 255, "heterogeneous jobs"),
+        ("sbatch parts", 255, "line 2: Invalid directive"),
+        (
+            "sbatch -n 1 : -n 1 --wrap true",
+            1,
+            "each component needs nodes of its own",
+        ),
+        (
+            "srun --multi-prog a : b",
+            255,
+            "--multi-prog cannot be combined",
+        ),
         (
             "SBATCH_CORE_SPEC=1 sbatch --wrap true",
             255,

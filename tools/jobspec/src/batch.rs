@@ -83,20 +83,25 @@ pub fn check_options(layer: &Layer, location: &str) -> Result<(), String> {
     }
 }
 
-/// Reads the options in a script's directives. Later lines override earlier ones.
+/// Reads the options in a script's directives, as a layer for each component. Later lines override earlier ones.
 pub fn read_directives(
     parser: &mut OptionParser<BatchArgs>,
     text: &[u8],
     name: &str,
     frontend: Frontend,
-) -> Result<Layer, String> {
-    let mut merged = Layer::default();
+) -> Result<Vec<Layer>, String> {
+    let (mut components, mut merged) = (Vec::new(), Layer::default());
     for directive in directives::read_and_warn(text, name, frontend)? {
+        if directive.is_separator() {
+            components.push(std::mem::take(&mut merged));
+            continue;
+        }
         let location = directives::location(name, directive.line);
         let layer = native_directive(parser, &directive, &location)?;
         merged = parser.merge_lines(merged, layer);
     }
-    Ok(merged)
+    components.push(merged);
+    Ok(components)
 }
 
 /// Reads one directive as options of `batch`. Each message starts with `location`.

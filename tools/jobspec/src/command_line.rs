@@ -5,8 +5,10 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 
 use banyan_protocol::subinstance::ALLOC_ID;
+use banyan_sched::MAX_COMPONENTS;
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
 
+use crate::components::{SEPARATOR, is_per_component, is_shape};
 use crate::options::{Job, OPTIONS, Step};
 use crate::{Frontend, Layer, OptionParser, SubmitArgs, values};
 
@@ -39,13 +41,31 @@ pub struct CommandLine<T> {
     layer: Layer,
     /// The options of lowest precedence, which are a script's directives.
     base_layer: Layer,
+    /// For each component of a heterogeneous job after the first: what was typed for that component alone.
+    later_layers: Vec<Layer>,
+    /// Like `later_layers`, for the options of lowest precedence.
+    later_base_layers: Vec<Layer>,
+}
+
+impl<T> Clone for CommandLine<T> {
+    fn clone(&self) -> Self {
+        Self {
+            parser: self.parser.clone(),
+            layer: self.layer.clone(),
+            base_layer: self.base_layer.clone(),
+            later_layers: self.later_layers.clone(),
+            later_base_layers: self.later_base_layers.clone(),
+        }
+    }
 }
 
 /// The options `T` with their defaults.
 pub struct Resolved<T> {
     /// The parsed options.
     pub options: T,
-    /// The same options as one layer, so that further options can be put on top.
+    /// The options of each component of a heterogeneous job after the first.
+    pub components: Vec<T>,
+    /// The options of the first component as one layer, so that further options can be put on top.
     pub layer: Layer,
     /// The parser for such further options.
     pub parser: OptionParser<T>,
@@ -58,7 +78,50 @@ impl<T: Args> CommandLine<T> {
             parser,
             layer,
             base_layer,
+            later_layers: Vec::new(),
+            later_base_layers: Vec::new(),
         }
+    }
+
+    /// Adds the typed options of the next component of a heterogeneous job.
+    pub fn add_component(&mut self, mut layer: Layer) {
+        self.add_below(layer.take(|id| !is_per_component(id)));
+        self.later_layers.push(layer);
+    }
+
+    /// Like [`Self::add_component`], for the options of lowest precedence.
+    pub fn add_base_component(&mut self, mut layer: Layer) {
+        let whole = layer.take(|id| !is_per_component(id));
+        self.base_layer = self
+            .parser
+            .merge(whole, std::mem::take(&mut self.base_layer));
+        self.later_base_layers.push(layer);
+    }
+
+    /// Reads the further components in `OPTIONS : OPTIONS COMMAND`, which clap has taken for the command. `check`
+    /// may refuse the options of each.
+    pub fn split_components(
+        &mut self,
+        check: impl Fn(&Layer) -> Result<(), String>,
+    ) -> Result<(), String> {
+        while let [first, words @ ..] = self.layer.operands("command")
+            && first == SEPARATOR
+            && self.later_layers.len() < MAX_COMPONENTS
+        {
+            let layer = self.parser.layer_from_words(words)?;
+            check(&layer)?;
+            self.layer.remove("command");
+            self.add_component(layer);
+        }
+        Ok(())
+    }
+
+    /// Removes from the base layer the options that a step inherits from its job.
+    pub fn forget_inherited(&mut self) {
+        let inherited = OPTIONS
+            .iter()
+            .filter(|option| option.step == Step::Inherits);
+        inherited.for_each(|option| self.base_layer.remove(option.id));
     }
 
     /// The options that were typed.
@@ -110,12 +173,15 @@ impl<T: Args> CommandLine<T> {
         self.add_below(base_layer);
     }
 
-    /// Sets the options of lowest precedence to the layer that `read` returns.
+    /// Sets the options of lowest precedence to the layers that `read` returns, one for each component.
     pub fn set_base_layer(
         &mut self,
-        read: impl FnOnce(&mut OptionParser<T>) -> Result<Layer, String>,
+        read: impl FnOnce(&mut OptionParser<T>) -> Result<Vec<Layer>, String>,
     ) -> Result<(), String> {
-        read(&mut self.parser).map(|layer| self.base_layer = layer)
+        let mut layers = read(&mut self.parser)?.into_iter();
+        self.base_layer = layers.next().unwrap_or_default();
+        layers.for_each(|layer| self.add_base_component(layer));
+        Ok(())
     }
 
     /// Takes the options that a job step inherits from the enclosing job, `allocation`, unless they were
@@ -165,10 +231,35 @@ impl<T: Args> CommandLine<T> {
         } else {
             defaults = parser.merge(sbatch_defaults(&parser, variables)?, defaults);
         }
-        let layer = parser.merge(parser.merge(self.base_layer, defaults), self.layer);
+        let later_count = self.later_layers.len().max(self.later_base_layers.len());
+        if later_count >= MAX_COMPONENTS {
+            return Err(format!(
+                "a heterogeneous job has at most {MAX_COMPONENTS} components"
+            ));
+        }
+        let mut sources = [self.base_layer, defaults, self.layer];
+        let merge_all = |parser: &OptionParser<T>, sources: &[Layer]| {
+            sources
+                .iter()
+                .cloned()
+                .fold(Layer::default(), |lower, upper| parser.merge(lower, upper))
+        };
+        let layer = merge_all(&parser, &sources);
         let options = parser.parse(&Layer::default(), &layer)?;
+        let mut components = Vec::new();
+        for index in 0..later_count {
+            let [base, _, typed] = &mut sources;
+            for (source, later) in [(base, &self.later_base_layers), (typed, &self.later_layers)] {
+                let carried = source.take(|id| !is_shape(id));
+                *source = parser.merge(carried, later.get(index).cloned().unwrap_or_default());
+            }
+            let merged = merge_all(&parser, &sources);
+            let parsed = parser.parse(&Layer::default(), &merged);
+            components.push(parsed.map_err(|error| format!("component {}: {error}", index + 1))?);
+        }
         Ok(Resolved {
             options,
+            components,
             layer,
             parser,
         })

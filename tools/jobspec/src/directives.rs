@@ -17,6 +17,13 @@ pub struct Directive {
     pub words: Vec<String>,
 }
 
+impl Directive {
+    /// Whether the line begins the next component of a heterogeneous job.
+    pub fn is_separator(&self) -> bool {
+        matches!(&self.words[..], [word] if ["hetjob", "packjob"].contains(&&*word.to_ascii_lowercase()))
+    }
+}
+
 /// The number of a line, and what is wrong with it.
 type DirectiveError = (usize, &'static str);
 

@@ -10,6 +10,7 @@
 pub mod batch;
 pub mod burst_buffer;
 mod command_line;
+pub mod components;
 pub mod directives;
 mod frontend;
 pub mod gres;

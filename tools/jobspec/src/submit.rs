@@ -70,6 +70,9 @@ pub struct RunArgs {
     /// Run as a step of this running `batch` or `alloc` job, like `--in ID`
     #[arg(long, value_name = "ID")]
     jobid: Option<JobPath>,
+    /// For a step of a heterogeneous job: run in these components, such as 1 or 0,2-3, as one MPI world [default: 0]
+    #[arg(long, value_name = "LIST")]
+    het_group: Option<String>,
     #[allow(missing_docs, reason = "clap would make it a heading")]
     #[command(flatten)]
     pub job: JobOptions,

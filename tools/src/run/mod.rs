@@ -12,13 +12,13 @@ use std::ffi::OsString;
 
 use banyan_api::Client;
 use banyan_jobspec::{CommandLine, Layer, Resolved, RunArgs};
-use banyan_sched::{JobKind, Stdin, Submission};
+use banyan_sched::{JobKind, MAX_COMPONENTS, Stdin, Submission, units};
 use clap::Args;
 use tokio::sync::mpsc;
 
 pub use self::printer::{Labels, Printer};
 pub use self::reporter::{AllocReporter, PlainReporter, Reporter, TaskReport};
-use crate::failure::Outcome;
+use crate::failure::{Failure, Outcome};
 use crate::instances::Instances;
 use crate::job::{self, FRONTEND};
 use crate::subinstance::{StepDefaults, StepJob};
@@ -59,14 +59,84 @@ pub async fn run(instances: &Instances, command_line: CommandLine<RunArgs>) -> O
     let job = StepJob::find(instances).await?;
     let run = async |mut client: Client| {
         let step = job.as_ref().map(|job| (job, StepDefaults::Job));
-        let prepared = prepare(&mut client, command_line, step).await?;
+        let prepared = prepare(&mut client, vec![command_line], step).await?;
         prepared.run(client, &mut PlainReporter).await
     };
     instances.in_default(run).await
 }
 
-/// Builds a job from the options of `run`, or a step if `step` gives its job.
+/// Builds a job from the options of `run`, or a step if `step` gives its job. Several `parts`, as from
+/// `srun A : B`, are the components of the job, or the parts of the step.
 pub async fn prepare(
+    client: &mut Client,
+    parts: Vec<CommandLine<RunArgs>>,
+    step: Option<(&StepJob, StepDefaults)>,
+) -> Outcome<Prepared> {
+    let (has_parts, mut prepared) = (parts.len() > 1, Vec::new());
+    for (position, command_line) in parts.into_iter().enumerate() {
+        let listed = command_line
+            .layer()
+            .text("het_group")
+            .map(parse_components)
+            .transpose()?;
+        let Some((job, defaults)) = step else {
+            if !has_parts && listed.is_some_and(|list| list != [0]) {
+                return Err(Failure::usage(
+                    "--het-group works only for a step of a heterogeneous job",
+                ));
+            }
+            prepared.push(prepare_part(client, command_line, None).await?);
+            continue;
+        };
+        for index in listed.unwrap_or(vec![if job.is_heterogeneous() { position } else { 0 }]) {
+            let (job, mut command_line, mut defaults) = (
+                job.component(client, index).await?,
+                command_line.clone(),
+                defaults,
+            );
+            // Slurm's variables describe the first component.
+            if index > 0 {
+                command_line.forget_inherited();
+                if defaults == StepDefaults::Variables {
+                    defaults = StepDefaults::Job;
+                }
+            }
+            prepared.push(prepare_part(client, command_line, Some((&job, defaults))).await?);
+        }
+    }
+    let mut first = prepared.remove(0);
+    let later = Vec::from_iter(prepared.into_iter().map(|part| part.submission));
+    if step.is_none() {
+        first
+            .submission
+            .components
+            .extend(later.into_iter().map(|part| part.spec));
+    } else if !later.is_empty() {
+        subinstance::combine_parts(&mut first.submission, &later, client.nodes().await?)?;
+    }
+    Ok(first)
+}
+
+/// Parses the value of `--het-group`.
+fn parse_components(list: &str) -> Outcome<Vec<usize>> {
+    let indices = units::parse_array(list)
+        .ok()
+        .filter(|list| list.throttle.is_none());
+    let indices = Vec::from_iter(
+        indices
+            .iter()
+            .flat_map(|list| list.indices())
+            .map(|index| index as usize),
+    );
+    match indices.last() {
+        Some(&last) if last < MAX_COMPONENTS => Ok(indices),
+        _ => Err(Failure::usage(format!(
+            "--het-group takes numbers below {MAX_COMPONENTS}, such as 1 or 0,2-3, and not {list:?}"
+        ))),
+    }
+}
+
+async fn prepare_part(
     client: &mut Client,
     mut command_line: CommandLine<RunArgs>,
     step: Option<(&StepJob, StepDefaults)>,

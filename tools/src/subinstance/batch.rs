@@ -9,6 +9,7 @@ use banyan_jobspec::batch::{AllocArgs, BatchArgs, check_options, read_directives
 use banyan_jobspec::{CommandLine, Layer, Resolved, SubmitMode, burst_buffer};
 use banyan_sched::{JobKind, Role, Submission};
 use bstr::BString;
+use clap::Args;
 
 use super::{script, slurm};
 use crate::config::Config;
@@ -22,7 +23,7 @@ const MAX_CONFIG_BYTES: usize = 64 << 10;
 
 /// Runs `banyan batch`.
 pub async fn batch(client: Client, mut command_line: CommandLine<BatchArgs>) -> Outcome {
-    check_options(command_line.layer(), "").map_err(Failure::usage)?;
+    check_components(&mut command_line)?;
     let path = command_line.layer().first_operand("command");
     let (path, mut script) = (path.map(PathBuf::from), None);
     if !command_line.layer().has("wrap") {
@@ -41,14 +42,38 @@ pub async fn batch(client: Client, mut command_line: CommandLine<BatchArgs>) -> 
     job::send_submission(client, submission, mode).await
 }
 
+/// Divides the command line into the components of a heterogeneous job, if it has several, and checks them.
+fn check_components<T: Args>(command_line: &mut CommandLine<T>) -> Outcome {
+    let check = |layer: &Layer| match layer.has("here") {
+        true => Err("give --here before the first ':'".into()),
+        false => check_options(layer, ""),
+    };
+    command_line
+        .split_components(check)
+        .map_err(Failure::usage)?;
+    check_options(command_line.layer(), "").map_err(Failure::usage)
+}
+
 /// Builds a batch job. `prefix` begins the name of its default output file.
 pub fn batch_submission(
-    Resolved { options, layer, .. }: Resolved<BatchArgs>,
+    Resolved {
+        options,
+        components,
+        layer,
+        ..
+    }: Resolved<BatchArgs>,
     script: Option<BString>,
     prefix: &str,
 ) -> Outcome<(Submission, SubmitMode)> {
     let submission = options.job.into_submission(FRONTEND);
     let (mut submission, mode) = submission.map_err(job::failure)?;
+    for component in components {
+        let (component, _) = component
+            .job
+            .into_submission(FRONTEND)
+            .map_err(job::failure)?;
+        submission.components.push(component.spec);
+    }
     let pattern = match submission.array {
         Some(_) => format!("{prefix}-%A_%a.out"),
         None => format!("{prefix}-%j.out"),
@@ -70,7 +95,7 @@ pub async fn alloc(client: Client, command_line: CommandLine<AllocArgs>) -> Outc
 
 /// Builds a job from the options of `alloc`.
 pub fn prepare_alloc(mut command_line: CommandLine<AllocArgs>) -> Outcome<Prepared> {
-    check_options(command_line.layer(), "").map_err(Failure::usage)?;
+    check_components(&mut command_line)?;
     let is_shell = !command_line.layer().has("command") && !command_line.layer().has("wrap");
     if is_shell {
         command_line.set_if_absent("command", [start::user_shell()]);
@@ -82,10 +107,21 @@ pub fn prepare_alloc(mut command_line: CommandLine<AllocArgs>) -> Outcome<Prepar
     if run::terminal::is_interactive() && !is_redirected && (is_shell || stderr().is_terminal()) {
         command_line.set_if_absent("pty", [] as [OsString; 0]);
     }
-    let Resolved { options, layer, .. } = job::resolve(command_line)?;
+    let Resolved {
+        options,
+        components,
+        layer,
+        ..
+    } = job::resolve(command_line)?;
     let is_test = options.job.test_only;
     let submission = options.job.into_submission(JobKind::Foreground, FRONTEND);
     let mut submission = submission.map_err(job::failure)?;
+    for component in components {
+        let component = component.job.into_submission(JobKind::Foreground, FRONTEND);
+        submission
+            .components
+            .push(component.map_err(job::failure)?.spec);
+    }
     make_subinstance(&mut submission, &layer, None, options.config.as_deref())?;
     Ok(Prepared {
         submission,
@@ -95,13 +131,15 @@ pub fn prepare_alloc(mut command_line: CommandLine<AllocArgs>) -> Outcome<Prepar
 }
 
 /// Turns `submission` into a job that runs a subinstance, with its script and configuration.
-fn make_subinstance(
+pub fn make_subinstance(
     submission: &mut Submission,
     options: &Layer,
     script: Option<BString>,
     config: Option<&Path>,
 ) -> Outcome {
-    submission.spec.process.role = Role::Subinstance;
+    for spec in std::iter::once(&mut submission.spec).chain(&mut submission.components) {
+        spec.process.role = Role::Subinstance;
+    }
     submission.inherited.script = script;
     slurm::add_submit_variables(submission, options);
     let Some(path) = config else { return Ok(()) };

@@ -2,6 +2,9 @@
 //! and reaching them from outside.
 
 mod batch;
+mod combined_step;
+mod components;
+mod grow;
 mod login;
 pub mod mpirun;
 mod release_nodes;
@@ -23,13 +26,16 @@ use banyan_protocol::subinstance::{
 };
 use banyan_sched::{Environment, JobId, JobPath, ResourceRequest, value_of};
 
-pub use self::batch::{alloc, batch, batch_submission, prepare_alloc};
+pub use self::batch::{alloc, batch, batch_submission, make_subinstance, prepare_alloc};
+pub use self::combined_step::combine_parts;
+pub use self::components::{component_variables, read_components};
+pub use self::grow::{GrowArgs, grow, grow_to};
 pub use self::login::load_login_environment;
 pub use self::release_nodes::release_nodes;
 pub use self::script_check::refuse_batch_script;
 pub use self::slurm::{add_step_variables, add_submit_variables, own_job_variables};
 pub use self::steps::{StepDefaults, StepJob, TAKES_NO_STEPS};
-pub use self::tunnel::{relay, run_inside};
+pub use self::tunnel::{ask_relay, relay, run_inside};
 use crate::failure::{Context, Failure, Outcome};
 use crate::start::ParentJob;
 use crate::{agent, sys};

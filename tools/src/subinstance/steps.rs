@@ -1,16 +1,19 @@
 //! The tasks, CPUs, memory and GPUs that a step gets of its job, which are those that `srun` would give it.
 
+use std::collections::BTreeSet;
+
 use banyan_api::Client;
 use banyan_api::client::SOCKET_VARIABLE;
-use banyan_api::view::{NodeInfo, NodeState};
+use banyan_api::view::{JobDetail, NodeInfo, NodeState};
 use banyan_jobspec::options::Job;
 use banyan_jobspec::{CommandLine, Layer, RunArgs, values};
 use banyan_sched::{
-    DeviceBinding, DeviceChoice, Gpus, MAX_OVERCOMMITTED_TASKS, Memory, Per, ResourceRequest, Role,
-    Sharing, value_of,
+    DeviceBinding, DeviceChoice, Gpus, GroupRole, MAX_OVERCOMMITTED_TASKS, Memory, Per,
+    ResourceRequest, Role, Sharing, hostlist, value_of,
 };
 
 use super::EnclosingJob;
+use super::components::{JobComponent, read_components};
 use crate::console;
 use crate::failure::{Failure, Outcome};
 use crate::instances::Instances;
@@ -36,11 +39,16 @@ const COUNT_OPTIONS: [&str; 3] = ["nodes", "ntasks", "ntasks_per_node"];
 const EXACT_OPTIONS: [&str; 4] = ["exact", "exclusive", "cpus_per_task", "cpus_per_gpu"];
 
 /// The job that a step runs in.
+#[derive(Clone)]
 pub struct StepJob {
     request: ResourceRequest,
     has_cpus_per_task: bool,
     /// The job's `-m`, if a step inherits it.
     distribution: Option<String>,
+    /// The components, if the job is heterogeneous.
+    components: Vec<JobComponent>,
+    /// The nodes of the components in which the step does not run.
+    other_nodes: BTreeSet<String>,
 }
 
 /// Where a step finds the counts of tasks, CPUs and memory that were not typed.
@@ -61,22 +69,42 @@ impl StepJob {
         let socket = std::env::var_os(SOCKET_VARIABLE).unwrap_or_default();
         if let Some(job) = EnclosingJob::current().filter(|_| super::owns_socket(&socket)) {
             let variable = |name: &str| std::env::var(name).ok();
-            return Ok(Some(Self::new(job.request, variable)));
+            return Ok(Some(Self::new(
+                job.request,
+                JobComponent::all_of_enclosing_job(),
+                variable,
+            )));
         }
         let Some((outer, job)) = instances.default_job().split_last() else {
             return Ok(None);
         };
-        let spec = instances.enclosing_job(&outer, job).await?.spec;
+        let JobDetail { spec, info, .. } = instances.enclosing_job(&outer, job).await?;
         if spec.process.role != Role::Subinstance {
             let job = instances.default_job();
             return Err(Failure::new(format!("job {job} {TAKES_NO_STEPS}")));
         }
+        let mut components = Vec::new();
+        if let Some(GroupRole::Component { offset: 0, count }) = spec.group {
+            let read =
+                async |mut client: Client| read_components(&mut client, info.id, count).await;
+            components.extend(
+                instances
+                    .in_instance(&outer, read)
+                    .await?
+                    .iter()
+                    .map(JobComponent::from),
+            );
+        }
         let variable = |name: &str| Some(value_of(&spec.process.variables, name)?.to_string());
-        Ok(Some(Self::new(spec.request, variable)))
+        Ok(Some(Self::new(spec.request, components, variable)))
     }
 
     /// `variable` looks up one of the job's Slurm variables.
-    fn new(request: ResourceRequest, variable: impl Fn(&str) -> Option<String>) -> Self {
+    fn new(
+        request: ResourceRequest,
+        components: Vec<JobComponent>,
+        variable: impl Fn(&str) -> Option<String>,
+    ) -> Self {
         let distribution = match (variable(DISTRIBUTION), variable("SLURM_DIST_PLANESIZE")) {
             (Some(method), Some(size)) if method.starts_with("plane") => {
                 Some(format!("plane={size}"))
@@ -90,7 +118,46 @@ impl StepJob {
             has_cpus_per_task: variable(CPUS_PER_TASK).is_some() || request.cpus_per_task > 1,
             distribution,
             request,
+            components,
+            other_nodes: BTreeSet::new(),
         }
+    }
+
+    /// Whether the job has several components.
+    pub fn is_heterogeneous(&self) -> bool {
+        !self.components.is_empty()
+    }
+
+    /// The job as a step in the component `index` sees it. The nodes of extensions count as the first
+    /// component's. `client` leads to the instance inside the job.
+    pub async fn component(&self, client: &mut Client, index: usize) -> Outcome<Self> {
+        let last = self.components.len().saturating_sub(1);
+        if index > last {
+            return Err(Failure::new(format!(
+                "the job has no component {index}; its last is {last}"
+            )));
+        }
+        let mut job = self.clone();
+        if !self.is_heterogeneous() {
+            return Ok(job);
+        }
+        let mut listed = BTreeSet::new();
+        for component in if index == 0 {
+            &self.components[1..]
+        } else {
+            &self.components[index..=index]
+        } {
+            listed.extend(hostlist::expand(&component.nodelist)?);
+        }
+        let names = client.nodes().await?.into_iter().map(|node| node.name);
+        job.other_nodes = names
+            .filter(|name| listed.contains(name) == (index == 0))
+            .collect();
+        if index > 0 {
+            job.request = self.components[index].request.clone();
+            job.has_cpus_per_task = job.request.cpus_per_task > 1;
+        }
+        Ok(job)
     }
 
     /// Adds to `command_line` what the step inherits. `client` leads to the instance inside the job.
@@ -113,7 +180,9 @@ impl StepJob {
             true => Vec::new(),
             false => client.nodes().await?,
         };
-        nodes.retain(|node| node.state != NodeState::Down && !node.drained);
+        nodes.retain(|node| {
+            node.state != NodeState::Down && !node.drained && !self.other_nodes.contains(&node.name)
+        });
 
         command_line.raise_base_layer();
         if let Some(method) = &self.distribution
@@ -209,6 +278,11 @@ impl StepJob {
 
     /// Decides what the step holds. `options` are its merged options, from which `request` was built.
     pub fn finish(&self, request: &mut ResourceRequest, options: &Layer) {
+        if !self.other_nodes.is_empty() {
+            let others = hostlist::fold(self.other_nodes.iter().map(String::as_str));
+            request.excluded =
+                Some(Vec::from_iter(request.excluded.take().into_iter().chain([others])).join(","));
+        }
         if request.sharing != Sharing::Overlap {
             request.sharing = match EXACT_OPTIONS.iter().any(|id| options.has(id)) {
                 true => Sharing::Shared,

@@ -18,7 +18,7 @@ use banyan_api::Client;
 use banyan_api::client::{Error, Foreground, ForegroundEvent};
 use banyan_api::message::ErrorKind;
 use banyan_api::stream::OutputChannel;
-use banyan_sched::{JobKind, JobPath, JobState, Role, Submission, hostlist};
+use banyan_sched::{JobId, JobKind, JobPath, JobState, Role, Submission, hostlist};
 use bytes::Bytes;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
@@ -29,6 +29,8 @@ use crate::console;
 use crate::failure::{Context, Failure, Outcome};
 use crate::start::InstanceDirectory;
 
+/// The limit on what [`ask_relay`] returns, which has about 200 bytes for each of a job's nodes.
+const MAX_ANSWER_BYTES: usize = 64 << 20;
 const READ_BYTES: usize = 64 << 10;
 /// The relay tries [`MAX_TRIES`] times to connect to the subinstance's agent, with this pause between tries.
 /// If all fail, the client starts a new relay, for as long as the job runs.
@@ -105,6 +107,39 @@ async fn relay_submission(mut client: Client, name: &JobPath) -> Outcome<Submiss
     relay.spec.process.command = vec![name.to_string().into()];
     relay.spec.process.directory = "/".into();
     Ok(relay)
+}
+
+/// Runs a relay for `job` with the command `request` and no input, and returns what it has printed.
+pub async fn ask_relay(socket: &OsStr, job: JobId, request: &str) -> Outcome<Vec<u8>> {
+    let mut relay = relay_submission(Client::new(socket), &JobPath::ROOT.join(job.into())).await?;
+    relay.spec.process.command = vec![request.into()];
+    let mut exec = Foreground::submit(Client::new(socket), relay, mpsc::channel(1).1)?;
+    let mut output = Vec::new();
+    while output.len() <= MAX_ANSWER_BYTES {
+        match exec.next_event().await? {
+            ForegroundEvent::Output(delivery) => {
+                let printed = delivery
+                    .chunks
+                    .iter()
+                    .filter(|chunk| chunk.channel == OutputChannel::Stdout);
+                printed.for_each(|chunk| output.extend_from_slice(&chunk.bytes));
+                exec.written(delivery.node, delivery.end);
+            }
+            ForegroundEvent::Ended(ended)
+                if ended
+                    .worst
+                    .as_ref()
+                    .is_none_or(|job| job.exit_status() == 0) =>
+            {
+                return Ok(output);
+            }
+            ForegroundEvent::Ended(_) => break,
+            _ => {}
+        }
+    }
+    Err(Failure::new(format!(
+        "the first node of job {job} has given no answer"
+    )))
 }
 
 /// Serves one tunnel. The client uses one connection at a time, and makes another if it breaks. After each

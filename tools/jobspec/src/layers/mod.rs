@@ -16,10 +16,11 @@ pub use self::json::{command_words, scalar_text};
 use crate::values;
 
 /// The options from one source, such as the command line. An upper layer overrides the lower ones.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Layer(Vec<Setting>);
 
 /// One option of a [`Layer`].
+#[derive(Clone)]
 struct Setting {
     id: Id,
     /// The option as it would be typed, such as `--time=5`. An empty list unsets the option.
@@ -89,6 +90,13 @@ impl Layer {
         self.settings(id).next()?.words.first()
     }
 
+    /// All words of the positional argument `id`.
+    pub(crate) fn operands(&self, id: &str) -> &[OsString] {
+        self.settings(id)
+            .next()
+            .map_or(&[], |setting| &setting.words)
+    }
+
     /// The last value that the option `id` was given.
     pub fn value(&self, id: &str) -> Option<&[u8]> {
         let word = self.settings(id).last()?.words.last()?;
@@ -105,6 +113,15 @@ impl Layer {
         self.0.retain(|setting| setting.id != id);
     }
 
+    /// Removes the options whose ids `is_taken` selects, and returns them as a layer.
+    pub(crate) fn take(&mut self, is_taken: impl Fn(&str) -> bool) -> Self {
+        Self(
+            self.0
+                .extract_if(.., |setting| is_taken(setting.id.as_str()))
+                .collect(),
+        )
+    }
+
     fn settings(&self, id: &str) -> impl Iterator<Item = &Setting> {
         self.0.iter().filter(move |setting| setting.id == id)
     }
@@ -115,6 +132,15 @@ impl Layer {
             words,
             variable: None,
         });
+    }
+}
+
+impl<T> Clone for OptionParser<T> {
+    fn clone(&self) -> Self {
+        Self {
+            command: self.command.clone(),
+            parsed: PhantomData,
+        }
     }
 }
 
@@ -173,8 +199,10 @@ impl<T: Args> OptionParser<T> {
     }
 
     /// Parses command-line words, such as those of a `#SBATCH` line, into a layer.
-    pub fn layer_from_words(&mut self, words: &[String]) -> Result<Layer, String> {
-        let matches = self.command.try_get_matches_from_mut(words);
+    pub fn layer_from_words(&mut self, words: &[impl AsRef<OsStr>]) -> Result<Layer, String> {
+        let matches = self
+            .command
+            .try_get_matches_from_mut(words.iter().map(AsRef::as_ref));
         Ok(self.layer_from_matches(&matches.map_err(|error| values::error_message(&error))?))
     }
 

@@ -17,7 +17,7 @@ use self::table::{
     BARE_NICE, FaultOptions, NamingOptions, PlacementOptions, ServiceOptions, SizeOptions,
     TimingOptions,
 };
-pub(crate) use self::table::{BackgroundOptions, ProcessOptions};
+pub(crate) use self::table::{BackgroundOptions, ProcessOptions, shape_options};
 use crate::Error;
 
 /// The options that every job has and that the scheduler sees.

@@ -3,6 +3,7 @@
 
 mod errors;
 mod help;
+mod heterogeneous;
 mod multi_prog;
 mod phrases;
 mod reporter;
@@ -19,8 +20,9 @@ mod variables;
 use std::ffi::OsString;
 
 use banyan_api::Client;
+use banyan_jobspec::components::SEPARATOR;
 use banyan_protocol::slurm::is_job_variable;
-use banyan_sched::{Submission, value_of};
+use banyan_sched::{MAX_COMPONENTS, Submission, value_of};
 use clap::Args;
 
 pub use self::target::{Target, find_target, has_foreign_variables, refuse_foreign_id};
@@ -49,27 +51,44 @@ impl Program {
     /// Splits `words` into options and operands. `location` begins the message of an error.
     fn parse(self, words: Vec<OsString>, location: &str) -> Outcome<Arguments> {
         let specs = Vec::from_iter(self.rows().map(|row| (row.0, row.1, row.2)));
-        let arguments = getopt::parse(&specs, Order::OptionsFirst, words)
-            .map_err(|message| errors::syntax(self.name(), &format!("{location}{message}")))?;
-        // `srun` has a command in each component. The other two have only options before the last.
-        let is_heterogeneous = match (self, &arguments.operands[..]) {
-            (Self::Srun, words) => words.iter().any(|word| word == ":"),
-            (_, [first, ..]) if !location.is_empty() => first == "hetjob" || first == "packjob",
-            (_, words) => words.first().is_some_and(|word| word == ":"),
-        };
-        match is_heterogeneous {
-            true => Err(errors::invalid(format!(
-                "{location}heterogeneous jobs are not supported"
-            ))),
-            false => Ok(arguments),
+        getopt::parse(&specs, Order::OptionsFirst, words)
+            .map_err(|message| errors::syntax(self.name(), &format!("{location}{message}")))
+    }
+
+    /// Parses the words of each component of a heterogeneous job, or of the only one. `srun` has a command in
+    /// each component. The other two have one after the last, which becomes the first's.
+    fn parse_components(self, words: Vec<OsString>) -> Outcome<Vec<Arguments>> {
+        let (mut components, mut rest) = (Vec::new(), Some(words));
+        while let Some(words) = rest.take() {
+            if components.len() == MAX_COMPONENTS {
+                return Err(errors::invalid(format!(
+                    "a heterogeneous job has at most {MAX_COMPONENTS} components"
+                )));
+            }
+            let mut arguments = self.parse(words, "")?;
+            let end = arguments.operands.iter().position(|word| word == SEPARATOR);
+            if let Some(end) = end.filter(|&end| end == 0 || self == Self::Srun) {
+                rest = Some(arguments.operands.drain(end..).skip(1).collect());
+            }
+            components.push(arguments);
         }
+        // A component without a command has the next one's.
+        for index in (1..components.len()).rev() {
+            if components[index - 1].operands.is_empty() {
+                components[index - 1].operands = components[index].operands.clone();
+            }
+        }
+        Ok(components)
     }
 
     /// Parses the command line. Returns `None` if it asks for help or the version, which have then been
-    /// printed. `T` has the native options.
-    fn parse_command_line<T: Args>(self, words: Vec<OsString>) -> Outcome<Option<Arguments>> {
-        let arguments = self.parse(words, "")?;
-        for (name, value) in &arguments.options {
+    /// printed. `T` has the native options. The result has the first component, and the later ones.
+    fn parse_command_line<T: Args>(
+        self,
+        words: Vec<OsString>,
+    ) -> Outcome<Option<(Arguments, Vec<Arguments>)>> {
+        let mut components = self.parse_components(words)?;
+        for (name, value) in components.iter().flat_map(|component| &component.options) {
             let printed = match *name {
                 "help" => console::print(help::help::<T>(self)),
                 "usage" => console::print(help::usage::<T>(self)),
@@ -81,7 +100,7 @@ impl Program {
             };
             return printed.map(|()| None);
         }
-        Ok(Some(arguments))
+        Ok(Some((components.remove(0), components)))
     }
 }
 

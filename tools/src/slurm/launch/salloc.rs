@@ -29,22 +29,22 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Runs `salloc`.
 pub fn main(words: Vec<OsString>) -> Outcome {
-    let Some(mut arguments) = Program::Salloc.parse_command_line::<AllocArgs>(words)? else {
+    let Some((mut arguments, later)) = Program::Salloc.parse_command_line::<AllocArgs>(words)?
+    else {
         return Ok(());
     };
     let instances = choose_instances(None, false, None, true)?;
-    if arguments
-        .options
-        .iter()
-        .any(|option| option.0 == "no-shell")
-    {
+    let mut options = std::iter::once(&arguments)
+        .chain(&later)
+        .flat_map(|component| &component.options);
+    if options.any(|option| option.0 == "no-shell") {
         arguments.operands = vec!["no-shell".into()];
-        let (command_line, own) = translate(arguments)?;
+        let (command_line, own) = translate(arguments, later)?;
         let allocate = async |client| hold_nodes(client, command_line, &own).await;
         return block_on(instances.in_default(allocate));
     }
     let has_command = !arguments.operands.is_empty();
-    let (mut command_line, own) = translate::<AllocArgs>(arguments)?;
+    let (mut command_line, own) = translate::<AllocArgs>(arguments, later)?;
     if !has_command {
         // Tools such as Lightning recognise an interactive job by this name.
         command_line.set_default("job_name", ["interactive"]);
@@ -64,12 +64,16 @@ fn reporter(own: &OwnOptions) -> SlurmReporter {
     SlurmReporter::new(Program::Salloc, None, own.has("quiet"))
 }
 
-fn translate<T: Args>(arguments: Arguments) -> Outcome<(CommandLine<T>, OwnOptions)> {
+fn translate<T: Args>(
+    arguments: Arguments,
+    later: Vec<Arguments>,
+) -> Outcome<(CommandLine<T>, OwnOptions)> {
     let mut translator = Translator::new(Program::Salloc, false);
     let defaults = match super::has_foreign_variables() {
         true => Layer::default(),
         false => translator.with_variables(Layer::default())?,
     };
+    translator.add_components(later, Vec::new())?;
     let typed = translator.layer(arguments.options, "")?;
     translator.finish(typed, defaults, &arguments.operands)
 }

@@ -31,20 +31,25 @@ struct Script {
 
 /// Runs `sbatch`.
 pub fn main(words: Vec<OsString>) -> Outcome {
-    let Some(arguments) = Program::Sbatch.parse_command_line::<BatchArgs>(words)? else {
+    let Some((arguments, later)) = Program::Sbatch.parse_command_line::<BatchArgs>(words)? else {
         return Ok(());
     };
-    let wrap = super::last_value(&arguments, "wrap").cloned();
+    let mut components = std::iter::once(&arguments).chain(&later);
+    let wrap = components
+        .find_map(|component| super::last_value(component, "wrap"))
+        .cloned();
     let Script { text, command } = read_script(wrap.as_deref(), arguments.operands)?;
     let name = command[0].to_string_lossy();
     let mut translator = Translator::<BatchArgs>::new(Program::Sbatch, false);
-    let mut defaults = match wrap {
-        Some(_) => Layer::default(),
+    let mut directives = match wrap {
+        Some(_) => vec![Layer::default()],
         None => read_directives(&mut translator, &text, &name)?,
     };
+    let mut defaults = directives.remove(0);
     if !super::has_foreign_variables() {
         defaults = translator.with_variables(defaults)?;
     }
+    translator.add_components(later, directives)?;
     let typed = translator.layer(arguments.options, "")?;
     let (command_line, own) = translator.finish(typed, defaults, &command)?;
     check_options(command_line.layer(), "").map_err(errors::invalid)?;
@@ -93,15 +98,20 @@ fn find_script(name: &OsStr) -> Outcome<PathBuf> {
         .ok_or_else(|| Failure::new(format!("Unable to open file {}", name.display())))
 }
 
-/// Reads `#SBATCH` lines as Slurm's options, and `#BANYAN` lines as those of `banyan batch`.
+/// Reads `#SBATCH` lines as Slurm's options, and `#BANYAN` lines as those of `banyan batch`. Returns a
+/// layer for each component.
 fn read_directives(
     translator: &mut Translator<BatchArgs>,
     text: &[u8],
     name: &str,
-) -> Outcome<Layer> {
+) -> Outcome<Vec<Layer>> {
     let lines = directives::read_and_warn(text, name, FRONTEND).map_err(errors::invalid)?;
-    let mut merged = Layer::default();
+    let (mut components, mut merged) = (Vec::new(), Layer::default());
     for directive in lines {
+        if directive.is_separator() {
+            components.push(std::mem::take(&mut merged));
+            continue;
+        }
         let location = directives::location(name, directive.line);
         let layer = if directive.is_sbatch {
             let words = directive.words.iter().map(OsString::from).collect();
@@ -122,7 +132,8 @@ fn read_directives(
         };
         merged = translator.parser.merge_lines(merged, layer);
     }
-    Ok(merged)
+    components.push(merged);
+    Ok(components)
 }
 
 async fn submit(

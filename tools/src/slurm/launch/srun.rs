@@ -15,7 +15,7 @@ use banyan_sched::{Submission, hostlist};
 use super::multi_prog::MultiProg;
 use super::reporter::SlurmReporter;
 use super::translate::{Given, OwnOptions, Translator};
-use super::{Program, Target, errors, find_target, shell};
+use super::{Program, Target, errors, find_target, heterogeneous, shell};
 use crate::failure::{Failure, Outcome};
 use crate::run::Reporter;
 use crate::runtime::block_on;
@@ -39,14 +39,23 @@ const PRESERVED_VARIABLES: [&str; 4] = [
 
 /// Runs `srun`.
 pub fn main(words: Vec<OsString>) -> Outcome {
-    let Some(arguments) = Program::Srun.parse_command_line::<RunArgs>(words)? else {
+    let Some((arguments, mut later)) =
+        Program::Srun.parse_command_line::<RunArgs>(words.clone())?
+    else {
         return Ok(());
     };
-    if arguments.operands.is_empty() {
+    if later.last().unwrap_or(&arguments).operands.is_empty() {
         return Err(Failure::new("No command given to execute."));
     }
     let target = find_target(super::last_value(&arguments, "jobid"))?;
-    let launch = Launch::read(arguments, &target)?;
+    heterogeneous::carry_options_over(&arguments, &mut later)?;
+    let mut launch = Launch::read(arguments, &target)?;
+    for part in later {
+        let part = Launch::read(part, &target)?;
+        // A later part has the options of all parts before it.
+        (launch.own, launch.wait) = (part.own, part.wait);
+        launch.parts.extend(part.parts);
+    }
     let inside = match &target {
         Target::Job(job) => Some(job.clone()),
         Target::NewJob | Target::EnclosingJob => None,
@@ -61,14 +70,15 @@ pub fn main(words: Vec<OsString>) -> Outcome {
         let step_of = job.is_some().then(|| instances.default_job().to_string());
         let reporter = SlurmReporter::new(Program::Srun, step_of, launch.own.has("quiet"));
         let reporter = reporter.with_wait(launch.wait);
-        let run = async |client| launch.run(client, job.as_ref(), reporter).await;
+        let run = async |client| launch.run(client, job.as_ref(), words, reporter).await;
         instances.in_default(run).await
     })
 }
 
 /// The options of one `srun`, from all sources.
 struct Launch {
-    command_line: CommandLine<RunArgs>,
+    /// The options of each part of `srun A : B`, or of the only one.
+    parts: Vec<CommandLine<RunArgs>>,
     own: OwnOptions,
     step_defaults: StepDefaults,
     /// The command as it was typed.
@@ -112,7 +122,7 @@ impl Launch {
             start_at(position, &mut command_line, target)?;
         }
         Ok(Self {
-            command_line,
+            parts: vec![command_line],
             own,
             step_defaults,
             operands,
@@ -121,16 +131,24 @@ impl Launch {
         })
     }
 
-    /// Runs the tasks, as a step if `job` is given.
+    /// Runs the tasks, as a step if `job` is given. `words` is the whole command line.
     async fn run(
         self,
         mut client: Client,
         job: Option<&StepJob>,
+        words: Vec<OsString>,
         mut reporter: SlurmReporter,
     ) -> Outcome {
         let step = job.map(|job| (job, self.step_defaults));
-        let prepared = run::prepare(&mut client, self.command_line, step).await;
+        let prepared = run::prepare(&mut client, self.parts, step).await;
         let mut prepared = prepared.map_err(|failure| reporter.refused(failure))?;
+        if !prepared.submission.components.is_empty() {
+            heterogeneous::make_allocation(&mut prepared, words)?;
+            return match prepared.is_test {
+                true => super::print_dry_run(client, prepared.submission).await,
+                false => prepared.run(client, &mut reporter).await,
+            };
+        }
         if let Some(file) = &self.multi_prog {
             file.check(prepared.submission.spec.request.tasks)?;
         }

@@ -106,7 +106,7 @@ pub const ROWS: &[Row] = &[
     Row("gres", None, Value, ALL, Native),
     Row("gres-flags", None, Value, ALL, NoEffect),
     Row("help", Some('h'), Nothing, ALL, Own("Print this help")),
-    Row("het-group", None, Value, SRUN, Only(&["0"])),
+    Row("het-group", None, Value, SRUN, Native),
     Row("hint", None, Value, ALL, Native),
     Row("hold", Some('H'), Nothing, ALL, JobOnly),
     Row("ignore-pbs", None, Nothing, SBATCH, Own("Do not warn of #PBS and #BSUB lines, which are never read")),

@@ -10,6 +10,7 @@ use super::table::{Row, Treatment};
 use super::{Program, errors, variables};
 use crate::failure::{Failure, Outcome};
 use crate::slurm::CLUSTER_NAME;
+use crate::slurm::getopt::Arguments;
 
 /// An option's long name and its value, as `getopt` returns them.
 pub type Given = (&'static str, Option<OsString>);
@@ -39,6 +40,10 @@ pub struct Translator<T> {
     pub parser: OptionParser<T>,
     /// The options so far that have no native counterpart.
     pub own: OwnOptions,
+    /// The typed options of each component of a heterogeneous job after the first.
+    later_typed: Vec<Layer>,
+    /// The other options of those components.
+    later_defaults: Vec<Layer>,
 }
 
 impl<T: Args> Translator<T> {
@@ -49,6 +54,8 @@ impl<T: Args> Translator<T> {
             is_step,
             parser: OptionParser::default(),
             own: OwnOptions::default(),
+            later_typed: Vec::new(),
+            later_defaults: Vec::new(),
         }
     }
 
@@ -73,6 +80,23 @@ impl<T: Args> Translator<T> {
         Ok(lower)
     }
 
+    /// Translates the components of a heterogeneous job after the first, from the command line and from a
+    /// script's `directives`.
+    pub fn add_components(&mut self, typed: Vec<Arguments>, mut directives: Vec<Layer>) -> Outcome {
+        directives.resize_with(directives.len().max(typed.len()), Layer::default);
+        for mut layer in directives {
+            if !super::has_foreign_variables() {
+                layer = self.with_variables(layer)?;
+            }
+            self.later_defaults.push(layer);
+        }
+        for arguments in typed {
+            let layer = self.layer(arguments.options, "")?;
+            self.later_typed.push(layer);
+        }
+        Ok(())
+    }
+
     /// Completes the translation. `typed` has the options of the command line, and `defaults` all others.
     pub fn finish(
         self,
@@ -80,7 +104,13 @@ impl<T: Args> Translator<T> {
         mut defaults: Layer,
         command: &[OsString],
     ) -> Outcome<(CommandLine<T>, OwnOptions)> {
-        let Self { parser, own, .. } = self;
+        let Self {
+            parser,
+            own,
+            mut later_typed,
+            mut later_defaults,
+            ..
+        } = self;
         let clusters = own.get("clusters").unwrap_or_default().to_string_lossy();
         let is_this_one = |name| ["", "all", CLUSTER_NAME].contains(&name);
         if !clusters.split(',').any(is_this_one) {
@@ -88,7 +118,8 @@ impl<T: Args> Translator<T> {
                 "'{clusters}' is an invalid entry for --cluster; the only cluster is {CLUSTER_NAME}"
             )));
         }
-        for layer in [&mut typed, &mut defaults] {
+        let later = later_typed.iter_mut().chain(&mut later_defaults);
+        for layer in [&mut typed, &mut defaults].into_iter().chain(later) {
             let counts = layer.text("nodes").filter(|_| own.has("use-min-nodes"));
             let min = counts.and_then(|text| Some(text.split_once(['-', ','])?.0.to_owned()));
             if let Some((nodes, min)) = parser.arg("nodes").zip(min) {
@@ -98,7 +129,14 @@ impl<T: Args> Translator<T> {
         if let Some(operands) = parser.arg("command").filter(|_| !command.is_empty()) {
             typed.set(operands, command);
         }
-        Ok((CommandLine::from_layers(parser, typed, defaults), own))
+        let mut command_line = CommandLine::from_layers(parser, typed, defaults);
+        later_typed
+            .into_iter()
+            .for_each(|layer| command_line.add_component(layer));
+        later_defaults
+            .into_iter()
+            .for_each(|layer| command_line.add_base_component(layer));
+        Ok((command_line, own))
     }
 
     fn add(

@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
+use std::net::Ipv4Addr;
 use std::path::Path;
 
 use banyan_sched::{Memory, hostlist};
@@ -11,6 +12,7 @@ use data_encoding::HEXLOWER as HEX;
 use serde::{Deserialize, Serialize};
 
 use super::key_exchange::{self, PmiTransport};
+use crate::subinstance::JobNode;
 
 /// What each node publishes about itself.
 #[derive(Clone, Serialize, Deserialize)]
@@ -35,6 +37,26 @@ pub struct BootstrapNode {
     /// Whether the agents start only when the instance is first used. Only rank 0's value counts.
     #[serde(default)]
     pub is_lazy: bool,
+}
+
+impl BootstrapNode {
+    /// The node's address for an agent on `host`. On the node's own host that is loopback, because a host's own
+    /// name need not resolve.
+    pub fn address_from(&self, host: &str) -> String {
+        match self.address.strip_prefix(&format!("{host}:")) {
+            Some(port) => format!("{}:{port}", Ipv4Addr::LOCALHOST),
+            None => self.address.clone(),
+        }
+    }
+
+    /// What the host files say of the node.
+    pub fn as_job_node(&self) -> JobNode<'_> {
+        JobNode {
+            name: &self.name,
+            tasks: self.tasks,
+            cores: self.cores,
+        }
+    }
 }
 
 /// Publishes `own`, and returns all nodes in rank order. It also writes a new cluster key, the same on every

@@ -55,6 +55,10 @@ pub struct ParentJob {
     pub socket: OsString,
     /// Whether this process represents all the job's tasks on its node, instead of being one of them.
     pub is_subinstance: bool,
+    /// If the job is a follower: the leader of its group.
+    pub leader: Option<JobId>,
+    /// If the job leads a heterogeneous job: the number of components. Otherwise 0.
+    pub component_count: u16,
     local_rank: u32,
 }
 
@@ -125,6 +129,12 @@ impl Launcher {
                 enclosing_sockets: enclosing_sockets(&socket),
                 socket,
                 is_subinstance,
+                leader: env_number(subinstance::LEADER_ID)
+                    .map(JobId)
+                    .filter(|_| is_subinstance),
+                component_count: env_number(subinstance::COMPONENT_COUNT)
+                    .filter(|_| is_subinstance)
+                    .unwrap_or(0),
                 local_rank: env_number("BANYAN_LOCAL_RANK").unwrap_or(0),
             })
         });

@@ -6,8 +6,10 @@
 mod activation;
 mod bootstrap;
 mod first_node;
+mod follower;
 mod key_exchange;
 mod launcher;
+mod leader_details;
 mod local_agent;
 mod slurm;
 mod step_recorder;
@@ -17,6 +19,7 @@ use std::net::{Ipv4Addr, UdpSocket};
 use std::process::ExitStatus;
 use std::time::Duration;
 
+use banyan_api::Client;
 use banyan_protocol::subinstance::ControlMessage;
 use banyan_sched::Memory;
 use nix::sys::signal::{Signal, kill};
@@ -26,6 +29,8 @@ use tokio::sync::oneshot;
 use self::bootstrap::BootstrapNode;
 use self::key_exchange::PmiTransport;
 pub use self::launcher::{Launcher, ParentJob};
+use self::leader_details::LeaderDetails;
+pub use self::leader_details::{DETAILS_REQUEST, print_leader_details};
 use self::local_agent::LocalAgent;
 use super::events::{SupervisorEvent, SupervisorEvents};
 use super::supervisor::Supervisor;
@@ -33,7 +38,7 @@ use super::{StartPlan, agents};
 use crate::agent::{LauncherSettings, host_name, short_name};
 use crate::failure::{Context, Failure, Outcome};
 use crate::runtime;
-use crate::subinstance::{self, EnclosingJob, JobNode};
+use crate::subinstance::{self, EnclosingJob};
 
 /// How long to wait for an agent to exit after it has been told to stop.
 const AGENT_EXIT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -49,28 +54,32 @@ struct Bootstrapped {
     nodes: Vec<BootstrapNode>,
     /// The number of the enclosing job's attempt.
     attempt: u32,
+    /// How many nodes the later components of a heterogeneous job have.
+    follower_nodes: u32,
 }
 
 /// Exchanges addresses with the other nodes, starts the local agent, and supervises it until the instance
 /// ends. Rank 0 also runs the command.
 pub async fn supervise(supervisor: &mut Supervisor<'_>, launcher: Launcher) -> Outcome<ExitStatus> {
+    if let Some(leader) = launcher.parent.as_ref().and_then(|parent| parent.leader) {
+        return follower::run(supervisor, &launcher, leader)
+            .await
+            .map(|()| ExitStatus::default());
+    }
     let (plan, rank) = (supervisor.plan, launcher.rank as usize);
     let Bootstrapped {
         settings,
         socket,
         nodes,
         attempt,
+        follower_nodes,
     } = tokio::select! {
         biased;
         event = supervisor.events.next_before_command() => return Err(event.into_failure()),
         result = bootstrap_node(plan, launcher) => result?,
     };
     let (first, own) = (&nodes[0], &nodes[rank]);
-    // On the first node's own host, use loopback, because a host's own name need not resolve.
-    let seed = match first.address.strip_prefix(&format!("{}:", own.host)) {
-        Some(port) => format!("{}:{port}", Ipv4Addr::LOCALHOST),
-        None => first.address.clone(),
-    };
+    let seed = first.address_from(&own.host);
     let json = serde_json::to_string(&settings)?;
     let agent = LocalAgent {
         plan,
@@ -79,6 +88,7 @@ pub async fn supervise(supervisor: &mut Supervisor<'_>, launcher: Launcher) -> O
         options: &["--join", &seed, "--fresh", "--launched", &json],
         socket,
         pid: Cell::new(None),
+        follower_nodes,
     };
     if rank > 0 {
         return run_other_node(supervisor, &agent)
@@ -87,11 +97,25 @@ pub async fn supervise(supervisor: &mut Supervisor<'_>, launcher: Launcher) -> O
     }
     let variables = &settings.given.allocation;
     let enclosing_job = EnclosingJob::from_variables(variables);
+    if enclosing_job.is_some() {
+        let mut settings = settings.clone();
+        settings
+            .given
+            .allocation
+            .extend(subinstance::own_job_variables());
+        let details = LeaderDetails {
+            nodes: nodes.clone(),
+            settings,
+            config: std::fs::read_to_string(plan.directory.config()).ok(),
+            awaits_followers: follower_nodes > 0,
+        };
+        details.publish(&plan.directory)?;
+    }
     if !first.is_lazy {
         let local_agents = [(agent.spawn()?, own.name.clone())];
         let up = agent.await_all_nodes(
             enclosing_job.as_ref(),
-            agents::start_timeout(nodes.len() as u32),
+            agents::start_timeout(nodes.len() as u32 + follower_nodes),
         );
         agents::watch_until(supervisor, &local_agents, up).await?;
     }
@@ -128,6 +152,13 @@ async fn bootstrap_node(plan: &StartPlan, launcher: Launcher) -> Outcome<Bootstr
     let socket = UdpSocket::bind((address.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), 0))
         .cannot("open a UDP port")?;
     let host = host_name()?;
+    let components = match &launcher.parent {
+        Some(parent) => {
+            let mut client = Client::new(&parent.socket).patient();
+            subinstance::read_components(&mut client, parent.job, parent.component_count).await?
+        }
+        None => Vec::new(),
+    };
     let own = BootstrapNode {
         name: local.name.unwrap_or(short_name(&host)),
         // Only Banyan, as a launcher, gives an IP address. Otherwise the others must resolve the host name.
@@ -144,6 +175,7 @@ async fn bootstrap_node(plan: &StartPlan, launcher: Launcher) -> Outcome<Bootstr
         // things unasked, such as run health scripts.
         is_lazy: local.request.is_some()
             && !local.survives_node_loss
+            && components.is_empty()
             && plan.node_options.config.is_none(),
     };
     // Only a subinstance has an enclosing job's request, and that job's keepers serve the subinstance's PMI.
@@ -180,11 +212,7 @@ async fn bootstrap_node(plan: &StartPlan, launcher: Launcher) -> Outcome<Bootstr
         _ => {}
     }
     if let Some((parent, request)) = launcher.parent.zip(local.request.as_ref()) {
-        let hosts = nodes.iter().map(|node| JobNode {
-            name: &node.name,
-            tasks: node.tasks,
-            cores: node.cores,
-        });
+        let hosts = nodes.iter().map(BootstrapNode::as_job_node);
         share.allocation = subinstance::prepare_environment(
             plan.directory.path(),
             &parent,
@@ -192,6 +220,9 @@ async fn bootstrap_node(plan: &StartPlan, launcher: Launcher) -> Outcome<Bootstr
             local.first_step,
             hosts,
         )?;
+        share
+            .allocation
+            .extend(subinstance::component_variables(&components)?);
     }
     let settings = LauncherSettings {
         given: share,
@@ -205,6 +236,7 @@ async fn bootstrap_node(plan: &StartPlan, launcher: Launcher) -> Outcome<Bootstr
         socket,
         nodes,
         attempt: local.attempt,
+        follower_nodes: components.iter().skip(1).map(|job| job.info.nodes).sum(),
     })
 }
 

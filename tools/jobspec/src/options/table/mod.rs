@@ -44,6 +44,14 @@ const GROUPS: [Group; 8] = [
 pub static OPTIONS: LazyLock<Vec<&JobOption>> =
     LazyLock::new(|| GROUPS.iter().flat_map(|group| group.rows).collect());
 
+/// The options that give a job's size and choose its nodes.
+pub fn shape_options() -> impl Iterator<Item = &'static JobOption> {
+    SizeOptions::GROUP
+        .rows
+        .iter()
+        .chain(PlacementOptions::GROUP.rows)
+}
+
 /// This type alias makes clap parse a list as one value. Clap would treat a plain `Vec` as a repeated option.
 type List<T> = Vec<T>;
 

@@ -142,7 +142,15 @@ impl<'a> Changes<'a> {
     async fn apply(&self, cluster: &Cluster, mut jobs: Vec<&Job>) -> Outcome {
         let is_pending = |job: &&Job| job.info.state == JobState::Pending;
         let (mut update, mut kept_nodes) = (self.update.clone(), self.kept_nodes.clone());
-        // A running job can only shrink, and keeps its first nodes.
+        if let [job] = jobs[..]
+            && !is_pending(&job)
+            && let Some((total, _)) = update.nodes.take_if(|(count, _)| *count > job.info.nodes)
+        {
+            let grow =
+                async |mut client| crate::subinstance::grow_to(&mut client, &job.info, total).await;
+            cluster.instances.in_instance(&job.instance, grow).await?;
+        }
+        // A running job that shrinks keeps its first nodes.
         if let [job] = jobs[..]
             && !is_pending(&job)
             && let Some((count, _)) = update.nodes.take_if(|(count, _)| *count <= job.info.nodes)
