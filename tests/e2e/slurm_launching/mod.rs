@@ -1,6 +1,8 @@
 //! `sbatch`, `srun`, `salloc`, `sattach` and `sbcast`, and what a step gets of its job.
 
 mod differential;
+mod flexible;
+mod heterogeneous;
 mod links;
 mod options;
 mod steps;

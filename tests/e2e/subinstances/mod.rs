@@ -1,6 +1,7 @@
 //! Instances inside jobs, and under other launchers.
 
 mod allocations;
+mod growth;
 mod launchers;
 mod scripts;
 mod slurm_variables;

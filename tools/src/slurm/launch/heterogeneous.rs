@@ -4,6 +4,7 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
+use banyan_jobspec::FORWARDS_X11;
 use banyan_jobspec::components::is_shape;
 use banyan_sched::Process;
 
@@ -50,7 +51,10 @@ pub fn make_allocation(prepared: &mut Prepared, words: Vec<OsString>) -> Outcome
     let submission = &mut prepared.submission;
     let directory = std::env::current_dir().cannot("find the current directory")?;
     let words = ["srun".into()].into_iter().chain(words);
+    let mut variables = std::mem::take(&mut submission.spec.process.variables);
+    variables.retain(|(name, _)| name == FORWARDS_X11);
     let process = Process {
+        variables,
         command: words.map(|word| word.into_vec().into()).collect(),
         directory: directory.into_os_string().into_vec().into(),
         umask: submission.spec.process.umask,
