@@ -152,6 +152,7 @@ fn a_job_has_every_promised_key() {
         "submit_time": null, "start_time": null, "end_time": null, "time_limit": null,
         "estimated_start": null, "priority": null, "held": false, "cpu_time": null, "peak_memory": null,
         "comment": null, "account": null, "qos": null, "wckey": null,
+        "reservation": null, "group": null, "preemption": null, "suspended_time": 0.0,
     });
     assert_eq!(job, expected);
     assert_eq!(cluster.list("jobs"), [] as [Value; 0]);

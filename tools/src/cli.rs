@@ -13,8 +13,8 @@ use clap::{Args, Parser, Subcommand};
 
 use crate::failure::{Failure, Outcome};
 use crate::{
-    accounts, admin, agent, config, cron, doctor, events, instance, job, kvs, nodes, queue, run,
-    start, top, topology, usage,
+    accounts, admin, agent, config, cron, doctor, events, instance, job, kvs, nodes, queue,
+    reservations, run, start, top, topology, usage,
 };
 
 /// A resource manager and parallel launcher in which no node is special
@@ -110,6 +110,8 @@ pub enum ClientCommand {
     Alloc(CommandLine<AllocArgs>),
     /// List the partitions and licences, or stop, start or drain the queue
     Queue(queue::QueueArgs),
+    /// List, make, change or delete reservations of nodes, cores and licences
+    Reservation(reservations::ReservationArgs),
     /// List and change the accounts, with their members and limits
     Account(accounts::AccountArgs),
     /// List and change the qualities of service
@@ -180,6 +182,10 @@ pub enum JobCommand {
     Cancel(job::CancelArgs),
     /// Stop running jobs, and queue them again under the same ids
     Requeue(job::RequeueArgs),
+    /// Stop the processes of running jobs, and their clocks; other jobs may use their cores
+    Suspend(job::JobIdsArgs),
+    /// Let suspended jobs run on, once their cores are free
+    Resume(job::JobIdsArgs),
     /// Send a signal to all processes of running jobs
     Signal(job::SignalArgs),
     /// Keep pending jobs from starting
@@ -210,6 +216,8 @@ impl JobCommand {
             | Self::Cancel(job::CancelArgs { jobs, .. })
             | Self::Requeue(job::RequeueArgs { jobs, .. })
             | Self::Signal(job::SignalArgs { jobs, .. })
+            | Self::Suspend(job::JobIdsArgs { jobs })
+            | Self::Resume(job::JobIdsArgs { jobs })
             | Self::Hold(job::JobIdsArgs { jobs })
             | Self::Release(job::JobIdsArgs { jobs }) => jobs,
             Self::Update(args) => &mut args.ids.jobs,

@@ -21,6 +21,7 @@ mod metrics;
 mod nodes;
 mod queue;
 mod quota;
+mod reservations;
 mod run;
 mod runtime;
 mod seeds;
@@ -134,6 +135,8 @@ async fn run_job_command(instances: &Instances, mut command: JobCommand) -> Outc
         JobCommand::Cancel(args) => job::cancel(instances, args).await,
         JobCommand::Attach(args) => job::attach(instances, args).await,
         JobCommand::Requeue(args) => job::requeue(instances, args).await,
+        JobCommand::Suspend(ids) => job::suspend(instances, ids, true).await,
+        JobCommand::Resume(ids) => job::suspend(instances, ids, false).await,
         JobCommand::Signal(args) => job::signal(instances, args).await,
         JobCommand::Update(args) => job::update(instances, args).await,
         JobCommand::Hold(ids) => job::hold(instances, ids, true).await,
@@ -153,6 +156,7 @@ async fn run_client_command(client: Client, command: ClientCommand) -> Outcome {
         ClientCommand::Share(args) => accounts::share(client, args).await,
         ClientCommand::Usage(args) => usage::usage(client, args).await,
         ClientCommand::Queue(args) => queue::queue(client, args).await,
+        ClientCommand::Reservation(args) => reservations::reservation(client, args).await,
         ClientCommand::Exec(args) => run::exec(client, args).await,
         ClientCommand::Nodes(args) => nodes::nodes(client, args).await,
         ClientCommand::Top(args) => top::top(client, args).await,

@@ -14,10 +14,14 @@ use serde::Serialize;
 
 use crate::console;
 use crate::failure::{Failure, Outcome};
+use crate::reservations::{self, NodeReservations};
 use crate::table::{Cell, Table};
 
 /// The pause before asking again after an instance has said that it is unavailable.
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+/// The reservations that hold on each node, by the node's name.
+type ReservationsByNode = BTreeMap<String, NodeReservations>;
 
 #[derive(Args)]
 pub struct NodesArgs {
@@ -40,6 +44,7 @@ struct NodeJson<'a> {
     #[serde(flatten)]
     node: &'a NodeInfo,
     usage: &'static str,
+    reservations: &'a [String],
 }
 
 /// The nodes of one partition that are in one state. Scripts rely on these keys.
@@ -62,20 +67,22 @@ pub async fn nodes(mut client: Client, args: NodesArgs) -> Outcome {
         wait_until_up(&mut client, count, args.timeout).await?;
     }
     let nodes = client.nodes().await?;
+    let reserved = reservations::by_node(&mut client).await?;
     if args.summary {
         return match args.json {
-            true => console::print_json(&summary_rows(&nodes)),
-            false => summary(&nodes).print(),
+            true => console::print_json(&summary_rows(&nodes, &reserved)),
+            false => summary(&nodes, &reserved).print(),
         };
     }
     if args.json {
         let rows = nodes.iter().map(|node| NodeJson {
             node,
             usage: usage(node),
+            reservations: reservation_names(node, &reserved),
         });
         return console::print_json(&Vec::from_iter(rows));
     }
-    table(&nodes).print_with_summary(|| summary(&nodes))
+    table(&nodes, &reserved).print_with_summary(|| summary(&nodes, &reserved))
 }
 
 /// Waits until `count` nodes are up, for at most `limit`. It keeps trying while there is no leader. If
@@ -123,14 +130,22 @@ fn usage(node: &NodeInfo) -> &'static str {
     }
 }
 
-fn summary_rows(nodes: &[NodeInfo]) -> Vec<SummaryRow<'_>> {
+fn reservation_names<'a>(node: &NodeInfo, reserved: &'a ReservationsByNode) -> &'a [String] {
+    reserved.get(&node.name).map_or(&[], |own| &own.names)
+}
+
+fn summary_rows<'a>(nodes: &'a [NodeInfo], reserved: &ReservationsByNode) -> Vec<SummaryRow<'a>> {
     let mut rows = BTreeMap::<_, SummaryRow>::new();
     for node in nodes {
         let state = match node.state {
             NodeState::Down => "down",
             NodeState::Suspect => "suspect",
             NodeState::Up if node.drained => "drained",
-            NodeState::Up => usage(node),
+            NodeState::Up => match reserved.get(&node.name) {
+                Some(own) if own.is_maintenance => "maintenance",
+                Some(_) => "reserved",
+                None => usage(node),
+            },
         };
         let partitions = node.partitions.iter().map(|name| Some(name.as_str()));
         for partition in partitions.chain(node.partitions.is_empty().then_some(None)) {
@@ -146,9 +161,9 @@ fn summary_rows(nodes: &[NodeInfo]) -> Vec<SummaryRow<'_>> {
 }
 
 /// A table with one row for each partition and state.
-pub fn summary(nodes: &[NodeInfo]) -> Table {
+pub fn summary(nodes: &[NodeInfo], reserved: &ReservationsByNode) -> Table {
     let mut table = Table::with_header("PARTITION STATE NODES CORES FREE NODELIST");
-    for row in summary_rows(nodes) {
+    for row in summary_rows(nodes, reserved) {
         table.push([
             Cell::or_dash(row.partition),
             Cell::new(row.state),
@@ -162,13 +177,14 @@ pub fn summary(nodes: &[NodeInfo]) -> Table {
 }
 
 /// A table with one row for each group of similar nodes, whose resources are summed.
-pub fn table(nodes: &[NodeInfo]) -> Table {
-    fn likeness(node: &NodeInfo) -> impl Ord {
+pub fn table(nodes: &[NodeInfo], reserved: &ReservationsByNode) -> Table {
+    fn likeness<'a>(node: &'a NodeInfo, reserved: &'a ReservationsByNode) -> impl Ord + 'a {
         (
             node.state as u8,
             node.drained,
             usage(node),
             !node.council,
+            reservation_names(node, reserved),
             &node.reason,
             &node.partitions,
             &node.features,
@@ -177,11 +193,11 @@ pub fn table(nodes: &[NodeInfo]) -> Table {
         )
     }
     let mut nodes: Vec<_> = nodes.iter().collect();
-    nodes.sort_by(|a, b| likeness(a).cmp(&likeness(b)));
+    nodes.sort_by(|a, b| likeness(a, reserved).cmp(&likeness(b, reserved)));
     let mut table = Table::with_header(
-        "NODELIST NODES STATE USAGE CORES FREE MEMORY LOAD GPUS PARTITIONS FEATURES HEALTH CONTAINMENT COUNCIL REASON",
+        "NODELIST NODES STATE USAGE CORES FREE MEMORY LOAD GPUS PARTITIONS RESERVATIONS FEATURES HEALTH CONTAINMENT COUNCIL REASON",
     );
-    for group in nodes.chunk_by(|a, b| likeness(a) == likeness(b)) {
+    for group in nodes.chunk_by(|a, b| likeness(a, reserved) == likeness(b, reserved)) {
         let total = |amount: fn(&NodeInfo) -> u64| {
             (group.iter()).fold(0, |sum: u64, node| sum.saturating_add(amount(node)))
         };
@@ -204,6 +220,7 @@ pub fn table(nodes: &[NodeInfo]) -> Table {
             Cell::or_dash(load.map(|load| format!("{load:.2}"))),
             Cell::or_dash((gpus > 0).then(|| format!("{free_gpus}/{gpus}"))),
             list(&first.partitions),
+            list(reservation_names(first, reserved)),
             list(&first.features),
             Cell::or_dash(first.health.map(console::json_name)),
             Cell::or_dash(first.containment.map(console::json_name)),

@@ -6,12 +6,14 @@ use std::time::Duration;
 use banyan_api::Client;
 use banyan_api::message::{Await, Change};
 use banyan_api::view::{LicenseInfo, PartitionInfo, QueueInfo};
-use banyan_sched::{PartitionAccounting, Policy, QueueState, units};
+use banyan_sched::{PartitionAccounting, Policy, QueueState, is_default, units};
 use clap::builder::styling::AnsiColor;
 use clap::{Args, Subcommand};
 use serde::Serialize;
 
+use crate::accounts::preemption::{PreemptionTermsJson, preemption_cell};
 use crate::cli::JsonArgs;
+use crate::config::preemption::format_sharing;
 use crate::failure::Outcome;
 use crate::table::{Cell, Table, abbreviate};
 use crate::{calls, console};
@@ -70,6 +72,11 @@ struct PartitionJson<'a> {
     priority: i32,
     pending: u64,
     running: u64,
+    suspended: u64,
+    tier: u16,
+    #[serde(flatten)]
+    preemption: PreemptionTermsJson,
+    sharing: String,
     qos: Option<&'a str>,
     #[serde(flatten)]
     access: BTreeMap<&'static str, Vec<&'a str>>,
@@ -146,7 +153,11 @@ fn print_json(queue: &QueueInfo) -> Outcome {
             max_nodes: partition.max_nodes,
             priority: partition.priority,
             pending: partition.pending,
-            running: partition.running,
+            running: partition.running.saturating_sub(partition.suspended),
+            suspended: partition.suspended,
+            tier: partition.tier,
+            preemption: partition.preemption.into(),
+            sharing: format_sharing(partition.sharing),
             qos: partition.accounting.qos.as_deref(),
             access: access_lists(&partition.accounting),
         })
@@ -161,7 +172,7 @@ fn print_json(queue: &QueueInfo) -> Outcome {
 /// A table with one row for each partition.
 pub fn partitions(queue: &QueueInfo) -> Table {
     let mut table = Table::with_header(
-        "PARTITION STATE PENDING RUNNING DEFAULT_TIME MAX_TIME MAX_NODES PRIORITY QOS ACCESS NODES NODELIST",
+        "PARTITION STATE PENDING RUNNING SUSPENDED DEFAULT_TIME MAX_TIME MAX_NODES PRIORITY TIER PREEMPTION SHARING QOS ACCESS NODES NODELIST",
     );
     for partition in &queue.partitions {
         let colour = match partition.state {
@@ -173,11 +184,17 @@ pub fn partitions(queue: &QueueInfo) -> Table {
             Cell::new(format!("{}{mark}", partition.name)),
             Cell::coloured(console::json_name(partition.state), colour),
             Cell::new(partition.pending),
-            Cell::new(partition.running),
+            Cell::new(partition.running.saturating_sub(partition.suspended)),
+            Cell::or_dash(Some(partition.suspended).filter(|&count| count != 0)),
             Cell::or_dash(partition.default_time.map(units::format_duration)),
             Cell::or_dash(partition.max_time.map(units::format_duration)),
             Cell::or_dash(partition.max_nodes),
             Cell::or_dash(Some(partition.priority).filter(|&priority| priority != 0)),
+            Cell::or_dash(Some(partition.tier).filter(|&tier| tier != 0)),
+            preemption_cell(partition.preemption),
+            Cell::or_dash(
+                (!is_default(&partition.sharing)).then(|| format_sharing(partition.sharing)),
+            ),
             Cell::or_dash(partition.accounting.qos.as_ref()),
             access_cell(&partition.accounting),
             Cell::new(partition.nodes),

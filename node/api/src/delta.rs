@@ -9,7 +9,7 @@ use std::time::Duration;
 use banyan_base::cbor;
 use banyan_sched::{
     AttemptRecord, BillingWeights, Exit, FailureCause, GroupRole, JobId, JobKind, JobState, Labels,
-    Preemption, PriorityFactors, ResourceRequest, Role, StepLog, Timestamp, Usage,
+    MailRequest, Preemption, PriorityFactors, ResourceRequest, Role, StepLog, Timestamp, Usage,
 };
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -157,8 +157,9 @@ differing!(JobExtras as ExtrasDelta {
     request: Arc<ResourceRequest>, held: Option<Amounts>, billing_weights: BillingWeights,
     dependency: Option<String>,
     paths: Option<Arc<JobPaths>>, steps: Option<Arc<StepLog>>, earlier_attempts: Vec<AttemptRecord>,
-    shares: Vec<(u32, Amounts)>, priority: Option<PriorityFactors>
-} texts { request, held, billing_weights, dependency, paths, steps, earlier_attempts, shares, priority });
+    shares: Vec<(u32, Amounts)>, priority: Option<PriorityFactors>, is_staging_out: bool,
+    suspend_time: Option<Timestamp>, buffer_size: Option<u64>, mail: Option<Box<MailRequest>>
+} texts { request, held, billing_weights, dependency, paths, steps, earlier_attempts, shares, priority, mail });
 
 impl Differing for JobReport {
     type Delta = (JobDelta, ExtrasDelta);

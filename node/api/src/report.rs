@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use banyan_sched::{
-    AttemptRecord, BillingWeights, JobKind, PriorityFactors, ResourceRequest, Restriction, Role,
-    StepLog, Timestamp,
+    AttemptRecord, BillingWeights, JobKind, MailRequest, PriorityFactors, ResourceRequest,
+    Restriction, Role, StepLog, Timestamp,
 };
 use serde::{Deserialize, Serialize};
 
@@ -31,7 +31,7 @@ pub struct JobReport {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Parts {
-    /// `dependency`, `paths`, and the hostlists and constraint in `request`.
+    /// `dependency`, `paths`, `mail`, and the hostlists and constraint in `request`.
     pub texts: bool,
     /// `steps`.
     pub steps: bool,
@@ -58,6 +58,14 @@ pub struct JobExtras {
     pub wait: Option<WaitReason>,
     /// Whether the job's tasks have been told to stop or are out of time, and some have not ended yet.
     pub is_stopping: bool,
+    /// Whether the job has freed its nodes, and waits for its burst buffer to be staged out.
+    pub is_staging_out: bool,
+    /// When the latest attempt was last suspended or resumed.
+    pub suspend_time: Option<Timestamp>,
+    /// The MiB of the job's burst buffer.
+    pub buffer_size: Option<u64>,
+    /// The mail that the job sends. `None` for another user's job.
+    pub mail: Option<Box<MailRequest>>,
     /// When the job became free to start, or will. `None` while it is held or has a dependency.
     pub eligible_time: Option<Timestamp>,
     /// What is subtracted from the job's priority.

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 /// A change to the reservations. Only operators may make one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ReservationChange {
-    /// Makes a reservation. A start in the past stands for now, unless the reservation recurs.
+    /// Makes a reservation. A start over a minute ago stands for now, unless the reservation recurs.
     Create(Box<ReservationSpec>),
     /// Replaces the reservation of this name, which keeps its nodes where it can.
     Update(Box<ReservationSpec>),

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use banyan_sched::{
     DecidingLevel, Exit, FailureCause, Gres, GroupRole, JobId, JobSpec, JobState, Labels,
-    PartitionAccounting, Policy, Preemption, PriorityFactors, QueueState, ResourceRequest, StepLog,
-    StepRecord, Timestamp, Usage,
+    PartitionAccounting, Policy, Preemption, PreemptionTerms, PriorityFactors, QueueState,
+    ResourceRequest, SharingLevel, StepLog, StepRecord, Timestamp, Usage,
 };
 use banyan_store::Hash;
 pub use banyan_store::blob_store::Tally;
@@ -242,8 +242,20 @@ pub struct PartitionInfo {
     pub priority: i32,
     /// How many jobs wait for this partition, including those that wait for other partitions too.
     pub pending: u64,
-    /// How many jobs are starting or running in this partition.
+    /// How many jobs are starting, running or suspended in this partition.
     pub running: u64,
+    /// How many of those are suspended.
+    #[serde(default, skip_serializing_if = "banyan_sched::is_default")]
+    pub suspended: u64,
+    /// The jobs of a higher tier come first in the queue, and may preempt.
+    #[serde(default, skip_serializing_if = "banyan_sched::is_default")]
+    pub tier: u16,
+    /// How the jobs of higher tiers preempt the partition's jobs.
+    #[serde(default, skip_serializing_if = "banyan_sched::is_default")]
+    pub preemption: PreemptionTerms,
+    /// Whether the partition's jobs share nodes and cores.
+    #[serde(default, skip_serializing_if = "banyan_sched::is_default")]
+    pub sharing: SharingLevel,
     /// Who may use the partition, and what its jobs cost.
     #[serde(default, skip_serializing_if = "banyan_sched::is_default")]
     pub accounting: PartitionAccounting,
@@ -337,7 +349,7 @@ impl JobInfo {
         match (self.state, self.cause) {
             (JobState::Completed, _) => 0,
             (JobState::Timeout, _) => STATUS_TIMEOUT,
-            (JobState::Cancelled, _) => task_status.unwrap_or(TERMINATED),
+            (JobState::Cancelled | JobState::Preempted, _) => task_status.unwrap_or(TERMINATED),
             (_, Some(FailureCause::NodeLost)) => STATUS_FAULT,
             (_, Some(FailureCause::Oom)) => KILLED,
             // Banyan stops the tasks if it cannot write their output, and how they then end is not the cause.

@@ -207,7 +207,10 @@ impl<'a> JobDescriber<'a> {
             }
             Phase::Starting(_) => {
                 info.reason = Some(match self.awaited_jobs(id) {
-                    Some(jobs) => format!("waiting for {jobs} to make room"),
+                    Some(jobs) => {
+                        wait = Some(WaitReason::Resources);
+                        format!("waiting for {jobs} to make room")
+                    }
                     None => "waiting for its nodes to get ready".into(),
                 })
             }

@@ -6,7 +6,9 @@ use std::time::Duration;
 use banyan_api::report::{
     Amounts, JobExtras, JobPaths, JobReport, MAX_CONDITIONS, MAX_SHARE_RUNS, MAX_TEXT_BYTES, Parts,
 };
-use banyan_sched::{Event, Job, JobId, JobSpec, ResourceRequest, Stdin, Timestamp, User, value_of};
+use banyan_sched::{
+    Event, Job, JobId, JobSpec, Phase, ResourceRequest, Stdin, Timestamp, User, value_of,
+};
 
 use crate::{JobDescriber, State, ViewContext};
 
@@ -88,6 +90,13 @@ impl<'a> JobReporter<'a> {
             is_stopping: (job.attempt()).is_some_and(|attempt| {
                 attempt.desired_state.stop || info.time_left == Some(Duration::ZERO)
             }),
+            is_staging_out: matches!(job.phase, Phase::StagingOut(_)),
+            suspend_time: suspend_time(job)
+                .filter(|&time| info.start_time.is_some_and(|start| start <= time)),
+            buffer_size: spec.burst_buffer.as_ref().map(|buffer| buffer.size),
+            mail: (spec.mail.as_ref())
+                .filter(|_| parts.texts && !self.context.hides_jobs_of(user))
+                .cloned(),
             eligible_time: eligible_time(job).filter(|_| !is_blocked),
             nice: spec.nice,
             deadline: spec.start_limits.deadline,
@@ -120,6 +129,12 @@ fn eligible_time(job: &Job) -> Option<Timestamp> {
     let begin = job.deferred.as_ref().and_then(|deferred| deferred.begin);
     let frees = |event: &Event| matches!(event, Event::Submit | Event::Unhold | Event::Requeue);
     begin.or_else(|| Some(job.events.iter().rfind(|(_, event)| frees(event))?.0))
+}
+
+fn suspend_time(job: &Job) -> Option<Timestamp> {
+    let mut events = job.events.iter();
+    let latest = events.rfind(|(_, event)| matches!(event, Event::Suspend(_) | Event::Resume));
+    latest.map(|&(time, _)| time)
 }
 
 /// What a running job has on each of its nodes.
@@ -155,6 +170,7 @@ fn shortened_request(request: &ResourceRequest, parts: Parts) -> ResourceRequest
     let mut refinements = request.refinements.clone();
     if refinements.is_set() {
         refinements.node_counts.clear();
+        refinements.preferred = text(&request.refinements.preferred);
         refinements.numa_binding = None;
         refinements.memory_binding = None;
         refinements.gpu_binding = None;

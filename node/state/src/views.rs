@@ -264,6 +264,14 @@ impl State {
 
     fn queue_info(&self) -> QueueInfo {
         let (rules, nodes) = (&self.settings.rules, self.all_nodes());
+        let mut suspended = BTreeMap::<&str, u64>::new();
+        let attempts = self.jobs.running();
+        for attempt in attempts.filter(|attempt| attempt.suspension.is_some()) {
+            let job = self.jobs.get(attempt.id.job);
+            if let Some(record) = job.and_then(|(job, _)| job.records.last()) {
+                *suspended.entry(&record.partition).or_default() += 1;
+            }
+        }
         let partition_info = |(index, partition): (usize, &Partition)| {
             let profiles = nodes.iter().map(|node| &node.profile);
             let members = profiles.filter(|profile| profile.is_in_partition(index));
@@ -280,6 +288,10 @@ impl State {
                 priority: partition.priority,
                 pending: load.pending.into(),
                 running: load.active.into(),
+                suspended: suspended.get(&*partition.name).copied().unwrap_or(0),
+                tier: partition.tier,
+                preemption: partition.preemption,
+                sharing: partition.sharing,
                 accounting: partition.accounting.clone(),
             }
         };

@@ -54,8 +54,8 @@ fn a_dump_is_loaded_as_a_whole_or_not_at_all() {
             "line 12: GrpTRES=gres/gpu:a100=1: Banyan cannot limit",
         ),
         (
-            "QOS - 'low':Preempt='normal':GraceTime=5",
-            "line 12: Preempt='normal': Preempt is not supported by Banyan; GraceTime=5",
+            "QOS - 'low':LimitFactor='2':UsageThreshold=5",
+            "line 12: LimitFactor='2': LimitFactor is not supported by Banyan; UsageThreshold=5",
         ),
         (
             "Account - 'x':Description='open",
@@ -249,7 +249,7 @@ fn nothing_is_dropped_silently_and_a_command_is_atomic() {
         ),
         (
             "-i modify account lab set GrpJobs+=1",
-            "GrpJobs+=1: only QOS and Flags can be changed with +=",
+            "GrpJobs+=1: only QOS, Preempt and Flags can be changed with +=",
         ),
         (
             "-i modify qos x set Flags+=NoReserve",
@@ -260,8 +260,8 @@ fn nothing_is_dropped_silently_and_a_command_is_atomic() {
             "Flags-=DenyOnLimit: Banyan always behaves as with",
         ),
         (
-            "-i modify qos x set PreemptMode=requeue",
-            "PreemptMode=requeue: PreemptMode is not supported",
+            "-i modify qos x set PreemptMode=gang",
+            "PreemptMode=gang: Banyan has neither gang scheduling",
         ),
         (
             "-i add user ada account=lab,none",

@@ -233,13 +233,10 @@ fn partitions_are_made_and_changed_and_what_banyan_lacks_is_refused_by_name() {
             "sacct: error: --env-vars is not supported",
         ),
         ("sinfo -M other", "sinfo: error: No cluster 'other'"),
+        ("scontrol top 1", "scontrol: error: top is not supported"),
         (
-            "scontrol suspend 1",
-            "scontrol: error: suspend is not supported",
-        ),
-        (
-            "scontrol update job=1 MailUser=me",
-            "Update of this parameter is not supported: MailUser=me",
+            "scontrol update job=1 Reboot=1",
+            "Update of this parameter is not supported: Reboot=1",
         ),
     ] {
         assert_error(&cluster, line, message);

@@ -30,8 +30,10 @@ const BANYAN_SETTINGS: &str = r#"
 [[partition]]
 name = "all"
 default = true
+tier = 1
 [[partition]]
 name = "short"
+tier = 1
 nodes = "n1"
 max_time = 30
 default_time = 10
@@ -139,6 +141,13 @@ fn listings_and_errors_are_those_of_slurm() {
 fn accounts_and_limits_are_those_of_slurm() {
     let lines = include_str!("account_lines.txt");
     assert!(compare(lines, 16, SLURM_ACCOUNT_SETTINGS, BANYAN_ACCOUNT_SETTINGS) > 50);
+}
+
+#[test]
+#[ignore = "long"]
+fn reservations_suspension_and_the_terms_of_preemption_are_those_of_slurm() {
+    let lines = include_str!("reservation_lines.txt");
+    assert!(compare(lines, 4, SLURM_SETTINGS, BANYAN_SETTINGS) > 30);
 }
 
 /// Slurm brings fair share up to date only once a minute.

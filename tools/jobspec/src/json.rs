@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use banyan_api::view::{JobChange, JobDetail, JobInfo};
 use banyan_sched::{
-    Exit, FailureCause, JobId, JobKind, JobState, PriorityFactors, StepRecord, hostlist,
+    Exit, FailureCause, GroupRole, JobId, JobKind, JobState, PriorityFactors, StepRecord, hostlist,
 };
 use bstr::BString;
 use serde::{Serialize, Serializer};
@@ -60,8 +60,42 @@ pub struct JobJson {
     held: bool,
     cpu_time: Option<f64>,
     peak_memory: Option<u64>,
+    reservation: Option<String>,
+    group: Option<GroupJson>,
+    preemption: Option<PreemptionJson>,
+    suspended_time: f64,
     #[serde(flatten, serialize_with = "as_object")]
     labels: Vec<(&'static str, Value)>,
+}
+
+/// A job's place in its group. Only a component of a heterogeneous job has an offset and a count.
+#[derive(Serialize)]
+struct GroupJson {
+    leader: IdJson,
+    offset: Option<u16>,
+    count: Option<u16>,
+}
+
+impl GroupJson {
+    fn new(id: JobId, role: GroupRole) -> Self {
+        let (offset, count) = match role {
+            GroupRole::Component { offset, count } => (Some(offset), Some(count)),
+            GroupRole::Extension(_) => (None, None),
+        };
+        let leader = role.leader(id).into();
+        Self {
+            leader,
+            offset,
+            count,
+        }
+    }
+}
+
+#[derive(Serialize)]
+struct PreemptionJson {
+    by: IdJson,
+    time: f64,
+    deadline: f64,
 }
 
 impl JobJson {
@@ -93,6 +127,14 @@ impl JobJson {
             held: job.is_held,
             cpu_time: job.usage.map(|usage| usage.cpu_time().as_secs_f64()),
             peak_memory: job.usage.map(|usage| usage.peak_kib.saturating_mul(1024)),
+            reservation: job.reservation,
+            group: job.group.map(|role| GroupJson::new(job.id, role)),
+            preemption: job.preemption.map(|preemption| PreemptionJson {
+                by: preemption.by.into(),
+                time: unix_seconds(preemption.time.wall),
+                deadline: unix_seconds(preemption.deadline),
+            }),
+            suspended_time: job.suspended_time.as_secs_f64(),
             labels: Vec::from_iter(job.labels.entries().map(|(name, text)| (name, text.into()))),
         })
     }
@@ -170,10 +212,11 @@ impl DetailJson {
             ..Job::default()
         };
         let spec = &submitted.spec;
-        // Labels such as the comment are left out of `options`, because `JobJson` has keys for them.
-        let is_label = |id| spec.labels.entries().iter().any(|&(name, _)| name == id);
+        // The reservation, and labels such as the comment, are left out of `options`: `JobJson` has keys for them.
+        let has_key =
+            |id| id == "reservation" || spec.labels.entries().iter().any(|&(name, _)| name == id);
         let shown =
-            (OPTIONS.iter()).filter(|option| option.show != Show::NoRow && !is_label(option.id));
+            (OPTIONS.iter()).filter(|option| option.show != Show::NoRow && !has_key(option.id));
         let log = Arc::unwrap_or_clone(detail.steps.unwrap_or_default());
         let steps = (log.records.into_iter()).map(|step| StepJson::new(&detail.info, step));
         Ok(Self {

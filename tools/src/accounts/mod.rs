@@ -7,6 +7,7 @@ mod findings;
 mod limits;
 mod listing;
 mod names;
+pub mod preemption;
 mod qos;
 mod share;
 mod tree;

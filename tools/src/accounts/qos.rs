@@ -1,20 +1,24 @@
 //! `qos`: listing and editing the qualities of service.
 
 use banyan_api::Client;
-use banyan_sched::{AccountEdit, IfExists, Limit, QosInfo, QosUpdate, UsageFactor, UsageOwner};
+use banyan_sched::{
+    AccountEdit, IfExists, Limit, PreemptionMode, QosInfo, QosUpdate, UsageFactor, UsageOwner,
+};
 use clap::{Args, Subcommand};
 use serde::Serialize;
 
 use super::editing::Names;
 use super::limits::{self, AmountsJson, LimitChange, ShownLimit, UseJson};
+use super::preemption::{PreemptionOptions, PreemptionTermsJson, preemption_cell};
 use super::tree::{pending, running};
 use super::{Format, apply, subcommand_or, warn_of_no_accounts};
-use crate::cli;
+use crate::config::advice::SUSPENSION_KEEPS_MEMORY;
 use crate::failure::{Failure, Outcome};
 use crate::table::{Cell, Table, abbreviate};
+use crate::{cli, console};
 
-const COLUMNS: &str =
-    "name description priority usage_factor exempt running pending limits used balance kept";
+const COLUMNS: &str = "name description priority usage_factor exempt running pending limits used balance kept \
+    preempt preempt_mode preempt_grace preempt_exempt";
 const EXEMPTIONS: [&str; 3] = ["max_time", "max_nodes", "partition_qos"];
 
 #[derive(Args)]
@@ -66,6 +70,8 @@ struct QosSettings {
     /// Which of a partition's limits do not bind its jobs: max_time, max_nodes, partition_qos; or none
     #[arg(long, value_name = "LIST", value_parser = parse_exemptions)]
     exempt: Option<[bool; 3]>,
+    #[command(flatten)]
+    preemption: PreemptionOptions,
     /// Free text
     #[arg(long, value_name = "TEXT")]
     description: Option<String>,
@@ -128,7 +134,7 @@ async fn change(mut client: Client, settings: QosSettings, if_exists: IfExists) 
         exempts_nodes,
         exempts_partition_qos,
         limits: settings.limits,
-        ..QosUpdate::default()
+        ..settings.preemption.into_update()
     };
     if if_exists == IfExists::Required && update == QosUpdate::default() {
         return Err(Failure::usage("say what to change; see --help"));
@@ -136,6 +142,9 @@ async fn change(mut client: Client, settings: QosSettings, if_exists: IfExists) 
     let names = settings.qos.names.0.into_iter();
     let edits = names.map(|name| AccountEdit::Qos(name, if_exists, update.clone()));
     apply(&mut client, edits.collect()).await?;
+    if update.preempt_mode == Some(Some(PreemptionMode::Suspend)) {
+        console::warn(SUSPENSION_KEEPS_MEMORY);
+    }
     if !client.has_accounts().await? {
         warn_of_no_accounts();
     }
@@ -155,6 +164,9 @@ struct QosJson<'a> {
     limits: AmountsJson,
     #[serde(flatten)]
     taken: UseJson,
+    preempt: &'a [String],
+    #[serde(flatten)]
+    preemption: PreemptionTermsJson,
 }
 
 fn shown_limits(qos: &QosInfo) -> impl Iterator<Item = ShownLimit> {
@@ -175,24 +187,44 @@ fn json(qos: &QosInfo) -> QosJson<'_> {
         pending: pending(&qos.load),
         limits: limits::values(&shown),
         taken: UseJson::new(&shown),
+        preempt: &qos.preempts,
+        preemption: qos.preemption.into(),
     }
 }
 
 fn table(all: &[QosInfo]) -> Table {
-    let mut table =
-        Table::with_header("QOS PRIORITY USAGE_FACTOR EXEMPT RUNNING PENDING DESCRIPTION LIMITS");
+    let has_preemption = all
+        .iter()
+        .any(|qos| !qos.preempts.is_empty() || qos.preemption != Default::default());
+    let more = if has_preemption {
+        "PREEMPTS PREEMPTION "
+    } else {
+        ""
+    };
+    let mut table = Table::with_header(&format!(
+        "QOS PRIORITY USAGE_FACTOR EXEMPT {more}RUNNING PENDING DESCRIPTION LIMITS"
+    ));
     for qos in all {
         let row = json(qos);
-        table.push([
+        let mut cells = vec![
             Cell::new(row.name),
             Cell::new(row.priority),
             Cell::new(row.usage_factor),
             Cell::or_dash(abbreviate(&row.exempt)),
+        ];
+        if has_preemption {
+            cells.extend([
+                Cell::or_dash(abbreviate(row.preempt)),
+                preemption_cell(qos.preemption),
+            ]);
+        }
+        cells.extend([
             Cell::new(row.running),
             Cell::new(row.pending),
             Cell::or_dash(Some(row.description).filter(|text| !text.is_empty())),
             limits::summary(shown_limits(qos)),
         ]);
+        table.push(cells);
     }
     table
 }

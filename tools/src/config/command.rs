@@ -11,7 +11,7 @@ use banyan_node::Settings;
 use clap::{Args, Subcommand};
 use nix::unistd::{AccessFlags, access};
 
-use super::{Config, DEFAULT_PATH, groups, render};
+use super::{Config, DEFAULT_PATH, advice, groups, render};
 use crate::failure::{Failure, Outcome};
 use crate::{calls, console};
 
@@ -91,7 +91,18 @@ async fn check(client: Client, file: &Path) -> Outcome<Vec<String>> {
         }
     }
     let mut client = client.on_notice(|_| {});
-    let Ok(Ok(old)) = tokio::time::timeout(COMPARISON_TIMEOUT, client.settings()).await else {
+    let (mut old, mut nodes, mut qos) = (None, Vec::new(), Vec::new());
+    let read = async {
+        old = Some(client.settings().await?);
+        nodes = client.nodes().await?;
+        client.qos().await.map(|all| qos = all)
+    };
+    // The file is checked with whatever the instance has told in time.
+    let _ = tokio::time::timeout(COMPARISON_TIMEOUT, read).await;
+    for warning in advice::warnings(&config.settings.rules, &nodes, &qos) {
+        console::warn(&warning);
+    }
+    let Some(old) = old else {
         console::warn(&format!(
             "{} is sound; no instance answers to compare it with",
             file.display()

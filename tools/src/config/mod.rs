@@ -1,11 +1,14 @@
 //! Reading the TOML configuration file. `docs/configuration.md` describes its keys.
 
 pub mod accounting;
+pub mod advice;
 pub mod command;
 mod entry;
 pub mod groups;
+pub mod preemption;
 mod render;
 mod rules;
+pub mod switches;
 #[cfg(test)]
 mod tests;
 
@@ -175,7 +178,10 @@ impl Config {
             "max_user_value_bytes" => settings.quotas.value_bytes = byte_quota()?,
             "max_user_output_bytes" => settings.quotas.output_bytes = byte_quota()?,
             "max_user_pins" => settings.quotas.pins = entry.scalar(parse_pin_quota)?,
-            key if rules::SCHED_KEYS.contains(&key) || accounting::PRIORITY_KEYS.contains(&key) => {
+            key if rules::SCHED_KEYS.contains(&key)
+                || key == rules::OLD_SLOTS_KEY
+                || accounting::PRIORITY_KEYS.contains(&key) =>
+            {
                 return Err(entry.error(format!("{key} belongs under a line [sched]")));
             }
             _ => return Err(entry.unknown_key(&[&TOP_LEVEL_KEYS[..], &rules::TABLES].concat())),

@@ -7,8 +7,10 @@ use std::time::Duration;
 use banyan_api::quota::Quotas;
 use banyan_jobspec::gres;
 use banyan_node::Settings;
-use banyan_sched::{NodeRule, Partition, is_default, units};
+use banyan_sched::{NodeRule, Partition, Switch, is_default, units};
 use serde_json::{Value, json};
+
+use super::{preemption, switches};
 
 /// The settings as a document. Written as TOML, it is a configuration file that gives the same settings.
 pub fn document(settings: &Settings) -> Value {
@@ -30,7 +32,8 @@ pub fn document(settings: &Settings) -> Value {
         "max_user_output_bytes": format_quota(settings.quotas.output_bytes, format_size),
         "sched": {
             "policy": rules.policy,
-            "reservations": rules.backfill_slots,
+            "backfill_slots": rules.backfill_slots,
+            "max_switch_wait": format_time(rules.max_switch_wait),
             "selection": rules.selection,
             "size_priority": rules.size_priority,
             "age_priority": priority.age,
@@ -49,7 +52,7 @@ pub fn document(settings: &Settings) -> Value {
         },
         "partition": Vec::from_iter(rules.partitions.iter().map(partition)),
         "node": Vec::from_iter(rules.nodes.iter().map(node)),
-        "switch": rules.switches,
+        "switch": switch_tables(&rules.switches),
         "licenses": rules.licenses,
     });
     prune(&mut document);
@@ -68,6 +71,11 @@ fn partition(partition: &Partition) -> Value {
         "default_nodes": partition.default_nodes,
         "max_nodes": partition.max_nodes,
         "priority": (partition.priority != 0).then_some(partition.priority),
+        "tier": (partition.tier != 0).then_some(partition.tier),
+        "preempt": partition.preemption.mode,
+        "preempt_grace": partition.preemption.grace.map(format_time),
+        "preempt_exempt": partition.preemption.exempt_time.map(format_time),
+        "sharing": (!is_default(&partition.sharing)).then(|| preemption::format_sharing(partition.sharing)),
         "qos": accounting.qos,
         "allow_accounts": accounting.accounts.allowed,
         "deny_accounts": accounting.accounts.denied,
@@ -79,6 +87,18 @@ fn partition(partition: &Partition) -> Value {
         "gpu_billing": billing.map(|weights| weights.gpu),
         "billing": billing.map(|weights| if weights.takes_largest { "max" } else { "sum" }),
     })
+}
+
+fn switch_tables(all: &[Switch]) -> Vec<Value> {
+    let children = switches::children(all);
+    let table = |switch: &Switch| {
+        json!({
+            "name": switch.name,
+            "nodes": (!is_default(&switch.nodes)).then_some(&switch.nodes),
+            "switches": children.get(&*switch.name),
+        })
+    };
+    all.iter().map(table).collect()
 }
 
 fn node(rule: &NodeRule) -> Value {
@@ -223,7 +243,30 @@ mod tests {
             name = "b"
             billing = "max"
         "#;
-        for settings in ["", full, weighted].map(read) {
+        let tiered = r#"
+            sched = { reservations = 3, max_switch_wait = "90s" }
+            partition = [
+                { name = "a", preempt = "checkpoint", preempt_grace = 30, preempt_exempt = "5m", sharing = "always" },
+                { name = "b", tier = 7, preempt = "off", sharing = "on_request:2" },
+                { name = "c", sharing = "exclusive" },
+            ]
+            switch = [
+                { name = "top", switches = "mid,s3" },
+                { name = "mid", switches = "s[1-2]", nodes = "n0" },
+                { name = "s1", nodes = "n1" }, { name = "s2", nodes = "n2" }, { name = "s3", nodes = "n3" },
+            ]
+        "#;
+        let rules = read(tiered).rules;
+        assert_eq!(
+            rules.switch_parents(),
+            [None, Some(0), Some(1), Some(1), Some(0)]
+        );
+        assert_eq!(
+            rules.partitions[0].sharing,
+            banyan_sched::SharingLevel::Always(4)
+        );
+        assert_eq!((rules.backfill_slots, rules.partitions[1].tier), (3, 7));
+        for settings in ["", full, weighted, tiered].map(read) {
             assert_eq!(
                 read(&toml::to_string(&document(&settings)).unwrap()),
                 settings

@@ -9,14 +9,16 @@ use banyan_sched::{
 
 use super::accounting::{self, PRIORITY_KEYS};
 use super::entry::{ConfigError, Entry, Section};
+use super::{preemption, switches};
 use crate::cli;
 
 /// The names of the file's tables.
 pub const TABLES: [&str; 5] = ["sched", "partition", "node", "switch", "licenses"];
 /// The keys under `[sched]`, besides [`PRIORITY_KEYS`].
-pub const SCHED_KEYS: [&str; 9] = [
+pub const SCHED_KEYS: [&str; 10] = [
     "policy",
-    "reservations",
+    "backfill_slots",
+    "max_switch_wait",
     "selection",
     "size_priority",
     "max_user_jobs",
@@ -25,6 +27,8 @@ pub const SCHED_KEYS: [&str; 9] = [
     "retention",
     "reserved_memory",
 ];
+/// The name that `backfill_slots` had in release 0.1.
+pub const OLD_SLOTS_KEY: &str = "reservations";
 const PARTITION_KEYS: [&str; 8] = [
     "name",
     "nodes",
@@ -89,12 +93,17 @@ impl RulesBuilder {
             "sched" => self.sched(&table.section()?)?,
             "licenses" => self.licenses(&table.section()?)?,
             key => {
-                for section in &table.sections()? {
+                let sections = table.sections()?;
+                for section in &sections {
                     match key {
                         "partition" => self.partition(section)?,
                         "node" => self.node(section)?,
                         _ => self.switch(section)?,
                     }
+                }
+                if key == "switch" {
+                    switches::link(&mut self.rules.switches, &sections)?;
+                    self.rules.check().map_err(|fault| table.error(fault))?;
                 }
             }
         }
@@ -122,7 +131,13 @@ impl RulesBuilder {
                 "policy" => {
                     rules.policy = entry.scalar(|text| cli::parse_choice(text, &POLICIES))?
                 }
-                "reservations" => rules.backfill_slots = jobs()?,
+                OLD_SLOTS_KEY if section.get("backfill_slots").is_some() => {
+                    return Err(entry.error(
+                        "reservations is the old name of backfill_slots; keep only backfill_slots",
+                    ));
+                }
+                "backfill_slots" | OLD_SLOTS_KEY => rules.backfill_slots = jobs()?,
+                "max_switch_wait" => rules.max_switch_wait = entry.scalar(units::parse_duration)?,
                 "selection" => {
                     rules.selection = entry.scalar(|text| cli::parse_choice(text, &SELECTIONS))?
                 }
@@ -172,12 +187,19 @@ impl RulesBuilder {
                 "max_nodes" => new.max_nodes = Some(nodes()?),
                 "priority" => new.priority = entry.number(i32::MIN..=i32::MAX)?,
                 key if accounting::PARTITION_KEYS.contains(&key) => {}
+                key if preemption::PARTITION_KEYS.contains(&key) => {}
                 _ => {
-                    let known = [&PARTITION_KEYS[..], &accounting::PARTITION_KEYS].concat();
+                    let known = [
+                        &PARTITION_KEYS[..],
+                        &accounting::PARTITION_KEYS,
+                        &preemption::PARTITION_KEYS,
+                    ]
+                    .concat();
                     return Err(entry.unknown_key(&known));
                 }
             }
         }
+        preemption::read_partition(section, &mut new)?;
         new.accounting = accounting::read_partition(section)?;
         section.require("name")?;
         self.check_partition(&new, section)?;
@@ -252,11 +274,14 @@ impl RulesBuilder {
             match entry.key {
                 "name" => new.name = entry.scalar(gres::parse_name)?,
                 "nodes" => new.nodes = self.hosts(entry)?,
-                _ => return Err(entry.unknown_key(&["name", "nodes"])),
+                "switches" => {}
+                _ => return Err(entry.unknown_key(&["name", "nodes", "switches"])),
             }
         }
         section.require("name")?;
-        section.require("nodes")?;
+        if section.get("nodes").or(section.get("switches")).is_none() {
+            return Err(section.error("nodes", "this [[switch]] needs nodes or switches"));
+        }
         let earlier = &self.rules.switches;
         if earlier.iter().any(|other| other.name == new.name) {
             let message = format!("there is a switch {:?} already", new.name);

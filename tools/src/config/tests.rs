@@ -321,6 +321,38 @@ fn errors_name_the_line_and_the_cause() {
         ),
         ("[[switch]]\nname = 's'", "needs nodes"),
         (
+            "[[switch]]\nname = 's'\nswitches = 't'",
+            "line 3: bad value for switches: there is no switch \"t\"",
+        ),
+        (
+            "switch = [{name = 's', switches = 't'}, {name = 't', switches = 's'}]",
+            "is below itself",
+        ),
+        (
+            "switch = [{name = 'a', switches = 'c'},\n{name = 'b', switches = 'c'}, {name = 'c', nodes = 'n'}]",
+            "line 2: bad value for switches: switch \"c\" is below \"a\" already",
+        ),
+        (
+            "[sched]\nreservations = 2\nbackfill_slots = 2",
+            "line 2: reservations is the old name",
+        ),
+        (
+            "[[partition]]\nname = 'a'\npreempt = 'gang'",
+            "line 3: bad value for preempt: \"gang\" is not off",
+        ),
+        (
+            "[[partition]]\nname = 'a'\npreempt_grace = '2d'",
+            "line 3: bad value for preempt_grace",
+        ),
+        (
+            "[[partition]]\nname = 'a'\nsharing = 'always:1'",
+            "from 2 to 16 jobs",
+        ),
+        (
+            "[[partition]]\nname = 'a'\nsharing = 'nodes:2'",
+            "is not exclusive, nodes",
+        ),
+        (
             "switch = [{name = 's', nodes = 'a'},\n{name = 's', nodes = 'b'}]",
             "line 2: there is a switch",
         ),

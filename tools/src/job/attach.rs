@@ -51,6 +51,8 @@ pub async fn observe(
             let info = client.job(job).await?.info;
             if info.state.has_ended() {
                 return Err(has_ended(&info));
+            } else if info.state == JobState::Suspended {
+                console::warn(&format!("job {} is suspended", full_id(&info)));
             } else if info.state != JobState::Running {
                 let reason = (info.reason.as_ref()).map(|reason| format!(": {reason}"));
                 let (id, reason) = (full_id(&info), reason.unwrap_or_default());

@@ -1,4 +1,4 @@
-//! `wait`, `cancel`, `requeue`, `signal`, `hold` and `release`.
+//! `wait`, `cancel`, `requeue`, `suspend`, `resume`, `signal`, `hold` and `release`.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -144,6 +144,10 @@ pub fn describe_end(job: &JobInfo) -> String {
         }
         (JobState::Cancelled, Some(reason)) => format!("was cancelled: {reason}"),
         (JobState::Cancelled, None) => "was cancelled".into(),
+        (JobState::Preempted, Some(reason)) if reason.starts_with("preempted") => {
+            format!("was {reason}")
+        }
+        (JobState::Preempted, _) => "was preempted".into(),
         (JobState::Timeout, _) => "reached its time limit".into(),
         (JobState::Failed, Some(reason)) => format!("failed: {reason}"),
         (JobState::Failed, None) => format!("failed with status {}", job.exit_status()),
@@ -207,15 +211,36 @@ async fn for_known_jobs(
 
 /// Runs `banyan requeue`.
 pub async fn requeue(instances: &Instances, RequeueArgs { jobs, hold }: RequeueArgs) -> Outcome {
-    // Each id has a call of its own, which says why that job cannot be requeued.
-    let requeue_each = async |mut client: Client, jobs: Vec<JobSelector>| {
+    change_each(instances, jobs, |jobs| Change::Requeue {
+        jobs,
+        is_held: hold,
+    })
+    .await
+}
+
+/// Runs `banyan suspend` if `is_suspended` is true, and `banyan resume` if not.
+pub async fn suspend(
+    instances: &Instances,
+    JobIdsArgs { jobs }: JobIdsArgs,
+    is_suspended: bool,
+) -> Outcome {
+    change_each(instances, jobs, |jobs| Change::Suspend {
+        jobs,
+        is_suspended,
+    })
+    .await
+}
+
+/// Makes a call for each id, whose refusal says why that job cannot take the change.
+async fn change_each(
+    instances: &Instances,
+    jobs: Vec<JobName>,
+    change: impl Fn(Vec<JobSelector>) -> Change,
+) -> Outcome {
+    let call_each = async |mut client: Client, jobs: Vec<JobSelector>| {
         let mut outcome = Ok(());
         for job in jobs {
-            let change = Change::Requeue {
-                jobs: vec![job],
-                is_held: hold,
-            };
-            match client.call(Request::Change(change)).await {
+            match client.call(Request::Change(change(vec![job]))).await {
                 Ok(_) => {}
                 Err(error) if calls::is_refusal(&error) => {
                     outcome = Failure::worse(outcome, Err(error.into()))
@@ -225,7 +250,7 @@ pub async fn requeue(instances: &Instances, RequeueArgs { jobs, hold }: RequeueA
         }
         outcome
     };
-    instances.for_each(jobs, requeue_each).await
+    instances.for_each(jobs, call_each).await
 }
 
 async fn cancel_selected(

@@ -94,9 +94,13 @@ impl FilterOptions {
         }
         // A job's name may itself contain a comma, so the unsplit value counts as a name too.
         let names = (self.name.iter()).flat_map(|list| list.split(',').chain([list.as_str()]));
+        // A leader of release 0.1 cannot read a list that has the later states.
+        let states = self.state.concat();
+        let all = STATES.iter().all(|(state, _)| states.contains(state));
         JobFilter {
+            all,
             users: self.user,
-            states: self.state.concat(),
+            states: if all { Vec::new() } else { states },
             names: names.map(str::to_owned).collect(),
             partitions: self.partition,
             ..JobFilter::named(named)

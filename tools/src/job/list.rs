@@ -21,7 +21,7 @@ use crate::{console, csv};
 /// The columns of `jobs --csv`, which are keys of `jobs --json`. Scripts rely on their order.
 const CSV_COLUMNS: &str = "id name user account qos wckey partition state reason cause nodes ntasks \
     nodelist exit_code signal attempt array_id array_index submit_time start_time end_time time_limit \
-    estimated_start priority held cpu_time peak_memory comment";
+    estimated_start priority held cpu_time peak_memory comment reservation suspended_time";
 
 #[derive(Args)]
 pub struct JobsArgs {
@@ -85,7 +85,7 @@ pub async fn jobs(instances: &Instances, mut args: JobsArgs) -> Outcome {
     let since = args.since.as_deref().map(time_spec::parse_past).transpose();
     filter.since = since.map_err(|error| bad_since(&error))?;
     filter.until = args.until;
-    filter.all = args.all;
+    filter.all |= args.all;
     if args.start {
         filter.states = vec![JobState::Pending];
     }
@@ -241,11 +241,12 @@ pub fn state_cell(state: JobState) -> Cell {
     }
 }
 
-/// How long the job has run, in whole seconds. Clock skew between nodes can make that negative, which
-/// shows as zero.
+/// How long the job has run, in whole seconds and without its suspensions. Clock skew between nodes can make
+/// that negative, which shows as zero.
 pub fn run_time(job: &JobInfo, now: Timestamp) -> Option<Duration> {
     let start = job.start_time.filter(|_| job.state != JobState::Pending)?;
-    let micros = job.end_time.unwrap_or(now).0.saturating_sub(start.0);
-    let seconds = (micros / 1_000_000).try_into().unwrap_or(0);
-    Some(Duration::from_secs(seconds))
+    let time = job.end_time.unwrap_or(now).since(start);
+    Some(Duration::from_secs(
+        time.saturating_sub(job.suspended_time).as_secs(),
+    ))
 }

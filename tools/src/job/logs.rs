@@ -196,7 +196,9 @@ impl JobLogs<'_> {
     ) -> Outcome {
         // Asking for a running job makes the leader ask its nodes, so do that seldom.
         let is_fresh = |(detail, at): &(JobDetail, Instant)| {
-            detail.info.state == JobState::Running && at.elapsed() < DETAIL_LIFETIME && !is_last
+            matches!(detail.info.state, JobState::Running | JobState::Suspended)
+                && at.elapsed() < DETAIL_LIFETIME
+                && !is_last
         };
         let (detail, _) = match files.detail.take().filter(is_fresh) {
             Some(known) => files.detail.insert(known),

@@ -23,7 +23,7 @@ pub use banyan_jobspec::inherit;
 pub use banyan_jobspec::time_spec::{now, unix_seconds};
 pub use control::{
     CancelArgs, JobIdsArgs, MAX_JOBS_PER_CALL, RequeueArgs, SignalArgs, WaitArgs, cancel,
-    change_all, describe_end, hold, requeue, signal, wait,
+    change_all, describe_end, hold, requeue, signal, suspend, wait,
 };
 pub use frontend::{FRONTEND, failure, resolve};
 pub use list::{JobsArgs, jobs, table};

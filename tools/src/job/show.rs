@@ -8,7 +8,7 @@ use banyan_api::message::{ErrorKind, JobFilter};
 use banyan_api::view::JobDetail;
 use banyan_jobspec::json::DetailJson;
 use banyan_jobspec::options::{Job, JobOption, OPTIONS, Show};
-use banyan_sched::{JobPath, JobSelector, PriorityFactors, Timestamp, units};
+use banyan_sched::{GroupRole, JobId, JobPath, JobSelector, PriorityFactors, Timestamp, units};
 use bstr::BString;
 use clap::Args;
 use serde::Serialize;
@@ -178,6 +178,16 @@ fn describe_origin(job: &JobDetail) -> Option<String> {
     Some(format!("job {} of a parent", JobPath::from(id)))
 }
 
+fn describe_group(id: JobId, role: GroupRole) -> String {
+    let leader = role.leader(id);
+    match role {
+        GroupRole::Component { offset, count } => {
+            format!("component {offset} of job {leader}, which has {count}")
+        }
+        GroupRole::Extension(_) => format!("extension of job {leader}"),
+    }
+}
+
 /// The terms of a priority in whole points, as in `age 3, fair share 5000, size 0`.
 fn describe_factors(factors: PriorityFactors) -> String {
     let terms = [
@@ -204,17 +214,33 @@ fn status_rows(
     let left = (info.time_left).map(|left| Duration::from_secs(left.as_secs()));
     let peak = (info.usage).map(|usage| console::format_mebibytes(usage.peak_kib.div_ceil(1024)));
     let cpu_time = info.usage.map(|usage| usage.cpu_time());
+    let suspended =
+        Some(Duration::from_secs(info.suspended_time.as_secs())).filter(|time| !time.is_zero());
+    let preemption = info.preemption.map(|preemption| {
+        let deadline = console::local_time_seconds(preemption.deadline);
+        format!("by job {}; it is stopped at {deadline}", preemption.by)
+    });
+    // A reservation that the job has asked for is among its options.
+    let reservation =
+        (info.reservation.as_ref()).filter(|_| job.spec.request.refinements.reservation.is_none());
     let nodelist = Some(&info.nodelist).filter(|list| !list.is_empty());
     vec![
         ("Job", Some(Cell::new(info.id))),
         ("Member", info.array.map(|_| Cell::new(list::full_id(info)))),
         ("Lent as", describe_origin(job).map(Cell::new)),
+        (
+            "Group",
+            info.group
+                .map(|role| Cell::new(describe_group(info.id, role))),
+        ),
         ("Throttle", job.throttle.map(Cell::new)),
         ("Name", Some(Cell::new(&info.name))),
         ("User", Some(Cell::new(&info.user))),
         ("Partition", Some(Cell::new(&info.partition))),
+        ("Reservation", reservation.map(Cell::new)),
         ("State", Some(list::state_cell(info.state))),
         ("Reason", info.reason.as_ref().map(Cell::new)),
+        ("Preempted", preemption.map(Cell::new)),
         ("Cause", info.cause.map(console::json_name).map(Cell::new)),
         ("Exit", info.exit.map(list::describe_exit).map(Cell::new)),
         ("Priority", info.priority.map(Cell::new)),
@@ -226,6 +252,7 @@ fn status_rows(
         ("Attempt", Some(Cell::new(info.attempt))),
         ("Time limit", duration(info.time_limit)),
         ("Time left", duration(left)),
+        ("Suspended for", duration(suspended)),
         ("CPU time", duration(cpu_time)),
         ("Peak memory", peak.map(Cell::new)),
         ("Nodes", Some(Cell::new(info.nodes))),

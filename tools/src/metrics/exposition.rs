@@ -125,7 +125,11 @@ pub async fn gather(client: &mut Client) -> Result<String, Error> {
     for partition in &queue.partitions {
         let name = ("partition", &*partition.name);
         page.sample(&[name, ("state", "pending")], partition.pending);
-        page.sample(&[name, ("state", "running")], partition.running);
+        page.sample(
+            &[name, ("state", "running")],
+            partition.running.saturating_sub(partition.suspended),
+        );
+        page.sample(&[name, ("state", "suspended")], partition.suspended);
     }
     page.gauge("free_licenses", "Licences that no job holds.");
     for license in &queue.licenses {

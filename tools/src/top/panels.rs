@@ -4,10 +4,10 @@ use banyan_api::Client;
 use banyan_api::client::Error;
 use banyan_api::message::JobFilter;
 use banyan_api::operations::ClusterEventInfo;
-use banyan_api::view::{JobInfo, NodeInfo, NodeState};
+use banyan_api::view::{JobInfo, NodeInfo, NodeState, QueueInfo};
 use banyan_sched::JobState;
 
-use crate::{events, job, nodes, queue, topology};
+use crate::{events, job, nodes, queue, reservations, topology};
 
 /// The most events, running jobs or pending jobs that are kept. More would fit on no screen.
 const MAX_ROWS: usize = 200;
@@ -46,14 +46,15 @@ impl Panels {
         let mut panels = vec![format!("{}\nServices: {owners}\n", totals(&nodes))];
         let shows = |panel| view == panel || view == View::All;
         if shows(View::Nodes) {
-            panels.push(nodes::table(&nodes).text());
-        }
-        if view == View::Nodes {
-            panels.push(nodes::summary(&nodes).text());
+            let reserved = reservations::by_node(client).await?;
+            panels.push(nodes::table(&nodes, &reserved).text());
+            if view == View::Nodes {
+                panels.push(nodes::summary(&nodes, &reserved).text());
+            }
         }
         if shows(View::Jobs) {
             panels.push(queue::partitions(&queue).text());
-            panels.push(job::table(&first_jobs(client).await?, false).text());
+            panels.push(job::table(&first_jobs(client, &queue).await?, false).text());
         }
         if shows(View::Tree) {
             let outline = topology::outline(&client.tree().await?);
@@ -84,9 +85,17 @@ fn totals(nodes: &[NodeInfo]) -> String {
 }
 
 /// Fetches one page of running jobs and one of pending jobs, however long the queue is.
-async fn first_jobs(client: &mut Client) -> Result<Vec<JobInfo>, Error> {
+async fn first_jobs(client: &mut Client, queue: &QueueInfo) -> Result<Vec<JobInfo>, Error> {
     let mut jobs = Vec::new();
-    let running = vec![JobState::Starting, JobState::Running];
+    let mut running = vec![JobState::Starting, JobState::Running];
+    // A leader of release 0.1 cannot read a filter with this state.
+    if queue
+        .partitions
+        .iter()
+        .any(|partition| partition.suspended > 0)
+    {
+        running.push(JobState::Suspended);
+    }
     for states in [running, vec![JobState::Pending]] {
         let filter = JobFilter {
             states,

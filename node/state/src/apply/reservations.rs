@@ -1,9 +1,15 @@
 //! Applies changes to reservations, and keeps their nodes up.
 
+use std::time::Duration;
+
 use banyan_api::reservation::ReservationChange;
 use banyan_sched::Node;
 
 use crate::State;
+
+/// A start that is no further in the past stays as it is, so that the time which a request takes to arrive does
+/// not move the reservation's end.
+const MAX_LATENESS: Duration = Duration::from_secs(60);
 
 impl State {
     pub(super) fn change_reservation(&mut self, change: ReservationChange) -> Result<(), String> {
@@ -13,8 +19,10 @@ impl State {
                 return Err(format!("there is a reservation {:?} already", spec.name));
             }
             ReservationChange::Create(mut spec) => {
-                if spec.times.recurrence.is_none() {
-                    spec.times.start = spec.times.start.max(self.stamp.wall);
+                if spec.times.recurrence.is_none()
+                    && self.stamp.wall.since(spec.times.start) > MAX_LATENESS
+                {
+                    spec.times.start = self.stamp.wall;
                 }
                 spec
             }

@@ -123,7 +123,9 @@ pub const FIELDS: &[Field] = &[
     field("ReqMem", 10, Nothing, |record| Some(sizes::mebibytes(record.only_job()?.requested().memory_mib))),
     field("ReqNodes", 8, Nothing, |record| text(record.tres().nodes)),
     field("ReqTRES", 10, Nothing, |record| Some(record.only_job()?.requested().sorted_list())),
-    empty("Reservation", 20), empty("ReservationId", 8), empty("ReqReservation", 20),
+    field("Reservation", 20, Nothing, |record| record.only_job()?.info.reservation.clone()),
+    empty("ReservationId", 8),
+    field("ReqReservation", 20, Nothing, |record| record.only_job()?.extras.request.refinements.reservation.clone()),
     field("Restarts", 8, Nothing, |record| text(record.only_job()?.info.attempt.saturating_sub(1))),
     empty("SegmentSize", 11), empty("SLUID", 14),
     field("Start", 19, Nothing, |record| if record.start().is_none() && record.end().is_some() { text("None") } else { time(record.start()) }),
@@ -133,7 +135,7 @@ pub const FIELDS: &[Field] = &[
     field("StdOut", 20, Texts, |record| record.file(Stream::Output)),
     field("Submit", 19, Nothing, |record| time(Some(record.step().map_or(record.job().info.submit_time, |step| step.record.submitted)))),
     field("SubmitLine", 20, Nothing, |record| text(&record.step()?.record.command)),
-    field("Suspended", 10, Nothing, |_| Some(values::duration(Duration::ZERO))),
+    field("Suspended", 10, Nothing, |record| Some(values::duration(record.only_job().map_or(Duration::ZERO, |job| job.info.suspended_time)))),
     empty("SystemComment", 15), empty("SystemCPU", 10),
     field("Timelimit", 10, Nothing, |record| Some(values::limit(record.only_job()?.info.time_limit))),
     field("TimelimitRaw", 10, Nothing, |record| record.only_job()?.info.time_limit.map_or(text("UNLIMITED"), |limit| text(limit.as_secs().div_ceil(60)))),
@@ -219,7 +221,10 @@ impl<'a> Record<'a> {
     /// The exit of a job that was stopped is only on the line of its script.
     fn exit(self) -> Option<Exit> {
         match self {
-            Self::Job(_, State::CANCELLED | State::TIMEOUT | State::REQUEUED) => None,
+            Self::Job(
+                _,
+                State::CANCELLED | State::TIMEOUT | State::REQUEUED | State::PREEMPTED,
+            ) => None,
             Self::Job(job, _) => job.info.exit,
             Self::Step(step) => step.record.exit,
         }

@@ -9,11 +9,11 @@ use banyan_api::message::{Change, ErrorKind, JobFilter, Request};
 use banyan_api::report::Parts;
 use banyan_jobspec::time_spec;
 use banyan_protocol::subinstance::JOB_ID;
-use banyan_sched::{JobPath, JobSelector, JobState, Timestamp};
+use banyan_sched::{GroupRole, JobId, JobPath, JobSelector, JobState, Timestamp};
 
 use super::job::Job;
 use super::syntax::complain;
-use super::target::{StepName, Target};
+use super::target::{StepName, Target, split_offset};
 use crate::failure::{Failure, Outcome};
 use crate::instances::Instances;
 use crate::job::{JobName, MAX_JOBS_PER_CALL};
@@ -164,10 +164,11 @@ impl Cluster {
 
     /// An id such as `7.0` is a step, unless this process runs in a job beside it.
     fn target(&self, text: &str) -> Option<Target> {
-        let (id, step) = match text.rsplit_once('.') {
+        let (plain, offset) = split_offset(text)?;
+        let (id, step) = match plain.rsplit_once('.') {
             Some((id, "batch")) => (id, Some(StepName::Batch)),
             Some((id, "extern" | "interactive")) => (id, Some(StepName::Absent)),
-            _ => (text, None),
+            _ => (&*plain, None),
         };
         let mut name: JobName = id.parse().ok()?;
         self.instances.remove_offset(&mut name);
@@ -178,7 +179,12 @@ impl Cluster {
         };
         job.id = self.instances.local_id(&job.instance, job.id);
         let text = text.to_owned();
-        Some(Target { text, job, step })
+        Some(Target {
+            text,
+            job,
+            offset,
+            step,
+        })
     }
 
     /// The jobs that `name` stands for, whether or not they have ended.
@@ -208,7 +214,37 @@ impl Cluster {
         parts: Parts,
     ) -> Outcome<Vec<Job>> {
         let names = targets.iter().map(|target| target.job.clone());
-        self.list(names.collect(), filter, parts).await
+        let mut jobs = self.list(names.collect(), filter, parts).await?;
+        if targets.iter().any(|target| target.offset.is_some()) {
+            jobs.retain(|job| targets.iter().any(|target| target.names(job)));
+        }
+        Ok(jobs)
+    }
+
+    /// Like [`Self::jobs`], but the plain id of a heterogeneous job stands for all of its components.
+    pub async fn jobs_with_components(
+        &self,
+        targets: &[Target],
+        filter: JobFilter,
+        parts: Parts,
+    ) -> Outcome<Vec<Job>> {
+        let (mut jobs, mut others) = (self.jobs(targets, filter.clone(), parts).await?, Vec::new());
+        for job in &jobs {
+            let is_whole = |target: &Target| {
+                target.offset.is_none() && target.step.is_none() && target.names(job)
+            };
+            if let Some(GroupRole::Component { offset: 0, count }) = job.info.group
+                && targets.iter().any(is_whole)
+            {
+                let ids = (1..count).map(|offset| JobId(job.info.id.0 + u64::from(offset)));
+                others.extend(ids.map(|id| JobName::new(JobPath::clone(&job.instance), id.into())));
+            }
+        }
+        if !others.is_empty() {
+            jobs.extend(self.list(others, filter, parts).await?);
+            sort_and_dedup(&mut jobs);
+        }
+        Ok(jobs)
     }
 
     async fn list(
@@ -240,11 +276,15 @@ impl Cluster {
             }
         }
         if is_by_name {
-            jobs.sort_by_cached_key(|job| (job.instance.to_string(), job.info.id));
-            jobs.dedup_by(|a, b| a.info.id == b.info.id && a.instance == b.instance);
+            sort_and_dedup(&mut jobs);
         }
         Ok(jobs)
     }
+}
+
+fn sort_and_dedup(jobs: &mut Vec<Job>) {
+    jobs.sort_by_cached_key(|job| (job.instance.to_string(), job.info.id));
+    jobs.dedup_by(|a, b| a.info.id == b.info.id && a.instance == b.instance);
 }
 
 /// A filter for the jobs that Slurm's controller would still know.

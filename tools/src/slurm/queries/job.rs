@@ -8,7 +8,7 @@ use banyan_api::report::{JobExtras, JobReport};
 use banyan_api::view::JobInfo;
 use banyan_sched::pattern::{self, Fields};
 use banyan_sched::{
-    Exit, FailureCause, JobId, JobKind, JobPath, JobState, Role, Timestamp, hostlist,
+    Exit, FailureCause, GroupRole, JobId, JobKind, JobPath, JobState, Role, Timestamp, hostlist,
 };
 
 use super::states::{State, failure_code, wait_code};
@@ -30,6 +30,16 @@ pub struct Job {
     pub folded: Option<String>,
 }
 
+/// A job's place in a heterogeneous job.
+pub struct HeterogeneousPlace {
+    /// The id of the first component.
+    pub leader: String,
+    /// The job's position, from 0.
+    pub offset: u16,
+    /// The ids of all components, as in `7-9`.
+    pub ids: String,
+}
+
 /// One of a job's standard streams.
 #[derive(Clone, Copy)]
 #[allow(missing_docs, reason = "the names say it")]
@@ -43,7 +53,8 @@ impl Job {
     /// A job of `instance`, which was listed at `now`.
     pub fn new(report: JobReport, instance: &Rc<JobPath>, now: Timestamp) -> Self {
         let JobReport { mut info, extras } = report;
-        // A prefilled job has been sent to a node, but still waits there for free cores.
+        // A prefilled job has been sent to a node, but still waits there for free cores. So does a job whose
+        // victims have not left yet.
         if info.state == JobState::Starting && extras.wait.is_some() {
             (info.state, info.start_time, info.nodelist) = (JobState::Pending, None, String::new());
         }
@@ -76,13 +87,32 @@ impl Job {
         }
     }
 
-    /// The id as `7`, `8_3` or `8_[0-5]`.
+    /// The id as `7`, `7+1`, `8_3` or `8_[0-5]`.
     pub fn id(&self) -> String {
         match (self.info.array, &self.folded) {
             (Some(_), Some(indices)) => format!("{}_[{indices}]", self.array_id()),
             (Some((_, index)), None) => format!("{}_{index}", self.array_id()),
-            (None, _) => self.raw_id(),
+            (None, _) => match self.component() {
+                Some(own) => format!("{}+{}", own.leader, own.offset),
+                None => self.raw_id(),
+            },
         }
+    }
+
+    /// The job's place, if it is a component of a heterogeneous job.
+    pub fn component(&self) -> Option<HeterogeneousPlace> {
+        let role @ GroupRole::Component { offset, count } = self.info.group? else {
+            return None;
+        };
+        let first = role.leader(self.info.id);
+        let [leader, last] = [first, JobId(first.0 + u64::from(count.saturating_sub(1)))]
+            .map(|id| self.format_id(id));
+        let ids = format!("{leader}-{last}");
+        Some(HeterogeneousPlace {
+            leader,
+            offset,
+            ids,
+        })
     }
 
     /// The job's own id, which a member of an array has too. For several members it is the array's.
@@ -108,7 +138,8 @@ impl Job {
     pub fn state(&self) -> State {
         match self.info.state {
             JobState::Starting => State::CONFIGURING,
-            JobState::Running if self.extras.is_stopping => State::COMPLETING,
+            JobState::Running if self.extras.is_staging_out => State::STAGE_OUT,
+            JobState::Running | JobState::Suspended if self.extras.is_stopping => State::COMPLETING,
             _ => self.recorded_state(),
         }
     }
@@ -183,16 +214,44 @@ impl Job {
         info.start_time.or(info.estimated_start).or(info.end_time)
     }
 
-    /// When the job ended, or will reach its time limit.
+    /// When the job ended, or will reach its time limit or the end of its grace period.
     pub fn end(&self) -> Option<Timestamp> {
-        let at_limit = || Some(self.start()?.after(self.info.time_limit?));
-        self.info.end_time.or_else(at_limit)
+        let info = &self.info;
+        let at_limit = || {
+            Some(
+                self.start()?
+                    .after(info.time_limit?)
+                    .after(info.suspended_time),
+            )
+        };
+        let deadline = info.preemption.map(|preemption| preemption.deadline);
+        info.end_time
+            .or_else(|| at_limit().into_iter().chain(deadline).min())
     }
 
-    /// How long the job has run.
+    /// How much longer the job may run. `None` is without end.
+    pub fn time_left(&self) -> Option<Duration> {
+        match self.info.preemption {
+            Some(_) => self.info.time_left,
+            None => Some(self.info.time_limit?.saturating_sub(self.elapsed())),
+        }
+    }
+
+    /// How long the job had run when it was last suspended.
+    pub fn elapsed_before_suspension(&self) -> Duration {
+        let end = self.info.end_time.unwrap_or(self.now);
+        match self.extras.suspend_time {
+            Some(_) if self.info.state == JobState::Suspended => self.elapsed(),
+            Some(resumed) => self.elapsed().saturating_sub(values::between(resumed, end)),
+            None => Duration::ZERO,
+        }
+    }
+
+    /// How long the job has run, without the time for which it was suspended.
     pub fn elapsed(&self) -> Duration {
         let end = self.info.end_time.unwrap_or(self.now);
-        values::between(self.info.start_time.unwrap_or(end), end)
+        let start = self.info.start_time.unwrap_or(end);
+        values::between(start.after(self.info.suspended_time), end)
     }
 
     /// How long the job has waited since `time`, until it started or ended.

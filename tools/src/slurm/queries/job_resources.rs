@@ -125,6 +125,14 @@ impl Job {
         (!licenses.is_empty()).then(|| banyan_jobspec::gres::format(licenses))
     }
 
+    /// The size of the job's burst buffer, as `--bb` takes it.
+    pub fn burst_buffer(&self) -> Option<String> {
+        Some(format!(
+            "capacity={}",
+            super::sizes::mebibytes(self.extras.buffer_size?)
+        ))
+    }
+
     /// The value of `Exclusive`.
     pub fn exclusive(&self) -> &'static str {
         match self.extras.request.sharing {
@@ -138,6 +146,7 @@ impl Job {
     pub fn oversubscribe(&self) -> &'static str {
         match self.exclusive() {
             "NODE" => "NO",
+            "NO" if self.extras.request.refinements.oversubscribes => "YES",
             "NO" => "OK",
             user => user,
         }

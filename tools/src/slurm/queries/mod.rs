@@ -15,6 +15,8 @@ mod job_list;
 mod job_resources;
 mod node;
 mod node_fields;
+mod preemption;
+mod reservations;
 mod sacct;
 mod sacct_conditions;
 mod sacctmgr;

@@ -7,6 +7,8 @@ use banyan_api::client::Error;
 use banyan_api::view::{NodeInfo, NodeState};
 use banyan_sched::{Gres, QueueState, Timestamp, hostlist};
 
+use crate::reservations::{self, NodeReservations};
+
 /// One node.
 pub struct Node {
     /// What the instance says of the node.
@@ -15,6 +17,8 @@ pub struct Node {
     pub reason_time: Option<Timestamp>,
     /// Who did that. `None` if Banyan did it by itself.
     pub reason_user: Option<String>,
+    /// The reservations that hold on the node now.
+    pub reserved: NodeReservations,
 }
 
 /// How much of a node is in use, or that it is down. The numbers are Slurm's, by which `sinfo` sorts.
@@ -53,6 +57,7 @@ impl Node {
                 }
             }
         }
+        let mut reserved = reservations::by_node(client).await?;
         let nodes = nodes.into_iter().map(|info| {
             let event = info
                 .reason
@@ -60,6 +65,7 @@ impl Node {
                 .and_then(|_| latest.remove(&(info.name.clone(), info.drained)));
             let (reason_time, reason_user) = event.unzip();
             Self {
+                reserved: reserved.remove(&info.name).unwrap_or_default(),
                 info,
                 reason_time,
                 reason_user: reason_user.flatten(),
@@ -125,17 +131,28 @@ impl Node {
         self.base() != Base::Down && !self.info.drained
     }
 
+    /// The names of the reservations that hold on the node now, joined by commas.
+    pub fn reservation(&self) -> Option<String> {
+        (!self.reserved.names.is_empty()).then(|| self.reserved.names.join(","))
+    }
+
     /// The state as one word, in the compact or the long form.
     pub fn state(&self, is_compact: bool) -> String {
         let (compact, long) = match self.base() {
             _ if self.info.drained && self.is_busy() => ("drng", "draining"),
             _ if self.info.drained => ("drain", "drained"),
             Base::Down => ("down", "down"),
+            Base::Idle if self.reserved.is_maintenance => ("maint", "maint"),
+            Base::Idle if self.reservation().is_some() => ("resv", "reserved"),
             Base::Idle => ("idle", "idle"),
             Base::Allocated => ("alloc", "allocated"),
             Base::Mixed => ("mix", "mixed"),
         };
-        let mark = if self.responds() { "" } else { "*" };
+        let mark = match () {
+            _ if !self.responds() => "*",
+            _ if self.reserved.is_maintenance && compact != "maint" => "$",
+            _ => "",
+        };
         format!("{}{mark}", if is_compact { compact } else { long })
     }
 
@@ -153,12 +170,27 @@ impl Node {
         } else {
             "+NOT_RESPONDING"
         };
-        format!("{base}{drain}{silence}")
+        let reserved = match self.reservation() {
+            Some(_) if self.reserved.is_maintenance => "+MAINTENANCE+RESERVED",
+            Some(_) => "+RESERVED",
+            None => "",
+        };
+        format!("{base}{drain}{reserved}{silence}")
     }
 
     /// The place of the node's state in the order of `sinfo`.
     pub fn state_rank(&self) -> u32 {
-        self.base() as u32 + 8 * u32::from(self.info.drained) + 16 * u32::from(!self.responds())
+        let flags = [
+            self.reservation().is_some(),
+            self.info.drained,
+            !self.responds(),
+            self.reserved.is_maintenance,
+        ];
+        let bits = flags
+            .into_iter()
+            .zip([8, 16, 32, 64])
+            .filter_map(|(is_set, bit)| is_set.then_some(bit));
+        self.base() as u32 + bits.sum::<u32>()
     }
 
     /// The features, joined by commas.

@@ -8,6 +8,7 @@ use banyan_sched::hostlist;
 use self::Grouping::{Merged, OfPartition, Splits, Summed};
 use super::format::{Field, field};
 use super::node::{Node, partition_state};
+use super::preemption;
 use super::values::{NOT_APPLICABLE, NULL, Value};
 
 /// One line of `sinfo`: nodes that are alike in all that the format shows.
@@ -62,18 +63,18 @@ pub const NODE_FIELDS: &[Field<Group, Grouping>] = &[
     field('n', "NodeHost", "HOSTNAMES", Splits, |group| group.first(|node| node.info.name.as_str().into())),
     field('N', "NodeList", "NODELIST", Summed, |group| hostlist::fold(group.nodes.iter().map(|node| &*node.info.name)).into()),
     field('D', "Nodes", "NODES", Summed, |group| group.nodes.len().into()),
-    field('h', "OverSubscribe", "OVERSUBSCRIBE", Summed, |_| "NO".into()),
+    field('h', "OverSubscribe", "OVERSUBSCRIBE", OfPartition, |group| preemption::oversubscribe(group.partition.sharing).into()),
     field('P', "Partition", "PARTITION", OfPartition, |group| format!("{}{}", group.partition.name, if group.partition.is_default { "*" } else { "" }).into()),
     field('R', "PartitionName", "PARTITION", OfPartition, |group| group.partition.name.as_str().into()),
     field(' ', "Port", "PORT", Splits, |group| group.first(|node| node.address().1.into())),
     // For `--sort=#P`.
     field('#', "Position", "POSITION", OfPartition, |group| group.position.into()),
-    field('M', "PreemptMode", "PREEMPT_MODE", Summed, |_| "OFF".into()),
-    field(' ', "Priority", "PRIO_TIER", Summed, |_| 1.into()),
+    field('M', "PreemptMode", "PREEMPT_MODE", OfPartition, |group| preemption::mode_name(group.partition.preemption.mode).into()),
+    field(' ', "Priority", "PRIO_TIER", OfPartition, |group| u32::from(group.partition.tier).into()),
     field('I', "PriorityJobFactor", "PRIO_JOB_FACTOR", OfPartition, |group| group.partition.priority.into()),
-    field('p', "PriorityTier", "PRIO_TIER", Summed, |_| 1.into()),
+    field('p', "PriorityTier", "PRIO_TIER", OfPartition, |group| u32::from(group.partition.tier).into()),
     field('E', "Reason", "REASON", Splits, |group| group.first(|node| node.info.reason.as_deref().unwrap_or("none").into())),
-    field('i', "Reservation", "RESERVATION", Summed, |_| "".into()),
+    field('i', "Reservation", "RESERVATION", Splits, |group| group.nodes.first().and_then(|node| node.reservation()).unwrap_or_default().into()),
     field('r', "Root", "ROOT", Summed, |_| "no".into()),
     field('s', "Size", "JOB_SIZE", OfPartition, job_size),
     field('z', "SocketCoreThread", "S:C:T", Merged, sockets_cores_threads),

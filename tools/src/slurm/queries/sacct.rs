@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use banyan_api::Client;
 use banyan_api::message::JobFilter;
@@ -123,7 +124,9 @@ pub fn sacct(words: Vec<OsString>) -> Outcome {
             until: conditions.end,
             ..JobFilter::default()
         });
-        let mut jobs = cluster.jobs(&targets, filter, parts).await?;
+        let mut jobs = cluster
+            .jobs_with_components(&targets, filter, parts)
+            .await?;
         if options.has("batch-script") {
             return print_scripts(&cluster, &targets, &jobs).await;
         } else if !options.has("array") {
@@ -239,11 +242,18 @@ fn attempts(job: Job, has_earlier: bool) -> Vec<(Job, State)> {
 fn earlier_attempt(job: &Job, position: usize, record: &AttemptRecord) -> (Job, State) {
     let mut job = job.clone();
     let (info, extras) = (&mut job.info, &mut job.extras);
-    let lost_node = record.end_cause == Some(EndCause::NodeLost);
-    (info.state, info.cause) = match lost_node {
-        true => (JobState::Failed, Some(FailureCause::NodeLost)),
-        false => (JobState::Cancelled, None),
+    let state;
+    (state, info.state, info.cause) = match record.end_cause {
+        Some(EndCause::NodeLost) => (
+            State::NODE_FAIL,
+            JobState::Failed,
+            Some(FailureCause::NodeLost),
+        ),
+        Some(cause) if cause.is_preemption() => (State::PREEMPTED, JobState::Preempted, None),
+        _ => (State::REQUEUED, JobState::Cancelled, None),
     };
+    info.reservation = record.reservation.as_deref().map(String::from);
+    info.suspended_time = Duration::from_secs(record.suspended_seconds.into());
     (info.attempt, info.exit, info.usage) = (record.number, record.exit, Some(record.usage));
     (info.start_time, info.end_time) = (Some(record.began), record.ended);
     (info.nodes, info.nodelist) = (record.nodes, record.nodelist.clone());
@@ -269,14 +279,7 @@ fn earlier_attempt(job: &Job, position: usize, record: &AttemptRecord) -> (Job, 
             .iter()
             .for_each(|step| log.usage.add(step.usage));
     }
-    (
-        job,
-        if lost_node {
-            State::NODE_FAIL
-        } else {
-            State::REQUEUED
-        },
-    )
+    (job, state)
 }
 
 async fn print_scripts(cluster: &Cluster, targets: &[Target], jobs: &[Job]) -> Outcome {

@@ -111,6 +111,7 @@ impl<'a> Conditions<'a> {
         let had = |&wanted: &State| match wanted {
             State::PENDING => self.overlaps(eligible, info.start_time.or(info.end_time)),
             State::RUNNING => self.overlaps(info.start_time, info.end_time),
+            State::SUSPENDED => state == wanted && self.overlaps(job.extras.suspend_time, None),
             _ => wanted == state && self.overlaps(info.end_time, info.end_time),
         };
         let is_listed = eligible.is_some() || self.lists_blocked || info.end_time.is_some();

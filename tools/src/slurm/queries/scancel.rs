@@ -40,10 +40,10 @@ const SYNTAX: Syntax = Syntax {
         ("partition=NAME", 'p', "SCANCEL_PARTITION", Does("Only jobs of this partition")),
         ("qos=NAME", 'q', "SCANCEL_QOS", Does("Only jobs with this quality of service")),
         ("quiet", 'Q', "", Does("Do not report jobs that have ended")),
-        ("reservation=NAME", 'R', "", Does("Only jobs in this reservation, and so none")),
+        ("reservation=NAME", 'R', "", Does("Only jobs in this reservation")),
         ("sibling=CLUSTER", ' ', "", Refused("a job has no siblings in other clusters")),
         ("signal=SIGNAL", 's', "", Does("Send this signal to the steps, and do not cancel")),
-        ("state=STATE", 't', "SCANCEL_STATE", Does("Only jobs in this state: PENDING or RUNNING")),
+        ("state=STATE", 't', "SCANCEL_STATE", Does("Only jobs in this state: PENDING, RUNNING or SUSPENDED")),
         ("user=USER", 'u', "SCANCEL_USER", Does("Only the jobs of this user")),
         ("verbose", 'v', "SCANCEL_VERBOSE", Does("Say what is done, and report jobs that have ended")),
         ("wckey=KEY", ' ', "SCANCEL_WCKEY", Does("Only jobs with this workload key")),
@@ -53,6 +53,8 @@ const SYNTAX: Syntax = Syntax {
 const KILL: u8 = libc::SIGKILL as u8;
 /// Slurm's text for a signal to a job that has not started.
 const PENDING: &str = "Job is pending execution";
+/// The text for a signal to a suspended job, or for anything done to one of its steps.
+const SUSPENDED: &str = "Job is suspended";
 /// Slurm's text for a job or step that has ended.
 const ENDED: &str = "Job/step already completing or completed";
 
@@ -197,6 +199,13 @@ impl Cancellation<'_> {
                 {
                     Err(Failure::new(PENDING))
                 }
+                None if self.action != Action::Cancel
+                    && active
+                        .iter()
+                        .all(|job| job.info.state == JobState::Suspended) =>
+                {
+                    Err(Failure::new(SUSPENDED))
+                }
                 None => {
                     whole.extend(active);
                     Ok(())
@@ -326,6 +335,10 @@ impl Cancellation<'_> {
         let has_tasks = |job: &&Job| job.extras.role != Role::Subinstance;
         match (step, self.action) {
             _ if !jobs.iter().any(|job| has_nodes(job)) => Err(Failure::new(INVALID_JOB)),
+            // The instance inside a suspended job is stopped too, and would not answer.
+            _ if jobs.iter().all(|job| job.info.state == JobState::Suspended) => {
+                Err(Failure::new(SUSPENDED))
+            }
             (StepName::Batch, _) if !jobs.iter().all(|job| job.is_batch()) => {
                 Err(Failure::new(INVALID_JOB))
             }
@@ -376,9 +389,12 @@ impl Cancellation<'_> {
     }
 }
 
-/// Whether `job` runs, or is about to.
+/// Whether `job` runs, is suspended, or is about to run.
 fn has_nodes(job: &Job) -> bool {
-    matches!(job.info.state, JobState::Starting | JobState::Running)
+    matches!(
+        job.info.state,
+        JobState::Starting | JobState::Running | JobState::Suspended
+    )
 }
 
 /// Reports a failure for the job with this id at once, so that the command can go on. One without a message has

@@ -120,7 +120,7 @@ fn describe(job: &Job) -> Vec<String> {
             size(given_kib / parts)
         ),
     ]);
-    if info.state == JobState::Running {
+    if matches!(info.state, JobState::Running | JobState::Suspended) {
         lines.push(
             "WARNING: Efficiency statistics are complete only after the job has ended.".into(),
         );

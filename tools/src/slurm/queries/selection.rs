@@ -38,8 +38,7 @@ pub struct Selection {
     qos: Vec<String>,
     wckeys: Vec<String>,
     licenses: Vec<String>,
-    /// No job has a reservation.
-    needs_reservation: bool,
+    reservations: Vec<String>,
 }
 
 impl Selection {
@@ -80,7 +79,7 @@ impl Selection {
             qos: list("qos"),
             wckeys: list("wckey"),
             licenses: list("licenses"),
-            needs_reservation: options.has("reservation"),
+            reservations: list("reservation"),
         })
     }
 
@@ -119,8 +118,9 @@ impl Selection {
             let nodes = hostlist::expand(&info.nodelist).unwrap_or_default();
             nodes.iter().any(|node| self.nodes.contains(node))
         };
-        !self.needs_reservation
-            && self.excluded_uid != Some(uid)
+        any(&self.reservations, |name| {
+            info.reservation.as_deref() == Some(name)
+        }) && self.excluded_uid != Some(uid)
             && any(&self.users, |user| {
                 user == info.user || user.parse() == Ok(uid)
             })

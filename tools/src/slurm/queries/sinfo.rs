@@ -12,9 +12,9 @@ use super::cluster::failure_of;
 use super::format::{Format, Order};
 use super::node::{Base, Node};
 use super::node_fields::{Group, Grouping, NODE_FIELDS};
+use super::reservations;
 use super::syntax::Support::{Accepted, Does};
 use super::syntax::{NO_JSON, Options, Syntax};
-use crate::console;
 use crate::failure::{Failure, Outcome};
 
 #[rustfmt::skip]
@@ -41,7 +41,7 @@ const SYNTAX: Syntax = Syntax {
         ("nodes=HOSTLIST", 'n', "", Does("Only these nodes")),
         ("noheader", 'h', "", Does("Print no header")),
         ("partition=LIST", 'p', "SINFO_PARTITION", Does("Only these partitions")),
-        ("reservation", 'T', "", Does("List the reservations, of which there are none")),
+        ("reservation", 'T', "", Does("List the reservations")),
         ("responding", 'r', "", Does("Only nodes that respond")),
         ("sort=FIELDS", 'S', "SINFO_SORT", Does("Sort by these letters of -o; a - reverses one")),
         ("states=LIST", 't', "", Does("Only nodes in these states; + means and, and ~ means not")),
@@ -52,9 +52,9 @@ const SYNTAX: Syntax = Syntax {
 
 /// Slurm's states and flags that no node has here.
 const ABSENT_STATES: &str = "blocked block cloud completing comp dynamic_future dynamic_norm external fail \
-    failing failg future futr inval invalid_reg maint maintenance perfctrs npc planned plnd power_down \
+    failing failg future futr inval invalid_reg perfctrs npc planned plnd power_down \
     pow_dn powered_down powering_down power_up pow_up powering_up reboot reboot^ reboot_issued \
-    reboot_requested reserved resv unknown unk";
+    reboot_requested unknown unk";
 
 /// One state of `--states`, and whether a node must have it or must not.
 type StateTest = (fn(&Node) -> bool, bool);
@@ -65,7 +65,7 @@ pub fn sinfo(words: Vec<OsString>) -> Outcome {
         if let Some(operand) = options.operands.first() {
             return Err(Failure::new(format!("Unrecognized option: {operand}")));
         } else if options.has("reservation") {
-            return console::print("No reservations in the system\n");
+            return reservations::print_table(&cluster, !options.has("noheader")).await;
         }
         let names = options
             .parsed("nodes", hostlist::expand_typed)?
@@ -152,6 +152,8 @@ fn state_test(text: &str) -> Outcome<StateTest> {
         "drain" => |node| node.info.drained,
         "drained" => |node| node.info.drained && !node.is_busy(),
         "draining" | "drng" => |node| node.info.drained && node.is_busy(),
+        "maint" | "maintenance" => |node| node.reserved.is_maintenance,
+        "resv" | "reserved" => |node| node.reservation().is_some(),
         "no_respond" | "not_responding" => |node| !node.responds(),
         _ if ABSENT_STATES.split(' ').any(|state| state == word) => |_| false,
         _ => return Err(Failure::new(format!("Bad state string: \"{text}\""))),

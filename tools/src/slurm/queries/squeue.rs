@@ -52,7 +52,7 @@ const SYNTAX: Syntax = Syntax {
         ("partition|partitions=LIST", 'p', "SQUEUE_PARTITION", Does("Only jobs of these partitions")),
         ("priority", 'P', "SQUEUE_PRIORITY", Does("List a pending job once for each of its partitions")),
         ("qos=LIST", 'q', "SQUEUE_QOS", Does("Only jobs with these qualities of service")),
-        ("reservation=LIST", 'R', "", Does("Only jobs in these reservations, and so none")),
+        ("reservation=LIST", 'R', "", Does("Only jobs in these reservations")),
         ("running-over=TIME", ' ', "", Does("Only jobs that have run for longer than this")),
         ("running-under=TIME", ' ', "", Does("Only jobs that have run for less than this")),
         ("sibling", ' ', "", Accepted),
@@ -66,11 +66,13 @@ const SYNTAX: Syntax = Syntax {
 };
 
 /// The states of the jobs that have not ended.
-const ACTIVE: [State; 4] = [
+const ACTIVE: [State; 6] = [
     State::PENDING,
     State::CONFIGURING,
     State::RUNNING,
+    State::SUSPENDED,
     State::COMPLETING,
+    State::STAGE_OUT,
 ];
 
 /// Which jobs to list.
@@ -220,7 +222,10 @@ impl<'a> Listing<'a> {
             true => self.selection.narrowing(JobFilter::default()),
             false => self.selection.narrowing(recent_jobs()),
         };
-        let jobs = self.cluster.jobs(&self.targets, filter, parts).await;
+        let jobs = self
+            .cluster
+            .jobs_with_components(&self.targets, filter, parts)
+            .await;
         let mut jobs = jobs
             .and_then(|jobs| match self.targets.len() == 1 && jobs.is_empty() {
                 true => Err(Failure::new(INVALID_JOB)),

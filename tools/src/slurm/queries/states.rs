@@ -32,9 +32,9 @@ macro_rules! states {
 
 states!(
     PENDING PD, RUNNING R, COMPLETED CD, CANCELLED CA, FAILED F, TIMEOUT TO, NODE_FAIL NF, OUT_OF_MEMORY OOM,
-    COMPLETING CG, CONFIGURING CF, REQUEUED RQ, DEADLINE DL, SUSPENDED S, PREEMPTED PR;
+    COMPLETING CG, CONFIGURING CF, REQUEUED RQ, DEADLINE DL, SUSPENDED S, PREEMPTED PR, STAGE_OUT SO;
     BOOT_FAIL BF, RESIZING RS, RESV_DEL_HOLD RD, REQUEUE_FED RF,
-    REQUEUE_HOLD RH, REVOKED RV, SIGNALING SI, SPECIAL_EXIT SE, STAGE_OUT SO, STOPPED ST, EXPEDITING EX
+    REQUEUE_HOLD RH, REVOKED RV, SIGNALING SI, SPECIAL_EXIT SE, STOPPED ST, EXPEDITING EX
 );
 
 impl State {
@@ -80,7 +80,8 @@ pub fn wait_code(reason: WaitReason) -> &'static str {
         WaitReason::License => "Licenses",
         WaitReason::Reservation => "Reservation",
         WaitReason::ReservationGone => "ReservationDeleted",
-        WaitReason::Reserved | WaitReason::Maintenance => "ReqNodeNotAvail",
+        WaitReason::Reserved => "ReqNodeNotAvail,_May_be_reserved_for_other_job",
+        WaitReason::Maintenance => "ReqNodeNotAvail,_Reserved_for_maintenance",
         WaitReason::BufferSpace => "BurstBufferResources",
         WaitReason::StageIn => "BurstBufferStageIn",
         WaitReason::NodesDown => "NodeDown",

@@ -44,9 +44,9 @@ impl Step {
             submitted: began,
             began: Some(began),
             ended: info.end_time,
-            // The limit is the job's. Its steps are cancelled.
+            // The limit and the preemption are the job's. Its steps are cancelled.
             state: match info.state {
-                JobState::Timeout => JobState::Cancelled,
+                JobState::Timeout | JobState::Preempted => JobState::Cancelled,
                 state => state,
             },
             cause: info.cause,
@@ -131,6 +131,9 @@ impl Step {
 
     /// How long the step has run.
     pub fn elapsed(&self) -> Duration {
+        if self.is_batch || self.job.extras.role != Role::Subinstance {
+            return self.job.elapsed();
+        }
         let end = self.record.ended.unwrap_or(self.job.now);
         values::between(self.record.began.unwrap_or(end), end)
     }

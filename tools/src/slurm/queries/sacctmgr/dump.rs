@@ -121,6 +121,15 @@ impl<'a> Dump<'a> {
         self.push_text("Description", row.value(Meaning::Description));
         self.push_text("Flags", row.value(Meaning::Flags));
         self.push_limits(&qos.limits, true, &format!("QOS {:?}", qos.name));
+        if let Some(grace) = qos.preemption.grace {
+            self.text += &format!(":GraceTime={}", grace.as_secs());
+        }
+        self.push_text("Preempt", row.value(Meaning::Preempt));
+        self.push_text("PreemptExemptTime", row.value(Meaning::PreemptExemptTime));
+        self.push_text(
+            "PreemptMode",
+            qos.preemption.mode.and(row.value(Meaning::PreemptMode)),
+        );
         if qos.priority != 0 {
             self.text += &format!(":Priority={}", qos.priority);
         }

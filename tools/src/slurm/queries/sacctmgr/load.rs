@@ -46,6 +46,8 @@ struct Loader<'a> {
     admin_level_line: Option<usize>,
     /// Each edit with the number of its line.
     edits: Vec<(usize, AccountEdit)>,
+    /// The edits of whom each QOS preempts. They may name the QOS of later lines.
+    preempt_edits: Vec<(usize, AccountEdit)>,
     notices: BTreeSet<&'static str>,
     qos: BTreeSet<String>,
     /// Each QOS that an association has, with the first line that names it.
@@ -142,6 +144,7 @@ impl<'a> Loader<'a> {
             has_cluster: false,
             admin_level_line: None,
             edits: Vec::new(),
+            preempt_edits: Vec::new(),
             notices: BTreeSet::new(),
             qos: BTreeSet::new(),
             used_qos: BTreeMap::new(),
@@ -257,10 +260,15 @@ impl<'a> Loader<'a> {
         } else if settings.resets_usage {
             return Err("a dump cannot set RawUsage".into());
         }
-        let names = settings.terms.qos.iter().filter_map(|change| match change {
-            QosChange::Grant(name) | QosChange::Revoke(name) => Some(name),
-            QosChange::Inherit | QosChange::Clear => None,
-        });
+        let names = settings
+            .terms
+            .qos
+            .iter()
+            .chain(&settings.preempts)
+            .filter_map(|change| match change {
+                QosChange::Grant(name) | QosChange::Revoke(name) => Some(name),
+                QosChange::Inherit | QosChange::Clear => None,
+            });
         for name in names
             .chain(&settings.terms.default_qos)
             .filter(|name| !name.is_empty())
@@ -295,14 +303,32 @@ impl<'a> Loader<'a> {
                 exempts_nodes: Some(false),
                 exempts_partition_qos: Some(false),
                 limits: removals(&old.limits),
-                ..QosUpdate::default()
+                preempts: vec![QosChange::Clear],
+                preempt_mode: Some(None),
+                preempt_grace: Some(None),
+                preempt_exempt_time: Some(None),
             };
             self.edits.push((
                 number,
                 AccountEdit::Qos(name.clone(), IfExists::Change, reset),
             ));
         }
-        let settings = self.settings(number, Entity::Qos, words, None)?;
+        let mut settings = self.settings(number, Entity::Qos, words, None)?;
+        if !settings.preempts.is_empty() {
+            let preempts = settings.preempts.clone();
+            let update = QosUpdate {
+                preempts,
+                ..QosUpdate::default()
+            };
+            self.preempt_edits.push((
+                number,
+                AccountEdit::Qos(name.clone(), IfExists::Change, update),
+            ));
+            // The old lists shrink first, so that they form no cycle with the new ones.
+            settings
+                .preempts
+                .retain(|change| *change == QosChange::Clear);
+        }
         self.edits.push((
             number,
             settings.qos_edit(&name, IfExists::Change, self.accounts),
@@ -396,6 +422,7 @@ impl<'a> Loader<'a> {
     /// The edits of QOS come first. A user's defaults and coordinated accounts may name accounts of later lines,
     /// and so come last.
     fn into_plan(mut self) -> Plan {
+        self.edits.append(&mut self.preempt_edits);
         self.edits
             .sort_by_key(|(_, edit)| !matches!(edit, AccountEdit::Qos(..)));
         for (name, (number, settings)) in &mut self.users {

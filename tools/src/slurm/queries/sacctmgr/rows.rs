@@ -7,6 +7,7 @@ use super::settings::EXEMPTION_FLAGS;
 use crate::accounts::{shares_text, user_of};
 use crate::slurm::CLUSTER_NAME;
 use crate::slurm::queries::accounts::Accounts;
+use crate::slurm::queries::values;
 
 /// What one line describes. A key of something that the line lacks has no value.
 #[derive(Clone, Copy)]
@@ -62,7 +63,7 @@ impl<'a> Row<'a> {
     /// The value of a key.
     pub fn value(&self, meaning: Meaning) -> Option<String> {
         match (meaning, self.qos, self.tres) {
-            (Meaning::Lacking(unset), ..) => Some(unset.into()),
+            (Meaning::Lacking, ..) => Some(String::new()),
             (_, Some(qos), _) => qos_value(qos, meaning),
             (Meaning::Id, _, Some((_, id))) => Some(id.to_string()),
             (Meaning::Type, _, Some((name, _))) => name.split('/').next().map(String::from),
@@ -122,6 +123,18 @@ fn qos_value(qos: &QosInfo, meaning: Meaning) -> Option<String> {
             form.format(|limit| qos.limits.get(limit))
         }
         Meaning::Name => qos.name.clone(),
+        Meaning::GraceTime => values::duration(qos.preemption.grace.unwrap_or_default()),
+        Meaning::Preempt => {
+            let mut names = qos.preempts.clone();
+            names.sort_unstable();
+            names.join(",")
+        }
+        Meaning::PreemptExemptTime => values::duration(qos.preemption.exempt_time?),
+        Meaning::PreemptMode => qos
+            .preemption
+            .mode
+            .map_or("cluster", |mode| mode.name())
+            .into(),
         Meaning::Priority => qos.priority.to_string(),
         Meaning::UsageFactor => format!("{:.6}", f64::from(qos.usage_factor.thousandths) / 1000.0),
         _ => return None,

@@ -1,13 +1,16 @@
 //! What a command or a line of a dump sets, and the edits that follow from it.
 
 use banyan_sched::{
-    AccountEdit, IfExists, QosChange, QosUpdate, ROOT_ACCOUNT, Shares, TermsUpdate, UsageFactor,
+    AccountEdit, IfExists, PreemptionMode, QosChange, QosUpdate, ROOT_ACCOUNT, Shares, TermsUpdate,
+    UsageFactor, units,
 };
 
 use super::Entity;
 use super::keys::{Key, Meaning};
 use super::words::{Operator, Word};
+use crate::config::advice::SUSPENSION_KEEPS_MEMORY;
 use crate::slurm::queries::accounts::Accounts;
+use crate::slurm::queries::preemption;
 
 /// The number that stands for `Fairshare=parent` in a dump.
 pub const SHARES_OF_PARENT: u32 = i32::MAX as u32;
@@ -33,6 +36,8 @@ pub struct Settings {
     pub is_operator: Option<bool>,
     /// Whether the usage is reset.
     pub resets_usage: bool,
+    /// The changes to the list of the QOS that a QOS may preempt.
+    pub preempts: Vec<QosChange>,
     description: Option<String>,
     organization: Option<String>,
     qos: QosUpdate,
@@ -45,9 +50,11 @@ impl Settings {
     pub fn takes(entity: Entity, meaning: Meaning) -> bool {
         use Meaning::*;
         match meaning {
-            Limit(_) | Note | Lacking(_) | Priority | RawUsage => true,
+            Limit(_) | Note | Lacking | Priority | RawUsage => true,
             DefaultQos | Qos | Shares => entity != Entity::Qos,
-            QosLimit(_) | UsageFactor => entity == Entity::Qos,
+            GraceTime | Preempt | PreemptExemptTime | PreemptMode | QosLimit(_) | UsageFactor => {
+                entity == Entity::Qos
+            }
             Description | Flags => matches!(entity, Entity::Account | Entity::Qos),
             Organization | Parent => entity == Entity::Account,
             AdminLevel | DefaultAccount | DefaultWckey | Wckeys => entity == Entity::User,
@@ -67,13 +74,14 @@ impl Settings {
         let is_any = |words: &[&str]| words.iter().any(|word| word.eq_ignore_ascii_case(value));
         let lacks = || Err(format!("{} is not supported by Banyan", key.name()));
         match key.meaning {
-            Meaning::Qos => self.set_qos(word),
+            Meaning::Qos => self.terms.qos.extend(qos_changes(word)),
+            Meaning::Preempt => self.preempts.extend(qos_changes(word)),
             Meaning::Flags if entity == Entity::Qos => self.set_flags(word)?,
             Meaning::Wckeys => self.wckeys.extend(word.items().map(String::from)),
-            Meaning::Lacking(unset) if is_any(&["", "-1", unset]) || has_no_effect(key, value) => {}
-            Meaning::Lacking(_) => return lacks(),
+            Meaning::Lacking if is_unset(value) || has_no_effect(key, value) => {}
+            Meaning::Lacking => return lacks(),
             _ if word.operator != Operator::Set => {
-                return Err("only QOS and Flags can be changed with += and -=".into());
+                return Err("only QOS, Preempt and Flags can be changed with += and -=".into());
             }
             Meaning::Limit(form) | Meaning::QosLimit(form) => {
                 self.terms.limits.extend(form.parse(value)?)
@@ -97,6 +105,19 @@ impl Settings {
             Meaning::Note => self.has_note |= !value.is_empty(),
             Meaning::Organization => self.organization = text(),
             Meaning::Parent => self.parent = text(),
+            Meaning::GraceTime if is_unset(value) => self.qos.preempt_grace = Some(None),
+            Meaning::GraceTime => {
+                let grace = units::parse_duration(value).map_err(|error| error.to_string())?;
+                self.qos.preempt_grace = Some(Some(grace).filter(|grace| !grace.is_zero()));
+            }
+            Meaning::PreemptExemptTime if is_unset(value) => {
+                self.qos.preempt_exempt_time = Some(None)
+            }
+            Meaning::PreemptExemptTime => {
+                let time = units::parse_time_limit(value).map_err(|error| error.to_string())?;
+                self.qos.preempt_exempt_time = Some(Some(time.unwrap_or_default()));
+            }
+            Meaning::PreemptMode => self.qos.preempt_mode = Some(preemption::parse_mode(value)?),
             Meaning::Priority if entity == Entity::Qos => {
                 self.qos.priority = Some(number(value, 0)?)
             }
@@ -116,25 +137,6 @@ impl Settings {
             _ => return lacks(),
         }
         Ok(())
-    }
-
-    /// With `=`, an item's own sign makes it an addition or a removal, and an empty list means the parent's.
-    fn set_qos(&mut self, word: &Word) {
-        let changes = &mut self.terms.qos;
-        if word.operator == Operator::Set {
-            if word.items().all(|item| item == "-1") {
-                return changes.push(QosChange::Inherit);
-            } else if word.items().any(|item| !item.starts_with(['+', '-'])) {
-                changes.push(QosChange::Clear);
-            }
-        }
-        changes.extend(word.items().map(|item| {
-            let name = item.trim_start_matches(['+', '-']).to_owned();
-            match word.operator == Operator::Remove || item.starts_with('-') {
-                true => QosChange::Revoke(name),
-                false => QosChange::Grant(name),
-            }
-        }));
     }
 
     fn set_flags(&mut self, word: &Word) -> Result<(), String> {
@@ -166,11 +168,16 @@ impl Settings {
         Ok(())
     }
 
-    /// What was given and is not stored, though nothing is enforced less strictly than Slurm does by default.
+    /// What was given and is not stored, though nothing is enforced less strictly than Slurm does by default,
+    /// and what may not have the expected effect.
     pub fn notices(&self) -> impl Iterator<Item = &'static str> + use<> {
         let has_other_wckey =
             (self.wckeys.iter()).any(|key| Some(key) != self.default_wckey.as_ref());
         let notices = [
+            (
+                self.qos.preempt_mode == Some(Some(PreemptionMode::Suspend)),
+                SUSPENSION_KEEPS_MEMORY,
+            ),
             (self.has_note, "Comment and Classification are not stored"),
             (
                 has_other_wckey,
@@ -221,6 +228,7 @@ impl Settings {
         let update = QosUpdate {
             description: self.description.clone().or(default),
             limits: self.terms.limits.clone(),
+            preempts: self.preempts.clone(),
             ..self.qos.clone()
         };
         AccountEdit::Qos(name.into(), if_exists, update)
@@ -245,19 +253,41 @@ impl Settings {
     }
 }
 
+/// With `=`, an item's own sign makes it an addition or a removal, and an empty list means the parent's, or none.
+fn qos_changes(word: &Word) -> Vec<QosChange> {
+    let mut changes = Vec::new();
+    if word.operator == Operator::Set {
+        if word.items().all(|item| item == "-1") {
+            return vec![QosChange::Inherit];
+        } else if word.items().any(|item| !item.starts_with(['+', '-'])) {
+            changes.push(QosChange::Clear);
+        }
+    }
+    changes.extend(word.items().map(|item| {
+        let name = item.trim_start_matches(['+', '-']).to_owned();
+        match word.operator == Operator::Remove || item.starts_with('-') {
+            true => QosChange::Revoke(name),
+            false => QosChange::Grant(name),
+        }
+    }));
+    changes
+}
+
+/// A dump may have one of Slurm's two largest numbers for something that is not set.
+fn is_unset(value: &str) -> bool {
+    ["", "-1"].contains(&value)
+        || value
+            .parse()
+            .is_ok_and(|number: f64| number >= f64::from(u32::MAX - 1))
+}
+
 /// Whether a value of a key that Banyan lacks does nothing in Slurm either.
 fn has_no_effect(key: &Key, value: &str) -> bool {
-    // A dump may have one of Slurm's two largest numbers for something that is not set.
-    let number = value.parse::<f64>().ok();
-    number.is_some_and(|number| number >= f64::from(u32::MAX - 1))
-        || match key.name() {
-            "GraceTime" | "MinPrioThreshold" | "PreemptExemptTime" | "UsageThreshold" => {
-                number == Some(0.0)
-            }
-            "LimitFactor" => number == Some(1.0),
-            "PreemptMode" => value.eq_ignore_ascii_case("off"),
-            _ => false,
-        }
+    match key.name() {
+        "MinPrioThreshold" | "UsageThreshold" => value.parse() == Ok(0.0),
+        "LimitFactor" => value.parse() == Ok(1.0),
+        _ => false,
+    }
 }
 
 /// A number, for which `-1` means `default`.

@@ -18,6 +18,8 @@ use crate::slurm::queries::syntax::{complain, split_list};
 
 /// Slurm's text for a change to a job that has ended.
 const ALREADY_ENDED: &str = "Job has already finished";
+/// Slurm's text for a change that a pending job cannot take.
+const PENDING: &str = "Job is pending execution";
 /// Slurm's text for a change that only a pending job can take.
 pub const NOT_PENDING: &str = "Job is no longer pending execution";
 
@@ -146,7 +148,7 @@ pub async fn requeue(cluster: &Cluster, words: &[&str], is_held: bool) -> Outcom
     let change = async |mut jobs: Vec<&Job>| {
         jobs.retain(|job| job.info.state != JobState::Pending);
         if jobs.is_empty() {
-            return Err(Failure::new("Job is pending execution"));
+            return Err(Failure::new(PENDING));
         } else if !jobs.iter().all(|job| job.is_background()) {
             return Err(Failure::new("Only batch jobs are accepted or processed"));
         }
@@ -155,6 +157,24 @@ pub async fn requeue(cluster: &Cluster, words: &[&str], is_held: bool) -> Outcom
             .await
     };
     for_each_id(cluster, &words, change).await
+}
+
+/// Runs `suspend` or `resume`.
+pub async fn suspend(cluster: &Cluster, words: &[&str], is_suspended: bool) -> Outcome {
+    let change = async |mut jobs: Vec<&Job>| {
+        jobs.retain(|job| job.info.state != JobState::Pending);
+        if jobs.is_empty() {
+            return Err(Failure::new(PENDING));
+        }
+        jobs.retain(|job| is_suspended || job.info.state == JobState::Suspended);
+        if jobs.is_empty() {
+            return Err(Failure::new("Job is not suspended"));
+        }
+        cluster
+            .change_jobs(&jobs, |jobs| Ok(Change::Suspend { jobs, is_suspended }))
+            .await
+    };
+    for_each_id(cluster, words, change).await
 }
 
 /// The jobs of one id, whether or not they have ended. There is at least one.
@@ -176,7 +196,7 @@ async fn jobs_of(cluster: &Cluster, id: &str) -> Outcome<Vec<Job>> {
 pub async fn wait_until_ready(cluster: &Cluster, id: &str) -> Outcome {
     let jobs = jobs_of(cluster, id).await?;
     match cluster.state_after_start(&jobs[0]).await? {
-        JobState::Running => Ok(()),
+        JobState::Running | JobState::Suspended => Ok(()),
         _ => Err(Failure::new(format!("Job {id} no longer running"))),
     }
 }

@@ -10,6 +10,7 @@ use banyan_sched::{HostSet, NodeRule, Partition, QueueState, hostlist, units};
 use super::{Assignment, keyword, partition_accounting, unsupported};
 use crate::failure::{Failure, Outcome};
 use crate::slurm::queries::cluster::{Cluster, failure_of};
+use crate::slurm::queries::preemption;
 use crate::slurm::queries::syntax::complain;
 
 /// The hostlist for `nodes`, which may be `ALL`.
@@ -178,10 +179,14 @@ fn edit_partition(partitions: &mut [Partition], index: usize, assignment: &Assig
     const KEYS: &[(&str, usize)] = &[
         ("Default", 7),
         ("DefaultTime", 8),
+        ("GraceTime", 5),
         ("MaxNodes", 4),
         ("MaxTime", 4),
         ("Nodes", 5),
+        ("OverSubscribe", 5),
+        ("PreemptMode", 3),
         ("PriorityJobFactor", 9),
+        ("PriorityTier", 9),
     ];
     let is_any = |words: &[&str]| {
         words
@@ -204,6 +209,13 @@ fn edit_partition(partitions: &mut [Partition], index: usize, assignment: &Assig
         "Nodes" => {
             partition.nodes = Some(assignment.parse(|list| HostSet::try_from(list.to_owned()))?)
         }
+        "GraceTime" => {
+            partition.preemption.grace =
+                Some(assignment.parse(units::parse_duration)?).filter(|grace| !grace.is_zero())
+        }
+        "OverSubscribe" => partition.sharing = assignment.parse(preemption::parse_oversubscribe)?,
+        "PreemptMode" => partition.preemption.mode = assignment.parse(preemption::parse_mode)?,
+        "PriorityTier" => partition.tier = assignment.parse(str::parse)?,
         "PriorityJobFactor" => partition.priority = assignment.parse(str::parse)?,
         _ => {
             let is_default = assignment.parse(|text| parse_bool(&text.to_ascii_lowercase()))?;

@@ -1,11 +1,13 @@
-//! `scontrol`: shows and changes jobs, nodes and partitions.
+//! `scontrol`: shows and changes jobs, nodes, partitions and reservations.
 
 mod control_jobs;
 mod control_nodes;
+mod control_reservations;
 mod partition_accounting;
 mod show;
 mod show_config;
 mod show_jobs;
+mod show_topology;
 mod update_jobs;
 
 use std::ffi::OsString;
@@ -27,10 +29,10 @@ Without a command, commands are read from standard input.
 
   show job|step|node|partition|licenses|reservations|topology [NAME]
   show config|hostnames|hostlist|hostlistsorted
-  hold|uhold|release|requeue|requeuehold|wait_job JOBS
-  update JobId=JOBS|NodeName=NODES|PartitionName=NAME KEY=VALUE...
-  create PartitionName=NAME KEY=VALUE...
-  delete NodeName=NODES|PartitionName=NAME
+  hold|uhold|release|requeue|requeuehold|suspend|resume|wait_job JOBS
+  update JobId=JOBS|NodeName=NODES|PartitionName=NAME|ReservationName=NAME KEY=VALUE...
+  create PartitionName=NAME|Reservation[Name=NAME] KEY=VALUE...
+  delete NodeName=NODES|PartitionName=NAME|ReservationName=NAME
   reboot|cancel_reboot|getaddrs NODES
   write batch_script JOB [FILE|-]
   completing|ping|shutdown|version",
@@ -133,6 +135,9 @@ impl Session {
             ("requeue" | "requeuehold", [_, ..]) => {
                 control_jobs::requeue(cluster, arguments, command != "requeue").await
             }
+            ("suspend" | "resume", [_, ..]) => {
+                control_jobs::suspend(cluster, arguments, command == "suspend").await
+            }
             ("wait_job", [id]) => control_jobs::wait_until_ready(cluster, id).await,
             ("write", [what, rest @ ..]) => {
                 match (keyword(what, &[("batch_script", 5), ("config", 6)]), rest) {
@@ -157,8 +162,8 @@ impl Session {
             )),
             (
                 "errnumstr" | "fsdampeningfactor" | "getent" | "listjobs" | "listpids"
-                | "liststeps" | "notify" | "pidinfo" | "power" | "resume" | "schedloglevel"
-                | "setdebug" | "setdebugflags" | "suspend" | "takeover" | "token" | "top",
+                | "liststeps" | "notify" | "pidinfo" | "power" | "schedloglevel" | "setdebug"
+                | "setdebugflags" | "takeover" | "token" | "top",
                 _,
             ) => Err(unsupported(command)),
             (_, []) => Err(complain(&format!("too few arguments for keyword:{word}"))),
@@ -171,11 +176,22 @@ impl Session {
         const ENTITIES: &[(&str, usize)] = &[
             ("JobId", 3),
             ("StepId", 4),
+            ("ReservationName", 3),
             ("NodeName", 3),
             ("PartitionName", 3),
-            ("ReservationName", 3),
         ];
         let mut assignments = Vec::new();
+        let is_reservation = |key: &str| keyword(key, &[("ReservationName", 3)]).is_some();
+        // In `create reservation ReservationName=NAME`, the first word says nothing more.
+        if let [first, rest @ ..] = words
+            && is_reservation(first)
+            && rest.iter().any(|word| {
+                word.split_once('=')
+                    .is_some_and(|(key, _)| is_reservation(key))
+            })
+        {
+            words = rest;
+        }
         // The first key and its value may be two words, as in `update job 7`.
         if let [key, value, rest @ ..] = words
             && !key.contains('=')
@@ -188,7 +204,7 @@ impl Session {
             let (key, value) = word.split_once('=').unwrap_or((word, ""));
             assignments.push(Assignment { key, value });
         }
-        // The order decides, because `Partition` is also a key of a job, and `Nodes` one of a partition.
+        // The order decides, because `Reservation` is also a key of a job, and `Partition` one of both.
         let found = ENTITIES.iter().find_map(|entity| {
             let names = |assignment: &Assignment| keyword(assignment.key, &[*entity]).is_some();
             Some((entity.0, assignments.iter().position(names)?))
@@ -212,6 +228,15 @@ impl Session {
             }
             ("delete", "PartitionName") if assignments.is_empty() => {
                 control_nodes::delete_partition(cluster, name).await
+            }
+            ("create", "ReservationName") => {
+                control_reservations::create(cluster, name, &assignments).await
+            }
+            ("update", "ReservationName") => {
+                control_reservations::update(cluster, name, &assignments).await
+            }
+            ("delete", "ReservationName") if assignments.is_empty() => {
+                control_reservations::delete(cluster, name).await
             }
             _ => Err(unsupported(&format!("{command} {entity}"))),
         }

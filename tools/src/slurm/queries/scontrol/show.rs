@@ -18,6 +18,7 @@ use crate::slurm::queries::node_fields::load;
 use crate::slurm::queries::sizes::Tres;
 use crate::slurm::queries::syntax::complain;
 use crate::slurm::queries::values::{self, Value};
+use crate::slurm::queries::{preemption, reservations};
 
 #[rustfmt::skip]
 const ENTITIES: &[(&str, usize)] = &[
@@ -44,10 +45,7 @@ impl Session {
             "licenses" => self.show_licenses(name).await,
             "topology" => self.show_topology(name).await,
             "config" => show_config(&self.cluster, name).await,
-            "reservations" | "reservationname" => match name {
-                Some(name) => Err(self.not_found("Reservation", name)),
-                None => self.print_records([], "No reservations in the system"),
-            },
+            "reservations" | "reservationname" => self.show_reservations(name).await,
             "hostnames" => show_hostnames(name),
             entity @ ("hostlist" | "hostlistsorted") => show_hostlist(name, entity != "hostlist"),
             entity => Err(unsupported(&format!("show {entity}"))),
@@ -103,10 +101,20 @@ impl Session {
         let mut licenses = self.cluster.call(Client::queue).await?.licenses;
         licenses.retain(|license| name.is_none_or(|name| name == license.name));
         let separator = if self.is_one_line { " " } else { "\n    " };
+        let mut reserved = BTreeMap::<_, u64>::new();
+        for reservation in reservations::all(&self.cluster)
+            .await?
+            .into_iter()
+            .filter(|own| own.is_active)
+        {
+            for license in reservation.spec.licenses {
+                *reserved.entry(license.name).or_default() += license.count;
+            }
+        }
         let records = licenses.iter().map(|license| {
             let (name, total, free) = (&license.name, license.total, license.free);
-            let used = total.saturating_sub(free);
-            format!("LicenseName={name}{separator}Total={total} Used={used} Free={free} Reserved=0 Remote=no\n")
+            let (used, reserved) = (total.saturating_sub(free), reserved.get(name).unwrap_or(&0));
+            format!("LicenseName={name}{separator}Total={total} Used={used} Free={free} Reserved={reserved} Remote=no\n")
         });
         match name {
             Some(name) if licenses.is_empty() => Err(self.not_found("License", name)),
@@ -117,26 +125,15 @@ impl Session {
         }
     }
 
-    /// Prints the switches, or the one that has this name or this node.
-    async fn show_topology(&self, name: Option<&str>) -> Outcome {
-        let switches = self.cluster.call(Client::settings).await?.rules.switches;
-        if switches.is_empty() {
-            return Err(Failure::new("No topology information available"));
-        }
-        let name = name.map(|name| name.rsplit('=').next().unwrap_or(name));
-        let named = switches.into_iter().filter(|switch| {
-            name.is_none_or(|name| name == switch.name || switch.nodes.contains(name))
-        });
-        let lines = named.map(|switch| {
-            format!(
-                "SwitchName={} Level=0 LinkSpeed=1 Nodes={}\n",
-                switch.name,
-                String::from(switch.nodes)
-            )
-        });
-        match (String::from_iter(lines), name) {
-            (text, Some(name)) if text.is_empty() => Err(self.not_found("Switch or node", name)),
-            (text, _) => console::print(text),
+    async fn show_reservations(&self, name: Option<&str>) -> Outcome {
+        let mut all = reservations::all(&self.cluster).await?;
+        all.retain(|own| name.is_none_or(|name| name == own.spec.name));
+        match name {
+            Some(name) if all.is_empty() => Err(self.not_found("Reservation", name)),
+            _ => self.print_records(
+                all.iter().map(reservations::record),
+                reservations::NO_RESERVATIONS,
+            ),
         }
     }
 }
@@ -202,6 +199,8 @@ fn node_record(node: &Node, has_details: bool) -> Vec<String> {
         Some(format!("CfgTRES={}", configured.list())),
         Some(format!("AllocTRES={}", allocated.list())),
         reason,
+        node.reservation()
+            .map(|name| format!("ReservationName={name}")),
     ];
     lines.into_iter().flatten().collect()
 }
@@ -236,7 +235,8 @@ fn partition_record(partition: &PartitionInfo, nodes: &[Node]) -> Vec<String> {
             accounting.qos.as_deref().unwrap_or("N/A")
         ),
         format!(
-            "DefaultTime={default_time} DisableRootJobs=NO ExclusiveUser=NO GraceTime=0 Hidden=NO"
+            "DefaultTime={default_time} DisableRootJobs=NO ExclusiveUser=NO GraceTime={} Hidden=NO",
+            partition.preemption.grace.unwrap_or_default().as_secs()
         ),
         format!(
             "MaxNodes={max_nodes} MaxTime={} MinNodes=0 LLN=NO MaxCPUsPerNode=UNLIMITED",
@@ -244,10 +244,15 @@ fn partition_record(partition: &PartitionInfo, nodes: &[Node]) -> Vec<String> {
         ),
         format!("Nodes={}", or_null(partition.nodelist.clone())),
         format!(
-            "PriorityJobFactor={} PriorityTier=1 RootOnly=NO ReqResv=NO OverSubscribe=NO",
-            partition.priority
+            "PriorityJobFactor={} PriorityTier={} RootOnly=NO ReqResv=NO OverSubscribe={}",
+            partition.priority,
+            partition.tier,
+            preemption::oversubscribe(partition.sharing)
         ),
-        "OverTimeLimit=NONE PreemptMode=OFF".into(),
+        format!(
+            "OverTimeLimit=NONE PreemptMode={}",
+            preemption::mode_name(partition.preemption.mode)
+        ),
         format!(
             "State={state} TotalCPUs={} TotalNodes={} SelectTypeParameters=NONE",
             tres.cpus, partition.nodes

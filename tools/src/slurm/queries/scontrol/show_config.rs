@@ -6,15 +6,15 @@ use banyan_api::Client;
 use banyan_api::settings::Settings;
 use banyan_api::view::ServiceInfo;
 use banyan_jobspec::time_spec;
-use banyan_sched::{MAX_ARRAY_SIZE, MAX_PER_NODE, Policy, QosInfo, Rules};
+use banyan_sched::{MAX_ARRAY_SIZE, MAX_PER_NODE, Policy, PreemptionMode, QosInfo, Rules};
 
 use crate::calls::default_at_version_1;
 use crate::console;
 use crate::failure::Outcome;
 use crate::slurm::queries::accounts::TRES;
 use crate::slurm::queries::cluster::{Cluster, MIN_JOB_AGE_SECONDS, failure_of};
-use crate::slurm::queries::sprio;
 use crate::slurm::queries::values::{self, Value};
+use crate::slurm::queries::{preemption, sprio};
 use crate::slurm::{CLUSTER_NAME, VERSION};
 
 /// The node that schedules jobs, as Slurm's controller does.
@@ -55,7 +55,6 @@ fn configuration(settings: &Settings, controller: &str) -> Vec<(&'static str, St
         ("MaxMemPerNode", "UNLIMITED".into()),
         ("MaxTasksPerNode", MAX_PER_NODE.to_string()),
         ("MinJobAge", format!("{MIN_JOB_AGE_SECONDS} sec")),
-        ("PreemptMode", "OFF".into()),
         (
             "ResumeTimeout",
             format!("{} sec", settings.reboot_timeout.as_secs()),
@@ -73,7 +72,7 @@ fn configuration(settings: &Settings, controller: &str) -> Vec<(&'static str, St
     ]
 }
 
-/// Slurm's settings for accounts and priority.
+/// Slurm's settings for accounts, preemption and priority.
 fn accounting_configuration(
     rules: &Rules,
     qos: &[QosInfo],
@@ -87,6 +86,17 @@ fn accounting_configuration(
     };
     let takes_largest =
         (rules.partitions.iter()).any(|partition| partition.accounting.billing.takes_largest);
+    let modes = rules
+        .partitions
+        .iter()
+        .map(|partition| partition.preemption.mode);
+    let (preempt_type, mode) = match modes.flatten().find(|&mode| mode != PreemptionMode::Off) {
+        _ if qos.iter().any(|qos| !qos.preempts.is_empty()) => {
+            ("qos", Some(PreemptionMode::Requeue))
+        }
+        Some(mode) => ("partition_prio", Some(mode)),
+        None => ("none", None),
+    };
     let points = |weight: f64| (weight.abs() as u64).to_string();
     vec![
         ("AccountingStorageEnforce", enforced.into()),
@@ -99,6 +109,8 @@ fn accounting_configuration(
             "AccountingStorageType",
             "accounting_storage/slurmdbd".into(),
         ),
+        ("PreemptMode", preemption::mode_name(mode)),
+        ("PreemptType", format!("preempt/{preempt_type}")),
         ("PriorityCalcPeriod", values::duration(priority.interval)),
         (
             "PriorityDecayHalfLife",

@@ -29,7 +29,10 @@ impl Session {
             shares: self.has_details,
             ..Parts::default()
         };
-        let jobs = self.cluster.jobs(&targets, recent_jobs(), parts).await;
+        let jobs = self
+            .cluster
+            .jobs_with_components(&targets, recent_jobs(), parts)
+            .await;
         let jobs = jobs
             .and_then(|jobs| match ids.is_some() && jobs.is_empty() {
                 true => Err(Failure::new(INVALID_JOB)),
@@ -93,6 +96,13 @@ fn job_record(job: &Job, has_details: bool) -> Vec<String> {
     let (labels, file) = (&job.info.labels, |stream| {
         job.file(stream, true).filter(|_| job.is_background())
     });
+    let refinements = &job.extras.request.refinements;
+    let switches = refinements
+        .max_switches
+        .map(|count| match refinements.switch_wait {
+            Some(wait) => format!("{count}@{}", values::duration(wait)),
+            None => count.to_string(),
+        });
     let optional = [
         ("Command", Some(field(job, "Command").to_string())),
         ("WorkDir", Some(field(job, "WorkDir").to_string())),
@@ -100,6 +110,8 @@ fn job_record(job: &Job, has_details: bool) -> Vec<String> {
         ("StdErr", file(Stream::Error)),
         ("StdIn", file(Stream::Input)),
         ("StdOut", file(Stream::Output)),
+        ("Switches", switches),
+        ("BurstBuffer", job.burst_buffer()),
         ("TresPerJob", job.gres_per(Per::Job)),
         ("TresPerNode", job.gres_per(Per::Node)),
         ("TresPerTask", job.gres_per(Per::Task)),
@@ -109,6 +121,14 @@ fn job_record(job: &Job, has_details: bool) -> Vec<String> {
             .into_iter()
             .filter_map(|(key, value)| Some(format!("{key}={}", value?))),
     );
+    if let Some(mail) = &job.extras.mail {
+        let user = if mail.recipients.is_empty() {
+            &job.info.user
+        } else {
+            &mail.recipients
+        };
+        lines.push(format!("MailUser={user} MailType={}", mail.types));
+    }
     lines
 }
 
@@ -124,13 +144,24 @@ fn status_lines(job: &Job, has_details: bool) -> Vec<String> {
             .throttle
             .map(|throttle| format!(" ArrayTaskThrottle={throttle}")),
     );
+    let component = job.component().map_or(String::new(), |own| {
+        format!(" HetJobId={} HetJobOffset={}", own.leader, own.offset)
+    });
     let wckey = info
         .labels
         .wckey
         .as_ref()
         .map(|key| format!(" WCKey={key}"));
-    let mut lines = vec![
-        format!("JobId={}{array} JobName={}", job.raw_id(), info.name),
+    let mut lines = vec![format!(
+        "JobId={}{array}{component} JobName={}",
+        job.raw_id(),
+        info.name
+    )];
+    lines.extend(
+        job.component()
+            .map(|own| format!("HetJobIdSet={}", own.ids)),
+    );
+    lines.extend([
         format!(
             "UserId={}({}) GroupId={}({}) MCS_label=N/A",
             info.user,
@@ -159,7 +190,7 @@ fn status_lines(job: &Job, has_details: bool) -> Vec<String> {
             field("BatchFlag"),
             field("exit_code")
         ),
-    ];
+    ]);
     lines.extend(
         has_details.then(|| format!("DerivedExitCode={}", values::exit_code(derived_exit(job)))),
     );
@@ -182,8 +213,16 @@ fn status_lines(job: &Job, has_details: bool) -> Vec<String> {
             time(job.end()),
             field("Deadline")
         ),
-        "SuspendTime=None SecsPreSuspend=0".into(),
     ]);
+    lines.extend(
+        info.preemption
+            .map(|_| format!("PreemptTime={}", field("PreemptTime"))),
+    );
+    lines.push(format!(
+        "SuspendTime={} SecsPreSuspend={}",
+        Value::time_or(extras.suspend_time, "None"),
+        job.elapsed_before_suspension().as_secs()
+    ));
     lines
 }
 
@@ -247,12 +286,25 @@ fn resource_lines(job: &Job, has_details: bool) -> Vec<String> {
             field("MinTmpDisk")
         ),
         format!("Features={} DelayBoot=00:00:00", field("Feature")),
-        format!(
-            "OverSubscribe={} Contiguous=0 Licenses={} Network=(null)",
-            job.oversubscribe(),
-            field("Licenses")
-        ),
     ]);
+    lines.extend(
+        request
+            .refinements
+            .preferred
+            .as_ref()
+            .map(|features| format!("Prefer={features}")),
+    );
+    lines.extend(
+        info.reservation
+            .as_ref()
+            .map(|name| format!("Reservation={name}")),
+    );
+    lines.push(format!(
+        "OverSubscribe={} Contiguous={} Licenses={} Network=(null)",
+        job.oversubscribe(),
+        field("Contiguous"),
+        field("Licenses")
+    ));
     lines
 }
 

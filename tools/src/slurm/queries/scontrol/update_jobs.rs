@@ -20,6 +20,7 @@ use crate::slurm::queries::values::between;
 const KEYS: &[(&str, usize)] = &[
     ("Account", 1), ("ArrayTaskThrottle", 10), ("Comment", 3), ("CPUsPerTask", 9), ("Dependency", 1),
     ("EligibleTime", 2), ("EndTime", 2), ("ExcNodeList", 3), ("Features", 1), ("JobName", 4),
+    ("MailType", 5), ("MailUser", 5), ("ReservationName", 3),
     ("MinMemoryCPU", 10), ("MinMemoryNode", 10), ("Name", 2), ("Nice", 2), ("NodeList", 8), ("NumNodes", 8),
     ("NumTasks", 8), ("Partition", 2), ("Priority", 2), ("QOS", 2), ("ReqNodeList", 8), ("ReqNodes", 8),
     ("ReqProcs", 4), ("StartTime", 8), ("TimeLimit", 5), ("TimeLimit+", 10), ("TimeLimit-", 10), ("WCKey", 1),
@@ -81,6 +82,9 @@ impl<'a> Changes<'a> {
             "QOS" => update.labels.qos = label()?,
             "WCKey" => update.labels.wckey = label()?,
             "JobName" | "Name" => update.name = Some(assignment.parse(values::job_name)?),
+            "ReservationName" => update.reservation = Some(value.into()),
+            "MailType" => update.mail_types = Some(assignment.parse(str::parse)?),
+            "MailUser" => update.mail_recipients = Some(value.into()),
             "ArrayTaskThrottle" => update.throttle = count()?,
             "CPUsPerTask" => update.cpus_per_task = count()?,
             "NumTasks" | "ReqProcs" => update.tasks = count()?,
@@ -233,7 +237,9 @@ impl NewLimit {
         let new = match self {
             Self::Longer(step) => limit.map(|limit| limit + step),
             Self::Shorter(step) => limit.map(|limit| limit.saturating_sub(step)),
-            Self::Until(end) => start.map(|start| between(start, end)),
+            Self::Until(end) => {
+                start.map(|start| between(start, end).saturating_sub(job.info.suspended_time))
+            }
         };
         new.filter(|limit| !limit.is_zero())
             .ok_or_else(|| Failure::new("Requested time limit is invalid"))

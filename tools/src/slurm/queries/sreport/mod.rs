@@ -104,7 +104,9 @@ fn find_report(words: &[String]) -> Outcome<(Report, &[String])> {
     };
     let reports = (REPORTS.iter()).filter(|(name, ..)| abbreviates(kind, name));
     if abbreviates(kind, "reservation") {
-        return Err(Failure::new("there are no reservations to report"));
+        return Err(Failure::new(
+            "there are no reports of reservations; `sacct -o Reservation` gives that of each job",
+        ));
     } else if reports.clone().next().is_none() {
         return Err(complain(&format!("invalid keyword: {kind}")));
     }
