@@ -8,7 +8,9 @@
 //! options name.
 
 pub mod batch;
+pub mod burst_buffer;
 mod command_line;
+pub mod components;
 pub mod directives;
 mod frontend;
 pub mod gres;

@@ -10,16 +10,17 @@ use std::marker::PhantomData;
 use bstr::ByteSlice;
 use clap::error::ContextKind;
 use clap::parser::ValueSource;
-use clap::{Arg, ArgMatches, Args, Command, Id};
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, Id};
 
 pub use self::json::{command_words, scalar_text};
 use crate::values;
 
 /// The options from one source, such as the command line. An upper layer overrides the lower ones.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Layer(Vec<Setting>);
 
 /// One option of a [`Layer`].
+#[derive(Clone)]
 struct Setting {
     id: Id,
     /// The option as it would be typed, such as `--time=5`. An empty list unsets the option.
@@ -35,9 +36,26 @@ pub struct OptionParser<T> {
     parsed: PhantomData<fn() -> T>,
 }
 
+/// Whether the option's values add up to one list if a source repeats it, as those of `--mail-type` do.
+fn is_cumulative(arg: &Arg) -> bool {
+    matches!(arg.get_action(), ArgAction::Append) && !arg.is_positional()
+}
+
 impl Layer {
-    /// Sets the values of an option, or the words of a positional argument.
+    /// Sets the values of an option, or the words of a positional argument. The values of a cumulative option
+    /// are added to its list.
     pub fn set<V: AsRef<OsStr>>(&mut self, arg: &Arg, values: impl IntoIterator<Item = V>) {
+        if !is_cumulative(arg) {
+            return self.set_words(arg, values);
+        }
+        let id = arg.get_id().as_str();
+        let mut items = Vec::from_iter(self.text(id).map(OsString::from));
+        items.extend(values.into_iter().map(|value| value.as_ref().to_owned()));
+        self.remove(id);
+        self.set_words(arg, [items.join(OsStr::new(","))]);
+    }
+
+    fn set_words<V: AsRef<OsStr>>(&mut self, arg: &Arg, values: impl IntoIterator<Item = V>) {
         let prefix = arg.get_long().map(|long| format!("--{long}="));
         let word = |value: V| {
             OsString::from_iter([prefix.as_deref().unwrap_or("").as_ref(), value.as_ref()])
@@ -72,6 +90,13 @@ impl Layer {
         self.settings(id).next()?.words.first()
     }
 
+    /// All words of the positional argument `id`.
+    pub(crate) fn operands(&self, id: &str) -> &[OsString] {
+        self.settings(id)
+            .next()
+            .map_or(&[], |setting| &setting.words)
+    }
+
     /// The last value that the option `id` was given.
     pub fn value(&self, id: &str) -> Option<&[u8]> {
         let word = self.settings(id).last()?.words.last()?;
@@ -88,6 +113,15 @@ impl Layer {
         self.0.retain(|setting| setting.id != id);
     }
 
+    /// Removes the options whose ids `is_taken` selects, and returns them as a layer.
+    pub(crate) fn take(&mut self, is_taken: impl Fn(&str) -> bool) -> Self {
+        Self(
+            self.0
+                .extract_if(.., |setting| is_taken(setting.id.as_str()))
+                .collect(),
+        )
+    }
+
     fn settings(&self, id: &str) -> impl Iterator<Item = &Setting> {
         self.0.iter().filter(move |setting| setting.id == id)
     }
@@ -98,6 +132,15 @@ impl Layer {
             words,
             variable: None,
         });
+    }
+}
+
+impl<T> Clone for OptionParser<T> {
+    fn clone(&self) -> Self {
+        Self {
+            command: self.command.clone(),
+            parsed: PhantomData,
+        }
     }
 }
 
@@ -156,8 +199,10 @@ impl<T: Args> OptionParser<T> {
     }
 
     /// Parses command-line words, such as those of a `#SBATCH` line, into a layer.
-    pub fn layer_from_words(&mut self, words: &[String]) -> Result<Layer, String> {
-        let matches = self.command.try_get_matches_from_mut(words);
+    pub fn layer_from_words(&mut self, words: &[impl AsRef<OsStr>]) -> Result<Layer, String> {
+        let matches = self
+            .command
+            .try_get_matches_from_mut(words.iter().map(AsRef::as_ref));
         Ok(self.layer_from_matches(&matches.map_err(|error| values::error_message(&error))?))
     }
 
@@ -167,6 +212,16 @@ impl<T: Args> OptionParser<T> {
         lower.0.retain(remains);
         lower.0.extend(upper.0);
         lower
+    }
+
+    /// Like [`Self::merge`], for two lines of one source, in which cumulative options add up.
+    pub fn merge_lines(&self, earlier: Layer, mut later: Layer) -> Layer {
+        for arg in self.options().filter(|arg| is_cumulative(arg)) {
+            if let Some(list) = earlier.text(arg.get_id().as_str()) {
+                later.set(arg, [list]);
+            }
+        }
+        self.merge(earlier, later)
     }
 
     /// Parses the options of `upper`, together with those of `lower` that `upper` does not override.

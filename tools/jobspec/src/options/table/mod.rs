@@ -9,6 +9,7 @@ mod faults;
 mod naming;
 mod placement;
 mod process;
+mod services;
 mod size;
 mod timing;
 
@@ -22,24 +23,34 @@ pub use self::faults::FaultOptions;
 pub use self::naming::NamingOptions;
 pub use self::placement::PlacementOptions;
 pub use self::process::ProcessOptions;
+pub use self::services::ServiceOptions;
 pub use self::size::SizeOptions;
 pub(super) use self::size::count_of;
 pub use self::timing::{BARE_NICE, TimingOptions};
 use super::facets::{Group, JobOption};
 
-const GROUPS: [Group; 7] = [
+const GROUPS: [Group; 8] = [
     BackgroundOptions::GROUP,
     NamingOptions::GROUP,
     SizeOptions::GROUP,
     PlacementOptions::GROUP,
     TimingOptions::GROUP,
     FaultOptions::GROUP,
+    ServiceOptions::GROUP,
     ProcessOptions::GROUP,
 ];
 
 /// Every option of the table, in the order of `--help`.
 pub static OPTIONS: LazyLock<Vec<&JobOption>> =
     LazyLock::new(|| GROUPS.iter().flat_map(|group| group.rows).collect());
+
+/// The options that give a job's size and choose its nodes.
+pub fn shape_options() -> impl Iterator<Item = &'static JobOption> {
+    SizeOptions::GROUP
+        .rows
+        .iter()
+        .chain(PlacementOptions::GROUP.rows)
+}
 
 /// This type alias makes clap parse a list as one value. Clap would treat a plain `Vec` as a repeated option.
 type List<T> = Vec<T>;
