@@ -19,6 +19,7 @@ mod mpi;
 mod operating;
 mod output;
 mod partitions;
+mod preemption;
 mod processes;
 mod queue;
 mod restarts;

@@ -12,6 +12,7 @@ fn listings_describe_the_instance() {
         "name": "n3", "state": "up", "usage": "idle", "drained": false, "reason": null, "council": false,
         "cores": 2, "free_cores": 2, "pid": cluster.pid(3), "address": cluster.address(3).to_string(),
         "features": [], "weight": 1, "switch": null, "partitions": ["all"], "health": null, "containment": "affinity",
+        "reservations": [],
     });
     let mut node = cluster.node(3);
     // These depend on the machine.

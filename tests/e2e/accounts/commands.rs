@@ -107,7 +107,7 @@ fn an_administrator_sets_up_accounts_and_is_told_what_does_not_hold_yet() {
         "{shown:?}"
     );
     assert!(cluster.run("account --csv").ok().contains(",'=1+1,"));
-    let qos = "short,,5,0.5,max_time,0,0,\"group_cpus=2,job_wall=3600\",group_cpus=0,,";
+    let qos = "short,,5,0.5,max_time,0,0,\"group_cpus=2,job_wall=3600\",group_cpus=0,,,,,,";
     assert_eq!(cluster.run("qos --csv").ok().lines().last(), Some(qos));
     let [for_qos, for_accounts] = ["qos limits", "account limits"]
         .map(|command| cluster.run(command).ok().contains("account_jobs"));

@@ -3,6 +3,7 @@
 mod accounts;
 mod control;
 mod differential;
+mod heterogeneous;
 mod ids;
 mod inside_jobs;
 mod tools;
