@@ -90,6 +90,12 @@ impl Text for Option<Amounts> {
     }
 }
 
+impl Text for Option<Preemption> {
+    fn text_bytes(&self) -> usize {
+        cbor::encoded_size(self)
+    }
+}
+
 impl Text for BillingWeights {
     fn text_bytes(&self) -> usize {
         cbor::encoded_size(self)
@@ -143,7 +149,7 @@ differing!(JobInfo as JobDelta {
     partition: String, is_held: bool, priority: Option<i64>, estimated_start: Option<Timestamp>,
     usage: Option<Usage>, reservation: Option<String>, group: Option<GroupRole>, preemption: Option<Preemption>,
     suspended_time: Duration
-} texts { name, labels, user, reason, nodelist, partition, reservation });
+} texts { name, labels, user, reason, nodelist, partition, reservation, preemption });
 
 differing!(JobChange as ChangeDelta {
     cursor: u64, time: Timestamp, id: JobId, array: Option<(JobId, u32)>, name: String, user: String,
@@ -158,7 +164,7 @@ differing!(JobExtras as ExtrasDelta {
     dependency: Option<String>,
     paths: Option<Arc<JobPaths>>, steps: Option<Arc<StepLog>>, earlier_attempts: Vec<AttemptRecord>,
     shares: Vec<(u32, Amounts)>, priority: Option<PriorityFactors>, is_staging_out: bool,
-    suspend_time: Option<Timestamp>, buffer_size: Option<u64>, mail: Option<Box<MailRequest>>
+    suspend_time: Option<Timestamp>, buffer_size: Option<u64>, mail: Option<Arc<MailRequest>>
 } texts { request, held, billing_weights, dependency, paths, steps, earlier_attempts, shares, priority, mail });
 
 impl Differing for JobReport {

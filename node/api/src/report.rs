@@ -65,7 +65,7 @@ pub struct JobExtras {
     /// The MiB of the job's burst buffer.
     pub buffer_size: Option<u64>,
     /// The mail that the job sends. `None` for another user's job.
-    pub mail: Option<Box<MailRequest>>,
+    pub mail: Option<Arc<MailRequest>>,
     /// When the job became free to start, or will. `None` while it is held or has a dependency.
     pub eligible_time: Option<Timestamp>,
     /// What is subtracted from the job's priority.

@@ -94,9 +94,9 @@ impl<'a> JobReporter<'a> {
             suspend_time: suspend_time(job)
                 .filter(|&time| info.start_time.is_some_and(|start| start <= time)),
             buffer_size: spec.burst_buffer.as_ref().map(|buffer| buffer.size),
-            mail: (spec.mail.as_ref())
+            mail: (spec.mail.as_deref())
                 .filter(|_| parts.texts && !self.context.hides_jobs_of(user))
-                .cloned(),
+                .map(|mail| Arc::new(mail.clone())),
             eligible_time: eligible_time(job).filter(|_| !is_blocked),
             nice: spec.nice,
             deadline: spec.start_limits.deadline,
