@@ -14,13 +14,13 @@ fn a_script_runs_in_the_first_component_and_its_steps_in_any() {
 #SBATCH hetjob
 #SBATCH -N 2 -n 3 -c 2 --comment second
 where() { echo $(srun "$@" printenv SLURMD_NODENAME | sort); }
-echo $SLURM_HET_SIZE $SLURM_JOB_ID_HET_GROUP_1 $SLURM_JOB_NODELIST_HET_GROUP_1 $SLURM_NTASKS_HET_GROUP_0
+echo $SLURM_HET_SIZE $SLURM_JOB_ID_HET_GROUP_1 "$SLURM_JOB_NODELIST_HET_GROUP_1" $SLURM_NTASKS_HET_GROUP_0
 where
 where --het-group=1
 where --het-group=0-1
 banyan run --het-group 1 -n 1 printenv SLURM_JOB_ID
 say='echo $SLURM_PROCID/$SLURM_NTASKS $SLURMD_NODENAME "$0" $SLURM_CPUS_PER_TASK $A'
-srun -n 1 -c 3 sh -c "$say" "it's" : -n 2 --export=ALL,A=1 sh -c "$say" b | sort
+srun -n 1 -c 2 sh -c "$say" "it's" : -n 2 -c 1 --export=ALL,A=1 sh -c "$say" b | sort
 srun --het-group=2 true || srun true : -n 9 true || srun true : -l true || echo refused
 "#,
     );
@@ -37,9 +37,9 @@ srun --het-group=2 true || srun true : -n 9 true || srun true : -l true || echo 
             "n0 n0 n2",
             "n0 n0 n1 n1 n2",
             "1",
-            "0/3 n1 it's 3",
-            "1/3 n0 b 2 1",
-            "2/3 n2 b 2 1",
+            "0/3 n1 it's 2",
+            "1/3 n0 b 1 1",
+            "2/3 n2 b 1 1",
             "refused"
         ]
     );

@@ -289,7 +289,8 @@ impl StepJob {
                 false => Sharing::Exclusive,
             };
         }
-        if request.sharing == Sharing::Exclusive {
+        // A job with shards has only the GPU that they are on, and a step that inherits them must see it.
+        if request.sharing == Sharing::Exclusive && request.shards().is_none() {
             request.refinements.hides_other_gpus = true;
         }
         // The job's `--ntasks-per-gpu` binds the step's tasks too, but does not fix their number.
