@@ -10,13 +10,19 @@ use bstr::BString;
 
 use crate::event_queue::hostlist_of;
 use crate::machine::true_wall_time;
-use crate::{Node, Program, Time, Uid, private_text, secs};
+use crate::{InstanceIndex, Node, Program, Sim, Time, Uid, private_text, secs};
 
 /// The environment variables that give a simulated task's program, its `SubmissionTag` and the number of
 /// cores that it holds.
 pub(crate) const PROGRAM_VARIABLE: &str = "SIM_PROGRAM";
 pub(crate) const TAG_VARIABLE: &str = "SIM_TAG";
 pub(crate) const CORES_VARIABLE: &str = "SIM_CORES";
+
+/// The partitions that [`Config::add_partitions`](crate::Config::add_partitions) adds. The jobs of this one preempt.
+pub const URGENT_PARTITION: &str = "urgent";
+/// The jobs of this partition share their cores.
+pub const SHARED_PARTITION: &str = "shared";
+pub(crate) const JOBS_PER_SHARED_CORE: u32 = 2;
 
 /// Identifies a submission independently of the job id that the instance assigns. It is the index of the
 /// submitting command, and is also used as the job's name.
@@ -38,6 +44,8 @@ pub struct Job {
     pub time_limit: Option<Duration>,
     /// When the job must have ended. Such a job accepts any time limit down to a second.
     pub deadline: Option<Time>,
+    /// The partition, if it is not the default.
+    pub partition: Option<&'static str>,
     /// The account, if it is not the user's default.
     pub account: Option<&'static str>,
     /// The QOS, if it is not the default.
@@ -54,6 +62,8 @@ pub struct Job {
     pub throttle: Option<u32>,
     /// The job that must have ended first.
     pub dependency: Option<JobId>,
+    /// The job of a child instance that must have ended first.
+    pub child_dependency: Option<(InstanceIndex, JobId)>,
     /// Whether the job is submitted with a hold.
     pub is_held: bool,
     /// Bytes of filler arguments to add to the command.
@@ -143,10 +153,17 @@ impl Job {
             spec.labels.account = self.account.map(Into::into);
             spec.labels.qos = self.qos.map(Into::into);
         }
+        let in_child = self.child_dependency.map(|(child, job)| {
+            let name = Sim::instance_name(child).try_into().expect("a valid name");
+            Condition::InChild(name, Some(Milestone::Ended), job.into())
+        });
+        let local = (self.dependency).map(|job| Condition::Job(Milestone::Ended, job.into()));
+        let conditions = Vec::from_iter(local.into_iter().chain(in_child));
         Submission {
             spec: JobSpec {
                 start_limits,
                 name: tag.to_string(),
+                partitions: self.partition.map(Into::into).into_iter().collect(),
                 kind: self.kind,
                 request: self.request.clone(),
                 time_limit: self.time_limit.into(),
@@ -165,9 +182,9 @@ impl Job {
                 array
             }),
             deferral: Deferral {
-                dependency: self.dependency.map(|job| Dependency {
+                dependency: (!conditions.is_empty()).then_some(Dependency {
                     is_any: false,
-                    conditions: vec![Condition::Job(Milestone::Ended, job.into())],
+                    conditions,
                 }),
                 is_held: self.is_held,
                 ..Deferral::default()

@@ -41,7 +41,7 @@ use banyan_api::Client;
 use banyan_sched::JobPath;
 
 use crate::cli::{Cli, ClientCommand, Command, JobCommand};
-use crate::failure::{Context, Outcome};
+use crate::failure::{Context, Failure, Outcome};
 use crate::instances::Instances;
 use crate::runtime::block_on;
 use crate::subinstance::{EnclosingJob, mpirun};
@@ -82,12 +82,18 @@ fn execute(cli: Cli) -> Outcome {
                 .text("jobid")
                 .and_then(|id| id.parse().ok());
             let instances = choose_instances(cli.socket, cli.parent, job.or(cli.inside), false)?;
+            if cli.child.is_some() {
+                return Err(Failure::usage(
+                    "`run` does not take -M; use `submit`, or run this command in the child itself",
+                ));
+            }
             block_on(run::run(&instances, command_line))
         }
         Command::Client(command) => {
             let prefers_parent = command.targets_enclosing_instance();
             let is_outermost = command.targets_outermost_instance() && cli.inside.is_none();
             let instances = choose_instances(cli.socket, cli.parent, cli.inside, prefers_parent)?;
+            let instances = choose_child(instances, cli.child);
             let job = match is_outermost {
                 true => JobPath::ROOT,
                 false => instances.default_job().clone(),
@@ -98,7 +104,10 @@ fn execute(cli: Cli) -> Outcome {
         }
         Command::Job(command) => {
             let instances = choose_instances(cli.socket, cli.parent, cli.inside, false)?;
-            block_on(run_job_command(&instances, command))
+            block_on(run_job_command(
+                &choose_child(instances, cli.child),
+                command,
+            ))
         }
     }
 }
@@ -126,6 +135,15 @@ fn choose_instances(
         Some(job) => instances.confined_to(job),
         None => instances,
     })
+}
+
+/// Applies `-M`. The variables of this process's job mean nothing in the child.
+fn choose_child(instances: Instances, child: Option<String>) -> Instances {
+    if child.is_some() {
+        subinstance::clear_environment();
+        sys::unset_variables(|name| name == banyan_protocol::subinstance::LOCAL_JOB_ID);
+    }
+    instances.or_child(child)
 }
 
 async fn run_job_command(instances: &Instances, mut command: JobCommand) -> Outcome {

@@ -38,10 +38,8 @@ impl Claim<'_> {
                 capacity,
                 self.table.free_after(share.node, capacity, &self.freed),
             )?;
-            Some(room.has_room_for(
-                &self.table.resources_for(self.job, share, catalog)?,
-                capacity,
-            ))
+            let needed = self.table.resources_for(self.job, share, catalog)?;
+            Some(room.has_room_for(&needed.on_gpu_with_room(&room, capacity), capacity))
         };
         layout.shares().all(|share| fits(share) == Some(true))
     }
@@ -193,7 +191,10 @@ impl JobTable {
         capacity: &Resources,
         freed: &BTreeMap<NodeId, Resources>,
     ) -> Resources {
-        match freed.get(&node) {
+        match freed
+            .get(&node)
+            .filter(|_| !self.ledger.has_mixed_kinds(node))
+        {
             Some(freed) => capacity.left_by(&self.ledger.used(node).saturating_sub(freed)),
             None => self.free_resources(node, capacity),
         }

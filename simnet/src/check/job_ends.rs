@@ -6,11 +6,12 @@ use banyan_sched::{FailureCause, JobKind, JobState};
 
 use super::attempts::AttemptTrace;
 use super::faults::{FREE_READER_WAIT, Fault, on_fastest_clock};
+use super::jobs::Viewer;
 use super::requests::{JobIdentity, RequestKind};
 use super::timeline::Timeline;
 use super::{Checker, Invariant, SimResult};
 use crate::job::SubmissionTag;
-use crate::{Job, Time, Uid};
+use crate::{Job, Time};
 
 impl Checker {
     /// Checks what a client is told about a job. A remote job is checked only in its origin.
@@ -18,7 +19,7 @@ impl Checker {
         &mut self,
         now: Time,
         timeline: &Timeline,
-        viewer: Uid,
+        viewer: Viewer,
         info: &JobInfo,
     ) -> SimResult {
         let Some((tag, job)) = self.jobs.observe(viewer, info)? else {
@@ -28,7 +29,10 @@ impl Checker {
         let identity = JobIdentity { id, array };
         let parts = self.last_attempt(now, timeline, tag, &job, info);
         let (key, accounting) = ((tag, array.map(|(_, index)| index)), &timeline.accounting);
-        let is_stopped = matches!(info.state, JobState::Cancelled | JobState::Timeout);
+        let is_stopped = matches!(
+            info.state,
+            JobState::Cancelled | JobState::Timeout | JobState::Preempted
+        );
         if is_stopped && !timeline.explains_abandoned_tasks(&parts) {
             self.tasks.expect_clean_stop(info.id);
         }
@@ -44,6 +48,7 @@ impl Checker {
                 self.requests.has(identity, RequestKind::Cancel)
                     || (job.has_client() && self.jobs.has_disconnected(tag))
             }
+            (JobState::Preempted, None) => timeline.victims.contains(&key),
             (JobState::Timeout, None) => {
                 let out_of_queue = parts.first().map(|part| part.span.end - part.span.start);
                 let ran = self.tasks.longest_run(now, info);
@@ -54,7 +59,11 @@ impl Checker {
                 let imposed = (accounting.imposed_time_limit(key))
                     .filter(|_| job.time_limit.is_none() || job.deadline.is_some());
                 let asked = self.requests.min_time_limit(identity, &job);
-                let limit = asked.into_iter().chain(imposed).min();
+                let limit = asked
+                    .into_iter()
+                    .chain(imposed)
+                    .chain(timeline.cut_limits.get(&key).copied())
+                    .min();
                 limit.is_some_and(|limit| longest >= Some(on_fastest_clock(limit)))
                     || timeline.explains_missed_deadline(&job, info)
                     || accounting.was_over_budget(key)
@@ -72,8 +81,10 @@ impl Checker {
                 timeline.explains_node_loss(&job, self.may_be_stopping(&job, identity), &parts)
                     || timeline.faults.occurred(Fault::ForcedRecovery, &lifetime)
             }
-            // No other end is expected: simulated tasks never run out of memory, and their dependencies
-            // cannot fail.
+            (JobState::Failed, Some(FailureCause::Dependency)) => {
+                timeline.explains_failed_dependency(&job, now)
+            }
+            // No other end is expected: simulated tasks never run out of memory.
             _ => false,
         };
         Invariant::TrueStatus.require(has_cause, || {

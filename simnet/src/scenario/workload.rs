@@ -11,8 +11,10 @@ use banyan_sched::{
 use fastrand::Rng;
 
 use super::account_workload::AccountWorkload;
+use super::child_calls::ChildCalls;
 use super::kvs_workload::KvsWorkload;
 use super::pick;
+use super::policy_workload::PolicyWorkload;
 use super::step_reports::StepReports;
 use super::users::Users;
 use crate::event_queue::{micros, random_duration};
@@ -45,6 +47,9 @@ pub(super) struct Workload {
     kvs: KvsWorkload,
     /// Set if the instance is to have accounts.
     pub accounts: Option<AccountWorkload>,
+    /// Set if the instance has preemption and reservations.
+    pub policies: Option<PolicyWorkload>,
+    pub child_calls: ChildCalls,
     users: Users,
     step_reports: StepReports,
     /// Whether some jobs have large arguments or environments.
@@ -56,6 +61,12 @@ impl Workload {
         Self {
             kvs: KvsWorkload::new(rng.fork()),
             accounts: None,
+            policies: None,
+            child_calls: ChildCalls {
+                rng: rng.clone().fork().fork(),
+                parent: None,
+                children: Vec::new(),
+            },
             users: Users(rng.fork()),
             step_reports: StepReports {
                 rng: rng.clone(),
@@ -79,6 +90,10 @@ impl Workload {
         if let Some(accounts) = &mut self.accounts {
             accounts.step(sim, &sockets);
         }
+        if let Some(policies) = &mut self.policies {
+            let recent = self.submissions.iter().rev().nth(self.rng.usize(..4));
+            policies.step(sim, &sockets, recent.and_then(|&id| sim.command(id).job_id));
+        }
         match self.rng.u8(..30) {
             0..10 => {
                 let mut job = match self.one_in(24) {
@@ -93,11 +108,15 @@ impl Workload {
                 if let Some(accounts) = &mut self.accounts {
                     accounts.label(user, &mut job);
                 }
+                if let Some(policies) = &mut self.policies {
+                    policies.label(sim, user, &mut job);
+                }
                 // A subinstance has one process on each node, which is like the one task of such a job.
                 let is_one_task = job.request.tasks == Some(1) && job.array_size.is_none();
                 let is_batch = is_one_task && !job.has_client() && self.step_reports.rng.bool();
                 job.is_batch = is_batch;
-                let submission = sim.as_user(user, |sim| sim.begin_job(&sockets, job));
+                let submission =
+                    sim.as_user(user, |sim| self.child_calls.begin_job(sim, &sockets, job));
                 self.submissions.push(submission);
                 if is_batch {
                     self.step_reports.submission = Some(submission);
@@ -120,7 +139,7 @@ impl Workload {
                 let user = self.users.draw_caller(&request, owner);
                 let is_blocking =
                     matches!(&request, Request::Change(change) if may_block_jobs(change));
-                let id = sim.as_user(user, |sim| sim.begin(&sockets, request));
+                let id = sim.as_user(user, |sim| self.child_calls.begin(sim, &sockets, request));
                 self.blocking_commands.extend(is_blocking.then_some(id));
             }
         }
@@ -138,6 +157,7 @@ impl Workload {
         for &id in &self.blocking_commands {
             _ = sim.outcome(id)?;
         }
+        (self.policies.as_mut()).map_or(Ok(()), |policies| policies.finish(sim))?;
         (self.accounts.as_mut()).map_or(Ok(()), |accounts| accounts.finish(sim))
     }
 
