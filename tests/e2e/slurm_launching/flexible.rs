@@ -64,7 +64,7 @@ fn jobs_with_shards_see_the_gpu_that_they_share() {
     let config = "[[node]]\nnames = 'n0'\ngpus = 2\ngres = 'shard:8'";
     let site = Site::start(Cluster::plan(1).cores(4).config(config));
     let hold = "printenv CUDA_VISIBLE_DEVICES; sleep 600";
-    let gpus = [(1, 3), (2, 3), (3, 1)].map(|(id, shards)| {
+    let gpus = [(1, 3), (2, 2), (3, 1)].map(|(id, shards)| {
         site.sh(&format!(
             "sbatch --gres shard:{shards} --wrap 'srun {hold}'"
         ))

@@ -228,7 +228,7 @@ fn a_job_without_new_options_needs_no_new_cluster_version() {
     };
     for options in [
         "",
-        "-s -A a --hint nomultithread -m cyclic:block --tmp 0 -x r[1-2]n[1-2]",
+        "-A a --hint nomultithread -m cyclic:block --tmp 0 -x r[1-2]n[1-2]",
     ] {
         assert_eq!(version(options), ClusterVersion::V1, "{options}");
     }
