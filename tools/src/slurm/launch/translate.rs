@@ -9,6 +9,7 @@ use clap::Args;
 use super::table::{Row, Treatment};
 use super::{Program, errors, variables};
 use crate::failure::{Failure, Outcome};
+use crate::slurm::getopt::Arguments;
 use crate::slurm::{CLUSTER_NAME, clusters};
 
 /// An option's long name and its value, as `getopt` returns them.
@@ -45,6 +46,10 @@ pub struct Translator<T> {
     pub parser: OptionParser<T>,
     /// The options so far that have no native counterpart.
     pub own: OwnOptions,
+    /// The typed options of each component of a heterogeneous job after the first.
+    later_typed: Vec<Layer>,
+    /// The other options of those components.
+    later_defaults: Vec<Layer>,
 }
 
 impl<T: Args> Translator<T> {
@@ -55,6 +60,8 @@ impl<T: Args> Translator<T> {
             is_step,
             parser: OptionParser::default(),
             own: OwnOptions::default(),
+            later_typed: Vec::new(),
+            later_defaults: Vec::new(),
         }
     }
 
@@ -79,6 +86,23 @@ impl<T: Args> Translator<T> {
         Ok(lower)
     }
 
+    /// Translates the components of a heterogeneous job after the first, from the command line and from a
+    /// script's `directives`.
+    pub fn add_components(&mut self, typed: Vec<Arguments>, mut directives: Vec<Layer>) -> Outcome {
+        directives.resize_with(directives.len().max(typed.len()), Layer::default);
+        for mut layer in directives {
+            if !super::has_foreign_variables() {
+                layer = self.with_variables(layer)?;
+            }
+            self.later_defaults.push(layer);
+        }
+        for arguments in typed {
+            let layer = self.layer(arguments.options, "")?;
+            self.later_typed.push(layer);
+        }
+        Ok(())
+    }
+
     /// Completes the translation. `typed` has the options of the command line, and `defaults` all others.
     pub fn finish(
         self,
@@ -89,6 +113,8 @@ impl<T: Args> Translator<T> {
         let Self {
             parser,
             own,
+            mut later_typed,
+            mut later_defaults,
             program,
             ..
         } = self;
@@ -104,7 +130,8 @@ impl<T: Args> Translator<T> {
                 "'{list}' is an invalid entry for --cluster; name {CLUSTER_NAME}, or {advice}"
             )));
         }
-        for layer in [&mut typed, &mut defaults] {
+        let later = later_typed.iter_mut().chain(&mut later_defaults);
+        for layer in [&mut typed, &mut defaults].into_iter().chain(later) {
             let counts = layer.text("nodes").filter(|_| own.has("use-min-nodes"));
             let min = counts.and_then(|text| Some(text.split_once(['-', ','])?.0.to_owned()));
             if let Some((nodes, min)) = parser.arg("nodes").zip(min) {
@@ -114,7 +141,14 @@ impl<T: Args> Translator<T> {
         if let Some(operands) = parser.arg("command").filter(|_| !command.is_empty()) {
             typed.set(operands, command);
         }
-        Ok((CommandLine::from_layers(parser, typed, defaults), own))
+        let mut command_line = CommandLine::from_layers(parser, typed, defaults);
+        later_typed
+            .into_iter()
+            .for_each(|layer| command_line.add_component(layer));
+        later_defaults
+            .into_iter()
+            .for_each(|layer| command_line.add_base_component(layer));
+        Ok((command_line, own))
     }
 
     fn add(
