@@ -212,11 +212,17 @@ impl State {
                 .or(record.down_reason.as_ref())
                 .map(ToString::to_string),
             accepts_jobs: usable.contains(node) && self.available_keeper(node).is_some(),
-            free: match self.jobs.is_reserved(node, self.stamp.wall) {
-                true => Resources::default(),
-                false => self.jobs.free_resources(node, &record.profile.capacity),
-            },
+            free: self.jobs.free_resources(node, &record.profile.capacity),
         })
+    }
+
+    /// The status that a parent is told. Nothing of a reserved node is free for its jobs.
+    fn offered_status(&self, node: NodeId, usable: &NodeSet) -> Option<NodeStatus> {
+        let mut status = self.node_status(node, usable)?;
+        if self.jobs.is_reserved(node, self.stamp.wall) {
+            status.free = Resources::default();
+        }
+        Some(status)
     }
 
     /// The statuses of the nodes that this instance offers to its parent, in the order of the inventory.
@@ -227,7 +233,7 @@ impl State {
         let local_nodes = self.nodes.sched_nodes();
         let local_statuses = local_nodes
             .iter()
-            .filter_map(|node| Some((&node.profile, self.node_status(node.id, usable)?)));
+            .filter_map(|node| Some((&node.profile, self.offered_status(node.id, usable)?)));
         let children = self.federation.children();
         let child_statuses =
             children.flat_map(|(id, link)| link.node_statuses(peer_views.get(&id), 0));
