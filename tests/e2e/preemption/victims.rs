@@ -33,7 +33,7 @@ fn with_victim(right: Right, mode: &str, grace: &str) -> (Cluster, &'static str)
             let script = format!(
                 "banyan account add lab && banyan account add lab -u $(id -u) &&
                 banyan qos set normal --preempt-mode {mode} --preempt-grace {grace} &&
-                banyan qos add high --preempt normal && banyan account set lab --grant-qos high"
+                banyan qos add high --preempt normal && banyan account set root --grant-qos high"
             );
             cluster.shell(&script).ok();
             (cluster, "-q high")
