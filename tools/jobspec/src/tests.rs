@@ -232,7 +232,14 @@ fn a_job_without_new_options_needs_no_new_cluster_version() {
     ] {
         assert_eq!(version(options), ClusterVersion::V1, "{options}");
     }
-    for options in ["-O", "-I", "-o %r", "-m block:cyclic", "--exclusive=user"] {
+    for options in [
+        "-O",
+        "-s",
+        "-I",
+        "-o %r",
+        "-m block:cyclic",
+        "--exclusive=user",
+    ] {
         assert_eq!(version(options), ClusterVersion::V2, "{options}");
     }
 }
