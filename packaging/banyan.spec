@@ -1,6 +1,8 @@
 # scripts/package defines the macros that this does not, and has built all that it holds.
 %global __os_install_post %{nil}
 %global _build_id_links none
+# No other package may take this library for the system's libyogrt.
+%global __provides_exclude_from ^/usr/lib/banyan/
 
 Name: banyan
 Version: %{banyan_version}
@@ -24,6 +26,7 @@ cp -a %{banyan_tree}/. %{buildroot}
 %dir /etc/banyan
 %config(noreplace) /etc/needrestart/conf.d/banyan.conf
 /usr/bin/banyan
+/usr/lib/banyan
 /usr/lib/systemd/system/*
 /usr/share/bash-completion/completions/banyan
 /usr/share/doc/banyan

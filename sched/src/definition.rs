@@ -120,6 +120,21 @@ impl<'a> JobDefinition<'a> {
         job.0 - self.submission.members.start
     }
 
+    /// How many jobs the submission has.
+    pub fn members(&self) -> u32 {
+        (self.submission.members.end - self.submission.members.start) as u32
+    }
+
+    /// How many of them have not ended.
+    pub fn unended_members(&self) -> u32 {
+        self.submission.unended
+    }
+
+    /// How many of them have ended and did not complete.
+    pub fn failed_members(&self) -> u32 {
+        self.submission.failed
+    }
+
     /// How many members of the array may run at once.
     pub fn throttle(&self) -> Option<u32> {
         self.submission.array.as_ref()?.throttle

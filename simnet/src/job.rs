@@ -9,7 +9,7 @@ use banyan_sched::{
 use bstr::BString;
 
 use crate::event_queue::hostlist_of;
-use crate::machine::true_wall_time;
+use crate::machine::{site_programs, true_wall_time};
 use crate::{Node, Program, Time, Uid, private_text, secs};
 
 /// The environment variables that give a simulated task's program, its `SubmissionTag` and the number of
@@ -56,6 +56,10 @@ pub struct Job {
     pub dependency: Option<JobId>,
     /// Whether the job is submitted with a hold.
     pub is_held: bool,
+    /// The value of `--mail-type`.
+    pub mail_types: Option<&'static str>,
+    /// The MiB of the job's burst buffer.
+    pub buffer_size: Option<u64>,
     /// Bytes of filler arguments to add to the command.
     pub argument_bytes: usize,
     /// Bytes of filler variables to add to the few variables that every job has.
@@ -138,7 +142,11 @@ impl Job {
             start_limits.deadline = Some(true_wall_time(deadline));
             start_limits.min_time = Some(secs(1));
         }
-        let mut spec = JobSpec::default();
+        let mut spec = JobSpec {
+            mail: self.mail_types.map(site_programs::mail_request),
+            burst_buffer: self.buffer_size.map(site_programs::buffer_request),
+            ..JobSpec::default()
+        };
         if self.account.or(self.qos).is_some() {
             spec.labels.account = self.account.map(Into::into);
             spec.labels.qos = self.qos.map(Into::into);

@@ -33,6 +33,7 @@ pub use check::{Invariant, SimResult, Violation};
 pub use client::{Command, CommandFailure, CommandId, KvsOp, KvsResults, random_bytes};
 pub use event_queue::{Node, Time, millis, node_name, secs};
 pub use job::Job;
+pub use machine::site_programs::{MAIL_PROGRAM, STAGE_IN_PROGRAM, STAGE_OUT_PROGRAM};
 pub use machine::{DiskMode, MachineConfig, NodeFault, SharedFiles};
 pub use network::{NetworkConditions, Traffic};
 pub use program::{Fences, Program};

@@ -65,6 +65,10 @@ pub enum Sabotage {
     LostWatchEvents,
     /// The pages of a report of usage lose their rows.
     LostUsageRows,
+    /// The site's program of this path is reported to succeed, and is not run.
+    SkippedProgram(&'static str),
+    /// Agents are told that the burst buffer has twice its real capacity.
+    ExtraBufferSpace,
     /// Keepers receive none of their tasks' output.
     LostOutput,
     /// Keepers are told that every task exited with 0.
@@ -81,6 +85,9 @@ impl Sabotage {
             Self::NoHooks => setup.hooks = Default::default(),
             Self::ExtraCores => setup.hardware.cores *= 2,
             Self::ExtraMemory => setup.hardware.memory *= 2,
+            Self::ExtraBufferSpace => {
+                (setup.settings.rules.burst_buffer.iter_mut()).for_each(|rules| rules.capacity *= 2)
+            }
             Self::NoQuotas => setup.settings.quotas = Default::default(),
             Self::ZeroOutputQuota => setup.settings.quotas.output_bytes = Some(0),
             Self::ShortGrace => setup.settings.node_grace = secs(1),

@@ -23,6 +23,7 @@ mod processes;
 mod queue;
 mod restarts;
 mod scheduling;
+mod site_programs;
 mod slurm_launching;
 mod slurm_queries;
 mod start;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use banyan_api::Client;
 use banyan_api::message::{Await, Change};
-use banyan_api::view::{LicenseInfo, PartitionInfo, QueueInfo};
+use banyan_api::view::{BufferSpaceInfo, LicenseInfo, PartitionInfo, QueueInfo};
 use banyan_sched::{PartitionAccounting, Policy, QueueState, units};
 use clap::builder::styling::AnsiColor;
 use clap::{Args, Subcommand};
@@ -55,6 +55,7 @@ struct QueueJson<'a> {
     policy: Policy,
     partitions: Vec<PartitionJson<'a>>,
     licenses: &'a [LicenseInfo],
+    burst_buffer: Option<BufferSpaceInfo>,
 }
 
 #[derive(Serialize)]
@@ -155,6 +156,7 @@ fn print_json(queue: &QueueInfo) -> Outcome {
         policy: queue.policy,
         partitions: partitions.collect::<Outcome<_>>()?,
         licenses: &queue.licenses,
+        burst_buffer: queue.burst_buffer,
     })
 }
 
@@ -200,6 +202,12 @@ fn print(queue: &QueueInfo) -> Outcome {
         }
         console::print("\n")?;
         table.print()?;
+    }
+    if let Some(space) = queue.burst_buffer {
+        console::print(format!(
+            "\nburst buffer: {} of {} MiB in use; {} staging in, {} ready, {} staging out\n",
+            space.used_mib, space.capacity_mib, space.staging_in, space.ready, space.staging_out
+        ))?;
     }
     console::print(format!("\npolicy: {}\n", console::json_name(queue.policy)))
 }

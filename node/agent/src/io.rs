@@ -1,7 +1,7 @@
 //! The inputs and outputs that an [`Agent`](crate::Agent) exchanges with its driver.
 
 use std::net::SocketAddr;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use banyan_api::hook_review::UpdatePreview;
 use banyan_api::message::CallId;
@@ -10,6 +10,7 @@ use banyan_overlay::net::{self, Address};
 use banyan_overlay::{Contact, Generation, InstanceId, PageCache, PeerId, RecoverySource};
 use banyan_protocol::health::{Capabilities, Diagnosis, LoadSample};
 use banyan_protocol::hooks::Hooks;
+use banyan_protocol::site_programs::SiteTask;
 use banyan_protocol::topology::Topology;
 use banyan_sched::{ClusterVersion, Environment, Hardware, JobUpdate, Submission, Timestamp, User};
 use banyan_store::blob_store::{self, StorageHealth};
@@ -115,6 +116,21 @@ pub struct UpdateToFilter {
     pub preview: UpdatePreview,
 }
 
+/// One run of the site's program for mail or for a burst buffer.
+#[derive(Debug)]
+pub struct ProgramRun {
+    /// The absolute path of the program.
+    pub program: String,
+    /// Its arguments.
+    pub arguments: Vec<String>,
+    /// Its whole environment, apart from `PATH`.
+    pub variables: Vec<(&'static str, String)>,
+    /// Its standard input.
+    pub input: String,
+    /// When it is killed.
+    pub timeout: Duration,
+}
+
 /// What the driver reports.
 #[derive(Debug)]
 pub enum Input {
@@ -144,6 +160,8 @@ pub enum Input {
     UpdateFiltered(FilterTask, Result<Box<JobUpdate>, String>),
     /// The result of an [`Output::Probe`].
     ProbeResult(ProbeResult),
+    /// The program of an [`Output::RunProgram`] has succeeded, or has failed for this reason.
+    ProgramEnded(SiteTask, Result<(), String>),
     /// Asks the agent to stop. It hands over the lead, leaves the tree, and answers with [`Output::Exit`].
     Terminate,
 }
@@ -172,6 +190,10 @@ pub enum Output {
     FilterSubmission(FilterTask, User, Box<Submission<()>>),
     /// Runs the site's submit hook on an update. Exactly one [`Input::UpdateFiltered`] follows.
     FilterUpdate(FilterTask, Box<UpdateToFilter>),
+    /// Runs one of the site's programs. Exactly one [`Input::ProgramEnded`] follows.
+    RunProgram(SiteTask, Box<ProgramRun>),
+    /// Kills the task's program, unless it has ended.
+    KillProgram(SiteTask),
     /// Inspects or reboots the node.
     Probe(Probe),
     /// Exits once the queued output has been sent: normally, or with this one-sentence error.

@@ -23,6 +23,7 @@ mod recovery;
 mod scheduler;
 mod seeds;
 mod sending;
+mod site_programs;
 mod stale_log_check;
 mod store;
 

@@ -75,6 +75,11 @@ impl Scheduler {
                 }
                 self.invalidate_plan();
             }
+            Command::ProgramsEnded(report)
+                if report
+                    .results
+                    .iter()
+                    .all(|result| Service::of(result.task) == Service::Mail) => {}
             Command::FireCron { .. } => self.is_dirty = true,
             Command::Change { change, .. } => match change {
                 Change::Store(_) | Change::Signal { .. } => {}

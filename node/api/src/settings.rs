@@ -37,6 +37,9 @@ pub struct Settings {
     /// What each user may store.
     #[serde(skip_serializing_if = "Quotas::is_default")]
     pub quotas: Quotas,
+    /// The absolute path of the program that sends jobs' mail. Without one, jobs send none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mail_program: Option<String>,
     /// How many of the latest ended jobs stay in the job table. The simulator lowers it to test the history.
     pub recent_jobs: u32,
     /// How many job ids a new instance skips. The instance inside a requeued job skips those of the job's
@@ -68,11 +71,19 @@ impl Settings {
     pub fn version(&self) -> ClusterVersion {
         match self.quotas.is_default()
             && self.operator_groups.is_empty()
+            && self.mail_program.is_none()
             && Self::is_default_output_retention(&self.output_retention)
         {
             true => self.rules.version(),
             false => ClusterVersion::V2,
         }
+    }
+
+    /// The programs that the owners of the services `mail` and `stage` run.
+    pub fn site_programs(&self) -> impl Iterator<Item = &String> {
+        let buffer = self.rules.burst_buffer.iter();
+        let staging = buffer.flat_map(|rules| [&rules.stage_in, &rules.stage_out]);
+        self.mail_program.iter().chain(staging)
     }
 
     /// Every mention of a group: those of the operators, and then those of each partition.
@@ -103,6 +114,7 @@ impl Default for Settings {
             output_limit: 10 << 20,
             output_retention: DEFAULT_OUTPUT_RETENTION,
             quotas: Quotas::default(),
+            mail_program: None,
             recent_jobs: 1024,
             skipped_ids: 0,
             rules: Rules::default(),

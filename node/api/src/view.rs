@@ -217,6 +217,24 @@ pub struct QueueInfo {
     pub partitions: Vec<PartitionInfo>,
     /// The licences, sorted by name.
     pub licenses: Vec<LicenseInfo>,
+    /// The space for burst buffers, if the instance has any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub burst_buffer: Option<BufferSpaceInfo>,
+}
+
+/// The space for burst buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BufferSpaceInfo {
+    /// All of the space.
+    pub capacity_mib: u64,
+    /// The space that jobs hold.
+    pub used_mib: u64,
+    /// How many buffers are being staged in, or wait for that.
+    pub staging_in: u64,
+    /// How many buffers have been staged in.
+    pub ready: u64,
+    /// How many buffers are being staged out, or wait for that.
+    pub staging_out: u64,
 }
 
 /// One partition.

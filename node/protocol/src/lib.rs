@@ -8,6 +8,7 @@ mod caller;
 pub mod health;
 pub mod hooks;
 mod identity;
+pub mod site_programs;
 pub mod slurm;
 pub mod subinstance;
 pub mod task_exit;
@@ -100,6 +101,8 @@ pub enum Direct {
     /// From the owner of `cron` to the leader: its epoch, and the id and due time of each entry to fire.
     #[serde(rename = "Fire")]
     FireCron(u64, Vec<(u64, Timestamp)>),
+    /// From the owner of `mail` or `stage` to the leader.
+    ProgramsEnded(site_programs::ProgramReport),
     /// Fetches blobs, between a node and its parent in the tree or between replicas.
     Blobs(fetch::Message),
     /// From a replica to the leader: the health of its storage. Sent at each change, and on each tick while

@@ -19,6 +19,7 @@ use super::clients::Clients;
 use super::disk::DiskTask;
 use super::keeper_connection::KeeperConnection;
 use super::prober::Prober;
+use super::site_programs::ProgramRunner;
 use super::submit_hook::{self, SubmitHook};
 use super::worker::Worker;
 use crate::Error;
@@ -45,7 +46,8 @@ pub struct Drivers {
     pub blobs: Worker<BlobRequest>,
     pub submit_hook: Option<SubmitHook>,
     pub prober: Arc<Prober>,
-    /// The queue through which the `Prober` and the submit hook return their results.
+    pub programs: ProgramRunner,
+    /// The queue through which the `Prober`, the submit hook and the site's programs return their results.
     pub result_sender: UnboundedSender<Input>,
     pub results: UnboundedReceiver<Input>,
     pub sigterm: Signal,
@@ -145,6 +147,10 @@ impl Drivers {
                     submit_hook::start_update(self.submit_hook.clone(), task, update, results)
                 }
                 Output::Probe(probe) => self.prober.start(probe, self.result_sender.clone()),
+                Output::RunProgram(task, run) => {
+                    self.programs.start(task, run, self.result_sender.clone())
+                }
+                Output::KillProgram(task) => self.programs.kill(task),
                 Output::Exit(outcome) => return ControlFlow::Break(outcome),
             }
         }
@@ -157,6 +163,7 @@ impl Drivers {
                 self.network.close(),
                 self.clients.finish(),
                 self.keeper.finish(),
+                self.programs.finish(),
                 self.disk.finish(),
                 self.blobs.finish()
             )

@@ -9,6 +9,7 @@ mod hardware;
 mod keeper_connection;
 mod prober;
 mod script;
+mod site_programs;
 mod state_dir;
 mod submit_hook;
 mod users;
@@ -160,6 +161,7 @@ async fn start(
         blobs,
         submit_hook: options.submit_hook,
         prober: Arc::new(prober),
+        programs: Default::default(),
         result_sender,
         results,
         sigterm,

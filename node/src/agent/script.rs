@@ -25,7 +25,19 @@ pub struct ScriptOutput {
 }
 
 /// Kills a script's process group when it is dropped.
-struct ProcessGroupGuard(Option<Pid>);
+pub struct ProcessGroupGuard(Option<Pid>);
+
+impl ProcessGroupGuard {
+    /// For a child that leads its own process group.
+    pub fn of(child: &Child) -> Self {
+        Self(child.id().map(|pid| Pid::from_raw(pid as i32)))
+    }
+
+    /// Lets the group run on.
+    pub fn spare(mut self) {
+        self.0 = None;
+    }
+}
 
 /// Runs the script to its end. This blocks, as starting a program reads it from a file system that may hang.
 /// An error is worded to follow the script's name, as in "was killed by signal 9".
@@ -61,7 +73,7 @@ pub fn describe_spawn_error(error: &io::Error) -> String {
 }
 
 async fn communicate(mut child: Child, input: &[u8]) -> io::Result<std::process::Output> {
-    let group = ProcessGroupGuard(child.id().map(|pid| Pid::from_raw(pid as i32)));
+    let group = ProcessGroupGuard::of(&child);
     let pipes = (child.stdin.take(), child.stdout.take(), child.stderr.take());
     let (Some(mut stdin), Some(stdout), Some(stderr)) = pipes else {
         return Err(io::ErrorKind::BrokenPipe.into());
@@ -85,7 +97,7 @@ async fn communicate(mut child: Child, input: &[u8]) -> io::Result<std::process:
 }
 
 /// Reads all of `pipe`, and keeps its first `count` bytes.
-async fn read_head(mut pipe: impl AsyncRead + Unpin, count: usize) -> io::Result<Vec<u8>> {
+pub async fn read_head(mut pipe: impl AsyncRead + Unpin, count: usize) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     let mut head = (&mut pipe).take(count as u64);
     head.read_to_end(&mut bytes).await?;

@@ -9,6 +9,7 @@ use banyan_api::settings::Settings;
 use banyan_api::stream::Chunk;
 use banyan_base::{NodeId, NodeSet};
 use banyan_overlay::{InstanceId, PeerId};
+use banyan_protocol::site_programs::ProgramReport;
 use banyan_protocol::{JoinRequest, Privilege};
 use banyan_raft::{MemberChange, MemberId};
 use banyan_sched::{
@@ -97,6 +98,8 @@ pub enum Command {
         epoch: u64,
         due: Vec<(u64, Timestamp)>,
     },
+    /// Records the results of the site's programs for mail and for burst buffers.
+    ProgramsEnded(ProgramReport),
     /// These prefilled attempts have started. Each comes with the time since its start.
     Started(Vec<(AttemptId, Duration)>),
     /// All nodes of each of these suspended attempts have this revision of its desired state.

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use banyan_base::NodeId;
 use banyan_overlay::PeerId;
+use banyan_protocol::site_programs::SiteTask;
 use banyan_raft::{MemberChange, MemberId};
 use serde::{Deserialize, Serialize};
 
@@ -21,13 +22,25 @@ pub enum Service {
     Sched,
     /// Fires the crontab's entries when they are due.
     Cron,
+    /// Runs the site's mail program.
+    Mail,
+    /// Runs the site's programs for burst buffers.
+    Stage,
 }
 
 impl Service {
-    /// All services.
-    pub const ALL: [Self; 3] = [Self::Kvs, Self::Sched, Self::Cron];
+    /// All services. An instance has those in [`State::services`](crate::State::services).
+    pub const ALL: [Self; 5] = [Self::Kvs, Self::Sched, Self::Cron, Self::Mail, Self::Stage];
     /// The services that can be moved to any node with a replica of the log.
-    pub const MOVABLE: [Self; 2] = [Self::Sched, Self::Cron];
+    pub const MOVABLE: [Self; 4] = [Self::Sched, Self::Cron, Self::Mail, Self::Stage];
+
+    /// The service whose owner does this task.
+    pub fn of(task: SiteTask) -> Self {
+        match task {
+            SiteTask::Mail { .. } => Self::Mail,
+            SiteTask::Stage(..) => Self::Stage,
+        }
+    }
 
     /// The service's name on the command line.
     pub fn name(self) -> &'static str {
@@ -35,6 +48,8 @@ impl Service {
             Self::Kvs => "kvs",
             Self::Sched => "sched",
             Self::Cron => "cron",
+            Self::Mail => "mail",
+            Self::Stage => "stage",
         }
     }
 }

@@ -213,7 +213,7 @@ impl<'a> JobDescriber<'a> {
             }
             Phase::StagingOut(outcome) => {
                 info.reason = Some("waiting for its burst buffer to be staged out".into());
-                info.usage = outcome.usage;
+                (info.usage, info.time_left) = (outcome.usage, Some(Duration::ZERO));
             }
             Phase::Running(attempt) if attempt.desired_state.is_queued => {
                 wait = Some(WaitReason::Resources);

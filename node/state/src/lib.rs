@@ -31,6 +31,7 @@ mod invariant;
 mod job_events;
 pub mod links;
 mod listing;
+mod mail;
 mod node_reason;
 mod nodes;
 mod output;
@@ -59,6 +60,7 @@ pub use history::{
     History, HistoryEviction, HistorySegment, JobIdSet, JobRecord, PackedIds, SegmentEdit,
     SegmentEviction,
 };
+pub use mail::{Mail, MailQueue, MailTrouble, MemberCounts, RequestUse};
 pub use node_reason::{NodeFact, NodeReason};
 pub use nodes::{HealthReports, JoinCheck, NodeRecord, NodeTable, NodeUp};
 pub use reboots::{Reboot, RebootStep};

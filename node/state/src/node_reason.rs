@@ -4,7 +4,7 @@
 use banyan_sched::{ClusterVersion, Reason};
 use serde::{Deserialize, Serialize};
 
-use crate::Service;
+use crate::{MailTrouble, Service};
 
 /// Why something happened to a node.
 pub type NodeReason = Reason<NodeFact>;
@@ -48,6 +48,8 @@ pub enum NodeFact {
     ServiceUnpinned { service: Service, from: String },
     #[error("{} comes from {from}, as it follows the leader", .service.name())]
     ServiceFollowsLeader { service: Service, from: String },
+    #[error("mail for {user} {}", .trouble.describe())]
+    Mail { user: String, trouble: MailTrouble },
 
     // The steps of a reboot.
     #[error("asked for by {user}")]

@@ -23,7 +23,9 @@ use crate::job_events::JobEventStream;
 use crate::links::Federation;
 use crate::output::StoredOutputs;
 use crate::usage::UsageArchive;
-use crate::{ClusterEventLog, Council, Crontab, History, NodeTable, Reboot, StorageStatus};
+use crate::{
+    ClusterEventLog, Council, Crontab, History, MailQueue, NodeTable, Reboot, StorageStatus,
+};
 
 /// A consequence of an applied entry, which the leader uses to update its soft state and to send messages.
 #[derive(Clone, Debug)]
@@ -84,6 +86,8 @@ pub struct State {
     pub(crate) partial_edits: PartialEdits,
     #[serde(default, skip_serializing_if = "UsageArchive::is_empty")]
     pub(crate) usage: UsageArchive,
+    #[serde(default, skip_serializing_if = "MailQueue::is_empty")]
+    pub(crate) mail: MailQueue,
     pub(crate) answers: AnswerCache,
     /// The effects so far of the entry that is being applied.
     #[serde(skip)]
@@ -169,6 +173,11 @@ impl State {
         &self.crontab
     }
 
+    /// The mail that waits to be sent.
+    pub fn mail(&self) -> &MailQueue {
+        &self.mail
+    }
+
     /// Each node's latest reboot, unless it has succeeded.
     pub fn reboots(&self) -> &OrdMap<NodeId, Reboot> {
         &self.reboots
@@ -251,6 +260,7 @@ impl State {
         self.event_log.check_invariants()?;
         self.crontab.check_invariants()?;
         self.usage.check_invariants()?;
+        self.check_mail()?;
         self.answers.check_invariants()?;
         ensure(
             self.nodes.nodes_of_peers(self.council.voters()) == *self.nodes.voters(),

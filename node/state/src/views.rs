@@ -6,14 +6,15 @@ use banyan_api::message::{Error, ErrorKind, Query, Response};
 use banyan_api::operations::NodeHealth;
 use banyan_api::reservation::ReservationInfo;
 use banyan_api::view::{
-    AllocationInfo, LicenseInfo, NodeInfo, PartitionInfo, QueueInfo, ServiceInfo, TreeEdge,
+    AllocationInfo, BufferSpaceInfo, LicenseInfo, NodeInfo, PartitionInfo, QueueInfo, ServiceInfo,
+    TreeEdge,
 };
 use banyan_base::{NodeId, NodeSet, cbor};
 use banyan_protocol::health::HealthReport;
 use banyan_sched::{
-    AssociationId, AssociationInfo, JobId, Node, NodeCatalog, Partition, PlanInput, Profile, QosId,
-    Reservation, ReservationTimes, ResourceRequest, Resources, Stamp, TimeLimit, Tolerate,
-    hostlist,
+    AssociationId, AssociationInfo, BufferStage, JobId, Node, NodeCatalog, Partition, PlanInput,
+    Profile, QosId, Reservation, ReservationTimes, ResourceRequest, Resources, Stamp, TimeLimit,
+    Tolerate, hostlist,
 };
 use banyan_store::check_key;
 
@@ -294,7 +295,20 @@ impl State {
             policy: rules.policy,
             partitions: partitions.collect(),
             licenses: licenses.collect(),
+            burst_buffer: self.buffer_space(),
         }
+    }
+
+    fn buffer_space(&self) -> Option<BufferSpaceInfo> {
+        let buffers = || self.jobs.buffers().map(|(_, buffer)| buffer);
+        let count = |stage| buffers().filter(|buffer| buffer.stage == stage).count() as u64;
+        Some(BufferSpaceInfo {
+            capacity_mib: self.settings.rules.burst_buffer.as_ref()?.capacity,
+            used_mib: buffers().map(|buffer| buffer.request.size).sum(),
+            staging_in: count(BufferStage::StagingIn),
+            ready: count(BufferStage::Ready),
+            staging_out: count(BufferStage::StagingOut),
+        })
     }
 
     fn node_info(&self, node: NodeId, view_context: ViewContext) -> Option<NodeInfo> {

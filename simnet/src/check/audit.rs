@@ -41,6 +41,7 @@ impl Sim {
         }
         self.audit_output_quota(&listing)?;
         self.audit_steps()?;
+        self.audit_site_programs(&listing)?;
         self.audit_ledgers()?;
         self.audit_usage()?;
         self.check_store_quotas()?;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use banyan_agent::Inspection;
 use banyan_sched::ClusterVersion;
-use banyan_state::{Service, State};
+use banyan_state::State;
 
 use super::replicas::StateSample;
 use super::{SimResult, node_names};
@@ -142,7 +142,7 @@ impl Sim {
         ensure(voters.len() >= min_voters, || {
             format!("the voters are {voters:?}, though {eligible} nodes could vote")
         })?;
-        for service in Service::ALL {
+        for service in state.services() {
             let owner = state.council().owner(service);
             let is_up = owner.is_some_and(|owner| state.nodes().up().contains(owner.owner));
             ensure(is_up, || format!("no node that is up owns {service:?}"))?;

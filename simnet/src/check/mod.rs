@@ -22,6 +22,7 @@ mod replicas;
 mod requests;
 mod resources;
 mod rights;
+mod site_programs;
 mod steps;
 mod store;
 mod tasks;
@@ -48,6 +49,7 @@ pub(crate) use self::kvs_model::{KvsWrite, Observation};
 use self::requests::RequestHistory;
 use self::rights::Operators;
 pub(crate) use self::rights::check_privacy;
+use self::site_programs::SiteHistory;
 use self::tasks::TaskHistory;
 pub(crate) use self::tasks::{BusyCores, StartedTasks};
 pub(crate) use self::timeline::Timeline;
@@ -102,6 +104,11 @@ pub enum Invariant {
     Privacy,
     /// No user stores more than a quota allows.
     WithinQuota,
+    /// Every mail that is due is sent at least once, and only by the instance to which its job was submitted.
+    MailSent,
+    /// A job with a burst buffer runs between its stage-in and its stage-out, and the space is neither exceeded
+    /// nor leaked.
+    Staged,
     /// No frame is longer than its connection allows.
     Deliverable,
     /// A machine that runs on a copied disk takes no real node's id, and draws no node out of its council.
@@ -155,6 +162,7 @@ pub(crate) struct Checker {
     pub jobs: Submissions,
     pub tasks: TaskHistory,
     pub hooks: HookChecker,
+    pub site_programs: SiteHistory,
     pub accounting: AccountingChecker,
     /// Shared with the running `KvsOp`s, which record their reads and writes in it.
     pub kvs_history: Rc<RefCell<KvsHistory>>,

@@ -112,6 +112,12 @@ impl TaskHistory {
         runs.max().filter(|_| have_all_started)
     }
 
+    /// When each task of the job's last attempt ran.
+    pub fn last_spans(&self, info: &JobInfo) -> Vec<TimeSpan> {
+        let tasks = self.last_attempt_tasks(info);
+        tasks.map(|(_, task)| task.span.clone()).collect()
+    }
+
     /// Fails if the job has ended before its tasks, or if its exit status does not follow from theirs.
     /// `may_lack_rank` says that the job is an MPI job which may have lost a rank.
     pub fn check_status(&self, info: &JobInfo, may_lack_rank: bool) -> SimResult {

@@ -49,6 +49,7 @@ pub(crate) struct AgentProcess {
     pub process: Process<AgentWork>,
     pub blob_worker: BlobWorker,
     pub clients: BTreeMap<ClientId, client::CommandId>,
+    pub programs: super::site_programs::RunningPrograms,
     /// The keeper connection that the agent was last told of. The machine may already have a newer one.
     keeper_connection: Option<KeeperConnectionId>,
     /// The size of the keeper's frames that wait in this agent's inbox.
@@ -111,6 +112,7 @@ impl Machine {
             process,
             blob_worker: BlobWorker::default(),
             clients: BTreeMap::new(),
+            programs: BTreeMap::new(),
             keeper_connection: None,
             queued_bytes: QueuedBytes::default(),
             spinning_turns: 0,
@@ -229,6 +231,8 @@ impl Machine {
             }
             Output::SaveMeta(meta) => self.disk.push(events, start, DiskWrite::NodeMeta(meta)),
             Output::Probe(probe) => self.probe(events, start, probe),
+            Output::RunProgram(task, run) => self.start_program(shared, task, run),
+            Output::KillProgram(task) => self.kill_program(shared, task),
             Output::FilterSubmission(..) | Output::FilterUpdate(..) => {
                 unreachable!("no simulated agent has a submit hook")
             }

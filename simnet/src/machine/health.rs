@@ -25,6 +25,10 @@ pub struct MachineConfig {
     pub health_error: Option<String>,
     /// Whether the reboot command fails.
     pub reboot_fails: bool,
+    /// How much longer than usual the site's programs for mail and staging take.
+    pub program_delay: Duration,
+    /// Whether those programs fail.
+    pub programs_fail: bool,
 }
 
 impl Machine {

@@ -12,6 +12,7 @@ mod keeper;
 pub(crate) mod limits;
 mod pmi;
 mod process;
+pub(crate) mod site_programs;
 mod tasks;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -62,6 +63,8 @@ pub(crate) enum Event {
     Alarm(ProcessKind),
     DiskDone,
     BlobTaskDone,
+    /// One of the site's programs may have ended.
+    ProgramDone,
     ConnectKeeper,
     /// The start and the end of a reboot.
     PowerOff,
@@ -153,6 +156,7 @@ impl Machine {
                     }
                 }
             }
+            Event::ProgramDone => self.end_due_programs(shared),
             Event::ConnectKeeper => self.connect_keeper(shared),
             Event::PowerOff | Event::PowerOn => unreachable!("`Sim` handles reboots"),
         }

@@ -95,6 +95,7 @@ fn draw_config(nodes: Option<usize>, rng: &mut Rng) -> Config {
             output_bytes: Some(rng.u64(..20_000)),
         };
     }
+    super::site_programs::draw_settings(&mut config, rng);
     config.checks_accounting = true;
     config.seed = rng.u64(..);
     config

@@ -11,6 +11,7 @@ mod launch;
 mod link_faults;
 mod phases;
 mod rate;
+mod site_programs;
 mod step_reports;
 mod streams;
 mod users;

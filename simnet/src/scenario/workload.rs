@@ -244,6 +244,7 @@ impl Workload {
             .then(|| secs(1) + random_duration(&mut self.rng, secs(6)));
         if kind != JobKind::Exec {
             self.draw_constraints(sim, &mut job);
+            super::site_programs::draw_requests(sim, &self.hosts, &mut job, &mut self.rng);
         }
         job
     }

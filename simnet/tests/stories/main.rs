@@ -17,6 +17,7 @@ mod prefill;
 mod rights;
 mod sabotage;
 mod scenarios;
+mod site_programs;
 mod start_limits;
 mod storage;
 mod store;

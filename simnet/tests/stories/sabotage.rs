@@ -11,6 +11,10 @@ use bstr::ByteSlice;
 
 use crate::accounts::{self, MEMBER, checked, lab};
 use crate::disk_images::a_minority_meets_a_recovered_copy;
+use crate::site_programs::{
+    a_buffer_that_is_never_staged_out, a_job_without_its_stage_in, a_mail_that_is_not_sent,
+    buffers_beyond_the_capacity,
+};
 use crate::{deepest_branch, lose_power, workers};
 
 /// Makes a test of each story. The file does not compile while any invariant has no story.
@@ -54,6 +58,8 @@ stories! {
     Rights: a_hold_by_a_stranger, an_edit_by_a_stranger;
     Privacy: a_command_that_a_stranger_sees;
     WithinQuota: keys_past_their_quota, output_past_its_quota;
+    MailSent: a_mail_that_is_not_sent;
+    Staged: a_job_without_its_stage_in, a_buffer_that_is_never_staged_out, buffers_beyond_the_capacity;
     Deliverable: a_frame_that_is_too_long;
     NotDisplaced: nodes_that_cannot_see_the_surviving_voters_log;
     Recovery: broken_reparenting;
@@ -69,7 +75,7 @@ pub struct Saboteur {
 }
 
 impl Saboteur {
-    fn boot(self, sabotage: Sabotage, mut config: Config) -> SimResult<Sim> {
+    pub fn boot(self, sabotage: Sabotage, mut config: Config) -> SimResult<Sim> {
         if self.is_active {
             config.sabotage = sabotage;
         }

@@ -9,6 +9,7 @@ use banyan_api::federation::FederationChange;
 use banyan_api::message::{
     Await, Change, ErrorKind, MaintenanceKind, Query, Read, Request, ShutdownMode,
 };
+use banyan_api::reservation::ReservationChange;
 use banyan_api::store::{Hash, Op, PinId, PinTarget, Scope, Txn, Update};
 use banyan_api::usage::{Hours, UsageRequest, UsageSubject};
 use banyan_sched::{
@@ -67,6 +68,8 @@ fn changes() -> Vec<(&'static [&'static str], Change)> {
         (OPERATORS, update_jobs(JobUpdate { nice: Some(-1), ..JobUpdate::default() })),
         (OPERATORS, update_jobs(JobUpdate { time_limit: Some(Some(std::time::Duration::from_secs(7200)).into()), ..JobUpdate::default() })),
         (CONTROL, Change::Signal { jobs: jobs(), signal: 18.into() }),
+        (OPERATORS, Change::Suspend { jobs: jobs(), is_suspended: false }),
+        (OPERATORS, Change::Reservation(ReservationChange::Delete("none".into()))),
         (CONTROL, Change::ReleaseNodes { job: RUNNING.into(), hosts: hosts() }),
         (OWNER, Change::RecordSteps { job: RUNNING, attempt: 1, steps: Box::default() }),
         (CONTROL, Change::Requeue { jobs: vec![ENDED.into()], is_held: false }),
@@ -131,7 +134,7 @@ fn table() -> Vec<Row> {
         Query::Position, Query::Nodes { from: 0 }, Query::Tree { from: 0 }, Query::Services, Query::Federation, Query::Settings, Query::Queue,
         Query::Jobs { filter: Box::default(), from: 0 }, Query::Job(RUNNING.into()), Query::Allocation { job: RUNNING, node: "n0".into() },
         Query::Crontab { from: 0 }, Query::Trial(Box::new(job(|_| {}))), Query::Get("key".into()), Query::Version(None), Query::Quotas,
-        Query::Reports { filter: Box::default(), parts: Default::default(), from: 0 }, Query::Associations { from: 0 }, Query::Qos { from: 0 },
+        Query::Reports { filter: Box::default(), parts: Default::default(), from: 0 }, Query::Associations { from: 0 }, Query::Qos { from: 0 }, Query::Reservations { from: 0 },
         Query::Usage { request: UsageRequest { period: Hours::ALL, subject: UsageSubject::Machine }, from: Default::default() },
     ];
     let root = Hash::of(b"nothing");

@@ -126,6 +126,7 @@ impl Config {
             .into_iter()
             .flatten()
             .map(|path| OsStr::from_bytes(path).as_ref());
+        let hooks = hooks.chain(self.settings.site_programs().map(Path::new));
         hooks.chain(others.into_iter().flatten().map(PathBuf::as_path))
     }
 }

@@ -6,6 +6,7 @@ mod entry;
 pub mod groups;
 mod render;
 mod rules;
+mod site_programs;
 #[cfg(test)]
 mod tests;
 
@@ -31,7 +32,7 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_OPERATORS: usize = 1024;
 const MAX_USER_BYTES: usize = 128;
 /// The keys that come before any table.
-const TOP_LEVEL_KEYS: [&str; 26] = [
+const TOP_LEVEL_KEYS: [&str; 27] = [
     "key",
     "join",
     "listen",
@@ -51,6 +52,7 @@ const TOP_LEVEL_KEYS: [&str; 26] = [
     "epilog",
     "resize",
     "submit_hook",
+    "mail_program",
     "hook_timeout",
     "health",
     "health_interval",
@@ -133,7 +135,9 @@ impl Config {
                 false => config.set(&entry, directory)?,
             }
         }
+        let burst_buffer = config.settings.rules.burst_buffer.take();
         config.settings.rules = rules.finish();
+        config.settings.rules.burst_buffer = burst_buffer;
         config.settings.fanout = config.fanout.unwrap_or(config.settings.fanout);
         Ok(config)
     }
@@ -152,6 +156,13 @@ impl Config {
             "epilog" => self.hooks.epilog = hook()?,
             "resize" => self.hooks.resize = hook()?,
             "submit_hook" => self.submit_hook = Some(program()?),
+            "mail_program" => {
+                settings.mail_program = Some(site_programs::read_program(entry, directory)?)
+            }
+            "burst_buffer" => {
+                settings.rules.burst_buffer =
+                    Some(site_programs::read_burst_buffer(entry, directory)?)
+            }
             "hook_timeout" => self.hooks.timeout = entry.scalar(cli::parse_timeout)?,
             "join" => self.join = Some(entry.list(seeds::parse_join)?),
             "listen" => self.listen = Some(entry.scalar(seeds::parse_listen)?),
@@ -178,7 +189,11 @@ impl Config {
             key if rules::SCHED_KEYS.contains(&key) || accounting::PRIORITY_KEYS.contains(&key) => {
                 return Err(entry.error(format!("{key} belongs under a line [sched]")));
             }
-            _ => return Err(entry.unknown_key(&[&TOP_LEVEL_KEYS[..], &rules::TABLES].concat())),
+            _ => {
+                return Err(entry.unknown_key(
+                    &[&TOP_LEVEL_KEYS[..], &rules::TABLES, &["burst_buffer"]].concat(),
+                ));
+            }
         }
         Ok(())
     }

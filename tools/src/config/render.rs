@@ -24,6 +24,8 @@ pub fn document(settings: &Settings) -> Value {
         "reboot_timeout": format_time(settings.reboot_timeout),
         "output_limit": format_size(settings.output_limit),
         "output_retention": format_time(settings.output_retention),
+        "mail_program": settings.mail_program,
+        "burst_buffer": rules.burst_buffer.as_ref().map(super::site_programs::render_burst_buffer),
         "max_user_key_bytes": format_quota(settings.quotas.key_bytes, format_size),
         "max_user_value_bytes": format_quota(settings.quotas.value_bytes, format_size),
         "max_user_pins": format_quota(settings.quotas.pins, |count| count.to_string()),
@@ -95,7 +97,7 @@ fn node(rule: &NodeRule) -> Value {
 }
 
 /// Formats with `units::format_duration` if that parses back exactly, and in milliseconds otherwise.
-fn format_time(duration: Duration) -> String {
+pub fn format_time(duration: Duration) -> String {
     let text = units::format_duration(duration);
     match units::parse_duration(&text) {
         Ok(parsed) if parsed == duration => text,
@@ -103,7 +105,7 @@ fn format_time(duration: Duration) -> String {
     }
 }
 
-fn format_memory(mebibytes: u64) -> String {
+pub fn format_memory(mebibytes: u64) -> String {
     format!("{mebibytes}M")
 }
 

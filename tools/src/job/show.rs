@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use banyan_api::Client;
 use banyan_api::message::{ErrorKind, JobFilter};
-use banyan_api::view::JobDetail;
+use banyan_api::view::{JobDetail, JobInfo};
 use banyan_jobspec::json::DetailJson;
 use banyan_jobspec::options::{Job, JobOption, OPTIONS, Show};
-use banyan_sched::{JobPath, JobSelector, PriorityFactors, Timestamp, units};
+use banyan_sched::{JobPath, JobSelector, JobState, PriorityFactors, Timestamp, units};
 use bstr::BString;
 use clap::Args;
 use serde::Serialize;
@@ -40,6 +40,17 @@ pub struct TimeleftArgs {
     /// A job, or a member such as 7_3 [default: the job and the allocation that this runs in]
     #[arg(value_name = "ID")]
     pub job: Option<JobName>,
+    /// Print one JSON document, which also says whether the job has been preempted
+    #[arg(long)]
+    json: bool,
+}
+
+/// The output of `timeleft --json`. Scripts rely on these keys: none may be renamed or removed.
+#[derive(Serialize)]
+struct TimeleftJson {
+    time_left: Option<u64>,
+    deadline: Option<f64>,
+    preempted: bool,
 }
 
 /// A job in `show --json`. Scripts rely on these keys: none may be renamed or removed.
@@ -164,7 +175,18 @@ pub async fn timeleft(instances: &Instances, args: TimeleftArgs) -> Outcome {
         state if state.has_ended() => Some(Duration::ZERO),
         _ => job.time_left.or(job.time_limit),
     });
-    match left.min() {
+    let left = left.min();
+    if args.json {
+        let has_begun = |job: &JobInfo| job.time_left.is_some();
+        let deadline = left.filter(|_| jobs.iter().any(has_begun));
+        return console::print_json(&TimeleftJson {
+            time_left: left.map(|left| left.as_secs()),
+            deadline: deadline.map(|left| super::unix_seconds(super::now().after(left))),
+            preempted: (jobs.iter())
+                .any(|job| job.preemption.is_some() || job.state == JobState::Preempted),
+        });
+    }
+    match left {
         Some(left) => console::print(format!("{}\n", left.as_secs())),
         None => console::print("unlimited\n"),
     }

@@ -35,6 +35,7 @@ use crate::monitor::HealthMonitor;
 use crate::recovery::RecoveryState;
 use crate::seeds::Seeds;
 use crate::sending::{Overlay, SendRouted};
+use crate::site_programs::SitePrograms;
 use crate::store::{Blobs, LocalDisks, LocalReads};
 
 /// How long a leader that is told to stop waits for another voter to take over.
@@ -97,6 +98,7 @@ pub struct Agent {
     clients: Clients,
     monitor: HealthMonitor,
     diagnostics: Diagnostics,
+    site_programs: SitePrograms,
     blobs: Blobs,
     reads: LocalReads,
     disks: LocalDisks,
@@ -152,6 +154,7 @@ impl Agent {
             compaction_bytes: None,
             applied: None,
             diagnostics: Diagnostics::default(),
+            site_programs: SitePrograms::default(),
             blobs: Blobs::default(),
             reads: LocalReads::new(setup.user, rng.fork()),
             disks: LocalDisks::default(),
@@ -220,6 +223,7 @@ impl Agent {
             Input::LogHealth(health) => self.handle_log_health(now, health),
             Input::BlobReply(report) => self.handle_blob_reply(now, report),
             Input::ProbeResult(result) => self.handle_probe_result(now, result),
+            Input::ProgramEnded(task, result) => self.site_programs.handle_ended(task, result),
             Input::Terminate if self.lifecycle == Lifecycle::Running => {
                 info!("stopping; the tasks on this node run on");
                 self.lifecycle = Lifecycle::Leaving(now.instant + HAND_OVER_TIMEOUT);
@@ -375,6 +379,7 @@ impl Agent {
         self.tick_store(now);
         self.retry_recovery(now);
         self.fire_cron(now);
+        self.site_programs.handle_tick();
         self.monitor.handle_tick(now.instant);
         self.clients
             .handle_tick(now.instant, &mut self.overlay, &self.disks.worst_health());

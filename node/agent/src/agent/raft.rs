@@ -16,6 +16,7 @@ use crate::io::{Now, Output};
 use crate::leader::{Context, Leader};
 use crate::local_replica::LocalReplica;
 use crate::scheduler::Scheduler;
+use crate::site_programs::OwnerView;
 
 /// An election that is won within this time of a hand-over request is reported as a hand-over.
 const HAND_OVER_WINDOW: Duration = Duration::from_secs(2);
@@ -105,6 +106,8 @@ impl Agent {
                 RaftOutput::Apply { index, command } => match cbor::decode::<Entry>(&command) {
                     Ok(entry) => {
                         log.scheduler.handle_applied(&entry.command, &log.state);
+                        self.site_programs
+                            .handle_applied(now.instant, &entry.command);
                         let kept = self
                             .applied
                             .as_mut()
@@ -228,6 +231,7 @@ impl Agent {
             self.with_leader(now, Leader::advance);
         }
         self.schedule(now);
+        self.run_site_programs(now);
         self.with_leader(now, Leader::delegate);
     }
 
@@ -255,6 +259,21 @@ impl Agent {
         let stamp = log.stamp(now);
         if let Some(start) = log.scheduler.plan(now.instant, stamp, &log.state, node) {
             self.send_direct_to_leader(now, start);
+        }
+    }
+
+    fn run_site_programs(&mut self, now: Now) {
+        let view = self.raft.as_ref().zip(self.overlay.node_id());
+        let view = view.map(|(log, node)| OwnerView {
+            state: &log.state,
+            node,
+            uptime: log.stamp(now).uptime,
+        });
+        if let Some(report) =
+            self.site_programs
+                .advance(now.instant, view, &mut self.rng, &mut self.outputs)
+        {
+            self.send_direct_to_leader(now, Direct::ProgramsEnded(report));
         }
     }
 

@@ -39,6 +39,7 @@ impl Agent {
             Direct::NoReplica(_)
             | Direct::Start(..)
             | Direct::FireCron(..)
+            | Direct::ProgramsEnded(_)
             | Direct::Disk(_)
             | Direct::DiskSpace(..)
             | Direct::MaintenanceReport(..) => {

@@ -250,6 +250,7 @@ impl Leader {
                     cx.propose(Command::FireCron { epoch, due });
                 }
             }
+            Direct::ProgramsEnded(report) => _ = cx.propose(Command::ProgramsEnded(report)),
             Direct::NoReplica(member) => {
                 let reconfigurer = &mut self.reconfigurer;
                 self.is_dirty |= reconfigurer.handle_missing_replica(cx, member, from.peer);

@@ -86,7 +86,7 @@ impl State {
         self.crontab.record_firing(id, self.stamp.wall, submitted);
     }
 
-    fn has_ended(&self, job_or_array: JobId) -> bool {
+    pub(super) fn has_ended(&self, job_or_array: JobId) -> bool {
         let members = self.resolve(job_or_array.into()).unwrap_or_default();
         let mut jobs = self.jobs.range(members);
         jobs.all(|(_, job)| job.state().has_ended())

@@ -22,6 +22,14 @@ impl State {
             }
         }
         self.jobs.grant_buffers(self.stamp, &self.settings.rules);
+        for effect in &effects {
+            if let JobEffect::DesiredStateChanged(job)
+            | JobEffect::AttemptEnded(AttemptId { job, .. }, _) = *effect
+            {
+                self.review_limit_warning(job);
+            }
+        }
+        self.mail_transitions(&transitions);
         for effect in effects {
             if let JobEffect::AttemptEnded(AttemptId { job, .. }, _) = effect {
                 match self.spec_of(job).is_some_and(JobSpec::is_local_part) {

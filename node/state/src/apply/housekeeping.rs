@@ -38,6 +38,7 @@ impl State {
                 .needs_priority_update(&self.settings.rules, stamp.uptime)
             || self.partial_edits.is_abandoned(stamp.uptime)
             || self.is_sample_overdue(stamp)
+            || self.mail.due_warnings(stamp.uptime).next().is_some()
             || self.archive_request(stamp).is_some()
             || (oldest.iter()).any(|&(since, age)| has_expired(since, age, stamp))
     }
@@ -47,6 +48,7 @@ impl State {
         let (retention, output_retention) =
             (self.settings.rules.retention, self.output_retention());
         self.jobs.enqueue_due_jobs(stamp.wall);
+        self.mail_due_warnings();
         for _ in 0..SEGMENTS_PER_ENTRY * PURGED_PER_NEW_SEGMENT {
             if has_expired(self.history.oldest_segment_time(), retention, stamp) {
                 self.history.purge_oldest_segment(&mut self.output);

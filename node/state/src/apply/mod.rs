@@ -7,12 +7,14 @@ mod drains;
 mod effects;
 mod housekeeping;
 mod launches;
+mod mailing;
 mod membership;
 mod reboots;
 mod reservations;
 mod resizing;
 mod settings;
 mod shares;
+mod site_programs;
 mod submissions;
 
 use banyan_api::message::{CallId, Change, LogPosition, Response};
@@ -139,6 +141,9 @@ impl State {
                     }
                 }
             }
+            Command::ProgramsEnded(report) => {
+                (report.results.into_iter()).for_each(|result| self.apply_program_result(result))
+            }
             Command::Housekeeping => self.run_housekeeping(),
             Command::Output {
                 attempt,
@@ -218,7 +223,14 @@ impl State {
         } else if let Some(answer) = self.answers.check_duplicate(id, since) {
             return answer;
         }
+        let with_new_mail = match &change {
+            Change::Update { jobs, update, .. } if update.mail_types.is_some() => jobs.clone(),
+            _ => Vec::new(),
+        };
         let mut answer = self.apply_change(caller, origin, change);
+        if answer.is_ok() {
+            self.review_updated_mail(with_new_mail);
+        }
         if self.version() >= ClusterVersion::V2 {
             answers::truncate_message(&mut answer);
         }

@@ -6,6 +6,8 @@ use banyan_sched::{Admission, MAX_PARTITIONS, User, hostlist};
 
 use crate::{NodeFact, State, StateEffect};
 
+const MAX_PATH_BYTES: usize = 4096;
+
 impl State {
     /// Replaces the settings, except for `recent_jobs` and `skipped_ids`. Jobs that have left the queue keep their allocations.
     pub(crate) fn configure(&mut self, user: &User, settings: Settings) -> Result<(), Error> {
@@ -25,6 +27,7 @@ impl State {
         self.jobs
             .update_priorities(self.stamp, &self.settings.rules);
         self.send_inventory();
+        self.reconfigure_mail();
         let (all, user) = (self.nodes.all().clone(), user.name.clone());
         self.record_fact("config", &all, NodeFact::Configured { user });
         self.effects.push(StateEffect::Configured);
@@ -41,6 +44,12 @@ impl State {
             );
         }
         new.rules.check()?;
+        let is_bad = |path: &&String| {
+            !path.starts_with('/') || path.len() > MAX_PATH_BYTES || path.contains('\0')
+        };
+        if let Some(path) = new.site_programs().find(is_bad) {
+            return Err(format!("the program {path:.100} is not an absolute path"));
+        }
         if new.rules.burst_buffer.is_none()
             && self.settings.rules.burst_buffer.is_some()
             && self.jobs.uses_buffers()

@@ -85,7 +85,7 @@ impl WaitCondition {
             Await::Rebooted { hosts } => Self::Rebooted(state.nodes().find_all(&hosts)?),
             Await::Maintenance(kind) => Self::Maintenance(ClusterMaintenance::new(cx, id, kind)),
             Await::MoveService { service, node } => {
-                let mut services = Service::ALL.into_iter();
+                let mut services = state.services();
                 let Some(service) = services.find(|known| known.name() == service) else {
                     let message =
                         format!("there is no service {service:?}; `banyan services` lists them");
@@ -284,7 +284,7 @@ fn is_council_ready(cx: &Context, view: &LeaderView) -> bool {
         let owner = cx.state.council().owner(service);
         owner.is_some_and(|ownership| view.presence.usable().contains(ownership.owner))
     };
-    view.reconfigurer.is_complete() && Service::ALL.into_iter().all(is_owned)
+    view.reconfigurer.is_complete() && cx.state.services().all(is_owned)
 }
 
 fn describe_missing_nodes(cx: &Context, view: &LeaderView, wanted: u32) -> String {

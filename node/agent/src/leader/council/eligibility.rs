@@ -104,7 +104,7 @@ impl Eligibility {
         match service {
             _ if !state.nodes().is_up(node) => Some("is down"),
             _ if is_rebooting(state, node) => Some(REBOOTING_REASON),
-            Service::Sched | Service::Cron if self.is_eligible(state, node) => None,
+            _ if service != Service::Kvs && self.is_eligible(state, node) => None,
             _ => self.reason_not_to_vote(state, node),
         }
     }

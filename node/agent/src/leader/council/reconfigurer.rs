@@ -254,7 +254,7 @@ impl Reconfigurer {
         {
             recruits.pop();
         }
-        // The owner of `sched` or `cron` needs a replica, but no vote.
+        // The owner of a movable service needs a replica, but no vote.
         let owners = Service::MOVABLE.map(|service| cx.state.council().pinned_owner(service));
         let followers = next_owners.into_iter().chain(owners).flatten();
         let followers = followers.filter(|&node| usable.contains(node) && !voting.contains(node));

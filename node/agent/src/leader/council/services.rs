@@ -46,6 +46,9 @@ impl Services {
         };
         let mut owners = vec![(Service::Kvs, None)];
         for (service, seen) in Service::MOVABLE.into_iter().zip(&mut self.owners_seen) {
+            if !cx.state.services().any(|known| known == service) {
+                continue;
+            }
             let pinned = cx.state.council().pinned_owner(service);
             if pinned.is_none_or(|owner| is_able(cx, service, owner)) {
                 *seen = Some(cx.now);

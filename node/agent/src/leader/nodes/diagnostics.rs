@@ -8,7 +8,8 @@ use banyan_api::operations::Finding;
 use banyan_base::NodeSet;
 use banyan_protocol::ToAgent;
 use banyan_protocol::health::{self, Diagnosis, RELEASE};
-use banyan_sched::{ClusterVersion, Timestamp};
+use banyan_sched::{ClusterVersion, Timestamp, count, units};
+use banyan_state::Service;
 use banyan_store::Hash;
 
 use super::health::HealthTracker;
@@ -19,6 +20,8 @@ const DIAGNOSIS_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_SKEW: Duration = Duration::from_secs(1);
 /// Findings beyond this total size are left out of the answer.
 const MAX_FINDINGS_BYTES: usize = 512 << 10;
+/// Mail that has waited for longer is reported.
+const MAX_MAIL_DELAY: Duration = Duration::from_secs(60);
 
 pub struct ClusterDiagnostics {
     deadline: Instant,
@@ -28,6 +31,19 @@ pub struct ClusterDiagnostics {
     pub awaited: NodeSet,
     /// The affected nodes, for each pair of a check's name and a problem.
     findings: BTreeMap<(String, String), NodeSet>,
+}
+
+fn mail_problem(cx: &Context) -> Option<String> {
+    let queue = cx.state.mail();
+    let delay = cx.stamp.uptime.saturating_sub(queue.waiting_since()?);
+    let cause = queue
+        .failure()
+        .or((delay > MAX_MAIL_DELAY).then_some("the mail program is slow"))?;
+    let (mails, delay) = (
+        count(queue.waiting() as u64, "mail"),
+        units::format_duration(delay),
+    );
+    Some(format!("{mails} waiting, for up to {delay}: {cause}"))
 }
 
 impl ClusterDiagnostics {
@@ -95,6 +111,14 @@ impl ClusterDiagnostics {
         let problem =
             "it votes with its state in memory, which a power cut empties; put state_dir on a disk";
         self.add_finding("disk", &(node_table.voters() & &health.volatile), problem);
+        if let Some((service, problem)) = cx
+            .state
+            .council()
+            .owner(Service::Mail)
+            .zip(mail_problem(cx))
+        {
+            self.add_finding("mail", &service.owner.into(), &problem);
+        }
         if cx.state.version() < ClusterVersion::LATEST {
             let peers = cx.replica_peers();
             let replicas =

@@ -26,7 +26,7 @@ const SYNTAX: Syntax = Syntax {
 Without a command, commands are read from standard input.
 
   show job|step|node|partition|licenses|reservations|topology [NAME]
-  show config|hostnames|hostlist|hostlistsorted
+  show burstbuffer|config|hostnames|hostlist|hostlistsorted
   hold|uhold|release|requeue|requeuehold|wait_job JOBS
   update JobId=JOBS|NodeName=NODES|PartitionName=NAME KEY=VALUE...
   create PartitionName=NAME KEY=VALUE...

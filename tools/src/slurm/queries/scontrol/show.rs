@@ -42,6 +42,7 @@ impl Session {
             "nodes" | "nodename" => self.show_nodes(name).await,
             "partitions" | "partitionname" => self.show_partitions(name).await,
             "licenses" => self.show_licenses(name).await,
+            "burstbuffer" => self.show_burst_buffer().await,
             "topology" => self.show_topology(name).await,
             "config" => show_config(&self.cluster, name).await,
             "reservations" | "reservationname" => match name {
@@ -115,6 +116,17 @@ impl Session {
             }
             _ => console::print(String::from_iter(records)),
         }
+    }
+
+    async fn show_burst_buffer(&self) -> Outcome {
+        let Some(space) = self.cluster.call(Client::queue).await?.burst_buffer else {
+            return Ok(());
+        };
+        let (total, used) = (space.capacity_mib, space.used_mib);
+        let free = total.saturating_sub(used);
+        console::print(format!(
+            "Name=banyan DefaultPool=(null) Granularity=1MiB TotalSpace={total}MiB FreeSpace={free}MiB UsedSpace={used}MiB\n"
+        ))
     }
 
     /// Prints the switches, or the one that has this name or this node.

@@ -50,6 +50,10 @@ fn configuration(settings: &Settings, controller: &str) -> Vec<(&'static str, St
             "Licenses",
             Value::or_null((!licenses.is_empty()).then(|| licenses.join(","))).to_string(),
         ),
+        (
+            "MailProg",
+            Value::or_null(settings.mail_program.clone()).to_string(),
+        ),
         ("MaxArraySize", MAX_ARRAY_SIZE.to_string()),
         ("MaxJobCount", rules.max_user_jobs.to_string()),
         ("MaxMemPerNode", "UNLIMITED".into()),
