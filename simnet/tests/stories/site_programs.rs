@@ -84,10 +84,9 @@ fn an_owner_that_was_cut_off_starts_nothing() -> SimResult {
 #[test]
 fn warnings_follow_suspensions_and_updates() -> SimResult {
     let mut sim = Sim::booted_with(config())?;
-    let id = sim.submit(Job {
-        time_limit: Some(secs(100)),
-        ..job(1000, "BEGIN,TIME_LIMIT_50", None)
-    })?;
+    let mut long = job(1000, "BEGIN,TIME_LIMIT_50", None);
+    (long.time_limit, long.program.ignores_signals) = (Some(secs(100)), true);
+    let id = sim.submit(long)?;
     sim.run_for(secs(40))?;
     for (is_suspended, seconds) in [(true, 100), (false, 5)] {
         sim.change(Change::Suspend {
