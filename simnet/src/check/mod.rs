@@ -25,6 +25,7 @@ mod requests;
 mod reservations;
 mod resources;
 mod rights;
+mod site_programs;
 mod steps;
 mod store;
 mod tasks;
@@ -56,6 +57,7 @@ use self::requests::RequestHistory;
 use self::reservations::AskedReservations;
 use self::rights::Operators;
 pub(crate) use self::rights::check_privacy;
+use self::site_programs::SiteHistory;
 pub(crate) use self::tasks::StartedTasks;
 use self::tasks::TaskHistory;
 pub(crate) use self::timeline::Timeline;
@@ -117,6 +119,11 @@ pub enum Invariant {
     Privacy,
     /// No user stores more than a quota allows.
     WithinQuota,
+    /// Every mail that is due is sent at least once, and only by the instance to which its job was submitted.
+    MailSent,
+    /// A job with a burst buffer runs between its stage-in and its stage-out, and the space is neither exceeded
+    /// nor leaked.
+    Staged,
     /// No frame is longer than its connection allows.
     Deliverable,
     /// A machine that runs on a copied disk takes no real node's id, and draws no node out of its council.
@@ -170,6 +177,7 @@ pub(crate) struct Checker {
     pub jobs: Submissions,
     pub tasks: TaskHistory,
     pub hooks: HookChecker,
+    pub site_programs: SiteHistory,
     pub accounting: AccountingChecker,
     /// Shared with the running `KvsOp`s, which record their reads and writes in it.
     pub kvs_history: Rc<RefCell<KvsHistory>>,

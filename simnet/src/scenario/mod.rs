@@ -13,6 +13,7 @@ mod link_faults;
 mod phases;
 mod policy_workload;
 mod rate;
+mod site_programs;
 mod step_reports;
 mod streams;
 mod users;

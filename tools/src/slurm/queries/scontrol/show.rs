@@ -43,6 +43,7 @@ impl Session {
             "nodes" | "nodename" => self.show_nodes(name).await,
             "partitions" | "partitionname" => self.show_partitions(name).await,
             "licenses" => self.show_licenses(name).await,
+            "burstbuffer" => self.show_burst_buffer().await,
             "topology" => self.show_topology(name).await,
             "config" => show_config(&self.cluster, name).await,
             "reservations" | "reservationname" => self.show_reservations(name).await,
@@ -123,6 +124,17 @@ impl Session {
             }
             _ => console::print(String::from_iter(records)),
         }
+    }
+
+    async fn show_burst_buffer(&self) -> Outcome {
+        let Some(space) = self.cluster.call(Client::queue).await?.burst_buffer else {
+            return Ok(());
+        };
+        let (total, used) = (space.capacity_mib, space.used_mib);
+        let free = total.saturating_sub(used);
+        console::print(format!(
+            "Name=banyan DefaultPool=(null) Granularity=1MiB TotalSpace={total}MiB FreeSpace={free}MiB UsedSpace={used}MiB\n"
+        ))
     }
 
     async fn show_reservations(&self, name: Option<&str>) -> Outcome {
