@@ -36,7 +36,7 @@ pub enum JobFact {
     #[error("its reservation {0:?} has ended")]
     ReservationEnded(String),
     #[error("job {0}, to which it belongs, has stopped")]
-    LeaderStopped(JobId),
+    PrimaryStopped(JobId),
     #[error("its component {0} has stopped")]
     ComponentStopped(JobId),
     #[error("its burst buffer could not be staged in: {0}")]

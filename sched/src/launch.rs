@@ -209,7 +209,7 @@ pub struct Placement {
     /// The attempts whose resources the job needs. They are preempted, unless they are leaving anyway.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub victims: Vec<AttemptId>,
-    /// For the leader of a heterogeneous job: the placements of the other components, in order.
+    /// For the primary of a heterogeneous job: the placements of the other components, in order.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub components: Vec<Placement>,
 }

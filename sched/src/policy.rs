@@ -220,7 +220,7 @@ impl<'a> StartPolicy<'a> {
         }
         if let Some(limit) = self.rules.max_user_running
             && !definition.spec.is_local_part()
-            && !definition.spec.is_follower()
+            && !definition.spec.is_secondary()
             && self.ledger.user(uid).active + planned.users.get(&uid).unwrap_or(&0) >= limit
         {
             return Err(PendingReason::UserLimit(limit));
@@ -332,9 +332,9 @@ impl<'a> StartPolicy<'a> {
             ..Demand::new(partition, definition.spec.time_limit, size)
         };
         self.accounts.check_access(consumer, partition)?;
-        // A group could never be whole if it had to wait for its own leader to end.
+        // A group could never be whole if it had to wait for its own primary to end.
         let is_checked = |measure| {
-            !definition.spec.is_follower() || measure != Measure::Held(ResourceKind::Jobs)
+            !definition.spec.is_secondary() || measure != Measure::Held(ResourceKind::Jobs)
         };
         self.checker(planned).check(consumer, &demand, is_checked)?;
         Ok(Some((consumer, demand)))

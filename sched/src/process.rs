@@ -247,7 +247,7 @@ impl Process {
     }
 
     /// The process of a job that follows this one in a group. It runs no command, and writes to no file.
-    pub(crate) fn for_follower(&self) -> Self {
+    pub(crate) fn for_secondary(&self) -> Self {
         let words = self
             .command
             .iter()

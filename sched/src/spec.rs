@@ -159,11 +159,11 @@ pub struct JobSpec {
 }
 
 /// A job's place in a **group**: jobs on distinct nodes that form one subinstance, and end together. The
-/// command runs in the group's **leader**.
+/// command runs in the group's **primary**.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum GroupRole {
     /// One of the `count` components of a heterogeneous job, which have consecutive ids and start together.
-    /// The one at `offset` 0 is the leader. Only the job table sets this.
+    /// The one at `offset` 0 is the primary. Only the job table sets this.
     #[allow(missing_docs, reason = "the variant describes its fields")]
     Component { offset: u16, count: u16 },
     /// Adds nodes to this running job.
@@ -171,11 +171,11 @@ pub enum GroupRole {
 }
 
 impl GroupRole {
-    /// The leader of the group in which the job `id` has this role.
-    pub fn leader(self, id: JobId) -> JobId {
+    /// The primary of the group in which the job `id` has this role.
+    pub fn primary(self, id: JobId) -> JobId {
         match self {
             Self::Component { offset, .. } => JobId(id.0.saturating_sub(offset.into())),
-            Self::Extension(leader) => leader,
+            Self::Extension(primary) => primary,
         }
     }
 }
@@ -238,9 +238,9 @@ impl JobSpec {
         }
     }
 
-    /// Whether the job is in a group, and is not its leader. It then runs no command, and has no time limit of
+    /// Whether the job is in a group, and is not its primary. It then runs no command, and has no time limit of
     /// its own.
-    pub fn is_follower(&self) -> bool {
+    pub fn is_secondary(&self) -> bool {
         !matches!(
             self.group,
             None | Some(GroupRole::Component { offset: 0, .. })
@@ -256,11 +256,11 @@ impl JobSpec {
     }
 
     /// A job that follows this one in a group, with the resources that `self` asks for.
-    pub fn as_follower(&self, role: GroupRole) -> Self {
+    pub fn as_secondary(&self, role: GroupRole) -> Self {
         Self {
             kind: JobKind::Background { requeue: false },
             start_limits: Sparse::default(),
-            process: self.process.for_follower(),
+            process: self.process.for_secondary(),
             group: Some(role),
             burst_buffer: None,
             mail: None,
@@ -269,15 +269,15 @@ impl JobSpec {
         }
     }
 
-    /// A job that adds `nodes` nodes to the running job `leader`, whose spec this is. Each gets `tasks_per_node`
+    /// A job that adds `nodes` nodes to the running job `primary`, whose spec this is. Each gets `tasks_per_node`
     /// tasks, and as many GPUs as `gpus_per_node` if the job asks for a total number.
     pub fn extension(
         &self,
-        leader: JobId,
+        primary: JobId,
         nodes: u32,
         [tasks_per_node, gpus_per_node]: [u32; 2],
     ) -> Self {
-        let mut spec = self.as_follower(GroupRole::Extension(leader));
+        let mut spec = self.as_secondary(GroupRole::Extension(primary));
         let request = &mut spec.request;
         (request.nodes, request.max_nodes) = (Some(nodes), None);
         (request.tasks, request.tasks_per_node) = (None, Some(tasks_per_node));

@@ -38,6 +38,8 @@ pub struct Job {
     pub kind: JobKind,
     /// Whether the job counts as one from `batch`. Its one task stands for the whole subinstance.
     pub is_batch: bool,
+    /// For a job from `batch`: how many further components it has. Each is like the first.
+    pub components: usize,
     /// The resources that the job asks for.
     pub request: ResourceRequest,
     /// How long an attempt may run.
@@ -153,8 +155,12 @@ impl Job {
             start_limits.min_time = Some(secs(1));
         }
         let mut spec = JobSpec {
-            mail: self.mail_types.map(site_programs::mail_request),
-            burst_buffer: self.buffer_size.map(site_programs::buffer_request),
+            mail: self
+                .mail_types
+                .map(|types| site_programs::mail_request(types, user)),
+            burst_buffer: self
+                .buffer_size
+                .map(|size| site_programs::buffer_request(size, user)),
             ..JobSpec::default()
         };
         if self.account.or(self.qos).is_some() {
@@ -167,19 +173,21 @@ impl Job {
         });
         let local = (self.dependency).map(|job| Condition::Job(Milestone::Ended, job.into()));
         let conditions = Vec::from_iter(local.into_iter().chain(in_child));
+        let spec = JobSpec {
+            start_limits,
+            name: tag.to_string(),
+            partitions: self.partition.map(Into::into).into_iter().collect(),
+            kind: self.kind,
+            request: self.request.clone(),
+            time_limit: self.time_limit.into(),
+            nice: self.nice,
+            resilience: self.resilience.clone(),
+            process,
+            ..spec
+        };
         Submission {
-            spec: JobSpec {
-                start_limits,
-                name: tag.to_string(),
-                partitions: self.partition.map(Into::into).into_iter().collect(),
-                kind: self.kind,
-                request: self.request.clone(),
-                time_limit: self.time_limit.into(),
-                nice: self.nice,
-                resilience: self.resilience.clone(),
-                process,
-                ..spec
-            },
+            components: vec![spec.clone(); self.components],
+            spec,
             inherited: Inherited {
                 environment,
                 ..Inherited::default()

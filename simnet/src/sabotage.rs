@@ -44,6 +44,8 @@ pub enum Sabotage {
     NoDeferral,
     /// Submissions lose their refinements.
     NoRefinements,
+    /// Submissions lose their components.
+    NoComponents,
     /// Submissions lose their deadline.
     NoDeadline,
     /// Submissions get half their time limit.
@@ -126,6 +128,7 @@ impl Sabotage {
         match (self, &mut submission.spec.time_limit) {
             (Self::NoDeferral, _) => submission.deferral = Deferral::default(),
             (Self::NoRefinements, _) => submission.spec.request.refinements = Default::default(),
+            (Self::NoComponents, _) => submission.components.clear(),
             (Self::NoDeadline, _) => submission.spec.start_limits = Default::default(),
             (Self::HalfTimeLimit, TimeLimit::Of(limit)) => *limit /= 2,
             _ => {}

@@ -24,8 +24,8 @@ pub(crate) fn user_of(uid: Uid) -> User {
     }
 }
 
-/// Text that only this user and the administrator may see. It is in the command, the directory and
-/// the environment of each of the user's jobs.
+/// Text that only this user and the administrator may see. It is in the command, the directory, the
+/// environment, the mail address and the burst buffer's directives of each of the user's jobs.
 pub fn private_text(uid: Uid) -> String {
     format!("{PRIVATE_MARK}{uid}.")
 }

@@ -65,7 +65,7 @@ fn execute(cli: Cli) -> Outcome {
         Command::Start(args) => start::start(args),
         Command::Subinstance(args) => start::run_subinstance(args),
         Command::Relay { directory, job } if job == start::DETAILS_REQUEST => {
-            start::print_leader_details(directory)
+            start::print_primary_details(directory)
         }
         Command::Relay { directory, .. } => subinstance::relay(directory),
         Command::Keygen { file } => Ok(banyan_node::write_key(&file)?),

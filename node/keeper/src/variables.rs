@@ -102,7 +102,7 @@ pub fn for_node(
     ]);
     environment.extend(spec.group.map(|role| match role {
         GroupRole::Component { offset: 0, count } => variable(subinstance::COMPONENT_COUNT, count),
-        _ => variable(subinstance::LEADER_ID, role.leader(request.attempt.job).0),
+        _ => variable(subinstance::PRIMARY_ID, role.primary(request.attempt.job).0),
     }));
     let is_step = request.is_step(context);
     let of_enclosing_job = context.allocation.iter().filter(|(name, _)| {

@@ -55,15 +55,15 @@ pub const HOSTFILE: &str = "BANYAN_HOSTFILE";
 pub const PARENT_SOCKET: &str = "BANYAN_PARENT_SOCKET";
 /// The variable with the enclosing job's resource request, from which `run` takes its defaults.
 pub const ALLOC_REQUEST: &str = "BANYAN_ALLOC_SHAPE";
-/// The variable by which a keeper tells a node of a follower the id of its group's leader.
-pub const LEADER_ID: &str = "BANYAN_LEADER_ID";
-/// The variable by which a keeper tells the leader of a heterogeneous job how many components the job has.
+/// The variable by which a keeper tells a node of a secondary the id of its group's primary.
+pub const PRIMARY_ID: &str = "BANYAN_PRIMARY_ID";
+/// The variable by which a keeper tells the primary of a heterogeneous job how many components the job has.
 pub const COMPONENT_COUNT: &str = "BANYAN_COMPONENT_COUNT";
 /// The variable with the nodes and requests of the enclosing job's components, if it is heterogeneous.
 pub const COMPONENTS: &str = "BANYAN_COMPONENTS";
 /// The variables that describe the enclosing job. A job never inherits them from its submitter.
 pub const VARIABLES: [&str; 12] = [
-    LEADER_ID,
+    PRIMARY_ID,
     COMPONENT_COUNT,
     COMPONENTS,
     ALLOC_ID,

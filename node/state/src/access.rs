@@ -311,6 +311,8 @@ pub fn redact(caller: &Caller, response: &mut Response) {
                 role: job.spec.process.role,
                 ..Process::default()
             };
+            job.spec.mail = None;
+            (job.spec.burst_buffer.iter_mut()).for_each(|buffer| buffer.directives.clear());
         }
         Response::Crontab(page) => page
             .items

@@ -345,13 +345,13 @@ impl<'a> JobDescriber<'a> {
             Ok(()) => PendingReason::Resources,
         };
         let foreseen = || self.context.forecast?.restriction(definition).cloned();
-        let leader = self
+        let primary = self
             .state
             .jobs
-            .leader_of(id)
-            .filter(|&leader| !self.state.is_running(leader));
+            .primary_of(id)
+            .filter(|&primary| !self.state.is_running(primary));
         (policy.restriction(definition).or_else(foreseen))
-            .or(leader.map(PendingReason::Group))
+            .or(primary.map(PendingReason::Group))
             .or_else(|| self.unavailable_reason(job, definition.spec))
             .or_else(|| {
                 self.reservation_obstacle(job, definition)
@@ -425,8 +425,8 @@ impl<'a> JobDescriber<'a> {
             PendingReason::BufferSpace => "waiting for space in the burst buffer".into(),
             PendingReason::StageIn => "waiting for its burst buffer to be staged in".into(),
             PendingReason::Reservation(obstacle) => format!("waiting {obstacle}"),
-            PendingReason::Group(leader) => {
-                format!("waiting for job {leader}, to which it belongs")
+            PendingReason::Group(primary) => {
+                format!("waiting for job {primary}, to which it belongs")
             }
             PendingReason::PartitionStopped => "waiting for the queue, which is stopped".into(),
             PendingReason::ArrayLimit(limit) => {

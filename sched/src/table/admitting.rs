@@ -14,7 +14,7 @@ const MAX_EXTENSIONS: usize = 256;
 
 impl JobTable {
     /// Admits a new job with all its components, and returns its initial priority. See [`Admission::admit`]. Of
-    /// an extension only the number of nodes counts, and the rest comes from its leader.
+    /// an extension only the number of nodes counts, and the rest comes from its primary.
     pub fn admit(
         &self,
         now: Duration,
@@ -23,11 +23,11 @@ impl JobTable {
         user: &User,
     ) -> Result<i64, String> {
         let spec = &mut submission.spec;
-        if let Some(GroupRole::Extension(leader)) = spec.group {
+        if let Some(GroupRole::Extension(primary)) = spec.group {
             *spec = self.extension_of(
                 now,
                 admission,
-                leader,
+                primary,
                 spec.request.nodes.unwrap_or(1),
                 user,
             )?;
@@ -56,13 +56,13 @@ impl JobTable {
                 partitions,
                 ..
             } = std::mem::take(component);
-            let follower = spec.as_follower(GroupRole::Component { offset, count });
+            let secondary = spec.as_secondary(GroupRole::Component { offset, count });
             *component = JobSpec {
                 name,
                 labels,
                 request,
                 partitions,
-                ..follower
+                ..secondary
             };
             if component.request.refinements.reservation.is_none() {
                 component
@@ -190,46 +190,46 @@ impl JobTable {
         }
     }
 
-    /// The spec of a job that adds `nodes` nodes to `leader`. Refuses it if a job of the whole size would be
+    /// The spec of a job that adds `nodes` nodes to `primary`. Refuses it if a job of the whole size would be
     /// refused.
     fn extension_of(
         &self,
         now: Duration,
         admission: &mut Admission,
-        leader: JobId,
+        primary: JobId,
         nodes: u32,
         user: &User,
     ) -> Result<JobSpec, String> {
         let found = self
-            .get(leader)
+            .get(primary)
             .filter(|(_, definition)| definition.user.uid == user.uid);
         let (job, definition) =
-            found.ok_or_else(|| format!("you have no job {leader} that has not ended"))?;
-        let (own, followers) = (definition.spec, self.followers_of(leader));
+            found.ok_or_else(|| format!("you have no job {primary} that has not ended"))?;
+        let (own, secondaries) = (definition.spec, self.secondaries_of(primary));
         let running = job
             .attempt()
             .filter(|attempt| !attempt.is_leaving())
             .zip(job.allocation.as_ref());
         let (attempt, allocation) =
-            running.ok_or_else(|| format!("job {leader} is not running"))?;
+            running.ok_or_else(|| format!("job {primary} is not running"))?;
         let fault = if own.process.role != Role::Subinstance {
             "has a fixed number of tasks; only a job of `batch` or `alloc` can grow".into()
-        } else if let Some(leader) = self.leader_of(leader) {
-            format!("is a part of job {leader}; extend that one")
+        } else if let Some(primary) = self.primary_of(primary) {
+            format!("is a part of job {primary}; extend that one")
         } else if attempt.is_delegated() || own.remote_origin.is_some() {
             "runs for a parent or in a child instance, and cannot grow".into()
-        } else if followers.len() >= MAX_EXTENSIONS {
+        } else if secondaries.len() >= MAX_EXTENSIONS {
             format!("has {MAX_EXTENSIONS} extensions already")
         } else {
             String::new()
         };
         if !fault.is_empty() {
-            return Err(format!("job {leader} {fault}"));
+            return Err(format!("job {primary} {fault}"));
         }
         let max_of =
             |field: fn(NodeShare) -> u32| attempt.layout.shares().map(field).max().unwrap_or(1);
         let mut spec = own.extension(
-            leader,
+            primary,
             nodes,
             [max_of(|share| share.tasks), max_of(|share| share.gpus)],
         );
@@ -249,7 +249,7 @@ impl JobTable {
             let running = Job::attempt(job).map(|attempt| attempt.nodes().count() as u32);
             running.or(definition.spec.request.nodes)
         };
-        let total = followers
+        let total = secondaries
             .iter()
             .filter_map(node_count)
             .fold(attempt.nodes().count() as u32, u32::saturating_add);
@@ -260,7 +260,7 @@ impl JobTable {
             .and_then(|_| self.check_reservation(admission, &whole, user));
         checked.map_err(|refusal| {
             format!(
-                "job {leader} cannot grow to {}: {refusal}",
+                "job {primary} cannot grow to {}: {refusal}",
                 count(total.saturating_add(nodes), "node")
             )
         })?;

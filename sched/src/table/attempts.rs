@@ -103,7 +103,7 @@ impl JobTable {
             nodelist: new.nodelist,
             began: stamp.uptime,
             desired_state: DesiredState {
-                time_limit: time_limit.filter(|_| !definition.spec.is_follower()),
+                time_limit: time_limit.filter(|_| !definition.spec.is_secondary()),
                 client: job.client.map(|client| client.node),
                 writer,
                 is_queued,
@@ -259,7 +259,7 @@ impl JobTable {
                 .for_each(|last| record.add_suspension(stamp.uptime.saturating_sub(last.since)));
         }
         self.end_steps(stamp, id);
-        self.dismiss_followers(stamp, id);
+        self.dismiss_secondaries(stamp, id);
         let is_requeueable = self
             .spec(id)
             .is_some_and(|spec| spec.kind == JobKind::Background { requeue: true });
@@ -281,10 +281,10 @@ impl JobTable {
             outcome.usage = Some(attempt.usage);
             outcome.reason = outcome.reason.or(attempt.failed_task.map(Into::into));
             match self
-                .leader_of(id)
+                .primary_of(id)
                 .filter(|_| !self.components(id).is_empty())
             {
-                Some(leader) => self.release_component(stamp, id, leader, outcome),
+                Some(primary) => self.release_component(stamp, id, primary, outcome),
                 None => self.finish(stamp, id, outcome),
             }
         }

@@ -1,5 +1,5 @@
 //! Keeps the jobs of a [group](GroupRole) together: the components of a heterogeneous job start at once, and
-//! every follower leaves its nodes when its leader has.
+//! every secondary leaves its nodes when its primary has.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -16,34 +16,34 @@ use crate::{
 impl JobTable {
     fn role(&self, id: JobId) -> Option<GroupRole> {
         // Most instances have no groups, and need not look the job up.
-        self.followers.get_min()?;
+        self.secondaries.get_min()?;
         self.spec(id)?.group
     }
 
-    /// The leader of the job's group, if the job is a follower.
-    pub fn leader_of(&self, id: JobId) -> Option<JobId> {
-        Some(self.role(id)?.leader(id)).filter(|&leader| leader != id)
+    /// The primary of the job's group, if the job is a secondary.
+    pub fn primary_of(&self, id: JobId) -> Option<JobId> {
+        Some(self.role(id)?.primary(id)).filter(|&primary| primary != id)
     }
 
-    /// The followers of this job that have not ended.
-    pub fn followers_of(&self, leader: JobId) -> Vec<JobId> {
+    /// The secondaries of this job that have not ended.
+    pub fn secondaries_of(&self, primary: JobId) -> Vec<JobId> {
         let pairs = self
-            .followers
-            .range((leader, JobId(0))..=(leader, JobId(u64::MAX)));
-        pairs.map(|&(_, follower)| follower).collect()
+            .secondaries
+            .range((primary, JobId(0))..=(primary, JobId(u64::MAX)));
+        pairs.map(|&(_, secondary)| secondary).collect()
     }
 
-    /// The job's leader and that leader's followers, or only the job if it is in no group.
+    /// The job's primary and that primary's secondaries, or only the job if it is in no group.
     pub fn group_of(&self, id: JobId) -> Vec<JobId> {
-        let leader = self.leader_of(id).unwrap_or(id);
-        [vec![leader], self.followers_of(leader)].concat()
+        let primary = self.primary_of(id).unwrap_or(id);
+        [vec![primary], self.secondaries_of(primary)].concat()
     }
 
     /// The ids of all components of the heterogeneous job that `id` belongs to. Empty for any other job.
     pub(crate) fn components(&self, id: JobId) -> Range<u64> {
         match self.role(id) {
             Some(role @ GroupRole::Component { count, .. }) => {
-                role.leader(id).0..role.leader(id).0 + u64::from(count)
+                role.primary(id).0..role.primary(id).0 + u64::from(count)
             }
             Some(GroupRole::Extension(_)) | None => 0..0,
         }
@@ -69,14 +69,14 @@ impl JobTable {
         nodes.copied().collect()
     }
 
-    /// The time limit of a follower that starts at the uptime `now`: what its leader has left. `None` if the
-    /// leader takes no followers now.
-    pub(crate) fn time_for_followers(
+    /// The time limit of a secondary that starts at the uptime `now`: what its primary has left. `None` if the
+    /// primary takes no secondaries now.
+    pub(crate) fn time_for_secondaries(
         &self,
         now: Duration,
-        leader: JobId,
+        primary: JobId,
     ) -> Option<Option<Duration>> {
-        let job = self.job(leader)?;
+        let job = self.job(primary)?;
         let limit = job.allocation.as_ref()?.time_limit;
         match &job.phase {
             Phase::Starting(_) => Some(limit),
@@ -113,40 +113,40 @@ impl JobTable {
         self.recount(stamp.uptime);
     }
 
-    /// Tells the leader's log that an extension has started on these nodes.
+    /// Tells the primary's log that an extension has started on these nodes.
     pub(super) fn record_growth(&mut self, stamp: Stamp, id: JobId, nodelist: &str) {
-        if let Some(GroupRole::Extension(leader)) = self.role(id) {
-            self.record_event(stamp, leader, Event::Grow(id, nodelist.into()));
+        if let Some(GroupRole::Extension(primary)) = self.role(id) {
+            self.record_event(stamp, primary, Event::Grow(id, nodelist.into()));
         }
     }
 
     /// Ends the whole job if one of its components is ended. Returns whether that has dealt with `id` too.
-    pub(super) fn end_leader_too(
+    pub(super) fn end_primary_too(
         &mut self,
         stamp: Stamp,
         id: JobId,
         cause: EndCause,
         reason: &JobReason,
     ) -> bool {
-        let Some(leader) = self
-            .leader_of(id)
+        let Some(primary) = self
+            .primary_of(id)
             .filter(|_| !self.components(id).is_empty())
         else {
             return false;
         };
         let is_running = |job| self.job(job).is_some_and(|job| job.attempt().is_some());
         let was_running = is_running(id);
-        // A leader that waits again has stopped this component itself.
-        if is_running(leader) || !was_running || cause == EndCause::Cancelled {
-            self.end_with_cause(stamp, leader, cause, reason.clone());
+        // A primary that waits again has stopped this component itself.
+        if is_running(primary) || !was_running || cause == EndCause::Cancelled {
+            self.end_with_cause(stamp, primary, cause, reason.clone());
         }
         !was_running
     }
 
-    /// Makes the followers leave their nodes, now that their leader's attempt has ended. An extension that has
+    /// Makes the secondaries leave their nodes, now that their primary's attempt has ended. An extension that has
     /// not started ends.
-    pub(super) fn dismiss_followers(&mut self, stamp: Stamp, leader: JobId) {
-        for id in self.followers_of(leader) {
+    pub(super) fn dismiss_secondaries(&mut self, stamp: Stamp, primary: JobId) {
+        for id in self.secondaries_of(primary) {
             if self.job(id).is_some_and(|job| job.attempt().is_some()) {
                 self.end_subinstance(id);
             } else if self.components(id).is_empty() {
@@ -154,42 +154,42 @@ impl JobTable {
                     stamp,
                     id,
                     EndCause::Cancelled,
-                    JobFact::LeaderStopped(leader),
+                    JobFact::PrimaryStopped(primary),
                 );
             }
         }
     }
 
     /// Ends the pending components of a job that has ended, in the same state.
-    pub(super) fn end_pending_followers(&mut self, stamp: Stamp, leader: JobId) {
-        for id in self.followers_of(leader) {
+    pub(super) fn end_pending_secondaries(&mut self, stamp: Stamp, primary: JobId) {
+        for id in self.secondaries_of(primary) {
             if !self.components(id).is_empty() && self.leave_pending(id) {
                 self.count_first_start(id);
-                self.finish(stamp, id, self.outcome_of_component(leader));
+                self.finish(stamp, id, self.outcome_of_component(primary));
             }
         }
     }
 
-    /// Handles the end of a component's attempt. It ends as its leader has, or else waits to run again with it.
+    /// Handles the end of a component's attempt. It ends as its primary has, or else waits to run again with it.
     pub(super) fn release_component(
         &mut self,
         stamp: Stamp,
         id: JobId,
-        leader: JobId,
+        primary: JobId,
         own: Outcome,
     ) {
-        if self.job(leader).is_some_and(|job| {
+        if self.job(primary).is_some_and(|job| {
             !job.state().has_ended() && !matches!(job.phase, Phase::StagingOut(_))
         }) {
             self.enter_queue_again(stamp, id);
             if self
-                .job(leader)
+                .job(primary)
                 .and_then(Job::attempt)
                 .is_some_and(|attempt| !attempt.is_leaving())
             {
                 self.end_with_fact(
                     stamp,
-                    leader,
+                    primary,
                     EndCause::NodeLost,
                     JobFact::ComponentStopped(id),
                 );
@@ -201,14 +201,14 @@ impl JobTable {
                 id,
                 Outcome {
                     usage,
-                    ..self.outcome_of_component(leader)
+                    ..self.outcome_of_component(primary)
                 },
             );
         }
     }
 
-    fn outcome_of_component(&self, leader: JobId) -> Outcome {
-        match self.job(leader).map(|job| &job.phase) {
+    fn outcome_of_component(&self, primary: JobId) -> Outcome {
+        match self.job(primary).map(|job| &job.phase) {
             Some(Phase::Ended(outcome) | Phase::StagingOut(outcome)) => Outcome {
                 usage: None,
                 ..outcome.clone()
@@ -217,21 +217,21 @@ impl JobTable {
         }
     }
 
-    /// Gives the running followers the time that their leader has left.
-    pub(super) fn follow_time_limit(&mut self, stamp: Stamp, leader: JobId) {
-        let leader_left = self.job(leader).and_then(|job| {
+    /// Gives the running secondaries the time that their primary has left.
+    pub(super) fn follow_time_limit(&mut self, stamp: Stamp, primary: JobId) {
+        let primary_left = self.job(primary).and_then(|job| {
             let elapsed = job
                 .attempt()
                 .map_or(Duration::ZERO, |attempt| attempt.elapsed(stamp.uptime));
             Some(job.allocation.as_ref()?.time_limit?.saturating_sub(elapsed))
         });
-        for id in self.followers_of(leader) {
+        for id in self.secondaries_of(primary) {
             let elapsed = self
                 .job(id)
                 .and_then(Job::attempt)
                 .map(|attempt| attempt.elapsed(stamp.uptime));
             if let Some(allocation) = self.allocation_mut(id) {
-                allocation.time_limit = leader_left.map(|left| left + elapsed.unwrap_or_default());
+                allocation.time_limit = primary_left.map(|left| left + elapsed.unwrap_or_default());
             }
         }
     }
@@ -244,7 +244,7 @@ impl JobTable {
         {
             *self
                 .to_replace
-                .entry(self.leader_of(id).unwrap_or(id))
+                .entry(self.primary_of(id).unwrap_or(id))
                 .or_default() += 1;
         }
     }

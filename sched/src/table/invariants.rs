@@ -144,12 +144,12 @@ impl JobTable {
     fn check_groups_and_buffers(&self) -> Result<(), String> {
         let unended = || self.pending().chain(self.active());
         let pair = |id| {
-            let spec = self.spec(id).filter(|spec| spec.is_follower())?;
-            Some((spec.group?.leader(id), id))
+            let spec = self.spec(id).filter(|spec| spec.is_secondary())?;
+            Some((spec.group?.primary(id), id))
         };
         check_same(
-            "the followers",
-            &self.followers,
+            "the secondaries",
+            &self.secondaries,
             &BTreeSet::from_iter(unended().filter_map(pair)),
         )?;
         let waits = self.pending().filter_map(|id| self.buffer_wait(id));

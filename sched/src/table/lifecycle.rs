@@ -45,7 +45,7 @@ impl JobTable {
             return;
         };
         let is_lost = matches!(end.end_cause, Some((EndCause::NodeLost, _)));
-        let is_subinstance = self.is_subinstance(id.job) && self.leader_of(id.job).is_none();
+        let is_subinstance = self.is_subinstance(id.job) && self.primary_of(id.job).is_none();
         let has_command =
             attempt.layout.nodes().next() == Some(node) && self.has_first_node(id.job);
         let is_survived = is_lost
@@ -137,7 +137,7 @@ impl JobTable {
         reason: JobReason,
     ) {
         let is_exec = self.spec(id).is_some_and(|spec| spec.kind == JobKind::Exec);
-        if self.end_leader_too(stamp, id, end_cause, &reason)
+        if self.end_primary_too(stamp, id, end_cause, &reason)
             || self.recall(stamp, id, Some((end_cause, reason.clone())))
         {
             return;
@@ -366,9 +366,9 @@ impl JobTable {
         if affects_dependants && submission_id != id {
             self.dirty.push(submission_id);
         }
-        match self.leader_of(id) {
-            Some(leader) => _ = self.followers.remove(&(leader, id)),
-            None => self.end_pending_followers(stamp, id),
+        match self.primary_of(id) {
+            Some(primary) => _ = self.secondaries.remove(&(primary, id)),
+            None => self.end_pending_secondaries(stamp, id),
         }
     }
 }

@@ -161,9 +161,9 @@ pub struct JobTable {
     reservations_reviewed: Timestamp,
     #[serde(default, skip_serializing_if = "crate::is_default")]
     handovers: Handovers,
-    /// `(leader, follower)` for each follower in a [group](crate::GroupRole) that has not ended.
+    /// `(primary, secondary)` for each secondary in a [group](crate::GroupRole) that has not ended.
     #[serde(default, skip_serializing_if = "OrdSet::is_empty")]
-    followers: OrdSet<(JobId, JobId)>,
+    secondaries: OrdSet<(JobId, JobId)>,
     #[serde(default, skip_serializing_if = "crate::is_default")]
     buffers: Buffers,
     /// Whether a job has begun to wait for a burst buffer, or space has come free, since space was last granted.

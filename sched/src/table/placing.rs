@@ -140,7 +140,7 @@ impl JobTable {
     }
 
     /// The time limit of a job that starts as it was placed, and would otherwise have `own_limit`. `None` if its
-    /// leader or its reservation does not let it start now.
+    /// primary or its reservation does not let it start now.
     fn time_limit_of(
         &self,
         stamp: Stamp,
@@ -150,8 +150,8 @@ impl JobTable {
     ) -> Option<Option<Duration>> {
         let (_, definition) = self.get(placement.job)?;
         let (spec, mut limit) = (definition.spec, own_limit);
-        if let Some(leader) = self.leader_of(placement.job) {
-            limit = self.time_for_followers(stamp.uptime, leader)?;
+        if let Some(primary) = self.primary_of(placement.job) {
+            limit = self.time_for_secondaries(stamp.uptime, primary)?;
         } else if let Some(cut) = placement.time_limit {
             spec.start_limits.min_time.filter(|&least| least <= cut)?;
             limit = limit.into_iter().chain([cut]).min();

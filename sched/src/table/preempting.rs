@@ -241,7 +241,7 @@ impl JobTable {
             return;
         }
         // Nothing could use the grace period of a job that is suspended, or that runs no command.
-        let has_grace = attempt.suspension.is_none() && !spec.is_follower() && !grace.is_zero();
+        let has_grace = attempt.suspension.is_none() && !spec.is_secondary() && !grace.is_zero();
         let signal = match (mode, spec.process.warning) {
             (PreemptionMode::Checkpoint, Some(warning)) => Signal {
                 skips_children: warning.skips_children,
@@ -261,8 +261,8 @@ impl JobTable {
                 .wall
                 .after(if has_grace { grace } else { Duration::ZERO }),
         };
-        let (reason, followers) = (self.reason(JobFact::Preempted(by)), self.followers_of(id));
-        for member in followers.into_iter().chain([id]) {
+        let (reason, secondaries) = (self.reason(JobFact::Preempted(by)), self.secondaries_of(id));
+        for member in secondaries.into_iter().chain([id]) {
             if let Some(attempt) = self.attempt_mut(member) {
                 attempt.preemption = Some(Box::new(preemption));
             }
@@ -325,7 +325,7 @@ impl JobTable {
         deadline.map(|entry| self.handovers.deadlines.remove(&entry));
         self.handovers.unconfirmed.remove(&id);
         // The rest of its group may have waited only for this job.
-        self.unblocked.extend(self.leader_of(id));
+        self.unblocked.extend(self.primary_of(id));
     }
 
     /// Whether the job has resources on the node: for its tasks, for a launch, or for the epilog of a launch.

@@ -83,7 +83,7 @@ impl JobTable {
         Some(self.queue.position(class, next))
     }
 
-    /// The entry and the class of a pending job, or `None` if the job is deferred. The leader of a
+    /// The entry and the class of a pending job, or `None` if the job is deferred. The primary of a
     /// heterogeneous job stands for all its components.
     fn queue_entry(&self, id: JobId) -> Option<(QueueEntry, &JobClass)> {
         let (job, definition) = self.get(id).filter(|(job, _)| job.deferred.is_none())?;

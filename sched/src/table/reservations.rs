@@ -302,7 +302,7 @@ impl JobTable {
         for id in inside {
             let uncut = self
                 .spec(id)
-                .filter(|spec| !spec.is_follower())
+                .filter(|spec| !spec.is_secondary())
                 .map(|spec| match spec.start_limits.min_time {
                     Some(_) => self.allocation(id).and_then(|own| own.time_limit).into(),
                     None => spec.time_limit,

@@ -46,7 +46,7 @@ impl JobTable {
     pub fn plans_depend_on_starts(&self, rules: &Rules) -> bool {
         self.has_dependencies()
             || !self.reservations.is_empty()
-            || !self.followers.is_empty()
+            || !self.secondaries.is_empty()
             || self.policy(rules, Duration::ZERO).has_preemption()
     }
 

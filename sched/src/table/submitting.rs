@@ -34,9 +34,9 @@ impl JobTable {
             table.submit_one(stamp, rules, history, component, submitter.clone())?;
         }
         *self = table;
-        // The leader may have failed at once, for its dependency.
+        // The primary may have failed at once, for its dependency.
         if self.job(id).is_some_and(|job| job.state().has_ended()) {
-            self.end_pending_followers(stamp, id);
+            self.end_pending_secondaries(stamp, id);
         }
         Ok(id)
     }
@@ -112,8 +112,8 @@ impl JobTable {
             let key = (origin.link, origin.delegation);
             self.remote_jobs.insert(key, members.clone());
         }
-        if let Some(role) = spec.group.filter(|_| spec.is_follower()) {
-            self.followers.insert((role.leader(id), id));
+        if let Some(role) = spec.group.filter(|_| spec.is_secondary()) {
+            self.secondaries.insert((role.primary(id), id));
         }
         let needs_buffer = spec.burst_buffer.is_some();
         let (uid, environment) = (submitter.user.uid, submitter.environment);

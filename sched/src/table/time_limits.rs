@@ -10,7 +10,7 @@ impl JobTable {
     /// Whether the active job's time limit may be shorter than its spec says, so that it could start.
     pub(super) fn has_cut_limit(&self, id: JobId) -> bool {
         self.spec(id)
-            .is_some_and(|spec| spec.start_limits.min_time.is_some() || spec.is_follower())
+            .is_some_and(|spec| spec.start_limits.min_time.is_some() || spec.is_secondary())
     }
 
     fn elapsed(&self, id: JobId, now: Duration) -> Duration {
@@ -38,7 +38,7 @@ impl JobTable {
             .min()
     }
 
-    /// Checks that an active job and its followers may have the time limit `asked`, and counts the new limit in
+    /// Checks that an active job and its secondaries may have the time limit `asked`, and counts the new limit in
     /// `loads`.
     pub(super) fn check_time_limit(
         &self,
@@ -73,11 +73,12 @@ impl JobTable {
                     other.spec.name
                 ));
             }
-            let for_follower = time_left(new).map(|left| left + self.elapsed(member, stamp.uptime));
+            let for_secondary =
+                time_left(new).map(|left| left + self.elapsed(member, stamp.uptime));
             let asked = if member == id {
                 asked
             } else {
-                for_follower.into()
+                for_secondary.into()
             };
             self.change_time_limit(loads, rules, stamp.uptime, member, asked)?;
         }

@@ -277,9 +277,9 @@ impl JobTable {
         let changes_terms = update.pending_only_field().is_some()
             || update.labels.account.is_some()
             || update.labels.qos.is_some();
-        match self.leader_of(id) {
-            Some(leader) if is_shared || (is_extension && changes_terms) => {
-                Err(format!("job {id} belongs to job {leader}, and cannot change this on its own"))
+        match self.primary_of(id) {
+            Some(primary) if is_shared || (is_extension && changes_terms) => {
+                Err(format!("job {id} belongs to job {primary}, and cannot change this on its own"))
             }
             None if spec.group.is_some() && self.pending.contains(&id) && (update.time_limit.is_some() || update.reservation.is_some()) => {
                 Err("a heterogeneous job cannot change its time limit or reservation while it is pending".into())

@@ -6,12 +6,12 @@ use crate::cluster::*;
 
 fn heterogeneous(cluster: &mut Cluster, specs: [JobSpec; 2]) -> Result<[JobId; 2], String> {
     let [spec, other] = specs.map(scripted);
-    let leader = cluster.try_submit(Submission {
+    let primary = cluster.try_submit(Submission {
         spec,
         components: vec![other],
         ..Submission::default()
     })?;
-    Ok([leader, JobId(leader.0 + 1)])
+    Ok([primary, JobId(primary.0 + 1)])
 }
 
 fn wide(cpus_per_task: u32) -> JobSpec {
@@ -21,14 +21,14 @@ fn wide(cpus_per_task: u32) -> JobSpec {
     })
 }
 
-fn extend(cluster: &mut Cluster, leader: JobId, nodes: u32) -> Result<JobId, String> {
+fn extend(cluster: &mut Cluster, primary: JobId, nodes: u32) -> Result<JobId, String> {
     let spec = cluster
         .table
-        .get(leader)
+        .get(primary)
         .unwrap()
         .1
         .spec
-        .extension(leader, nodes, [1, 1]);
+        .extension(primary, nodes, [1, 1]);
     cluster.try_submit(Submission {
         spec,
         ..Submission::default()
@@ -45,7 +45,7 @@ fn is_dismissed(cluster: &Cluster, job: JobId) -> bool {
 }
 
 #[test]
-fn components_wait_for_one_slot_start_together_and_end_as_their_leader() {
+fn components_wait_for_one_slot_start_together_and_end_as_their_primary() {
     let mut cluster = Cluster::new(&[4, 1]);
     let refusal = heterogeneous(&mut cluster, [wide(2), wide(2)]).unwrap_err();
     assert!(refusal.contains("nodes of its own") && cluster.table.pending().len() == 0);
@@ -53,7 +53,7 @@ fn components_wait_for_one_slot_start_together_and_end_as_their_leader() {
         time_limit: TimeLimit::Of(minutes(10)),
         ..wide(4)
     });
-    let [leader, component] = heterogeneous(&mut cluster, [timed(1, 30), wide(3)]).unwrap();
+    let [primary, component] = heterogeneous(&mut cluster, [timed(1, 30), wide(3)]).unwrap();
     let [_, short] = [11, 10].map(|limit| cluster.submit(timed(1, limit)));
     assert_eq!(cluster.pass(), [blocker, short]);
     [blocker, short]
@@ -61,14 +61,14 @@ fn components_wait_for_one_slot_start_together_and_end_as_their_leader() {
         .for_each(|job| cluster.finish(job, 0));
     let placement = cluster.plan().remove(0);
     cluster.prepare(&placement);
-    cluster.complete_launch(leader);
-    assert_eq!(cluster.state(leader), JobState::Starting);
+    cluster.complete_launch(primary);
+    assert_eq!(cluster.state(primary), JobState::Starting);
     cluster.complete_launch(component);
     assert_eq!(
-        [leader, component].map(|job| cluster.layout(job)),
+        [primary, component].map(|job| cluster.layout(job)),
         [[(1, 1)], [(0, 1)]]
     );
-    cluster.finish(leader, 3);
+    cluster.finish(primary, 3);
     assert!(is_dismissed(&cluster, component));
     cluster.finish(component, 0);
     assert_eq!(cluster.state(component), JobState::Failed);
@@ -77,12 +77,12 @@ fn components_wait_for_one_slot_start_together_and_end_as_their_leader() {
 #[test]
 fn a_component_that_loses_a_node_requeues_the_whole_job_and_a_cancel_ends_it() {
     let mut cluster = Cluster::new(&[1, 1]);
-    let jobs @ [leader, component] =
+    let jobs @ [primary, component] =
         heterogeneous(&mut cluster, [timed(1, 30), timed(1, 0)]).unwrap();
     cluster.pass();
     cluster.end(component, 1, lost());
-    assert!(cluster.job(leader).attempt().unwrap().desired_state.stop);
-    cluster.finish(leader, 0);
+    assert!(cluster.job(primary).attempt().unwrap().desired_state.stop);
+    cluster.finish(primary, 0);
     assert_eq!(jobs.map(|job| cluster.state(job)), [JobState::Pending; 2]);
     let placement = cluster.plan().remove(0);
     cluster.prepare(&placement);
@@ -93,24 +93,24 @@ fn a_component_that_loses_a_node_requeues_the_whole_job_and_a_cancel_ends_it() {
 }
 
 #[test]
-fn an_extension_waits_its_turn_gets_other_nodes_and_ends_with_its_leader() {
+fn an_extension_waits_its_turn_gets_other_nodes_and_ends_with_its_primary() {
     let mut cluster = Cluster::new(&[2, 1, 1, 1]);
     cluster.rules.partitions[0].max_nodes = Some(3);
-    let leader = cluster.submit(scripted(timed(1, 30)));
+    let primary = cluster.submit(scripted(timed(1, 30)));
     assert!(
-        extend(&mut cluster, leader, 1)
+        extend(&mut cluster, primary, 1)
             .unwrap_err()
             .contains("is not running")
     );
     let other = cluster.submit(job(request(None, None, Some("n[1-3]"))));
     cluster.pass();
     assert!(
-        extend(&mut cluster, leader, 3)
+        extend(&mut cluster, primary, 3)
             .unwrap_err()
             .contains("cannot grow to 4 nodes")
     );
-    let [first, second] = [(); 2].map(|()| extend(&mut cluster, leader, 1).unwrap());
-    assert!(extend(&mut cluster, leader, 1).is_err() && cluster.pass().is_empty());
+    let [first, second] = [(); 2].map(|()| extend(&mut cluster, primary, 1).unwrap());
+    assert!(extend(&mut cluster, primary, 1).is_err() && cluster.pass().is_empty());
     cluster.advance(minutes(10));
     cluster.finish(other, 0);
     assert_eq!(cluster.pass(), [first, second]);
@@ -120,8 +120,8 @@ fn an_extension_waits_its_turn_gets_other_nodes_and_ends_with_its_leader() {
     );
     assert_eq!(cluster.job(first).time_left(cluster.now), Some(minutes(20)));
     cluster.finish(second, 0);
-    let unstarted = extend(&mut cluster, leader, 1).unwrap();
-    cluster.finish(leader, 0);
+    let unstarted = extend(&mut cluster, primary, 1).unwrap();
+    cluster.finish(primary, 0);
     assert!(is_dismissed(&cluster, first) && cluster.state(unstarted) == JobState::Cancelled);
 }
 

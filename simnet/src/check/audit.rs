@@ -7,10 +7,12 @@ use banyan_api::message::{Await, Request, Response};
 use banyan_api::view::JobInfo;
 use banyan_sched::JobId;
 
+use super::jobs::is_secondary;
 use super::{Invariant, SimResult};
 use crate::client::unpack;
 use crate::program::ReceivedOutput;
 use crate::{Node, Sim, Time, millis, secs};
+use std::collections::BTreeSet;
 
 /// Long enough for several grace periods of lost nodes, and for the jobs that are queued behind them.
 const JOBS_DEADLINE: Duration = secs(600);
@@ -30,10 +32,16 @@ impl Sim {
             self.run_for(POLL_INTERVAL)?;
         }
         let mut listing = self.jobs(true)?;
+        let secondaries = BTreeSet::from_iter(
+            listing
+                .extract_if(.., |info| is_secondary(info))
+                .map(|info| info.id),
+        );
         listing.retain(|info| self.shared.checker.jobs.was_submitted_here(&info.name));
         self.shared.checker.jobs.check_listing(&listing)?;
         let mut changes = self.job_events(0)?;
         changes.retain(|change| self.shared.checker.jobs.was_submitted_here(&change.name));
+        changes.retain(|change| !secondaries.contains(&change.id));
         let submissions = &self.shared.checker.jobs;
         submissions.check_job_events(&listing, &changes)?;
         for info in &listing {

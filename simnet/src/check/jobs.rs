@@ -102,6 +102,9 @@ impl Submissions {
         let (id, Ok(tag)) = (info.id, info.name.parse()) else {
             return Ok(None);
         };
+        if is_secondary(info) {
+            return Ok(None);
+        }
         Invariant::OnlyOnce.require(!self.refused.contains(&tag), || {
             format!("job {id} exists, but was refused")
         })?;
@@ -160,4 +163,10 @@ impl Submissions {
 /// The job's own id, or the id of its array.
 pub(super) fn submission_id_of(info: &JobInfo) -> JobId {
     info.array.map_or(info.id, |(array, _)| array)
+}
+
+/// Whether the job belongs to another job of its group. It has that job's name.
+pub(super) fn is_secondary(info: &JobInfo) -> bool {
+    info.group
+        .is_some_and(|role| role.primary(info.id) != info.id)
 }

@@ -11,6 +11,7 @@ mod convergence;
 mod deadlines;
 mod drains;
 mod faults;
+mod groups;
 mod hooks;
 mod job_ends;
 mod job_events;
@@ -100,6 +101,9 @@ pub enum Invariant {
     NotInVain,
     /// A job runs in a reservation only if it is for the job's user, and no other job is let run into one.
     KeptReservation,
+    /// The components of a heterogeneous job start together, the jobs of a group have distinct nodes, and no
+    /// secondary is left running without its primary.
+    WholeGroup,
     /// Input and output have no gap and no repeat.
     WholeOutput,
     /// A watch, or a reader of job events, sees every change once and in order.
@@ -228,12 +232,7 @@ impl Checker {
     }
 
     /// Checks the state after an entry, unless another agent has applied the entry before.
-    pub fn check_preemptions_and_reservations(
-        &mut self,
-        now: Time,
-        timeline: &mut Timeline,
-        state: &State,
-    ) -> SimResult {
+    pub fn check_entry(&mut self, now: Time, timeline: &mut Timeline, state: &State) -> SimResult {
         if self
             .last_state
             .as_ref()
@@ -248,6 +247,7 @@ impl Checker {
             return Ok(());
         };
         self.check_preemptions(now, timeline, &before, state)?;
+        groups::check_groups(&self.jobs, &before, state)?;
         self.reservations.check(timeline, &before, state)
     }
 

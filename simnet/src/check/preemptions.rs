@@ -71,9 +71,10 @@ impl Checker {
             let age = job
                 .attempt()
                 .map(|attempt| state.stamp().uptime.saturating_sub(attempt.began));
-            let is_allowed = own.tier < other.tier
-                && own.preemption.mode.is_some()
-                && age >= own.preemption.exempt_time;
+            // A young extension is suspended with its primary.
+            let is_old_enough = age >= own.preemption.exempt_time || definition.spec.is_secondary();
+            let is_allowed =
+                own.tier < other.tier && own.preemption.mode.is_some() && is_old_enough;
             let launch = launch_of(state, by).filter(|_| is_allowed);
             let launch = launch.ok_or_else(|| {
                 Invariant::NotInVain.violation(format!("job {id} is preempted at the age of {age:?} by job {by}, which has no right to that or is not starting"))

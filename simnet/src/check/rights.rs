@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 
 use banyan_api::message::{Await, Change, Request};
 use banyan_api::settings::Settings;
-use banyan_sched::{AccountEdit, JobId, JobKind, JobSelector, ROOT_ACCOUNT, Scope, TermsUpdate};
+use banyan_sched::{
+    AccountEdit, GroupRole, JobId, JobKind, JobSelector, ROOT_ACCOUNT, Scope, TermsUpdate,
+};
 use bstr::ByteSlice;
 
 use super::accounting::{AccountModel, uid_of};
@@ -67,7 +69,10 @@ impl Caller {
                 | Change::Reboot { .. }
                 | Change::Configure(_)
                 | Change::Federation(_) => true,
-                Change::Submit(submission) => submission.spec.kind == JobKind::Exec,
+                Change::Submit(submission) => match submission.spec.group {
+                    Some(GroupRole::Extension(primary)) => is_foreign(&primary.into()),
+                    _ => submission.spec.kind == JobKind::Exec,
+                },
                 _ => false,
             },
             Request::Await(wait) => match wait {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use banyan_api::federation::FederationChange;
 use banyan_api::message::{Await, Change, Request};
 use banyan_base::{NodeId, NodeSet};
-use banyan_sched::{ClusterVersion, JobId, JobKind, JobState};
+use banyan_sched::{ClusterVersion, GroupRole, JobId, JobKind, JobState};
 use banyan_state::State;
 use banyan_store::Lookup;
 
@@ -213,13 +213,17 @@ impl Timeline {
             return Ok(());
         };
         let spec = &definition.spec;
-        if spec.kind == JobKind::Exec {
+        if spec.kind == JobKind::Exec || matches!(spec.group, Some(GroupRole::Extension(_))) {
             return Ok(());
         }
         let Ok(tag) = spec.name.parse() else {
             return Ok(());
         };
-        let (job_key, is_remote) = ((tag, job.index), spec.remote_origin.is_some());
+        // A component is traced like a part in a child: its faults explain the end of the whole job.
+        let (job_key, is_remote) = (
+            (tag, job.index),
+            spec.remote_origin.is_some() || spec.is_secondary(),
+        );
         let changes = self
             .attempts
             .observe(now, index, job_key, id, job, is_remote);

@@ -8,7 +8,7 @@ use banyan_keeper::Keeper;
 use banyan_keeper::io::{FileWrites, Input, Output, Spawn};
 use banyan_keeper::writer::Writer;
 use banyan_protocol::hooks::HookKind;
-use banyan_protocol::subinstance::ControlMessage;
+use banyan_protocol::subinstance::{ControlMessage, PRIMARY_ID};
 use banyan_sched::{AttemptId, JobId, KeeperId, LaunchId, Memory, value_of};
 use bstr::ByteSlice;
 
@@ -177,6 +177,13 @@ fn spawn_tasks(
     else {
         panic!("{} lacks the environment that was submitted", spawn.attempt);
     };
+    // A secondary of a group runs until it is told to quit, and has no status or output of its own.
+    let is_secondary = variable(PRIMARY_ID).is_some();
+    let program = if is_secondary {
+        Program::lasting(Duration::from_secs(86_400), 0)
+    } else {
+        program
+    };
     let ranks: Vec<_> = spawn.tasks.iter().map(|task| task.rank).collect();
     tracing::debug!("starting ranks {ranks:?} of {}", spawn.attempt);
     // An exec holds no core, and has no hooks.
@@ -207,7 +214,7 @@ fn spawn_tasks(
         attempt,
         cores_per_task,
     };
-    if !program.is_missing {
+    if !program.is_missing && !is_secondary {
         let started = StartedTasks {
             time: shared.now(),
             node,

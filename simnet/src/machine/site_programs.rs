@@ -10,7 +10,7 @@ use banyan_sched::{BurstBuffer, BurstBufferRules, MailRequest};
 use super::{Event, Machine};
 use crate::event_queue::random_duration;
 use crate::sim::Shared;
-use crate::{Config, Invariant, Sabotage, Time, millis, secs};
+use crate::{Config, Invariant, Sabotage, Time, Uid, millis, private_text, secs};
 
 /// The simulated mail program. One run in eight fails.
 pub const MAIL_PROGRAM: &str = "/site/mail";
@@ -36,18 +36,18 @@ impl Config {
     }
 }
 
-pub(crate) fn mail_request(types: &str) -> Box<MailRequest> {
+pub(crate) fn mail_request(types: &str, user: Uid) -> Box<MailRequest> {
     let types = types.parse().expect("the types of mail are known");
     Box::new(MailRequest {
         types,
-        recipients: String::new(),
+        recipients: format!("{}x@example.org", private_text(user)),
     })
 }
 
-pub(crate) fn buffer_request(size: u64) -> Box<BurstBuffer> {
+pub(crate) fn buffer_request(size: u64, user: Uid) -> Box<BurstBuffer> {
     Box::new(BurstBuffer {
         size,
-        directives: String::new(),
+        directives: private_text(user),
     })
 }
 

@@ -1,10 +1,10 @@
-//! Urgent and sharing jobs, suspensions and reservations, for a chaos run.
+//! Urgent, sharing, heterogeneous and growing jobs, suspensions and reservations, for a chaos run.
 
 use banyan_api::message::{Change, Request};
 use banyan_api::reservation::ReservationChange;
 use banyan_sched::{
-    JobId, JobKind, JobState, Memory, PreemptionMode, PreemptionTerms, ReservationSpec,
-    ReservationTimes, ReservedNodes, Sharing,
+    JobId, JobKind, JobSpec, JobState, Memory, PreemptionMode, PreemptionTerms, ReservationSpec,
+    ReservationTimes, ReservedNodes, Role, Sharing, Submission, Tolerate,
 };
 use fastrand::Rng;
 
@@ -69,6 +69,40 @@ impl PolicyWorkload {
                 job.program.duration += random_duration(&mut self.rng, secs(4))
             }
             _ => {}
+        }
+    }
+
+    /// Now and then makes a job one from `batch` that lasts long enough to grow, and perhaps gives it components.
+    /// All its nodes are among the `survivors`.
+    pub fn draw_group(&mut self, survivors: usize, job: &mut Job) {
+        if !job.has_client() && job.array_size.is_none() && self.rng.u8(..4) == 0 {
+            (job.is_batch, job.components) = (true, self.rng.usize(..survivors.min(3)));
+            (job.request.nodes, job.request.tasks, job.request.hosts) = (Some(1), Some(1), None);
+            job.request.licenses.clear();
+            job.program.duration += secs(2);
+            job.resilience.replaces_nodes = job.resilience.tolerate == Tolerate::All;
+        }
+    }
+
+    /// Asks for one more node for a job from `batch`, as its owner.
+    pub fn grow(&mut self, sim: &mut Sim, sockets: &[Node], submission: CommandId) {
+        let command = sim.command(submission);
+        if let Some(id) = command
+            .job_id
+            .filter(|_| command.job.as_ref().is_some_and(|job| job.is_batch))
+        {
+            let mut spec = JobSpec::default();
+            (spec.process.role, spec.process.command) = (Role::Subinstance, vec!["true".into()]);
+            let extension = Submission {
+                spec: spec.extension(id, 1, [1, 0]),
+                ..Submission::default()
+            };
+            let (user, request) = (
+                command.user,
+                Request::Change(Change::Submit(Box::new(extension))),
+            );
+            self.commands
+                .push(sim.as_user(user, |sim| sim.begin(sockets, request)));
         }
     }
 

@@ -93,6 +93,9 @@ impl Workload {
         if let Some(policies) = &mut self.policies {
             let recent = self.submissions.iter().rev().nth(self.rng.usize(..4));
             policies.step(sim, &sockets, recent.and_then(|&id| sim.command(id).job_id));
+            if let Some(&id) = recent.filter(|_| self.accounts.is_none()) {
+                policies.grow(sim, &sockets, id);
+            }
         }
         match self.rng.u8(..30) {
             0..10 => {
@@ -115,6 +118,10 @@ impl Workload {
                 let is_one_task = job.request.tasks == Some(1) && job.array_size.is_none();
                 let is_batch = is_one_task && !job.has_client() && self.step_reports.rng.bool();
                 job.is_batch = is_batch;
+                // The model of accounts knows nothing of groups.
+                if let (Some(policies), None) = (&mut self.policies, &self.accounts) {
+                    policies.draw_group(self.survivors.len(), &mut job);
+                }
                 let submission =
                     sim.as_user(user, |sim| self.child_calls.begin_job(sim, &sockets, job));
                 self.submissions.push(submission);

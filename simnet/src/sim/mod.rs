@@ -144,11 +144,8 @@ impl Shared {
     /// Has the checker judge entries that an agent of the current instance has applied.
     pub fn observe_entries(&mut self, entries: Vec<AppliedEntry>) {
         for applied in entries {
-            let result = (self.checker).check_preemptions_and_reservations(
-                self.events.now(),
-                &mut self.timeline,
-                &applied.state,
-            );
+            let result =
+                (self.checker).check_entry(self.events.now(), &mut self.timeline, &applied.state);
             self.record_result(result);
             let observed = Observed {
                 now: self.now(),

@@ -50,6 +50,7 @@ stories! {
         a_report_that_lacks_a_charge;
     NoCoreTwice: a_core_that_is_given_twice, memory_that_is_prefilled_twice;
     OneUser: a_stranger_on_a_users_node;
+    WholeGroup: a_component_that_does_not_start;
     NotInVain: an_urgent_job_that_vanishes;
     KeptReservation: a_job_that_runs_into_a_reservation;
     WholeOutput: output_that_is_cut_within_its_quota, lost_output, lost_output_of_a_cancelled_job,
@@ -274,6 +275,21 @@ fn a_stranger_on_a_users_node(saboteur: Saboteur) -> SimResult {
         sim.as_user(user, |sim| sim.submit(job.clone()))?;
     }
     sim.audit()
+}
+
+fn a_component_that_does_not_start(saboteur: Saboteur) -> SimResult {
+    let job = Job {
+        is_batch: true,
+        components: 1,
+        ..lasting(1)
+    };
+    run_and_audit(
+        saboteur.boot(
+            Sabotage::NoComponents,
+            preemption::config(2, PreemptionMode::Off),
+        )?,
+        job,
+    )
 }
 
 fn an_urgent_job_that_vanishes(saboteur: Saboteur) -> SimResult {

@@ -71,7 +71,7 @@ pub struct JobJson {
 /// A job's place in its group. Only a component of a heterogeneous job has an offset and a count.
 #[derive(Serialize)]
 struct GroupJson {
-    leader: IdJson,
+    primary: IdJson,
     offset: Option<u16>,
     count: Option<u16>,
 }
@@ -82,9 +82,9 @@ impl GroupJson {
             GroupRole::Component { offset, count } => (Some(offset), Some(count)),
             GroupRole::Extension(_) => (None, None),
         };
-        let leader = role.leader(id).into();
+        let primary = role.primary(id).into();
         Self {
-            leader,
+            primary,
             offset,
             count,
         }

@@ -203,12 +203,12 @@ fn describe_origin(job: &JobDetail) -> Option<String> {
 }
 
 fn describe_group(id: JobId, role: GroupRole) -> String {
-    let leader = role.leader(id);
+    let primary = role.primary(id);
     match role {
         GroupRole::Component { offset, count } => {
-            format!("component {offset} of job {leader}, which has {count}")
+            format!("component {offset} of job {primary}, which has {count}")
         }
-        GroupRole::Extension(_) => format!("extension of job {leader}"),
+        GroupRole::Extension(_) => format!("extension of job {primary}"),
     }
 }
 

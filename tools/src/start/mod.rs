@@ -33,7 +33,7 @@ use self::command::outcome_from_status;
 pub use self::command::user_shell;
 pub use self::directory::InstanceDirectory;
 use self::events::SignalSource;
-pub use self::launched::{DETAILS_REQUEST, Launcher, ParentJob, print_leader_details};
+pub use self::launched::{DETAILS_REQUEST, Launcher, ParentJob, print_primary_details};
 use crate::agent::NodeOptions;
 use crate::config::Config;
 use crate::failure::{Context, Failure, Outcome};
@@ -125,11 +125,11 @@ pub fn run_subinstance(SubinstanceArgs { directory, command }: SubinstanceArgs) 
         command,
     };
     subinstance::clear_environment();
-    let is_follower = launcher
+    let is_secondary = launcher
         .parent
         .as_ref()
-        .is_some_and(|parent| parent.leader.is_some());
-    if launcher.rank == 0 && !is_follower {
+        .is_some_and(|parent| parent.primary.is_some());
+    if launcher.rank == 0 && !is_secondary {
         subinstance::load_login_environment()?;
     }
     // The keeper has started this process with all signals blocked, so none has been lost.

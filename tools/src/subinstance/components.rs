@@ -35,24 +35,24 @@ impl JobComponent {
     }
 }
 
-/// Looks up the `count` components of the job `leader`.
+/// Looks up the `count` components of the job `primary`.
 pub async fn read_components(
     client: &mut Client,
-    leader: JobId,
+    primary: JobId,
     count: u16,
 ) -> Outcome<Vec<JobDetail>> {
     let mut components = Vec::new();
     for offset in 0..count {
         components.push(
             client
-                .job(JobId(leader.0 + u64::from(offset)).into())
+                .job(JobId(primary.0 + u64::from(offset)).into())
                 .await?,
         );
     }
     Ok(components)
 }
 
-/// The variables that describe `components` to the processes of their job. Call it in a process of the leader.
+/// The variables that describe `components` to the processes of their job. Call it in a process of the primary.
 pub fn component_variables(components: &[JobDetail]) -> Outcome<Environment> {
     if components.is_empty() {
         return Ok(Environment::new());

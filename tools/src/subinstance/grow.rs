@@ -110,13 +110,13 @@ pub async fn grow_to(client: &mut Client, job: &JobInfo, total: u32) -> Outcome 
 /// Queues an extension, and returns its id. The instance works out what each node needs, so the rest of the spec
 /// only tells the submit hook what kind of job grows.
 async fn extend(client: &mut Client, job: JobSelector, nodes: u32) -> Outcome<JobId> {
-    let leader = client.job(job).await?;
-    let mut spec = leader.spec.extension(leader.info.id, nodes, [1, 1]);
+    let primary = client.job(job).await?;
+    let mut spec = primary.spec.extension(primary.info.id, nodes, [1, 1]);
     // Another user's command is hidden.
     if spec.process.command.is_empty() {
         return Err(Failure::new(format!(
             "job {job} belongs to {}, and only its owner can extend it",
-            leader.info.user
+            primary.info.user
         )));
     }
     // An operator may have lowered it, and only an operator may submit a negative value.

@@ -78,7 +78,7 @@ fn starts_with_any(name: &[u8], prefixes: &[&str]) -> bool {
 /// agent's own environment. The result becomes [`NodeContext::allocation`](crate::NodeContext::allocation),
 /// and is empty only if the agent does not run inside a job.
 ///
-/// The values in `allocation` win. For the agent of a follower they are those of the group's leader.
+/// The values in `allocation` win. For the agent of a secondary they are those of the group's primary.
 pub fn with_enclosing_job(
     agent_environment: Environment,
     mut allocation: Environment,

@@ -23,7 +23,7 @@ impl State {
     fn mail_request(&self, id: JobId) -> Option<&MailRequest> {
         self.settings.mail_program.as_ref()?;
         let spec = self.spec_of(id)?;
-        let is_own = id.is_listed() && spec.remote_origin.is_none() && !spec.is_follower();
+        let is_own = id.is_listed() && spec.remote_origin.is_none() && !spec.is_secondary();
         spec.mail.as_deref().filter(|_| is_own)
     }
 

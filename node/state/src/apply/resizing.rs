@@ -30,7 +30,7 @@ impl State {
                 NodeSet::from_iter(self.jobs.get(member)?.0.attempt()?.nodes()),
             ))
         };
-        let extensions = self.jobs.followers_of(id).into_iter().filter(|&member| {
+        let extensions = self.jobs.secondaries_of(id).into_iter().filter(|&member| {
             self.spec_of(member)
                 .is_some_and(|spec| spec.group == Some(GroupRole::Extension(id)))
         });
@@ -50,7 +50,7 @@ impl State {
             )));
         }
         if self.jobs.is_subinstance(id)
-            && self.jobs.leader_of(id).is_none()
+            && self.jobs.primary_of(id).is_none()
             && let Some(first) = attempt.nodes().next()
             && node_ids.contains(first)
         {

@@ -23,7 +23,7 @@ struct Components<'a> {
 }
 
 impl Pass {
-    /// Starts the heterogeneous job whose leader is at `queue_pos`, or gives it a slot, if either is possible.
+    /// Starts the heterogeneous job whose primary is at `queue_pos`, or gives it a slot, if either is possible.
     pub(super) fn consider_components(&mut self, input: &PlanInput, queue_pos: QueuePos) {
         let Some(mut components) = self.components(input, queue_pos.1) else {
             return;
@@ -81,14 +81,14 @@ impl Pass {
     }
 
     /// `None` unless every component could start if nodes were free.
-    fn components<'a>(&mut self, input: &PlanInput<'a>, leader: JobId) -> Option<Components<'a>> {
+    fn components<'a>(&mut self, input: &PlanInput<'a>, primary: JobId) -> Option<Components<'a>> {
         let (mut planned, mut jobs) = (self.start_counts.clone(), Vec::new());
-        for id in input.table.components(leader).map(JobId) {
+        for id in input.table.components(primary).map(JobId) {
             let (job, _) = input.table.get(id)?;
             (job.allocation.is_none() && job.deferred.is_none() && !job.state().has_ended())
                 .then_some(())?;
             let mut queued = self.queued_job(input, id, &planned)?;
-            queued.leader_time = jobs
+            queued.primary_time = jobs
                 .first()
                 .map(|first: &QueuedJob| first.time_limit(input, first.choices[0]));
             planned.count(&queued.definition);
@@ -109,7 +109,7 @@ impl Pass {
         jobs.sort_by_key(|job| {
             order
                 .iter()
-                .position(|&index| index as u64 == job.id.0 - leader.0)
+                .position(|&index| index as u64 == job.id.0 - primary.0)
         });
         Some(Components {
             jobs,

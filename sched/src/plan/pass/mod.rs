@@ -80,8 +80,8 @@ struct QueuedJob<'a> {
     matcher: NodeMatcher<'a>,
     /// The combinations of partition and constraint alternative that the pass may still try.
     choices: Vec<Choice>,
-    /// For a follower: what its leader has left, which is then its time limit.
-    leader_time: Option<Option<Duration>>,
+    /// For a secondary: what its primary has left, which is then its time limit.
+    primary_time: Option<Option<Duration>>,
     /// When the job stops waiting for its `--switches`, or now.
     switch_wait_ends: UptimeMs,
 }
@@ -89,7 +89,7 @@ struct QueuedJob<'a> {
 impl QueuedJob<'_> {
     fn time_limit(&self, input: &PlanInput, choice: Choice) -> Option<Duration> {
         let own = || input.rules.partitions[choice.partition].time_limit(self.class.time_limit);
-        self.leader_time.unwrap_or_else(own)
+        self.primary_time.unwrap_or_else(own)
     }
 }
 
@@ -362,13 +362,17 @@ impl Pass {
                 })
                 .is_ok()
         });
-        let mut leader_time = None;
-        if let Some(GroupRole::Extension(leader)) = spec.group {
-            leader_time = Some(input.table.time_for_followers(input.now.uptime, leader)?);
+        let mut primary_time = None;
+        if let Some(GroupRole::Extension(primary)) = spec.group {
+            primary_time = Some(
+                input
+                    .table
+                    .time_for_secondaries(input.now.uptime, primary)?,
+            );
             matcher.nodes_of_group = input.table.nodes_of_group(id);
             self.resource_map.add_work(matcher.nodes_of_group.len());
             // The table does not have the nodes of the other extension yet.
-            if self.extended.contains(&leader) {
+            if self.extended.contains(&primary) {
                 self.needs_another_pass = true;
                 return None;
             }
@@ -394,7 +398,7 @@ impl Pass {
             cache_key: is_like_others.then_some(class.request_hash),
             matcher,
             choices,
-            leader_time,
+            primary_time,
             switch_wait_ends: wait_ends
                 .map_or(self.resource_map.now, |end| end.as_millis() as UptimeMs + 1),
         })

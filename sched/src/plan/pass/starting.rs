@@ -209,8 +209,8 @@ impl Pass {
         self.start_counts.count_load(input.policy(), load.as_ref());
         self.start_counts.count(definition);
         self.started_loads.extend(load);
-        if let Some(GroupRole::Extension(leader)) = definition.spec.group {
-            self.extended.insert(leader);
+        if let Some(GroupRole::Extension(primary)) = definition.spec.group {
+            self.extended.insert(primary);
         }
         let placement = Placement {
             job: queued.id,
@@ -331,7 +331,7 @@ impl Pass {
             .ok()?;
         let victims = victims.commit(&plan);
         self.shares += victims.len();
-        let primary = |victim: &AttemptId| input.table.leader_of(victim.job).unwrap_or(victim.job);
+        let primary = |victim: &AttemptId| input.table.primary_of(victim.job).unwrap_or(victim.job);
         self.extended.extend(victims.iter().map(primary));
         let start = Start {
             interval: plan.interval,

@@ -297,18 +297,18 @@ impl Site {
         self.check_reservations();
         let cluster = &self.cluster;
         self.preemptors.retain(|&id| {
-            // An extension goes back to the queue if its leader is suspended.
-            let is_excused = cluster.table.leader_of(id).is_some();
+            // An extension goes back to the queue if its primary is suspended.
+            let is_excused = cluster.table.primary_of(id).is_some();
             assert!(
                 cluster.state(id) != JobState::Pending || is_excused,
                 "job {id} has preempted in vain"
             );
             cluster.state(id) == JobState::Starting
         });
-        for leader in cluster.table.running().map(|attempt| attempt.id.job) {
+        for primary in cluster.table.running().map(|attempt| attempt.id.job) {
             let attempts = cluster
                 .table
-                .group_of(leader)
+                .group_of(primary)
                 .into_iter()
                 .filter_map(|id| cluster.job(id).attempt());
             let nodes = Vec::from_iter(attempts.flat_map(|attempt| attempt.remaining.keys()));
@@ -554,7 +554,7 @@ impl Site {
     }
 
     fn finish_if_running(&mut self, job: JobId) {
-        if self.cluster.table.leader_of(job).is_none()
+        if self.cluster.table.primary_of(job).is_none()
             && self.cluster.state(job) == JobState::Running
         {
             self.cluster.finish(job, 0);

@@ -33,7 +33,7 @@ pub struct Job {
 /// A job's place in a heterogeneous job.
 pub struct HeterogeneousPlace {
     /// The id of the first component.
-    pub leader: String,
+    pub primary: String,
     /// The job's position, from 0.
     pub offset: u16,
     /// The ids of all components, as in `7-9`.
@@ -93,7 +93,7 @@ impl Job {
             (Some(_), Some(indices)) => format!("{}_[{indices}]", self.array_id()),
             (Some((_, index)), None) => format!("{}_{index}", self.array_id()),
             (None, _) => match self.component() {
-                Some(own) => format!("{}+{}", own.leader, own.offset),
+                Some(own) => format!("{}+{}", own.primary, own.offset),
                 None => self.raw_id(),
             },
         }
@@ -104,12 +104,12 @@ impl Job {
         let role @ GroupRole::Component { offset, count } = self.info.group? else {
             return None;
         };
-        let first = role.leader(self.info.id);
-        let [leader, last] = [first, JobId(first.0 + u64::from(count.saturating_sub(1)))]
+        let first = role.primary(self.info.id);
+        let [primary, last] = [first, JobId(first.0 + u64::from(count.saturating_sub(1)))]
             .map(|id| self.format_id(id));
-        let ids = format!("{leader}-{last}");
+        let ids = format!("{primary}-{last}");
         Some(HeterogeneousPlace {
-            leader,
+            primary,
             offset,
             ids,
         })

@@ -75,7 +75,7 @@ pub const JOB_FIELDS: &[Field<Job, Needs>] = &[
     field('f', "Feature", "FEATURES", Texts, |job| Value::or_null(job.extras.request.constraint.as_ref())),
     field('G', "GroupID", "GROUP", Nothing, |job| job.extras.gid.into()),
     field('g', "GroupName", "GROUP", Nothing, |job| values::group_name(job.extras.gid).into()),
-    field(' ', "HetJobID", "HET_JOB_ID", Nothing, |job| Value::number_or(job.component().map(|own| own.leader), "N/A")),
+    field(' ', "HetJobID", "HET_JOB_ID", Nothing, |job| Value::number_or(job.component().map(|own| own.primary), "N/A")),
     field(' ', "HetJobIDSet", "HET_JOB_ID_SET", Nothing, |job| Value::number_or(job.component().map(|own| own.ids), "N/A")),
     field(' ', "HetJobOffset", "HET_JOB_OFFSET", Nothing, |job| Value::number_or(job.component().map(|own| u32::from(own.offset)), "N/A")),
     field('i', "JobArrayID", "JOBID", Nothing, |job| Value::ranked(job.info.id.0, job.id())),

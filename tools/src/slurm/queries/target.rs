@@ -26,12 +26,12 @@ impl Target {
 
 /// Turns an id such as `7+1.0` into `8.0` and the offset 1. Any other id stays as it is.
 pub fn split_offset(text: &str) -> Option<(String, Option<u16>)> {
-    let Some((leader, rest)) = text.split_once('+') else {
+    let Some((primary, rest)) = text.split_once('+') else {
         return Some((text.into(), None));
     };
     let (offset, step) = rest.split_at(rest.find('.').unwrap_or(rest.len()));
     let offset: u16 = offset.parse().ok().filter(|_| !offset.starts_with('+'))?;
-    let id = leader.parse::<u64>().ok()?.checked_add(offset.into())?;
+    let id = primary.parse::<u64>().ok()?.checked_add(offset.into())?;
     Some((format!("{id}{step}"), Some(offset)))
 }
 

@@ -55,8 +55,8 @@ pub struct ParentJob {
     pub socket: OsString,
     /// Whether this process represents all the job's tasks on its node, instead of being one of them.
     pub is_subinstance: bool,
-    /// If the job is a follower: the leader of its group.
-    pub leader: Option<JobId>,
+    /// If the job is a secondary: the primary of its group.
+    pub primary: Option<JobId>,
     /// If the job leads a heterogeneous job: the number of components. Otherwise 0.
     pub component_count: u16,
     local_rank: u32,
@@ -129,7 +129,7 @@ impl Launcher {
                 enclosing_sockets: enclosing_sockets(&socket),
                 socket,
                 is_subinstance,
-                leader: env_number(subinstance::LEADER_ID)
+                primary: env_number(subinstance::PRIMARY_ID)
                     .map(JobId)
                     .filter(|_| is_subinstance),
                 component_count: env_number(subinstance::COMPONENT_COUNT)

@@ -33,8 +33,8 @@ pub struct LocalAgent<'a> {
     pub socket: UdpSocket,
     /// The agent's process id, once it has been started.
     pub pid: Cell<Option<Pid>>,
-    /// How many nodes of followers must be up too before the command starts.
-    pub follower_nodes: u32,
+    /// How many nodes of secondaries must be up too before the command starts.
+    pub secondary_nodes: u32,
 }
 
 impl LocalAgent<'_> {
@@ -76,7 +76,7 @@ impl LocalAgent<'_> {
         let mut count = self.nodes.len() as u32;
         loop {
             tokio::select! {
-                up = agents::await_count(self.plan, count + self.follower_nodes, limit) => return up,
+                up = agents::await_count(self.plan, count + self.secondary_nodes, limit) => return up,
                 left = await_node_loss(job, count) => count = left,
             }
         }

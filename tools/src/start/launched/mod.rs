@@ -6,11 +6,11 @@
 mod activation;
 mod bootstrap;
 mod first_node;
-mod follower;
 mod key_exchange;
 mod launcher;
-mod leader_details;
 mod local_agent;
+mod primary_details;
+mod secondary;
 mod slurm;
 mod step_recorder;
 
@@ -29,9 +29,9 @@ use tokio::sync::oneshot;
 use self::bootstrap::BootstrapNode;
 use self::key_exchange::PmiTransport;
 pub use self::launcher::{Launcher, ParentJob};
-use self::leader_details::LeaderDetails;
-pub use self::leader_details::{DETAILS_REQUEST, print_leader_details};
 use self::local_agent::LocalAgent;
+use self::primary_details::PrimaryDetails;
+pub use self::primary_details::{DETAILS_REQUEST, print_primary_details};
 use super::events::{SupervisorEvent, SupervisorEvents};
 use super::supervisor::Supervisor;
 use super::{StartPlan, agents};
@@ -55,14 +55,14 @@ struct Bootstrapped {
     /// The number of the enclosing job's attempt.
     attempt: u32,
     /// How many nodes the later components of a heterogeneous job have.
-    follower_nodes: u32,
+    secondary_nodes: u32,
 }
 
 /// Exchanges addresses with the other nodes, starts the local agent, and supervises it until the instance
 /// ends. Rank 0 also runs the command.
 pub async fn supervise(supervisor: &mut Supervisor<'_>, launcher: Launcher) -> Outcome<ExitStatus> {
-    if let Some(leader) = launcher.parent.as_ref().and_then(|parent| parent.leader) {
-        return follower::run(supervisor, &launcher, leader)
+    if let Some(primary) = launcher.parent.as_ref().and_then(|parent| parent.primary) {
+        return secondary::run(supervisor, &launcher, primary)
             .await
             .map(|()| ExitStatus::default());
     }
@@ -72,7 +72,7 @@ pub async fn supervise(supervisor: &mut Supervisor<'_>, launcher: Launcher) -> O
         socket,
         nodes,
         attempt,
-        follower_nodes,
+        secondary_nodes,
     } = tokio::select! {
         biased;
         event = supervisor.events.next_before_command() => return Err(event.into_failure()),
@@ -88,7 +88,7 @@ pub async fn supervise(supervisor: &mut Supervisor<'_>, launcher: Launcher) -> O
         options: &["--join", &seed, "--fresh", "--launched", &json],
         socket,
         pid: Cell::new(None),
-        follower_nodes,
+        secondary_nodes,
     };
     if rank > 0 {
         return run_other_node(supervisor, &agent)
@@ -103,11 +103,11 @@ pub async fn supervise(supervisor: &mut Supervisor<'_>, launcher: Launcher) -> O
             .given
             .allocation
             .extend(subinstance::own_job_variables());
-        let details = LeaderDetails {
+        let details = PrimaryDetails {
             nodes: nodes.clone(),
             settings,
             config: std::fs::read_to_string(plan.directory.config()).ok(),
-            awaits_followers: follower_nodes > 0,
+            awaits_secondaries: secondary_nodes > 0,
         };
         details.publish(&plan.directory)?;
     }
@@ -115,7 +115,7 @@ pub async fn supervise(supervisor: &mut Supervisor<'_>, launcher: Launcher) -> O
         let local_agents = [(agent.spawn()?, own.name.clone())];
         let up = agent.await_all_nodes(
             enclosing_job.as_ref(),
-            agents::start_timeout(nodes.len() as u32 + follower_nodes),
+            agents::start_timeout(nodes.len() as u32 + secondary_nodes),
         );
         agents::watch_until(supervisor, &local_agents, up).await?;
     }
@@ -236,7 +236,7 @@ async fn bootstrap_node(plan: &StartPlan, launcher: Launcher) -> Outcome<Bootstr
         socket,
         nodes,
         attempt: local.attempt,
-        follower_nodes: components.iter().skip(1).map(|job| job.info.nodes).sum(),
+        secondary_nodes: components.iter().skip(1).map(|job| job.info.nodes).sum(),
     })
 }
 

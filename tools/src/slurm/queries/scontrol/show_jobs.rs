@@ -145,7 +145,7 @@ fn status_lines(job: &Job, has_details: bool) -> Vec<String> {
             .map(|throttle| format!(" ArrayTaskThrottle={throttle}")),
     );
     let component = job.component().map_or(String::new(), |own| {
-        format!(" HetJobId={} HetJobOffset={}", own.leader, own.offset)
+        format!(" HetJobId={} HetJobOffset={}", own.primary, own.offset)
     });
     let wckey = info
         .labels

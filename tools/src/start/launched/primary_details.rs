@@ -1,6 +1,6 @@
-//! What a follower must know to join its leader's subinstance, and how it gets that.
+//! What a secondary must know to join its primary's subinstance, and how it gets that.
 //!
-//! The leader's first node writes the details to a file in its private directory. Each node of a follower reads
+//! The primary's first node writes the details to a file in its private directory. Each node of a secondary reads
 //! them, and the cluster key, through a relay. So they travel encrypted, and only to the job's own user.
 
 use std::ffi::OsStr;
@@ -19,43 +19,43 @@ use crate::{console, subinstance};
 
 /// The command of a relay that prints the details.
 pub const DETAILS_REQUEST: &str = "details";
-const DETAILS_FILE: &str = "leader.json";
-/// The relay looks this many times whether the leader is ready, with this pause in between.
+const DETAILS_FILE: &str = "primary.json";
+/// The relay looks this many times whether the primary is ready, with this pause in between.
 const MAX_POLLS: u32 = 100;
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
-/// The pause before a follower starts another relay. It doubles each time, up to [`MAX_RETRY_PAUSE`].
+/// The pause before a secondary starts another relay. It doubles each time, up to [`MAX_RETRY_PAUSE`].
 const MIN_RETRY_PAUSE: Duration = Duration::from_millis(50);
 const MAX_RETRY_PAUSE: Duration = Duration::from_secs(5);
 
-/// The leader's side of a group.
+/// The primary's side of a group.
 #[derive(Serialize, Deserialize)]
-pub struct LeaderDetails {
-    /// The leader's nodes, in rank order.
+pub struct PrimaryDetails {
+    /// The primary's nodes, in rank order.
     pub nodes: Vec<BootstrapNode>,
-    /// The settings of the first node's agent, with the leader's Slurm variables.
+    /// The settings of the first node's agent, with the primary's Slurm variables.
     pub settings: LauncherSettings,
     /// The text of the subinstance's configuration.
     pub config: Option<String>,
-    /// Whether the command waits for followers. Otherwise they join only once the leader's own nodes are up,
+    /// Whether the command waits for secondaries. Otherwise they join only once the primary's own nodes are up,
     /// so that they are not counted in place of those.
-    pub awaits_followers: bool,
+    pub awaits_secondaries: bool,
 }
 
-impl LeaderDetails {
+impl PrimaryDetails {
     /// Writes the file. A reader that comes too early cannot parse it, and tries again.
     pub fn publish(&self, directory: &InstanceDirectory) -> Outcome {
         let path = directory.path().join(DETAILS_FILE);
         std::fs::write(&path, serde_json::to_vec(self)?).cannot(format!("write {}", path.display()))
     }
 
-    /// Returns the details of `leader` and its cluster key. This waits for as long as the leader is not ready
-    /// or cannot be reached, because a follower is ended when its leader is.
-    pub async fn fetch(socket: &OsStr, leader: JobId) -> Outcome<(Self, String)> {
+    /// Returns the details of `primary` and its cluster key. This waits for as long as the primary is not ready
+    /// or cannot be reached, because a secondary is ended when its primary is.
+    pub async fn fetch(socket: &OsStr, primary: JobId) -> Outcome<(Self, String)> {
         let mut pause = MIN_RETRY_PAUSE;
         loop {
-            if let Ok(output) = subinstance::ask_relay(socket, leader, DETAILS_REQUEST).await {
+            if let Ok(output) = subinstance::ask_relay(socket, primary, DETAILS_REQUEST).await {
                 return serde_json::from_slice(&output).map_err(|_| {
-                    Failure::new(format!("the first node of job {leader} has a keeper of an older release, which takes in no nodes"))
+                    Failure::new(format!("the first node of job {primary} has a keeper of an older release, which takes in no nodes"))
                 });
             }
             tokio::time::sleep(pause).await;
@@ -66,14 +66,14 @@ impl LeaderDetails {
 
 /// The relay's side: prints the details and the key of the subinstance in `directory`, and starts the
 /// subinstance if it has not been used yet.
-pub fn print_leader_details(directory: PathBuf) -> Outcome {
+pub fn print_primary_details(directory: PathBuf) -> Outcome {
     let directory = InstanceDirectory::from_keeper(directory);
     let mut has_connected = false;
     for _ in 0..MAX_POLLS {
         has_connected = has_connected || UnixStream::connect(directory.command_socket()).is_ok();
         let text = std::fs::read(directory.path().join(DETAILS_FILE)).unwrap_or_default();
-        if let Ok(details) = serde_json::from_slice::<LeaderDetails>(&text)
-            && (details.awaits_followers || directory.command_socket().is_symlink())
+        if let Ok(details) = serde_json::from_slice::<PrimaryDetails>(&text)
+            && (details.awaits_secondaries || directory.command_socket().is_symlink())
         {
             let key = std::fs::read_to_string(directory.key())?;
             return console::print(serde_json::to_string(&(details, key))?);

@@ -1,5 +1,5 @@
-//! One node of a follower: an extension, or a later component of a heterogeneous job. It founds no instance
-//! and runs no command. Its agent joins the subinstance of the group's leader.
+//! One node of a secondary: an extension, or a later component of a heterogeneous job. It founds no instance
+//! and runs no command. Its agent joins the subinstance of the group's primary.
 
 use std::fs::File;
 use std::io::Write;
@@ -14,7 +14,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::Launcher;
-use super::leader_details::LeaderDetails;
+use super::primary_details::PrimaryDetails;
 use crate::agent::{LauncherSettings, host_name};
 use crate::failure::{Context, Failure, Outcome};
 use crate::start::events::SupervisorEvent;
@@ -22,7 +22,7 @@ use crate::start::supervisor::Supervisor;
 use crate::start::{StartPlan, agents};
 use crate::subinstance::{self, EnclosingJob, JobNode};
 
-/// The variables of the leader's first node that are not true on another node.
+/// The variables of the primary's first node that are not true on another node.
 const NODE_VARIABLES: [&str; 5] = [
     "HOSTNAME",
     "SLURM_JOB_GPUS",
@@ -32,10 +32,10 @@ const NODE_VARIABLES: [&str; 5] = [
 ];
 
 /// Runs the node until its keeper ends it. It outlasts an agent that has been shut down, because a component
-/// that ended before its leader would count as lost.
-pub async fn run(supervisor: &mut Supervisor<'_>, launcher: &Launcher, leader: JobId) -> Outcome {
+/// that ended before its primary would count as lost.
+pub async fn run(supervisor: &mut Supervisor<'_>, launcher: &Launcher, primary: JobId) -> Outcome {
     let Supervisor { plan, events, .. } = supervisor;
-    let mut starting = std::pin::pin!(start_agent(plan, launcher, leader));
+    let mut starting = std::pin::pin!(start_agent(plan, launcher, primary));
     let (mut has_started, mut agent) = (false, None);
     loop {
         let event = tokio::select! {
@@ -51,7 +51,7 @@ pub async fn run(supervisor: &mut Supervisor<'_>, launcher: &Launcher, leader: J
                 if !status.success() {
                     let cause = agents::describe_exit(plan, 0, status);
                     return Err(Failure::new(format!(
-                        "an agent for job {leader} has failed: {cause}"
+                        "an agent for job {primary} has failed: {cause}"
                     )));
                 }
                 agent = None;
@@ -74,14 +74,14 @@ pub async fn run(supervisor: &mut Supervisor<'_>, launcher: &Launcher, leader: J
     }
 }
 
-async fn start_agent(plan: &StartPlan, launcher: &Launcher, leader: JobId) -> Outcome<Pid> {
+async fn start_agent(plan: &StartPlan, launcher: &Launcher, primary: JobId) -> Outcome<Pid> {
     let local = launcher.local_node().await?;
     let (Some(parent), Some(name), Some(address)) = (&launcher.parent, &local.name, local.address)
     else {
         return Err(Failure::new("only a keeper runs this"));
     };
-    let (details, key) = LeaderDetails::fetch(&parent.socket, leader).await?;
-    let LeaderDetails {
+    let (details, key) = PrimaryDetails::fetch(&parent.socket, primary).await?;
+    let PrimaryDetails {
         nodes,
         settings,
         config,
@@ -90,7 +90,7 @@ async fn start_agent(plan: &StartPlan, launcher: &Launcher, leader: JobId) -> Ou
     let job = EnclosingJob::from_variables(&settings.given.allocation);
     let (Some(job), Some(first)) = (job, nodes.first()) else {
         return Err(Failure::new(format!(
-            "job {leader} has not described itself"
+            "job {primary} has not described itself"
         )));
     };
 
@@ -108,7 +108,7 @@ async fn start_agent(plan: &StartPlan, launcher: &Launcher, leader: JobId) -> Ou
         job.first_step,
         hosts,
     )?;
-    // Inside, the leader is the enclosing job of all nodes. Of two values of a variable, the later counts.
+    // Inside, the primary is the enclosing job of all nodes. Of two values of a variable, the later counts.
     let shared = settings
         .given
         .allocation
