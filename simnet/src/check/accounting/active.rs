@@ -141,7 +141,8 @@ fn shares_of(
 }
 
 impl ActiveJob {
-    /// The job after an entry. `old` is the job before that entry. Returns `None` for an exec.
+    /// The job after an entry. `old` is the job before that entry. Returns `None` for an exec, and for a
+    /// job that has freed its nodes to stage out.
     pub fn observe(
         now: Time,
         state: &State,
@@ -153,6 +154,9 @@ impl ActiveJob {
             .jobs()
             .get(id)
             .filter(|found| found.1.spec.kind != JobKind::Exec)?;
+        if let Phase::StagingOut(_) = job.phase {
+            return None;
+        }
         let (allocation, uptime) = (job.allocation.as_ref()?, state.stamp().uptime);
         let dequeue_id = (job.launches, job.delegation());
         let old = old.filter(|old| old.dequeue_id == dequeue_id);
