@@ -21,20 +21,18 @@ pub(super) struct AskedReservations(BTreeMap<String, ReservationSpec>);
 /// When the job's attempt ends at the latest, if the entry has started it or has let it run for longer. `None`
 /// inside stands for never.
 fn new_end(before: &State, state: &State, id: JobId) -> Option<Option<Timestamp>> {
+    let limit_in = |state: &State| state.jobs().get(id)?.0.allocation.as_ref()?.time_limit;
     let attempt = state
         .jobs()
         .get(id)?
         .0
         .attempt()
         .filter(|attempt| attempt.suspension.is_none())?;
-    let (limit, stamp) = (attempt.desired_state.time_limit, state.stamp());
-    let is_new = before.jobs().attempt(attempt.id).is_none_or(|old| {
-        old.desired_state
-            .time_limit
-            .is_some_and(|old| limit.is_none_or(|limit| limit > old))
-    });
+    let (limit, stamp) = (limit_in(state), state.stamp());
+    let is_longer = limit_in(before).is_some_and(|old| limit.is_none_or(|limit| limit > old));
     let time_left = limit.map(|limit| (attempt.began + limit).saturating_sub(stamp.uptime));
-    is_new.then(|| time_left.map(|left| stamp.wall.after(left)))
+    (is_longer || before.jobs().attempt(attempt.id).is_none())
+        .then(|| time_left.map(|left| stamp.wall.after(left)))
 }
 
 impl AskedReservations {

@@ -289,8 +289,13 @@ impl JobTable {
                 let (attempt, exit) = (attempt.id, end.exit);
                 self.handle_mpi_failure(stamp, attempt, exit, reason)
             }
-            // The child was told of the requeue as a cancellation.
-            (Some((EndCause::Cancelled, _)), Some(attempt)) if attempt.is_requeued() => {}
+            // The child was told of the requeue, or of another part's preemption, as a cancellation.
+            (Some((EndCause::Cancelled, _)), Some(attempt))
+                if attempt.is_requeued()
+                    || attempt
+                        .end_cause
+                        .as_ref()
+                        .is_some_and(|(cause, _)| cause.is_preemption()) => {}
             (Some((end_cause, reason)), _) => self.end_with_cause(stamp, id, end_cause, reason),
             (None, _) => {}
         }
