@@ -89,10 +89,11 @@ fn restart_leader(sim: &mut Sim) -> SimResult {
 #[test]
 fn a_failover_during_the_grace_period_keeps_the_nodes_for_the_urgent_job() -> SimResult {
     let mut sim = Sim::booted_with(config(5, PreemptionMode::Requeue))?;
-    let victim = sim.submit(stubborn(5))?;
+    let nodes = Vec::from_iter(sim.all_nodes().filter(|&node| node != sim.expect_leader()));
+    let victim = sim.submit(stubborn(4).on(&nodes))?;
     sim.run_for(secs(1))?;
-    let waiting = sim.submit(Job::default())?;
-    let urgent = sim.submit(urgent(5))?;
+    let waiting = sim.submit(Job::default().on(&nodes[..1]))?;
+    let urgent = sim.submit(urgent(4).on(&nodes))?;
     sim.run_for(secs(1))?;
     restart_leader(&mut sim)?;
     let [urgent, victim, waiting] = [sim.wait(urgent)?, sim.wait(victim)?, sim.wait(waiting)?];
