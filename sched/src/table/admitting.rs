@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::JobTable;
 use crate::matcher::{NodeMatcher, fit_together};
 use crate::{
-    Admission, Gres, GroupRole, Job, JobId, JobSpec, NodeShare, QueueState, Role, Submission,
-    TimeLimit, User, count,
+    Admission, Gres, GroupRole, Job, JobId, JobSpec, NodeShare, QueueState, Resources, Role,
+    Submission, TimeLimit, User, count,
 };
 
 /// The most extensions of one job that have not ended.
@@ -80,6 +80,12 @@ impl JobTable {
             }
             self.admit_spec(admission, component, user)
                 .map_err(|refusal| format!("component {offset}: {refusal}"))?;
+        }
+        let mut licenses = Resources::default();
+        (submission.specs())
+            .for_each(|own| licenses += &Resources::from_gres(&own.request.licenses));
+        if !admission.rules().all_licenses().covers(&licenses) {
+            return Err("the components together need more licences than there are; `banyan queue` lists them".into());
         }
         let own_nodes = Vec::from_iter(
             admission

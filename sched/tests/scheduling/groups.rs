@@ -143,3 +143,30 @@ fn a_lost_node_is_counted_for_replacement_only_on_request() {
     jobs.into_iter().for_each(|job| cluster.end(job, 1, lost()));
     assert_eq!(cluster.table.take_replacements(), [(jobs[1], 1)]);
 }
+
+#[test]
+fn the_licences_of_all_components_count_together() {
+    let rules = Rules {
+        licenses: [("l".into(), 3)].into(),
+        ..Rules::default()
+    };
+    let mut cluster = Cluster::with_hardware(rules, [1, 1, 1].map(hardware));
+    let licensed = |count, limit| {
+        let mut spec = timed(1, limit);
+        spec.request.licenses.push(gres("l", count));
+        spec
+    };
+    let refusal = heterogeneous(&mut cluster, [licensed(2, 5), licensed(2, 5)]).unwrap_err();
+    assert!(
+        refusal.contains("more licences than there are"),
+        "{refusal}"
+    );
+    let holder = cluster.submit(licensed(2, 10));
+    heterogeneous(&mut cluster, [licensed(1, 5), licensed(1, 5)]).unwrap();
+    let short = cluster.submit(timed(1, 10));
+    assert_eq!(
+        cluster.pass(),
+        [holder, short],
+        "the slot begins when the licences are free"
+    );
+}

@@ -42,6 +42,7 @@ impl Pass {
         if !components.jobs.iter().any(has_room)
             || components.jobs.iter().any(|job| job.choices.is_empty())
             || components.reservation.is_some()
+            || !input.rules.all_licenses().covers(&components.licenses)
             || !fit_together(
                 &specs,
                 input.rules,
@@ -190,6 +191,10 @@ impl Pass {
                 resources.extend(booking.resources);
             }
             let licenses = components.licenses.clone();
+            if !map.has_licenses(&licenses, interval) {
+                interval.from = map.change_times(map.nodes.len(), interval.from).min()?;
+                continue;
+            }
             return Some(Booking {
                 interval,
                 resources,
