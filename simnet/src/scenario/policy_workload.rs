@@ -10,7 +10,7 @@ use fastrand::Rng;
 
 use super::pick;
 use super::users::Users;
-use crate::event_queue::random_duration;
+use crate::event_queue::{hostlist_of, random_duration};
 use crate::machine::true_wall_time;
 use crate::{
     CommandId, Config, Job, Node, SHARED_PARTITION, Sim, SimResult, URGENT_PARTITION, Uid, millis,
@@ -45,10 +45,25 @@ impl PolicyWorkload {
         }
     }
 
-    /// Picks a partition for the user's job, and perhaps a reservation.
-    pub fn label(&mut self, sim: &Sim, user: Uid, job: &mut Job) {
+    /// Picks a partition for the user's job, and perhaps a reservation. Most jobs are kept to the first of the
+    /// `survivors`, so that they are in each other's way.
+    pub fn label(&mut self, sim: &Sim, survivors: &[Node], user: Uid, job: &mut Job) {
         if job.kind == JobKind::Exec {
             return;
+        }
+        let crowded = &survivors[..survivors
+            .len()
+            .min(job.request.nodes.unwrap_or(1).max(2) as usize)];
+        let others = Vec::from_iter(sim.all_nodes().filter(|node| !crowded.contains(node)));
+        if job.request.hosts.is_none()
+            && job.request.excluded.is_none()
+            && !others.is_empty()
+            && self.rng.u8(..8) > 0
+        {
+            job.request.excluded = Some(hostlist_of(&others));
+        }
+        if job.time_limit.is_none() && self.rng.bool() {
+            job.time_limit = Some(secs(self.rng.u64(1..8)));
         }
         // Little memory lets a job be suspended for another.
         if job.request.memory == Memory::Proportional {
@@ -57,13 +72,18 @@ impl PolicyWorkload {
         }
         let own = self.reservations.iter().rfind(|(_, owner)| *owner == user);
         match self.rng.u8(..10) {
-            0..3 => job.partition = Some(URGENT_PARTITION),
+            0 => job.partition = Some(URGENT_PARTITION),
+            1 | 2 => {
+                job.partition = Some(URGENT_PARTITION);
+                job.request.tasks = job.request.nodes.map(|nodes| nodes * sim.config().cores);
+            }
             3 => {
                 job.partition = Some(SHARED_PARTITION);
                 (job.request.sharing, job.request.refinements.owner) = (Sharing::default(), None);
             }
-            4 | 5 if let Some((name, _)) = own.or(self.reservations.last()) => {
-                job.request.refinements.reservation = Some(name.clone());
+            4 if let Some((name, _)) = own.or(self.reservations.last()) => {
+                (job.request.refinements.reservation, job.request.excluded) =
+                    (Some(name.clone()), None);
             }
             _ if job.array_size.is_none() => {
                 job.program.duration += random_duration(&mut self.rng, secs(4))
@@ -79,6 +99,7 @@ impl PolicyWorkload {
             (job.is_batch, job.components) = (true, self.rng.usize(..survivors.min(3)));
             (job.request.nodes, job.request.tasks, job.request.hosts) = (Some(1), Some(1), None);
             job.request.licenses.clear();
+            job.request.excluded.take_if(|_| job.components > 1);
             job.program.duration += secs(2);
             job.resilience.replaces_nodes = job.resilience.tolerate == Tolerate::All;
         }
@@ -113,10 +134,10 @@ impl PolicyWorkload {
                 jobs: vec![job.into()],
                 is_suspended: self.rng.bool(),
             },
-            (4 | 5, _) => Change::Reservation(ReservationChange::Create(Box::new(
+            (4..8, _) => Change::Reservation(ReservationChange::Create(Box::new(
                 self.draw_reservation(sim),
             ))),
-            (6, _) if let Some((name, _)) = self.rng.choice(&self.reservations) => {
+            (8, _) if let Some((name, _)) = self.rng.choice(&self.reservations) => {
                 Change::Reservation(ReservationChange::Delete(name.clone()))
             }
             _ => return,

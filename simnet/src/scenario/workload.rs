@@ -97,7 +97,9 @@ impl Workload {
                 policies.grow(sim, &sockets, id);
             }
         }
-        match self.rng.u8(..30) {
+        // Preemption needs a crowd.
+        let is_extra_job = self.policies.is_some() && self.one_in(3);
+        match if is_extra_job { 0 } else { self.rng.u8(..30) } {
             0..10 => {
                 let mut job = match self.one_in(24) {
                     true => self.draw_burst(sim.config().cores),
@@ -112,7 +114,7 @@ impl Workload {
                     accounts.label(user, &mut job);
                 }
                 if let Some(policies) = &mut self.policies {
-                    policies.label(sim, user, &mut job);
+                    policies.label(sim, &self.survivors, user, &mut job);
                 }
                 // A subinstance has one process on each node, which is like the one task of such a job.
                 let is_one_task = job.request.tasks == Some(1) && job.array_size.is_none();
