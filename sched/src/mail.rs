@@ -16,7 +16,7 @@ pub enum MailType {
     Begin,
     /// The job has ended.
     End,
-    /// The job has ended, and has not completed.
+    /// The job has ended, and has neither completed nor been cancelled.
     Fail,
     /// The job has gone back to the queue.
     Requeue,

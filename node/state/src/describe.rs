@@ -189,7 +189,12 @@ impl<'a> JobDescriber<'a> {
                 if let Some(definition) = self.state.jobs.definition(job) {
                     info.priority = Some(self.state.jobs.priority(job, &definition, now.uptime));
                     let reason = self.pending_reason(id, job, &definition);
-                    wait = Some(wait_reason(&reason, &spec.request));
+                    let deferral = match reason {
+                        PendingReason::Group(primary) => self.deferral_of(primary),
+                        _ => None,
+                    };
+                    let cause = deferral.as_ref().unwrap_or(&reason);
+                    wait = Some(wait_reason(cause, &spec.request));
                     info.reason = Some(self.reason_text(reason, job, &spec.request));
                 }
             }
@@ -358,6 +363,14 @@ impl<'a> JobDescriber<'a> {
                     .map(PendingReason::Reservation)
             })
             .unwrap_or(shortage)
+    }
+
+    /// The hold, dependency, begin time or burst buffer that the job waits for, and so all of its group.
+    fn deferral_of(&self, id: JobId) -> Option<PendingReason> {
+        let table = &self.state.jobs;
+        let (job, definition) = table.get(id).filter(|(job, _)| job.deferred.is_some())?;
+        let policy = table.policy(&self.state.settings.rules, self.context.now.uptime);
+        policy.may_start(job, &definition).err()
     }
 
     fn reservation_obstacle(

@@ -73,6 +73,9 @@ pub struct MemberCounts {
     pub failed: u32,
     /// The index of the first of those to end.
     pub first_failed: Option<u32>,
+    /// The lowest status with which a member has exited.
+    #[serde(default)]
+    pub lowest_status: u8,
 }
 
 /// What an attempt was given, and what it has used. For an array, the core time and the CPU time are sums, and
@@ -136,6 +139,10 @@ struct UserMail {
 pub(crate) struct ArrayMail {
     pub sent: BTreeSet<MailType>,
     pub first_failed: Option<u32>,
+    #[serde(default)]
+    pub cancelled: u32,
+    #[serde(default)]
+    pub lowest_status: Option<u8>,
     pub worst_exit: Option<Exit>,
     pub used: Option<RequestUse>,
 }

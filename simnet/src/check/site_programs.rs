@@ -135,8 +135,8 @@ impl Sim {
             .unwrap_or_default();
         let array = info.array.filter(|_| !types.has(MailType::ArrayTasks));
         let sent = self.mail_about(array.map_or(info.id, |(array, _)| array));
-        let (has_begun, has_failed) =
-            (info.start_time.is_some(), info.state != JobState::Completed);
+        let has_begun = info.start_time.is_some();
+        let has_failed = !matches!(info.state, JobState::Completed | JobState::Cancelled);
         let due: [(_, _, &[_]); 5] = [
             (MailType::Begin, has_begun, &["Began"]),
             (MailType::End, true, &["Ended", "Failed"]),

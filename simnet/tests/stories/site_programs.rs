@@ -143,7 +143,7 @@ fn an_array_mails_as_one_unless_each_member_is_to() -> SimResult {
     sent.sort_unstable();
     assert_eq!(
         (sent, sim.mail_about(cancelled)),
-        (vec!["Began", "Ended"], vec!["Failed"])
+        (vec!["Began", "Ended"], vec!["Ended"])
     );
     let count = |id| sim.mail_about(JobId(id)).len();
     assert_eq!((each.0..cancelled.0).map(count).sum::<usize>(), 30);

@@ -19,6 +19,7 @@ where
 where --het-group=1
 where --het-group=0-1
 banyan run --het-group 1 -n 1 printenv SLURM_JOB_ID
+srun --het-group=1 printenv SLURM_JOB_NODELIST | uniq
 say='echo $SLURM_PROCID/$SLURM_NTASKS $SLURMD_NODENAME "$0" $SLURM_CPUS_PER_TASK $A'
 srun -n 1 -c 2 sh -c "$say" "it's" : -n 2 -c 1 --export=ALL,A=1 sh -c "$say" b | sort
 srun --het-group=2 true || srun true : -n 9 true || srun true : -l true || echo refused
@@ -37,6 +38,7 @@ srun --het-group=2 true || srun true : -n 9 true || srun true : -l true || echo 
             "n0 n0 n2",
             "n0 n0 n1 n1 n2",
             "1",
+            "n[0,2]",
             "0/3 n1 it's 2",
             "1/3 n0 b 1 1",
             "2/3 n2 b 1 1",

@@ -130,6 +130,8 @@ fn each_refusal_has_slurms_phrase() {
             assert!(stderr.contains(&expected), "{command}: {stderr}");
         }
     }
+    site.sh("sbatch -a 1-2 -n1 : -n1 --wrap true 2>&1 | grep 'Invalid job array specification'")
+        .ok();
     for command in ["sbatch --wrap", "srun", "srun --test-only", "salloc"] {
         site.sh(&format!(
             "BANYAN_SOCKET=none {command} true 2>&1 | grep 'Unable to contact slurm controller'"

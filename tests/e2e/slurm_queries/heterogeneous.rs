@@ -19,6 +19,7 @@ fn an_offset_names_a_component_and_never_another_job() {
         output(&cluster, "sacct -nPX -j1 -o jobid,jobidraw"),
         "1+0|1\n1+1|2\n"
     );
+    assert_eq!(output(&cluster, "squeue -hj 1+1 -o %r"), "JobHeldUser\n");
     let record = output(&cluster, "scontrol show job 1+1");
     assert!(
         record.starts_with("JobId=2 HetJobId=1 HetJobOffset=1 JobName=")

@@ -91,12 +91,17 @@ fn subject(mail: &Mail) -> String {
     let name = plain_line(&mail.name, MAX_VALUE_BYTES).replace("=?", "=_");
     let (state, status) = (slurm_state(mail), mail.exit.map_or(0, Exit::status));
     let detail = match (mail.occasion, mail.members) {
+        (MailType::End | MailType::Fail, Some(members)) => {
+            let is_mixed = (1..members.all).contains(&members.failed);
+            let state = if is_mixed { "Mixed" } else { state };
+            match mail.exit {
+                Some(Exit::Signal(signal)) => format!(", Mixed, MaxSignal [{signal}]"),
+                _ => format!(", {state}, ExitCode [{}-{status}]", members.lowest_status),
+            }
+        }
+        _ if mail.is_summary => String::new(),
         (MailType::Begin, _) => format!(", Queued time {}", clock(mail.queued)),
         (MailType::InvalidDependency, _) => String::new(),
-        (_, Some(members)) if (1..members.all).contains(&members.failed) => {
-            format!(", Mixed, MaxExitCode [{status}]")
-        }
-        (_, Some(_)) => format!(", {state}, MaxExitCode [{status}]"),
         (MailType::End | MailType::Fail, _) => format!(
             ", Run time {}, {state}, ExitCode {status}",
             clock(run_time(mail))
@@ -139,6 +144,15 @@ fn variables(mail: &Mail) -> Vec<(&'static str, String)> {
     set(&["SLURM_JOB_RUN_TIME"], &clock(run_time(mail)));
     set(&["SLURM_JOB_EXIT_CODE2"], &format!("{code}:{signal}"));
     set(&["SLURM_JOB_EXIT_CODE_MAX"], &code);
+    let wait_status = (u32::from(code) << 8) | u32::from(signal);
+    set(&["SLURM_JOB_EXIT_CODE"], &wait_status);
+    if let Some(members) = mail.members {
+        set(&["SLURM_ARRAY_TASK_COUNT"], &members.all);
+        match signal {
+            0 => set(&["SLURM_JOB_EXIT_CODE_MIN"], &members.lowest_status),
+            _ => set(&["SLURM_JOB_TERM_SIGNAL_MAX"], &signal),
+        }
+    }
     if let Some((array, index)) = mail.array {
         set(&["BANYAN_ARRAY_ID", "SLURM_ARRAY_JOB_ID"], &array.0);
         if !mail.is_summary {
@@ -243,6 +257,7 @@ fn use_lines(used: RequestUse) -> [(&'static str, String); 3] {
 #[cfg(test)]
 mod tests {
     use banyan_sched::{JobId, Usage, User};
+    use banyan_state::MemberCounts;
     use proptest::prelude::*;
 
     use super::*;
@@ -292,6 +307,29 @@ mod tests {
         for share in ["(25%)\nCPU", "(10%)\nMemory", "900 MiB of 1000 MiB (90%)"] {
             assert!(run.input.contains(share), "{}", run.input);
         }
+    }
+
+    #[test]
+    fn an_arrays_subject_has_the_range_of_its_exits() {
+        let mut mail = failed_job("fit", "ada");
+        (mail.array, mail.is_summary) = (Some((JobId(4), 2)), true);
+        let start = "Slurm Array Summary Job_id=4_* (4) Name=fit";
+        for (failed, lowest_status, exit, end) in [
+            (1, 0, Exit::Code(4), "Mixed, ExitCode [0-4]"),
+            (3, 1, Exit::Code(2), "FAILED, ExitCode [1-2]"),
+            (3, 1, Exit::Signal(9), "Mixed, MaxSignal [9]"),
+        ] {
+            mail.exit = Some(exit);
+            mail.members = Some(MemberCounts {
+                all: 3,
+                failed,
+                first_failed: Some(0),
+                lowest_status,
+            });
+            assert_eq!(subject(&mail), format!("{start} Failed, {end}"));
+        }
+        (mail.occasion, mail.members) = (MailType::Begin, None);
+        assert_eq!(subject(&mail), format!("{start} Began"));
     }
 
     #[test]

@@ -210,7 +210,7 @@ fn set_node_variables(
 }
 
 /// Sets the variables of a step. As under `srun`, the counts of nodes and tasks become the step's, but
-/// `SLURM_NODELIST` stays the job's.
+/// `SLURM_NODELIST` stays the job's, unless the job is heterogeneous.
 fn set_step_variables(variables: &mut Variables, run_request: &RunRequest, mpi: Mpi, step: u64) {
     let counts = || job::task_counts(run_request);
     let tasks_per_node = format_per_node(counts().map(u64::from));
@@ -219,6 +219,11 @@ fn set_step_variables(variables: &mut Variables, run_request: &RunRequest, mpi: 
     variables.set_all(&["NTASKS", "NPROCS", "STEP_NUM_TASKS"], tasks);
     variables.set_all(&["NNODES", "STEP_NUM_NODES"], counts().count());
     variables.set_all(&["TASKS_PER_NODE", "STEP_TASKS_PER_NODE"], tasks_per_node);
+    // The script's values describe the first component, in which the step may not run at all.
+    if value_of(&variables.0, "SLURM_HET_SIZE").is_some() {
+        variables.set_all(&["JOB_NODELIST", "NODELIST"], &nodelist);
+        variables.set("JOB_NUM_NODES", counts().count());
+    }
     variables.set("STEP_NODELIST", nodelist);
     variables.set_some("LAUNCH_NODE_IPADDR", run_request.client_address);
     let umask = run_request.spec.process.umask;

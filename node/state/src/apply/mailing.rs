@@ -99,6 +99,9 @@ impl State {
         if mail.state != JobState::Completed {
             tally.first_failed.get_or_insert(index);
         }
+        tally.cancelled += u32::from(mail.state == JobState::Cancelled);
+        let status = mail.exit.map(Exit::status);
+        tally.lowest_status = tally.lowest_status.into_iter().chain(status).min();
         tally.worst_exit = Exit::worse(tally.worst_exit, mail.exit);
         tally.used = tally
             .used
@@ -126,9 +129,12 @@ impl State {
                 all,
                 failed,
                 first_failed,
+                lowest_status: tally.lowest_status.unwrap_or(0),
             }),
             state: if failed == 0 {
                 JobState::Completed
+            } else if failed == tally.cancelled {
+                JobState::Cancelled
             } else {
                 JobState::Failed
             },
@@ -149,9 +155,10 @@ impl State {
         self.queue_end_mail(mail);
     }
 
-    /// One mail covers both `FAIL` and `END`.
+    /// One mail covers both `FAIL` and `END`. As in Slurm, a cancelled job has not failed.
     fn queue_end_mail(&mut self, mail: Mail) {
-        let failure = (mail.state != JobState::Completed).then_some(MailType::Fail);
+        let has_failed = !matches!(mail.state, JobState::Completed | JobState::Cancelled);
+        let failure = has_failed.then_some(MailType::Fail);
         let mut occasions = failure.into_iter().chain([MailType::End]);
         if let Some(occasion) = occasions.find(|&occasion| self.wants_mail(mail.job, occasion)) {
             self.queue_mail(Mail { occasion, ..mail });

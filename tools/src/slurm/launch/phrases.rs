@@ -16,7 +16,7 @@ const INVALID_QOS: &str = "Invalid qos specification";
 /// Each phrase, after the form of the refusals that it stands for. A form must match the whole message. In it,
 /// `*` is any text, and `""` is any quoted name. The first match counts.
 #[rustfmt::skip]
-const FORMS: [(&str, &str); 20] = [
+const FORMS: [(&str, &str); 21] = [
     (r#"there is no partition ""; *"#, "Invalid partition name specified"),
     (r#"there is no node ""; *"#, "Invalid node name specified"),
     (r#"there is no licence ""; *"#, "Invalid license specification"),
@@ -34,6 +34,7 @@ const FORMS: [(&str, &str); 20] = [
     (r#"partition "" is only for the groups *"#, "User's group not permitted to use this partition"),
     (r#"the job would * the limit *=* of *"#, "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)"),
     (r#"the job asks for *, but partition "" allows *"#, "Requested time limit is invalid (missing or exceeds some limit)"),
+    (r#"a heterogeneous job * cannot be an array"#, "Invalid job array specification"),
     (r#"the job needs *the features ""*"#, "Invalid feature specification"),
     (r#"the job needs * has room for * such task*"#, "More processors requested than permitted"),
     (r#"the job needs *; ask for less"#, "Requested node configuration is not available"),
