@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     AttemptId, AttemptRecord, ClusterVersion, DelegationId, EndCause, Exit, FailureCause, Holding,
     JobId, JobReason, JobState, Launch, Layout, LinkId, NamedLayout, Preemption, PriorityKey,
-    Process, Resources, Rules, Runner, StepLog, Suspension, TimeLimit, Timestamp, Usage,
+    Process, Resources, Rules, Runner, Stamp, StepLog, Suspension, TimeLimit, Timestamp, Usage,
 };
 
 /// The most attempts that a job gets, apart from those that a user requeues. If the last one loses a node,
@@ -23,15 +23,6 @@ pub const MAX_RECORDED_ATTEMPTS: usize = 8;
 const MAX_EVENTS: usize = 256;
 /// How many signals an attempt's desired state keeps. Beyond that, the oldest is dropped.
 const MAX_SIGNALS: usize = 16;
-
-/// The time at which something was decided, on two clocks.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Stamp {
-    /// The wall-clock time, which is shown to people.
-    pub wall: Timestamp,
-    /// How long the instance has run, summed from the monotonic clocks of its leaders.
-    pub uptime: Duration,
-}
 
 /// The replicated state of a job, or of one member of an array.
 ///

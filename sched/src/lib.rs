@@ -17,6 +17,7 @@ mod admission;
 mod amounts;
 mod array;
 mod attempt_record;
+mod buffer_space;
 mod burst_buffer;
 mod charge;
 mod child_name;
@@ -85,9 +86,8 @@ pub use admission::Admission;
 pub use amounts::{PerResource, ResourceAmounts, ResourceKind, UsageFactor};
 pub use array::{Array, MAX_ARRAY_SIZE};
 pub use attempt_record::AttemptRecord;
-pub use burst_buffer::{
-    BufferStage, BurstBuffer, BurstBufferRules, HeldBuffer, MAX_DIRECTIVE_BYTES,
-};
+pub use buffer_space::{BufferStage, HeldBuffer};
+pub use burst_buffer::{BurstBuffer, BurstBufferRules, MAX_DIRECTIVE_BYTES};
 pub use charge::{Charge, ChargePlace, Holding};
 pub use child_name::ChildName;
 pub use constraint::{Constraint, is_feature_name};
@@ -106,7 +106,7 @@ pub use id::{
 };
 pub use job::{
     Allocation, Attempt, Client, Deferred, Delegated, DesiredState, Event, Job, LaunchFailures,
-    MAX_ATTEMPTS, MAX_RECORDED_ATTEMPTS, MpiFailure, Outcome, Phase, ShareEnd, Signal, Stamp,
+    MAX_ATTEMPTS, MAX_RECORDED_ATTEMPTS, MpiFailure, Outcome, Phase, ShareEnd, Signal,
     UserRequeues,
 };
 pub use job_path::{JobPath, name_jobs_inside};
@@ -159,7 +159,9 @@ pub use spec::{
     MAX_JOB_NAME_BYTES, Submission, SubmitterInfo, TimeLimit, User,
 };
 pub use start_limits::StartLimits;
-pub use status::{EndCause, Exit, FailureCause, JobState, Timestamp, Usage, describe_signal};
+pub use status::{
+    EndCause, Exit, FailureCause, JobState, Stamp, Timestamp, Usage, describe_signal,
+};
 pub use steps::{MAX_STEP_LOG_BYTES, StepFiles, StepLog, StepRecord};
 pub use table::{Effect, JobTable, RequeueRefusal, SuspendRefusal, Transition};
 pub use version::ClusterVersion;

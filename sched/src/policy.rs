@@ -308,6 +308,7 @@ impl<'a> StartPolicy<'a> {
             held,
             usage_factor: self.accounts.usage_factor(definition.spec),
             began: None,
+            ran_for: Duration::ZERO,
             time_limit,
             is_overdue: false,
             node_holders,

@@ -32,6 +32,15 @@ impl Timestamp {
     }
 }
 
+/// The time at which something was decided, on two clocks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Stamp {
+    /// The wall-clock time, which is shown to people.
+    pub wall: Timestamp,
+    /// How long the instance has run, summed from the monotonic clocks of its leaders.
+    pub uptime: Duration,
+}
+
 /// The state of a job, as users see it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -185,8 +185,13 @@ impl Job {
             process,
             ..spec
         };
+        let component = |_| {
+            let mut component = spec.clone();
+            component.process.command.truncate(1);
+            component
+        };
         Submission {
-            components: vec![spec.clone(); self.components],
+            components: (0..self.components).map(component).collect(),
             spec,
             inherited: Inherited {
                 environment,

@@ -25,7 +25,6 @@ const MAX_AGE: Duration = Duration::from_secs(86_400);
 const EVENT_INTERVAL: Duration = Duration::from_secs(600);
 
 /// One mail about a job, or about an array as a whole.
-#[serde_with::apply(Option => #[serde(default, skip_serializing_if = "Option::is_none")])]
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Mail {
     /// Why the mail is sent.

@@ -16,8 +16,10 @@ pub(crate) struct JobLoad {
     pub consumer: Consumer,
     pub held: ResourceAmounts,
     pub usage_factor: UsageFactor,
-    /// The instance's uptime when the job's tasks started, if they have.
+    /// The instance's uptime when the job's tasks started, if they have and the job is not suspended.
     pub began: Option<Duration>,
+    /// For a suspended job: how long it has run.
+    pub ran_for: Duration,
     pub time_limit: Option<Duration>,
     /// Whether the job has outrun its time limit, and so has no time left rather than a negative time.
     pub is_overdue: bool,
@@ -149,9 +151,16 @@ impl Loads {
         let millis = |time: Duration| time.as_millis() as i128;
         for kind in ResourceKind::ALL {
             let rate = job.usage_factor.rate(job.held[kind]) * i128::from(sign);
-            if let Some(began) = job.began {
-                (uncharged.at_zero[kind], uncharged.rate[kind]) = (-rate * millis(began), rate);
-            }
+            (uncharged.at_zero[kind], uncharged.rate[kind]) = match job.began {
+                Some(began) => (-rate * millis(began), rate),
+                None => (
+                    rate * millis(
+                        job.time_limit
+                            .map_or(job.ran_for, |limit| limit.min(job.ran_for)),
+                    ),
+                    0,
+                ),
+            };
             if let Some(limit) = job.time_limit.filter(|_| !job.is_overdue) {
                 remaining.at_zero[kind] = rate * millis(limit) - uncharged.at_zero[kind];
                 remaining.rate[kind] = -uncharged.rate[kind];

@@ -272,6 +272,9 @@ impl JobTable {
             held,
             usage_factor: holding.usage_factor,
             began: started.map(|attempt| attempt.began),
+            ran_for: (job.attempt())
+                .and_then(|attempt| Some(attempt.elapsed(attempt.suspension.as_ref()?.since)))
+                .unwrap_or_default(),
             time_limit: allocation.time_limit.filter(|_| !holding.is_open_ended),
             is_overdue: false,
             node_holders,

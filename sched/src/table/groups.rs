@@ -178,7 +178,21 @@ impl JobTable {
         primary: JobId,
         own: Outcome,
     ) {
-        if self.job(primary).is_some_and(|job| {
+        let cause = self
+            .job(primary)
+            .and_then(|job| job.attempt()?.end_cause.as_ref());
+        if matches!(cause, Some((EndCause::Cancelled, _))) {
+            // Nothing can make the primary run again.
+            let outcome = Outcome::new(own.exit, cause.cloned());
+            self.finish(
+                stamp,
+                id,
+                Outcome {
+                    usage: own.usage,
+                    ..outcome
+                },
+            );
+        } else if self.job(primary).is_some_and(|job| {
             !job.state().has_ended() && !matches!(job.phase, Phase::StagingOut(_))
         }) {
             self.enter_queue_again(stamp, id);

@@ -51,7 +51,7 @@ pub(crate) use self::preempting::{Eviction, VictimFacts};
 pub use self::requeueing::RequeueRefusal;
 pub(crate) use self::reserved::ReservedView;
 pub use self::suspending::SuspendRefusal;
-use crate::burst_buffer::Buffers;
+use crate::buffer_space::Buffers;
 use crate::definition::{ClassifiedSpec, SubmissionRecord};
 use crate::dependency_index::DependencyIndex;
 use crate::federation::delegations::Delegations;

@@ -79,11 +79,14 @@ impl Competition<'_> {
         {
             Some((end, job)) => {
                 let how_long = match end {
-                    ReservationTimes::NEVER => "has no time limit".into(),
-                    end => format!("may run for another {}", format_duration(end.since(now))),
+                    ReservationTimes::NEVER => "has no time limit; give it one".into(),
+                    end => format!(
+                        "may run for another {}; begin later",
+                        format_duration(end.since(now))
+                    ),
                 };
                 Err(format!(
-                    "job {job} on {name} {how_long}; begin later, or let it run on with --ignore-jobs"
+                    "job {job} on {name} {how_long}, or let it run on with --ignore-jobs"
                 ))
             }
             None => Ok(()),

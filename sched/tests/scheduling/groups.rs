@@ -145,6 +145,21 @@ fn a_lost_node_is_counted_for_replacement_only_on_request() {
 }
 
 #[test]
+fn a_cancelled_component_ends_without_waiting_again() {
+    let mut cluster = Cluster::new(&[1, 1]);
+    let [primary, component] = heterogeneous(&mut cluster, [timed(1, 5), timed(1, 5)]).unwrap();
+    cluster.pass();
+    cluster.change(|table, stamp, _| {
+        table.end_with_cause(stamp, component, EndCause::Cancelled, "asked".into())
+    });
+    for job in [component, primary] {
+        cluster.finish(job, 0);
+        assert_eq!(cluster.state(job), JobState::Cancelled);
+        assert!(cluster.job(job).last_start().is_some());
+    }
+}
+
+#[test]
 fn the_licences_of_all_components_count_together() {
     let rules = Rules {
         licenses: [("l".into(), 3)].into(),

@@ -234,6 +234,13 @@ impl AttemptTraces {
         changes
     }
 
+    /// Whether the job's origin has seen it start, and has then put it back in the queue.
+    pub fn was_requeued_after_start(&self, job_key: JobKey) -> bool {
+        let mut attempts = self.0.get(&job_key).into_iter().flatten();
+        attempts
+            .any(|attempt| !attempt.is_remote && attempt.started.is_some() && attempt.is_requeued)
+    }
+
     /// The last attempt of a job in its origin.
     pub fn last(&self, job_key: JobKey) -> Option<&AttemptTrace> {
         let attempts = self.0.get(&job_key)?;

@@ -116,7 +116,7 @@ fn check_job(
         && before
             .jobs()
             .get(id)
-            .is_some_and(|(old, _)| old.attempt().is_some());
+            .is_some_and(|(old, _)| old.allocation.is_some());
     if span.is_none_or(|span| end.is_some_and(|end| end <= span.start))
         || was_overlapped
         || own.is_some_and(|own| own.spec.is_maintenance && !asked.is_maintenance)

@@ -136,12 +136,19 @@ impl Sim {
         let array = info.array.filter(|_| !types.has(MailType::ArrayTasks));
         let sent = self.mail_about(array.map_or(info.id, |(array, _)| array));
         let has_begun = info.start_time.is_some();
+        // An attempt in a lost child counts although the job never stopped being pending.
+        let key = info
+            .name
+            .parse()
+            .map(|tag| (tag, info.array.map(|(_, index)| index)));
+        let was_requeued = info.attempt > 1
+            && key.is_ok_and(|key| self.shared.timeline.attempts.was_requeued_after_start(key));
         let has_failed = !matches!(info.state, JobState::Completed | JobState::Cancelled);
         let due: [(_, _, &[_]); 5] = [
             (MailType::Begin, has_begun, &["Began"]),
             (MailType::End, true, &["Ended", "Failed"]),
             (MailType::Fail, has_failed, &["Failed"]),
-            (MailType::Requeue, info.attempt > 1, &["Requeued"]),
+            (MailType::Requeue, was_requeued, &["Requeued"]),
             (
                 MailType::TimeLimit(100),
                 has_begun && info.state == JobState::Timeout,

@@ -145,13 +145,16 @@ impl Machine {
                     }
                     driver.attempts.insert(spawn.attempt, tasks);
                     shared.record_result(driver.check_memory(shared.config.cores));
-                    shared.record_result(driver.check_owners());
                 }
                 Output::Exit => return self.kill_keeper(shared),
                 output => driver.apply_output(shared, output, self.node_fault),
             }
         }
-        shared.record_result(driver.check_cores(shared.config.cores));
+        shared.record_result(
+            driver
+                .check_cores(shared.config.cores)
+                .and_then(|()| driver.check_owners()),
+        );
         let timeout = driver.keeper.poll_timeout();
         let timeout = timeout.map(|deadline| self.clock.fire_time(deadline));
         let attempts = driver.attempts.values();
@@ -261,9 +264,11 @@ impl KeeperProcess {
 
     /// Fails if a job with `--exclusive=user` runs beside any job that is not of the same kind and user.
     fn check_owners(&self) -> SimResult {
-        let live = (self.attempts.values()).filter(|tasks| tasks.running().next().is_some());
-        // An exec holds no core, and may run anywhere.
-        let jobs = live.filter(|tasks| tasks.origin.cores_per_task > 0);
+        // An exec holds no core, and may run anywhere. A suspended job does not run.
+        let jobs = self
+            .attempts
+            .values()
+            .filter(|tasks| tasks.used_cores() > 0.0);
         let owners = BTreeSet::from_iter(jobs.map(|tasks| tasks.origin.owner));
         Invariant::OneUser.require(owners.len() <= 1, || {
             format!("n{} runs jobs of the owners {owners:?}", self.node)

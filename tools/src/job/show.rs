@@ -179,8 +179,9 @@ pub async fn timeleft(instances: &Instances, args: TimeleftArgs) -> Outcome {
     });
     let left = left.min();
     if args.json {
-        let has_begun = |job: &JobInfo| job.time_left.is_some();
-        let deadline = left.filter(|_| jobs.iter().any(has_begun));
+        let has_deadline =
+            |job: &JobInfo| job.time_left.is_some() && job.state != JobState::Suspended;
+        let deadline = left.filter(|_| jobs.iter().any(has_deadline));
         return console::print_json(&TimeleftJson {
             time_left: left.map(|left| left.as_secs()),
             deadline: deadline.map(|left| super::unix_seconds(super::now().after(left))),

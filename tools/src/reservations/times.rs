@@ -9,6 +9,9 @@ use clap::ValueEnum;
 use jiff::tz::TimeZone;
 use serde::Serialize;
 
+/// A start that is no further in the past stands for now. An earlier one is probably a mistake.
+const MAX_PAST_START: Duration = Duration::from_secs(600);
+
 /// How often a reservation holds.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, ValueEnum)]
 #[serde(rename_all = "snake_case")]
@@ -102,6 +105,11 @@ impl TimesUpdate {
         let start = match (self.start, old) {
             (None, Some(old)) => old.start,
             (Some(start), _) if old.is_some() || repeat != Repeat::Never => whole(start),
+            (Some(start), _) if now.since(start) > MAX_PAST_START => {
+                return Err(
+                    "the reservation would begin in the past; give a later start, or now".into(),
+                );
+            }
             (start, _) => whole(start.unwrap_or(now).max(now)),
         };
         if old.is_none() || self.start.is_some() || repeat != Repeat::of(times) {

@@ -87,8 +87,7 @@ fn subject(mail: &Mail) -> String {
         Some((array, index)) => format!("Array Task Job_id={}_{index} ({job})", array.0),
         None => format!("Job_id={job}"),
     };
-    // In a header, `=?` begins an encoded word, which could hold any character.
-    let name = plain_line(&mail.name, MAX_VALUE_BYTES).replace("=?", "=_");
+    let name = plain_line(&mail.name, MAX_VALUE_BYTES);
     let (state, status) = (slurm_state(mail), mail.exit.map_or(0, Exit::status));
     let detail = match (mail.occasion, mail.members) {
         (MailType::End | MailType::Fail, Some(members)) => {
@@ -108,7 +107,8 @@ fn subject(mail: &Mail) -> String {
         ),
         _ => format!(", Run time {}", clock(run_time(mail))),
     };
-    format!("Slurm {id} Name={name} {}{detail}", occasion(mail))
+    // In a header, `=?` begins an encoded word, which could hold any character.
+    format!("Slurm {id} Name={name} {}{detail}", occasion(mail)).replace("=?", "=_")
 }
 
 fn variables(mail: &Mail) -> Vec<(&'static str, String)> {

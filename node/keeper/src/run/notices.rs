@@ -58,15 +58,12 @@ impl Run {
         }
     }
 
-    /// Writes the line for the start of a grace period, once.
+    /// Writes the line for the start of a grace period. A node that takes charge later does not repeat it.
     pub(super) fn announce_preemption(&mut self) {
-        if let Some((by, grace)) = self
-            .request
-            .notices
-            .preemption
-            .filter(|_| self.is_in_charge())
+        if let Some((by, grace)) = self.request.notices.preemption
             && let Some(writer) = &mut self.notices
             && !std::mem::replace(&mut writer.has_announced_preemption, true)
+            && self.is_in_charge()
         {
             let grace = format_duration(grace);
             self.write_notice(

@@ -19,7 +19,7 @@ const MAX_WARNINGS_PER_ENTRY: usize = 2048;
 
 impl State {
     /// The mail that the job sends from this instance. A remote job's is sent by its origin, and a group's by its
-    /// leader.
+    /// primary.
     fn mail_request(&self, id: JobId) -> Option<&MailRequest> {
         self.settings.mail_program.as_ref()?;
         let spec = self.spec_of(id)?;
