@@ -11,6 +11,8 @@ use crate::sparse::SharedDefault;
 pub const MAX_JOBS_PER_CORE: u32 = 16;
 /// The parts of a whole core. Every number up to [`MAX_JOBS_PER_CORE`] divides this.
 pub(crate) const PARTS_PER_CORE: u64 = 720_720;
+/// In what is free on a node, marks a shared GPU as having no room.
+pub(crate) const ALL_SHARDS: u64 = u32::MAX as u64;
 /// The generic resource that divides a node's GPUs. A node with 2 GPUs and `shard:8` has 4 shards on each.
 pub const SHARD: &str = "shard";
 
@@ -68,7 +70,7 @@ impl Fractions {
                 .keys()
                 .filter(|gpu| !other.shards.contains_key(gpu));
             if only_in_one.clone().count() > free as usize {
-                taken.extend(only_in_one.map(|&gpu| (gpu, u32::MAX.into())));
+                taken.extend(only_in_one.map(|&gpu| (gpu, ALL_SHARDS)));
             }
         }
         self.raise_to(later);

@@ -5,7 +5,7 @@ use std::ops::{AddAssign, SubAssign};
 
 use serde::{Deserialize, Serialize};
 
-use crate::fractions::PARTS_PER_CORE;
+use crate::fractions::{ALL_SHARDS, PARTS_PER_CORE};
 use crate::{Fractions, Gres, SHARD, Sparse};
 
 /// An amount of each resource, such as a node's capacity, or what is allocated or free there. A set of
@@ -173,9 +173,14 @@ impl Resources {
         if taken.fractions.is_set() {
             let shared_gpus = held.shards.len();
             held.add(&taken.fractions);
-            self.gpus = self
-                .gpus
-                .saturating_sub((held.shards.len() - shared_gpus) as u32);
+            let needed = (held.shards.len() - shared_gpus) as u32;
+            if needed > self.gpus {
+                // A job waits for a victim's GPU, and nobody can join it there yet.
+                held.shards
+                    .values_mut()
+                    .for_each(|count| *count = ALL_SHARDS);
+            }
+            self.gpus = self.gpus.saturating_sub(needed);
         }
         self.fractions = held;
     }

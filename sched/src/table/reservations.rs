@@ -231,7 +231,12 @@ impl JobTable {
             match held.node {
                 Some(node) => {
                     let (sum, last) = competition.jobs.entry(node).or_default();
-                    *sum += &held.resources;
+                    // A suspended job will want its cores back.
+                    let attempt = self.job(held.job).and_then(|job| job.attempt());
+                    let share = attempt
+                        .filter(|own| own.suspension.is_some())
+                        .and_then(|own| own.remaining.get(&node));
+                    *sum += share.map_or(&held.resources, |(_, whole)| whole);
                     *last = (end, held.job).max(*last);
                 }
                 None => competition.job_licenses += &held.resources,

@@ -165,6 +165,10 @@ impl JobTable {
             Some(share.cores - attempt.held(share).cores)
         });
         let cores = self.ledger.used(node).cores + freed_cores.sum::<u32>() + needed.cores;
+        let reserved = self.reservations().filter(|own| own.nodes.contains(node));
+        let cores = reserved
+            .filter_map(|own| own.spec.cores_per_node)
+            .fold(cores, u32::saturating_add);
         if cores <= capacity.cores && !needed.restricts_neighbours() {
             return;
         }

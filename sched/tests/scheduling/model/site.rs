@@ -265,6 +265,11 @@ impl Site {
                 cluster.finish(job, 0);
                 continue;
             }
+            for (id, node) in
+                Vec::from_iter(cluster.table.epilog_allocations().map(|own| (own.0, own.1)))
+            {
+                cluster.change(|table, _, _| table.free_epilog_allocation(id, node));
+            }
             cluster.follow_up();
             self.check();
             let placements = self.cluster.plan();
@@ -415,10 +420,16 @@ impl Site {
                     "a job runs in {spec:?}"
                 );
             }
+            // A suspended job keeps its licences, and so may have them for longer than was planned.
+            let was_suspended = |job: &&Job| {
+                job.events
+                    .iter()
+                    .any(|(_, event)| matches!(event, Event::Suspend(_)))
+            };
             let jobs = table
                 .running()
-                .filter(|attempt| attempt.suspension.is_none())
-                .map(|attempt| self.cluster.job(attempt.id.job));
+                .map(|attempt| self.cluster.job(attempt.id.job))
+                .filter(|job| !was_suspended(job));
             let taken: u64 = jobs
                 .filter(|job| is_outside(job))
                 .map(|job| job.allocation.as_ref().unwrap().licenses.count_of("l"))
