@@ -40,7 +40,15 @@ impl AskedReservations {
         self.0.insert(spec.name.clone(), spec.clone());
     }
 
-    pub fn check(&self, timeline: &mut Timeline, before: &State, state: &State) -> SimResult {
+    pub fn check(&mut self, timeline: &mut Timeline, before: &State, state: &State) -> SimResult {
+        // A start that is well in the past, by the clock of the entry that makes the reservation, stands for now.
+        for (name, asked) in &mut self.0 {
+            let is_new = state.jobs().reservation(name).is_some()
+                && before.jobs().reservation(name).is_none();
+            if is_new && state.stamp().wall.since(asked.times.start) > secs(60) {
+                asked.times.start = state.stamp().wall;
+            }
+        }
         let reservations = state.jobs().reservations();
         for (reservation, asked) in
             reservations.filter_map(|own| Some((own, self.0.get(&own.spec.name)?)))
