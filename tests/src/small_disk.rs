@@ -36,7 +36,9 @@ impl SmallDisk {
     pub fn fill(&self) {
         let path = self.mount_point.join("filler");
         let mut filler = File::options().create(true).append(true).open(path);
-        let error = io::copy(&mut io::repeat(0), filler.as_mut().unwrap()).unwrap_err();
+        // Without optimisation, `io::repeat` takes seconds, and a test may keep an agent frozen meanwhile.
+        let mut zeros = File::open("/dev/zero").unwrap();
+        let error = io::copy(&mut zeros, filler.as_mut().unwrap()).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::StorageFull);
     }
 

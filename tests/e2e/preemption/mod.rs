@@ -5,6 +5,7 @@ mod suspension;
 mod victims;
 
 use banyan_tests::{Cluster, wait_for, wait_until};
+use nix::sys::signal::Signal;
 
 /// A command that runs until the file `go` exists.
 const UNTIL_GO: &str = "sh -c 'until [ -e go ]; do sleep 0.02; done'";
@@ -30,7 +31,14 @@ fn await_stopped(pid: u32, is_stopped: bool) {
         &format!("process {pid} to be stopped: {is_stopped}"),
         || {
             let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-            status.contains("(stopped)") == is_stopped
+            let pending = status
+                .lines()
+                .find_map(|line| line.strip_prefix("ShdPnd:\t"));
+            let pending = u64::from_str_radix(pending.unwrap(), 16).unwrap();
+            // A shell whose child was stopped between `vfork` and `exec` waits for it, with the signal pending.
+            let awaits_child =
+                status.contains("(disk sleep)") && pending >> (Signal::SIGSTOP as u64 - 1) & 1 == 1;
+            (status.contains("(stopped)") || awaits_child) == is_stopped
         },
     );
 }
