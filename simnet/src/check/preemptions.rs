@@ -63,7 +63,7 @@ impl Checker {
                 continue;
             };
             timeline.victims.extend(key_of(job, &definition));
-            timeline.counts.0 += 1;
+            timeline.preemptions += 1;
             let (Some(own), Some(other)) = (partition_of(state, id), partition_of(state, by))
             else {
                 continue;
@@ -100,7 +100,7 @@ impl Checker {
             ];
             let has_intervened = requests
                 .into_iter()
-                .any(|kind| self.requests.has(identity, kind))
+                .any(|kind| self.requests.has_since(identity, kind, since))
                 || self.has_lost_client(state, id.job);
             let had_fault = self.launch_had_fault(timeline, before, launch, since..now);
             Invariant::NotInVain.require(
@@ -132,18 +132,14 @@ impl Checker {
         launch: &Launch,
         span: std::ops::Range<Time>,
     ) -> bool {
-        let Some((job, definition)) = before.jobs().get(launch.id.job) else {
+        let Some((_, definition)) = before.jobs().get(launch.id.job) else {
             return false;
         };
-        let has_lost_node = job
-            .events
-            .iter()
-            .any(|(_, event)| matches!(event, Event::Replace(_)));
         let mut machines = launch
             .candidates
             .keys()
             .filter_map(|&node| parse_node_name(before.nodes().name(node)));
-        has_lost_node
+        !launch.dropped.is_empty()
             || (definition.spec.resilience.launch_timeout.is_some() && !launch.awaits_room)
             || machines.any(|node| {
                 timeline.faults.explains_failed_launch(node, &span)

@@ -117,6 +117,12 @@ impl RequestHistory {
         self.of_kind(job, kind).next().is_some()
     }
 
+    /// Whether such a request can have taken effect at `time` or later.
+    pub fn has_since(&self, job: JobIdentity, kind: RequestKind, time: Time) -> bool {
+        self.of_kind(job, kind)
+            .any(|record| record.span.end >= time)
+    }
+
     /// The shortest time limit that the job may have had.
     pub fn min_time_limit(&self, job: JobIdentity, submitted: &Job) -> Option<Duration> {
         let updated = self.time_limit_updates(job).filter_map(|(_, limit)| limit);

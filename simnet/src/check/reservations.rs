@@ -56,7 +56,7 @@ impl AskedReservations {
             for id in state.jobs().active() {
                 record_cut_limit(timeline, state, reservation, id);
                 if let Some(end) = new_end(before, state, id) {
-                    timeline.counts.1 += 1;
+                    timeline.starts_beside_reservations += 1;
                     check_job(before, state, reservation, asked, id, end)?;
                 }
             }

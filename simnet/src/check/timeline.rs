@@ -35,8 +35,10 @@ pub(crate) struct Timeline {
     pub(super) victims: BTreeSet<JobKey>,
     /// The shortest time limit that the start or end of a reservation has left each job.
     pub(super) cut_limits: BTreeMap<JobKey, Duration>,
-    /// How many attempts have been preempted, and how many were started beside a reservation.
-    pub counts: (usize, usize),
+    /// How many attempts have been preempted.
+    pub preemptions: usize,
+    /// How many attempts were started beside a reservation.
+    pub starts_beside_reservations: usize,
     pub(super) awaited_jobs: AwaitedJobs,
     /// The instance of each machine.
     pub node_instances: Vec<InstanceIndex>,

@@ -231,9 +231,10 @@ fn run(
     let seconds = sim.now().as_secs_f64();
     lines.push(format!("{tasks} tasks had run by {seconds:.3} s"));
     lines.push(sim.shared.timeline.accounting.summary());
-    let (preemptions, starts) = sim.shared.timeline.counts;
+    let timeline = &sim.shared.timeline;
     lines.push(format!(
-        "{preemptions} preemptions, {starts} starts beside a reservation"
+        "{} preemptions, {} starts beside a reservation",
+        timeline.preemptions, timeline.starts_beside_reservations
     ));
     Ok(())
 }
