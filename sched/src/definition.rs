@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::queue::JobClass;
 use crate::quota::QuotaCharge;
-use crate::{Array, EnvironmentId, Job, JobId, JobSpec, Stamp, SubmitterInfo, User};
+use crate::{Array, EnvironmentId, Job, JobId, JobSpec, Rules, Stamp, SubmitterInfo, User};
 
 /// A spec, and its job class. The class is computed on first use, and is not stored.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -143,6 +143,17 @@ impl<'a> JobDefinition<'a> {
     /// The instance's uptime from which the job's age counts.
     pub(crate) fn waiting_since(&self, job: &Job) -> Duration {
         self.submission.submitted + job.user_requeues().delay
+    }
+
+    /// The uptime at which the job stops waiting for its `--switches`, if that is after `now`.
+    pub fn switch_wait_end(&self, job: &Job, rules: &Rules, now: Duration) -> Option<Duration> {
+        let refinements = &self.spec.request.refinements;
+        refinements.max_switches?;
+        let wait = refinements
+            .switch_wait
+            .unwrap_or(Duration::MAX)
+            .min(rules.max_switch_wait);
+        Some(self.waiting_since(job).saturating_add(wait)).filter(|&end| end > now)
     }
 
     pub(crate) fn class(&self) -> &'a JobClass {

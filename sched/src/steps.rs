@@ -1,6 +1,9 @@
 //! The record of the jobs that ran inside a `batch` or `alloc` job. It stays with that job, and goes into the
 //! history.
 
+use std::ops::Range;
+use std::time::Duration;
+
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 
@@ -58,6 +61,9 @@ pub struct StepRecord {
     /// When the step ended.
     #[serde(rename = "e")]
     pub ended: Option<Timestamp>,
+    /// For how many seconds the step has been suspended with its job. Only a view of the log has this.
+    #[serde(rename = "p")]
+    pub suspended_seconds: u32,
     /// The step's state.
     #[serde(rename = "s")]
     pub state: JobState,
@@ -230,6 +236,20 @@ impl StepLog {
                 (0..self.records.len()).max_by_key(|&position| keep_order(&self.records[position]))
         {
             footprint -= self.records.remove(position).footprint();
+        }
+    }
+
+    /// Sets each step's `suspended_seconds` from the periods for which the job was suspended.
+    pub fn count_suspensions(&mut self, periods: &[Range<Timestamp>]) {
+        for record in &mut self.records {
+            let overlap = |period: &Range<Timestamp>| {
+                let end = record
+                    .ended
+                    .map_or(period.end, |ended| ended.min(period.end));
+                Some(end.since(record.began?.max(period.start)))
+            };
+            let time: Duration = periods.iter().filter_map(overlap).sum();
+            record.suspended_seconds = time.as_secs_f64().round() as u32;
         }
     }
 

@@ -353,6 +353,7 @@ impl JobInfo {
             submit_time: step.submitted,
             start_time: step.began,
             end_time: step.ended,
+            suspended_time: Duration::from_secs(step.suspended_seconds.into()),
             usage: step.ended.map(|_| step.usage),
             ..Self::default()
         }

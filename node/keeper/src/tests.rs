@@ -79,6 +79,10 @@ fn request_with_warning(seconds: u64) -> RunRequest {
 
 impl Harness {
     fn new() -> Self {
+        Self::with_allocation(Vec::new())
+    }
+
+    fn with_allocation(allocation: banyan_sched::Environment) -> Self {
         let now = Instant::now();
         let mut harness = Self {
             keeper: Keeper::new(now, KEEPER, Containment::Affinity),
@@ -90,7 +94,7 @@ impl Harness {
             reports: Vec::new(),
         };
         let node_context = NodeContext {
-            allocation: Vec::new(),
+            allocation,
             node: NODE,
             name: "n0".into(),
             socket: "/socket".into(),
@@ -271,6 +275,22 @@ fn a_signal_for_only_the_tasks_ends_a_job_that_has_not_started_them() {
     let end = harness.reported_end().unwrap();
     assert_eq!(end.exit, Some(Exit::Signal(SIGTERM)));
     assert!(harness.spawns.is_empty());
+}
+
+#[test]
+fn a_keeper_that_stands_still_stops_its_clocks_only_inside_a_job() {
+    let inside = vec![("BANYAN_ALLOC_ID".into(), "7".into())];
+    for (allocation, stopped_at) in [(inside, 599), (Vec::new(), 530)] {
+        let mut harness = Harness::with_allocation(allocation);
+        harness.send_revision(&mut run_request(1, |_| ()), Some(100));
+        harness.run_until(30);
+        harness.now += Duration::from_secs(500);
+        harness.run_until(stopped_at);
+        assert_eq!(
+            harness.signals,
+            [(stopped_at, SIGCONT), (stopped_at, SIGTERM)]
+        );
+    }
 }
 
 #[test]

@@ -2,17 +2,19 @@
 
 use std::cell::{Cell, OnceCell};
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use banyan_api::report::WaitReason;
 use banyan_api::view::JobInfo;
 use banyan_base::NodeSet;
+use banyan_sched::units::format_duration;
 use banyan_sched::{
     Attempt, Event, Forecast, Job, JobDefinition, JobId, JobSpec, Memory, Node, NodeCatalog, Part,
     PendingReason, Phase, PriorityFactors, ReservationAdvisor, ReservationObstacle,
-    ResourceRequest, Restriction, Stamp, StepLog, Suspension, TimeLimit, User, count, hostlist,
-    would_fit,
+    ResourceRequest, Restriction, Stamp, StepLog, Suspension, TimeLimit, Timestamp, User, count,
+    hostlist, would_fit,
 };
 
 use crate::federation::{Liveness, PeerViews};
@@ -58,8 +60,40 @@ impl ViewContext<'_> {
                 (record.command, record.reason, record.files) = (String::new(), None, None);
             }
         }
+        let suspensions = suspensions(job, self.now.wall);
+        if !suspensions.is_empty() {
+            Arc::make_mut(&mut steps).count_suspensions(&suspensions);
+        }
         Some(steps)
     }
+}
+
+/// The periods for which the job has been suspended, as far as it has kept its events.
+fn suspensions(job: &Job, now: Timestamp) -> Vec<Range<Timestamp>> {
+    let (mut periods, mut since) = (Vec::new(), None);
+    for (time, event) in &job.events {
+        match event {
+            Event::Suspend(_) => since = Some(*time),
+            Event::Resume | Event::Requeue => {
+                periods.extend(since.take().map(|since| since..*time))
+            }
+            _ => {}
+        }
+    }
+    periods.extend(since.map(|since| since..end_time(job).unwrap_or(now)));
+    periods
+}
+
+/// When the job freed its nodes for good. The time for staging out its burst buffer is not part of its run time.
+fn end_time(job: &Job) -> Option<Timestamp> {
+    if !matches!(job.phase, Phase::StagingOut(_) | Phase::Ended(_)) {
+        return None;
+    }
+    let stage_out = job
+        .events
+        .iter()
+        .rfind(|(_, event)| matches!(event, Event::StageOut));
+    stage_out.or(job.events.last()).map(|&(time, _)| time)
 }
 
 /// Describes the jobs of one listing. Use one describer for all of them: it caches what consecutive jobs with
@@ -163,6 +197,7 @@ impl<'a> JobDescriber<'a> {
             array: job.index.map(|index| (job.submission, index)),
             submit_time: job.submit_time().unwrap_or_default(),
             start_time: start.map(|(time, ..)| time),
+            end_time: end_time(job),
             time_limit,
             partition,
             is_held: job.is_held(),
@@ -195,7 +230,7 @@ impl<'a> JobDescriber<'a> {
                     };
                     let cause = deferral.as_ref().unwrap_or(&reason);
                     wait = Some(wait_reason(cause, &spec.request));
-                    info.reason = Some(self.reason_text(reason, job, &spec.request));
+                    info.reason = Some(self.reason_text(reason, job, &definition));
                 }
             }
             Phase::Delegated(delegated) => {
@@ -250,7 +285,6 @@ impl<'a> JobDescriber<'a> {
                 info.reason = reason.map(ToString::to_string);
                 info.cause = outcome.cause;
                 (info.exit, info.usage) = (outcome.exit, outcome.usage);
-                info.end_time = job.events.last().map(|&(time, _)| time);
             }
         }
         (info, wait)
@@ -415,7 +449,7 @@ impl<'a> JobDescriber<'a> {
     }
 
     /// The text that a listing shows for a pending job's reason.
-    fn reason_text(&self, reason: PendingReason, job: &Job, request: &ResourceRequest) -> String {
+    fn reason_text(&self, reason: PendingReason, job: &Job, definition: &JobDefinition) -> String {
         let with_exclusions = |text: &str| match &job.launch_failures {
             Some(failures) if !failures.excluded.is_empty() => {
                 let nodes = self.state.nodes.nodelist(failures.excluded.iter().copied());
@@ -479,13 +513,27 @@ impl<'a> JobDescriber<'a> {
             }
             PendingReason::Priority => with_exclusions("waiting behind jobs of higher priority"),
             PendingReason::Resources => {
-                let mut resources = vec!["cores"];
+                let (request, mut resources) = (&definition.spec.request, vec!["cores"]);
                 let has_memory = request.memory != Memory::Proportional;
                 let has_memory = has_memory || request.memory_per_gpu().is_some();
                 resources.extend(has_memory.then_some("memory"));
                 resources.extend(request.gpus.as_ref().map(|_| "GPUs"));
                 resources.extend(request.gres.iter().map(|gres| &*gres.name));
-                with_exclusions(&format!("waiting for free {}", resources.join(" and ")))
+                let mut text = format!("waiting for free {}", resources.join(" and "));
+                if request.refinements.is_contiguous {
+                    text += " on consecutive nodes";
+                }
+                let (rules, now) = (&self.state.settings.rules, self.context.now.uptime);
+                if let Some((switches, end)) = request
+                    .refinements
+                    .max_switches
+                    .zip(definition.switch_wait_end(job, rules, now))
+                {
+                    let left = format_duration(Duration::from_secs((end - now).as_secs()));
+                    let noun = if switches == 1 { "switch" } else { "switches" };
+                    text += &format!(" under {switches} leaf {noun}, or on any nodes in {left}");
+                }
+                with_exclusions(&text)
             }
         }
     }

@@ -13,6 +13,8 @@ pub enum RequeueRefusal {
     Pending,
     #[error("has ended; submit it again")]
     Ended,
+    #[error("has run, and its burst buffer is being staged out; submit it again")]
+    StagingOut,
     #[error("is being cancelled")]
     Cancelled,
     #[error("runs in the foreground, and cannot be requeued")]
@@ -37,7 +39,8 @@ impl JobTable {
         let end_cause = job.attempt().and_then(|attempt| attempt.end_cause.as_ref());
         let origin = definition.spec.remote_origin.as_ref();
         match (&job.phase, definition.spec.kind) {
-            (Phase::Ended(_) | Phase::StagingOut(_), _) => Err(RequeueRefusal::Ended),
+            (Phase::Ended(_), _) => Err(RequeueRefusal::Ended),
+            (Phase::StagingOut(_), _) => Err(RequeueRefusal::StagingOut),
             (Phase::Pending | Phase::Delegated(_), _) => Err(RequeueRefusal::Pending),
             (_, JobKind::Foreground | JobKind::Exec) => Err(RequeueRefusal::Foreground),
             _ if matches!(end_cause, Some((EndCause::Cancelled, _))) => {

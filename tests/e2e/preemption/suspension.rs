@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use banyan_tests::{is_alive, wait_until};
+use banyan_tests::{Cluster, is_alive, wait_until};
 
 use super::{UNTIL_GO, await_pid, await_reason, await_stopped, output, start};
 
@@ -54,6 +54,11 @@ fn a_batch_job_and_its_step_stand_still_and_so_does_the_time_limit() {
         suspended >= 4.0 && (end - start - suspended - elapsed).abs() < 1.5,
         "{job}"
     );
+    let of_step = output(&cluster, "sacct -nP -j1.0 -o elapsedraw | tail -n 1");
+    assert!(
+        of_step.parse::<f64>().unwrap() <= elapsed + 1.0,
+        "{of_step}"
+    );
 }
 
 #[test]
@@ -81,4 +86,26 @@ fn a_suspended_job_takes_no_signal_but_can_be_cancelled() {
     assert_eq!(cluster.await_job_state(id, "cancelled")["signal"], 15);
     wait_until("the process to end", || !is_alive(pid));
     assert_eq!(cluster.job(waiting)["state"], "pending");
+}
+
+#[test]
+#[ignore = "long"]
+fn a_step_on_two_nodes_outlives_a_suspension_past_its_time_limit() {
+    let cluster = Cluster::plan(2).cores(1).fresh().start();
+    let step = "echo $$ >pid$BANYAN_RANK; until [ -e leave ]; do sleep 0.02; done";
+    cluster.script(
+        "job.sh",
+        &format!("banyan run -t 30s sh -c '{step}' && banyan run true"),
+    );
+    cluster.run("batch -N 2 -o out job.sh").ok();
+    let pids = ["pid0", "pid1"].map(|file| await_pid(&cluster, file));
+    cluster.run("suspend 1").ok();
+    pids.iter().for_each(|&pid| await_stopped(pid, true));
+    // This is also longer than the agents inside the job wait for one another.
+    std::thread::sleep(Duration::from_secs(70));
+    cluster.run("resume 1").ok();
+    std::thread::sleep(Duration::from_secs(5));
+    cluster.write("leave", "");
+    cluster.run("wait 1").ok();
+    assert_eq!(cluster.read("out"), "");
 }

@@ -216,3 +216,21 @@ fn the_terms_are_listed_dumped_and_checked() {
         "SwitchName=top Level=1 LinkSpeed=1 Nodes=n[0-1] Switches=s[0-1]\nSwitchName=s1 Level=0 LinkSpeed=1 Nodes=n1"
     );
 }
+
+#[test]
+fn a_victim_in_the_foreground_is_warned_on_its_standard_error() {
+    let low = "{ name = 'low', preempt = 'cancel', preempt_grace = '10m' }";
+    let cluster = start(&format!(
+        "partition = [{low}, {{ name = 'high', tier = 1 }}]"
+    ));
+    cluster.script("victim.sh", VICTIM);
+    let victim = cluster.spawn("run ./victim.sh");
+    await_log(&cluster, "start 1\n");
+    cluster.submit("-p high true");
+    await_log(&cluster, "start 1\nTERM\n");
+    cluster.write("leave", "");
+    victim.finish().fails(
+        143,
+        &["job 1 is preempted by job 2, and will be stopped in"],
+    );
+}

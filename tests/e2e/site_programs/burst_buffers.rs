@@ -40,6 +40,8 @@ fn a_job_frees_its_cores_before_its_stage_out_and_ends_after_it() {
     let mut waits = [cluster.spawn("wait 1"), cluster.spawn("wait --all")];
     cluster.run("run --exclusive true").ok();
     cluster.run("cancel 1").ok();
+    cluster.run("requeue 1").fails(1, &["is being staged out"]);
+    let end_time = cluster.job(first)["end_time"].as_f64().unwrap();
     cluster.run("shutdown").fails(1, &["1 running job"]);
     assert_eq!(cluster.run("timeleft 1").ok(), "0\n");
     assert!(
@@ -66,6 +68,7 @@ fn a_job_frees_its_cores_before_its_stage_out_and_ends_after_it() {
         "in 1 6 0\nrun 1\nout 1 6 1\nin 2 6 0\nrun 2\nout 2 6 1\n"
     );
     assert!(cluster.path("dependant").exists());
+    assert_eq!(cluster.job(first)["end_time"], end_time);
 }
 
 #[test]

@@ -94,3 +94,24 @@ fn jobs_that_offer_to_share_a_core_run_on_it_together() {
     );
     site.sh("srun -I --mem 10 true").exits(1);
 }
+
+#[test]
+fn a_job_that_waits_for_close_nodes_says_so() {
+    let config =
+        "[[switch]]\nname = 'a'\nnodes = 'n[0-1]'\n[[switch]]\nname = 'b'\nnodes = 'n[2-3]'";
+    let site = Site::start(Cluster::plan(4).cores(1).config(config));
+    site.run("submit -N 2 -w n1,n2 sleep 1000").ok();
+    for (option, reason) in [
+        ("--contiguous", "free cores on consecutive nodes"),
+        (
+            "--switches 1@60",
+            "free cores under 1 leaf switch, or on any nodes in 4m",
+        ),
+    ] {
+        let id = site.run(&format!("submit -N 2 {option} true")).ok();
+        wait_until(reason, || {
+            site.run(&format!("show {id}")).ok().contains(reason)
+        });
+        site.run(&format!("cancel {id}")).ok();
+    }
+}

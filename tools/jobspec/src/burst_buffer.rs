@@ -59,7 +59,7 @@ pub fn add_script_lines(spec: &mut JobSpec, script: &[u8]) -> Result<(), String>
     );
     let given = lines.len();
     for (number, line) in directives::header_lines(script) {
-        if line.starts_with(b"#BB ") || line.starts_with(b"#BB\t") {
+        if directives::is_for_burst_buffer(line) {
             lines.push(
                 str::from_utf8(line)
                     .map_err(|_| format!("line {number} of the script is not UTF-8"))?,

@@ -36,6 +36,11 @@ fn split_prefix(line: &[u8]) -> Option<(&'static str, &[u8])> {
     })
 }
 
+/// Whether the line has directives for the site's staging programs, which are not options.
+pub fn is_for_burst_buffer(line: &[u8]) -> bool {
+    line.starts_with(b"#BB ") || line.starts_with(b"#BB\t")
+}
+
 /// As for sbatch, directives count only up to the first line that is neither blank nor a comment.
 fn is_header_line((_, text): &(usize, &[u8])) -> bool {
     matches!(text.trim_ascii_start().first(), None | Some(b'#'))
@@ -83,7 +88,7 @@ fn read(script: &[u8]) -> Result<(Vec<Directive>, Option<usize>), DirectiveError
             });
         }
     }
-    let late = lines.find(|(_, text)| split_prefix(text).is_some());
+    let late = lines.find(|(_, text)| split_prefix(text).is_some() || is_for_burst_buffer(text));
     Ok((directives, late.map(|(line, _)| line)))
 }
 
@@ -116,6 +121,12 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn a_line_for_the_burst_buffer_can_come_too_late_too() {
+        let (directives, late) = read(b"#!/bin/sh\n#BB 1G\ntrue\n#BB in=/a\n").unwrap();
+        assert_eq!((directives.len(), late), (0, Some(4)));
+    }
 
     #[test]
     fn directives_stand_at_the_start_of_lines_before_the_first_command() {

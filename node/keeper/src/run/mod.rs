@@ -456,6 +456,7 @@ impl Run {
         self.streams.handle_timeout(now);
         self.with_mpi(|mpi, _| mpi.session.handle_timeout(now));
         let is_due = |at: &mut Instant| *at <= now;
+        self.time_limit.handle_timeout(now);
         if let Some(warning) = self.time_limit.poll_warning(now, self.active_time_limit()) {
             let signal = Signal {
                 skips_children: warning.skips_children,
@@ -575,6 +576,9 @@ impl Run {
             self.suspended_at.unwrap_or(now),
             self.request.spec.process.warning,
         );
+        if !self.context.allocation.is_empty() {
+            self.time_limit.watch_for_pauses(now);
+        }
         self.open_notices(&spawn);
         for (local_rank, task) in spawn.tasks.iter().enumerate() {
             let mut lines = std::mem::take(&mut self.binding.warnings);

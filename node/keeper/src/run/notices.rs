@@ -65,11 +65,13 @@ impl Run {
             && !std::mem::replace(&mut writer.has_announced_preemption, true)
             && self.is_in_charge()
         {
-            let grace = format_duration(grace);
-            self.write_notice(
-                &format!("is preempted by job {by}, and will be stopped in {grace}"),
-                None,
+            let (job, grace) = (
+                self.request.identity(&self.context).id,
+                format_duration(grace),
             );
+            self.write_line(&format!(
+                "job {job} is preempted by job {by}, and will be stopped in {grace}"
+            ));
         }
     }
 
@@ -150,9 +152,6 @@ impl Run {
     /// Writes `job ID {what}`. A client says by itself why its job has ended, so it gets only a step's words
     /// for tools, which then land in the output of the step's job.
     fn write_notice(&mut self, what: &str, for_tools: Option<String>) {
-        let Some(&NoticeWriter { task, .. }) = self.notices.as_ref() else {
-            return;
-        };
         let job = self.request.identity(&self.context);
         let text = match (self.streams.is_stderr_for_client(), for_tools) {
             (true, Some(for_tools)) if job.step.is_some() => for_tools,
@@ -162,6 +161,13 @@ impl Run {
                 let for_tools = for_tools.map(|text| format!(" {text}")).unwrap_or_default();
                 format!("job {}{step} {what}{for_tools}", job.id)
             }
+        };
+        self.write_line(&text);
+    }
+
+    fn write_line(&mut self, text: &str) {
+        let Some(&NoticeWriter { task, .. }) = self.notices.as_ref() else {
+            return;
         };
         // A reason may come from another instance, and must not control the reader's terminal.
         let text = text.replace(char::is_control, " ");

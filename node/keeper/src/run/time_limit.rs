@@ -6,6 +6,8 @@ use banyan_sched::WarningSignal;
 
 /// The warning comes no sooner than this after the start, so that tasks have time to install a handler.
 const EARLIEST_WARNING: Duration = Duration::from_secs(1);
+/// How often a clock that watches for pauses is read. A shorter pause goes unnoticed.
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The clock for a time limit. Each method takes the current limit, as a new desired state may change it.
 pub struct TimeLimit {
@@ -13,6 +15,8 @@ pub struct TimeLimit {
     /// The warning signal, until it has been sent.
     warning: Option<WarningSignal>,
     is_reached: bool,
+    /// When the clock is next read, if it watches for pauses.
+    watch_at: Option<Instant>,
 }
 
 impl TimeLimit {
@@ -21,12 +25,29 @@ impl TimeLimit {
             started_at,
             warning,
             is_reached: false,
+            watch_at: None,
         }
     }
 
     /// Leaves a time out of the count, during which the tasks were suspended.
     pub fn postpone(&mut self, pause: Duration) {
         self.started_at += pause;
+    }
+
+    /// Leaves out of the count the times during which this process does not run. A keeper inside a job is suspended
+    /// with that job and its steps, and nobody can tell it so.
+    pub fn watch_for_pauses(&mut self, now: Instant) {
+        self.watch_at = Some(now + WATCH_INTERVAL);
+    }
+
+    /// Call this at each timeout, before polling for the warning and the end.
+    pub fn handle_timeout(&mut self, now: Instant) {
+        if let Some(at) = self.watch_at.filter(|&at| at <= now) {
+            if now - at >= WATCH_INTERVAL {
+                self.postpone(now - at);
+            }
+            self.watch_for_pauses(now);
+        }
     }
 
     /// Returns the warning once, when it is due.
@@ -43,7 +64,7 @@ impl TimeLimit {
     }
 
     pub fn poll_timeout(&self, limit: Option<Duration>) -> Option<Instant> {
-        let deadlines = [self.warn_at(limit), self.end_at(limit)];
+        let deadlines = [self.warn_at(limit), self.end_at(limit), self.watch_at];
         deadlines.into_iter().flatten().min()
     }
 

@@ -377,16 +377,8 @@ impl Pass {
                 return None;
             }
         }
-        let refinements = &spec.request.refinements;
-        let wait = refinements
-            .switch_wait
-            .unwrap_or(Duration::MAX)
-            .min(input.rules.max_switch_wait);
-        let wait_ends = refinements
-            .max_switches
-            .map(|_| definition.waiting_since(job).saturating_add(wait));
-        let wait_ends = wait_ends.filter(|&end| end > input.now.uptime);
-        matcher.max_switches = wait_ends.and(refinements.max_switches);
+        let wait_ends = definition.switch_wait_end(job, input.rules, input.now.uptime);
+        matcher.max_switches = wait_ends.and(spec.request.refinements.max_switches);
         self.retry_at = self.retry_at.into_iter().chain(wait_ends).min();
         let is_like_others =
             job.launch_failures.is_none() && spec.group.is_none() && wait_ends.is_none();

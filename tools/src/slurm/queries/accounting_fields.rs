@@ -135,7 +135,7 @@ pub const FIELDS: &[Field] = &[
     field("StdOut", 20, Texts, |record| record.file(Stream::Output)),
     field("Submit", 19, Nothing, |record| time(Some(record.step().map_or(record.job().info.submit_time, |step| step.record.submitted)))),
     field("SubmitLine", 20, Nothing, |record| text(&record.step()?.record.command)),
-    field("Suspended", 10, Nothing, |record| Some(values::duration(record.only_job().map_or(Duration::ZERO, |job| job.info.suspended_time)))),
+    field("Suspended", 10, Nothing, |record| Some(values::duration(record.step().map_or(record.job().info.suspended_time, Step::suspended)))),
     empty("SystemComment", 15), empty("SystemCPU", 10),
     field("Timelimit", 10, Nothing, |record| Some(values::limit(record.only_job()?.info.time_limit))),
     field("TimelimitRaw", 10, Nothing, |record| record.only_job()?.info.time_limit.map_or(text("UNLIMITED"), |limit| text(limit.as_secs().div_ceil(60)))),

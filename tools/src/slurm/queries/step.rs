@@ -44,6 +44,7 @@ impl Step {
             submitted: began,
             began: Some(began),
             ended: info.end_time,
+            suspended_seconds: info.suspended_time.as_secs() as u32,
             // The limit and the preemption are the job's. Its steps are cancelled.
             state: match info.state {
                 JobState::Timeout | JobState::Preempted => JobState::Cancelled,
@@ -135,7 +136,15 @@ impl Step {
             return self.job.elapsed();
         }
         let end = self.record.ended.unwrap_or(self.job.now);
-        values::between(self.record.began.unwrap_or(end), end)
+        values::between(
+            self.record.began.unwrap_or(end).after(self.suspended()),
+            end,
+        )
+    }
+
+    /// How long the step has been suspended with its job.
+    pub fn suspended(&self) -> Duration {
+        Duration::from_secs(self.record.suspended_seconds.into())
     }
 
     /// What the step holds. Only the script's memory and GPUs are known: it has the job's on one node.
