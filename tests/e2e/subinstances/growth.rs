@@ -61,6 +61,9 @@ fn growth_past_a_limit_is_refused_and_a_job_outlives_its_extension() {
         .run("grow 1 1")
         .fails(1, &["cannot grow to 3 nodes"]);
     wait_until("the new node", || cluster.list("--in 1 nodes").len() == 2);
+    cluster
+        .run("slurm scontrol update JobId=1 NumNodes=1")
+        .fails(1, &["cancel an extension"]);
     cluster.run("cancel 3").ok();
     cluster.await_job_state(3, "cancelled");
     assert_eq!(cluster.run("grow --wait 1 1").ok(), "4\n");

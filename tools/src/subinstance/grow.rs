@@ -83,7 +83,8 @@ pub async fn grow(instances: &Instances, args: GrowArgs) -> Outcome {
     instances.for_each(vec![name], submit).await
 }
 
-/// Asks for as many nodes as the job lacks of `total`, with its extensions counted.
+/// Asks for as many nodes as the job lacks of `total`, with its extensions counted. Fails if it has an extension and
+/// more than `total` nodes.
 pub async fn grow_to(client: &mut Client, job: &JobInfo, total: u32) -> Outcome {
     let filter = JobFilter {
         users: vec![job.user.clone()],
@@ -98,6 +99,7 @@ pub async fn grow_to(client: &mut Client, job: &JobInfo, total: u32) -> Outcome 
         .fold(job.nodes, u32::saturating_add);
     match total.checked_sub(present) {
         Some(0) => Ok(()),
+        None if present == job.nodes => Ok(()),
         Some(lacking) => extend(client, job.id.into(), lacking).await.map(drop),
         None => Err(Failure::new(format!(
             "job {} has {} with its extensions; cancel an extension to give its nodes back",

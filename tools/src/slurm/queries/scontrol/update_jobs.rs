@@ -148,23 +148,16 @@ impl<'a> Changes<'a> {
         let (mut update, mut kept_nodes) = (self.update.clone(), self.kept_nodes.clone());
         if let [job] = jobs[..]
             && !is_pending(&job)
-            && let Some((total, _)) = update.nodes.take_if(|(count, _)| *count > job.info.nodes)
+            && let Some((total, _)) = update.nodes.take()
         {
             let grow =
                 async |mut client| crate::subinstance::grow_to(&mut client, &job.info, total).await;
             cluster.instances.in_instance(&job.instance, grow).await?;
-        }
-        // A running job that shrinks keeps its first nodes.
-        if let [job] = jobs[..]
-            && !is_pending(&job)
-            && let Some((count, _)) = update.nodes.take_if(|(count, _)| *count <= job.info.nodes)
-        {
-            kept_nodes = Some(
-                hostlist::expand(&job.info.nodelist)?
-                    .into_iter()
-                    .take(count as usize)
-                    .collect(),
-            );
+            // A running job that shrinks keeps its first nodes.
+            if total < job.info.nodes {
+                let nodes = hostlist::expand(&job.info.nodelist)?.into_iter();
+                kept_nodes = Some(nodes.take(total as usize).collect());
+            }
         }
         if update.pending_only_field().is_some() || self.dependency.is_some() || self.holds {
             jobs.retain(is_pending);
