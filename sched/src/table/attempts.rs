@@ -206,7 +206,7 @@ impl JobTable {
     /// resources of each node were freed when its tasks ended. A part that waits for the parent's
     /// [`JobCommand::Close`] only reports its end.
     pub(super) fn release(&mut self, stamp: Stamp, id: JobId) {
-        let Some(attempt) = self.job(id).and_then(|job| job.attempt()) else {
+        let Some(attempt) = self.attempt_of(id) else {
             return;
         };
         let awaits_close = attempt.awaits_close;

@@ -24,7 +24,7 @@ impl JobTable {
 
     /// How long ago the job's tasks started, if they are known to have.
     fn running_time(&self, id: JobId, now: Duration) -> Option<Duration> {
-        let attempt = self.job(id)?.attempt()?;
+        let attempt = self.attempt_of(id)?;
         (!attempt.desired_state.is_queued).then(|| attempt.elapsed(now))
     }
 

@@ -197,8 +197,7 @@ impl JobTable {
         }) {
             self.enter_queue_again(stamp, id);
             if self
-                .job(primary)
-                .and_then(Job::attempt)
+                .attempt_of(primary)
                 .is_some_and(|attempt| !attempt.is_leaving())
             {
                 self.end_with_fact(
@@ -241,8 +240,7 @@ impl JobTable {
         });
         for id in self.secondaries_of(primary) {
             let elapsed = self
-                .job(id)
-                .and_then(Job::attempt)
+                .attempt_of(id)
                 .map(|attempt| attempt.elapsed(stamp.uptime));
             if let Some(allocation) = self.allocation_mut(id) {
                 allocation.time_limit = primary_left.map(|left| left + elapsed.unwrap_or_default());

@@ -170,7 +170,7 @@ impl JobTable {
 
     /// Tells the nodes of an attempt that has an end cause to stop, unless they have been told.
     pub(super) fn stop_attempt(&mut self, id: JobId) {
-        let attempt = self.job(id).and_then(|job| job.attempt());
+        let attempt = self.attempt_of(id);
         let Some(attempt) = attempt.filter(|attempt| !attempt.desired_state.stop) else {
             return;
         };

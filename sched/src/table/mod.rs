@@ -296,9 +296,13 @@ impl JobTable {
         Some(record.definition(job.submission, updated.flatten().map(|(spec, _)| spec)))
     }
 
+    fn attempt_of(&self, id: JobId) -> Option<&Attempt> {
+        self.job(id)?.attempt()
+    }
+
     /// The attempt, if it is still under way.
     pub fn attempt(&self, id: AttemptId) -> Option<&Attempt> {
-        let attempt = self.job(id.job)?.attempt();
+        let attempt = self.attempt_of(id.job);
         attempt.filter(|attempt| attempt.id == id)
     }
 
@@ -332,7 +336,7 @@ impl JobTable {
 
     /// All attempts under way on the instance's own nodes, execs included.
     pub fn running(&self) -> impl Iterator<Item = &Attempt> {
-        let attempts = self.active().filter_map(|id| self.job(id)?.attempt());
+        let attempts = self.active().filter_map(|id| self.attempt_of(id));
         attempts.filter(|attempt| !attempt.is_delegated())
     }
 

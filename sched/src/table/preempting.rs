@@ -175,7 +175,7 @@ impl JobTable {
         let wanted = NodeSet::from_iter(layout.nodes().filter(|_| !victims.is_empty()));
         for (attempt, eviction) in victims
             .iter()
-            .filter_map(|&(id, eviction)| Some((self.job(id)?.attempt()?, eviction)))
+            .filter_map(|&(id, eviction)| Some((self.attempt_of(id)?, eviction)))
         {
             for (&node, (_, share)) in attempt
                 .remaining
@@ -197,7 +197,7 @@ impl JobTable {
         freed: &BTreeMap<NodeId, Resources>,
     ) {
         for &(id, eviction) in victims {
-            let Some(attempt) = self.job(id).and_then(|job| job.attempt()) else {
+            let Some(attempt) = self.attempt_of(id) else {
                 continue;
             };
             let is_shared =
@@ -232,9 +232,7 @@ impl JobTable {
         } else {
             JobId(components.start)
         };
-        let (Some(spec), Some(attempt)) =
-            (self.spec(id), self.job(id).and_then(|job| job.attempt()))
-        else {
+        let (Some(spec), Some(attempt)) = (self.spec(id), self.attempt_of(id)) else {
             return;
         };
         if attempt.is_leaving() {
@@ -312,7 +310,7 @@ impl JobTable {
 
     /// Removes what the indexes have of an attempt that ends.
     pub(super) fn forget_handovers(&mut self, id: JobId) {
-        let Some(attempt) = self.job(id).and_then(|job| job.attempt()) else {
+        let Some(attempt) = self.attempt_of(id) else {
             return;
         };
         let deadline = attempt

@@ -232,7 +232,7 @@ impl JobTable {
                 Some(node) => {
                     let (sum, last) = competition.jobs.entry(node).or_default();
                     // A suspended job will want its cores back.
-                    let attempt = self.job(held.job).and_then(|job| job.attempt());
+                    let attempt = self.attempt_of(held.job);
                     let share = attempt
                         .filter(|own| own.suspension.is_some())
                         .and_then(|own| own.remaining.get(&node));

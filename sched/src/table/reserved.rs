@@ -102,15 +102,16 @@ impl JobTable {
     }
 
     /// A reservation that the active job would run into if it went on until `end`, and that it would not have
-    /// met by `old_end`.
+    /// met by `old_end`. It is one that has a node of the job, or any of `licenses`.
     pub(super) fn reservation_in_the_way(
         &self,
         id: JobId,
+        licenses: &Resources,
         old_end: Timestamp,
         end: Timestamp,
     ) -> Option<&Reservation> {
         self.reservations.get_min().filter(|_| old_end < end)?;
-        let (job, allocation) = self.job(id).zip(self.allocation(id))?;
+        let job = self.job(id)?;
         let is_met = |other: &Reservation| {
             let running = job
                 .attempt()
@@ -123,8 +124,7 @@ impl JobTable {
             running
                 .chain(starting)
                 .any(|&node| other.nodes.contains(node))
-                || (other.spec.licenses.iter())
-                    .any(|license| allocation.licenses.count_of(&license.name) > 0)
+                || (other.spec.licenses.iter()).any(|license| licenses.count_of(&license.name) > 0)
         };
         let mut others = self.overlapping(self.reservation_of(id), old_end..end);
         others

@@ -34,10 +34,6 @@ pub enum SuspendRefusal {
 }
 
 impl JobTable {
-    fn attempt_of(&self, id: JobId) -> Option<&Attempt> {
-        self.job(id).and_then(Job::attempt)
-    }
-
     fn suspension_mut(&mut self, id: JobId) -> Option<&mut Suspension> {
         self.attempt_mut(id)?.suspension.as_deref_mut()
     }
@@ -188,7 +184,7 @@ impl JobTable {
     }
 
     /// A reservation that the suspended job would now run into, and would not have without its suspensions. It
-    /// stays suspended until that has ended.
+    /// stays suspended until that has ended. Reserved licences do not count: the job would keep its own meanwhile.
     pub fn reservation_before_resume(&self, stamp: Stamp, id: JobId) -> Option<&Reservation> {
         let (job, attempt) = self.job(id).zip(self.attempt_of(id))?;
         let limit = job.allocation.as_ref()?.time_limit?;
@@ -213,8 +209,14 @@ impl JobTable {
                     .span_at(stamp.wall)
                     .is_some_and(|span| span.start >= planned_end)
         };
-        (self.reservations().find(holding_now))
-            .or_else(|| self.reservation_in_the_way(id, planned_end.max(period.start), period.end))
+        (self.reservations().find(holding_now)).or_else(|| {
+            self.reservation_in_the_way(
+                id,
+                &Resources::default(),
+                planned_end.max(period.start),
+                period.end,
+            )
+        })
     }
 
     /// Resumes the job's group if nothing keeps it suspended. Otherwise frees or keeps its cores, as the reason

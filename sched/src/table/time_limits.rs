@@ -14,7 +14,7 @@ impl JobTable {
     }
 
     fn elapsed(&self, id: JobId, now: Duration) -> Duration {
-        let attempt = self.job(id).and_then(|job| job.attempt());
+        let attempt = self.attempt_of(id);
         attempt.map_or(Duration::ZERO, |attempt| attempt.elapsed(now))
     }
 
@@ -64,10 +64,10 @@ impl JobTable {
             ReservationTimes::span(record.began, old).end
         });
         for member in self.group_of(id) {
-            if let Some(other) = self
-                .reservation_in_the_way(member, old_end, end(new))
-                .filter(|_| end(new) > end(old))
-            {
+            let in_the_way = self.allocation(member).and_then(|allocation| {
+                self.reservation_in_the_way(member, &allocation.licenses, old_end, end(new))
+            });
+            if let Some(other) = in_the_way.filter(|_| end(new) > end(old)) {
                 return Err(format!(
                     "job {member} would run into the reservation {:?}",
                     other.spec.name

@@ -289,3 +289,35 @@ fn no_stand_in_longer_limit_late_launch_or_prefill_gets_in() {
     });
     assert_eq!(cluster.state(late), JobState::Pending);
 }
+
+#[test]
+fn a_suspended_job_waits_out_a_reservation_of_its_node_but_not_one_of_its_licence() {
+    for (nodes, state) in [("n0", JobState::Suspended), ("n1", JobState::Running)] {
+        let rules = Rules {
+            licenses: [("l".into(), 1)].into(),
+            ..Rules::default()
+        };
+        let mut cluster = Cluster::with_rules(rules, &[1, 1]);
+        let spec = ReservationSpec {
+            licenses: vec![gres("l", 1)],
+            ..reservation("r", named(nodes), 20, 30)
+        };
+        cluster.reserve(spec).unwrap();
+        let mut spec = timed(1, 15);
+        spec.request.licenses = vec![gres("l", 1)];
+        let id = cluster.submit(spec);
+        assert_eq!(
+            (cluster.pass(), cluster.layout(id)),
+            (vec![id], vec![(0, 1)])
+        );
+        cluster
+            .change(|table, stamp, _| table.suspend(stamp, id, "asked".into()))
+            .unwrap();
+        cluster.follow_up();
+        cluster.advance(minutes(10));
+        cluster.change(|table, _, _| table.resume(id)).unwrap();
+        assert_eq!(cluster.state(id), state);
+        cluster.advance(minutes(41));
+        assert_eq!(cluster.state(id), JobState::Running);
+    }
+}
