@@ -27,14 +27,13 @@ const URGENT_PER_PASS: usize = 5;
 
 /// A cluster that is nearly full of jobs of the lower tier. Its reservations have 20 nodes each. One in ten holds
 /// now, and every other one of the rest recurs daily.
-fn full_cluster(policy: Policy, rng: &mut Rng) -> Cluster {
+fn full_cluster(rng: &mut Rng) -> Cluster {
     let partitions = vec![
         tier("low", 0, PreemptionMode::Requeue),
         tier("high", 1, PreemptionMode::Off),
     ];
     let mut cluster = Cluster::with_rules(
         Rules {
-            policy,
             partitions,
             ..Rules::default()
         },
@@ -68,18 +67,20 @@ fn full_cluster(policy: Policy, rng: &mut Rng) -> Cluster {
 }
 
 /// Returns the time of the slowest pass.
-fn time_passes(policy: Policy) -> Duration {
-    let mut rng = Rng::with_seed(1);
-    let mut cluster = full_cluster(policy, &mut rng);
+fn time_passes(cluster: &mut Cluster, policy: Policy) -> Duration {
+    let mut rng = Rng::with_seed(2);
+    cluster.rules.policy = policy;
+    cluster.planner.invalidate();
+    cluster.pass();
     let (nodes, running, mut times) = (cluster.nodes(), cluster.table.active().len(), Vec::new());
     let mut preempted = 0;
     for _ in 0..PASSES {
         let urgent = Vec::from_iter(
             (0..URGENT_PER_PASS).map(|_| (1, in_partition("high", random_job(&mut rng)))),
         );
-        enqueue(&mut cluster, &nodes, urgent.into_iter());
+        enqueue(cluster, &nodes, urgent.into_iter());
         cluster.planner.invalidate();
-        times.push(timed_plan(&mut cluster).0);
+        times.push(timed_plan(cluster).0);
         // The urgent jobs give up, and their victims start again, so that each pass finds as many victims.
         let victims = Vec::from_iter(
             cluster
@@ -113,7 +114,9 @@ fn time_passes(policy: Policy) -> Duration {
 
 fn main() -> ExitCode {
     println!("{NODES} nodes of {CORES} cores, {RESERVATIONS} reservations, {QUEUE} jobs waiting");
-    let slowest = [Policy::Easy, Policy::Conservative].map(time_passes);
+    let mut cluster = full_cluster(&mut Rng::with_seed(1));
+    let slowest =
+        [Policy::Easy, Policy::Conservative].map(|policy| time_passes(&mut cluster, policy));
     if slowest.iter().any(|&time| time > TARGET) {
         println!("missed: a pass within {TARGET:?}");
         return ExitCode::FAILURE;

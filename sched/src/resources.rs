@@ -209,7 +209,19 @@ impl Resources {
 
     /// Sets each resource to `max(self, other)`.
     pub(crate) fn raise_to(&mut self, other: &Self) {
-        *self += &other.saturating_sub(self);
+        if other.cores > self.cores {
+            (self.cores, self.owner) = (other.cores, self.owner.or(other.owner));
+        }
+        self.gpus = self.gpus.max(other.gpus);
+        self.memory = self.memory.max(other.memory);
+        if other.fractions.is_set() {
+            self.fractions.raise_to(&other.fractions);
+        }
+        for (name, &count) in &other.others {
+            if count > self.count_of(name) {
+                self.others.insert(name.clone(), count);
+            }
+        }
     }
 }
 

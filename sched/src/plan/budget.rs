@@ -15,8 +15,8 @@ pub struct WorkBudget {
     /// A bit mask of the partitions that have not been dropped.
     pub active_partitions: u64,
     partition_count: u64,
-    /// The work that has been spent on backfill slots, and on searches for victims. Each has an allowance of its
-    /// own, so that neither can keep a job from free resources.
+    /// The work that has been spent on backfill slots, and on searches for victims. It does not count toward
+    /// `limit`, so that neither can keep a job from free resources. Slots get what the searches leave of one allowance.
     for_slots: u64,
     for_preemption: u64,
 }
@@ -47,7 +47,7 @@ impl WorkBudget {
     }
 
     pub fn allows_slots(&self) -> bool {
-        self.for_slots < self.base / 2
+        self.for_slots + self.for_preemption < self.base / 2
     }
 
     pub fn charge_slots(&mut self, work: u64) {

@@ -3,6 +3,7 @@
 //! The search frees one job after another, the cheapest first, until the urgent job fits. It then gives back every
 //! victim that the job can do without, the dearest first. So no single victim of the result could be spared.
 
+use std::cell::OnceCell;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -73,24 +74,37 @@ struct Search<'a> {
     matcher: &'a NodeMatcher<'a>,
     interval: Interval,
     victims: &'a Victims,
-    /// What the victims that are taken free on each node: `(victim, resources)`, by position.
-    freed: BTreeMap<usize, Vec<(usize, Resources)>>,
+    /// By position.
+    nodes: Vec<NodeUse>,
     totals: OfferTotals,
     /// The nodes that have had room, in the order in which they got it.
     order: Vec<usize>,
-    is_in_order: Vec<bool>,
+}
+
+/// What a [`Search`] knows of one node.
+#[derive(Clone, Default)]
+struct NodeUse {
+    /// What all jobs hold here, or `None` if the job cannot have the node. It is set when first needed.
+    used: OnceCell<Option<Resources>>,
+    /// The victims that are taken, each with what it frees here.
+    freed: Vec<(usize, Resources)>,
+    is_in_order: bool,
 }
 
 impl Search<'_> {
     fn room(&self, position: usize) -> Option<Resources> {
-        let node = &self.map.nodes[position];
-        if !node.takes_jobs() || self.victims.prefilling.contains(node.id) {
-            return None;
-        }
-        let freed = self.freed.get(&position).into_iter().flatten();
-        let freed = freed.map(|(victim, resources)| (resources, self.victims.all[*victim].end));
+        let (node, NodeUse { used, freed, .. }) =
+            (&self.map.nodes[position], &self.nodes[position]);
+        let used = used.get_or_init(|| {
+            let is_usable = node.takes_jobs() && !self.victims.prefilling.contains(node.id);
+            let used = self.map.used_for_preemption(self.input.table, position);
+            used.filter(|_| is_usable)
+        });
+        let freed = freed
+            .iter()
+            .map(|(victim, resources)| (resources, self.victims.all[*victim].end));
         self.map
-            .room_without(self.input.table, position, self.interval, freed)
+            .room_without(position, self.interval, used.clone()?, freed)
     }
 
     fn refresh(&mut self, position: usize) {
@@ -99,33 +113,35 @@ impl Search<'_> {
                 .offer(position, &self.map.nodes[position], &room)
         });
         self.totals.set(self.matcher, position, offer);
-        if offer.is_some() && !std::mem::replace(&mut self.is_in_order[position], true) {
+        if offer.is_some() && !std::mem::replace(&mut self.nodes[position].is_in_order, true) {
             self.order.push(position);
         }
     }
 
-    fn shares(&self, victim: usize) -> &[(usize, Resources)] {
-        &self.victims.shares[self.victims.all[victim].shares.clone()]
-    }
-
     fn take(&mut self, (victim, eviction): (usize, Eviction)) {
-        for (position, held) in &self.victims.shares[self.victims.all[victim].shares.clone()] {
-            self.freed
-                .entry(*position)
-                .or_default()
+        for (position, held) in self.victims.shares_of(victim) {
+            self.nodes[*position]
+                .freed
                 .push((victim, eviction.freed(held)));
             self.refresh(*position);
         }
     }
 
-    fn give_back(&mut self, victim: usize) {
-        for (position, _) in &self.victims.shares[self.victims.all[victim].shares.clone()] {
-            self.freed
-                .entry(*position)
-                .or_default()
-                .retain(|&(other, _)| other != victim);
-            self.refresh(*position);
+    fn give_back(&mut self, victims: &[(usize, Eviction)]) {
+        let mut positions = Vec::new();
+        for &(victim, _) in victims {
+            for &(position, _) in self.victims.shares_of(victim) {
+                self.nodes[position]
+                    .freed
+                    .retain(|&(other, _)| other != victim);
+                positions.push(position);
+            }
         }
+        positions.sort_unstable();
+        positions.dedup();
+        positions
+            .into_iter()
+            .for_each(|position| self.refresh(position));
     }
 
     fn place(&self) -> Option<Vec<Offer>> {
@@ -149,17 +165,16 @@ impl Search<'_> {
         };
         let mut placed = by_position(&offers);
         let is_near = |&&(victim, _): &&(usize, Eviction)| {
-            self.shares(victim)
+            self.victims
+                .shares_of(victim)
                 .iter()
                 .any(|share| placed.contains_key(&share.0))
         };
         let (near, elsewhere): (Vec<_>, Vec<_>) = taken.iter().partition(is_near);
-        elsewhere
-            .into_iter()
-            .for_each(|(victim, _)| self.give_back(victim));
+        self.give_back(&elsewhere);
         let mut kept = Vec::new();
         for (victim, eviction) in near.into_iter().rev() {
-            self.give_back(victim);
+            self.give_back(&[(victim, eviction)]);
             let still_fits = |(position, _): &(usize, Resources)| {
                 placed.get(position).is_none_or(|own: &Offer| {
                     self.totals
@@ -167,7 +182,7 @@ impl Search<'_> {
                         .is_some_and(|room| room.tasks >= own.tasks && room.gpus >= own.gpus)
                 })
             };
-            if self.shares(victim).iter().all(still_fits) {
+            if self.victims.shares_of(victim).iter().all(still_fits) {
                 continue;
             } else if let Some(others) = self.place() {
                 (placed, offers) = (by_position(&others), others);
@@ -215,6 +230,10 @@ impl Victims {
             taken: BTreeSet::new(),
             summaries: BTreeMap::new(),
         }
+    }
+
+    fn shares_of(&self, victim: usize) -> &[(usize, Resources)] {
+        &self.shares[self.all[victim].shares.clone()]
     }
 
     fn find_eligible(&self, input: &PlanInput, standing: Standing) -> Eligible {
@@ -304,14 +323,13 @@ impl Victims {
             matcher,
             interval,
             victims: self,
-            freed: BTreeMap::new(),
+            nodes: vec![NodeUse::default(); map.nodes.len()],
             totals: OfferTotals::new(map.nodes.len()),
             order: Vec::new(),
-            is_in_order: vec![false; map.nodes.len()],
         };
         let jobs_per_core = matcher.request.refinements.jobs_per_core;
-        let open = Vec::from_iter(map.open_nodes((None, jobs_per_core)));
-        open.iter().for_each(|&position| search.refresh(position));
+        map.open_nodes((None, jobs_per_core))
+            .for_each(|position| search.refresh(position));
         for (place, &eviction) in evictions.iter().enumerate() {
             search.take(eviction);
             if let Some(offers) = search.place() {
@@ -330,9 +348,8 @@ impl Victims {
                 });
             }
         }
-        let positions = BTreeSet::from_iter(search.freed.keys().copied().chain(open));
-        let rooms = positions
-            .into_iter()
+        let rooms = (0..map.nodes.len())
+            .filter(|&position| search.nodes[position].used.get().is_some())
             .filter_map(|position| Some((position, search.room(position)?)));
         let summary = map.summarize(jobs_per_core, rooms);
         // The summary holds for the jobs that would overlap the same slots after the same wait.

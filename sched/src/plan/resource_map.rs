@@ -255,27 +255,34 @@ impl ResourceMap {
         )
     }
 
-    /// Like [`Self::room_now`], if these resources were freed now, and not at the times that come with them.
-    pub fn room_without<'a>(
-        &self,
-        table: &JobTable,
-        position: usize,
-        interval: Interval,
-        freed: impl Iterator<Item = (&'a Resources, UptimeMs)> + Clone,
-    ) -> Option<Resources> {
+    /// What jobs hold on a node, which is more than its capacity while some wait for victims. `None` if no job
+    /// may wait for a victim there.
+    pub fn used_for_preemption(&self, table: &JobTable, position: usize) -> Option<Resources> {
         let Node { id, profile, .. } = &self.nodes[position];
         let is_mixed = self.mixed_nodes.contains(&position) || table.ledger().has_mixed_kinds(*id);
         if profile.partitions & self.closed_partitions != 0 || is_mixed {
             return None;
         }
         let mut used = table.ledger().used(*id);
-        self.taken
-            .get(&position)
-            .into_iter()
-            .for_each(|taken| used += taken);
+        if let Some(taken) = self.taken.get(&position) {
+            used += taken;
+        }
+        Some(used)
+    }
+
+    /// Like [`Self::room_now`], if of the `used` resources those in `freed` came free now, and not at the times
+    /// that come with them.
+    pub fn room_without<'a>(
+        &self,
+        position: usize,
+        interval: Interval,
+        mut used: Resources,
+        freed: impl Iterator<Item = (&'a Resources, UptimeMs)> + Clone,
+    ) -> Option<Resources> {
+        let profile = &self.nodes[position].profile;
         freed.clone().for_each(|(resources, _)| used -= resources);
         let mut free = profile.capacity.left_by(&used);
-        self.add_work(12);
+        self.add_work(24);
         if self.has_slot[position] {
             let mut timeline = self.timelines[position].clone();
             freed.for_each(|(resources, end)| {
