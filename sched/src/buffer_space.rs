@@ -69,20 +69,24 @@ impl Buffers {
             && let Some(((held, job), (uid, count))) = heads.pop_first()
         {
             let size = size_of(job);
-            // A job may have become too large since the settings were changed.
             let most = rules.capacity.min(rules.max_per_user.unwrap_or(u64::MAX));
             let is_over_own_limit = rules.max_per_user.is_some_and(|limit| held + size > limit);
-            if count >= MAX_USER_BUFFERS || is_over_own_limit || size > most {
+            let (held, count) = if size > most {
+                // The settings have changed since the job was accepted. The user's later jobs go ahead of it.
+                (held, count)
+            } else if count >= MAX_USER_BUFFERS || is_over_own_limit {
                 continue;
             } else if size > free {
                 break;
-            }
-            free -= size;
-            granted.push(job);
+            } else {
+                free -= size;
+                granted.push(job);
+                (held + size, count + 1)
+            };
             if let Some((_, next)) =
                 first_from((uid, JobId(job.0 + 1))).filter(|next| next.0 == uid)
             {
-                heads.insert((held + size, next), (uid, count + 1));
+                heads.insert((held, next), (uid, count));
             }
         }
         granted

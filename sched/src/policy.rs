@@ -279,6 +279,22 @@ impl<'a> StartPolicy<'a> {
             .map(drop)
     }
 
+    /// The least that the job would count for in this partition, if it has an account and may start there.
+    pub(crate) fn min_load(
+        self,
+        definition: &JobDefinition,
+        planned: &StartCounts,
+        partition: usize,
+    ) -> Option<JobLoad> {
+        let size = definition.spec.accounting.as_ref()?.min_size;
+        let proposal = || Proposal {
+            partition,
+            size,
+            nodes: Vec::new(),
+        };
+        self.check_proposal(definition, planned, proposal).ok()?
+    }
+
     /// Checks what the job would hold against the rules of its account and QOS, and returns what the job
     /// would then count for. `proposal` is called only for a job that has an account.
     pub(crate) fn check_proposal(

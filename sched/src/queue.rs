@@ -97,11 +97,7 @@ impl JobClass {
             .accounting
             .as_ref()
             .map(|accounting| accounting.min_size);
-        // An extension gets whatever time its primary has left.
-        let min_time = spec
-            .is_secondary()
-            .then_some(Duration::ZERO)
-            .or(spec.start_limits.min_time);
+        let min_time = spec.min_time();
         let min_total = min_size.unwrap_or_default().total;
         Self {
             id: hash((

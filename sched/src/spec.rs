@@ -255,6 +255,14 @@ impl JobSpec {
             || self.request.refinements.reservation.is_some()
     }
 
+    /// The shortest time limit with which the job may start, if it accepts less than it asks for. A secondary takes
+    /// whatever time its primary has left.
+    pub(crate) fn min_time(&self) -> Option<Duration> {
+        self.is_secondary()
+            .then_some(Duration::ZERO)
+            .or(self.start_limits.min_time)
+    }
+
     /// A job that follows this one in a group, with the resources that `self` asks for.
     pub fn as_secondary(&self, role: GroupRole) -> Self {
         Self {

@@ -155,6 +155,11 @@ impl Scheduler {
         {
             return None;
         }
+        // If this node's clock lags, a reservation that the last entry has begun must not look as if it were to come.
+        let stamp = Stamp {
+            wall: stamp.wall.max(state.stamp().wall),
+            ..stamp
+        };
         let plan_input = state.plan_input(stamp, &self.scope.blocked);
         let planner = &mut self.planner;
         let is_full_pass = planner.needs_full_pass();

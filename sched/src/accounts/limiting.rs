@@ -1,5 +1,6 @@
 //! Finds the limits that apply to a job, and checks the job against them.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use banyan_base::NodeId;
@@ -255,6 +256,29 @@ impl Accounts {
         } else {
             Ok(())
         }
+    }
+
+    /// Adds a component of a heterogeneous job to `sums`, and checks that the components so far may hold their
+    /// resources at the same time.
+    pub(crate) fn check_component(
+        &self,
+        consumer: Consumer,
+        demand: &Demand,
+        sums: &mut BTreeMap<(Holder, Holder, Limit), i128>,
+    ) -> Result<(), Obstacle> {
+        for applied in self.limits(consumer) {
+            if let Limit(scope, Measure::Held(kind)) = applied.limit
+                && scope.is_shared()
+                && kind != ResourceKind::Jobs
+            {
+                let sum = sums
+                    .entry((applied.owner, applied.holder, applied.limit))
+                    .or_default();
+                *sum += i128::from(demand.size.total[kind]);
+                applied.check(UsageFactor::default(), None, None, *sum)?;
+            }
+        }
+        Ok(())
     }
 
     /// Checks that the limits would let the job start if no other job had ever run. A limit of 0 running jobs

@@ -1,5 +1,7 @@
 //! The part of admission that gives a job its account and QOS, and checks it against their rules.
 
+use std::collections::BTreeMap;
+
 use super::Admission;
 use crate::accounts::Demand;
 use crate::matcher::{NodeMatcher, distinct_profiles};
@@ -86,6 +88,28 @@ impl<'a> Admission<'a> {
             min_size,
         }));
         profiles
+    }
+
+    /// Refuses admitted components whose limits would never let them run at the same time. A component with a choice of
+    /// partitions is left out.
+    pub(crate) fn check_components<'s>(
+        &self,
+        specs: impl Iterator<Item = &'s JobSpec>,
+        user: &User,
+    ) -> Result<(), String> {
+        let mut sums = BTreeMap::new();
+        for spec in specs {
+            if let (Some(accounting), [name]) = (&spec.accounting, &spec.partitions[..]) {
+                let partition = &self.rules.partitions[self.rules.require_partition(name)?];
+                let consumer = self
+                    .accounts
+                    .consumer(accounting.membership, user.uid, name);
+                let demand = Demand::new(partition, spec.time_limit, accounting.min_size);
+                (self.accounts.check_component(consumer, &demand, &mut sums))
+                    .map_err(|obstacle| self.accounts.explain(obstacle, consumer, partition).1)?;
+            }
+        }
+        Ok(())
     }
 
     /// Refuses a job that the partition does not let in, or that its limits would never let start there.

@@ -1,5 +1,7 @@
 //! Limits the work of one pass, and chooses which partition the pass gives up on when the limit is reached.
 
+use std::collections::BTreeMap;
+
 use crate::MAX_PARTITIONS;
 
 /// The work that a pass may do, and how much of it each partition has used. One unit of work is the cost of
@@ -19,6 +21,8 @@ pub struct WorkBudget {
     /// `limit`, so that neither can keep a job from free resources. Slots get what the searches leave of one allowance.
     for_slots: u64,
     for_preemption: u64,
+    /// The parts of `for_preemption`, by uid.
+    for_preemption_by_user: BTreeMap<u32, u64>,
 }
 
 impl WorkBudget {
@@ -32,12 +36,14 @@ impl WorkBudget {
             partition_count: partitions as u64,
             for_slots: 0,
             for_preemption: 0,
+            for_preemption_by_user: BTreeMap::new(),
         }
     }
 
     /// Resets the budget so that the pass can continue with new jobs. Dropped partitions stay dropped.
     pub fn renew(&mut self) {
         (self.limit, self.spent, self.for_preemption) = (self.base, [0; MAX_PARTITIONS], 0);
+        self.for_preemption_by_user.clear();
     }
 
     /// Whether a pass that has done `work` can afford to keep or improve backfill slots, and still reach
@@ -55,11 +61,14 @@ impl WorkBudget {
         self.for_slots += work;
     }
 
-    pub fn allows_preemption(&self) -> bool {
-        self.for_preemption < self.base / 2
+    /// A user has a quarter of the allowance, so that jobs which cannot start do not use it up for everyone.
+    pub fn allows_preemption(&self, uid: u32) -> bool {
+        let own = self.for_preemption_by_user.get(&uid);
+        self.for_preemption < self.base / 2 && own.is_none_or(|&work| work < self.base / 8)
     }
 
-    pub fn charge_preemption(&mut self, work: u64) {
+    pub fn charge_preemption(&mut self, uid: u32, work: u64) {
+        *self.for_preemption_by_user.entry(uid).or_default() += work;
         (self.limit, self.for_preemption) = (self.limit + work, self.for_preemption + work);
     }
 

@@ -1,5 +1,6 @@
 //! The resources during one pass: what is free now, and what is booked for later.
 
+use std::borrow::Cow;
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -277,16 +278,16 @@ impl ResourceMap {
         position: usize,
         interval: Interval,
         mut used: Resources,
-        freed: impl Iterator<Item = (&'a Resources, UptimeMs)> + Clone,
+        freed: impl Iterator<Item = (Cow<'a, Resources>, &'a UptimeMs)> + Clone,
     ) -> Option<Resources> {
         let profile = &self.nodes[position].profile;
-        freed.clone().for_each(|(resources, _)| used -= resources);
+        freed.clone().for_each(|(resources, _)| used -= &resources);
         let mut free = profile.capacity.left_by(&used);
         self.add_work(24);
         if self.has_slot[position] {
             let mut timeline = self.timelines[position].clone();
-            freed.for_each(|(resources, end)| {
-                timeline.cancel(self.now..end.max(self.now), resources)
+            freed.for_each(|(resources, &end)| {
+                timeline.cancel(self.now..end.max(self.now), &resources)
             });
             let (later, steps) = timeline.free(&profile.capacity, interval.period());
             self.add_work(20 + 8 * steps);

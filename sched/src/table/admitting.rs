@@ -34,6 +34,11 @@ impl JobTable {
             return admission.admit(spec, user, |_| false);
         } else if submission.components.is_empty() {
             return self.admit_spec(admission, spec, user);
+        } else if spec.resilience.replaces_nodes {
+            return Err(
+                "the nodes of a heterogeneous job cannot be replaced; leave out --replace-nodes"
+                    .into(),
+            );
         }
         let count = submission.components.len() as u16 + 1;
         spec.group = Some(GroupRole::Component { offset: 0, count });
@@ -81,6 +86,7 @@ impl JobTable {
             self.admit_spec(admission, component, user)
                 .map_err(|refusal| format!("component {offset}: {refusal}"))?;
         }
+        admission.check_components(submission.specs(), user)?;
         let mut licenses = Resources::default();
         (submission.specs())
             .for_each(|own| licenses += &Resources::from_gres(&own.request.licenses));
@@ -108,6 +114,10 @@ impl JobTable {
         }
     }
 
+    fn is_draining(&self, partition: &str) -> bool {
+        self.queue_state(partition) == QueueState::Draining
+    }
+
     fn admit_spec(
         &self,
         admission: &mut Admission,
@@ -120,9 +130,7 @@ impl JobTable {
             spec.partitions
                 .extend(self.require_reservation(name)?.spec.partition.clone());
         }
-        let priority = admission.admit(spec, user, |name| {
-            self.queue_state(name) == QueueState::Draining
-        })?;
+        let priority = admission.admit(spec, user, |name| self.is_draining(name))?;
         (spec.burst_buffer.iter())
             .try_for_each(|buffer| buffer.check(admission.rules().burst_buffer.as_ref()))?;
         self.check_reservation(admission, spec, user)?;
@@ -262,7 +270,7 @@ impl JobTable {
         let mut whole = spec.clone();
         whole.request.nodes = Some(total.saturating_add(nodes));
         let checked = (whole.check())
-            .and_then(|()| admission.admit(&mut whole, user, |_| false))
+            .and_then(|()| admission.admit(&mut whole, user, |name| self.is_draining(name)))
             .and_then(|_| self.check_reservation(admission, &whole, user));
         checked.map_err(|refusal| {
             format!(

@@ -165,7 +165,7 @@ impl JobTable {
         let may_use = self
             .policy(rules, stamp.uptime)
             .may_use(reservation, spec, definition.user);
-        (reservation.time_limit(stamp.wall, limit, spec.start_limits.min_time))
+        (reservation.time_limit(stamp.wall, limit, spec.min_time()))
             .filter(|_| is_wanted && may_use)
     }
 

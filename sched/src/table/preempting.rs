@@ -4,6 +4,7 @@
 //! top of theirs. So nothing else can take what the victims free, and no limit can stop the job afterwards. Its
 //! launch waits until the victims have left its nodes.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -79,10 +80,10 @@ impl VictimFacts {
 
 impl Eviction {
     /// What comes free of the resources that the victim holds on a node.
-    pub fn freed(self, held: &Resources) -> Resources {
+    pub fn freed(self, held: &Resources) -> Cow<'_, Resources> {
         match self {
-            Self::Suspend => held.only_cores(),
-            Self::Await | Self::Stop(..) => held.clone(),
+            Self::Suspend => Cow::Owned(held.only_cores()),
+            Self::Await | Self::Stop(..) => Cow::Borrowed(held),
         }
     }
 }
@@ -124,7 +125,9 @@ impl JobTable {
             time_left: job.time_left(now),
             is_leaving: attempt.is_leaving(),
             is_suspended: attempt.suspension.is_some(),
-            can_be_suspended: attempt.can_be_suspended && definition.spec.remote_origin.is_none(),
+            can_be_suspended: attempt.can_be_suspended
+                && definition.spec.remote_origin.is_none()
+                && (self.secondaries.is_empty() || self.can_suspend_group(id)),
         };
         Some((attempt, facts))
     }

@@ -53,11 +53,19 @@ impl JobTable {
             return Err(SuspendRefusal::Ending);
         } else if attempt.is_delegated() || self.remote_origin(id).is_some() {
             return Err(SuspendRefusal::Delegated);
-        } else if !attempt.can_be_suspended {
+        } else if !self.can_suspend_group(id) {
             return Err(SuspendRefusal::Unsupported);
         }
         self.suspend_group(stamp, id, reason, true);
         Ok(())
+    }
+
+    pub(super) fn can_suspend_group(&self, id: JobId) -> bool {
+        let mut attempts = self
+            .group_of(id)
+            .into_iter()
+            .filter_map(|member| self.attempt_of(member));
+        attempts.all(|attempt| attempt.can_be_suspended)
     }
 
     /// Undoes [`Self::suspend`]. The job runs on once its cores are free.

@@ -101,3 +101,11 @@ fn the_user_who_holds_the_least_is_next() {
         [flood[0], other]
     );
 }
+
+#[test]
+fn a_buffer_that_has_become_too_large_does_not_hold_up_its_users_others() {
+    let mut cluster = site();
+    let [_, small] = [8, 2].map(|size| cluster.submit(needing(size)));
+    cluster.rules.burst_buffer.as_mut().unwrap().max_per_user = Some(5);
+    assert_eq!(stages(&mut cluster), [(small, BufferStage::StagingIn)]);
+}

@@ -2,6 +2,7 @@
 
 use banyan_sched::*;
 
+use crate::account_edits::{account, member, terms};
 use crate::cluster::*;
 
 fn heterogeneous(cluster: &mut Cluster, specs: [JobSpec; 2]) -> Result<[JobId; 2], String> {
@@ -184,4 +185,73 @@ fn the_licences_of_all_components_count_together() {
         [holder, short],
         "the slot begins when the licences are free"
     );
+}
+
+#[test]
+fn a_job_that_ends_with_a_recurring_reservation_grows_in_it() {
+    let mut cluster = Cluster::new(&[1, 1]);
+    let mut course = reservation("course", ReservedNodes::All, 0, 30);
+    course.times.recurrence = Some(Recurrence::Hourly);
+    cluster.reserve(course).unwrap();
+    cluster.advance(minutes(1));
+    cluster.uid = 2;
+    let mut spec = scripted(timed(1, 0));
+    spec.request.refinements.reservation = Some("course".into());
+    let primary = cluster.submit(spec);
+    assert_eq!(cluster.pass(), [primary]);
+    let extension = extend(&mut cluster, primary, 1).unwrap();
+    assert_eq!(cluster.pass(), [extension]);
+}
+
+#[test]
+fn components_count_together_for_a_limit_and_block_nobody_while_they_wait_for_it() {
+    let mut cluster = Cluster::with_rules(
+        Rules {
+            policy: Policy::Fcfs,
+            ..Rules::default()
+        },
+        &[3, 3, 3],
+    );
+    cluster.edit(&[
+        account("lab", terms("group_cpus=5")),
+        member(1, "lab", terms("")),
+    ]);
+    let refusal = heterogeneous(&mut cluster, [wide(3), wide(3)]).unwrap_err();
+    assert!(
+        refusal.contains("group_cpus=5") && refusal.contains("needs 6"),
+        "{refusal}"
+    );
+    let running = cluster.submit(wide(2));
+    assert_eq!(cluster.pass(), [running]);
+    heterogeneous(&mut cluster, [wide(2), wide(2)]).unwrap();
+    let later = cluster.submit(wide(1));
+    assert_eq!(cluster.pass(), [later]);
+}
+
+#[test]
+fn a_group_is_suspended_only_if_each_of_its_jobs_can_be() {
+    let mut cluster = Cluster::new(&[1, 1]);
+    let mut private = wide(1);
+    private.request.refinements.owner = Some(1);
+    let [primary, _] = heterogeneous(&mut cluster, [wide(1), private]).unwrap();
+    cluster.pass();
+    let suspended = cluster.change(|table, stamp, _| table.suspend(stamp, primary, "asked".into()));
+    assert_eq!(suspended, Err(SuspendRefusal::Unsupported));
+}
+
+#[test]
+fn many_waiting_heterogeneous_jobs_keep_no_job_off_free_cores() {
+    let mut cores = vec![1; 2000];
+    cores[0] = 4;
+    let mut cluster = Cluster::new(&cores);
+    cluster.submit(JobSpec {
+        time_limit: TimeLimit::Of(minutes(10)),
+        ..wide(4)
+    });
+    cluster.pass();
+    for _ in 0..300 {
+        heterogeneous(&mut cluster, [timed(1, 30), wide(4)]).unwrap();
+    }
+    let short = cluster.submit(timed(1, 1));
+    assert_eq!(cluster.pass(), [short]);
 }

@@ -242,3 +242,53 @@ fn a_qos_preempts_those_that_it_lists_and_a_cycle_is_refused() {
     );
     assert!(attempt(&cluster, spot).desired_state.stop);
 }
+
+/// 1,000 nodes that are full of victims, two on each, except that every tenth node has a job that cannot be preempted.
+fn large_site() -> Cluster {
+    let mut cluster = tiered(PreemptionMode::Requeue, &[2; 1000]);
+    let hosts = Vec::from_iter((0..100).map(|index| format!("n{}", 10 * index))).join(",");
+    cluster.submit(in_partition(
+        "high",
+        job(request(Some(100), None, Some(&hosts))),
+    ));
+    cluster.pass();
+    // A long queue spares the check of the table's invariants after each start.
+    let array = Some(units::parse_array("1-2200").unwrap());
+    cluster
+        .try_submit(Submission {
+            spec: small("low", 1),
+            array,
+            ..Submission::default()
+        })
+        .unwrap();
+    assert_eq!(cluster.pass().len(), 1900);
+    cluster
+}
+
+#[test]
+fn urgent_jobs_that_cannot_start_cost_little_and_stop_no_other_users_preemption() {
+    let mut cluster = large_site();
+    for nodes in 10..110 {
+        let mut spec = job(ResourceRequest {
+            cpus_per_task: 2,
+            ..request(Some(nodes), None, None)
+        });
+        spec.request.refinements.is_contiguous = true;
+        cluster.submit(in_partition("high", spec));
+    }
+    cluster.uid = 2;
+    let urgent = cluster.submit(small("high", 2));
+    cluster.planner.invalidate();
+    let placed = Vec::from_iter(
+        cluster
+            .plan()
+            .iter()
+            .map(|own| (own.job, own.victims.len())),
+    );
+    assert_eq!(placed, [(urgent, 2)]);
+    assert!(
+        cluster.planner.cost() < Duration::from_millis(15),
+        "{:?}",
+        cluster.planner.cost()
+    );
+}

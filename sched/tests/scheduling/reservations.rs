@@ -1,5 +1,7 @@
 //! Reservations of nodes, cores and licences.
 
+use std::time::Duration;
+
 use banyan_base::NodeId;
 use banyan_sched::*;
 
@@ -320,4 +322,23 @@ fn a_suspended_job_waits_out_a_reservation_of_its_node_but_not_one_of_its_licenc
         cluster.advance(minutes(41));
         assert_eq!(cluster.state(id), JobState::Running);
     }
+}
+
+#[test]
+fn a_job_runs_to_the_end_of_its_reservation_although_another_follows_at_once() {
+    let mut cluster = Cluster::new(&[1]);
+    cluster
+        .reserve(reservation("first", named("n0"), 0, 30))
+        .unwrap();
+    cluster
+        .reserve(reservation("next", named("n0"), 30, 30))
+        .unwrap();
+    cluster.advance(Duration::from_millis(500));
+    cluster.uid = 2;
+    let id = cluster.submit(inside("first", timed(1, 0)));
+    assert_eq!(cluster.pass(), [id]);
+    assert_eq!(
+        cluster.job(id).time_left(cluster.now),
+        Some(minutes(30) - Duration::from_secs(1))
+    );
 }

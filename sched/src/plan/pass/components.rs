@@ -89,6 +89,11 @@ impl Pass {
             (job.allocation.is_none() && job.deferred.is_none() && !job.state().has_ended())
                 .then_some(())?;
             let mut queued = self.queued_job(input, id, &planned)?;
+            let least =
+                input
+                    .policy()
+                    .min_load(&queued.definition, &planned, queued.choices[0].partition);
+            planned.count_load(input.policy(), least.as_ref());
             queued.primary_time = jobs
                 .first()
                 .map(|first: &QueuedJob| first.time_limit(input, first.choices[0]));
@@ -101,8 +106,9 @@ impl Pass {
         };
         let specs: Vec<&JobSpec> = jobs.iter().map(|job| &**job.definition.spec).collect();
         let order = scarcest_first(&specs, input.rules, &self.resource_map.nodes);
+        let choices: usize = jobs.iter().map(|job| job.choices.len()).sum();
         self.resource_map
-            .add_work(4 * specs.len() * self.resource_map.nodes.len());
+            .add_work(4 * choices * self.resource_map.nodes.len());
         let mut licenses = Resources::default();
         specs
             .iter()

@@ -87,6 +87,11 @@ struct QueuedJob<'a> {
 }
 
 impl QueuedJob<'_> {
+    /// Whether the job must keep off nodes that the other jobs of its class may have.
+    fn has_own_exclusions(&self) -> bool {
+        self.job.launch_failures.is_some() || self.definition.spec.group.is_some()
+    }
+
     fn time_limit(&self, input: &PlanInput, choice: Choice) -> Option<Duration> {
         let own = || input.rules.partitions[choice.partition].time_limit(self.class.time_limit);
         self.primary_time.unwrap_or_else(own)
@@ -380,20 +385,21 @@ impl Pass {
         let wait_ends = definition.switch_wait_end(job, input.rules, input.now.uptime);
         matcher.max_switches = wait_ends.and(spec.request.refinements.max_switches);
         self.retry_at = self.retry_at.into_iter().chain(wait_ends).min();
-        let is_like_others =
-            job.launch_failures.is_none() && spec.group.is_none() && wait_ends.is_none();
-        (!choices.is_empty()).then(|| QueuedJob {
+        let mut queued = QueuedJob {
             id,
             class,
             job,
             definition,
-            cache_key: is_like_others.then_some(class.request_hash),
+            cache_key: None,
             matcher,
             choices,
             primary_time,
             switch_wait_ends: wait_ends
                 .map_or(self.resource_map.now, |end| end.as_millis() as UptimeMs + 1),
-        })
+        };
+        let is_like_others = !queued.has_own_exclusions() && wait_ends.is_none();
+        queued.cache_key = is_like_others.then_some(class.request_hash);
+        (!queued.choices.is_empty()).then_some(queued)
     }
 
     /// Starts the job at `queue_pos` or gives it a slot, if either is possible.
@@ -410,7 +416,15 @@ impl Pass {
         if input.blocked.contains(&id) || self.backfill_slots.contains_key(&queue_pos) {
             return ClassOutlook::TryNextJob;
         } else if !input.table.components(id).is_empty() {
-            self.consider_components(input, queue_pos);
+            // These jobs cost too much to look at every one. They share the allowance of the slots.
+            let partitions = self.partitions[&class.partitions_hash].started;
+            if self.is_forecast {
+                self.consider_components(input, queue_pos);
+            } else if self.budget.allows_slots() || partitions & self.slot_quota.partitions != 0 {
+                self.consider_components(input, queue_pos);
+                self.budget
+                    .charge_slots(self.resource_map.work() - work_before);
+            }
             return ClassOutlook::TryNextJob;
         }
         let planned = std::mem::take(&mut self.start_counts);

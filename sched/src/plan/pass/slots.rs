@@ -202,9 +202,9 @@ impl Pass {
         queued
             .choices
             .retain(|choice| self.slot_quota.has_room(choice.partition));
-        let no_slot = match queued.cache_key {
-            Some(_) => ClassOutlook::SkipClass,
-            None => ClassOutlook::TryNextJob,
+        let no_slot = match queued.has_own_exclusions() {
+            true => ClassOutlook::TryNextJob,
+            false => ClassOutlook::SkipClass,
         };
         let Some(&choice) = queued
             .choices

@@ -73,10 +73,7 @@ impl Pass {
         queued: &QueuedJob,
         reservation: Option<usize>,
     ) -> Option<Interval> {
-        let (map, min_time) = (
-            &self.resource_map,
-            queued.definition.spec.start_limits.min_time,
-        );
+        let (map, min_time) = (&self.resource_map, queued.definition.spec.min_time());
         let mut limit = queued.time_limit(input, queued.matcher.choice);
         if let Some(own) = reservation {
             // Look a moment ahead, so that the job may still start when its placement is applied.
@@ -89,12 +86,8 @@ impl Pass {
             if !queued.class.is_reserved && cut != limit && min_time.is_none() {
                 return None;
             }
-            // The table makes its own cut, at the very end of the reservation.
-            limit = if cut == limit {
-                cut
-            } else {
-                cut.map(|cut| cut + MARGIN)
-            };
+            // The table makes its own cut, which may leave the job up to `MARGIN` more.
+            limit = cut;
         }
         Some(Interval {
             reservation,
@@ -236,7 +229,7 @@ impl Pass {
         summary: PartitionSummary,
         interval: Interval,
     ) -> bool {
-        if !self.has_preemption || !self.budget.allows_preemption() {
+        if !self.has_preemption || !self.budget.allows_preemption(class.uid) {
             return false;
         }
         let qos = class.membership.map(|membership| membership.qos);
@@ -287,7 +280,7 @@ impl Pass {
             self.preempt_with_choice(input, queued, standing)
         });
         self.budget
-            .charge_preemption(self.resource_map.work() - work_before);
+            .charge_preemption(class.uid, self.resource_map.work() - work_before);
         self.needs_another_pass |= placement.is_some();
         placement
     }
