@@ -52,6 +52,10 @@ fn commands_reach_a_child_under_its_own_rules() {
     for (line, needle) in [
         ("submit -M east -p own true", "only open"),
         ("update -M east 2 -p own", "only open"),
+        (
+            "slurm sbatch -M east -n 1 --wrap true : -p own",
+            "only open",
+        ),
         ("jobs -M east/low", "only open"),
         ("jobs -M west", "no child west"),
         ("kvs get -M east key", "in the child itself"),

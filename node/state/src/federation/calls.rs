@@ -87,13 +87,18 @@ impl ChildPolicy {
             let is_offered = named.iter().all(|name| offered.contains(name));
             is_offered.then_some(()).ok_or_else(refusal)
         };
+        let confine_job = |spec: &mut JobSpec, components: &mut [JobSpec]| {
+            [spec]
+                .into_iter()
+                .chain(components)
+                .try_for_each(|spec| confine(&mut spec.partitions))
+        };
         match &mut call.request {
             _ if call.child.is_some() => Err(refusal()),
-            Request::Change(Change::Submit(job)) => confine(&mut job.spec.partitions),
-            Request::Query(Query::Trial(job)) => confine(&mut job.spec.partitions),
-            Request::Change(Change::SubmitAll { jobs, .. }) => {
-                (jobs.iter_mut()).try_for_each(|job| confine(&mut job.spec.partitions))
-            }
+            Request::Change(Change::Submit(job)) => confine_job(&mut job.spec, &mut job.components),
+            Request::Query(Query::Trial(job)) => confine_job(&mut job.spec, &mut job.components),
+            Request::Change(Change::SubmitAll { jobs, .. }) => (jobs.iter_mut())
+                .try_for_each(|job| confine_job(&mut job.spec, &mut job.components)),
             Request::Change(Change::Update { update, .. }) => {
                 update.partitions.iter_mut().try_for_each(confine)
             }

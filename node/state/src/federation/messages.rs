@@ -260,6 +260,11 @@ impl State {
             array: request.array,
             ..Submission::default()
         };
+        if submission.spec.is_local() {
+            return Err(NotAccepted::Refused(
+                "it can run only in the instance that it was submitted to".into(),
+            ));
+        }
         // A replica of an older release checks only the fields and the symbols that it knows.
         submission.spec.fit_to(self.version());
         submission.check()?;
