@@ -242,11 +242,47 @@ impl Request {
 
     /// Fails if the request needs a higher cluster version than `cluster`.
     pub fn check_version(&self, cluster: ClusterVersion) -> Result<(), Error> {
-        match self.version() {
-            needed if needed > cluster => Err(Error::refused(format!(
-                "this needs cluster version {needed}, and the instance or this node is at {cluster}; upgrade every voter, and this node"
-            ))),
-            _ => Ok(()),
+        check_version(self.version(), cluster)
+    }
+}
+
+impl Call {
+    /// Like [`Request::check_version`]. An agent of release 0.1 would take a call for a child as one for its own
+    /// instance.
+    pub fn check_version(&self, cluster: ClusterVersion) -> Result<(), Error> {
+        self.child
+            .iter()
+            .try_for_each(|_| check_version(ClusterVersion::V2, cluster))?;
+        self.request.check_version(cluster)
+    }
+}
+
+fn check_version(needed: ClusterVersion, cluster: ClusterVersion) -> Result<(), Error> {
+    match needed > cluster {
+        true => Err(Error::refused(format!(
+            "this needs cluster version {needed}, and the instance or this node is at {cluster}; upgrade every voter, and this node"
+        ))),
+        false => Ok(()),
+    }
+}
+
+impl Response {
+    /// Replaces the states that an agent of release 0.1 cannot decode by the nearest that it knows.
+    pub fn fit_to_version_1(&mut self) {
+        let fit = |state: &mut JobState| match state {
+            JobState::Suspended => *state = JobState::Running,
+            JobState::Preempted => *state = JobState::Cancelled,
+            _ => {}
+        };
+        match self {
+            Self::Jobs(page) => page.items.iter_mut().for_each(|job| fit(&mut job.state)),
+            Self::Job(job) => fit(&mut job.info.state),
+            Self::Ended(jobs) => jobs.worst.iter_mut().for_each(|job| fit(&mut job.state)),
+            Self::Changes(page) => page
+                .changes
+                .iter_mut()
+                .for_each(|change| fit(&mut change.state)),
+            _ => {}
         }
     }
 }

@@ -1,6 +1,6 @@
 //! An instance whose nodes run different releases.
 
-use banyan_api::message::{Await, Change, Request, Response};
+use banyan_api::message::{Await, Change, Query, Request, Response};
 use banyan_sched::{ClusterVersion, JobState, Submission};
 use banyan_simnet::{Config, Job, Node, Program, Sim, SimResult, secs};
 
@@ -148,5 +148,32 @@ fn a_job_with_new_options_runs_only_on_upgraded_nodes_of_an_upgraded_instance() 
     assert_eq!(sim.finish_job(command)?.state, JobState::Completed);
     upgrade(&mut sim, old)?;
     assert_eq!(sim.run(refined(4))?.state, JobState::Completed);
+    Ok(())
+}
+
+#[test]
+fn an_older_agent_is_told_only_of_states_that_it_knows() -> SimResult {
+    let mut sim = old_instance(Config::new(5, 2))?;
+    let old = workers(&sim)[0];
+    for node in sim.all_nodes().into_iter().filter(|&node| node != old) {
+        upgrade(&mut sim, node)?;
+    }
+    let mut job = Job::of(Program::lasting(secs(100), 0));
+    job.request.hosts = Some(format!("n{}", sim.expect_leader()));
+    sim.kill_keeper(sim.expect_leader());
+    sim.run_for(secs(5))?;
+    let id = sim.submit(job)?;
+    sim.run_for(secs(1))?;
+    sim.change(Change::Suspend {
+        jobs: vec![id.into()],
+        is_suspended: true,
+    })?;
+    for (node, state) in [
+        (old, JobState::Running),
+        (sim.expect_leader(), JobState::Suspended),
+    ] {
+        let command = sim.begin(&[node], Request::Query(Query::Job(id.into())));
+        assert!(matches!(sim.finish(command)?, Response::Job(job) if job.info.state == state));
+    }
     Ok(())
 }

@@ -33,6 +33,7 @@ impl Agent {
                 leading_since: log.role_changed_at,
                 state: &log.state,
                 is_inside_job: !self.enclosing_job_env.is_empty(),
+                old_agents: leader.old_agents().clone(),
                 replica: &mut log.replica,
                 overlay: &mut self.overlay,
                 addresses: &self.addresses,

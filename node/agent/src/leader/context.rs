@@ -27,6 +27,8 @@ pub struct Context<'a> {
     pub state: &'a State,
     /// Whether the instance runs inside a job, of Banyan's or of Slurm's.
     pub is_inside_job: bool,
+    /// The nodes whose agents are of release 0.1.
+    pub old_agents: NodeSet,
     pub replica: &'a mut Replica,
     pub overlay: &'a mut Overlay,
     pub addresses: &'a AddressBook,
@@ -69,7 +71,12 @@ impl<'a> Context<'a> {
     }
 
     /// Answers the call `id`, which the agent of the node `to` has forwarded.
-    pub fn reply(&mut self, to: NodeId, id: CallId, result: Answer) {
+    pub fn reply(&mut self, to: NodeId, id: CallId, mut result: Answer) {
+        if self.old_agents.contains(to)
+            && let Ok(response) = &mut result
+        {
+            response.fit_to_version_1();
+        }
         let reply = Reply {
             id,
             position: LogPosition(self.state.index()),

@@ -121,6 +121,10 @@ impl Leader {
         }
     }
 
+    pub fn old_agents(&self) -> &NodeSet {
+        &self.presence.health.old_agents
+    }
+
     pub fn term(&self) -> u64 {
         self.term
     }

@@ -212,6 +212,7 @@ impl Client {
         // The reply to a `Position` query also has the cluster version, against which a request that needs
         // more than version 1 is checked.
         let needs_position = request.version() > ClusterVersion::V1
+            || self.child.is_some()
             || (fresh.is_none() && matches!(request, Request::Change(_)));
         let since = fresh.map(|(position, _)| position).unwrap_or_default();
         let call = Call {
@@ -339,7 +340,7 @@ impl Client {
         }
         // This answers the `Position` query that was sent in the call's place, so send the call itself now.
         if result.is_ok() && id != call.id {
-            if let Err(error) = call.request.check_version(reply.version) {
+            if let Err(error) = call.check_version(reply.version) {
                 return Some(ClientEvent::Reply(call.id, Err(error)));
             }
             call.since = position;
