@@ -109,8 +109,10 @@ pub async fn wait_until_up(client: &mut Client, count: u32, limit: Option<Durati
     let Some(limit) = limit else {
         return Ok(wait.await?);
     };
-    if let Ok(result) = tokio::time::timeout(limit, wait).await {
-        return Ok(result?);
+    tokio::select! {
+        biased;
+        result = wait => return Ok(result?),
+        () = sleep_in_steps(limit) => {}
     }
     let missing = match (client.is_connected(), missing) {
         (false, _) => format!("no agent answers at {}", client.first_socket().display()),
@@ -120,6 +122,15 @@ pub async fn wait_until_up(client: &mut Client, count: u32, limit: Option<Durati
     Err(Failure::new(format!(
         "gave up waiting after {limit}: {missing}"
     )))
+}
+
+/// Sleeps a second at a time. So a pause of this process, as in a job that is suspended, counts as a second at most.
+async fn sleep_in_steps(mut left: Duration) {
+    while !left.is_zero() {
+        let step = left.min(Duration::from_secs(1));
+        tokio::time::sleep(step).await;
+        left -= step;
+    }
 }
 
 fn usage(node: &NodeInfo) -> &'static str {

@@ -1,6 +1,6 @@
 //! Jobs of several components, and steps across them.
 
-use banyan_tests::{Cluster, Program, RunCaptured};
+use banyan_tests::{Cluster, Program, RunCaptured, wait_until};
 
 use super::Site;
 
@@ -94,4 +94,19 @@ fn the_parts_of_a_step_form_one_mpi_world() {
             "{program:?}"
         );
     }
+}
+
+#[test]
+fn a_cancel_of_one_component_gives_the_tasks_of_all_their_grace() {
+    let site = Site::start(Cluster::plan(2).cores(1));
+    let task = "trap 'sleep 1.5; touch saved$SLURM_PROCID; exit' TERM; touch up$SLURM_PROCID; sleep 600 & wait";
+    site.write("task", task);
+    site.sh("sbatch -N 1 --wrap 'srun --het-group=0-1 sh task' : -N 1")
+        .ok();
+    wait_until("both tasks", || {
+        site.path("up0").exists() && site.path("up1").exists()
+    });
+    site.run("cancel 2").ok();
+    site.run("wait 1");
+    assert!(site.path("saved0").exists() && site.path("saved1").exists());
 }

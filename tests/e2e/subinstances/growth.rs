@@ -50,6 +50,9 @@ fn growth_past_a_limit_is_refused_and_a_job_outlives_its_extension() {
         .run(&format!("grow {plain} 1"))
         .fails(1, &["`batch` or `alloc`"]);
     cluster.run("grow 1").fails(2, &["give an ID"]);
+    cluster
+        .run("slurm scontrol update JobId=1 NumNodes=2 Partition=all")
+        .fails(1, &["no longer pending"]);
     assert_eq!(cluster.list("jobs --all").len(), 2);
 
     // The second call finds that the job has asked for enough.

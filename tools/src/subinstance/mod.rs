@@ -24,7 +24,7 @@ use banyan_protocol::subinstance::{
     ALLOC_ID, ALLOC_REQUEST, BIN_DIRECTORY, ENCLOSING_SOCKETS, FIRST_STEP, HOSTFILE, JOB_PATH,
     PARENT_SOCKET, SHARED_WITH_STEPS, VARIABLES,
 };
-use banyan_sched::{Environment, JobId, JobPath, ResourceRequest, value_of};
+use banyan_sched::{Environment, GroupRole, JobId, JobPath, ResourceRequest, value_of};
 
 pub use self::batch::{alloc, batch, batch_submission, make_subinstance, prepare_alloc};
 pub use self::combined_step::combine_parts;
@@ -100,9 +100,15 @@ impl EnclosingJob {
         })
     }
 
-    /// Asks the enclosing instance how many nodes the job has now. Returns `None` if that is unknown.
+    /// Asks the enclosing instance how many nodes the job has now, in all its components. Returns `None` if that is unknown.
     pub async fn nodes_left(&self) -> Option<u32> {
-        let job = self.parent_client().job(self.id.into()).await.ok()?;
+        let mut client = self.parent_client();
+        let job = client.job(self.id.into()).await.ok()?;
+        if let Some(GroupRole::Component { count, .. }) = job.spec.group {
+            let components = read_components(&mut client, self.id, count).await.ok()?;
+            let running = components.iter().filter(|own| !own.info.state.has_ended());
+            return Some(running.map(|own| own.info.nodes).sum());
+        }
         // If the job spans instances, the enclosing instance counts only the nodes of its own part. Such a
         // job never continues after losing a node, so no count is needed.
         let span = job.spec.remote_origin.and_then(|origin| origin.span);

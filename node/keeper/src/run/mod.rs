@@ -18,8 +18,8 @@ use banyan_protocol::task_exit::TaskExit;
 use banyan_protocol::{AttemptStatus, FencingToken, NodeContext, RunRequest, ToLeader};
 use banyan_sched::units::{MAX_DURATION, format_duration};
 use banyan_sched::{
-    DesiredState, EndCause, Exit, JobKind, LaunchId, MpiFailure, NodeShare, Role, ShareEnd, Signal,
-    Usage, worse_end,
+    DesiredState, EndCause, Exit, GroupRole, JobKind, LaunchId, MpiFailure, NodeShare, Role,
+    ShareEnd, Signal, Usage, worse_end,
 };
 
 use self::reader_wait::ReaderWait;
@@ -628,6 +628,10 @@ impl Run {
         // A suspended task could not act on SIGTERM.
         self.signal(now, SIGCONT, out);
         match self.is_subinstance() {
+            // The subinstance runs on without an extension, so nothing would end the tasks on its nodes.
+            true if matches!(self.request.spec.group, Some(GroupRole::Extension(_))) => {
+                self.instruct_subinstance(ControlMessage::Quit, out)
+            }
             true => self.instruct_subinstance(ControlMessage::Stop, out),
             false => self.signal(now, SIGTERM, out),
         }

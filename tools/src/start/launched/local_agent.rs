@@ -73,10 +73,10 @@ impl LocalAgent<'_> {
 
     /// On the first node: waits until all nodes are up, except those that `job` has lost or released.
     pub async fn await_all_nodes(&self, job: Option<&EnclosingJob>, limit: Duration) -> Outcome {
-        let mut count = self.nodes.len() as u32;
+        let mut count = self.nodes.len() as u32 + self.secondary_nodes;
         loop {
             tokio::select! {
-                up = agents::await_count(self.plan, count + self.secondary_nodes, limit) => return up,
+                up = agents::await_count(self.plan, count, limit) => return up,
                 left = await_node_loss(job, count) => count = left,
             }
         }

@@ -56,7 +56,7 @@ pub async fn run(supervisor: &mut Supervisor<'_>, launcher: &Launcher, primary: 
                 }
                 agent = None;
             }
-            SupervisorEvent::Instruction(ControlMessage::Quit | ControlMessage::Stop) => {
+            SupervisorEvent::Instruction(ControlMessage::Quit) => {
                 if let Some(pid) = agent {
                     let _ = kill(pid, Signal::SIGTERM);
                     super::await_agent_exit(pid, events).await;

@@ -146,19 +146,10 @@ impl<'a> Changes<'a> {
     async fn apply(&self, cluster: &Cluster, mut jobs: Vec<&Job>) -> Outcome {
         let is_pending = |job: &&Job| job.info.state == JobState::Pending;
         let (mut update, mut kept_nodes) = (self.update.clone(), self.kept_nodes.clone());
-        if let [job] = jobs[..]
-            && !is_pending(&job)
-            && let Some((total, _)) = update.nodes.take()
-        {
-            let grow =
-                async |mut client| crate::subinstance::grow_to(&mut client, &job.info, total).await;
-            cluster.instances.in_instance(&job.instance, grow).await?;
-            // A running job that shrinks keeps its first nodes.
-            if total < job.info.nodes {
-                let nodes = hostlist::expand(&job.info.nodelist)?.into_iter();
-                kept_nodes = Some(nodes.take(total as usize).collect());
-            }
-        }
+        let resized = match jobs[..] {
+            [job] if !is_pending(&job) => update.nodes.take().map(|(total, _)| (job, total)),
+            _ => None,
+        };
         if update.pending_only_field().is_some() || self.dependency.is_some() || self.holds {
             jobs.retain(is_pending);
             if jobs.is_empty() {
@@ -201,6 +192,16 @@ impl<'a> Changes<'a> {
                     })
                 })
                 .await?;
+        }
+        if let Some((job, total)) = resized {
+            let grow =
+                async |mut client| crate::subinstance::grow_to(&mut client, &job.info, total).await;
+            cluster.instances.in_instance(&job.instance, grow).await?;
+            // A running job that shrinks keeps its first nodes.
+            if total < job.info.nodes {
+                let nodes = hostlist::expand(&job.info.nodelist)?.into_iter();
+                kept_nodes = Some(nodes.take(total as usize).collect());
+            }
         }
         match kept_nodes {
             Some(kept) => shrink(cluster, &jobs, &kept).await,
