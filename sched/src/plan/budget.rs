@@ -61,6 +61,11 @@ impl WorkBudget {
         self.for_slots += work;
     }
 
+    /// Counts other work against the allowance of the slots.
+    pub fn take_from_slots(&mut self, work: u64) {
+        self.for_slots += work;
+    }
+
     /// A user has a quarter of the allowance, so that jobs which cannot start do not use it up for everyone.
     pub fn allows_preemption(&self, uid: u32) -> bool {
         let own = self.for_preemption_by_user.get(&uid);

@@ -297,6 +297,16 @@ impl JobTable {
         self.handovers.holders(id)
     }
 
+    /// What is left of the longest grace period among the victims that a launch waits for.
+    pub(super) fn wait_for_victims(&self, now: Duration, id: JobId) -> Duration {
+        let victims = self.awaited_jobs(id).filter_map(|victim| self.job(victim));
+        let leaving = victims.filter(|job| job.attempt().is_some_and(Attempt::is_leaving));
+        leaving
+            .filter_map(|job| job.time_left(now))
+            .max()
+            .unwrap_or_default()
+    }
+
     /// Lets the job's launch go on, if it has waited for room and has that now.
     pub(super) fn review_launch(&mut self, id: JobId) {
         let launch = self

@@ -217,18 +217,16 @@ impl JobTable {
             .map(|span| span.start.max(stamp.wall));
         self.for_each_allocated(stamp.uptime, |held| {
             let end = ReservationTimes::span(stamp.wall, held.time_left).end;
-            // A rival's share is counted already, whether or not its jobs use it.
-            let is_counted = |name| {
-                name == spec.name
-                    || competition
-                        .rivals
-                        .iter()
-                        .any(|rival| rival.spec.name == name)
-            };
-            if Some(end) <= begins || held.reservation.is_some_and(is_counted) {
+            if Some(end) <= begins || held.reservation == Some(&spec.name) {
                 return;
             }
+            // What a rival has reserved is counted already, whether or not its jobs use it.
+            let rival = competition
+                .rivals
+                .iter()
+                .find(|rival| Some(&*rival.spec.name) == held.reservation);
             match held.node {
+                Some(node) if rival.is_some_and(|rival| rival.nodes.contains(node)) => {}
                 Some(node) => {
                     let (sum, last) = competition.jobs.entry(node).or_default();
                     // A suspended job will want its cores back.
@@ -239,7 +237,13 @@ impl JobTable {
                     *sum += share.map_or(&held.resources, |(_, whole)| whole);
                     *last = (end, held.job).max(*last);
                 }
-                None => competition.job_licenses += &held.resources,
+                None => {
+                    let mut licenses = held.resources.into_owned();
+                    for reserved in rival.iter().flat_map(|rival| &rival.spec.licenses) {
+                        licenses.others.remove(&reserved.name);
+                    }
+                    competition.job_licenses += &licenses;
+                }
             }
         });
         competition

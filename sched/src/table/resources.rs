@@ -84,7 +84,10 @@ impl JobTable {
             let Some(allocation) = &job.allocation else {
                 continue;
             };
-            let time_left = job.time_left(now);
+            let wait = job
+                .launch()
+                .map_or(Duration::ZERO, |_| self.wait_for_victims(now, id));
+            let time_left = job.time_left(now).map(|left| wait + left);
             let elapsed = job
                 .attempt()
                 .map_or(Duration::ZERO, |attempt| attempt.elapsed(now));

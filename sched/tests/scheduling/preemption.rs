@@ -292,3 +292,19 @@ fn urgent_jobs_that_cannot_start_cost_little_and_stop_no_other_users_preemption(
         cluster.planner.cost()
     );
 }
+
+#[test]
+fn a_new_reservation_leaves_room_for_the_wait_of_an_urgent_job() {
+    let mut cluster = tiered(PreemptionMode::Cancel, &[1]);
+    for partition in ["low", "high"] {
+        cluster.submit(small(partition, 1));
+        cluster.pass();
+    }
+    let refusal = cluster
+        .reserve(reservation("r", ReservedNodes::All, 10, 5))
+        .unwrap_err();
+    assert!(
+        refusal.contains("job 2 on n0 may run for another 11m"),
+        "{refusal}"
+    );
+}

@@ -342,3 +342,34 @@ fn a_job_runs_to_the_end_of_its_reservation_although_another_follows_at_once() {
         Some(minutes(30) - Duration::from_secs(1))
     );
 }
+
+#[test]
+fn a_job_in_one_reservation_counts_for_what_it_holds_outside_that() {
+    let rules = Rules {
+        licenses: [("a".into(), 1), ("b".into(), 1)].into(),
+        ..Rules::default()
+    };
+    let mut cluster = Cluster::with_rules(rules, &[1]);
+    let of_license = |name| ReservationSpec {
+        licenses: vec![gres(name, 1)],
+        ..reservation(name, ReservedNodes::default(), 0, 30)
+    };
+    cluster.reserve(of_license("a")).unwrap();
+    cluster.uid = 2;
+    let mut spec = inside("a", timed(1, 10));
+    spec.request.licenses = vec![gres("a", 1), gres("b", 1)];
+    let id = cluster.submit(spec);
+    assert_eq!(cluster.pass(), [id]);
+    assert!(
+        cluster
+            .reserve(of_license("b"))
+            .unwrap_err()
+            .contains("only 0 of the licence")
+    );
+    assert!(
+        cluster
+            .reserve(reservation("r", named("n0"), 0, 5))
+            .unwrap_err()
+            .contains("job 1 on n0")
+    );
+}

@@ -1,6 +1,6 @@
 //! Starts a job now: on free resources, in a reservation, with a shorter time limit, or by preemption.
 
-use super::{ClassOutlook, PartitionSummary, Pass, QueuedJob};
+use super::{ClassOutlook, LOOKUP_WORK, PartitionSummary, Pass, QueuedJob};
 use crate::accounts::JobLoad;
 use crate::matcher::{Offer, to_layout};
 use crate::plan::PlanInput;
@@ -324,6 +324,9 @@ impl Pass {
             .ok()?;
         let victims = victims.commit(&plan);
         self.shares += victims.len();
+        // The victims should be told soon, and another pass follows. So a long list of running jobs costs this one slots.
+        self.budget
+            .take_from_slots((LOOKUP_WORK * input.table.active().len()) as u64);
         let primary = |victim: &AttemptId| input.table.primary_of(victim.job).unwrap_or(victim.job);
         self.extended.extend(victims.iter().map(primary));
         let start = Start {
