@@ -294,7 +294,10 @@ impl JobTable {
         if let Some((old, job)) = old.zip(inside.first()) {
             let is_taken_away =
                 |node| !chosen.contains(node) && self.ledger.is_used_by(&spec.name, node);
-            if spec.times.span_at(stamp.wall).is_none() || old.nodes.iter().any(is_taken_away) {
+            // The jobs of a reservation that has only licences may run on any node.
+            let has_nodes = old.has_nodes() || !chosen.is_empty();
+            let loses_node = has_nodes && nodes.iter().map(|node| node.id).any(is_taken_away);
+            if spec.times.span_at(stamp.wall).is_none() || loses_node {
                 return Err(format!(
                     "job {job} or another one would be left outside it; wait until they have ended"
                 ));

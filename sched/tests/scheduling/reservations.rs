@@ -349,7 +349,7 @@ fn a_job_in_one_reservation_counts_for_what_it_holds_outside_that() {
         licenses: [("a".into(), 1), ("b".into(), 1)].into(),
         ..Rules::default()
     };
-    let mut cluster = Cluster::with_rules(rules, &[1]);
+    let mut cluster = Cluster::with_rules(rules, &[1, 1]);
     let of_license = |name| ReservationSpec {
         licenses: vec![gres(name, 1)],
         ..reservation(name, ReservedNodes::default(), 0, 30)
@@ -371,5 +371,11 @@ fn a_job_in_one_reservation_counts_for_what_it_holds_outside_that() {
             .reserve(reservation("r", named("n0"), 0, 5))
             .unwrap_err()
             .contains("job 1 on n0")
+    );
+    assert!(
+        cluster
+            .reserve(reservation("a", named("n1"), 0, 30))
+            .unwrap_err()
+            .contains("left outside")
     );
 }
