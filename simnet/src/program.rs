@@ -161,7 +161,9 @@ impl ReceivedOutput {
     pub fn add_chunk(&mut self, attempt: AttemptId, chunk: &Chunk) -> Result<(), String> {
         let (rank, channel) = (chunk.task, chunk.channel);
         let task = TaskId { attempt, rank };
-        if channel != task.channel() {
+        if channel == OutputChannel::Stderr && is_preemption_notice(attempt.job, &chunk.bytes) {
+            return self.add_lines(attempt.job, &chunk.bytes);
+        } else if channel != task.channel() {
             return Err(format!(
                 "rank {rank} of {attempt} never wrote to {channel:?}"
             ));
@@ -176,7 +178,7 @@ impl ReceivedOutput {
         for line in lines.lines_with_terminator() {
             if line.starts_with_str(&stop) {
                 self.stop_notices += 1;
-            } else if line.starts_with_str(format!("banyan: job {job} is preempted by job ")) {
+            } else if is_preemption_notice(job, line) {
                 self.preemption_notices += 1;
             } else if line.starts_with_str(&restart) {
                 self.restart_notices += 1;
@@ -203,6 +205,11 @@ impl ReceivedOutput {
             range.start / LINE_BYTES
         ))
     }
+}
+
+fn is_preemption_notice(job: JobId, line: &[u8]) -> bool {
+    let rest = line.strip_prefix(b"banyan: job ");
+    rest.is_some_and(|rest| rest.starts_with_str(format!("{job} is preempted by job ")))
 }
 
 #[cfg(test)]

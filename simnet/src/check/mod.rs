@@ -368,6 +368,11 @@ impl Checker {
                 if let Some(info) = &ended.worst {
                     self.check_job_end(now, timeline, user, info)?;
                     if command.job.as_ref().is_some_and(|job| !job.has_output_file) {
+                        let had_faults = timeline
+                            .faults
+                            .any_node_had_fault(&(Time::ZERO..now), |_| true);
+                        self.tasks
+                            .check_notices(info.id, &command.received_output, had_faults)?;
                         self.tasks.check_output(info, &command.received_output)?;
                     }
                 }

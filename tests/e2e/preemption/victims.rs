@@ -229,8 +229,8 @@ fn a_victim_in_the_foreground_is_warned_on_its_standard_error() {
     cluster.submit("-p high true");
     await_log(&cluster, "start 1\nTERM\n");
     cluster.write("leave", "");
-    victim.finish().fails(
-        143,
-        &["job 1 is preempted by job 2, and will be stopped in"],
+    assert_eq!(
+        victim.finish().exits(143).stderr,
+        "banyan: job 1 is preempted by job 2, and will be stopped in 10m\nbanyan: job 1 was preempted by job 2\n"
     );
 }

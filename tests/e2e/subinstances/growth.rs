@@ -50,9 +50,8 @@ fn growth_past_a_limit_is_refused_and_a_job_outlives_its_extension() {
         .run(&format!("grow {plain} 1"))
         .fails(1, &["`batch` or `alloc`"]);
     cluster.run("grow 1").fails(2, &["give an ID"]);
-    cluster
-        .run("slurm scontrol update JobId=1 NumNodes=2 Partition=all")
-        .fails(1, &["no longer pending"]);
+    let refused = cluster.run("slurm scontrol update JobId=1 NumNodes=2 Partition=all");
+    assert!(refused.exits(1).stderr.contains("no longer pending"));
     assert_eq!(cluster.list("jobs --all").len(), 2);
 
     // The second call finds that the job has asked for enough.
@@ -64,9 +63,8 @@ fn growth_past_a_limit_is_refused_and_a_job_outlives_its_extension() {
         .run("grow 1 1")
         .fails(1, &["cannot grow to 3 nodes"]);
     wait_until("the new node", || cluster.list("--in 1 nodes").len() == 2);
-    cluster
-        .run("slurm scontrol update JobId=1 NumNodes=1")
-        .fails(1, &["cancel an extension"]);
+    let refused = cluster.run("slurm scontrol update JobId=1 NumNodes=1");
+    assert!(refused.exits(1).stderr.contains("cancel an extension"));
     cluster.run("cancel 3").ok();
     cluster.await_job_state(3, "cancelled");
     assert_eq!(cluster.run("grow --wait 1 1").ok(), "4\n");
