@@ -216,18 +216,24 @@ impl ProcessTracker {
 ///
 /// A process group lies within a session, and a session within an attempt. So it is safe to signal whole
 /// groups, which also reaches a child that is forked meanwhile.
+///
+/// Parents get the signal before their children, but SIGCONT after them. Otherwise a shell would see that its command
+/// has been stopped, and take the terminal from it.
 pub fn signal_trees(mut unvisited: Vec<Pid>, signal: u8) {
-    let mut groups = BTreeSet::new();
+    let (mut groups, mut known) = (Vec::new(), BTreeSet::new());
     while let Some(process) = unvisited.pop() {
         match getpgid(Some(process)) {
             // A task that has only just been started, and has not yet left the keeper's group.
             Ok(group) if group == getpgrp() => syscalls::kill(process, signal),
             Ok(group) => {
-                groups.insert(group);
+                groups.extend(known.insert(group).then_some(group));
                 unvisited.extend(procfs::children(process));
             }
             Err(_) => {}
         }
+    }
+    if i32::from(signal) == libc::SIGCONT {
+        groups.reverse();
     }
     for group in groups {
         syscalls::kill_group(group, signal);
