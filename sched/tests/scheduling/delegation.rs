@@ -341,3 +341,13 @@ fn nodes_that_children_lose_or_do_not_need_are_no_launch_failures() {
         assert_eq!(cluster.job(id).state(), JobState::Pending);
     }
 }
+
+#[test]
+fn a_child_refuses_a_job_that_needs_whole_nodes_where_all_jobs_share_cores() {
+    let mut rules = Rules::default();
+    rules.partitions[0].sharing = SharingLevel::Always(2);
+    let mut spec = remote_job(1, false);
+    spec.request.sharing = Sharing::Exclusive;
+    let refusal = Cluster::with_rules(rules, &[2]).refusal(spec);
+    assert!(refusal.contains("gives no job whole nodes"), "{refusal}");
+}
