@@ -289,6 +289,7 @@ impl JobTable {
         if let Some(record) = self.job_mut(id).and_then(Job::open_record) {
             record.add_suspension(paused);
         }
+        self.cut_to_reservation(stamp, id);
         self.record_event(stamp, id, Event::Resume);
         self.update_desired_state(id, |desired| desired.is_suspended = false);
         self.record_transition(id, JobState::Running);

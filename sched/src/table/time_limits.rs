@@ -18,6 +18,49 @@ impl JobTable {
         attempt.map_or(Duration::ZERO, |attempt| attempt.elapsed(now))
     }
 
+    /// The time limit with which the active job would end with its reservation.
+    fn longest_in_reservation(&self, stamp: Stamp, id: JobId) -> Option<Duration> {
+        let left = self.end_of_reservation(id, stamp.wall)?.since(stamp.wall);
+        Some(Duration::from_secs(
+            (self.elapsed(id, stamp.uptime) + left).as_secs(),
+        ))
+    }
+
+    /// Refuses a longer time limit for a job that ends with its reservation already.
+    pub(super) fn check_gains_time(
+        &self,
+        stamp: Stamp,
+        id: JobId,
+        asked: Option<Duration>,
+    ) -> Result<(), String> {
+        let old = self.allocation(id).and_then(|own| own.time_limit);
+        match old.zip(self.longest_in_reservation(stamp, id)) {
+            Some((old, most))
+                if most <= old + Duration::from_secs(1)
+                    && asked.is_none_or(|asked| asked > old) =>
+            {
+                Err(format!(
+                    "job {id} ends with its reservation; make that longer first"
+                ))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Cuts the time limit of a job that has been suspended, so that it still ends with its reservation.
+    pub(super) fn cut_to_reservation(&mut self, stamp: Stamp, id: JobId) {
+        if let Some(most) = self
+            .longest_in_reservation(stamp, id)
+            .filter(|_| self.primary_of(id).is_none())
+            && let Some(allocation) = self.allocation_mut(id)
+            && allocation.time_limit.is_none_or(|limit| limit > most)
+        {
+            allocation.time_limit = Some(most);
+            self.update_desired_state(id, |desired| desired.time_limit = Some(most));
+            self.follow_time_limit(stamp, id);
+        }
+    }
+
     /// The time limit `asked` in the active job's partition, cut so that the job ends with its reservation.
     fn limit_within_reservation(
         &self,
@@ -27,14 +70,10 @@ impl JobTable {
         asked: TimeLimit,
     ) -> Option<Duration> {
         let partition = rules.partition_index(&self.allocation(id)?.partition)?;
-        let end = self.end_of_reservation(id, stamp.wall);
-        let most = end.map(|end| {
-            Duration::from_secs((self.elapsed(id, stamp.uptime) + end.since(stamp.wall)).as_secs())
-        });
         rules.partitions[partition]
             .time_limit(asked)
             .into_iter()
-            .chain(most)
+            .chain(self.longest_in_reservation(stamp, id))
             .min()
     }
 

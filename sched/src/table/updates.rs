@@ -230,6 +230,9 @@ impl JobTable {
                         .iter()
                         .filter(|&&id| update.time_limit.is_some() || !self.has_cut_limit(id))
                     {
+                        if let Some(asked) = update.time_limit {
+                            self.check_gains_time(stamp, id, asked.or(None))?;
+                        }
                         self.check_time_limit(&mut loads, rules, stamp, id, spec.time_limit)?;
                     }
                     None

@@ -379,3 +379,31 @@ fn a_job_in_one_reservation_counts_for_what_it_holds_outside_that() {
             .contains("left outside")
     );
 }
+
+#[test]
+fn neither_a_suspension_nor_an_update_promises_a_job_time_after_its_reservation() {
+    let mut cluster = Cluster::new(&[1]);
+    cluster
+        .reserve(reservation("r", named("n0"), 0, 30))
+        .unwrap();
+    cluster.uid = 2;
+    let id = cluster.submit(inside("r", timed(1, 0)));
+    cluster.pass();
+    cluster
+        .change(|table, stamp, _| table.suspend(stamp, id, "asked".into()))
+        .unwrap();
+    cluster.follow_up();
+    cluster.advance(minutes(10));
+    cluster.change(|table, _, _| table.resume(id)).unwrap();
+    assert_eq!(cluster.job(id).time_left(cluster.now), Some(minutes(20)));
+
+    let (rules, nodes) = (cluster.rules.clone(), cluster.nodes());
+    let mut admission = Admission::new(&rules, &nodes, cluster.table.accounts());
+    let update = JobUpdate {
+        time_limit: Some(TimeLimit::Of(minutes(60))),
+        ..JobUpdate::default()
+    };
+    let updated = cluster
+        .change(|table, stamp, _| table.update(stamp, &mut admission, &NoHistory, &[id], &update));
+    assert!(updated.unwrap_err().contains("ends with its reservation"));
+}

@@ -159,7 +159,9 @@ pub fn warn_of_unknown_users(users: &[String]) {
     let is_unknown =
         |user: &&String| user.parse::<u32>().is_err() && matches!(User::from_name(user), Ok(None));
     for user in users.iter().filter(is_unknown) {
-        console::warn(&format!("this node knows no user {user:?}"));
+        console::warn(&format!(
+            "taking {user:?} as a user, although this node knows none of that name"
+        ));
     }
 }
 
