@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use banyan_sched::{JobSpec, MailRequest};
+use banyan_sched::{BurstBuffer, JobSpec, MailRequest};
 use banyan_tests::{Cluster, wait_until};
 
 use super::{configure, submit};
@@ -101,4 +101,25 @@ fn a_broken_mailer_is_reported_and_a_failover_loses_no_mail() {
     cluster.kill(cluster.service("mail").0);
     std::fs::remove_file(cluster.path("slow")).unwrap();
     assert!(await_mail(&cluster, id, "Ended").contains("COMPLETED, ExitCode 0"));
+}
+
+#[test]
+fn the_mail_for_a_stage_out_tells_of_its_failure_although_the_job_had_failed() {
+    let cluster = start(1);
+    cluster.script(
+        "mailer",
+        &MAILER.replace("$SLURM_JOB_MAIL_TYPE", "${SLURM_JOB_MAIL_TYPE%/*}"),
+    );
+    let buffer =
+        "[burst_buffer]\ncapacity = '1M'\nstage_in = '/bin/true'\nstage_out = '/bin/false'";
+    configure(&cluster, &format!("mail_program = 'mailer'\n{buffer}"));
+    let job = submit(&cluster, "exit 3", |spec| {
+        spec.burst_buffer = Some(Box::new(BurstBuffer {
+            size: 1,
+            directives: String::new(),
+        }));
+        ask(spec, "STAGE_OUT");
+    });
+    let mail = await_mail(&cluster, job, "StageOut");
+    assert!(mail.contains("could not be staged out"), "{mail}");
 }

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use banyan_sched::{
-    Attempt, Event, Exit, FailureCause, Job, JobId, JobSelector, JobState, MailRequest, MailType,
-    Phase, Transition, User,
+    Attempt, EndCause, Event, Exit, FailureCause, Job, JobId, JobSelector, JobState, MailRequest,
+    MailType, Phase, Transition, User,
 };
 
 use crate::invariant::ensure;
@@ -243,7 +243,18 @@ impl State {
             (_, MailType::Begin) => mail.state = JobState::Running,
             (Phase::Ended(outcome), _) => {
                 (mail.cause, mail.exit) = (outcome.cause, outcome.exit);
-                mail.reason = outcome.reason.clone();
+                // A job that had failed already does not have a failed stage-out as its reason.
+                let since_stage_out = job
+                    .events
+                    .iter()
+                    .rev()
+                    .take_while(|(_, event)| !matches!(event, Event::StageOut));
+                let mut causes = since_stage_out.filter(|_| occasion == MailType::StageOut);
+                let failure = causes.find_map(|(_, event)| match event {
+                    Event::EndCause(EndCause::Output, reason) => Some(reason.clone()),
+                    _ => None,
+                });
+                mail.reason = failure.or(outcome.reason.clone());
             }
             (_, MailType::Requeue) => {
                 mail.reason = job.events.iter().rev().find_map(|(_, event)| match event {
