@@ -122,6 +122,7 @@ pub use ledger::PartitionLoad;
 pub use limit::{Limit, Limits, MAX_LIMIT_VALUE, Measure, Scope};
 pub use long_command::truncate_command;
 pub use mail::{MailRequest, MailType, MailTypes, is_mail_address};
+pub use matcher::fit_together;
 pub use node::{GPU, Node, NodeCatalog, Profile};
 pub use plan::{
     CompletionRates, Forecast, PlanInput, Planner, ReservationAdvisor, Target, plan_delegations,

@@ -244,6 +244,23 @@ impl<'a> StartPolicy<'a> {
         first.and_then(|(obstacle, partition)| self.explain(definition, partition, obstacle))
     }
 
+    /// What keeps the components of a heterogeneous job from holding their least sizes at the same time, each in its
+    /// first partition.
+    pub fn joint_restriction(self, components: &[JobDefinition]) -> Option<PendingReason> {
+        let mut planned = StartCounts::default();
+        for definition in components {
+            let partition = self
+                .rules
+                .partition_index(self.started_partitions(definition.spec).next()?)?;
+            if let Err(obstacle) = self.check_min_size(definition, &planned, partition) {
+                return self.explain(definition, partition, obstacle);
+            }
+            let least = self.min_load(definition, &planned, partition);
+            planned.count_load(self, least.as_ref());
+        }
+        None
+    }
+
     pub(crate) fn explain(
         self,
         definition: &JobDefinition,

@@ -14,7 +14,7 @@ use banyan_sched::{
     Attempt, Event, Forecast, Job, JobDefinition, JobId, JobSpec, Memory, Node, NodeCatalog, Part,
     PendingReason, Phase, PriorityFactors, ReservationAdvisor, ReservationObstacle,
     ResourceRequest, Restriction, Stamp, StepLog, Suspension, TimeLimit, Timestamp, User, count,
-    hostlist, would_fit,
+    fit_together, hostlist, would_fit,
 };
 
 use crate::federation::{Liveness, PeerViews};
@@ -392,11 +392,39 @@ impl<'a> JobDescriber<'a> {
         (policy.restriction(definition).or_else(foreseen))
             .or(primary.map(PendingReason::Group))
             .or_else(|| self.unavailable_reason(job, definition.spec))
+            .or_else(|| self.reason_of_components(id))
             .or_else(|| {
                 self.reservation_obstacle(job, definition)
                     .map(PendingReason::Reservation)
             })
             .unwrap_or(shortage)
+    }
+
+    /// For a heterogeneous job: the limit or the lack of nodes that stops its components together.
+    fn reason_of_components(&self, id: JobId) -> Option<PendingReason> {
+        let (table, rules) = (&self.state.jobs, &self.state.settings.rules);
+        let components = table
+            .components(id)
+            .filter_map(|id| Some(table.get(JobId(id))?.1));
+        let components = Vec::from_iter(components);
+        let lacks_nodes = || {
+            let specs = Vec::from_iter(components.iter().map(|own| &**own.spec));
+            let takes_jobs = |node: &Node| !node.id.is_remote() && node.keeper.is_some();
+            (!specs.is_empty() && self.node_checks.get() <= MAX_NODE_CHECKS).then_some(())?;
+            self.node_checks
+                .set(self.node_checks.get() + 2 * specs.len() * self.all_nodes().len());
+            (!fit_together(&specs, rules, self.all_nodes(), takes_jobs))
+                .then_some(PendingReason::NodesDown)
+        };
+        let policy = table.policy(rules, self.context.now.uptime);
+        policy.joint_restriction(&components).or_else(lacks_nodes)
+    }
+
+    fn all_nodes(&self) -> &[Node] {
+        let (state, context) = (self.state, self.context);
+        self.nodes.get_or_init(|| {
+            state.with_child_nodes(state.sched_nodes(context.usable_nodes), context.peer_views)
+        })
     }
 
     /// The hold, dependency, begin time or burst buffer that the job waits for, and so all of its group.
@@ -552,10 +580,7 @@ impl<'a> JobDescriber<'a> {
     fn unavailable_reason(&mut self, job: &Job, spec: &Arc<JobSpec>) -> Option<PendingReason> {
         self.request_summary(spec);
         let find_reason = || {
-            let (state, context) = (self.state, self.context);
-            let nodes = self.nodes.get_or_init(|| {
-                state.with_child_nodes(state.sched_nodes(context.usable_nodes), context.peer_views)
-            });
+            let (state, nodes) = (self.state, self.all_nodes());
             let refusing = Vec::from_iter(self.refusing_children(job));
             let is_refused = |node: &Node| {
                 (node.profile.name.split_once('/'))

@@ -268,7 +268,7 @@ impl Accounts {
     ) -> Result<(), Obstacle> {
         for applied in self.limits(consumer) {
             if let Limit(scope, Measure::Held(kind)) = applied.limit
-                && scope.is_shared()
+                && !matches!(scope, Scope::Min | Scope::Node)
                 && kind != ResourceKind::Jobs
             {
                 let sum = sums

@@ -139,7 +139,7 @@ pub(crate) fn scarcest_first(components: &[&JobSpec], rules: &Rules, nodes: &[No
 }
 
 /// Whether the components would fit on distinct nodes among those that `is_usable` accepts, if they were idle.
-pub(crate) fn fit_together(
+pub fn fit_together(
     components: &[&JobSpec],
     rules: &Rules,
     nodes: &[Node],

@@ -15,7 +15,8 @@ use std::collections::BTreeSet;
 
 use banyan_base::NodeId;
 
-pub(crate) use self::arrangement::{fit_together, scarcest_first};
+pub use self::arrangement::fit_together;
+pub(crate) use self::arrangement::scarcest_first;
 pub(crate) use self::min_size::distinct_profiles;
 use crate::node::find_node;
 use crate::{

@@ -40,7 +40,7 @@ impl JobTable {
     }
 
     /// The ids of all components of the heterogeneous job that `id` belongs to. Empty for any other job.
-    pub(crate) fn components(&self, id: JobId) -> Range<u64> {
+    pub fn components(&self, id: JobId) -> Range<u64> {
         match self.role(id) {
             Some(role @ GroupRole::Component { count, .. }) => {
                 role.primary(id).0..role.primary(id).0 + u64::from(count)

@@ -226,6 +226,13 @@ fn components_count_together_for_a_limit_and_block_nobody_while_they_wait_for_it
     heterogeneous(&mut cluster, [wide(2), wide(2)]).unwrap();
     let later = cluster.submit(wide(1));
     assert_eq!(cluster.pass(), [later]);
+    cluster.edit(&[
+        account("other", terms("job_cpus=3")),
+        member(2, "other", terms("")),
+    ]);
+    cluster.uid = 2;
+    let refusal = heterogeneous(&mut cluster, [wide(2), wide(2)]).unwrap_err();
+    assert!(refusal.contains("job_cpus=3"), "{refusal}");
 }
 
 #[test]

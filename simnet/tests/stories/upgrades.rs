@@ -155,7 +155,7 @@ fn a_job_with_new_options_runs_only_on_upgraded_nodes_of_an_upgraded_instance() 
 fn an_older_agent_is_told_only_of_states_that_it_knows() -> SimResult {
     let mut sim = old_instance(Config::new(5, 2))?;
     let old = workers(&sim)[0];
-    for node in sim.all_nodes().into_iter().filter(|&node| node != old) {
+    for node in sim.all_nodes().filter(|&node| node != old) {
         upgrade(&mut sim, node)?;
     }
     let mut job = Job::of(Program::lasting(secs(100), 0));

@@ -29,7 +29,10 @@ fn a_batch_job_and_its_step_stand_still_and_so_does_the_time_limit() {
     let other = cluster.submit(&format!("--mem 100 {UNTIL_GO}"));
     cluster.await_job_state(other, "running");
     assert_eq!(
-        output(&cluster, "squeue -hSi -o %i%t; sacct -nPX -j1 -o state"),
+        output(
+            &cluster,
+            "squeue -hSi -o %i%t; sacct -nP -j1 -o state | uniq"
+        ),
         "1S\n2R\nSUSPENDED"
     );
     let partition = &cluster.run("queue --json").json()["partitions"][0];

@@ -110,3 +110,25 @@ fn a_cancel_of_one_component_gives_the_tasks_of_all_their_grace() {
     site.run("wait 1");
     assert!(site.path("saved0").exists() && site.path("saved1").exists());
 }
+
+#[test]
+fn a_job_says_what_stops_its_components_together_and_has_one_script() {
+    let site = Site::start(Cluster::plan(3).cores(2).fresh());
+    let await_reason = |reason| wait_until(reason, || site.run("show 2").ok().contains(reason));
+    site.sh("banyan account add lab && banyan account add lab -u $(id -u)")
+        .ok();
+    site.run("account set lab group_cpus=4").ok();
+    site.run("submit -A lab -w n0 sleep 600").ok();
+    site.run("drain n[1-2]").ok();
+    site.sh("sbatch -A lab -N 1 -n 2 --wrap true : -N 1 -n 2")
+        .ok();
+    await_reason("group_cpus=4");
+    site.run("cancel 1").ok();
+    await_reason("nodes that are down or drained");
+    site.run("undrain n1").ok();
+    site.run("wait 2 3").ok();
+    assert_eq!(
+        site.sh("sacct -nP -j 2 -o jobid").ok(),
+        "2+0\n2+0.batch\n2+1\n"
+    );
+}

@@ -73,7 +73,20 @@ impl Step {
                 (steps.iter()).fold(0, |sum, step| step.record.usage.cpu_us.saturating_add(sum))
             }
         };
-        if job.is_batch() {
+        for step in steps
+            .iter_mut()
+            .filter(|step| step.record.state == JobState::Running)
+        {
+            if info.state == JobState::Suspended {
+                step.record.state = JobState::Suspended;
+            }
+        }
+        // A secondary runs no script.
+        if job.is_batch()
+            && info
+                .group
+                .is_none_or(|role| role.primary(info.id) == info.id)
+        {
             let script = StepRecord {
                 name: "batch".into(),
                 nodes: 1,
