@@ -183,21 +183,7 @@ impl<'a> Admission<'a> {
         if !spec.request.has_size() {
             spec.request.nodes = rules.partitions[indices[0]].default_nodes;
         }
-        let (first, was_exclusive) = (
-            &rules.partitions[indices[0]],
-            spec.request.sharing == Sharing::Exclusive,
-        );
-        first.sharing.apply_to(&mut spec.request);
-        // The parent has promised the job whole nodes, and charges for them.
-        if spec.remote_origin.is_some()
-            && was_exclusive
-            && spec.request.sharing != Sharing::Exclusive
-        {
-            return Err(format!(
-                "partition {:?} gives no job whole nodes",
-                first.name
-            ));
-        }
+        rules.partitions[indices[0]].sharing.apply_to(spec);
         // The parent has made these choices for a remote job, and has chosen nodes by them.
         if spec.remote_origin.is_none() {
             self.choose_threads_per_core(&mut spec.request, &indices);

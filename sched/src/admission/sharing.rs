@@ -1,13 +1,16 @@
 //! Applies a partition's sharing level to the jobs that it admits.
 
 use super::accounting::Candidate;
-use crate::{JobSpec, ResourceRequest, Rules, Sharing, SharingLevel};
+use crate::{JobSpec, Rules, Sharing, SharingLevel};
 
 impl SharingLevel {
-    /// How a job with this request would share its nodes, and how many jobs might be on each of its cores.
-    fn outcome(self, request: &ResourceRequest) -> (Sharing, Option<u32>) {
+    /// How the job would share its nodes, and how many jobs might be on each of its cores.
+    fn outcome(self, spec: &JobSpec) -> (Sharing, Option<u32>) {
+        let request = &spec.request;
         match (self, request.sharing) {
             (_, Sharing::Overlap) => (Sharing::Overlap, None),
+            // The parent has promised the job whole nodes, and charges for them.
+            (_, Sharing::Exclusive) if spec.remote_origin.is_some() => (Sharing::Exclusive, None),
             (Self::Always(jobs), _) => (Sharing::Shared, Some(jobs)),
             (Self::Exclusive, _) | (_, Sharing::Exclusive) => (Sharing::Exclusive, None),
             (level, Sharing::Shared) => (
@@ -17,8 +20,8 @@ impl SharingLevel {
         }
     }
 
-    pub(super) fn apply_to(self, request: &mut ResourceRequest) {
-        let (sharing, jobs_per_core) = self.outcome(request);
+    pub(super) fn apply_to(self, spec: &mut JobSpec) {
+        let ((sharing, jobs_per_core), request) = (self.outcome(spec), &mut spec.request);
         if std::mem::replace(&mut request.sharing, sharing) != sharing
             && sharing == Sharing::Exclusive
         {
@@ -37,7 +40,7 @@ pub(super) fn split_by_sharing(
     spec: &JobSpec,
     (membership, mut indices): Candidate,
 ) -> Vec<Candidate> {
-    let outcome = |index: usize| rules.partitions[index].sharing.outcome(&spec.request);
+    let outcome = |index: usize| rules.partitions[index].sharing.outcome(spec);
     let mut candidates = Vec::new();
     while let Some(first) = indices.first().copied().map(outcome) {
         let alike = indices

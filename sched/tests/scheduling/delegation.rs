@@ -343,11 +343,12 @@ fn nodes_that_children_lose_or_do_not_need_are_no_launch_failures() {
 }
 
 #[test]
-fn a_child_refuses_a_job_that_needs_whole_nodes_where_all_jobs_share_cores() {
+fn a_parents_job_gets_whole_nodes_even_where_all_other_jobs_share_cores() {
     let mut rules = Rules::default();
     rules.partitions[0].sharing = SharingLevel::Always(2);
-    let mut spec = remote_job(1, false);
+    let (mut cluster, mut spec) = (Cluster::with_rules(rules, &[2]), remote_job(1, false));
     spec.request.sharing = Sharing::Exclusive;
-    let refusal = Cluster::with_rules(rules, &[2]).refusal(spec);
-    assert!(refusal.contains("gives no job whole nodes"), "{refusal}");
+    let id = cluster.submit(spec);
+    cluster.submit(JobSpec::default());
+    assert_eq!(cluster.pass(), [id]);
 }
