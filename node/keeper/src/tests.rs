@@ -278,6 +278,20 @@ fn a_signal_for_only_the_tasks_ends_a_job_that_has_not_started_them() {
 }
 
 #[test]
+fn a_job_that_is_stopping_at_its_time_limit_is_suspended_too() {
+    let (mut harness, mut request) = (Harness::new(), run_request(1, |_| ()));
+    harness.send_revision(&mut request, Some(100));
+    harness.run_until(101);
+    request.desired_state.is_suspended = true;
+    harness.send_revision(&mut request, Some(100));
+    harness.run_until(103);
+    assert_eq!(
+        harness.signals[2..],
+        [(101, SIGSTOP), (103, libc::SIGKILL as u8)]
+    );
+}
+
+#[test]
 fn a_keeper_that_stands_still_stops_its_clocks_only_inside_a_job() {
     let inside = vec![("BANYAN_ALLOC_ID".into(), "7".into())];
     for (allocation, stopped_at) in [(inside, 599), (Vec::new(), 530)] {

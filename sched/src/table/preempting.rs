@@ -116,14 +116,17 @@ impl JobTable {
         {
             return None;
         }
+        let time_left = job.time_left(now);
+        // Its nodes are stopping it, and report that only at the end.
+        let is_overdue = time_left == Some(Duration::ZERO) && attempt.suspension.is_none();
         let facts = VictimFacts {
             standing: Standing::new(
                 rules.partition_index(&allocation.partition)?,
                 definition.spec,
             ),
             elapsed: attempt.elapsed(now),
-            time_left: job.time_left(now),
-            is_leaving: attempt.is_leaving(),
+            time_left,
+            is_leaving: attempt.is_leaving() || is_overdue,
             is_suspended: attempt.suspension.is_some(),
             can_be_suspended: attempt.can_be_suspended
                 && definition.spec.remote_origin.is_none()

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use banyan_base::{NodeId, NodeSet};
 
@@ -9,8 +10,8 @@ use super::JobTable;
 use crate::node::find_node;
 use crate::units::format_duration;
 use crate::{
-    Constraint, EndCause, JobFact, JobId, Node, Reservation, ReservationSpec, ReservationTimes,
-    ReservedNodes, Resources, Rules, Stamp, Timestamp, count, hostlist,
+    Constraint, EndCause, Job, JobFact, JobId, Node, Reservation, ReservationSpec,
+    ReservationTimes, ReservedNodes, Resources, Rules, Stamp, Timestamp, count, hostlist,
 };
 
 const MAX_RESERVATIONS: usize = 1024;
@@ -194,7 +195,12 @@ impl JobTable {
         self.active().filter(is_inside)
     }
 
-    fn competition<'a>(&'a self, stamp: Stamp, spec: &'a ReservationSpec) -> Competition<'a> {
+    fn competition<'a>(
+        &'a self,
+        stamp: Stamp,
+        rules: &Rules,
+        spec: &'a ReservationSpec,
+    ) -> Competition<'a> {
         let is_rival = |other: &&Reservation| {
             other.spec.name != spec.name
                 && other.spec.is_maintenance == spec.is_maintenance
@@ -216,7 +222,17 @@ impl JobTable {
             .next()
             .map(|span| span.start.max(stamp.wall));
         self.for_each_allocated(stamp.uptime, |held| {
-            let end = ReservationTimes::span(stamp.wall, held.time_left).end;
+            // A launch may have to wait until its victims are killed, and then needs a moment to start.
+            let awaits_victims = self
+                .job(held.job)
+                .and_then(Job::launch)
+                .is_some_and(|launch| launch.awaits_room);
+            let delay = match awaits_victims {
+                true => rules.kill_grace + Duration::from_secs(1),
+                false => Duration::ZERO,
+            };
+            let end =
+                ReservationTimes::span(stamp.wall, held.time_left.map(|left| left + delay)).end;
             if Some(end) <= begins || held.reservation == Some(&spec.name) {
                 return;
             }
@@ -278,7 +294,7 @@ impl JobTable {
                 Some(cores.div_ceil(node_count)),
             );
         }
-        let competition = self.competition(stamp, &spec);
+        let competition = self.competition(stamp, rules, &spec);
         competition.check_licenses(rules)?;
         let chosen = self.choose_reserved_nodes(stamp, rules, &competition, nodes)?;
         let others = self
@@ -460,8 +476,10 @@ impl JobTable {
                 .cloned(),
         );
         for old in changing {
-            let (mut new, competition) =
-                (Reservation::clone(&old), self.competition(stamp, &old.spec));
+            let (mut new, competition) = (
+                Reservation::clone(&old),
+                self.competition(stamp, rules, &old.spec),
+            );
             let is_free = |id| {
                 let node = by_id.get(&id);
                 node.is_some_and(|node| {

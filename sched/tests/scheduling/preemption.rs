@@ -304,7 +304,19 @@ fn a_new_reservation_leaves_room_for_the_wait_of_an_urgent_job() {
         .reserve(reservation("r", ReservedNodes::All, 10, 5))
         .unwrap_err();
     assert!(
-        refusal.contains("job 2 on n0 may run for another 11m"),
+        refusal.contains("job 2 on n0 may run for another 11m11s"),
         "{refusal}"
     );
+}
+
+#[test]
+fn a_job_past_its_time_limit_is_awaited_and_not_suspended() {
+    let mut cluster = tiered(PreemptionMode::Suspend, &[1]);
+    let overdue = cluster.submit(small("low", 1));
+    cluster.pass();
+    cluster.advance(minutes(10));
+    let urgent = cluster.submit(small("high", 1));
+    assert_eq!(cluster.pass(), [urgent]);
+    assert_eq!(cluster.state(overdue), JobState::Running);
+    assert!(cluster.table.awaited_jobs(urgent).eq([overdue]));
 }

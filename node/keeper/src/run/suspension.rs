@@ -8,13 +8,12 @@ use crate::io::Output;
 const SIGSTOP: u8 = libc::SIGSTOP as u8;
 
 impl Run {
-    /// Suspends or resumes the run, as its desired state says. A run that must stop is resumed, so that its tasks
-    /// can end.
+    /// Suspends or resumes the run, as its desired state says. A run that is told to stop is resumed, so that its
+    /// tasks can end. One that is stopping at its time limit is suspended, because another job gets its cores.
     pub(super) fn follow_suspension(&mut self, now: Instant, out: &mut Outputs) {
         let desired_state = &self.request.desired_state;
         self.binding.assignment.is_suspended = desired_state.is_suspended;
-        let is_wanted =
-            desired_state.is_suspended && !self.is_stopped_by(desired_state) && !self.is_stopping();
+        let is_wanted = desired_state.is_suspended && !self.is_stopped_by(desired_state);
         match self.suspended_at {
             None if is_wanted => {
                 self.suspended_at = Some(now);

@@ -324,7 +324,8 @@ impl Pass {
             .ok()?;
         let victims = victims.commit(&plan);
         self.shares += victims.len();
-        // The victims should be told soon, and another pass follows. So a long list of running jobs costs this one slots.
+        // The victims should be told soon, and another pass follows at once. So the work of listing the running
+        // jobs is taken from this pass's slots.
         self.budget
             .take_from_slots((LOOKUP_WORK * input.table.active().len()) as u64);
         let primary = |victim: &AttemptId| input.table.primary_of(victim.job).unwrap_or(victim.job);
