@@ -101,7 +101,8 @@ impl PolicyWorkload {
             job.request.licenses.clear();
             job.request.excluded.take_if(|_| job.components > 1);
             job.program.duration += secs(2);
-            job.resilience.replaces_nodes = job.resilience.tolerate == Tolerate::All;
+            job.resilience.replaces_nodes =
+                job.resilience.tolerate == Tolerate::All && job.components == 0;
         }
     }
 

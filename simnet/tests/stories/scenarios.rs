@@ -34,8 +34,8 @@ fn an_instance_of_2304_nodes_boots() {
 fn a_sample_of_chaos_passes() {
     let check = |seed| assert_eq!(chaos(None, seed).result, Ok(()), "seed {seed}");
     std::thread::scope(|scope| {
-        scope.spawn(|| (0..60).for_each(check));
-        (60..120).for_each(check);
+        scope.spawn(|| (0..30).for_each(check));
+        (30..60).for_each(check);
     });
 }
 

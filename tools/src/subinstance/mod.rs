@@ -100,7 +100,8 @@ impl EnclosingJob {
         })
     }
 
-    /// Asks the enclosing instance how many nodes the job has now, in all its components. Returns `None` if that is unknown.
+    /// Asks the enclosing instance how many nodes the job has now, in all its components. Returns `None` if
+    /// that is unknown.
     pub async fn nodes_left(&self) -> Option<u32> {
         let mut client = self.parent_client();
         let job = client.job(self.id.into()).await.ok()?;

@@ -204,6 +204,12 @@ impl ActiveJob {
             .holding
             .as_ref()
             .filter(|_| allocation.delegation.is_some());
+        // A reservation may have given such a job a time limit as it left the queue.
+        let has_no_own_limit = partition_of(state, id)
+            .map_or(allocation.time_limit, |own| {
+                own.time_limit(definition.spec.time_limit)
+            })
+            .is_none();
         let owner = owner_of(state, id);
         let started = attempt.filter(|attempt| !attempt.desired_state.is_queued);
         let is_suspended = attempt.is_some_and(|attempt| attempt.suspension.is_some());
@@ -225,7 +231,7 @@ impl ActiveJob {
             usage_factor: kept.map_or(model.usage_factor(owner.as_ref()), |kept| kept.usage_factor),
             owner,
             time_limit: allocation.time_limit,
-            is_open_ended: old.map_or(allocation.time_limit.is_none(), |old| old.is_open_ended),
+            is_open_ended: old.map_or(has_no_own_limit, |old| old.is_open_ended),
             is_remote: definition.spec.remote_origin.is_some(),
             dropped: shares.keys().filter(is_dropped).copied().collect(),
             shares,
