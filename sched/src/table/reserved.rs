@@ -9,7 +9,8 @@ use super::JobTable;
 use crate::ledger::Ledger;
 use crate::reservation::licenses_inside;
 use crate::{
-    JobId, LaunchId, Layout, Reservation, ReservationTimes, Resources, Rules, Stamp, Timestamp,
+    Event, JobId, LaunchId, Layout, Reservation, ReservationTimes, Resources, Rules, Stamp,
+    Timestamp,
 };
 
 /// The reservations, as they concern one job that starts now.
@@ -168,8 +169,15 @@ impl JobTable {
             other.spec.cores_per_node.is_none()
                 && layout.nodes().any(|node| other.nodes.contains(node))
         };
+        // An operator may have made a reservation over the job since its launch began.
+        let is_ignored_by = |start: Timestamp, other: &Reservation| {
+            let mut events = self.job(id.job).into_iter().flat_map(|job| &job.events);
+            let began = events.rfind(|(_, event)| matches!(event, Event::Prepare(_)));
+            other.spec.ignores_jobs
+                && began.is_some_and(|&(began, _)| start < ReservationTimes::span(began, limit).end)
+        };
         if let Some(start) = others
-            .filter(|(_, other)| has_node(other))
+            .filter(|&(start, other)| has_node(other) && !is_ignored_by(start, other))
             .map(|(start, _)| start)
             .min()
         {

@@ -294,7 +294,7 @@ fn urgent_jobs_that_cannot_start_cost_little_and_stop_no_other_users_preemption(
 }
 
 #[test]
-fn a_new_reservation_leaves_room_for_the_wait_of_an_urgent_job() {
+fn a_new_reservation_leaves_room_for_the_wait_of_an_urgent_job_or_lets_it_run() {
     let mut cluster = tiered(PreemptionMode::Cancel, &[1]);
     for partition in ["low", "high"] {
         cluster.submit(small(partition, 1));
@@ -307,6 +307,14 @@ fn a_new_reservation_leaves_room_for_the_wait_of_an_urgent_job() {
         refusal.contains("job 2 on n0 may run for another 11m11s"),
         "{refusal}"
     );
+    let spec = ReservationSpec {
+        ignores_jobs: true,
+        ..reservation("r", ReservedNodes::All, 5, 5)
+    };
+    cluster.reserve(spec).unwrap();
+    cluster.finish(JobId(1), 0);
+    cluster.follow_up();
+    assert_eq!(cluster.state(JobId(2)), JobState::Running);
 }
 
 #[test]
