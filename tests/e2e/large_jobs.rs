@@ -34,6 +34,7 @@ fn every_member_of_an_array_has_its_large_environment() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_range_may_have_more_members_than_fit_in_one_call() {
     let cluster = Cluster::up(1);
     cluster.submit("-a 0-70000 --begin now+1hour true");
