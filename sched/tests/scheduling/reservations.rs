@@ -16,6 +16,16 @@ fn inside(name: &str, mut spec: JobSpec) -> JobSpec {
     spec
 }
 
+/// Suspends the job as an operator would, and asks to resume it after `time`.
+fn suspend_for(cluster: &mut Cluster, id: JobId, time: Duration) {
+    cluster
+        .change(|table, stamp, _| table.suspend(stamp, id, "asked".into()))
+        .unwrap();
+    cluster.follow_up();
+    cluster.advance(time);
+    cluster.change(|table, _, _| table.resume(id)).unwrap();
+}
+
 fn obstacle(cluster: &Cluster, id: JobId) -> String {
     let ((job, definition), now) = (cluster.table.get(id).unwrap(), cluster.stamp());
     let advisor = ReservationAdvisor::new(&cluster.table, &cluster.rules, cluster.nodes(), now);
@@ -312,12 +322,7 @@ fn a_suspended_job_waits_out_a_reservation_of_its_node_but_not_one_of_its_licenc
             (cluster.pass(), cluster.layout(id)),
             (vec![id], vec![(0, 1)])
         );
-        cluster
-            .change(|table, stamp, _| table.suspend(stamp, id, "asked".into()))
-            .unwrap();
-        cluster.follow_up();
-        cluster.advance(minutes(10));
-        cluster.change(|table, _, _| table.resume(id)).unwrap();
+        suspend_for(&mut cluster, id, minutes(10));
         assert_eq!(cluster.state(id), state);
         cluster.advance(minutes(41));
         assert_eq!(cluster.state(id), JobState::Running);
@@ -389,12 +394,7 @@ fn neither_a_suspension_nor_an_update_promises_a_job_time_after_its_reservation(
     cluster.uid = 2;
     let id = cluster.submit(inside("r", timed(1, 0)));
     cluster.pass();
-    cluster
-        .change(|table, stamp, _| table.suspend(stamp, id, "asked".into()))
-        .unwrap();
-    cluster.follow_up();
-    cluster.advance(minutes(10));
-    cluster.change(|table, _, _| table.resume(id)).unwrap();
+    suspend_for(&mut cluster, id, minutes(10));
     assert_eq!(cluster.job(id).time_left(cluster.now), Some(minutes(20)));
 
     let (rules, nodes) = (cluster.rules.clone(), cluster.nodes());
