@@ -155,7 +155,7 @@ impl Scheduler {
         {
             return None;
         }
-        // If this node's clock lags, a reservation that the last entry has begun must not look as if it were to come.
+        // If this node's clock is behind the leader's, the pass would miss the start of a reservation.
         let stamp = Stamp {
             wall: stamp.wall.max(state.stamp().wall),
             ..stamp

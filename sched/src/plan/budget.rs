@@ -18,7 +18,8 @@ pub struct WorkBudget {
     pub active_partitions: u64,
     partition_count: u64,
     /// The work that has been spent on backfill slots, and on searches for victims. It does not count toward
-    /// `limit`, so that neither can keep a job from free resources. Slots get what the searches leave of one allowance.
+    /// `limit`, so that neither can keep a job from free resources. No more slots are made once the two
+    /// together reach `base / 2`.
     for_slots: u64,
     for_preemption: u64,
     /// The parts of `for_preemption`, by uid.

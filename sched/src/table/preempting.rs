@@ -117,7 +117,7 @@ impl JobTable {
             return None;
         }
         let time_left = job.time_left(now);
-        // Its nodes are stopping it, and report that only at the end.
+        // Keepers stop a job at its time limit by themselves, and tell the table only once it has ended.
         let is_overdue = time_left == Some(Duration::ZERO) && attempt.suspension.is_none();
         let facts = VictimFacts {
             standing: Standing::new(

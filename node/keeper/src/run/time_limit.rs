@@ -34,8 +34,8 @@ impl TimeLimit {
         self.started_at += pause;
     }
 
-    /// Leaves out of the count the times during which this process does not run. A keeper inside a job is suspended
-    /// with that job and its steps, and nobody can tell it so.
+    /// Leaves out of the count the times during which this process does not run. The keeper of a subinstance is
+    /// suspended with its job's steps, and gets no message about that.
     pub fn watch_for_pauses(&mut self, now: Instant) {
         self.watch_at = Some(now + WATCH_INTERVAL);
     }

@@ -243,7 +243,7 @@ impl State {
             (_, MailType::Begin) => mail.state = JobState::Running,
             (Phase::Ended(outcome), _) => {
                 (mail.cause, mail.exit) = (outcome.cause, outcome.exit);
-                // A job that had failed already does not have a failed stage-out as its reason.
+                // If the job had failed before its stage-out failed, only its events tell of the stage-out.
                 let since_stage_out = job
                     .events
                     .iter()

@@ -416,7 +416,8 @@ impl Pass {
         if input.blocked.contains(&id) || self.backfill_slots.contains_key(&queue_pos) {
             return ClassOutlook::TryNextJob;
         } else if !input.table.components(id).is_empty() {
-            // These jobs cost too much to look at every one. They share the allowance of the slots.
+            // Heterogeneous jobs are costly to examine, so their work counts as work for slots. Once that is used up,
+            // one is examined only if its partition may still get a slot.
             let partitions = self.partitions[&class.partitions_hash].started;
             if self.is_forecast {
                 self.consider_components(input, queue_pos);
