@@ -249,6 +249,9 @@ pub struct Reservation {
     /// Each node that stands in for one which is down or drained, with that node.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub stand_ins: BTreeMap<NodeId, NodeId>,
+    /// When it was made, or its spec or its nodes last changed.
+    #[serde(default)]
+    pub changed: Timestamp,
 }
 
 impl Reservation {

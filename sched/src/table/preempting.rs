@@ -49,6 +49,18 @@ impl VictimFacts {
         eviction == Eviction::Await || (eviction == Eviction::Suspend && self.is_suspended)
     }
 
+    /// Updates the facts for an eviction that has been planned.
+    pub fn record(&mut self, eviction: Eviction) {
+        match eviction {
+            Eviction::Await => {}
+            Eviction::Suspend => self.is_suspended = true,
+            Eviction::Stop(_, grace) => {
+                self.is_leaving = true;
+                self.time_left = Some(self.time_left.map_or(grace, |left| left.min(grace)));
+            }
+        }
+    }
+
     /// How a job of this standing can get the resources. The error is the time until it can, if it ever can.
     pub fn eviction(
         self,

@@ -326,6 +326,7 @@ impl JobTable {
             spec,
             nodes: chosen,
             stand_ins: BTreeMap::new(),
+            changed: stamp.wall,
         };
         self.reservations
             .insert(reservation.spec.name.clone(), reservation.into());
@@ -525,6 +526,7 @@ impl JobTable {
                 }
             }
             if new != *old {
+                new.changed = stamp.wall;
                 self.reservations.insert(new.spec.name.clone(), new.into());
             }
         }

@@ -170,14 +170,13 @@ impl JobTable {
                 && layout.nodes().any(|node| other.nodes.contains(node))
         };
         // An operator may have made a reservation over the job since its launch began.
-        let is_ignored_by = |start: Timestamp, other: &Reservation| {
+        let is_ignored_by = |other: &Reservation| {
             let mut events = self.job(id.job).into_iter().flat_map(|job| &job.events);
             let began = events.rfind(|(_, event)| matches!(event, Event::Prepare(_)));
-            other.spec.ignores_jobs
-                && began.is_some_and(|&(began, _)| start < ReservationTimes::span(began, limit).end)
+            other.spec.ignores_jobs && began.is_some_and(|&(began, _)| began <= other.changed)
         };
         if let Some(start) = others
-            .filter(|&(start, other)| has_node(other) && !is_ignored_by(start, other))
+            .filter(|(_, other)| has_node(other) && !is_ignored_by(other))
             .map(|(start, _)| start)
             .min()
         {

@@ -63,6 +63,26 @@ fn a_victim_gets_its_grace_and_keeps_its_id_its_place_and_its_attempts() {
 }
 
 #[test]
+fn what_an_urgent_job_leaves_of_its_victim_spares_another_in_the_same_pass() {
+    let tiers = [("low", 0), ("middle", 1), ("high", 2)];
+    let rules = Rules {
+        partitions: (tiers.map(|(name, level)| tier(name, level, PreemptionMode::Requeue))).into(),
+        ..Rules::default()
+    };
+    let mut cluster = Cluster::with_rules(rules, &[4, 1]);
+    let [victim, bystander] = [("middle", 4), ("low", 1)].map(|(tier, cores)| {
+        let job = cluster.submit(small(tier, cores));
+        assert_eq!(cluster.pass(), [job]);
+        job
+    });
+    let urgent =
+        [("high", 2), ("middle", 1)].map(|(tier, cores)| cluster.submit(small(tier, cores)));
+    assert_eq!(cluster.pass(), urgent);
+    let is_preempted = |job| attempt(&cluster, job).preemption.is_some();
+    assert_eq!([victim, bystander].map(is_preempted), [true, false]);
+}
+
+#[test]
 fn the_mode_decides_the_signal_and_the_end() {
     use PreemptionMode::*;
     for (mode, kind, signal, state) in [
@@ -309,9 +329,10 @@ fn a_new_reservation_leaves_room_for_the_wait_of_an_urgent_job_or_lets_it_run() 
     );
     let spec = ReservationSpec {
         ignores_jobs: true,
-        ..reservation("r", ReservedNodes::All, 5, 5)
+        ..reservation("r", ReservedNodes::All, 10, 5)
     };
     cluster.reserve(spec).unwrap();
+    cluster.advance(minutes(1));
     cluster.finish(JobId(1), 0);
     cluster.follow_up();
     assert_eq!(cluster.state(JobId(2)), JobState::Running);

@@ -322,7 +322,7 @@ impl Pass {
             .policy()
             .check_proposal(&queued.definition, &self.start_counts, proposal)
             .ok()?;
-        let victims = victims.commit(&plan);
+        let victims = victims.commit(&plan, standing);
         self.shares += victims.len();
         // The victims should be told soon, and another pass follows at once. So the work of listing the running
         // jobs is taken from this pass's slots.

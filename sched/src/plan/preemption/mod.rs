@@ -217,11 +217,25 @@ impl Victims {
         Err(retry_after)
     }
 
-    /// Records that the plan is carried out, and returns its victims.
-    pub fn commit(&mut self, plan: &PreemptionPlan) -> Vec<AttemptId> {
+    /// Records that the plan of a job with this standing is carried out, and returns its victims.
+    pub fn commit(&mut self, plan: &PreemptionPlan, standing: Standing) -> Vec<AttemptId> {
         let is_new = |index: &&usize| !self.taken.contains(index);
         let new = BTreeSet::from_iter(plan.victims.iter().filter(is_new).copied());
         self.taken.extend(&new);
+        for &index in &new {
+            let Some(eviction) = self.eligible[&standing].evictions[index] else {
+                continue;
+            };
+            self.all[index].facts.record(eviction);
+            // A job that could not have stopped this victim can now have what the urgent job leaves of it.
+            let is_stop = |eviction| matches!(eviction, Some(Eviction::Stop(..)));
+            if is_stop(Some(eviction)) {
+                self.eligible
+                    .retain(|_, known| is_stop(known.evictions[index]));
+            }
+        }
+        self.summaries
+            .retain(|(standing, ..), _| self.eligible.contains_key(standing));
         // They cost nothing any more, so later jobs look at them first.
         for eligible in self.eligible.values_mut() {
             let places = eligible.order.iter().enumerate();
