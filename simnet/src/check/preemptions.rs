@@ -85,7 +85,8 @@ impl Checker {
             launch_of(state, id.job).is_none_or(|launch| launch.id != *id)
         };
         for (id, since) in Vec::from_iter(self.preemptors.0.extract_if(.., is_over)) {
-            let Some(((job, _), launch)) = state.jobs().get(id.job).zip(launch_of(before, id.job))
+            let Some(((job, definition), launch)) =
+                state.jobs().get(id.job).zip(launch_of(before, id.job))
             else {
                 continue;
             };
@@ -101,7 +102,16 @@ impl Checker {
             let has_intervened = requests
                 .into_iter()
                 .any(|kind| self.requests.has_since(identity, kind, since))
-                || self.has_lost_client(state, id.job);
+                || self.has_lost_client(state, id.job)
+                // For its parent a remote job is still queued, so a hold there takes it back too.
+                || definition.spec.remote_origin.as_ref().is_some_and(|origin| {
+                    let identity = JobIdentity {
+                        id: origin.attempt_at(definition.offset(id.job)).job,
+                        array: origin.array.zip(job.index),
+                    };
+                    let is_asked = |kind| self.requests.has_since(identity, kind, since);
+                    is_asked(RequestKind::Hold) || is_asked(RequestKind::Cancel)
+                });
             let had_fault = self.launch_had_fault(timeline, before, launch, since..now);
             Invariant::NotInVain.require(
                 job.attempt().is_some() || has_intervened || had_fault,

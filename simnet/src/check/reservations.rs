@@ -49,6 +49,17 @@ impl AskedReservations {
                 asked.times.start = state.stamp().wall;
             }
         }
+        // The end of a reservation stops its jobs, however late they have started.
+        for Reservation { spec, .. } in before.jobs().reservations() {
+            if spec.times.span_at(state.stamp().wall).is_none() {
+                let inside = before.jobs().jobs_in_reservation(&spec.name);
+                let jobs = inside.filter_map(|id| before.jobs().get(id));
+                let keys = jobs.filter_map(|(job, definition)| key_of(job, &definition));
+                timeline
+                    .cut_limits
+                    .extend(keys.map(|key| (key, Duration::ZERO)));
+            }
+        }
         let reservations = state.jobs().reservations();
         for (reservation, asked) in
             reservations.filter_map(|own| Some((own, self.0.get(&own.spec.name)?)))
