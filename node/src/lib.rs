@@ -31,7 +31,8 @@ pub use self::agent::{
 };
 pub use self::error::Error;
 pub use self::keeper::{
-    TASK_WRAPPER_COMMAND, descendants_of_other_programs, run_keeper, run_task_wrapper,
+    NODE_EXPORTS_VARIABLE, TASK_WRAPPER_COMMAND, descendants_of_other_programs, run_keeper,
+    run_task_wrapper,
 };
 pub use self::key_file::{check_key, write_key};
 pub use self::ports::listen_tcp;

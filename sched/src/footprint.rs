@@ -3,7 +3,7 @@
 //! version](crate::ClusterVersion), and not the sizes of this build's types.
 
 use crate::{
-    Binding, DeviceChoice, Distribution, Gres, Inherited, JobSpec, Process, Refinements,
+    Binding, DeviceChoice, Distribution, Gres, Inherited, JobSpec, MpiWorld, Process, Refinements,
     ResourceRequest,
 };
 
@@ -52,7 +52,19 @@ fn process_bytes(process: &Process) -> u64 {
         Distribution::Arbitrary(positions) => numbers_bytes(positions),
         _ => 0,
     };
-    command_bytes(process) + strings_bytes(paths.into_iter().flatten()) + binding + distribution
+    command_bytes(process)
+        + strings_bytes(paths.into_iter().flatten())
+        + binding
+        + distribution
+        + u64::from(process.world.is_set()) * world_bytes(&process.world)
+}
+
+fn world_bytes(world: &MpiWorld) -> u64 {
+    let values = (world.parent_values.iter()).flat_map(|(key, value)| [key, value]);
+    3 * STRING_OVERHEAD_BYTES
+        + 4 * NUMBER_BYTES * world.programs.len() as u64
+        + strings_bytes(&world.family)
+        + strings_bytes(values)
 }
 
 fn request_bytes(request: &ResourceRequest) -> u64 {

@@ -47,6 +47,7 @@ mod limit;
 mod long_command;
 mod mail;
 mod matcher;
+mod mpi_world;
 mod node;
 pub mod pattern;
 mod plan;
@@ -123,6 +124,7 @@ pub use limit::{Limit, Limits, MAX_LIMIT_VALUE, Measure, Scope};
 pub use long_command::truncate_command;
 pub use mail::{MailRequest, MailType, MailTypes, is_mail_address};
 pub use matcher::fit_together;
+pub use mpi_world::MpiWorld;
 pub use node::{GPU, Node, NodeCatalog, Profile};
 pub use plan::{
     CompletionRates, Forecast, PlanInput, Planner, ReservationAdvisor, Target, plan_delegations,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 
-use crate::{Distribution, JobId, MAX_CPUS, pattern};
+use crate::{Distribution, JobId, MAX_CPUS, MpiWorld, Sparse, pattern};
 
 /// Variables and their values, which need not be UTF-8.
 pub type Environment = Vec<(BString, BString)>;
@@ -104,6 +104,10 @@ pub struct Process {
     pub distribution: Distribution,
     /// How a task's MPI library finds the other tasks.
     pub mpi: Mpi,
+    /// What that library is told about the job's programs and its parent.
+    pub world: Sparse<MpiWorld>,
+    /// Whether each task is a daemon of an `mpirun`, which starts the ranks of its node.
+    pub is_launcher: bool,
     /// A signal to send some time before the time limit.
     pub warning: Option<WarningSignal>,
 }
@@ -202,17 +206,19 @@ pub enum Mpi {
     Pmix,
     /// No interface.
     None,
+    /// Like `Auto`, and the tasks first agree on the variables of `torch.distributed`.
+    Torch,
 }
 
 impl Mpi {
     /// Whether tasks get a `PMI_FD`.
     pub fn has_pmi(self) -> bool {
-        matches!(self, Self::Auto | Self::Pmi)
+        matches!(self, Self::Auto | Self::Pmi | Self::Torch)
     }
 
     /// Whether tasks are told of a PMIx host.
     pub fn has_pmix(self) -> bool {
-        matches!(self, Self::Auto | Self::Pmix)
+        matches!(self, Self::Auto | Self::Pmix | Self::Torch)
     }
 }
 
@@ -241,6 +247,7 @@ impl Process {
                 "a binding gives each task at least one CPU, numbered below {MAX_CPUS}"
             ));
         }
+        self.world.check()?;
         check_variables(&self.variables)?;
         let mut files = self.file_patterns();
         files.try_for_each(|file| pattern::check(file.as_ref()).map_err(|error| error.to_string()))

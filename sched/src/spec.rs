@@ -8,8 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Array, BurstBuffer, ClusterVersion, Dependency, EnvironmentId, Group, Inherited, JobId,
-    JobMembership, JobSize, Labels, LinkId, MailRequest, MailTypes, Per, Process, RemoteOrigin,
-    Resilience, ResourceRequest, Role, Sparse, StartLimits, Timestamp, Tolerate, pattern, units,
+    JobMembership, JobSize, Labels, LinkId, MailRequest, MailTypes, Mpi, Per, Process,
+    RemoteOrigin, Resilience, ResourceRequest, Role, Sparse, StartLimits, Timestamp, Tolerate,
+    pattern, units,
 };
 
 /// The longest job name, and the longest [`Submission::key`].
@@ -219,6 +220,9 @@ impl JobSpec {
             || self.resilience.replaces_nodes
             || self.request.counts_features()
             || self.process.separates_error
+            || self.process.world.is_set()
+            || self.process.is_launcher
+            || self.process.mpi == Mpi::Torch
             || (self.process.file_patterns()).any(|name| pattern::has_symbol(name.as_ref(), "r"))
     }
 
@@ -230,6 +234,7 @@ impl JobSpec {
             self.request.refinements = Sparse::default();
             self.start_limits = Sparse::default();
             self.process.separates_error = false;
+            (self.process.world, self.process.is_launcher) = (Sparse::default(), false);
             (self.group, self.burst_buffer, self.mail) = (None, None, None);
             self.resilience.replaces_nodes = false;
             if let Some(origin) = &mut self.remote_origin {

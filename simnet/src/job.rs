@@ -147,6 +147,9 @@ impl Job {
             (CORES_VARIABLE.into(), cores.to_string().into()),
             ("SIM_PRIVATE".into(), private.into()),
         ];
+        let is_fault_tolerant = self.program.fences.is_fault_tolerant;
+        environment
+            .extend(is_fault_tolerant.then(|| ("OMPI_MCA_mpi_ft_enable".into(), "1".into())));
         let names = (0..).map(|number| format!("SIM_FILLER_{number}").into());
         environment.extend(names.zip(padding(tag, self.environment_bytes)));
         let mut start_limits = Sparse::<StartLimits>::default();

@@ -45,6 +45,13 @@ pub struct Fences {
     pub keys: u32,
     /// The length of a value.
     pub value_bytes: usize,
+    /// Whether the ranks use PMIx and not PMI. Only the first and the last fence are then of the whole job, and
+    /// between them come `count` fences of some nodes, and a fetch.
+    pub has_groups: bool,
+    /// Whether the first rank spawns a job before its first fence. Only a program that uses PMI does.
+    pub spawns: bool,
+    /// Whether a program with groups asks to be told of lost ranks.
+    pub is_fault_tolerant: bool,
 }
 
 impl Program {

@@ -7,6 +7,7 @@ use banyan_api::usage::UsageTable;
 use banyan_base::cbor::MAX_FRAME_BYTES;
 use banyan_keeper::io;
 use banyan_overlay::net::{Address, Channel, Command};
+use banyan_pmi::helper::HELPER_RANK;
 use banyan_sched::{AccountEdit, Deferral, Exit, Submission, TimeLimit};
 use bstr::ByteSlice;
 
@@ -80,6 +81,8 @@ pub enum Sabotage {
     LostStatus,
     /// After a fence, tasks read values that differ from those that the ranks put.
     AlteredFenceValues,
+    /// A keeper cleans up after the tasks as soon as it has told their MPI helper to finish.
+    AbandonedSpawns,
 }
 
 impl Sabotage {
@@ -203,6 +206,13 @@ impl Sabotage {
         match (self, output) {
             (Self::AlteredFenceValues, io::Output::Pmi(_, _, reply)) => {
                 *reply = reply.replace("value=", "value=x").into();
+            }
+            (Self::AbandonedSpawns, output) => {
+                if let io::Output::Pmi(attempt, HELPER_RANK, frame) = output
+                    && frame.contains_str("Finish")
+                {
+                    *output = io::Output::Cleanup(*attempt);
+                }
             }
             (Self::UnmeasuredRuns, io::Output::Agent(frame)) => {
                 *frame = frame.replace("held_for", "not_read").into();

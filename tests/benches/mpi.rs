@@ -4,14 +4,15 @@
 //! cargo bench -p banyan-tests --bench mpi
 //! ```
 //!
-//! It needs the packages that `scripts/test` installs, and 4 GB of memory. The exit status is 1 if
-//! a row misses its target.
+//! It needs the packages that `scripts/test` installs, and 4 GB of memory. If `BANYAN_TEST_MPI` is the output of
+//! `scripts/install-mpi-libraries`, it measures those libraries too. The exit status is 1 if a row misses its target.
 
 use std::process::{Command, ExitCode};
 use std::time::{Duration, Instant};
 
 use banyan_tests::{
-    Cluster, MPI_SETTINGS, Program, RunCaptured, peak_bytes, print_header, print_row,
+    Cluster, Library, MPI_SETTINGS, MpiHosts, Program, RunCaptured, peak_bytes, print_header,
+    print_row,
 };
 
 const NODES: usize = 16;
@@ -78,14 +79,45 @@ fn hydra(cluster: &Cluster, nodes: usize, program: Program) -> Command {
     command
 }
 
-fn hello(cluster: &Cluster, program: Program, name: &'static str, peer: Command) -> bool {
-    let proof = format!("size={NODES} ");
-    let ours = cluster.mpi(program, &format!("run -N {NODES} PROGRAM"));
+/// MPI's hello with one rank on each of the hosts. The library's own launcher reaches them with `nsenter`, which
+/// costs far less than ssh.
+fn hello(site: &MpiHosts, library: Library) -> bool {
+    let (program, hosts) = (
+        library.build("world.c"),
+        Vec::from_iter((0..NODES).map(|node| format!("n{node}"))).join(","),
+    );
+    let options = match library {
+        Library::Mpich4 | Library::Mpich5 => "-launcher rsh -launcher-exec \"$rsh\" -hosts",
+        Library::IntelMpi => "-bootstrap rsh -bootstrap-exec \"$rsh\" -ppn 1 -hosts",
+        Library::OpenMpi4 => "--bind-to none --mca plm_rsh_agent rsh --host",
+        Library::OpenMpi5 => "--bind-to none --prtemca plm_ssh_agent rsh --host",
+    };
+    let own_launcher =
+        format!("rsh=$(command -v rsh); exec $MPIRUN {options} {hosts} -n {NODES} '{program}'");
+    let leaders = Vec::from_iter((0..NODES).map(|rank| rank.to_string())).join(",");
+    let contender = |name, line: &str| Contender {
+        name,
+        command: site.shell(library, line),
+        proof: format!("leaders={leaders}\n"),
+    };
     let pair = [
-        Contender::new("banyan", ours, &proof),
-        Contender::new(name, peer, &proof),
+        contender("banyan", &format!("exec banyan run -N {NODES} '{program}'")),
+        contender("mpirun", &own_launcher),
     ];
-    race(&format!("{program:?} hello on {NODES} nodes"), 11, pair)
+    race(&format!("{library:?} hello on {NODES} hosts"), 11, pair)
+}
+
+/// Says whether each library's hello is no slower than under its own launcher.
+fn all_hellos() -> bool {
+    let site = MpiHosts::start(NODES, "");
+    let from_pypi = [Library::Mpich5, Library::OpenMpi5, Library::IntelMpi];
+    let from_pypi = from_pypi
+        .into_iter()
+        .filter(|_| std::env::var_os("BANYAN_TEST_MPI").is_some());
+    let libraries = [Library::Mpich4, Library::OpenMpi4]
+        .into_iter()
+        .chain(from_pypi);
+    libraries.filter(|&library| !hello(&site, library)).count() == 0
 }
 
 /// A job on `nodes` nodes whose fence has `bytes` of values, and the argument that makes it so.
@@ -140,6 +172,7 @@ fn huge_fence(cluster: &Cluster) -> bool {
 
 fn main() -> ExitCode {
     print_header("trials");
+    let are_hellos_fast = all_hellos();
     // Unlike the sandbox's own directory, this is memory, as the peers use.
     let memory = tempfile::tempdir_in("/dev/shm").unwrap();
     let place = format!("BANYAN_SHM_DIR={}", memory.path().display());
@@ -151,17 +184,10 @@ fn main() -> ExitCode {
     });
     race(&format!("true on {NODES} nodes, by --mpi"), 101, plain);
 
-    let mpiexec = hydra(&cluster, NODES, Program::Mpich);
-    let mut mpirun = cluster.command("mpirun.openmpi");
-    mpirun.args(["-n", &NODES.to_string(), Program::OpenMpi.path()]);
     let targets = [
         (
-            hello(&cluster, Program::Mpich, "Hydra", mpiexec),
-            "MPICH's hello must be no slower than under Hydra",
-        ),
-        (
-            hello(&cluster, Program::OpenMpi, "mpirun", mpirun),
-            "Open MPI's hello must be no slower than under mpirun",
+            are_hellos_fast,
+            "hello must be no slower than under the library's own launcher",
         ),
         (
             large_fence(&cluster),

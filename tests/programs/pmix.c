@@ -49,7 +49,8 @@ static const char *outcome(pmix_status_t status)
     return status == PMIX_SUCCESS ? "done" : "refused";
 }
 
-/* Expects two nodes with two ranks each, in blocks. With `greet`, it only connects. */
+/* Expects two nodes with two ranks each, in blocks. With `greet`, it only connects. With `place`, it
+ * prints its package rank and its locality. */
 int main(int argc, char **argv)
 {
     pmix_value_t *size, *found;
@@ -60,19 +61,34 @@ int main(int argc, char **argv)
     }
     if (status)
         return 1;
+    if (argc > 1 && strcmp(argv[1], "place") == 0) {
+        pmix_value_t *package_rank;
+        if (PMIx_Get(&self, PMIX_PACKAGE_RANK, NULL, 0, &package_rank)
+            || PMIx_Get(&self, PMIX_LOCALITY_STRING, NULL, 0, &found))
+            return 1;
+        printf("%u %u %s\n", self.rank, package_rank->data.uint16, found->data.string);
+        return PMIx_Finalize(NULL, 0) != PMIX_SUCCESS;
+    }
     pmix_proc_t job = peer(PMIX_RANK_WILDCARD), remote = peer(self.rank ^ 2);
     if (PMIx_Get(&job, PMIX_JOB_SIZE, NULL, 0, &size))
         return 1;
 
     pmix_proc_t near[] = {peer(self.rank & 2), peer(self.rank | 1)};
     pmix_proc_t far[] = {peer(self.rank & 1), peer(self.rank | 2)};
-    char *words[] = {"true", NULL};
-    pmix_app_t app = {.cmd = words[0], .argv = words, .maxprocs = 1};
-    pmix_nspace_t child;
-    printf("modex=%s", outcome(PMIx_Get(&remote, "unfenced", NULL, 0, &found)));
+    pmix_value_t own = {PMIX_UINT32, {.uint32 = self.rank}};
+    pmix_info_t *results;
+    size_t result_count;
+    if (PMIx_Put(PMIX_GLOBAL, "unfenced", &own) || PMIx_Commit())
+        return 1;
+    int is_fetched = !PMIx_Get(&remote, "unfenced", NULL, 0, &found) && found->data.uint32 == remote.rank;
+    printf("fetch=%s", outcome(!is_fetched));
+    printf(" missing=%s", outcome(PMIx_Get(&remote, "missing", NULL, 0, &found)));
     printf(" near=%s", outcome(PMIx_Fence(near, 2, NULL, 0)));
     printf(" far=%s", outcome(PMIx_Fence(far, 2, NULL, 0)));
-    printf(" spawn=%s", outcome(PMIx_Spawn(NULL, 0, &app, 1, child)));
+    const char *group = self.rank & 1 ? "odd" : "even";
+    printf(" group=%s", outcome(PMIx_Group_construct(group, far, 2, NULL, 0, &results, &result_count)
+                                || PMIx_Group_destruct(group, NULL, 0)));
+    printf(" grow=%s", outcome(PMIx_Allocation_request(PMIX_ALLOC_EXTEND, NULL, 0, &results, &result_count)));
     int fences = 0;
     for (int round = 0; round < FENCES; round++)
         fences += fence_shows_all(round, size->data.uint32);

@@ -24,18 +24,18 @@ const BOOT_SCRIPT: &str = r#"
 pub struct Hosts {
     switch: Network,
     /// Each host's name, and the process that keeps its namespaces alive.
-    hosts: Vec<(&'static str, Child)>,
+    hosts: Vec<(String, Child)>,
     /// The directory that all hosts share. A host's `/etc` is `NAME/etc` in this directory.
     pub sandbox: Sandbox,
 }
 
 impl Hosts {
     /// Starts the hosts. The address of the Nth, from 1, is `network` followed by N, such as `fd00::1`.
-    pub fn new(names: &[&'static str], network: &str) -> Self {
+    pub fn new(names: &[&str], network: &str) -> Self {
         let (switch, sandbox) = (Network::default(), Sandbox::default());
         let lines = (1..)
             .zip(names)
-            .map(|(number, name)| format!("{network}{number} {name}\n"));
+            .map(|(number, name)| format!("{network}{number} {name} {name}.example.org\n"));
         sandbox.write("hosts", String::from_iter(lines));
         let mut this = Self {
             switch,
@@ -57,7 +57,7 @@ impl Hosts {
             ]);
             let process = boot.stdin(Stdio::piped()).spawn().unwrap();
             let pid = process.id();
-            this.hosts.push((name, process));
+            this.hosts.push((name.into(), process));
             wait_until(name, || this.sandbox.path(name).join("booted").exists());
             this.run_on_switch(&format!(
                 "ip link add port{number} master switch up type veth peer eth0 netns {pid}"
@@ -79,7 +79,6 @@ impl Hosts {
 
     /// A command that runs `lines` with `sh` on a host. `banyan` finds its agent there at the default socket.
     pub fn shell(&self, host: &str, lines: &str) -> Command {
-        let (_, process) = self.hosts.iter().find(|(name, _)| *name == host).unwrap();
         let mut command = self.enter_switch();
         command.args([
             "nsenter",
@@ -87,12 +86,18 @@ impl Hosts {
             "--uts",
             "--mount",
             "--wd",
-            &format!("--target={}", process.id()),
+            &format!("--target={}", self.pid(host)),
         ]);
         command
             .args(["sh", "-ec", lines])
             .env_remove("BANYAN_SOCKET");
         command
+    }
+
+    /// The id of a process in the host's namespaces.
+    pub fn pid(&self, host: &str) -> u32 {
+        let (_, process) = self.hosts.iter().find(|(name, _)| name == host).unwrap();
+        process.id()
     }
 
     fn enter_switch(&self) -> Command {

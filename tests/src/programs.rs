@@ -48,19 +48,24 @@ impl Program {
             Self::Pmix => "cc pmix.c $(pkg-config --cflags --libs pmix)",
             Self::Fence => "cc fence.c",
         };
-        let path = std::env::current_exe().unwrap();
-        let path = path.with_file_name(format!("program-{self:?}"));
-        // Renamed into place, as another run of the tests may be using the old one.
-        let script =
-            format!(r#"{compile} -O2 -Wall -Wextra -Werror -o "$0.$$" && mv "$0.$$" "$0""#);
-        Command::new("sh")
-            .current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("programs"))
-            .args(["-c", &script])
-            .arg(&path)
-            .run()
-            .ok();
-        path.into_os_string().into_string().unwrap()
+        build(compile, &format!("{self:?}"))
     }
+}
+
+/// Runs the shell's line `compile` in `tests/programs`, and returns the path of the executable that it has made.
+pub(crate) fn build(compile: &str, name: &str) -> String {
+    let path = std::env::current_exe()
+        .unwrap()
+        .with_file_name(format!("program-{name}"));
+    // Renamed into place, as another test may be using the old one.
+    let script = format!(r#"{compile} -O2 -Wall -Wextra -Werror -o "$0.$$" && mv "$0.$$" "$0""#);
+    Command::new("sh")
+        .current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("programs"))
+        .args(["-c", &script])
+        .arg(&path)
+        .run()
+        .ok();
+    path.into_os_string().into_string().unwrap()
 }
 
 impl Sandbox {

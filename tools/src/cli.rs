@@ -97,6 +97,9 @@ pub enum Command {
     /// Serve PMIx to one job on one node; keepers run this themselves
     #[command(hide = true, name = banyan_pmix::HOST_COMMAND)]
     PmixHost,
+    /// Spawn jobs and publish names for one job's ranks on one node; keepers run this themselves
+    #[command(hide = true, name = banyan_pmi::helper::HELPER_COMMAND)]
+    MpiHelper { family: String },
     /// Run one node of a subinstance; keepers run this themselves
     #[command(hide = true, name = banyan_protocol::subinstance::SUBINSTANCE_COMMAND)]
     Subinstance(start::SubinstanceArgs),

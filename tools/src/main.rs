@@ -18,6 +18,7 @@ mod job;
 mod kvs;
 mod manual;
 mod metrics;
+mod mpi_helper;
 mod nodes;
 mod queue;
 mod quota;
@@ -48,10 +49,9 @@ use crate::subinstance::{EnclosingJob, mpirun};
 
 fn main() -> ExitCode {
     banyan_node::abort_on_panic();
-    let outcome = match (mpirun::shell_arguments(), slurm::invocation()) {
-        (Some(arguments), _) => block_on(mpirun::remote_shell(Client::from_env(), arguments)),
-        (None, Some(words)) => slurm::run(words),
-        (None, None) => Cli::from_arguments().and_then(execute),
+    let outcome = match slurm::invocation() {
+        Some(words) => slurm::run(words),
+        None => Cli::from_arguments().and_then(execute),
     };
     console::clear_progress();
     match outcome {
@@ -74,6 +74,7 @@ fn execute(cli: Cli) -> Outcome {
         Command::Completions { shell } => manual::completions(shell),
         Command::Man { directory } => manual::man(&directory),
         Command::PmixHost => banyan_pmix::run_host().cannot("serve PMIx"),
+        Command::MpiHelper { family } => mpi_helper::run(family),
         Command::TaskWrapper { arguments } => banyan_node::run_task_wrapper(&arguments),
         Command::Slurm { words } => slurm::run(words),
         Command::Run(command_line) => {

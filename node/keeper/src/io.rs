@@ -88,6 +88,9 @@ pub enum Output {
     CheckDirectory(LaunchId, User, BString),
     /// Starts this node's tasks of an attempt.
     Spawn(Box<Spawn>),
+    /// Starts the attempt's [MPI helper](banyan_pmi::helper) at once, as one more task. The command has only the
+    /// arguments for Banyan's own binary.
+    StartHelper(Box<Spawn>),
     /// Writes to the `PMI_FD` of the task of this rank. While that socket is too full to take the bytes, the
     /// driver does not read from it.
     Pmi(AttemptId, u32, Bytes),
@@ -97,6 +100,8 @@ pub enum Output {
     Signal(AttemptId, u8),
     /// Signals the tasks themselves, but not the processes that they have started.
     SignalTasks(AttemptId, u8),
+    /// Signals every process of the attempt but the [daemons of `mpirun`](banyan_pmi::MPIRUN_DAEMONS).
+    SignalRanks(AttemptId, u8),
     /// Freezes or thaws the attempt's cgroup, if it has one. No signal from its user undoes that.
     Freeze(AttemptId, bool),
     /// Sends a control message to the single task that runs a subinstance's agent on this node.
@@ -155,6 +160,8 @@ pub struct Spawn {
     pub searches_directory: bool,
     /// Whether the command runs as ordinary tasks, in a subinstance, or as a relay to a subinstance.
     pub role: Role,
+    /// Whether each task is a daemon of an `mpirun`.
+    pub is_launcher: bool,
     /// For a subinstance: the names and contents of the files to put in its directory.
     pub subinstance_files: Vec<(&'static str, BString)>,
     /// A program that runs before each task.

@@ -147,7 +147,7 @@ impl Keeper {
                 run.handle_spawn_failed(now, task, &error, out)
             }),
             Input::TaskOutput(id, task, channel, bytes) => self.with_run(id, |run, _| {
-                run.streams.handle_task_output(now, task, channel, bytes)
+                run.handle_task_output(now, task, channel, bytes)
             }),
             Input::Exited(id, task, exit) => {
                 self.with_run(id, |run, out| run.handle_exited(now, task, exit, out))
@@ -379,11 +379,22 @@ impl Keeper {
                 self.with_run(id, |run, out| run.forget(now, Some(token), out));
             }
             RoutedToKeeper::Fence(id, message) => self.with_mpi(id, |mpi, request| {
-                mpi.handle_fence(now, request, from, message)
+                mpi.with_position(request, from, |session, from| {
+                    session.handle_message(now, from, message)
+                })
             }),
-            RoutedToKeeper::TasksEnded(id, nodes) => {
-                self.with_mpi(id, |mpi, request| mpi.handle_ended(now, request, &nodes))
-            }
+            RoutedToKeeper::Peer(id, message) => self.with_mpi(id, |mpi, request| {
+                mpi.with_position(request, from, |session, from| {
+                    session.handle_peer_message(now, from, message)
+                })
+            }),
+            RoutedToKeeper::TasksEnded(id, nodes) => self.with_mpi(id, |mpi, request| {
+                for node in nodes.iter() {
+                    mpi.with_position(request, node, |session, node| {
+                        session.handle_ended(now, node)
+                    });
+                }
+            }),
             RoutedToKeeper::Measure(id) => match self.runs.get(&id) {
                 Some(run) => run.measure(&mut self.outputs),
                 None => self.handle(now, Input::Measured(id, Usage::default())),

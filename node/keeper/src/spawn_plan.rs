@@ -1,15 +1,19 @@
 //! Turns a run request into the [`Spawn`] that describes this node's tasks, and builds the error messages for
 //! a failed spawn.
 
-use banyan_pmi::MpiJob;
+use std::collections::BTreeSet;
+
+use banyan_pmi::helper::{HELPER_COMMAND, HELPER_RANK};
+use banyan_pmi::{LocalTask, Locality, MpiJob, is_fault_tolerant};
 use banyan_protocol::slurm::tasks::SlurmKind;
 use banyan_protocol::subinstance::{CONFIG_FILE, SCRIPT_FILE};
-use banyan_protocol::{NodeContext, RunRequest};
-use banyan_sched::{Exit, JobKind, Mpi, Role, Stdin, hostlist};
+use banyan_protocol::topology::CpuCore;
+use banyan_protocol::{NodeContext, RunRequest, slurm};
+use banyan_sched::{Exit, JobKind, Mpi, Role, Stdin, Tolerate, hostlist};
 use bstr::BString;
 
 use crate::binding::NodeBinding;
-use crate::io::{CgroupLimits, Spawn, SpawnError, StdinSource, Task};
+use crate::io::{CgroupLimits, MemoryPolicy, Spawn, SpawnError, StdinSource, Task};
 use crate::{output_files, variables};
 
 pub fn build(
@@ -19,10 +23,12 @@ pub fn build(
     binding: &NodeBinding,
 ) -> Spawn {
     let process = &request.spec.process;
-    let job = pmi_job(request, position);
+    let job = pmi_job(request, context, position, binding);
     let mpi = match request.spec.kind {
         JobKind::Exec => Mpi::None,
         _ if process.role == Role::Subinstance => Mpi::Pmi,
+        // The daemons serve the ranks themselves.
+        _ if process.is_launcher => Mpi::None,
         _ => process.mpi,
     };
     let inherited = &request.inherited;
@@ -32,10 +38,10 @@ pub fn build(
         (CONFIG_FILE, inherited.config.as_ref()),
     ];
     let file = |(name, text): (_, Option<&BString>)| Some((name, text?.clone()));
-    let ranks = job.rank_map.ranks_of(position);
     let kind = SlurmKind::of(request, context);
-    let task = |(local_rank, rank)| {
-        let mut environment = variables::for_task(rank, local_rank, mpi, kind);
+    let task = |(local_rank, task): (_, &LocalTask)| {
+        let rank = task.rank;
+        let mut environment = variables::for_task(process, task, local_rank, mpi, kind);
         environment.extend_from_slice(&binding.gpu_variables[local_rank]);
         Task {
             rank,
@@ -58,6 +64,7 @@ pub fn build(
         // The administrator's mistyped exec must not run what some user has left in the directory.
         searches_directory: request.spec.kind != JobKind::Exec,
         role: process.role,
+        is_launcher: process.is_launcher,
         subinstance_files: files.into_iter().filter_map(file).collect(),
         task_prolog: process.task_prolog.clone(),
         task_epilog: process.task_epilog.clone(),
@@ -67,8 +74,33 @@ pub fn build(
         environment: variables::for_node(request, context, &job, mpi, binding),
         mpi,
         is_unbuffered: process.is_unbuffered,
-        tasks: ranks.into_iter().enumerate().map(task).collect(),
+        tasks: job.tasks.iter().enumerate().map(task).collect(),
         pmi_job: job,
+    }
+}
+
+/// The helper has the variables of the node's tasks, which the jobs that it spawns inherit.
+pub fn build_helper(
+    request: &RunRequest,
+    context: &NodeContext,
+    position: u32,
+    binding: &NodeBinding,
+) -> Spawn {
+    let tasks = build(request, context, position, binding);
+    let helper = Task {
+        rank: HELPER_RANK,
+        environment: Vec::new(),
+        cpus: Vec::new(),
+        memory: MemoryPolicy::default(),
+        stdin: StdinSource::Null,
+    };
+    Spawn {
+        command: vec![HELPER_COMMAND.into(), tasks.pmi_job.family().into()],
+        task_prolog: None,
+        task_epilog: None,
+        mpi: Mpi::Pmi,
+        tasks: vec![helper],
+        ..tasks
     }
 }
 
@@ -100,7 +132,12 @@ fn stdin_source(
 /// Describes the job for PMI. The job's PMI name includes the random id of its first node's keeper, so that
 /// the name differs from those of other instances' jobs on the same host. A job that spans instances uses a
 /// number that all its parts share (`nonce`) instead.
-fn pmi_job(request: &RunRequest, position: u32) -> MpiJob {
+fn pmi_job(
+    request: &RunRequest,
+    context: &NodeContext,
+    position: u32,
+    binding: &NodeBinding,
+) -> MpiJob {
     let origin = request.spec.remote_origin.as_ref();
     let first_keeper = request
         .layout
@@ -110,11 +147,50 @@ fn pmi_job(request: &RunRequest, position: u32) -> MpiJob {
         Some(span) => (span.nonce, request.origin_attempt),
         None => (first_keeper.map_or(0, |keeper| keeper.0), request.attempt),
     };
-    MpiJob {
-        name: format!("banyan-{unique_id:x}.{}.{}", attempt.job, attempt.number),
-        rank_map: request.layout.rank_map(&request.spec.process),
-        nodelist: hostlist::flattened(&request.nodelist),
+    let process = &request.spec.process;
+    let name = match &process.world.family {
+        Some(family) => MpiJob::spawned_name(family, request.origin_attempt.job),
+        None => format!("banyan-{unique_id:x}.{}.{}", attempt.job, attempt.number),
+    };
+    let mut job = MpiJob::new(
+        name,
+        request.layout.rank_map(process),
+        hostlist::flattened(&request.nodelist),
         position,
+    );
+    for (task, cpus) in job.tasks.iter_mut().zip(&binding.task_cpus) {
+        task.program = process.world.program_of(task.rank);
+        task.locality = (!cpus.is_empty()).then(|| locality(binding, cpus));
+    }
+    let slots = slurm::total_slots(&context.allocation).filter(|_| request.is_step(context));
+    MpiJob {
+        program_count: process.world.program_count(),
+        universe_size: job.universe_size.max(slots.unwrap_or(0)),
+        parent_values: process.world.parent_values.clone(),
+        tolerates_losses: request.spec.resilience.tolerate == Tolerate::All
+            && is_fault_tolerant([&request.inherited.environment, &process.variables]),
+        has_old_keepers: request.has_old_keepers,
+        ..job
+    }
+}
+
+/// Where in the node the hardware threads `cpus` are.
+fn locality(binding: &NodeBinding, cpus: &[u32]) -> Locality {
+    let threads = BTreeSet::from_iter(cpus.iter().copied());
+    let cores = binding.assignment.slots.iter().map(|slot| &slot.core);
+    let cores = Vec::from_iter(
+        cores.filter(|core| core.threads.iter().any(|thread| threads.contains(thread))),
+    );
+    let numbers = |number: fn(&CpuCore) -> Option<u32>| {
+        Vec::from_iter(BTreeSet::from_iter(
+            cores.iter().filter_map(|core| number(core)),
+        ))
+    };
+    Locality {
+        sockets: numbers(|core| Some(core.socket)),
+        numa_nodes: numbers(|core| Some(core.numa_node)),
+        cores: numbers(|core| core.threads.first().copied()),
+        threads: threads.into_iter().collect(),
     }
 }
 

@@ -42,6 +42,7 @@ fn run_request(job: u64, edit: impl FnOnce(&mut JobSpec)) -> RunRequest {
         gpus: 1,
     };
     RunRequest {
+        has_old_keepers: false,
         attempt: AttemptId { job, number: 1 },
         origin_attempt: AttemptId { job, number: 1 },
         launch: LaunchId { job, number: 1 },

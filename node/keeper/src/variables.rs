@@ -1,22 +1,25 @@
 //! Builds the environment variables of tasks and hooks.
 
-use banyan_pmi::MpiJob;
+use banyan_pmi::pmix::FABRIC_KEY_VARIABLE;
+use banyan_pmi::{LocalTask, MpiJob, PROGRAM_VARIABLE};
 use banyan_protocol::slurm::tasks::{NodeResources, SlurmKind};
 use banyan_protocol::task_exit::REPORTED_EXITS;
 use banyan_protocol::{NodeContext, PrepareRequest, RunRequest, slurm, subinstance};
-use banyan_sched::{Environment, GroupRole, JobPath, Mpi, value_of};
+use banyan_sched::{Environment, GroupRole, JobPath, Mpi, Process, value_of};
 use bstr::BString;
 
 use crate::binding::NodeBinding;
 
 /// Variables that describe the job in which the submitter runs, if any, and would mislead the new job.
-const MISLEADING_PREFIXES: [&str; 7] = [
+const MISLEADING_PREFIXES: [&str; 9] = [
+    PROGRAM_VARIABLE,
     "BANYAN_ARRAY_",
     "BANYAN_CGROUP",
     slurm::ENCLOSING_JOB_ID,
     slurm::ID_OFFSET,
     "GPU_DEVICE_ORDINAL",
     "HIP_VISIBLE_DEVICES",
+    "OMPI_PARENT_PORT",
     "ROCR_VISIBLE_DEVICES",
 ];
 /// Settings of libpmix under which a task could not talk to Banyan's PMIx host.
@@ -54,6 +57,7 @@ fn inherited(environment: &Environment, mpi: Mpi) -> impl Iterator<Item = &(BStr
         // `*_backing_directory` variables name are removed when the submitter's job ends.
         let came_with_pmix = || {
             (name == "OMPI_MCA_schizo" && value == "ompi")
+                || name == FABRIC_KEY_VARIABLE
                 || (name.starts_with(b"OMPI_MCA_") && name.ends_with(b"_backing_directory"))
         };
         !(MISLEADING_PREFIXES.iter().any(starts_with)
@@ -137,15 +141,28 @@ pub fn for_node(
         environment.extend(kind.node_variables(request, context, job, mpi, &resources));
     }
     environment.extend(mpi.has_pmi().then(|| variable("PMI_SIZE", map.size())));
+    let is_spawned = mpi.has_pmi() && spec.process.world.family.is_some();
+    environment.extend(is_spawned.then(|| variable("PMI_SPAWNED", 1)));
     environment
 }
 
 /// The variables that one task has in addition to those of [`for_node`].
-pub fn for_task(rank: u32, local_rank: usize, mpi: Mpi, kind: Option<SlurmKind>) -> Environment {
+pub fn for_task(
+    process: &Process,
+    task: &LocalTask,
+    local_rank: usize,
+    mpi: Mpi,
+    kind: Option<SlurmKind>,
+) -> Environment {
+    let rank = task.rank;
     let mut environment = vec![
         variable("BANYAN_RANK", rank),
         variable("BANYAN_LOCAL_RANK", local_rank),
     ];
+    let has_programs = !process.world.programs.is_empty();
+    environment.extend(has_programs.then(|| variable(PROGRAM_VARIABLE, task.program)));
+    // A daemon takes this for its place in the list of nodes that `mpirun` has given to `srun`.
+    environment.extend(process.is_launcher.then(|| variable("SLURM_NODEID", rank)));
     environment.extend(mpi.has_pmi().then(|| variable("PMI_RANK", rank)));
     if let Some(kind) = kind {
         environment.extend(kind.task_variables(rank, local_rank));

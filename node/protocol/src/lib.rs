@@ -30,7 +30,7 @@ use banyan_overlay::{
     Contact, Destination, Generation, InstanceId, NodeAdmission, PeerId, RecoverySource, Reparent,
     WireMessage,
 };
-use banyan_pmi::fence;
+use banyan_pmi::{PeerMessage, fence};
 use banyan_raft::MemberId;
 use banyan_sched::{
     AttemptId, ClusterVersion, DesiredState, EndCause, Environment, Hardware, Inherited, JobId,
@@ -458,6 +458,8 @@ pub enum RoutedToKeeper {
     Retract(QueuePos),
     /// A PMI fence message from another keeper of the attempt.
     Fence(AttemptId, fence::Message),
+    /// Any other message of PMIx from another keeper of the attempt.
+    Peer(AttemptId, PeerMessage),
     /// The attempt's tasks on these nodes have ended.
     #[serde(rename = "Departed")]
     TasksEnded(AttemptId, NodeSet),
@@ -538,6 +540,9 @@ pub struct RunRequest {
     /// The address of the node whose agent serves the job's client, if that node is in this instance.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub client_address: Option<IpAddr>,
+    /// Whether any of the attempt's keepers is of release 0.1.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_old_keepers: bool,
 }
 
 /// The facts for the lines in which a keeper tells a job's output why the job is stopped or starts again.

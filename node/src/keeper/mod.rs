@@ -5,6 +5,7 @@ mod attempts;
 mod cgroups;
 mod child;
 mod file_threads;
+mod mpirun;
 mod output_files;
 mod pipes;
 mod pmi;
@@ -20,6 +21,7 @@ mod task_wrapper;
 mod temp_dirs;
 #[cfg(test)]
 mod tests;
+mod torch;
 
 use std::fs;
 use std::ops::ControlFlow;
@@ -36,6 +38,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use self::agent_connection::AgentConnection;
 use self::attempts::Attempts;
 use self::cgroups::Cgroups;
+pub use self::mpirun::NODE_EXPORTS_VARIABLE;
 pub use self::procfs::descendants_of_other_programs;
 pub use self::task_wrapper::{TASK_WRAPPER_COMMAND, run_task_wrapper};
 use crate::Error;
@@ -141,10 +144,12 @@ fn apply_outputs(
                 attempts.check_directory(launch, user, path)
             }
             Output::Spawn(spawn) => attempts.spawn(*spawn),
+            Output::StartHelper(spawn) => attempts.start_helper(*spawn),
             Output::Pmi(attempt, rank, bytes) => attempts.write_pmi(attempt, rank, bytes),
             Output::Pmix(attempt, message) => attempts.send_to_pmix_host(attempt, message),
             Output::Signal(attempt, signal) => attempts.signal(attempt, signal),
             Output::SignalTasks(attempt, signal) => attempts.signal_tasks(attempt, signal),
+            Output::SignalRanks(attempt, signal) => attempts.signal_ranks(attempt, signal),
             Output::Freeze(attempt, is_frozen) => attempts.freeze(attempt, is_frozen),
             Output::InstructSubinstance(attempt, message) => {
                 attempts.instruct_subinstance(attempt, message)

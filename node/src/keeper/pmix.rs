@@ -6,10 +6,12 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
+use std::pin::pin;
 use std::sync::Arc;
 
 use banyan_base::cbor;
 use banyan_keeper::io::{Input, Spawn};
+use banyan_pmi::fence::MAX_BYTES;
 use banyan_pmi::pmix::{FromHost, HostSetup, StartResult, ToHost};
 use banyan_pmix::{HOST_COMMAND, wire};
 use banyan_quic::framed::Reader;
@@ -19,7 +21,7 @@ use nix::unistd::Pid;
 use serde::de::DeserializeOwned;
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
-use tokio::sync::mpsc;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::task::JoinSet;
 
 use super::attempts::IoEvent;
@@ -31,6 +33,8 @@ use crate::credentials;
 use crate::process::OWN_BINARY;
 
 const HOST_ENDED: &str = "the PMIx host has ended; the keeper's log may say why";
+/// The most data that may wait for a host to read it: the result of the largest fence, and half as much again.
+const MAX_UNREAD_BYTES: usize = (MAX_BYTES + MAX_BYTES / 2) as usize;
 
 /// The PMIx resources of one attempt. Dropping this closes the port, disconnects the host and removes the
 /// directory.
@@ -41,16 +45,16 @@ pub struct Pmix {
     environment: Option<Environment>,
     /// Stays open if the host dies, as a task whose connection is refused would go on as an MPI singleton.
     listener: Arc<TcpListener>,
-    /// This channel needs no bound: its messages point into the data of a fence without copying it, and the
-    /// size of that data is limited.
-    to_host: Option<mpsc::UnboundedSender<ToHost>>,
+    to_host: Option<mpsc::UnboundedSender<(ToHost, OwnedSemaphorePermit)>>,
+    /// What is left of [`MAX_UNREAD_BYTES`].
+    room: Arc<Semaphore>,
     events: mpsc::Sender<IoEvent>,
     io_tasks: JoinSet<()>,
     pub directory: JobTempDir,
 }
 
 impl Pmix {
-    /// Binds a new port, and adds to `spawn` the variables that lead tasks to it. Under [`Mpi::Auto`],
+    /// Binds a new port, and adds to `spawn` the variables that lead tasks to it. Except under [`Mpi::Pmix`],
     /// [`IoEvent::PmixWanted`] follows the first connection.
     pub fn offer(
         spawn: &mut Spawn,
@@ -69,7 +73,7 @@ impl Pmix {
             job: spawn.pmi_job.clone(),
             node: node.ok_or_else(|| io::Error::other("this node is not among the job's"))?,
             directory: directory.path().as_os_str().as_bytes().into(),
-            is_on_demand: spawn.mpi == Mpi::Auto,
+            is_on_demand: spawn.mpi != Mpi::Pmix,
         };
         let (attempt, mut io_tasks) = (spawn.attempt, JoinSet::new());
         if setup.is_on_demand {
@@ -96,6 +100,7 @@ impl Pmix {
             environment: Some(environment),
             listener,
             to_host: None,
+            room: Arc::new(Semaphore::new(MAX_UNREAD_BYTES)),
             events,
             io_tasks,
             directory,
@@ -122,9 +127,13 @@ impl Pmix {
         let (to_host, messages) = mpsc::unbounded_channel();
         self.to_host = Some(to_host);
         let setup = cbor::encode_frame(&self.setup);
-        self.io_tasks.spawn(write_to_host(writer, setup, messages));
-        self.io_tasks
-            .spawn(read_from_host(self.attempt, reader, self.events.clone()));
+        self.io_tasks.spawn(serve(
+            self.attempt,
+            (reader, writer),
+            setup,
+            messages,
+            self.events.clone(),
+        ));
         Ok(host)
     }
 
@@ -133,35 +142,53 @@ impl Pmix {
         self.io_tasks.abort_all();
     }
 
-    pub fn send(&self, message: ToHost) {
-        if let Some(to_host) = &self.to_host {
-            // If the host has gone, `read_from_host` reports that.
-            let _ = to_host.send(message);
+    /// Fails the job if its host leaves too much unread.
+    pub fn send(&mut self, message: ToHost) {
+        let Some(to_host) = &self.to_host else {
+            return;
+        };
+        let bytes = size_of::<ToHost>() + message.data_len();
+        if let Ok(permit) = self.room.clone().try_acquire_many_owned(bytes as u32) {
+            // If the host has gone, `serve` reports that.
+            return drop(to_host.send((message, permit)));
         }
+        self.to_host = None;
+        self.disconnect();
+        let (id, events) = (self.attempt, self.events.clone());
+        let failure =
+            FromHost::Failed("the PMIx host does not read the results of its fences".into());
+        self.io_tasks.spawn(async move {
+            let _ = events
+                .send(IoEvent::Input(id, Input::Pmix(id, failure)))
+                .await;
+        });
     }
 }
 
-/// Writes `frame`, and then each of the `messages`.
-async fn write_to_host(
-    mut host: OwnedWriteHalf,
-    mut frame: Vec<u8>,
-    mut messages: mpsc::UnboundedReceiver<ToHost>,
+/// Writes `setup` and then each of the `messages`, and in between reports what the host says.
+async fn serve(
+    id: AttemptId,
+    (reader, mut writer): (OwnedReadHalf, OwnedWriteHalf),
+    setup: Vec<u8>,
+    mut messages: mpsc::UnboundedReceiver<(ToHost, OwnedSemaphorePermit)>,
+    events: mpsc::Sender<IoEvent>,
 ) {
-    while host.write_all(&frame).await.is_ok()
-        && let Some(message) = messages.recv().await
-    {
-        frame = cbor::encode_frame(&message);
-    }
-}
-
-async fn read_from_host(id: AttemptId, host: OwnedReadHalf, events: mpsc::Sender<IoEvent>) {
-    let mut host = Reader::new(host, wire::MAX_FRAME_BYTES);
-    let first = next_message(&mut host).await;
+    // If a write fails, the next read says that the host has ended.
+    let _ = writer.write_all(&setup).await;
+    let mut reader = Reader::new(reader, wire::MAX_FRAME_BYTES);
+    let first = next_message(&mut reader).await;
     let started: StartResult = first.unwrap_or(Err(HOST_ENDED.into()));
     let mut is_alive = started.is_ok();
     let mut event = IoEvent::PmixStarted(id, started);
     while events.send(event).await.is_ok() && is_alive {
-        let message = next_message(&mut host).await;
+        let mut next = pin!(next_message(&mut reader));
+        let message = loop {
+            tokio::select! {
+                biased;
+                Some((message, _room)) = messages.recv() => drop(writer.write_all(&cbor::encode_frame(&message)).await),
+                message = &mut next => break message,
+            }
+        };
         is_alive = message.is_some();
         let message = message.unwrap_or(FromHost::Failed(HOST_ENDED.into()));
         event = IoEvent::Input(id, Input::Pmix(id, message));

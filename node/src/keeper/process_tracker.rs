@@ -90,8 +90,19 @@ impl ProcessTracker {
             sessions: Vec::new(),
         };
         self.attempts.insert(attempt, tracked_attempt);
-        let tracking_id = format!("{}.{}.{}", self.keeper.0, attempt.job, attempt.number);
-        (tracking_id, rlimit_tag)
+        (self.tracking_id(attempt), rlimit_tag)
+    }
+
+    /// What [`Self::add_attempt`] has returned.
+    pub fn tags_of(&self, attempt: AttemptId) -> Option<(String, u64)> {
+        Some((
+            self.tracking_id(attempt),
+            self.attempts.get(&attempt)?.rlimit_tag,
+        ))
+    }
+
+    fn tracking_id(&self, attempt: AttemptId) -> String {
+        format!("{}.{}.{}", self.keeper.0, attempt.job, attempt.number)
     }
 
     pub fn add_task(&mut self, attempt: AttemptId, rank: u32, task: Pid) {

@@ -5,7 +5,8 @@
 
 use std::io;
 use std::net::TcpListener;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 use std::sync::Arc;
@@ -148,4 +149,12 @@ pub fn unshare_descriptors(kept: BorrowedFd) {
 pub fn watch_listener(listener: Arc<TcpListener>) -> io::Result<AsyncFd<Arc<TcpListener>>> {
     // SAFETY: the result holds the listener, so its descriptor stays open and unchanged while registered.
     Ok(unsafe { AsyncFd::register_with_interest(listener, Interest::READABLE) }?)
+}
+
+/// A second descriptor for the socket that this process has inherited as `fd`.
+pub fn duplicate_socket(fd: RawFd) -> io::Result<UnixStream> {
+    // SAFETY: nothing in this process closes an inherited descriptor.
+    Ok(unsafe { BorrowedFd::borrow_raw(fd) }
+        .try_clone_to_owned()?
+        .into())
 }

@@ -1,4 +1,4 @@
-//! The wrapper process that runs a task's own prolog and epilog.
+//! The wrapper process that runs a task's own prolog and epilog, and sets the variables of `--mpi torch`.
 //!
 //! A task prolog can change its task's variables. A new child of the keeper cannot apply such changes, as it
 //! must not allocate. So a task with a prolog or epilog starts as Banyan's own binary. After the prolog, this
@@ -13,18 +13,20 @@ use std::process::{Child, Command, ExitStatus, Stdio, exit};
 use std::time::{Duration, Instant};
 
 use banyan_keeper::io::Spawn;
+use banyan_sched::Mpi;
 use bstr::{BString, ByteSlice};
 use nix::sys::signal::SigSet;
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 
 use super::process_tracker::SIGKILL;
-use super::syscalls;
+use super::{syscalls, torch};
 use crate::process::OWN_BINARY;
 
 /// The hidden subcommand that starts the wrapper. The binary must pass the arguments that follow it to
 /// [`run_task_wrapper`].
 pub const TASK_WRAPPER_COMMAND: &str = "escort";
+const TORCH: &str = "torch";
 /// The most output that a task prolog may write.
 const MAX_PROLOG_BYTES: u64 = 1 << 20;
 /// A task epilog is killed after this long.
@@ -37,27 +39,37 @@ type EnvChange = (OsString, Option<OsString>);
 /// The command line with which each task starts.
 pub fn command_line(spawn: &Spawn) -> Vec<BString> {
     let scripts = [&spawn.task_prolog, &spawn.task_epilog];
-    if scripts == [&None, &None] {
+    if scripts == [&None, &None] && spawn.mpi != Mpi::Torch {
         return spawn.command.clone();
     }
     let start = [OWN_BINARY, TASK_WRAPPER_COMMAND, "--"].map(BString::from);
     let scripts = scripts.map(|script| script.clone().unwrap_or_default());
-    [&start[..], &scripts, &spawn.command].concat()
+    let interface = if spawn.mpi == Mpi::Torch { TORCH } else { "" };
+    [&start[..], &[interface.into()], &scripts, &spawn.command].concat()
 }
 
 /// Runs a task between its prolog and epilog, and exits with the task's status or signal. The arguments are
-/// the prolog and the epilog, either of which may be empty, and then the task's command line.
+/// `torch`, the prolog and the epilog, any of which may be empty, and then the task's command line.
 pub fn run_task_wrapper(arguments: &[OsString]) -> ! {
-    let [prolog, epilog, program, arguments @ ..] = arguments else {
+    let [interface, prolog, epilog, program, arguments @ ..] = arguments else {
         quit(
             125,
             "this command is for keepers; use --task-prolog or --task-epilog",
         );
     };
-    let changes = match prolog.is_empty() {
-        true => Vec::new(),
-        false => run_prolog(prolog),
-    };
+    let mut changes = Vec::new();
+    if interface == TORCH {
+        let variables = torch::agree_on_variables().unwrap_or_else(|error| {
+            quit(
+                125,
+                &format!("cannot agree on an address for torch: {error}"),
+            )
+        });
+        changes.extend(variables.map(|(name, value)| (name.into(), Some(value.into()))));
+    }
+    if !prolog.is_empty() {
+        changes.extend(run_prolog(prolog));
+    }
     let run = |path: &OsStr| {
         let mut task = command_with_env(path, &changes);
         task.args(arguments);

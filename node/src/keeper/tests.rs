@@ -74,12 +74,16 @@ fn command(attempt: AttemptId, words: &[&str]) -> Spawn {
         limits: Vec::new(),
         environment: vec![("PATH".into(), "/usr/bin:/bin".into())],
         mpi: banyan_sched::Mpi::None,
-        pmi_job: banyan_pmi::MpiJob {
-            name: "job".into(),
-            rank_map: banyan_sched::Layout::default().rank_map(&Default::default()),
-            nodelist: "n0".into(),
-            position: 0,
-        },
+        is_launcher: false,
+        pmi_job: banyan_pmi::MpiJob::new(
+            "job".into(),
+            banyan_sched::RankMap {
+                tasks: vec![1],
+                distribution: Default::default(),
+            },
+            "n0".into(),
+            0,
+        ),
         tasks: tasks(1),
     }
 }

@@ -1,35 +1,58 @@
-//! The main loop of the PMIx host: starts the libpmix server, and passes messages between that server and the
-//! keeper.
+//! The PMIx host's state and main loop: starts the libpmix server, and passes the keeper's messages to it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 use std::net::TcpListener;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Mutex, OnceLock};
 use std::thread;
 
 use banyan_base::cbor;
-use banyan_pmi::pmix::{FromHost, HostSetup, SERVER_NAME, StartResult, ToHost};
-use banyan_sched::{RankMap, hostlist};
+use banyan_pmi::MpiJob;
+use banyan_pmi::helper::Answer;
+use banyan_pmi::pmix::{FromHost, HostSetup, SERVER_NAME, ToHost};
+use bstr::BString;
+use bytes::Bytes;
 
-use crate::fences::FenceQueue;
+use crate::abi::Proc;
 use crate::handover::Handover;
-use crate::library::{Library, Value};
+use crate::keeper::KeeperLink;
+use crate::library::Library;
 use crate::port::TaskListener;
-use crate::upcalls::{self, FenceCall};
-use crate::{abi, wire};
+use crate::{registration, upcalls, wire};
 
-/// An input to the host's loop. The queue of events needs no limit: each rank has few unanswered calls, and
-/// all of a fence's data is held in memory anyway.
-pub enum Event {
-    /// A message that only needs passing on to the keeper.
-    Report(FromHost),
-    /// This rank is finalizing, and waits until the function is called.
-    Finalizing(u32, Box<dyn FnOnce() + Send>),
-    Fence(FenceCall),
-    Keeper(ToHost),
-    KeeperGone,
+/// It is global, because libpmix passes most upcalls no pointer to the host's state. A process has only one server.
+pub static HOST: OnceLock<Host> = OnceLock::new();
+
+/// What the upcalls share.
+pub struct Host {
+    pub job: MpiJob,
+    pub library: Library,
+    pub keeper: KeeperLink,
+    /// The node of each rank.
+    nodes: Vec<u32>,
+    /// Held during a fence of the whole job, as the keeper takes one at a time.
+    pub job_fence: Mutex<()>,
+    /// How many collectives there have been, by the hash of their kind and participants.
+    pub collective_counts: Mutex<BTreeMap<u64, u64>>,
+    /// The other jobs that the server has been told of.
+    pub other_jobs: Mutex<BTreeSet<BString>>,
+    /// The data of the ranks of other jobs that local ranks have connected to.
+    pub other_ranks: Mutex<BTreeMap<(BString, u32), Bytes>>,
+}
+
+impl Host {
+    /// The position of the rank's node, if the job has the rank.
+    pub fn node_of(&self, rank: u32) -> Option<u32> {
+        self.nodes.get(rank as usize).copied()
+    }
+
+    /// Tells the user that a rank has asked for something that Banyan lacks.
+    pub fn refuse(&self, what: &str) {
+        self.keeper
+            .send(FromHost::Warning(format!("{what} is not offered")));
+    }
 }
 
 /// Serves one attempt until its keeper hangs up. Standard input is the socket to the keeper, and
@@ -41,72 +64,48 @@ pub fn run_host() -> io::Result<()> {
     nix::sys::prctl::set_name(c"banyan-pmix")?;
 
     let setup: HostSetup = wire::read(&keeper)?;
-    let (events, inbox) = channel();
-    let local_tasks = setup.job.rank_map.ranks_of(setup.job.position).len();
-    let mut listener = TaskListener::new(listener, local_tasks)?;
+    let mut listener = TaskListener::new(listener, setup.job.tasks.len())?;
     let handover = Handover::prepare()?;
-    let started = start_server(&setup, events.clone());
-    if started.is_ok() {
-        let events = events.clone();
-        thread::Builder::new().spawn(move || pass_connections(listener, handover, events))?;
-    } else {
-        if setup.is_on_demand {
-            listener.wait_for_task(&setup.job.name)?;
+    let started = start_server(&setup, KeeperLink::new(keeper.try_clone()?));
+    if started.is_err() && setup.is_on_demand {
+        listener.wait_for_task(&setup.job.name)?;
+    }
+    keeper.write_all(&cbor::encode_frame(&started.clone().map(drop)))?;
+    match started {
+        Ok(host) => {
+            thread::Builder::new().spawn(move || pass_connections(listener, handover, host))?;
+            serve(host, keeper);
         }
         // Keep the sockets open, so that tasks wait until the job is ended. A task whose connection closed
         // would carry on as an MPI singleton, which is a job of one rank.
-        std::mem::forget((listener, handover));
+        Err(_) => _ = io::copy(&mut keeper, &mut io::sink()),
     }
-    keeper.write_all(&cbor::encode_frame(&started))?;
-    let from_keeper = keeper.try_clone()?;
-    thread::Builder::new().spawn(move || {
-        while let Ok(message) = wire::read(&from_keeper) {
-            let _ = events.send(Event::Keeper(message));
-        }
-        events.send(Event::KeeperGone)
-    })?;
-    serve(FenceQueue::new(&setup.job), inbox, keeper)
+    Ok(())
 }
 
-fn start_server(setup: &HostSetup, events: Sender<Event>) -> StartResult {
-    let (job, directory) = (&setup.job, || Value::Text(&setup.directory));
-    let library = Library::load()?;
-    let module = upcalls::server_module(events);
-    let server = [
-        (abi::SERVER_NSPACE, Value::Text(SERVER_NAME.as_bytes())),
-        (abi::SERVER_RANK, Value::Rank(0)),
-        (abi::SERVER_TMPDIR, directory()),
-        (abi::SYSTEM_TMPDIR, directory()),
-        (abi::HOSTNAME, Value::Text(setup.node.as_bytes())),
-        (abi::HOSTNAME_KEEP_FQDN, Value::Flag(true)),
-    ];
-    library.init(module, &server)?;
+fn start_server(setup: &HostSetup, keeper: KeeperLink) -> Result<&'static Host, String> {
+    let library = Library::load(&setup.job.name)?;
+    let host = HOST.get_or_init(|| Host {
+        job: setup.job.clone(),
+        library,
+        keeper,
+        nodes: setup.job.rank_map.positions().collect(),
+        job_fence: Mutex::default(),
+        collective_counts: Mutex::default(),
+        other_jobs: Mutex::default(),
+        other_ranks: Mutex::default(),
+    });
+    host.library.init(
+        upcalls::server_module(),
+        registration::server_attributes(setup),
+    )?;
     if !Handover::is_installed() {
         return Err("libpmix has opened a port that any user could reach".into());
     }
-
-    // The library also accepts plain lists in place of its own compressed node and rank maps.
-    let nodes = hostlist::expand(&job.nodelist).map_err(|error| error.to_string())?;
-    let (nodes, ranks) = (nodes.join(","), ranks_by_node(&job.rank_map));
-    let size = || Value::Number(job.rank_map.size());
-    let attributes = [
-        (abi::JOBID, Value::Text(job.name.as_bytes())),
-        (abi::JOB_SIZE, size()),
-        (abi::UNIV_SIZE, size()),
-        (abi::MAX_PROCS, size()),
-        (abi::JOB_NUM_APPS, Value::Number(1)),
-        (abi::APPNUM, Value::Number(0)),
-        (abi::NODE_MAP, Value::Text(nodes.as_bytes())),
-        (abi::PROC_MAP, Value::Text(ranks.as_bytes())),
-        (abi::TMPDIR, directory()),
-        (abi::NSDIR, directory()),
-        (abi::TDIR_RMCLEAN, Value::Flag(true)),
-    ];
-    let local = job.rank_map.ranks_of(job.position);
-    library.register(&job.name, &local, &attributes)
+    registration::register_own_job(&host.library, setup).map(|()| host)
 }
 
-fn pass_connections(mut listener: TaskListener, mut handover: Handover, events: Sender<Event>) {
+fn pass_connections(mut listener: TaskListener, mut handover: Handover, host: &Host) {
     let error = loop {
         let stream = listener.next();
         if let Err(error) = stream.and_then(|stream| handover.pass_connection(stream)) {
@@ -117,45 +116,37 @@ fn pass_connections(mut listener: TaskListener, mut handover: Handover, events: 
     // its pipe closed.
     std::mem::forget((listener, handover));
     let reason = format!("the PMIx host cannot take a connection: {error}");
-    let _ = events.send(Event::Report(FromHost::Failed(reason)));
+    host.keeper.send(FromHost::Failed(reason));
 }
 
-/// The ranks of each node, with `;` between nodes, such as `0,2;1,3`.
-fn ranks_by_node(map: &RankMap) -> String {
-    let mut lists = vec![Vec::new(); map.tasks.len()];
-    for (rank, node) in map.positions().enumerate() {
-        lists[node as usize].push(rank.to_string());
-    }
-    Vec::from_iter(lists.iter().map(|list| list.join(","))).join(";")
-}
-
-fn serve(mut fences: FenceQueue, inbox: Receiver<Event>, mut keeper: UnixStream) -> io::Result<()> {
-    // A rank can have several unanswered finalize calls, as a task's child process may connect under the same
-    // rank.
-    let mut finalizing = BTreeMap::<u32, Vec<_>>::new();
-    for event in inbox {
-        let messages = match event {
-            Event::Report(message) => vec![message],
-            Event::Finalizing(rank, finish) => {
-                finalizing.entry(rank).or_default().push(finish);
-                vec![FromHost::Finalizing(rank)]
+/// Handles the keeper's messages until it hangs up. This must never wait for another thread, which may itself be
+/// waiting for the keeper to read, while the keeper waits for this to read.
+fn serve(host: &'static Host, keeper: UnixStream) {
+    let (mut pieces, task) = (Vec::new(), |rank| Proc::new(&host.job.name, rank));
+    while let Ok(message) = wire::read(&keeper) {
+        match message {
+            ToHost::Piece(piece) => pieces.extend_from_slice(&piece),
+            ToHost::Answer(id, answer) if pieces.is_empty() => {
+                host.keeper.handle_answer(id, answer)
             }
-            Event::Fence(fence) => fences.enter(fence),
-            Event::Keeper(ToHost::Piece(piece)) => {
-                fences.gather(&piece);
-                continue;
+            ToHost::Answer(id, _) => host
+                .keeper
+                .handle_answer(id, Answer::Done(std::mem::take(&mut pieces).into())),
+            ToHost::Supply(id, rank) => host.library.read_data(&task(rank), move |data| {
+                host.keeper.send(FromHost::Supplied(id, data))
+            }),
+            ToHost::Lost(ranks) => {
+                host.keeper.handle_lost(&ranks);
+                thread::spawn(move || {
+                    let tasks = ranks.into_iter().map(task);
+                    if let Err(reason) = host
+                        .library
+                        .announce_losses(&Proc::new(SERVER_NAME, 0), tasks)
+                    {
+                        host.keeper.send(FromHost::Failed(reason));
+                    }
+                });
             }
-            Event::Keeper(ToHost::Fenced) => fences.complete(),
-            Event::Keeper(ToHost::Finalized(rank)) => {
-                let waiting = finalizing.remove(&rank).unwrap_or_default();
-                waiting.into_iter().for_each(|finish| finish());
-                continue;
-            }
-            Event::KeeperGone => break,
-        };
-        for message in messages {
-            keeper.write_all(&cbor::encode_frame(&message))?;
         }
     }
-    Ok(())
 }

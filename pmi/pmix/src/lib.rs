@@ -8,13 +8,16 @@
 //! `HostSetup` and then `ToHost` messages. The host sends a `StartResult` and then `FromHost` messages.
 
 mod abi;
-mod fences;
+mod collectives;
 mod handover;
 mod host;
+mod keeper;
 mod library;
 mod owner;
 mod port;
+mod registration;
 mod upcalls;
+mod values;
 pub mod wire;
 
 pub use host::run_host;

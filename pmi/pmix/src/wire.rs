@@ -5,10 +5,12 @@
 use std::io::{self, Read};
 
 use banyan_base::cbor;
+use banyan_pmi::helper::MAX_CALL_BYTES;
+use banyan_pmi::pmix::PIECE_BYTES;
 use serde::de::DeserializeOwned;
 
-/// The longest frame. Only the setup of a job on very many nodes comes near it.
-pub const MAX_FRAME_BYTES: usize = 16 << 20;
+/// The longest frame that the keeper takes from a host.
+pub const MAX_FRAME_BYTES: usize = MAX_CALL_BYTES + PIECE_BYTES;
 const HEADER_BYTES: usize = 4;
 
 /// Waits for the next message.
@@ -16,9 +18,6 @@ pub(crate) fn read<T: DeserializeOwned>(mut stream: impl Read) -> io::Result<T> 
     let mut header = [0; HEADER_BYTES];
     stream.read_exact(&mut header)?;
     let length = u32::from_be_bytes(header) as usize;
-    if length > MAX_FRAME_BYTES {
-        return Err(io::Error::other("a frame is too long"));
-    }
     let mut body = vec![0; length];
     stream.read_exact(&mut body)?;
     cbor::decode(&body).map_err(io::Error::other)

@@ -7,10 +7,13 @@ use std::time::Instant;
 use bytes::Bytes;
 
 use super::{Body, Outbox, Output, Retry, WINDOW};
+use crate::table::total_bytes;
 
 pub(super) struct Broadcast {
     pub number: u32,
     pub retry: Retry,
+    /// The total size of `chunks`.
+    pub bytes: u64,
     chunks: Vec<Bytes>,
     /// How many chunks each node has acknowledged, by position.
     acked: Vec<u32>,
@@ -23,6 +26,7 @@ impl Broadcast {
         Self {
             number,
             retry: Retry::new(now),
+            bytes: total_bytes(&chunks),
             chunks,
             acked: vec![0; node_count as usize],
             sent: 0,

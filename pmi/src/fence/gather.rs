@@ -15,7 +15,7 @@ pub(super) struct Gathering {
     pub retry: Retry,
     kind: Interface,
     /// The total size of the offers so far.
-    bytes: u64,
+    pub bytes: u64,
     /// The nodes that have not offered yet.
     missing_nodes: BTreeSet<u32>,
     /// The nodes that have repeated their offer, and are owed an `OfferAck`.
@@ -75,16 +75,24 @@ impl Gathering {
         }
     }
 
+    pub fn request_offers(&self, out: &mut Outbox) {
+        out.send(
+            self.missing_nodes.iter().copied(),
+            self.number,
+            Body::OfferRequest,
+        );
+    }
+
     pub fn handle_timeout(&mut self, now: Instant, out: &mut Outbox) {
         if !self.retry.poll_due(now) {
             return;
         }
-        let missing = self.missing_nodes.iter().copied();
-        out.send(missing.clone(), self.number, Body::OfferRequest);
+        self.request_offers(out);
         for &(node, index) in &self.pulled {
             out.send([node], self.number, Body::Pull(index));
         }
         if self.retry.has_waited_long() {
+            let missing = self.missing_nodes.iter().copied();
             let silent = self.pulled.iter().map(|piece| piece.0);
             out.push(Output::CheckEnded(missing.chain(silent).collect()));
         }

@@ -14,7 +14,7 @@ mod participant;
 mod tests;
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -22,6 +22,7 @@ use serde::{Deserialize, Serialize};
 use self::broadcast::Broadcast;
 use self::gather::Gathering;
 use self::participant::Participant;
+use crate::retry::Retry;
 
 /// The most data that all nodes together may bring to one fence. It also limits the PMI values that a node
 /// keeps over all fences.
@@ -87,6 +88,14 @@ struct Offer {
 }
 
 impl Message {
+    /// The answer of a node that has completed this message's fence and forgotten it, if one is needed.
+    pub(crate) fn late_answer(&self) -> Option<Self> {
+        matches!(self.body, Body::Chunk { .. }).then_some(Self {
+            number: self.number,
+            body: Body::ChunkAck(u32::MAX),
+        })
+    }
+
     /// Whether the message carries data, and so should have a lower priority than other traffic.
     pub fn is_bulk(&self) -> bool {
         match &self.body {
@@ -120,40 +129,6 @@ pub enum FenceError {
     MixedInterfaces(u32),
     /// The nodes bring more than [`MAX_BYTES`].
     TooLarge,
-}
-
-/// The timer for repeating unanswered messages. It backs off, as a fence may wait for hours.
-#[derive(Clone, Copy)]
-struct Retry {
-    at: Instant,
-    backoff: Duration,
-}
-
-impl Retry {
-    const FIRST_BACKOFF: Duration = Duration::from_millis(400);
-    const MAX_BACKOFF: Duration = Duration::from_millis(3200);
-
-    fn new(now: Instant) -> Self {
-        Self {
-            at: now + Self::FIRST_BACKOFF,
-            backoff: Self::FIRST_BACKOFF,
-        }
-    }
-
-    /// Whether a retry is due. If so, this schedules the next one.
-    fn poll_due(&mut self, now: Instant) -> bool {
-        let is_due = self.at <= now;
-        if is_due {
-            self.backoff = Self::MAX_BACKOFF.min(self.backoff * 2);
-            self.at = now + self.backoff;
-        }
-        is_due
-    }
-
-    /// Whether it is time to check for nodes that have ended.
-    fn has_waited_long(&self) -> bool {
-        self.backoff == Self::MAX_BACKOFF
-    }
 }
 
 #[derive(Default)]
@@ -219,6 +194,26 @@ impl Fence {
         self.broadcast.is_some()
     }
 
+    /// On the gatherer: asks at once for the offers that it lacks.
+    pub(crate) fn request_offers(&mut self) {
+        if let Some(gathering) = &self.gathering {
+            gathering.request_offers(&mut self.out);
+        }
+    }
+
+    /// The most memory that the data of the current fence can take on this node, as far as that is known.
+    pub(crate) fn bytes(&self) -> u64 {
+        let gathering = self
+            .gathering
+            .as_ref()
+            .map_or(0, |gathering| gathering.bytes);
+        let broadcast = self
+            .broadcast
+            .as_ref()
+            .map_or(0, |broadcast| broadcast.bytes);
+        self.participant.bytes() + gathering + broadcast
+    }
+
     /// Handles a message from the node at the position `from`.
     pub fn handle_message(&mut self, now: Instant, from: u32, Message { number, body }: Message) {
         match body {
@@ -256,10 +251,7 @@ impl Fence {
 
     /// Makes all retries due at once, because messages may have been lost.
     pub fn resend(&mut self, now: Instant) {
-        let due = Retry {
-            at: now,
-            ..Retry::new(now)
-        };
+        let due = Retry::due(now);
         if let Some(retry) = self.participant.retry_mut() {
             *retry = due;
         }

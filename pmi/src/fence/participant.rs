@@ -45,6 +45,11 @@ impl Participant {
         self.is_awaited || self.is_waiting()
     }
 
+    pub fn bytes(&self) -> u64 {
+        let received = |active: &ActiveFence| (active.chunks.len() * PIECE_BYTES) as u64;
+        (self.active.as_ref()).map_or(0, |active| active.offer.bytes.max(received(active)))
+    }
+
     pub fn retry_mut(&mut self) -> Option<&mut Retry> {
         self.active.as_mut().map(|active| &mut active.retry)
     }

@@ -1,5 +1,6 @@
 //! Tests of fences among several nodes, over a network that loses and repeats messages.
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use super::*;
 use crate::pmix::PIECE_BYTES;

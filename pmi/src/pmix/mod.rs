@@ -3,5 +3,5 @@
 mod message;
 mod setup;
 
-pub use message::{FromHost, PIECE_BYTES, StartResult, ToHost};
-pub use setup::{HostSetup, SERVER_NAME};
+pub use message::{FetchId, FromHost, PIECE_BYTES, Request, StartResult, ToHost};
+pub use setup::{FABRIC_KEY_VARIABLE, HostSetup, SERVER_NAME, memory_variables};

@@ -34,12 +34,16 @@ const DEFAULTS: [(&str, &str); 2] = [
     // by name.
     ("OMPI_MCA_schizo", "ompi"),
 ];
+/// Open MPI's variable with the key that lets a job's ranks talk to each other over Omni-Path.
+pub const FABRIC_KEY_VARIABLE: &str = "OMPI_MCA_orte_precondition_transports";
 /// Variables for the host alone. In a task they would harm any `mpirun` that it starts.
-const HOST_VARIABLES: [(&str, &str); 5] = [
+const HOST_VARIABLES: [(&str, &str); 6] = [
     // The server must use these two modules, because the tasks' variables name them and are set before the
     // server starts.
     ("PMIX_MCA_gds", "hash"),
     ("PMIX_MCA_psec", "native"),
+    // The keeper must hear of the fences of a job on one node too, to know that its ranks have met.
+    ("PMIX_MCA_pmix_server_fence_localonly_opt", "0"),
     // Give the server a dummy hardware topology. It passes none on to the tasks, and detecting the real one
     // would take most of its start-up time.
     ("HWLOC_SYNTHETIC", "pu:1"),
@@ -74,11 +78,17 @@ impl HostSetup {
             ("PMIX_GDS_MODULE", "hash"),
             ("PMIX_SECURITY_MODE", "native"),
         ];
-        let defaults = DEFAULTS
-            .into_iter()
+        let fabric_key = fabric_key(self.job.family());
+        // Open MPI 5.0's hierarchical collectives crash, or report success, if a rank is lost during their first call.
+        let fault_tolerance = self
+            .job
+            .tolerates_losses
+            .then_some(("OMPI_MCA_coll_han_priority", "0"));
+        let defaults = (DEFAULTS.into_iter().chain(fault_tolerance))
+            .chain([(FABRIC_KEY_VARIABLE, fabric_key.as_str())])
             .filter(|(name, _)| environment.iter().all(|(set, _)| set != name));
         let uris = URI_VARIABLES.map(|name| (name, uri.as_str()));
-        let memory = MEMORY_VARIABLES.map(|name| (name.into(), self.directory.clone()));
+        let memory = memory_variables(&self.directory);
         let texts = fixed.into_iter().chain(defaults).chain(uris);
         texts.map(variable).chain(memory).collect()
     }
@@ -88,6 +98,17 @@ impl HostSetup {
         let own = HOST_VARIABLES.map(variable);
         environment.iter().cloned().chain(own).collect()
     }
+}
+
+/// The variables that make Open MPI keep its shared-memory files in `directory`.
+pub fn memory_variables(directory: &BString) -> [(BString, BString); 4] {
+    MEMORY_VARIABLES.map(|name| (name.into(), directory.clone()))
+}
+
+/// A job shares its key with the jobs that it spawns.
+fn fabric_key(family: &str) -> String {
+    let digits = blake3::hash(family.as_bytes()).to_hex();
+    format!("{}-{}", &digits[..16], &digits[16..32])
 }
 
 fn variable((name, value): (&str, &str)) -> (BString, BString) {

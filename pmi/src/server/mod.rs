@@ -1,15 +1,18 @@
 //! The PMI-1 and PMI-2 server for one attempt's tasks on one node.
 
+mod calls;
 mod v1;
 mod v2;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use banyan_sched::Environment;
 use bstr::BString;
 use bytes::Bytes;
 
 use crate::MpiJob;
 use crate::fence::MAX_BYTES;
+use crate::helper::{Call, SpawnedProgram};
 use crate::mapping::process_mapping;
 use crate::table::KeyValueTable;
 use crate::wire::{Command, MAX_KEY_BYTES, MAX_VALUE_BYTES, Malformed, Version};
@@ -27,6 +30,10 @@ pub enum Event {
         code: i32,
         message: BString,
     },
+    /// The task waits for [`Server::handle_answer`].
+    Call(Call),
+    /// The task has asked for this, and has been refused.
+    NotOffered(&'static str),
     /// The task broke the protocol or a limit. The text completes a message that begins with "rank N".
     ProtocolError(String),
 }
@@ -46,6 +53,8 @@ enum Wait {
     Ring,
     /// A node attribute with this key, which another local task has yet to put.
     Attribute(BString),
+    /// The answer to an [`Event::Call`].
+    Call,
 }
 
 #[derive(Default)]
@@ -55,6 +64,10 @@ struct TaskConnection {
     output: Vec<u8>,
     /// What the task waits for, and the command that is still to be answered.
     wait: Option<(Wait, Command)>,
+    /// The programs of a spawn whose last command has yet to come.
+    spawned: Vec<SpawnedProgram>,
+    /// The keys and values that the first command of that spawn leaves for the new job.
+    values_for_spawned: Environment,
 }
 
 /// Answers the PMI commands of one node's tasks, without I/O.
@@ -62,8 +75,7 @@ struct TaskConnection {
 /// Pass each task's bytes to [`Self::handle_bytes`], and then take the replies and the events. When
 /// [`Self::poll_fence`] gives pieces, run a fence with them and pass its result to [`Self::handle_fenced`].
 pub struct Server {
-    job: MpiJob,
-    local_tasks: usize,
+    pub job: MpiJob,
     connections: BTreeMap<u32, TaskConnection>,
     /// The ranks whose connection has bytes to send.
     ranks_with_output: BTreeSet<u32>,
@@ -71,20 +83,19 @@ pub struct Server {
     in_fence: usize,
     table: KeyValueTable,
     node_attributes: BTreeMap<BString, BString>,
-    events: Vec<(u32, Event)>,
+    events: VecDeque<(u32, Event)>,
 }
 
 impl Server {
-    pub fn new(job: MpiJob, local_tasks: usize) -> Self {
+    pub fn new(job: MpiJob) -> Self {
         Self {
             job,
-            local_tasks,
             connections: BTreeMap::new(),
             ranks_with_output: BTreeSet::new(),
             in_fence: 0,
             table: KeyValueTable::default(),
             node_attributes: BTreeMap::new(),
-            events: Vec::new(),
+            events: VecDeque::new(),
         }
     }
 
@@ -100,7 +111,7 @@ impl Server {
         if self.node_attributes.len() > attributes {
             self.wake(|server, wait| match wait {
                 Wait::Attribute(key) => server.node_attributes.contains_key(key),
-                Wait::Fence | Wait::Ring => false,
+                Wait::Fence | Wait::Ring | Wait::Call => false,
             });
         }
     }
@@ -112,15 +123,18 @@ impl Server {
 
     /// How many local tasks wait for other tasks, in a fence or for a node attribute.
     pub fn waiting_count(&self) -> usize {
-        self.connections
+        let waits = self
+            .connections
             .values()
-            .filter(|connection| connection.wait.is_some())
+            .filter_map(|connection| connection.wait.as_ref());
+        waits
+            .filter(|(wait, _)| !matches!(wait, Wait::Call))
             .count()
     }
 
     /// This node's pieces for the next fence, once all local tasks wait in it.
     pub fn poll_fence(&mut self) -> Option<Vec<Bytes>> {
-        (self.in_fence == self.local_tasks).then(|| {
+        (self.in_fence == self.job.tasks.len()).then(|| {
             self.in_fence = 0;
             self.table.take_pieces()
         })
@@ -131,8 +145,8 @@ impl Server {
         self.wake(|_, wait| matches!(wait, Wait::Fence | Wait::Ring));
     }
 
-    pub fn take_events(&mut self) -> Vec<(u32, Event)> {
-        std::mem::take(&mut self.events)
+    pub fn poll_event(&mut self) -> Option<(u32, Event)> {
+        self.events.pop_front()
     }
 
     /// The next bytes to write to a task, with that task's rank.
@@ -206,7 +220,7 @@ impl Server {
     }
 
     fn report_error(&mut self, rank: u32, message: String) {
-        self.events.push((rank, Event::ProtocolError(message)));
+        self.events.push_back((rank, Event::ProtocolError(message)));
     }
 
     /// Stores a key and its value if both are within their length limits, and returns whether they are. If
@@ -225,7 +239,15 @@ impl Server {
     fn get(&mut self, key: &[u8]) -> Option<Vec<u8>> {
         match key {
             MAPPING_KEY => process_mapping(&self.job.rank_map).map(String::into_bytes),
-            _ => self.table.get(key).map(<[u8]>::to_vec),
+            _ => {
+                let mut of_parent = self.job.parent_values.iter();
+                let of_parent = || {
+                    of_parent
+                        .find(|(name, _)| name == key)
+                        .map(|(_, value)| value.to_vec())
+                };
+                self.table.get(key).map(<[u8]>::to_vec).or_else(of_parent)
+            }
         }
     }
 
@@ -236,7 +258,7 @@ impl Server {
             code: command.number("exitcode").unwrap_or(1),
             message: message.unwrap_or_default().into(),
         };
-        self.events.push((rank, event));
+        self.events.push_back((rank, event));
         CommandOutcome::Nothing
     }
 }

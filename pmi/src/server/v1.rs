@@ -10,7 +10,7 @@ pub(super) fn done(name: &str) -> Command {
 }
 
 /// An error reply. `message` must have no spaces, as clients cannot parse those.
-fn failed(name: &str, message: &str) -> Command {
+pub(super) fn failed(name: &str, message: &str) -> Command {
     Command::named(name).with("rc", "-1").with("msg", message)
 }
 
@@ -20,17 +20,16 @@ impl Server {
         rank: u32,
         command: &Command,
     ) -> Result<CommandOutcome, Malformed> {
-        let unsupported = |name| failed(name, "not_supported");
         Ok(CommandOutcome::Reply(match required(command, "cmd")? {
             b"init" => self.init(rank, command),
             b"get_maxes" => done("maxes")
                 .with("kvsname_max", MAX_NAME_BYTES.to_string())
                 .with("keylen_max", MAX_KEY_BYTES.to_string())
                 .with("vallen_max", MAX_VALUE_BYTES.to_string()),
-            b"get_appnum" => done("appnum").with("appnum", "0"),
+            b"get_appnum" => done("appnum").with("appnum", self.job.program_of(rank).to_string()),
             b"get_my_kvsname" => done("my_kvsname").with("kvsname", &self.job.name),
             b"get_universe_size" => {
-                done("universe_size").with("size", self.job.rank_map.size().to_string())
+                done("universe_size").with("size", self.job.universe_size.to_string())
             }
             b"put" => {
                 match self.put(rank, required(command, "key")?, required(command, "value")?) {
@@ -45,17 +44,13 @@ impl Server {
             b"barrier_in" => return Ok(CommandOutcome::Wait(Wait::Fence)),
             b"abort" => return Ok(self.abort(rank, command)),
             b"finalize" => {
-                self.events.push((rank, Event::Finalized));
+                self.events.push_back((rank, Event::Finalized));
                 done("finalize_ack")
             }
-            b"publish_name" => unsupported("publish_result"),
-            b"unpublish_name" => unsupported("unpublish_result"),
-            b"lookup_name" => unsupported("lookup_result"),
-            // A spawn of several programs is one command for each, and only the last is answered.
-            b"spawn" if command.number("spawnssofar") < command.number("totspawns") => {
-                return Ok(CommandOutcome::Nothing);
+            b"publish_name" | b"unpublish_name" | b"lookup_name" => {
+                return self.call_about_name(rank, command, "service");
             }
-            b"spawn" => unsupported("spawn_result"),
+            b"spawn" => return self.spawn(rank, command),
             _ => return Err(malformed(command)),
         }))
     }
@@ -69,7 +64,7 @@ impl Server {
         self.connection(rank).version = version;
         let is_served = matches!(wanted, Some(1 | 2));
         if is_served {
-            self.events.push((rank, Event::Initialized));
+            self.events.push_back((rank, Event::Initialized));
         }
         // Slurm's library reads the fields in this order.
         Command::named("response_to_init")

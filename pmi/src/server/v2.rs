@@ -17,15 +17,15 @@ fn response(command: &Command, code: &str) -> Command {
     response.with("rc", code)
 }
 
-fn done(command: &Command) -> Command {
+pub(super) fn done(command: &Command) -> Command {
     response(command, "0")
 }
 
-fn failed(command: &Command, message: &str) -> Command {
+pub(super) fn failed(command: &Command, message: &str) -> Command {
     response(command, "-1").with("errmsg", message)
 }
 
-fn found(command: &Command, value: Option<impl AsRef<[u8]>>) -> Command {
+pub(super) fn found(command: &Command, value: Option<impl AsRef<[u8]>>) -> Command {
     match value {
         Some(value) => done(command).with("found", "TRUE").with("value", value),
         None => done(command).with("found", "FALSE"),
@@ -45,19 +45,18 @@ impl Server {
         command: &Command,
     ) -> Result<CommandOutcome, Malformed> {
         let field = |name| required(command, name);
-        let size = || self.job.rank_map.size().to_string();
         Ok(CommandOutcome::Reply(match field("cmd")? {
             b"fullinit" => done(command)
                 .with("pmi-version", "2")
                 .with("pmi-subversion", "0")
                 .with("rank", rank.to_string())
-                .with("size", size())
-                .with("appnum", "0")
+                .with("size", self.job.rank_map.size().to_string())
+                .with("appnum", self.job.program_of(rank).to_string())
                 .with("debugged", "FALSE")
                 .with("pmiverbose", "FALSE"),
             b"job-getid" => done(command).with("jobid", &self.job.name),
             b"info-getjobattr" => match field("key")? {
-                b"universeSize" => found(command, Some(size())),
+                b"universeSize" => found(command, Some(self.job.universe_size.to_string())),
                 MAPPING_KEY => found(command, self.get(MAPPING_KEY)),
                 _ => found(command, None::<&str>),
             },
@@ -88,11 +87,17 @@ impl Server {
             b"finalize" => {
                 // The task may run another program, and every client sends its `init` in PMI-1.
                 self.connection(rank).version = Version::One;
-                self.events.push((rank, Event::Finalized));
+                self.events.push_back((rank, Event::Finalized));
                 done(command)
             }
-            b"spawn" | b"job-connect" | b"job-disconnect" | b"name-publish" | b"name-unpublish"
-            | b"name-lookup" => failed(command, "not supported"),
+            b"name-publish" | b"name-unpublish" | b"name-lookup" => {
+                return self.call_about_name(rank, command, "name");
+            }
+            b"spawn" | b"job-connect" | b"job-disconnect" => {
+                let event = Event::NotOffered("spawning or connecting jobs over PMI-2");
+                self.events.push_back((rank, event));
+                failed(command, "not supported")
+            }
             _ => return Err(malformed(command)),
         }))
     }
@@ -100,7 +105,7 @@ impl Server {
     /// The reply to `command`, now that its wait is over.
     pub(super) fn answer_wait(&mut self, rank: u32, wait: &Wait, command: &Command) -> Command {
         match wait {
-            Wait::Fence => done(command),
+            Wait::Fence | Wait::Call => done(command),
             Wait::Attribute(key) => found(command, self.node_attributes.get(key)),
             Wait::Ring => {
                 let size = self.job.rank_map.size();

@@ -2,6 +2,8 @@
 use banyan_sched::{Distribution, RankMap};
 
 use super::*;
+use crate::helper::{Answer, Call, MAX_CALL_BYTES, ToHelper};
+use crate::pmix::{FromHost, PIECE_BYTES, Request};
 
 const INIT: &str = "cmd=init pmi_version=1 pmi_subversion=1\n";
 const BARRIER: &str = "cmd=barrier_in\n";
@@ -12,24 +14,25 @@ struct Node {
     session: PmiSession,
     unread: BTreeMap<u32, String>,
     failure: Option<MpiFailure>,
+    to_helper: Vec<ToHelper>,
+    /// The outputs for which no other field is meant.
+    others: Vec<Output>,
 }
 
 impl Node {
     fn new(tasks: u32) -> Self {
-        let job = MpiJob {
-            name: "j".into(),
-            rank_map: RankMap {
-                tasks: vec![tasks],
-                distribution: Distribution::Block,
-            },
-            nodelist: "n0".into(),
-            position: 0,
+        let rank_map = RankMap {
+            tasks: vec![tasks],
+            distribution: Distribution::Block,
         };
+        let job = MpiJob::new("j".into(), rank_map, "n0".into(), 0);
         Self {
             now: Instant::now(),
-            session: PmiSession::new(job, tasks as usize),
+            session: PmiSession::new(job),
             unread: BTreeMap::new(),
             failure: None,
+            to_helper: Vec::new(),
+            others: Vec::new(),
         }
     }
 
@@ -45,6 +48,11 @@ impl Node {
         answer.get(6..).unwrap_or_default().into()
     }
 
+    fn send_from_host(&mut self, message: FromHost) {
+        self.session.handle_pmix(self.now, message);
+        self.drain_outputs();
+    }
+
     fn exit(&mut self, rank: u32, exit: Exit) {
         self.session.handle_exited(self.now, rank, exit);
         self.drain_outputs();
@@ -53,11 +61,14 @@ impl Node {
     fn drain_outputs(&mut self) {
         while let Some(output) = self.session.poll_output(self.now) {
             match output {
+                Output::Pmi(HELPER_RANK, frame) => {
+                    self.to_helper.push(cbor::decode(&frame[4..]).unwrap())
+                }
                 Output::Pmi(rank, bytes) => {
                     *self.unread.entry(rank).or_default() += str::from_utf8(&bytes).unwrap()
                 }
                 Output::Fail(failure) => assert_eq!(self.failure.replace(failure), None),
-                other => panic!("{other:?}"),
+                other => self.others.push(other),
             }
         }
     }
@@ -85,11 +96,8 @@ fn values_appear_at_the_barrier_and_commands_behind_it_wait() {
 #[test]
 fn what_is_not_offered_gets_an_error_and_no_silence() {
     let mut node = Node::new(1);
-    let spawn = |part| format!("mcmd=spawn\ntotspawns=2\nspawnssofar={part}\narg1=a b\nendcmd\n");
-    assert_eq!(node.send(0, &spawn(1)), "");
     let long = format!("cmd=put key=k value={}\n", "v".repeat(1025));
-    let publish = "cmd=publish_name service=s port=p\n";
-    for command in [&spawn(2), &long, publish, "cmd=init pmi_version=3\n"] {
+    for command in [&long, "cmd=init pmi_version=3\n"] {
         assert!(node.send(0, command).contains(" rc=-1"), "{command}");
     }
     assert_eq!(node.failure, None);
@@ -177,4 +185,90 @@ fn a_malformed_or_endless_command_fails_the_job_and_is_quoted_as_text() {
         writes.iter().for_each(|text| _ = node.send(0, text));
         node.assert_failed(FAILED, words);
     }
+}
+
+#[test]
+fn a_spawn_of_two_programs_is_one_call_and_the_helper_outlasts_the_tasks() {
+    let mut node = Node::new(1);
+    let spawn = |part| {
+        format!(
+            "mcmd=spawn\nnprocs={part}\nexecname=p{part}\ntotspawns=2\nspawnssofar={part}\narg1=a b\narg2=\nargcnt=2\n\
+             preput_num=1\npreput_key_0=k\npreput_val_0=v\ninfo_num=1\ninfo_key_0=wdir\ninfo_val_0=/w\nendcmd\n"
+        )
+    };
+    assert_eq!(node.send(0, &(spawn(1) + &spawn(2))), "");
+    assert_eq!(node.others, [Output::StartHelper]);
+    let [ToHelper::Call(id, call)] = &node.to_helper[..] else {
+        panic!("{:?}", node.to_helper);
+    };
+    let Ok(Call::Spawn { programs, values }) = cbor::decode(call) else {
+        panic!("{call:?}");
+    };
+    assert_eq!(values, [("k".into(), "v".into())]);
+    assert_eq!((programs[0].tasks, programs[1].tasks), (1, 2));
+    assert_eq!(programs[1].command, ["p2", "a b", ""]);
+    assert_eq!(programs[1].directory, Some("/w".into()));
+
+    for byte in cbor::encode_frame(&(id, Answer::DONE)) {
+        node.session.handle_pmi(node.now, HELPER_RANK, &[byte]);
+    }
+    assert_eq!(node.send(0, ""), "cmd=spawn_result rc=0\n");
+    node.exit(0, Exit::Code(0));
+    assert!(node.session.has_helper() && node.to_helper[1] == ToHelper::Finish);
+    node.session.handle_helper_exited(Exit::Code(7));
+    node.drain_outputs();
+    node.assert_failed(Exit::Code(7), "spawned");
+}
+
+#[test]
+fn what_a_job_can_make_its_keeper_hold_is_bounded() {
+    let mut node = Node::new(1);
+    let endless = format!(
+        "mcmd=spawn\nnprocs=1\nexecname={}\ntotspawns=9\nspawnssofar=1\nendcmd\n",
+        "p".repeat(60_000)
+    );
+    node.send(0, &endless.repeat(20));
+    node.assert_failed(FAILED, "more than 1 MiB");
+
+    let mut node = Node::new(1);
+    let lookup = |name| Request::Call(cbor::encode(&Call::Lookup(name, Duration::MAX)));
+    node.send_from_host(FromHost::Request(0, lookup(vec![0; MAX_CALL_BYTES].into())));
+    (1..1000).for_each(|id| node.send_from_host(FromHost::Request(id, lookup("name".into()))));
+    (0..1000).for_each(|id| node.send_from_host(FromHost::Warning(id.to_string())));
+    let warnings = node
+        .others
+        .iter()
+        .filter(|output| matches!(output, Output::Warn(_)));
+    assert_eq!(
+        (node.to_helper.len(), warnings.count()),
+        (512, MAX_WARNINGS)
+    );
+    let piece = Bytes::from(vec![0; PIECE_BYTES]);
+    (0..=MAX_BYTES / PIECE_BYTES as u64)
+        .for_each(|_| node.send_from_host(FromHost::Piece(piece.clone())));
+    node.assert_failed(FAILED, "more than 2 GiB");
+}
+
+#[test]
+fn a_tolerant_job_survives_a_crash_only_after_its_ranks_have_met_and_while_a_rank_is_left() {
+    let crash = Exit::Signal(11);
+    let start = |has_met: bool| {
+        let mut node = Node::new(2);
+        node.session.server.job.tolerates_losses = true;
+        (0..2).for_each(|rank| node.send_from_host(FromHost::Connected(rank)));
+        if has_met {
+            node.send_from_host(FromHost::Request(0, Request::Fence));
+        }
+        node.exit(0, crash);
+        node
+    };
+    start(false).assert_failed(crash, "before MPI_Finalize");
+    let mut node = start(true);
+    assert_eq!(
+        node.others.last(),
+        Some(&Output::Pmix(ToHost::Lost(vec![0])))
+    );
+    assert_eq!(node.failure, None);
+    node.exit(1, crash);
+    node.assert_failed(crash, "no other rank is left");
 }

@@ -25,6 +25,8 @@ pub enum Version {
 pub enum Malformed {
     #[error("a PMI command of more than {MAX_COMMAND_BYTES} bytes")]
     TooLong,
+    #[error("a spawn whose commands take more than 1 MiB")]
+    SpawnTooLong,
     #[error("the malformed PMI command {0:?}")]
     Syntax(BString),
 }
@@ -52,6 +54,10 @@ impl Command {
     pub fn get(&self, field: &str) -> Option<&[u8]> {
         let found = self.0.iter().find(|(name, _)| name == field);
         found.map(|(_, value)| value.as_bytes())
+    }
+
+    pub fn fields(&self) -> impl Iterator<Item = &(BString, BString)> {
+        self.0.iter()
     }
 
     pub fn number(&self, field: &str) -> Option<i32> {

@@ -34,9 +34,11 @@ fn a_node_without_details_gets_no_refined_job() {
 
 #[test]
 fn a_node_without_details_gets_no_job_that_an_older_release_would_get_wrong() {
-    let changes: [fn(&mut JobSpec); 3] = [
+    let changes: [fn(&mut JobSpec); 5] = [
         |spec| spec.start_limits.deadline = Some(Timestamp(0).after(minutes(5))),
         |spec| spec.process.separates_error = true,
+        |spec| *spec.process.world = MpiWorld::of_programs([1, 1]),
+        |spec| spec.process.is_launcher = true,
         |spec| spec.process.output = Some("out.%r".into()),
     ];
     for change in changes {

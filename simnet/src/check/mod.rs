@@ -110,6 +110,8 @@ pub enum Invariant {
     WholeWatch,
     /// After a fence, every rank reads the values that the other ranks put before the fence.
     WholeFence,
+    /// An attempt lasts until the jobs that its ranks have spawned have ended, unless it is killed.
+    SpawnAwaited,
     /// No blob is served damaged, and every voter has the blobs that its state needs.
     WholeBlobs,
     /// A job's final state follows from how its tasks ended, unless a request, its time limit or a fault of

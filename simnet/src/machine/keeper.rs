@@ -353,7 +353,9 @@ impl KeeperProcess {
                 };
                 with_tasks(id, &mut |tasks| tasks.signal(now, signal))
             }
-            Output::Signal(id, signal) | Output::SignalTasks(id, signal) => {
+            Output::Signal(id, signal)
+            | Output::SignalTasks(id, signal)
+            | Output::SignalRanks(id, signal) => {
                 if matches!(signal, SIGSTOP | SIGCONT) {
                     (shared.checker.accounting.runs).set_stopped(
                         now,
@@ -368,7 +370,7 @@ impl KeeperProcess {
             Output::Freeze(..) => {}
             Output::Cleanup(id) => {
                 shared.checker.accounting.runs.end_tasks(now, self.node, id);
-                with_tasks(id, &mut |tasks| tasks.is_cleaning_up = true)
+                with_tasks(id, &mut |tasks| shared.record_result(tasks.clean_up()))
             }
             Output::Measure(id) => {
                 let input = Input::Measured(id, Default::default());
@@ -397,11 +399,17 @@ impl KeeperProcess {
                 }
             }
             Output::Pmi(id, rank, bytes) => with_tasks(id, &mut |tasks| {
-                let result = tasks.write_pmi(rank, &bytes);
+                let result = tasks.write_pmi(now, rank, &bytes);
                 shared.record_result(result.map_err(|why| Invariant::WholeFence.violation(why)));
             }),
             Output::ResizeTerminal(..) => unreachable!("no task has a terminal"),
-            Output::Pmix(..) => unreachable!("no task uses PMIx"),
+            Output::Pmix(id, message) => with_tasks(id, &mut |tasks| {
+                let result = tasks.write_pmix(message.clone());
+                shared.record_result(result.map_err(|why| Invariant::WholeFence.violation(why)));
+            }),
+            Output::StartHelper(spawn) => {
+                with_tasks(spawn.attempt, &mut AttemptTasks::start_helper)
+            }
             Output::Agent(_) | Output::Spawn(_) | Output::Exit => {
                 unreachable!("`run_keeper` carries these out")
             }

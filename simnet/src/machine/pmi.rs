@@ -29,9 +29,16 @@ impl PmiClient {
             unsent: Vec::new(),
             expected: VecDeque::new(),
         };
-        if fences.count > 0 {
+        if fences.count > 0 && !fences.has_groups {
             client.queue_request("init pmi_version=1 pmi_subversion=1", "rc=0");
-            client.enter_fence();
+            if fences.spawns && task.rank == 0 {
+                client
+                    .unsent
+                    .push("mcmd=spawn\nnprocs=1\nexecname=child\nendcmd\n".into());
+                client.expected.push_back("cmd=spawn_result rc=".into());
+            } else {
+                client.enter_fence();
+            }
         }
         client
     }
@@ -59,6 +66,8 @@ impl PmiClient {
             }
             if reply.starts_with(b"cmd=barrier_out") {
                 self.leave_fence();
+            } else if reply.starts_with(b"cmd=spawn_result") {
+                self.enter_fence();
             }
         }
         Ok(())
@@ -121,6 +130,7 @@ mod tests {
                 count: 1,
                 keys: 1,
                 value_bytes: 9,
+                ..Fences::default()
             };
             let mut client = PmiClient::new(TaskId { attempt, rank: 0 }, 1, fences);
             client.handle_replies(

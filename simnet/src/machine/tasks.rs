@@ -3,9 +3,13 @@
 use std::collections::VecDeque;
 
 use banyan_keeper::io::{Input, MAX_READ_BYTES, Spawn, SpawnError};
+use banyan_pmi::helper::HELPER_RANK;
+use banyan_pmi::pmix::ToHost;
 use banyan_sched::{AttemptId, Exit, Usage};
 
+use super::mpi_helper::MpiHelper;
 use super::pmi::PmiClient;
+use super::pmix::PmixHost;
 use crate::event_queue::{millis, random_duration};
 use crate::program::{LINE_BYTES, TaskId};
 use crate::{InstanceIndex, Invariant, Program, SimResult, Time};
@@ -44,11 +48,13 @@ pub(crate) struct AttemptTasks {
     pub origin: JobOrigin,
     program: Program,
     tasks: Vec<Task>,
+    pmix: Option<PmixHost>,
+    helper: Option<MpiHelper>,
     /// Whether the keeper has stopped reading the tasks' output.
     pub is_paused: bool,
     /// Whether the tasks survive every signal.
     pub is_unkillable: bool,
-    pub is_cleaning_up: bool,
+    is_cleaning_up: bool,
     /// Since when SIGSTOP has stopped the tasks.
     stopped_at: Option<Time>,
     continued_at: Option<Time>,
@@ -110,6 +116,9 @@ impl AttemptTasks {
             attempt: spawn.attempt,
             origin,
             tasks: spawn.tasks.iter().map(|task| task.rank).map(task).collect(),
+            pmix: (program.fences.count > 0 && program.fences.has_groups && !program.is_missing)
+                .then(|| PmixHost::new(attempt, &spawn.pmi_job, program.fences)),
+            helper: None,
             program,
             is_paused: false,
             is_unkillable: false,
@@ -145,6 +154,9 @@ impl AttemptTasks {
 
     pub fn signal(&mut self, now: Time, signal: u8) {
         self.is_continued_to_end |= signal == SIGTERM && self.continued_at == Some(now);
+        if let Some(helper) = self.helper.as_mut().filter(|_| signal == SIGKILL) {
+            helper.kill(now, signal);
+        }
         match signal {
             SIGSTOP => _ = self.stopped_at.get_or_insert(now),
             SIGCONT => {
@@ -186,9 +198,43 @@ impl AttemptTasks {
     }
 
     /// Passes PMI replies to the task of this rank. Fails unless they are the replies that it expects.
-    pub fn write_pmi(&mut self, rank: u32, bytes: &[u8]) -> Result<(), String> {
+    pub fn write_pmi(&mut self, now: Time, rank: u32, bytes: &[u8]) -> Result<(), String> {
+        if let Some(helper) = self.helper.as_mut().filter(|_| rank == HELPER_RANK) {
+            helper.handle_frame(now, bytes);
+        }
         let task = self.tasks.iter_mut().find(|task| task.id.rank == rank);
         task.map_or(Ok(()), |task| task.pmi.handle_replies(bytes))
+    }
+
+    pub fn write_pmix(&mut self, message: ToHost) -> Result<(), String> {
+        self.pmix
+            .as_mut()
+            .ok_or("a program without PMIx is sent a message")?
+            .handle(message)
+    }
+
+    pub fn start_helper(&mut self) {
+        self.helper = Some(MpiHelper::default());
+    }
+
+    /// Fails if the keeper would kill the helper, and with it the jobs that the tasks have spawned.
+    pub fn clean_up(&mut self) -> SimResult {
+        self.is_cleaning_up = true;
+        let is_needed = self
+            .helper
+            .as_ref()
+            .is_some_and(|helper| !helper.is_killed());
+        Invariant::SpawnAwaited.require(!is_needed, || {
+            format!("{} ends before the job that it has spawned", self.attempt)
+        })
+    }
+
+    /// Whether the PMIx host has something to say. It speaks for all tasks, so they must all be running.
+    fn has_pmix_messages(&self) -> bool {
+        let is_running = |task: &Task| {
+            task.bursts > 0 && task.state == TaskState::Running && !self.is_stopped(task)
+        };
+        self.pmix.as_ref().is_some_and(PmixHost::has_messages) && self.tasks.iter().all(is_running)
     }
 
     /// When [`Self::advance`] next has something to do.
@@ -204,9 +250,14 @@ impl AttemptTasks {
             TaskState::Running if task.bursts < BURSTS => Some(self.next_burst(task)),
             TaskState::Running => self.is_done(task).then_some(now),
         };
-        let is_due = self.is_cleaned_up() || self.input_report().is_some();
+        let is_due =
+            self.is_cleaned_up() || self.input_report().is_some() || self.has_pmix_messages();
         let steps = self.tasks.iter().filter_map(next);
-        steps.chain(is_due.then_some(now)).min()
+        let helper = self
+            .helper
+            .as_ref()
+            .and_then(|helper| helper.next_step(now));
+        steps.chain(helper).chain(is_due.then_some(now)).min()
     }
 
     pub fn advance(&mut self, now: Time, progress: &mut TaskProgress) {
@@ -222,6 +273,14 @@ impl AttemptTasks {
                 progress.inputs.push(input);
             }
         }
+        if self.has_pmix_messages() {
+            let messages = self.pmix.iter_mut().flat_map(PmixHost::take_messages);
+            progress
+                .inputs
+                .extend(messages.map(|message| Input::Pmix(attempt, message)));
+        }
+        self.helper
+            .take_if(|helper| helper.advance(now, attempt, &mut progress.inputs));
         while let Some(report) = self.input_report() {
             progress.inputs.push(report);
             self.input.pop_front();
@@ -293,6 +352,7 @@ impl AttemptTasks {
     fn is_done(&self, task: &Task) -> bool {
         task.bursts == BURSTS
             && task.pmi.is_finished()
+            && self.pmix.as_ref().is_none_or(PmixHost::is_finished)
             && task.written == self.target_bytes(task)
             && (self.input_has_ended || !self.copies_input(task))
     }

@@ -31,6 +31,7 @@ fn run_on_all_cores(sim: &mut Sim, count: u32) -> SimResult {
         count,
         keys: 1,
         value_bytes: VALUE_BYTES,
+        ..Fences::default()
     };
     let nodes = sim.all_nodes().len();
     let mut job = Job::of(Program::fencing(fences)).across(nodes);

@@ -57,6 +57,7 @@ fn run_streams(sim: &mut Sim, lines: &mut Vec<String>) -> SimResult {
             count,
             keys: 1,
             value_bytes: 32,
+            ..Fences::default()
         }));
         let wide = |width| {
             let mut job = task.clone().across(width);

@@ -366,6 +366,10 @@ impl Workload {
             count: self.rng.u32(1..=3),
             keys: self.rng.u32(..if is_large { 300 } else { 3 }),
             value_bytes: self.rng.usize(1..1000),
+            has_groups: self.one_in(3),
+            spawns: self.one_in(3),
+            // The checks of exit statuses do not model a job that survives the signal for one of its ranks.
+            is_fault_tolerant: false,
         }
     }
 

@@ -1,7 +1,7 @@
 //! MPI jobs that meet faults during a fence. Every rank checks what it reads, so a job that completes had a
 //! correct fence.
 
-use banyan_sched::JobState;
+use banyan_sched::{JobState, Tolerate};
 use banyan_simnet::{
     CommandId, Fences, Job, NetworkConditions, Node, Program, Sim, SimResult, millis, secs,
 };
@@ -14,6 +14,9 @@ const LARGE: Fences = Fences {
     count: 1,
     keys: 2000,
     value_bytes: 1000,
+    has_groups: false,
+    spawns: false,
+    is_fault_tolerant: false,
 };
 
 /// Begins a job on a deepest node and two other leaves. Also returns the deepest node and its ancestors.
@@ -35,10 +38,21 @@ fn complete(sim: &mut Sim, run: CommandId) -> SimResult {
 }
 
 /// Injects a fault at three stages of the fence: after 1, 3 and 6 MB have passed through the deepest node.
+/// It does so too during a fence of some of the nodes.
 fn assert_fence_survives(inject: fn(&mut Sim, &[Node]) -> SimResult) -> SimResult {
-    for megabytes in [1, 3, 6] {
+    let with_groups = Fences {
+        count: 3,
+        keys: 500,
+        has_groups: true,
+        ..LARGE
+    };
+    let spawning = Fences {
+        spawns: true,
+        ..LARGE
+    };
+    for (megabytes, fences) in [(1, LARGE), (3, spawning), (6, LARGE), (3, with_groups)] {
         let mut sim = Sim::booted(15, 2)?;
-        let (run, branch) = begin(&mut sim, LARGE);
+        let (run, branch) = begin(&mut sim, fences);
         let before = sim.traffic()[branch[0]].bytes;
         while sim.traffic()[branch[0]].bytes < before + megabytes * 1_000_000 {
             assert!(sim.command(run).outcome.is_none(), "too late to strike");
@@ -94,6 +108,30 @@ fn many_fences_pass_a_network_that_loses_and_repeats() -> SimResult {
         sim.run_for(secs(1))?;
         sim.break_connections(branch[1]);
     }
+    complete(&mut sim, run)
+}
+
+#[test]
+fn the_survivors_of_a_tolerant_job_are_told_of_a_lost_node_and_finish() -> SimResult {
+    let mut sim = Sim::booted(7, 2)?;
+    sim.set_network_conditions(NetworkConditions {
+        loss: 0.05,
+        duplication: 0.2,
+        ..NetworkConditions::default()
+    });
+    let nodes = &workers(&sim)[..TASKS];
+    let endless = Fences {
+        count: 20_000,
+        is_fault_tolerant: true,
+        keys: 0,
+        has_groups: true,
+        ..LARGE
+    };
+    let mut job = Job::of(Program::fencing(endless)).on(nodes).in_foreground();
+    job.resilience.tolerate = Tolerate::All;
+    let run = sim.begin_job(&nodes[1..], job);
+    sim.run_for(secs(3))?;
+    sim.crash(nodes[0]);
     complete(&mut sim, run)
 }
 

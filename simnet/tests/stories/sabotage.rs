@@ -57,6 +57,7 @@ stories! {
         a_repeated_notice;
     WholeWatch: a_watch_that_misses_a_change;
     WholeFence: a_wrong_value_after_a_fence;
+    SpawnAwaited: a_cleanup_before_the_helper_has_exited;
     WholeBlobs: blob_storage_that_does_not_sync;
     TrueStatus: a_failure_that_counts_as_success, an_early_timeout, a_job_that_fails_within_its_grace,
         a_job_that_is_requeued_within_its_grace, a_cancel_by_a_stranger, a_timeout_within_the_budget;
@@ -354,9 +355,24 @@ fn a_wrong_value_after_a_fence(saboteur: Saboteur) -> SimResult {
         count: 1,
         keys: 1,
         value_bytes: 8,
+        ..Fences::default()
     });
     run_and_audit(
         saboteur.boot_small(Sabotage::AlteredFenceValues)?,
+        Job::of(program).across(2),
+    )
+}
+
+fn a_cleanup_before_the_helper_has_exited(saboteur: Saboteur) -> SimResult {
+    let program = Program::fencing(Fences {
+        count: 1,
+        keys: 1,
+        value_bytes: 8,
+        spawns: true,
+        ..Fences::default()
+    });
+    run_and_audit(
+        saboteur.boot_small(Sabotage::AbandonedSpawns)?,
         Job::of(program).across(2),
     )
 }

@@ -35,8 +35,39 @@ fn only_mpi_pmix_starts_a_host_that_no_task_asks_for() {
 fn fences_carry_data_and_what_is_not_offered_is_refused() {
     let cluster = Cluster::up(2);
     let mut run = cluster.mpi(Program::Pmix, "run -N 2 -n 4 --mpi pmix PROGRAM");
-    let line = "modex=refused near=done far=refused spawn=refused fences=3\n";
-    assert_eq!(run.run().ok(), line.repeat(4));
+    let line = "fetch=done missing=refused near=done far=done group=done grow=refused fences=3\n";
+    let run = run.run().exits(0);
+    assert_eq!(run.text(), line.repeat(4));
+    assert_says(&run.stderr, &["banyan: n0: ", "is not offered"]);
+}
+
+#[cfg(feature = "hwloc")]
+#[test]
+fn each_rank_learns_its_place_on_its_node() {
+    let sandbox = banyan_tests::Sandbox::default();
+    let machine = "pack:2 [numa(memory=1073741824)] core:2 pu:1(indexes=9000,9001,9002,9003)";
+    sandbox
+        .shell(&format!("lstopo-no-graphics -i '{machine}' node.xml"))
+        .ok();
+    let run = format!(
+        "banyan run -n 4 --mpi pmix --cpu-bind cores '{}' place",
+        Program::Pmix.path()
+    );
+    let places = sandbox
+        .run(&format!("start --topology node.xml -- {run}"))
+        .sorted_lines();
+    assert_eq!(places.len(), 4);
+    for (rank, place) in places.iter().enumerate() {
+        let (package, core) = (format!("SK{}", rank / 2), format!("CR900{rank}"));
+        assert!(
+            place.starts_with(&format!("{rank} {} ", rank % 2)),
+            "{places:?}"
+        );
+        assert!(
+            place.contains(&package) && place.contains(&core),
+            "{places:?}"
+        );
+    }
 }
 
 #[test]
@@ -52,10 +83,9 @@ fn without_libpmix_only_jobs_that_need_it_fail() {
     assert_says(&eager.exits(125).stderr, &["install libpmix"]);
     assert!(!cluster.path("started").exists());
 
-    // The task finds the real library, and so gets as far as connecting.
-    let lazy = run(Program::OpenMpi, "run -N 2 env -u LD_LIBRARY_PATH PROGRAM").exits(125);
-    assert_says(&lazy.stderr, &["install libpmix"]);
-    assert_eq!(lazy.text(), "");
+    // The task finds the real library, and the host loads the same one.
+    let lazy = run(Program::OpenMpi, "run -N 2 env -u LD_LIBRARY_PATH PROGRAM");
+    assert_eq!(lazy.ok(), expected_world_output(&[0, 1]));
 }
 
 #[test]

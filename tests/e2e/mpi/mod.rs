@@ -3,6 +3,9 @@
 mod endings;
 mod fences;
 mod host;
+mod matrix;
+mod programs;
+mod spawning;
 mod wire_up;
 
 use banyan_tests::{Cluster, Program};

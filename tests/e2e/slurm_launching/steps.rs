@@ -1,6 +1,6 @@
 //! What a step gets of its job, where Slurm 22.05 differs from current releases or is not set up for it.
 
-use banyan_tests::{Cluster, Program, RunCaptured, Terminal};
+use banyan_tests::{Cluster, RunCaptured, Terminal};
 
 use super::Site;
 
@@ -211,37 +211,6 @@ fn a_step_distributes_its_ranks_as_its_job_does() {
             "salloc -N 2 --ntasks-per-node 3 -m {job} sh -c '{steps}'"
         ));
         assert_eq!(found.ok(), expected.repeat(3), "[{job}] [{step}]");
-    }
-}
-
-/// Banyan's own settings keep `mpirun` away from `srun`, but sites and users override them.
-#[test]
-fn mpirun_can_start_its_daemons_with_srun() {
-    let cluster = Site::usual();
-    for (program, mpirun) in [
-        (
-            Program::Mpich,
-            "env -u HYDRA_HOST_FILE -u HYDRA_LAUNCHER_EXEC mpirun.mpich -rmk slurm -launcher slurm",
-        ),
-        (
-            Program::OpenMpi,
-            "env PMIX_MCA_gds=hash mpirun.openmpi --mca plm slurm --mca ras slurm \
-             --mca oob_tcp_if_include lo --mca btl self,tcp --mca rtc ^hwloc",
-        ),
-    ] {
-        cluster.script(
-            "job",
-            &format!("{mpirun} \"$1\" && banyan jobs --all --json | jq length"),
-        );
-        let mut salloc = cluster.mpi(
-            program,
-            "slurm salloc -N 2 --ntasks-per-node 2 ./job PROGRAM",
-        );
-        let output = salloc.run().ok();
-        assert!(
-            output.starts_with("size=4 sum=6 ") && output.ends_with("\n1\n"),
-            "{output}"
-        );
     }
 }
 

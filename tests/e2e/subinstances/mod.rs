@@ -61,9 +61,3 @@ fn await_no_subinstance(cluster: &Cluster) {
             .any(|(_, line)| line.contains(" --launched ") || line.contains("sleep 600"))
     });
 }
-
-/// Open MPI's `mpirun` prints a harmless warning if a child that it forks reaches `exec` before `mpirun` runs again.
-fn without_setpgid_warning(output: &str) -> String {
-    let lines = output.split_inclusive('\n');
-    String::from_iter(lines.filter(|line| !line.contains("plm:rsh: Warning: setpgid(")))
-}

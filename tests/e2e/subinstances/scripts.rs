@@ -2,7 +2,7 @@
 
 use banyan_tests::{Cluster, Program, RunCaptured};
 
-use super::{await_output, batch, ended, output, sorted, without_setpgid_warning};
+use super::{await_output, batch, ended, output, sorted};
 
 #[test]
 fn a_bare_run_has_the_size_of_the_allocation() {
@@ -208,7 +208,7 @@ fn check_mpirun(program: Program, mpirun: &str) {
         program,
         "alloc -N 2 --ntasks-per-node 2 sh -e job.sh PROGRAM",
     );
-    let batch_output = without_setpgid_warning(&ended(&cluster, 1, 0));
+    let batch_output = ended(&cluster, 1, 0);
     for output in [batch_output, alloc.run().ok()] {
         assert!(
             sorted(&output).starts_with("n0,n0,n1,n1,size=4 sum=6 "),
@@ -219,16 +219,12 @@ fn check_mpirun(program: Program, mpirun: &str) {
 
 #[test]
 fn the_mpirun_of_mpich_spans_the_allocation() {
-    check_mpirun(Program::Mpich, "mpirun.mpich -genvlist UCX_TLS");
+    check_mpirun(Program::Mpich, "mpirun.mpich");
 }
 
 #[test]
 fn the_mpirun_of_open_mpi_spans_the_allocation() {
-    // Its daemons name their shared memory after the host, of which there is only one here.
-    check_mpirun(
-        Program::OpenMpi,
-        "PMIX_MCA_gds=hash mpirun.openmpi --mca btl self,tcp --mca rtc ^hwloc",
-    );
+    check_mpirun(Program::OpenMpi, "mpirun.openmpi --mca rtc ^hwloc");
 }
 
 #[test]

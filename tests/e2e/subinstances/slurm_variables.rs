@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use banyan_tests::{Cluster, Program, RunCaptured, Sandbox, Slurm};
 
-use super::{await_output, batch, ended, sorted, without_setpgid_warning};
+use super::{await_output, batch, ended, sorted};
 
 /// Slurm's variables for a task of some other job.
 const STALE: &str = "SLURM_JOB_ID=777 SLURM_JOBID=777 SLURM_ARRAY_TASK_ID=777 SLURM_ARRAY_TASK_MAX=777 \
@@ -338,7 +338,7 @@ fn a_rank_of_open_mpi_has_its_nodes_variables_and_its_scripts_changes() {
         export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
         mpirun.openmpi sh -c 'echo $SLURM_NODEID $SLURM_CPUS_ON_NODE $SLURM_ARRAY_TASK_ID' | sort";
     let id = batch(&cluster, "-N 2", script);
-    let output = without_setpgid_warning(&ended(&cluster, id, 0));
+    let output = ended(&cluster, id, 0);
     assert_eq!(output, "0 1 1003\n1 1 1003\n");
 }
 

@@ -29,6 +29,9 @@ const OTHER_SBATCH_VARIABLES: [(&str, &str); 2] = [
     ("SBATCH_WAIT", "wait"),
 ];
 
+/// The most parts that `:` may separate on the command line of `run`.
+const MAX_PARTS: usize = 256;
+
 /// The environment variables, by name.
 pub type Variables = BTreeMap<String, OsString>;
 
@@ -114,6 +117,55 @@ impl<T: Args> CommandLine<T> {
             self.add_component(layer);
         }
         Ok(())
+    }
+
+    /// The words of the command.
+    pub fn command(&self) -> &[OsString] {
+        self.layer.operands("command")
+    }
+
+    /// Splits `OPTIONS COMMAND : OPTIONS COMMAND` into one command line for each part, with only the options that
+    /// were typed in it. `words` are those that this was parsed from. A `:` after `--` is an ordinary argument.
+    pub fn split_parts(mut self, words: &[OsString]) -> Result<Vec<Self>, String> {
+        let (mut parts, mut words) = (Vec::new(), words);
+        loop {
+            let start = words.len().saturating_sub(self.command().len());
+            let end = words
+                .iter()
+                .skip(start.saturating_sub(1))
+                .position(|word| word == "--");
+            let command = &words[start..end.map_or(words.len(), |end| {
+                (start.saturating_sub(1) + end).max(start)
+            })];
+            let Some(length) = command.iter().position(|word| word == SEPARATOR) else {
+                parts.push(self);
+                return Ok(parts);
+            };
+            let hint = "for an argument that is a colon, put -- before the command";
+            if length == 0 || parts.len() + 1 == MAX_PARTS {
+                return Err(format!(
+                    "a job has from 1 to {MAX_PARTS} parts, each with a command; {hint}"
+                ));
+            }
+            words = &words[start + length + 1..];
+            let layer = self.parser.layer_from_words(words);
+            let layer = layer.map_err(|error| format!("after ':': {error}; {hint}"))?;
+            let next = Self::from_layers(self.parser.clone(), layer, Layer::default());
+            self.set("command", &command[..length]);
+            parts.push(std::mem::replace(&mut self, next));
+        }
+    }
+
+    /// Whether any option other than these was typed.
+    pub fn has_other_options(&self, ids: &[&str]) -> bool {
+        let mut others = self.parser.options().map(|arg| arg.get_id().as_str());
+        others.any(|id| self.layer.has(id) && !ids.contains(&id))
+    }
+
+    /// Takes the typed options of an earlier part of the command line, except those of its size and nodes.
+    pub fn carry_over(&mut self, earlier: &Self) {
+        let is_carried = |id: &str| !is_shape(id) && !["command", "het_group"].contains(&id);
+        self.add_below(earlier.layer.clone().take(is_carried));
     }
 
     /// Removes from the base layer the options that a step inherits from its job.

@@ -73,6 +73,9 @@ pub struct RunArgs {
     /// For a step of a heterogeneous job: run in these components, such as 1 or 0,2-3, as one MPI world [default: 0]
     #[arg(long, value_name = "LIST")]
     het_group: Option<String>,
+    /// Take the command for a file, each line of which gives some ranks their program: RANKS PROGRAM [ARG...]
+    #[arg(long)]
+    multi_prog: bool,
     #[allow(missing_docs, reason = "clap would make it a heading")]
     #[command(flatten)]
     pub job: JobOptions,

@@ -1,6 +1,8 @@
 //! `run` and `exec`: jobs in the foreground.
 
+mod multi_prog;
 mod printer;
+pub mod programs;
 mod reporter;
 mod session;
 pub mod signals;
@@ -16,7 +18,9 @@ use banyan_sched::{JobKind, MAX_COMPONENTS, Stdin, Submission, units};
 use clap::Args;
 use tokio::sync::mpsc;
 
+pub use self::multi_prog::MultiProg;
 pub use self::printer::{Labels, Printer};
+use self::programs::Programs;
 pub use self::reporter::{AllocReporter, PlainReporter, Reporter, TaskReport};
 use crate::failure::{Failure, Outcome};
 use crate::instances::Instances;
@@ -56,10 +60,27 @@ impl Prepared {
 
 /// Runs `banyan run`.
 pub async fn run(instances: &Instances, command_line: CommandLine<RunArgs>) -> Outcome {
+    let words = Vec::from_iter(std::env::args_os());
+    let mut parts = command_line.split_parts(&words).map_err(Failure::usage)?;
     let job = StepJob::find(instances).await?;
+    // The parts of a step in a heterogeneous job run in its components.
+    let programs = match parts.len() > 1 && job.as_ref().is_some_and(StepJob::is_heterogeneous) {
+        true => programs::keep_parts(&mut parts)?,
+        false => programs::merge_parts(&mut parts)?,
+    };
+    if parts.len() > 1 && job.is_none() {
+        return Err(Failure::usage(
+            "outside `batch` and `alloc`, the only option after a ':' is -n; give the others in the first part",
+        ));
+    }
     let run = async |mut client: Client| {
         let step = job.as_ref().map(|job| (job, StepDefaults::Job));
-        let prepared = prepare(&mut client, vec![command_line], step).await?;
+        let mut prepared = prepare(&mut client, parts, step).await?;
+        match programs {
+            Programs::Unchanged => {}
+            Programs::Merged(world) => *prepared.submission.spec.process.world = world,
+            Programs::FromFile(file) => file.apply(&mut prepared.submission.spec)?,
+        }
         prepared.run(client, &mut PlainReporter).await
     };
     instances.in_default(run).await
@@ -182,11 +203,15 @@ pub async fn exec(client: Client, args: ExecArgs) -> Outcome {
     submission.spec.request.hosts = args.nodelist;
     submission.spec.process.label = true;
     // An exec treats all its nodes alike, so not even rank 0 gets this process's input.
-    run_without_stdin(client, submission).await
+    run_without_stdin(client, submission, &mut PlainReporter).await
 }
 
 /// Runs a foreground job whose tasks get an empty standard input.
-pub async fn run_without_stdin(client: Client, submission: Submission) -> Outcome {
+pub async fn run_without_stdin(
+    client: Client,
+    submission: Submission,
+    reporter: &mut dyn Reporter,
+) -> Outcome {
     let (_, no_input) = mpsc::channel(1);
-    session::run(client, submission, no_input, &mut PlainReporter).await
+    session::run(client, submission, no_input, reporter).await
 }

@@ -1,4 +1,4 @@
-//! The file of `srun --multi-prog`, which gives each rank its program. It becomes a shell script that picks
+//! The file of `--multi-prog`, which gives each rank its program. It becomes a shell script that picks
 //! the program by the task's rank, and replaces itself with it.
 
 use std::ffi::OsString;
@@ -6,7 +6,7 @@ use std::io::Read;
 use std::ops::RangeInclusive;
 use std::path::Path;
 
-use banyan_sched::MAX_TASKS;
+use banyan_sched::{JobSpec, MAX_TASKS, MpiWorld};
 
 use crate::failure::{Context, Failure, Outcome};
 
@@ -20,6 +20,8 @@ pub struct MultiProg {
     /// The ranks that the lines name. `None` if a line is for all other ranks.
     ranks: Option<Vec<RangeInclusive<u32>>>,
     script: String,
+    /// Each line is one program.
+    world: MpiWorld,
 }
 
 impl MultiProg {
@@ -34,8 +36,10 @@ impl MultiProg {
 
     fn parse(text: &str) -> Result<Self, String> {
         let (mut all_ranks, mut script) = (Some(Vec::new()), String::new());
+        let mut world = MpiWorld::default();
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
         for (number, line) in (1..).zip(text.replace("\\\n", "").lines()) {
-            if line.starts_with('#') || line.trim().is_empty() {
+            if line.trim_start().starts_with('#') || line.trim().is_empty() {
                 continue;
             }
             let invalid = || format!("line {number} is not RANKS PROGRAM [ARG...]");
@@ -43,14 +47,19 @@ impl MultiProg {
                 .trim()
                 .split_once(char::is_whitespace)
                 .ok_or_else(invalid)?;
+            let program = world.programs.last().map_or(0, |&(_, earlier)| earlier + 1);
             let offset = if ranks == "*" {
                 all_ranks = None;
+                world.programs.push((0..=MAX_TASKS, program));
                 RANK.to_owned()
             } else {
                 let ranges = parse_ranks(ranks).ok_or_else(invalid)?;
                 all_ranks
                     .iter_mut()
                     .for_each(|all| all.extend(ranges.clone()));
+                world
+                    .programs
+                    .extend(ranges.iter().map(|ranks| (ranks.clone(), program)));
                 offset_expression(&ranges)
             };
             let words = shell_words(command).ok_or_else(invalid)?;
@@ -64,6 +73,7 @@ impl MultiProg {
         Ok(Self {
             ranks: all_ranks,
             script,
+            world,
         })
     }
 
@@ -73,8 +83,15 @@ impl MultiProg {
         ranges.map(|range| range.end() + 1).max()
     }
 
+    /// Gives the job, whose command is [`Self::command`], the numbers of its programs.
+    pub fn apply(self, spec: &mut JobSpec) -> Outcome {
+        self.check(spec.request.tasks)?;
+        *spec.process.world = self.world;
+        Ok(())
+    }
+
     /// Fails unless the file names exactly the ranks of `tasks` tasks, as far as both are known.
-    pub fn check(&self, tasks: Option<u32>) -> Outcome {
+    fn check(&self, tasks: Option<u32>) -> Outcome {
         let Some((mut ranges, tasks)) = self.ranks.clone().zip(tasks) else {
             return Ok(());
         };

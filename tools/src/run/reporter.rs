@@ -28,6 +28,10 @@ pub trait Reporter {
         Vec::new()
     }
 
+    /// Takes note that the job has started. Unlike [`Self::started`], this need not wait for the names of its nodes.
+    /// It may be called twice.
+    fn running(&mut self, _id: JobId) {}
+
     /// Takes note of a task's exit, for a job that has asked to be told.
     fn task_exited(&mut self, _exit: TaskExit) {}
 

@@ -128,7 +128,10 @@ impl ForegroundSession<'_> {
                 }
             }
             Ok(ForegroundEvent::Submitted { .. }) => {}
-            Ok(ForegroundEvent::Started) => self.announce_grant(self.job.nodelist().to_owned()),
+            Ok(ForegroundEvent::Started) => {
+                self.job.id().inspect(|&id| self.reporter.running(id));
+                self.announce_grant(self.job.nodelist().to_owned())
+            }
             Ok(ForegroundEvent::Waiting(reason)) => {
                 self.pending_notice = Some((reason, Instant::now() + PENDING_NOTICE_DELAY))
             }
@@ -141,6 +144,9 @@ impl ForegroundSession<'_> {
             }
             Ok(ForegroundEvent::Ended(ended)) => {
                 if let Some(job) = &ended.worst {
+                    if job.start_time.is_some() {
+                        self.reporter.running(job.id);
+                    }
                     self.announce_grant(job.nodelist.clone());
                 }
                 let failure = ended.worst.and_then(|job| {

@@ -11,9 +11,9 @@ use banyan_sched::{
     Constraint, Distribution, Environment, Process, ResourceRequest, Sharing, Submission, count,
     hostlist,
 };
-use bstr::{BString, ByteSlice};
 
 use crate::failure::{Failure, Outcome};
+use crate::run::programs::{self, Program};
 
 /// Makes `step` the first of several parts, of which `later` are the others. `nodes` are the subinstance's.
 pub fn combine_parts(
@@ -29,31 +29,30 @@ pub fn combine_parts(
             .iter()
             .all(|part| part.spec.process.variables.contains(variable))
     });
-    let (mut request, mut hosts, mut script) =
-        (ResourceRequest::default(), Vec::new(), BString::default());
+    let (mut request, mut hosts, mut programs) =
+        (ResourceRequest::default(), Vec::new(), Vec::new());
     request.sharing = Sharing::Exclusive;
     for (index, part) in parts.iter().enumerate() {
         let in_part = |message| Failure::new(format!("part {index} of the step {message}"));
         check_part(part, step).map_err(in_part)?;
-        let own = &part.spec.request;
+        let (own, mut program) = (&part.spec.request, program_of(part, &variables));
         for (node, tasks) in lay_out(own, &mut nodes).map_err(in_part)? {
             request.refinements.overcommits |= tasks > node.cores;
             request.host_tasks.push(tasks);
             hosts.push(node.name);
+            program.tasks += tasks;
         }
         if own.sharing == Sharing::Overlap {
             request.sharing = Sharing::Overlap;
         }
-        let end: u32 = request.host_tasks.iter().sum();
-        request.tasks = Some(end);
-        script.extend(format!("if [ $BANYAN_RANK -lt {end} ]; then\n").bytes());
-        script.extend(shell_lines(part, &variables).iter().chain(b"\nfi\n"));
+        programs.push(program);
     }
+    request.tasks = Some(request.host_tasks.iter().sum());
     request.nodes = Some(hosts.len() as u32);
     request.hosts = Some(hostlist::fold(hosts.iter().map(String::as_str)));
     step.spec.request = request;
     step.spec.process.variables = variables;
-    step.spec.process.command = vec!["/bin/sh".into(), "-c".into(), script];
+    (step.spec.process.command, *step.spec.process.world) = programs::dispatch(&programs);
     Ok(())
 }
 
@@ -158,19 +157,18 @@ fn lay_out(
     }
 }
 
-/// The lines of shell that start a task of `part`. `common` are the variables that all parts have.
-fn shell_lines(part: &Submission, common: &Environment) -> Vec<u8> {
-    let quote = |word: &[u8]| [b"'", &word.replace("'", r"'\''")[..], b"' "].concat();
+/// The program of `part`, without its tasks. `common` are the variables that all parts have.
+fn program_of(part: &Submission, common: &Environment) -> Program {
     let (process, cpus) = (&part.spec.process, part.spec.request.cpus_per_task);
-    let mut lines = format!("export BANYAN_CPUS_PER_TASK={cpus} ").into_bytes();
-    for (name, value) in process
-        .variables
-        .iter()
-        .filter(|variable| !common.contains(variable) || variable.0 == "SLURM_CPUS_PER_TASK")
-    {
-        lines.extend(quote(&[name, &b"="[..], value].concat()));
+    let own = process.variables.iter();
+    let own =
+        own.filter(|variable| !common.contains(variable) || variable.0 == "SLURM_CPUS_PER_TASK");
+    Program {
+        command: process.command.clone(),
+        variables: own
+            .cloned()
+            .chain([("BANYAN_CPUS_PER_TASK".into(), cpus.to_string().into())])
+            .collect(),
+        ..Program::default()
     }
-    lines.extend(b"\nexec ");
-    lines.extend(process.command.iter().flat_map(|word| quote(word)));
-    lines
 }

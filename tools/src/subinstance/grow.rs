@@ -1,23 +1,18 @@
 //! `grow`: a running `batch` or `alloc` job asks for more nodes.
 
 use std::collections::BTreeSet;
-use std::fs::File;
-use std::io::Write;
-use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use banyan_api::Client;
 use banyan_api::message::JobFilter;
-use banyan_api::view::{JobInfo, NodeInfo, NodeState};
+use banyan_api::view::{JobInfo, NodeState};
 use banyan_jobspec::values::count_parser;
-use banyan_protocol::slurm::slot_count;
-use banyan_protocol::subinstance::HOSTFILE;
 use banyan_sched::{GroupRole, JobId, JobSelector, JobState, Submission, count, hostlist};
 use clap::Args;
 
-use super::{EnclosingJob, SLOTS_FILE};
+use super::{EnclosingJob, host_files};
 use crate::console;
-use crate::failure::{Context, Failure, Outcome};
+use crate::failure::{Failure, Outcome};
 use crate::instances::Instances;
 use crate::job::{self, FRONTEND, JobName};
 
@@ -34,7 +29,7 @@ pub struct GrowArgs {
     /// How many nodes to add
     #[arg(value_parser = count_parser())]
     count: u32,
-    /// Wait until steps can use the nodes; inside the job, also add them to its host file
+    /// Wait until steps can use the nodes
     #[arg(short = 'W', long)]
     wait: bool,
 }
@@ -71,7 +66,13 @@ pub async fn grow(instances: &Instances, args: GrowArgs) -> Outcome {
                 if nodes.len() == names.len() {
                     return match EnclosingJob::current().filter(|_| path == *instances.enclosing())
                     {
-                        Some(job) => add_to_host_files(&job, &extension, &nodes),
+                        Some(job) => {
+                            instances
+                                .in_instance(&path, async |mut inner| {
+                                    host_files::update_now(&mut inner, &job).await
+                                })
+                                .await
+                        }
                         None => Ok(()),
                     };
                 }
@@ -129,31 +130,4 @@ async fn extend(client: &mut Client, job: JobSelector, nodes: u32) -> Outcome<Jo
         ..Submission::default()
     };
     Ok(client.submit(submission).await?)
-}
-
-/// Lets `mpirun` use the `nodes` of `extension`.
-fn add_to_host_files(job: &EnclosingJob, extension: &JobInfo, nodes: &[NodeInfo]) -> Outcome {
-    let tasks = extension.tasks / extension.nodes.max(1);
-    let hosts_file = PathBuf::from(std::env::var_os(HOSTFILE).unwrap_or_default());
-    let slots = |node: &NodeInfo| slot_count(&job.request, tasks, node.cores.into()) as usize;
-    append(&hosts_file, nodes, |_| tasks as usize)
-        .and_then(|()| append(&hosts_file.with_file_name(SLOTS_FILE), nodes, slots))
-        .cannot(format!("update {}", hosts_file.display()))
-}
-
-/// Adds `lines` lines for each node. A node that the job has had before may be listed already.
-fn append(
-    path: &Path,
-    nodes: &[NodeInfo],
-    lines: impl Fn(&NodeInfo) -> usize,
-) -> std::io::Result<()> {
-    let text = std::fs::read_to_string(path)?;
-    let listed = BTreeSet::from_iter(text.lines());
-    let new = nodes.iter().filter(|node| !listed.contains(&*node.name));
-    let added = String::from_iter(new.map(|node| format!("{}\n", node.name).repeat(lines(node))));
-    // Appending keeps the lines of another `grow` that runs at the same time.
-    File::options()
-        .append(true)
-        .open(path)?
-        .write_all(added.as_bytes())
 }

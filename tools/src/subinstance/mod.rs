@@ -5,6 +5,7 @@ mod batch;
 mod combined_step;
 mod components;
 mod grow;
+pub mod host_files;
 mod login;
 pub mod mpirun;
 mod release_nodes;
@@ -19,7 +20,6 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use banyan_api::Client;
-use banyan_protocol::slurm::slot_count;
 use banyan_protocol::subinstance::{
     ALLOC_ID, ALLOC_REQUEST, BIN_DIRECTORY, ENCLOSING_SOCKETS, FIRST_STEP, HOSTFILE, JOB_PATH,
     PARENT_SOCKET, SHARED_WITH_STEPS, VARIABLES,
@@ -36,25 +36,9 @@ pub use self::script_check::refuse_batch_script;
 pub use self::slurm::{add_step_variables, add_submit_variables, own_job_variables};
 pub use self::steps::{StepDefaults, StepJob, TAKES_NO_STEPS};
 pub use self::tunnel::{ask_relay, relay, run_inside};
-use crate::failure::{Context, Failure, Outcome};
+use crate::failure::{Failure, Outcome};
 use crate::start::ParentJob;
 use crate::{agent, sys};
-
-/// The file in a subinstance's directory that lists the node of each task, one to a line.
-const HOSTS_FILE: &str = "hosts";
-/// Like [`HOSTS_FILE`], but with a line for each rank that `mpirun` starts by default. A job that gives no
-/// number of tasks may have room for more ranks than it has tasks.
-const SLOTS_FILE: &str = "slots";
-
-/// One node of a subinstance.
-pub struct JobNode<'a> {
-    /// The node's name.
-    pub name: &'a str,
-    /// The job's tasks on the node.
-    pub tasks: u32,
-    /// The job's cores on the node.
-    pub cores: u32,
-}
 
 /// The `batch` or `alloc` job whose subinstance this process runs in.
 pub struct EnclosingJob {
@@ -134,23 +118,15 @@ impl EnclosingJob {
 
 /// Writes the host files into a subinstance's `directory`, and returns the variables for the processes inside
 /// the subinstance.
-pub fn prepare_environment<'a>(
+pub fn prepare_environment(
     directory: &Path,
     parent: &ParentJob,
     request: &ResourceRequest,
     first_step: u64,
-    nodes: impl Iterator<Item = JobNode<'a>>,
+    nodes: &host_files::FirstNodes,
 ) -> Outcome<Environment> {
-    let (mut hosts, mut slots) = (String::new(), String::new());
-    for node in nodes {
-        let line = format!("{}\n", node.name);
-        hosts += &line.repeat(node.tasks as usize);
-        slots += &line.repeat(slot_count(request, node.tasks, node.cores.into()) as usize);
-    }
-    let file = directory.join(HOSTS_FILE);
-    for (file, text) in [(&file, hosts), (&directory.join(SLOTS_FILE), slots)] {
-        std::fs::write(file, text).cannot(format!("write {}", file.display()))?;
-    }
+    host_files::create(directory, request, nodes)?;
+    let file = directory.join(host_files::HOSTS_FILE);
     let id = match parent.enclosing_sockets {
         Some(_) => parent.enclosing.join(parent.job.into()).to_string(),
         None => parent.job.0.to_string(),

@@ -1,16 +1,14 @@
 //! `node release`: a `batch` or `alloc` job gives nodes back before it ends.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use banyan_api::Client;
 use banyan_api::message::{Change, ErrorKind, Request};
-use banyan_protocol::subinstance::HOSTFILE;
 use banyan_sched::hostlist;
 
-use super::{EnclosingJob, SLOTS_FILE};
-use crate::failure::{Context, Failure, Outcome};
+use super::{EnclosingJob, host_files};
+use crate::failure::{Failure, Outcome};
 use crate::{admin, calls};
 
 /// The pause between tries to remove the released nodes. Removal is refused until they are down.
@@ -36,12 +34,6 @@ pub async fn release_nodes(mut client: Client, hosts: String) -> Outcome {
         hosts: hosts.clone(),
     };
     calls::change(&mut enclosing_job.parent_client(), release).await?;
-    let hosts_file = PathBuf::from(std::env::var_os(HOSTFILE).unwrap_or_default());
-    // A job that release 0.1 started has no file of slots.
-    let slots_file = Some(hosts_file.with_file_name(SLOTS_FILE)).filter(|file| file.exists());
-    for file in slots_file.iter().chain([&hosts_file]) {
-        remove_from_file(file, &names).cannot(format!("update {}", file.display()))?;
-    }
     // Once the nodes are removed, a new job that needs them is refused instead of waiting for ever.
     for _ in 0..MAX_POLLS {
         let hosts = hosts.clone();
@@ -50,19 +42,13 @@ pub async fn release_nodes(mut client: Client, hosts: String) -> Outcome {
             Err(error) if error.kind() == Some(ErrorKind::Refused) => {
                 tokio::time::sleep(POLL_INTERVAL).await
             }
-            removed => return Ok(removed.map(drop)?),
+            removed => {
+                removed?;
+                return host_files::update_now(&mut client, &enclosing_job).await;
+            }
         }
     }
     Err(Failure::new(format!(
         "{hosts} is given back, but its agents still answer"
     )))
-}
-
-/// Removes the released nodes from a host file, so that `mpirun` does not wait for them.
-fn remove_from_file(path: &Path, names: &BTreeSet<String>) -> std::io::Result<()> {
-    let hosts = std::fs::read_to_string(path)?;
-    let left = hosts
-        .split_inclusive('\n')
-        .filter(|line| !names.contains(line.trim_end()));
-    std::fs::write(path, String::from_iter(left))
 }

@@ -1,5 +1,6 @@
 //! One attempt on this node, from its first run request until the leader tells the keeper to forget it.
 
+mod mpi;
 mod notices;
 mod prefill;
 mod reader_wait;
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use banyan_api::stream::Sink;
 use banyan_pmi::describe_exit;
+use banyan_pmi::helper::HELPER_RANK;
 use banyan_protocol::subinstance::ControlMessage;
 use banyan_protocol::task_exit::TaskExit;
 use banyan_protocol::{AttemptStatus, FencingToken, NodeContext, RunRequest, ToLeader};
@@ -312,6 +314,16 @@ impl Run {
             client if client != before.client => self.streams.resend(),
             Some(_) => {}
         }
+        // On a node that is itself removed, the tasks are about to be stopped.
+        if !self.is_stopped_by(&desired_state) {
+            for &node in desired_state.removed.difference(&before.removed) {
+                self.with_mpi(|mpi, request| {
+                    mpi.with_position(request, node, |session, node| {
+                        session.handle_removed(now, node)
+                    })
+                });
+            }
+        }
         self.follow_suspension(now, out);
         self.announce_preemption();
         if let Some((cause, reason)) = self.request.notices.stop.take_if(|_| desired_state.stop) {
@@ -370,6 +382,17 @@ impl Run {
         out: &mut Outputs,
     ) {
         let (exit, message) = spawn_plan::explain_error(&self.request, error);
+        if task == HELPER_RANK {
+            let message = format!("no MPI helper starts: {error:?}");
+            self.fail(
+                now,
+                MpiFailure {
+                    exit: None,
+                    message,
+                },
+            );
+            return self.handle_exited(now, task, exit, out);
+        }
         let message = truncate_middle(message);
         if self.end.end_cause.is_none() {
             self.print_to_stderr(now, task, &message);
@@ -383,19 +406,29 @@ impl Run {
             return;
         };
         alive.remove(&task);
+        let mut counted = exit;
+        if let Some(MpiBridge { session, .. }) = self.mpi.as_deref_mut() {
+            match task {
+                HELPER_RANK => session.handle_helper_exited(exit),
+                _ => counted = session.handle_exited(now, task, exit),
+            }
+            alive.extend(session.has_helper().then_some(HELPER_RANK));
+        }
         if alive.is_empty() {
             self.phase = RunPhase::CleaningUp;
             out.push_back(Output::Cleanup(self.request.attempt));
+        }
+        if task == HELPER_RANK {
+            return;
         }
         if TaskExit::is_wanted(&self.request.spec.process, exit) {
             let (node, rank) = (self.request.origin_node_name(&self.context.name), task);
             self.streams.report_exit(&TaskExit { node, rank, exit });
         }
-        if Exit::is_worse(Some(exit), self.end.exit) {
-            self.end.failed_task = self.describe_failed_task(task, exit);
+        if Exit::is_worse(Some(counted), self.end.exit) {
+            self.end.failed_task = self.describe_failed_task(task, counted);
         }
-        self.end.exit = Exit::worse(self.end.exit, Some(exit));
-        self.with_mpi(|mpi, _| mpi.session.handle_exited(now, task, exit));
+        self.end.exit = Exit::worse(self.end.exit, Some(counted));
         if self.request.spec.process.kill_on_bad_exit
             && exit != Exit::Code(0)
             && self.failure.is_none()
@@ -443,12 +476,6 @@ impl Run {
         }
     }
 
-    pub fn with_mpi(&mut self, act: impl FnOnce(&mut MpiBridge, &RunRequest)) {
-        if let Some(mpi) = &mut self.mpi {
-            act(mpi, &self.request);
-        }
-    }
-
     pub fn handle_timeout(&mut self, now: Instant, out: &mut Outputs) {
         if matches!(self.phase, RunPhase::Waiting(until) if until <= now) {
             self.retract();
@@ -477,9 +504,12 @@ impl Run {
             self.signal(now, SIGKILL, out);
         }
         if self.give_up_tasks_at.take_if(is_due).is_some()
-            && let RunPhase::Running(alive) = &self.phase
+            && matches!(self.phase, RunPhase::Running(_))
         {
-            for task in alive.clone() {
+            // The MPI helper joins the set at the first exit.
+            while let RunPhase::Running(alive) = &self.phase
+                && let Some(&task) = alive.first()
+            {
                 self.handle_exited(now, task, Exit::Signal(SIGKILL), out);
             }
             self.handle_unkillable();
@@ -522,11 +552,7 @@ impl Run {
         defer_end: impl FnOnce() -> bool,
     ) {
         let attempt = self.request.attempt;
-        if let Some(mpi) = &mut self.mpi
-            && let Some(failure) = mpi.flush(now, &self.request, out)
-        {
-            self.fail(now, failure);
-        }
+        self.flush_mpi(now, out);
         if let Some((failure, at)) = self.failure.as_mut().filter(|(_, at)| *at <= now) {
             *at = now + MIN_RESEND_INTERVAL;
             out.push_back(send_to_leader(ToLeader::Failed(attempt, failure.clone())));
@@ -592,7 +618,7 @@ impl Run {
         }
         self.phase = RunPhase::Running(spawn.tasks.iter().map(|task| task.rank).collect());
         self.mpi = (spawn.mpi != banyan_sched::Mpi::None)
-            .then(|| Box::new(MpiBridge::new(spawn.pmi_job.clone(), spawn.tasks.len())));
+            .then(|| Box::new(MpiBridge::new(spawn.pmi_job.clone())));
         out.push_back(Output::Spawn(Box::new(spawn)));
         if let Some(signal) = self.pending_stop_signal.take() {
             self.signal(now, signal, out);

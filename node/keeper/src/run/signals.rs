@@ -30,9 +30,19 @@ impl Run {
             }
             (true, true) => self.instruct_subinstance(ControlMessage::SignalCommand(number), out),
             (true, false) => self.instruct_subinstance(ControlMessage::SignalJobs(number), out),
+            (false, _) if self.is_for_ranks_only(number) => {
+                out.push_back(Output::SignalRanks(self.request.attempt, number))
+            }
             (false, true) => out.push_back(Output::SignalTasks(self.request.attempt, number)),
             (false, false) => self.signal(now, number, out),
         }
+    }
+
+    /// The daemons of an `mpirun` would die of most signals, or pass them on a second time.
+    fn is_for_ranks_only(&self, signal: u8) -> bool {
+        self.request.spec.process.is_launcher
+            && matches!(self.phase, RunPhase::Running(_))
+            && !matches!(signal.into(), libc::SIGKILL | SIGSTOP | SIGCONT)
     }
 
     /// Signals all the attempt's processes. Before the tasks start, this imitates the signal's default
@@ -52,6 +62,7 @@ impl Run {
             if signal == SIGKILL {
                 self.give_up_tasks_at
                     .get_or_insert(now + UNKILLABLE_TIMEOUT);
+                self.with_mpi(|mpi, _| mpi.session.stop());
             }
             out.push_back(Output::Signal(self.request.attempt, signal));
         }

@@ -144,6 +144,26 @@ fn format_per_node(counts: impl Iterator<Item = u64>) -> String {
     Vec::from_iter(runs).join(",")
 }
 
+/// Reads a count for each node, in the form `2(x3),1`. Each item is a count, and how many nodes in a row have it.
+pub fn parse_per_node(list: &str) -> Option<Vec<(u32, u32)>> {
+    let parse = |run: &str| {
+        let (count, nodes) = run
+            .trim_end_matches(')')
+            .split_once("(x")
+            .unwrap_or((run, "1"));
+        count.parse().ok().zip(nodes.parse().ok())
+    };
+    list.split(',').map(parse).collect()
+}
+
+/// How many ranks the enclosing job that these variables describe has room for, if there is such a job.
+pub fn total_slots(allocation: &Environment) -> Option<u32> {
+    let runs = parse_per_node(str::from_utf8(value_of(allocation, "SLURM_TASKS_PER_NODE")?).ok()?)?;
+    runs.iter().try_fold(0_u32, |total, (slots, nodes)| {
+        total.checked_add(slots.checked_mul(*nodes)?)
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

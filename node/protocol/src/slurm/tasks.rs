@@ -50,8 +50,7 @@ pub enum SlurmKind {
     Command,
     /// A `run` inside `batch` or `alloc`.
     Step,
-    /// An `exec` inside `batch` or `alloc`. It serves as the remote shell of `mpirun`, whose ranks inherit
-    /// its variables, so it gets no per-task variables.
+    /// An `exec` inside `batch` or `alloc`. Like a login to one of the job's nodes, it gets no per-task variables.
     Shell,
     /// A job of `srun`, or any other job of an instance that runs inside a job. It gets its own `SLURM_JOB_ID`. A script that
     /// found no id, or the enclosing job's, might remove the scratch directories of other jobs.

@@ -107,7 +107,7 @@ impl Attempts {
                     .read_mode
                     .send_modify(|mode| mode.ends_when_empty = true);
                 let shm_directory = attempt.pmix.take().map(|pmix| pmix.directory);
-                let directories = [shm_directory, attempt.subinstance_directory.take()];
+                let directories = [shm_directory, attempt.directory.take()];
                 emptied.push((id, directories.into_iter().flatten().collect()));
             }
             process_tracker::signal_trees(left, SIGKILL);

@@ -33,7 +33,7 @@ use super::program::{Confinement, Program};
 use super::spawn::Spawner;
 use super::stdin::StdinWriter;
 use super::temp_dirs::JobTempDir;
-use super::{pmi, syscalls};
+use super::{mpirun, pmi, procfs, syscalls};
 use crate::Error;
 use crate::process::{InheritedSettings, sleep_until};
 
@@ -101,7 +101,8 @@ struct AttemptIo {
     /// The PMI socket of each task, by rank.
     pmi: BTreeMap<u32, pmi::Socket>,
     pmix: Option<Pmix>,
-    subinstance_directory: Option<JobTempDir>,
+    /// The directory of a subinstance, or of the daemons of an `mpirun`.
+    directory: Option<JobTempDir>,
     /// The tasks, while they wait for the PMIx host.
     awaiting_pmix_host: Option<PendingTasks>,
 }
@@ -205,8 +206,8 @@ impl Attempts {
         }
     }
 
-    pub fn send_to_pmix_host(&self, id: AttemptId, message: ToHost) {
-        if let Some(pmix) = self.attempts.get(&id).and_then(|io| io.pmix.as_ref()) {
+    pub fn send_to_pmix_host(&mut self, id: AttemptId, message: ToHost) {
+        if let Some(pmix) = self.attempts.get_mut(&id).and_then(|io| io.pmix.as_mut()) {
             pmix.send(message);
         }
     }
@@ -231,6 +232,15 @@ impl Attempts {
             syscalls::queue_signal(task, signal, 0);
         }
         self.signal_at_start(id, signal);
+    }
+
+    /// Signals the processes that the daemons of an `mpirun` have started.
+    pub fn signal_ranks(&self, id: AttemptId, signal: u8) {
+        let processes = procfs::trees(self.tracker.roots().remove(&id).unwrap_or_default());
+        let ranks = processes
+            .into_iter()
+            .filter(|&process| !mpirun::is_daemon(process));
+        ranks.for_each(|process| syscalls::kill(process, signal));
     }
 
     pub fn freeze(&self, id: AttemptId, is_frozen: bool) {

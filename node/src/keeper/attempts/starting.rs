@@ -8,6 +8,7 @@ use banyan_api::stream::OutputChannel;
 use banyan_keeper::io::{Input, Spawn, SpawnError, StdinSource, Task};
 use banyan_pmi::pmix::{FromHost, StartResult};
 use banyan_sched::{AttemptId, Mpi};
+use bstr::BString;
 use nix::unistd::Pid;
 
 use super::{Attempts, CleanupPhase, PendingTasks};
@@ -17,7 +18,8 @@ use crate::keeper::pmix::Pmix;
 use crate::keeper::process_tracker::{ChildKind, TRACKING_VARIABLE};
 use crate::keeper::program::{Confinement, Program};
 use crate::keeper::stdin::StdinWriter;
-use crate::keeper::{pmi, subinstance, syscalls};
+use crate::keeper::{mpirun, pmi, subinstance, syscalls};
+use crate::process::OWN_BINARY;
 
 /// How many tasks of one attempt are started before the keeper does other work.
 const SPAWN_BATCH_SIZE: usize = 4;
@@ -52,14 +54,16 @@ impl Attempts {
             user: spawn.user.clone(),
             cgroup: cgroup.transpose().map_err(to_spawn_error)?.map(Arc::new),
         };
-        attempt.subinstance_directory =
-            subinstance::prepare(self.keeper, spawn).map_err(to_spawn_error)?;
-        if matches!(spawn.mpi, Mpi::Auto | Mpi::Pmix) {
+        let directory = match spawn.is_launcher {
+            true => mpirun::prepare(spawn, &tracking_id).map(Some),
+            false => subinstance::prepare(self.keeper, spawn),
+        };
+        attempt.directory = directory.map_err(to_spawn_error)?;
+        if spawn.mpi.has_pmix() {
             let pmix = Pmix::offer(spawn, &tracking_id, self.sender.clone());
             attempt.pmix = Some(pmix.map_err(|error| SpawnError::Pmix(error.to_string()))?);
         }
-        let pmi_variable = has_pmi.then(|| ("PMI_FD".into(), PMI_FD.to_string().into()));
-        spawn.environment.extend(pmi_variable);
+        spawn.environment.extend(has_pmi.then(pmi_variable));
         let program = Program::new(spawn, self.inherited, rlimit_tag)
             .map_err(to_spawn_error)?
             .confined(&attempt.confinement);
@@ -72,6 +76,34 @@ impl Attempts {
             is_unbuffered,
             signals: Vec::new(),
         })
+    }
+
+    pub fn start_helper(&mut self, mut spawn: Spawn) {
+        let id = spawn.attempt;
+        let (Some(attempt), Some((tracking_id, rlimit_tag))) =
+            (self.attempts.get(&id), self.tracker.tags_of(id))
+        else {
+            return;
+        };
+        spawn.command.insert(0, OWN_BINARY.into());
+        spawn.environment.extend([
+            (TRACKING_VARIABLE.into(), tracking_id.into()),
+            pmi_variable(),
+        ]);
+        match Program::new(&spawn, self.inherited, rlimit_tag) {
+            Ok(program) => {
+                self.spawn_queue.push_front(PendingTasks {
+                    attempt: id,
+                    program: Arc::new(program.confined(&attempt.confinement)),
+                    tasks: spawn.tasks.into(),
+                    has_pmi: true,
+                    is_unbuffered: spawn.is_unbuffered,
+                    signals: Vec::new(),
+                });
+                self.start_next_batch();
+            }
+            Err(error) => self.fail_all(id, spawn.tasks, &to_spawn_error(error)),
+        }
     }
 
     fn fail_all(&mut self, id: AttemptId, tasks: Vec<Task>, error: &SpawnError) {
@@ -170,6 +202,10 @@ impl Attempts {
         self.spawner
             .start(&pending.program, Some(task), streams, pmi)
     }
+}
+
+fn pmi_variable() -> (BString, BString) {
+    ("PMI_FD".into(), PMI_FD.to_string().into())
 }
 
 fn to_spawn_error(error: io::Error) -> SpawnError {

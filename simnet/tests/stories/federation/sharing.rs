@@ -211,6 +211,7 @@ fn ranks_meet_across_three_levels_and_the_parents_own_nodes() -> SimResult {
         count: 2,
         keys: 100,
         value_bytes: 900,
+        ..Fences::default()
     };
     let program = Program {
         fences,

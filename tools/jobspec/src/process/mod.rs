@@ -82,7 +82,8 @@ pub fn parse_mpi(word: &str) -> Result<Mpi, &'static str> {
         "pmi" | "pmi2" => Ok(Mpi::Pmi),
         "pmix" | "pmix_v4" | "pmix_v5" | "pmix_v6" => Ok(Mpi::Pmix),
         "none" => Ok(Mpi::None),
-        _ => Err("use auto, pmi, pmix or none"),
+        "torch" => Ok(Mpi::Torch),
+        _ => Err("use auto, pmi, pmix, torch or none"),
     }
 }
 

@@ -4,7 +4,7 @@
 mod errors;
 mod help;
 mod heterogeneous;
-mod multi_prog;
+mod launchers;
 mod phrases;
 mod reporter;
 pub mod salloc;

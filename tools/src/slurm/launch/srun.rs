@@ -12,23 +12,16 @@ use banyan_protocol::slurm::{ID_OFFSET, OFFSET_OF_SRUN};
 use banyan_protocol::task_exit::{ALL_EXITS, FAILED_EXITS, REPORTED_EXITS};
 use banyan_sched::{Submission, hostlist};
 
-use super::multi_prog::MultiProg;
 use super::reporter::SlurmReporter;
 use super::translate::{Given, OwnOptions, Translator};
-use super::{Program, Target, errors, find_target, heterogeneous, shell};
+use super::{Program, Target, errors, find_target, heterogeneous, launchers, shell};
 use crate::failure::{Failure, Outcome};
-use crate::run::Reporter;
+use crate::run::{MultiProg, Reporter};
 use crate::runtime::block_on;
 use crate::slurm::getopt::Arguments;
 use crate::subinstance::{self, StepDefaults, StepJob};
 use crate::{choose_instances, console, run};
 
-/// The options that `--external-launcher` overrides, by their native ids.
-#[rustfmt::skip]
-const NOT_FOR_LAUNCHERS: [&str; 14] = [
-    "cpus_per_gpu", "cpus_per_task", "exclusive", "gpus", "gpus_per_node", "gpus_per_socket", "gpus_per_task", "gres",
-    "mem", "mem_per_cpu", "mem_per_gpu", "ntasks_per_core", "ntasks_per_gpu", "ntasks_per_node",
-];
 /// The variables that `--preserve-env` passes on.
 const PRESERVED_VARIABLES: [&str; 4] = [
     "SLURM_JOB_NUM_NODES",
@@ -81,6 +74,8 @@ struct Launch {
     parts: Vec<CommandLine<RunArgs>>,
     own: OwnOptions,
     step_defaults: StepDefaults,
+    /// Whether the command is a daemon of an `mpirun`.
+    is_mpirun: bool,
     /// The command as it was typed.
     operands: Vec<OsString>,
     multi_prog: Option<MultiProg>,
@@ -114,8 +109,15 @@ impl Launch {
             command = file.command(&operands[1..]);
         }
         let (mut command_line, own) = translator.finish(typed, defaults, &command)?;
-        let step_defaults = match own.has("external-launcher") && is_step {
-            true => make_launcher(&mut command_line),
+        let is_mpirun = is_step
+            && operands
+                .first()
+                .is_some_and(|program| launchers::is_daemon(program));
+        if is_mpirun {
+            launchers::place_daemons(&mut command_line);
+        }
+        let step_defaults = match is_mpirun || (own.has("external-launcher") && is_step) {
+            true => launchers::make_launcher(&mut command_line),
             false => StepDefaults::Variables,
         };
         if let Some(position) = own.get("relative") {
@@ -125,6 +127,7 @@ impl Launch {
             parts: vec![command_line],
             own,
             step_defaults,
+            is_mpirun,
             operands,
             multi_prog,
             wait,
@@ -149,8 +152,11 @@ impl Launch {
                 false => prepared.run(client, &mut reporter).await,
             };
         }
-        if let Some(file) = &self.multi_prog {
-            file.check(prepared.submission.spec.request.tasks)?;
+        if let Some(file) = self.multi_prog {
+            file.apply(&mut prepared.submission.spec)?;
+        }
+        if self.is_mpirun {
+            launchers::adapt_to_mpirun(&mut client, &mut prepared.submission.spec).await?;
         }
         add_variables(
             &mut prepared.submission,
@@ -207,18 +213,6 @@ fn host_file_options() -> Vec<Given> {
         ("nodelist", Some(Path::new(".").join(file).into())),
         ("distribution", Some("arbitrary".into())),
     ]
-}
-
-/// `--external-launcher`: each task starts all the ranks of its node, so it must be free to use all that the
-/// job has there.
-fn make_launcher(command_line: &mut CommandLine<RunArgs>) -> StepDefaults {
-    NOT_FOR_LAUNCHERS
-        .iter()
-        .for_each(|id| command_line.remove(id));
-    command_line.set_if_absent("overlap", [] as [&str; 0]);
-    command_line.set_if_absent("cpu_bind", ["none"]);
-    command_line.set("gpu_bind", ["none"]);
-    StepDefaults::Launcher
 }
 
 /// `--relative`: names the step's nodes, which are the job's from `position` on.

@@ -12,7 +12,7 @@ use data_encoding::HEXLOWER as HEX;
 use serde::{Deserialize, Serialize};
 
 use super::key_exchange::{self, PmiTransport};
-use crate::subinstance::JobNode;
+use crate::subinstance::host_files::JobNode;
 
 /// What each node publishes about itself.
 #[derive(Clone, Serialize, Deserialize)]
@@ -50,9 +50,9 @@ impl BootstrapNode {
     }
 
     /// What the host files say of the node.
-    pub fn as_job_node(&self) -> JobNode<'_> {
+    pub fn as_job_node(&self) -> JobNode {
         JobNode {
-            name: &self.name,
+            name: self.name.clone(),
             tasks: self.tasks,
             cores: self.cores,
         }

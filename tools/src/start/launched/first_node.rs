@@ -27,7 +27,7 @@ use crate::failure::{Context, Failure, Outcome};
 use crate::start::events::SupervisorEvent;
 use crate::start::supervisor::Supervisor;
 use crate::start::{agents, command};
-use crate::subinstance::{EnclosingJob, mpirun};
+use crate::subinstance::{EnclosingJob, host_files, mpirun};
 use crate::{console, instance, job, subinstance, sys};
 
 /// How often to check whether a script that was told to stop still has processes.
@@ -58,16 +58,17 @@ pub async fn run(
         }
         match job.as_ref().filter(|_| !id_prefix(allocation).is_root()) {
             Some(job) => {
-                let subinstance = Client::new(directory.socket(0));
-                recorder
-                    .insert(StepRecorder::new(
-                        subinstance,
-                        job,
-                        attempt,
-                        stopped_at.clone(),
-                    ))
-                    .follow()
-                    .await
+                let subinstance = || Client::new(directory.socket(0));
+                let recorder = recorder.insert(StepRecorder::new(
+                    subinstance(),
+                    job,
+                    attempt,
+                    stopped_at.clone(),
+                ));
+                tokio::select! {
+                    never = recorder.follow() => never,
+                    never = host_files::follow(subinstance(), directory.path(), &job.request) => never,
+                }
             }
             None => std::future::pending().await,
         }
@@ -113,7 +114,7 @@ async fn run_command(
         }
         command.env(SOCKET_VARIABLE, plan.directory.command_socket());
         let (directory, bin) = (plan.directory.path(), plan.directory.bin());
-        command.envs(mpirun::prepare_variables(directory, &bin)?);
+        command.envs(mpirun::variables(directory, &bin));
         // As in Slurm, the script of `batch` has a task's variables, and the command of `alloc` does not.
         if std::env::var_os("SLURM_PROCID").is_some() {
             sys::export_child_pid(&mut command, TASK_PID)?;

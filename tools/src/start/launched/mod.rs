@@ -21,7 +21,7 @@ use std::time::Duration;
 
 use banyan_api::Client;
 use banyan_protocol::subinstance::ControlMessage;
-use banyan_sched::Memory;
+use banyan_sched::{Memory, hostlist};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tokio::sync::oneshot;
@@ -38,6 +38,7 @@ use super::{StartPlan, agents};
 use crate::agent::{LauncherSettings, host_name, short_name};
 use crate::failure::{Context, Failure, Outcome};
 use crate::runtime;
+use crate::subinstance::host_files::FirstNodes;
 use crate::subinstance::{self, EnclosingJob};
 
 /// How long to wait for an agent to exit after it has been told to stop.
@@ -212,13 +213,21 @@ async fn bootstrap_node(plan: &StartPlan, launcher: Launcher) -> Outcome<Bootstr
         _ => {}
     }
     if let Some((parent, request)) = launcher.parent.zip(local.request.as_ref()) {
-        let hosts = nodes.iter().map(BootstrapNode::as_job_node);
+        let mut hosts = FirstNodes {
+            listed: nodes.iter().map(BootstrapNode::as_job_node).collect(),
+            unlisted: Default::default(),
+        };
+        for component in components.iter().skip(1) {
+            hosts
+                .unlisted
+                .extend(hostlist::expand(&component.info.nodelist)?);
+        }
         share.allocation = subinstance::prepare_environment(
             plan.directory.path(),
             &parent,
             request,
             local.first_step,
-            hosts,
+            &hosts,
         )?;
         share
             .allocation

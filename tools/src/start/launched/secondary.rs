@@ -20,7 +20,8 @@ use crate::failure::{Context, Failure, Outcome};
 use crate::start::events::SupervisorEvent;
 use crate::start::supervisor::Supervisor;
 use crate::start::{StartPlan, agents};
-use crate::subinstance::{self, EnclosingJob, JobNode};
+use crate::subinstance::host_files::{FirstNodes, JobNode};
+use crate::subinstance::{self, EnclosingJob};
 
 /// The variables of the primary's first node that are not true on another node.
 const NODE_VARIABLES: [&str; 5] = [
@@ -96,17 +97,24 @@ async fn start_agent(plan: &StartPlan, launcher: &Launcher, primary: JobId) -> O
 
     let (directory, mut given) = (&plan.directory, local.share);
     let own = JobNode {
-        name,
+        name: name.into(),
         tasks: local.tasks,
         cores: given.cores.unwrap_or(0),
     };
-    let hosts = nodes.iter().map(|node| node.as_job_node()).chain([own]);
+    let hosts = FirstNodes {
+        listed: nodes
+            .iter()
+            .map(|node| node.as_job_node())
+            .chain([own])
+            .collect(),
+        unlisted: Default::default(),
+    };
     given.allocation = subinstance::prepare_environment(
         directory.path(),
         parent,
         &job.request,
         job.first_step,
-        hosts,
+        &hosts,
     )?;
     // Inside, the primary is the enclosing job of all nodes. Of two values of a variable, the later counts.
     let shared = settings

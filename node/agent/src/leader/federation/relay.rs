@@ -72,6 +72,7 @@ fn decode_outbound(payload: &[u8]) -> Option<(AttemptId, RelayContent)> {
         Routed::Agent(ToAgent::Stream(stream)) => stream,
         Routed::Keeper(bytes) => match cbor::decode(&bytes).ok()? {
             RoutedToKeeper::Fence(id, message) => return Some((id, RelayContent::Fence(message))),
+            RoutedToKeeper::Peer(id, message) => return Some((id, RelayContent::Peer(message))),
             RoutedToKeeper::Stream(stream) => stream,
             _ => return None,
         },
@@ -237,6 +238,7 @@ impl FederationManager {
         let bulk = content.is_bulk();
         let message = match content {
             RelayContent::Fence(message) => RoutedToKeeper::Fence(attempt.id, message),
+            RelayContent::Peer(message) => RoutedToKeeper::Peer(attempt.id, message),
             RelayContent::Stream(body) => RoutedToKeeper::Stream(StreamMessage {
                 attempt: attempt.id,
                 body,

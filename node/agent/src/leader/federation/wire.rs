@@ -7,7 +7,7 @@ use banyan_api::stream::StreamBody;
 use banyan_base::{NodeId, NodeSet};
 use banyan_overlay::Generation;
 use banyan_overlay::net::LinkKey;
-use banyan_pmi::fence;
+use banyan_pmi::{PeerMessage, fence};
 use banyan_protocol::{ChildAnswer, ChildCall};
 use banyan_sched::DelegationId;
 use banyan_state::federation::{LinkRequest, NodeStatus};
@@ -109,6 +109,7 @@ pub struct RelayPacket {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum RelayContent {
     Fence(fence::Message),
+    Peer(PeerMessage),
     Stream(StreamBody),
     /// A PMI fence has waited a long time for the nodes that receive this packet. Their leader answers with
     /// `Departed`.
@@ -121,6 +122,7 @@ impl RelayContent {
     pub fn is_bulk(&self) -> bool {
         match self {
             Self::Fence(message) => message.is_bulk(),
+            Self::Peer(message) => message.is_bulk(),
             Self::Stream(body) => matches!(body, StreamBody::Output(..) | StreamBody::Input { .. }),
             Self::Awaiting | Self::Departed(_) => false,
         }

@@ -361,7 +361,11 @@ impl Dispatcher {
         if node_ids.is_empty() {
             return;
         }
-        let has_old_keeper = !(&node_ids & old_keepers).is_empty();
+        let has_old_keeper = !old_keepers.is_empty()
+            && attempt
+                .layout
+                .nodes()
+                .any(|node| old_keepers.contains(node));
         match run_requests::encode(cx, id, &node_ids, has_old_keeper) {
             Ok(payload) if payload.len() > SMALL_REQUEST_BYTES && self.window.is_full() => {
                 self.window.enqueue(id);

@@ -37,6 +37,7 @@ pub fn encode(
     let (job, submission) = cx.state.jobs().get(id).ok_or(NoRequest::AttemptOver)?;
     let mut run_request =
         request_without_environment(cx.state, id, nodes).ok_or(NoRequest::AttemptOver)?;
+    run_request.has_old_keepers = has_old_keeper;
     let hash = Hash(submission.environment.0);
     let lost = || {
         NoRequest::Failed(format!(
@@ -103,6 +104,7 @@ fn request_without_environment(state: &State, id: JobId, nodes: &NodeSet) -> Opt
         number: job.attempts + u32::from(attempt.desired_state.is_queued),
     };
     Some(RunRequest {
+        has_old_keepers: false,
         attempt: attempt.id,
         origin_attempt: remote_origin
             .map_or(known_as, |origin| origin.attempt_at(submission.offset(id))),

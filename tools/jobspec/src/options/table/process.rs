@@ -38,7 +38,8 @@ job_options! {
             },
             get: None, show: NoRow, sbatch: None, step: RunOnly, update: [],
         }
-        /// The interface offered to MPI libraries: auto, pmi, pmix or none
+        /// The interface offered to MPI libraries: auto, pmi, pmix or none; or torch, which also sets the
+        /// variables of torch.distributed
         #[arg(long, value_name = "KIND", default_value = "auto", value_parser = process::parse_mpi)]
         mpi: Mpi {
             set: |job, options| job.spec.process.mpi = options.mpi,
