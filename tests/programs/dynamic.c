@@ -4,6 +4,7 @@
  *   dynamic again COUNT     spawns COUNT ranks three times, one job after the other
  *   dynamic each            every rank spawns one child of its own at the same time
  *   dynamic failing         spawns a child that exits with 9 after it has disconnected
+ *   dynamic plain           spawns a program that does not use MPI
  *   dynamic serve NAME      publishes NAME, accepts one connection, and describes both jobs
  *   dynamic connect NAME    waits until NAME is published, and connects to it
  *   dynamic session         describes the even ranks, in a communicator that is made without MPI_Init
@@ -150,6 +151,8 @@ int main(int argc, char **argv)
             spawn(MPI_COMM_WORLD, argv[0], mode, 1, argv + 2);
     else if (strcmp(mode, "each") == 0 || strcmp(mode, "failing") == 0)
         spawn(MPI_COMM_SELF, argv[0], mode, 1, one);
+    else if (strcmp(mode, "plain") == 0)
+        spawn(MPI_COMM_SELF, "/bin/true", mode, 1, one);
     else if (strcmp(mode, "serve") == 0 || strcmp(mode, "connect") == 0)
         meet(argv[2], mode[0] == 's');
     else

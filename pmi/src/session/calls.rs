@@ -54,10 +54,7 @@ impl PmiSession {
             == HelperState::Finishing;
         match exit {
             Exit::Code(0) if was_finishing => {}
-            Exit::Code(1..) => self.fail(
-                Some(exit),
-                "a job that its ranks have spawned has failed".into(),
-            ),
+            Exit::Code(1..) => self.fail(Some(exit), "a job that it has spawned has failed".into()),
             _ => self.fail(Some(FAILED), format!("its MPI helper {exit}")),
         }
     }

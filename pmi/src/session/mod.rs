@@ -153,6 +153,13 @@ impl PmiSession {
         }
         self.first_exit.get_or_insert((rank, exit));
         match state {
+            None if self.job().family() != self.job().name && exit == Exit::Code(0) => {
+                let exited = describe_exit(rank, exit);
+                self.fail(
+                    Some(FAILED),
+                    format!("{exited} without MPI_Init, for which its parent waits"),
+                )
+            }
             None => _ = self.first_exit_without_init.get_or_insert((rank, exit)),
             Some(RankState::Finalized) => {}
             Some(RankState::Active(_)) if exit == Exit::Code(0) => {

@@ -21,6 +21,8 @@ fn a_colon_separates_programs_unless_it_follows_two_dashes() {
     cluster
         .run("run ./here : -c 2 ./here")
         .fails(2, &["the only option after a ':' is -n"]);
+    let missing = cluster.run("run ./here : ./missing").exits(127);
+    assert!(missing.stderr.contains("banyan: cannot run \"./missing\""));
     let step = "alloc -N 2 -n 4 banyan run -N 1 -n 1 ./here : -N 1 -n 2 ./here";
     assert_eq!(cluster.run(step).sorted_lines(), ["0 0", "1 1", "2 1"]);
 }

@@ -59,6 +59,14 @@ fn a_job_spawns_a_job_that_starts_at_once_or_never_and_shares_its_failure() {
         &run.stderr,
         &["MPI_Comm_spawn fails", "waiting for free cores"],
     );
+
+    let run = command(&cluster, r#"banyan run "$DYNAMIC" plain"#)
+        .run()
+        .exits(1);
+    assert_says(
+        &run.stderr,
+        &["without MPI_Init, for which its parent waits"],
+    );
     assert_eq!(cluster.list("jobs").len(), 0);
 }
 

@@ -37,10 +37,18 @@ impl MultiProg {
     fn parse(text: &str) -> Result<Self, String> {
         let (mut all_ranks, mut script) = (Some(Vec::new()), String::new());
         let mut world = MpiWorld::default();
-        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        let text = text
+            .trim_start_matches('\u{feff}')
+            .replace("\r\n", "\n")
+            .replace('\r', "\n");
         for (number, line) in (1..).zip(text.replace("\\\n", "").lines()) {
             if line.trim_start().starts_with('#') || line.trim().is_empty() {
                 continue;
+            }
+            if all_ranks.is_none() {
+                return Err(format!(
+                    "line {number} comes after the line for *, which must be the last"
+                ));
             }
             let invalid = || format!("line {number} is not RANKS PROGRAM [ARG...]");
             let (ranks, command) = line
@@ -68,6 +76,18 @@ impl MultiProg {
         }
         if text.len().max(script.len()) > MAX_BYTES {
             return Err("it is too long".into());
+        }
+        let mut sorted = Vec::from_iter(world.programs.iter().map(|(ranks, _)| ranks));
+        // The range of `*` overlaps all others.
+        sorted.truncate(sorted.len().saturating_sub(all_ranks.is_none().into()));
+        sorted.sort_by_key(|ranks| ranks.start());
+        if let Some(pair) = sorted
+            .windows(2)
+            .find(|pair| pair[0].end() >= pair[1].start())
+        {
+            return Err(format!("it names rank {} twice", pair[1].start()));
+        } else if script.is_empty() {
+            return Err("it has no line RANKS PROGRAM [ARG...]".into());
         }
         script += "echo No executable program specified for this task >&2; exit 1\n";
         Ok(Self {
@@ -114,7 +134,7 @@ impl MultiProg {
 
     /// The command of every task. `arguments` are added to those in the file.
     pub fn command(&self, arguments: &[OsString]) -> Vec<OsString> {
-        let words = ["/bin/sh", "-c", &self.script, "srun"].map(OsString::from);
+        let words = ["/bin/sh", "-c", &self.script, "banyan"].map(OsString::from);
         [&words, arguments].concat()
     }
 }
@@ -186,7 +206,7 @@ mod tests {
     }
 
     #[test]
-    fn each_rank_runs_the_first_line_that_names_it() {
+    fn each_rank_runs_the_line_that_names_it() {
         let text = "# ranks\n4,1-2 echo %t:%o '%t'\\\n more\n\n* echo other %o\n";
         assert_eq!(
             [0, 2, 4].map(|rank| run(text, rank)),
@@ -199,6 +219,20 @@ mod tests {
         for line in ["0", "2-1 a", "x a", "0 'a", "0 a\\", "4294967295 a"] {
             let error = MultiProg::parse(&format!("\n{line}")).unwrap_err();
             assert!(error.contains("line 2"), "{line}");
+        }
+    }
+
+    #[test]
+    fn a_file_with_a_line_that_would_never_run_or_with_none_is_refused() {
+        for (text, cause) in [
+            ("0-1 a\r1 b", "rank 1 twice"),
+            ("* a\n0 b", "line 2 comes after"),
+            ("# a\n", "no line"),
+        ] {
+            assert!(
+                MultiProg::parse(text).unwrap_err().contains(cause),
+                "{text}"
+            );
         }
     }
 

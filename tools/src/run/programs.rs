@@ -53,7 +53,8 @@ pub fn dispatch(programs: &[Program]) -> (Vec<BString>, MpiWorld) {
     }
     // As for a single program, one that is not on the PATH is sought in the working directory.
     script.extend(
-        br#"esac; command -v "$1" >/dev/null || [ ! -f "./$1" ] || exec ./"$@"; exec "$@""#,
+        br#"esac; command -v "$1" >/dev/null && exec "$@"; [ -f "./$1" ] && exec ./"$@"; [ -e "$1" ] && exec "$@"
+printf 'banyan: cannot run "%s": No such file or directory\n' "$1" >&2; exit 127"#,
     );
     let command = vec!["/bin/sh".into(), "-c".into(), script, "banyan".into()];
     (

@@ -14,6 +14,7 @@ use banyan_api::Client;
 use banyan_api::client::{Error, SOCKET_VARIABLE};
 use banyan_api::message::{Change, JobFilter, ShutdownMode};
 use banyan_api::view::JobInfo;
+use banyan_pmi::MPIRUN_DAEMONS;
 use banyan_protocol::slurm::TASK_PID;
 use banyan_protocol::subinstance::{ControlMessage, SCRIPT_FILE, id_prefix};
 use banyan_sched::{Environment, JobKind, JobState, Timestamp, count};
@@ -213,7 +214,9 @@ async fn shut_down(
 ) -> Result<(), Error> {
     instance::leave_at_once(&mut client).await?;
     let jobs = client.jobs(&JobFilter::default()).await?;
-    if warns_of_jobs && !jobs.is_empty() {
+    // After an abort, an `mpirun` does not wait for its daemons.
+    let is_of_mpirun = |job: &JobInfo| MPIRUN_DAEMONS.contains(&&*job.name);
+    if warns_of_jobs && !jobs.iter().all(is_of_mpirun) {
         let is_pending = |job: &&JobInfo| job.state == JobState::Pending;
         let pending = jobs.iter().filter(is_pending).count();
         console::warn(&format!(
