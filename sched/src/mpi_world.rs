@@ -3,9 +3,9 @@
 use std::ops::RangeInclusive;
 use std::sync::LazyLock;
 
+use bstr::BString;
 use serde::{Deserialize, Serialize};
 
-use crate::Environment;
 use crate::sparse::SharedDefault;
 
 const MAX_FAMILY_BYTES: usize = 100;
@@ -19,7 +19,7 @@ pub struct MpiWorld {
     /// For a job that `MPI_Comm_spawn` has started: the MPI name of its first ancestor.
     pub family: Option<String>,
     /// The PMI keys and values that the job's parent has left for it.
-    pub parent_values: Environment,
+    pub parent_values: Vec<(BString, BString)>,
 }
 
 impl MpiWorld {

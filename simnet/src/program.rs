@@ -154,6 +154,8 @@ pub(crate) struct ReceivedOutput {
     pub restart_notices: usize,
     /// How many have said that its grace period has begun.
     pub preemption_notices: usize,
+    /// How many have said that the MPI ranks of a node are gone.
+    pub shrink_notices: usize,
 }
 
 impl ReceivedOutput {
@@ -168,7 +170,9 @@ impl ReceivedOutput {
     pub fn add_chunk(&mut self, attempt: AttemptId, chunk: &Chunk) -> Result<(), String> {
         let (rank, channel) = (chunk.task, chunk.channel);
         let task = TaskId { attempt, rank };
-        if channel == OutputChannel::Stderr && is_preemption_notice(attempt.job, &chunk.bytes) {
+        let is_notice =
+            is_preemption_notice(attempt.job, &chunk.bytes) || is_shrink_notice(&chunk.bytes);
+        if channel == OutputChannel::Stderr && is_notice {
             return self.add_lines(attempt.job, &chunk.bytes);
         } else if channel != task.channel() {
             return Err(format!(
@@ -187,6 +191,8 @@ impl ReceivedOutput {
                 self.stop_notices += 1;
             } else if is_preemption_notice(job, line) {
                 self.preemption_notices += 1;
+            } else if is_shrink_notice(line) {
+                self.shrink_notices += 1;
             } else if line.starts_with_str(&restart) {
                 self.restart_notices += 1;
             } else {
@@ -212,6 +218,11 @@ impl ReceivedOutput {
             range.start / LINE_BYTES
         ))
     }
+}
+
+fn is_shrink_notice(line: &[u8]) -> bool {
+    line.starts_with(b"banyan: ")
+        && line.contains_str(" are gone, and the others may wait for them; ")
 }
 
 fn is_preemption_notice(job: JobId, line: &[u8]) -> bool {

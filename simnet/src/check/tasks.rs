@@ -174,6 +174,13 @@ impl TaskHistory {
         let writers = tasks().map(|(id, task)| (id.attempt, had_faults.then_some(task.node)));
         let restarts = tasks().filter(|(id, _)| id.attempt.number > 1 && id.rank == 0);
         let (stop_notices, restart_notices) = (output.stop_notices, output.restart_notices);
+        // An attempt may lose all its nodes but one, and has one notice for each.
+        let attempts = self.node_counts.range(first.attempt..=last.attempt);
+        let (losses, shrink_notices) =
+            (attempts.map(|(_, nodes)| nodes - 1), output.shrink_notices);
+        Invariant::WholeOutput.require(shrink_notices <= losses.sum::<u32>() as usize, || {
+            format!("job {job} has {shrink_notices} notices of lost ranks, which are too many")
+        })?;
         let is_explained = stop_notices.max(output.preemption_notices)
             <= BTreeSet::from_iter(writers).len()
             && restart_notices <= restarts.count();
