@@ -88,7 +88,7 @@ static void meet(const char *name, int is_server)
 {
     char port[MPI_MAX_PORT_NAME] = "";
     int is_first = rank_in(MPI_COMM_WORLD) == 0;
-    MPI_Comm other;
+    MPI_Comm other = MPI_COMM_NULL;
     if (is_server && is_first) {
         MPI_Open_port(MPI_INFO_NULL, port);
         MPI_Publish_name(name, MPI_INFO_NULL, port);
