@@ -13,6 +13,8 @@ use serde::{Deserialize, Serialize};
 
 /// The length of every line that a task writes, including the newline.
 pub(crate) const LINE_BYTES: u64 = 40;
+/// How long a spawned job outlasts the tasks of its parent.
+pub(crate) const SPAWNED_JOB_TIME: Duration = Duration::from_millis(300);
 
 /// The behaviour of each task of a job. It travels in the job's environment.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -11,6 +11,7 @@ use super::requests::{JobIdentity, RequestKind};
 use super::timeline::Timeline;
 use super::{Checker, Invariant, SimResult};
 use crate::job::SubmissionTag;
+use crate::program::SPAWNED_JOB_TIME;
 use crate::{Job, Time};
 
 impl Checker {
@@ -51,7 +52,10 @@ impl Checker {
             (JobState::Preempted, None) => timeline.victims.contains(&key),
             (JobState::Timeout, None) => {
                 let out_of_queue = parts.first().map(|part| part.span.end - part.span.start);
+                let fences = job.program.fences;
+                let has_spawned = fences.spawns && fences.count > 0 && !fences.has_groups;
                 let ran = self.tasks.longest_run(now, info);
+                let ran = ran.map(|ran| ran + SPAWNED_JOB_TIME * u32::from(has_spawned));
                 let has_slow_reader = (job.has_client() || job.has_output_file)
                     && out_of_queue >= ran.map(|ran| ran + on_fastest_clock(FREE_READER_WAIT));
                 let longest = ran.filter(|_| !has_slow_reader).or(out_of_queue);

@@ -7,9 +7,7 @@ use banyan_pmi::helper::{Answer, HELPER_RANK, ToHelper};
 use banyan_sched::{AttemptId, Exit};
 
 use crate::Time;
-use crate::event_queue::millis;
-
-const LINGER_TIME: Time = millis(300);
+use crate::program::SPAWNED_JOB_TIME;
 
 #[derive(Default)]
 pub(super) struct MpiHelper {
@@ -21,7 +19,11 @@ impl MpiHelper {
     pub fn handle_frame(&mut self, now: Time, frame: &[u8]) {
         match cbor::decode(&frame[size_of::<u32>()..]).expect("the keeper sends whole frames") {
             ToHelper::Call(id, _) => self.unanswered.push(id),
-            ToHelper::Finish => _ = self.exit.get_or_insert((now + LINGER_TIME, Exit::Code(0))),
+            ToHelper::Finish => {
+                _ = self
+                    .exit
+                    .get_or_insert((now + SPAWNED_JOB_TIME, Exit::Code(0)))
+            }
         }
     }
 
