@@ -60,6 +60,11 @@ impl AskedReservations {
                     .extend(keys.map(|key| (key, Duration::ZERO)));
             }
         }
+        if state.jobs().pending().len() > 0 {
+            for id in state.jobs().active() {
+                record_backfilled_limit(timeline, before, state, id);
+            }
+        }
         let reservations = state.jobs().reservations();
         for (reservation, asked) in
             reservations.filter_map(|own| Some((own, self.0.get(&own.spec.name)?)))
@@ -74,6 +79,32 @@ impl AskedReservations {
         }
         Ok(())
     }
+}
+
+/// Remembers the time limit of a job that leaves the queue while others wait, if the job accepts one that short.
+fn record_backfilled_limit(
+    timeline: &mut Timeline,
+    before: &State,
+    state: &State,
+    id: JobId,
+) -> Option<()> {
+    let (job, definition) = state.jobs().get(id)?;
+    let least = definition.spec.start_limits.min_time?;
+    let was_queued = before
+        .jobs()
+        .get(id)
+        .is_none_or(|(job, _)| job.allocation.is_none());
+    let limit = job
+        .allocation
+        .as_ref()?
+        .time_limit
+        .filter(|&limit| was_queued && limit >= least)?;
+    let known = timeline
+        .cut_limits
+        .entry(key_of(job, &definition)?)
+        .or_insert(limit);
+    *known = limit.min(*known);
+    Some(())
 }
 
 /// Remembers a time limit that ends just before the reservation begins or ends.

@@ -33,7 +33,7 @@ pub(crate) struct Timeline {
     pub(super) attempts: AttemptTraces,
     /// The jobs that have been preempted in any instance.
     pub(super) victims: BTreeSet<JobKey>,
-    /// The shortest time limit that the start or end of a reservation has left each job.
+    /// The shortest time limit that backfill, or the start or end of a reservation, has left each job.
     pub(super) cut_limits: BTreeMap<JobKey, Duration>,
     /// How many attempts have been preempted.
     pub preemptions: usize,
